@@ -1,0 +1,1 @@
+"""A fleet member that turns token ids into token ids."""

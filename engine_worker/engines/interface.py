@@ -1,0 +1,66 @@
+"""What the worker needs of an engine. Every method blocks, so the worker calls it from a thread."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Protocol
+
+from engine_worker.protocol import LogprobsMode
+from engine_worker.scheduling.step import Chunk, Result
+from engine_worker.weights.tensor import RawTensor
+
+
+class StartupError(Exception):
+    """The worker can't start as configured. The message is one line for its operator."""
+
+
+@dataclass(frozen=True, slots=True)
+class EngineOptions:
+    max_model_len: int
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int | None = None  # None lets the engine choose for its device
+    device: str = "auto"
+    dtype: str = "auto"
+    kv_cache_memory: int | None = None  # bytes
+    gpu_memory_utilization: float = 0.9
+    logprobs_mode: LogprobsMode = "raw_logprobs"
+    threads: int | None = None
+
+
+class Staged(Protocol):
+    """New tensors in host memory, beside the live ones. Dropping the object frees them.
+
+    `add` and `prepare` run while steps do, and touch nothing that a step reads.
+    """
+
+    def add(self, tensor: RawTensor) -> None:
+        """Keep a tensor whose name, shape and finiteness are checked; a repeated name replaces it.
+
+        Raises WeightsError if the engine's own type can't hold its values.
+        """
+
+    def prepare(self) -> None:
+        """Do all the slow work that `commit` needs. Tensors never added keep their live values."""
+
+    def commit(self) -> None:
+        """Make the tensors live, quickly. Called on the steps' thread, between two steps."""
+
+
+class Engine(Protocol):
+    """An engine starts without weights: the worker stages and commits the first ones, then calls `start`."""
+
+    device: str  # "cpu" or "cuda"
+    dtype: str  # of the arithmetic, by torch's name, such as "float32"
+    max_num_batched_tokens: int
+    # The tensors that `export` can give, which are all that a peer needs.
+    exported: Collection[str]
+
+    def stage(self) -> Staged: ...
+
+    def start(self) -> int:
+        """Allocate the KV pool and warm up, on the steps' thread. Returns the number of blocks."""
+
+    def step(self, chunks: list[Chunk]) -> list[Result]:
+        """One forward pass, with a result for each chunk in order."""
+
+    def export(self, name: str) -> RawTensor:
+        """A copy of a live tensor, for a peer. May run while steps do."""

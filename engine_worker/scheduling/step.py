@@ -1,0 +1,51 @@
+"""What the scheduler asks of an engine in one step, and what it gets back."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from engine_worker.protocol import Sampling, Score
+
+BLOCK_SIZE = 16
+
+
+class Grammar(Protocol):
+    """One choice's place in a structured output."""
+
+    def allowed(self, output: list[int]) -> bytes:
+        """The tokens that may follow `output`: token t is bit t % 8 of byte t // 8.
+
+        Raises ValueError when the grammar can't go on, which fails that choice alone.
+        """
+
+
+@dataclass(slots=True)
+class Chunk:
+    """Compute the KV of `tokens[start:end]`, given that of `tokens[:start]`.
+
+    Position p lives in slot p % BLOCK_SIZE of `blocks[p // BLOCK_SIZE]`; there may be more blocks than
+    `end` needs. A chunk may read blocks that an earlier chunk of the same step writes, so each layer
+    stores all of the step's KV before it attends. The lists are the scheduler's own: read them only.
+    """
+
+    tokens: list[int]  # the prompt, then the output so far
+    prompt_len: int
+    start: int
+    end: int
+    blocks: list[int]
+    sampling: Sampling
+    choice: int
+    # Whether to sample the token at position `end`, which is then len(tokens).
+    samples: bool
+    # Whether to score the prompt tokens that these positions predict: tokens[start + 1 : end + 1],
+    # as far as the prompt goes.
+    scores_prompt: bool = False
+    grammar: Grammar | None = None
+
+
+@dataclass(slots=True)
+class Result:
+    token: int | None = None
+    score: Score | None = None
+    prompt_scores: list[Score] | None = None
+    # Why this chunk's choice can't go on, such as NaN logits. Its neighbours are unaffected.
+    error: str | None = None

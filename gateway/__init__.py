@@ -1,0 +1,1 @@
+"""The OpenAI-compatible front of a fleet: HTTP and text, never torch."""

@@ -1,0 +1,1 @@
+"""A request's life: links, routing and spans."""
