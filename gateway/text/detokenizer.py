@@ -1,0 +1,191 @@
+"""From token ids to text, all at once or one token at a time."""
+
+import codecs
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from tokenizers import Tokenizer
+
+_REPLACEMENT = "\ufffd"
+_BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# How much of a prompt's end is read as context. A character spans four tokens at most.
+_CONTEXT_TOKENS = 8
+_NO_TEXTS: dict[int, str] = {}
+
+
+class Detokenizer(Protocol):
+    def push(self, token: int) -> str:
+        """The text that this token completes."""
+
+    def flush(self) -> str:
+        """What is left at the end of the output, less an incomplete character."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Spelling:
+    """A decoder for which a text's bytes are simply its tokens' bytes in a row."""
+
+    piece_bytes: Callable[[str], bytes]
+    # SentencePiece puts a space before a text when it encodes, and takes it off when it decodes.
+    strips_first_space: bool
+
+
+def _byte_level() -> _Spelling:
+    # Printable bytes stand for themselves. The others take the code points from 256 up, in order.
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    alphabet = {chr(byte): byte for byte in printable}
+    others = sorted(set(range(256)).difference(printable))
+    alphabet.update({chr(256 + rank): byte for rank, byte in enumerate(others)})
+
+    def piece_bytes(piece: str) -> bytes:
+        try:
+            return bytes([alphabet[char] for char in piece])
+        except KeyError:  # an added token, which is stored as plain text
+            return piece.encode()
+
+    return _Spelling(piece_bytes, strips_first_space=False)
+
+
+def _sentencepiece(space: str, *, strips_first_space: bool) -> _Spelling:
+    def piece_bytes(piece: str) -> bytes:
+        byte = _BYTE_PIECE.fullmatch(piece)
+        return bytes.fromhex(byte[1]) if byte else piece.replace(space, " ").encode()
+
+    return _Spelling(piece_bytes, strips_first_space)
+
+
+def _spelling(decoder: dict[str, Any]) -> _Spelling | None:
+    match decoder.get("decoders", [decoder]):
+        case [{"type": "ByteLevel"}]:
+            return _byte_level()
+        case [
+            {"type": "Replace", "pattern": {"String": str(space)}, "content": " "},
+            {"type": "ByteFallback"},
+            {"type": "Fuse"},
+            *rest,
+        ] if rest in ([], [{"type": "Strip", "content": " ", "start": 1, "stop": 0}]):
+            return _sentencepiece(space, strips_first_space=bool(rest))
+    return None
+
+
+class Vocabulary:
+    """What each token spells."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        decoder = tokenizer.decoder
+        self._spelling = None if decoder is None else _spelling(json.loads(decoder.__getstate__()))
+        self._tables: dict[frozenset[int], _Table] = {}
+
+    def piece(self, token: int) -> str:
+        # The library raises on an id that doesn't fit 32 bits.
+        return (self._tokenizer.id_to_token(token) or "") if 0 <= token < 2**32 else ""
+
+    def token_bytes(self, token: int) -> bytes:
+        if self._spelling is not None:
+            return self._spelling.piece_bytes(self.piece(token))
+        # A decoder may treat a text's first token differently, so the second copy is the typical one.
+        once = self.decode([token], frozenset())
+        return self.decode([token, token], frozenset())[len(once) :].encode()
+
+    def decode(self, ids: list[int], hidden: frozenset[int]) -> str:
+        shown = [token for token in ids if token not in hidden]
+        if self._spelling is None:
+            known = [token for token in shown if self.piece(token)]
+            return self._tokenizer.decode(known, skip_special_tokens=False)
+        spelled = {token: self.token_bytes(token) for token in set(shown)}
+        text = b"".join([spelled[token] for token in shown]).decode(errors="replace")
+        return text.removeprefix(" ") if self._spelling.strips_first_space else text
+
+    def detokenizer(self, prompt: list[int], hidden: frozenset[int]) -> Detokenizer:
+        context = prompt[-_CONTEXT_TOKENS:]
+        if self._spelling is None:
+            return _WindowDetokenizer(self, hidden, context)
+        table = self._tables.get(hidden) or self._tables.setdefault(hidden, _Table(self, hidden))
+        detokenizer = _TableDetokenizer(table, self._spelling.strips_first_space and context == prompt)
+        for token in context:
+            detokenizer.push(token)
+        return detokenizer
+
+
+@dataclass(frozen=True, slots=True)
+class _Table:
+    vocabulary: Vocabulary
+    hidden: frozenset[int]
+    # The tokens that are whole characters. Filled on first use, which keeps start-up short; threads
+    # that race here store the same value.
+    texts: dict[int, str] = field(default_factory=dict)
+
+
+class _TableDetokenizer:
+    """One dictionary look-up per token, except at the start of a text and within a character."""
+
+    __slots__ = ("_partial", "_strip_space", "_table", "_texts")
+
+    def __init__(self, table: _Table, strip_space: bool) -> None:
+        self._table = table
+        self._strip_space = strip_space
+        self._partial = b""
+        # Empty whenever the next token needs care, so that `push` has a single test to make.
+        self._texts = _NO_TEXTS if strip_space else table.texts
+
+    def push(self, token: int) -> str:
+        text = self._texts.get(token)
+        return self._push_bytes(token) if text is None else text
+
+    def flush(self) -> str:
+        # An incomplete character decodes to one U+FFFD. Python also holds back the first two bytes of
+        # a surrogate, which no third could make valid, and those decode to two.
+        text = self._partial.decode(errors="replace")
+        self._partial = b""
+        return "" if text == _REPLACEMENT else text
+
+    def _push_bytes(self, token: int) -> str:
+        table = self._table
+        data = self._partial + (b"" if token in table.hidden else table.vocabulary.token_bytes(token))
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        if data and not self._partial and used == len(data):
+            table.texts[token] = text
+        self._partial = data[used:]
+        if self._strip_space and text:
+            text = text.removeprefix(" ")
+            self._strip_space = False
+        self._texts = _NO_TEXTS if self._partial or self._strip_space else table.texts
+        return text
+
+
+class _WindowDetokenizer:
+    """For any other decoder: what new tokens add to the decoding of the ones just before them."""
+
+    __slots__ = ("_hidden", "_shown", "_vocabulary", "_waiting")
+
+    def __init__(self, vocabulary: Vocabulary, hidden: frozenset[int], context: list[int]) -> None:
+        self._vocabulary = vocabulary
+        self._hidden = hidden
+        self._shown: list[int] = []
+        self._waiting: list[int] = []
+        for token in context:
+            self.push(token)
+
+    def push(self, token: int) -> str:
+        if token in self._hidden or not self._vocabulary.piece(token):
+            return ""
+        self._waiting.append(token)
+        text = self._added_text()
+        # The bound keeps a long run of invalid bytes from being decoded over and over.
+        if text.endswith(_REPLACEMENT) and len(self._waiting) < 4 * _CONTEXT_TOKENS:
+            return ""
+        self._shown, self._waiting = self._waiting, []
+        return text
+
+    def flush(self) -> str:
+        text = self._added_text().rstrip(_REPLACEMENT)
+        self._waiting = []
+        return text
+
+    def _added_text(self) -> str:
+        before = self._vocabulary.decode(self._shown, self._hidden)
+        return self._vocabulary.decode(self._shown + self._waiting, self._hidden)[len(before) :]

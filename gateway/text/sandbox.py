@@ -1,0 +1,70 @@
+"""The Jinja dialect that chat templates are written in, which is the one transformers provides."""
+
+import json
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import Template, TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+_SEARCHES = frozenset({"split", "rsplit", "partition", "rpartition", "replace", "startswith", "endswith"})
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` shows trainers which text is the assistant's. It renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja declares it as an instance variable)
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _tojson(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    # Jinja's own filter escapes HTML and sorts keys, which is not what models were trained on.
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _strftime_now(format: str) -> str:
+    return datetime.now().strftime(format)
+
+
+def _search_terms(tree: nodes.Template) -> set[int]:
+    """The identities of the nodes that a template looks for in a string, and so doesn't print."""
+    terms = {id(test.expr) for test in tree.find_all(nodes.Compare) if test.ops[0].op in ("in", "notin")}
+    for call in tree.find_all(nodes.Call):
+        if isinstance(call.node, nodes.Getattr) and call.node.attr in _SEARCHES and call.args:
+            terms.add(id(call.args[0]))
+    return terms
+
+
+def compile_template(source: str, rewrite: Callable[[str], str]) -> Template:
+    """Compile a template, after passing each piece of text that it may print through `rewrite`."""
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+    )
+    environment.filters["tojson"] = _tojson
+    environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
+    tree = environment.parse(source)
+    for data in tree.find_all(nodes.TemplateData):
+        data.data = rewrite(data.data)
+    search_terms = _search_terms(tree)
+    for constant in tree.find_all(nodes.Const):
+        if isinstance(constant.value, str) and id(constant) not in search_terms:
+            constant.value = rewrite(constant.value)
+    return environment.from_string(tree)
