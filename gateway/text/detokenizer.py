@@ -167,6 +167,11 @@ class _WindowDetokenizer:
         self._hidden = hidden
         self._shown: list[int] = []
         self._waiting: list[int] = []
+        # A window that starts within a character can spoil the decoding of the whole ones after it.
+        while len(context) >= 4 and all(
+            _REPLACEMENT in vocabulary.decode(context[:end], hidden) for end in range(1, 5)
+        ):
+            context = context[1:]
         for token in context:
             self.push(token)
 
