@@ -1,0 +1,209 @@
+"""Finds tool calls in a model's output as it streams.
+
+    hermes    text <tool_call>{"name": "f", "arguments": {...}}</tool_call> text
+    llama3    {"name": "f", "parameters": {...}}; {...}   at the start, or after <|python_tag|>
+    required  [{"name": "f", "arguments": {...}}, {...}]
+
+Text that may be a call is held until it has shown a known name and the start of its arguments. From
+then on it is a call, and the arguments stream as written. If it fails before that, it is content.
+"""
+
+import json
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Literal
+
+from gateway.text.reader import Reader, Reading
+from gateway.text.tool_schema import required_schema
+
+__all__ = ["CallDelta", "ToolParser", "required_schema", "tool_parser"]
+
+CallFormat = Literal["hermes", "llama3", "required"]
+
+# Content up to the next possible tag, less its trailing space, which is dropped if a call follows.
+_PROSE = re.compile(r"[^<]*[^< \t\r\n]")
+_SEPARATORS = re.compile(r"[;, \t\r\n]*")
+
+
+@dataclass(slots=True)
+class CallDelta:
+    index: int
+    name: str | None  # set on a call's first delta only
+    arguments: str
+
+
+class ToolParser:
+    """Turns text into content (`str`) and pieces of calls. Any split of the text adds up to the same."""
+
+    def __init__(self, format: CallFormat, names: Collection[str], *, parallel: bool) -> None:
+        self._format = format
+        self._names = frozenset(names)
+        self._parallel = parallel
+        self._reader = Reader()
+        self._calls = 0
+        self._events: list[str | CallDelta] = []
+        # Pieces of the last event. They are joined once, since growing a string can be quadratic.
+        self._pieces: list[str] = []
+        self._parsing = self._parse()
+
+    def push(self, text: str) -> list[str | CallDelta]:
+        self._reader.feed(text)
+        return self._resume()
+
+    def flush(self) -> list[str | CallDelta]:
+        self._reader.end()
+        return self._resume()
+
+    def _resume(self) -> list[str | CallDelta]:
+        next(self._parsing, None)
+        self._close_event()
+        events, self._events = self._events, []
+        return events
+
+    def _parse(self) -> Reading[None]:
+        reader = self._reader
+        opener = {"hermes": "<tool_call>", "llama3": "<|python_tag|>", "required": None}[self._format]
+        yield from reader.skip_space()
+        if self._format == "llama3" or (self._format == "required" and (yield from reader.accept("["))):
+            yield from self._call_list()
+        while char := (yield from reader.peek()):
+            if char == "<" and opener and (yield from reader.accept(opener)):
+                yield from self._tagged_call() if self._format == "hermes" else self._call_list()
+            elif reader.take_available(_PROSE) or (char == "<" and reader.take(1)):
+                self._content(reader.taken())
+            else:
+                yield from reader.skip_space()
+        if (space := reader.taken()) and not self._calls:
+            self._content(space)
+
+    def _tagged_call(self) -> Reading[None]:
+        if (yield from self._call()):
+            yield from self._reader.skip_space()
+            yield from self._reader.accept_cut_off("</tool_call>")
+            self._reader.taken()
+        else:
+            self._content(self._reader.taken())
+
+    def _call_list(self) -> Reading[None]:
+        reader = self._reader
+        yield from reader.skip_space()
+        while (yield from reader.sees("{")):
+            if not (yield from self._call()):
+                break
+            yield from reader.run(_SEPARATORS)
+            if self._format == "required" and (yield from reader.accept("]")):
+                reader.taken()
+                return
+            if (yield from reader.peek()) in ("", "<"):
+                reader.taken()
+        # Space before a tag is kept back, in case that tag opens a call.
+        if not (yield from reader.sees("<")):
+            self._content(reader.taken())
+
+    def _call(self) -> Reading[bool]:
+        """Read one object, and say whether it was a call. If not, the reader still holds its text."""
+        reader = self._reader
+        name: str | None = None
+        arguments: str | None = None
+        yield from reader.skip_space()
+        more = yield from reader.accept("{")
+        if not more:
+            return False
+        while more:
+            key = yield from self._string()
+            if key is None or not (yield from self._punctuation(":")):
+                return False
+            yield from reader.skip_space()
+            if key in ("arguments", "parameters"):
+                if name is not None and (yield from reader.sees("{")):
+                    yield from self._stream_call(name)
+                    return True
+                if (arguments := (yield from self._whole_arguments())) is None:
+                    return False
+            elif key == "name":
+                if (name := (yield from self._string())) not in self._names:
+                    return False
+            elif key not in ("type", "id") or (yield from self._string()) is None:
+                return False
+            more = yield from self._punctuation(",")
+        # With no tag around it, an object that has only a name is as likely a plain JSON answer.
+        if name is None or (arguments is None and self._format == "llama3"):
+            return False
+        if not (yield from reader.accept("}")):
+            return False
+        self._open_call(name)
+        self._arguments(arguments or "{}")
+        reader.taken()
+        return True
+
+    def _stream_call(self, name: str) -> Reading[None]:
+        reader = self._reader
+        self._open_call(name)
+        if (yield from reader.brackets(self._arguments)):
+            if (yield from self._punctuation(",")):
+                yield from reader.brackets(lambda _: None, depth=1)
+            else:
+                yield from reader.accept("}")
+        reader.taken()
+
+    def _whole_arguments(self) -> Reading[str | None]:
+        """Arguments that can't stream: they precede the name, are null, or are wrapped in a string."""
+        if (yield from self._reader.sees("{")):
+            pieces: list[str] = []
+            return "".join(pieces) if (yield from self._reader.brackets(pieces.append)) else None
+        if (yield from self._reader.accept("null")):
+            return "{}"
+        text = yield from self._string()
+        return text if text is not None and text.lstrip().startswith("{") else None
+
+    def _punctuation(self, char: str) -> Reading[bool]:
+        yield from self._reader.skip_space()
+        return (yield from self._reader.accept(char))
+
+    def _string(self) -> Reading[str | None]:
+        yield from self._reader.skip_space()
+        pieces: list[str] = []
+        if not (yield from self._reader.sees('"')) or not (yield from self._reader.string(pieces.append)):
+            return None
+        try:
+            # Encoding rejects an escaped half of a surrogate pair, which no reply could carry.
+            return str(json.loads("".join(pieces))).encode().decode()
+        except ValueError:
+            return None
+
+    def _content(self, text: str) -> None:
+        if text:
+            if not self._events or not isinstance(self._events[-1], str):
+                self._open_event("")
+            self._pieces.append(text)
+
+    def _open_call(self, name: str) -> None:
+        self._calls += 1
+        if self._parallel or self._calls == 1:
+            self._open_event(CallDelta(self._calls - 1, name, ""))
+
+    def _arguments(self, text: str) -> None:
+        if text and (self._parallel or self._calls == 1):
+            if not self._events:
+                self._open_event(CallDelta(self._calls - 1, None, ""))
+            self._pieces.append(text)
+
+    def _open_event(self, event: str | CallDelta) -> None:
+        self._close_event()
+        self._events.append(event)
+
+    def _close_event(self) -> None:
+        if not self._pieces:
+            return
+        text, last = "".join(self._pieces), self._events[-1]
+        self._pieces.clear()
+        if isinstance(last, str):
+            self._events[-1] = text
+        else:
+            last.arguments = text
+
+
+def tool_parser(format: CallFormat, names: Collection[str], *, parallel: bool) -> ToolParser:
+    """A parser for one choice's output. Unless `parallel`, calls after the first are dropped."""
+    return ToolParser(format, names, parallel=parallel)
