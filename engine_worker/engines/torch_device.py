@@ -8,6 +8,7 @@ import torch
 
 from engine_worker.engines.interface import StartupError
 
+GIB = 1 << 30
 _DTYPES = {
     "float32": torch.float32,
     "float": torch.float32,

@@ -1,5 +1,6 @@
 """A step's chunks laid end to end, one row per token."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -41,18 +42,26 @@ class Batch:
         columns = (np.array(column, np.int64) for column in (tokens, positions, slots, sampled + scored))
         return cls(chunks, offsets, *columns)
 
+    def spans(self) -> Iterator[tuple[Chunk, slice]]:
+        """Each chunk with its rows."""
+        return zip(self.chunks, map(slice, self.offsets, self.offsets[1:]), strict=True)
+
 
 def scored_tokens(chunk: Chunk) -> list[int]:
     """The prompt tokens that a chunk's rows predict."""
     return chunk.tokens[chunk.start + 1 : min(chunk.end + 1, chunk.prompt_len)]
 
 
-def context_slots(chunk: Chunk, window: int | None) -> Indices:
-    """The slots of all that a chunk's rows attend to, in order, ending with their own."""
+def context_blocks(chunk: Chunk, window: int | None) -> tuple[list[int], slice]:
+    """The blocks that a chunk's rows attend to, and which of their slots. The rows' own come last."""
     first = max(0, chunk.start + 1 - window) if window else 0
-    blocks = np.array(chunk.blocks[first // BLOCK_SIZE : blocks_for(chunk.end)], np.int64)
-    slots = (blocks[:, None] * BLOCK_SIZE + np.arange(BLOCK_SIZE)).ravel()
-    return slots[first % BLOCK_SIZE :][: chunk.end - first]
+    skipped, offset = divmod(first, BLOCK_SIZE)
+    return chunk.blocks[skipped : blocks_for(chunk.end)], slice(offset, offset + chunk.end - first)
+
+
+def context_slots(chunk: Chunk, window: int | None) -> Indices:
+    blocks, context = context_blocks(chunk, window)
+    return (np.array(blocks, np.int64)[:, None] * BLOCK_SIZE + np.arange(BLOCK_SIZE)).ravel()[context]
 
 
 def blocks_for(tokens: int) -> int:

@@ -1,5 +1,6 @@
 """Top-k and top-p as one threshold per row, found among a few candidates where that is possible."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,7 +31,7 @@ def _among_likeliest(
 ) -> tuple[Tensor, Tensor]:
     """Each row's cutoff if it is among the `width` likeliest tokens, and whether it is."""
     vocabulary = probabilities.shape[1]
-    likeliest = probabilities.topk(width).values
+    likeliest = _largest(probabilities, width)
     kth = likeliest.gather(1, top_k.clamp(max=width)[:, None] - 1)
     floor = kth.where((top_k <= width)[:, None], 0)
     target = top_p[:, None] * probabilities.where(probabilities >= floor, 0).sum(1, keepdim=True)
@@ -38,3 +39,11 @@ def _among_likeliest(
     nucleus = likeliest.gather(1, last.clamp(max=width - 1)).where(top_p[:, None] < 1, 0)
     certain = (top_k <= width) | ((top_k == vocabulary) & (last[:, 0] < width)) | (width == vocabulary)
     return torch.maximum(floor, nucleus)[:, 0], certain
+
+
+def _largest(rows: Tensor, count: int) -> Tensor:
+    if rows.is_cuda:
+        return rows.topk(count).values
+    # Numpy's selection and sort are vectorised, and torch's for the CPU are not.
+    unordered = np.partition(rows.numpy(), -count)[:, -count:]
+    return torch.from_numpy(np.sort(unordered)).flip(1)

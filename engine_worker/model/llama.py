@@ -8,7 +8,7 @@ from torch import Tensor
 
 from engine_worker.model.batch import Batch
 from engine_worker.model.config import EMBEDDING, FINAL_NORM, LM_HEAD, ModelConfig
-from engine_worker.model.packed import PackedMatrix
+from engine_worker.model.cpu.packed import PackedMatrix
 from engine_worker.model.rope import Rope
 from engine_worker.model.weights import Weights
 
@@ -27,7 +27,7 @@ class Kernels(Protocol):
 
 
 class Runner(Protocol):
-    """A way to run the model over a KV pool of [layers, slots, key heads then value heads, head_dim]."""
+    """A way to run the model over a KV pool of `Llama.pool_shape`. The order within a block is its own."""
 
     def run(self, batch: Batch) -> Tensor:
         """The final hidden states of `batch.outputs`, valid until the next call."""
@@ -72,6 +72,7 @@ class Llama:
         return F.linear(hidden, head).float()
 
     def pool_shape(self, slots: int) -> tuple[int, int, int, int]:
+        """[layers, slots, key heads then value heads, head_dim]"""
         config = self.config
         return config.num_hidden_layers, slots, 2 * config.num_key_value_heads, config.head_dim
 

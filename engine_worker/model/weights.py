@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from engine_worker.model.config import EMBEDDING, LM_HEAD, ModelConfig
-from engine_worker.model.packed import PackedMatrix, fits_float16
+from engine_worker.model.cpu.packed import PackedMatrix, fits_float16
 from engine_worker.weights.tensor import RawTensor, WeightsError
 
 Weight = Tensor | PackedMatrix

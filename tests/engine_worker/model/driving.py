@@ -1,6 +1,7 @@
 """Boots engines and makes their chunks, in place of the worker and the scheduler."""
 
 import functools
+from unittest import mock
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from safetensors.torch import load_file
 from engine_worker.engines.interface import EngineOptions
 from engine_worker.engines.torch_engine import TorchEngine
 from engine_worker.model.config import read_config
+from engine_worker.model.plain import PlainRunner
 from engine_worker.protocol import Sampling
 from engine_worker.scheduling.step import Chunk
 from engine_worker.weights.tensor import RawTensor
@@ -58,6 +60,14 @@ def boot(folder, tensors=None, **options):
     stage(engine, tensors or tensors_of(folder)).commit()
     engine.start()
     return engine
+
+
+def boot_on_path(folder, path, tensors=None):
+    """Float32 on the "fast" path, or on the "plain" one that other types and fallbacks use."""
+    if path == "fast":
+        return boot(folder, tensors)
+    with mock.patch("engine_worker.engines.torch_engine.CpuRunner", PlainRunner):
+        return boot(folder, tensors, dtype="float32")
 
 
 def prompt(length, seed=0):

@@ -10,6 +10,7 @@ from engine_worker.protocol import Sampling
 from tests.engine_worker.model.driving import (
     VARIANTS,
     boot,
+    boot_on_path,
     chunk,
     logprobs,
     prompt,
@@ -26,9 +27,9 @@ def folder(request, tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp(request.param), **VARIANTS[request.param])
 
 
-@pytest.fixture(scope="module", params=["auto", "float32"])
+@pytest.fixture(scope="module", params=["fast", "plain"])
 def engine(request, folder):
-    return boot(folder, dtype=request.param)
+    return boot_on_path(folder, request.param)
 
 
 def assert_matches(folder, tokens, *results, start=0):

@@ -16,7 +16,9 @@ class PackedMatrix:
         self._multiply = torch.ops.quantized.linear_dynamic_fp16.default
 
     def project(self, rows: Tensor) -> Tensor:
-        product: Tensor = self._multiply(rows, self._packed)
+        # Searching the packed object for a __torch_function__ would triple the cost of the call.
+        with torch._C.DisableTorchFunction():
+            product: Tensor = self._multiply(rows, self._packed)
         return product
 
     def unpack(self) -> Tensor:
@@ -28,7 +30,7 @@ def fits_float16(weight: Tensor) -> bool:
     if weight.dtype == torch.float16:
         return True
     largest = error = 0.0
-    for rows in weight.split(max(1, 2**18 // weight.shape[1])):
+    for rows in weight.chunk(1 + weight.numel() // 2**18):
         exact = rows.float()
         largest = max(largest, float(exact.abs().max()))
         error = max(error, float((exact.half() - exact).abs_().max()))

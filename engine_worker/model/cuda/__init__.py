@@ -1,0 +1,1 @@
+"""The fast path on CUDA: Triton kernels, and graphs of them for decoding."""

@@ -1,0 +1,156 @@
+"""The whole engine on a GPU."""
+
+import dataclasses
+import warnings
+
+import pytest
+import torch
+
+from engine_worker.engines import torch_cuda
+from engine_worker.engines.interface import EngineOptions, StartupError
+from engine_worker.engines.torch_engine import TorchEngine
+from engine_worker.model.config import EMBEDDING, read_config
+from engine_worker.model.sampler import NOT_FINITE
+from engine_worker.protocol import Sampling
+from tests.engine_worker.model.driving import (
+    VARIANTS,
+    boot,
+    chunk,
+    logprobs,
+    prompt,
+    reference,
+    stage,
+    tensors_of,
+)
+from tests.engine_worker.model.test_sampler import FixedGrammar
+from tests.support.checkpoints import write_checkpoint
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
+
+# The largest and the mean difference from the logprobs of transformers in float32.
+TOLERANCES = {"float32": (1e-4, 1e-5), "float16": (0.05, 0.005), "auto": (0.4, 0.04)}
+SETTINGS = [
+    {"temperature": 0, "logprobs": 3},
+    {"top_p": 0.8, "logit_bias": [(5, 2.0)], "prompt_logprobs": 2},
+    {"top_k": 20, "min_p": 0.05, "repetition_penalty": 1.3, "logprobs": 0},
+    {"temperature": 1.4, "min_tokens": 4, "stop_token_ids": list(range(100))},
+    {"top_k": 50, "top_p": 1e-9},
+]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("model"))
+
+
+def assert_matches(engine, folder, dtype):
+    """Chunked prefills beside decodes, then decodes alone."""
+    prompts = [prompt(length) for length in (200, 9, 70)]
+    cuts = [[0, 150, 198, 199, 200], [0, 6, 7, 8, 9], [0, 1, 68, 69, 70]]
+    steps = [
+        engine.step([chunk(prompts[at], range(at, 60, 3), *cuts[at][step : step + 2]) for at in range(3)])
+        for step in range(4)
+    ]
+    for tokens, results in zip(prompts, zip(*steps, strict=True), strict=True):
+        error = (logprobs(*results) - reference(folder, tokens)).abs()
+        assert error.max() < TOLERANCES[dtype][0]
+        assert error.mean() < TOLERANCES[dtype][1]
+
+
+def varied_chunks(length, start):
+    chunks = [
+        chunk(prompt(length, seed), [seed], start, sampling=Sampling(max_tokens=9, seed=seed, **fields))
+        for seed, fields in enumerate(SETTINGS)
+    ]
+    chunks[3].grammar = FixedGrammar(b"\x11" * 20)
+    return chunks
+
+
+@pytest.mark.parametrize(
+    ("variant", "dtype"),
+    [*((variant, dtype) for variant in VARIANTS for dtype in ("float32", "auto")), ("llama", "float16")],
+)
+def test_logprobs_match_transformers(tmp_path, variant, dtype):
+    folder = write_checkpoint(tmp_path, **VARIANTS[variant])
+    engine = boot(folder, device="auto", dtype=dtype)
+    assert (engine.device, engine.dtype, engine.path) == ("cuda", dtype.replace("auto", "bfloat16"), "graphs")
+    assert_matches(engine, folder, dtype)
+
+
+@pytest.mark.parametrize(("broken", "path"), [("check_kernels", "plain"), ("check_graphs", "kernels")])
+def test_each_fallback_warns_and_is_right(folder, monkeypatch, caplog, broken, path):
+    from engine_worker.model.cuda import checks
+
+    def fail(*_):
+        raise checks.MismatchError("planted")
+
+    monkeypatch.setattr(checks, broken, fail)
+    engine = boot(folder, device="cuda")
+    assert engine.path == path
+    assert [record.levelname for record in caplog.records if record.name == torch_cuda.log.name] == [
+        "WARNING"
+    ]
+    assert_matches(engine, folder, "auto")
+
+
+def test_graphs_compute_with_committed_weights_and_export_them(folder, tmp_path):
+    engine, new = boot(folder, device="cuda", dtype="float32"), write_checkpoint(tmp_path, seed=1)
+    staged = stage(engine, tensors_of(new))
+    assert_matches(engine, folder, "float32")
+    staged.commit()
+    assert_matches(engine, new, "float32")
+    for name, tensor in tensors_of(new).items():
+        assert engine.export(name).data.tobytes() == tensor.numpy().tobytes()
+
+
+@pytest.mark.parametrize("mode", ["raw_logprobs", "processed_logprobs"])
+def test_the_gpu_draws_what_the_cpu_draws(folder, mode):
+    engines = [boot(folder, device=device, dtype="float32", logprobs_mode=mode) for device in ("cuda", "cpu")]
+    for length in range(2, 16):
+        found, expected = (engine.step(varied_chunks(length, 0)) for engine in engines)
+        assert [result.token for result in found] == [result.token for result in expected]
+        assert found[2].score[0] == pytest.approx(expected[2].score[0], abs=1e-4)
+
+
+@pytest.mark.parametrize("start", [0, 11], ids=["prefill", "decode"])
+def test_a_step_waits_for_the_device_once(folder, start):
+    engine = boot(folder, device="cuda")
+    engine.step(varied_chunks(12, 0))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            engine.step(varied_chunks(12, start))
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    waits = [
+        f"{warning.filename}:{warning.lineno}"
+        for warning in caught
+        if "called a sync" in str(warning.message)
+    ]
+    assert len(waits) == 1, waits
+
+
+def test_nan_logits_fail_one_row(folder):
+    tensors = tensors_of(folder)
+    tensors[EMBEDDING][0] = torch.nan
+    engine = boot(folder, tensors, device="cuda", dtype="float32")
+    sampling = Sampling(max_tokens=1, top_p=0.9, top_k=9, logprobs=2)
+    results = engine.step([chunk([token], [token], sampling=sampling) for token in range(3)])
+    assert [result.error for result in results] == [NOT_FINITE, None, None]
+
+
+def test_the_pool_fills_the_share_of_memory_it_is_given(folder):
+    torch.cuda.empty_cache()
+    engine = boot(folder, device="cuda", gpu_memory_utilization=0.3, max_num_seqs=1024, max_model_len=2**20)
+    _, total = torch.cuda.mem_get_info()
+    assert engine.path == "graphs"
+    assert 0.3 * total - 2 * 2**30 < torch.cuda.memory_reserved() < 0.3 * total
+
+
+def test_no_memory_is_a_startup_error(folder):
+    with pytest.raises(StartupError, match="no memory is left for a KV pool"):
+        boot(folder, device="cuda", gpu_memory_utilization=0.001)
+    huge = dataclasses.replace(read_config(folder), vocab_size=2**34)
+    with pytest.raises(StartupError, match="GiB of weights on cuda:0: CUDA out of memory"):
+        TorchEngine(huge, EngineOptions(max_model_len=16, device="cuda"))

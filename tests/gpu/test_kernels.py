@@ -1,0 +1,97 @@
+"""The Triton kernels against the plain path. With TRITON_INTERPRET=1 they run on the CPU."""
+
+import math
+import os
+
+import pytest
+import torch
+
+from engine_worker.engines.torch_cuda import PLAIN, choose_path
+from engine_worker.model.batch import Batch
+from engine_worker.model.config import read_config
+from engine_worker.model.llama import Llama
+from engine_worker.model.plain import PlainRunner
+from engine_worker.model.weights import InPlaceWeights
+from engine_worker.protocol import Sampling
+from tests.engine_worker.model.driving import VARIANTS, chunk, prompt, stage, tensors_of
+from tests.engine_worker.model.test_sampler import assert_same_survivors, cutoff_cases
+from tests.support.checkpoints import write_checkpoint
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
+GREEDY = Sampling(max_tokens=1, temperature=0)
+
+pytestmark = pytest.mark.gpu
+if not (INTERPRETED or torch.cuda.is_available()):
+    pytest.skip("needs CUDA", allow_module_level=True)
+
+from engine_worker.model.cuda import cutoff_kernels, fused, graphs  # noqa: E402  (they import Triton)
+
+
+def load(folder, variant="llama"):
+    config = read_config(write_checkpoint(folder, **VARIANTS[variant]))
+    weights = InPlaceWeights(config, torch.float32, DEVICE)
+    stage(weights, tensors_of(folder)).commit()
+    return Llama(config, weights, DEVICE)
+
+
+def poisoned_pool(model, blocks):
+    return torch.full(model.pool_shape(blocks * 16), math.nan, device=DEVICE)
+
+
+def batch(*spans):
+    return Batch.of([chunk(prompt(length), *span, sampling=GREEDY) for length, *span in spans])
+
+
+def assert_close(found, expected):
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("variant", ["llama-odd-heads", "qwen2", "qwen3"])
+def test_a_mixed_batch_reads_only_its_own_slots(tmp_path, variant):
+    model = load(tmp_path, variant)
+    pool = poisoned_pool(model, 24)
+    long, short = (140, range(23, 0, -2)), (52, [4, 0, 8, 2])
+    PlainRunner(model, pool).run(batch((*long, 0, 139), (*short, 0, 7)))
+    plain_pool, mixed = pool.clone(), batch((1, [6]), (*short, 7), (*long, 139))
+    assert_close(fused.FusedRunner(model, pool).run(mixed), PlainRunner(model, plain_pool).run(mixed))
+    assert_close(pool.nan_to_num(9), plain_pool.nan_to_num(9))
+
+
+def test_a_long_decode_is_merged_from_many_parts(tmp_path):
+    model = load(tmp_path)
+    pool = torch.randn(model.pool_shape(150 * 16), generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    decode = batch((2300, range(149, 0, -1), 2299))
+    runner = fused.FusedRunner(model, pool)
+    assert runner.kernels(decode).plan.merges.tolist() == [0, 0, 18]
+    assert_close(runner.run(decode), PlainRunner(model, pool).run(decode))
+
+
+def test_padding_in_the_static_array_stores_nothing_and_outlives_no_step(tmp_path):
+    model = load(tmp_path)
+    pool, plain_pool = poisoned_pool(model, 5), poisoned_pool(model, 5)
+    capture = (lambda forward: forward) if INTERPRETED else graphs.CudaCapture()
+    runner = graphs.GraphRunner(fused.FusedRunner(model, pool), 4, 16, capture)
+    assert pool.isnan().all()
+    steps = [
+        batch((2, [4], 0, 1), (1, [1]), (3, [2], 0, 1), (1, [3])),
+        batch((3, [2], 1, 2), (2, [4], 1), (1, [1])),
+        batch((3, [2], 2)),
+    ]
+    for step in steps:
+        assert_close(runner.run(step), PlainRunner(model, plain_pool).run(step))
+        assert_close(pool.nan_to_num(9), plain_pool.nan_to_num(9))
+
+
+def test_cutoffs_equal_those_of_a_full_sort():
+    probabilities, top_k, top_p, expected = (part[::3].to(DEVICE).contiguous() for part in cutoff_cases(9000))
+    assert_same_survivors(probabilities, cutoff_kernels.find_cutoffs(probabilities, top_k, top_p), expected)
+
+
+def test_a_wrong_kernel_is_caught_at_start_up(tmp_path, monkeypatch, caplog):
+    model = load(tmp_path)
+    assert choose_path(model).name == "kernels"
+    right = fused.FusedKernels.attend
+    monkeypatch.setattr(fused.FusedKernels, "attend", lambda *arguments: right(*arguments) * 1.01)
+    assert choose_path(model) is PLAIN
+    assert "attention in layer 0 is off by 0.01" in caplog.text
