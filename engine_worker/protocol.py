@@ -2,18 +2,18 @@
 
 Up, `POST /links/{id}` answers with an endless body of JSON arrays, one per line:
 
-    ["hello", ModelCard]                    first, once
-    ["intent", Intent]                      whenever the worker learns a newer one
+    ["intent", Intent]                      first, and whenever the worker learns a newer one
     ["beat", Report, choices held]          on every heartbeat and every change
     ["accepted", key]                       a Submit was admitted whole...
     ["refused", key, Refusal]               ...or not at all
     ["step", generation, version, outputs]  each output is [choice key, token] or [choice key, token, Extra]
-    ["end", choice key, reason, detail]     a choice ended between steps
+    ["end", choice key, reason]             a choice ended between steps
     ["warm", marks]                         another gateway's prompt entered the prefix cache
 
 Down, `POST /links/{id}/commands` carries `{"number", "intent", "commands"}`, one call at a time.
-A command is `["submit", Submit]` or `["abort", choice keys]`. A repeated number is ignored, so a
-retry is harmless, and a call without commands is the gateway's heartbeat.
+A command is `["submit", Submit]`, `["abort", choice keys]`, or `["stop", choice keys]` for choices that
+have met a stop string. A repeated number is ignored, so a retry is harmless, and a call without
+commands is the gateway's heartbeat.
 """
 
 from dataclasses import dataclass, field
@@ -28,7 +28,7 @@ LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 
 @dataclass(frozen=True, slots=True)
 class ModelCard:
-    """What a gateway must know of a worker's model to validate requests for it."""
+    """The reply to `GET /model`: what a gateway must know to validate requests."""
 
     name: str
     digest: str
@@ -126,3 +126,4 @@ class Extra(TypedDict, total=False):
     cached_tokens: int
     prompt_scores: list[Score]  # for each prompt token but the first
     finish: EndReason
+    error: str  # the cause, when `finish` is "error"

@@ -1,0 +1,144 @@
+"""From a model's name to an engine that is ready to step."""
+
+import dataclasses
+import logging
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import orjson
+import xxhash
+from tokenizers import Tokenizer
+
+from engine_worker.engines.interface import Engine, EngineOptions, StartupError
+from engine_worker.engines.simulated import SimulatedEngine, boot_tensor
+from engine_worker.model.config import ModelConfig, read_config
+from engine_worker.protocol import ModelCard, TokenizerFiles
+from engine_worker.scheduling.step import BLOCK_SIZE
+from engine_worker.weights.checkpoint import CONFIG_FILES, TENSOR_FILES, locate, read_tensors
+from engine_worker.weights.staging import Stage
+from readiness.process.worker_settings import WorkerSettings
+
+log = logging.getLogger("tidegate.worker")
+
+_TEXT_FILES = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "generation_config.json",
+    "*.jinja",
+]
+_SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")
+
+
+@dataclass(frozen=True, slots=True)
+class LoadedModel:
+    engine: Engine
+    config: ModelConfig
+    card: ModelCard
+    tokenizer: TokenizerFiles
+    fingerprint: str
+    blocks: int
+
+
+def load_model(source: str, settings: WorkerSettings) -> LoadedModel:
+    """Raises StartupError, ConfigError or WeightsError. Runs on the steps' thread."""
+    began = time.monotonic()
+    log.info("fetching the model", extra={"fields": {"model": source}})
+    # The config comes first, so that an unsupported model costs no download.
+    config = read_config(locate(source, CONFIG_FILES, settings.revision))
+    max_model_len = settings.max_model_len or config.max_position_embeddings
+    if max_model_len > config.max_position_embeddings * config.rope_scaling.get("factor", 1):
+        raise StartupError(
+            f"--max-model-len is beyond the model's {config.max_position_embeddings} positions"
+        )
+    simulated = settings.engine == "simulated"
+    folder = locate(
+        source, CONFIG_FILES + _TEXT_FILES + ([] if simulated else TENSOR_FILES), settings.revision
+    )
+    files = _tokenizer_files(folder)
+    try:
+        tokenizer = Tokenizer.from_str(files.tokenizer_json)
+    except Exception as error:  # the library raises nothing narrower
+        raise StartupError(f"can't read {folder / 'tokenizer.json'}: {error}") from error
+
+    shared = {field.name: getattr(settings, field.name) for field in dataclasses.fields(EngineOptions)}
+    options = EngineOptions(**{**shared, "max_model_len": max_model_len})
+    engine: Engine
+    if simulated:
+        engine = SimulatedEngine(config, options, tokenizer, settings.step_ms)
+    else:
+        from engine_worker.engines.torch_engine import TorchEngine  # torch takes seconds to import
+
+        engine = TorchEngine(config, options)
+    stage, logged = Stage(engine, config), 0.0
+    for tensor in [boot_tensor(config)] if simulated else read_tensors(folder):
+        if time.monotonic() - logged > 2:
+            logged = time.monotonic()
+            log.info(
+                "loading weights", extra={"fields": {"tensors": len(stage.hashes), "of": len(stage.shapes)}}
+            )
+        stage.add(tensor)
+    fingerprint = stage.seal(partial=simulated)
+    stage.staged.prepare()
+    stage.staged.commit()
+    del stage
+    blocks = engine.start()
+    if not blocks:
+        raise StartupError("--kv-cache-memory is too small for one block")
+    if blocks * BLOCK_SIZE < max_model_len:
+        max_model_len = blocks * BLOCK_SIZE
+        log.warning("the KV pool limits the context", extra={"fields": {"max_model_len": max_model_len}})
+
+    generation = _read_json(folder / "generation_config.json")
+    identity = orjson.dumps([config, files.tokenizer_json, simulated], option=orjson.OPT_SORT_KEYS)
+    card = ModelCard(
+        name=settings.served_model_name or source,
+        digest=xxhash.xxh3_64_hexdigest(identity),
+        max_model_len=max_model_len,
+        vocab_size=config.vocab_size,
+        dtype=engine.dtype,
+        device=engine.device,
+        logprobs_mode=options.logprobs_mode,
+        eos_token_ids=_eos_token_ids([generation, _read_json(folder / "config.json")], files, tokenizer),
+        sampling_defaults={
+            name: generation[name] for name in _SAMPLING_DEFAULTS if generation.get(name) is not None
+        },
+    )
+    facts = {"device": engine.device, "dtype": engine.dtype, "kv_tokens": blocks * BLOCK_SIZE}
+    log.info("model loaded", extra={"fields": {**facts, "seconds": round(time.monotonic() - began, 1)}})
+    return LoadedModel(engine, config, card, files, fingerprint, blocks)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(orjson.loads(path.read_bytes())) if path.exists() else {}
+    except (OSError, ValueError, TypeError) as error:
+        raise StartupError(f"can't read {path}: {error}") from error
+
+
+def _tokenizer_files(folder: Path) -> TokenizerFiles:
+    if not (folder / "tokenizer.json").is_file():
+        raise StartupError(f"{folder} has no tokenizer.json")
+    config = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
+    listed = config.get("chat_template") or []
+    templates = {"default": listed} if isinstance(listed, str) else {t["name"]: t["template"] for t in listed}
+    for path in [*folder.glob("chat_template.jinja"), *folder.glob("additional_chat_templates/*.jinja")]:
+        templates["default" if path.parent == folder else path.stem] = path.read_text("utf-8")
+    special_tokens = {
+        name: value if isinstance(value, str) else value["content"]
+        for name, value in config.items()
+        if name.endswith("_token") and isinstance(value, str | dict)
+    }
+    return TokenizerFiles((folder / "tokenizer.json").read_text("utf-8"), templates, special_tokens)
+
+
+def _eos_token_ids(configs: list[dict[str, Any]], files: TokenizerFiles, tokenizer: Tokenizer) -> list[int]:
+    """The tokenizer's own end token, and those of the first config that names any."""
+    named: Any = next((c["eos_token_id"] for c in configs if c.get("eos_token_id") is not None), [])
+    ids = [
+        tokenizer.token_to_id(files.special_tokens.get("eos_token", "")),
+        *(named if isinstance(named, list) else [named]),
+    ]
+    return list(dict.fromkeys(id for id in ids if id is not None))

@@ -1,0 +1,85 @@
+"""The `tidegate-worker` command."""
+
+import argparse
+import asyncio
+import logging
+import os
+import secrets
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+from engine_worker.engines.interface import StartupError
+from engine_worker.loading import load_model
+from engine_worker.model.config import ConfigError
+from engine_worker.routes import build_app
+from engine_worker.weights.tensor import WeightsError
+from engine_worker.worker import Worker
+from readiness.process.keys import is_loopback
+from readiness.process.lifetime import Fatal, open_view, run_process, run_until_drained
+from readiness.process.logs import configure_logs
+from readiness.process.server import listen, serving, url_of
+from readiness.process.settings import add_flags, read_settings, variable
+from readiness.process.worker_settings import WorkerSettings
+from readiness.records import Report
+
+log = logging.getLogger("tidegate.worker")
+
+# One frame can hold the scores of a whole long prompt.
+_MAX_UNSENT_BYTES = 1 << 30
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="tidegate-worker",
+        description="Run one engine worker. Each flag is also a variable, TIDEGATE_<FLAG>.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "model",
+        nargs="?",
+        default=os.environ.get(variable("model")),
+        metavar="MODEL",
+        help="a hub id or a folder",
+    )
+    add_flags(parser, WorkerSettings)
+    flags = parser.parse_args()
+    if not flags.model:
+        parser.error("MODEL is required")
+    settings = read_settings(WorkerSettings, parser, flags)
+    configure_logs("worker", settings.log_level, settings.log_format)
+    run_process(parser.prog, lambda: _run(flags.model, settings))
+
+
+async def _run(source: str, settings: WorkerSettings) -> None:
+    if not (is_loopback(settings.host) or settings.worker_key or settings.insecure):
+        raise Fatal(f"a worker on {settings.host} needs --worker-key, or --insecure")
+    view = open_view(settings)
+    listener = listen(settings.host, settings.port, settings.listen_fd)
+    url = _advertised_url(settings, listener.getsockname()[1])
+    # Begun before the model loads, so that the two waits overlap.
+    following = asyncio.create_task(view.run())
+    steps = ThreadPoolExecutor(1, "steps")
+    try:
+        model = await asyncio.get_running_loop().run_in_executor(steps, load_model, source, settings)
+    except (StartupError, ConfigError, WeightsError) as error:
+        raise Fatal(error) from error
+    identity = Report(f"{socket.gethostname()[-40:]}-{secrets.token_hex(3)}", url)
+    worker = Worker(identity, model, steps, view, settings)
+    app = build_app(worker, settings)
+    async with serving(app, listener, max_unsent_bytes=_MAX_UNSENT_BYTES, max_stall_seconds=60):
+        log.info("listening", extra={"fields": {"id": identity.id, "url": url}})
+        loops = [worker.run_engine(), worker.keep_links(), worker.found_fleet(), worker.updater.run()]
+        await run_until_drained([following, *loops], worker.drain)
+
+
+def _advertised_url(settings: WorkerSettings, port: int) -> str:
+    if settings.advertise and "://" in settings.advertise:
+        return settings.advertise.rstrip("/")
+    if settings.advertise and settings.advertise.count(":") == 1:
+        return f"http://{settings.advertise}"
+    everywhere = settings.host in ("0.0.0.0", "::")
+    return url_of(settings.advertise or (socket.gethostname() if everywhere else settings.host), port)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+"""A worker's HTTP routes. Only the probes and /metrics are for anyone but gateways and peers."""
+
+import time
+
+import orjson
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from engine_worker.worker import Worker
+from readiness.process.errors import ApiError, json_response
+from readiness.process.front import BodyLimits, Front
+from readiness.process.keys import Headers, from_another_site, is_loopback, shows_key
+from readiness.process.server import connection_of
+from readiness.process.worker_settings import WorkerSettings
+from readiness.records import Weights, parse_intent
+
+_OPEN = ("/live", "/health", "/metrics")
+# A call carries every request that arrived while the last one was in flight.
+_LIMITS = BodyLimits(max_bytes=2 << 30, seconds=60)
+
+
+class _LinkStream:
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        worker, id, connection = self._worker, scope["path_params"]["id"], connection_of(scope)
+        if worker.stuck or worker.links.get(id):
+            raise ApiError(503, "the engine is stuck, or the link's id is taken")
+        await send(
+            {
+                "type": "http.response.start",
+                "status": 200,
+                "headers": [(b"content-type", b"application/x-ndjson")],
+            }
+        )
+        if not connection.closed:
+            link = worker.links.open(id, connection)
+            worker.greet(link)
+            await link.closed.wait()
+
+
+def build_app(worker: Worker, settings: WorkerSettings) -> Front:
+    def guard(path: str, headers: Headers) -> None:
+        if path in _OPEN:
+            return
+        if settings.worker_key and not shows_key(headers, settings.worker_key):
+            raise ApiError(401, "this route needs the --worker-key")
+        if not settings.worker_key and from_another_site(headers, is_loopback(settings.host)):
+            raise ApiError(403, "a server without a key refuses requests from other sites")
+
+    async def commands(request: Request) -> Response:
+        link = worker.links.get(request.path_params["id"])
+        if not link:
+            raise ApiError(404, "no such link")
+        call = orjson.loads(request.state.body)
+        link.heard_at = time.monotonic()
+        if call["number"] > link.commands_seen:
+            link.commands_seen = call["number"]
+            if call["intent"]:
+                worker.view.offer(parse_intent(call["intent"]))
+            for name, argument in call["commands"]:
+                worker.command(link, name, argument)
+        return Response(status_code=204)
+
+    async def live(request: Request) -> Response:
+        if worker.stuck:
+            raise ApiError(503, f"the engine has been in one step for over {settings.step_timeout:g} s")
+        return json_response({"live": True})
+
+    async def stats(request: Request) -> Response:
+        return json_response(worker.stats())
+
+    async def metrics(request: Request) -> Response:
+        return Response(generate_latest(worker.metrics), media_type=CONTENT_TYPE_LATEST)
+
+    async def model(request: Request) -> Response:
+        return json_response(worker.model.card)
+
+    async def tokenizer(request: Request) -> Response:
+        return json_response(worker.model.tokenizer)
+
+    async def weights(request: Request) -> Response:
+        wanted = Weights(request.path_params["generation"], fingerprint=request.path_params["fingerprint"])
+        if not worker.updater.can_export(wanted):
+            raise ApiError(409, "this worker holds other weights")
+        return StreamingResponse(worker.updater.export(wanted), media_type="application/octet-stream")
+
+    routes = [
+        Route("/links/{id}/commands", commands, methods=["POST"]),
+        Route("/links/{id}", _LinkStream(worker), methods=["POST"]),
+        Route("/live", live),
+        Route("/health", live),
+        Route("/stats", stats),
+        Route("/metrics", metrics),
+        Route("/model", model),
+        Route("/tokenizer", tokenizer),
+        Route("/weights/{generation:int}/{fingerprint}", weights),
+    ]
+    return Front(routes, guard, _LIMITS)

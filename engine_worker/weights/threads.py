@@ -1,0 +1,37 @@
+"""Blocking work that may never return, such as a read from a hung mount, and the memory it leaves."""
+
+import asyncio
+import ctypes
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
+    return asyncio.wrap_future(start_thread(work))
+
+
+def start_thread(work: Callable[[], T]) -> Future[T]:
+    """Each call gets a thread of its own, so one that is abandoned takes no slot in a pool."""
+    outcome: Future[T] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            # The traceback's frames would keep staged tensors alive.
+            error.__cause__ = error.__context__ = None
+            outcome.set_exception(error.with_traceback(None))
+
+    threading.Thread(target=run, daemon=True).start()
+    return outcome
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what threads have freed, which after an update is a whole copy of the weights."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

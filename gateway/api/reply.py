@@ -1,0 +1,141 @@
+"""What the three inference routes' replies share. Each subclass adds its route's shapes."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import orjson
+
+from engine_worker.protocol import Score
+from gateway.api.offload import Job
+from gateway.dispatch.choice import Choice
+from gateway.dispatch.plan import Plan
+from gateway.dispatch.workers import ServedModel
+
+Json = dict[str, Any]
+_HOLE = orjson.Fragment(b"\0")  # never in JSON, so a rendered chunk can be split at it
+
+
+class Reply(ABC):
+    job: ClassVar[Job]
+    id_prefix: ClassVar[str]
+
+    def __init__(self, id: str, plan: Plan, model: ServedModel, fleet_version: Callable[[], str]) -> None:
+        self.id, self.plan, self.options = id, plan, plan.reply
+        self.codec, self.model_name = model.codec, model.card.name
+        self.created = int(time.time())
+        self._fleet_version = fleet_version
+        self._shown: dict[Choice, int] = {}  # how many tokens; absent until a choice's first chunk
+        self._templates: dict[Choice, tuple[str | None, bytes, bytes]] = {}
+        plain = plan.text and not plan.text.tool_format and plan.sampling.logprobs is None
+        self._text_only = bool(plain) and not plan.reply.token_ids and self.job != "generate"
+
+    @abstractmethod
+    def envelope(self, version: str, streaming: bool) -> Json: ...
+
+    @abstractmethod
+    def render(self, choice: Choice, text: Any, start: int, first: bool) -> Json | None:
+        """A choice's entry, for `text` and its tokens from `start` on. None if there is nothing to say."""
+
+    def about_prompt(self, choice: Choice) -> Json:
+        """What goes beside `choices`, once."""
+        return {}
+
+    def event(self, choice: Choice) -> bytes:
+        """The server-sent event for what a choice has gained."""
+        text = "".join(choice.text)
+        choice.text.clear()
+        start = self._shown.get(choice)
+        if self._text_only and start is not None and not choice.finish:
+            # Nearly every token takes this path: the chunk is rendered once, with a hole for the text.
+            if not text:
+                return b""
+            template = self._templates.get(choice)
+            if not template or template[0] != choice.version:
+                before, after = self._chunk(choice, _HOLE, start, first=False).split(b"\0")
+                template = self._templates[choice] = choice.version, before, after
+            return template[1] + orjson.dumps(text) + template[2]
+        self._shown[choice] = len(choice.tokens)
+        return self._chunk(choice, text, start or 0, first=start is None)
+
+    def closing_events(self, choices: list[Choice]) -> bytes:
+        if not self.options.include_usage:
+            return b""
+        return _event(
+            {
+                **self.envelope(self._last_version(choices), True),
+                "choices": [],
+                "usage": usage(self.plan, choices),
+            }
+        )
+
+    def whole(self, choices: list[Choice]) -> bytes:
+        # Each is encoded by itself, so that a thread doing this often lets the event loop run.
+        entries = [orjson.Fragment(orjson.dumps(self._entry(c, "".join(c.text), 0, True))) for c in choices]
+        envelope = self.envelope(self._last_version(choices), False)
+        return orjson.dumps(
+            {
+                **envelope,
+                "choices": entries,
+                "usage": usage(self.plan, choices),
+                **self.about_prompt(choices[0]),
+            }
+        )
+
+    def token_name(self, token: int) -> str:
+        return f"token_id:{token}" if self.options.tokens_as_ids else self.codec.token_text(token)
+
+    def prompt_logprobs(self, choice: Choice) -> list[Json | None] | None:
+        """vLLM's shape: for each prompt token but the first, it and its likeliest rivals by token id."""
+        if self.options.prompt_logprobs is None or choice.prompt_scores is None:
+            return None
+
+        def entry(token: int, score: Score) -> Json:
+            ranked = {
+                id: (logprob, rank)
+                for rank, (id, logprob) in enumerate(score[2][: self.options.prompt_logprobs], 1)
+            }
+            return {
+                str(id): {"logprob": logprob, "rank": rank, "decoded_token": self.codec.token_text(id)}
+                for id, (logprob, rank) in ({token: score[:2]} | ranked).items()
+            }
+
+        return [None, *map(entry, self.plan.prompts[choice.prompt][1:], choice.prompt_scores)]
+
+    def _entry(self, choice: Choice, text: Any, start: int, first: bool) -> Json | None:
+        entry = self.render(choice, text, start, first)
+        if entry and choice.finish:
+            entry["stop_reason"] = choice.stop_reason
+            if self.options.spans:
+                entry["weight_versions"] = choice.spans()
+        return entry
+
+    def _chunk(self, choice: Choice, text: Any, start: int, *, first: bool) -> bytes:
+        if not (entry := self._entry(choice, text, start, first)):
+            return b""
+        chunk = {**self.envelope(choice.version or self._fleet_version(), True), "choices": [entry]}
+        if self.options.include_usage:
+            chunk["usage"] = None
+        if first and len(self._shown) == 1:
+            chunk |= self.about_prompt(choice)
+        return _event(chunk)
+
+    def _last_version(self, choices: list[Choice]) -> str:
+        return max(choices, key=lambda choice: len(choice.tokens)).version or self._fleet_version()
+
+
+def usage(plan: Plan, choices: list[Choice]) -> Json:
+    prompt, completion = sum(map(len, plan.prompts)), sum(len(choice.tokens) for choice in choices)
+    # A prompt counts once. Its first choice to run is the one that didn't find its siblings' work cached.
+    cached = sum(choice.cached_tokens for choice in choices[:: plan.n])
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": cached},
+    }
+
+
+def _event(content: Json) -> bytes:
+    return b"data: " + orjson.dumps(content) + b"\n\n"

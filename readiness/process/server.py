@@ -1,0 +1,164 @@
+"""Hypercorn's HTTP/1.1 connections, with each one's transport in reach of the application.
+
+ASGI hides three things that a token stream needs: a hang-up the moment it happens (also after stray
+bytes have stopped Hypercorn's reads), how much output is unsent, and a write that costs no task switch.
+`scope["state"]["connection"]` has all three.
+"""
+
+import asyncio
+import contextlib
+import logging
+import os
+import resource
+import socket
+from collections.abc import AsyncIterator, Callable
+from typing import Any, cast
+
+from hypercorn.app_wrappers import ASGIWrapper
+from hypercorn.asyncio.tcp_server import TCPServer
+from hypercorn.asyncio.worker_context import WorkerContext
+from hypercorn.config import Config
+from starlette.types import ASGIApp, Scope
+
+from readiness.process.lifetime import Fatal
+
+_BACKLOG = 8192
+# Longer than load balancers keep an idle connection, so that they close it and not we.
+_KEEP_ALIVE_SECONDS = 650
+
+
+class Connection(asyncio.StreamReaderProtocol):
+    transport: asyncio.Transport
+    closed = False
+    # Set by whoever owns the current request; called synchronously, at most once.
+    on_close: Callable[[], None] | None = None
+    max_unsent_bytes = 4 << 20
+    max_stall_seconds = 60.0
+    _stall: asyncio.TimerHandle | None = None
+    _unsent = 0
+
+    def write_chunk(self, data: bytes) -> None:
+        """Add to a chunked response whose head has been sent."""
+        self.write(b"%x\r\n%b\r\n" % (len(data), data))
+
+    def write(self, data: bytes) -> None:
+        """Never blocks, and drops a reader that lags too far."""
+        if self._stall and self.transport.get_write_buffer_size() > self.max_unsent_bytes:
+            self.drop()
+        elif not self.transport.is_closing():
+            self.transport.write(data)
+
+    def drop(self) -> None:
+        # `on_close` follows on the loop's next turn, so a writer is never called back in mid-write.
+        self.transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        super().connection_made(transport)
+
+    def eof_received(self) -> bool | None:
+        self._close()
+        return super().eof_received()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._close()
+        self._end_stall()
+        super().connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._watch_stall()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._end_stall()
+
+    def _watch_stall(self) -> None:
+        unsent = self.transport.get_write_buffer_size()
+        if self._stall and unsent >= self._unsent:
+            self.drop()
+        else:
+            self._unsent = unsent
+            self._stall = asyncio.get_running_loop().call_later(self.max_stall_seconds, self._watch_stall)
+
+    def _end_stall(self) -> None:
+        if self._stall:
+            self._stall.cancel()
+            self._stall = None
+
+    def _close(self) -> None:
+        self.closed = True
+        callback, self.on_close = self.on_close, None
+        if callback:
+            callback()
+
+
+def connection_of(scope: Scope) -> Connection:
+    return cast(Connection, scope["state"]["connection"])
+
+
+class _Http1Server(TCPServer):
+    async def _read_data(self) -> None:
+        # Hypercorn has no setting against cleartext HTTP/2, which it serves without back-pressure.
+        cast(Any, self.protocol.protocol)._check_protocol = _stay_on_http1
+        await super()._read_data()
+
+
+async def _stay_on_http1(request: object) -> None:
+    return None
+
+
+def listen(host: str, port: int, inherited: int | None = None) -> socket.socket:
+    if inherited:
+        os.set_inheritable(inherited, False)
+        return socket.socket(fileno=inherited)
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        both = host == "::" and socket.has_dualstack_ipv6()
+        return socket.create_server((host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=both)
+    except OSError as error:
+        cause = (error.strerror or str(error)).partition(" (while")[0]
+        raise Fatal(f"can't listen on {host}:{port}: {cause}; choose another with --port") from error
+
+
+def url_of(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+@contextlib.asynccontextmanager
+async def serving(
+    app: ASGIApp, listener: socket.socket, *, max_unsent_bytes: int, max_stall_seconds: float
+) -> AsyncIterator[None]:
+    """Serve `app` inside the block. The caller drains before it leaves; what is still open is cut."""
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    config = Config()
+    config.errorlog = logging.getLogger("hypercorn")
+    config.include_server_header = False
+    config.keep_alive_timeout = _KEEP_ALIVE_SECONDS
+    config.keep_alive_max_requests = 1 << 62
+    loop = asyncio.get_running_loop()
+    wrapped, context = ASGIWrapper(cast(Any, app)), cast(Any, WorkerContext(None))
+    open_connections: dict[Connection, asyncio.Task[Any] | None] = {}
+
+    async def serve_one(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        connection = cast(Connection, writer.transport.get_protocol())
+        connection.max_unsent_bytes, connection.max_stall_seconds = max_unsent_bytes, max_stall_seconds
+        open_connections[connection] = asyncio.current_task()  # the loop holds tasks only weakly
+        try:
+            await _Http1Server(wrapped, loop, config, context, {"connection": connection}, reader, writer)
+        finally:
+            del open_connections[connection]
+
+    server = await loop.create_server(
+        lambda: Connection(asyncio.StreamReader(), serve_one), sock=listener, backlog=_BACKLOG
+    )
+    try:
+        yield
+    finally:
+        server.close()
+        for connection in list(open_connections):
+            connection.transport.close()
+        if tasks := [task for task in open_connections.values() if task]:
+            await asyncio.wait(tasks, timeout=1)
