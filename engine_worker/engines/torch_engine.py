@@ -20,6 +20,7 @@ from engine_worker.model.weights import InPlaceWeights, SwappedWeights, Weights,
 from engine_worker.protocol import Sampling
 from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, Result
 from engine_worker.weights.tensor import RawTensor
+from engine_worker.weights.threads import return_freed_memory
 
 # On the CPU a larger step is no more efficient, and running streams and aborts wait for it.
 _BATCHED_TOKENS = {"cpu": 512, "cuda": 8192}
@@ -64,6 +65,7 @@ class TorchEngine:
                 self.path, self._runner = "plain", PlainRunner(model, pool)
             self._sampler = Sampler(model.logits, model.config.vocab_size, options.logprobs_mode)
         self.step([Chunk([0, 0], 2, 0, 2, [0], Sampling(max_tokens=1), 0, samples=True)])
+        return_freed_memory()  # that of the first staging
         return pool.shape[1] // BLOCK_SIZE
 
     @torch.inference_mode()

@@ -5,9 +5,10 @@ On the CPU a commit swaps references to matrices built beforehand. On a GPU it c
 ones, because there is no room for a second set and CUDA graphs hold their addresses.
 """
 
-import ctypes
+import contextlib
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from torch import Tensor
 from engine_worker.model.config import EMBEDDING, LM_HEAD, ModelConfig
 from engine_worker.model.cpu.packed import PackedMatrix, fits_float16
 from engine_worker.weights.tensor import RawTensor, WeightsError
+from engine_worker.weights.threads import return_freed_memory
 
 Weight = Tensor | PackedMatrix
 _FUSED = {
@@ -25,6 +27,20 @@ _FUSED = {
     "gate_proj": "gate_up_proj",
     "up_proj": "gate_up_proj",
 }
+
+
+@contextlib.contextmanager
+def _one_core() -> Iterator[None]:
+    """Staging shares the cores with the steps, and two teams of spinning threads stall each other.
+
+    The setting is per thread, so the steps keep theirs.
+    """
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 class Place(NamedTuple):
@@ -92,7 +108,8 @@ class SwappedWeights(Weights):
 
     def read(self, name: str) -> Tensor:
         fused, rows = self.places[name]
-        return _dense(self.live[fused])[rows].clone()
+        with _one_core():
+            return _dense(self.live[fused])[rows].clone()
 
 
 class _SwapStaging(Staging):
@@ -101,6 +118,11 @@ class _SwapStaging(Staging):
         self._weights = weights
         self._built: dict[str, Weight] = {}
 
+    @_one_core()
+    def add(self, tensor: RawTensor) -> None:
+        super().add(tensor)
+
+    @_one_core()
     def prepare(self) -> None:
         groups: dict[str, list[str]] = {}
         for name, place in self._weights.places.items():
@@ -108,14 +130,13 @@ class _SwapStaging(Staging):
         for fused, names in groups.items():
             if any(name in self._added for name in names):
                 self._build(fused, names)
-        _return_freed_memory()
+        return_freed_memory()
 
     def commit(self) -> None:
         if self._added:
             self.prepare()
         self._weights.live.update(self._built)
         self._built.clear()
-        _return_freed_memory()
 
     def _build(self, fused: str, names: list[str]) -> None:
         weights = self._weights
@@ -177,7 +198,6 @@ class _CopyStaging(Staging):
     def commit(self) -> None:
         self._weights.write(self._added)
         self._added.clear()
-        _return_freed_memory()
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -188,9 +208,3 @@ def _dense(weight: Weight | None) -> Tensor:
     if weight is None:
         raise WeightsError("the first weights must be complete")
     return weight.unpack() if isinstance(weight, PackedMatrix) else weight
-
-
-def _return_freed_memory() -> None:
-    # glibc keeps freed blocks of up to 32 MiB for reuse, which would add up to a copy of the model.
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)

@@ -1,7 +1,10 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
 from engine_worker.engines import torch_engine
+from engine_worker.model import weights as weights_module
 from engine_worker.model.config import EMBEDDING, LM_HEAD, read_config
 from engine_worker.model.cpu.packed import PackedMatrix, packing_works
 from engine_worker.model.weights import InPlaceWeights, SwappedWeights
@@ -120,3 +123,15 @@ def test_a_commit_in_place_moves_no_tensor(folder, new):
     stage(weights, new).commit()
     assert {name: tensor.data_ptr() for name, tensor in weights.live.items()} == addresses
     assert weights.live[LM_HEAD].equal(new[EMBEDDING])
+
+
+def test_staging_uses_one_core_and_leaves_the_steps_theirs(folder, new, monkeypatch):
+    with ThreadPoolExecutor(1) as steps:
+        engine, seen = steps.submit(boot, folder, threads=2).result(), set()
+
+        def note_threads():
+            seen.add((torch.get_num_threads(), steps.submit(torch.get_num_threads).result()))
+
+        monkeypatch.setattr(weights_module, "return_freed_memory", note_threads)
+        stage(engine, new)
+    assert seen == {(1, 2)}
