@@ -67,6 +67,7 @@ def test_a_long_decode_is_merged_from_many_parts(tmp_path):
     assert_close(runner.run(decode), PlainRunner(model, pool).run(decode))
 
 
+@torch.inference_mode()
 def test_padding_in_the_static_array_stores_nothing_and_outlives_no_step(tmp_path):
     model = load(tmp_path)
     pool, plain_pool = poisoned_pool(model, 5), poisoned_pool(model, 5)
