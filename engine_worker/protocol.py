@@ -76,7 +76,8 @@ class Sampling:
     grammar: tuple[str, str] | None = None
 
 
-class ChoiceStart(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class ChoiceStart:
     """One choice of a Submit. With `output`, it is "continue this sequence"."""
 
     key: int
@@ -104,7 +105,7 @@ class Submit:
 
     @classmethod
     def from_wire(cls, fields: dict[str, Any]) -> "Submit":
-        choices = [ChoiceStart(*choice) for choice in fields["choices"]]
+        choices = [ChoiceStart(**choice) for choice in fields["choices"]]
         return cls(**{**fields, "choices": choices, "sampling": Sampling(**fields["sampling"])})
 
 

@@ -168,7 +168,7 @@ class TrainerClient:
         self._group = self._store = self._group_id = None
 
     def _beside(self, path: str, body: object, collective: Callable[[], T]) -> tuple[dict[str, Any], T]:
-        """Make a call while doing this side of a collective. If the call fails, the collective may never end."""
+        """Make a call while doing this side of a collective, which may never end if the call fails."""
         reply, result = start_thread(lambda: self._call("POST", path, body)), start_thread(collective)
         both: list[Future[Any]] = [reply, result]
         wait(both, return_when=FIRST_COMPLETED)

@@ -86,10 +86,10 @@ class GatewayMetrics:
 
     def page(self, fleet: FleetGauges) -> bytes:
         # With --processes the counts are in shared files, so any process can give the sum.
-        shared = "PROMETHEUS_MULTIPROC_DIR" in os.environ
-        return generate_latest(fleet) + generate_latest(
-            MultiProcessCollector(None) if shared else self._registry
-        )  # type: ignore[no-untyped-call]
+        if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
+            shared = MultiProcessCollector(None)  # type: ignore[no-untyped-call]
+            return generate_latest(fleet) + generate_latest(shared)
+        return generate_latest(fleet) + generate_latest(self._registry)
 
 
 def merge_pages(pages: Iterable[bytes]) -> bytes:

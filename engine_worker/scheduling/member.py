@@ -123,9 +123,11 @@ class Member:
     def hold(self, link: str, submit: Submit, now: float) -> list[Sequence]:
         """Own a request's choices, so that an abort finds them, without running them yet."""
         sequences = []
-        for key, index, choice, output in submit.choices:
-            prompt = submit.prompts[index]
-            sequence = Sequence((link, key), prompt + output, len(prompt), submit.sampling, choice)
+        for start in submit.choices:
+            prompt = submit.prompts[start.prompt]
+            sequence = Sequence(
+                (link, start.key), prompt + start.output, len(prompt), submit.sampling, start.choice
+            )
             sequence.priority, sequence.cache_salt, sequence.arrived_at = (
                 submit.priority,
                 submit.cache_salt,

@@ -53,7 +53,8 @@ def of_chat(request: schemas.ChatRequest, tools: list[dict[str, Any]], codec: Co
             )
             raise bad(
                 "tool_choice",
-                f'this model\'s chat template {lack}, so "auto" can\'t work; use "required" or name a function',
+                f"this model's chat template {lack}, so \"auto\" can't work; "
+                'use "required" or name a function',
             )
         if format.grammar:
             raise bad(

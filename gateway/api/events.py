@@ -34,7 +34,7 @@ class EventStream:
 
     async def open(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
-        self._write = self._send_now  # type: ignore[assignment]
+        self._write = self._send_now
         if self._early:
             self._write(b"".join(self._early))
             self._early.clear()

@@ -94,7 +94,7 @@ def validate(model: type[M], fields: dict[str, Any]) -> M:
 
 def unknown_fields(body: BaseModel, prefix: str = "") -> list[str]:
     """The names of fields to ignore. Raises for a known one that is not supported."""
-    unknown = []
+    unknown: list[str] = []
     for name, value in (body.model_extra or {}).items():
         advice = "use structured_outputs" if name.startswith("guided_") else _UNSUPPORTED.get(name)
         if name == "best_of" and value not in (1, getattr(body, "n", None)):

@@ -39,7 +39,7 @@ def _strings(value: object) -> list[str]:
     items = value if isinstance(value, list) else [value]
     if not set(map(type, items)) <= {str}:
         raise ValueError("expected a string or a list of strings")
-    return [item for item in items if item]
+    return [str(item) for item in items if item]
 
 
 def _text(value: object) -> str:

@@ -1,4 +1,4 @@
-"""Weight updates. Workers stage and commit by the intent alone, so no handler is needed to see one through."""
+"""Weight updates. Workers stage and commit by the intent alone, so no handler has to see one through."""
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -154,7 +154,7 @@ def _part(info: schemas.UpdateInfo) -> Part:
     _refuse_packed("update_info", info)
     names, shapes = info.names or [], info.shapes or []
     dtypes = [name.removeprefix("torch.") for name in info.dtype_names or []]
-    checksums = info.checksums or [None] * len(names)
+    checksums: list[int | None] = list(info.checksums or ()) or [None] * len(names)
     if not names or {len(dtypes), len(shapes), len(checksums)} != {len(names)}:
         raise bad("update_info", "names, dtype_names and shapes must be lists of one length, and not empty")
     for name, dtype in zip(names, dtypes, strict=True):

@@ -3,6 +3,7 @@
 import argparse
 import os
 from importlib.metadata import version
+from typing import Any
 
 from gateway.cli import client
 from gateway.cli.serve import ServeSettings, serve, supervise_gateway
@@ -43,7 +44,9 @@ def main() -> None:
         "path", nargs="?", metavar="PATH", help="a hub id, or a folder that the workers can read"
     )
     flags = parser.parse_args()
-    settings = [read_settings(cls, commands[flags.command], flags) for cls in _COMMANDS[flags.command][1]]
+    settings: list[Any] = [
+        read_settings(cls, commands[flags.command], flags) for cls in _COMMANDS[flags.command][1]
+    ]
     try:
         match flags.command:
             case "serve":

@@ -185,5 +185,6 @@ def _welcome(url: str, model: str, has_key: bool) -> str:
     key = ' -H "Authorization: Bearer $TIDEGATE_API_KEY"' if has_key else ""
     return (
         f"\nServing {model} at {url}/v1\n\n"
-        f"  curl -N {url}/v1/chat/completions -H 'Content-Type: application/json'{key} -d {shlex.quote(body.decode())}\n"
+        f"  curl -N {url}/v1/chat/completions -H 'Content-Type: application/json'{key} "
+        f"-d {shlex.quote(body.decode())}\n"
     )

@@ -120,7 +120,8 @@ class Supervisor:
             words = path.read_text()
             path.unlink()
             return words
-        return f"{child.name} {f'was killed by signal {-status}' if status < 0 else f'exited with status {status}'}"
+        how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+        return f"{child.name} {how}"
 
     def _pause(self) -> None:
         time.sleep(_POLL_SECONDS)

@@ -34,7 +34,8 @@ def status_table(status: dict[str, Any]) -> Group:
 
 def progress_lines(status: dict[str, Any]) -> list[str]:
     return [
-        f"{worker['id']}: staged {staged['tensors']} of {staged['total']} tensors{', ready' if staged['done'] else ''}"
+        f"{worker['id']}: staged {staged['tensors']} of {staged['total']} tensors"
+        + (", ready" if staged["done"] else "")
         for worker in status["workers"]
         if (staged := worker["staged"])
     ]

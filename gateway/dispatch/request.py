@@ -157,7 +157,7 @@ class LiveRequest:
         self.losses += 1
         self._detach()
         if self.losses > self._settings.max_moves:
-            message = f"the request lost its worker {self.losses} times, and --max-moves is {self._settings.max_moves}"
+            message = f"the request lost its worker {self.losses} times, which is more than --max-moves"
             self.fail(ApiError(502, message, code="worker_lost"))
 
     def flush(self) -> None:
@@ -210,7 +210,7 @@ class LiveRequest:
             if not choice.finish:
                 key = self._choice_keys[choice] = next(_keys)
                 link.choices[key] = self, choice
-                # With a seed, a prompt gets the same output in a list as alone. Without, equal prompts differ.
+                # Seeded, a prompt gets the same output in a list as alone. Unseeded, equal prompts differ.
                 stream = choice.index % plan.n if plan.seeded else choice.index
                 starts.append(ChoiceStart(key, choice.prompt, stream, choice.tokens[:]))
         link.submit(

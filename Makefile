@@ -1,0 +1,52 @@
+# Every target sets up what it needs. Pass flags with ARGS, as in `make run ARGS="--workers 2"`.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
+
+# $(call debian,PROGRAM...): install the first one's Debian package if none is on PATH and we may.
+debian = for program in $(1); do command -v $$program >/dev/null && exit 0; done; \
+	if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
+		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq $(firstword $(1)) >/dev/null; \
+	fi || echo "could not install $(firstword $(1))" >&2
+
+.PHONY: run test lint chaos bench test-gpu redis haproxy
+
+run: .venv/runtime redis
+	exec $(BIN)/tidegate serve $(ARGS)
+
+test: .venv/dev redis haproxy
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+chaos: .venv/dev redis haproxy
+	$(BIN)/python -m loadtest.chaos $(ARGS)
+
+bench: .venv/dev redis
+	$(BIN)/python -m loadtest.bench $(ARGS)
+
+test-gpu: .venv/dev redis
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'there is no CUDA device'"
+	$(BIN)/pytest -m gpu $(ARGS)
+
+redis:
+	@$(call debian,redis-server valkey-server)
+
+haproxy:
+	@$(call debian,haproxy)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed; set PYTHON")'
+	$(PYTHON) -m venv .venv
+
+.venv/runtime: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install -c constraints.txt -e .
+	touch $@
+
+.venv/dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+	touch $@ .venv/runtime

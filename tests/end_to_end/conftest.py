@@ -1,0 +1,41 @@
+import pytest
+
+from tests.support.checkpoints import write_checkpoint
+from tests.support.fleet import Fleet
+from tests.support.gated_worker import Gates
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory):
+    """Other weights for the tiny model, by label."""
+    return {f"v{seed}": write_checkpoint(tmp_path_factory.mktemp(f"v{seed}"), seed=seed) for seed in (1, 2)}
+
+
+def _fleet(folder, model):
+    fleet = Fleet(folder, model)
+    yield fleet
+    fleet.close()
+    print(fleet.logs())
+    for server in fleet.gateways + fleet.workers:
+        assert "Traceback" not in server.output()
+
+
+@pytest.fixture
+def fleet(tmp_path, tiny):
+    """Not started: the test chooses its processes."""
+    yield from _fleet(tmp_path, tiny)
+
+
+@pytest.fixture(scope="module")
+def module_fleet(tmp_path_factory, tiny):
+    yield from _fleet(tmp_path_factory.mktemp("fleet"), tiny)
+
+
+@pytest.fixture
+def gates(tmp_path):
+    return Gates(tmp_path / "gates")

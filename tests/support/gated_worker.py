@@ -1,0 +1,69 @@
+"""A simulated worker whose steps and staging wait at gates, so that a test can stop time at any stage.
+
+Run as a module in place of the worker's. A gate is a file in $GATES that holds how many times the engine
+may pass in all; without the file it is open.
+"""
+
+import os
+import time
+from collections import Counter
+from pathlib import Path
+
+from engine_worker import main
+from engine_worker.engines import simulated
+
+
+class Gates:
+    """The test's side."""
+
+    def __init__(self, folder):
+        self.folder = Path(folder)
+        self.folder.mkdir()
+        self.settings = {"module": __name__, "environment": {"GATES": str(self.folder)}}
+
+    def allow(self, gate, times):
+        _write(self.folder / gate, times)
+
+    def open(self, gate):
+        (self.folder / gate).unlink()
+
+    def arrivals(self, gate):
+        """How many times the engine has come to the gate, whether or not it has passed."""
+        path = self.folder / f"{gate}.arrivals"
+        return int(path.read_text()) if path.exists() else 0
+
+    def shut(self, gate):
+        """Stop the engine at its next arrival, or at the one that it is making."""
+        self.allow(gate, 0)
+
+
+def _write(path, number):
+    draft = path.with_name(path.name + ".new")
+    draft.write_text(str(number))
+    draft.replace(path)
+
+
+def _gated(gate, method):
+    arrivals, folder = Counter(), Path(os.environ["GATES"])
+
+    def allowed():
+        try:
+            return arrivals[gate] <= int((folder / gate).read_text())
+        except FileNotFoundError:
+            return True
+
+    def wait_then_call(*arguments):
+        arrivals[gate] += 1
+        _write(folder / f"{gate}.arrivals", arrivals[gate])
+        while not allowed():
+            time.sleep(0.002)
+        return method(*arguments)
+
+    return wait_then_call
+
+
+if __name__ == "__main__":
+    simulated.SimulatedEngine.step = _gated("step", simulated.SimulatedEngine.step)
+    for name in ("add", "prepare", "commit"):
+        setattr(simulated._Staged, name, _gated(name, getattr(simulated._Staged, name)))
+    main.main()
