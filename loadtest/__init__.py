@@ -1,0 +1,1 @@
+"""Load tests: the chaos run, locust scenarios and benchmarks."""

@@ -1,0 +1,41 @@
+"""A gateway with one promise broken on purpose, to show that the checks notice.
+
+Run as a module in place of the gateway's, with the name of a sabotage ahead of the usual arguments.
+"""
+
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from unittest.mock import patch
+
+from gateway.cli.main import main
+from gateway.dispatch.link import WorkerLink
+from readiness import rules
+
+
+def _drop_aborts() -> None:
+    """Clients see their requests end, and the engine is never told."""
+    queue = WorkerLink._queue
+
+    def all_but_aborts(link: WorkerLink, name: str, argument: object) -> None:
+        if name != "abort":
+            queue(link, name, argument)
+
+    patch.object(WorkerLink, "_queue", all_but_aborts).start()
+
+
+def _stay_ready() -> None:
+    """Pauses and updates happen, and the fleet goes on saying that it is ready."""
+    why_unready = rules.why_unready
+    patch.object(
+        rules,
+        "why_unready",
+        lambda intent, *rest: why_unready(replace(intent, pause=None, update=None), *rest),
+    ).start()
+
+
+SABOTAGES: dict[str, Callable[[], None]] = {"aborts": _drop_aborts, "withdrawal": _stay_ready}
+
+if __name__ == "__main__":
+    SABOTAGES[sys.argv.pop(1)]()
+    main()
