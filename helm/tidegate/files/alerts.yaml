@@ -1,0 +1,60 @@
+# Alerting rules. GATEWAYS and WORKERS stand for the release's series.
+# Every gateway reports the whole fleet's state, so those series take a max and never a sum.
+- alert: TidegateNoGateway
+  expr: absent(tidegate_ready{GATEWAYS})
+  for: 5m
+  labels: {severity: critical}
+  annotations: {summary: No gateway answers Prometheus.}
+
+- alert: TidegateNotReady
+  expr: max(tidegate_ready{GATEWAYS}) == 0 unless max(tidegate_paused{GATEWAYS}) == 1
+  for: 15m
+  labels: {severity: critical}
+  annotations: {summary: The fleet is unready though not paused. /ready gives the reason.}
+
+- alert: TidegatePausedTooLong
+  expr: max(tidegate_paused{GATEWAYS}) == 1
+  for: "{{ .Values.monitoring.alerts.longestPause }}"
+  labels: {severity: warning}
+  annotations: {summary: "The fleet is still paused. If its trainer is gone, POST /resume to the control Service."}
+
+- alert: TidegateRedisDown
+  expr: min(tidegate_redis_up{GATEWAYS}) == 0
+  for: 2m
+  labels: {severity: warning}
+  annotations: {summary: "A gateway can't reach Redis. Requests go on, but control calls fail."}
+
+- alert: TidegateStaleWorkers
+  expr: max(tidegate_workers{GATEWAYS,state="stale"}) > 0
+  for: 10m
+  labels: {severity: warning}
+  annotations: {summary: A worker can't get the fleet's weights. /status has its error.}
+
+- alert: TidegateUpdateRolledBack
+  expr: >-
+    max(increase(tidegate_update_duration_seconds_count{GATEWAYS,outcome=~"rejected|failed|timed_out"}[15m])) > 0
+  labels: {severity: warning}
+  annotations: {summary: A weight update was rolled back. /status has the cause.}
+
+- alert: TidegateWorkersLost
+  expr: sum(increase(tidegate_failovers_total{GATEWAYS,cause="lost"}[15m])) > 0
+  labels: {severity: warning}
+  annotations: {summary: A worker was lost with requests on it.}
+
+# A pause answers 503 by design.
+- alert: TidegateErrors
+  expr: >-
+    sum(rate(tidegate_requests_total{GATEWAYS,status=~"5.."}[5m]))
+    / sum(rate(tidegate_requests_total{GATEWAYS}[5m])) > 0.05
+    unless max(max_over_time(tidegate_paused{GATEWAYS}[5m])) == 1
+  for: 10m
+  labels: {severity: warning}
+  annotations: {summary: Over 5% of requests end in a server error.}
+
+- alert: TidegateQueueBacklog
+  expr: >-
+    sum(vllm:num_requests_waiting{WORKERS}) > sum(vllm:num_requests_running{WORKERS})
+    unless max(tidegate_paused{GATEWAYS}) == 1
+  for: 15m
+  labels: {severity: warning}
+  annotations: {summary: More choices wait than run. The fleet needs more workers.}

@@ -1,0 +1,46 @@
+{{/* Takes name, values, and drain: the seconds for which the process may go on after SIGTERM. */}}
+{{- define "tidegate.checkLifetime" -}}
+{{- /* The margin is for handing requests back and leaving the fleet. */ -}}
+{{- $needed := addf .drain 5 -}}
+{{- if lt (float64 .values.terminationGracePeriodSeconds) $needed -}}
+{{- fail (printf "%s.terminationGracePeriodSeconds is %v, so Kubernetes would kill the pod while it drains. Set it to at least %v, or shorten %s.drainTimeout." .name .values.terminationGracePeriodSeconds $needed .name) -}}
+{{- end -}}
+{{- with .values.autoscaling -}}
+{{- if and .enabled (gt (int .minReplicas) (int .maxReplicas)) -}}
+{{- fail (printf "%s.autoscaling.minReplicas is above maxReplicas." $.name) -}}
+{{- end -}}
+{{- end -}}
+{{- end }}
+
+{{/* What the schema can't say, or can't say clearly. */}}
+{{- define "tidegate.checkValues" -}}
+{{- if not .Values.image.repository -}}
+{{- fail "image.repository is not set. No Tidegate image is published: build the repository's Dockerfile, push it, and pass --set image.repository=REGISTRY/tidegate. See docs/kubernetes.md." -}}
+{{- end -}}
+{{- with .Values.externalRedis -}}
+{{- if regexMatch "://[^/]*:[^/]*@|password=" .url -}}
+{{- fail "externalRedis.url holds a password, which anyone who can read pods would see. Use secrets.redisPassword, or put the URL in externalRedis.existingSecret." -}}
+{{- end -}}
+{{- if and .url .existingSecret -}}
+{{- fail "Set externalRedis.url or externalRedis.existingSecret, not both." -}}
+{{- end -}}
+{{- end -}}
+{{- $owners := dict -}}
+{{- range $name, $entry := .Values.secrets -}}
+{{- if and $entry.value $entry.existingSecret -}}
+{{- fail (printf "Set secrets.%s.value or secrets.%s.existingSecret, not both." $name $name) -}}
+{{- end -}}
+{{- if not $entry.existingSecret -}}
+{{- with get $owners $entry.key -}}
+{{- fail (printf "secrets.%s.key and secrets.%s.key are both %q, so they would be one secret." . $name $entry.key) -}}
+{{- end -}}
+{{- $_ := set $owners $entry.key $name -}}
+{{- end -}}
+{{- end -}}
+{{- if and .Values.ingress.enabled .Values.ingress.tlsSecret (not .Values.ingress.host) -}}
+{{- fail "ingress.tlsSecret needs ingress.host." -}}
+{{- end -}}
+{{- if and .Values.networkPolicy.enabled .Values.monitoring.serviceMonitor.enabled (not .Values.networkPolicy.scrapers) -}}
+{{- fail "The NetworkPolicy would keep Prometheus from the workers. Name it in networkPolicy.scrapers." -}}
+{{- end -}}
+{{- end }}

@@ -1,0 +1,57 @@
+{{/* Short enough for every suffix, and for the 52 characters that a StatefulSet's name may have. */}}
+{{- define "tidegate.name" -}}
+{{- $name := ternary .Release.Name (printf "%s-tidegate" .Release.Name) (contains "tidegate" .Release.Name) -}}
+{{- .Values.fullnameOverride | default $name | trunc 45 | trimSuffix "-" -}}
+{{- end }}
+
+{{/* Another model is another fleet, so it meets neither the old workers nor the old updates. */}}
+{{- define "tidegate.fleet" -}}
+{{- $identity := list .Values.model .Values.revision .Values.servedModelName .Values.engine | toJson -}}
+{{- .Values.fleet | default (printf "%s.%s" .Release.Namespace .Release.Name) }}-{{ sha256sum $identity | trunc 10 -}}
+{{- end }}
+
+{{/* A hash, since a fleet's name can be too long for a label. */}}
+{{- define "tidegate.fleetLabel" -}}
+tidegate/fleet: {{ include "tidegate.fleet" . | sha256sum | trunc 10 | quote }}
+{{- end }}
+
+{{/* Takes root, component and, for a pool of workers, pool. */}}
+{{- define "tidegate.selector" -}}
+app.kubernetes.io/name: tidegate
+app.kubernetes.io/instance: {{ .root.Release.Name | quote }}
+app.kubernetes.io/component: {{ .component }}
+{{- with .pool }}
+tidegate/pool: {{ . }}
+{{- end }}
+{{- end }}
+
+{{/* Takes what tidegate.selector takes, and optionally suffix, labels and annotations. */}}
+{{- define "tidegate.metadata" -}}
+name: {{ list (include "tidegate.name" .root) .suffix | compact | join "-" }}
+namespace: {{ .root.Release.Namespace | quote }}
+labels:
+  {{- include "tidegate.selector" . | nindent 2 }}
+  app.kubernetes.io/version: {{ .root.Chart.AppVersion | quote }}
+  app.kubernetes.io/managed-by: {{ .root.Release.Service }}
+  helm.sh/chart: {{ printf "%s-%s" .root.Chart.Name .root.Chart.Version | replace "+" "_" }}
+  {{- with .labels }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+{{- with .annotations }}
+annotations: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{/* PromQL matchers for this release's series. A ServiceMonitor's job is named after its Service. */}}
+{{- define "tidegate.gatewaySeries" -}}
+namespace="{{ .Release.Namespace }}",job="{{ include "tidegate.name" . }}-control"
+{{- end }}
+
+{{- define "tidegate.workerSeries" -}}
+namespace="{{ .Release.Namespace }}",job="{{ include "tidegate.name" . }}-worker"
+{{- end }}
+
+{{/* Takes root and query, in which GATEWAYS and WORKERS stand for those matchers. */}}
+{{- define "tidegate.query" -}}
+{{- .query | replace "GATEWAYS" (include "tidegate.gatewaySeries" .root) | replace "WORKERS" (include "tidegate.workerSeries" .root) -}}
+{{- end }}

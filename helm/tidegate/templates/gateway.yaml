@@ -1,0 +1,70 @@
+{{- include "tidegate.checkValues" . }}
+{{- $values := deepCopy .Values.gateway }}
+{{- include "tidegate.checkLifetime" (dict "name" "gateway" "values" $values "drain" (addf $values.drainDelay $values.drainTimeout)) }}
+{{- $secrets := dict "TIDEGATE_API_KEY" "apiKey" "TIDEGATE_ADMIN_KEY" "adminKey" "TIDEGATE_WORKER_KEY" "workerKey" "TIDEGATE_REDIS_PASSWORD" "redisPassword" }}
+{{- $this := dict "root" . "component" "gateway" "suffix" "gateway" "values" $values "secrets" $secrets }}
+{{- if not $values.topologySpreadConstraints }}
+{{- $peers := dict "matchLabels" (include "tidegate.selector" $this | fromYaml) }}
+{{- $_ := set $values "topologySpreadConstraints" (list (dict "maxSkew" 1 "topologyKey" "kubernetes.io/hostname" "whenUnsatisfiable" "ScheduleAnyway" "labelSelector" $peers)) }}
+{{- end }}
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "tidegate.metadata" $this | nindent 2 }}
+spec:
+  {{- if not $values.autoscaling.enabled }}
+  replicas: {{ $values.replicas }}
+  {{- end }}
+  {{- /* No gateway is ready before a worker has loaded its model. */}}
+  progressDeadlineSeconds: {{ include "tidegate.workerDeadline" .Values.worker }}
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {{- toYaml $values.rollingUpdate | nindent 6 }}
+  selector:
+    matchLabels: {{- include "tidegate.selector" $this | nindent 6 }}
+  template:
+    metadata: {{- include "tidegate.podMetadata" $this | nindent 6 }}
+    spec:
+      {{- include "tidegate.podSpec" $this | nindent 6 }}
+      terminationGracePeriodSeconds: {{ int $values.terminationGracePeriodSeconds }}
+      containers:
+        - name: gateway
+          {{- include "tidegate.image" . | nindent 10 }}
+          command: [tidegate, gateway]
+          args:
+            {{- include "tidegate.flags" $this | nindent 12 }}
+            - --drain-delay={{ toJson $values.drainDelay }}
+          env:
+            {{- include "tidegate.redisEnv" . | nindent 12 }}
+            {{- include "tidegate.secretEnv" $this | trim | nindent 12 }}
+            {{- with $values.extraEnv }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          ports:
+            - {name: http, containerPort: {{ $values.port }}}
+          startupProbe:
+            httpGet: {path: /live, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 2
+            failureThreshold: 60
+          livenessProbe:
+            httpGet: {path: /live, port: http}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /ready, port: http}
+            {{- toYaml $values.readinessProbe | nindent 12 }}
+          resources: {{- toYaml $values.resources | nindent 12 }}
+          securityContext: {{- toYaml .Values.securityContext | nindent 12 }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+            {{- with $values.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+      volumes:
+        - {name: tmp, emptyDir: {}}
+        {{- with $values.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+{{- include "tidegate.budget" $this }}

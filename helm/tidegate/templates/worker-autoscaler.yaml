@@ -1,0 +1,47 @@
+{{- with .Values.worker.autoscaling }}
+{{- if .enabled }}
+{{- $values := . }}
+{{- $pool := dict "root" $ "component" "worker" "pool" "worker" "suffix" "worker" }}
+apiVersion: keda.sh/v1alpha1
+kind: ScaledObject
+metadata: {{- include "tidegate.metadata" $pool | nindent 2 }}
+spec:
+  scaleTargetRef:
+    name: {{ include "tidegate.name" $ }}-worker
+  minReplicaCount: {{ .minReplicas }}
+  maxReplicaCount: {{ .maxReplicas }}
+  advanced:
+    horizontalPodAutoscalerConfig:
+      behavior:
+        scaleUp:
+          stabilizationWindowSeconds: {{ .scaleUpSeconds }}
+        scaleDown:
+          stabilizationWindowSeconds: {{ .scaleDownSeconds }}
+          policies:
+            - {type: Pods, value: 1, periodSeconds: 120}
+  triggers:
+    {{- range $name, $target := dict "waiting" .targetWaiting "running" .targetRunning }}
+    {{- $load := printf "vllm:num_requests_%s{%s}" $name (include "tidegate.workerSeries" $) }}
+    - type: prometheus
+      name: {{ $name }}
+      metricType: AverageValue
+      {{- with $values.authenticationRef }}
+      authenticationRef:
+        name: {{ quote . }}
+      {{- end }}
+      metadata:
+        serverAddress: {{ required "worker.autoscaling needs worker.autoscaling.prometheusAddress." $values.prometheusAddress | quote }}
+        threshold: {{ quote $target }}
+        {{- with $values.authenticationRef }}
+        authModes: {{ quote $values.authModes }}
+        {{- end }}
+        {{- /* No data is then an error, which holds the size, and not a load of zero. */}}
+        ignoreNullValues: "false"
+        {{- /* A pause fills the queue or empties it, whatever the demand. So it reads as exactly on target. */}}
+        query: >-
+          ({{ $target }} * count({{ $load }})
+          and on() max(tidegate_paused{ {{- include "tidegate.gatewaySeries" $ -}} }) == 1)
+          or sum({{ $load }})
+    {{- end }}
+{{- end }}
+{{- end }}

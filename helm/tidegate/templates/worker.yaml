@@ -1,0 +1,1 @@
+{{- include "tidegate.workerPool" (dict "root" . "pool" "worker" "values" .Values.worker) }}
