@@ -7,7 +7,7 @@ import string
 import orjson
 
 from loadtest.chaos import wire
-from loadtest.chaos.history import Ending, Exchange, History, Json, Order, Output, Period
+from loadtest.chaos.history import Ending, Exchange, History, Json, Order, Output, Period, Route
 from loadtest.chaos.stack import Stack
 from tests.support.checkpoints import byte_tokenizer
 
@@ -16,7 +16,7 @@ ENDLESS = 30_000
 STUCK_SECONDS = 90
 # Whole characters, since a reply's text takes up one that its prompt leaves unfinished.
 _LETTERS = byte_tokenizer().encode(string.ascii_letters).ids
-_PATHS = {
+_PATHS: dict[Route, str] = {
     "generate": "/inference/v1/generate",
     "completions": "/v1/completions",
     "chat": "/v1/chat/completions",
@@ -28,7 +28,7 @@ def random_prompt(rng: random.Random, length: int) -> tuple[int, ...]:
 
 
 def random_order(rng: random.Random) -> Order:
-    route = rng.choice(("generate", "completions", "chat"))
+    route = rng.choice(list(_PATHS))
     shared = random_prompt(random.Random(rng.randrange(20)), rng.choice((0, 32, 64)))
     max_tokens, stop, patience, draw = rng.randint(1, 40), None, None, rng.random()
     if draw < 0.15:

@@ -44,8 +44,11 @@ class Watcher:
 
     async def read(self) -> Reading | None:
         with contextlib.suppress(RedisError, OSError):
-            batch = self._redis.pipeline(transaction=True).time().exists(_PREFIX + "ready")
-            batch.hgetall(_PREFIX + "state").hgetall(_PREFIX + "reports")
+            batch = self._redis.pipeline(transaction=True)
+            batch.time()
+            batch.exists(_PREFIX + "ready")
+            batch.hgetall(_PREFIX + "state")
+            batch.hgetall(_PREFIX + "reports")
             batch.zrange(_PREFIX + "leases", 0, -1, withscores=True)
             (seconds, micros), ready, state, reports, leases = await batch.execute()
             now = seconds * 1000 + micros / 1000

@@ -1,0 +1,41 @@
+"""Short chaos runs: the fleet passes one, and a sabotaged fleet fails for the promise that it breaks."""
+
+import json
+import subprocess
+import sys
+
+from tests.support.fleet import clean_environment
+
+ONE_ROUND = ("--seed=7", "--requests=1", "--faults=1", "--clients=16", "--rest=0.2", "--max-seconds=150")
+
+
+def chaos(out, *flags):
+    command = [sys.executable, "-m", "loadtest.chaos", f"--out={out}", *ONE_ROUND, *flags]
+    with subprocess.Popen(command, env=clean_environment()) as run:
+        try:
+            run.wait()
+        finally:
+            run.terminate()  # not a kill, which would leave its fleet running
+    return run.returncode, json.loads((out / "report.json").read_text())
+
+
+def test_fleet_keeps_its_promises_through_overlapping_faults(tmp_path):
+    faults = ["abort-ids", "pause-abort", "pause-keep", "update", "update-in-steps", "update-bad"]
+    faults += ["kill-worker", "freeze-worker", "kill-gateway", "restart-redis"]
+    status, report = chaos(tmp_path, "--only", *faults)
+    assert (status, report["breaches"]) == (0, {})
+    assert report["faults by kind"] == dict.fromkeys(faults, 1)
+    assert report["tokens checked"] and report["probes within a pause or update"] and report["audits"]
+    assert (tmp_path / "timeline.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_run_fails_when_aborts_do_not_reach_the_engine(tmp_path):
+    status, report = chaos(tmp_path, "--sabotage=aborts", "--only", "abort-ids")
+    assert (status, list(report["breaches"])) == (1, ["invariant 5"])
+
+
+def test_run_fails_when_readiness_is_not_withdrawn(tmp_path):
+    status, report = chaos(tmp_path, "--sabotage=withdrawal", "--only", "pause-keep", "update-in-steps")
+    assert (status, list(report["breaches"])) == (1, ["invariant 1"])
+    details = "\n".join(report["breaches"]["invariant 1"])
+    assert "the ready key exists" in details and "gateway-" in details
