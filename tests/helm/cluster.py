@@ -1,0 +1,161 @@
+"""A real Kubernetes control plane on loopback. It has no kubelet, so tests set the pods' status."""
+
+import contextlib
+import json
+import secrets
+import ssl
+import subprocess
+
+import httpx
+
+from tests.helm.chart import CHART, IMAGE, Helm, merged
+from tests.helm.programs import program
+from tests.support.fleet import Process, free_port, is_listening
+from tests.support.waiting import wait_for
+
+_CONTROLLERS = "deployment,replicaset,statefulset,endpoint,disruption"
+_GROUPS = {
+    "deployments": "apis/apps/v1",
+    "statefulsets": "apis/apps/v1",
+    "poddisruptionbudgets": "apis/policy/v1",
+}
+
+
+@contextlib.contextmanager
+def control_plane(folder):
+    paths = {name: program(name) for name in ("etcd", "kube-apiserver", "kube-controller-manager", "openssl")}
+    key, certificate, kubeconfig = folder / "key.pem", folder / "certificate.pem", folder / "kubeconfig"
+    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=tests -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(
+        [paths["openssl"], *request.split(), "-keyout", key, "-out", certificate],
+        check=True,
+        capture_output=True,
+    )
+    token, port = secrets.token_hex(), free_port()
+    (folder / "tokens.csv").write_text(f"{token},tests,tests,system:masters\n")
+    url, etcd, peers = f"https://127.0.0.1:{port}", *(f"http://127.0.0.1:{free_port()}" for _ in range(2))
+    config = {
+        "clusters": [
+            {"name": "tests", "cluster": {"server": url, "certificate-authority": str(certificate)}}
+        ],
+        "users": [{"name": "tests", "user": {"token": token}}],
+        "contexts": [{"name": "tests", "context": {"cluster": "tests", "user": "tests"}}],
+        "current-context": "tests",
+    }
+    kubeconfig.touch(0o600)
+    kubeconfig.write_text(json.dumps(config))
+
+    with contextlib.ExitStack() as stack:
+
+        def start(name, **flags):
+            arguments = [f"--{flag.replace('_', '-')}={value}" for flag, value in flags.items()]
+            process = Process([paths[name], *arguments], folder / f"{name}.log")
+            stack.callback(process.kill)
+            return process
+
+        start(
+            "etcd",
+            data_dir=folder / "etcd",
+            listen_client_urls=etcd,
+            advertise_client_urls=etcd,
+            listen_peer_urls=peers,
+            initial_advertise_peer_urls=peers,
+            initial_cluster=f"default={peers}",
+        )
+        server = start(
+            "kube-apiserver",
+            etcd_servers=etcd,
+            bind_address="127.0.0.1",
+            advertise_address="127.0.0.1",
+            secure_port=port,
+            endpoint_reconciler_type="none",
+            tls_cert_file=certificate,
+            tls_private_key_file=key,
+            token_auth_file=folder / "tokens.csv",
+            authorization_mode="RBAC",
+            service_account_key_file=key,
+            service_account_signing_key_file=key,
+            service_account_issuer=url,
+            service_cluster_ip_range="198.51.100.0/24",
+        )
+        api = httpx.Client(
+            base_url=url,
+            headers={"authorization": f"Bearer {token}"},
+            verify=ssl.create_default_context(cafile=certificate),
+            timeout=30,
+            trust_env=False,
+        )
+        stack.enter_context(api)
+        wait_for(lambda: is_listening(port) and api.get("/readyz").is_success, 90, server.output)
+        start(
+            "kube-controller-manager",
+            kubeconfig=kubeconfig,
+            controllers=_CONTROLLERS,
+            secure_port=0,
+            leader_elect="false",
+            kube_api_qps=500,
+        )
+        yield api, Helm(folder, kubeconfig)
+
+
+class Release:
+    """The chart in a new namespace, which refuses and warns of what `restricted` forbids."""
+
+    def __init__(self, api, helm):
+        self.api, self._helm, self.namespace = api, helm, f"test-{secrets.token_hex(4)}"
+        labels = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("warn", "enforce")}
+        namespace = {"metadata": {"name": self.namespace, "labels": labels}}
+        api.post("/api/v1/namespaces", json=namespace).raise_for_status()
+
+    def apply(self, verb, *layers):
+        return self._helm.run(verb, "tidegate", CHART, "-n", self.namespace, values=merged(IMAGE, *layers))
+
+    def uninstall(self):
+        return self._helm.run("uninstall", "tidegate", "-n", self.namespace)
+
+    def path(self, plural, *rest):
+        return "/".join(["", _GROUPS.get(plural, "api/v1"), "namespaces", self.namespace, plural, *rest])
+
+    def get(self, plural, name):
+        return self.api.get(self.path(plural, name)).raise_for_status().json()
+
+    def list(self, plural, selector="app.kubernetes.io/name=tidegate"):
+        return (
+            self.api.get(self.path(plural), params={"labelSelector": selector})
+            .raise_for_status()
+            .json()["items"]
+        )
+
+    def pods(self, component):
+        pods = self.list("pods", f"app.kubernetes.io/component={component}")
+        return {pod["metadata"]["name"]: pod for pod in pods if "deletionTimestamp" not in pod["metadata"]}
+
+    def report(self, component, ready):
+        """Schedule the component's pods and report on them as a kubelet would. Nothing uses the address."""
+        status = {
+            "phase": "Running",
+            "podIP": "192.0.2.1",
+            "conditions": [{"type": "Ready", "status": str(ready)}],
+        }
+        for name, pod in self.pods(component).items():
+            if "nodeName" not in pod["spec"]:
+                binding = {"metadata": {"name": name}, "target": {"kind": "Node", "name": "node"}}
+                self.api.post(self.path("pods", name, "binding"), json=binding)
+            reply = self.api.patch(
+                self.path("pods", name, "status"),
+                json={"status": status},
+                headers={"content-type": "application/merge-patch+json"},
+            )
+            assert reply.status_code in (200, 404), reply.text  # a rollout may have just deleted it
+
+    def endpoints(self, service):
+        """The pods that the Service sends traffic to."""
+        subsets = self.api.get(self.path("endpoints", service)).json().get("subsets", [])
+        return {address["targetRef"]["name"] for subset in subsets for address in subset.get("addresses", [])}
+
+    def evict(self, pod):
+        """What a node drain asks for. False if a budget refuses."""
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
+        reply = self.api.post(self.path("pods", pod, "eviction"), json=eviction)
+        assert reply.status_code in (201, 429), reply.text
+        return reply.status_code == 201

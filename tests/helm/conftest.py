@@ -1,0 +1,28 @@
+import pytest
+
+from tests.helm.chart import CPU, Helm
+from tests.helm.pods import MODEL, LocalRelease, local_values
+from tests.support.checkpoints import write_checkpoint
+
+
+@pytest.fixture(scope="session")
+def helm(tmp_path_factory):
+    """With no cluster."""
+    return Helm(tmp_path_factory.mktemp("helm"))
+
+
+@pytest.fixture(scope="module")
+def run_locally(helm, tmp_path_factory):
+    """Gives a release with nothing started. Those that are given one folder share their claims."""
+    releases = []
+
+    def prepare(*layers, folder=None):
+        if not folder:
+            folder = tmp_path_factory.mktemp("pods")
+            write_checkpoint(folder / MODEL.lstrip("/"))
+        releases.append(LocalRelease(helm.render(CPU, local_values(), *layers), folder))
+        return releases[-1]
+
+    yield prepare
+    for release in releases:
+        release.close()

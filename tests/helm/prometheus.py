@@ -1,0 +1,75 @@
+"""A real Prometheus on loopback, given the ServiceMonitors and rules as the operator would give them."""
+
+import httpx
+import yaml
+
+from tests.helm.chart import selects
+from tests.helm.pods import ADDRESS, port_of
+from tests.helm.programs import program
+from tests.support.fleet import Process, free_port, is_listening
+from tests.support.waiting import wait_for
+
+
+def _scrape_config(manifests, monitor):
+    selector, (endpoint,) = monitor["spec"]["selector"]["matchLabels"], monitor["spec"]["endpoints"]
+    (service,) = (service for service in manifests.of_kind("Service") if selects(selector, service))
+    (target,) = (port["targetPort"] for port in service["spec"]["ports"] if port["name"] == endpoint["port"])
+    (pod,) = (name for name, pod in manifests.pods().items() if selects(service["spec"]["selector"], pod))
+    return {
+        "job_name": service["metadata"]["name"],
+        "metrics_path": endpoint["path"],
+        "params": endpoint.get("params", {}),
+        "static_configs": [
+            {
+                "targets": [f"{ADDRESS}:{port_of(manifests.container(pod), target)}"],
+                "labels": {"namespace": service["metadata"]["namespace"]},
+            }
+        ],
+    }
+
+
+class Prometheus:
+    def __init__(self, manifests, folder):
+        (folder / "rules.yaml").write_text(
+            yaml.safe_dump(manifests.one("PrometheusRule", "tidegate")["spec"])
+        )
+        config = {
+            "global": {"scrape_interval": "500ms", "evaluation_interval": "500ms"},
+            "rule_files": ["rules.yaml"],
+            "scrape_configs": [
+                _scrape_config(manifests, monitor) for monitor in manifests.of_kind("ServiceMonitor")
+            ],
+        }
+        (folder / "prometheus.yaml").write_text(yaml.safe_dump(config))
+        self._port = free_port()
+        command = [
+            program("prometheus"),
+            f"--config.file={folder / 'prometheus.yaml'}",
+            f"--storage.tsdb.path={folder / 'data'}",
+            f"--web.listen-address={ADDRESS}:{self._port}",
+        ]
+        self._process = Process(command, folder / "prometheus.log")
+        self._http = httpx.Client(base_url=f"http://{ADDRESS}:{self._port}", timeout=30, trust_env=False)
+
+    def wait_until_ready(self):
+        wait_for(
+            lambda: is_listening(self._port) and self._http.get("/-/ready").is_success,
+            60,
+            self._process.output,
+        )
+
+    def values(self, query):
+        reply = self._http.get("/api/v1/query", params={"query": query})
+        assert reply.status_code == 200, f"{query}: {reply.text}"
+        return [float(series["value"][1]) for series in reply.json()["data"]["result"]]
+
+    def active_alerts(self):
+        """Pending or firing."""
+        return {
+            alert["labels"]["alertname"]
+            for alert in self._http.get("/api/v1/alerts").json()["data"]["alerts"]
+        }
+
+    def close(self):
+        self._process.kill()
+        self._http.close()

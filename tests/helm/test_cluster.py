@@ -1,0 +1,125 @@
+"""The chart against a real API server and Kubernetes' own controllers."""
+
+import pytest
+
+from tests.helm.chart import VARIANTS
+from tests.helm.cluster import Release, control_plane
+from tests.support.waiting import wait_for
+
+OPERATORS_KINDS = {
+    "ServiceMonitor": "monitoring.coreos.com/v1",
+    "PrometheusRule": "monitoring.coreos.com/v1",
+    "ScaledObject": "keda.sh/v1alpha1",
+}
+TWO_WORKERS = {"worker": {"replicas": 2, "minReadySeconds": 0}}
+
+
+def define(api, kind, group, version):
+    """Admits any fields, so it is no check against the operator's own schema."""
+    plural, schema = f"{kind.lower()}s", {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+    definition = {
+        "metadata": {"name": f"{plural}.{group}"},
+        "spec": {
+            "group": group,
+            "scope": "Namespaced",
+            "names": {"kind": kind, "plural": plural},
+            "versions": [
+                {"name": version, "served": True, "storage": True, "schema": {"openAPIV3Schema": schema}}
+            ],
+        },
+    }
+    api.post("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", json=definition).raise_for_status()
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with control_plane(tmp_path_factory.mktemp("cluster")) as (api, helm):
+        for kind, version in OPERATORS_KINDS.items():
+            define(api, kind, *version.split("/"))
+        for kind, version in OPERATORS_KINDS.items():
+            wait_for(lambda: f'"{kind}"' in api.get(f"/apis/{version}").text)  # noqa: B023
+        runtime = {"metadata": {"name": "gpu"}, "handler": "gpu"}
+        api.post("/apis/node.k8s.io/v1/runtimeclasses", json=runtime).raise_for_status()
+        yield api, helm
+
+
+@pytest.fixture
+def release(cluster):
+    return Release(*cluster)
+
+
+@pytest.fixture
+def serving(release):
+    """Two gateways and two workers, all ready."""
+    release.apply("install", TWO_WORKERS)
+    wait_for(lambda: len(release.pods("gateway")) == len(release.pods("worker")) == 2)
+    release.report("worker", ready=True)
+    release.report("gateway", ready=True)
+    wait_for(lambda: release.endpoints("tidegate") == set(release.pods("gateway")))
+    wait_for_budget(release, healthy=2)
+    return release
+
+
+def wait_for_budget(release, healthy):
+    budget = ("poddisruptionbudgets", "tidegate-gateway")
+    wait_for(lambda: release.get(*budget)["status"]["currentHealthy"] == healthy)
+
+
+def pause(release):
+    release.report("gateway", ready=False)
+    wait_for(lambda: not release.endpoints("tidegate"))
+    wait_for_budget(release, healthy=0)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_install_upgrade_and_uninstall_give_no_warning(release, variant):
+    installed = release.apply("install", VARIANTS[variant])
+    assert installed.stderr == ""
+    assert "tidegate-control" in installed.stdout
+    components = ["gateway", "worker"] + ([] if variant == "external-redis" else ["redis"])
+    wait_for(lambda: all(map(release.pods, components)))
+    generated = release.get("secrets", "tidegate")["data"]
+    assert len(set(generated.values())) == len(generated) >= 3
+
+    assert release.apply("upgrade", VARIANTS[variant], {"model": "another/model"}).stderr == ""
+    assert release.get("secrets", "tidegate")["data"] == generated
+
+    assert release.uninstall().stderr == ""
+    for plural in ("deployments", "statefulsets", "services", "secrets", "poddisruptionbudgets"):
+        assert release.list(plural) == []
+    assert len(release.list("persistentvolumeclaims")) == components.count("redis")
+
+
+def test_the_test_pod_is_admitted_where_an_unrestricted_release_is_warned_of(helm, release):
+    installed = release.apply("install", {"securityContext": {"allowPrivilegeEscalation": True}})
+    assert "would violate PodSecurity" in installed.stderr
+    pod = helm.render(namespace=release.namespace).one("Pod", "tidegate-test")
+    reply = release.api.post(release.path("pods"), json=pod, params={"fieldValidation": "Strict"})
+    assert reply.status_code == 201, reply.text
+    assert "warning" not in reply.headers
+
+
+def test_budgets_let_one_pod_go_at_a_time_but_a_pause_blocks_no_node_drain(serving):
+    pods = {component: list(serving.pods(component)) for component in ("gateway", "worker")}
+    for first, second in pods.values():
+        wait_for(lambda: serving.evict(first))  # noqa: B023
+        assert not serving.evict(second)
+    pause(serving)
+    assert serving.evict(pods["gateway"][1])
+
+
+def test_a_rollout_begun_in_a_pause_replaces_workers_and_ends_at_the_resume(serving):
+    old = {component: set(serving.pods(component)) for component in ("gateway", "worker")}
+
+    def replaced(component):
+        serving.report(component, ready=True)
+        pods = set(serving.pods(component))
+        return len(pods) == 2 and not pods & old[component]
+
+    pause(serving)
+    assert serving.endpoints("tidegate-control") == old["gateway"]
+    serving.apply("upgrade", TWO_WORKERS, {"image": {"tag": "next"}})
+    wait_for(lambda: replaced("worker"))
+    wait_for(lambda: set(serving.pods("gateway")) > old["gateway"])
+    assert serving.endpoints("tidegate-control") >= old["gateway"]
+    wait_for(lambda: replaced("gateway"))

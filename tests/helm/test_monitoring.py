@@ -1,0 +1,101 @@
+"""The queries of the dashboard, alerts and scaler, put to a Prometheus that scrapes the rendered pods."""
+
+import contextlib
+import json
+import re
+
+import pytest
+
+from tests.helm.chart import MONITORED
+from tests.helm.prometheus import Prometheus
+from tests.support.waiting import wait_for
+
+SELECTOR = r"[\w:]+\{[^}]*\}"
+
+
+@pytest.fixture(scope="module")
+def release(run_locally):
+    return run_locally(MONITORED)
+
+
+@pytest.fixture(scope="module")
+def prometheus(release, tmp_path_factory):
+    with contextlib.closing(
+        Prometheus(release.manifests, tmp_path_factory.mktemp("prometheus"))
+    ) as prometheus:
+        release.start("redis", "gateway", "worker")
+        release.wait_until_ready()
+        # Requests are counted by status, so a series exists only once a request has ended that way.
+        release.call("/v1/completions", prompt="a", max_tokens=2)
+        release.call("/pause")
+        assert release.control.post("/v1/completions", json={"prompt": "a"}).status_code == 503
+        release.call("/resume")
+        prometheus.wait_until_ready()
+        wait_for(lambda: prometheus.values("tidegate_ready") == [1] and prometheus.values("sum(up)") == [2])
+        yield prometheus
+
+
+def triggers(manifests):
+    scaler = manifests.one("ScaledObject", "tidegate-worker")
+    return {trigger["name"]: trigger["metadata"] for trigger in scaler["spec"]["triggers"]}
+
+
+def queries(manifests):
+    (dashboard,) = manifests.one("ConfigMap", "tidegate-dashboard")["data"].values()
+    targets = [target for panel in json.loads(dashboard)["panels"] for target in panel["targets"]]
+    (group,) = manifests.one("PrometheusRule", "tidegate")["spec"]["groups"]
+    return {
+        "dashboard": [target["expr"].replace("$__rate_interval", "1m") for target in targets],
+        "alerts": [rule["expr"] for rule in group["rules"]],
+        "scaler": [trigger["query"] for trigger in triggers(manifests).values()],
+    }
+
+
+@pytest.mark.parametrize("source", ["dashboard", "alerts", "scaler"])
+def test_every_query_runs_and_every_series_that_it_names_exists(release, prometheus, source):
+    assert queries(release.manifests)[source]
+    for query in queries(release.manifests)[source]:
+        prometheus.values(query)
+        unscoped = re.findall(r"vllm:\w+|tidegate_\w+", re.sub(SELECTOR, "", query))
+        assert not unscoped, "it would count other releases too"
+        selectors = re.findall(SELECTOR, query)
+        assert selectors, query
+        for selector in selectors:
+            wait_for(lambda: prometheus.values(selector), 5, lambda: selector)  # noqa: B023
+            for label in re.findall(r"by \((\w+)\)", query):
+                assert prometheus.values(selector.replace("{", f'{{{label}!="",')), (selector, label)
+
+
+def test_a_workers_series_are_scraped_once(prometheus):
+    assert prometheus.values("count(vllm:num_requests_running)") == [1]
+
+
+@pytest.mark.parametrize(("mode", "queued"), [("abort", 0), ("keep", 100)])
+def test_a_pause_neither_scales_workers_nor_looks_like_an_outage(release, prometheus, mode, queued):
+    def wanted_workers():
+        scalers = triggers(release.manifests).values()
+        return [prometheus.values(scaler["query"])[0] / int(scaler["threshold"]) for scaler in scalers]
+
+    wait_for(lambda: wanted_workers() == [0, 0] and not prometheus.active_alerts())
+    release.call(f"/pause?mode={mode}")
+    body = {"prompt": "a", "n": 100, "stream": True}
+    try:
+        with release.control.stream("POST", "/v1/completions", json=body):
+            wait_for(lambda: prometheus.values("tidegate_paused") == [1])
+            wait_for(lambda: prometheus.values("vllm:num_requests_waiting") == [queued])
+            assert wanted_workers() == [1, 1]
+            wait_for(
+                lambda: prometheus.active_alerts() == {"TidegatePausedTooLong"}, 10, prometheus.active_alerts
+            )
+    finally:
+        release.call("/resume")
+
+
+def test_a_queue_without_a_pause_asks_for_more_workers(release, prometheus):
+    scaler = triggers(release.manifests)["waiting"]
+    body = {"prompt": "a", "n": 96, "max_tokens": 5000, "stream": True}
+    queued = 96 - int(release.manifests.flag("worker", "max-num-seqs"))
+    with release.control.stream("POST", "/v1/completions", json=body):
+        wait_for(lambda: prometheus.values(scaler["query"]) == [queued])
+        wait_for(lambda: "TidegateQueueBacklog" in prometheus.active_alerts())
+    assert queued > int(scaler["threshold"])

@@ -1,0 +1,174 @@
+"""What the chart makes of its values, and which it refuses."""
+
+import pytest
+
+from tests.helm.chart import CHART, CPU, EVERY_OPTION, EXTERNAL_REDIS, IMAGE, VARIANTS, merged, selects
+
+
+@pytest.fixture(scope="module")
+def default(helm):
+    return helm.render()
+
+
+@pytest.fixture(scope="module")
+def everything(helm):
+    return helm.render(EVERY_OPTION)
+
+
+def variables(container):
+    return {entry["name"]: entry.get("value") or entry["valueFrom"] for entry in container["env"]}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_strict_lint_passes(helm, variant):
+    assert "0 chart(s) failed" in helm.run("lint", "--strict", CHART, values=IMAGE | VARIANTS[variant]).stdout
+
+
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        ({"image": {"repository": ""}}, "No Tidegate image is published"),
+        ({"gateway": {"terminationGracePeriodSeconds": 309}}, "at least 310"),
+        ({"gateway": {"drainDelay": 30}}, "gateway.terminationGracePeriodSeconds"),
+        ({"worker": {"drainTimeout": 600}}, "worker.terminationGracePeriodSeconds"),
+        ({"worker": {"replica": 2}}, "replica"),
+        ({"worker": {"settings": {"fleet": "shared"}}}, "fleet"),
+        ({"gateway": {"settings": {"api-key": "in-plain-sight"}}}, "api-key"),
+        ({"gateway": {"budget": {"maxUnavailable": 0}}}, "maxUnavailable"),
+        ({"gateway": {"autoscaling": {"enabled": True, "minReplicas": 9}}}, "above maxReplicas"),
+        ({"worker": {"autoscaling": {"enabled": True}}}, "prometheusAddress"),
+        ({"externalRedis": {"url": "redis://:secret@cache"}}, "holds a password"),
+        ({"secrets": {"apiKey": {"key": "admin-key"}}}, "would be one secret"),
+        ({"secrets": {"apiKey": {"value": "a", "existingSecret": "b"}}}, "not both"),
+        (merged(EVERY_OPTION, {"networkPolicy": {"scrapers": []}}), "networkPolicy.scrapers"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_values_are_refused_by_name(helm, values, words):
+    done = helm.attempt("template", "tidegate", CHART, values=merged(IMAGE, values))
+    assert done.returncode != 0
+    assert words in done.stderr
+
+
+def test_no_pod_gets_service_links_or_a_token(default):
+    assert set(default.pods()) == {"gateway", "worker", "redis", "test"}
+    for pod in default.pods().values():
+        assert pod["spec"]["enableServiceLinks"] is False
+        assert pod["spec"]["automountServiceAccountToken"] is False
+
+
+@pytest.mark.parametrize("name", ["model", "revision", "servedModelName", "fleet"])
+def test_another_model_is_another_fleet(helm, default, name):
+    other = helm.render({name: "other"})
+    assert other.flag("gateway", "fleet") == other.flag("worker", "fleet") != default.flag("worker", "fleet")
+    control = other.one("Service", "tidegate-control")["spec"]["selector"]
+    assert selects(control, other.pods()["gateway"])
+    assert not selects(control, default.pods()["gateway"])
+    assert other.pods()["redis"] == default.pods()["redis"]
+
+
+def test_other_changes_keep_the_fleet(helm, default):
+    assert helm.render(CPU, {"image": {"tag": "2"}}).flag("worker", "fleet") == default.flag(
+        "worker", "fleet"
+    )
+
+
+def test_releases_that_share_a_redis_have_their_own_fleets(helm, default):
+    others = helm.render(EXTERNAL_REDIS, namespace="other")
+    assert others.flag("worker", "fleet") != default.flag("worker", "fleet")
+
+
+def test_workers_get_a_gpu_and_roll_without_a_spare(everything):
+    spec = everything.pods()["worker"]["spec"]
+    assert spec["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": 1, "memory": "16Gi"}
+    assert [toleration["key"] for toleration in spec["tolerations"]] == ["spot", "nvidia.com/gpu"]
+    assert everything.flag("worker", "device") == "cuda"
+    assert (
+        everything.one("Deployment", "tidegate-worker")["spec"]["strategy"]["rollingUpdate"]["maxSurge"] == 0
+    )
+
+
+def test_cpu_values_ask_for_no_gpu(helm):
+    cpu = helm.render(CPU)
+    assert "nvidia" not in str(cpu)
+    assert cpu.flag("worker", "device") == "cpu"
+
+
+def test_workers_advertise_their_pod_address(default):
+    assert default.flag("worker", "advertise") == "$(POD_IP)"
+    assert variables(default.container("worker"))["POD_IP"] == {"fieldRef": {"fieldPath": "status.podIP"}}
+
+
+def test_what_a_worker_writes_is_on_a_volume(default):
+    container = default.container("worker")
+    mounts = tuple(mount["mountPath"] for mount in container["volumeMounts"] if not mount.get("readOnly"))
+    for name in ("HOME", "HF_HOME", "TRITON_CACHE_DIR"):
+        assert variables(container)[name].startswith(mounts)
+
+
+def test_numbers_reach_flags_as_written(everything):
+    assert everything.flag("gateway", "max-body-size") == "67108864"
+    assert everything.flag("worker", "gpu-memory-utilization") == "0.8"
+
+
+def test_an_upgrade_leaves_the_size_to_the_autoscalers(everything):
+    scalers = everything.of_kind("HorizontalPodAutoscaler", "ScaledObject")
+    assert len(scalers) == 2
+    for scaler in scalers:
+        assert (
+            "replicas" not in everything.one("Deployment", scaler["spec"]["scaleTargetRef"]["name"])["spec"]
+        )
+
+
+def test_an_external_redis_replaces_the_charts_own(helm):
+    external = helm.render(EXTERNAL_REDIS)
+    assert not external.of_kind("StatefulSet")
+    for pod in ("gateway", "worker"):
+        assert variables(external.container(pod))["TIDEGATE_REDIS"] == "redis://cache:6379/2"
+        assert "TIDEGATE_REDIS_PASSWORD" not in variables(external.container(pod))
+
+
+def test_existing_secrets_leave_nothing_to_generate(helm):
+    names = ("apiKey", "adminKey", "workerKey", "redisPassword", "hubToken")
+    existing = {name: {"existingSecret": "mine"} for name in names}
+    manifests = helm.render({"secrets": existing, "externalRedis": {"existingSecret": "mine"}})
+    assert not manifests.of_kind("Secret")
+    for pod, expected in (
+        ("gateway", {"redis-url", "redis-password", "worker-key", "api-key", "admin-key"}),
+        ("worker", {"redis-url", "redis-password", "worker-key", "hub-token"}),
+    ):
+        sources = [
+            v["secretKeyRef"] for v in variables(manifests.container(pod)).values() if "secretKeyRef" in v
+        ]
+        assert {(source["name"], source["key"]) for source in sources} == {("mine", key) for key in expected}
+
+
+def test_a_new_api_key_restarts_gateways_only(helm, default):
+    rotated = helm.render({"secrets": {"apiKey": {"value": "rotated"}}})
+    assert rotated.secret("tidegate", "api-key") == "rotated"
+    assert [name for name, pod in rotated.pods().items() if pod != default.pods()[name]] == ["gateway"]
+
+
+def test_the_ingress_streams_and_exposes_inference_only(everything):
+    ingress = everything.one("Ingress", "tidegate")
+    assert ingress["metadata"]["annotations"]["nginx.ingress.kubernetes.io/proxy-buffering"] == "off"
+    prefixes = tuple(path["path"] for path in ingress["spec"]["rules"][0]["http"]["paths"])
+    assert "/v1/completions".startswith(prefixes)
+    assert not any(path.startswith(prefixes) for path in ("/metrics", "/pause", "/status"))
+
+
+def test_network_policies_admit_who_must_connect_and_no_one_else(everything):
+    roles = ("client", "trainer", "scraper", "balancer", "stranger")
+    callers = everything.pods() | {role: {"metadata": {"labels": {"role": role}}} for role in roles}
+
+    def admitted(target, port):
+        policy = everything.one("NetworkPolicy", f"tidegate-{target}")["spec"]
+        assert selects(policy["podSelector"]["matchLabels"], callers[target])
+        rules = [rule for rule in policy["ingress"] if "ports" not in rule or {"port": port} in rule["ports"]]
+        peers = [peer["podSelector"]["matchLabels"] for rule in rules for peer in rule["from"]]
+        return {name for name, pod in callers.items() if any(selects(peer, pod) for peer in peers)}
+
+    assert admitted("gateway", "http") == {"client", "trainer", "scraper", "test"}
+    assert admitted("worker", "http") == {"gateway", "worker", "trainer", "scraper"}
+    assert admitted("worker", 29500) == {"worker", "trainer"}
+    assert admitted("redis", "redis") == {"gateway", "worker", "balancer"}
