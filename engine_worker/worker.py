@@ -177,12 +177,8 @@ class Worker:
         self._work.set()
 
     def _on_read(self) -> None:
-        if (
-            self._identity.id not in self.view.snapshot.reports
-            and self.member.intent.pause
-            and not self.member.frozen
-        ):
-            self.member.lost_lease()
+        if self._identity.id not in self.view.snapshot.reports:
+            self.member.absent_at = self.view.snapshot.now
             self._work.set()
 
     def _wake_and_report(self) -> None:

@@ -29,11 +29,13 @@ class Member:
         self.applied = 0
         self.frozen = False
         self.draining = False
+        # When Redis last showed this worker without a lease. A pause from before then may have returned
+        # without it, so it must freeze rather than go on to drain.
+        self.absent_at = 0
         self._max_waiting = max_waiting
         self._on_end = on_end
         self._recomputed = 0
         self._stale = True
-        self._outsider = False
         self._parked: dict[SequenceId, Sequence] = {}  # admitted during a pause, they wait for its end
 
     def holds(self, weights: Weights) -> bool:
@@ -68,10 +70,6 @@ class Member:
         if intent.abort_epoch > previous.epoch:
             self.end(list(self.scheduler.sequences), "abort")
 
-    def lost_lease(self) -> None:
-        """A pause may have returned without this worker, which must then not go on to drain."""
-        self._outsider = True
-
     def committed(self, weights: Weights) -> None:
         self.weights = weights
         self.scheduler.pool.clear_cache()
@@ -87,12 +85,11 @@ class Member:
                 scheduler.release(self._parked.popitem()[1])
         elif (
             intent.pause != "wait"
-            or self._outsider
+            or intent.pause_epoch <= self.absent_at
             or self._stale
             or not (scheduler.running or scheduler.waiting)
         ):
             self.frozen = True
-        self._outsider = False
         # A frozen worker can't finish what it holds, so one that is leaving gives it back.
         if self._stale or (self.draining and self.frozen):
             self.end(list(scheduler.sequences), "moved")

@@ -32,6 +32,16 @@ class ChatReply(Reply):
             "system_fingerprint": version,
         }
 
+    def opening(self, choice: Choice) -> Json:
+        # The SDK's stream helper counts the logprobs of a choice's first chunk twice, so this has none.
+        entry = {
+            "index": choice.index,
+            "delta": {"role": "assistant", "content": ""},
+            "logprobs": None,
+            "finish_reason": None,
+        }
+        return entry | {"token_ids": []} if self.options.token_ids else entry
+
     def about_prompt(self, choice: Choice) -> Json:
         about: Json = {"prompt_token_ids": self.plan.prompts[0]} if self.options.token_ids else {}
         if self.options.prompt_logprobs is not None:
@@ -42,13 +52,7 @@ class ChatReply(Reply):
         content, calls = self._split(choice, text)
         entry: Json = {"index": choice.index}
         if self.options.stream:
-            delta: Json = (
-                {"role": "assistant", "content": content}
-                if first
-                else {"content": content}
-                if content
-                else {}
-            )
+            delta: Json = {"content": content} if content else {}
             entry["delta"] = delta | {"tool_calls": calls} if calls else delta
         elif calls:
             whole_calls = [{key: value for key, value in call.items() if key != "index"} for call in calls]

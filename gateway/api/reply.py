@@ -38,6 +38,10 @@ class Reply(ABC):
     def render(self, choice: Choice, text: Any, start: int, first: bool) -> Json | None:
         """A choice's entry, for `text` and its tokens from `start` on. None if there is nothing to say."""
 
+    def opening(self, choice: Choice) -> Json | None:
+        """An entry that precedes a streamed choice's first output."""
+        return None
+
     def about_prompt(self, choice: Choice) -> Json:
         """What goes beside `choices`, once."""
         return {}
@@ -53,11 +57,17 @@ class Reply(ABC):
                 return b""
             template = self._templates.get(choice)
             if not template or template[0] != choice.version:
-                before, after = self._chunk(choice, _HOLE, start, first=False).split(b"\0")
+                before, after = self._chunk(choice, self._entry(choice, _HOLE, start, False)).split(b"\0")
                 template = self._templates[choice] = choice.version, before, after
             return template[1] + orjson.dumps(text) + template[2]
         self._shown[choice] = len(choice.tokens)
-        return self._chunk(choice, text, start or 0, first=start is None)
+        entry = self._entry(choice, text, start or 0, start is None)
+        if start is not None:
+            return self._chunk(choice, entry)
+        about = self.about_prompt(choice) if len(self._shown) == 1 else None
+        if opening := self.opening(choice):
+            return self._chunk(choice, opening, about) + self._chunk(choice, entry)
+        return self._chunk(choice, entry, about)
 
     def closing_events(self, choices: list[Choice]) -> bytes:
         if not self.options.include_usage:
@@ -111,15 +121,13 @@ class Reply(ABC):
                 entry["weight_versions"] = choice.spans()
         return entry
 
-    def _chunk(self, choice: Choice, text: Any, start: int, *, first: bool) -> bytes:
-        if not (entry := self._entry(choice, text, start, first)):
+    def _chunk(self, choice: Choice, entry: Json | None, about: Json | None = None) -> bytes:
+        if not entry:
             return b""
         chunk = {**self.envelope(choice.version or self._fleet_version(), True), "choices": [entry]}
         if self.options.include_usage:
             chunk["usage"] = None
-        if first and len(self._shown) == 1:
-            chunk |= self.about_prompt(choice)
-        return _event(chunk)
+        return _event(chunk | about if about else chunk)
 
     def _last_version(self, choices: list[Choice]) -> str:
         return max(choices, key=lambda choice: len(choice.tokens)).version or self._fleet_version()

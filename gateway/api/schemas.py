@@ -126,7 +126,7 @@ class SamplingFields(Body):
     top_p: Share | None = None
     top_k: Annotated[int, Field(ge=-1), _Whole] | None = None
     min_p: Share | None = None
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64), _Whole] | None = None
+    seed: Annotated[int, Field(ge=-(2**63), le=2**64 - 1), _Whole] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     repetition_penalty: Annotated[float, Field(gt=0)] | None = None

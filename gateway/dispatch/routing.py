@@ -18,6 +18,7 @@ _REMEMBERED_MARKS = 1 << 16
 _TOKENS_PER_CHOICE = 6
 # No prefix is worth a worker that holds more than twice the least, plus this.
 _LOAD_SLACK = 16
+_POPULAR_USES = 16
 
 
 def marks_of(prompt: list[int], cache_salt: str) -> list[tuple[int, int]]:
@@ -33,17 +34,25 @@ def marks_of(prompt: list[int], cache_salt: str) -> list[tuple[int, int]]:
 
 class Warmth:
     def __init__(self) -> None:
-        self._marks: OrderedDict[int, None] = OrderedDict()
+        self._marks: OrderedDict[int, int] = OrderedDict()  # how often each was sent
 
     def add(self, marks: Iterable[int]) -> None:
         for mark in marks:
-            self._marks[mark] = None
+            self._marks[mark] = self._marks.get(mark, 0) + 1
             self._marks.move_to_end(mark)
         while len(self._marks) > _REMEMBERED_MARKS:
             self._marks.popitem(last=False)
 
-    def cached_tokens(self, marks: list[tuple[int, int]]) -> int:
-        return next((length for length, mark in reversed(marks) if mark in self._marks), 0)
+    def worth(self, marks: list[tuple[int, int]]) -> float:
+        """The prompt tokens that the worker has. A much-used prefix counts for less, since a copy on
+        another worker would pay for itself: otherwise one system prompt could keep workers idle."""
+        worth, start = 0.0, 0
+        for end, mark in marks:
+            if not (uses := self._marks.get(mark)):
+                break
+            worth += (end - start) * min(1, _POPULAR_USES / uses)
+            start = end
+        return worth
 
     def clear(self) -> None:
         self._marks.clear()
@@ -63,7 +72,7 @@ T = TypeVar("T", bound=Target)
 def choose(targets: Sequence[T], marks: list[tuple[int, int]]) -> T:
     bound = 2 * min(target.load for target in targets) + _LOAD_SLACK
 
-    def cost(target: T) -> tuple[int, int]:
-        return target.load * _TOKENS_PER_CHOICE - target.warmth.cached_tokens(marks), target.last_chosen
+    def cost(target: T) -> tuple[float, int]:
+        return target.load * _TOKENS_PER_CHOICE - target.warmth.worth(marks), target.last_chosen
 
     return min((target for target in targets if target.load <= bound), key=cost)

@@ -1,0 +1,66 @@
+"""A worker's side of a link, driven by hand, and the links' behaviour on a bad connection."""
+
+import json
+import socket
+import threading
+
+import orjson
+
+from engine_worker.protocol import ChoiceStart, Sampling, Submit
+from tests.support.calls import Call, complete
+from tests.support.simulation import expected_tokens
+from tests.support.waiting import wait_for
+
+
+def test_repeated_commands_and_unknown_aborts_are_harmless(fleet):
+    worker = fleet.start().workers[0]
+    submit = Submit(1, [[5, 6, 7]], [ChoiceStart(2, 0, 0, [])], Sampling(4, temperature=0))
+    call = orjson.dumps({"number": 1, "intent": None, "commands": [["abort", [2, 99]], ["submit", submit]]})
+    with Call(worker, "/links/mine") as link:
+        assert link.response.status == 200
+        assert [worker.http.post("/links/mine/commands", content=call).status_code for _ in range(2)] == [
+            204
+        ] * 2
+        tokens = []
+        while len(tokens) < 4:
+            kind, *fields = json.loads(link.response.readline())
+            tokens += [output[1] for output in fields[2]] if kind == "step" else []
+    assert tokens == expected_tokens([5, 6, 7], 4) and fleet.total("generated_tokens") == 4
+    wait_for(lambda: worker.http.post("/links/mine/commands", content=call).status_code == 404)
+
+
+def test_connection_closed_as_it_is_reused_costs_no_failure_and_no_duplicate(fleet):
+    """A relay delivers each submit, but closes the connection instead of passing on the first reply."""
+    cut = []
+
+    def pump(source, target, state):
+        with source:
+            try:
+                while (data := source.recv(1 << 16)) and not (state and data.startswith(b"HTTP/1.1 204")):
+                    if b'"submit"' in data and (body := data[data.index(b'{"number"') :]) not in cut:
+                        cut.append(body)
+                        state.append("cut")
+                    target.sendall(data)
+                target.shutdown(socket.SHUT_RDWR)
+            except OSError:
+                return
+
+    def relay(listener):
+        try:
+            while True:
+                near, state = listener.accept()[0], []
+                far = socket.create_connection(("127.0.0.1", fleet.workers[0].port))
+                for ends in ((near, far), (far, near)):
+                    threading.Thread(target=pump, args=(*ends, state), daemon=True).start()
+        except OSError:
+            return
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        fleet.add_worker(advertise=f"http://127.0.0.1:{listener.getsockname()[1]}")
+        threading.Thread(target=relay, args=(listener,), daemon=True).start()
+        fleet.add_gateway()
+        fleet.wait_ready(1)
+        for _ in range(5):
+            assert complete(fleet.gateway)["token_ids"] == expected_tokens([5, 6, 7], 8)
+        assert (len(cut), fleet.total("generated_tokens")) == (5, 40)
+        assert fleet.gateway.metric("tidegate_failovers_total") == 0

@@ -1,0 +1,170 @@
+"""`tidegate serve` and the other commands, run as a user runs them."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from tests.support.calls import GENERATE, generate
+from tests.support.fleet import Process, clean_environment, free_port
+from tests.support.simulation import expected_tokens
+from tests.support.waiting import wait_for
+
+TIDEGATE = str(Path(sys.executable).with_name("tidegate"))
+
+
+def tidegate(*arguments, **environment):
+    command = [TIDEGATE, *map(str, arguments)]
+    return subprocess.run(
+        command, capture_output=True, text=True, timeout=60, env=clean_environment(**environment)
+    )
+
+
+@pytest.fixture
+def serve(tmp_path, tiny):
+    started = []
+
+    def start(*flags, **environment):
+        port = free_port()
+        command = [
+            TIDEGATE,
+            "serve",
+            str(tiny),
+            "--engine=simulated",
+            "--step-ms=1",
+            f"--port={port}",
+            *flags,
+        ]
+        process = Process(command, tmp_path / "serve.log", environment)
+        started.append(process)
+        wait_for(lambda: "curl" in process.output(), describe=process.output)
+        process.url = f"http://127.0.0.1:{port}"
+        process.http = httpx.Client(base_url=process.url, trust_env=False, verify=False, timeout=30)
+        return process
+
+    yield start
+    for process in started:
+        process.kill()
+
+
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130), (signal.SIGTERM, 0)]
+)
+def test_printed_curl_line_works_and_no_process_is_left(serve, number, status):
+    server = serve("--workers=2", "--drain-delay=0")
+    (line,) = [line for line in server.output().splitlines() if "curl" in line]
+    assert subprocess.check_output(line + " -s --noproxy '*'", shell=True, text=True).endswith(
+        "data: [DONE]\n\n"
+    )
+    children = psutil.Process(server.pid).children(recursive=True)
+    assert len(children) == 5  # Redis, two workers, a gateway and the reaper
+    server.signal(number)
+    assert server.popen.wait(30) == status
+
+    def left():
+        return {p.pid for p in psutil.process_iter(["status"]) if p.info["status"] != "zombie"} & {
+            c.pid for c in children
+        }
+
+    wait_for(lambda: not left(), describe=left)
+    assert "Traceback" not in server.output()
+
+
+def test_commands_control_a_fleet_on_the_embedded_redis(serve, checkpoints):
+    server = serve(PATH="")
+    assert "embedded" in server.output()
+
+    def run(*arguments):
+        done = tidegate(*arguments, TIDEGATE_URL=server.url)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    assert run("pause", "--mode=keep") == "paused\n"
+    assert "not ready: paused" in run("status")
+    assert run("update", os.path.relpath(checkpoints["v1"]), "--version=[b]v1").endswith(
+        "committed as [b]v1\n"
+    )
+    assert run("resume") == "resumed\n"
+    assert "[b]v1" in run("status") and json.loads(run("status", "--json"))["ready"]
+    assert server.http.post("/abort_requests").json()["aborted"] == 0
+    choice = server.http.post(GENERATE, json=generate()).json()["choices"][0]
+    assert choice["token_ids"] == expected_tokens(
+        [5, 6, 7], choice["weight_versions"], {"[b]v1": checkpoints["v1"]}
+    )
+    refused = tidegate("update", "/no/such/folder", "--url", server.url)
+    assert refused.returncode and "'/no/such/folder' is not a folder" in refused.stderr
+
+
+def test_crashed_worker_is_restarted_and_its_stream_goes_on(serve):
+    server = serve()
+    with server.http.stream("POST", GENERATE, json=generate(stream=True, max_tokens=1000)) as response:
+        lines = response.iter_lines()
+        events = [next(lines)]
+        os.kill(server.http.get("/status").json()["workers"][0]["pid"], signal.SIGKILL)
+        events += lines
+    tokens = [
+        t
+        for line in events
+        if line.startswith("data: {")
+        for t in json.loads(line[6:])["choices"][0]["token_ids"]
+    ]
+    assert tokens == expected_tokens([5, 6, 7], 1000)
+    assert server.events("restarting worker-0")[0]["cause"] == "worker-0 was killed by signal 9"
+
+
+def test_processes_share_a_port_and_their_counts(serve):
+    server = serve("--processes=2")
+
+    def complete():  # on a new connection each time
+        return httpx.post(server.url + GENERATE, json=generate(), trust_env=False, verify=False).status_code
+
+    assert [complete() for _ in range(20)] == [200] * 20
+    counted = f'tidegate_requests_total{{route="{GENERATE}",status="200"}} 20.0'
+    wait_for(lambda: counted in server.http.get("/metrics").text)
+
+
+def assert_one_clear_line(done, words):
+    said = [line for line in done.stderr.splitlines() if not line.startswith('{"time"')]
+    assert done.returncode and len(said) == 1 and words in said[0], done.stderr
+
+
+def test_taken_port(tiny):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert_one_clear_line(tidegate("serve", tiny, "--port", taken.getsockname()[1]), "already in use")
+
+
+def test_unknown_model():
+    done = tidegate("serve", "no-such/model", "--port=0", "--workers=2", HF_HUB_OFFLINE="1")
+    assert_one_clear_line(done, "'no-such/model' is neither a folder nor")
+
+
+def test_unsupported_architecture(tmp_path):
+    (tmp_path / "config.json").write_text('{"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}')
+    assert_one_clear_line(tidegate("serve", tmp_path, "--port=0"), "'GPT2LMHeadModel' is not supported")
+
+
+def test_unreachable_redis_or_gateway(tiny):
+    nowhere = f"127.0.0.1:{free_port()}"
+    done = tidegate("serve", tiny, "--port=0", "--redis", f"redis://:secret@{nowhere}")
+    assert_one_clear_line(done, "can't reach Redis")
+    assert "secret" not in done.stderr
+    assert_one_clear_line(tidegate("status", "--url", nowhere), "can't reach a gateway")
+
+
+def test_bad_variable_is_named():
+    done = tidegate("gateway", TIDEGATE_PORT="tcp://host:80")
+    assert done.returncode == 2 and "TIDEGATE_PORT: expected a whole number" in done.stderr
+
+
+def test_worker_of_another_model_is_turned_away(fleet):
+    fleet.start()
+    stranger = fleet.add_worker(served_model_name="other")
+    assert stranger.popen.wait(30) == 2 and "choose another --fleet" in stranger.output()
+    assert len(fleet.gateway.status()["workers"]) == 1

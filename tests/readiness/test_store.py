@@ -1,0 +1,84 @@
+"""The store's scripts, on a real Redis server."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from readiness.connection import connect
+from readiness.records import FormatError, Intent, Model, Outcome, Part, Report, Staging, Update, Weights
+from readiness.rules import Write
+from readiness.store import Store
+from tests.support.fleet import RedisServer
+from tests.support.model_store import ModelStore
+
+
+@pytest.fixture
+def server(tmp_path):
+    server = RedisServer(tmp_path)
+    yield server
+    server.kill()
+
+
+@pytest.fixture
+async def store(server):
+    async with connect(server.url, 5) as redis:
+        yield Store(redis, "f")
+
+
+async def test_scripts_do_what_the_state_machines_model_does(store):
+    chance, now = random.Random(0), (await store.read()).now
+    model, later = ModelStore(now), now + 3_600_000
+    for _ in range(2000):
+        real, modelled = await store.read(), model.read()
+        assert replace(real, now=0, revision="") == replace(modelled, now=0, revision="")
+        epoch = real.intent.epoch
+        if chance.random() < 0.15:
+            write = Write("", Intent(epoch=epoch + 1), recovering_until=chance.choice([0, later]))
+        else:
+            state = chance.choice(["serving", "stale"])
+            report = Report(chance.choice("abc"), "", state=state, epoch=epoch - (chance.random() < 0.3))
+            write = Write(
+                "",
+                report=chance.choice([report, report, None]),
+                lease_until=chance.choice([later, later, now - 1]),
+                may_join=chance.random() < 0.8,
+                ready_until=chance.choice([None, 0, later, later + 1, now - 1]),
+            )
+        late = chance.random() < 0.3
+        written = await store.write(replace(write, revision="old" if late else real.revision))
+        assert written == model.write(replace(write, revision="old" if late else modelled.revision))
+
+
+async def test_records_of_format_1_open_whole(server, store):
+    """These bytes are what a release stores. Later releases must read them: add to them, never edit them."""
+    intent = (
+        '{"format":1,"epoch":9,"model":{"name":"m","digest":"d"},"pause":"keep",'
+        '"weights":{"generation":5,"version":"v5","fingerprint":"f","sources":["/a"]},'
+        '"update":{"id":8,"members":["w"],"timeout":600000,"deadline":70,"parts":[{"path":"/b","tensors":[]}],'
+        '"commit":true,"partial":false,"version":"v8"},"outcome":{"update":5,"result":"committed","message":""},'
+        '"group":null,"pause_epoch":7,"abort_epoch":2,"recompute_epoch":3,"reset_epoch":4}'
+    )
+    report = (
+        '{"id":"w","url":"http://w:1","role":"both","state":"serving","epoch":9,"frozen":true,"generation":5,'
+        '"version":"v5","staging":{"update":8,"parts":1,"tensors":2,"total":3,"progressed_at":60,'
+        '"fingerprint":null,"error":null,"rejected":false},"group":null,"group_error":null,"error":null}'
+    )
+    server.client.hset("tidegate:f:state", mapping={"intent": intent, "epoch": 9, "revision": "r"})
+    server.client.hset("tidegate:f:reports", "w", report)
+    server.client.zadd("tidegate:f:leases", {"w": 2**45})
+    fleet = await store.read()
+    update = Update(8, ("w",), 600_000, 70, (Part("/b"),), True, False, "v8")
+    weights = Weights(5, "v5", "f", ("/a",))
+    assert fleet.intent == Intent(
+        1, 9, Model("m", "d"), "keep", weights, update, Outcome(5, "committed"), None, 7, 2, 3, 4
+    )
+    assert fleet.reports == {
+        "w": Report("w", "http://w:1", "both", "serving", 9, True, 5, "v5", Staging(8, 1, 2, 3, 60))
+    }
+
+
+async def test_a_later_format_is_refused_not_misread(server, store):
+    server.client.hset("tidegate:f:state", mapping={"intent": '{"format":2,"epoch":1}', "epoch": 1})
+    with pytest.raises(FormatError, match="format 2"):
+        await store.read()

@@ -1,0 +1,45 @@
+"""The store's two scripts in memory, with a clock that the test moves."""
+
+import itertools
+
+from readiness.changes import Snapshot
+from readiness.records import Intent
+from readiness.rules import can_decode
+
+_revisions = itertools.count()
+
+
+class ModelStore:
+    def __init__(self, now):
+        self.now = now
+        self.intent, self.revision = Intent(), ""
+        self.reports, self.leases = {}, {}
+        self.ready_until = self.recovering_until = 0
+
+    def read(self):
+        leases = {id: end for id, end in self.leases.items() if end > self.now}
+        ready_until = self.ready_until if self.ready_until > self.now else 0
+        reports = {id: self.reports[id] for id in leases}
+        return Snapshot(
+            self.intent, reports, self.now, leases, self.revision, ready_until, self.recovering_until
+        )
+
+    def write(self, write):
+        current = write.revision == self.revision
+        if write.intent:
+            if current:
+                self.intent, self.revision, self.ready_until = write.intent, str(next(_revisions)), 0
+                self.recovering_until = write.recovering_until or self.recovering_until
+            return current
+        if report := write.report:
+            member = self.leases.get(report.id, 0) > self.now
+            if not member and not (write.may_join and report.epoch == self.intent.epoch):
+                return False
+            if not member or self.reports[report.id] != report:
+                self.reports[report.id], self.revision = report, str(next(_revisions))
+                if not current and not can_decode(report):
+                    self.ready_until = 0
+            self.leases[report.id] = write.lease_until
+        if current and write.ready_until is not None:
+            self.ready_until = write.ready_until
+        return current

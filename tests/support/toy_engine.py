@@ -1,0 +1,28 @@
+"""An engine for state machines. Each KV slot records what it was computed from, so a wrong read shows."""
+
+from engine_worker.scheduling.step import BLOCK_SIZE, Result
+
+
+def token_after(tokens):
+    return hash(tuple(tokens)) % 5
+
+
+class ToyEngine:
+    def __init__(self):
+        self.slots = {}
+
+    def step(self, chunks, generation=0):
+        """Results, and for each chunk the generations whose KV it read."""
+        for chunk in chunks:
+            for position in range(chunk.start, chunk.end):
+                self.slots[_slot(chunk, position)] = tuple(chunk.tokens[: position + 1]), generation
+        generations = []
+        for chunk in chunks:
+            read = [self.slots[_slot(chunk, position)] for position in range(chunk.end)]
+            assert all(prefix == tuple(chunk.tokens[: at + 1]) for at, (prefix, _) in enumerate(read))
+            generations.append({generation for _, generation in read})
+        return [Result(token_after(chunk.tokens) if chunk.samples else None) for chunk in chunks], generations
+
+
+def _slot(chunk, position):
+    return chunk.blocks[position // BLOCK_SIZE], position % BLOCK_SIZE
