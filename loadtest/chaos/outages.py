@@ -30,7 +30,7 @@ class Outages:
         return {
             "kill-gateway": partial(self._replace, GATEWAYS, signal.SIGKILL),
             "term-gateway": partial(self._replace, GATEWAYS, signal.SIGTERM),
-            "freeze-gateway": partial(self._freeze, GATEWAYS, (0.5, 2)),
+            "freeze-gateway": partial(self._freeze, GATEWAYS, (0.5, 2.5)),
             "restart-redis": self._restart_redis,
         }
 
