@@ -14,13 +14,16 @@ from engine_worker.model.weights import Weights
 
 
 class Kernels(Protocol):
-    """All of one step's arithmetic but the matrix products. Each may overwrite its inputs."""
+    """One step's arithmetic, less the products with packed matrices."""
+
+    def project(self, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """As `F.linear`."""
 
     def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
         """Add `update` to `residual` in place, and return the RMS norm of the sum."""
 
     def attend(self, layer: int, qkv: Tensor, head_norms: tuple[Tensor, Tensor] | None) -> Tensor:
-        """Norm and rotate queries and keys, store keys and values, and attend: [rows, heads * head_dim]."""
+        """Norm and rotate in place, store the keys and values, and attend: [rows, heads * head_dim]."""
 
     def activate(self, gate_up: Tensor) -> Tensor:
         """SiLU of each row's first half, times its second half."""
@@ -48,17 +51,17 @@ class Llama:
         for layer in range(self.config.num_hidden_layers):
             at = f"model.layers.{layer}."
             hidden = kernels.add_norm(residual, update, self._tensor(at + "input_layernorm.weight"))
-            qkv = self._project(hidden, at + "self_attn.qkv_proj")
+            qkv = self._project(kernels, hidden, at + "self_attn.qkv_proj")
             attended = kernels.attend(layer, qkv, self._head_norms(at))
             if outputs is not None and layer == self.config.num_hidden_layers - 1:
                 # All of the KV is stored by now, so the other rows have nothing left to give.
                 attended, residual = attended[outputs], residual[outputs]
                 if not len(outputs):
                     return residual
-            update = self._project(attended, at + "self_attn.o_proj")
+            update = self._project(kernels, attended, at + "self_attn.o_proj")
             hidden = kernels.add_norm(residual, update, self._tensor(at + "post_attention_layernorm.weight"))
-            inner = kernels.activate(self._project(hidden, at + "mlp.gate_up_proj"))
-            update = self._project(inner, at + "mlp.down_proj")
+            inner = kernels.activate(self._project(kernels, hidden, at + "mlp.gate_up_proj"))
+            update = self._project(kernels, inner, at + "mlp.down_proj")
         return kernels.add_norm(residual, update, self._tensor(FINAL_NORM))
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -76,11 +79,11 @@ class Llama:
         config = self.config
         return config.num_hidden_layers, slots, 2 * config.num_key_value_heads, config.head_dim
 
-    def _project(self, rows: Tensor, name: str) -> Tensor:
+    def _project(self, kernels: Kernels, rows: Tensor, name: str) -> Tensor:
         weight = self._live[name + ".weight"]
         bias = cast("Tensor | None", self._live.get(name + ".bias"))
         if not isinstance(weight, PackedMatrix):
-            return F.linear(rows, weight, bias)
+            return kernels.project(rows, weight, bias)
         product = weight.project(rows)
         return product if bias is None else product.add_(bias)
 

@@ -33,6 +33,9 @@ class RowOperators:
         self._cos = torch.cat([cos, cos], 1)[:, None].to(model.dtype)
         self._sin = torch.cat([-sin, sin], 1)[:, None].to(model.dtype)
 
+    def project(self, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return F.linear(rows, weight, bias)
+
     def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
         if update is not None:
             residual.add_(update)

@@ -57,6 +57,13 @@ def assert_matches(engine, folder, dtype):
         assert error.mean() < TOLERANCES[dtype][1]
 
 
+def assert_matches_alone(engine, folder, dtype):
+    """One row a step, which has products of its own."""
+    tokens = prompt(20)
+    results = [engine.step([chunk(tokens, [3, 1], at, at + 1)])[0] for at in range(len(tokens))]
+    assert (logprobs(*results) - reference(folder, tokens)).abs().max() < TOLERANCES[dtype][0]
+
+
 def varied_chunks(length, start):
     chunks = [
         chunk(prompt(length, seed), [seed], start, sampling=Sampling(max_tokens=9, seed=seed, **fields))
@@ -75,6 +82,7 @@ def test_logprobs_match_transformers(tmp_path, variant, dtype):
     engine = boot(folder, device="auto", dtype=dtype)
     assert (engine.device, engine.dtype, engine.path) == ("cuda", dtype.replace("auto", "bfloat16"), "graphs")
     assert_matches(engine, folder, dtype)
+    assert_matches_alone(engine, folder, dtype)
 
 
 @pytest.mark.parametrize(("broken", "path"), [("check_kernels", "plain"), ("check_graphs", "kernels")])

@@ -58,6 +58,15 @@ def test_a_mixed_batch_reads_only_its_own_slots(tmp_path, variant):
     assert_close(pool.nan_to_num(9), plain_pool.nan_to_num(9))
 
 
+@pytest.mark.parametrize(("outputs", "width", "biased"), [(70, 72, False), (5, 4500, True)])
+def test_one_row_times_a_matrix_of_any_shape(tmp_path, outputs, width, biased):
+    model = load(tmp_path)
+    kernels = fused.FusedRunner(model, poisoned_pool(model, 1)).kernels(batch((1, [0])))
+    values = torch.randn(outputs + 2, width, generator=torch.Generator().manual_seed(0)).to(DEVICE) / 8
+    operands = values[:1], values[2:], values[1, :outputs] if biased else None
+    assert_close(kernels.project(*operands), torch.nn.functional.linear(*operands))
+
+
 def test_a_long_decode_is_merged_from_many_parts(tmp_path):
     model = load(tmp_path)
     pool = torch.randn(model.pool_shape(150 * 16), generator=torch.Generator().manual_seed(0)).to(DEVICE)

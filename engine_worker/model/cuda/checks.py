@@ -58,7 +58,9 @@ def _exercise(model: Llama, kernels: Kernels, rows: int) -> dict[str, Tensor]:
     config = model.config
     residual, update = _random(model, 2, rows, config.hidden_size)
     gains = _random(model, config.hidden_size)
+    matrix = _random(model, config.hidden_size, config.intermediate_size)
     results = {
+        "one row's product": kernels.project(_random(model, 1, config.intermediate_size), matrix, gains),
         "the norm": kernels.add_norm(residual, None, gains),
         "the norm of a sum": kernels.add_norm(residual, update, gains),
         "the residual": residual,

@@ -3,6 +3,7 @@
 import math
 
 import torch
+import torch.nn.functional as F
 import triton
 from torch import Tensor
 
@@ -55,6 +56,18 @@ class FusedKernels:
         shape = len(plan.decode_tiles) // TILE_FIELDS, config.num_attention_heads
         self._masses = self._cos.new_empty(shape)
         self._partials = self._cos.new_empty((*shape, config.head_dim))
+
+    def project(self, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if rows.shape[0] != 1:
+            return F.linear(rows, weight, bias)
+        outputs, width = weight.shape
+        out, span = rows.new_empty((1, outputs)), min(2048, triton.next_power_of_2(width))
+        # Two outputs a program keep the most loads in flight. A small matrix gains nothing from that.
+        per_program = 2 if width >= 512 else 64
+        row_kernels.project[(math.ceil(outputs / per_program),)](
+            rows, weight, bias, out, outputs, width, per_program, span
+        )
+        return out
 
     def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
         rows, width = residual.shape
