@@ -17,7 +17,7 @@ from readiness.process.server import connection_of
 from readiness.process.worker_settings import WorkerSettings
 from readiness.records import Weights, parse_intent
 
-_OPEN = ("/live", "/health", "/metrics")
+_OPEN = ("/live", "/health", "/ready", "/metrics")
 # A call carries every request that arrived while the last one was in flight.
 _LIMITS = BodyLimits(max_bytes=2 << 30, seconds=60)
 
@@ -71,6 +71,13 @@ def build_app(worker: Worker, settings: WorkerSettings) -> Front:
             raise ApiError(503, f"the engine has been in one step for over {settings.step_timeout:g} s")
         return json_response({"live": True})
 
+    async def ready(request: Request) -> Response:
+        """Blind to pauses. A rollout that waits for this never removes the last copy of the weights."""
+        state = "stuck" if worker.stuck else worker.report().state
+        return json_response(
+            {"ready": state == "serving", "state": state}, 200 if state == "serving" else 503
+        )
+
     async def stats(request: Request) -> Response:
         return json_response(worker.stats())
 
@@ -94,6 +101,7 @@ def build_app(worker: Worker, settings: WorkerSettings) -> Front:
         Route("/links/{id}", _LinkStream(worker), methods=["POST"]),
         Route("/live", live),
         Route("/health", live),
+        Route("/ready", ready),
         Route("/stats", stats),
         Route("/metrics", metrics),
         Route("/model", model),

@@ -72,6 +72,9 @@ class GatewayMetrics:
         )
         # A series that first appears at 1 shows no increase.
         self._lost, self._handed_over = self._failovers.labels("lost"), self._failovers.labels("handed_over")
+        for route in ("/v1/chat/completions", "/v1/completions", "/inference/v1/generate"):
+            for status in (200, 400, 499, 500, 502, 503):
+                self._requests.labels(route, status)
         for outcome in ("committed", "rejected", "failed", "cancelled", "timed_out"):
             self._updates.labels(outcome)
 

@@ -151,16 +151,18 @@ class FleetView:
             try:
                 async with self.store.redis.pubsub() as subscription:
                     await subscription.subscribe(*handlers)
-                    heard = time.monotonic()
+                    # Counted, not timed: a process that was itself frozen must not blame Redis and
+                    # unsubscribe, since an abort sent meanwhile would succeed without it.
+                    silent_beats = 0
                     while not self._stopped:
                         message = await subscription.get_message(timeout=beat)
+                        silent_beats = 0 if message else silent_beats + 1
                         if message:
-                            heard = time.monotonic()
                             if message["type"] == "message":
                                 handlers[message["channel"]](message["data"])
-                        elif time.monotonic() - heard > 2 * self.lease:
+                        elif silent_beats >= 2 * BEATS_PER_LEASE:
                             raise TimeoutError("the subscription went silent")
-                        elif time.monotonic() - heard > self.lease:
+                        elif silent_beats == BEATS_PER_LEASE:
                             await subscription.ping()
             except REDIS_ERRORS as error:
                 # The pool reconnects without a word, so this may be the only sign of a restart.

@@ -22,7 +22,10 @@ from starlette.types import ASGIApp, Scope
 
 from readiness.process.lifetime import Fatal
 
+log = logging.getLogger("tidegate.http")
+
 _BACKLOG = 8192
+_ACCEPTS_PER_TURN = 64
 # Longer than load balancers keep an idle connection, so that they close it and not we.
 _KEEP_ALIVE_SECONDS = 650
 
@@ -98,14 +101,65 @@ def connection_of(scope: Scope) -> Connection:
 
 
 class _Http1Server(TCPServer):
+    _peer_left = False
+
     async def _read_data(self) -> None:
         # Hypercorn has no setting against cleartext HTTP/2, which it serves without back-pressure.
         cast(Any, self.protocol.protocol)._check_protocol = _stay_on_http1
         await super()._read_data()
+        # Hypercorn would keep the socket of a peer that has left until the keep-alive timer ran out.
+        self._peer_left = True
+        await self.idle_task.stop()
+
+    async def _idle_timeout(self) -> None:
+        if not self._peer_left:  # a reply that ends after its client has left starts the timer again
+            await super()._idle_timeout()
 
 
 async def _stay_on_http1(request: object) -> None:
     return None
+
+
+class _Acceptor:
+    """libuv accepts one connection per turn of the loop, so a busy server would keep newcomers waiting."""
+
+    def __init__(self, listener: socket.socket, protocol: Callable[[], Connection]) -> None:
+        self._listener, self._protocol = listener, protocol
+        self._loop = asyncio.get_running_loop()
+        self._opening: set[asyncio.Task[None]] = set()
+        listener.setblocking(False)
+        listener.listen(_BACKLOG)
+        self._resume()
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._listener.fileno())
+        self._listener.close()
+
+    def _resume(self) -> None:
+        if self._listener.fileno() >= 0:
+            self._loop.add_reader(self._listener.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        for _ in range(_ACCEPTS_PER_TURN):
+            try:
+                accepted, _ = self._listener.accept()
+            except (BlockingIOError, ConnectionError):
+                return
+            except OSError as error:  # out of descriptors or memory; the backlog keeps the callers
+                log.warning("can't accept connections", extra={"fields": {"cause": str(error)}})
+                self._loop.remove_reader(self._listener.fileno())
+                self._loop.call_later(1, self._resume)
+                return
+            task = self._loop.create_task(self._open(accepted))
+            self._opening.add(task)
+            task.add_done_callback(self._opening.discard)
+
+    async def _open(self, accepted: socket.socket) -> None:
+        try:
+            accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            await self._loop.connect_accepted_socket(self._protocol, accepted)
+        except OSError:  # its client has already gone
+            accepted.close()
 
 
 def listen(host: str, port: int, inherited: int | None = None) -> socket.socket:
@@ -151,13 +205,11 @@ async def serving(
         finally:
             del open_connections[connection]
 
-    server = await loop.create_server(
-        lambda: Connection(asyncio.StreamReader(), serve_one), sock=listener, backlog=_BACKLOG
-    )
+    acceptor = _Acceptor(listener, lambda: Connection(asyncio.StreamReader(), serve_one))
     try:
         yield
     finally:
-        server.close()
+        acceptor.close()
         for connection in list(open_connections):
             connection.transport.close()
         if tasks := [task for task in open_connections.values() if task]:

@@ -163,7 +163,8 @@ def test_http_1_0_streams_and_http_2_is_not_offered(gateway):
         gateway, b"POST %b HTTP/1.0\r\ncontent-length: %d\r\n\r\n%b" % (GENERATE.encode(), len(body), body)
     )
     assert all(event.startswith(b"data: ") for event in reply.partition(b"\r\n\r\n")[2].split(b"\n\n")[:-1])
-    upgrade = b"GET /live HTTP/1.1\r\nhost: a\r\nconnection: upgrade, close\r\nupgrade: h2c\r\nhttp2-settings:\r\n\r\n"
+    upgrade = b"GET /live HTTP/1.1\r\nhost: a\r\nconnection: upgrade, close\r\n"
+    upgrade += b"upgrade: h2c\r\nhttp2-settings:\r\n\r\n"
     assert exchange(gateway, upgrade).startswith(b"HTTP/1.1 200")
 
 

@@ -299,6 +299,7 @@ def test_late_worker_catches_up_from_a_peer_then_the_source_or_says_why_not(flee
     shutil.copy(checkpoints["v2"] / "model.safetensors", source)
     stale = replace_all_workers()
     (worker,) = wait_for(lambda: [w for w in gateway.status()["workers"] if w["error"]])
+    assert (stale.get("/ready").status_code, stale.get("/live").status_code) == (503, 200)
     assert worker["state"] == "stale" and "has changed since" in worker["error"]
     assert gateway.reason() == "stale_weights" and gateway.post(GENERATE, generate()).status_code == 503
     assert (stale.stats()["generated_tokens"], gateway.get("/get_world_size").json()) == (
