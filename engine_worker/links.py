@@ -57,7 +57,7 @@ class Links:
 
     def close_silent(self, seconds: float) -> None:
         for link in self:
-            if time.monotonic() - link.heard_at > seconds:
+            if time.monotonic() - link.heard_at >= seconds:
                 self.close(link)
 
     def broadcast(self, *message: Any) -> None:

@@ -102,6 +102,7 @@ def load_model(source: str, settings: WorkerSettings) -> LoadedModel:
         device=engine.device,
         logprobs_mode=options.logprobs_mode,
         eos_token_ids=_eos_token_ids([generation, _read_json(folder / "config.json")], files, tokenizer),
+        capacity=settings.max_num_seqs + settings.max_waiting,
         sampling_defaults={
             name: generation[name] for name in _SAMPLING_DEFAULTS if generation.get(name) is not None
         },

@@ -7,11 +7,13 @@ import os
 import secrets
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from typing import cast
 
 from engine_worker.engines.interface import StartupError
 from engine_worker.loading import load_model
 from engine_worker.model.config import ConfigError
 from engine_worker.routes import build_app
+from engine_worker.runner import StepRunner
 from engine_worker.weights.tensor import WeightsError
 from engine_worker.worker import Worker
 from readiness.process.keys import is_loopback
@@ -20,7 +22,7 @@ from readiness.process.logs import configure_logs
 from readiness.process.server import listen, serving, url_of
 from readiness.process.settings import add_flags, read_settings, variable
 from readiness.process.worker_settings import WorkerSettings
-from readiness.records import Report
+from readiness.records import Report, Role
 
 log = logging.getLogger("tidegate.worker")
 
@@ -63,12 +65,13 @@ async def _run(source: str, settings: WorkerSettings) -> None:
         model = await asyncio.get_running_loop().run_in_executor(steps, load_model, source, settings)
     except (StartupError, ConfigError, WeightsError) as error:
         raise Fatal(error) from error
-    identity = Report(f"{socket.gethostname()[-40:]}-{secrets.token_hex(3)}", url)
-    worker = Worker(identity, model, steps, view, settings)
+    identity = Report(f"{socket.gethostname()[-40:]}-{secrets.token_hex(3)}", url, cast(Role, settings.role))
+    runner = StepRunner(model.engine, model.blocks, model.card.max_model_len, steps, settings)
+    worker = Worker(identity, model, runner, view, settings)
     app = build_app(worker, settings)
     async with serving(app, listener, max_unsent_bytes=_MAX_UNSENT_BYTES, max_stall_seconds=60):
         log.info("listening", extra={"fields": {"id": identity.id, "url": url}})
-        loops = [worker.run_engine(), worker.keep_links(), worker.found_fleet(), worker.updater.run()]
+        loops = [runner.run(worker), worker.keep_links(), worker.found_fleet(), worker.updater.run()]
         await run_until_drained([following, *loops], worker.drain)
 
 

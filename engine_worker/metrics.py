@@ -7,6 +7,7 @@ from itertools import accumulate
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
+from engine_worker.handoff import Handoffs
 from engine_worker.protocol import EndReason
 from engine_worker.scheduling.scheduler import Output, Scheduler
 from engine_worker.scheduling.sequence import Sequence
@@ -29,25 +30,28 @@ class _Histogram:
 
 
 class WorkerMetrics:
-    def __init__(self, worker: str, model_name: str, scheduler: Scheduler) -> None:
+    def __init__(self, worker: str, model_name: str, scheduler: Scheduler, handoffs: Handoffs | None) -> None:
         self._labels = [model_name, worker]
-        self._scheduler = scheduler
+        self._scheduler, self._handoffs = scheduler, handoffs
         self._first_token, self._next_token, self._whole = _Histogram(), _Histogram(), _Histogram()
         self._ends: Counter[str] = Counter(dict.fromkeys(("stop", "length", "abort", "error"), 0))
-        self._aborts: Counter[str] = Counter(dict.fromkeys(("queued", "prefill", "decode", "preempted"), 0))
+        self._aborts: Counter[str] = Counter(
+            dict.fromkeys(("queued", "prefill", "retained", "transfer", "decode", "preempted"), 0)
+        )
 
     def stepped(self, outputs: list[Output], now: float) -> None:
         for sequence, _, extra in outputs:
             if sequence.last_token_at:
                 self._next_token.observe(now - sequence.last_token_at)
-            elif extra and "cached_tokens" in extra:  # a continuation had its first token elsewhere
+            # A continuation had its first token elsewhere, and a prefill worker samples none.
+            elif extra and "cached_tokens" in extra and not sequence.retains:
                 self._first_token.observe(now - sequence.arrived_at)
             sequence.last_token_at = now
             if extra and "finish" in extra:
                 self.ended(sequence, extra["finish"], now)
 
     def ended(self, sequence: Sequence, reason: EndReason, now: float, stage: str = "") -> None:
-        if reason != "moved":
+        if reason != "moved" and not sequence.retains:
             self._ends[reason] += 1
             self._whole.observe(now - sequence.arrived_at)
         if reason == "abort":
@@ -55,7 +59,7 @@ class WorkerMetrics:
 
     def collect(self) -> Iterator[Metric]:
         scheduler, totals, pool = self._scheduler, self._scheduler.totals, self._scheduler.pool
-        waiting = len(scheduler.sequences) - len(scheduler.running)
+        waiting = scheduler.queued
         for kind, name, value, text in (
             (GaugeMetricFamily, "num_requests_running", len(scheduler.running), "Choices in the batch."),
             (GaugeMetricFamily, "num_requests_waiting", waiting, "Choices in the queue."),
@@ -87,7 +91,20 @@ class WorkerMetrics:
         info = GaugeMetricFamily("vllm:cache_config_info", "The KV pool's size.", labels=[*_LABELS, *sizes])
         info.add_metric([*self._labels, *map(str, sizes.values())], 1)
         yield info
+        retained = GaugeMetricFamily(
+            "tidegate_handoffs_retained", "Prompts that await a pull.", labels=_LABELS
+        )
+        retained.add_metric(self._labels, len(scheduler.retained))
+        pulled = CounterMetricFamily("tidegate_handoff_blocks", "KV blocks received.", labels=_LABELS)
+        pulled.add_metric(self._labels, self._handoffs.received_blocks if self._handoffs else 0)
+        yield from (retained, pulled)
         for name, label, counts, text in (
+            (
+                "tidegate_handoffs",
+                "outcome",
+                self._handoffs.outcomes if self._handoffs else {},
+                "Pulls of a prompt's KV.",
+            ),
             ("vllm:request_success", "finished_reason", self._ends, "Choices ended."),
             ("tidegate_aborts", "stage", self._aborts, "Choices aborted in the engine, by where they were."),
         ):

@@ -13,7 +13,8 @@ Up, `POST /links/{id}` answers with an endless body of JSON arrays, one per line
 Down, `POST /links/{id}/commands` carries `{"number", "intent", "commands"}`, one call at a time.
 A command is `["submit", Submit]`, `["abort", choice keys]`, or `["stop", choice keys]` for choices that
 have met a stop string. A repeated number is ignored, so a retry is harmless, and a call without
-commands is the gateway's heartbeat.
+commands is the gateway's heartbeat. `["source", [choice keys, URL]]` lets choices that were submitted
+to take a hand-off go on: they pull their prompt's KV from the URL, or compute it if that is null.
 """
 
 from dataclasses import dataclass, field
@@ -39,6 +40,7 @@ class ModelCard:
     logprobs_mode: LogprobsMode
     eos_token_ids: list[int]
     sampling_defaults: dict[str, float]
+    capacity: int  # the choices that it can hold, running or waiting
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +104,8 @@ class Submit:
     generation: int = 0
     # The prompt's prefix hashes, which the worker passes on to other gateways for their routing.
     marks: list[int] = field(default_factory=list)
+    # "give" computes the prompt and retains its blocks. "take" waits for a "source" command.
+    handoff: Literal["give", "take"] | None = None
 
     @classmethod
     def from_wire(cls, fields: dict[str, Any]) -> "Submit":

@@ -28,7 +28,7 @@ class _LinkStream:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         worker, id, connection = self._worker, scope["path_params"]["id"], connection_of(scope)
-        if worker.stuck or worker.links.get(id):
+        if not worker.runner.able or worker.links.get(id):
             raise ApiError(503, "the engine is stuck, or the link's id is taken")
         await send(
             {
@@ -67,13 +67,13 @@ def build_app(worker: Worker, settings: WorkerSettings) -> Front:
         return Response(status_code=204)
 
     async def live(request: Request) -> Response:
-        if worker.stuck:
-            raise ApiError(503, f"the engine has been in one step for over {settings.step_timeout:g} s")
+        if worker.runner.stuck:
+            raise ApiError(503, f"the engine has been stuck for over {settings.step_timeout:g} s")
         return json_response({"live": True})
 
     async def ready(request: Request) -> Response:
         """Blind to pauses. A rollout that waits for this never removes the last copy of the weights."""
-        state = "stuck" if worker.stuck else worker.report().state
+        state = worker.report().state if worker.runner.able else "stuck"
         return json_response(
             {"ready": state == "serving", "state": state}, 200 if state == "serving" else 503
         )
@@ -96,9 +96,23 @@ def build_app(worker: Worker, settings: WorkerSettings) -> Front:
             raise ApiError(409, "this worker holds other weights")
         return StreamingResponse(worker.updater.export(wanted), media_type="application/octet-stream")
 
+    async def blocks(request: Request) -> Response:
+        id, query = (request.path_params["id"], request.path_params["key"]), request.query_params
+        try:
+            start, end, generation = (int(query.get(name, "")) for name in ("start", "end", "generation"))
+        except ValueError:
+            raise ApiError(400, "start, end and generation must be whole numbers") from None
+        handoffs = worker.runner.handoffs
+        if not handoffs or not handoffs.can_send(worker.member, id, generation, query.get("layout", "")):
+            raise ApiError(409, "the blocks are gone, or are of other weights or another type")
+        return StreamingResponse(
+            handoffs.send(worker.member, id, start, end), media_type="application/octet-stream"
+        )
+
     routes = [
         Route("/links/{id}/commands", commands, methods=["POST"]),
         Route("/links/{id}", _LinkStream(worker), methods=["POST"]),
+        Route("/links/{id}/blocks/{key:int}", blocks),
         Route("/live", live),
         Route("/health", live),
         Route("/ready", ready),

@@ -1,31 +1,31 @@
-"""The shell around a member: it takes commands, runs the engine loop, and reports."""
+"""The shell around a member: it takes commands from its links, and reports to the fleet."""
 
 import asyncio
 import contextlib
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 from engine_worker.grammar import GrammarCompiler, GrammarError
 from engine_worker.links import Link, Links
 from engine_worker.loading import LoadedModel
 from engine_worker.metrics import WorkerMetrics
 from engine_worker.protocol import EndReason, Refusal, Submit
+from engine_worker.runner import Runner
 from engine_worker.scheduling.member import Member
-from engine_worker.scheduling.scheduler import Scheduler
+from engine_worker.scheduling.scheduler import Output
 from engine_worker.scheduling.sequence import Sequence
 from engine_worker.weights.updater import Updater
 from readiness import changes
 from readiness.process.lifetime import Fatal
 from readiness.process.worker_settings import WorkerSettings
-from readiness.records import Intent, Model, Report
+from readiness.records import Intent, Model, Report, Weights
 from readiness.view import BEATS_PER_LEASE, REDIS_ERRORS, FleetView
 
 log = logging.getLogger("tidegate.worker")
-T = TypeVar("T")
 
 
 class Worker:
@@ -33,15 +33,13 @@ class Worker:
         self,
         identity: Report,
         model: LoadedModel,
-        steps: ThreadPoolExecutor,
+        runner: Runner,
         view: FleetView,
         settings: WorkerSettings,
     ) -> None:
         card = model.card
-        self.model, self.view = model, view
-        self.scheduler = Scheduler(
-            model.blocks, card.max_model_len, settings.max_num_seqs, model.engine.max_num_batched_tokens
-        )
+        self.model, self.runner, self.view = model, runner, view
+        self.scheduler = runner.scheduler
         self.member = Member(
             self.scheduler,
             Model(card.name, card.digest),
@@ -51,15 +49,17 @@ class Worker:
         )
         self.links = Links(self._on_link_closed)
         self.updater = Updater(identity.id, model, self.member, view, settings, self._wake_and_report)
-        self.metrics = WorkerMetrics(identity.id, card.name, self.scheduler)
-        self._identity, self._settings, self._steps = identity, settings, steps
+        self.metrics = WorkerMetrics(identity.id, card.name, self.scheduler, runner.handoffs)
+        self._identity, self._settings = identity, settings
         self._grammars = GrammarCompiler(model.tokenizer.tokenizer_json, card.vocab_size, card.eos_token_ids)
         self._compiling = ThreadPoolExecutor(2, "grammar")
         self._tasks: set[asyncio.Task[None]] = set()
-        self._work = asyncio.Event()
-        self._busy_since: float | None = None
+        self.work = asyncio.Event()
+        self._withheld: Report | None = None
+        self._standing = (0, False, False)
         self._announced: Report | None = None
         self._left = False
+        self._paused_at = 0.0
         view.on_intent, view.on_read, view.report = self._on_intent, self._on_read, self._lease_report
         self._on_intent(view.intent)
 
@@ -72,11 +72,14 @@ class Worker:
     def command(self, link: Link, name: str, argument: Any) -> None:
         if name == "submit":
             self._submit(link, Submit.from_wire(argument))
+        elif name == "source":
+            self.member.take_over([(link.id, key) for key in argument[0]], argument[1])
+            self.work.set()
         elif name in ("abort", "stop"):
             self.member.end([(link.id, key) for key in argument], "stop" if name == "stop" else "abort")
 
     def _submit(self, link: Link, submit: Submit) -> None:
-        if refusal := self.member.refusal(submit):
+        if refusal := self.member.refusal(submit) or self.runner.refusal(submit):
             link.send("refused", submit.key, tuple(refusal))
             return
         sequences = self.member.hold(link.id, submit, time.monotonic())
@@ -107,8 +110,9 @@ class Worker:
             self._accept(link, submit, sequences)
 
     def _accept(self, link: Link, submit: Submit, sequences: list[Sequence]) -> None:
-        self.member.admit(sequences)
-        self._work.set()
+        if submit.handoff != "take":
+            self.member.admit(sequences)
+            self.work.set()
         link.send("accepted", submit.key)
         for other in self.links:
             if submit.marks and other is not link:
@@ -116,73 +120,61 @@ class Worker:
 
     def _on_end(self, sequence: Sequence, reason: EndReason, stage: str) -> None:
         self.metrics.ended(sequence, reason, time.monotonic(), stage)
-        self._work.set()  # a `wait` pause may now be drained
+        if self.runner.handoffs:
+            self.runner.handoffs.cancel(sequence.id)
+        self.work.set()  # a `wait` pause may now be drained
         if link := self.links.get(sequence.id[0]):
             link.send("end", sequence.id[1], reason)
 
     def _on_link_closed(self, link: str) -> None:
         self.member.end([id for id in self.scheduler.sequences if id[0] == link], "abort")
 
-    # The engine loop
+    # For the runner
 
-    async def run_engine(self) -> None:
-        member, scheduler = self.member, self.scheduler
-        while True:
-            if due := self.updater.take_due():
-                await self._on_steps_thread(due.staged.commit)
-                self.updater.committed(due)
-                del due
-                continue  # the intent may have moved on meanwhile
-            standing = (member.applied, member.frozen, member.may_sample)
-            member.settle()
-            if standing != (member.applied, member.frozen, member.may_sample):
-                self._announce()
-            self._work.clear()
-            if member.may_sample and (chunks := scheduler.schedule()):
-                weights = member.weights
-                outputs = scheduler.complete(await self._on_steps_thread(self.model.engine.step, chunks))
-                self.links.send_step(weights, outputs)
-                self.metrics.stepped(outputs, time.monotonic())
-                del chunks, outputs
-            else:
-                await self._work.wait()
+    def settle(self) -> None:
+        member = self.member
+        member.settle()
+        if self._standing != (standing := (member.applied, member.frozen, member.may_sample)):
+            self._standing = standing
+            self._announce()
 
-    async def _on_steps_thread(self, call: Callable[..., T], *arguments: Any) -> T:
-        self._busy_since = time.monotonic()
-        result = await asyncio.get_running_loop().run_in_executor(self._steps, call, *arguments)
-        self._busy_since = None
-        return result
+    @contextlib.contextmanager
+    def withholding_report(self) -> Iterator[None]:
+        """For an engine that needs time to follow `settle`: until it has, the old standing is reported."""
+        self._withheld = self.member.report(self._identity)
+        try:
+            yield
+        finally:
+            self._withheld = None
+            self._announce()
 
-    @property
-    def stuck(self) -> bool:
-        return self._busy_for() > self._settings.step_timeout
-
-    def _busy_for(self) -> float:
-        return 0 if self._busy_since is None else time.monotonic() - self._busy_since
+    def emit(self, weights: Weights, outputs: list[Output]) -> None:
+        self.links.send_step(weights, outputs)
+        self.metrics.stepped(outputs, time.monotonic())
 
     # The fleet
 
     def report(self) -> Report:
-        return self.updater.report(self.member.report(self._identity))
+        return self.updater.report(self._withheld or self.member.report(self._identity))
 
     def _lease_report(self) -> Report | None:
         foreign = self.member.intent.model not in (None, self.member.model)
-        return None if self.stuck or self._left or foreign else self.report()
+        return None if not self.runner.able or self._left or foreign else self.report()
 
     def _on_intent(self, intent: Intent) -> None:
         # Before any effect of it, so that a gateway never sees a step from a future that it doesn't know.
         self.links.broadcast("intent", intent)
         self.member.adopt(intent)
         self.updater.on_intent()
-        self._work.set()
+        self.work.set()
 
     def _on_read(self) -> None:
         if self._identity.id not in self.view.snapshot.reports:
             self.member.absent_at = self.view.snapshot.now
-            self._work.set()
+            self.work.set()
 
     def _wake_and_report(self) -> None:
-        self._work.set()
+        self.work.set()
         self._announce()
 
     def _announce(self) -> None:
@@ -195,10 +187,19 @@ class Worker:
         """Independent of Redis, so that streams go on without it."""
         while True:
             await asyncio.sleep(self.view.lease / BEATS_PER_LEASE)
-            if self._busy_for() > 2 * self._settings.step_timeout:
-                raise RuntimeError(f"the engine has been in one step for {self._busy_for():.0f} s")
-            self.links.close_silent(0 if self.stuck else self.view.lease)
+            self.links.close_silent(self.view.lease if self.runner.able else 0)
+            self._expire_retained()
             self.links.broadcast("beat", self.report(), len(self.scheduler.sequences))
+
+    def _expire_retained(self) -> None:
+        """Only a backstop: a pull, an abort or a closed link frees them first."""
+        now = time.monotonic()
+        if self.member.intent.pause:
+            self._paused_at = now
+        oldest = now - self._settings.handoff_timeout
+        self.member.end(
+            [s.id for s in self.scheduler.retained if max(s.last_token_at, self._paused_at) < oldest], "moved"
+        )
 
     async def found_fleet(self) -> None:
         """Record the model if the fleet has none to keep, and leave if it keeps another."""
@@ -237,7 +238,8 @@ class Worker:
         return {
             "pid": os.getpid(),
             "running": len(scheduler.running),
-            "waiting": len(scheduler.sequences) - len(scheduler.running),
+            "waiting": scheduler.queued,
+            "retained": len(scheduler.retained),
             "kv_blocks_used": scheduler.pool.used,
             "kv_blocks": scheduler.pool.size,
             "prefilled_tokens": scheduler.totals.prefilled_tokens,

@@ -15,6 +15,11 @@ class GatewaySettings(ProcessSettings):
     update_timeout: float = setting(600.0, "seconds without progress before an update rolls back", timeout)
     max_moves: int = setting(3, "lost workers that one request may survive; 0 is no failover", number(int, 0))
     failover_timeout: float = setting(60.0, "seconds that a moved request waits for a worker", seconds)
+    handoff_order: str = setting(
+        "context-first",
+        "whether the decode worker is chosen after the prefill, or reserved first",
+        choices=("context-first", "generation-first"),
+    )
     max_body_size: int = setting(32 << 20, "largest request body, in bytes or as 32MiB", size)
     body_timeout: float = setting(60.0, "seconds in which a body must arrive", timeout)
     max_json_depth: int = setting(64, "deepest nesting in a body", number(int, 4, 200))

@@ -69,7 +69,7 @@ class Gateway:
     async def _abort_own(self, ids: list[str]) -> int:
         wanted = set(ids)
         matching = [r for r in self.requests if r.open and (not wanted or not wanted.isdisjoint(r.ids))]
-        links = {request.link for request in matching if request.link}
+        links = {link for request in matching for link in request.links}
         for request in matching:
             request.abort()
         await asyncio.gather(*(link.delivered() for link in links))

@@ -51,6 +51,7 @@ class Engine(Protocol):
     device: str  # "cpu" or "cuda"
     dtype: str  # of the arithmetic, by torch's name, such as "float32"
     max_num_batched_tokens: int
+    block_bytes: int
     # The tensors that `export` can give, which are all that a peer needs.
     exported: Collection[str]
 
@@ -64,3 +65,9 @@ class Engine(Protocol):
 
     def export(self, name: str) -> RawTensor:
         """A copy of a live tensor, for a peer. May run while steps do."""
+
+    def read_blocks(self, blocks: list[int]) -> bytes:
+        """The KV of full blocks, `block_bytes` each. May run while steps do."""
+
+    def write_blocks(self, blocks: list[int], data: bytearray) -> None:
+        """Store what `read_blocks` gave on another worker. Called on the steps' thread."""

@@ -48,6 +48,7 @@ class SimulatedEngine:
     device = "cpu"
     dtype = "float32"
     exported: Collection[str] = (FINAL_NORM,)
+    block_bytes = 1024  # it has no KV, but a hand-off still moves bytes
 
     def __init__(
         self, config: ModelConfig, options: EngineOptions, tokenizer: Tokenizer, step_ms: float
@@ -77,6 +78,13 @@ class SimulatedEngine:
 
     def export(self, name: str) -> RawTensor:
         return self.norm
+
+    def read_blocks(self, blocks: list[int]) -> bytes:
+        return bytes(len(blocks) * self.block_bytes)
+
+    def write_blocks(self, blocks: list[int], data: bytearray) -> None:
+        if len(data) != len(blocks) * self.block_bytes:
+            raise ValueError(f"{len(data)} bytes are not {len(blocks)} blocks")
 
     def _compute(self, chunk: Chunk, salt: int) -> Result:
         result, sampling = Result(), chunk.sampling

@@ -29,6 +29,8 @@ _BATCHED_TOKENS = {"cpu": 512, "cuda": 8192}
 class TorchEngine:
     # Set by `start`: "graphs" or "kernels" (Triton without graphs) on CUDA, "paged" on the CPU, or "plain".
     path: str
+    block_bytes: int
+    _blocks: torch.Tensor  # the pool as [layers, blocks, bytes]
     _runner: Runner
     _sampler: Sampler
 
@@ -66,7 +68,21 @@ class TorchEngine:
             self._sampler = Sampler(model.logits, model.config.vocab_size, options.logprobs_mode)
         self.step([Chunk([0, 0], 2, 0, 2, [0], Sampling(max_tokens=1), 0, samples=True)])
         return_freed_memory()  # that of the first staging
-        return pool.shape[1] // BLOCK_SIZE
+        self._blocks = pool.view(torch.uint8).view(pool.shape[0], pool.shape[1] // BLOCK_SIZE, -1)
+        self.block_bytes = self._blocks[:, 0].numel()
+        return self._blocks.shape[1]
+
+    @torch.inference_mode()
+    def read_blocks(self, blocks: list[int]) -> bytes:
+        if self.device == "cuda":
+            return self._blocks.transpose(0, 1)[blocks].cpu().numpy().tobytes()
+        # Through numpy, since torch would start a second team of threads beside the steps'.
+        return self._blocks.numpy().transpose(1, 0, 2)[blocks].tobytes()
+
+    @torch.inference_mode()
+    def write_blocks(self, blocks: list[int], data: bytearray) -> None:
+        received = torch.frombuffer(data, dtype=torch.uint8).view(len(blocks), self._blocks.shape[0], -1)
+        self._blocks[:, blocks] = received.to(self._blocks.device).transpose(0, 1)
 
     @torch.inference_mode()
     def step(self, chunks: list[Chunk]) -> list[Result]:

@@ -55,6 +55,12 @@ class BlockPool:
         if prefix not in self._block_of:
             self._block_of[prefix], self._hash_of[block] = block, prefix
 
+    def unpublish(self, blocks: list[int]) -> None:
+        """For blocks that are still held."""
+        for block in blocks:
+            if prefix := self._hash_of.pop(block, None):
+                del self._block_of[prefix]
+
     def clear_cache(self) -> None:
         self.era += 1
         self._blank.extend(self._idle)

@@ -100,6 +100,7 @@ class Member:
             scheduler.pool.clear_cache()
         if intent.reset_epoch > self.applied:
             scheduler.pool.clear_cache()
+        self.end([s.id for s in scheduler.retained if s.era != scheduler.pool.era], "moved")
         self.applied = intent.epoch
 
     def refusal(self, submit: Submit, already_held: int = 0) -> Refusal | None:
@@ -112,7 +113,7 @@ class Member:
         if longest + bool(submit.sampling.max_tokens) > scheduler.max_model_len:
             message = f"{longest} tokens leave no room in this worker's context of {scheduler.max_model_len}"
             return Refusal("invalid", message, "prompt")
-        waiting = len(scheduler.sequences) - len(scheduler.running) - already_held
+        waiting = scheduler.queued - already_held
         if waiting + len(submit.choices) > self._max_waiting and not submit.continuation:
             return Refusal("overloaded", f"the queue is at its limit of {self._max_waiting} choices")
         return None
@@ -130,6 +131,7 @@ class Member:
                 submit.cache_salt,
                 now,
             )
+            sequence.retains = submit.handoff == "give"
             self.scheduler.add(sequence)
             sequences.append(sequence)
         return sequences
@@ -140,6 +142,16 @@ class Member:
                 self._parked[sequence.id] = sequence
             else:
                 self.scheduler.release(sequence)
+
+    def take_over(self, ids: list[SequenceId], source: str | None) -> None:
+        """Let the choices of one prompt go on, the first by pulling the KV that the others then share."""
+        sequences = [sequence for id in ids if (sequence := self.scheduler.sequences.get(id))]
+        if source and sequences:
+            for sequence in sequences:  # the prefill worker has scored the prompt
+                sequence.sampling = replace(sequence.sampling, prompt_logprobs=None)
+            sequences[0].source, sequences[0].followers = source, sequences[1:]
+            del sequences[1:]
+        self.admit(sequences)
 
     def end(self, ids: Iterable[SequenceId], reason: EndReason) -> None:
         for id in ids:

@@ -1,8 +1,9 @@
 """The one owner of a worker's sequences and their KV blocks.
 
 A step lets computed tokens catch up with known tokens, which covers prefill, decode and recompute
-alike. Between `schedule` and `complete` a step is in flight, and only `add`, `release` and `finish`
-may be called. Blocks freed meanwhile are safe, since nothing reuses them before the next `schedule`.
+alike. Between `schedule` and `complete` a step is in flight, and only `add`, `release`,
+`stop_receiving` and `finish` may be called.
+Blocks freed meanwhile are safe, since nothing reuses them before the next `schedule`.
 """
 
 from bisect import bisect_left, insort
@@ -35,6 +36,8 @@ class Scheduler:
         self.sequences: dict[SequenceId, Sequence] = {}
         self.waiting: list[Sequence] = []  # both in `order`
         self.running: list[Sequence] = []
+        self.retained: list[Sequence] = []
+        self.to_receive: list[Sequence] = []  # running, with blocks to fill; whoever pulls takes them away
         self.totals = Totals()
         self._max_num_seqs = max_num_seqs
         self._max_batched_tokens = max_batched_tokens
@@ -56,7 +59,18 @@ class Scheduler:
         if sequence:
             self._move(sequence, "finished")
             self._free(sequence)
+            self.stop_receiving(sequence)
         return sequence
+
+    def stop_receiving(self, sequence: Sequence) -> None:
+        """Whatever has not arrived by now is computed here."""
+        followers, sequence.followers, sequence.source = sequence.followers, [], None
+        for follower in followers:
+            self.release(follower)
+
+    @property
+    def queued(self) -> int:
+        return len(self.sequences) - len(self.running) - len(self.retained)
 
     def preempt_all(self) -> None:
         while self.running:
@@ -68,6 +82,8 @@ class Scheduler:
         # Decodes go first, so that a long prompt slows running streams but never stops them.
         prefilling = []
         for sequence in self.running:
+            if sequence.source:
+                continue
             if sequence.computed < len(sequence.tokens) - 1:
                 prefilling.append(sequence)
             elif budget:
@@ -79,7 +95,10 @@ class Scheduler:
             sequence = self.waiting[0]
             if (preempted and self.running) or not self._start(sequence):
                 break
-            budget -= self._plan(sequence, budget)
+            if sequence.source:
+                self.to_receive.append(sequence)
+            else:
+                budget -= self._plan(sequence, budget)
         return [chunk for _, chunk in self._in_flight]
 
     def complete(self, results: list[Result]) -> list[Output]:
@@ -100,6 +119,7 @@ class Scheduler:
     def _advance(self, sequence: Sequence, result: Result) -> Output:
         extra: Extra = {}
         if result.error:
+            self.pool.unpublish(sequence.blocks)  # a NaN may have spread to earlier positions
             self.finish(sequence.id)
             return sequence, None, {"finish": "error", "error": result.error}
         tokens, sampling = sequence.tokens, sequence.sampling
@@ -107,6 +127,9 @@ class Scheduler:
             extra["cached_tokens"] = sequence.cached_tokens or 0
             if sequence.scores_prompt:
                 extra["prompt_scores"], sequence.prompt_scores = sequence.prompt_scores, []
+        if sequence.retains:
+            self._move(sequence, "retained")
+            return sequence, None, extra
         if result.token is not None:
             tokens.append(result.token)
         if result.score:
@@ -145,8 +168,9 @@ class Scheduler:
         sequence.computed = len(cached) * BLOCK_SIZE
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.computed, sequence.prompt_len)
-            self.totals.prompt_tokens += sequence.prompt_len
-            self.totals.cached_tokens += sequence.cached_tokens
+            if not sequence.source:  # else the prefill worker has counted this prompt
+                self.totals.prompt_tokens += sequence.prompt_len
+                self.totals.cached_tokens += sequence.cached_tokens
         self._move(sequence, "running")
         return True
 
@@ -178,7 +202,7 @@ class Scheduler:
         sequence.blocks, sequence.computed = [], 0
 
     def _move(self, sequence: Sequence, place: Place) -> None:
-        queues = {"waiting": self.waiting, "running": self.running}
+        queues = {"waiting": self.waiting, "running": self.running, "retained": self.retained}
         if (queue := queues.get(sequence.place)) is not None:
             del queue[bisect_left(queue, sequence.order, key=_ORDER)]
         if (queue := queues.get(place)) is not None:

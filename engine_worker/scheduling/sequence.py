@@ -11,7 +11,8 @@ from engine_worker.scheduling.step import BLOCK_SIZE, Grammar
 # The link's id, and the gateway's key for the choice.
 SequenceId = tuple[str, int]
 # A held sequence is owned and can be aborted, but is not scheduled until it is released.
-Place = Literal["held", "waiting", "running", "finished"]
+# A retained one has had its prompt computed, and keeps its blocks for a decode worker.
+Place = Literal["held", "waiting", "running", "retained", "finished"]
 
 
 @dataclass(slots=True, eq=False)
@@ -26,6 +27,9 @@ class Sequence:
     grammar: Grammar | None = None
     arrived_at: float = 0.0
     last_token_at: float = 0.0
+    retains: bool = False
+    source: str | None = None  # where to pull its prompt's KV, until that has been tried
+    followers: list["Sequence"] = field(default_factory=list)  # held until then, to share those blocks
 
     place: Place = "held"
     order: tuple[int, int] = (0, 0)  # priority, then arrival
@@ -48,6 +52,10 @@ class Sequence:
     @property
     def stage(self) -> str:
         """Where an abort would find it."""
+        if self.place == "retained":
+            return "retained"
+        if self.place == "running" and self.source:
+            return "transfer"
         if self.place == "running":
             return "decode" if self.output_len and self.computed >= len(self.tokens) - 1 else "prefill"
         return "queued" if self.cached_tokens is None else "preempted"

@@ -23,7 +23,7 @@ from readiness.process.keys import bearer, is_loopback
 from readiness.process.lifetime import Fatal, open_view
 from readiness.process.logs import configure_logs
 from readiness.process.server import listen, url_of
-from readiness.process.settings import ProcessSettings, as_environment, count, setting
+from readiness.process.settings import ProcessSettings, as_environment, count, number, setting
 from readiness.process.worker_settings import WorkerSettings
 from readiness.view import REDIS_ERRORS
 
@@ -37,6 +37,7 @@ _EXIT_SECONDS = 5
 @dataclass(frozen=True, kw_only=True)
 class ServeSettings:
     workers: int = setting(1, "workers to start", count)
+    prefill_workers: int = setting(0, "more workers that only compute prompts", number(int, 0))
 
 
 def serve(model: str, own: ServeSettings, gateway: GatewaySettings, worker: WorkerSettings) -> None:
@@ -55,13 +56,16 @@ def serve(model: str, own: ServeSettings, gateway: GatewaySettings, worker: Work
             elif error := _redis_error(gateway):
                 raise Fatal(f"can't reach Redis at {without_password(gateway.redis)}: {error}")
             worker_urls: list[str] = []
-            workers = [supervisor.start(child) for child in _workers(model, own.workers, worker, worker_urls)]
+            roles = ["decode" if own.prefill_workers else worker.role] * own.workers + [
+                "prefill"
+            ] * own.prefill_workers
+            workers = [supervisor.start(child) for child in _workers(model, roles, worker, worker_urls)]
             gateways = _start_gateways(supervisor, gateway, listener)
             with httpx.Client(timeout=0.5, trust_env=False, headers=bearer(gateway.api_key)) as client:
                 supervisor.wait_until(
                     lambda: all(_get(client, f"{worker_url}/live") for worker_url in worker_urls)
                 )
-                supervisor.wait_until(lambda: _has_settled(client, url, own.workers))
+                supervisor.wait_until(lambda: _has_settled(client, url, len(roles)))
             print(_welcome(url, worker.served_model_name or model, bool(gateway.api_key)), flush=True)
             supervisor.keep_alive()
         except Terminated:
@@ -114,8 +118,9 @@ def _redis_error(settings: ProcessSettings) -> Exception | None:
     return None
 
 
-def _workers(model: str, number: int, settings: WorkerSettings, urls: list[str]) -> list[Child]:
+def _workers(model: str, roles: list[str], settings: WorkerSettings, urls: list[str]) -> list[Child]:
     """Shares out the cores and the GPUs. Each worker's URL is added to `urls` when it starts."""
+    total = len(roles)
     host = settings.host if settings.advertise and not is_loopback(settings.host) else _LOOPBACK
 
     def listener() -> socket.socket:
@@ -123,16 +128,16 @@ def _workers(model: str, number: int, settings: WorkerSettings, urls: list[str])
         urls.append(url_of(_LOOPBACK if host in ("0.0.0.0", "::") else host, bound.getsockname()[1]))
         return bound
 
-    gpus = _gpus() if number > 1 and settings.device in ("auto", "cuda") else []
+    gpus = _gpus() if total > 1 and settings.device in ("auto", "cuda") else []
     settings = replace(settings, host=host)
-    if number > 1:
-        settings = replace(settings, threads=settings.threads or max(1, (os.cpu_count() or 1) // number))
+    if total > 1:
+        settings = replace(settings, threads=settings.threads or max(1, (os.cpu_count() or 1) // total))
     if gpus:
-        sharers = -(-number // len(gpus))
+        sharers = -(-total // len(gpus))
         settings = replace(settings, gpu_memory_utilization=settings.gpu_memory_utilization / sharers)
     children = []
-    for index in range(number):
-        environment = as_environment(settings) | (
+    for index, role in enumerate(roles):
+        environment = as_environment(replace(settings, role=role)) | (
             {"CUDA_VISIBLE_DEVICES": gpus[index % len(gpus)]} if gpus else {}
         )
         children.append(

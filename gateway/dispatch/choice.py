@@ -62,9 +62,12 @@ class Choice:
             else:
                 self.text.append(text)
 
-    def push_with(self, token: int | None, extra: Extra, eos_token_ids: list[int]) -> None:
-        self.cached_tokens = extra.get("cached_tokens", self.cached_tokens)
+    def take_prompt_facts(self, extra: Extra) -> None:
+        self.cached_tokens = max(self.cached_tokens, extra.get("cached_tokens", 0))
         self.prompt_scores = extra.get("prompt_scores", self.prompt_scores)
+
+    def push_with(self, token: int | None, extra: Extra, eos_token_ids: list[int]) -> None:
+        self.take_prompt_facts(extra)
         if score := extra.get("score"):
             self.scores.append(score)
         finish, text = extra.get("finish"), self._plan.text

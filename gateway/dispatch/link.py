@@ -5,6 +5,7 @@ All waiting on httpx is ended through anyio scopes, since a bare `task.cancel()`
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import secrets
 from collections.abc import Awaitable, Callable
@@ -23,6 +24,9 @@ from readiness.records import Report, parse_intent, parse_report
 from readiness.view import BEATS_PER_LEASE, FleetView
 
 log = logging.getLogger("tidegate.link")
+
+# Each attempt gets fresh keys, so that what an earlier one still sends is dropped.
+new_key = itertools.count(1).__next__
 
 
 class Rider(Protocol):
@@ -67,6 +71,7 @@ class WorkerLink:
             trust_env=False,
             verify=member.url.startswith("https"),  # loading certificates would stall every stream
         )
+        self._path = ""
         self._others_load = 0
         self._commands: list[tuple[str, object]] = []
         self._queued = self._delivered = 0
@@ -90,6 +95,12 @@ class WorkerLink:
             del self.choices[key]
         if keys and self.report:
             self._queue(reason, keys)
+
+    def give_source(self, keys: list[int], url: str | None) -> None:
+        self._queue("source", (keys, url))
+
+    def blocks_url(self, key: int) -> str:
+        return f"{self.url}{self._path}/blocks/{key}"
 
     async def delivered(self) -> None:
         """Wait until the worker has the commands queued so far, or has been lost."""
@@ -147,7 +158,7 @@ class WorkerLink:
 
         self.card = ModelCard(**await fetch("/model"))
         await self._learn_model(self.card, fetch_tokenizer)
-        path = f"/links/{secrets.token_hex(8)}"
+        path = self._path = f"/links/{secrets.token_hex(8)}"
         async with self._client.stream("POST", path) as response:
             response.raise_for_status()
             async with anyio.create_task_group() as tasks:

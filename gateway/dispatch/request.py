@@ -6,16 +6,16 @@ own task wakes only to find a worker, to start the response and to end it. Every
 """
 
 import asyncio
-import itertools
 import logging
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from engine_worker.protocol import ChoiceStart, Refusal, Submit
 from gateway.dispatch import routing
 from gateway.dispatch.choice import Choice
-from gateway.dispatch.link import WorkerLink
+from gateway.dispatch.context import Context
+from gateway.dispatch.link import WorkerLink, new_key
 from gateway.dispatch.plan import Plan
 from gateway.dispatch.workers import ServedModel, Workers
 from gateway.settings import GatewaySettings
@@ -23,8 +23,8 @@ from readiness.process.errors import ApiError
 
 log = logging.getLogger("tidegate.request")
 
-# Fresh keys for each attempt, so that what an earlier one still sends is dropped.
-_keys = itertools.count(1)
+# A decode worker computes the last block of a prompt itself, so a shorter one has nothing to hand off.
+_BLOCK_TOKENS = 16
 
 
 class LiveRequest:
@@ -46,6 +46,8 @@ class LiveRequest:
         self._fresh: dict[Choice, None] = {}  # with output that the reply hasn't seen
         self._submit_key = 0
         self._choice_keys: dict[Choice, int] = {}
+        self._context: Context | None = None  # at most one, before the first token
+        self._awaits_source = False
         self._generation = 0
         self._accepted_epoch = 0
         self._refused_by: dict[str, Refusal] = {}
@@ -73,13 +75,17 @@ class LiveRequest:
     async def run(self, *, until_accepted: bool = False) -> None:
         """Keep the request on a worker until every choice has ended. Raises ApiError."""
         while not self.error and self._unfinished and not (until_accepted and self.accepted):
-            if not self.link:
+            if not self.link and not (self._context and not self._context.done):
                 self._place()
             if not self.error and self._unfinished:
                 await self._sleep()
         # An error that follows acceptance belongs in the stream, after the output that preceded it.
         if self.error and not (until_accepted and self.accepted):
             raise self.error
+
+    @property
+    def links(self) -> list[WorkerLink]:
+        return [link for link in (self.link, self._context and self._context.link) if link]
 
     @property
     def open(self) -> bool:
@@ -106,18 +112,30 @@ class LiveRequest:
     # Calls from the link
 
     def on_accepted(self) -> None:
+        assert self.link
         self._refused_by.clear()
         self._homeless_since = None
-        if not self.accepted:
-            self.accepted, self._accepted_epoch = True, self.link.epoch if self.link else 0
-            if self._show:
-                self._wake()
+        self._on_verdict(self.link, None)
+        if self._awaits_source:
+            if not self._context:
+                self._start_context()
+            self._give_source()
 
     def on_refused(self, refusal: Refusal) -> None:
-        assert self.worker
-        self._refused_by[self.worker] = refusal
-        self._detach()
-        if refusal.code == "paused" and self.accepted:
+        link = self.link
+        assert link
+        self._refused_by[link.id] = refusal
+        self._leave_decoder()
+        self._on_verdict(link, refusal)
+
+    def _on_verdict(self, link: WorkerLink, refusal: Refusal | None) -> None:
+        """From the decode worker or from the prefill worker, whichever is asked first."""
+        if not refusal:
+            if not self.accepted:
+                self.accepted, self._accepted_epoch = True, link.epoch
+                if self._show:
+                    self._wake()
+        elif refusal.code == "paused" and self.accepted:
             self.abort()
         elif refusal.code == "paused":
             self.fail(ApiError(503, refusal.message, code="paused"))
@@ -129,6 +147,8 @@ class LiveRequest:
     def on_output(self, choice: Choice, generation: int, version: str, output: list[Any]) -> None:
         self._generation = generation
         if version != choice.version and output[1] is not None:
+            if self._context:
+                self._context.close()  # in case the pull failed, and left its blocks there
             if choice in self._fresh:
                 self.flush()  # a chunk never mixes labels
             choice.relabel(version)
@@ -147,7 +167,7 @@ class LiveRequest:
     def on_end(self, choice: Choice, reason: str) -> None:
         if reason == "moved":
             self.handovers += 1
-            self._detach()
+            self._leave_decoder()
         else:
             choice.end(reason)
             self._finished(choice)
@@ -155,7 +175,7 @@ class LiveRequest:
 
     def on_lost(self) -> None:
         self.losses += 1
-        self._detach()
+        self._leave_decoder()
         if self.losses > self._settings.max_moves:
             message = f"the request lost its worker {self.losses} times, which is more than --max-moves"
             self.fail(ApiError(502, message, code="worker_lost"))
@@ -178,9 +198,25 @@ class LiveRequest:
             return
         links = [link for link in workers.serving(self.model.card) if link.id not in self._refused_by]
         if links:
-            self._submit(routing.choose(links, self.plan.marks))
+            self._workers.waiting.discard(self._wake)
+            hands_off = not self._context and bool(self._prefill_links())
+            # Once accepted, a request can't be refused as overload, so see first that a decoder has room.
+            room = hands_off and any(
+                link.load + self._unfinished <= self.model.card.capacity for link in links
+            )
+            if room and self._settings.handoff_order == "context-first":
+                self._start_context()
+            else:
+                self._submit(
+                    routing.choose(links, self.plan.marks),
+                    hands_off or bool(self._context and not self._has_tokens()),
+                )
             return
         refusals, self._refused_by = self._refused_by.values(), {}
+        if refusals and all(refusal.code == "invalid" for refusal in refusals):
+            message = f"no worker can continue the request: {next(iter(refusals)).message}"
+            self.fail(ApiError(502, message, code="worker_lost"))
+            return
         overloaded = next((refusal for refusal in refusals if refusal.code == "overloaded"), None)
         now = time.monotonic()
         if not self.accepted and (overloaded or intent.pause != "keep"):
@@ -199,33 +235,64 @@ class LiveRequest:
             self.fail(ApiError(503, message, code="no_workers"))
         workers.waiting.add(self._wake)
 
-    def _submit(self, link: WorkerLink) -> None:
-        plan = self.plan
-        self._workers.waiting.discard(self._wake)
+    def _submit(self, link: WorkerLink, takes_over: bool) -> None:
+        plan, self._awaits_source = self.plan, takes_over
         self.link, self.worker = link, link.id
-        self._submit_key = link.last_chosen = next(_keys)
+        self._submit_key = link.last_chosen = new_key()
         link.submits[self._submit_key] = self
         starts = []
         for choice in self.choices:
             if not choice.finish:
-                key = self._choice_keys[choice] = next(_keys)
+                key = self._choice_keys[choice] = new_key()
                 link.choices[key] = self, choice
                 # Seeded, a prompt gets the same output in a list as alone. Unseeded, equal prompts differ.
                 stream = choice.index % plan.n if plan.seeded else choice.index
                 starts.append(ChoiceStart(key, choice.prompt, stream, choice.tokens[:]))
-        link.submit(
-            Submit(
-                self._submit_key,
-                plan.prompts,
-                starts,
-                plan.sampling,
-                plan.priority,
-                plan.cache_salt,
-                self.accepted,
-                self._generation,
-                [mark for _, mark in plan.marks],
-            )
+        link.submit(self._message(self._submit_key, starts, "take" if takes_over else None))
+
+    def _message(self, key: int, starts: list[ChoiceStart], handoff: Literal["take"] | None) -> Submit:
+        plan, marks = self.plan, [mark for _, mark in self.plan.marks]
+        return Submit(
+            key,
+            plan.prompts,
+            starts,
+            plan.sampling,
+            plan.priority,
+            plan.cache_salt,
+            self.accepted,
+            self._generation,
+            marks,
+            handoff,
         )
+
+    def _has_tokens(self) -> bool:
+        return any(choice.tokens for choice in self.choices)
+
+    def _prefill_links(self) -> list[WorkerLink]:
+        plan = self.plan
+        if len(plan.prompts) > 1 or len(plan.prompts[0]) <= _BLOCK_TOKENS or not plan.sampling.max_tokens:
+            return []
+        links = self._workers.serving(self.model.card, prefill=True)
+        return [] if links and self._has_tokens() else links
+
+    def _start_context(self) -> None:
+        if links := self._prefill_links():
+            link, message = routing.choose(links, self.plan.marks), self._message(0, [], None)
+            self._context = Context(link, message, self.choices, self._on_verdict, self._on_context_done)
+
+    def _on_context_done(self, aborted: bool) -> None:
+        if aborted and self.open:
+            self.abort()
+        elif self.link:
+            self._give_source()
+        else:
+            self._wake()
+
+    def _give_source(self) -> None:
+        context = self._context
+        if self.link and self._awaits_source and (not context or context.done):
+            self._awaits_source = False
+            self.link.give_source(list(self._choice_keys.values()), context.source if context else None)
 
     def _finished(self, choice: Choice, in_engine: bool = False) -> None:
         self._fresh[choice] = None
@@ -240,6 +307,11 @@ class LiveRequest:
             self._detach()
 
     def _detach(self) -> None:
+        if self._context:
+            self._context.close()
+        self._leave_decoder()
+
+    def _leave_decoder(self) -> None:
         link, self.link = self.link, None
         if link:
             del link.submits[self._submit_key]

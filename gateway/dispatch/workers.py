@@ -64,11 +64,13 @@ class Workers:
             await self.view.changed.wait()
             self._wake_waiting()
 
-    def serving(self, card: ModelCard) -> list[WorkerLink]:
+    def serving(self, card: ModelCard, *, prefill: bool = False) -> list[WorkerLink]:
+        """The workers that serve this model: those that decode, or else those that only prefill."""
         return [
             link
             for link in self.links.values()
-            if link.report and rules.can_decode(link.report) and link.card and link.card.digest == card.digest
+            if link.report and link.report.state == "serving" and (link.report.role == "prefill") == prefill
+            if link.card and link.card.digest == card.digest
         ]
 
     def members(self) -> list[Report]:

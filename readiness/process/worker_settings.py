@@ -10,6 +10,14 @@ class WorkerSettings(ProcessSettings):
     port: int = setting(0, "port to listen on; 0 takes a free one", number(int, 0, 65535))
     advertise: str | None = setting(None, "URL, or just the host, at which gateways reach this worker")
     engine: str = setting("torch", "simulated does no model arithmetic", choices=("torch", "simulated"))
+    role: str = setting(
+        "both",
+        "a prefill worker only computes prompts, for the others",
+        choices=("both", "prefill", "decode"),
+    )
+    handoff_timeout: float = setting(
+        60.0, "seconds that a prefill worker keeps blocks which nobody pulls", timeout
+    )
     step_ms: float = setting(20.0, "milliseconds that a step of the simulated engine takes", seconds)
     served_model_name: str | None = setting(None, "the model's name in the API (default: MODEL)")
     revision: str | None = setting(None, "branch, tag or commit of a hub model")

@@ -25,7 +25,7 @@ class Gates:
         _write(self.folder / gate, times)
 
     def open(self, gate):
-        (self.folder / gate).unlink()
+        (self.folder / gate).unlink(missing_ok=True)
 
     def arrivals(self, gate):
         """How many times the engine has come to the gate, whether or not it has passed."""
@@ -63,7 +63,8 @@ def _gated(gate, method):
 
 
 if __name__ == "__main__":
-    simulated.SimulatedEngine.step = _gated("step", simulated.SimulatedEngine.step)
+    for name in ("step", "read_blocks"):
+        setattr(simulated.SimulatedEngine, name, _gated(name, getattr(simulated.SimulatedEngine, name)))
     for name in ("add", "prepare", "commit"):
         setattr(simulated._Staged, name, _gated(name, getattr(simulated._Staged, name)))
     main.main()
