@@ -1,0 +1,88 @@
+"""The whole stack on CUDA: serving, hand-off, and weights from each source."""
+
+import contextlib
+import sys
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests.support.calls import complete, stream
+from tests.support.checkpoints import write_checkpoint
+from tests.support.fleet import Fleet, Process
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
+
+PUSH = """
+import sys
+from safetensors.torch import load_file
+from engine_worker.trainer import TrainerClient
+url, backend, *folders = sys.argv[1:]
+with TrainerClient(url, backend=backend) as fleet:
+    for folder in folders:
+        fleet.push(load_file(folder + "/model.safetensors", device="cuda"), backend)
+"""
+
+
+def own_host(name):
+    """NCCL refuses two ranks on one GPU of one host, so each process claims a host of its own."""
+    return {"NCCL_HOSTID": name, "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+
+
+@pytest.fixture(scope="module")
+def checkpoints(tmp_path_factory):
+    return [write_checkpoint(tmp_path_factory.mktemp("model"), seed=seed) for seed in range(4)]
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory, checkpoints):
+    with contextlib.closing(Fleet(tmp_path_factory.mktemp("fleet"), checkpoints[0])) as fleet:
+        settings = {
+            "engine": "torch",
+            "device": "cuda",
+            "dtype": "float32",
+            "kv_cache_memory": "256MiB",
+            "max_num_seqs": 8,
+        }
+        for role in ("prefill", "decode"):
+            fleet.add_worker(role=role, environment=own_host(role), **settings)
+        fleet.add_gateway()
+        fleet.wait_ready(2)
+        yield fleet
+        print(fleet.logs())
+
+
+def assert_computes_as(fleet, checkpoint):
+    prompt, decode = list(range(10, 110)), fleet.workers[1]
+    before = decode.stats()["prefilled_tokens"]
+    choice = complete(fleet.gateway, prompt, logprobs=0)
+    assert decode.stats()["prefilled_tokens"] - before == 4  # the rest was handed off
+    with torch.no_grad():
+        logits = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)(
+            torch.tensor([prompt + choice["token_ids"]])
+        ).logits
+    expected = logits[0, len(prompt) - 1 : -1].log_softmax(-1).max(-1).values.tolist()
+    assert [entry["logprob"] for entry in choice["logprobs"]["content"]] == pytest.approx(expected, abs=2e-4)
+
+
+def test_split_fleet_serves_and_frees_its_blocks(fleet, checkpoints):
+    assert_computes_as(fleet, checkpoints[0])
+    stream(fleet.gateway, [7] * 100, n=3, temperature=1).read_tokens(20).hang_up()
+    fleet.wait_clean()
+
+
+def test_update_from_disk(fleet, checkpoints):
+    fleet.gateway.call("/update_weights_from_disk", {"model_path": str(checkpoints[1])})
+    assert_computes_as(fleet, checkpoints[1])
+
+
+@pytest.mark.parametrize(("backend", "last"), [("gloo", 2), ("nccl", 3)])
+def test_push_from_gpu_memory(fleet, checkpoints, tmp_path, backend, last):
+    command = [sys.executable, "-c", PUSH, fleet.gateway.url, backend, checkpoints[0], checkpoints[last]]
+    trainer = Process(command, tmp_path / "trainer.log", own_host("trainer"))
+    try:
+        assert trainer.popen.wait(90) == 0, trainer.output()
+    finally:
+        trainer.kill()
+    assert fleet.intent()["group"]["backend"] == backend
+    assert_computes_as(fleet, checkpoints[last])
