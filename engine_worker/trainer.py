@@ -19,7 +19,7 @@ T = TypeVar("T")
 Tensors = Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
 
 _ATTEMPTS = 3
-# After this side's broadcast fails, how long to wait for the fleet's account of why.
+# Once one side of a broadcast has ended, how long to wait for the other's account.
 _EXPLANATION_SECONDS = 15
 
 
@@ -77,6 +77,10 @@ class TrainerClient:
     def update_from_disk(self, path: str, version: str | None = None) -> str:
         body = {"model_path": path, "weight_version": version}
         return str(self._call("POST", "/update_weights_from_disk", body)["weight_version"])
+
+    def cancel(self) -> None:
+        """Roll back the open update, such as one that an earlier run of this trainer left behind."""
+        self._call("POST", "/cancel_weight_update")
 
     def pause(self, mode: Literal["abort", "wait", "keep"] = "abort", *, clear_cache: bool = True) -> None:
         self._call("POST", f"/pause?mode={mode}&clear_cache={clear_cache}")
@@ -176,7 +180,11 @@ class TrainerClient:
             with contextlib.suppress(TimeoutError):
                 reply.result(_EXPLANATION_SECONDS)
             raise FleetError(f"the broadcast failed: {error}") from error
-        return reply.result(), result.result()
+        answer = reply.result()
+        try:
+            return answer, result.result(_EXPLANATION_SECONDS)
+        except (TimeoutError, RuntimeError) as error:  # it waits for a worker that the fleet has dropped
+            raise FleetError(f"the broadcast did not end: {error!r}", code="group_changed") from error
 
     def _call(self, method: str, path: str, body: object = None) -> dict[str, Any]:
         try:

@@ -104,11 +104,11 @@ def finish_update(fleet: Snapshot, update_id: int | None, version: str | None, p
     intent = fleet.intent
     if not intent.update and intent.outcome and update_id in (None, intent.outcome.update):
         if intent.outcome.result == "committed":
-            return intent
+            return _repeat(intent, intent.weights.version, version)
         raise Refused(409, f"update {intent.outcome.update} was rolled back: {intent.outcome.message}")
     update = _open_update(fleet, update_id)
     if update.commit:
-        return intent
+        return _repeat(intent, update.version, version)
     deadline = fleet.now + update.timeout
     return fleet.changed(
         update=replace(update, commit=True, partial=partial, version=version, deadline=deadline)
@@ -147,6 +147,12 @@ def group_is_whole(fleet: Snapshot) -> bool:
         and set(group.members) == set(reports)
         and all(report.group == group.id and not report.group_error for report in reports.values())
     )
+
+
+def _repeat(intent: Intent, label: str | None, asked: str | None) -> Intent:
+    if asked not in (None, label):
+        raise Refused(409, f"the update was already finished under another label than {asked!r}")
+    return intent
 
 
 def _new_update(fleet: Snapshot, timeout: int) -> Update:

@@ -58,6 +58,8 @@ def end_update(fleet: Snapshot) -> Intent | None:
     if not update:
         return None
     outcome, fingerprint = _verdict(update, participants(fleet), fleet.now)
+    if not outcome and (lost := _lost_in_broadcast(fleet, update)):
+        outcome = Outcome(update.id, "failed", f"worker {lost} left in the middle of a broadcast")
     if not outcome:
         return None
     if outcome.result != "committed":
@@ -66,6 +68,15 @@ def end_update(fleet: Snapshot) -> Intent | None:
     sources = paths if len(paths) == len(update.parts) and not update.partial else ()
     weights = Weights(update.id, update.version or f"update-{update.id}", fingerprint, sources)
     return fleet.changed(update=None, outcome=outcome, weights=weights)
+
+
+def _lost_in_broadcast(fleet: Snapshot, update: Update) -> str | None:
+    """A broadcast needs every rank, so without one the others would wait until the deadline."""
+    group, stagings = fleet.intent.group, [report.staging for report in participants(fleet).values()]
+    staged = min(staging.parts if staging and staging.update == update.id else 0 for staging in stagings)
+    if group and any(part.path is None for part in update.parts[staged:]):
+        return next((id for id in group.members if id not in fleet.reports), None)
+    return None
 
 
 def _verdict(update: Update, reports: dict[str, Report], now: int) -> tuple[Outcome | None, str]:

@@ -14,6 +14,8 @@ from engine_worker.weights.tensor import RawTensor, WeightsError
 from engine_worker.weights.threads import in_thread
 from readiness.records import Announced, Group
 
+_JOIN_SECONDS = 60
+
 
 class Receiver:
     def __init__(self, group: Group, worker: str, device: str) -> None:
@@ -80,11 +82,14 @@ class Membership:
             self._set(self._receiver, "a broadcast was cut short")
 
     async def _watch(self, receiver: Receiver) -> None:
+        # torch's own timeouts add up to minutes, and don't cover a trainer that never joins.
+        deadline = asyncio.get_running_loop().call_later(_JOIN_SECONDS, receiver.kill)
         try:
             await in_thread(receiver.join)
             self._set(receiver, None)
         except WeightsError as error:
-            self._set(receiver, f"could not join the group: {error}")
+            self._set(receiver, f"could not join the group within {_JOIN_SECONDS} s: {error}")
+        deadline.cancel()
         await in_thread(receiver.wait)
         self._set(receiver, self.error or "the trainer has left the group")
 

@@ -46,10 +46,13 @@ def read_update(source: str, config: ModelConfig, root: Path | None) -> Iterator
             raise WeightsError(f"{source!r} is not a folder under --weights-root")
     else:
         folder = locate(source, CONFIG_FILES + TENSOR_FILES)
-    if (folder / "config.json").exists():
-        _confined(folder / "config.json", root)
-        _check_config(folder, config)
-    yield from read_tensors(folder, root)
+    try:
+        if (folder / "config.json").exists():
+            _confined(folder / "config.json", root)
+            _check_config(folder, config)
+        yield from read_tensors(folder, root)
+    except OSError as error:
+        raise WeightsError(f"can't read {folder}: {error}") from error
 
 
 def read_tensors(folder: Path, root: Path | None = None) -> Iterator[RawTensor]:

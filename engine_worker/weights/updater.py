@@ -138,7 +138,7 @@ class Updater:
             raise
         except Exception as error:
             rejected = isinstance(error, WeightsError)
-            self._staging = Staging(id, error=str(error) if rejected else repr(error), rejected=rejected)
+            self._staging = Staging(id, error=_describe(error), rejected=rejected)
             self._on_change()
         while still_open():
             await self.changed.wait()
@@ -189,8 +189,10 @@ class Updater:
         for peer in [*peers[:2], None]:
             try:
                 self._offer = await self._fetch(weights, peer, wanted)
-            except (WeightsError, MemoryError) as error:
-                failures.append(f"{f'peer {peer.id}' if peer else 'their source'}: {error}")
+            except _Superseded:
+                raise
+            except Exception as error:  # a worker that exits could not be recovered by an update
+                failures.append(f"{f'peer {peer.id}' if peer else 'their source'}: {_describe(error)}")
             else:
                 self._on_change()
                 await self._await_commit()
@@ -268,6 +270,18 @@ class Updater:
             if future.done():
                 return future.result()
             await self.changed.wait()
-        if not future.cancel():
-            future.exception()  # a failure that nobody needs any more is not worth a warning
+        future.add_done_callback(_forget)
         raise _Superseded
+
+
+def _describe(error: Exception) -> str:
+    """Fit for a report, although a file's name may be any bytes."""
+    text = str(error) if isinstance(error, WeightsError) else f"{type(error).__name__}: {error}"
+    return text.encode(errors="backslashreplace").decode()[:1000]
+
+
+def _forget(abandoned: "asyncio.Future[T]") -> None:
+    if not abandoned.cancelled():
+        abandoned.exception()  # a failure that nobody needs any more is not worth a warning
+    # Its thread holds the staged tensors until it has quite ended.
+    asyncio.get_running_loop().call_later(0.5, in_thread, return_freed_memory)

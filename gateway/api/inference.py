@@ -64,7 +64,7 @@ class _Inference:
             self._account(request, scope["path"], status, time.monotonic() - began)
 
     async def _serve(self, request: LiveRequest, scope: Scope, send: Send) -> None:
-        gateway, body = self._gateway, scope["state"].pop("body")
+        gateway, connection, body = self._gateway, connection_of(scope), scope["state"].pop("body")
         if gateway.closing:
             raise ApiError(503, "this gateway is shutting down", code="draining")
         model = gateway.model()
@@ -90,16 +90,20 @@ class _Inference:
                 else await asyncio.to_thread(reply.whole, request.choices)
             )
             headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(whole))]
+            connection.cork()
             await send({"type": "http.response.start", "status": 200, "headers": headers})
             await send({"type": "http.response.body", "body": whole})
             return
         stream = EventStream(
-            reply, connection_of(scope), scope["http_version"] != "1.0", gateway.settings.keepalive_interval
+            reply, connection, scope["http_version"] != "1.0", gateway.settings.keepalive_interval
         )
         request.begin(plan, model, stream.show)
         await request.run(until_accepted=True)
         try:
+            connection.cork()
             await stream.open(send)
+            if request.open:
+                connection.uncork()
             await request.run()
             last = reply.closing_events(request.choices)
         except ApiError as error:
@@ -108,6 +112,7 @@ class _Inference:
             last = b"data: " + error.body() + b"\n\n"
         finally:
             stream.close()
+        connection.cork()
         await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
 
     def _log_unknown(self, names: list[str]) -> None:

@@ -76,7 +76,7 @@ def weight_routes(gateway: Gateway) -> list[Route]:
             if (
                 part.path is None and error.status >= 500
             ):  # trainers retry a 5xx, but a broadcast can't be repeated
-                raise ApiError(409, error.message) from None
+                raise ApiError(409, error.message, code="group_changed") from None
             raise
         return json_response({"message": "every worker has staged the tensors"})
 
@@ -171,6 +171,8 @@ def _has_joined(fleet: Snapshot, wanted: Intent) -> bool:
     assert group
     if fleet.intent.group != group:
         raise ApiError(409, "a later group took this one's place")
+    if wanted.update and fleet.intent.outcome != wanted.outcome:
+        raise ApiError(409, "the update ended while the group formed")
     reports = [fleet.reports.get(id) for id in group.members]
     for id, report in zip(group.members, reports, strict=True):
         if not report:

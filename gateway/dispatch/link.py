@@ -63,13 +63,18 @@ class WorkerLink:
         self.submits: dict[int, Rider] = {}
         self._view, self._learn_model, self._on_change = view, learn_model, on_change
         # A pool with few connections, since httpx scans all of them for every request.
-        self._client = httpx.AsyncClient(
-            base_url=member.url,
-            headers=bearer(key),
-            timeout=view.lease,
+        self._transport = httpx.AsyncHTTPTransport(
             limits=httpx.Limits(max_connections=16, max_keepalive_connections=2),
             trust_env=False,
             verify=member.url.startswith("https"),  # loading certificates would stall every stream
+        )
+        self._headers = bearer(key)
+        self._client = httpx.AsyncClient(
+            base_url=member.url,
+            headers=self._headers,
+            timeout=view.lease,
+            transport=self._transport,
+            trust_env=False,
         )
         self._path = ""
         self._others_load = 0
@@ -216,6 +221,16 @@ class WorkerLink:
 
     async def _send_commands(self, path: str) -> None:
         loop, number = asyncio.get_running_loop(), 0
+        url, options = httpx.URL(self.url + path), {"timeout": self._client.timeout.as_dict()}
+
+        async def post(body: bytes) -> None:
+            # Past the client, whose merging of URLs, cookies and redirects would delay every first token.
+            request = httpx.Request("POST", url, headers=self._headers, content=body, extensions=options)
+            response = await self._transport.handle_async_request(request)
+            await response.aread()
+            if response.status_code != 204:
+                raise _Broken(f"the worker answered {response.status_code} to a command")
+
         while True:
             heartbeat = loop.call_later(self._view.lease / BEATS_PER_LEASE, self._has_commands.set)
             await self._has_commands.wait()
@@ -228,10 +243,9 @@ class WorkerLink:
             body = orjson.dumps({"number": number, "intent": intent, "commands": commands})
             del commands
             try:
-                response = await self._client.post(path, content=body)
+                await post(body)
             except (httpx.NetworkError, httpx.RemoteProtocolError):
                 # An idle connection may have been closed just as it was reused.
-                response = await self._client.post(path, content=body)
-            response.raise_for_status()
+                await post(body)
             self._delivered = queued
             self._progress.notify()

@@ -18,6 +18,7 @@ from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.asyncio.tcp_server import TCPServer
 from hypercorn.asyncio.worker_context import WorkerContext
 from hypercorn.config import Config
+from hypercorn.events import Event, RawData
 from starlette.types import ASGIApp, Scope
 
 from readiness.process.lifetime import Fatal
@@ -37,6 +38,7 @@ class Connection(asyncio.StreamReaderProtocol):
     on_close: Callable[[], None] | None = None
     max_unsent_bytes = 4 << 20
     max_stall_seconds = 60.0
+    corked: list[bytes] | None = None
     _stall: asyncio.TimerHandle | None = None
     _unsent = 0
 
@@ -46,10 +48,22 @@ class Connection(asyncio.StreamReaderProtocol):
 
     def write(self, data: bytes) -> None:
         """Never blocks, and drops a reader that lags too far."""
-        if self._stall and self.transport.get_write_buffer_size() > self.max_unsent_bytes:
+        if self.corked is not None:
+            self.corked.append(data)
+        elif self._stall and self.transport.get_write_buffer_size() > self.max_unsent_bytes:
             self.drop()
         elif not self.transport.is_closing():
             self.transport.write(data)
+
+    def cork(self) -> None:
+        """Gather writes into one system call, until `uncork` or the end of the response."""
+        if self.corked is None:
+            self.corked = []
+
+    def uncork(self) -> None:
+        pieces, self.corked = self.corked, None
+        if pieces:
+            self.write(b"".join(pieces))
 
     def drop(self) -> None:
         # `on_close` follows on the loop's next turn, so a writer is never called back in mid-write.
@@ -100,20 +114,43 @@ def connection_of(scope: Scope) -> Connection:
     return cast(Connection, scope["state"]["connection"])
 
 
+class _IdleTimer:
+    """In place of Hypercorn's, which costs a task per request and keeps the socket of a peer that has left."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._timer: asyncio.TimerHandle | None = None
+
+    async def restart(self, *_: object) -> None:
+        await self.stop()
+        if not self._connection.closed:
+            self._timer = asyncio.get_running_loop().call_later(
+                _KEEP_ALIVE_SECONDS, self._connection.transport.close
+            )
+
+    async def stop(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+
 class _Http1Server(TCPServer):
-    _peer_left = False
+    def __init__(self, connection: Connection, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._connection = connection
+        self.idle_task = cast(Any, _IdleTimer(connection))
+
+    async def protocol_send(self, event: Event) -> None:
+        if isinstance(event, RawData) and self._connection.corked is not None:
+            self._connection.corked.append(event.data)
+        else:
+            self._connection.uncork()  # before Hypercorn closes the connection or begins its next request
+            await super().protocol_send(event)
 
     async def _read_data(self) -> None:
         # Hypercorn has no setting against cleartext HTTP/2, which it serves without back-pressure.
         cast(Any, self.protocol.protocol)._check_protocol = _stay_on_http1
         await super()._read_data()
-        # Hypercorn would keep the socket of a peer that has left until the keep-alive timer ran out.
-        self._peer_left = True
-        await self.idle_task.stop()
-
-    async def _idle_timeout(self) -> None:
-        if not self._peer_left:  # a reply that ends after its client has left starts the timer again
-            await super()._idle_timeout()
 
 
 async def _stay_on_http1(request: object) -> None:
@@ -190,7 +227,7 @@ async def serving(
     config = Config()
     config.errorlog = logging.getLogger("hypercorn")
     config.include_server_header = False
-    config.keep_alive_timeout = _KEEP_ALIVE_SECONDS
+    config.include_date_header = False
     config.keep_alive_max_requests = 1 << 62
     loop = asyncio.get_running_loop()
     wrapped, context = ASGIWrapper(cast(Any, app)), cast(Any, WorkerContext(None))
@@ -201,7 +238,9 @@ async def serving(
         connection.max_unsent_bytes, connection.max_stall_seconds = max_unsent_bytes, max_stall_seconds
         open_connections[connection] = asyncio.current_task()  # the loop holds tasks only weakly
         try:
-            await _Http1Server(wrapped, loop, config, context, {"connection": connection}, reader, writer)
+            await _Http1Server(
+                connection, wrapped, loop, config, context, {"connection": connection}, reader, writer
+            )
         finally:
             del open_connections[connection]
 

@@ -5,11 +5,12 @@ import socket
 import threading
 
 import orjson
+import psutil
 
 from engine_worker.protocol import ChoiceStart, Sampling, Submit
-from tests.support.calls import Call, complete
+from tests.support.calls import GENERATE, Call, complete, generate
 from tests.support.simulation import expected_tokens
-from tests.support.waiting import wait_for
+from tests.support.waiting import hold, wait_for
 
 
 def test_repeated_commands_and_unknown_aborts_are_harmless(fleet):
@@ -64,3 +65,21 @@ def test_connection_closed_as_it_is_reused_costs_no_failure_and_no_duplicate(fle
             assert complete(fleet.gateway)["token_ids"] == expected_tokens([5, 6, 7], 8)
         assert (len(cut), fleet.total("generated_tokens")) == (5, 40)
         assert fleet.gateway.metric("tidegate_failovers_total") == 0
+
+
+def test_sockets_of_clients_that_left_between_requests_are_closed(fleet):
+    gateway = fleet.start().gateway
+    process = psutil.Process(gateway.pid)
+    before = process.num_fds()
+    for _ in range(30):
+        assert Call(gateway, GENERATE, generate()).json()["choices"]
+    wait_for(lambda: process.num_fds() <= before + 2, describe=process.num_fds)
+
+
+def test_gateway_that_was_frozen_still_hears_aborts(fleet):
+    fleet.common["lease"] = 1
+    other, sleeper = fleet.start(gateways=2).gateways
+    with sleeper.frozen():
+        hold(lambda: other.get("/live").is_success, 2.5)
+    channel = "tidegate:default:0:abort"
+    hold(lambda: fleet.redis.client.pubsub_numsub(channel)[0][1] == 2, 0.5)

@@ -1,6 +1,7 @@
 """Weight updates as a transaction, on the simulated engine, whose every token shows its weights."""
 
 import json
+import os
 import pickle
 import shutil
 import signal
@@ -125,6 +126,7 @@ def test_steps_of_an_update_and_their_repeats(shared, checkpoints):
     assert complete(first)["weight_versions"][0]["version"] == "v1"
     version = first.call("/finish_weight_update")["weight_version"]
     assert other.call("/finish_weight_update")["weight_version"] == version != "v1"
+    assert other.post("/finish_weight_update", {"weight_version": "someone else's"}).status_code == 409
     assert other.get("/weight_info").json() == {"weight_version": version}
     assert first.call("/update_weight_version", {"new_version": "v2"}) == {
         "success": True,
@@ -165,7 +167,13 @@ def _only_pickle(source, folder):
     (folder / "pytorch_model.bin").write_bytes(pickle.dumps({}))
 
 
+def _odd_name(source, folder):
+    folder.mkdir()
+    (folder / os.fsdecode(b"caf\xe9.safetensors")).write_bytes(b"junk")
+
+
 BAD_CHECKPOINTS = {
+    "a name that is not UTF-8": (_odd_name, ".safetensors"),
     "truncated": (_rewrite("model.safetensors", lambda data: data[:-100]), "model.safetensors"),
     "a pickle by another name": (
         _rewrite("model.safetensors", lambda _: pickle.dumps({})),

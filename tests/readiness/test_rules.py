@@ -1,0 +1,41 @@
+"""Cases of the pure rules that the state machine doesn't reach."""
+
+import pytest
+
+from readiness import rules
+from readiness.changes import Snapshot
+from readiness.records import Announced, Group, Intent, Part, Report, Staging, Update
+
+BROADCAST = Part(tensors=(Announced("w", "float32", (1,)),))
+
+
+def outcome(part, stagings, *, commit=False, state="serving", now=10):
+    update = Update(5, ("a", "b"), timeout=100, deadline=100, parts=(part,), commit=commit)
+    intent = Intent(epoch=5, update=update, group=Group(4, "host", 1, 1, 3, "gloo", ("a", "b")))
+    reports = {id: Report(id, "", state=state, epoch=5, staging=staging) for id, staging in stagings.items()}
+    ended = rules.end_update(Snapshot(intent, reports, now))
+    return ended and ended.outcome.result
+
+
+@pytest.mark.parametrize(
+    ("part", "staged", "result"), [(BROADCAST, 0, "failed"), (BROADCAST, 1, None), (Part("path"), 0, None)]
+)
+def test_losing_a_worker_ends_only_a_broadcast_in_progress(part, staged, result):
+    assert outcome(part, {"a": Staging(5, parts=staged)}) == result
+
+
+def test_workers_that_read_different_bytes_roll_back():
+    assert (
+        outcome(Part("path"), {id: Staging(5, 1, fingerprint=id) for id in "ab"}, commit=True) == "rejected"
+    )
+
+
+def test_stale_workers_take_only_a_complete_update():
+    for tensors, result in ((1, "rejected"), (2, "committed")):
+        stagings = {id: Staging(5, 1, tensors, 2, fingerprint="f") for id in "ab"}
+        assert outcome(Part("path"), stagings, commit=True, state="stale") == result
+
+
+def test_progress_within_a_part_moves_the_deadline():
+    stagings = {"a": Staging(5), "b": Staging(5, progressed_at=90)}
+    assert [outcome(Part("path"), stagings, now=now) for now in (150, 191)] == [None, "timed_out"]
