@@ -40,4 +40,5 @@ ENV PATH=/opt/tidegate/bin:$PATH \
 USER 10001:10001
 WORKDIR /home/tidegate
 EXPOSE 8000
-CMD ["tidegate", "serve"]
+# Beyond loopback the control routes stay off until there is an admin key.
+CMD ["tidegate", "serve", "--host", "0.0.0.0"]

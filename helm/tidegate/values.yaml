@@ -17,8 +17,6 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 revision: ""
 # The model's name in the API. Default: `model`.
 servedModelName: ""
-# torch, or simulated for load tests with no model arithmetic.
-engine: torch
 # The start of the fleet's name in Redis. Default: <namespace>.<release>. A hash of the four values above
 # is always appended. A new name gives a fleet on the boot weights, with no pause and no updates.
 fleet: ""
@@ -82,21 +80,32 @@ gateway:
   priorityClassName: ""
 
 worker:
+  # torch; vllm, for models that need several GPUs; or simulated, for load tests with no model arithmetic.
+  engine: torch
+  # With the vllm engine each pod runs vLLM, which gets `gpu` and `resources`, and the worker as its sidecar.
+  # That needs Kubernetes 1.29 or newer.
+  vllm:
+    image: vllm/vllm-openai:v0.32.0
+    # On the pod's loopback only.
+    port: 8002
+    # More arguments of `vllm serve`, such as [--max-model-len=8192].
+    args: []
+    sidecarResources:
+      requests: {cpu: "1", memory: 4Gi}
   # Ignored with autoscaling.
   replicas: 1
   port: 8001
   # More flags of `tidegate-worker`, without their dashes, such as {max-model-len: 8192}.
   settings: {}
   gpu:
-    # The torch engine uses one. With 0 the worker runs on the CPU.
+    # The torch engine uses one, and vLLM splits the model over all. With 0 the worker runs on the CPU.
     count: 1
     # Also tolerated as a taint.
     resource: nvidia.com/gpu
   runtimeClassName: ""
   # Seconds that a worker gets to download and load its model.
   startupSeconds: 1800
-  # Seconds that a rollout waits after each new worker, so that it can copy updated weights from a peer
-  # before the next peer goes.
+  # Seconds that a rollout waits after each new worker holds the fleet's weights.
   minReadySeconds: 30
   # Seconds that requests get to finish after SIGTERM. The rest move to other workers.
   drainTimeout: 300
@@ -136,6 +145,11 @@ worker:
   affinity: {}
   topologySpreadConstraints: []
   priorityClassName: ""
+
+# Workers that only compute prompts, so that long ones don't stall running streams. They take the values of
+# `worker`, over which settings, gpu, resources, nodeSelector, tolerations and affinity may be set here.
+prefill:
+  replicas: 0
 
 # Downloaded models and compiled kernels.
 modelCache:

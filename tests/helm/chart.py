@@ -19,7 +19,14 @@ MONITORED = {
     "worker": {"autoscaling": {"enabled": True, "prometheusAddress": "http://prometheus:9090"}},
 }
 EVERY_OPTION = yaml.safe_load((ROOT / "tests/helm/every_option.yaml").read_text())
-VARIANTS = {"default": {}, "cpu": CPU, "external-redis": EXTERNAL_REDIS, "every-option": EVERY_OPTION}
+VARIANTS = {
+    "default": {},
+    "cpu": CPU,
+    "external-redis": EXTERNAL_REDIS,
+    "every-option": EVERY_OPTION,
+    "prefill": {"prefill": {"replicas": 1}},
+    "vllm": {"worker": {"engine": "vllm"}},
+}
 
 
 def merged(*layers):

@@ -26,10 +26,9 @@ def local_values():
     return {
         "listenAddress": ADDRESS,
         "model": MODEL,
-        "engine": "simulated",
         "checkpoints": {"existingClaim": "checkpoints"},
         "gateway": {"port": free_port(), "settings": {"lease": 2}},
-        "worker": {"port": free_port(), "settings": {"lease": 2}},
+        "worker": {"engine": "simulated", "port": free_port(), "settings": {"lease": 2}},
         "redis": {"port": free_port()},
     }
 

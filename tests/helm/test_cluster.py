@@ -123,3 +123,13 @@ def test_a_rollout_begun_in_a_pause_replaces_workers_and_ends_at_the_resume(serv
     wait_for(lambda: set(serving.pods("gateway")) > old["gateway"])
     assert serving.endpoints("tidegate-control") >= old["gateway"]
     wait_for(lambda: replaced("gateway"))
+
+
+def test_an_upgrade_leaves_the_size_to_the_autoscalers(release):
+    release.apply("install", {"gateway": {"replicas": 5}, "worker": {"replicas": 3}})
+    scaled = {
+        "gateway": {"autoscaling": {"enabled": True}},
+        "worker": {"autoscaling": {"enabled": True, "prometheusAddress": "http://prometheus"}},
+    }
+    release.apply("upgrade", scaled)
+    assert [release.get("deployments", f"tidegate-{name}")["spec"]["replicas"] for name in scaled] == [5, 3]

@@ -6,7 +6,7 @@ import redis
 
 from tests.helm.pods import ADDRESS, port_of
 from tests.support.checkpoints import write_checkpoint
-from tests.support.fleet import RedisServer
+from tests.support.fleet import RedisServer, free_port
 from tests.support.waiting import wait_for
 
 ALL = {"startup": True, "liveness": True, "readiness": True}
@@ -16,7 +16,7 @@ UNREADY = ALL | {"readiness": False}
 @pytest.fixture(scope="module")
 def release(run_locally):
     """With the CPU values as they ship, and so the torch engine."""
-    release = run_locally({"engine": "torch", "servedModelName": "tiny", "revision": "main"})
+    release = run_locally({"worker": {"engine": "torch"}, "servedModelName": "tiny", "revision": "main"})
     release.start("redis", "gateway", "worker")
     release.wait_until_ready()
     return release
@@ -102,3 +102,21 @@ def test_liveness_sees_a_stuck_engine_on_an_external_redis(run_locally, tmp_path
     with release.control.stream("POST", "/v1/completions", json={"prompt": "a", "stream": True}):
         wait_for(lambda: not worker.probe("liveness"))
         assert worker.process.popen.poll() is None
+
+
+def test_prefill_pool_takes_long_prompts(run_locally):
+    release = run_locally({"prefill": {"replicas": 1, "settings": {"max-num-seqs": 4}}})
+    # Real pods each have an address of their own.
+    container = release.manifests.container("prefill")
+    old, new = port_of(container, "http"), free_port()
+    container["args"][container["args"].index(f"--port={old}")] = f"--port={new}"
+    container["ports"][0]["containerPort"] = new
+    release.start("redis", "gateway", "worker", "prefill")
+    release.wait_until_ready()
+
+    def prefilled():
+        release.call("/inference/v1/generate", token_ids=[5] * 100, sampling_params={"max_tokens": 1})
+        return {worker["role"]: worker["prefilled_tokens"] for worker in release.status()["workers"]}
+
+    wait_for(lambda: prefilled().get("prefill"))
+    assert prefilled().keys() == {"prefill", "decode"}

@@ -31,6 +31,8 @@ def test_strict_lint_passes(helm, variant):
         ({"gateway": {"terminationGracePeriodSeconds": 309}}, "at least 310"),
         ({"gateway": {"drainDelay": 30}}, "gateway.terminationGracePeriodSeconds"),
         ({"worker": {"drainTimeout": 600}}, "worker.terminationGracePeriodSeconds"),
+        ({"worker": {"rollingUpdate": {"maxUnavailable": 0}}}, "no rollout could start"),
+        ({"worker": {"engine": "vllm"}, "prefill": {"replicas": 1}}, "can't hand off"),
         ({"worker": {"replica": 2}}, "replica"),
         ({"worker": {"settings": {"fleet": "shared"}}}, "fleet"),
         ({"gateway": {"settings": {"api-key": "in-plain-sight"}}}, "api-key"),
@@ -111,15 +113,6 @@ def test_numbers_reach_flags_as_written(everything):
     assert everything.flag("worker", "gpu-memory-utilization") == "0.8"
 
 
-def test_an_upgrade_leaves_the_size_to_the_autoscalers(everything):
-    scalers = everything.of_kind("HorizontalPodAutoscaler", "ScaledObject")
-    assert len(scalers) == 2
-    for scaler in scalers:
-        assert (
-            "replicas" not in everything.one("Deployment", scaler["spec"]["scaleTargetRef"]["name"])["spec"]
-        )
-
-
 def test_an_external_redis_replaces_the_charts_own(helm):
     external = helm.render(EXTERNAL_REDIS)
     assert not external.of_kind("StatefulSet")
@@ -172,3 +165,21 @@ def test_network_policies_admit_who_must_connect_and_no_one_else(everything):
     assert admitted("worker", "http") == {"gateway", "worker", "trainer", "scraper"}
     assert admitted("worker", 29500) == {"worker", "trainer"}
     assert admitted("redis", "redis") == {"gateway", "worker", "balancer"}
+
+
+def test_vllm_gets_the_gpus_and_listens_on_loopback_only(helm):
+    manifests = helm.render(
+        {"worker": {"engine": "vllm", "gpu": {"count": 4}, "vllm": {"args": ["--host=0.0.0.0"]}}}
+    )
+    (vllm,), sidecar = (
+        manifests.one("Deployment", "tidegate-worker")["spec"]["template"]["spec"]["initContainers"],
+        manifests.container("worker"),
+    )
+    assert (
+        vllm["args"][-2:] == ["--host=127.0.0.1", "--port=8002"]
+        and "--tensor-parallel-size=4" in vllm["args"]
+    )
+    assert manifests.flag("worker", "upstream") == "http://127.0.0.1:8002"
+    assert vllm["resources"]["limits"] == {"nvidia.com/gpu": 4} and "limits" not in sidecar["resources"]
+    assert vllm["volumeMounts"] == sidecar["volumeMounts"] and "ports" not in vllm
+    assert not any(name.startswith("TIDEGATE_") for name in variables(vllm))

@@ -5,6 +5,9 @@
 {{- if lt (float64 .values.terminationGracePeriodSeconds) $needed -}}
 {{- fail (printf "%s.terminationGracePeriodSeconds is %v, so Kubernetes would kill the pod while it drains. Set it to at least %v, or shorten %s.drainTimeout." .name .values.terminationGracePeriodSeconds $needed .name) -}}
 {{- end -}}
+{{- if not (or (regexMatch "[1-9]" (toString .values.rollingUpdate.maxSurge)) (regexMatch "[1-9]" (toString .values.rollingUpdate.maxUnavailable))) -}}
+{{- fail (printf "%s.rollingUpdate allows neither a surge nor an unavailable pod, so no rollout could start." .name) -}}
+{{- end -}}
 {{- with .values.autoscaling -}}
 {{- if and .enabled (gt (int .minReplicas) (int .maxReplicas)) -}}
 {{- fail (printf "%s.autoscaling.minReplicas is above maxReplicas." $.name) -}}
@@ -16,6 +19,17 @@
 {{- define "tidegate.checkValues" -}}
 {{- if not .Values.image.repository -}}
 {{- fail "image.repository is not set. No Tidegate image is published: build the repository's Dockerfile, push it, and pass --set image.repository=REGISTRY/tidegate. See docs/kubernetes.md." -}}
+{{- end -}}
+{{- if not (regexMatch "^[a-z][a-z0-9-]*$" (include "tidegate.name" .)) -}}
+{{- fail "A Service's name must start with a letter and have no dots. Rename the release, or set fullnameOverride." -}}
+{{- end -}}
+{{- if eq .Values.worker.engine "vllm" -}}
+{{- if .Values.prefill.replicas -}}
+{{- fail "The vllm engine can't hand off KV, so prefill.replicas must be 0." -}}
+{{- end -}}
+{{- if eq (int .Values.worker.port) (int .Values.worker.vllm.port) -}}
+{{- fail "worker.vllm.port must differ from worker.port." -}}
+{{- end -}}
 {{- end -}}
 {{- with .Values.externalRedis -}}
 {{- if regexMatch "://[^/]*:[^/]*@|password=" .url -}}

@@ -6,7 +6,7 @@
 
 {{/* Another model is another fleet, so it meets neither the old workers nor the old updates. */}}
 {{- define "tidegate.fleet" -}}
-{{- $identity := list .Values.model .Values.revision .Values.servedModelName .Values.engine | toJson -}}
+{{- $identity := list .Values.model .Values.revision .Values.servedModelName .Values.worker.engine | toJson -}}
 {{- .Values.fleet | default (printf "%s.%s" .Release.Namespace .Release.Name) }}-{{ sha256sum $identity | trunc 10 -}}
 {{- end }}
 

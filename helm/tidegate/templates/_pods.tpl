@@ -87,3 +87,16 @@ spec:
   unhealthyPodEvictionPolicy: AlwaysAllow
 {{- end }}
 {{- end }}
+
+{{/*
+Takes what tidegate.metadata takes, and values. With autoscaling it repeats the live count, since an upgrade
+that dropped the field would shrink the Deployment to one pod.
+*/}}
+{{- define "tidegate.replicas" -}}
+{{- if .values.autoscaling.enabled -}}
+{{- $name := (include "tidegate.metadata" . | fromYaml).name -}}
+{{- lookup "apps/v1" "Deployment" .root.Release.Namespace $name | dig "spec" "replicas" .values.autoscaling.minReplicas -}}
+{{- else -}}
+{{- .values.replicas -}}
+{{- end -}}
+{{- end }}

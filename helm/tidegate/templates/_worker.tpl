@@ -18,9 +18,7 @@ apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "tidegate.metadata" $this | nindent 2 }}
 spec:
-  {{- if not $values.autoscaling.enabled }}
-  replicas: {{ $values.replicas }}
-  {{- end }}
+  replicas: {{ include "tidegate.replicas" $this }}
   minReadySeconds: {{ $values.minReadySeconds }}
   progressDeadlineSeconds: {{ include "tidegate.workerDeadline" $values }}
   strategy:
@@ -33,6 +31,10 @@ spec:
     spec:
       {{- include "tidegate.podSpec" $this | nindent 6 }}
       terminationGracePeriodSeconds: {{ int $values.terminationGracePeriodSeconds }}
+      {{- if eq $values.engine "vllm" }}
+      initContainers:
+        {{- include "tidegate.vllmContainer" $this | nindent 8 }}
+      {{- end }}
       containers:
         {{- include "tidegate.workerContainer" $this | nindent 8 }}
       volumes:
@@ -47,6 +49,7 @@ spec:
 
 {{- define "tidegate.workerContainer" -}}
 {{- $all := .root.Values -}}
+{{- $sidecar := eq .values.engine "vllm" -}}
 - name: worker
   {{- include "tidegate.image" .root | nindent 2 }}
   command: [tidegate-worker]
@@ -54,9 +57,17 @@ spec:
     - {{ $all.model | quote }}
     {{- include "tidegate.flags" . | nindent 4 }}
     - --advertise=$(POD_IP)
-    - --engine={{ $all.engine }}
+    - --engine={{ .values.engine }}
+    {{- if $all.prefill.replicas }}
+    - --role={{ if eq .pool "prefill" }}prefill{{ else }}decode{{ end }}
+    {{- end }}
+    {{- if $sidecar }}
+    - --upstream=http://127.0.0.1:{{ .values.vllm.port }}
+    - --spool-dir=/spool
+    {{- else }}
     {{- /* Not auto, under which a pod that can't use its GPU would quietly serve from the CPU. */}}
     - --device={{ if .values.gpu.count }}cuda{{ else }}cpu{{ end }}
+    {{- end }}
     {{- with $all.revision }}
     - {{ printf "--revision=%s" . | quote }}
     {{- end }}
@@ -70,10 +81,7 @@ spec:
     - name: POD_IP
       valueFrom:
         fieldRef: {fieldPath: status.podIP}
-    {{- /* The image is read-only, and libraries keep files in the home folder. */}}
-    - {name: HOME, value: /tmp}
-    - {name: HF_HOME, value: /cache/huggingface}
-    - {name: TRITON_CACHE_DIR, value: /cache/triton}
+    {{- include "tidegate.cacheEnv" . | nindent 4 }}
     {{- include "tidegate.redisEnv" .root | nindent 4 }}
     {{- include "tidegate.secretEnv" . | trim | nindent 4 }}
     {{- with .values.extraEnv }}
@@ -93,23 +101,33 @@ spec:
     periodSeconds: 10
     timeoutSeconds: 5
     failureThreshold: 3
-  {{- /* Blind to pauses, so that workers roll during one. */}}
+  {{- /* 503 until it has joined and holds the fleet's weights. Blind to pauses, so that workers roll during one. */}}
   readinessProbe:
-    httpGet: {path: /health, port: http}
+    httpGet: {path: /ready, port: http}
     periodSeconds: 5
     timeoutSeconds: 4
     failureThreshold: 3
-  resources: {{- toYaml .values.resources | nindent 4 }}
+  resources: {{- toYaml (ternary .values.vllm.sidecarResources .values.resources $sidecar) | nindent 4 }}
   securityContext: {{- toYaml $all.securityContext | nindent 4 }}
   terminationMessagePolicy: FallbackToLogsOnError
   volumeMounts:
     {{- include "tidegate.workerMounts" . | nindent 4 }}
 {{- end }}
 
+{{/* The image is read-only, and libraries keep files in the home folder. */}}
+{{- define "tidegate.cacheEnv" -}}
+- {name: HOME, value: /tmp}
+- {name: HF_HOME, value: /cache/huggingface}
+- {name: TRITON_CACHE_DIR, value: /cache/triton}
+{{- end }}
+
 {{- define "tidegate.workerMounts" -}}
 - {name: tmp, mountPath: /tmp}
 - {name: shm, mountPath: /dev/shm}
 - {name: cache, mountPath: /cache}
+{{- if eq .values.engine "vllm" }}
+- {name: spool, mountPath: /spool}
+{{- end }}
 {{- if .root.Values.checkpoints.existingClaim }}
 - {name: checkpoints, mountPath: {{ .root.Values.checkpoints.mountPath | quote }}, readOnly: true}
 {{- end }}
@@ -121,6 +139,9 @@ spec:
 {{- define "tidegate.workerVolumes" -}}
 {{- $cache := .root.Values.modelCache -}}
 - {name: tmp, emptyDir: {}}
+{{- if eq .values.engine "vllm" }}
+- {name: spool, emptyDir: {}}
+{{- end }}
 - name: shm
   emptyDir: {medium: Memory, sizeLimit: {{ .values.sharedMemory | quote }}}
 - name: cache

@@ -11,9 +11,7 @@ apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "tidegate.metadata" $this | nindent 2 }}
 spec:
-  {{- if not $values.autoscaling.enabled }}
-  replicas: {{ $values.replicas }}
-  {{- end }}
+  replicas: {{ include "tidegate.replicas" $this }}
   {{- /* No gateway is ready before a worker has loaded its model. */}}
   progressDeadlineSeconds: {{ include "tidegate.workerDeadline" .Values.worker }}
   strategy:

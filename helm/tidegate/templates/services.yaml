@@ -28,6 +28,7 @@ kind: Service
 metadata: {{- include "tidegate.metadata" $workers | nindent 2 }}
 spec:
   clusterIP: None
+  publishNotReadyAddresses: true
   selector: {{- include "tidegate.selector" $workers | nindent 4 }}
   ports:
     - {name: http, port: {{ .Values.worker.port }}, targetPort: http, appProtocol: http}

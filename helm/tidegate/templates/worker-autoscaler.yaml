@@ -2,6 +2,10 @@
 {{- if .enabled }}
 {{- $values := . }}
 {{- $pool := dict "root" $ "component" "worker" "pool" "worker" "suffix" "worker" }}
+{{- $series := include "tidegate.workerSeries" $ }}
+{{- if $.Values.prefill.replicas }}
+{{- $series = printf "%s,pod!~\"%s-prefill-.*\"" $series (include "tidegate.name" $) }}
+{{- end }}
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata: {{- include "tidegate.metadata" $pool | nindent 2 }}
@@ -21,7 +25,7 @@ spec:
             - {type: Pods, value: 1, periodSeconds: 120}
   triggers:
     {{- range $name, $target := dict "waiting" .targetWaiting "running" .targetRunning }}
-    {{- $load := printf "vllm:num_requests_%s{%s}" $name (include "tidegate.workerSeries" $) }}
+    {{- $load := printf "vllm:num_requests_%s{%s}" $name $series }}
     - type: prometheus
       name: {{ $name }}
       metricType: AverageValue
