@@ -41,6 +41,7 @@ class ModelCard:
     eos_token_ids: list[int]
     sampling_defaults: dict[str, float]
     capacity: int  # the choices that it can hold, running or waiting
+    vllm_backend: str | None = None  # of vLLM's own weight transfer, where that is set up
 
 
 @dataclass(frozen=True, slots=True)

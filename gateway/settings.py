@@ -28,6 +28,8 @@ class GatewaySettings(ProcessSettings):
     max_stop_strings: int = setting(32, "most stop strings", count)
     max_top_logprobs: int = setting(20, "most alternatives beside a sampled token", number(int, 0))
     max_prompt_logprobs: int = setting(100, "most alternatives beside a prompt token", number(int, 0))
+    max_prompt_scores: int = setting(1_000_000, "most logprobs that a request's prompts may come to", count)
+    max_grammar_size: int = setting(256 << 10, "largest schema, regex or list of choices", size)
     max_unsent_size: int = setting(4 << 20, "unsent output at which a client is dropped", size)
     unsent_timeout: float = setting(
         60.0, "seconds after which a client that reads nothing is dropped", timeout

@@ -45,26 +45,31 @@ class Staged(Protocol):
         """Make the tensors live, quickly. Called on the steps' thread, between two steps."""
 
 
-class Engine(Protocol):
-    """An engine starts without weights: the worker stages and commits the first ones, then calls `start`."""
+class WeightHolder(Protocol):
+    """The side of an engine that updates see."""
 
     device: str  # "cpu" or "cuda"
-    dtype: str  # of the arithmetic, by torch's name, such as "float32"
-    max_num_batched_tokens: int
-    block_bytes: int
     # The tensors that `export` can give, which are all that a peer needs.
     exported: Collection[str]
 
     def stage(self) -> Staged: ...
+
+    def export(self, name: str) -> RawTensor:
+        """A copy of a live tensor, for a peer. May run while steps do."""
+
+
+class Engine(WeightHolder, Protocol):
+    """An engine starts without weights: the worker stages and commits the first ones, then calls `start`."""
+
+    dtype: str  # of the arithmetic, by torch's name, such as "float32"
+    max_num_batched_tokens: int
+    block_bytes: int
 
     def start(self) -> int:
         """Allocate the KV pool and warm up, on the steps' thread. Returns the number of blocks."""
 
     def step(self, chunks: list[Chunk]) -> list[Result]:
         """One forward pass, with a result for each chunk in order."""
-
-    def export(self, name: str) -> RawTensor:
-        """A copy of a live tensor, for a peer. May run while steps do."""
 
     def read_blocks(self, blocks: list[int]) -> bytes:
         """The KV of full blocks, `block_bytes` each. May run while steps do."""

@@ -15,11 +15,11 @@ class ChatReply(Reply):
     id_prefix = "chatcmpl-"
 
     @functools.cached_property
-    def _parsers(self) -> dict[Choice, ToolParser]:
+    def _parsers(self) -> dict[int, ToolParser]:
         return {}
 
     @functools.cached_property
-    def _callers(self) -> set[Choice]:
+    def _callers(self) -> set[int]:
         return set()
 
     def envelope(self, version: str, streaming: bool) -> Json:
@@ -71,7 +71,7 @@ class ChatReply(Reply):
                 "refusal": None,
             }
         entry["finish_reason"] = (
-            "tool_calls" if choice.finish == "stop" and choice in self._callers else choice.finish
+            "tool_calls" if choice.finish == "stop" and choice.index in self._callers else choice.finish
         )
         if self.options.token_ids:
             entry["token_ids"] = choice.tokens[start:]
@@ -84,11 +84,11 @@ class ChatReply(Reply):
         options = self.plan.text
         if not options or not options.tool_format:
             return text, []
-        if choice not in self._parsers:
-            self._parsers[choice] = tool_parser(
+        if choice.index not in self._parsers:
+            self._parsers[choice.index] = tool_parser(
                 options.tool_format, options.tool_names, parallel=options.parallel_calls
             )
-        parser = self._parsers[choice]
+        parser = self._parsers[choice.index]
         content: list[str] = []
         calls: dict[int, Json] = {}
         for piece in parser.push(text) + (parser.flush() if choice.finish else []):
@@ -100,7 +100,7 @@ class ChatReply(Reply):
             if piece.name is not None:
                 call |= {"id": f"call_{secrets.token_hex(12)}", "type": "function"}
                 call["function"]["name"] = piece.name
-                self._callers.add(choice)
+                self._callers.add(choice.index)
         return "".join(content), list(calls.values())
 
     def _scored(self, token: int, score: Score) -> Json:

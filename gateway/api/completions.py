@@ -8,13 +8,15 @@ from engine_worker.protocol import Score
 from gateway.api.reply import Json, Reply
 from gateway.dispatch.choice import Choice
 
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+
 
 class CompletionReply(Reply):
     job = "completion"
     id_prefix = "cmpl-"
 
     @functools.cached_property
-    def _offsets(self) -> dict[Choice, int]:
+    def _offsets(self) -> dict[int, int]:
         return {}
 
     def envelope(self, version: str, streaming: bool) -> Json:
@@ -48,8 +50,13 @@ class CompletionReply(Reply):
         return entry if first or text or choice.finish or entry["logprobs"] or options.token_ids else None
 
     def _logprobs(self, choice: Choice, tokens: list[int], scores: list[Score | None]) -> Json:
-        lengths = (len(self.codec.token_text(token)) for token in tokens)
-        *offsets, self._offsets[choice] = accumulate(lengths, initial=self._offsets.get(choice, 0))
+        # A character that spans tokens counts where it begins.
+        lengths = (
+            len(self.codec.token_bytes(token).translate(None, _CONTINUATION_BYTES)) for token in tokens
+        )
+        *offsets, self._offsets[choice.index] = accumulate(
+            lengths, initial=self._offsets.get(choice.index, 0)
+        )
         return {
             "tokens": list(map(self.token_name, tokens)),
             "token_logprobs": [score and score[0] for score in scores],

@@ -25,6 +25,8 @@ class Constraint:
 def of_format(format: schemas.ResponseFormat | None, outputs: schemas.StructuredOutputs | None) -> Constraint:
     asked = []
     if format and format.type == "json_object":
+        if format.json_schema or (format.model_extra or {}).get("schema"):
+            raise bad("response_format", "json_object takes no schema; use the type json_schema")
         asked.append(Constraint(_json(_ANY_OBJECT), "response_format"))
     elif format and format.type == "json_schema":
         if not format.json_schema or format.json_schema.json_schema is None:
@@ -62,6 +64,8 @@ def of_chat(request: schemas.ChatRequest, tools: list[dict[str, Any]], codec: Co
                 f'with "auto", {format.param} would rule out every call; use "none" or "required"',
             )
         return Constraint(tool_format=codec.tool_format, tool_names=names)
+    if format.grammar:
+        raise bad(format.param, "has no effect when tool_choice forces a call; leave it out")
     parallel = request.parallel_tool_calls is not False
     if isinstance(choice, dict):
         if choice["name"] not in names:

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from gateway.api.chat import ChatReply
 from gateway.api.completions import CompletionReply
-from gateway.api.events import EventStream
+from gateway.api.events import EventStream, ThreadedEventStream
 from gateway.api.generate import GenerateReply
 from gateway.api.offload import INLINE_BYTES, Job
 from gateway.api.planning import check_model
@@ -81,9 +81,8 @@ class _Inference:
         if not plan.reply.stream:
             request.begin(plan, model, None)
             await request.run()
-            scores = sum(
-                len(choice.scores) + len(choice.prompt_scores or ()) + 8 for choice in request.choices
-            )
+            rivals = (plan.sampling.logprobs or 0) + 1
+            scores = plan.prompt_scores + sum(len(choice.scores) * rivals + 8 for choice in request.choices)
             whole = (
                 reply.whole(request.choices)
                 if scores < _INLINE_SCORES
@@ -94,15 +93,14 @@ class _Inference:
             await send({"type": "http.response.start", "status": 200, "headers": headers})
             await send({"type": "http.response.body", "body": whole})
             return
-        stream = EventStream(
-            reply, connection, scope["http_version"] != "1.0", gateway.settings.keepalive_interval
-        )
+        kind = EventStream if plan.prompt_scores < _INLINE_SCORES else ThreadedEventStream
+        stream = kind(reply, connection, scope["http_version"] != "1.0", gateway.settings.keepalive_interval)
         request.begin(plan, model, stream.show)
         await request.run(until_accepted=True)
         try:
             connection.cork()
             await stream.open(send)
-            if request.open:
+            if request.open or kind is ThreadedEventStream:
                 connection.uncork()
             await request.run()
             last = reply.closing_events(request.choices)
@@ -111,7 +109,7 @@ class _Inference:
                 raise
             last = b"data: " + error.body() + b"\n\n"
         finally:
-            stream.close()
+            await stream.close()
         connection.cork()
         await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
 
@@ -160,8 +158,16 @@ def inference_routes(gateway: Gateway) -> list[Route]:
 
     def text_route(job: Job) -> Route:
         async def answer(request: Request) -> Response:
-            content = await gateway.offload.start(job, request.state.body, gateway.model())
-            return Response(content, media_type="application/json")
+            work = gateway.offload.start(job, request.state.body, gateway.model())
+            connection = connection_of(request.scope)
+            connection.on_close = work.cancel
+            if connection.closed:
+                work.cancel()
+            await asyncio.wait([work])
+            connection.on_close = None
+            if work.cancelled():
+                return Response(status_code=CLIENT_LEFT)
+            return Response(work.result(), media_type="application/json")
 
         return Route(f"/{job}", answer, methods=["POST"])
 

@@ -101,7 +101,7 @@ def unknown_fields(body: BaseModel, prefix: str = "") -> list[str]:
             advice = "ask for n choices with logprobs"
         elif name == "modalities" and value != ["text"]:
             advice = "this server gives text only"
-        if advice and value:
+        if advice and (value or (value == 0 and name == "thinking_token_budget")):
             raise bad(prefix + name, f"not supported; {advice}", "unsupported_parameter")
         if not advice and name not in _HARMLESS and len(unknown) < 16:
             unknown.append(prefix + name[:80])

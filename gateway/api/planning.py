@@ -1,6 +1,7 @@
 """From a request's body to its plan: every check, the chat template and the tokeniser. No I/O."""
 
 import dataclasses
+import hashlib
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -96,6 +97,15 @@ class Planner:
         request = validate(schemas.GenerateRequest, load_json(body, self.settings.max_json_depth))
         params, prefix = request.sampling_params or schemas.GenerateSampling(), "sampling_params."
         unknown = self._screen(request) + unknown_fields(params, prefix)
+        for name in schemas.GenerateSampling.model_fields:
+            if (request.model_extra or {}).get(name) is not None:
+                raise bad(name, "belongs in sampling_params")
+        for name, instead in (
+            ("response_format", "structured_outputs"),
+            ("max_completion_tokens", "max_tokens"),
+        ):
+            if (params.model_extra or {}).get(name) or (request.model_extra or {}).get(name):
+                raise bad(name, f"not supported on this route; use {prefix}{instead}")
         _at_most(prefix + "logprobs", params.logprobs, self.settings.max_top_logprobs)
         constraint = constraints.of_format(None, params.structured_outputs)
         sampling = self._sampling(params, params.max_tokens, params.logprobs, constraint.grammar)
@@ -141,7 +151,8 @@ class Planner:
         self, request: schemas.Envelope | schemas.TokenizeRequest | schemas.DetokenizeRequest
     ) -> list[str]:
         check_model(request.model, self.card)
-        return unknown_fields(request)
+        options = getattr(request, "stream_options", None)
+        return unknown_fields(request) + (unknown_fields(options, "stream_options.") if options else [])
 
     def _conversation(
         self,
@@ -221,7 +232,13 @@ class Planner:
         reply: ReplyOptions,
         unknown: list[str],
     ) -> Plan:
-        context, n, salt = self.card.max_model_len, fields.n or 1, envelope.cache_salt or ""
+        context, n = self.card.max_model_len, fields.n or 1
+        # Hashed here, since a worker hashes it again for every choice.
+        salt = hashlib.sha256(envelope.cache_salt.encode()).hexdigest() if envelope.cache_salt else ""
+        if sampling.grammar and len(sampling.grammar[1]) > self.settings.max_grammar_size:
+            raise bad(
+                grammar_param, f"the grammar is longer than the limit of {self.settings.max_grammar_size}"
+            )
         _at_most("n", n * len(prompts), self.settings.max_choices)
         for prompt in prompts:
             if not prompt:
@@ -230,7 +247,7 @@ class Planner:
                 problem = f"{len(prompt)} tokens leave no room in the maximum context length of {context}"
                 raise bad(prompt_param, problem, "context_length_exceeded")
             self._in_vocabulary(prompt_param, prompt)
-        return Plan(
+        plan = Plan(
             prompts=prompts,
             n=n,
             sampling=sampling,
@@ -245,6 +262,12 @@ class Planner:
             request_id=envelope.request_id,
             unknown_fields=unknown,
         )
+        if plan.prompt_scores > (limit := self.settings.max_prompt_scores):
+            problem = (
+                f"tokens times n times alternatives come to {plan.prompt_scores}, over the limit of {limit}"
+            )
+            raise bad("logprobs" if fields.prompt_logprobs is None else "prompt_logprobs", problem)
+        return plan
 
     def _in_vocabulary(self, param: str, tokens: list[int]) -> None:
         for token in (min(tokens, default=0), max(tokens, default=0)):

@@ -26,8 +26,9 @@ class Reply(ABC):
         self.codec, self.model_name = model.codec, model.card.name
         self.created = int(time.time())
         self._fleet_version = fleet_version
-        self._shown: dict[Choice, int] = {}  # how many tokens; absent until a choice's first chunk
-        self._templates: dict[Choice, tuple[str | None, bytes, bytes]] = {}
+        self._shown: dict[int, int] = {}  # how many tokens; absent until a choice's first chunk
+        self._templates: dict[int, tuple[str | None, bytes, bytes]] = {}
+        self._prompt_logprobs: dict[int, orjson.Fragment] = {}
         plain = plan.text and not plan.text.tool_format and plan.sampling.logprobs is None
         self._text_only = bool(plain) and not plan.reply.token_ids and self.job != "generate"
 
@@ -50,17 +51,17 @@ class Reply(ABC):
         """The server-sent event for what a choice has gained."""
         text = "".join(choice.text)
         choice.text.clear()
-        start = self._shown.get(choice)
+        start = self._shown.get(choice.index)
         if self._text_only and start is not None and not choice.finish:
             # Nearly every token takes this path: the chunk is rendered once, with a hole for the text.
             if not text:
                 return b""
-            template = self._templates.get(choice)
+            template = self._templates.get(choice.index)
             if not template or template[0] != choice.version:
                 before, after = self._chunk(choice, self._entry(choice, _HOLE, start, False)).split(b"\0")
-                template = self._templates[choice] = choice.version, before, after
+                template = self._templates[choice.index] = choice.version, before, after
             return template[1] + orjson.dumps(text) + template[2]
-        self._shown[choice] = len(choice.tokens)
+        self._shown[choice.index] = len(choice.tokens)
         entry = self._entry(choice, text, start or 0, start is None)
         if start is not None:
             return self._chunk(choice, entry)
@@ -96,7 +97,7 @@ class Reply(ABC):
     def token_name(self, token: int) -> str:
         return f"token_id:{token}" if self.options.tokens_as_ids else self.codec.token_text(token)
 
-    def prompt_logprobs(self, choice: Choice) -> list[Json | None] | None:
+    def prompt_logprobs(self, choice: Choice) -> orjson.Fragment | None:
         """vLLM's shape: for each prompt token but the first, it and its likeliest rivals by token id."""
         if self.options.prompt_logprobs is None or choice.prompt_scores is None:
             return None
@@ -111,7 +112,12 @@ class Reply(ABC):
                 for id, (logprob, rank) in ({token: score[:2]} | ranked).items()
             }
 
-        return [None, *map(entry, self.plan.prompts[choice.prompt][1:], choice.prompt_scores)]
+        if choice.prompt not in self._prompt_logprobs:
+            # Position by position, so that the dicts of a whole prompt never exist at once.
+            entries = map(entry, self.plan.prompts[choice.prompt][1:], choice.prompt_scores)
+            encoded = b",".join([b"null", *map(orjson.dumps, entries)])
+            self._prompt_logprobs[choice.prompt] = orjson.Fragment(b"[%b]" % encoded)
+        return self._prompt_logprobs[choice.prompt]
 
     def _entry(self, choice: Choice, text: Any, start: int, first: bool) -> Json | None:
         entry = self.render(choice, text, start, first)

@@ -193,7 +193,7 @@ class Function(Body):
 
 
 class Tool(Body):
-    type: Literal["function"] = "function"
+    type: Literal["function"] | None = None
     function: Function
 
 
@@ -260,6 +260,7 @@ class InitInfo(Body):
     rank_offset: Annotated[int, Field(ge=1, le=65535), _Whole]
     world_size: Positive
     backend: Literal["gloo", "nccl"] | None = None
+    format: Literal["tidegate"] | None = None  # without it, a fleet of vLLM workers expects vLLM's own
 
 
 class InitTransferRequest(Body):

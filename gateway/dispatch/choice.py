@@ -1,5 +1,7 @@
 """One choice's output so far: its tokens, their labels, and the text that is safe to show."""
 
+import copy
+
 from engine_worker.protocol import Extra, Score
 from gateway.dispatch.plan import Plan
 from gateway.text.codec import Codec
@@ -90,6 +92,13 @@ class Choice:
         if self._stops:
             self.text.append(self._stops.flush())
         self.finish = self.finish or finish
+
+    def take_snapshot(self) -> "Choice":
+        """A copy that another thread may read, with the text that has not been shown."""
+        snapshot = copy.copy(self)
+        snapshot.tokens, snapshot.scores, snapshot._starts = self.tokens[:], self.scores[:], self._starts[:]
+        self.text = []
+        return snapshot
 
     def spans(self) -> list[dict[str, str | int]]:
         ends = [start for _, start in self._starts[1:]] + [len(self.tokens)]

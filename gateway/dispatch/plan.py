@@ -45,3 +45,10 @@ class Plan:
     grammar_param: str | None
     request_id: str | None
     unknown_fields: list[str]
+
+    @property
+    def prompt_scores(self) -> int:
+        """How many logprobs its prompts come to."""
+        if self.sampling.prompt_logprobs is None:
+            return 0
+        return sum(map(len, self.prompts)) * self.n * (self.sampling.prompt_logprobs + 1)

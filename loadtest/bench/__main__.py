@@ -5,7 +5,7 @@ import resource
 import shutil
 from pathlib import Path
 
-from loadtest.bench import relay, serving
+from loadtest.bench import relay, serving, split
 from loadtest.bench.figures import plot
 
 
@@ -13,6 +13,7 @@ def main() -> None:
     benchmarks = {
         "gateway": lambda: relay.compare(flags.router, flags.rounds) + relay.open_streams(),
         "serving": lambda: serving.measure(dict(peer.split("=", 1) for peer in flags.peer), flags.rounds),
+        "split": split.measure,
     }
     parser = argparse.ArgumentParser(prog="python -m loadtest.bench", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="|".join(benchmarks), help="default: all")

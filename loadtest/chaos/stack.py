@@ -13,6 +13,8 @@ WORKERS: dict[str, dict[str, Any]] = {
     "worker-1": {},
     "worker-2": {},
     "worker-3": {},
+    # While it is up the fleet is split, and while it is down the others compute their own prompts.
+    "prefill-1": {"role": "prefill"},
 }
 EVERY_WORKER: dict[str, Any] = {
     "engine": "simulated",
@@ -65,6 +67,7 @@ class Stack:
             module = ["loadtest.chaos.sabotage", self._sabotage] if self._sabotage else ["gateway.cli.main"]
             program, port = [*module, "gateway"], previous.port if previous else 0
             settings["drain_delay"] = self.lease
+            settings["handoff_order"] = ("context-first", "generation-first")[GATEWAYS.index(name)]
         log = self.folder / f"{name}.{sum(name == other for other, _ in self.launched)}.log"
         server = self.servers[name] = Server([sys.executable, "-m", *program, *as_flags(settings)], log, port)
         self.launched.append((name, server))

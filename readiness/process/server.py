@@ -35,12 +35,12 @@ class Connection(asyncio.StreamReaderProtocol):
     transport: asyncio.Transport
     closed = False
     # Set by whoever owns the current request; called synchronously, at most once.
-    on_close: Callable[[], None] | None = None
+    on_close: Callable[[], object] | None = None
     max_unsent_bytes = 4 << 20
     max_stall_seconds = 60.0
     corked: list[bytes] | None = None
     _stall: asyncio.TimerHandle | None = None
-    _unsent = 0
+    _unsent = _largest = 0
 
     def write_chunk(self, data: bytes) -> None:
         """Add to a chunked response whose head has been sent."""
@@ -50,10 +50,17 @@ class Connection(asyncio.StreamReaderProtocol):
         """Never blocks, and drops a reader that lags too far."""
         if self.corked is not None:
             self.corked.append(data)
-        elif self._stall and self.transport.get_write_buffer_size() > self.max_unsent_bytes:
+        elif self._stall and self.transport.get_write_buffer_size() > self.max_unsent_bytes + self._largest:
             self.drop()
         elif not self.transport.is_closing():
             self.transport.write(data)
+            # One event may exceed the limit by itself, which says nothing of its reader.
+            if self._stall:
+                self._largest = max(self._largest, len(data))
+
+    async def drained(self) -> None:
+        with contextlib.suppress(OSError):
+            await self._drain_helper()  # type: ignore[attr-defined]
 
     def cork(self) -> None:
         """Gather writes into one system call, until `uncork` or the end of the response."""
@@ -101,7 +108,7 @@ class Connection(asyncio.StreamReaderProtocol):
     def _end_stall(self) -> None:
         if self._stall:
             self._stall.cancel()
-            self._stall = None
+            self._stall, self._largest = None, 0
 
     def _close(self) -> None:
         self.closed = True
@@ -115,7 +122,7 @@ def connection_of(scope: Scope) -> Connection:
 
 
 class _IdleTimer:
-    """In place of Hypercorn's, which costs a task per request and keeps the socket of a peer that has left."""
+    """Hypercorn's own costs a task per request, and keeps the socket of a peer that has left."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection

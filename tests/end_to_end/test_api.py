@@ -161,8 +161,15 @@ def test_forced_call_fits_its_schema(client, tool_choice):
 
 
 def test_choice_and_regex_constraints(gateway):
-    options = ['a "b"\\', "🌊\n"]
-    body = {"prompt": "a", "n": 16, "temperature": 1, "seed": 0, "structured_outputs": {"choice": options}}
+    options = ['a "b"\\', "🌊\n\x7f", "<|im_end|>"]
+    body = {
+        "prompt": "a",
+        "n": 24,
+        "max_tokens": 30,
+        "temperature": 1,
+        "seed": 0,
+        "structured_outputs": {"choice": options},
+    }
     assert {choice["text"] for choice in gateway.call(COMPLETIONS, body)["choices"]} == set(options)
     text = gateway.call(COMPLETIONS, {"prompt": "a", "structured_outputs": {"regex": "[0-9]{4}"}})["choices"][
         0
@@ -246,3 +253,27 @@ def test_openapi_describes_every_field_that_is_validated(gateway):
     document = gateway.get("/openapi.json").json()
     assert {CHAT, GENERATE, "/pause", "/ready", "/v1/models/{id}"} <= document["paths"].keys()
     assert document["components"]["schemas"]["ChatRequest"]["properties"]["top_p"]["anyOf"][0]["maximum"] == 1
+
+
+def test_text_offsets_count_characters(gateway):
+    body = {"prompt": "é🌊x", "echo": True, "logprobs": 0, "max_tokens": 0}
+    assert gateway.call(COMPLETIONS, body)["choices"][0]["logprobs"]["text_offset"] == [0, 1, 1, 2, 2, 2, 2]
+
+
+def test_stream_with_events_beyond_the_unsent_limit_arrives_whole(gateway):
+    prompt = [5] * 2500
+    body = {
+        "prompt": prompt,
+        "prompt_logprobs": 50,
+        "n": 2,
+        "max_tokens": 200,
+        "return_token_ids": True,
+        "stream": True,
+    }
+    call = Call(gateway, COMPLETIONS, body).finish()
+    for index in range(2):
+        assert len(call.choices(index)[0]["prompt_logprobs"]) == len(prompt)
+        assert call.tokens(index) == expected_tokens(prompt, 200) and call.terminal(index)
+        assert "".join(piece["text"] for piece in call.choices(index)) == byte_tokenizer().decode(
+            call.tokens(index)
+        )

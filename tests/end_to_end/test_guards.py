@@ -86,6 +86,16 @@ def exchange(server, data):
             (COMPLETIONS, {"prompt": prompt}, "prompt")
             for prompt in ["", [], [[]], ["a", [1]], [VOCAB_SIZE], [True], None, ["a"] * 4097, "x" * 600_000]
         ),
+        (COMPLETIONS, {"prompt": [5] * 900, "prompt_logprobs": 100, "n": 20}, "prompt_logprobs"),
+        (COMPLETIONS, {"structured_outputs": {"choice": ["tide"] * 50_000}}, "structured_outputs"),
+        (COMPLETIONS, {"response_format": {"type": "json_object", "schema": {"a": 1}}}, "response_format"),
+        (
+            CHAT,
+            {"tools": TOOLS, "tool_choice": "required", "structured_outputs": {"regex": "a"}},
+            "structured_outputs",
+        ),
+        (CHAT, {"thinking_token_budget": 0}, "thinking_token_budget"),
+        (GENERATE, {"max_tokens": 1}, "max_tokens"),
         (COMPLETIONS, {"suffix": "a"}, "suffix"),
         (GENERATE, {"token_ids": [-1]}, "token_ids"),
         (GENERATE, {"sampling_params": {"allowed_token_ids": [1]}}, "sampling_params.allowed_token_ids"),
