@@ -10,6 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from engine_worker.protocol import ChoiceStart, Sampling, Submit
 from engine_worker.scheduling.member import Member
 from engine_worker.scheduling.scheduler import Scheduler
+from engine_worker.scheduling.step import BLOCK_SIZE
 from readiness import changes
 from readiness.records import Intent, Model, Weights
 from tests.support.toy_engine import ToyEngine, token_after
@@ -125,6 +126,12 @@ class WorkerMachine(RuleBasedStateMachine):
         assert len(scheduler.running) <= MAX_SEQS
         assert Counter(block for s in scheduler.sequences.values() for block in s.blocks) == pool._holders
         assert sorted([*pool._holders, *pool._idle, *pool._blank]) == list(range(pool._never_used))
+
+    @invariant()
+    def cache_holds_only_the_live_weights_kv(self):
+        if not self.in_flight:
+            slots = [(block, slot) for block in self.scheduler.pool._hash_of for slot in range(BLOCK_SIZE)]
+            assert {self.engine.slots[slot][1] for slot in slots} <= {self.member.weights.generation}
 
     def teardown(self):
         self.resume()

@@ -91,6 +91,7 @@ class FleetMachine(RuleBasedStateMachine):
         self.worker_joins()
         self.worker_joins()
         self.time_passes(6, engines_run=True)
+        self.engine_runs(0, busy=True)
 
     def pick(self, index, among=None):
         among = among or self.workers + self.gateways
@@ -109,6 +110,7 @@ class FleetMachine(RuleBasedStateMachine):
                 assert write.intent.epoch > self.truth.epoch
                 self.truth = write.intent
             process.offer(write.intent)
+        self.ready_key_is_never_a_lie()  # also between the writes of one rule
 
     def half_cycle(self, process):
         if process.cut_off:
@@ -145,8 +147,13 @@ class FleetMachine(RuleBasedStateMachine):
     def process_reads_or_writes(self, index):
         self.half_cycle(self.pick(index))
 
-    @rule(name=st.sampled_from(sorted(CHANGES)), gateway=st.integers(0, 1), caller_leaves=st.booleans())
-    def control_call(self, name, gateway, caller_leaves):
+    @rule(
+        name=st.sampled_from(sorted(CHANGES)),
+        gateway=st.integers(0, 1),
+        caller_leaves=st.booleans(),
+        beats=st.integers(0, 3),
+    )
+    def control_call(self, name, gateway, caller_leaves, beats=0):
         self.redis.now += 1
         process, fleet = self.gateways[gateway], self.redis.read()
         with contextlib.suppress(changes.Refused):
@@ -154,6 +161,7 @@ class FleetMachine(RuleBasedStateMachine):
                 self.write(process, rules.Write(fleet.revision, intent))
                 self.pause_returned &= name != "resume"
                 self.callers += [] if caller_leaves else [intent]
+        self.time_passes(beats, engines_run=True)
 
     @precondition(lambda self: self.workers)
     @rule(index=some, fails=st.sampled_from([False] * 5 + [True]))

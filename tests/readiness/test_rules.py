@@ -4,7 +4,7 @@ import pytest
 
 from readiness import rules
 from readiness.changes import Snapshot
-from readiness.records import Announced, Group, Intent, Part, Report, Staging, Update
+from readiness.records import Announced, Group, Intent, Model, Part, Report, Staging, Update
 
 BROADCAST = Part(tensors=(Announced("w", "float32", (1,)),))
 
@@ -39,3 +39,11 @@ def test_stale_workers_take_only_a_complete_update():
 def test_progress_within_a_part_moves_the_deadline():
     stagings = {"a": Staging(5), "b": Staging(5, progressed_at=90)}
     assert [outcome(Part("path"), stagings, now=now) for now in (150, 191)] == [None, "timed_out"]
+
+
+def test_only_a_process_that_trusts_redis_sets_the_ready_key():
+    report = Report("a", "", state="serving", epoch=5)
+    fleet = Snapshot(Intent(epoch=5, model=Model("m", "d")), {"a": report}, now=10, leases={"a": 50})
+    assert [
+        rules.plan(fleet, fleet.intent, report, 100, trusted).ready_until for trusted in (True, False)
+    ] == [110, None]
