@@ -9,7 +9,7 @@ debian = for program in $(1); do command -v $$program >/dev/null && exit 0; done
 		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq $(firstword $(1)) >/dev/null; \
 	fi || echo "could not install $(firstword $(1))" >&2
 
-.PHONY: run test lint chaos bench test-gpu redis haproxy
+.PHONY: run test lint chaos bench test-gpu test-vllm redis haproxy
 
 run: .venv/runtime redis
 	exec $(BIN)/tidegate serve $(ARGS)
@@ -32,6 +32,11 @@ bench: .venv/dev redis
 test-gpu: .venv/dev redis
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'there is no CUDA device'"
 	$(BIN)/pytest -m gpu $(ARGS)
+
+# Takes VLLM_URL, a server that is running, or VLLM_COMMAND, which starts one: see docs/vllm.md.
+test-vllm: .venv/dev redis
+	@test -n "$$VLLM_URL$$VLLM_COMMAND" || { echo "set VLLM_URL or VLLM_COMMAND" >&2; exit 2; }
+	$(BIN)/pytest tests/vllm/test_fleet.py --timeout 900 $(ARGS)
 
 redis:
 	@$(call debian,redis-server valkey-server)

@@ -11,18 +11,19 @@ import orjson
 import xxhash
 from tokenizers import Tokenizer
 
-from engine_worker.engines.interface import Engine, EngineOptions, StartupError
+from engine_worker.engines.interface import Engine, EngineOptions, StartupError, WeightHolder
 from engine_worker.engines.simulated import SimulatedEngine, boot_tensor
-from engine_worker.model.config import ModelConfig, read_config
-from engine_worker.protocol import ModelCard, TokenizerFiles
+from engine_worker.model.config import read_config
+from engine_worker.protocol import LogprobsMode, ModelCard, TokenizerFiles
 from engine_worker.scheduling.step import BLOCK_SIZE
+from engine_worker.weights.blueprint import Blueprint
 from engine_worker.weights.checkpoint import CONFIG_FILES, TENSOR_FILES, locate, read_tensors
 from engine_worker.weights.staging import Stage
 from readiness.process.worker_settings import WorkerSettings
 
 log = logging.getLogger("tidegate.worker")
 
-_TEXT_FILES = [
+TEXT_FILES = [
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -34,15 +35,35 @@ _SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_pena
 
 @dataclass(frozen=True, slots=True)
 class LoadedModel:
-    engine: Engine
-    config: ModelConfig
+    engine: WeightHolder
+    blueprint: Blueprint
     card: ModelCard
     tokenizer: TokenizerFiles
     fingerprint: str
+
+
+@dataclass(frozen=True, slots=True)
+class SteppedModel(LoadedModel):
+    """One that this process computes itself."""
+
+    engine: Engine
     blocks: int
 
 
-def load_model(source: str, settings: WorkerSettings) -> LoadedModel:
+@dataclass(frozen=True, slots=True)
+class EngineFacts:
+    """The part of a model's card that its engine decides."""
+
+    max_model_len: int
+    vocab_size: int
+    dtype: str
+    device: str
+    logprobs_mode: LogprobsMode
+    max_num_seqs: int
+    vllm_backend: str | None = None
+
+
+def load_model(source: str, settings: WorkerSettings) -> SteppedModel:
     """Raises StartupError, ConfigError or WeightsError. Runs on the steps' thread."""
     began = time.monotonic()
     log.info("fetching the model", extra={"fields": {"model": source}})
@@ -55,13 +76,9 @@ def load_model(source: str, settings: WorkerSettings) -> LoadedModel:
         )
     simulated = settings.engine == "simulated"
     folder = locate(
-        source, CONFIG_FILES + _TEXT_FILES + ([] if simulated else TENSOR_FILES), settings.revision
+        source, CONFIG_FILES + TEXT_FILES + ([] if simulated else TENSOR_FILES), settings.revision
     )
-    files = _tokenizer_files(folder)
-    try:
-        tokenizer = Tokenizer.from_str(files.tokenizer_json)
-    except Exception as error:  # the library raises nothing narrower
-        raise StartupError(f"can't read {folder / 'tokenizer.json'}: {error}") from error
+    files, tokenizer = read_tokenizer(folder)
 
     shared = {field.name: getattr(settings, field.name) for field in dataclasses.fields(EngineOptions)}
     options = EngineOptions(**{**shared, "max_model_len": max_model_len})
@@ -72,7 +89,8 @@ def load_model(source: str, settings: WorkerSettings) -> LoadedModel:
         from engine_worker.engines.torch_engine import TorchEngine  # torch takes seconds to import
 
         engine = TorchEngine(config, options)
-    stage, logged = Stage(engine, config), 0.0
+    blueprint = Blueprint(config.tensor_shapes(), config)
+    stage, logged = Stage(engine, blueprint), 0.0
     for tensor in [boot_tensor(config)] if simulated else read_tensors(folder):
         if time.monotonic() - logged > 2:
             logged = time.monotonic()
@@ -91,25 +109,54 @@ def load_model(source: str, settings: WorkerSettings) -> LoadedModel:
         max_model_len = blocks * BLOCK_SIZE
         log.warning("the KV pool limits the context", extra={"fields": {"max_model_len": max_model_len}})
 
+    facts = EngineFacts(
+        max_model_len,
+        config.vocab_size,
+        engine.dtype,
+        engine.device,
+        options.logprobs_mode,
+        settings.max_num_seqs,
+    )
+    card = make_card(source, folder, blueprint, files, tokenizer, facts, settings)
+    fields = {"device": engine.device, "dtype": engine.dtype, "kv_tokens": blocks * BLOCK_SIZE}
+    log.info("model loaded", extra={"fields": {**fields, "seconds": round(time.monotonic() - began, 1)}})
+    return SteppedModel(engine, blueprint, card, files, fingerprint, blocks)
+
+
+def read_tokenizer(folder: Path) -> tuple[TokenizerFiles, Tokenizer]:
+    files = _tokenizer_files(folder)
+    try:
+        return files, Tokenizer.from_str(files.tokenizer_json)
+    except Exception as error:  # the library raises nothing narrower
+        raise StartupError(f"can't read {folder / 'tokenizer.json'}: {error}") from error
+
+
+def make_card(
+    source: str,
+    folder: Path,
+    blueprint: Blueprint,
+    files: TokenizerFiles,
+    tokenizer: Tokenizer,
+    facts: EngineFacts,
+    settings: WorkerSettings,
+) -> ModelCard:
     generation = _read_json(folder / "generation_config.json")
-    identity = orjson.dumps([config, files.tokenizer_json, simulated], option=orjson.OPT_SORT_KEYS)
-    card = ModelCard(
+    identity = [blueprint.config, files.tokenizer_json, settings.engine == "simulated"]
+    return ModelCard(
         name=settings.served_model_name or source,
-        digest=xxhash.xxh3_64_hexdigest(identity),
-        max_model_len=max_model_len,
-        vocab_size=config.vocab_size,
-        dtype=engine.dtype,
-        device=engine.device,
-        logprobs_mode=options.logprobs_mode,
+        digest=xxhash.xxh3_64_hexdigest(orjson.dumps(identity, option=orjson.OPT_SORT_KEYS)),
+        max_model_len=facts.max_model_len,
+        vocab_size=facts.vocab_size,
+        dtype=facts.dtype,
+        device=facts.device,
+        logprobs_mode=facts.logprobs_mode,
         eos_token_ids=_eos_token_ids([generation, _read_json(folder / "config.json")], files, tokenizer),
-        capacity=settings.max_num_seqs + settings.max_waiting,
+        capacity=facts.max_num_seqs + settings.max_waiting,
         sampling_defaults={
             name: generation[name] for name in _SAMPLING_DEFAULTS if generation.get(name) is not None
         },
+        vllm_backend=facts.vllm_backend,
     )
-    facts = {"device": engine.device, "dtype": engine.dtype, "kv_tokens": blocks * BLOCK_SIZE}
-    log.info("model loaded", extra={"fields": {**facts, "seconds": round(time.monotonic() - began, 1)}})
-    return LoadedModel(engine, config, card, files, fingerprint, blocks)
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import contextlib
 import logging
 import os
 import secrets
@@ -10,10 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import cast
 
 from engine_worker.engines.interface import StartupError
-from engine_worker.loading import load_model
+from engine_worker.engines.vllm.attaching import attach
+from engine_worker.loading import LoadedModel, load_model
 from engine_worker.model.config import ConfigError
 from engine_worker.routes import build_app
-from engine_worker.runner import StepRunner
+from engine_worker.runner import Runner, StepRunner
 from engine_worker.weights.tensor import WeightsError
 from engine_worker.worker import Worker
 from readiness.process.keys import is_loopback
@@ -60,19 +62,32 @@ async def _run(source: str, settings: WorkerSettings) -> None:
     url = _advertised_url(settings, listener.getsockname()[1])
     # Begun before the model loads, so that the two waits overlap.
     following = asyncio.create_task(view.run())
+    with contextlib.ExitStack() as cleanup:
+        try:
+            model, runner, ranks = await _start_engine(source, settings, cleanup)
+        except (StartupError, ConfigError, WeightsError) as error:
+            raise Fatal(error) from error
+        id = f"{socket.gethostname()[-40:]}-{secrets.token_hex(3)}"
+        identity = Report(id, url, cast(Role, settings.role), vllm_ranks=ranks)
+        worker = Worker(identity, model, runner, view, settings)
+        app = build_app(worker, settings)
+        async with serving(app, listener, max_unsent_bytes=_MAX_UNSENT_BYTES, max_stall_seconds=60):
+            log.info("listening", extra={"fields": {"id": id, "url": url}})
+            loops = [runner.run(worker), worker.keep_links(), worker.found_fleet(), worker.updater.run()]
+            await run_until_drained([following, *loops], worker.drain)
+
+
+async def _start_engine(
+    source: str, settings: WorkerSettings, cleanup: contextlib.ExitStack
+) -> tuple[LoadedModel, Runner, int]:
+    """The model, its runner, and the number of vLLM's ranks behind it."""
+    if settings.engine == "vllm":
+        return await attach(source, settings, cleanup)
+    if settings.upstream:
+        raise StartupError("--upstream needs --engine vllm")
     steps = ThreadPoolExecutor(1, "steps")
-    try:
-        model = await asyncio.get_running_loop().run_in_executor(steps, load_model, source, settings)
-    except (StartupError, ConfigError, WeightsError) as error:
-        raise Fatal(error) from error
-    identity = Report(f"{socket.gethostname()[-40:]}-{secrets.token_hex(3)}", url, cast(Role, settings.role))
-    runner = StepRunner(model.engine, model.blocks, model.card.max_model_len, steps, settings)
-    worker = Worker(identity, model, runner, view, settings)
-    app = build_app(worker, settings)
-    async with serving(app, listener, max_unsent_bytes=_MAX_UNSENT_BYTES, max_stall_seconds=60):
-        log.info("listening", extra={"fields": {"id": identity.id, "url": url}})
-        loops = [runner.run(worker), worker.keep_links(), worker.found_fleet(), worker.updater.run()]
-        await run_until_drained([following, *loops], worker.drain)
+    model = await asyncio.get_running_loop().run_in_executor(steps, load_model, source, settings)
+    return model, StepRunner(model.engine, model.blocks, model.card.max_model_len, steps, settings), 0
 
 
 def _advertised_url(settings: WorkerSettings, port: int) -> str:

@@ -127,7 +127,7 @@ class TrainerClient:
 
     def _form_group(self, workers: int, device: torch.device) -> None:
         self._leave_group()
-        theirs = self._call("GET", "/server_info")["vllm_config"]["weight_transfer_config"]["backend"]
+        theirs = self._call("GET", "/server_info")["tidegate_backend"]
         backend = self._backend or (theirs if device.type == "cuda" else "gloo")
         self._device = (
             torch.device("cpu")
@@ -158,6 +158,7 @@ class TrainerClient:
             "rank_offset": 1,
             "world_size": size,
             "backend": backend,
+            "format": "tidegate",
         }
         reply, self._group = self._beside(
             "/init_weight_transfer_engine",

@@ -95,6 +95,12 @@ def add_part(fleet: Snapshot, update_id: int | None, part: Part) -> Intent:
     if part.path is None and not group_is_whole(fleet):
         message = "no broadcast group holds exactly this update's workers; call /init_weight_transfer_engine"
         raise Refused(409, message, "group_changed")
+    if part.path is None and fleet.intent.group and bool(part.raw) != bool(fleet.intent.group.raw):
+        raise Refused(409, "a group of another format took this one's place", "group_changed")
+    if any(bool(earlier.raw) != bool(part.raw) for earlier in update.parts):
+        raise Refused(409, "an update can't mix vLLM's own transfer with other parts")
+    if part.raw and not (fleet.intent.pause and all(report.frozen for report in fleet.reports.values())):
+        raise Refused(409, "vLLM's own transfer writes the live weights in place; call /pause first")
     return fleet.changed(
         update=replace(update, parts=(*update.parts, part), deadline=fleet.now + update.timeout)
     )
@@ -122,16 +128,22 @@ def cancel_update(fleet: Snapshot, update_id: int | None) -> Intent:
     return fleet.changed(update=None, outcome=Outcome(update.id, "cancelled", "it was cancelled"))
 
 
-def set_group(fleet: Snapshot, address: str, port: int, offset: int, size: int, backend: str) -> Intent:
-    members = tuple(sorted(participants(fleet)))
+def set_group(
+    fleet: Snapshot, address: str, port: int, offset: int, size: int, backend: str, raw: str | None = None
+) -> Intent:
+    reports = participants(fleet)
+    members = tuple(sorted(reports))
     if not members:
         raise Refused(503, "the fleet has no workers")
-    if size != offset + len(members):
-        message = (
-            f"world_size must be rank_offset ({offset}) plus the fleet's {len(members)} workers, not {size}"
-        )
+    ranks = tuple(reports[id].vllm_ranks for id in members) if raw else ()
+    if not all(ranks):
+        raise Refused(409, "a worker without vLLM has joined the fleet", "group_changed")
+    count, unit = (sum(ranks), "ranks") if raw else (len(members), "workers")
+    if size != offset + count:
+        message = f"world_size must be rank_offset ({offset}) plus the fleet's {count} {unit}, not {size}"
         raise Refused(400, message, "world_size_mismatch")
-    return fleet.changed(group=Group(fleet.next_epoch, address, port, offset, size, backend, members))
+    group = Group(fleet.next_epoch, address, port, offset, size, backend, members, raw, ranks)
+    return fleet.changed(group=group)
 
 
 def participants(fleet: Snapshot) -> dict[str, Report]:

@@ -46,6 +46,7 @@ class Part:
 
     path: str | None = None
     tensors: tuple[Announced, ...] = ()
+    raw: str | None = None  # a broadcast in vLLM's own format: its update_info, as JSON
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +81,9 @@ class Group:
     world_size: int
     backend: str
     members: tuple[str, ...]
+    # For a group in vLLM's own format: its init_info as JSON, and how many ranks each member takes.
+    raw: str | None = None
+    ranks: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,6 +134,7 @@ class Report:
     group: int | None = None  # the last group that it tried to join
     group_error: str | None = None
     error: str | None = None
+    vllm_ranks: int = 0  # the ranks of the vLLM behind it, if there is one
 
 
 _INTENT = TypeAdapter(Intent)

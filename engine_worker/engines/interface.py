@@ -64,6 +64,7 @@ class Engine(WeightHolder, Protocol):
     dtype: str  # of the arithmetic, by torch's name, such as "float32"
     max_num_batched_tokens: int
     block_bytes: int
+    block_layout: str  # names the order of the values within a block
 
     def start(self) -> int:
         """Allocate the KV pool and warm up, on the steps' thread. Returns the number of blocks."""

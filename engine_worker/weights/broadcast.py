@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 
 import orjson
 
+from engine_worker.weights.in_place import InPlace
 from engine_worker.weights.stream import read_notice, read_tensor
 from engine_worker.weights.tensor import RawTensor, WeightsError
 from engine_worker.weights.threads import in_thread
@@ -61,13 +62,19 @@ class Membership:
         self._worker, self._device, self._on_change = worker, device, on_change
         self._receiver: Receiver | None = None
         self._task: asyncio.Task[None] | None = None
+        self._raw: Group | None = None
 
-    def follow(self, group: Group | None) -> None:
+    def follow(self, group: Group | None, in_place: InPlace | None) -> None:
         if self._receiver and (not group or group.id != self._receiver.group):
             self._receiver.kill()
             self._receiver = None
-        if group and self._worker in group.members and not self._receiver:
-            self._receiver = Receiver(group, self._worker, self._device)
+        mine = group if group and self._worker in group.members else None
+        previous, self._raw = self._raw, mine if mine and mine.raw else None
+        if self._raw:
+            if in_place and self._raw != previous:
+                self._task = asyncio.create_task(self._join_raw(self._raw, in_place))
+        elif mine and not self._receiver:
+            self._receiver = Receiver(mine, self._worker, self._device)
             self._task = asyncio.create_task(self._watch(self._receiver))
 
     def receive(self, tensors: tuple[Announced, ...]) -> Iterator[RawTensor]:
@@ -80,6 +87,17 @@ class Membership:
         if self._receiver:
             self._receiver.kill()
             self._set(self._receiver, "a broadcast was cut short")
+
+    async def _join_raw(self, group: Group, in_place: InPlace) -> None:
+        offset = group.rank_offset + sum(group.ranks[: group.members.index(self._worker)])
+        failure = None
+        try:
+            await in_place.join({**orjson.loads(group.raw or "{}"), "rank_offset": offset})
+        except WeightsError as error:
+            failure = f"could not join the group: {error}"
+        if group == self._raw:
+            self.group, self.error = group.id, failure
+            self._on_change()
 
     async def _watch(self, receiver: Receiver) -> None:
         # torch's own timeouts add up to minutes, and don't cover a trainer that never joins.

@@ -1,20 +1,21 @@
 """Finding and reading safetensors checkpoints. Nothing here can unpickle."""
 
-import dataclasses
 import re
 from collections.abc import Iterator
+from io import BufferedReader
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 import orjson
 from safetensors import SafetensorError, safe_open
 
-from engine_worker.model.config import ConfigError, ModelConfig, read_config
+from engine_worker.weights.blueprint import Blueprint
 from engine_worker.weights.tensor import RawTensor, WeightsError, byte_count
 
 CONFIG_FILES = ["config.json"]
 TENSOR_FILES = ["model*.safetensors", "model.safetensors.index.json"]
-_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -38,8 +39,8 @@ def locate(source: str, files: list[str], revision: str | None = None) -> Path:
         ) from error
 
 
-def read_update(source: str, config: ModelConfig, root: Path | None) -> Iterator[RawTensor]:
-    """The tensors of a checkpoint that is to replace those of a model with `config`."""
+def read_update(source: str, blueprint: Blueprint, root: Path | None) -> Iterator[RawTensor]:
+    """The tensors of a checkpoint that is to replace those of the model."""
     if root:
         folder = _confined(root / source, root)
         if not folder.is_dir():
@@ -49,14 +50,14 @@ def read_update(source: str, config: ModelConfig, root: Path | None) -> Iterator
     try:
         if (folder / "config.json").exists():
             _confined(folder / "config.json", root)
-            _check_config(folder, config)
+            blueprint.check_config(folder)
         yield from read_tensors(folder, root)
     except OSError as error:
         raise WeightsError(f"can't read {folder}: {error}") from error
 
 
 def read_tensors(folder: Path, root: Path | None = None) -> Iterator[RawTensor]:
-    for path in _tensor_files(folder, root):
+    for path in tensor_files(folder, root):
         try:
             yield from _read_file(_confined(path, root))
         except (OSError, SafetensorError, ValueError, KeyError) as error:
@@ -69,22 +70,7 @@ def _confined(path: Path, root: Path | None) -> Path:
     return path
 
 
-def _check_config(folder: Path, live: ModelConfig) -> None:
-    try:
-        offered = read_config(folder)
-    except ConfigError as error:
-        raise WeightsError(str(error)) from error
-    if live.rope_scaling.get("rope_type") != "yarn":  # only YaRN computes with the context's length
-        offered = dataclasses.replace(offered, max_position_embeddings=live.max_position_embeddings)
-    for name, value in dataclasses.asdict(offered).items():
-        if value != getattr(live, name):
-            raise WeightsError(
-                f"{folder / 'config.json'} has {name} {value}, but the model has {getattr(live, name)}; "
-                "an update replaces tensors only"
-            )
-
-
-def _tensor_files(folder: Path, root: Path | None) -> list[Path]:
+def tensor_files(folder: Path, root: Path | None = None) -> list[Path]:
     # transformers prefers the single file too, and leaves an old index behind when it saves one.
     if (single := folder / "model.safetensors").exists():
         return [single]
@@ -99,19 +85,29 @@ def _tensor_files(folder: Path, root: Path | None) -> list[Path]:
     raise WeightsError(f"{folder} has no .safetensors file; pickled checkpoints are never loaded")
 
 
+def read_header(file: IO[bytes]) -> tuple[int, dict[str, Any]]:
+    """Where a file's data begins, and its tensors' entries in the order of their data."""
+    size = int.from_bytes(file.read(8), "little")
+    header = orjson.loads(file.read(size))
+    header.pop("__metadata__", None)
+    return 8 + size, dict(sorted(header.items(), key=lambda item: item[1]["data_offsets"]))
+
+
+def read_entry(file: BufferedReader, start: int, name: str, entry: dict[str, Any]) -> RawTensor:
+    if entry["dtype"] not in DTYPES:
+        raise WeightsError(f"tensor {name} has type {entry['dtype']}; expected {', '.join(DTYPES)}")
+    dtype, shape = DTYPES[entry["dtype"]], tuple(entry["shape"])
+    data = np.empty(byte_count(dtype, shape), np.uint8)
+    file.seek(start + entry["data_offsets"][0])
+    if file.readinto(data.data) != len(data):
+        raise WeightsError(f"{file.name} ends inside tensor {name}")
+    return RawTensor(name, dtype, shape, data)
+
+
 def _read_file(path: Path) -> Iterator[RawTensor]:
     # The library checks the header against the file, but can't give bfloat16 without torch. And it
     # maps the file, so a trainer that rewrites it meanwhile would kill the worker with SIGBUS.
     with path.open("rb") as file, safe_open(path, framework="numpy"):
-        header_size = int.from_bytes(file.read(8), "little")
-        header = orjson.loads(file.read(header_size))
-        header.pop("__metadata__", None)
-        for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-            if entry["dtype"] not in _DTYPES:
-                raise WeightsError(f"tensor {name} has type {entry['dtype']}; expected {', '.join(_DTYPES)}")
-            dtype, shape = _DTYPES[entry["dtype"]], tuple(entry["shape"])
-            data = np.empty(byte_count(dtype, shape), np.uint8)
-            file.seek(8 + header_size + entry["data_offsets"][0])
-            if file.readinto(data.data) != len(data):
-                raise WeightsError(f"{path} ends inside tensor {name}")
-            yield RawTensor(name, dtype, shape, data)
+        start, header = read_header(file)
+        for name, entry in header.items():
+            yield read_entry(file, start, name, entry)

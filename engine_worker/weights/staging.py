@@ -2,28 +2,29 @@
 
 import xxhash
 
-from engine_worker.engines.interface import Engine
-from engine_worker.model.config import EMBEDDING, LM_HEAD, ModelConfig
+from engine_worker.engines.interface import WeightHolder
+from engine_worker.model.config import EMBEDDING, LM_HEAD
+from engine_worker.weights.blueprint import Blueprint
 from engine_worker.weights.tensor import RawTensor, WeightsError
 
 
 class Stage:
-    def __init__(self, engine: Engine, config: ModelConfig) -> None:
+    def __init__(self, engine: WeightHolder, blueprint: Blueprint) -> None:
         self.staged = engine.stage()
-        self.shapes = config.tensor_shapes()
+        self.shapes = blueprint.shapes
         self.hashes: dict[str, bytes] = {}
         self._tied_head: bytes | None = None
 
     def check(self, name: str, shape: tuple[int, ...]) -> None:
-        expected = self.shapes.get(name, self.shapes[EMBEDDING] if name == LM_HEAD else None)
-        if expected is None and not _is_derived(name):
+        expected = self.shapes.get(name, self.shapes.get(EMBEDDING) if name == LM_HEAD else None)
+        if expected is None and not is_derived(name):
             raise WeightsError(f"the model has no tensor {name}")
         if expected is not None and shape != expected:
             raise WeightsError(f"tensor {name} has shape {list(shape)}; the model's has {list(expected)}")
 
     def add(self, tensor: RawTensor) -> None:
         self.check(tensor.name, tensor.shape)
-        if _is_derived(tensor.name):
+        if is_derived(tensor.name):
             return
         if not tensor.is_finite():
             raise WeightsError(f"tensor {tensor.name} holds NaN or infinity")
@@ -33,6 +34,11 @@ class Stage:
             self.hashes[tensor.name] = digest
         else:
             self._tied_head = digest
+
+    def count_unseen(self, name: str, update: int) -> None:
+        """For a tensor that went straight into the engine, so that only its name is known."""
+        if name in self.shapes:
+            self.hashes[name] = str(update).encode()
 
     def missing(self) -> list[str]:
         return [name for name in self.shapes if name not in self.hashes]
@@ -49,6 +55,6 @@ class Stage:
         return xxhash.xxh3_128_hexdigest(b"".join(n.encode() + self.hashes[n] for n in sorted(self.hashes)))
 
 
-def _is_derived(name: str) -> bool:
+def is_derived(name: str) -> bool:
     """Old checkpoints store RoPE's frequencies, which follow from the config."""
     return name.endswith("rotary_emb.inv_freq")

@@ -2,7 +2,7 @@
 
 Everything here happens beside the live weights. It ends in an offer, which the engine loop commits
 between two steps if, and only if, the intent names exactly those weights. A rollback is just the
-offer being dropped.
+offer being dropped. The one exception is vLLM's own transfer: see in_place.py.
 """
 
 import asyncio
@@ -16,19 +16,22 @@ from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
+import orjson
+
 from engine_worker.engines.interface import Staged
 from engine_worker.loading import LoadedModel
 from engine_worker.scheduling.member import Member
 from engine_worker.weights import stream
 from engine_worker.weights.broadcast import Membership
 from engine_worker.weights.checkpoint import read_update
+from engine_worker.weights.in_place import InPlace
 from engine_worker.weights.peer import read_peer
 from engine_worker.weights.staging import Stage
 from engine_worker.weights.tensor import RawTensor, WeightsError
 from engine_worker.weights.threads import in_thread, return_freed_memory
 from readiness.process.wakeup import Signal
 from readiness.process.worker_settings import WorkerSettings
-from readiness.records import Part, Report, Staging, Update, Weights
+from readiness.records import Report, Staging, Update, Weights
 from readiness.view import FleetView
 
 log = logging.getLogger("tidegate.weights")
@@ -61,6 +64,7 @@ class Updater:
         on_change: Callable[[], None],
     ) -> None:
         self.changed = Signal()
+        self.in_place: InPlace | None = None
         self._id, self._model, self._member, self._view, self._on_change = id, model, member, view, on_change
         self._key = settings.worker_key
         self._root = Path(settings.weights_root) if settings.weights_root else None
@@ -80,7 +84,7 @@ class Updater:
         )
 
     def on_intent(self) -> None:
-        self._group.follow(self._member.intent.group)
+        self._group.follow(self._member.intent.group, self.in_place)
         self.changed.notify()
 
     def take_due(self) -> Offer | None:
@@ -94,8 +98,16 @@ class Updater:
         self._offer, self._committing, self._error, self._failures = None, False, None, 0
         self.changed.notify()
 
+    def lost(self, reason: str) -> None:
+        """The engine's weights are no longer any that the fleet knows, and a commit in hand has failed."""
+        self._member.committed(Weights(fingerprint="lost"))
+        if self._committing:
+            self._offer, self._committing = None, False
+        self._error = reason
+        self.changed.notify()
+
     def can_export(self, weights: Weights) -> bool:
-        return self._member.holds(weights) and not self._committing
+        return self._member.holds(weights) and not self._committing and bool(self._model.engine.exported)
 
     def export(self, weights: Weights) -> Iterator[bytes]:
         for name in sorted(self._model.engine.exported):
@@ -145,19 +157,22 @@ class Updater:
         await self._await_commit()
 
     async def _stage_parts(self, id: int, still_open: Callable[[], bool]) -> None:
-        stage = Stage(self._model.engine, self._model.config)
+        stage = Stage(self._model.engine, self._model.blueprint)
         self._staging = Staging(id, total=len(stage.shapes))
         while (update := self._my_update()) and update.id == id:
             if self._staging.parts < len(update.parts):
-                await self._stage_part(stage, update.parts[self._staging.parts], still_open)
+                await self._stage_part(stage, update, self._staging.parts, still_open)
                 self._staging = replace(
                     self._staging, parts=self._staging.parts + 1, tensors=len(stage.hashes)
                 )
                 self._on_change()
             elif update.commit:
-                fingerprint = stage.seal(partial=update.partial)
+                in_place = self.in_place if any(part.raw for part in update.parts) else None
+                fingerprint = stage.seal(partial=update.partial and not in_place)
+                if in_place:
+                    self._offer = Offer(id, fingerprint, await self._while(still_open, in_place.finish()))
                 # Part of a model is no use on top of the wrong weights; this worker will ask a peer.
-                if self._member.current or not stage.missing():
+                elif self._member.current or not stage.missing():
                     await self._while(still_open, in_thread(stage.staged.prepare))
                     self._offer = Offer(id, fingerprint, stage.staged)
                 self._staging = replace(self._staging, fingerprint=fingerprint)
@@ -166,14 +181,20 @@ class Updater:
             else:
                 await self.changed.wait()
 
-    async def _stage_part(self, stage: Stage, part: Part, wanted: Callable[[], bool]) -> None:
+    async def _stage_part(self, stage: Stage, update: Update, index: int, wanted: Callable[[], bool]) -> None:
+        part = update.parts[index]
         if part.path is not None:
-            await self._fill(stage, read_update(part.path, self._model.config, self._root), wanted)
+            await self._fill(stage, read_update(part.path, self._model.blueprint, self._root), wanted)
             return
         try:
             for tensor in part.tensors:
                 stage.check(tensor.name, tensor.shape)
-            await self._fill(stage, self._group.receive(part.tensors), wanted)
+            if part.raw and self.in_place:
+                await self._while(wanted, self.in_place.write(orjson.loads(part.raw), first=not index))
+                for tensor in part.tensors:
+                    stage.count_unseen(tensor.name, update.id)
+            else:
+                await self._fill(stage, self._group.receive(part.tensors), wanted)
         except Exception:
             self._group.abandon()
             raise
@@ -196,6 +217,9 @@ class Updater:
             else:
                 self._on_change()
                 await self._await_commit()
+                if wanted() and not self._member.holds(weights):
+                    failures = [self._error or "the commit failed"]
+                    break
                 log.info(
                     "caught up", extra={"fields": {"version": weights.version, "peer": peer and peer.id}}
                 )
@@ -222,12 +246,13 @@ class Updater:
 
     async def _fetch(self, weights: Weights, peer: Report | None, wanted: Callable[[], bool]) -> Offer:
         model = self._model
-        stage = Stage(model.engine, model.config)
+        stage = Stage(model.engine, model.blueprint)
         if peer:
-            await self._fill(stage, read_peer(peer.url, self._key, weights, model.engine.exported), wanted)
+            names = model.engine.exported or stage.shapes
+            await self._fill(stage, read_peer(peer.url, self._key, weights, names), wanted)
         elif weights.sources:
             await self._fill(
-                stage, chain(*(read_update(p, model.config, self._root) for p in weights.sources)), wanted
+                stage, chain(*(read_update(p, model.blueprint, self._root) for p in weights.sources)), wanted
             )
             if stage.seal(partial=False) != weights.fingerprint:
                 raise WeightsError(f"{', '.join(weights.sources)} has changed since the update")

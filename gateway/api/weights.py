@@ -1,5 +1,7 @@
 """Weight updates. Workers stage and commit by the intent alone, so no handler has to see one through."""
 
+from dataclasses import replace
+
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -30,13 +32,18 @@ def weight_routes(gateway: Gateway) -> list[Route]:
 
     async def init_transfer(request: Request) -> Response:
         info = read_body(request, gateway, schemas.InitTransferRequest).init_info
-        _refuse_packed("init_info", info)
+        await current_intent(view)
+        members = gateway.workers.members()
+        in_place = not info.format and bool(members) and all(member.vllm_ranks for member in members)
+        raw = info.model_dump_json(exclude_unset=True) if in_place else None
+        if not raw:
+            _refuse_packed("init_info", info)
         own = _backend(gateway)
-        if info.backend == "nccl" and own != "nccl":
+        if info.backend == "nccl" and own != "nccl" and not raw:
             raise bad("init_info.backend", "nccl needs workers on CUDA; use gloo")
         address, backend = (info.master_address, info.master_port), info.backend or own
         intent = await view.record(
-            lambda f: changes.set_group(f, *address, info.rank_offset, info.world_size, backend)
+            lambda f: changes.set_group(f, *address, info.rank_offset, info.world_size, backend, raw)
         )
         await view.until(lambda fleet: _has_joined(fleet, intent))
         return json_response({"message": "the workers have joined the group", "group_id": intent.epoch})
@@ -58,7 +65,11 @@ def weight_routes(gateway: Gateway) -> list[Route]:
 
     async def add_part(request: Request) -> Response:
         body = read_body(request, gateway, schemas.PartRequest)
-        part = _part(body.update_info)
+        part, group = _part(body.update_info), (await current_intent(view)).group
+        if part.path is None and group and group.raw:
+            part = replace(part, raw=body.update_info.model_dump_json(exclude_unset=True))
+        elif part.path is None:
+            _refuse_packed("update_info", body.update_info)
         update = (await view.record(lambda fleet: changes.add_part(fleet, body.update_id, part))).update
         assert update
 
@@ -104,7 +115,7 @@ def weight_routes(gateway: Gateway) -> list[Route]:
 
     async def world_size(request: Request) -> Response:
         await current_intent(view)
-        return json_response({"world_size": len(gateway.workers.members())})
+        return json_response({"world_size": sum(m.vllm_ranks or 1 for m in gateway.workers.members())})
 
     async def server_info(request: Request) -> Response:
         card = gateway.model().card
@@ -118,9 +129,9 @@ def weight_routes(gateway: Gateway) -> list[Route]:
             },
             "parallel_config": {"data_parallel_size": len(gateway.workers.members())},
             "lora_config": None,
-            "weight_transfer_config": {"backend": _backend(gateway)},
+            "weight_transfer_config": {"backend": card.vllm_backend or _backend(gateway)},
         }
-        return json_response({"vllm_config": config})
+        return json_response({"vllm_config": config, "tidegate_backend": _backend(gateway)})
 
     return [
         Route("/update_weights_from_disk", from_disk, methods=["POST"]),
@@ -142,7 +153,10 @@ def _backend(gateway: Gateway) -> str:
 
 def _refuse_packed(param: str, info: schemas.Body) -> None:
     if "packed" in (info.model_extra or {}):
-        problem = "this is vLLM's own NCCL wire format; push weights with engine_worker.trainer.TrainerClient"
+        problem = (
+            "this is vLLM's own NCCL wire format; push weights with engine_worker.trainer.TrainerClient, "
+            "or run every worker with --engine vllm"
+        )
         raise bad(f"{param}.packed", problem)
 
 
@@ -151,7 +165,6 @@ def _part(info: schemas.UpdateInfo) -> Part:
         raise bad("update_info", "give either path, or names, dtype_names and shapes")
     if info.path is not None:
         return Part(info.path)
-    _refuse_packed("update_info", info)
     names, shapes = info.names or [], info.shapes or []
     dtypes = [name.removeprefix("torch.") for name in info.dtype_names or []]
     checksums: list[int | None] = list(info.checksums or ()) or [None] * len(names)
@@ -194,7 +207,9 @@ def _has_ended(fleet: Snapshot, update: int) -> bool:
         return True
     if not intent.outcome or intent.outcome.update != update:
         raise ApiError(409, f"update {update} has ended, and a later one has taken its place")
-    message = f"the update was rolled back, and the old weights serve on: {intent.outcome.message}"
+    lost = fleet.reports and all(report.state == "stale" for report in fleet.reports.values())
+    effect = "every worker is stale until it holds complete weights" if lost else "the old weights serve on"
+    message = f"the update was rolled back, and {effect}: {intent.outcome.message}"
     raise ApiError(_ROLLBACK_STATUS[intent.outcome.result], message, code=intent.outcome.result)
 
 

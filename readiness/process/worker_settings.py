@@ -9,7 +9,15 @@ from readiness.process.settings import ProcessSettings, count, number, seconds, 
 class WorkerSettings(ProcessSettings):
     port: int = setting(0, "port to listen on; 0 takes a free one", number(int, 0, 65535))
     advertise: str | None = setting(None, "URL, or just the host, at which gateways reach this worker")
-    engine: str = setting("torch", "simulated does no model arithmetic", choices=("torch", "simulated"))
+    engine: str = setting(
+        "torch",
+        "simulated does no model arithmetic; vllm drives the server at --upstream",
+        choices=("torch", "simulated", "vllm"),
+    )
+    upstream: str | None = setting(None, "URL of the vLLM server, which no one else may use")
+    spool_dir: str | None = setting(
+        None, "folder for updates, which vLLM sees at the same path (default: a temporary one)"
+    )
     role: str = setting(
         "both",
         "a prefill worker only computes prompts, for the others",

@@ -1,0 +1,124 @@
+"""From a model's name and vLLM's URL to a runner. Of the checkpoint, only headers and samples are read."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import os
+import shutil
+import signal
+import socket
+import tempfile
+from pathlib import Path
+from typing import Any, get_args
+
+import xxhash
+
+from engine_worker.engines.interface import StartupError
+from engine_worker.engines.vllm.runner import VllmRunner
+from engine_worker.engines.vllm.spool import Files, Spool, survey
+from engine_worker.engines.vllm.streams import StreamScheduler
+from engine_worker.engines.vllm.translation import Abilities
+from engine_worker.engines.vllm.upstream import Upstream, UpstreamError
+from engine_worker.loading import TEXT_FILES, EngineFacts, LoadedModel, make_card, read_tokenizer
+from engine_worker.model.config import EMBEDDING, LM_HEAD, ConfigError, read_config
+from engine_worker.protocol import LogprobsMode
+from engine_worker.scheduling.step import BLOCK_SIZE
+from engine_worker.weights.blueprint import Blueprint, read_raw_config
+from engine_worker.weights.checkpoint import CONFIG_FILES, TENSOR_FILES, locate
+from engine_worker.weights.staging import is_derived
+from engine_worker.weights.threads import in_thread
+from readiness.process.worker_settings import WorkerSettings
+
+log = logging.getLogger("tidegate.vllm")
+
+_RETRY_SECONDS = 0.25
+
+
+async def attach(
+    source: str, settings: WorkerSettings, cleanup: contextlib.ExitStack
+) -> tuple[LoadedModel, VllmRunner, int]:
+    """Also gives vLLM's number of ranks. Raises StartupError, ConfigError or WeightsError."""
+    if not (settings.upstream or "").startswith(("http://", "https://")):
+        raise StartupError("--engine vllm needs --upstream, such as http://127.0.0.1:8100")
+    if settings.role == "prefill":
+        raise StartupError("--engine vllm can't take --role prefill, since vLLM's KV can't be handed off")
+    upstream = Upstream(settings.upstream or "", settings.step_timeout)
+    patterns = CONFIG_FILES + TEXT_FILES + TENSOR_FILES
+    folder = await in_thread(lambda: locate(source, patterns, settings.revision))
+    boot, fingerprint = await in_thread(lambda: survey(folder))
+    files, tokenizer = await in_thread(lambda: read_tokenizer(folder))
+    blueprint, vocab_size = _blueprint(folder, boot)
+    served, config, ranks = await _ask(upstream)
+
+    model, scheduling, cache = config["model_config"], config["scheduler_config"], config["cache_config"]
+    if model["logprobs_mode"] not in get_args(LogprobsMode):
+        raise StartupError(f"vLLM's --logprobs-mode {model['logprobs_mode']} gives no logprobs")
+    facts = EngineFacts(
+        max_model_len=min(served["max_model_len"], settings.max_model_len or served["max_model_len"]),
+        vocab_size=vocab_size or tokenizer.get_vocab_size(),
+        dtype=model["dtype"].removeprefix("torch."),
+        device=Spool.device,
+        logprobs_mode=model["logprobs_mode"],
+        max_num_seqs=scheduling["max_num_seqs"] * config["parallel_config"]["data_parallel_size"],
+        vllm_backend=(config.get("weight_transfer_config") or {}).get("backend"),
+    )
+    kv_tokens = max((cache["num_gpu_blocks"] or 0) * (cache["block_size"] or 0), facts.max_model_len)
+    streams = StreamScheduler(upstream, -(-kv_tokens // BLOCK_SIZE), facts.max_model_len, facts.max_num_seqs)
+    spool = Spool(_spool_folder(settings, cleanup), boot, blueprint.shapes, facts.dtype)
+    abilities = Abilities(model["max_logprobs"], scheduling["policy"] == "priority")
+    runner = VllmRunner(upstream, streams, spool, abilities, fingerprint, settings.step_timeout)
+    card = make_card(source, folder, blueprint, files, tokenizer, facts, settings)
+    log.info("attached to vLLM", extra={"fields": {"model": served["root"], "ranks": ranks}})
+    return LoadedModel(spool, blueprint, card, files, fingerprint), runner, ranks
+
+
+def _blueprint(folder: Path, boot: Files) -> tuple[Blueprint, int | None]:
+    """And the vocabulary's size, if the config gives it."""
+    with contextlib.suppress(ConfigError):
+        config = read_config(folder)
+        return Blueprint(config.tensor_shapes(), config), config.vocab_size
+    raw = read_raw_config(folder)
+    shapes = {name: tuple(at.entry["shape"]) for name, at in boot.tensors.items() if not is_derived(name)}
+    if raw.get("tie_word_embeddings") and EMBEDDING in shapes:
+        shapes.pop(LM_HEAD, None)
+    return Blueprint(shapes, raw), raw.get("text_config", raw).get("vocab_size")
+
+
+async def _ask(upstream: Upstream) -> tuple[dict[str, Any], dict[str, Any], int]:
+    """vLLM's model, config and ranks. It listens only once it has loaded, which may take many minutes."""
+    attempts = itertools.count()
+    while True:
+        try:
+            served = (await upstream.get("/v1/models"))["data"][0]
+            config = (await upstream.get("/server_info?config_format=json"))["vllm_config"]
+            return served, config, (await upstream.get("/get_world_size"))["world_size"]
+        except UpstreamError as error:
+            if error.status and error.status < 500:
+                hint = "run it with VLLM_SERVER_DEV_MODE=1 and --enable-scale-out, and without --api-key"
+                raise StartupError(f"{error}; {hint}") from error
+            if not next(attempts) % 120:
+                log.info("waiting for vLLM", extra={"fields": {"cause": str(error)}})
+        await asyncio.sleep(_RETRY_SECONDS)
+
+
+def _spool_folder(settings: WorkerSettings, cleanup: contextlib.ExitStack) -> Path:
+    try:
+        if settings.spool_dir:
+            # The same name after a restart, so that what a killed sidecar left is removed.
+            name = xxhash.xxh3_64_hexdigest(f"{socket.gethostname()} {settings.upstream}".encode())
+            folder = Path(settings.spool_dir).absolute() / f"tidegate-{name}"
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(parents=True)
+        else:
+            folder = Path(tempfile.mkdtemp(prefix="tidegate-spool-"))
+    except OSError as error:
+        raise StartupError(f"can't make a spool folder: {error}") from error
+    cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+
+    def stop_at_once(*_: object) -> None:
+        cleanup.close()
+        os._exit(130)
+
+    signal.signal(signal.SIGINT, stop_at_once)
+    return folder
