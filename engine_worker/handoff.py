@@ -46,7 +46,7 @@ class Handoffs:
 
     @property
     def _layout(self) -> str:
-        return f"{self._engine.dtype}-{self._engine.block_bytes}"
+        return f"{self._engine.block_layout}-{self._engine.dtype}-{self._engine.block_bytes}"
 
     @property
     def _piece_blocks(self) -> int:
@@ -107,6 +107,8 @@ class Handoffs:
                 )
             except Exception as error:  # whatever went wrong, computing the prompt here puts it right
                 outcome = "failed"
+                if isinstance(error, httpx.TimeoutException):
+                    self._give_up_on(str(error.request.url).partition("/links/")[0])
                 log.warning("a hand-off failed", extra={"fields": {"cause": repr(error)[:200]}})
         self.outcomes[outcome] += 1
         if self._pulls.get(sequence.id) is scope:
@@ -114,6 +116,12 @@ class Handoffs:
             if sequence.blocks is blocks:
                 self._scheduler.stop_receiving(sequence)
                 wake()
+
+    def _give_up_on(self, worker_url: str) -> None:
+        """Or each queued hand-off from a frozen worker would hold a slot for a whole timeout."""
+        for sequence in list(self._scheduler.waiting):
+            if sequence.source and sequence.source.startswith(f"{worker_url}/"):
+                self._scheduler.stop_receiving(sequence)
 
     async def _pull(self, sequence: Sequence, blocks: list[int], generation: int) -> bool:
         """False if the sequence has lost its blocks meanwhile."""

@@ -13,8 +13,9 @@ Up, `POST /links/{id}` answers with an endless body of JSON arrays, one per line
 Down, `POST /links/{id}/commands` carries `{"number", "intent", "commands"}`, one call at a time.
 A command is `["submit", Submit]`, `["abort", choice keys]`, or `["stop", choice keys]` for choices that
 have met a stop string. A repeated number is ignored, so a retry is harmless, and a call without
-commands is the gateway's heartbeat. `["source", [choice keys, URL]]` lets choices that were submitted
-to take a hand-off go on: they pull their prompt's KV from the URL, or compute it if that is null.
+commands is the gateway's heartbeat. `["source", [choice keys, URL, generation]]` lets choices that were
+submitted to take a hand-off go on: they pull their prompt's KV from the URL, or compute it if that is
+null or the KV is of other weights.
 """
 
 from dataclasses import dataclass, field

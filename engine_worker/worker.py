@@ -73,7 +73,8 @@ class Worker:
         if name == "submit":
             self._submit(link, Submit.from_wire(argument))
         elif name == "source":
-            self.member.take_over([(link.id, key) for key in argument[0]], argument[1])
+            keys, url, generation = argument
+            self.member.take_over([(link.id, key) for key in keys], url, generation)
             self.work.set()
         elif name in ("abort", "stop"):
             self.member.end([(link.id, key) for key in argument], "stop" if name == "stop" else "abort")

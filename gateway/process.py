@@ -22,7 +22,7 @@ async def run_gateway(settings: GatewaySettings) -> None:
 
     async def until_idle(seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while gateway.requests and time.monotonic() < deadline:
+        while (gateway.requests or sending()) and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
 
     async def drain() -> None:
@@ -40,6 +40,6 @@ async def run_gateway(settings: GatewaySettings) -> None:
 
     async with serving(
         app, listener, max_unsent_bytes=settings.max_unsent_size, max_stall_seconds=settings.unsent_timeout
-    ):
+    ) as sending:
         log.info("listening", extra={"fields": {"url": url_of(settings.host, listener.getsockname()[1])}})
         await run_until_drained([view.run(), gateway.workers.tick()], drain)

@@ -48,6 +48,7 @@ class SimulatedEngine:
     device = "cpu"
     dtype = "float32"
     exported: Collection[str] = (FINAL_NORM,)
+    block_layout = "simulated"
     block_bytes = 1024  # it has no KV, but a hand-off still moves bytes
 
     def __init__(

@@ -30,6 +30,7 @@ class TorchEngine:
     # Set by `start`: "graphs" or "kernels" (Triton without graphs) on CUDA, "paged" on the CPU, or "plain".
     path: str
     block_bytes: int
+    block_layout: str
     _blocks: torch.Tensor  # the pool as [layers, blocks, bytes]
     _runner: Runner
     _sampler: Sampler
@@ -69,6 +70,7 @@ class TorchEngine:
         self.step([Chunk([0, 0], 2, 0, 2, [0], Sampling(max_tokens=1), 0, samples=True)])
         return_freed_memory()  # that of the first staging
         self._blocks = pool.view(torch.uint8).view(pool.shape[0], pool.shape[1] // BLOCK_SIZE, -1)
+        self.block_layout = "kernels" if self.path == "graphs" else self.path
         self.block_bytes = self._blocks[:, 0].numel()
         return self._blocks.shape[1]
 

@@ -73,6 +73,9 @@ class Member:
     def committed(self, weights: Weights) -> None:
         self.weights = weights
         self.scheduler.pool.clear_cache()
+        for sequence in self.scheduler.sequences.values():
+            if sequence.handed_over and not sequence.output_len:
+                self.scheduler.forget_handoff(sequence)
 
     def settle(self) -> None:
         intent, scheduler = self.intent, self.scheduler
@@ -87,7 +90,8 @@ class Member:
             intent.pause != "wait"
             or intent.pause_epoch <= self.absent_at
             or self._stale
-            or not (scheduler.running or scheduler.waiting)
+            # A prompt to hand off would only wait for the resume, and may lack blocks until then.
+            or not (scheduler.running or any(not sequence.retains for sequence in scheduler.waiting))
         ):
             self.frozen = True
         # A frozen worker can't finish what it holds, so one that is leaving gives it back.
@@ -143,12 +147,12 @@ class Member:
             else:
                 self.scheduler.release(sequence)
 
-    def take_over(self, ids: list[SequenceId], source: str | None) -> None:
+    def take_over(self, ids: list[SequenceId], source: str | None, generation: int) -> None:
         """Let the choices of one prompt go on, the first by pulling the KV that the others then share."""
         sequences = [sequence for id in ids if (sequence := self.scheduler.sequences.get(id))]
-        if source and sequences:
-            for sequence in sequences:  # the prefill worker has scored the prompt
-                sequence.sampling = replace(sequence.sampling, prompt_logprobs=None)
+        if source and sequences and generation == self.weights.generation:
+            for sequence in sequences:
+                sequence.handed_over = True
             sequences[0].source, sequences[0].followers = source, sequences[1:]
             del sequences[1:]
         self.admit(sequences)

@@ -68,6 +68,13 @@ class Scheduler:
         for follower in followers:
             self.release(follower)
 
+    def forget_handoff(self, sequence: Sequence) -> None:
+        """Compute and score its prompt here after all. Only between steps."""
+        sequence.handed_over = False
+        self.stop_receiving(sequence)
+        if sequence.place == "running":
+            self._preempt(sequence)
+
     @property
     def queued(self) -> int:
         return len(self.sequences) - len(self.running) - len(self.retained)

@@ -28,6 +28,7 @@ class Sequence:
     arrived_at: float = 0.0
     last_token_at: float = 0.0
     retains: bool = False
+    handed_over: bool = False  # a prefill worker has computed and scored its prompt
     source: str | None = None  # where to pull its prompt's KV, until that has been tried
     followers: list["Sequence"] = field(default_factory=list)  # held until then, to share those blocks
 
@@ -47,7 +48,7 @@ class Sequence:
 
     @property
     def scores_prompt(self) -> bool:
-        return self.sampling.prompt_logprobs is not None and not self.output_len
+        return self.sampling.prompt_logprobs is not None and not self.output_len and not self.handed_over
 
     @property
     def stage(self) -> str:

@@ -27,6 +27,7 @@ class Context:
         self.link = link
         self.done = False
         self.source: str | None = None  # the URL of its blocks
+        self.generation = 0  # of the weights that computed them
         self._choices, self._on_verdict, self._on_done = choices, on_verdict, on_done
         self._key = link.last_chosen = new_key()
         link.submits[self._key] = self
@@ -60,7 +61,7 @@ class Context:
             return
         for each in self._choices:
             each.take_prompt_facts(extra)
-        self.source = self.link.blocks_url(self._key)
+        self.source, self.generation = self.link.blocks_url(self._key), generation
         self._finish(aborted=False)
 
     def on_end(self, choice: Choice, reason: str) -> None:
@@ -68,6 +69,7 @@ class Context:
         self._finish(aborted=reason == "abort")
 
     def on_lost(self) -> None:
+        self.source = None
         self.close()
         self._finish(aborted=False)
 

@@ -101,8 +101,8 @@ class WorkerLink:
         if keys and self.report:
             self._queue(reason, keys)
 
-    def give_source(self, keys: list[int], url: str | None) -> None:
-        self._queue("source", (keys, url))
+    def give_source(self, keys: list[int], url: str | None, generation: int) -> None:
+        self._queue("source", (keys, url, generation))
 
     def blocks_url(self, key: int) -> str:
         return f"{self.url}{self._path}/blocks/{key}"

@@ -48,6 +48,7 @@ class LiveRequest:
         self._choice_keys: dict[Choice, int] = {}
         self._context: Context | None = None  # at most one, before the first token
         self._awaits_source = False
+        self._promised = 0
         self._generation = 0
         self._accepted_epoch = 0
         self._refused_by: dict[str, Refusal] = {}
@@ -200,11 +201,8 @@ class LiveRequest:
         if links:
             self._workers.waiting.discard(self._wake)
             hands_off = not self._context and bool(self._prefill_links())
-            # Once accepted, a request can't be refused as overload, so see first that a decoder has room.
-            room = hands_off and any(
-                link.load + self._unfinished <= self.model.card.capacity for link in links
-            )
-            if room and self._settings.handoff_order == "context-first":
+            if hands_off and self._settings.handoff_order == "context-first" and self._fits(links):
+                self._promise(self._unfinished)
                 self._start_context()
             else:
                 self._submit(
@@ -238,6 +236,7 @@ class LiveRequest:
     def _submit(self, link: WorkerLink, takes_over: bool) -> None:
         plan, self._awaits_source = self.plan, takes_over
         self.link, self.worker = link, link.id
+        self._promise(0)
         self._submit_key = link.last_chosen = new_key()
         link.submits[self._submit_key] = self
         starts = []
@@ -264,6 +263,15 @@ class LiveRequest:
             marks,
             handoff,
         )
+
+    def _fits(self, links: list[WorkerLink]) -> bool:
+        """Once a prefill worker has accepted it, no decode worker can refuse it as overload."""
+        room = sum(max(0, link.card.capacity - link.load) for link in links if link.card)
+        return self._workers.promised + self._unfinished <= room
+
+    def _promise(self, choices: int) -> None:
+        self._workers.promised += choices - self._promised
+        self._promised = choices
 
     def _has_tokens(self) -> bool:
         return any(choice.tokens for choice in self.choices)
@@ -292,7 +300,8 @@ class LiveRequest:
         context = self._context
         if self.link and self._awaits_source and (not context or context.done):
             self._awaits_source = False
-            self.link.give_source(list(self._choice_keys.values()), context.source if context else None)
+            source, generation = (context.source, context.generation) if context else (None, 0)
+            self.link.give_source(list(self._choice_keys.values()), source, generation)
 
     def _finished(self, choice: Choice, in_engine: bool = False) -> None:
         self._fresh[choice] = None
@@ -309,6 +318,7 @@ class LiveRequest:
     def _detach(self) -> None:
         if self._context:
             self._context.close()
+            self._promise(0)
         self._leave_decoder()
 
     def _leave_decoder(self) -> None:

@@ -29,6 +29,7 @@ class Workers:
         self.started = False
         # Requests that have no worker, by how to wake each.
         self.waiting: set[Callable[[], None]] = set()
+        self.promised = 0  # choices in prefill that have yet to be given a decode worker
         self._key = key
         self._tokenizers: dict[str, tuple[TokenizerFiles, Codec]] = {}
         self._learning = asyncio.Lock()

@@ -14,11 +14,17 @@ from loadtest.bench.serving import fresh_prompt
 from loadtest.bench.stacks import new_fleet
 
 _STREAMS = 4
-_PROMPTS, _PROMPT_TOKENS, _SECONDS_APART = 6, 1024, 5
+_PROMPTS, _PROMPT_TOKENS, _SECONDS_APART = 10, 1024, 4
+_FIGURES = [
+    ("Running streams", "p99 ms between tokens"),
+    ("Running streams", "longest ms between tokens"),
+    ("Running streams", "median ms between tokens"),
+    ("Long prompts", "median ms to the first token"),
+]
 
 
-async def _latencies(port: int) -> tuple[float, float]:
-    """In milliseconds: the streams' p99 gap between tokens, and the long prompts' median wait for a token."""
+async def _latencies(port: int) -> list[float]:
+    """In milliseconds, as `_FIGURES` lists them."""
     streams = [await Client.connect(port) for _ in range(_STREAMS)]
     for stream in streams:
         stream.timing = True
@@ -33,7 +39,8 @@ async def _latencies(port: int) -> tuple[float, float]:
     for client in streams + long:
         client.close()
     waits = [client.arrivals[0] - client.sent_at for client in long]
-    return statistics.quantiles(gaps, n=100)[-1] * 1000, statistics.median(waits) * 1000
+    p99 = statistics.quantiles(gaps, n=100)[-1]
+    return [1000 * each for each in (p99, max(gaps), statistics.median(gaps), statistics.median(waits))]
 
 
 def measure() -> list[Figure]:
@@ -50,9 +57,10 @@ def measure() -> list[Figure]:
                 for thread in psutil.Process(worker.pid).threads():
                     os.sched_setaffinity(thread.id, {core})
             results[name] = uvloop.run(_latencies(fleet.gateway.port))
+            received = fleet.gateway.metric("tidegate_handoffs_total", outcome="received")
+            if received != _PROMPTS * ("prefill" in roles):
+                raise RuntimeError(f"{received:.0f} of {_PROMPTS} prompts were handed off")
     return [
         Figure(load, unit, {name: result[index] for name, result in results.items()})
-        for index, (load, unit) in enumerate(
-            [("Running streams", "p99 ms between tokens"), ("Long prompts", "ms to the first token")]
-        )
+        for index, (load, unit) in enumerate(_FIGURES)
     ]

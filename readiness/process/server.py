@@ -226,8 +226,11 @@ def url_of(host: str, port: int) -> str:
 @contextlib.asynccontextmanager
 async def serving(
     app: ASGIApp, listener: socket.socket, *, max_unsent_bytes: int, max_stall_seconds: float
-) -> AsyncIterator[None]:
-    """Serve `app` inside the block. The caller drains before it leaves; what is still open is cut."""
+) -> AsyncIterator[Callable[[], bool]]:
+    """Serve `app` inside the block. The caller drains before it leaves; what is still open is cut.
+
+    Gives a function that tells whether any reply is still being sent.
+    """
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -253,7 +256,9 @@ async def serving(
 
     acceptor = _Acceptor(listener, lambda: Connection(asyncio.StreamReader(), serve_one))
     try:
-        yield
+        yield lambda: any(
+            not each.closed and each.transport.get_write_buffer_size() for each in open_connections
+        )
     finally:
         acceptor.close()
         for connection in list(open_connections):

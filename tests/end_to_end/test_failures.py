@@ -226,3 +226,13 @@ def test_sentinel_failover_to_a_replica(fleet, tmp_path):
             sentinel.kill()
     finally:
         replica.kill()
+
+
+def test_draining_gateway_finishes_sending_a_reply(fleet):
+    fleet.start(gateway={"drain_delay": 0}, step_ms=0)
+    call = Call(fleet.gateway, GENERATE, generate(n=32, max_tokens=400, logprobs=20))
+    wait_for(lambda: fleet.gateway.events("request"))
+    fleet.gateway.signal(signal.SIGTERM)
+    hold(lambda: fleet.gateway.popen.poll() is None, 1.5)
+    assert len(call.json()["choices"]) == 32
+    assert fleet.gateway.popen.wait(10) == 0

@@ -213,3 +213,41 @@ def test_split_fleet_gives_one_workers_tokens_with_the_real_model(fleet):
         before = decode.stats()["prefilled_tokens"]
         assert outputs(gateway) == alone
         assert decode.stats()["prefilled_tokens"] - before == 4 + 4
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_wait_pause_returns_though_held_blocks_fill_the_prefill_pool(fleet, order):
+    split = Split(fleet, kv_cache_memory=10 * 8192)
+    gateway = split.gateways[order]
+    prompt, call, (first,) = split.bring_to("queued for prefill", gateway, max_tokens=8)
+    pause = Call(gateway, "/pause?mode=wait")
+    wait_for(lambda: any(worker["frozen"] for worker in gateway.status()["workers"]))
+    split.open_gates()
+    assert pause.json() == {"status": "paused"}
+    gateway.call("/resume")
+    assert call.finish().tokens() == expected_tokens(prompt, 8)
+    first.hang_up()
+
+
+def test_commit_during_a_transfer_makes_the_decode_worker_compute_the_prompt(split, checkpoints):
+    gateway, before = split.fleet.gateway, split.decode.stats()["prefilled_tokens"]
+    prompt, call, _ = split.bring_to("in transfer", gateway, max_tokens=8)
+    version = gateway.call("/update_weights_from_disk", {"model_path": str(checkpoints["v2"])})[
+        "weight_version"
+    ]
+    spans = call.finish().terminal()["weight_versions"]  # with the transfer still stuck
+    assert call.tokens() == expected_tokens(prompt, spans, {version: checkpoints["v2"]})
+    assert split.decode.stats()["prefilled_tokens"] - before == LENGTH
+
+
+def test_prompts_in_prefill_count_against_the_decode_workers_queue(fleet, gates):
+    gates.shut("step")
+    fleet.add_worker(role="prefill", **gates.settings)
+    fleet.add_worker(role="decode", max_num_seqs=2, max_waiting=6)
+    fleet.add_gateway()
+    fleet.wait_ready(2)
+    calls = []
+    while not calls or calls[-1].response.status == 200:
+        calls.append(stream(fleet.gateway, [5] * LENGTH, n=4))
+        assert len(calls) <= 4
+    assert calls[-1].response.status == 503
