@@ -127,6 +127,14 @@ class Vllm:
             finally:
                 self._start()
 
+    @contextlib.contextmanager
+    def hung(self):
+        self._process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._process.send_signal(signal.SIGCONT)
+
     def close(self):
         self.relay.close()
         self._stop()

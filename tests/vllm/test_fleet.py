@@ -185,7 +185,9 @@ def test_pause_keep_freezes_requests(fleet, vllm, clear_cache):
 @pytest.mark.parametrize("paused", [False, True], ids=["running", "paused"])
 def test_spans_are_exact_for_tokens_in_transit(fleet, vllm, models, paused):
     old = update(fleet, models[0])
-    before = greedy(fleet, count=LONG)
+    before, new = greedy(fleet, count=LONG), next(_labels)
+    fleet.gateway.call("/start_weight_update")
+    fleet.gateway.call("/update_weights", {"update_info": {"path": str(models[1])}})
     # vLLM can't take the second up again, so that one stays open across the commit.
     calls = [
         stream(fleet.gateway, PROMPT, max_tokens=LONG, logprobs=0, frequency_penalty=penalty).read_tokens(2)
@@ -195,7 +197,7 @@ def test_spans_are_exact_for_tokens_in_transit(fleet, vllm, models, paused):
         wait_for(lambda: vllm.relay.delayed >= 2)
         if paused:
             fleet.gateway.call("/pause", mode="keep", clear_cache=False)
-        new = update(fleet, models[1])
+        fleet.gateway.call("/finish_weight_update", {"weight_version": new})
         assert vllm.is_paused() == paused
     fleet.gateway.call("/resume")
     assert differ(greedy(fleet), before[:4])

@@ -38,7 +38,7 @@ class Health:
         self.heard()
 
     def failed(self, cause: str) -> None:
-        if not self.fault:
+        if cause != self.fault:
             log.warning("vLLM is unable", extra={"fields": {"cause": cause}})
         self.fault = cause
         self.cancel_probe()

@@ -1,4 +1,4 @@
-"""What only the stand-in can show: vLLM's own transfer calls, on an architecture that only vLLM knows."""
+"""What only the stand-in can show: vLLM's own transfer calls, an architecture that only it knows, a hang."""
 
 import json
 
@@ -9,7 +9,7 @@ from engine_worker.model.config import FINAL_NORM
 from tests.support.calls import complete, stream
 from tests.support.checkpoints import edited_checkpoint, write_checkpoint
 from tests.support.fleet import Fleet
-from tests.support.waiting import hold
+from tests.support.waiting import hold, wait_for
 from tests.vllm.servers import STAND_IN, Vllm
 
 EXPERT = "model.layers.0.mlp.experts.0.up_proj.weight"
@@ -32,7 +32,7 @@ def running(tmp_path_factory):
     fleet.servers = [Vllm(fleet.model, folder / "vllm.log", [*STAND_IN, f"--ranks={n}"]) for n in (2, 4)]
     try:
         for server in fleet.servers:
-            fleet.add_worker(engine="vllm", upstream=server.url, spool_dir=folder / "spool")
+            fleet.add_worker(engine="vllm", upstream=server.url, spool_dir=folder / "spool", step_timeout=3)
         fleet.add_gateway()
         yield fleet
         assert all("Traceback" not in server.output() for server in fleet.gateways + fleet.workers)
@@ -130,6 +130,15 @@ def test_an_unknown_architecture_is_checked_against_its_boot_checkpoint(fleet, t
     assert EXPERT in update(edited_checkpoint(good, tmp_path / "c", lambda t: t.pop(EXPERT))).text
     assert tokens(fleet) == before
     assert update(good).status_code == 200 and tokens(fleet) != before
+
+
+def test_a_hung_vllm_fails_liveness_and_its_requests_move(fleet):
+    call = stream(fleet.gateway, max_tokens=200).read_tokens(2)
+    worker = fleet.busy_worker()
+    with fleet.servers[fleet.workers.index(worker)].hung():
+        wait_for(lambda: worker.get("/live").status_code == 503)
+        assert len(call.finish().tokens()) == 200
+    wait_for(lambda: worker.get("/ready").is_success)
 
 
 def test_our_own_broadcast_goes_through_the_spool(fleet):
