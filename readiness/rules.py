@@ -47,6 +47,9 @@ def why_unready(intent: Intent, reports: Collection[Report]) -> Reason | None:
         return "resuming"
     if not applied(reports, intent.epoch):
         return "updating"
+    group = intent.group
+    if group and group.raw and any(r.id in group.members and r.group != group.id for r in reports):
+        return "updating"  # vLLM's engine does nothing else while it joins a group
     if any(map(can_decode, reports)):
         return None
     return "stale_weights" if any(report.state == "stale" for report in reports) else "no_workers"

@@ -216,4 +216,10 @@ def _has_ended(fleet: Snapshot, update: int) -> bool:
 async def _committed(view: FleetView, recorded: Intent) -> str:
     """Wait for the end of the update that `recorded` holds or has just ended, and return its label."""
     update = recorded.update.id if recorded.update else recorded.weights.generation
-    return (await view.until(lambda fleet: _has_ended(fleet, update))).intent.weights.version
+    fleet = await view.until(lambda fleet: _has_ended(fleet, update))
+    if fleet.reports and all(report.state == "stale" for report in fleet.reports.values()):
+        causes = "; ".join(f"worker {id}: {report.error or 'stale'}" for id, report in fleet.reports.items())
+        raise ApiError(
+            500, f"the update is committed, but no worker has loaded it yet: {causes}", code="stale_weights"
+        )
+    return fleet.intent.weights.version

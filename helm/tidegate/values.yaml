@@ -88,7 +88,8 @@ worker:
     image: vllm/vllm-openai:v0.32.0
     # On the pod's loopback only.
     port: 8002
-    # More arguments of `vllm serve`, such as [--max-model-len=8192].
+    # More arguments of `vllm serve`, such as [--max-model-len=8192]. Trainers that use vLLM's own NCCL format
+    # need --weight-transfer-config here. Set settings.step-timeout above the time that a reload takes.
     args: []
     sidecarResources:
       requests: {cpu: "1", memory: 4Gi}

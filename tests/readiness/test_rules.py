@@ -47,3 +47,10 @@ def test_only_a_process_that_trusts_redis_sets_the_ready_key():
     assert [
         rules.plan(fleet, fleet.intent, report, 100, trusted).ready_until for trusted in (True, False)
     ] == [110, None]
+
+
+def test_fleet_is_not_ready_while_vllm_joins_a_group():
+    group = Group(5, "host", 1, 1, 2, "nccl", ("a",), raw="{}")
+    intent = Intent(epoch=5, model=Model("m", "d"), group=group)
+    reports = [Report("a", "", state="serving", epoch=5, group=joined) for joined in (None, 5)]
+    assert [rules.why_unready(intent, [report]) for report in reports] == ["updating", None]

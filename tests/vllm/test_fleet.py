@@ -249,7 +249,9 @@ def test_a_failed_reload_leaves_the_worker_stale_until_it_has_recovered(fleet, v
     expected = greedy(fleet)
     update(fleet, models[0])
     with vllm.relay.breaking("POST /collective_rpc"):
-        version = update(fleet, models[1])
+        failed = fleet.gateway.post("/update_weights_from_disk", {"model_path": str(models[1])})
+        assert (failed.status_code, failed.json()["error"]["code"]) == (500, "stale_weights")
+        version = fleet.gateway.status()["weight_version"]
         assert fleet.gateway.reason() == "stale_weights" and vllm.is_paused()
         assert "the relay broke this call" in str(fleet.gateway.status())
     fleet.wait_ready(1)

@@ -64,3 +64,25 @@ def test_a_float16_server_gets_no_value_that_would_become_infinite(tmp_path, dty
     staged.add(tensor(-65504))
     with pytest.raises(WeightsError, match="float16"):
         staged.add(tensor(-65536))
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"logit_bias": [(token, 1.0) for token in range(1025)]}, "logit_bias"),
+        ({"min_tokens": 1, "stop_token_ids": list(range(128))}, "stop_token_ids"),
+        ({"min_p": 0.1}, "min_p"),
+    ],
+)
+def test_what_would_fail_inside_vllm_is_refused(fields, param):
+    submit = Submit(1, [[5]], [ChoiceStart(2, 0, 0, [])], Sampling(4, **fields))
+    assert Abilities(20, False, speculative=param == "min_p").refusal(submit).param == param
+
+
+def test_boot_files_that_have_changed_are_not_read(tmp_path):
+    files, _ = survey(write_checkpoint(tmp_path))
+    name = next(iter(files.tensors))
+    assert files.read(name).is_finite()
+    write_checkpoint(tmp_path, seed=1)
+    with pytest.raises(WeightsError, match="has changed"):
+        files.read(name)

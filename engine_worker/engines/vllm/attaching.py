@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import logging
 import os
+import re
 import shutil
 import signal
 import socket
@@ -39,7 +40,7 @@ async def attach(
     source: str, settings: WorkerSettings, cleanup: contextlib.ExitStack
 ) -> tuple[LoadedModel, VllmRunner, int]:
     """Also gives vLLM's number of ranks. Raises StartupError, ConfigError or WeightsError."""
-    if not (settings.upstream or "").startswith(("http://", "https://")):
+    if not re.fullmatch(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?(/\S*)?", settings.upstream or ""):
         raise StartupError("--engine vllm needs --upstream, such as http://127.0.0.1:8100")
     if settings.role == "prefill":
         raise StartupError("--engine vllm can't take --role prefill, since vLLM's KV can't be handed off")
@@ -66,7 +67,9 @@ async def attach(
     kv_tokens = max((cache["num_gpu_blocks"] or 0) * (cache["block_size"] or 0), facts.max_model_len)
     streams = StreamScheduler(upstream, -(-kv_tokens // BLOCK_SIZE), facts.max_model_len, facts.max_num_seqs)
     spool = Spool(_spool_folder(settings, cleanup), boot, blueprint.shapes, facts.dtype)
-    abilities = Abilities(model["max_logprobs"], scheduling["policy"] == "priority")
+    abilities = Abilities(
+        model["max_logprobs"], scheduling["policy"] == "priority", bool(config.get("speculative_config"))
+    )
     runner = VllmRunner(upstream, streams, spool, abilities, fingerprint, settings.step_timeout)
     card = make_card(source, folder, blueprint, files, tokenizer, facts, settings)
     log.info("attached to vLLM", extra={"fields": {"model": served["root"], "ranks": ranks}})
@@ -92,7 +95,11 @@ async def _ask(upstream: Upstream) -> tuple[dict[str, Any], dict[str, Any], int]
         try:
             served = (await upstream.get("/v1/models"))["data"][0]
             config = (await upstream.get("/server_info?config_format=json"))["vllm_config"]
+            if "scheduler_config" not in config:
+                raise KeyError("scheduler_config")
             return served, config, (await upstream.get("/get_world_size"))["world_size"]
+        except (LookupError, TypeError, ValueError) as error:
+            raise StartupError(f"--upstream does not answer as vLLM does: {error!r}") from error
         except UpstreamError as error:
             if error.status and error.status < 500:
                 hint = "run it with VLLM_SERVER_DEV_MODE=1 and --enable-scale-out, and without --api-key"
@@ -103,15 +110,12 @@ async def _ask(upstream: Upstream) -> tuple[dict[str, Any], dict[str, Any], int]
 
 
 def _spool_folder(settings: WorkerSettings, cleanup: contextlib.ExitStack) -> Path:
+    # The same name after a restart, so that what a killed sidecar left is removed.
+    name = xxhash.xxh3_64_hexdigest(f"{socket.gethostname()} {os.getuid()} {settings.upstream}".encode())
+    folder = Path(settings.spool_dir or tempfile.gettempdir()).absolute() / f"tidegate-{name}"
     try:
-        if settings.spool_dir:
-            # The same name after a restart, so that what a killed sidecar left is removed.
-            name = xxhash.xxh3_64_hexdigest(f"{socket.gethostname()} {settings.upstream}".encode())
-            folder = Path(settings.spool_dir).absolute() / f"tidegate-{name}"
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir(parents=True)
-        else:
-            folder = Path(tempfile.mkdtemp(prefix="tidegate-spool-"))
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(0o777 if settings.spool_dir else 0o700, parents=True)
     except OSError as error:
         raise StartupError(f"can't make a spool folder: {error}") from error
     cleanup.callback(shutil.rmtree, folder, ignore_errors=True)

@@ -153,7 +153,12 @@ class VllmRunner:
             return
         self._give_up(UpstreamError(f"vLLM holds weights tagged {seen!r}, not {streams.tag!r}"))
         self._health.heard()  # the reload has the whole timeout
-        if spool.live is spool.boot and seen == _UNTOUCHED:
+        if seen == _WRITING:  # an earlier sidecar may have died in the middle of a transfer
+            self._transfer.open = True
+        if spool.live and not spool.live.is_intact():
+            self._lose(f"{spool.live.folder} has changed, so vLLM may have started on other weights")
+            await self._set_tag(_WRITING)
+        elif spool.live is spool.boot and seen == _UNTOUCHED:
             await self._set_tag(streams.tag)
         elif spool.live:
             try:

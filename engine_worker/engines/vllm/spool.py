@@ -1,7 +1,7 @@
 """The files from which vLLM loads weights.
 
-vLLM checks nothing that it loads, and a trainer may rewrite its checkpoint at any time. So it only ever
-reloads from a folder of ours, which holds the very bytes that were checked.
+vLLM checks nothing that it loads, and a trainer may rewrite its checkpoint at any time. So it reloads
+from a folder of ours, which holds the very bytes that were checked, or from boot files that have not changed.
 """
 
 import itertools
@@ -42,14 +42,29 @@ class Files:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.tensors: dict[str, Stored] = {}
+        self.stamps: dict[Path, tuple[int, ...]] = {}  # of files that others can write
+
+    def is_intact(self) -> bool:
+        try:
+            return all(_stamp(path) == stamp for path, stamp in self.stamps.items())
+        except OSError:
+            return False
 
     def read(self, name: str) -> RawTensor:
         stored = self.tensors[name]
         try:
             with stored.path.open("rb") as file:
-                return read_entry(file, stored.start, name, stored.entry)
+                tensor = read_entry(file, stored.start, name, stored.entry)
         except OSError as error:
             raise WeightsError(f"can't read the live tensor {name}: {error}") from error
+        if not self.is_intact():
+            raise WeightsError(f"{self.folder} has changed since vLLM loaded it")
+        return tensor
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def survey(folder: Path) -> tuple[Files, str]:
@@ -57,6 +72,7 @@ def survey(folder: Path) -> tuple[Files, str]:
     files, hashes = Files(folder.absolute()), {}
     for path in tensor_files(files.folder):
         try:
+            files.stamps[path] = _stamp(path)
             with path.open("rb") as file, safe_open(path, framework="numpy"):
                 start, header = read_header(file)
                 for name, entry in header.items():

@@ -17,7 +17,7 @@ class Transfer:
         self.busy = 0  # calls in flight
         self.complete = False  # vLLM has finished an update, and not restarted since
         self._upstream, self._spool, self._surrendered = upstream, spool, surrendered
-        self._open = False
+        self.open = False
 
     async def join(self, init_info: dict[str, Any]) -> None:
         with self._calling():
@@ -28,7 +28,7 @@ class Transfer:
             if first:
                 async with self._surrendered():
                     await self.abandon()
-                    self._open = True
+                    self.open = True
                     await self._upstream.post("/start_weight_update")
             # The update's own deadline limits this one.
             await self._upstream.post("/update_weights", {"update_info": update_info}, patient=True)
@@ -36,18 +36,18 @@ class Transfer:
     async def finish(self) -> "_Written":
         with self._calling():
             await self._upstream.post("/finish_weight_update", {})
-        self._open, self.complete = False, True
+        self.open, self.complete = False, True
         return _Written(self._spool)
 
     async def abandon(self) -> None:
         """vLLM has no cancel, and starts no update while one is open."""
-        if self._open:
+        if self.open:
             with contextlib.suppress(UpstreamError):  # it closes a failed one by itself
                 await self._upstream.post("/finish_weight_update", {})
         self.forget()
 
     def forget(self) -> None:
-        self._open = self.complete = False
+        self.open = self.complete = False
 
     @contextlib.contextmanager
     def _calling(self) -> Iterator[None]:

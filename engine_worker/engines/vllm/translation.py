@@ -11,6 +11,9 @@ from engine_worker.protocol import Refusal, Sampling, Score, Submit
 from engine_worker.scheduling.sequence import Sequence
 
 PROBE = {"token_ids": [0], "sampling_params": {"max_tokens": 1, "temperature": 0}, "stream": True}
+# Past these, vLLM's GPU sampler raises and takes the engine down.
+# The second leaves room for its own end tokens.
+_MAX_BIASES, _MAX_MASKED_STOPS = 1024, 120
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +22,7 @@ class Abilities:
 
     max_logprobs: int  # -1 is no limit
     priorities: bool
+    speculative: bool = False
 
     def refusal(self, submit: Submit) -> Refusal | None:
         sampling = submit.sampling
@@ -28,6 +32,16 @@ class Abilities:
             return Refusal("invalid", "the vllm engine must generate at least one token", "max_tokens")
         if submit.priority and not self.priorities:
             return Refusal("invalid", "vLLM runs without --scheduling-policy priority", "priority")
+        if len(sampling.logit_bias) > _MAX_BIASES:
+            return Refusal("invalid", f"vLLM takes at most {_MAX_BIASES} entries", "logit_bias")
+        if sampling.min_tokens and len(sampling.stop_token_ids) > _MAX_MASKED_STOPS:
+            return Refusal(
+                "invalid", f"with min_tokens, vLLM takes at most {_MAX_MASKED_STOPS}", "stop_token_ids"
+            )
+        if self.speculative and (sampling.min_p or sampling.logit_bias):
+            return Refusal(
+                "invalid", "vLLM has speculative decoding on", "min_p" if sampling.min_p else "logit_bias"
+            )
         if 0 <= self.max_logprobs < (_logprobs_to_ask(sampling) or 0):
             message = f"vLLM's --max-logprobs leaves room for {max(self.max_logprobs - 1, 0)} alternatives"
             return Refusal("invalid", message, "logprobs")

@@ -22,6 +22,7 @@ An init container that restarts is started before the worker and stopped after i
     {{- end }}
     - --enable-scale-out
     - --enable-prompt-tokens-details
+    - --max-logprobs=21
     {{- range $vllm.args }}
     - {{ quote . }}
     {{- end }}
