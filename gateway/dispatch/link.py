@@ -77,6 +77,7 @@ class WorkerLink:
             trust_env=False,
         )
         self._path = ""
+        self._touched: dict[Rider, None] = {}
         self._others_load = 0
         self._commands: list[tuple[str, object]] = []
         self._queued = self._delivered = 0
@@ -128,6 +129,7 @@ class WorkerLink:
         self._has_commands.set()
 
     def _lose(self) -> None:
+        self._flush()
         self.report = None
         self._commands, self._delivered = [], self._queued
         for rider in list(self.submits.values()):
@@ -181,8 +183,11 @@ class WorkerLink:
     def _read(self, lines: list[bytes]) -> None:
         if self._scope.cancel_called:
             return
-        choices = self.choices
-        touched: dict[Rider, None] = {}
+        # httpx gives each step that has piled up by itself, but with no turn of the loop between them. So
+        # this makes one write per stream for all of them, ahead of any task that they wake.
+        if not self._touched:
+            asyncio.get_running_loop().call_soon(self._flush)
+        choices, touched = self.choices, self._touched
         for line in lines:
             message = orjson.loads(line)
             if message[0] == "step":
@@ -194,7 +199,9 @@ class WorkerLink:
                         touched[rider] = None
             else:
                 self._handle(*message)
-        # One write per stream, however many steps have arrived.
+
+    def _flush(self) -> None:
+        touched, self._touched = self._touched, {}
         for rider in touched:
             rider.flush()
 

@@ -35,7 +35,7 @@ async def _leftovers(stack: Stack, name: str) -> list[tuple[str, str]]:
     if name not in WORKERS:
         if state["gateway_requests"]:
             found.append(("invariant 6", f"{name} holds {state['gateway_requests']} requests"))
-    elif choices := state["running"] + state["waiting"]:
+    elif choices := state["running"] + state["waiting"] + state["retained"]:
         found.append(("invariant 5", f"{name} works on {choices} choices that no client waits for"))
     elif state["kv_blocks_used"]:
         found.append(("invariant 6", f"{name} holds {state['kv_blocks_used']} blocks for no request"))

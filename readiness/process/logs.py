@@ -40,5 +40,8 @@ def configure_logs(process: str, level: str, format: str) -> None:
     handler.setFormatter(
         _Formatter(process, format == "json" or (format == "auto" and not sys.stderr.isatty()))
     )
+    # No line shows where it came from, so don't pay to find that out.
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
+    logging._srcfile = None
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger("tidegate").setLevel(level.upper())
