@@ -13,7 +13,9 @@ _ROUNDING_ALLOWED = 2.0**-16
 class PackedMatrix:
     def __init__(self, weight: Tensor) -> None:
         self._packed = torch.ops.quantized.linear_prepack_fp16(weight.float(), None)
-        self._multiply = torch.ops.quantized.linear_dynamic_fp16.default
+        operator = torch.ops.quantized.linear_dynamic_fp16.default
+        # The Python wrapper searches its arguments for tracing's stand-ins on every call.
+        self._multiply = getattr(operator, "_op", operator)
 
     def project(self, rows: Tensor) -> Tensor:
         # Searching the packed object for a __torch_function__ would triple the cost of the call.
