@@ -9,13 +9,17 @@ debian = for program in $(1); do command -v $$program >/dev/null && exit 0; done
 		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq $(firstword $(1)) >/dev/null; \
 	fi || echo "could not install $(firstword $(1))" >&2
 
-.PHONY: run test test-deploy lint chaos bench test-gpu test-vllm redis haproxy
+.PHONY: run test test-compatibility test-deploy lint chaos bench test-gpu test-vllm redis haproxy
 
 run: .venv/runtime redis
 	exec $(BIN)/tidegate serve $(ARGS)
 
 test: .venv/dev redis
-	$(BIN)/pytest --ignore tests/helm --ignore tests/loadtest $(ARGS)
+	$(BIN)/pytest --ignore tests/compatibility --ignore tests/helm --ignore tests/loadtest $(ARGS)
+
+# This code beside the last release, which is installed from the git history.
+test-compatibility: .venv/dev redis
+	$(BIN)/pytest tests/compatibility $(ARGS)
 
 # The chart and the load tests, which need more programs.
 test-deploy: .venv/dev redis haproxy

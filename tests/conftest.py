@@ -1,4 +1,46 @@
 import os
 
+import pytest
+
+from tests.support.checkpoints import write_checkpoint
+from tests.support.fleet import Fleet
+from tests.support.gated_worker import Gates
+
 # Tests run beside the servers that they start, and OpenMP's threads spin while they wait for a core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory):
+    """Other weights for the tiny model, by label."""
+    return {f"v{seed}": write_checkpoint(tmp_path_factory.mktemp(f"v{seed}"), seed=seed) for seed in (1, 2)}
+
+
+def _fleet(folder, model):
+    fleet = Fleet(folder, model)
+    yield fleet
+    fleet.close()
+    print(fleet.logs())
+    for server in fleet.gateways + fleet.workers:
+        assert "Traceback" not in server.output()
+
+
+@pytest.fixture
+def fleet(tmp_path, tiny):
+    """Not started: the test chooses its processes."""
+    yield from _fleet(tmp_path, tiny)
+
+
+@pytest.fixture(scope="module")
+def module_fleet(tmp_path_factory, tiny):
+    yield from _fleet(tmp_path_factory.mktemp("fleet"), tiny)
+
+
+@pytest.fixture
+def gates(tmp_path):
+    return Gates(tmp_path / "gates")

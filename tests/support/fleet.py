@@ -182,10 +182,11 @@ class Fleet:
         self.workers.append(Server(command, log, key=settings.get("worker_key"), environment=environment))
         return self.workers[-1]
 
-    def add_gateway(self, port=0, **settings):
+    def add_gateway(self, port=0, environment=None, **settings):
         command = [sys.executable, "-m", "gateway.cli.main", "gateway", *as_flags(self.common | settings)]
         log = self.folder / f"gateway-{len(self.gateways)}.log"
-        self.gateways.append(Server(command, log, port, settings.get("admin_key") or settings.get("api_key")))
+        key = settings.get("admin_key") or settings.get("api_key")
+        self.gateways.append(Server(command, log, port, key, environment))
         return self.gateways[-1]
 
     def wait_ready(self, workers):

@@ -1,0 +1,194 @@
+"""Whatever the release offers, this code offers too. The lists are read off the release itself."""
+
+import contextlib
+import re
+import socket
+
+import pytest
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.compatibility.release import CHECKOUT
+from tests.helm.chart import CHART, IMAGE, Helm, merged
+from tests.support.calls import generate
+from tests.support.fleet import Fleet
+
+COMMANDS = [
+    *(f"tidegate {name}" for name in ("serve", "gateway", "status", "pause", "resume", "update")),
+    "tidegate-worker",
+]
+
+# Runs a command as its pyproject.toml declares it, and prints each variable that it asks for.
+RUN_COMMAND = """
+import os, pkgutil, sys, tomllib
+
+project, *sys.argv = sys.argv[1:]
+scripts = tomllib.load(open(project + "/pyproject.toml", "rb"))["project"]["scripts"]
+read = type(os.environ).__getitem__
+
+def print_and_read(environment, name):
+    print("reads", name, file=sys.stderr, flush=True)
+    return read(environment, name)
+
+type(os.environ).__getitem__ = print_and_read
+pkgutil.resolve_name(scripts[sys.argv[0]])()
+"""
+
+DESCRIBE_TRAINER = """
+import inspect, json
+import engine_worker.trainer as module
+
+def parameters(function):
+    found = inspect.signature(function).parameters.values()
+    return [[p.name, p.kind.name, None if p.default is p.empty else repr(p.default)] for p in found]
+
+described = {}
+for name in ("TrainerClient", "FleetError"):
+    for member, function in inspect.getmembers(getattr(module, name), inspect.isfunction):
+        if member.startswith("__") or not member.startswith("_"):
+            described[f"{name}.{member}"] = parameters(function)
+error = module.FleetError("why", 409, "code")
+print(json.dumps([described, [str(error), error.status, error.code], repr(module.Tensors)]))
+"""
+
+
+def paths_in(value, prefix=""):
+    """Every nested key, such as `workers.staged.total`. A list's items share its path."""
+    if isinstance(value, list):
+        return {path for item in value for path in paths_in(item, prefix)}
+    if isinstance(value, dict):
+        below = (paths_in(item, f"{prefix}{key}.") for key, item in value.items())
+        return {f"{prefix}{key}" for key in value}.union(*below)
+    return set()
+
+
+def assert_nothing_is_gone(versions, offered):
+    released = offered(versions["old"])
+    assert released
+    assert released - offered(versions["new"]) == set()
+
+
+@pytest.fixture(scope="module")
+def fleets(tmp_path_factory, tiny, versions):
+    """One of each version, by that version."""
+    with contextlib.ExitStack() as stack:
+        fleets = {}
+        for version in versions.values():
+            fleet = fleets[version] = Fleet(tmp_path_factory.mktemp("fleet"), tiny)
+            stack.callback(fleet.close)
+            fleet.start(environment=version.environment, gateway={"environment": version.environment})
+        yield fleets
+
+
+def test_every_route_and_request_field_remains(versions, fleets):
+    assert_nothing_is_gone(
+        versions, lambda version: paths_in(fleets[version].gateway.get("/openapi.json").json())
+    )
+
+
+def test_every_field_of_every_reply_remains(versions, fleets, checkpoints):
+    scored = {"max_tokens": 2, "prompt_logprobs": 0, "return_token_ids": True, "return_weight_versions": True}
+    chat = {"messages": [{"role": "user", "content": "a"}], "logprobs": True, "temperature": 0, **scored}
+    posts = {
+        "/v1/chat/completions": chat,
+        "/v1/completions": {"prompt": "ab", "logprobs": 0, "temperature": 0, **scored},
+        "/inference/v1/generate": generate(logprobs=1),
+        "/tokenize": {"prompt": "a"},
+        "/detokenize": {"tokens": [5]},
+        "/abort_requests": {},
+        "/pause": None,
+        "/resume": None,
+        "/reset_prefix_cache": None,
+        "/cancel_weight_update": None,
+        "/start_weight_update": None,
+        "/update_weights": {"update_info": {"path": str(checkpoints["v1"])}},
+        "/finish_weight_update": {},
+        "/update_weights_from_disk": {"model_path": str(checkpoints["v2"])},
+        "/update_weight_version": {"new_version": "label"},
+    }
+
+    def reply_fields(version):
+        gateway, worker = fleets[version].gateway, fleets[version].workers[0]
+        replies = {path: gateway.call(path, body) for path, body in posts.items()}
+        for path, methods in gateway.get("/openapi.json").json()["paths"].items():
+            if "get" in methods and path != "/metrics":
+                replies[path] = gateway.get(path.format(id="tiny")).raise_for_status().json()
+        for path in ("/live", "/health", "/ready", "/stats", "/model", "/tokenizer"):
+            replies[f"worker {path}"] = worker.get(path).raise_for_status().json()
+        return paths_in(replies)
+
+    assert_nothing_is_gone(versions, reply_fields)
+
+
+def test_every_metric_remains_with_its_type_and_labels(versions, fleets):
+    def series(version):
+        families = text_string_to_metric_families(fleets[version].gateway.get("/metrics").text)
+        return {
+            (sample.name, family.type, label, None if label in ("engine", "version") else value)
+            for family in families
+            for sample in family.samples
+            for label, value in sample.labels.items() or [(None, None)]
+        }
+
+    assert_nothing_is_gone(versions, series)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_flag_remains_with_its_choices_and_default(versions, command):
+    def flags(version):
+        done = version.python("-c", RUN_COMMAND, version.source, *command.split(), "--help", COLUMNS="500")
+        found = set()
+        for entry in re.split(r"\n(?=  --)", done.stdout)[1:]:
+            flag, argument = entry.split()[:2]
+            found.add(flag)
+            found.update((flag, choice) for choice in argument.split("|") if "|" in argument)
+            found.update((flag, default) for default in re.findall(r"\(default: (\S+)\)", entry))
+        return found
+
+    assert_nothing_is_gone(versions, flags)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_variable_is_still_read(versions, command):
+    def variables(version):
+        # Each command reads its settings, and then fails at once on this port or for want of --redis.
+        with socket.socket() as taken:
+            taken.bind(("127.0.0.1", 0))
+            port = taken.getsockname()[1]
+            given = {"TIDEGATE_PORT": str(port), "TIDEGATE_URL": f"127.0.0.1:{port}", "TIDEGATE_MODEL": "m"}
+            done = version.python("-c", RUN_COMMAND, version.source, *command.split(), **given)
+        assert done.returncode == 2, done.stderr
+        return set(re.findall(r"^reads (TIDEGATE_\w+)", done.stderr, re.MULTILINE))
+
+    assert_nothing_is_gone(versions, variables)
+
+
+def test_all_of_the_trainer_module_remains(release):
+    old_methods, *old_rest = release.evaluate(DESCRIBE_TRAINER)
+    new_methods, *new_rest = CHECKOUT.evaluate(DESCRIBE_TRAINER)
+    assert "TrainerClient.push" in old_methods
+    assert new_rest == old_rest
+    for name, released in old_methods.items():
+        assert new_methods[name][: len(released)] == released
+        assert all(default for _, _, default in new_methods[name][len(released) :])
+
+
+@pytest.mark.parametrize("name", ["values.yaml", "values.schema.json"])
+def test_every_helm_value_remains(versions, name):
+    def values(version):
+        return paths_in(yaml.safe_load((version.source / "helm/tidegate" / name).read_text()))
+
+    assert_nothing_is_gone(versions, values)
+
+
+@pytest.mark.parametrize("path", ["helm/tidegate/values-cpu.yaml", "tests/helm/every_option.yaml"])
+def test_the_releases_values_give_the_same_objects(versions, tmp_path, path):
+    values = yaml.safe_load((versions["old"].source / path).read_text())
+    values = merged(IMAGE, values)
+
+    def objects(version):
+        chart = version.source / CHART.relative_to(CHECKOUT.source)
+        rendered = Helm(tmp_path).run("template", "tidegate", chart, values=values).stdout
+        return {(each["kind"], each["metadata"]["name"]) for each in yaml.safe_load_all(rendered) if each}
+
+    assert_nothing_is_gone(versions, objects)
