@@ -19,6 +19,7 @@ COPY pyproject.toml README.md ./
 COPY engine_worker engine_worker
 COPY gateway gateway
 COPY readiness readiness
+COPY tidegate tidegate
 RUN pip install -c constraints.txt .
 
 FROM ${BASE}

@@ -44,7 +44,7 @@ test-gpu: .venv/dev redis
 # Takes VLLM_URL, a server that is running, or VLLM_COMMAND, which starts one: see docs/vllm.md.
 test-vllm: .venv/dev redis
 	@test -n "$$VLLM_URL$$VLLM_COMMAND" || { echo "set VLLM_URL or VLLM_COMMAND" >&2; exit 2; }
-	$(BIN)/pytest tests/vllm/test_fleet.py --timeout 900 $(ARGS)
+	$(BIN)/pytest tests/engine_worker/backends/vllm/test_fleet.py --timeout 900 $(ARGS)
 
 redis:
 	@$(call debian,redis-server valkey-server)

@@ -10,21 +10,23 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from typing import cast
 
+from engine_worker.backends.stepped.backend import Backend, SteppedBackend
+from engine_worker.backends.stepped.loading import LoadedModel, load_model
+from engine_worker.backends.vllm.attaching import attach
+from engine_worker.checkpoints.config import ConfigError
+from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.engines.interface import StartupError
-from engine_worker.engines.vllm.attaching import attach
-from engine_worker.loading import LoadedModel, load_model
-from engine_worker.model.config import ConfigError
-from engine_worker.routes import build_app
-from engine_worker.runner import Runner, StepRunner
-from engine_worker.weights.tensor import WeightsError
-from engine_worker.worker import Worker
-from readiness.process.keys import is_loopback
-from readiness.process.lifetime import Fatal, open_view, run_process, run_until_drained
-from readiness.process.logs import configure_logs
-from readiness.process.server import listen, serving, url_of
-from readiness.process.settings import add_flags, read_settings, variable
-from readiness.process.worker_settings import WorkerSettings
+from engine_worker.membership.routes import build_app
+from engine_worker.membership.worker import Worker
 from readiness.records import Report, Role
+from readiness.view import FleetView
+from tidegate.runtime.keys import is_loopback
+from tidegate.runtime.lifetime import Fatal, run_process, run_until_drained
+from tidegate.runtime.logs import configure_logs
+from tidegate.runtime.redis_client import open_store
+from tidegate.runtime.server import listen, serving, url_of
+from tidegate.runtime.settings import add_flags, read_settings, variable
+from tidegate.runtime.worker_settings import WorkerSettings
 
 log = logging.getLogger("tidegate.worker")
 
@@ -57,7 +59,7 @@ def main() -> None:
 async def _run(source: str, settings: WorkerSettings) -> None:
     if not (is_loopback(settings.host) or settings.worker_key or settings.insecure):
         raise Fatal(f"a worker on {settings.host} needs --worker-key, or --insecure")
-    view = open_view(settings)
+    view = FleetView(open_store(settings), settings.lease, fresh_redis=settings.fresh_redis)
     listener = listen(settings.host, settings.port, settings.listen_fd)
     url = _advertised_url(settings, listener.getsockname()[1])
     # Begun before the model loads, so that the two waits overlap.
@@ -73,13 +75,18 @@ async def _run(source: str, settings: WorkerSettings) -> None:
         app = build_app(worker, settings)
         async with serving(app, listener, max_unsent_bytes=_MAX_UNSENT_BYTES, max_stall_seconds=60):
             log.info("listening", extra={"fields": {"id": id, "url": url}})
-            loops = [runner.run(worker), worker.keep_links(), worker.found_fleet(), worker.updater.run()]
+            loops = [
+                runner.run(worker),
+                worker.keep_links(),
+                worker.found_fleet(),
+                worker.updater.run(),
+            ]
             await run_until_drained([following, *loops], worker.drain)
 
 
 async def _start_engine(
     source: str, settings: WorkerSettings, cleanup: contextlib.ExitStack
-) -> tuple[LoadedModel, Runner, int]:
+) -> tuple[LoadedModel, Backend, int]:
     """The model, its runner, and the number of vLLM's ranks behind it."""
     if settings.engine == "vllm":
         return await attach(source, settings, cleanup)
@@ -87,7 +94,11 @@ async def _start_engine(
         raise StartupError("--upstream needs --engine vllm")
     steps = ThreadPoolExecutor(1, "steps")
     model = await asyncio.get_running_loop().run_in_executor(steps, load_model, source, settings)
-    return model, StepRunner(model.engine, model.blocks, model.card.max_model_len, steps, settings), 0
+    return (
+        model,
+        SteppedBackend(model.engine, model.blocks, model.card.max_model_len, steps, settings),
+        0,
+    )
 
 
 def _advertised_url(settings: WorkerSettings, port: int) -> str:
@@ -96,7 +107,9 @@ def _advertised_url(settings: WorkerSettings, port: int) -> str:
     if settings.advertise and settings.advertise.count(":") == 1:
         return f"http://{settings.advertise}"
     everywhere = settings.host in ("0.0.0.0", "::")
-    return url_of(settings.advertise or (socket.gethostname() if everywhere else settings.host), port)
+    return url_of(
+        settings.advertise or (socket.gethostname() if everywhere else settings.host), port
+    )
 
 
 if __name__ == "__main__":

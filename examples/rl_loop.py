@@ -9,7 +9,7 @@ import httpx
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from engine_worker.trainer import TrainerClient
+from tidegate import TrainerClient
 
 QUESTION = [{"role": "user", "content": "Pick a number."}]
 ROLLOUTS, TOKENS = 16, 8
@@ -18,7 +18,9 @@ ROLLOUTS, TOKENS = 16, 8
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--url", default="http://127.0.0.1:8000")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the one being served")
+    parser.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the one being served"
+    )
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--learning-rate", type=float, default=2e-5)
     flags = parser.parse_args()
@@ -35,7 +37,13 @@ def main() -> None:
         for step in range(flags.steps):
             version = fleet.push(policy.named_parameters(), f"step-{step}")
 
-            sampling = {"n": ROLLOUTS, "max_tokens": TOKENS, "ignore_eos": True, "logprobs": 0, "seed": step}
+            sampling = {
+                "n": ROLLOUTS,
+                "max_tokens": TOKENS,
+                "ignore_eos": True,
+                "logprobs": 0,
+                "seed": step,
+            }
             reply = http.post(
                 "/inference/v1/generate", json={"token_ids": prompt, "sampling_params": sampling}
             )
@@ -46,12 +54,14 @@ def main() -> None:
             )
             # Nothing else updates this fleet, so every token is on-policy. An asynchronous trainer
             # would weigh or drop tokens by their spans here.
-            assert {span["version"] for rollout in rollouts for span in rollout["weight_versions"]} == {
-                version
-            }
+            assert {
+                span["version"] for rollout in rollouts for span in rollout["weight_versions"]
+            } == {version}
 
             rewards = (
-                torch.tensor([[tokenizer.decode(t).isdigit() for t in row] for row in tokens]).float().mean(1)
+                torch.tensor([[tokenizer.decode(t).isdigit() for t in row] for row in tokens])
+                .float()
+                .mean(1)
             )
             advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-6)
             inputs = torch.cat([torch.tensor([prompt] * ROLLOUTS), tokens], dim=1)
@@ -62,7 +72,10 @@ def main() -> None:
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
-            print(f"step {step}  reward {rewards.mean():.2f}  {tokenizer.decode(tokens[0])!r}", flush=True)
+            print(
+                f"step {step}  reward {rewards.mean():.2f}  {tokenizer.decode(tokens[0])!r}",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -5,7 +5,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import get_args
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics, generate_latest
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    disable_created_metrics,
+    generate_latest,
+)
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 
@@ -27,7 +33,9 @@ class FleetGauges:
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("tidegate_ready", "Whether /ready is 200.", self.reason is None)
         yield GaugeMetricFamily("tidegate_paused", "Whether a pause is recorded.", self.paused)
-        yield GaugeMetricFamily("tidegate_redis_up", "Whether this gateway reaches Redis.", self.redis_up)
+        yield GaugeMetricFamily(
+            "tidegate_redis_up", "Whether this gateway reaches Redis.", self.redis_up
+        )
         states = {state: self.workers.count(state) for state in ("serving", "stale", "draining")}
         for name, label, values, text in (
             (
@@ -61,7 +69,10 @@ class GatewayMetrics:
             registry=registry,
         )
         self._failovers = Counter(
-            "tidegate_failovers", "Requests that had to leave a worker.", ["cause"], registry=registry
+            "tidegate_failovers",
+            "Requests that had to leave a worker.",
+            ["cause"],
+            registry=registry,
         )
         self._updates = Histogram(
             "tidegate_update_duration_seconds",
@@ -71,7 +82,10 @@ class GatewayMetrics:
             buckets=_UPDATE_SECONDS,
         )
         # A series that first appears at 1 shows no increase.
-        self._lost, self._handed_over = self._failovers.labels("lost"), self._failovers.labels("handed_over")
+        self._lost, self._handed_over = (
+            self._failovers.labels("lost"),
+            self._failovers.labels("handed_over"),
+        )
         for route in ("/v1/chat/completions", "/v1/completions", "/inference/v1/generate"):
             for status in (200, 400, 499, 500, 502, 503):
                 self._requests.labels(route, status)

@@ -5,17 +5,19 @@ import logging
 import time
 
 from gateway.api.app import build_app
+from gateway.api.state import Gateway
 from gateway.settings import GatewaySettings
-from gateway.state import Gateway
-from readiness.process.errors import ApiError
-from readiness.process.lifetime import open_view, run_until_drained
-from readiness.process.server import listen, serving, url_of
+from readiness.view import FleetView
+from tidegate.runtime.errors import ApiError
+from tidegate.runtime.lifetime import run_until_drained
+from tidegate.runtime.redis_client import open_store
+from tidegate.runtime.server import listen, serving, url_of
 
 log = logging.getLogger("tidegate.gateway")
 
 
 async def run_gateway(settings: GatewaySettings) -> None:
-    view = open_view(settings)
+    view = FleetView(open_store(settings), settings.lease, fresh_redis=settings.fresh_redis)
     listener = listen(settings.host, settings.port, settings.listen_fd)
     gateway = Gateway(settings, view)
     app = build_app(gateway)
@@ -34,12 +36,19 @@ async def run_gateway(settings: GatewaySettings) -> None:
         await until_idle(settings.drain_timeout)
         for request in list(gateway.requests):
             request.fail(
-                ApiError(503, "the gateway shut down before the request had finished", code="draining")
+                ApiError(
+                    503, "the gateway shut down before the request had finished", code="draining"
+                )
             )
         await until_idle(1)
 
     async with serving(
-        app, listener, max_unsent_bytes=settings.max_unsent_size, max_stall_seconds=settings.unsent_timeout
+        app,
+        listener,
+        max_unsent_bytes=settings.max_unsent_size,
+        max_stall_seconds=settings.unsent_timeout,
     ) as sending:
-        log.info("listening", extra={"fields": {"url": url_of(settings.host, listener.getsockname()[1])}})
+        log.info(
+            "listening", extra={"fields": {"url": url_of(settings.host, listener.getsockname()[1])}}
+        )
         await run_until_drained([view.run(), gateway.workers.tick()], drain)

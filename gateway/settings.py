@@ -2,7 +2,15 @@
 
 from dataclasses import dataclass
 
-from readiness.process.settings import ProcessSettings, count, number, seconds, setting, size, timeout
+from tidegate.runtime.settings import (
+    ProcessSettings,
+    count,
+    number,
+    seconds,
+    setting,
+    size,
+    timeout,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -10,11 +18,21 @@ class GatewaySettings(ProcessSettings):
     port: int = setting(8000, "port to listen on", number(int, 0, 65535))
     processes: int = setting(1, "gateway processes that share the port", count)
     api_key: str | None = setting(None, "key for inference")
-    admin_key: str | None = setting(None, "key for control and /status; it is good for inference too")
-    drain_delay: float = setting(5.0, "seconds to serve on after SIGTERM, while /ready fails", seconds)
-    update_timeout: float = setting(600.0, "seconds without progress before an update rolls back", timeout)
-    max_moves: int = setting(3, "lost workers that one request may survive; 0 is no failover", number(int, 0))
-    failover_timeout: float = setting(60.0, "seconds that a moved request waits for a worker", seconds)
+    admin_key: str | None = setting(
+        None, "key for control and /status; it is good for inference too"
+    )
+    drain_delay: float = setting(
+        5.0, "seconds to serve on after SIGTERM, while /ready fails", seconds
+    )
+    update_timeout: float = setting(
+        600.0, "seconds without progress before an update rolls back", timeout
+    )
+    max_moves: int = setting(
+        3, "lost workers that one request may survive; 0 is no failover", number(int, 0)
+    )
+    failover_timeout: float = setting(
+        60.0, "seconds that a moved request waits for a worker", seconds
+    )
     handoff_order: str = setting(
         "context-first",
         "whether the decode worker is chosen after the prefill, or reserved first",
@@ -27,12 +45,18 @@ class GatewaySettings(ProcessSettings):
     max_choices: int = setting(4096, "most choices in a request: prompts times n", count)
     max_stop_strings: int = setting(32, "most stop strings", count)
     max_top_logprobs: int = setting(20, "most alternatives beside a sampled token", number(int, 0))
-    max_prompt_logprobs: int = setting(100, "most alternatives beside a prompt token", number(int, 0))
-    max_prompt_scores: int = setting(1_000_000, "most logprobs that a request's prompts may come to", count)
+    max_prompt_logprobs: int = setting(
+        100, "most alternatives beside a prompt token", number(int, 0)
+    )
+    max_prompt_scores: int = setting(
+        1_000_000, "most logprobs that a request's prompts may come to", count
+    )
     max_grammar_size: int = setting(256 << 10, "largest schema, regex or list of choices", size)
     max_unsent_size: int = setting(4 << 20, "unsent output at which a client is dropped", size)
     unsent_timeout: float = setting(
         60.0, "seconds after which a client that reads nothing is dropped", timeout
     )
-    keepalive_interval: float = setting(10.0, "seconds of silence before a stream gets a comment", timeout)
+    keepalive_interval: float = setting(
+        10.0, "seconds of silence before a stream gets a comment", timeout
+    )
     process_index: int = setting(0, None, number(int, 0))

@@ -16,22 +16,31 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from engine_worker.engines.interface import EngineOptions, Staged
-from engine_worker.engines.torch_engine import TorchEngine
-from engine_worker.model.batch import blocks_for
-from engine_worker.model.config import EMBEDDING, ModelConfig, parse_config
-from engine_worker.protocol import Sampling
+from engine_worker.checkpoints.config import EMBEDDING, ModelConfig, parse_config
+from engine_worker.checkpoints.tensor import RawTensor
+from engine_worker.engines.interface import EngineOptions, StagedWeights
+from engine_worker.engines.torch.batch import blocks_for
+from engine_worker.engines.torch.engine import TorchEngine
 from engine_worker.scheduling.step import BLOCK_SIZE, Chunk
-from engine_worker.weights.tensor import RawTensor
+from tidegate.protocol.sampling import Sampling
 
-_SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+)
 _LLAMA = {"model_type": "llama", "max_position_embeddings": 32768}
 SHAPES = {
     # Llama 3.1 8B and SmolLM2-135M.
-    "8b": _LLAMA | dict(zip(_SIZES, (128256, 4096, 14336, 32, 32), strict=True), num_key_value_heads=8),
+    "8b": _LLAMA
+    | dict(zip(_SIZES, (128256, 4096, 14336, 32, 32), strict=True), num_key_value_heads=8),
     "135m": _LLAMA
     | dict(
-        zip(_SIZES, (49152, 576, 1536, 30, 9), strict=True), num_key_value_heads=3, tie_word_embeddings=True
+        zip(_SIZES, (49152, 576, 1536, 30, 9), strict=True),
+        num_key_value_heads=3,
+        tie_word_embeddings=True,
     ),
 }
 GREEDY = Sampling(max_tokens=1, temperature=0)
@@ -39,11 +48,15 @@ NUCLEUS = Sampling(max_tokens=1, temperature=0.8, top_p=0.95, logprobs=0)
 
 
 class Bench:
-    def __init__(self, config: ModelConfig, arguments: argparse.Namespace, pool_tokens: int) -> None:
+    def __init__(
+        self, config: ModelConfig, arguments: argparse.Namespace, pool_tokens: int
+    ) -> None:
         self.config, self.steps = config, arguments.steps
         began = time.perf_counter()
         on_cuda = arguments.device != "cpu"
-        self.width = 4 if arguments.dtype == "float32" or (arguments.dtype == "auto" and not on_cuda) else 2
+        self.width = (
+            4 if arguments.dtype == "float32" or (arguments.dtype == "auto" and not on_cuda) else 2
+        )
         self.token_bytes = (
             2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * self.width
         )
@@ -63,12 +76,14 @@ class Bench:
             f"loaded in {loaded - began:.1f} s, started in {time.perf_counter() - loaded:.1f} s"
         )
 
-    def stage(self) -> Staged:
+    def stage(self) -> StagedWeights:
         staged, generator = self.engine.stage(), torch.Generator(self.engine.device).manual_seed(0)
         for name, shape in self.config.tensor_shapes().items():
             values = torch.empty(shape, dtype=torch.bfloat16, device=self.engine.device)
             values.normal_(1 if "norm" in name else 0, 0.02, generator=generator)
-            staged.add(RawTensor(name, "bfloat16", shape, values.cpu().view(-1).view(torch.uint8).numpy()))
+            staged.add(
+                RawTensor(name, "bfloat16", shape, values.cpu().view(-1).view(torch.uint8).numpy())
+            )
         staged.prepare()
         return staged
 
@@ -89,7 +104,9 @@ class Bench:
         for chunk in chunks:
             for start in range(0, chunk.end - 1, most):
                 end = min(start + most, chunk.end - 1)
-                self.engine.step([Chunk(chunk.tokens, chunk.end, start, end, chunk.blocks, GREEDY, 0, False)])
+                self.engine.step(
+                    [Chunk(chunk.tokens, chunk.end, start, end, chunk.blocks, GREEDY, 0, False)]
+                )
             chunk.start = chunk.end - 1
         return chunks
 
@@ -123,7 +140,8 @@ def speed(config: ModelConfig, arguments: argparse.Namespace) -> None:
     if on_cuda:
         cases = [(1, 160), (1, 1024), (1, 32768), (16, 1024), (64, 1024), (256, 512)]
         print(
-            torch.cuda.get_device_name(arguments.device), f"{peak_bandwidth(arguments.device) / 1e9:.0f} GB/s"
+            torch.cuda.get_device_name(arguments.device),
+            f"{peak_bandwidth(arguments.device) / 1e9:.0f} GB/s",
         )
     bench = Bench(config, arguments, max(count * context for count, context in cases))
     for count, context in cases:
@@ -153,7 +171,9 @@ def scaling(config: ModelConfig, arguments: argparse.Namespace) -> None:
     }
     for bench in (Bench(config, arguments, factor * count * context) for factor in (3, 30)):
         for name, lengths in cases.items():
-            print(f"  {len(lengths):3} decodes, {name}: {bench.time(bench.decodes(lengths)) * 1e3:.2f} ms")
+            print(
+                f"  {len(lengths):3} decodes, {name}: {bench.time(bench.decodes(lengths)) * 1e3:.2f} ms"
+            )
     print(
         f"  {10 * count:3} decodes, ten times the batch: {bench.time(bench.decodes(usual * 10)) * 1e3:.2f} ms"
     )
@@ -187,7 +207,9 @@ def main() -> None:
     parser.add_argument("--shape", choices=SHAPES, help="default: 8b on CUDA, 135m on the CPU")
     parser.add_argument("--dtype", default="auto")
     parser.add_argument("--threads", type=int)
-    parser.add_argument("--steps", type=int, default=30, help="how many steps each median is taken over")
+    parser.add_argument(
+        "--steps", type=int, default=30, help="how many steps each median is taken over"
+    )
     arguments = parser.parse_args()
     shape = arguments.shape or ("135m" if arguments.device == "cpu" else "8b")
     benchmarks[arguments.benchmark](parse_config(SHAPES[shape]), arguments)

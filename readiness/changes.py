@@ -8,7 +8,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from readiness.records import Group, Intent, Model, Outcome, Part, PauseMode, Report, Update, Weights
+from readiness.records import (
+    Group,
+    Intent,
+    Model,
+    Outcome,
+    Part,
+    PauseMode,
+    Report,
+    Update,
+    WeightsId,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,14 +48,14 @@ class Refused(Exception):
         self.status, self.message, self.code = status, message, code
 
 
-def found(fleet: Snapshot, model: Model, fingerprint: str) -> Intent:
+def claim_fleet(fleet: Snapshot, model: Model, fingerprint: str) -> Intent:
     """A starting worker names the fleet's model and boot weights, unless that would displace any."""
     intent = fleet.intent
     same = intent.model == model and intent.weights.fingerprint == fingerprint
     held = any(report.generation == intent.weights.generation for report in fleet.reports.values())
     if same or held or intent.weights.generation or intent.update:
         return intent
-    return fleet.changed(model=model, weights=Weights(fingerprint=fingerprint))
+    return fleet.changed(model=model, weights=WeightsId(fingerprint=fingerprint))
 
 
 def pause(fleet: Snapshot, mode: PauseMode, clear_cache: bool) -> Intent:
@@ -59,7 +69,11 @@ def pause(fleet: Snapshot, mode: PauseMode, clear_cache: bool) -> Intent:
 
 
 def resume(fleet: Snapshot) -> Intent:
-    return fleet.changed(pause=None, pause_epoch=fleet.next_epoch) if fleet.intent.pause else fleet.intent
+    return (
+        fleet.changed(pause=None, pause_epoch=fleet.next_epoch)
+        if fleet.intent.pause
+        else fleet.intent
+    )
 
 
 def reset_prefix_cache(fleet: Snapshot) -> Intent:
@@ -99,19 +113,27 @@ def add_part(fleet: Snapshot, update_id: int | None, part: Part) -> Intent:
         raise Refused(409, "a group of another format took this one's place", "group_changed")
     if any(bool(earlier.raw) != bool(part.raw) for earlier in update.parts):
         raise Refused(409, "an update can't mix vLLM's own transfer with other parts")
-    if part.raw and not (fleet.intent.pause and all(report.frozen for report in fleet.reports.values())):
-        raise Refused(409, "vLLM's own transfer writes the live weights in place; call /pause first")
+    if part.raw and not (
+        fleet.intent.pause and all(report.frozen for report in fleet.reports.values())
+    ):
+        raise Refused(
+            409, "vLLM's own transfer writes the live weights in place; call /pause first"
+        )
     return fleet.changed(
         update=replace(update, parts=(*update.parts, part), deadline=fleet.now + update.timeout)
     )
 
 
-def finish_update(fleet: Snapshot, update_id: int | None, version: str | None, partial: bool) -> Intent:
+def finish_update(
+    fleet: Snapshot, update_id: int | None, version: str | None, partial: bool
+) -> Intent:
     intent = fleet.intent
     if not intent.update and intent.outcome and update_id in (None, intent.outcome.update):
         if intent.outcome.result == "committed":
             return _repeat(intent, intent.weights.version, version)
-        raise Refused(409, f"update {intent.outcome.update} was rolled back: {intent.outcome.message}")
+        raise Refused(
+            409, f"update {intent.outcome.update} was rolled back: {intent.outcome.message}"
+        )
     update = _open_update(fleet, update_id)
     if update.commit:
         return _repeat(intent, update.version, version)
@@ -129,7 +151,13 @@ def cancel_update(fleet: Snapshot, update_id: int | None) -> Intent:
 
 
 def set_group(
-    fleet: Snapshot, address: str, port: int, offset: int, size: int, backend: str, raw: str | None = None
+    fleet: Snapshot,
+    address: str,
+    port: int,
+    offset: int,
+    size: int,
+    backend: str,
+    raw: str | None = None,
 ) -> Intent:
     reports = participants(fleet)
     members = tuple(sorted(reports))
@@ -140,7 +168,9 @@ def set_group(
         raise Refused(409, "a worker without vLLM has joined the fleet", "group_changed")
     count, unit = (sum(ranks), "ranks") if raw else (len(members), "workers")
     if size != offset + count:
-        message = f"world_size must be rank_offset ({offset}) plus the fleet's {count} {unit}, not {size}"
+        message = (
+            f"world_size must be rank_offset ({offset}) plus the fleet's {count} {unit}, not {size}"
+        )
         raise Refused(400, message, "world_size_mismatch")
     group = Group(fleet.next_epoch, address, port, offset, size, backend, members, raw, ranks)
     return fleet.changed(group=group)
@@ -149,7 +179,9 @@ def set_group(
 def participants(fleet: Snapshot) -> dict[str, Report]:
     """The members that the open update waits for, or that a new one would."""
     update = fleet.intent.update
-    return {id: report for id, report in fleet.reports.items() if not update or id in update.members}
+    return {
+        id: report for id, report in fleet.reports.items() if not update or id in update.members
+    }
 
 
 def group_is_whole(fleet: Snapshot) -> bool:

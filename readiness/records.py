@@ -23,7 +23,7 @@ class Model:
 
 
 @dataclass(frozen=True, slots=True)
-class Weights:
+class WeightsId:
     generation: int = 0  # the id of the update that made them; 0 for the boot weights
     version: str = "default"
     fingerprint: str = ""
@@ -94,7 +94,7 @@ class Intent:
     epoch: int = 0
     model: Model | None = None
     pause: PauseMode | None = None
-    weights: Weights = field(default_factory=Weights)
+    weights: WeightsId = field(default_factory=WeightsId)
     update: Update | None = None
     outcome: Outcome | None = None
     group: Group | None = None
@@ -107,7 +107,7 @@ class Intent:
 
 
 @dataclass(frozen=True, slots=True)
-class Staging:
+class UpdateProgress:
     """How far a worker has come with an update."""
 
     update: int
@@ -130,7 +130,7 @@ class Report:
     frozen: bool = False
     generation: int | None = None  # None for weights that the fleet never had
     version: str | None = None
-    staging: Staging | None = None
+    staging: UpdateProgress | None = None
     group: int | None = None  # the last group that it tried to join
     group_error: str | None = None
     error: str | None = None

@@ -9,10 +9,17 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from readiness.changes import Snapshot, participants
-from readiness.records import Intent, Outcome, Report, Update, Weights
+from readiness.records import Intent, Outcome, Report, Update, WeightsId
 
 Reason = Literal[
-    "starting", "no_workers", "pausing", "paused", "resuming", "updating", "stale_weights", "draining"
+    "starting",
+    "no_workers",
+    "pausing",
+    "paused",
+    "resuming",
+    "updating",
+    "stale_weights",
+    "draining",
 ]
 
 
@@ -22,7 +29,11 @@ def applied(reports: Collection[Report], epoch: int) -> bool:
 
 def paused(intent: Intent, reports: Collection[Report]) -> bool:
     """Whether the pause has taken hold, so that no member will sample until a resume."""
-    return bool(intent.pause) and applied(reports, intent.pause_epoch) and all(r.frozen for r in reports)
+    return (
+        bool(intent.pause)
+        and applied(reports, intent.pause_epoch)
+        and all(r.frozen for r in reports)
+    )
 
 
 def can_decode(report: Report) -> bool:
@@ -69,14 +80,19 @@ def end_update(fleet: Snapshot) -> Intent | None:
         return fleet.changed(update=None, outcome=outcome)
     paths = tuple(part.path for part in update.parts if part.path)
     sources = paths if len(paths) == len(update.parts) and not update.partial else ()
-    weights = Weights(update.id, update.version or f"update-{update.id}", fingerprint, sources)
+    weights = WeightsId(update.id, update.version or f"update-{update.id}", fingerprint, sources)
     return fleet.changed(update=None, outcome=outcome, weights=weights)
 
 
 def _lost_in_broadcast(fleet: Snapshot, update: Update) -> str | None:
     """A broadcast needs every rank, so without one the others would wait until the deadline."""
-    group, stagings = fleet.intent.group, [report.staging for report in participants(fleet).values()]
-    staged = min(staging.parts if staging and staging.update == update.id else 0 for staging in stagings)
+    group, stagings = (
+        fleet.intent.group,
+        [report.staging for report in participants(fleet).values()],
+    )
+    staged = min(
+        staging.parts if staging and staging.update == update.id else 0 for staging in stagings
+    )
     if group and any(part.path is None for part in update.parts[staged:]):
         return next((id for id in group.members if id not in fleet.reports), None)
     return None
@@ -85,21 +101,31 @@ def _lost_in_broadcast(fleet: Snapshot, update: Update) -> str | None:
 def _verdict(update: Update, reports: dict[str, Report], now: int) -> tuple[Outcome | None, str]:
     if not reports:
         return Outcome(update.id, "failed", "every worker that it began with has left"), ""
-    stagings = {id: r.staging for id, r in reports.items() if r.staging and r.staging.update == update.id}
+    stagings = {
+        id: r.staging for id, r in reports.items() if r.staging and r.staging.update == update.id
+    }
     for id, staging in sorted(stagings.items()):
         if staging.error:
             result: Literal["rejected", "failed"] = "rejected" if staging.rejected else "failed"
             return Outcome(update.id, result, f"worker {id}: {staging.error}"), ""
-    fingerprints = {id: staging.fingerprint for id, staging in stagings.items() if staging.fingerprint}
+    fingerprints = {
+        id: staging.fingerprint for id, staging in stagings.items() if staging.fingerprint
+    }
     if update.commit and len(fingerprints) == len(reports):
         if len(set(fingerprints.values())) > 1:
             message = f"the workers staged different tensors from the same source: {fingerprints}"
             return Outcome(update.id, "rejected", message), ""
-        if not any(s.tensors == s.total or reports[id].state != "stale" for id, s in stagings.items()):
-            return Outcome(update.id, "rejected", "every worker is stale, so it must cover every tensor"), ""
+        if not any(
+            s.tensors == s.total or reports[id].state != "stale" for id, s in stagings.items()
+        ):
+            return Outcome(
+                update.id, "rejected", "every worker is stale, so it must cover every tensor"
+            ), ""
         return Outcome(update.id, "committed"), next(iter(fingerprints.values()))
     if now > max([update.deadline, *(s.progressed_at + update.timeout for s in stagings.values())]):
-        return Outcome(update.id, "timed_out", f"it made no progress for {update.timeout / 1000:g} s"), ""
+        return Outcome(
+            update.id, "timed_out", f"it made no progress for {update.timeout / 1000:g} s"
+        ), ""
     return None, ""
 
 
@@ -118,7 +144,9 @@ class Write:
     ready_until: int | None = None
 
 
-def plan(fleet: Snapshot, known: Intent, report: Report | None, lease: int, trusted: bool) -> Write | None:
+def next_write(
+    fleet: Snapshot, known: Intent, report: Report | None, lease: int, trusted: bool
+) -> Write | None:
     """What a process should write, given the newest intent that it knew before reading `fleet`.
 
     Until a process trusts Redis to know every member, it only writes back and reports.
@@ -128,7 +156,9 @@ def plan(fleet: Snapshot, known: Intent, report: Report | None, lease: int, trus
     write = Write(fleet.revision)
     if report and (report.id in fleet.reports or may_join(fleet.intent, report)):
         until = fleet.now + lease
-        write = replace(write, report=report, lease_until=until, may_join=may_join(fleet.intent, report))
+        write = replace(
+            write, report=report, lease_until=until, may_join=may_join(fleet.intent, report)
+        )
         if trusted and fleet.reports.get(report.id) == report and (ended := end_update(fleet)):
             return Write(fleet.revision, intent=ended)
         reports, leases = {**fleet.reports, report.id: report}, {**fleet.leases, report.id: until}
@@ -139,7 +169,9 @@ def plan(fleet: Snapshot, known: Intent, report: Report | None, lease: int, trus
         ready_until = 0
     elif trusted:
         # The key outlives no worker that justifies it, even if every process dies.
-        ready_until = max(fleet.leases[id] for id, member in fleet.reports.items() if can_decode(member))
+        ready_until = max(
+            fleet.leases[id] for id, member in fleet.reports.items() if can_decode(member)
+        )
     else:
         ready_until = fleet.ready_until
     if ready_until != fleet.ready_until:

@@ -88,7 +88,9 @@ class Store:
         self.redis = redis
         self.prefix = f"tidegate:{fleet}:"
         # Channels are shared by a server's databases, which keys are not.
-        self.channel_prefix = f"{self.prefix}{redis.connection_pool.connection_kwargs.get('db', 0)}:"
+        self.channel_prefix = (
+            f"{self.prefix}{redis.connection_pool.connection_kwargs.get('db', 0)}:"
+        )
         self._keys = [self.prefix + name for name in ("state", "reports", "leases", "ready")]
         self._read, self._write, self._leave = (
             redis.register_script(_PRELUDE + script) for script in (_READ, _WRITE, _LEAVE)
@@ -97,10 +99,14 @@ class Store:
 
     async def read(self) -> Snapshot:
         intent = self._last_read
-        now, stored, revision, recovering, ready, members = await self._read(self._keys, [intent.epoch])
+        now, stored, revision, recovering, ready, members = await self._read(
+            self._keys, [intent.epoch]
+        )
         if stored != b"same":
             intent = self._last_read = parse_intent(orjson.loads(stored)) if stored else Intent()
-        reports = [(parse_report(orjson.loads(report)), int(float(lease))) for report, lease in members]
+        reports = [
+            (parse_report(orjson.loads(report)), int(float(lease))) for report, lease in members
+        ]
         return Snapshot(
             intent=intent,
             reports={report.id: report for report, _ in reports},
@@ -115,8 +121,14 @@ class Store:
         """False if the fleet changed after it was read; a member's report is written even then."""
         intent, report = write.intent, write.report
         # Revisions are random, so that none comes round again after Redis loses data.
-        arguments: list[str | bytes | int] = [write.revision, secrets.token_hex(8), self.channel_prefix]
-        arguments += [orjson.dumps(intent), intent.epoch, write.recovering_until] if intent else [""] * 3
+        arguments: list[str | bytes | int] = [
+            write.revision,
+            secrets.token_hex(8),
+            self.channel_prefix,
+        ]
+        arguments += (
+            [orjson.dumps(intent), intent.epoch, write.recovering_until] if intent else [""] * 3
+        )
         if report:
             arguments += [report.id, orjson.dumps(report), report.epoch, write.lease_until]
             arguments += [int(write.may_join), int(can_decode(report))]

@@ -9,9 +9,9 @@ from redis.exceptions import RedisError
 
 from readiness import rules
 from readiness.changes import Refused, Snapshot
-from readiness.process.wakeup import Signal
 from readiness.records import Intent, Report
 from readiness.store import Store
+from tidegate.runtime.wakeup import Signal
 
 log = logging.getLogger("tidegate.fleet")
 
@@ -68,21 +68,29 @@ class FleetView:
                 if not self._trusts(fleet, known):
                     raise Refused(503, "waiting one lease for every worker to report to Redis")
                 intent = change(fleet)
-                if intent is fleet.intent or await self.store.write(rules.Write(fleet.revision, intent)):
+                if intent is fleet.intent or await self.store.write(
+                    rules.Write(fleet.revision, intent)
+                ):
                     self.offer(intent)
                     return intent
         except REDIS_ERRORS as error:
             self._lose_redis(error)
-            raise Refused(503, "Redis is unreachable, so the change may not have been recorded") from error
+            raise Refused(
+                503, "Redis is unreachable, so the change may not have been recorded"
+            ) from error
 
     async def until(self, condition: Callable[[Snapshot], bool]) -> Snapshot:
         """Wait for a trusted snapshot that meets `condition`. Cancelling only stops the waiting."""
         await self.refresh()
         while not (
-            self.trusted and self.snapshot.intent.epoch >= self.intent.epoch and condition(self.snapshot)
+            self.trusted
+            and self.snapshot.intent.epoch >= self.intent.epoch
+            and condition(self.snapshot)
         ):
             if not self.redis_up:
-                raise Refused(503, "Redis became unreachable; the change is recorded and will complete")
+                raise Refused(
+                    503, "Redis became unreachable; the change is recorded and will complete"
+                )
             await self.changed.wait()
         return self.snapshot
 
@@ -98,7 +106,9 @@ class FleetView:
                     self._lose_redis(error)
                 self._cycles_ended = self._cycles_begun
                 self.changed.notify()
-                timer = asyncio.get_running_loop().call_later(self.lease / BEATS_PER_LEASE, self.wake)
+                timer = asyncio.get_running_loop().call_later(
+                    self.lease / BEATS_PER_LEASE, self.wake
+                )
                 await self._wanted.wait()
                 timer.cancel()
 
@@ -119,13 +129,14 @@ class FleetView:
             # Waiters must not see the snapshot before the ready key matches it.
             trusted = self._trusts(fleet, known.epoch)
             self.offer(fleet.intent)
-            write = rules.plan(fleet, known, self.report(), round(self.lease * 1000), trusted)
+            write = rules.next_write(fleet, known, self.report(), round(self.lease * 1000), trusted)
             written = write is None or await self.store.write(write)
             if written and not (write and write.intent):
                 break
             if write and write.intent and known.epoch > fleet.intent.epoch:
                 log.warning(
-                    "Redis was behind; wrote the intent back", extra={"fields": {"epoch": known.epoch}}
+                    "Redis was behind; wrote the intent back",
+                    extra={"fields": {"epoch": known.epoch}},
                 )
         if write and write.report and write.report != fleet.reports.get(write.report.id):
             self.wake()  # this report may be the one that an update was waiting for

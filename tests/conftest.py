@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from tests.support.checkpoints import write_checkpoint
-from tests.support.fleet import Fleet
+from loadtest.harness.checkpoints import write_checkpoint
+from loadtest.harness.fleet import Fleet
 from tests.support.gated_worker import Gates
 
 # Tests run beside the servers that they start, and OpenMP's threads spin while they wait for a core.
@@ -18,7 +18,10 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def checkpoints(tmp_path_factory):
     """Other weights for the tiny model, by label."""
-    return {f"v{seed}": write_checkpoint(tmp_path_factory.mktemp(f"v{seed}"), seed=seed) for seed in (1, 2)}
+    return {
+        f"v{seed}": write_checkpoint(tmp_path_factory.mktemp(f"v{seed}"), seed=seed)
+        for seed in (1, 2)
+    }
 
 
 def _fleet(folder, model):

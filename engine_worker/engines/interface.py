@@ -4,9 +4,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Protocol
 
-from engine_worker.protocol import LogprobsMode
+from engine_worker.checkpoints.tensor import RawTensor
 from engine_worker.scheduling.step import Chunk, Result
-from engine_worker.weights.tensor import RawTensor
+from tidegate.protocol.model import LogprobsMode
 
 
 class StartupError(Exception):
@@ -26,7 +26,7 @@ class EngineOptions:
     threads: int | None = None
 
 
-class Staged(Protocol):
+class StagedWeights(Protocol):
     """New tensors in host memory, beside the live ones. Dropping the object frees them.
 
     `add` and `prepare` run while steps do, and touch nothing that a step reads.
@@ -52,7 +52,7 @@ class WeightHolder(Protocol):
     # The tensors that `export` can give, which are all that a peer needs.
     exported: Collection[str]
 
-    def stage(self) -> Staged: ...
+    def stage(self) -> StagedWeights: ...
 
     def export(self, name: str) -> RawTensor:
         """A copy of a live tensor, for a peer. May run while steps do."""

@@ -12,19 +12,23 @@ import numpy as np
 import xxhash
 from tokenizers import Tokenizer
 
+from engine_worker.checkpoints.config import FINAL_NORM, ModelConfig
+from engine_worker.checkpoints.tensor import RawTensor
 from engine_worker.engines.interface import EngineOptions
-from engine_worker.model.config import FINAL_NORM, ModelConfig
-from engine_worker.protocol import Score
 from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, Result
-from engine_worker.weights.tensor import RawTensor
+from tidegate.protocol.sampling import Score
 
 _DEFAULT_BLOCKS = 1 << 20
 
 
 def plain_tokens(tokenizer: Tokenizer) -> list[int]:
     """The tokens that the engine draws from: each is a word or a letter, and ends no request."""
-    texts = tokenizer.decode_batch([[token] for token in range(min(tokenizer.get_vocab_size(), 2048))])
-    return [token for token, text in enumerate(texts) if text.isascii() and text.strip(" ").isalpha()]
+    texts = tokenizer.decode_batch(
+        [[token] for token in range(min(tokenizer.get_vocab_size(), 2048))]
+    )
+    return [
+        token for token, text in enumerate(texts) if text.isascii() and text.strip(" ").isalpha()
+    ]
 
 
 def salt_of(final_norm: bytes) -> int:
@@ -32,7 +36,9 @@ def salt_of(final_norm: bytes) -> int:
     return xxhash.xxh32_intdigest(final_norm)
 
 
-def next_token(tokens: list[int], salt: int, seed: int, choice: int, position: int, previous: int) -> int:
+def next_token(
+    tokens: list[int], salt: int, seed: int, choice: int, position: int, previous: int
+) -> int:
     """`seed` and `choice` are 0 for greedy sampling."""
     return tokens[hash((salt, seed, choice, position, previous)) % len(tokens)]
 
@@ -40,7 +46,10 @@ def next_token(tokens: list[int], salt: int, seed: int, choice: int, position: i
 def boot_tensor(config: ModelConfig) -> RawTensor:
     """The engine boots without a checkpoint's tensors, so no download is needed."""
     return RawTensor(
-        FINAL_NORM, "float32", (config.hidden_size,), np.ones(config.hidden_size, "<f4").view(np.uint8)
+        FINAL_NORM,
+        "float32",
+        (config.hidden_size,),
+        np.ones(config.hidden_size, "<f4").view(np.uint8),
     )
 
 
@@ -60,9 +69,16 @@ class SimulatedEngine:
         self._vocab_size = config.vocab_size
         self._step_seconds = step_ms / 1000
         block_bytes = (
-            BLOCK_SIZE * 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * 4
+            BLOCK_SIZE
+            * 2
+            * config.num_hidden_layers
+            * config.num_key_value_heads
+            * config.head_dim
+            * 4
         )
-        self._blocks = options.kv_cache_memory // block_bytes if options.kv_cache_memory else _DEFAULT_BLOCKS
+        self._blocks = (
+            options.kv_cache_memory // block_bytes if options.kv_cache_memory else _DEFAULT_BLOCKS
+        )
 
     def stage(self) -> "_Staged":
         return _Staged(self)
@@ -91,16 +107,22 @@ class SimulatedEngine:
         result, sampling = Result(), chunk.sampling
         if chunk.scores_prompt:
             scored = chunk.tokens[chunk.start + 1 : min(chunk.end + 1, chunk.prompt_len)]
-            result.prompt_scores = [self._score(token, sampling.prompt_logprobs) for token in scored]
+            result.prompt_scores = [
+                self._score(token, sampling.prompt_logprobs) for token in scored
+            ]
         if not chunk.samples:
             return result
         tokens = self._tokens
         if chunk.grammar:
             try:
-                mask = np.frombuffer(chunk.grammar.allowed(chunk.tokens[chunk.prompt_len :]), np.uint8)
+                mask = np.frombuffer(
+                    chunk.grammar.allowed(chunk.tokens[chunk.prompt_len :]), np.uint8
+                )
             except ValueError as error:
                 return Result(error=str(error))
-            tokens = np.flatnonzero(np.unpackbits(mask, bitorder="little")[: self._vocab_size]).tolist()
+            tokens = np.flatnonzero(
+                np.unpackbits(mask, bitorder="little")[: self._vocab_size]
+            ).tolist()
         seed, choice = (sampling.seed, chunk.choice) if sampling.temperature else (0, 0)
         result.token = next_token(tokens, salt, seed, choice, chunk.end, chunk.tokens[-1])
         if sampling.logprobs is not None:

@@ -9,11 +9,13 @@ class BlockPool:
     def __init__(self, size: int) -> None:
         self.size = size
         # Bumped when the cache is cleared. KV that began in an earlier era must not enter it.
-        self.era = 0
+        self.cache_epoch = 0
         self._holders: dict[int, int] = {}
         self._never_used = 0
         self._blank: list[int] = []
-        self._idle: OrderedDict[int, None] = OrderedDict()  # cached and unheld, the next to evict first
+        self._idle: OrderedDict[int, None] = (
+            OrderedDict()
+        )  # cached and unheld, the next to evict first
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
 
@@ -62,7 +64,7 @@ class BlockPool:
                 del self._block_of[prefix]
 
     def clear_cache(self) -> None:
-        self.era += 1
+        self.cache_epoch += 1
         self._blank.extend(self._idle)
         self._idle.clear()
         self._block_of.clear()

@@ -10,10 +10,10 @@ from bisect import bisect_left, insort
 from dataclasses import dataclass
 from operator import attrgetter
 
-from engine_worker.protocol import EndReason, Extra
 from engine_worker.scheduling.blocks import BlockPool
 from engine_worker.scheduling.sequence import Place, Sequence, SequenceId
 from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, Result
+from tidegate.protocol.sampling import EndReason, Extra
 
 Output = tuple[Sequence, int | None, Extra | None]
 _ORDER = attrgetter("order")
@@ -29,7 +29,9 @@ class Totals:
 
 
 class Scheduler:
-    def __init__(self, blocks: int, max_model_len: int, max_num_seqs: int, max_batched_tokens: int) -> None:
+    def __init__(
+        self, blocks: int, max_model_len: int, max_num_seqs: int, max_batched_tokens: int
+    ) -> None:
         self.pool = BlockPool(blocks)
         # A lone sequence always fits, so the queue always moves.
         self.max_model_len = min(max_model_len, blocks * BLOCK_SIZE)
@@ -37,7 +39,9 @@ class Scheduler:
         self.waiting: list[Sequence] = []  # both in `order`
         self.running: list[Sequence] = []
         self.retained: list[Sequence] = []
-        self.to_receive: list[Sequence] = []  # running, with blocks to fill; whoever pulls takes them away
+        self.to_receive: list[
+            Sequence
+        ] = []  # running, with blocks to fill; whoever pulls takes them away
         self.totals = Totals()
         self._max_num_seqs = max_num_seqs
         self._max_batched_tokens = max_batched_tokens
@@ -112,7 +116,11 @@ class Scheduler:
         outputs = []
         in_flight, self._in_flight = self._in_flight, []
         for (sequence, chunk), result in zip(in_flight, results, strict=True):
-            if chunk.start < sequence.prompt_len or not chunk.samples or chunk.end - chunk.start > 1:
+            if (
+                chunk.start < sequence.prompt_len
+                or not chunk.samples
+                or chunk.end - chunk.start > 1
+            ):
                 self.totals.prefilled_tokens += chunk.end - chunk.start
             self.totals.generated_tokens += result.token is not None
             if sequence.place != "running":
@@ -144,7 +152,10 @@ class Scheduler:
         reason: EndReason | None = None
         if result.token in sampling.stop_token_ids:
             reason = "stop"
-        elif len(tokens) - sequence.prompt_len >= sampling.max_tokens or len(tokens) >= self.max_model_len:
+        elif (
+            len(tokens) - sequence.prompt_len >= sampling.max_tokens
+            or len(tokens) >= self.max_model_len
+        ):
             reason = "length"
         if reason:
             extra["finish"] = reason
@@ -171,7 +182,11 @@ class Scheduler:
         blocks = self.pool.take(cached, -(-len(sequence.tokens) // BLOCK_SIZE) - len(cached))
         if blocks is None:
             return False
-        sequence.blocks, sequence.era, sequence.published = blocks, self.pool.era, len(cached)
+        sequence.blocks, sequence.cache_epoch, sequence.published = (
+            blocks,
+            self.pool.cache_epoch,
+            len(cached),
+        )
         sequence.computed = len(cached) * BLOCK_SIZE
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.computed, sequence.prompt_len)
@@ -186,15 +201,24 @@ class Scheduler:
         end = sequence.computed = min(len(tokens), start + budget)
         samples = end == len(tokens) and sampling.max_tokens > 0
         chunk = Chunk(
-            tokens, sequence.prompt_len, start, end, sequence.blocks, sampling, sequence.choice, samples
+            tokens,
+            sequence.prompt_len,
+            start,
+            end,
+            sequence.blocks,
+            sampling,
+            sequence.choice,
+            samples,
         )
         chunk.scores_prompt, chunk.grammar = sequence.scores_prompt, sequence.grammar
         self._in_flight.append((sequence, chunk))
         # A step always runs to its end, so its blocks are published now. That is how the n choices
         # of a prompt, which start in one step, share its prefill.
         full = end // BLOCK_SIZE
-        if full > sequence.published and sequence.era == self.pool.era:
-            for index, prefix in enumerate(sequence.hashes(sequence.published, full), sequence.published):
+        if full > sequence.published and sequence.cache_epoch == self.pool.cache_epoch:
+            for index, prefix in enumerate(
+                sequence.hashes(sequence.published, full), sequence.published
+            ):
                 self.pool.publish(sequence.blocks[index], prefix)
             sequence.published = full
         return end - start

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from engine_worker.protocol import Sampling, Score
+from tidegate.protocol.sampling import Sampling, Score
 
 BLOCK_SIZE = 16
 

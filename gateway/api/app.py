@@ -6,18 +6,18 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from gateway.api.control import control_routes
+from gateway.api.control.service import weight_routes
+from gateway.api.control.vllm_routes import control_routes
 from gateway.api.inference import inference_routes
 from gateway.api.openapi import describe
 from gateway.api.probes import probe_routes, status_route
-from gateway.api.weights import weight_routes
-from gateway.state import Gateway
-from readiness.process.errors import ApiError, json_response
-from readiness.process.front import BodyLimits, Front
-from readiness.process.keys import Headers, from_another_site, is_loopback, shows_key
+from gateway.api.state import Gateway
+from tidegate.runtime.errors import ApiError, json_response
+from tidegate.runtime.guard import BodyLimits, Guard
+from tidegate.runtime.keys import Headers, from_another_site, is_loopback, shows_key
 
 
-def build_app(gateway: Gateway) -> Front:
+def build_app(gateway: Gateway) -> Guard:
     settings, on_loopback = gateway.settings, is_loopback(gateway.settings.host)
     groups = {
         "inference": inference_routes(gateway),
@@ -44,5 +44,7 @@ def build_app(gateway: Gateway) -> Front:
     async def openapi(request: Request) -> Response:
         return json_response(document())
 
-    routes = [route for group in groups.values() for route in group] + [Route("/openapi.json", openapi)]
-    return Front(routes, guard, BodyLimits(settings.max_body_size, settings.body_timeout))
+    routes = [route for group in groups.values() for route in group] + [
+        Route("/openapi.json", openapi)
+    ]
+    return Guard(routes, guard, BodyLimits(settings.max_body_size, settings.body_timeout))

@@ -7,9 +7,9 @@ import orjson
 
 from gateway.api import schemas
 from gateway.api.parsing import bad
-from gateway.dispatch.plan import ToolFormat
 from gateway.text.codec import Codec
 from gateway.text.tool_calls import required_schema
+from gateway.valid_request import ToolFormat
 
 _ANY_OBJECT = {"type": "object"}
 
@@ -22,7 +22,9 @@ class Constraint:
     tool_names: list[str] = field(default_factory=list)
 
 
-def of_format(format: schemas.ResponseFormat | None, outputs: schemas.StructuredOutputs | None) -> Constraint:
+def of_format(
+    format: schemas.ResponseFormat | None, outputs: schemas.StructuredOutputs | None
+) -> Constraint:
     asked = []
     if format and format.type == "json_object":
         if format.json_schema or (format.model_extra or {}).get("schema"):
@@ -36,7 +38,8 @@ def of_format(format: schemas.ResponseFormat | None, outputs: schemas.Structured
         asked += [Constraint(grammar, "structured_outputs") for grammar in _grammars(outputs)]
     if len(asked) > 1:
         raise bad(
-            "structured_outputs", "give only one of response_format, json, json_object, regex and choice"
+            "structured_outputs",
+            "give only one of response_format, json, json_object, regex and choice",
         )
     return asked[0] if asked else Constraint()
 

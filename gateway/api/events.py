@@ -8,7 +8,7 @@ from starlette.types import Send
 
 from gateway.api.reply import Reply
 from gateway.dispatch.choice import Choice
-from readiness.process.server import Connection
+from tidegate.runtime.server import Connection
 
 _HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -20,7 +20,9 @@ _HEADERS = [
 class EventStream:
     """Writes go straight to the transport, from whichever task has the tokens, and never wait."""
 
-    def __init__(self, reply: Reply, connection: Connection, chunked: bool, keepalive: float) -> None:
+    def __init__(
+        self, reply: Reply, connection: Connection, chunked: bool, keepalive: float
+    ) -> None:
         self._reply, self._connection, self._keepalive = reply, connection, keepalive
         self._send_now = connection.write_chunk if chunked else connection.write
         self._early: list[bytes] = []  # what came before the response's head had gone
@@ -52,13 +54,17 @@ class EventStream:
         due = self._written_at + self._keepalive - self._loop.time()
         if due <= 0:
             self._write(b": waiting\n\n")
-        self._timer = self._loop.call_later(due if due > 0 else self._keepalive, self._comment_if_silent)
+        self._timer = self._loop.call_later(
+            due if due > 0 else self._keepalive, self._comment_if_silent
+        )
 
 
 class ThreadedEventStream(EventStream):
     """For a reply that scores a long prompt, whose first events would take seconds of the link's time."""
 
-    def __init__(self, reply: Reply, connection: Connection, chunked: bool, keepalive: float) -> None:
+    def __init__(
+        self, reply: Reply, connection: Connection, chunked: bool, keepalive: float
+    ) -> None:
         super().__init__(reply, connection, chunked, keepalive)
         self._backlog: deque[Choice] = deque()
         self._rendering: asyncio.Task[None] | None = None
@@ -67,7 +73,9 @@ class ThreadedEventStream(EventStream):
         for choice in choices:
             later = choice.take_snapshot()
             # While the reader lags, a choice's waiting output merges, so that the backlog stays short.
-            earlier = next((each for each in reversed(self._backlog) if each.index == later.index), None)
+            earlier = next(
+                (each for each in reversed(self._backlog) if each.index == later.index), None
+            )
             if earlier and earlier.version == later.version:
                 later.text[:0] = earlier.text
                 self._backlog.remove(earlier)

@@ -10,18 +10,18 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from gateway.api.chat import ChatReply
-from gateway.api.completions import CompletionReply
+from gateway.api.dialects.chat import ChatReply
+from gateway.api.dialects.completions import CompletionReply
+from gateway.api.dialects.generate import GenerateReply
 from gateway.api.events import EventStream, ThreadedEventStream
-from gateway.api.generate import GenerateReply
 from gateway.api.offload import INLINE_BYTES, Job
 from gateway.api.planning import check_model
 from gateway.api.reply import Json, Reply
-from gateway.dispatch.plan import Plan
+from gateway.api.state import Gateway
 from gateway.dispatch.request import LiveRequest
-from gateway.state import Gateway
-from readiness.process.errors import ApiError, json_response
-from readiness.process.server import connection_of
+from gateway.valid_request import ValidRequest
+from tidegate.runtime.errors import ApiError, json_response
+from tidegate.runtime.server import connection_of
 
 log = logging.getLogger("tidegate.request")
 
@@ -68,7 +68,7 @@ class _Inference:
         if gateway.closing:
             raise ApiError(503, "this gateway is shutting down", code="draining")
         model = gateway.model()
-        plan: Plan
+        plan: ValidRequest
         if len(body) <= INLINE_BYTES:
             plan = gateway.offload.inline(self._kind.job, body, model)
         else:
@@ -77,24 +77,33 @@ class _Inference:
         self._log_unknown(plan.unknown_fields)
         if plan.request_id:
             request.ids[-1] = plan.request_id
-        reply = self._kind(request.ids[-1], plan, model, lambda: gateway.view.intent.weights.version)
+        reply = self._kind(
+            request.ids[-1], plan, model, lambda: gateway.view.intent.weights.version
+        )
         if not plan.reply.stream:
             request.begin(plan, model, None)
             await request.run()
             rivals = (plan.sampling.logprobs or 0) + 1
-            scores = plan.prompt_scores + sum(len(choice.scores) * rivals + 8 for choice in request.choices)
+            scores = plan.prompt_scores + sum(
+                len(choice.scores) * rivals + 8 for choice in request.choices
+            )
             whole = (
                 reply.whole(request.choices)
                 if scores < _INLINE_SCORES
                 else await asyncio.to_thread(reply.whole, request.choices)
             )
-            headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(whole))]
+            headers = [
+                (b"content-type", b"application/json"),
+                (b"content-length", b"%d" % len(whole)),
+            ]
             connection.cork()
             await send({"type": "http.response.start", "status": 200, "headers": headers})
             await send({"type": "http.response.body", "body": whole})
             return
         kind = EventStream if plan.prompt_scores < _INLINE_SCORES else ThreadedEventStream
-        stream = kind(reply, connection, scope["http_version"] != "1.0", gateway.settings.keepalive_interval)
+        stream = kind(
+            reply, connection, scope["http_version"] != "1.0", gateway.settings.keepalive_interval
+        )
         request.begin(plan, model, stream.show)
         await request.run(until_accepted=True)
         try:

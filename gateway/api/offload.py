@@ -17,7 +17,7 @@ from gateway.api.planning import Planner
 from gateway.dispatch.workers import ServedModel
 from gateway.settings import GatewaySettings
 from gateway.text.codec import Codec
-from readiness.process.errors import ApiError
+from tidegate.runtime.errors import ApiError
 
 Job = Literal["chat", "completion", "generate", "tokenize", "detokenize"]
 INLINE_BYTES = 2 << 10
@@ -49,7 +49,10 @@ class Offload:
             self._child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
             self._child_codec = None
         assert self._child.stdin and self._child.stdout
-        files, self._child_codec = None if model.codec is self._child_codec else model.files, model.codec
+        files, self._child_codec = (
+            None if model.codec is self._child_codec else model.files,
+            model.codec,
+        )
         try:
             pickle.dump((job, body, model.card, self._settings, files), self._child.stdin)
             self._child.stdin.flush()

@@ -27,13 +27,23 @@ _BODIES: dict[str, type[BaseModel]] = {
 }
 _PARAMETERS = {
     "/pause": [
-        {"name": "mode", "in": "query", "schema": {"enum": get_args(PauseMode), "default": "abort"}},
+        {
+            "name": "mode",
+            "in": "query",
+            "schema": {"enum": get_args(PauseMode), "default": "abort"},
+        },
         {"name": "clear_cache", "in": "query", "schema": {"type": "boolean", "default": True}},
     ],
     "/metrics": [
-        {"name": "scope", "in": "query", "schema": {"enum": ["fleet", "gateway"], "default": "fleet"}}
+        {
+            "name": "scope",
+            "in": "query",
+            "schema": {"enum": ["fleet", "gateway"], "default": "fleet"},
+        }
     ],
-    "/v1/models/{id}": [{"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}],
+    "/v1/models/{id}": [
+        {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
+    ],
 }
 
 
@@ -83,4 +93,8 @@ def describe(groups: Mapping[str, list[Route]]) -> dict[str, Any]:
 
 
 def _json(model: type[BaseModel]) -> dict[str, Any]:
-    return {"content": {"application/json": {"schema": {"$ref": f"#/components/schemas/{model.__name__}"}}}}
+    return {
+        "content": {
+            "application/json": {"schema": {"$ref": f"#/components/schemas/{model.__name__}"}}
+        }
+    }

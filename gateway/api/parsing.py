@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import orjson
 from pydantic import BaseModel, ValidationError
 
-from readiness.process.errors import ApiError
+from tidegate.runtime.errors import ApiError
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -87,7 +87,9 @@ def validate(model: type[M], fields: dict[str, Any]) -> M:
         return model.model_validate(fields)
     except ValidationError as errors:
         error = errors.errors(include_url=False, include_input=False)[0]
-        path = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:80]}" for part in error["loc"])
+        path = "".join(
+            f"[{part}]" if isinstance(part, int) else f".{part[:80]}" for part in error["loc"]
+        )
         problem = "expected an object" if error["type"] == "model_type" else error["msg"]
         raise bad(path.lstrip("."), problem.removeprefix("Value error, ")) from None
 

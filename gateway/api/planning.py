@@ -9,15 +9,16 @@ from typing import Any
 
 import orjson
 
-from engine_worker.protocol import ModelCard, Sampling
 from gateway.api import constraints, schemas
 from gateway.api.parsing import bad, load_json, unknown_fields, validate
-from gateway.dispatch.plan import Plan, ReplyOptions, TextOptions
 from gateway.dispatch.routing import marks_of
 from gateway.settings import GatewaySettings
 from gateway.text.codec import Codec
 from gateway.text.errors import TextError, TooLong
-from readiness.process.errors import ApiError
+from gateway.valid_request import ReplyOptions, TextOptions, ValidRequest
+from tidegate.protocol.model import ModelCard
+from tidegate.protocol.sampling import Sampling
+from tidegate.runtime.errors import ApiError
 
 _GREEDY_BELOW = 1e-5
 _COMPLETION_TOKENS = 16
@@ -35,7 +36,7 @@ class Planner:
     codec: Codec
     settings: GatewaySettings
 
-    def chat(self, body: bytes) -> Plan:
+    def chat(self, body: bytes) -> ValidRequest:
         fields = load_json(body, self.settings.max_json_depth)
         request = validate(schemas.ChatRequest, fields)
         unknown = self._screen(request)
@@ -58,13 +59,16 @@ class Planner:
             request, request, [prompt], "messages", sampling, constraint.param, text, reply, unknown
         )
 
-    def completion(self, body: bytes) -> Plan:
+    def completion(self, body: bytes) -> ValidRequest:
         request = validate(schemas.CompletionRequest, load_json(body, self.settings.max_json_depth))
         unknown = self._screen(request)
         _at_most("logprobs", request.logprobs, self.settings.max_top_logprobs)
         if (choices := len(request.prompt) * (request.n or 1)) > self.settings.max_choices:
             _at_most("n", request.n, self.settings.max_n)
-            raise bad("prompt", f"{choices} choices are more than the limit of {self.settings.max_choices}")
+            raise bad(
+                "prompt",
+                f"{choices} choices are more than the limit of {self.settings.max_choices}",
+            )
         special, limit = request.add_special_tokens is not False, self.card.max_model_len
         with _naming("prompt"):
             prompts = [
@@ -74,7 +78,9 @@ class Planner:
                 for prompt in request.prompt
             ]
         constraint = constraints.of_format(request.response_format, request.structured_outputs)
-        max_tokens = _given(request.max_completion_tokens, _given(request.max_tokens, _COMPLETION_TOKENS))
+        max_tokens = _given(
+            request.max_completion_tokens, _given(request.max_tokens, _COMPLETION_TOKENS)
+        )
         sampling = self._sampling(request, max_tokens, request.logprobs, constraint.grammar)
         if request.echo and request.logprobs is not None:
             sampling = dataclasses.replace(
@@ -93,7 +99,7 @@ class Planner:
         ]
         return dataclasses.replace(plan, reply=_reply_options(request, echo))
 
-    def generate(self, body: bytes) -> Plan:
+    def generate(self, body: bytes) -> ValidRequest:
         request = validate(schemas.GenerateRequest, load_json(body, self.settings.max_json_depth))
         params, prefix = request.sampling_params or schemas.GenerateSampling(), "sampling_params."
         unknown = self._screen(request) + unknown_fields(params, prefix)
@@ -111,7 +117,9 @@ class Planner:
         sampling = self._sampling(params, params.max_tokens, params.logprobs, constraint.grammar)
         text = _text_options(params, continues_prompt=True) if params.stop else None
         usage = bool(request.stream_options and request.stream_options.include_usage)
-        reply = ReplyOptions(bool(request.stream), usage, spans=True, prompt_logprobs=params.prompt_logprobs)
+        reply = ReplyOptions(
+            bool(request.stream), usage, spans=True, prompt_logprobs=params.prompt_logprobs
+        )
         prompts = [request.token_ids]
         return self._plan(
             request, params, prompts, "token_ids", sampling, constraint.param, text, reply, unknown
@@ -130,8 +138,14 @@ class Planner:
         else:
             with _naming("prompt"):
                 special = request.add_special_tokens is not False
-                tokens = self.codec.encode(request.prompt or "", add_special_tokens=special, limit=limit)
-        pieces = [self.codec.token_piece(token) for token in tokens] if request.return_token_strs else None
+                tokens = self.codec.encode(
+                    request.prompt or "", add_special_tokens=special, limit=limit
+                )
+        pieces = (
+            [self.codec.token_piece(token) for token in tokens]
+            if request.return_token_strs
+            else None
+        )
         return orjson.dumps(
             {
                 "count": len(tokens),
@@ -145,14 +159,18 @@ class Planner:
         request = validate(schemas.DetokenizeRequest, load_json(body, self.settings.max_json_depth))
         self._screen(request)
         self._in_vocabulary("tokens", request.tokens)
-        return orjson.dumps({"prompt": self.codec.decode(request.tokens, skip_special_tokens=False)})
+        return orjson.dumps(
+            {"prompt": self.codec.decode(request.tokens, skip_special_tokens=False)}
+        )
 
     def _screen(
         self, request: schemas.Envelope | schemas.TokenizeRequest | schemas.DetokenizeRequest
     ) -> list[str]:
         check_model(request.model, self.card)
         options = getattr(request, "stream_options", None)
-        return unknown_fields(request) + (unknown_fields(options, "stream_options.") if options else [])
+        return unknown_fields(request) + (
+            unknown_fields(options, "stream_options.") if options else []
+        )
 
     def _conversation(
         self,
@@ -189,7 +207,9 @@ class Planner:
             raise bad("stop", f"there may be at most {settings.max_stop_strings} stop strings")
         if max_tokens is not None and (fields.min_tokens or 0) > max_tokens:
             raise bad("min_tokens", f"must not exceed max_tokens, which is {max_tokens}")
-        if not all(key.isascii() and key.isdigit() and len(key) < 12 for key in fields.logit_bias or ()):
+        if not all(
+            key.isascii() and key.isdigit() and len(key) < 12 for key in fields.logit_bias or ()
+        ):
             raise bad("logit_bias", "each key must be a token id")
         bias = {int(key): value for key, value in (fields.logit_bias or {}).items()}
         self._in_vocabulary("logit_bias", list(bias))
@@ -211,7 +231,9 @@ class Planner:
             min_p=_given(fields.min_p, defaults.get("min_p", 0.0)),
             presence_penalty=fields.presence_penalty or 0.0,
             frequency_penalty=fields.frequency_penalty or 0.0,
-            repetition_penalty=_given(fields.repetition_penalty, defaults.get("repetition_penalty", 1.0)),
+            repetition_penalty=_given(
+                fields.repetition_penalty, defaults.get("repetition_penalty", 1.0)
+            ),
             logit_bias=list(bias.items()),
             min_tokens=min(fields.min_tokens or 0, card.max_model_len),
             stop_token_ids=sorted({*ends, *(fields.stop_token_ids or ())}),
@@ -231,23 +253,28 @@ class Planner:
         text: TextOptions | None,
         reply: ReplyOptions,
         unknown: list[str],
-    ) -> Plan:
+    ) -> ValidRequest:
         context, n = self.card.max_model_len, fields.n or 1
         # Hashed here, since a worker hashes it again for every choice.
-        salt = hashlib.sha256(envelope.cache_salt.encode()).hexdigest() if envelope.cache_salt else ""
+        salt = (
+            hashlib.sha256(envelope.cache_salt.encode()).hexdigest() if envelope.cache_salt else ""
+        )
         if sampling.grammar and len(sampling.grammar[1]) > self.settings.max_grammar_size:
             raise bad(
-                grammar_param, f"the grammar is longer than the limit of {self.settings.max_grammar_size}"
+                grammar_param,
+                f"the grammar is longer than the limit of {self.settings.max_grammar_size}",
             )
         _at_most("n", n * len(prompts), self.settings.max_choices)
         for prompt in prompts:
             if not prompt:
                 raise bad(prompt_param, "must not be empty")
             if len(prompt) + bool(sampling.max_tokens) > context:
-                problem = f"{len(prompt)} tokens leave no room in the maximum context length of {context}"
+                problem = (
+                    f"{len(prompt)} tokens leave no room in the maximum context length of {context}"
+                )
                 raise bad(prompt_param, problem, "context_length_exceeded")
             self._in_vocabulary(prompt_param, prompt)
-        plan = Plan(
+        plan = ValidRequest(
             prompts=prompts,
             n=n,
             sampling=sampling,
@@ -263,16 +290,16 @@ class Planner:
             unknown_fields=unknown,
         )
         if plan.prompt_scores > (limit := self.settings.max_prompt_scores):
-            problem = (
-                f"tokens times n times alternatives come to {plan.prompt_scores}, over the limit of {limit}"
-            )
+            problem = f"tokens times n times alternatives come to {plan.prompt_scores}, over the limit of {limit}"
             raise bad("logprobs" if fields.prompt_logprobs is None else "prompt_logprobs", problem)
         return plan
 
     def _in_vocabulary(self, param: str, tokens: list[int]) -> None:
         for token in (min(tokens, default=0), max(tokens, default=0)):
             if not 0 <= token < self.card.vocab_size:
-                raise bad(param, f"token id {token} is outside the vocabulary of {self.card.vocab_size}")
+                raise bad(
+                    param, f"token id {token} is outside the vocabulary of {self.card.vocab_size}"
+                )
 
 
 def _given(value: Any, default: Any) -> Any:
@@ -307,7 +334,9 @@ def _plain_message(index: int, message: schemas.Message) -> dict[str, Any]:
         arguments = call.function.arguments or "{}"
         function = {
             "name": call.function.name,
-            "arguments": arguments if isinstance(arguments, str) else orjson.dumps(arguments).decode(),
+            "arguments": arguments
+            if isinstance(arguments, str)
+            else orjson.dumps(arguments).decode(),
         }
         plain.setdefault("tool_calls", []).append(
             {"id": call.id or "", "type": "function", "function": function}

@@ -9,10 +9,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from gateway.api.state import Gateway
 from gateway.metrics import FleetGauges, merge_pages
-from gateway.state import Gateway
-from readiness.process.errors import ApiError, json_response
 from readiness.records import Report
+from tidegate.runtime.errors import ApiError, json_response
 
 _WORKER_SECONDS = 1.5
 _COUNTS = ("running", "waiting", "kv_blocks_used", "prefilled_tokens", "generated_tokens")
@@ -25,9 +25,14 @@ def probe_routes(gateway: Gateway) -> list[Route]:
         return json_response({"live": True})
 
     async def health(request: Request) -> Response:
-        if not (workers.started and workers.model and any(link.report for link in workers.links.values())):
+        if not (
+            workers.started
+            and workers.model
+            and any(link.report for link in workers.links.values())
+        ):
             raise ApiError(
-                503, "no worker has its model loaded" if workers.started else "the gateway is starting"
+                503,
+                "no worker has its model loaded" if workers.started else "the gateway is starting",
             )
         return json_response({"healthy": True})
 
@@ -44,7 +49,12 @@ def probe_routes(gateway: Gateway) -> list[Route]:
         if request.query_params.get("scope") != "gateway":
             links = [link for link in workers.links.values() if link.report]
             page += merge_pages(
-                filter(None, await asyncio.gather(*(link.get("/metrics", _WORKER_SECONDS) for link in links)))
+                filter(
+                    None,
+                    await asyncio.gather(
+                        *(link.get("/metrics", _WORKER_SECONDS) for link in links)
+                    ),
+                )
             )
         return Response(page, media_type=CONTENT_TYPE_LATEST)
 
@@ -72,7 +82,11 @@ def status_route(gateway: Gateway) -> Route:
             "frozen": member.frozen,
             "error": member.error or (link and link.error),
             "staged": staging
-            and {"tensors": staging.tensors, "total": staging.total, "done": bool(staging.fingerprint)},
+            and {
+                "tensors": staging.tensors,
+                "total": staging.total,
+                "done": bool(staging.fingerprint),
+            },
             **(orjson.loads(stats) if stats else dict.fromkeys(_COUNTS)),
         }
 

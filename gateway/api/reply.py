@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 
 import orjson
 
-from engine_worker.protocol import Score
 from gateway.api.offload import Job
 from gateway.dispatch.choice import Choice
-from gateway.dispatch.plan import Plan
 from gateway.dispatch.workers import ServedModel
+from gateway.valid_request import ValidRequest
+from tidegate.protocol.sampling import Score
 
 Json = dict[str, Any]
 _HOLE = orjson.Fragment(b"\0")  # never in JSON, so a rendered chunk can be split at it
@@ -21,7 +21,9 @@ class Reply(ABC):
     job: ClassVar[Job]
     id_prefix: ClassVar[str]
 
-    def __init__(self, id: str, plan: Plan, model: ServedModel, fleet_version: Callable[[], str]) -> None:
+    def __init__(
+        self, id: str, plan: ValidRequest, model: ServedModel, fleet_version: Callable[[], str]
+    ) -> None:
         self.id, self.plan, self.options = id, plan, plan.reply
         self.codec, self.model_name = model.codec, model.card.name
         self.created = int(time.time())
@@ -58,7 +60,9 @@ class Reply(ABC):
                 return b""
             template = self._templates.get(choice.index)
             if not template or template[0] != choice.version:
-                before, after = self._chunk(choice, self._entry(choice, _HOLE, start, False)).split(b"\0")
+                before, after = self._chunk(choice, self._entry(choice, _HOLE, start, False)).split(
+                    b"\0"
+                )
                 template = self._templates[choice.index] = choice.version, before, after
             return template[1] + orjson.dumps(text) + template[2]
         self._shown[choice.index] = len(choice.tokens)
@@ -83,7 +87,9 @@ class Reply(ABC):
 
     def whole(self, choices: list[Choice]) -> bytes:
         # Each is encoded by itself, so that a thread doing this often lets the event loop run.
-        entries = [orjson.Fragment(orjson.dumps(self._entry(c, "".join(c.text), 0, True))) for c in choices]
+        entries = [
+            orjson.Fragment(orjson.dumps(self._entry(c, "".join(c.text), 0, True))) for c in choices
+        ]
         envelope = self.envelope(self._last_version(choices), False)
         return orjson.dumps(
             {
@@ -108,7 +114,11 @@ class Reply(ABC):
                 for rank, (id, logprob) in enumerate(score[2][: self.options.prompt_logprobs], 1)
             }
             return {
-                str(id): {"logprob": logprob, "rank": rank, "decoded_token": self.codec.token_text(id)}
+                str(id): {
+                    "logprob": logprob,
+                    "rank": rank,
+                    "decoded_token": self.codec.token_text(id),
+                }
                 for id, (logprob, rank) in ({token: score[:2]} | ranked).items()
             }
 
@@ -139,7 +149,7 @@ class Reply(ABC):
         return max(choices, key=lambda choice: len(choice.tokens)).version or self._fleet_version()
 
 
-def usage(plan: Plan, choices: list[Choice]) -> Json:
+def usage(plan: ValidRequest, choices: list[Choice]) -> Json:
     prompt, completion = sum(map(len, plan.prompts)), sum(len(choice.tokens) for choice in choices)
     # A prompt counts once. Its first choice to run is the one that didn't find its siblings' work cached.
     cached = sum(choice.cached_tokens for choice in choices[:: plan.n])

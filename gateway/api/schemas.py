@@ -63,10 +63,16 @@ def _text(value: object) -> str:
 def _tool_choice(value: Any) -> str | dict[str, str]:
     if value in ("none", "auto", "required"):
         return str(value)
-    named = isinstance(value, dict) and value.get("type") in ("function", None) and value.get("function")
+    named = (
+        isinstance(value, dict)
+        and value.get("type") in ("function", None)
+        and value.get("function")
+    )
     if isinstance(named, dict) and isinstance(named.get("name"), str):
         return {"name": named["name"]}
-    raise ValueError('expected "none", "auto", "required" or {"type": "function", "function": {"name": ...}}')
+    raise ValueError(
+        'expected "none", "auto", "required" or {"type": "function", "function": {"name": ...}}'
+    )
 
 
 class Body(BaseModel):
@@ -92,7 +98,9 @@ Prompts = Annotated[
 ]
 ToolChoice = Annotated[
     str | dict[str, str],
-    PlainValidator(_tool_choice, json_schema_input_type=Literal["none", "auto", "required"] | dict[str, Any]),
+    PlainValidator(
+        _tool_choice, json_schema_input_type=Literal["none", "auto", "required"] | dict[str, Any]
+    ),
 ]
 # Reports the first bad item only, so that a long bad list costs no more than a good one.
 _FAIL_FAST = Field(fail_fast=True)
@@ -260,7 +268,9 @@ class InitInfo(Body):
     rank_offset: Annotated[int, Field(ge=1, le=65535), _Whole]
     world_size: Positive
     backend: Literal["gloo", "nccl"] | None = None
-    format: Literal["tidegate"] | None = None  # without it, a fleet of vLLM workers expects vLLM's own
+    format: Literal["tidegate"] | None = (
+        None  # without it, a fleet of vLLM workers expects vLLM's own
+    )
 
 
 class InitTransferRequest(Body):
@@ -274,7 +284,9 @@ class UpdateInfo(Body):
     path: Location | None = None
     names: Annotated[list[str], _FAIL_FAST] | None = None
     dtype_names: Annotated[list[str], _FAIL_FAST] | None = None
-    shapes: Annotated[list[list[Annotated[int, Field(ge=0, lt=2**31), _Whole]]], _FAIL_FAST] | None = None
+    shapes: (
+        Annotated[list[list[Annotated[int, Field(ge=0, lt=2**31), _Whole]]], _FAIL_FAST] | None
+    ) = None
     checksums: Annotated[list[Int64], _FAIL_FAST] | None = None
 
 

@@ -14,9 +14,9 @@ from rich.live import Live
 from rich.text import Text
 
 from gateway.cli.tables import progress_lines, status_table
-from readiness.process.keys import bearer
-from readiness.process.lifetime import Fatal
-from readiness.process.settings import setting, switch
+from tidegate.runtime.keys import bearer
+from tidegate.runtime.lifetime import Fatal
+from tidegate.runtime.settings import setting, switch
 
 _REFRESH_SECONDS = 0.5
 
@@ -65,9 +65,13 @@ def status(settings: StatusSettings) -> None:
     while True:
         if settings.json:
             layout = None if settings.watch else orjson.OPT_INDENT_2
-            print(orjson.dumps(_call(settings, "GET", "/status"), option=layout).decode(), flush=True)
+            print(
+                orjson.dumps(_call(settings, "GET", "/status"), option=layout).decode(), flush=True
+            )
         else:
-            console.print(render() if settings.watch else status_table(_call(settings, "GET", "/status")))
+            console.print(
+                render() if settings.watch else status_table(_call(settings, "GET", "/status"))
+            )
         if not settings.watch:
             return
         time.sleep(2 * _REFRESH_SECONDS)
@@ -75,7 +79,9 @@ def status(settings: StatusSettings) -> None:
 
 def pause(settings: PauseSettings) -> None:
     print(
-        _call(settings, "POST", f"/pause?mode={settings.mode}&clear_cache={settings.clear_cache}")["status"]
+        _call(settings, "POST", f"/pause?mode={settings.mode}&clear_cache={settings.clear_cache}")[
+            "status"
+        ]
     )
 
 
@@ -109,7 +115,12 @@ def update(path: str | None, settings: UpdateSettings) -> None:
         while poster.is_alive():
             poster.join(_REFRESH_SECONDS / 2)
             if poster.is_alive() and (lines := progress_lines(_call(settings, "GET", "/status"))):
-                print(*(f"{line}\n" for line in lines if line not in shown), sep="", end="", flush=True)
+                print(
+                    *(f"{line}\n" for line in lines if line not in shown),
+                    sep="",
+                    end="",
+                    flush=True,
+                )
                 shown = lines
     except KeyboardInterrupt:
         raise Fatal(
@@ -137,7 +148,11 @@ def _call(settings: ClientSettings, method: str, path: str, body: object = None)
         if response.is_error:
             raise Fatal(f"{content['error']['message']} ({response.status_code})")
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise Fatal(f"can't reach a gateway at {base.rpartition('@')[2]}: {error}; see --url") from error
+        raise Fatal(
+            f"can't reach a gateway at {base.rpartition('@')[2]}: {error}; see --url"
+        ) from error
     except (ValueError, KeyError, TypeError) as error:
-        raise Fatal(f"{base.rpartition('@')[2]} did not answer as a gateway does; see --url") from error
+        raise Fatal(
+            f"{base.rpartition('@')[2]} did not answer as a gateway does; see --url"
+        ) from error
     return content

@@ -9,10 +9,10 @@ from gateway.cli import client
 from gateway.cli.serve import ServeSettings, serve, supervise_gateway
 from gateway.process import run_gateway
 from gateway.settings import GatewaySettings
-from readiness.process.lifetime import Fatal, fail, run_process
-from readiness.process.logs import configure_logs
-from readiness.process.settings import add_flags, read_settings, variable
-from readiness.process.worker_settings import WorkerSettings
+from tidegate.runtime.lifetime import Fatal, fail, run_process
+from tidegate.runtime.logs import configure_logs
+from tidegate.runtime.settings import add_flags, read_settings, variable
+from tidegate.runtime.worker_settings import WorkerSettings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _COMMANDS: dict[str, tuple[str, tuple[type, ...]]] = {
@@ -34,11 +34,17 @@ def main() -> None:
     commands = {}
     for name, (text, classes) in _COMMANDS.items():
         description = f"{text[0].upper()}{text[1:]}. Each flag is also a variable, TIDEGATE_<FLAG>."
-        commands[name] = subparsers.add_parser(name, help=text, description=description, allow_abbrev=False)
+        commands[name] = subparsers.add_parser(
+            name, help=text, description=description, allow_abbrev=False
+        )
         add_flags(commands[name], *classes)
     model = os.environ.get(variable("model")) or DEFAULT_MODEL
     commands["serve"].add_argument(
-        "model", nargs="?", default=model, metavar="MODEL", help="a hub id or a folder (default: %(default)s)"
+        "model",
+        nargs="?",
+        default=model,
+        metavar="MODEL",
+        help="a hub id or a folder (default: %(default)s)",
     )
     commands["update"].add_argument(
         "path", nargs="?", metavar="PATH", help="a hub id, or a folder that the workers can read"

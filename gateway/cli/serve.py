@@ -18,14 +18,14 @@ import orjson
 
 from gateway.cli.supervisor import Child, Supervisor, Terminated
 from gateway.settings import GatewaySettings
-from readiness.connection import without_password
-from readiness.process.keys import bearer, is_loopback
-from readiness.process.lifetime import Fatal, open_view
-from readiness.process.logs import configure_logs
-from readiness.process.server import listen, url_of
-from readiness.process.settings import ProcessSettings, as_environment, count, number, setting
-from readiness.process.worker_settings import WorkerSettings
 from readiness.view import REDIS_ERRORS
+from tidegate.runtime.keys import bearer, is_loopback
+from tidegate.runtime.lifetime import Fatal
+from tidegate.runtime.logs import configure_logs
+from tidegate.runtime.redis_client import open_store, without_password
+from tidegate.runtime.server import listen, url_of
+from tidegate.runtime.settings import ProcessSettings, as_environment, count, number, setting
+from tidegate.runtime.worker_settings import WorkerSettings
 
 log = logging.getLogger("tidegate.serve")
 
@@ -43,15 +43,21 @@ class ServeSettings:
 def serve(model: str, own: ServeSettings, gateway: GatewaySettings, worker: WorkerSettings) -> None:
     configure_logs("serve", gateway.log_level, gateway.log_format)
     listener = listen(gateway.host, gateway.port)
-    url = url_of(_LOOPBACK if gateway.host in ("0.0.0.0", "::") else gateway.host, listener.getsockname()[1])
+    url = url_of(
+        _LOOPBACK if gateway.host in ("0.0.0.0", "::") else gateway.host, listener.getsockname()[1]
+    )
     gateways: list[Child] = []
     workers: list[Child] = []
     with contextlib.closing(Supervisor()) as supervisor:
         try:
             if not gateway.redis:
                 redis, key = _start_redis(supervisor), gateway.worker_key or secrets.token_hex(16)
-                gateway = replace(gateway, redis=redis, redis_password=None, worker_key=key, fresh_redis=True)
-                worker = replace(worker, redis=redis, redis_password=None, worker_key=key, fresh_redis=True)
+                gateway = replace(
+                    gateway, redis=redis, redis_password=None, worker_key=key, fresh_redis=True
+                )
+                worker = replace(
+                    worker, redis=redis, redis_password=None, worker_key=key, fresh_redis=True
+                )
                 supervisor.wait_until(lambda: not _redis_error(gateway))
             elif error := _redis_error(gateway):
                 raise Fatal(f"can't reach Redis at {without_password(gateway.redis)}: {error}")
@@ -59,14 +65,20 @@ def serve(model: str, own: ServeSettings, gateway: GatewaySettings, worker: Work
             roles = ["decode" if own.prefill_workers else worker.role] * own.workers + [
                 "prefill"
             ] * own.prefill_workers
-            workers = [supervisor.start(child) for child in _workers(model, roles, worker, worker_urls)]
+            workers = [
+                supervisor.start(child) for child in _workers(model, roles, worker, worker_urls)
+            ]
             gateways = _start_gateways(supervisor, gateway, listener)
-            with httpx.Client(timeout=0.5, trust_env=False, headers=bearer(gateway.api_key)) as client:
+            with httpx.Client(
+                timeout=0.5, trust_env=False, headers=bearer(gateway.api_key)
+            ) as client:
                 supervisor.wait_until(
                     lambda: all(_get(client, f"{worker_url}/live") for worker_url in worker_urls)
                 )
                 supervisor.wait_until(lambda: _has_settled(client, url, len(roles)))
-            print(_welcome(url, worker.served_model_name or model, bool(gateway.api_key)), flush=True)
+            print(
+                _welcome(url, worker.served_model_name or model, bool(gateway.api_key)), flush=True
+            )
             supervisor.keep_alive()
         except Terminated:
             # Gateways first, since their streams need the workers.
@@ -75,7 +87,7 @@ def serve(model: str, own: ServeSettings, gateway: GatewaySettings, worker: Work
 
 
 def supervise_gateway(settings: GatewaySettings) -> None:
-    open_view(settings)  # one line for a bad --redis, before any child starts
+    open_store(settings)  # one line for a bad --redis, before any child starts
     listener = listen(settings.host, settings.port)
     with contextlib.closing(Supervisor()) as supervisor:
         children = _start_gateways(supervisor, settings, listener)
@@ -88,7 +100,16 @@ def _start_redis(supervisor: Supervisor) -> str:
     if program := shutil.which("redis-server") or shutil.which("valkey-server"):
         # A socket in a private folder, so that no other user of the machine can steer the fleet.
         path = supervisor.folder / "redis.sock"
-        options = ["--port", "0", "--unixsocket", str(path), "--save", "", "--dir", str(supervisor.folder)]
+        options = [
+            "--port",
+            "0",
+            "--unixsocket",
+            str(path),
+            "--save",
+            "",
+            "--dir",
+            str(supervisor.folder),
+        ]
         supervisor.start(
             Child("redis", [program, *options, "--logfile", str(supervisor.folder / "redis.log")])
         )
@@ -108,7 +129,7 @@ def _start_redis(supervisor: Supervisor) -> str:
 
 def _redis_error(settings: ProcessSettings) -> Exception | None:
     async def ping() -> None:
-        async with open_view(settings).store.redis as redis:
+        async with open_store(settings).redis as redis:
             await redis.ping()
 
     try:
@@ -118,30 +139,43 @@ def _redis_error(settings: ProcessSettings) -> Exception | None:
     return None
 
 
-def _workers(model: str, roles: list[str], settings: WorkerSettings, urls: list[str]) -> list[Child]:
+def _workers(
+    model: str, roles: list[str], settings: WorkerSettings, urls: list[str]
+) -> list[Child]:
     """Shares out the cores and the GPUs. Each worker's URL is added to `urls` when it starts."""
     total = len(roles)
     host = settings.host if settings.advertise and not is_loopback(settings.host) else _LOOPBACK
 
     def listener() -> socket.socket:
         bound = listen(host, 0)
-        urls.append(url_of(_LOOPBACK if host in ("0.0.0.0", "::") else host, bound.getsockname()[1]))
+        urls.append(
+            url_of(_LOOPBACK if host in ("0.0.0.0", "::") else host, bound.getsockname()[1])
+        )
         return bound
 
     gpus = _gpus() if total > 1 and settings.device in ("auto", "cuda") else []
     settings = replace(settings, host=host)
     if total > 1:
-        settings = replace(settings, threads=settings.threads or max(1, (os.cpu_count() or 1) // total))
+        settings = replace(
+            settings, threads=settings.threads or max(1, (os.cpu_count() or 1) // total)
+        )
     if gpus:
         sharers = -(-total // len(gpus))
-        settings = replace(settings, gpu_memory_utilization=settings.gpu_memory_utilization / sharers)
+        settings = replace(
+            settings, gpu_memory_utilization=settings.gpu_memory_utilization / sharers
+        )
     children = []
     for index, role in enumerate(roles):
         environment = as_environment(replace(settings, role=role)) | (
             {"CUDA_VISIBLE_DEVICES": gpus[index % len(gpus)]} if gpus else {}
         )
         children.append(
-            Child(f"worker-{index}", [*_PYTHON, "engine_worker.main", "--", model], environment, listener)
+            Child(
+                f"worker-{index}",
+                [*_PYTHON, "engine_worker.main", "--", model],
+                environment,
+                listener,
+            )
         )
     return children
 
@@ -164,7 +198,9 @@ def _start_gateways(
         if settings.processes > 1:
             environment["PROMETHEUS_MULTIPROC_DIR"] = str(supervisor.folder)
         command = [*_PYTHON, "gateway.cli.main", "gateway"]
-        children.append(supervisor.start(Child(f"gateway-{index}", command, environment, listener.dup)))
+        children.append(
+            supervisor.start(Child(f"gateway-{index}", command, environment, listener.dup))
+        )
     return children
 
 
@@ -180,12 +216,19 @@ def _has_settled(client: httpx.Client, url: str, workers: int) -> bool:
     ready, metrics = _get(client, f"{url}/ready"), _get(client, f"{url}/metrics?scope=gateway")
     if not ready or not metrics or ready.json()["reason"] in ("starting", "no_workers"):
         return False
-    return sum(map(float, re.findall(r"^tidegate_workers\S* (\S+)", metrics.text, re.MULTILINE))) >= workers
+    return (
+        sum(map(float, re.findall(r"^tidegate_workers\S* (\S+)", metrics.text, re.MULTILINE)))
+        >= workers
+    )
 
 
 def _welcome(url: str, model: str, has_key: bool) -> str:
     body = orjson.dumps(
-        {"messages": [{"role": "user", "content": "Why are there tides?"}], "max_tokens": 64, "stream": True}
+        {
+            "messages": [{"role": "user", "content": "Why are there tides?"}],
+            "max_tokens": 64,
+            "stream": True,
+        }
     )
     key = ' -H "Authorization: Bearer $TIDEGATE_API_KEY"' if has_key else ""
     return (

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
 
-from readiness.process.lifetime import ERROR_FILE, Fatal
-from readiness.process.settings import variable
+from tidegate.runtime.lifetime import ERROR_FILE, Fatal
+from tidegate.runtime.settings import variable
 
 log = logging.getLogger("tidegate.serve")
 
@@ -44,7 +44,13 @@ class Supervisor:
         self.folder = Path(tempfile.mkdtemp(prefix="tidegate-"))
         self.children: list[Child] = []
         self._terminated = False
-        reaper = [sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py")), str(self.folder)]
+        reaper = [
+            sys.executable,
+            "-I",
+            "-S",
+            str(Path(__file__).with_name("reaper.py")),
+            str(self.folder),
+        ]
         self._reaper = subprocess.Popen(reaper, stdin=subprocess.PIPE, process_group=0)
         signal.signal(signal.SIGTERM, self._on_sigterm)
         # A shell starts its background jobs with SIGINT ignored.
@@ -98,7 +104,9 @@ class Supervisor:
         self._reaper.communicate()
 
     def _spawn(self, child: Child) -> None:
-        environment = os.environ | child.environment | {ERROR_FILE: str(self.folder / f"{child.name}.error")}
+        environment = (
+            os.environ | child.environment | {ERROR_FILE: str(self.folder / f"{child.name}.error")}
+        )
         listener = child.listener() if child.listener else None
         if listener:
             environment[variable("listen_fd")] = str(listener.fileno())

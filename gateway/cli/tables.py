@@ -17,7 +17,11 @@ _NUMBERS = {
 
 
 def status_table(status: dict[str, Any]) -> Group:
-    verdict = ("ready", "bold green") if status["ready"] else (f"not ready: {status['reason']}", "bold red")
+    verdict = (
+        ("ready", "bold green")
+        if status["ready"]
+        else (f"not ready: {status['reason']}", "bold red")
+    )
     facts = [f"model {status['model'] or '-'}", f"weights {_printable(status['weight_version'])}"]
     facts += [f"pause {status['pause']}"] if status["pause"] else []
     facts += [] if status["redis_up"] else ["Redis is down"]
@@ -26,8 +30,12 @@ def status_table(status: dict[str, Any]) -> Group:
     ]
     table = Table(*columns, box=None, pad_edge=False, padding=(0, 1, 0, 0))
     for worker in status["workers"]:
-        table.add_row(*(Text(_printable(worker[key])) for key in [*_WORDS.values(), *_NUMBERS.values()]))
-    errors = [f"{worker['id']}: {worker['error']}" for worker in status["workers"] if worker["error"]]
+        table.add_row(
+            *(Text(_printable(worker[key])) for key in [*_WORDS.values(), *_NUMBERS.values()])
+        )
+    errors = [
+        f"{worker['id']}: {worker['error']}" for worker in status["workers"] if worker["error"]
+    ]
     notes = [Text(_printable(line)) for line in progress_lines(status) + errors]
     return Group(Text.assemble(verdict, "  ", "  ".join(facts)), table, *notes)
 

@@ -2,10 +2,10 @@
 
 import copy
 
-from engine_worker.protocol import Extra, Score
-from gateway.dispatch.plan import Plan
 from gateway.text.codec import Codec
 from gateway.text.stop import StopMatcher
+from gateway.valid_request import ValidRequest
+from tidegate.protocol.sampling import Extra, Score
 
 
 class Choice:
@@ -28,7 +28,7 @@ class Choice:
         "version",
     )
 
-    def __init__(self, plan: Plan, codec: Codec, index: int) -> None:
+    def __init__(self, plan: ValidRequest, codec: Codec, index: int) -> None:
         self.index = index
         self.prompt = index // plan.n
         self.tokens: list[int] = []
@@ -96,7 +96,11 @@ class Choice:
     def take_snapshot(self) -> "Choice":
         """A copy that another thread may read, with the text that has not been shown."""
         snapshot = copy.copy(self)
-        snapshot.tokens, snapshot.scores, snapshot._starts = self.tokens[:], self.scores[:], self._starts[:]
+        snapshot.tokens, snapshot.scores, snapshot._starts = (
+            self.tokens[:],
+            self.scores[:],
+            self._starts[:],
+        )
         self.text = []
         return snapshot
 

@@ -15,13 +15,15 @@ import anyio
 import httpx
 import orjson
 
-from engine_worker.protocol import ModelCard, Refusal, Submit, TokenizerFiles
 from gateway.dispatch.choice import Choice
-from gateway.dispatch.routing import Warmth
-from readiness.process.keys import bearer
-from readiness.process.wakeup import Signal
+from gateway.dispatch.routing import PrefixAffinity
 from readiness.records import Report, parse_intent, parse_report
 from readiness.view import BEATS_PER_LEASE, FleetView
+from tidegate.protocol.commands import Submit
+from tidegate.protocol.messages import Refusal
+from tidegate.protocol.model import ModelCard, TokenizerFiles
+from tidegate.runtime.keys import bearer
+from tidegate.runtime.wakeup import Signal
 
 log = logging.getLogger("tidegate.link")
 
@@ -29,12 +31,14 @@ log = logging.getLogger("tidegate.link")
 new_key = itertools.count(1).__next__
 
 
-class Rider(Protocol):
+class LinkListener(Protocol):
     """A request, as its link sees it. Every call is synchronous, so no client can hold up a link."""
 
     def on_accepted(self) -> None: ...
     def on_refused(self, refusal: Refusal) -> None: ...
-    def on_output(self, choice: Choice, generation: int, version: str, output: list[Any]) -> None: ...
+    def on_output(
+        self, choice: Choice, generation: int, version: str, output: list[Any]
+    ) -> None: ...
     def on_end(self, choice: Choice, reason: str) -> None: ...
     def on_lost(self) -> None: ...
     def flush(self) -> None: ...
@@ -50,17 +54,19 @@ class WorkerLink:
         member: Report,
         view: FleetView,
         key: str | None,
-        learn_model: Callable[[ModelCard, Callable[[], Awaitable[TokenizerFiles]]], Awaitable[None]],
+        learn_model: Callable[
+            [ModelCard, Callable[[], Awaitable[TokenizerFiles]]], Awaitable[None]
+        ],
         on_change: Callable[[], None],
     ) -> None:
         self.id, self.url = member.id, member.url
         self.card: ModelCard | None = None
         self.report: Report | None = None  # the worker's latest; None while the link is down
         self.error: str | None = None
-        self.warmth = Warmth()
+        self.warmth = PrefixAffinity()
         self.last_chosen = 0
-        self.choices: dict[int, tuple[Rider, Choice]] = {}
-        self.submits: dict[int, Rider] = {}
+        self.choices: dict[int, tuple[LinkListener, Choice]] = {}
+        self.submits: dict[int, LinkListener] = {}
         self._view, self._learn_model, self._on_change = view, learn_model, on_change
         # A pool with few connections, since httpx scans all of them for every request.
         self._transport = httpx.AsyncHTTPTransport(
@@ -77,7 +83,7 @@ class WorkerLink:
             trust_env=False,
         )
         self._path = ""
-        self._touched: dict[Rider, None] = {}
+        self._touched: dict[LinkListener, None] = {}
         self._others_load = 0
         self._commands: list[tuple[str, object]] = []
         self._queued = self._delivered = 0
@@ -232,7 +238,9 @@ class WorkerLink:
 
         async def post(body: bytes) -> None:
             # Past the client, whose merging of URLs, cookies and redirects would delay every first token.
-            request = httpx.Request("POST", url, headers=self._headers, content=body, extensions=options)
+            request = httpx.Request(
+                "POST", url, headers=self._headers, content=body, extensions=options
+            )
             response = await self._transport.handle_async_request(request)
             await response.aread()
             if response.status_code != 204:

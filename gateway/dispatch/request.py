@@ -11,15 +11,16 @@ import time
 from collections.abc import Callable
 from typing import Any, Literal
 
-from engine_worker.protocol import ChoiceStart, Refusal, Submit
 from gateway.dispatch import routing
 from gateway.dispatch.choice import Choice
-from gateway.dispatch.context import Context
 from gateway.dispatch.link import WorkerLink, new_key
-from gateway.dispatch.plan import Plan
+from gateway.dispatch.remote_prefill import RemotePrefill
 from gateway.dispatch.workers import ServedModel, Workers
 from gateway.settings import GatewaySettings
-from readiness.process.errors import ApiError
+from gateway.valid_request import ValidRequest
+from tidegate.protocol.commands import ChoiceStart, Submit
+from tidegate.protocol.messages import Refusal
+from tidegate.runtime.errors import ApiError
 
 log = logging.getLogger("tidegate.request")
 
@@ -28,7 +29,7 @@ _BLOCK_TOKENS = 16
 
 
 class LiveRequest:
-    plan: Plan
+    plan: ValidRequest
     model: ServedModel
 
     def __init__(self, ids: list[str], workers: Workers, settings: GatewaySettings) -> None:
@@ -46,7 +47,7 @@ class LiveRequest:
         self._fresh: dict[Choice, None] = {}  # with output that the reply hasn't seen
         self._submit_key = 0
         self._choice_keys: dict[Choice, int] = {}
-        self._context: Context | None = None  # at most one, before the first token
+        self._context: RemotePrefill | None = None  # at most one, before the first token
         self._awaits_source = False
         self._promised = 0
         self._generation = 0
@@ -57,7 +58,7 @@ class LiveRequest:
 
     # The request's task
 
-    async def prepared(self, work: "asyncio.Future[Plan]") -> Plan:
+    async def prepared(self, work: "asyncio.Future[ValidRequest]") -> ValidRequest:
         """Raises ApiError if the caller leaves first, and then work that has not begun never does."""
         work.add_done_callback(lambda _: self._wake())
         while not work.done() and not self.error:
@@ -66,9 +67,13 @@ class LiveRequest:
             raise self.error
         return work.result()
 
-    def begin(self, plan: Plan, model: ServedModel, show: Callable[[list[Choice]], None] | None) -> None:
+    def begin(
+        self, plan: ValidRequest, model: ServedModel, show: Callable[[list[Choice]], None] | None
+    ) -> None:
         self.plan, self.model, self._show = plan, model, show
-        self.choices = [Choice(plan, model.codec, index) for index in range(len(plan.prompts) * plan.n)]
+        self.choices = [
+            Choice(plan, model.codec, index) for index in range(len(plan.prompts) * plan.n)
+        ]
         self._unfinished = len(self.choices)
         if self.aborted:  # while it was being tokenised
             self.abort()
@@ -178,7 +183,9 @@ class LiveRequest:
         self.losses += 1
         self._leave_decoder()
         if self.losses > self._settings.max_moves:
-            message = f"the request lost its worker {self.losses} times, which is more than --max-moves"
+            message = (
+                f"the request lost its worker {self.losses} times, which is more than --max-moves"
+            )
             self.fail(ApiError(502, message, code="worker_lost"))
 
     def flush(self) -> None:
@@ -197,7 +204,9 @@ class LiveRequest:
         if self.accepted and intent.abort_epoch > self._accepted_epoch:
             self.abort()  # a pause ended it while it was between workers
             return
-        links = [link for link in workers.serving(self.model.card) if link.id not in self._refused_by]
+        links = [
+            link for link in workers.serving(self.model.card) if link.id not in self._refused_by
+        ]
         if links:
             self._workers.waiting.discard(self._wake)
             hands_off = not self._context and bool(self._prefill_links())
@@ -221,15 +230,15 @@ class LiveRequest:
             reason = "overloaded" if overloaded else workers.why_unready() or "no_workers"
             self.fail(
                 ApiError(
-                    503, overloaded.message if overloaded else f"no worker can serve: {reason}", code=reason
+                    503,
+                    overloaded.message if overloaded else f"no worker can serve: {reason}",
+                    code=reason,
                 )
             )
         elif intent.pause or self._homeless_since is None:
             self._homeless_since = now
         elif now - self._homeless_since >= self._settings.failover_timeout:
-            message = (
-                f"the request lost its worker, and none came within {self._settings.failover_timeout:g} s"
-            )
+            message = f"the request lost its worker, and none came within {self._settings.failover_timeout:g} s"
             self.fail(ApiError(503, message, code="no_workers"))
         workers.waiting.add(self._wake)
 
@@ -249,7 +258,9 @@ class LiveRequest:
                 starts.append(ChoiceStart(key, choice.prompt, stream, choice.tokens[:]))
         link.submit(self._message(self._submit_key, starts, "take" if takes_over else None))
 
-    def _message(self, key: int, starts: list[ChoiceStart], handoff: Literal["take"] | None) -> Submit:
+    def _message(
+        self, key: int, starts: list[ChoiceStart], handoff: Literal["take"] | None
+    ) -> Submit:
         plan, marks = self.plan, [mark for _, mark in self.plan.marks]
         return Submit(
             key,
@@ -278,7 +289,11 @@ class LiveRequest:
 
     def _prefill_links(self) -> list[WorkerLink]:
         plan = self.plan
-        if len(plan.prompts) > 1 or len(plan.prompts[0]) <= _BLOCK_TOKENS or not plan.sampling.max_tokens:
+        if (
+            len(plan.prompts) > 1
+            or len(plan.prompts[0]) <= _BLOCK_TOKENS
+            or not plan.sampling.max_tokens
+        ):
             return []
         links = self._workers.serving(self.model.card, prefill=True)
         return [] if links and self._has_tokens() else links
@@ -286,7 +301,9 @@ class LiveRequest:
     def _start_context(self) -> None:
         if links := self._prefill_links():
             link, message = routing.choose(links, self.plan.marks), self._message(0, [], None)
-            self._context = Context(link, message, self.choices, self._on_verdict, self._on_context_done)
+            self._context = RemotePrefill(
+                link, message, self.choices, self._on_verdict, self._on_context_done
+            )
 
     def _on_context_done(self, aborted: bool) -> None:
         if aborted and self.open:

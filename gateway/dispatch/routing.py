@@ -32,7 +32,7 @@ def marks_of(prompt: list[int], cache_salt: str) -> list[tuple[int, int]]:
     return marks
 
 
-class Warmth:
+class PrefixAffinity:
     def __init__(self) -> None:
         self._marks: OrderedDict[int, int] = OrderedDict()  # how often each was sent
 
@@ -59,7 +59,7 @@ class Warmth:
 
 
 class Target(Protocol):
-    warmth: Warmth
+    warmth: PrefixAffinity
     last_chosen: int
 
     @property

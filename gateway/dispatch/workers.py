@@ -5,12 +5,12 @@ import dataclasses
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from engine_worker.protocol import ModelCard, TokenizerFiles
 from gateway.dispatch.link import WorkerLink
 from gateway.text.codec import Codec
 from readiness import rules
 from readiness.records import Intent, Model, Report
 from readiness.view import FleetView
+from tidegate.protocol.model import ModelCard, TokenizerFiles
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +41,9 @@ class Workers:
         self.started |= view.trusted
         for id, report in view.snapshot.reports.items():
             if id not in self.links:
-                self.links[id] = WorkerLink(report, view, self._key, self._learn_model, self._on_change)
+                self.links[id] = WorkerLink(
+                    report, view, self._key, self._learn_model, self._on_change
+                )
         for link in list(self.links.values()):
             # A worker that leaves in good order may still have its last tokens in transit.
             leaving = link.report is not None and link.report.state == "draining"
@@ -70,7 +72,9 @@ class Workers:
         return [
             link
             for link in self.links.values()
-            if link.report and link.report.state == "serving" and (link.report.role == "prefill") == prefill
+            if link.report
+            and link.report.state == "serving"
+            and (link.report.role == "prefill") == prefill
             if link.card and link.card.digest == card.digest
         ]
 
@@ -92,7 +96,9 @@ class Workers:
         cards = [link.card for link in self.links.values() if link.report and link.card]
         if cards := [card for card in cards if Model(card.name, card.digest) == wanted]:
             # A request may move to any worker, so it must fit the smallest.
-            card = dataclasses.replace(cards[-1], max_model_len=min(card.max_model_len for card in cards))
+            card = dataclasses.replace(
+                cards[-1], max_model_len=min(card.max_model_len for card in cards)
+            )
             self.model = ServedModel(card, *self._tokenizers[card.digest])
         self._wake_waiting()
 
@@ -100,7 +106,9 @@ class Workers:
         for wake in list(self.waiting):
             wake()
 
-    async def _learn_model(self, card: ModelCard, fetch: Callable[[], Awaitable[TokenizerFiles]]) -> None:
+    async def _learn_model(
+        self, card: ModelCard, fetch: Callable[[], Awaitable[TokenizerFiles]]
+    ) -> None:
         async with self._learning:
             if card.digest not in self._tokenizers:
                 files = await fetch()

@@ -8,8 +8,8 @@ from typing import Any, Literal
 from jinja2 import Template, TemplateError
 
 from gateway.text.errors import TextError
-from gateway.text.marks import Marks
 from gateway.text.sandbox import compile_template
+from gateway.text.special_tokens import SpecialTokenGuard
 
 Message = dict[str, Any]
 ToolFormat = Literal["hermes", "llama3"]
@@ -29,7 +29,9 @@ class Overflow(Exception):
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: dict[str, str], marks: Marks) -> None:
+    def __init__(
+        self, source: str, special_tokens: dict[str, str], marks: SpecialTokenGuard
+    ) -> None:
         self._marks = marks
         self._special_tokens = {name: marks.add(token) for name, token in special_tokens.items()}
         self._knows_developer = re.search(r"""["']developer["']""", source) is not None
@@ -71,16 +73,25 @@ class ChatTemplate:
             raise _cannot_continue("it has no content")
         # The space shows whether the template trims content, and so would have trimmed the real end.
         turns[-1]["content"] += _END_OF_MESSAGE + " "
-        text, found, rest = self._render_turns(turns, variables, max_chars).rpartition(_END_OF_MESSAGE)
+        text, found, rest = self._render_turns(turns, variables, max_chars).rpartition(
+            _END_OF_MESSAGE
+        )
         if not found:
             raise _cannot_continue("the model's chat template leaves it out")
         return text if rest.startswith(" ") else text.rstrip()
 
     def tool_support(self) -> tuple[bool, ToolFormat | None]:
         """Whether tool definitions are shown, and the call syntax taught, seen by rendering samples."""
-        parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "An x."}}}
+        parameters = {
+            "type": "object",
+            "properties": {"x": {"type": "string", "description": "An x."}},
+        }
         function = {"name": "sample_tool", "description": "A tool.", "parameters": parameters}
-        call = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "other", "arguments": "{}"}}
+        call = {
+            "id": "a1b2c3d4e",
+            "type": "function",
+            "function": {"name": "other", "arguments": "{}"},
+        }
         question: Message = {"role": "user", "content": "Hello"}
         answer: Message = {"role": "assistant", "tool_calls": [call]}
         text = ""
@@ -114,7 +125,9 @@ class ChatTemplate:
             turn.pop("tool_calls", None)
         return turn
 
-    def _render_turns(self, turns: list[Message], variables: dict[str, Any], max_chars: int | None) -> str:
+    def _render_turns(
+        self, turns: list[Message], variables: dict[str, Any], max_chars: int | None
+    ) -> str:
         if any("content" not in turn for turn in turns):
             # Some templates expect a turn of tool calls to lack content; others fail without a string.
             with suppress(TextError):
@@ -135,8 +148,12 @@ class ChatTemplate:
         except Overflow:
             raise
         except Exception as error:  # a template is a program, and can raise anything
-            cause = self._marks.remove(str(error))[:_LONGEST_CAUSE].encode(errors="replace").decode()
-            raise TextError(f"The model's chat template refused the conversation: {cause}") from error
+            cause = (
+                self._marks.remove(str(error))[:_LONGEST_CAUSE].encode(errors="replace").decode()
+            )
+            raise TextError(
+                f"The model's chat template refused the conversation: {cause}"
+            ) from error
         return "".join(parts)
 
 

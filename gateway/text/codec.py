@@ -4,12 +4,12 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from engine_worker.protocol import TokenizerFiles
 from gateway.text.chat_template import ChatTemplate, Overflow, ToolFormat
 from gateway.text.detokenizer import Detokenizer, Vocabulary
 from gateway.text.encoder import Encoder
 from gateway.text.errors import TextError, TooLong
-from gateway.text.marks import Marks
+from gateway.text.special_tokens import SpecialTokenGuard
+from tidegate.protocol.model import TokenizerFiles
 
 __all__ = ["Codec", "Detokenizer"]
 
@@ -24,7 +24,7 @@ class Codec:
         tokenizer.no_truncation()
         tokenizer.no_padding()
         special_ids = _register_special_tokens(tokenizer, set(files.special_tokens.values()))
-        self._marks = Marks(special_ids)
+        self._marks = SpecialTokenGuard(special_ids)
         self._encoder = Encoder(tokenizer, special_ids, self._marks)
         self._vocabulary = Vocabulary(tokenizer)
 
@@ -62,7 +62,9 @@ class Codec:
         """A conversation's ids. Only the template can put special tokens among them."""
         template = self._tool_template if tools else self._template
         if template is None:
-            raise TextError("This model has no chat template. Send it a prompt on /v1/completions instead.")
+            raise TextError(
+                "This model has no chat template. Send it a prompt on /v1/completions instead."
+            )
         max_chars = None
         if limit is not None:
             # A message takes at least one token, and a template may spend time on each before it prints.
@@ -108,7 +110,9 @@ class Codec:
 def _register_special_tokens(tokenizer: Tokenizer, named: set[str]) -> dict[str, int]:
     """The special tokens' ids. One that the model's config names is special even if unflagged."""
     added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
-    tokenizer.add_special_tokens([text for text in named - added if tokenizer.token_to_id(text) is not None])
+    tokenizer.add_special_tokens(
+        [text for text in named - added if tokenizer.token_to_id(text) is not None]
+    )
     return {
         token.content: token_id
         for token_id, token in tokenizer.get_added_tokens_decoder().items()

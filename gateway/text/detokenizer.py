@@ -105,7 +105,9 @@ class Vocabulary:
         if self._spelling is None:
             return _WindowDetokenizer(self, hidden, context)
         table = self._tables.get(hidden) or self._tables.setdefault(hidden, _Table(self, hidden))
-        detokenizer = _TableDetokenizer(table, self._spelling.strips_first_space and context == prompt)
+        detokenizer = _TableDetokenizer(
+            table, self._spelling.strips_first_space and context == prompt
+        )
         for token in context:
             detokenizer.push(token)
         return detokenizer
@@ -145,7 +147,9 @@ class _TableDetokenizer:
 
     def _push_bytes(self, token: int) -> str:
         table = self._table
-        data = self._partial + (b"" if token in table.hidden else table.vocabulary.token_bytes(token))
+        data = self._partial + (
+            b"" if token in table.hidden else table.vocabulary.token_bytes(token)
+        )
         text, used = codecs.utf_8_decode(data, "replace", False)
         if data and not self._partial and used == len(data):
             table.texts[token] = text

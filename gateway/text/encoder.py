@@ -3,7 +3,7 @@
 from tokenizers import AddedToken, Tokenizer
 
 from gateway.text.errors import TextError, TooLong
-from gateway.text.marks import Marks
+from gateway.text.special_tokens import SpecialTokenGuard
 
 _CHUNK_CHARS = 32_768
 # Cutting a text changes only the tokens next to the cut, and adds fewer than this many.
@@ -13,7 +13,9 @@ _USUAL_CHARS_PER_TOKEN = 5
 
 
 class Encoder:
-    def __init__(self, tokenizer: Tokenizer, special_ids: dict[str, int], marks: Marks) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, special_ids: dict[str, int], marks: SpecialTokenGuard
+    ) -> None:
         self._tokenizer = tokenizer
         self._special_ids = special_ids
         self._special = frozenset(special_ids.values())
@@ -31,7 +33,9 @@ class Encoder:
         """Encode a text in which only the marked special tokens count, and the rest are plain text."""
         text, marked = self._marks.settle(text)
         ids = self._encode_within(self._marks.remove(text), limit)
-        if [token for token in ids if token in self._special] != [self._special_ids[t] for t in marked]:
+        if [token for token in ids if token in self._special] != [
+            self._special_ids[t] for t in marked
+        ]:
             # One pass over the whole text, since SentencePiece would put a space before each part of it.
             twin_ids = _ids(self._marked_tokenizer, text)
             ids = [real for token in twin_ids for real in self._real_ids.get(token, (token,))]
@@ -44,7 +48,9 @@ class Encoder:
                 raise TooLong(limit)
             at_least = 0
             for start in range(0, len(text), _CHUNK_CHARS):
-                at_least += len(_ids(self._tokenizer, text[start : start + _CHUNK_CHARS])) - _TOKENS_PER_CUT
+                at_least += (
+                    len(_ids(self._tokenizer, text[start : start + _CHUNK_CHARS])) - _TOKENS_PER_CUT
+                )
                 if at_least > limit:
                     raise TooLong(limit)
         return _ids(self._tokenizer, text)
@@ -63,7 +69,9 @@ def _ids(tokenizer: Tokenizer, text: str) -> list[int]:
         # Unlike `encode`, this releases the GIL. A batch of one runs on the calling thread.
         return tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
     except (TypeError, UnicodeError) as error:
-        raise TextError("The text is not valid Unicode: it has half of a surrogate pair.") from error
+        raise TextError(
+            "The text is not valid Unicode: it has half of a surrogate pair."
+        ) from error
 
 
 def _surrounding_ids(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
@@ -86,11 +94,14 @@ def _marked_twin(
     real_ids = {
         token: [piece.id for char in added[token].content for piece in model.tokenize(char)]
         for token in special
-        if model.id_to_token(token) is not None and added[token].content != getattr(model, "unk_token", None)
+        if model.id_to_token(token) is not None
+        and added[token].content != getattr(model, "unk_token", None)
     }
     for token in special:
         old = added[token]
-        added[token] = AddedToken(mark + old.content, lstrip=old.lstrip, rstrip=old.rstrip, normalized=False)
+        added[token] = AddedToken(
+            mark + old.content, lstrip=old.lstrip, rstrip=old.rstrip, normalized=False
+        )
     twin.add_tokens(list(added.values()))
     for token, new in added.items():
         if (twin_id := twin.token_to_id(new.content)) is not None:

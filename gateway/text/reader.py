@@ -60,7 +60,9 @@ class Reader:
 
     def accept_cut_off(self, word: str) -> Reading[None]:
         """Read `word` if it comes next, or as much of it as there is before the end."""
-        if (yield from self.sees(word)) or (self._ended and word.startswith(self._text[self._at :])):
+        if (yield from self.sees(word)) or (
+            self._ended and word.startswith(self._text[self._at :])
+        ):
             self.take(len(word))
 
     def take(self, count: int) -> str:

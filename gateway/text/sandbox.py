@@ -10,7 +10,9 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-_SEARCHES = frozenset({"split", "rsplit", "partition", "rpartition", "replace", "startswith", "endswith"})
+_SEARCHES = frozenset(
+    {"split", "rsplit", "partition", "rpartition", "replace", "startswith", "endswith"}
+)
 
 
 class _GenerationTag(Extension):
@@ -20,7 +22,9 @@ class _GenerationTag(Extension):
 
     def parse(self, parser: Parser) -> nodes.Node:
         line = next(parser.stream).lineno
-        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+        return nodes.Scope(
+            parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line
+        )
 
 
 def _tojson(
@@ -46,7 +50,9 @@ def _strftime_now(format: str) -> str:
 
 def _search_terms(tree: nodes.Template) -> set[int]:
     """The identities of the nodes that a template looks for in a string, and so doesn't print."""
-    terms = {id(test.expr) for test in tree.find_all(nodes.Compare) if test.ops[0].op in ("in", "notin")}
+    terms = {
+        id(test.expr) for test in tree.find_all(nodes.Compare) if test.ops[0].op in ("in", "notin")
+    }
     for call in tree.find_all(nodes.Call):
         if isinstance(call.node, nodes.Getattr) and call.node.attr in _SEARCHES and call.args:
             terms.add(id(call.args[0]))

@@ -63,9 +63,13 @@ class ToolParser:
 
     def _parse(self) -> Reading[None]:
         reader = self._reader
-        opener = {"hermes": "<tool_call>", "llama3": "<|python_tag|>", "required": None}[self._format]
+        opener = {"hermes": "<tool_call>", "llama3": "<|python_tag|>", "required": None}[
+            self._format
+        ]
         yield from reader.skip_space()
-        if self._format == "llama3" or (self._format == "required" and (yield from reader.accept("["))):
+        if self._format == "llama3" or (
+            self._format == "required" and (yield from reader.accept("["))
+        ):
             yield from self._call_list()
         while char := (yield from reader.peek()):
             if char == "<" and opener and (yield from reader.accept(opener)):
@@ -164,7 +168,9 @@ class ToolParser:
     def _string(self) -> Reading[str | None]:
         yield from self._reader.skip_space()
         pieces: list[str] = []
-        if not (yield from self._reader.sees('"')) or not (yield from self._reader.string(pieces.append)):
+        if not (yield from self._reader.sees('"')) or not (
+            yield from self._reader.string(pieces.append)
+        ):
             return None
         try:
             # Encoding rejects an escaped half of a surrogate pair, which no reply could carry.

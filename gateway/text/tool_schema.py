@@ -14,7 +14,10 @@ def required_schema(tools: list[dict[str, Any]], *, parallel: bool) -> dict[str,
         function = tool["function"]
         # With an id of its own a schema is a separate document, so its references need no rewriting.
         uri = f"https://tools.invalid/{index}/parameters"
-        definitions[f"tool{index}"] = {**_arguments_schema(function.get("parameters") or {}), "$id": uri}
+        definitions[f"tool{index}"] = {
+            **_arguments_schema(function.get("parameters") or {}),
+            "$id": uri,
+        }
         calls.append(
             {
                 "type": "object",
@@ -35,4 +38,7 @@ def _arguments_schema(parameters: dict[str, Any]) -> dict[str, Any]:
         for key, value in parameters.items()
     ):
         return _NO_ARGUMENTS
-    return {"type": "object", **{key: value for key, value in parameters.items() if key != "$schema"}}
+    return {
+        "type": "object",
+        **{key: value for key, value in parameters.items() if key != "$schema"},
+    }

@@ -13,7 +13,9 @@ class Client(asyncio.Protocol):
     """One kept-alive connection, with one streamed request at a time."""
 
     def __init__(self) -> None:
-        self.arrivals: list[float] = []  # of reads that held an event; only the first, unless `timing`
+        self.arrivals: list[
+            float
+        ] = []  # of reads that held an event; only the first, unless `timing`
         self.timing = False
         self._head = self._tail = b""
 

@@ -13,15 +13,21 @@ T = TypeVar("T")
 class Figure:
     load: str
     unit: str
-    values: dict[str, float]  # the first is the subject, and the others are what it is compared with
+    values: dict[
+        str, float
+    ]  # the first is the subject, and the others are what it is compared with
 
     def __str__(self) -> str:
         (subject, own), *others = self.values.items()
-        ratios = "".join(f"; {name} {value:.1f} (ratio {own / value:.2f})" for name, value in others if value)
+        ratios = "".join(
+            f"; {name} {value:.1f} (ratio {own / value:.2f})" for name, value in others if value
+        )
         return f"{self.load}, {self.unit}: {subject} {own:.1f}{ratios}"
 
 
-def in_turns(subjects: Mapping[str, T], rounds: int, measure: Callable[[T], float]) -> dict[str, float]:
+def in_turns(
+    subjects: Mapping[str, T], rounds: int, measure: Callable[[T], float]
+) -> dict[str, float]:
     """Medians. Taking turns spreads the machine's drift over all of the subjects."""
     runs = [{name: measure(subject) for name, subject in subjects.items()} for _ in range(rounds)]
     return {name: statistics.median(run[name] for run in runs) for name in subjects}
@@ -36,7 +42,9 @@ def plot(figures: list[Figure], path: Path) -> None:
         axes = picture.add_subplot(rows, 2, index)
         colours = ["#1b7f9e"] + ["#a9b1b7"] * (len(figure.values) - 1)
         axes.bar_label(
-            axes.barh(list(figure.values), list(figure.values.values()), color=colours), fmt="%.1f", padding=3
+            axes.barh(list(figure.values), list(figure.values.values()), color=colours),
+            fmt="%.1f",
+            padding=3,
         )
         axes.set_title(f"{figure.load}: {figure.unit}", fontsize=9, loc="left")
         axes.invert_yaxis()

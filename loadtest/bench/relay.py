@@ -9,11 +9,12 @@ from collections.abc import Awaitable, Callable
 import orjson
 import uvloop
 
-from engine_worker.protocol import ChoiceStart, Sampling, Submit
 from loadtest.bench.client import Client, completion
 from loadtest.bench.figures import Figure, in_turns
 from loadtest.bench.stacks import Relay, router_relay, simulated_fleet
-from tests.support.fleet import Fleet
+from loadtest.harness.fleet import Fleet
+from tidegate.protocol.commands import ChoiceStart, Submit
+from tidegate.protocol.sampling import Sampling
 
 _IDLE_REQUESTS = 300
 
@@ -44,7 +45,9 @@ async def _first_token(port: int) -> float:
 
 async def _first_token_from_worker(port: int) -> float:
     """With this process in the gateway's place on a link."""
-    (lines, link), (replies, commands) = [await asyncio.open_connection("127.0.0.1", port) for _ in range(2)]
+    (lines, link), (replies, commands) = [
+        await asyncio.open_connection("127.0.0.1", port) for _ in range(2)
+    ]
     path, waits = f"/links/{time.time_ns()}".encode(), []
     link.write(b"POST %b HTTP/1.1\r\nhost: bench\r\n\r\n" % path)
     await lines.readuntil(b'"beat"')
@@ -73,23 +76,37 @@ def compare(router: str | None, rounds: int) -> list[Figure]:
     figures = []
     for step_ms, loads in (
         (20, {"256 streams at 50 tokens/s": (256, 1, 250)}),
-        (0, {"256 streams, saturated": (256, 1, 1500), "One-token requests, 32 at a time": (32, 100, 1)}),
+        (
+            0,
+            {
+                "256 streams, saturated": (256, 1, 1500),
+                "One-token requests, 32 at a time": (32, 100, 1),
+            },
+        ),
     ):
         with contextlib.ExitStack() as stack:
             relays = {"Tidegate": stack.enter_context(simulated_fleet(step_ms))[0]}
             if router:
                 relays["vllm-router"] = stack.enter_context(router_relay(router, step_ms))
             for name, load in loads.items():
-                values = in_turns(relays, rounds, lambda relay, load=load: uvloop.run(_cpu_per(relay, *load)))
+                values = in_turns(
+                    relays, rounds, lambda relay, load=load: uvloop.run(_cpu_per(relay, *load))
+                )
                 figures.append(
-                    Figure(name, "µs of CPU per token" if load[2] > 1 else "µs of CPU per request", values)
+                    Figure(
+                        name,
+                        "µs of CPU per token" if load[2] > 1 else "µs of CPU per request",
+                        values,
+                    )
                 )
             if not step_ms:
                 direct = {relays["Tidegate"].port: _first_token_from_worker}
                 values = in_turns(
                     relays,
                     rounds,
-                    lambda r, direct=direct: uvloop.run(_added_wait(r, direct.get(r.port, _first_token))),
+                    lambda r, direct=direct: uvloop.run(
+                        _added_wait(r, direct.get(r.port, _first_token))
+                    ),
                 )
                 figures.append(Figure("Idle", "µs added to the first token", values))
     return figures
@@ -121,6 +138,10 @@ def open_streams() -> list[Figure]:
         with simulated_fleet(step_ms=250) as (relay, fleet):
             results[f"{streams:,} streams"] = uvloop.run(_hold_open(relay, fleet, streams))
     return [
-        Figure("Open streams at 4 tokens/s", unit, {name: result[index] for name, result in results.items()})
+        Figure(
+            "Open streams at 4 tokens/s",
+            unit,
+            {name: result[index] for name, result in results.items()},
+        )
         for index, unit in enumerate(("KiB per stream", "µs of CPU per token"))
     ]

@@ -13,8 +13,8 @@ import uvloop
 from loadtest.bench.client import Client, completion
 from loadtest.bench.figures import Figure, in_turns
 from loadtest.bench.stacks import new_fleet
-from tests.support.checkpoints import REAL_BASE_MODEL, REAL_MODEL
-from tests.support.fleet import Fleet
+from loadtest.harness.checkpoints import REAL_BASE_MODEL, REAL_MODEL
+from loadtest.harness.fleet import Fleet
 
 _PROMPT_TOKENS, _OUTPUT_TOKENS = 128, 64
 
@@ -30,11 +30,18 @@ async def _rate(url: str, streams: int) -> float:
             "model": (await http.get("/v1/models")).json()["data"][0]["id"],
             "stream_options": {"include_usage": True},
         }
-        bodies = [completion(_OUTPUT_TOKENS, fresh_prompt(_PROMPT_TOKENS)) | extras for _ in range(streams)]
+        bodies = [
+            completion(_OUTPUT_TOKENS, fresh_prompt(_PROMPT_TOKENS)) | extras
+            for _ in range(streams)
+        ]
         began = time.perf_counter()
-        replies = await asyncio.gather(*(http.post("/v1/completions", json=body) for body in bodies))
+        replies = await asyncio.gather(
+            *(http.post("/v1/completions", json=body) for body in bodies)
+        )
         seconds = time.perf_counter() - began
-    last_events = [b"{" + reply.content.rpartition(b"data: {")[2].partition(b"\n")[0] for reply in replies]
+    last_events = [
+        b"{" + reply.content.rpartition(b"data: {")[2].partition(b"\n")[0] for reply in replies
+    ]
     return sum(orjson.loads(event)["usage"]["completion_tokens"] for event in last_events) / seconds
 
 
@@ -55,11 +62,15 @@ def measure(peers: dict[str, str], rounds: int) -> list[Figure]:
     with new_fleet() as fleet:
         began = time.perf_counter()
         fleet.start(engine="torch", threads=None, served_model_name="bench")
-        figures = [Figure("Start-up", "seconds until ready", {"Tidegate": time.perf_counter() - began})]
+        figures = [
+            Figure("Start-up", "seconds until ready", {"Tidegate": time.perf_counter() - began})
+        ]
         servers = {"Tidegate": fleet.gateway.url, **peers}
         in_turns(servers, 1, lambda url: uvloop.run(_rate(url, 1)))  # warms each up
         for streams in (1, 16):
-            values = in_turns(servers, rounds, lambda url, streams=streams: uvloop.run(_rate(url, streams)))
+            values = in_turns(
+                servers, rounds, lambda url, streams=streams: uvloop.run(_rate(url, streams))
+            )
             figures.append(Figure(f"{streams} at a time", "output tokens/s", values))
         runs = [
             uvloop.run(_gaps_across_update(fleet, (REAL_BASE_MODEL, REAL_MODEL)[run % 2]))

@@ -40,7 +40,9 @@ async def _latencies(port: int) -> list[float]:
         client.close()
     waits = [client.arrivals[0] - client.sent_at for client in long]
     p99 = statistics.quantiles(gaps, n=100)[-1]
-    return [1000 * each for each in (p99, max(gaps), statistics.median(gaps), statistics.median(waits))]
+    return [
+        1000 * each for each in (p99, max(gaps), statistics.median(gaps), statistics.median(waits))
+    ]
 
 
 def measure() -> list[Figure]:

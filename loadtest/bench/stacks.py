@@ -10,9 +10,9 @@ from pathlib import Path
 import httpx
 import psutil
 
-from tests.support.checkpoints import REAL_MODEL
-from tests.support.fleet import Fleet, Process, free_port, is_listening
-from tests.support.waiting import wait_for
+from loadtest.harness.checkpoints import REAL_MODEL
+from loadtest.harness.fleet import Fleet, Process, free_port, is_listening
+from loadtest.harness.waiting import wait_for
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,15 @@ def new_fleet(model: str = REAL_MODEL) -> Iterator[Fleet]:
 def simulated_fleet(step_ms: float) -> Iterator[tuple[Relay, Fleet]]:
     with new_fleet() as fleet:
         fleet.start(
-            step_ms=step_ms, served_model_name="bench", max_num_seqs=8192, max_num_batched_tokens=1 << 16
+            step_ms=step_ms,
+            served_model_name="bench",
+            max_num_seqs=8192,
+            max_num_batched_tokens=1 << 16,
         )
-        yield Relay(fleet.gateway.port, psutil.Process(fleet.gateway.pid), fleet.workers[0].port), fleet
+        yield (
+            Relay(fleet.gateway.port, psutil.Process(fleet.gateway.pid), fleet.workers[0].port),
+            fleet,
+        )
 
 
 @contextlib.contextmanager
@@ -50,11 +56,15 @@ def router_relay(program: str, step_ms: float) -> Iterator[Relay]:
         stack.callback(Process(command, Path(folder, "upstream.log")).kill)
         wait_for(lambda: is_listening(source))
         flags = f"--host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 --prometheus-port {free_port()}"
-        flags += f" --worker-urls http://127.0.0.1:{source} --policy round_robin --log-level warning"
+        flags += (
+            f" --worker-urls http://127.0.0.1:{source} --policy round_robin --log-level warning"
+        )
         router = Process([program, *flags.split()], Path(folder, "router.log"))
         stack.callback(router.kill)
         health = f"http://127.0.0.1:{port}/health"
         wait_for(
-            lambda: is_listening(port) and httpx.get(health, trust_env=False).is_success, 60, router.output
+            lambda: is_listening(port) and httpx.get(health, trust_env=False).is_success,
+            60,
+            router.output,
         )
         yield Relay(port, psutil.Process(router.pid), source)

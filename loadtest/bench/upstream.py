@@ -31,7 +31,11 @@ class Upstream(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         self._buffer += data
         head, whole, body = self._buffer.partition(b"\r\n\r\n")
-        length = int(head.lower().partition(b"content-length:")[2].partition(b"\r")[0] or 0) if whole else 0
+        length = (
+            int(head.lower().partition(b"content-length:")[2].partition(b"\r")[0] or 0)
+            if whole
+            else 0
+        )
         if not whole or len(body) < length:
             return
         self._buffer = b""

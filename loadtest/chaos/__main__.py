@@ -16,7 +16,7 @@ from loadtest.chaos.history import History
 from loadtest.chaos.rounds import Goal, Rounds
 from loadtest.chaos.sabotage import SABOTAGES
 from loadtest.chaos.stack import Stack
-from readiness.process.settings import count, number, seconds
+from tidegate.runtime.settings import count, number, seconds
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -26,7 +26,12 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
     add = parser.add_argument
-    add("--seed", type=int, default=1, help="fixes the requests and the order of faults, but not timing")
+    add(
+        "--seed",
+        type=int,
+        default=1,
+        help="fixes the requests and the order of faults, but not timing",
+    )
     add("--requests", type=count, default=10_000, help="rounds go on until this many were accepted")
     add("--faults", type=count, default=50, help="and until this many faults were injected")
     add("--clients", type=count, default=64, help="clients at once")
@@ -34,8 +39,17 @@ def _parser() -> argparse.ArgumentParser:
     add("--lease", type=number(float, 0.5), default=2.0, help="the fleet's lease, in seconds")
     add("--max-seconds", type=count, default=900, help="the run fails if it takes longer")
     add("--only", nargs="+", default=(), metavar="FAULT", help="inject only these kinds")
-    add("--sabotage", choices=SABOTAGES, help="break the gateways on purpose; the run must then fail")
-    add("--out", type=Path, default=Path("out/chaos"), help="folder for the picture, the report and logs")
+    add(
+        "--sabotage",
+        choices=SABOTAGES,
+        help="break the gateways on purpose; the run must then fail",
+    )
+    add(
+        "--out",
+        type=Path,
+        default=Path("out/chaos"),
+        help="folder for the picture, the report and logs",
+    )
     return parser
 
 
@@ -62,7 +76,9 @@ def main() -> int:
     try:
         rounds = Rounds(stack, history, goal)
         if unknown := set(goal.only) - set(rounds.kinds):
-            parser.error(f"--only: no such fault: {', '.join(unknown)}; there are {', '.join(rounds.kinds)}")
+            parser.error(
+                f"--only: no such fault: {', '.join(unknown)}; there are {', '.join(rounds.kinds)}"
+            )
         stack.start()
         uvloop.run(rounds.run())
     finally:
@@ -72,14 +88,22 @@ def main() -> int:
     breaches = [
         *history.breaches,
         *check_streams(history, moves),
-        *check_fleet.check_readiness(history, check_fleet.periods_without_redis(stack, history), stack.lease),
+        *check_fleet.check_readiness(
+            history, check_fleet.periods_without_redis(stack, history), stack.lease
+        ),
         *check_fleet.check_logs(stack),
     ]
     summary = report.summarise(history, moves, breaches)
     (flags.out / "report.json").write_text(json.dumps(summary, indent=2) + "\n")
-    size = f"{history.accepted():,} requests, {len(history.faults)} faults, {len(breaches):,} breaches"
-    timeline.draw(history, rounds.kinds, f"Chaos run, seed {goal.seed}: {size}", flags.out / "timeline.png")
-    print(f"timeline.png and report.json are in {flags.out}, and the logs in {flags.out / folder.name}")
+    size = (
+        f"{history.accepted():,} requests, {len(history.faults)} faults, {len(breaches):,} breaches"
+    )
+    timeline.draw(
+        history, rounds.kinds, f"Chaos run, seed {goal.seed}: {size}", flags.out / "timeline.png"
+    )
+    print(
+        f"timeline.png and report.json are in {flags.out}, and the logs in {flags.out / folder.name}"
+    )
     report.show(summary)
     return 1 if breaches else 0
 

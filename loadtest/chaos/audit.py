@@ -28,7 +28,9 @@ async def audit(stack: Stack, history: History) -> None:
 
 async def _leftovers(stack: Stack, name: str) -> list[tuple[str, str]]:
     server = stack.servers[name]
-    status, state = await wire.fetch(server.port, "/stats" if name in WORKERS else "/status", seconds=10)
+    status, state = await wire.fetch(
+        server.port, "/stats" if name in WORKERS else "/status", seconds=10
+    )
     if status != 200:
         return [("no crash", f"{name} does not answer; its exit status is {server.popen.poll()}")]
     found = []
@@ -38,7 +40,9 @@ async def _leftovers(stack: Stack, name: str) -> list[tuple[str, str]]:
     elif choices := state["running"] + state["waiting"] + state["retained"]:
         found.append(("invariant 5", f"{name} works on {choices} choices that no client waits for"))
     elif state["kv_blocks_used"]:
-        found.append(("invariant 6", f"{name} holds {state['kv_blocks_used']} blocks for no request"))
+        found.append(
+            ("invariant 6", f"{name} holds {state['kv_blocks_used']} blocks for no request")
+        )
     if (files := psutil.Process(server.pid).num_fds()) > _MAX_OPEN_FILES:
         found.append(("no leak", f"{name} has {files} files open"))
     return found

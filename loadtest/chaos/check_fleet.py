@@ -7,7 +7,9 @@ from loadtest.chaos.history import Breach, History, Period, Probe
 from loadtest.chaos.stack import GATEWAYS, Stack
 
 
-def check_readiness(history: History, cut_off: Mapping[str, list[Period]], lease: float) -> Iterator[Breach]:
+def check_readiness(
+    history: History, cut_off: Mapping[str, list[Period]], lease: float
+) -> Iterator[Breach]:
     """`cut_off` is when each gateway was without Redis."""
 
     def may_lag(probe: Probe, hold: Period) -> bool:
@@ -16,9 +18,12 @@ def check_readiness(history: History, cut_off: Mapping[str, list[Period]], lease
         thaws = [
             fault.period.ended
             for fault in history.faults
-            if (fault.kind, fault.target) == ("freeze-gateway", probe.source) and fault.period.contains(start)
+            if (fault.kind, fault.target) == ("freeze-gateway", probe.source)
+            and fault.period.contains(start)
         ]
-        without_redis = any(period.overlaps(probe.period) for period in cut_off.get(probe.source, ()))
+        without_redis = any(
+            period.overlaps(probe.period) for period in cut_off.get(probe.source, ())
+        )
         return without_redis and probe.period.began < max([hold.began, *thaws]) + lease
 
     ready = [probe for probe in history.probes if probe.ready]
@@ -35,7 +40,9 @@ def check_logs(stack: Stack) -> Iterator[Breach]:
             yield Breach("no crash", f"{server.log.name} has a traceback")
         for earlier, later in pairwise(line["epoch"] for line in server.events("intent")):
             if later < earlier:
-                yield Breach("invariant 3", f"{server.log.name} went from epoch {earlier} to {later}")
+                yield Breach(
+                    "invariant 3", f"{server.log.name} went from epoch {earlier} to {later}"
+                )
 
 
 def periods_without_redis(stack: Stack, history: History) -> dict[str, list[Period]]:
@@ -45,11 +52,15 @@ def periods_without_redis(stack: Stack, history: History) -> dict[str, list[Peri
             found = [line["time"] for line in server.events("Redis is reachable again")]
             for line in server.events("Redis is unreachable"):
                 until = next((at for at in found if at >= line["time"]), server.log.stat().st_mtime)
-                periods[name].append(Period(history.from_wall(line["time"]), history.from_wall(until)))
+                periods[name].append(
+                    Period(history.from_wall(line["time"]), history.from_wall(until))
+                )
     return periods
 
 
 def moves_by_request(stack: Stack) -> dict[str, int]:
     return {
-        line["request_id"]: line["moves"] for _, server in stack.launched for line in server.events("request")
+        line["request_id"]: line["moves"]
+        for _, server in stack.launched
+        for line in server.events("request")
     }

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from itertools import groupby
 
 from loadtest.chaos.history import Breach, Exchange, History, Json, Output
-from tests.support.checkpoints import byte_tokenizer
-from tests.support.simulation import expected_tokens
+from loadtest.harness.checkpoints import byte_tokenizer
+from loadtest.harness.simulation import expected_tokens
 
 Finding = tuple[str, str]
 _TOKENIZER = byte_tokenizer()
@@ -23,7 +23,9 @@ def check_streams(history: History, moves: Mapping[str, int]) -> Iterator[Breach
             findings += _tokens(history, exchange, output, index)
         period = exchange.period
         for promise, detail in findings:
-            where = f"{exchange.id} on {exchange.gateway}, {period.began:.2f} to {period.ended:.2f} s"
+            where = (
+                f"{exchange.id} on {exchange.gateway}, {period.began:.2f} to {period.ended:.2f} s"
+            )
             yield Breach(promise, f"{where}: {detail}")
 
 
@@ -48,14 +50,21 @@ def _usage(exchange: Exchange, moves: int) -> Iterator[Finding]:
     if not usage or usage["completion_tokens"] != received:
         yield "right tokens", f"{received} tokens came, and usage is {usage}"
     # A request that moved may have come back to the blocks that it had computed itself.
-    elif exchange.must_be_cold and not moves and (cached := usage["prompt_tokens_details"]["cached_tokens"]):
+    elif (
+        exchange.must_be_cold
+        and not moves
+        and (cached := usage["prompt_tokens_details"]["cached_tokens"])
+    ):
         yield "invariant 8", f"it reused the KV of {cached} tokens from before a commit"
 
 
 def _terminal(history: History, exchange: Exchange, output: Output) -> Iterator[Finding]:
     order, count = exchange.order, len(output.tokens)
     if output.chunks_after_finish or (exchange.ending == "complete" and len(output.finishes) != 1):
-        yield "invariant 4", f"results {output.finishes}, and {output.chunks_after_finish} chunks after"
+        yield (
+            "invariant 4",
+            f"results {output.finishes}, and {output.chunks_after_finish} chunks after",
+        )
     if not output.finishes:
         return
     finish, text = output.finishes[0], _TOKENIZER.decode(output.tokens)
@@ -67,7 +76,8 @@ def _terminal(history: History, exchange: Exchange, output: Output) -> Iterator[
             f"{finish!r} after {count} of {order.max_tokens} tokens, with stop {order.stop!r}",
         )
     elif finish == "abort" and not (
-        exchange.must_abort or any(period.overlaps(exchange.period) for period in history.abort_periods)
+        exchange.must_abort
+        or any(period.overlaps(exchange.period) for period in history.abort_periods)
     ):
         yield "no lost stream", "it was aborted, and nobody had asked for that"
     if order.route != "generate" and output.text != shown:
@@ -81,7 +91,9 @@ def _tokens(history: History, exchange: Exchange, output: Output, index: int) ->
 
     def predict(given: list[int], labels: list[str]) -> list[int]:
         prompt = [*exchange.prompt, *given]
-        return list(expected_tokens(prompt, _spans(labels), checkpoints, seed, index if seed else 0))
+        return list(
+            expected_tokens(prompt, _spans(labels), checkpoints, seed, index if seed else 0)
+        )
 
     labels = output.labels
     if output.finishes:
@@ -91,7 +103,10 @@ def _tokens(history: History, exchange: Exchange, output: Output, index: int) ->
             yield "invariant 7", f"the spans {output.spans} don't tile {len(output.tokens)} tokens"
             return
         if output.labels and output.labels != labels:
-            yield "invariant 7", f"the chunks said {_spans(output.labels)}, and the spans say {spans}"
+            yield (
+                "invariant 7",
+                f"the chunks said {_spans(output.labels)}, and the spans say {spans}",
+            )
     elif not labels:
         # A broken-off stream of the generate route has no labels, so any that never go back will do.
         candidates = list(versions)

@@ -13,7 +13,7 @@ from loadtest.chaos.outages import Inject
 from loadtest.chaos.stack import Stack
 from loadtest.chaos.traffic import ENDLESS, Traffic, random_prompt
 from loadtest.chaos.watch import WAIT_SECONDS, Reading, Stalled, Watcher
-from tests.support.checkpoints import edited_checkpoint, write_checkpoint
+from loadtest.harness.checkpoints import edited_checkpoint, write_checkpoint
 
 _FROM_DISK = "/update_weights_from_disk"
 _MODES = ("abort", "wait", "keep")
@@ -46,7 +46,9 @@ class Controls:
     # Aborts
 
     async def _abort_ids(self, fault: Fault, rng: random.Random) -> None:
-        orders = [Order("completions", random_prompt(rng, 8), ENDLESS, trainer=True) for _ in range(4)]
+        orders = [
+            Order("completions", random_prompt(rng, 8), ENDLESS, trainer=True) for _ in range(4)
+        ]
         victims = [self._traffic.open(order) for order in orders]
         sending = asyncio.gather(*map(self._traffic.send, victims))
         while not all(victim.status or victim.ending for victim in victims):
@@ -68,7 +70,9 @@ class Controls:
             await asyncio.sleep(rng.uniform(0.3, 0.8))
 
     async def _pause_and_leave(self, fault: Fault, rng: random.Random) -> None:
-        await self._leave_once_recorded("/pause?mode=wait", {}, lambda reading: reading.intent.get("pause"))
+        await self._leave_once_recorded(
+            "/pause?mode=wait", {}, lambda reading: reading.intent.get("pause")
+        )
         await self._watcher.until(
             lambda reading: reading.members and all(member["frozen"] for member in reading.members),
             "a pause to complete without its caller",
@@ -98,13 +102,18 @@ class Controls:
             if status == 200:
                 total = stats["generated_tokens"]
                 if more := total - counts.setdefault(member["id"], total):
-                    self._history.breach("invariant 2", f"{member['id']} sampled {more} tokens in a pause")
+                    self._history.breach(
+                        "invariant 2", f"{member['id']} sampled {more} tokens in a pause"
+                    )
 
     # Updates
 
     async def _update(self, fault: Fault, rng: random.Random) -> None:
         label, path = await self._new_version()
-        orders = [Order("generate", random_prompt(rng, 48), 1, stream=False, trainer=True) for _ in range(6)]
+        orders = [
+            Order("generate", random_prompt(rng, 48), 1, stream=False, trainer=True)
+            for _ in range(6)
+        ]
         await asyncio.gather(*(self._traffic.send(self._traffic.open(order)) for order in orders))
         await self._commit(label, _FROM_DISK, {"model_path": str(path)})
         repeats = [self._traffic.open(order) for order in orders]
@@ -161,7 +170,9 @@ class Controls:
         reading = await self._watcher.read()
         for member in reading.members if reading and not reading.recovering else ():
             if member["state"] != "stale" and member["version"] != label:
-                self._history.breach("invariant 8", f"{member['id']} serves {member['version']}, not {label}")
+                self._history.breach(
+                    "invariant 8", f"{member['id']} serves {member['version']}, not {label}"
+                )
 
     # Calling
 
@@ -173,7 +184,9 @@ class Controls:
     async def _call(self, path: str, body: Json | None = None, expect: int = 200) -> Json:
         deadline, repeated = self._history.now() + WAIT_SECONDS, False
         while True:
-            status, reply = await wire.fetch(self._stack.control_port, path, body or {}, WAIT_SECONDS)
+            status, reply = await wire.fetch(
+                self._stack.control_port, path, body or {}, WAIT_SECONDS
+            )
             if status == expect:
                 return reply
             # An attempt whose answer was lost may have opened the update that is now in the way.
@@ -183,7 +196,9 @@ class Controls:
             repeated = True
             await asyncio.sleep(0.1)
 
-    async def _leave_once_recorded(self, path: str, body: Json, shows: Callable[[Reading], object]) -> None:
+    async def _leave_once_recorded(
+        self, path: str, body: Json, shows: Callable[[Reading], object]
+    ) -> None:
         """A caller that left any sooner could not know whether its call would still take effect."""
         call = asyncio.create_task(self._call(path, body))
         try:

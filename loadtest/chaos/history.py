@@ -46,7 +46,9 @@ class Output:
 
     tokens: list[int] = field(default_factory=list)
     text: str = ""
-    labels: list[str] = field(default_factory=list)  # by token, from each chunk's system_fingerprint
+    labels: list[str] = field(
+        default_factory=list
+    )  # by token, from each chunk's system_fingerprint
     finishes: list[str] = field(default_factory=list)
     spans: list[Json] | None = None
     chunks_after_finish: int = 0

@@ -37,20 +37,28 @@ class Outages:
     async def until_back(self, name: str) -> None:
         server = self._stack.servers[name]
         if name in WORKERS:
-            await self._watcher.until(lambda reading: reading.serving(server.url), f"{name} to serve")
+            await self._watcher.until(
+                lambda reading: reading.serving(server.url), f"{name} to serve"
+            )
         else:
             await self._watcher.until_ok(server.port, "/health")
 
-    async def _replace(self, names: tuple[str, ...], number: int, fault: Fault, rng: random.Random) -> None:
+    async def _replace(
+        self, names: tuple[str, ...], number: int, fault: Fault, rng: random.Random
+    ) -> None:
         fault.target = rng.choice(names)
         server = self._stack.servers[fault.target]
         server.signal(number)
         while (status := server.popen.poll()) is None:
             if self._history.now() > fault.period.began + WAIT_SECONDS:
-                raise Stalled(f"{fault.target} has not exited {WAIT_SECONDS} s after signal {number}")
+                raise Stalled(
+                    f"{fault.target} has not exited {WAIT_SECONDS} s after signal {number}"
+                )
             await asyncio.sleep(0.01)
         if status != (0 if number == signal.SIGTERM else -number):
-            self._history.breach("no crash", f"{server.log.name} ended with {status} on signal {number}")
+            self._history.breach(
+                "no crash", f"{server.log.name} ended with {status} on signal {number}"
+            )
         fault.period.ended = self._history.now()
         await asyncio.sleep(rng.uniform(0, 0.5))
         self._stack.launch(fault.target)

@@ -25,7 +25,8 @@ def summarise(history: History, moves: Mapping[str, int], breaches: list[Breach]
         "choices that crossed a commit": sum(len(output.spans or ()) > 1 for output in outputs),
         "readiness probes": len(history.probes),
         "probes within a pause or update": sum(
-            any(hold.contains(probe.period) for hold in history.holds.values()) for probe in history.probes
+            any(hold.contains(probe.period) for hold in history.holds.values())
+            for probe in history.probes
         ),
         "audits": len(history.audits),
         "faults": len(history.faults),

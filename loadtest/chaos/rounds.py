@@ -69,10 +69,14 @@ class Rounds:
         history, stop = self._history, asyncio.Event()
         async with asyncio.TaskGroup() as clients:
             for index in range(self._goal.clients):
-                clients.create_task(self._traffic.client(random.Random(f"{seed}/client/{index}"), stop))
+                clients.create_task(
+                    self._traffic.client(random.Random(f"{seed}/client/{index}"), stop)
+                )
             async with asyncio.TaskGroup() as lanes:
                 for index, (faults, rest) in enumerate(self._lanes):
-                    lanes.create_task(self._lane(faults, rest, random.Random(f"{seed}/lane/{index}")))
+                    lanes.create_task(
+                        self._lane(faults, rest, random.Random(f"{seed}/lane/{index}"))
+                    )
             await self._until_whole()
             calm = len(history.exchanges)
             while (
@@ -84,7 +88,10 @@ class Rounds:
         began = history.now()
         await audit(self._stack, history)
         history.audits.append(Period(began, history.now()))
-        print(f"{began:6.0f} s: {history.accepted():,} requests, {len(history.faults)} faults", flush=True)
+        print(
+            f"{began:6.0f} s: {history.accepted():,} requests, {len(history.faults)} faults",
+            flush=True,
+        )
 
     async def _lane(self, faults: dict[str, Inject], rest: float, rng: random.Random) -> None:
         history = self._history
@@ -101,5 +108,9 @@ class Rounds:
         for name in stack.servers:
             await self._outages.until_back(name)
         await self._watcher.until(lambda reading: reading.ready, "the ready key")
-        for port in (*(stack.servers[g].port for g in GATEWAYS), stack.inference_port, stack.control_port):
+        for port in (
+            *(stack.servers[g].port for g in GATEWAYS),
+            stack.inference_port,
+            stack.control_port,
+        ):
             await self._watcher.until_ok(port, "/ready")

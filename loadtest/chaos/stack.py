@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from tests.support.checkpoints import write_checkpoint
-from tests.support.fleet import ROOT, Process, RedisServer, Server, as_flags
+from loadtest.harness.checkpoints import write_checkpoint
+from loadtest.harness.fleet import ROOT, Process, RedisServer, Server, as_flags
 
 # One entry per worker, on top of EVERY_WORKER. A replacement gets the settings of the one it replaces.
 WORKERS: dict[str, dict[str, Any]] = {
@@ -43,11 +43,17 @@ class Stack:
         for name in (*WORKERS, *GATEWAYS):
             self.launch(name)
         with _listener() as inference, _listener() as control:
-            self.inference_port, self.control_port = inference.getsockname()[1], control.getsockname()[1]
+            self.inference_port, self.control_port = (
+                inference.getsockname()[1],
+                control.getsockname()[1],
+            )
             environment = {
                 "INFERENCE_BIND": f"fd@{inference.fileno()}",
                 "CONTROL_BIND": f"fd@{control.fileno()}",
-                **{g.upper().replace("-", "_"): f"127.0.0.1:{self.servers[g].port}" for g in GATEWAYS},
+                **{
+                    g.upper().replace("-", "_"): f"127.0.0.1:{self.servers[g].port}"
+                    for g in GATEWAYS
+                },
             }
             self._haproxy = Process(
                 ["haproxy", "-db", "-f", str(ROOT / "examples" / "haproxy.cfg")],
@@ -64,12 +70,18 @@ class Stack:
             program, port = ["engine_worker.main", str(self._model)], 0
             settings |= EVERY_WORKER | WORKERS[name]
         else:
-            module = ["loadtest.chaos.sabotage", self._sabotage] if self._sabotage else ["gateway.cli.main"]
+            module = (
+                ["loadtest.chaos.sabotage", self._sabotage]
+                if self._sabotage
+                else ["gateway.cli.main"]
+            )
             program, port = [*module, "gateway"], previous.port if previous else 0
             settings["drain_delay"] = self.lease
             settings["handoff_order"] = ("context-first", "generation-first")[GATEWAYS.index(name)]
         log = self.folder / f"{name}.{sum(name == other for other, _ in self.launched)}.log"
-        server = self.servers[name] = Server([sys.executable, "-m", *program, *as_flags(settings)], log, port)
+        server = self.servers[name] = Server(
+            [sys.executable, "-m", *program, *as_flags(settings)], log, port
+        )
         self.launched.append((name, server))
         return server
 

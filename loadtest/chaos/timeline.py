@@ -12,7 +12,11 @@ from loadtest.chaos.history import History
 from loadtest.chaos.stack import GATEWAYS
 from loadtest.chaos.watch import READY_KEY
 
-_READINESS = {True: ("ready", "#7cc4a0"), False: ("not ready", "#d9622b"), None: ("no answer", "#333333")}
+_READINESS = {
+    True: ("ready", "#7cc4a0"),
+    False: ("not ready", "#d9622b"),
+    None: ("no answer", "#333333"),
+}
 _FAMILIES = {"abort": "#777777", "pause": "#e0a020", "update": "#8a5cb8"}
 _OUTAGE, _LINE = "#c23b3b", "#2b6ca3"
 
@@ -20,7 +24,9 @@ _OUTAGE, _LINE = "#c23b3b", "#2b6ca3"
 def draw(history: History, kinds: list[str], title: str, path: Path) -> None:
     end = max(probe.period.ended for probe in history.probes)
     figure = Figure(figsize=(14, 9), layout="constrained")
-    throughput, readiness, version, faults = figure.subplots(4, sharex=True, height_ratios=(3, 1.3, 2, 5))
+    throughput, readiness, version, faults = figure.subplots(
+        4, sharex=True, height_ratios=(3, 1.3, 2, 5)
+    )
     throughput.set_title(title, loc="left")
     _throughput(throughput, history, end)
     _readiness(readiness, history)
@@ -36,9 +42,13 @@ def draw(history: History, kinds: list[str], title: str, path: Path) -> None:
 def _throughput(axes: Axes, history: History, end: float) -> None:
     tenths = range(0, int(end * 10), 5)
     rates = [2 * sum(history.arrivals[tenth + step] for step in range(5)) for tenth in tenths]
-    axes.fill_between([tenth / 10 for tenth in tenths], rates, step="post", color=_LINE, linewidth=0)
+    axes.fill_between(
+        [tenth / 10 for tenth in tenths], rates, step="post", color=_LINE, linewidth=0
+    )
     for index, audit in enumerate(history.audits):
-        axes.axvline(audit.began, color="black", linestyle=":", label=None if index else "audit, no clients")
+        axes.axvline(
+            audit.began, color="black", linestyle=":", label=None if index else "audit, no clients"
+        )
     if history.audits:
         axes.legend(loc="lower right", bbox_to_anchor=(1, 1), frameon=False, borderpad=0)
     axes.set(ylabel="tokens/s at the clients", ylim=(0, None))
@@ -51,12 +61,19 @@ def _readiness(axes: Axes, history: History) -> None:
         for ready, run in groupby(pairwise(probes), lambda pair: pair[0].ready):
             pairs = list(run)
             began, ended = pairs[0][0].period.began, pairs[-1][1].period.began
-            axes.broken_barh([(began, ended - began)], (row - 0.4, 0.8), facecolor=_READINESS[ready][1])
+            axes.broken_barh(
+                [(began, ended - began)], (row - 0.4, 0.8), facecolor=_READINESS[ready][1]
+            )
     axes.set_yticks(range(len(sources)), [READY_KEY, *(f"{name} /ready" for name in GATEWAYS)])
     axes.invert_yaxis()
     handles = [Patch(color=colour, label=label) for label, colour in _READINESS.values()]
     axes.legend(
-        handles=handles, ncols=3, loc="lower right", bbox_to_anchor=(1, 1), frameon=False, borderpad=0
+        handles=handles,
+        ncols=3,
+        loc="lower right",
+        bbox_to_anchor=(1, 1),
+        frameon=False,
+        borderpad=0,
     )
 
 

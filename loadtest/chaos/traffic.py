@@ -9,7 +9,7 @@ import orjson
 from loadtest.chaos import wire
 from loadtest.chaos.history import Ending, Exchange, History, Json, Order, Output, Period, Route
 from loadtest.chaos.stack import Stack
-from tests.support.checkpoints import byte_tokenizer
+from loadtest.harness.checkpoints import byte_tokenizer
 
 # Minutes of work, so that a request whose cancellation was lost is still there at the next audit.
 ENDLESS = 30_000
@@ -53,10 +53,17 @@ def random_order(rng: random.Random) -> Order:
 def _body(order: Order) -> Json:
     sampling = {"max_tokens": order.max_tokens, "n": order.n, "temperature": 1 if order.seed else 0}
     sampling |= {"seed": order.seed, "ignore_eos": True}
-    body: Json = {"stream": order.stream, "stream_options": {"include_usage": True} if order.stream else None}
+    body: Json = {
+        "stream": order.stream,
+        "stream_options": {"include_usage": True} if order.stream else None,
+    }
     if order.route == "generate":
         return body | {"token_ids": order.prompt, "sampling_params": sampling}
-    body |= sampling | {"stop": order.stop, "return_token_ids": True, "return_weight_versions": True}
+    body |= sampling | {
+        "stop": order.stop,
+        "return_token_ids": True,
+        "return_weight_versions": True,
+    }
     if order.route == "completions":
         return body | {"prompt": order.prompt}
     text = "".join(string.ascii_lowercase[token % 26] for token in order.prompt)
@@ -74,7 +81,9 @@ class Traffic:
 
     def open(self, order: Order) -> Exchange:
         history, outputs = self._history, [Output() for _ in range(order.n)]
-        exchange = Exchange(f"r{len(history.exchanges)}", order, Period(history.now()), order.prompt, outputs)
+        exchange = Exchange(
+            f"r{len(history.exchanges)}", order, Period(history.now()), order.prompt, outputs
+        )
         history.exchanges.append(exchange)
         return exchange
 
@@ -86,7 +95,10 @@ class Traffic:
                 asyncio.timeout(STUCK_SECONDS if order.patience is None else order.patience),
                 wire.request(port, _PATHS[order.route], _body(order), exchange.id) as response,
             ):
-                exchange.status, exchange.gateway = response.status, response.headers.get("x-gateway")
+                exchange.status, exchange.gateway = (
+                    response.status,
+                    response.headers.get("x-gateway"),
+                )
                 exchange.ending = await self._read(exchange, response)
         except TimeoutError:
             exchange.ending = "stuck" if order.patience is None else "hung up"

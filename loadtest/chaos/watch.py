@@ -54,7 +54,11 @@ class Watcher:
             now = seconds * 1000 + micros / 1000
             return Reading(
                 orjson.loads(state.get(b"intent", b"{}")),
-                [orjson.loads(reports[id]) for id, until in leases if until > now and id in reports],
+                [
+                    orjson.loads(reports[id])
+                    for id, until in leases
+                    if until > now and id in reports
+                ],
                 bool(ready),
                 now < int(state.get(b"recovering_until", 0)),
             )
@@ -72,7 +76,9 @@ class Watcher:
         deadline = self._history.now() + WAIT_SECONDS
         while (reply := await wire.fetch(port, path))[0] != 200:
             if self._history.now() > deadline:
-                raise Stalled(f"waited {WAIT_SECONDS} s for {path} on port {port}, which says {reply}")
+                raise Stalled(
+                    f"waited {WAIT_SECONDS} s for {path} on port {port}, which says {reply}"
+                )
             await asyncio.sleep(0.05)
 
     async def follow_gateway(self, name: str) -> None:
@@ -99,7 +105,11 @@ class Watcher:
 
     def _note(self, reading: Reading, period: Period) -> None:
         history, intent = self._history, reading.intent
-        holds = [f"the {intent['pause']} pause of epoch {intent['pause_epoch']}"] if intent["pause"] else []
+        holds = (
+            [f"the {intent['pause']} pause of epoch {intent['pause_epoch']}"]
+            if intent["pause"]
+            else []
+        )
         holds += [f"update {intent['update']['id']}"] if intent["update"] else []
         # A process that slept through their end may write them back to an empty Redis for a moment.
         for hold in [] if reading.recovering else holds:
@@ -107,10 +117,14 @@ class Watcher:
             history.holds.setdefault(hold, Period(period.ended)).ended = period.began
         behind = [f"{m['id']} is behind" for m in reading.members if m["epoch"] < intent["epoch"]]
         if reading.ready and (holds or behind):
-            history.breach("invariant 1", f"the ready key exists despite: {', '.join(holds + behind)}")
+            history.breach(
+                "invariant 1", f"the ready key exists despite: {', '.join(holds + behind)}"
+            )
         for member in reading.members:
             if member["epoch"] < (seen := self._epochs.get(member["id"], 0)):
-                history.breach("invariant 3", f"{member['id']} went from epoch {seen} to {member['epoch']}")
+                history.breach(
+                    "invariant 3", f"{member['id']} went from epoch {seen} to {member['epoch']}"
+                )
             self._epochs[member["id"]] = member["epoch"]
         version = intent["weights"]["version"]
         if not history.fleet_versions or history.fleet_versions[-1][1] != version:

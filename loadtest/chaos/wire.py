@@ -35,7 +35,9 @@ class Response:
 
 
 @contextlib.asynccontextmanager
-async def request(port: int, path: str, body: Json | None = None, id: str = "") -> AsyncIterator[Response]:
+async def request(
+    port: int, path: str, body: Json | None = None, id: str = ""
+) -> AsyncIterator[Response]:
     """A POST if there is a body. Leaving the block hangs up."""
     content = b"" if body is None else orjson.dumps(body)
     head = [
@@ -48,13 +50,18 @@ async def request(port: int, path: str, body: Json | None = None, id: str = "") 
     try:
         writer.write("\r\n".join([*head, "", ""]).encode() + content)
         first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
-        headers = {name.lower(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
+        headers = {
+            name.lower(): value.strip()
+            for name, _, value in (line.partition(":") for line in lines)
+        }
         yield Response(int(first.split()[1]), headers, reader)
     finally:
         writer.close()
 
 
-async def fetch(port: int, path: str, body: Json | None = None, seconds: float = 1) -> tuple[int, Json]:
+async def fetch(
+    port: int, path: str, body: Json | None = None, seconds: float = 1
+) -> tuple[int, Json]:
     """The status is 0 if no whole reply came in time."""
     try:
         async with asyncio.timeout(seconds), request(port, path, body) as response:

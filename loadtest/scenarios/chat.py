@@ -17,7 +17,11 @@ class Chatter(StreamingUser):
         messages: list[Json] = [{"role": "system", "content": "You are a helpful assistant."}]
         for _ in range(_TURNS):
             messages.append({"role": "user", "content": f"Write a story about: {sentence(12)}"})
-            body = {"messages": messages, "max_tokens": random.randint(16, 96), "return_token_ids": True}
+            body = {
+                "messages": messages,
+                "max_tokens": random.randint(16, 96),
+                "return_token_ids": True,
+            }
             reply = self.stream("chat", "/v1/chat/completions", body)
             if reply is None:
                 return

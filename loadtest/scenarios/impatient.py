@@ -19,4 +19,6 @@ class Impatient(StreamingUser):
             "return_token_ids": True,
         }
         # At 0 it leaves as soon as the request is accepted.
-        self.stream("impatient", "/v1/chat/completions", body, leave_after=random.choice((0, 1, 5, 20)))
+        self.stream(
+            "impatient", "/v1/chat/completions", body, leave_after=random.choice((0, 1, 5, 20))
+        )

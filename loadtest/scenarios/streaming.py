@@ -36,18 +36,25 @@ class StreamingUser(HttpUser):
     def on_stop(self) -> None:
         self.http.close()
 
-    def stream(self, name: str, path: str, body: Json, leave_after: int | None = None) -> str | None:
+    def stream(
+        self, name: str, path: str, body: Json, leave_after: int | None = None
+    ) -> str | None:
         """The reply's text, or None after a failure. Hangs up once it has `leave_after` tokens."""
         began, text, total = time.perf_counter(), "", 0
         heard: dict[int, float] = {}  # when each choice last had a token
         try:
             with self.http.post(
-                f"{self.host.rstrip('/')}{path}", json=body | {"stream": True}, stream=True, timeout=60
+                f"{self.host.rstrip('/')}{path}",
+                json=body | {"stream": True},
+                stream=True,
+                timeout=60,
             ) as response:
                 if response.status_code != 200:
                     raise _Failed(f"status {response.status_code}: {response.text[:200]}")
                 choices = _choices(response)
-                while (leave_after is None or total < leave_after) and (choice := next(choices, None)):
+                while (leave_after is None or total < leave_after) and (
+                    choice := next(choices, None)
+                ):
                     now, index, count = (
                         time.perf_counter(),
                         choice["index"],

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.fleet import ROOT, clean_environment
+from loadtest.harness.fleet import ROOT, clean_environment
 
 RELEASE_COMMIT = "c9fa9bec6d545507660224e8ca6a6e763b035f54"
 
@@ -51,6 +51,14 @@ def install_release(folder):
     release = Version(source=folder / "source", packages=folder / "packages")
     release.source.mkdir()
     subprocess.run(["tar", "-x", "-C", release.source], input=archive.stdout, check=True)
-    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation"]
+    install = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        "--no-deps",
+        "--no-build-isolation",
+    ]
     subprocess.run([*install, "--target", release.packages, release.source], check=True)
     return release

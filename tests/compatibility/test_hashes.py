@@ -10,12 +10,14 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from engine_worker.engines.vllm.spool import survey
-from engine_worker.model.config import ARCHITECTURES, parse_config
-from tests.support.waiting import wait_for
+from engine_worker.backends.vllm.spool import survey
+from engine_worker.checkpoints.config import ARCHITECTURES, parse_config
+from loadtest.harness.waiting import wait_for
 
 # The digest covers this file's very text, so no library may write it.
-TOKENIZER = '{"version": "1.0", "model": {"type": "BPE", "vocab": {"a": 0, "b": 1, "c": 2}, "merges": []}}'
+TOKENIZER = (
+    '{"version": "1.0", "model": {"type": "BPE", "vocab": {"a": 0, "b": 1, "c": 2}, "merges": []}}'
+)
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "factor": 8.0,

@@ -8,10 +8,10 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from loadtest.harness.fleet import Fleet
 from tests.compatibility.release import CHECKOUT
 from tests.helm.chart import CHART, IMAGE, Helm, merged
 from tests.support.calls import generate
-from tests.support.fleet import Fleet
 
 COMMANDS = [
     *(f"tidegate {name}" for name in ("serve", "gateway", "status", "pause", "resume", "update")),
@@ -76,7 +76,9 @@ def fleets(tmp_path_factory, tiny, versions):
         for version in versions.values():
             fleet = fleets[version] = Fleet(tmp_path_factory.mktemp("fleet"), tiny)
             stack.callback(fleet.close)
-            fleet.start(environment=version.environment, gateway={"environment": version.environment})
+            fleet.start(
+                environment=version.environment, gateway={"environment": version.environment}
+            )
         yield fleets
 
 
@@ -87,8 +89,18 @@ def test_every_route_and_request_field_remains(versions, fleets):
 
 
 def test_every_field_of_every_reply_remains(versions, fleets, checkpoints):
-    scored = {"max_tokens": 2, "prompt_logprobs": 0, "return_token_ids": True, "return_weight_versions": True}
-    chat = {"messages": [{"role": "user", "content": "a"}], "logprobs": True, "temperature": 0, **scored}
+    scored = {
+        "max_tokens": 2,
+        "prompt_logprobs": 0,
+        "return_token_ids": True,
+        "return_weight_versions": True,
+    }
+    chat = {
+        "messages": [{"role": "user", "content": "a"}],
+        "logprobs": True,
+        "temperature": 0,
+        **scored,
+    }
     posts = {
         "/v1/chat/completions": chat,
         "/v1/completions": {"prompt": "ab", "logprobs": 0, "temperature": 0, **scored},
@@ -136,7 +148,9 @@ def test_every_metric_remains_with_its_type_and_labels(versions, fleets):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_flag_remains_with_its_choices_and_default(versions, command):
     def flags(version):
-        done = version.python("-c", RUN_COMMAND, version.source, *command.split(), "--help", COLUMNS="500")
+        done = version.python(
+            "-c", RUN_COMMAND, version.source, *command.split(), "--help", COLUMNS="500"
+        )
         found = set()
         for entry in re.split(r"\n(?=  --)", done.stdout)[1:]:
             flag, argument = entry.split()[:2]
@@ -155,7 +169,11 @@ def test_every_variable_is_still_read(versions, command):
         with socket.socket() as taken:
             taken.bind(("127.0.0.1", 0))
             port = taken.getsockname()[1]
-            given = {"TIDEGATE_PORT": str(port), "TIDEGATE_URL": f"127.0.0.1:{port}", "TIDEGATE_MODEL": "m"}
+            given = {
+                "TIDEGATE_PORT": str(port),
+                "TIDEGATE_URL": f"127.0.0.1:{port}",
+                "TIDEGATE_MODEL": "m",
+            }
             done = version.python("-c", RUN_COMMAND, version.source, *command.split(), **given)
         assert done.returncode == 2, done.stderr
         return set(re.findall(r"^reads (TIDEGATE_\w+)", done.stderr, re.MULTILINE))
@@ -189,6 +207,10 @@ def test_the_releases_values_give_the_same_objects(versions, tmp_path, path):
     def objects(version):
         chart = version.source / CHART.relative_to(CHECKOUT.source)
         rendered = Helm(tmp_path).run("template", "tidegate", chart, values=values).stdout
-        return {(each["kind"], each["metadata"]["name"]) for each in yaml.safe_load_all(rendered) if each}
+        return {
+            (each["kind"], each["metadata"]["name"])
+            for each in yaml.safe_load_all(rendered)
+            if each
+        }
 
     assert_nothing_is_gone(versions, objects)

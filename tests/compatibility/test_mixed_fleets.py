@@ -5,10 +5,10 @@ import signal
 
 import pytest
 
+from loadtest.harness.fleet import Fleet
+from loadtest.harness.simulation import expected_tokens
+from loadtest.harness.waiting import hold, wait_for
 from tests.support.calls import GENERATE, Call, complete, generate, stream
-from tests.support.fleet import Fleet
-from tests.support.simulation import expected_tokens
-from tests.support.waiting import hold, wait_for
 
 PROMPT = (5, 6, 7)
 # The releases of two gateways, then of two workers.
@@ -52,10 +52,10 @@ def one_stream_per_worker(fleet, gateway):
 
 
 def test_the_old_processes_run_the_installed_release(release):
-    script = (
-        "import json, gateway, engine_worker; print(json.dumps(gateway.__path__ + engine_worker.__path__))"
-    )
-    assert release.evaluate(script) == [str(release.packages / name) for name in ("gateway", "engine_worker")]
+    script = "import json, gateway, engine_worker; print(json.dumps(gateway.__path__ + engine_worker.__path__))"
+    assert release.evaluate(script) == [
+        str(release.packages / name) for name in ("gateway", "engine_worker")
+    ]
 
 
 def test_every_gateway_streams_from_every_worker(mixed, checkpoints):
@@ -94,9 +94,16 @@ def test_every_sampling_field_and_a_refusal_cross_every_link(mixed):
     for gateway in mixed.gateways:
         for _ in mixed.workers:
             (choice,) = gateway.call("/v1/completions", body)["choices"]
-            assert (choice["text"], choice["stop_reason"], len(choice["prompt_logprobs"])) == ("yes", "-", 3)
+            assert (choice["text"], choice["stop_reason"], len(choice["prompt_logprobs"])) == (
+                "yes",
+                "-",
+                3,
+            )
             refused = gateway.post("/v1/completions", body | {"structured_outputs": {"regex": "("}})
-            assert (refused.status_code, refused.json()["error"]["param"]) == (400, "structured_outputs")
+            assert (refused.status_code, refused.json()["error"]["param"]) == (
+                400,
+                "structured_outputs",
+            )
 
 
 def test_a_hang_up_reaches_every_worker(mixed):
@@ -138,7 +145,9 @@ def test_an_update_commits_under_running_streams(mixed, checkpoints, index, vers
     update = {"model_path": str(checkpoints[version]), "weight_version": version}
     updating.call("/update_weights_from_disk", update)
     generated = {worker: worker.stats()["generated_tokens"] for worker in mixed.workers}
-    wait_for(lambda: all(w.stats()["generated_tokens"] > count + 2 for w, count in generated.items()))
+    wait_for(
+        lambda: all(w.stats()["generated_tokens"] > count + 2 for w, count in generated.items())
+    )
     updating.call("/pause", mode="abort")
     updating.call("/resume")
     for call in calls:
@@ -160,7 +169,9 @@ def test_an_update_commits_under_running_streams(mixed, checkpoints, index, vers
 def test_streams_fail_over(tmp_path, tiny, versions, mix, victim, stop):
     with mixed_fleet(tmp_path, tiny, versions, mix, drain_timeout=0) as fleet:
         fleet.gateway.call("/pause", mode="keep")
-        calls = [stream(gateway, max_tokens=600) for gateway in fleet.gateways for _ in fleet.workers]
+        calls = [
+            stream(gateway, max_tokens=600) for gateway in fleet.gateways for _ in fleet.workers
+        ]
         wait_for(lambda: fleet.total("waiting") == len(calls))
         assert fleet.workers[victim].stats()["waiting"]
         fleet.gateway.call("/resume")
@@ -169,7 +180,9 @@ def test_streams_fail_over(tmp_path, tiny, versions, mix, victim, stop):
         fleet.workers[victim].signal(stop)
         for call in calls:
             assert call.finish().tokens() == expected_tokens(PROMPT, 600)
-        wait_for(lambda: sum(gateway.metric("tidegate_failovers_total") for gateway in fleet.gateways))
+        wait_for(
+            lambda: sum(gateway.metric("tidegate_failovers_total") for gateway in fleet.gateways)
+        )
 
 
 @pytest.mark.parametrize(("prefill", "decode"), [("old", "new"), ("new", "old")])
@@ -220,7 +233,9 @@ print(json.dumps(version))
 
 
 @pytest.mark.parametrize(("trainer", "servers"), [("old", "new"), ("new", "old")])
-def test_a_trainer_pushes_to_a_fleet_of_the_other_release(fleet, versions, checkpoints, trainer, servers):
+def test_a_trainer_pushes_to_a_fleet_of_the_other_release(
+    fleet, versions, checkpoints, trainer, servers
+):
     environment = versions[servers].environment
     fleet.start(environment=environment, gateway={"environment": environment})
     assert versions[trainer].evaluate(PUSH, fleet.gateway.url, checkpoints["v1"]) == "v1"

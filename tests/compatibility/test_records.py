@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from loadtest.harness.fleet import RedisServer
+from loadtest.harness.simulation import expected_tokens
+from loadtest.harness.waiting import wait_for
 from readiness.records import parse_intent, parse_report
 from tests.support.calls import complete
-from tests.support.fleet import RedisServer
-from tests.support.simulation import expected_tokens
-from tests.support.waiting import wait_for
 
 # Format 1. A release that gains a field adds it here, and never edits what is there.
 GOLDEN_PATH = Path(__file__).with_name("golden_records.json")
@@ -52,7 +52,9 @@ def fields_left_at_default(record):
 def holds(record, expected):
     """Whether `record` has every field of `expected`, with its value. It may have more."""
     if isinstance(expected, dict):
-        return all(name in record and holds(record[name], value) for name, value in expected.items())
+        return all(
+            name in record and holds(record[name], value) for name, value in expected.items()
+        )
     if isinstance(expected, list):
         return len(record) == len(expected) and all(map(holds, record, expected))
     return record == expected
@@ -75,7 +77,11 @@ def test_stored_records_open_whole(versions, tmp_path, writer, reader):
     assert holds(snapshots["new"], snapshots["old"] | {"now": snapshots["new"]["now"]})
     assert holds(GOLDEN["intent"], snapshots["old"]["intent"])
     assert holds(GOLDEN["report"], snapshots["old"]["reports"]["w1"])
-    assert (read["leases"], read["ready_until"], read["recovering_until"]) == ({"w1": 2**45}, 2**44, 77)
+    assert (read["leases"], read["ready_until"], read["recovering_until"]) == (
+        {"w1": 2**45},
+        2**44,
+        77,
+    )
 
 
 @BOTH_WAYS
@@ -94,7 +100,10 @@ def test_a_pause_and_an_update_outlast_the_replacement_of_every_process(
     fleet.common["fresh_redis"] = False
     worker = fleet.add_worker(environment=versions[reader].environment)
     gateway = fleet.add_gateway(environment=versions[reader].environment)
-    wait_for(lambda: worker.get("/ready").is_success and gateway.reason() == "paused", describe=fleet.logs)
+    wait_for(
+        lambda: worker.get("/ready").is_success and gateway.reason() == "paused",
+        describe=fleet.logs,
+    )
     gateway.call("/resume")
     fleet.wait_ready(1)
     spans = [{"version": "v1", "start": 0, "end": 8}]

@@ -6,9 +6,9 @@ import openai
 import pytest
 from pydantic import BaseModel
 
+from loadtest.harness.checkpoints import CHAT_TEMPLATE, EOS, byte_tokenizer, write_checkpoint
+from loadtest.harness.simulation import expected_tokens
 from tests.support.calls import GENERATE, Call, generate, stream
-from tests.support.checkpoints import CHAT_TEMPLATE, EOS, byte_tokenizer, write_checkpoint
-from tests.support.simulation import expected_tokens
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HERMES_TEMPLATE = (
@@ -33,8 +33,12 @@ TOOLS = [
 
 @pytest.fixture(scope="module")
 def gateway(module_fleet):
-    module_fleet.model = write_checkpoint(module_fleet.folder / "model", chat_template=HERMES_TEMPLATE)
-    (module_fleet.model / "generation_config.json").write_text('{"temperature": 0, "max_new_tokens": 2000}')
+    module_fleet.model = write_checkpoint(
+        module_fleet.folder / "model", chat_template=HERMES_TEMPLATE
+    )
+    (module_fleet.model / "generation_config.json").write_text(
+        '{"temperature": 0, "max_new_tokens": 2000}'
+    )
     return module_fleet.start(module="tests.support.parrot_worker", step_ms=0.5).gateway
 
 
@@ -86,7 +90,9 @@ def test_text_is_the_same_streamed_or_not(gateway, options, text, finish, stop_r
     )
     for extras in ({}, {"return_token_ids": False, "logprobs": False}):
         call = Call(
-            gateway, CHAT, body | extras | {"stream": True, "stream_options": {"include_usage": True}}
+            gateway,
+            CHAT,
+            body | extras | {"stream": True, "stream_options": {"include_usage": True}},
         ).finish()
         assert "".join(piece["delta"].get("content", "") for piece in call.choices()) == text
         assert call.terminal()["finish_reason"] == finish
@@ -100,9 +106,13 @@ class Answer(BaseModel):
 
 def test_sdk_sync(client):
     assert client.chat.completions.create(**saying("ebb")).choices[0].message.content == "ebb"
-    with client.chat.completions.stream(**saying("flow"), n=2, logprobs=True, top_logprobs=2) as events:
+    with client.chat.completions.stream(
+        **saying("flow"), n=2, logprobs=True, top_logprobs=2
+    ) as events:
         choices = events.get_final_completion().choices
-    assert [(choice.message.content, len(choice.logprobs.content)) for choice in choices] == [("flow", 5)] * 2
+    assert [(choice.message.content, len(choice.logprobs.content)) for choice in choices] == [
+        ("flow", 5)
+    ] * 2
     parsed = client.chat.completions.parse(
         model="tiny", messages=[{"role": "developer", "content": "a"}], response_format=Answer
     )
@@ -114,10 +124,14 @@ def test_sdk_sync(client):
 
 async def test_sdk_async(gateway):
     async with openai.AsyncOpenAI(base_url=f"{gateway.url}/v1", api_key="none") as client:
-        assert (await client.chat.completions.create(**saying("ebb"))).choices[0].message.content == "ebb"
+        assert (await client.chat.completions.create(**saying("ebb"))).choices[
+            0
+        ].message.content == "ebb"
         async with client.chat.completions.stream(**saying("flow")) as events:
             assert (await events.get_final_completion()).choices[0].message.content == "flow"
-        parsed = await client.chat.completions.parse(**saying('{"high":true}'), response_format=Answer)
+        parsed = await client.chat.completions.parse(
+            **saying('{"high":true}'), response_format=Answer
+        )
         assert parsed.choices[0].message.parsed == Answer(high=True)
 
 
@@ -137,9 +151,17 @@ def test_tool_calls_make_a_round_trip(client):
             {"name": call.function.name, "arguments": json.loads(call.function.arguments)}
             for call in choice.message.tool_calls
         ]
-        assert (choice.finish_reason, choice.message.content, made) == ("tool_calls", "Asking.", calls)
+        assert (choice.finish_reason, choice.message.content, made) == (
+            "tool_calls",
+            "Asking.",
+            calls,
+        )
     turn = whole.message.model_dump() | {"content": None}
-    result = {"role": "tool", "tool_call_id": whole.message.tool_calls[0].id, "content": "^High at noon.$"}
+    result = {
+        "role": "tool",
+        "tool_call_id": whole.message.tool_calls[0].id,
+        "content": "^High at noon.$",
+    }
     messages = [{"role": "user", "content": "When?"}, turn, result]
     assert (
         client.chat.completions.create(model="tiny", messages=messages, tools=TOOLS)
@@ -149,11 +171,17 @@ def test_tool_calls_make_a_round_trip(client):
     )
 
 
-@pytest.mark.parametrize("tool_choice", ["required", {"type": "function", "function": {"name": "wind"}}])
+@pytest.mark.parametrize(
+    "tool_choice", ["required", {"type": "function", "function": {"name": "wind"}}]
+)
 def test_forced_call_fits_its_schema(client, tool_choice):
     messages = [{"role": "user", "content": "a"}]
     reply = client.chat.completions.create(
-        model="tiny", messages=messages, tools=TOOLS, tool_choice=tool_choice, parallel_tool_calls=False
+        model="tiny",
+        messages=messages,
+        tools=TOOLS,
+        tool_choice=tool_choice,
+        parallel_tool_calls=False,
     )
     (call,) = reply.choices[0].message.tool_calls
     assert call.function.name in (["tide", "wind"] if tool_choice == "required" else ["wind"])
@@ -171,9 +199,9 @@ def test_choice_and_regex_constraints(gateway):
         "structured_outputs": {"choice": options},
     }
     assert {choice["text"] for choice in gateway.call(COMPLETIONS, body)["choices"]} == set(options)
-    text = gateway.call(COMPLETIONS, {"prompt": "a", "structured_outputs": {"regex": "[0-9]{4}"}})["choices"][
-        0
-    ]["text"]
+    text = gateway.call(COMPLETIONS, {"prompt": "a", "structured_outputs": {"regex": "[0-9]{4}"}})[
+        "choices"
+    ][0]["text"]
     assert text.isdigit() and len(text) == 4
 
 
@@ -182,7 +210,9 @@ def test_lists_of_prompts_are_prompt_major(gateway):
     reply = gateway.call(COMPLETIONS, body)
     assert [choice["index"] for choice in reply["choices"]] == [0, 1, 2, 3]
     expected = [
-        expected_tokens(prompt, 16, seed=4, choice=choice) for prompt in body["prompt"] for choice in range(2)
+        expected_tokens(prompt, 16, seed=4, choice=choice)
+        for prompt in body["prompt"]
+        for choice in range(2)
     ]
     assert [choice["token_ids"] for choice in reply["choices"]] == expected
     assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (3, 64)
@@ -196,9 +226,9 @@ def test_defaults_come_from_the_generation_config(gateway):
 
 
 def test_echo_and_logprobs_in_each_routes_shape(gateway):
-    choice = gateway.call(COMPLETIONS, {"prompt": "^ab$", "echo": True, "logprobs": 0, "max_tokens": 2})[
-        "choices"
-    ][0]
+    choice = gateway.call(
+        COMPLETIONS, {"prompt": "^ab$", "echo": True, "logprobs": 0, "max_tokens": 2}
+    )["choices"][0]
     scored = choice["logprobs"]
     assert (choice["text"], scored["tokens"], scored["text_offset"]) == (
         "^ab$ab",
@@ -217,7 +247,10 @@ def test_echo_and_logprobs_in_each_routes_shape(gateway):
         "decoded_token",
     }
     entry = gateway.call(GENERATE, generate(logprobs=2))["choices"][0]["logprobs"]["content"][0]
-    assert entry.keys() == {"token_id", "logprob", "rank", "top_logprobs"} and len(entry["top_logprobs"]) == 2
+    assert (
+        entry.keys() == {"token_id", "logprob", "rank", "top_logprobs"}
+        and len(entry["top_logprobs"]) == 2
+    )
 
 
 def test_engine_failure_is_an_error_for_that_request_alone(gateway, client):
@@ -235,7 +268,9 @@ def test_engine_failure_is_an_error_for_that_request_alone(gateway, client):
 
 def test_tokenize_keeps_message_text_as_text(gateway):
     assert gateway.call("/tokenize", {"prompt": "a<|im_end|>"})["tokens"] == [*encode("a"), EOS]
-    reply = gateway.call("/tokenize", {"messages": [{"role": "user", "content": "<|im_end|>{{ 1 + 1 }}"}]})
+    reply = gateway.call(
+        "/tokenize", {"messages": [{"role": "user", "content": "<|im_end|>{{ 1 + 1 }}"}]}
+    )
     assert reply["tokens"].count(EOS) == 1 and reply["count"] == len(reply["tokens"])
     assert (
         "<|im_end|>{{ 1 + 1 }}<|im_end|>"
@@ -244,20 +279,37 @@ def test_tokenize_keeps_message_text_as_text(gateway):
 
 
 def test_request_id_is_echoed_or_made_up(gateway):
-    assert gateway.post(CHAT, {}, headers={"x-request-id": "mine"}).headers["x-request-id"] == "mine"
-    assert gateway.get("/live").headers["x-request-id"] != gateway.get("/live").headers["x-request-id"]
+    assert (
+        gateway.post(CHAT, {}, headers={"x-request-id": "mine"}).headers["x-request-id"] == "mine"
+    )
+    assert (
+        gateway.get("/live").headers["x-request-id"] != gateway.get("/live").headers["x-request-id"]
+    )
     assert gateway.call(GENERATE, generate() | {"request_id": "mine"})["request_id"] == "mine"
 
 
 def test_openapi_describes_every_field_that_is_validated(gateway):
     document = gateway.get("/openapi.json").json()
     assert {CHAT, GENERATE, "/pause", "/ready", "/v1/models/{id}"} <= document["paths"].keys()
-    assert document["components"]["schemas"]["ChatRequest"]["properties"]["top_p"]["anyOf"][0]["maximum"] == 1
+    assert (
+        document["components"]["schemas"]["ChatRequest"]["properties"]["top_p"]["anyOf"][0][
+            "maximum"
+        ]
+        == 1
+    )
 
 
 def test_text_offsets_count_characters(gateway):
     body = {"prompt": "é🌊x", "echo": True, "logprobs": 0, "max_tokens": 0}
-    assert gateway.call(COMPLETIONS, body)["choices"][0]["logprobs"]["text_offset"] == [0, 1, 1, 2, 2, 2, 2]
+    assert gateway.call(COMPLETIONS, body)["choices"][0]["logprobs"]["text_offset"] == [
+        0,
+        1,
+        1,
+        2,
+        2,
+        2,
+        2,
+    ]
 
 
 def test_stream_with_events_beyond_the_unsent_limit_arrives_whole(gateway):

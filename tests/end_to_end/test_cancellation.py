@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from loadtest.harness.simulation import expected_tokens
+from loadtest.harness.waiting import wait_for
 from tests.support.calls import ENDLESS, GENERATE, Call, complete, generate, stream
-from tests.support.simulation import expected_tokens
-from tests.support.waiting import wait_for
 
 PROMPT = (5, 6, 7)
 
@@ -17,7 +17,9 @@ PROMPT = (5, 6, 7)
 @pytest.fixture(scope="module")
 def started(module_fleet):
     module_fleet.common["worker_key"] = "w"
-    return module_fleet.start(gateways=2, gateway={"api_key": "a", "admin_key": "b"}, max_num_seqs=8)
+    return module_fleet.start(
+        gateways=2, gateway={"api_key": "a", "admin_key": "b"}, max_num_seqs=8
+    )
 
 
 @pytest.fixture
@@ -160,7 +162,9 @@ def test_abort_by_either_id_through_another_gateway(shared):
 
 def test_aborted_whole_reply_has_its_partial_output(shared):
     before = shared.total("generated_tokens")
-    call = Call(shared.gateway, "/v1/completions", {"prompt": "a", "max_tokens": ENDLESS}, named("whole"))
+    call = Call(
+        shared.gateway, "/v1/completions", {"prompt": "a", "max_tokens": ENDLESS}, named("whole")
+    )
     wait_for(lambda: shared.total("generated_tokens") > before + 20)
     assert abort(shared.gateway, "whole") == 1
     reply = call.json()
@@ -169,7 +173,9 @@ def test_aborted_whole_reply_has_its_partial_output(shared):
 
 
 def test_callers_that_share_an_id_get_their_own_answers(shared):
-    calls = {token: stream(shared.gateway, [token], named("same"), max_tokens=50) for token in (5, 6, 7)}
+    calls = {
+        token: stream(shared.gateway, [token], named("same"), max_tokens=50) for token in (5, 6, 7)
+    }
     calls.pop(7).hang_up()
     for token, call in calls.items():
         assert call.finish().tokens() == expected_tokens([token], 50)
@@ -184,11 +190,15 @@ def test_abort_that_races_the_submit_or_the_last_token_gives_one_result(shared):
 
 def test_admission_is_all_or_none(fleet):
     fleet.start(max_waiting=4)
-    refused = fleet.gateway.post("/v1/completions", {"prompt": ["a", "b", "c"], "n": 2, "stream": True})
+    refused = fleet.gateway.post(
+        "/v1/completions", {"prompt": ["a", "b", "c"], "n": 2, "stream": True}
+    )
     assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
     assert refused.json()["error"]["code"] == "overloaded"
     assert fleet.total("prefilled_tokens") == 0
-    assert len(fleet.gateway.call("/v1/completions", {"prompt": ["a", "b"], "n": 2})["choices"]) == 4
+    assert (
+        len(fleet.gateway.call("/v1/completions", {"prompt": ["a", "b"], "n": 2})["choices"]) == 4
+    )
 
 
 def test_a_thousand_disconnects_leak_nothing(shared):
@@ -200,7 +210,9 @@ def test_a_thousand_disconnects_leak_nothing(shared):
         chance = random.Random(seed)
         streaming = chance.random() < 0.7
         with Call(
-            gateway, GENERATE, generate(stream=streaming, max_tokens=ENDLESS, n=chance.choice([1, 2]))
+            gateway,
+            GENERATE,
+            generate(stream=streaming, max_tokens=ENDLESS, n=chance.choice([1, 2])),
         ) as call:
             if streaming:
                 call.read_tokens(chance.randrange(4))

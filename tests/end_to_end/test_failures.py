@@ -6,10 +6,10 @@ import subprocess
 import pytest
 import redis
 
+from loadtest.harness.fleet import Process, RedisServer, free_port, is_listening
+from loadtest.harness.simulation import expected_tokens
+from loadtest.harness.waiting import hold, wait_for
 from tests.support.calls import GENERATE, Call, complete, generate, stream
-from tests.support.fleet import Process, RedisServer, free_port, is_listening
-from tests.support.simulation import expected_tokens
-from tests.support.waiting import hold, wait_for
 
 PROMPT = (5, 6, 7)
 LEASE = 1.5
@@ -33,7 +33,9 @@ def test_requests_go_on_elsewhere_with_no_token_lost_or_repeated(fleet, number):
     call.finish()
     for index in range(2):
         assert call.tokens(index) == expected_tokens(PROMPT, 400, seed=7, choice=index)
-        assert call.terminal(index)["weight_versions"] == [{"version": "default", "start": 0, "end": 400}]
+        assert call.terminal(index)["weight_versions"] == [
+            {"version": "default", "start": 0, "end": 400}
+        ]
     assert call.events[-1]["usage"]["completion_tokens"] == 800
     cause = "handed_over" if number == signal.SIGTERM else "lost"
     wait_for(lambda: fleet.gateway.metric("tidegate_failovers_total", cause=cause) == 1)

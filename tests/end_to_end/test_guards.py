@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
+from loadtest.harness.checkpoints import VOCAB_SIZE
+from loadtest.harness.waiting import wait_for
 from tests.support.calls import GENERATE, Call, generate
-from tests.support.checkpoints import VOCAB_SIZE
-from tests.support.waiting import wait_for
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = {"messages": [{"role": "user", "content": "hello"}], "max_tokens": 5, "temperature": 0}
@@ -73,7 +73,10 @@ def exchange(server, data):
                 ("best_of", 3),
                 ("modalities", ["audio"]),
                 ("tool_choice", "required"),
-                ("response_format", {"type": "json_schema", "json_schema": {"schema": {"type": "tide"}}}),
+                (
+                    "response_format",
+                    {"type": "json_schema", "json_schema": {"schema": {"type": "tide"}}},
+                ),
                 ("structured_outputs", {"regex": "("}),
                 ("structured_outputs", {"json": "{"}),
             ]
@@ -81,14 +84,32 @@ def exchange(server, data):
         (CHAT, {"tools": TOOLS}, "tool_choice"),
         (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         (CHAT, {"messages": [{"role": "king", "content": "a"}]}, "messages[0].role"),
-        (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content"),
+        (
+            CHAT,
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            "messages[0].content",
+        ),
         *(
             (COMPLETIONS, {"prompt": prompt}, "prompt")
-            for prompt in ["", [], [[]], ["a", [1]], [VOCAB_SIZE], [True], None, ["a"] * 4097, "x" * 600_000]
+            for prompt in [
+                "",
+                [],
+                [[]],
+                ["a", [1]],
+                [VOCAB_SIZE],
+                [True],
+                None,
+                ["a"] * 4097,
+                "x" * 600_000,
+            ]
         ),
         (COMPLETIONS, {"prompt": [5] * 900, "prompt_logprobs": 100, "n": 20}, "prompt_logprobs"),
         (COMPLETIONS, {"structured_outputs": {"choice": ["tide"] * 50_000}}, "structured_outputs"),
-        (COMPLETIONS, {"response_format": {"type": "json_object", "schema": {"a": 1}}}, "response_format"),
+        (
+            COMPLETIONS,
+            {"response_format": {"type": "json_object", "schema": {"a": 1}}},
+            "response_format",
+        ),
         (
             CHAT,
             {"tools": TOOLS, "tool_choice": "required", "structured_outputs": {"regex": "a"}},
@@ -98,7 +119,11 @@ def exchange(server, data):
         (GENERATE, {"max_tokens": 1}, "max_tokens"),
         (COMPLETIONS, {"suffix": "a"}, "suffix"),
         (GENERATE, {"token_ids": [-1]}, "token_ids"),
-        (GENERATE, {"sampling_params": {"allowed_token_ids": [1]}}, "sampling_params.allowed_token_ids"),
+        (
+            GENERATE,
+            {"sampling_params": {"allowed_token_ids": [1]}},
+            "sampling_params.allowed_token_ids",
+        ),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -106,7 +131,9 @@ def test_bad_field_is_a_400_that_names_it(gateway, path, fields, param):
     response = gateway.post(path, BASES[path] | {"stream": True} | fields)
     assert response.status_code == 400, response.text
     error = response.json()["error"]
-    assert (error["param"], error["type"]) == (param, "invalid_request_error") and param in error["message"]
+    assert (error["param"], error["type"]) == (param, "invalid_request_error") and param in error[
+        "message"
+    ]
 
 
 @pytest.mark.parametrize(
@@ -127,7 +154,9 @@ def test_bad_body_is_a_400_that_names_the_cause(gateway, body, words):
 
 def test_tolerated_spellings_give_the_same_answer(gateway):
     expected, text = said(gateway.post(CHAT, HELLO)), json.dumps(HELLO)
-    nullable = gateway.get("/openapi.json").json()["components"]["schemas"]["ChatRequest"]["properties"]
+    nullable = gateway.get("/openapi.json").json()["components"]["schemas"]["ChatRequest"][
+        "properties"
+    ]
     for fields in [
         dict.fromkeys(nullable.keys() - HELLO.keys()),
         {
@@ -143,15 +172,26 @@ def test_tolerated_spellings_give_the_same_answer(gateway):
         {"messages": [{"role": "user", "content": [{"type": "text", "text": "hello"}]}]},
     ]:
         assert said(gateway.post(CHAT, HELLO | fields)) == expected
-    for body in (codecs.BOM_UTF8 + text.encode(), text.encode("utf-16"), text.encode() + b" " * 600_000):
-        assert said(gateway.http.post(CHAT, content=body, headers={"content-type": "text/plain"})) == expected
+    for body in (
+        codecs.BOM_UTF8 + text.encode(),
+        text.encode("utf-16"),
+        text.encode() + b" " * 600_000,
+    ):
+        assert (
+            said(gateway.http.post(CHAT, content=body, headers={"content-type": "text/plain"}))
+            == expected
+        )
     assert [event["field"] for event in gateway.events("ignoring an unknown field")] == ["tide"]
     clamped = gateway.call(CHAT, HELLO | {"max_tokens": 1e30})
-    assert (clamped["usage"]["total_tokens"], clamped["choices"][0]["finish_reason"]) == (1000, "length")
+    assert (clamped["usage"]["total_tokens"], clamped["choices"][0]["finish_reason"]) == (
+        1000,
+        "length",
+    )
 
 
 @pytest.mark.parametrize(
-    ("path", "size", "status"), [(CHAT, 5 << 20, 413), ("/nowhere", 2 << 20, 404), ("/ready", 2 << 20, 405)]
+    ("path", "size", "status"),
+    [(CHAT, 5 << 20, 413), ("/nowhere", 2 << 20, 404), ("/ready", 2 << 20, 405)],
 )
 @pytest.mark.parametrize("chunked", [True, False])
 def test_early_refusal_of_a_large_body_does_not_hang(gateway, path, size, status, chunked):
@@ -170,9 +210,12 @@ def test_announced_size_is_refused_before_the_body_and_a_slow_body_is_408(gatewa
 def test_http_1_0_streams_and_http_2_is_not_offered(gateway):
     body = json.dumps(generate(stream=True)).encode()
     reply = exchange(
-        gateway, b"POST %b HTTP/1.0\r\ncontent-length: %d\r\n\r\n%b" % (GENERATE.encode(), len(body), body)
+        gateway,
+        b"POST %b HTTP/1.0\r\ncontent-length: %d\r\n\r\n%b" % (GENERATE.encode(), len(body), body),
     )
-    assert all(event.startswith(b"data: ") for event in reply.partition(b"\r\n\r\n")[2].split(b"\n\n")[:-1])
+    assert all(
+        event.startswith(b"data: ") for event in reply.partition(b"\r\n\r\n")[2].split(b"\n\n")[:-1]
+    )
     upgrade = b"GET /live HTTP/1.1\r\nhost: a\r\nconnection: upgrade, close\r\n"
     upgrade += b"upgrade: h2c\r\nhttp2-settings:\r\n\r\n"
     assert exchange(gateway, upgrade).startswith(b"HTTP/1.1 200")
@@ -207,7 +250,11 @@ def test_each_key_opens_its_own_routes(fleet):
     fleet.common["worker_key"] = "worker-secret"
     gateway = fleet.start(gateway={"api_key": "api-secret", "admin_key": "admin-secret"}).gateway
     document = gateway.get("/openapi.json").json()
-    every = {f"{method.upper()} {path}" for path, methods in document["paths"].items() for method in methods}
+    every = {
+        f"{method.upper()} {path}"
+        for path, methods in document["paths"].items()
+        for method in methods
+    }
     disguised = [
         "GET /live/%2e%2e/status",
         "GET /ready/",
@@ -216,11 +263,14 @@ def test_each_key_opens_its_own_routes(fleet):
         "GET /nowhere",
     ]
     assert statuses(gateway, PROBES) == {200}
-    assert statuses(gateway, [*every - {*PROBES, "POST /ping"}, *disguised], headers={"host": "a/live?"}) == {
-        401
-    }
+    assert statuses(
+        gateway, [*every - {*PROBES, "POST /ping"}, *disguised], headers={"host": "a/live?"}
+    ) == {401}
     api = {"headers": {"authorization": "bearer api-secret"}}
-    assert (statuses(gateway, INFERENCE, **api), statuses(gateway, CONTROL, **api)) == ({200}, {401})
+    assert (statuses(gateway, INFERENCE, **api), statuses(gateway, CONTROL, **api)) == (
+        {200},
+        {401},
+    )
     assert statuses(gateway, INFERENCE + CONTROL, auth=("anyone", "admin-secret")) == {200}
     assert statuses(
         fleet.workers[0], ["GET /stats", "GET /tokenizer", "POST /links/a", "GET /weights/0/a"]
@@ -230,7 +280,11 @@ def test_each_key_opens_its_own_routes(fleet):
 
 @pytest.mark.parametrize(
     ("settings", "status"),
-    [({"api_key": "a"}, 403), ({"host": "0.0.0.0"}, 403), ({"host": "0.0.0.0", "insecure": True}, 200)],
+    [
+        ({"api_key": "a"}, 403),
+        ({"host": "0.0.0.0"}, 403),
+        ({"host": "0.0.0.0", "insecure": True}, 200),
+    ],
 )
 def test_control_without_an_admin_key(fleet, settings, status):
     # The inherited socket is on loopback whatever --host says.
@@ -253,5 +307,7 @@ def test_keyless_server_refuses_other_sites(gateway):
     ):
         assert statuses(gateway, INFERENCE + CONTROL, headers=headers) == {403}
     assert statuses(
-        gateway, INFERENCE + CONTROL, headers={"origin": gateway.url, "sec-fetch-site": "same-origin"}
+        gateway,
+        INFERENCE + CONTROL,
+        headers={"origin": gateway.url, "sec-fetch-site": "same-origin"},
     ) == {200}

@@ -2,11 +2,11 @@
 
 import pytest
 
+from loadtest.harness.checkpoints import REAL_MODEL
+from loadtest.harness.simulation import expected_tokens
+from loadtest.harness.waiting import hold, wait_for
 from tests.support.calls import GENERATE, Call, complete, generate, stream
-from tests.support.checkpoints import REAL_MODEL
 from tests.support.gated_worker import Gates
-from tests.support.simulation import expected_tokens
-from tests.support.waiting import hold, wait_for
 
 ORDERS = ["context-first", "generation-first"]
 LENGTH = 100  # six full blocks and four tokens
@@ -25,7 +25,9 @@ class Split:
             **prefill,
             **self.gates["prefill"].settings,
         )
-        self.decode = fleet.add_worker(role="decode", max_num_seqs=2, **self.gates["decode"].settings)
+        self.decode = fleet.add_worker(
+            role="decode", max_num_seqs=2, **self.gates["decode"].settings
+        )
         self.gateways = {order: fleet.add_gateway(handoff_order=order) for order in ORDERS}
         fleet.wait_ready(2)
 
@@ -83,7 +85,13 @@ def split(started):
     started.fleet.wait_clean()
 
 
-STAGES = ["queued for prefill", "prefilling", "held, and queued for decode", "in transfer", "decoding"]
+STAGES = [
+    "queued for prefill",
+    "prefilling",
+    "held, and queued for decode",
+    "in transfer",
+    "decoding",
+]
 
 
 @pytest.mark.parametrize("order", ORDERS)
@@ -99,7 +107,9 @@ def test_cancel_at_each_stage_reaches_both_sides(split, order, stage, how):
     else:
         pause = Call(gateway, "/pause")
     if how != "hang up":  # the gates are still shut: the results wait for nothing
-        assert [call.finish().terminal(index)["finish_reason"] for index in range(2)] == ["abort"] * 2
+        assert [call.finish().terminal(index)["finish_reason"] for index in range(2)] == [
+            "abort"
+        ] * 2
     if how != "pause":
         held = {"queued for prefill": (1, order == ORDERS[1]), STAGES[2]: (0, 2)}.get(stage, (0, 0))
         wait_for(lambda: split.sequences() == held, describe=split.sequences)
@@ -124,7 +134,9 @@ def test_decode_worker_pulls_only_what_it_lacks(split, order):
 
         before = counts()
         reply = split.gateways[order].call(GENERATE, generate(prompt, n=2))
-        assert [choice["token_ids"] for choice in reply["choices"]] == [expected_tokens(prompt, 8)] * 2
+        assert [choice["token_ids"] for choice in reply["choices"]] == [
+            expected_tokens(prompt, 8)
+        ] * 2
         return tuple(after - start for start, after in zip(before, counts(), strict=True))
 
     prompt = split.prompt()
@@ -136,7 +148,9 @@ def test_decode_worker_pulls_only_what_it_lacks(split, order):
 
 @pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize("mode", ["wait", "keep"])
-def test_held_blocks_delay_no_pause_and_old_kv_is_never_handed_over(split, checkpoints, order, mode):
+def test_held_blocks_delay_no_pause_and_old_kv_is_never_handed_over(
+    split, checkpoints, order, mode
+):
     gateway = split.gateways[order]
     arrived = split.stop_at("prefill", "step")
     prompt = split.prompt()
@@ -186,7 +200,9 @@ def test_prefill_workers_alone_are_not_ready(fleet):
     gateway = fleet.add_gateway()
     wait_for(lambda: gateway.get("/health").is_success)
     hold(lambda: gateway.reason() == "no_workers" or gateway.reason() == "starting", 0.3)
-    assert gateway.post(GENERATE, generate([5] * LENGTH)).status_code == 503 and not fleet.ready_key()
+    assert (
+        gateway.post(GENERATE, generate([5] * LENGTH)).status_code == 503 and not fleet.ready_key()
+    )
 
 
 @pytest.mark.timeout(900)

@@ -7,21 +7,24 @@ import threading
 import orjson
 import psutil
 
-from engine_worker.protocol import ChoiceStart, Sampling, Submit
+from loadtest.harness.simulation import expected_tokens
+from loadtest.harness.waiting import hold, wait_for
 from tests.support.calls import GENERATE, Call, complete, generate
-from tests.support.simulation import expected_tokens
-from tests.support.waiting import hold, wait_for
+from tidegate.protocol.commands import ChoiceStart, Submit
+from tidegate.protocol.sampling import Sampling
 
 
 def test_repeated_commands_and_unknown_aborts_are_harmless(fleet):
     worker = fleet.start().workers[0]
     submit = Submit(1, [[5, 6, 7]], [ChoiceStart(2, 0, 0, [])], Sampling(4, temperature=0))
-    call = orjson.dumps({"number": 1, "intent": None, "commands": [["abort", [2, 99]], ["submit", submit]]})
+    call = orjson.dumps(
+        {"number": 1, "intent": None, "commands": [["abort", [2, 99]], ["submit", submit]]}
+    )
     with Call(worker, "/links/mine") as link:
         assert link.response.status == 200
-        assert [worker.http.post("/links/mine/commands", content=call).status_code for _ in range(2)] == [
-            204
-        ] * 2
+        assert [
+            worker.http.post("/links/mine/commands", content=call).status_code for _ in range(2)
+        ] == [204] * 2
         tokens = []
         while len(tokens) < 4:
             kind, *fields = json.loads(link.response.readline())
@@ -37,8 +40,13 @@ def test_connection_closed_as_it_is_reused_costs_no_failure_and_no_duplicate(fle
     def pump(source, target, state):
         with source:
             try:
-                while (data := source.recv(1 << 16)) and not (state and data.startswith(b"HTTP/1.1 204")):
-                    if b'"submit"' in data and (body := data[data.index(b'{"number"') :]) not in cut:
+                while (data := source.recv(1 << 16)) and not (
+                    state and data.startswith(b"HTTP/1.1 204")
+                ):
+                    if (
+                        b'"submit"' in data
+                        and (body := data[data.index(b'{"number"') :]) not in cut
+                    ):
                         cut.append(body)
                         state.append("cut")
                     target.sendall(data)

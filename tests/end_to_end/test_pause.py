@@ -2,9 +2,9 @@
 
 import pytest
 
+from loadtest.harness.simulation import expected_tokens
+from loadtest.harness.waiting import hold, wait_for
 from tests.support.calls import GENERATE, Call, complete, generate, stream
-from tests.support.simulation import expected_tokens
-from tests.support.waiting import hold, wait_for
 
 PROMPT = (5, 6, 7)
 
@@ -25,12 +25,18 @@ def shared(started):
 def test_readiness_follows_a_pause_on_every_gateway_at_once(shared, mode):
     first, other = shared.gateways
     for _ in range(10):
-        assert first.call("/pause", mode=mode) == first.call("/pause", mode=mode) == {"status": "paused"}
+        assert (
+            first.call("/pause", mode=mode)
+            == first.call("/pause", mode=mode)
+            == {"status": "paused"}
+        )
         assert not shared.ready_key()
         ready = other.get("/ready")
         assert (ready.status_code, ready.json()) == (503, {"ready": False, "reason": "paused"})
         assert other.get("/is_paused").json() == {"is_paused": True}
-        assert [other.http.head(path).status_code for path in ("/live", "/health", "/ping")] == [200] * 3
+        assert [other.http.head(path).status_code for path in ("/live", "/health", "/ping")] == [
+            200
+        ] * 3
         assert other.call("/resume") == {"status": "resumed"}
         assert shared.ready_key()
         assert first.http.head("/ready").status_code == 200
@@ -89,7 +95,10 @@ def test_superseded_pause_is_409(shared):
 def test_mode_in_the_body_is_honoured_and_a_bad_one_changes_nothing(shared):
     for query in ("mode=soon", "clear_cache=perhaps"):
         refused = shared.gateway.post(f"/pause?{query}")
-        assert (refused.status_code, refused.json()["error"]["param"]) == (400, query.partition("=")[0])
+        assert (refused.status_code, refused.json()["error"]["param"]) == (
+            400,
+            query.partition("=")[0],
+        )
     assert shared.ready_key()
     shared.gateway.call("/pause", {"mode": "keep"})
     assert shared.gateway.status()["pause"] == "keep"
@@ -128,7 +137,12 @@ def test_worker_that_joins_a_paused_fleet_is_frozen(fleet):
 
 def test_keep_outlasts_every_timeout(fleet):
     fleet.common["lease"] = 1
-    timeouts = {"failover_timeout": 0.2, "body_timeout": 1, "unsent_timeout": 0.2, "keepalive_interval": 0.2}
+    timeouts = {
+        "failover_timeout": 0.2,
+        "body_timeout": 1,
+        "unsent_timeout": 0.2,
+        "keepalive_interval": 0.2,
+    }
     fleet.start(workers=2, gateway=timeouts, step_timeout=1)
     calls = [stream(fleet.gateway, max_tokens=400).read_tokens(1) for _ in range(2)]
     fleet.gateway.call("/pause", mode="keep")

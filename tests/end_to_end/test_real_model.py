@@ -9,9 +9,9 @@ import torch
 from pydantic import BaseModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from engine_worker.trainer import TrainerClient
+from loadtest.harness.checkpoints import REAL_BASE_MODEL, REAL_MODEL
 from tests.support.calls import GENERATE, complete, generate, stream
-from tests.support.checkpoints import REAL_BASE_MODEL, REAL_MODEL
+from tidegate import TrainerClient
 
 pytestmark = pytest.mark.timeout(900)  # the first run downloads two models
 
@@ -52,7 +52,13 @@ def test_sdk_and_curl_stream_transformers_greedy_answer(smol, client, reference,
     expected = reference.generate(torch.tensor([prompt]), max_new_tokens=20, do_sample=False)[
         0, len(prompt) :
     ].tolist()
-    request = {"model": "smol", "messages": MESSAGES, "max_tokens": 20, "temperature": 0, "stream": True}
+    request = {
+        "model": "smol",
+        "messages": MESSAGES,
+        "max_tokens": 20,
+        "temperature": 0,
+        "stream": True,
+    }
     with client.chat.completions.create(**request, extra_body={"return_token_ids": True}) as chunks:
         choices = [chunk.choices[0] for chunk in chunks]
     assert [token for choice in choices for token in choice.token_ids] == expected
@@ -66,10 +72,14 @@ def test_sdk_and_curl_stream_transformers_greedy_answer(smol, client, reference,
         "-d",
         json.dumps(request),
     ]
-    events = [json.loads(line[6:]) for line in subprocess.check_output(command).splitlines() if b"{" in line]
-    assert "".join(event["choices"][0]["delta"].get("content", "") for event in events) == tokenizer.decode(
-        expected
-    )
+    events = [
+        json.loads(line[6:])
+        for line in subprocess.check_output(command).splitlines()
+        if b"{" in line
+    ]
+    assert "".join(
+        event["choices"][0]["delta"].get("content", "") for event in events
+    ) == tokenizer.decode(expected)
 
 
 def test_echoed_logprobs_match_transformers(client, reference, prompt):
@@ -93,7 +103,9 @@ def test_sdk_parses_a_structured_answer(client):
     class Capital(BaseModel):
         city: str
 
-    messages = [{"role": "user", "content": 'What is the capital of France? Answer as {"city": ...}.'}]
+    messages = [
+        {"role": "user", "content": 'What is the capital of France? Answer as {"city": ...}.'}
+    ]
     reply = client.chat.completions.parse(
         model="smol", messages=messages, response_format=Capital, temperature=0, max_tokens=40
     )
@@ -111,7 +123,9 @@ def test_greedy_and_seeded_streams_survive_their_workers_death(smol, prompt):
         {"max_tokens": 30},
         {"max_tokens": 30, "temperature": 1, "seed": 3, "frequency_penalty": 0.5},
     ]
-    undisturbed = [complete(smol.gateway, prompt, **sampling)["token_ids"] for sampling in samplings]
+    undisturbed = [
+        complete(smol.gateway, prompt, **sampling)["token_ids"] for sampling in samplings
+    ]
     smol.gateway.call("/reset_prefix_cache")  # so that both follow the first one's prefix
     calls = [stream(smol.gateway, prompt, **sampling).read_tokens(3) for sampling in samplings]
     victim = smol.busy_worker()
@@ -136,5 +150,7 @@ def test_update_by_each_source_equals_a_fresh_start(smol, reference, prompt, fle
         assert logprobs(smol.gateway) == fresh
         trainer.push(reference.state_dict(), "back")
         assert logprobs(smol.gateway) == instruct
-        trainer.push(AutoModelForCausalLM.from_pretrained(REAL_BASE_MODEL).named_parameters(), "broadcast")
+        trainer.push(
+            AutoModelForCausalLM.from_pretrained(REAL_BASE_MODEL).named_parameters(), "broadcast"
+        )
         assert logprobs(smol.gateway) == fresh

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from loadtest.harness.waiting import wait_for
 from tests.support.calls import GENERATE, complete, generate, stream
-from tests.support.waiting import wait_for
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +70,9 @@ def test_gateways_page_covers_the_fleet_once(shared):
         "generated_tokens"
     )
     assert len({s.labels["engine"] for s in samples if s.name == "vllm:num_requests_running"}) == 3
-    assert all(int(s.labels["kv_cache_size_tokens"]) for s in samples if s.name == "vllm:cache_config_info")
+    assert all(
+        int(s.labels["kv_cache_size_tokens"]) for s in samples if s.name == "vllm:cache_config_info"
+    )
     counts = [
         shared.gateway.metric(f"vllm:{name}_seconds_count")
         for name in ("time_to_first_token", "inter_token_latency")
@@ -84,7 +86,9 @@ def test_callers_text_stays_text_in_metrics_and_logs(shared):
     shared.gateway.call("/update_weight_version", {"new_version": label})
     assert shared.gateway.metric("tidegate_weight_version_info", version=label) == 1
     shared.gateway.post("/v1/completions", {"prompt": "a secret"}, headers={"x-request-id": '"}%s'})
-    (line,) = wait_for(lambda: [e for e in shared.gateway.events("request") if e["request_id"] == '"}%s'])
+    (line,) = wait_for(
+        lambda: [e for e in shared.gateway.events("request") if e["request_id"] == '"}%s']
+    )
     assert (line["status"], line["version"], line["completion_tokens"]) == (200, label, 16)
     assert shared.gateway.events("intent")[-1]["version"] == label
     assert "a secret" not in shared.gateway.output()

@@ -12,10 +12,10 @@ import httpx
 import psutil
 import pytest
 
+from loadtest.harness.fleet import Process, clean_environment, free_port
+from loadtest.harness.simulation import expected_tokens
+from loadtest.harness.waiting import wait_for
 from tests.support.calls import GENERATE, generate
-from tests.support.fleet import Process, clean_environment, free_port
-from tests.support.simulation import expected_tokens
-from tests.support.waiting import wait_for
 
 TIDEGATE = str(Path(sys.executable).with_name("tidegate"))
 
@@ -104,7 +104,9 @@ def test_commands_control_a_fleet_on_the_embedded_redis(serve, checkpoints):
 
 def test_crashed_worker_is_restarted_and_its_stream_goes_on(serve):
     server = serve()
-    with server.http.stream("POST", GENERATE, json=generate(stream=True, max_tokens=1000)) as response:
+    with server.http.stream(
+        "POST", GENERATE, json=generate(stream=True, max_tokens=1000)
+    ) as response:
         lines = response.iter_lines()
         events = [next(lines)]
         os.kill(server.http.get("/status").json()["workers"][0]["pid"], signal.SIGKILL)
@@ -123,7 +125,9 @@ def test_processes_share_a_port_and_their_counts(serve):
     server = serve("--processes=2")
 
     def complete():  # on a new connection each time
-        return httpx.post(server.url + GENERATE, json=generate(), trust_env=False, verify=False).status_code
+        return httpx.post(
+            server.url + GENERATE, json=generate(), trust_env=False, verify=False
+        ).status_code
 
     assert [complete() for _ in range(20)] == [200] * 20
     counted = f'tidegate_requests_total{{route="{GENERATE}",status="200"}} 20.0'
@@ -137,7 +141,9 @@ def assert_one_clear_line(done, words):
 
 def test_taken_port(tiny):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert_one_clear_line(tidegate("serve", tiny, "--port", taken.getsockname()[1]), "already in use")
+        assert_one_clear_line(
+            tidegate("serve", tiny, "--port", taken.getsockname()[1]), "already in use"
+        )
 
 
 def test_unknown_model():
@@ -146,8 +152,12 @@ def test_unknown_model():
 
 
 def test_unsupported_architecture(tmp_path):
-    (tmp_path / "config.json").write_text('{"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}')
-    assert_one_clear_line(tidegate("serve", tmp_path, "--port=0"), "'GPT2LMHeadModel' is not supported")
+    (tmp_path / "config.json").write_text(
+        '{"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}'
+    )
+    assert_one_clear_line(
+        tidegate("serve", tmp_path, "--port=0"), "'GPT2LMHeadModel' is not supported"
+    )
 
 
 def test_unreachable_redis_or_gateway(tiny):

@@ -8,12 +8,12 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from engine_worker.model.config import EMBEDDING, FINAL_NORM, LM_HEAD
-from engine_worker.trainer import FleetError, TrainerClient
+from engine_worker.checkpoints.config import EMBEDDING, FINAL_NORM, LM_HEAD
+from loadtest.harness.checkpoints import edited_checkpoint, write_checkpoint
+from loadtest.harness.fleet import ROOT, Process
+from loadtest.harness.waiting import wait_for
 from tests.support.calls import GENERATE, complete, generate, stream
-from tests.support.checkpoints import edited_checkpoint, write_checkpoint
-from tests.support.fleet import ROOT, Process
-from tests.support.waiting import wait_for
+from tidegate import FleetError, TrainerClient
 
 PROMPT = list(range(10, 50))
 
@@ -27,7 +27,9 @@ def tied(tmp_path_factory):
         for seed in range(3)
     }
     return made | {
-        "zero": edited_checkpoint(made["v0"], folder / "zero", lambda tensors: tensors[FINAL_NORM].fill(0))
+        "zero": edited_checkpoint(
+            made["v0"], folder / "zero", lambda tensors: tensors[FINAL_NORM].fill(0)
+        )
     }
 
 
@@ -89,9 +91,13 @@ def test_span_boundary_is_at_the_first_token_of_the_new_weights(started, trainer
 def test_kept_request_leaves_no_old_kv_for_new_ones(started, trainer, tied):
     def scored(salt):
         reply = started.gateway.call(GENERATE, generate(PROMPT, logprobs=0) | {"cache_salt": salt})
-        return reply["usage"]["prompt_tokens_details"]["cached_tokens"], reply["choices"][0]["logprobs"]
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"], reply["choices"][0][
+            "logprobs"
+        ]
 
-    kept = [stream(started.gateway, PROMPT).read_tokens(1) for _ in range(20)]  # enough to reach both workers
+    kept = [
+        stream(started.gateway, PROMPT).read_tokens(1) for _ in range(20)
+    ]  # enough to reach both workers
     trainer.pause("keep", clear_cache=False)
     assert all(worker.stats()["running"] for worker in started.workers[:2])
     trainer.update_from_disk(str(tied["v2"]), "v2")
@@ -117,7 +123,9 @@ def test_push_reuses_its_group_and_forms_it_again_when_members_change(started, t
     trainer.push(changed, "mixed", partial=True)
     assert started.intent()["group"] == group
     arrays = {name: tensor.numpy() for name, tensor in changed.items()}
-    mixed = edited_checkpoint(tied["v2"], started.folder / "mixed", lambda tensors: tensors.update(arrays))
+    mixed = edited_checkpoint(
+        tied["v2"], started.folder / "mixed", lambda tensors: tensors.update(arrays)
+    )
     late = started.add_worker(engine="torch", device="cpu", kv_cache_memory="64MiB")
     started.wait_ready(3)
     assert_computes_as(started, mixed, "mixed")
@@ -129,7 +137,9 @@ def test_push_reuses_its_group_and_forms_it_again_when_members_change(started, t
     started.workers[0] = started.add_worker(engine="torch", device="cpu", kv_cache_memory="64MiB")
     started.workers.pop()
     started.wait_ready(2)
-    trainer.push(AutoModelForCausalLM.from_pretrained(tied["v1"]).state_dict(), "v1")  # with its tied lm_head
+    trainer.push(
+        AutoModelForCausalLM.from_pretrained(tied["v1"]).state_dict(), "v1"
+    )  # with its tied lm_head
     assert started.intent()["group"] != group
     assert_computes_as(started, tied["v1"], "v1")
 
@@ -151,15 +161,27 @@ def test_push_of_wrong_tensors_names_one_and_rolls_back(started, trainer, tied):
 def test_broken_broadcast_costs_a_rollback_not_a_worker(fleet, checkpoints, tmp_path, fault):
     fleet.start()
     call = stream(fleet.gateway).read_tokens(1)
-    command = [sys.executable, "-m", "tests.support.bad_trainer", fleet.gateway.url, checkpoints["v1"], fault]
+    command = [
+        sys.executable,
+        "-m",
+        "tests.support.bad_trainer",
+        fleet.gateway.url,
+        checkpoints["v1"],
+        fault,
+    ]
     process = Process(command, tmp_path / "trainer.log")
     try:
         if fault == "hangs":
-            wait_for(lambda: (fleet.gateway.status()["workers"][0]["staged"] or {}).get("tensors") == 2, 60)
+            wait_for(
+                lambda: (fleet.gateway.status()["workers"][0]["staged"] or {}).get("tensors") == 2,
+                60,
+            )
             fleet.gateway.call("/cancel_weight_update")
         else:
             process.popen.wait(60)
-        wait_for(lambda: fleet.ready_key() and "outcome" in fleet.intent() and fleet.intent()["outcome"])
+        wait_for(
+            lambda: fleet.ready_key() and "outcome" in fleet.intent() and fleet.intent()["outcome"]
+        )
     finally:
         process.kill()
     assert fleet.intent()["outcome"]["result"] == ("cancelled" if fault == "hangs" else "rejected")
@@ -200,9 +222,9 @@ def test_trl_client_drives_an_update(fleet, checkpoints):
     client.finish_weight_update()
     assert not fleet.ready_key()
     client.resume()
-    assert fleet.ready_key() and complete(fleet.gateway)["weight_versions"][0]["version"].startswith(
-        "update-"
-    )
+    assert fleet.ready_key() and complete(fleet.gateway)["weight_versions"][0][
+        "version"
+    ].startswith("update-")
 
 
 def test_example_loop_raises_its_reward(started, trainer, tied, tmp_path):
@@ -215,8 +237,12 @@ def test_example_loop_raises_its_reward(started, trainer, tied, tmp_path):
         tied["v1"],
     ]
     process = Process(
-        [*command, "--steps=8", "--learning-rate=0.01"], tmp_path / "loop.log", {"OMP_NUM_THREADS": "1"}
+        [*command, "--steps=8", "--learning-rate=0.01"],
+        tmp_path / "loop.log",
+        {"OMP_NUM_THREADS": "1"},
     )
     assert process.popen.wait(150) == 0, process.output()
-    rewards = [float(line.split()[3]) for line in process.output().splitlines() if line.startswith("step")]
+    rewards = [
+        float(line.split()[3]) for line in process.output().splitlines() if line.startswith("step")
+    ]
     assert len(rewards) == 8 and rewards[-1] > rewards[0] + 0.2

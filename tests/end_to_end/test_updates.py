@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from engine_worker.model.config import FINAL_NORM
+from engine_worker.checkpoints.config import FINAL_NORM
+from loadtest.harness.checkpoints import edited_checkpoint
+from loadtest.harness.simulation import expected_tokens
+from loadtest.harness.waiting import hold, wait_for
 from tests.support.calls import GENERATE, Call, complete, generate, stream
-from tests.support.checkpoints import edited_checkpoint
-from tests.support.simulation import expected_tokens
-from tests.support.waiting import hold, wait_for
 
 PROMPT = (5, 6, 7)
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -34,11 +34,15 @@ def assert_serves(fleet, version, checkpoints, gateway=None):
     gateway = gateway or fleet.gateway
     assert fleet.ready_key() and gateway.reason() is None
     workers = gateway.status()["workers"]
-    assert {(worker["state"], worker["weight_version"]) for worker in workers} == {("serving", version)}
+    assert {(worker["state"], worker["weight_version"]) for worker in workers} == {
+        ("serving", version)
+    }
     for _ in workers:  # idle workers take turns
         choice = complete(gateway)
         assert choice["weight_versions"] == [{"version": version, "start": 0, "end": 8}]
-        assert choice["token_ids"] == expected_tokens(PROMPT, choice["weight_versions"], checkpoints)
+        assert choice["token_ids"] == expected_tokens(
+            PROMPT, choice["weight_versions"], checkpoints
+        )
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +68,9 @@ def test_stream_crosses_an_unpaused_update_with_exact_labels(shared, checkpoints
         "stream": True,
         "return_token_ids": True,
     }
-    call = Call(shared.gateway, "/v1/completions", body | {"return_weight_versions": True}).read_tokens(5)
+    call = Call(
+        shared.gateway, "/v1/completions", body | {"return_weight_versions": True}
+    ).read_tokens(5)
     shared.gateways[1].call(FROM_DISK, from_disk(checkpoints["v2"], "v2"))
     while call.read_event()["system_fingerprint"] != "v2":
         pass
@@ -73,9 +79,13 @@ def test_stream_crosses_an_unpaused_update_with_exact_labels(shared, checkpoints
     assert [span["version"] for span in spans] == ["v1", "v2"]
     assert call.tokens() == expected_tokens(PROMPT, spans, checkpoints)
     by_chunk = [
-        event["system_fingerprint"] for event in call.events for _ in event["choices"][0]["token_ids"]
+        event["system_fingerprint"]
+        for event in call.events
+        for _ in event["choices"][0]["token_ids"]
     ]
-    assert by_chunk == [span["version"] for span in spans for _ in range(span["start"], span["end"])]
+    assert by_chunk == [
+        span["version"] for span in spans for _ in range(span["start"], span["end"])
+    ]
     assert_serves(shared, "v2", checkpoints)
 
 
@@ -118,7 +128,10 @@ def test_steps_of_an_update_and_their_repeats(shared, checkpoints):
     assert (refused.status_code, refused.headers["x-should-retry"]) == (409, "false")
     id = first.call("/start_weight_update")["update_id"]
     assert other.call("/start_weight_update")["update_id"] == id
-    assert first.post("/update_weights", part(checkpoints["v2"]) | {"update_id": id + 1}).status_code == 409
+    assert (
+        first.post("/update_weights", part(checkpoints["v2"]) | {"update_id": id + 1}).status_code
+        == 409
+    )
     other.call("/update_weights", part(checkpoints["v2"]) | {"update_id": id})
     assert first.post("/start_weight_update").status_code == 409
     first.call("/resume")
@@ -126,7 +139,9 @@ def test_steps_of_an_update_and_their_repeats(shared, checkpoints):
     assert complete(first)["weight_versions"][0]["version"] == "v1"
     version = first.call("/finish_weight_update")["weight_version"]
     assert other.call("/finish_weight_update")["weight_version"] == version != "v1"
-    assert other.post("/finish_weight_update", {"weight_version": "someone else's"}).status_code == 409
+    assert (
+        other.post("/finish_weight_update", {"weight_version": "someone else's"}).status_code == 409
+    )
     assert other.get("/weight_info").json() == {"weight_version": version}
     assert first.call("/update_weight_version", {"new_version": "v2"}) == {
         "success": True,
@@ -182,11 +197,16 @@ BAD_CHECKPOINTS = {
     "only a pickle": (_only_pickle, "no .safetensors"),
     "absent": (lambda source, folder: None, "not a folder"),
     "another RoPE base": (
-        _rewrite("config.json", lambda text: json.dumps(json.loads(text) | {"rope_theta": 5}).encode()),
+        _rewrite(
+            "config.json", lambda text: json.dumps(json.loads(text) | {"rope_theta": 5}).encode()
+        ),
         "rope_theta",
     ),
     "a missing tensor": (_edit(lambda tensors: tensors.pop(UP)), UP),
-    "an unknown tensor": (_edit(lambda tensors: tensors.update(stranger=tensors[FINAL_NORM])), "stranger"),
+    "an unknown tensor": (
+        _edit(lambda tensors: tensors.update(stranger=tensors[FINAL_NORM])),
+        "stranger",
+    ),
     "a wrong shape": (_edit(lambda tensors: tensors.update({UP: tensors[UP].T.copy()})), UP),
     "integers": (_edit(lambda tensors: tensors.update({UP: tensors[UP].astype(np.int8)})), UP),
     "a NaN": (_edit(lambda tensors: tensors[UP].put(-1, np.nan)), UP),
@@ -214,7 +234,11 @@ def test_cached_prefixes_do_not_survive(shared, checkpoints, how):
 
     assert (cached(), cached()) == (0, 64)
     shared.gateway.call(
-        *((FROM_DISK, from_disk(checkpoints["v2"])) if how == "update" else ("/reset_prefix_cache",))
+        *(
+            (FROM_DISK, from_disk(checkpoints["v2"]))
+            if how == "update"
+            else ("/reset_prefix_cache",)
+        )
     )
     assert (cached(), cached()) == (0, 64)
 
@@ -282,7 +306,9 @@ def test_start_needs_a_member(fleet):
     assert fleet.add_gateway().post("/start_weight_update").status_code == 503
 
 
-def test_late_worker_catches_up_from_a_peer_then_the_source_or_says_why_not(fleet, checkpoints, tmp_path):
+def test_late_worker_catches_up_from_a_peer_then_the_source_or_says_why_not(
+    fleet, checkpoints, tmp_path
+):
     fleet.common["lease"] = 1
     fleet.start()
     gateway, source = fleet.gateway, shutil.copytree(checkpoints["v1"], tmp_path / "source")
@@ -309,7 +335,10 @@ def test_late_worker_catches_up_from_a_peer_then_the_source_or_says_why_not(flee
     (worker,) = wait_for(lambda: [w for w in gateway.status()["workers"] if w["error"]])
     assert (stale.get("/ready").status_code, stale.get("/live").status_code) == (503, 200)
     assert worker["state"] == "stale" and "has changed since" in worker["error"]
-    assert gateway.reason() == "stale_weights" and gateway.post(GENERATE, generate()).status_code == 503
+    assert (
+        gateway.reason() == "stale_weights"
+        and gateway.post(GENERATE, generate()).status_code == 503
+    )
     assert (stale.stats()["generated_tokens"], gateway.get("/get_world_size").json()) == (
         0,
         {"world_size": 1},

@@ -6,13 +6,13 @@ import warnings
 import pytest
 import torch
 
-from engine_worker.engines import torch_cuda
+from engine_worker.checkpoints.config import EMBEDDING, read_config
 from engine_worker.engines.interface import EngineOptions, StartupError
-from engine_worker.engines.torch_engine import TorchEngine
-from engine_worker.model.config import EMBEDDING, read_config
-from engine_worker.model.sampler import NOT_FINITE
-from engine_worker.protocol import Sampling
-from tests.engine_worker.model.driving import (
+from engine_worker.engines.torch import cuda_startup as torch_cuda
+from engine_worker.engines.torch.engine import TorchEngine
+from engine_worker.engines.torch.sampling.sampler import NOT_FINITE
+from loadtest.harness.checkpoints import write_checkpoint
+from tests.engine_worker.engines.torch.driving import (
     VARIANTS,
     boot,
     chunk,
@@ -22,10 +22,13 @@ from tests.engine_worker.model.driving import (
     stage,
     tensors_of,
 )
-from tests.engine_worker.model.test_sampler import FixedGrammar
-from tests.support.checkpoints import write_checkpoint
+from tests.engine_worker.engines.torch.test_sampler import FixedGrammar
+from tidegate.protocol.sampling import Sampling
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"),
+]
 
 # The largest and the mean difference from the logprobs of transformers in float32.
 TOLERANCES = {"float32": (1e-4, 1e-5), "float16": (0.05, 0.005), "auto": (0.4, 0.04)}
@@ -48,7 +51,9 @@ def assert_matches(engine, folder, dtype):
     prompts = [prompt(length) for length in (200, 9, 70)]
     cuts = [[0, 150, 198, 199, 200], [0, 6, 7, 8, 9], [0, 1, 68, 69, 70]]
     steps = [
-        engine.step([chunk(prompts[at], range(at, 60, 3), *cuts[at][step : step + 2]) for at in range(3)])
+        engine.step(
+            [chunk(prompts[at], range(at, 60, 3), *cuts[at][step : step + 2]) for at in range(3)]
+        )
         for step in range(4)
     ]
     for tokens, results in zip(prompts, zip(*steps, strict=True), strict=True):
@@ -66,7 +71,12 @@ def assert_matches_alone(engine, folder, dtype):
 
 def varied_chunks(length, start):
     chunks = [
-        chunk(prompt(length, seed), [seed], start, sampling=Sampling(max_tokens=9, seed=seed, **fields))
+        chunk(
+            prompt(length, seed),
+            [seed],
+            start,
+            sampling=Sampling(max_tokens=9, seed=seed, **fields),
+        )
         for seed, fields in enumerate(SETTINGS)
     ]
     chunks[3].grammar = FixedGrammar(b"\x11" * 20)
@@ -75,19 +85,28 @@ def varied_chunks(length, start):
 
 @pytest.mark.parametrize(
     ("variant", "dtype"),
-    [*((variant, dtype) for variant in VARIANTS for dtype in ("float32", "auto")), ("llama", "float16")],
+    [
+        *((variant, dtype) for variant in VARIANTS for dtype in ("float32", "auto")),
+        ("llama", "float16"),
+    ],
 )
 def test_logprobs_match_transformers(tmp_path, variant, dtype):
     folder = write_checkpoint(tmp_path, **VARIANTS[variant])
     engine = boot(folder, device="auto", dtype=dtype)
-    assert (engine.device, engine.dtype, engine.path) == ("cuda", dtype.replace("auto", "bfloat16"), "graphs")
+    assert (engine.device, engine.dtype, engine.path) == (
+        "cuda",
+        dtype.replace("auto", "bfloat16"),
+        "graphs",
+    )
     assert_matches(engine, folder, dtype)
     assert_matches_alone(engine, folder, dtype)
 
 
-@pytest.mark.parametrize(("broken", "path"), [("check_kernels", "plain"), ("check_graphs", "kernels")])
+@pytest.mark.parametrize(
+    ("broken", "path"), [("check_kernels", "plain"), ("check_graphs", "kernels")]
+)
 def test_each_fallback_warns_and_is_right(folder, monkeypatch, caplog, broken, path):
-    from engine_worker.model.cuda import checks
+    from engine_worker.engines.torch.kernels.cuda import checks
 
     def fail(*_):
         raise checks.MismatchError("planted")
@@ -95,9 +114,9 @@ def test_each_fallback_warns_and_is_right(folder, monkeypatch, caplog, broken, p
     monkeypatch.setattr(checks, broken, fail)
     engine = boot(folder, device="cuda")
     assert engine.path == path
-    assert [record.levelname for record in caplog.records if record.name == torch_cuda.log.name] == [
-        "WARNING"
-    ]
+    assert [
+        record.levelname for record in caplog.records if record.name == torch_cuda.log.name
+    ] == ["WARNING"]
     assert_matches(engine, folder, "auto")
 
 
@@ -113,7 +132,10 @@ def test_graphs_compute_with_committed_weights_and_export_them(folder, tmp_path)
 
 @pytest.mark.parametrize("mode", ["raw_logprobs", "processed_logprobs"])
 def test_the_gpu_draws_what_the_cpu_draws(folder, mode):
-    engines = [boot(folder, device=device, dtype="float32", logprobs_mode=mode) for device in ("cuda", "cpu")]
+    engines = [
+        boot(folder, device=device, dtype="float32", logprobs_mode=mode)
+        for device in ("cuda", "cpu")
+    ]
     for length in range(2, 16):
         found, expected = (engine.step(varied_chunks(length, 0)) for engine in engines)
         assert [result.token for result in found] == [result.token for result in expected]
@@ -150,7 +172,9 @@ def test_nan_logits_fail_one_row(folder):
 
 def test_the_pool_fills_the_share_of_memory_it_is_given(folder):
     torch.cuda.empty_cache()
-    engine = boot(folder, device="cuda", gpu_memory_utilization=0.3, max_num_seqs=1024, max_model_len=2**20)
+    engine = boot(
+        folder, device="cuda", gpu_memory_utilization=0.3, max_num_seqs=1024, max_model_len=2**20
+    )
     _, total = torch.cuda.mem_get_info()
     assert engine.path == "graphs"
     assert 0.3 * total - 2 * 2**30 < torch.cuda.memory_reserved() < 0.3 * total

@@ -7,16 +7,19 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from loadtest.harness.checkpoints import write_checkpoint
+from loadtest.harness.fleet import Fleet, Process
 from tests.support.calls import complete, stream
-from tests.support.checkpoints import write_checkpoint
-from tests.support.fleet import Fleet, Process
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"),
+]
 
 PUSH = """
 import sys
 from safetensors.torch import load_file
-from engine_worker.trainer import TrainerClient
+from tidegate import TrainerClient
 url, backend, *folders = sys.argv[1:]
 with TrainerClient(url, backend=backend) as fleet:
     for folder in folders:
@@ -62,7 +65,9 @@ def assert_computes_as(fleet, checkpoint):
             torch.tensor([prompt + choice["token_ids"]])
         ).logits
     expected = logits[0, len(prompt) - 1 : -1].log_softmax(-1).max(-1).values.tolist()
-    assert [entry["logprob"] for entry in choice["logprobs"]["content"]] == pytest.approx(expected, abs=2e-4)
+    assert [entry["logprob"] for entry in choice["logprobs"]["content"]] == pytest.approx(
+        expected, abs=2e-4
+    )
 
 
 def test_split_fleet_serves_and_frees_its_blocks(fleet, checkpoints):
@@ -78,7 +83,15 @@ def test_update_from_disk(fleet, checkpoints):
 
 @pytest.mark.parametrize(("backend", "last"), [("gloo", 2), ("nccl", 3)])
 def test_push_from_gpu_memory(fleet, checkpoints, tmp_path, backend, last):
-    command = [sys.executable, "-c", PUSH, fleet.gateway.url, backend, checkpoints[0], checkpoints[last]]
+    command = [
+        sys.executable,
+        "-c",
+        PUSH,
+        fleet.gateway.url,
+        backend,
+        checkpoints[0],
+        checkpoints[last],
+    ]
     trainer = Process(command, tmp_path / "trainer.log", own_host("trainer"))
     try:
         assert trainer.popen.wait(90) == 0, trainer.output()

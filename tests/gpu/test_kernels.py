@@ -6,16 +6,16 @@ import os
 import pytest
 import torch
 
-from engine_worker.engines.torch_cuda import PLAIN, choose_path
-from engine_worker.model.batch import Batch
-from engine_worker.model.config import read_config
-from engine_worker.model.llama import Llama
-from engine_worker.model.plain import PlainRunner
-from engine_worker.model.weights import InPlaceWeights
-from engine_worker.protocol import Sampling
-from tests.engine_worker.model.driving import VARIANTS, chunk, prompt, stage, tensors_of
-from tests.engine_worker.model.test_sampler import assert_same_survivors, cutoff_cases
-from tests.support.checkpoints import write_checkpoint
+from engine_worker.checkpoints.config import read_config
+from engine_worker.engines.torch.batch import Batch
+from engine_worker.engines.torch.cuda_startup import PLAIN, choose_path
+from engine_worker.engines.torch.families.llama import Llama
+from engine_worker.engines.torch.kernels.plain import PlainExecutor
+from engine_worker.engines.torch.parameters.live import InPlaceParameters
+from loadtest.harness.checkpoints import write_checkpoint
+from tests.engine_worker.engines.torch.driving import VARIANTS, chunk, prompt, stage, tensors_of
+from tests.engine_worker.engines.torch.test_sampler import assert_same_survivors, cutoff_cases
+from tidegate.protocol.sampling import Sampling
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
@@ -25,12 +25,16 @@ pytestmark = pytest.mark.gpu
 if not (INTERPRETED or torch.cuda.is_available()):
     pytest.skip("needs CUDA", allow_module_level=True)
 
-from engine_worker.model.cuda import cutoff_kernels, fused, graphs  # noqa: E402  (they import Triton)
+from engine_worker.engines.torch.kernels.cuda import (  # noqa: E402 (they import Triton)
+    cutoff_kernels,
+    fused,
+    graphs,
+)
 
 
 def load(folder, variant="llama"):
     config = read_config(write_checkpoint(folder, **VARIANTS[variant]))
-    weights = InPlaceWeights(config, torch.float32, DEVICE)
+    weights = InPlaceParameters(config, torch.float32, DEVICE)
     stage(weights, tensors_of(folder)).commit()
     return Llama(config, weights, DEVICE)
 
@@ -52,28 +56,34 @@ def test_a_mixed_batch_reads_only_its_own_slots(tmp_path, variant):
     model = load(tmp_path, variant)
     pool = poisoned_pool(model, 24)
     long, short = (140, range(23, 0, -2)), (52, [4, 0, 8, 2])
-    PlainRunner(model, pool).run(batch((*long, 0, 139), (*short, 0, 7)))
+    PlainExecutor(model, pool).run(batch((*long, 0, 139), (*short, 0, 7)))
     plain_pool, mixed = pool.clone(), batch((1, [6]), (*short, 7), (*long, 139))
-    assert_close(fused.FusedRunner(model, pool).run(mixed), PlainRunner(model, plain_pool).run(mixed))
+    assert_close(
+        fused.FusedExecutor(model, pool).run(mixed), PlainExecutor(model, plain_pool).run(mixed)
+    )
     assert_close(pool.nan_to_num(9), plain_pool.nan_to_num(9))
 
 
 @pytest.mark.parametrize(("outputs", "width", "biased"), [(70, 72, False), (5, 4500, True)])
 def test_one_row_times_a_matrix_of_any_shape(tmp_path, outputs, width, biased):
     model = load(tmp_path)
-    kernels = fused.FusedRunner(model, poisoned_pool(model, 1)).kernels(batch((1, [0])))
-    values = torch.randn(outputs + 2, width, generator=torch.Generator().manual_seed(0)).to(DEVICE) / 8
+    kernels = fused.FusedExecutor(model, poisoned_pool(model, 1)).kernels(batch((1, [0])))
+    values = (
+        torch.randn(outputs + 2, width, generator=torch.Generator().manual_seed(0)).to(DEVICE) / 8
+    )
     operands = values[:1], values[2:], values[1, :outputs] if biased else None
     assert_close(kernels.project(*operands), torch.nn.functional.linear(*operands))
 
 
 def test_a_long_decode_is_merged_from_many_parts(tmp_path):
     model = load(tmp_path)
-    pool = torch.randn(model.pool_shape(150 * 16), generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    pool = torch.randn(model.pool_shape(150 * 16), generator=torch.Generator().manual_seed(0)).to(
+        DEVICE
+    )
     decode = batch((2300, range(149, 0, -1), 2299))
-    runner = fused.FusedRunner(model, pool)
+    runner = fused.FusedExecutor(model, pool)
     assert runner.kernels(decode).plan.merges.tolist() == [0, 0, 18]
-    assert_close(runner.run(decode), PlainRunner(model, pool).run(decode))
+    assert_close(runner.run(decode), PlainExecutor(model, pool).run(decode))
 
 
 @torch.inference_mode()
@@ -81,7 +91,7 @@ def test_padding_in_the_static_array_stores_nothing_and_outlives_no_step(tmp_pat
     model = load(tmp_path)
     pool, plain_pool = poisoned_pool(model, 5), poisoned_pool(model, 5)
     capture = (lambda forward: forward) if INTERPRETED else graphs.CudaCapture()
-    runner = graphs.GraphRunner(fused.FusedRunner(model, pool), 4, 16, capture)
+    runner = graphs.GraphExecutor(fused.FusedExecutor(model, pool), 4, 16, capture)
     assert pool.isnan().all()
     steps = [
         batch((2, [4], 0, 1), (1, [1]), (3, [2], 0, 1), (1, [3])),
@@ -89,13 +99,17 @@ def test_padding_in_the_static_array_stores_nothing_and_outlives_no_step(tmp_pat
         batch((3, [2], 2)),
     ]
     for step in steps:
-        assert_close(runner.run(step), PlainRunner(model, plain_pool).run(step))
+        assert_close(runner.run(step), PlainExecutor(model, plain_pool).run(step))
         assert_close(pool.nan_to_num(9), plain_pool.nan_to_num(9))
 
 
 def test_cutoffs_equal_those_of_a_full_sort():
-    probabilities, top_k, top_p, expected = (part[::3].to(DEVICE).contiguous() for part in cutoff_cases(9000))
-    assert_same_survivors(probabilities, cutoff_kernels.find_cutoffs(probabilities, top_k, top_p), expected)
+    probabilities, top_k, top_p, expected = (
+        part[::3].to(DEVICE).contiguous() for part in cutoff_cases(9000)
+    )
+    assert_same_survivors(
+        probabilities, cutoff_kernels.find_cutoffs(probabilities, top_k, top_p), expected
+    )
 
 
 def test_a_wrong_kernel_is_caught_at_start_up(tmp_path, monkeypatch, caplog):

@@ -7,8 +7,8 @@ import subprocess
 
 import yaml
 
+from loadtest.harness.fleet import ROOT
 from tests.helm.programs import program
-from tests.support.fleet import ROOT
 
 CHART = ROOT / "helm/tidegate"
 IMAGE = {"image": {"repository": "tidegate"}}
@@ -56,7 +56,9 @@ class Helm:
         return done
 
     def render(self, *layers, release="tidegate", namespace="fleets"):
-        done = self.run("template", release, CHART, "--namespace", namespace, values=merged(IMAGE, *layers))
+        done = self.run(
+            "template", release, CHART, "--namespace", namespace, values=merged(IMAGE, *layers)
+        )
         return Manifests(filter(None, yaml.safe_load_all(done.stdout)))
 
 
@@ -65,13 +67,17 @@ class Manifests(list):
         return [manifest for manifest in self if manifest["kind"] in kinds]
 
     def one(self, kind, name):
-        (manifest,) = (manifest for manifest in self.of_kind(kind) if manifest["metadata"]["name"] == name)
+        (manifest,) = (
+            manifest for manifest in self.of_kind(kind) if manifest["metadata"]["name"] == name
+        )
         return manifest
 
     def pods(self):
         """Each pod's metadata and spec, by the name of its workload less the release's."""
         return {
-            workload["metadata"]["name"].removeprefix("tidegate-"): workload["spec"].get("template", workload)
+            workload["metadata"]["name"].removeprefix("tidegate-"): workload["spec"].get(
+                "template", workload
+            )
             for workload in self.of_kind("Deployment", "StatefulSet", "Pod")
         }
 

@@ -8,10 +8,10 @@ import subprocess
 
 import httpx
 
+from loadtest.harness.fleet import Process, free_port, is_listening
+from loadtest.harness.waiting import wait_for
 from tests.helm.chart import CHART, IMAGE, Helm, merged
 from tests.helm.programs import program
-from tests.support.fleet import Process, free_port, is_listening
-from tests.support.waiting import wait_for
 
 _CONTROLLERS = "deployment,replicaset,statefulset,endpoint,disruption"
 _GROUPS = {
@@ -23,9 +23,18 @@ _GROUPS = {
 
 @contextlib.contextmanager
 def control_plane(folder):
-    paths = {name: program(name) for name in ("etcd", "kube-apiserver", "kube-controller-manager", "openssl")}
-    key, certificate, kubeconfig = folder / "key.pem", folder / "certificate.pem", folder / "kubeconfig"
-    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=tests -addext subjectAltName=IP:127.0.0.1"
+    paths = {
+        name: program(name)
+        for name in ("etcd", "kube-apiserver", "kube-controller-manager", "openssl")
+    }
+    key, certificate, kubeconfig = (
+        folder / "key.pem",
+        folder / "certificate.pem",
+        folder / "kubeconfig",
+    )
+    request = (
+        "req -x509 -newkey rsa:2048 -nodes -subj /CN=tests -addext subjectAltName=IP:127.0.0.1"
+    )
     subprocess.run(
         [paths["openssl"], *request.split(), "-keyout", key, "-out", certificate],
         check=True,
@@ -33,7 +42,10 @@ def control_plane(folder):
     )
     token, port = secrets.token_hex(), free_port()
     (folder / "tokens.csv").write_text(f"{token},tests,tests,system:masters\n")
-    url, etcd, peers = f"https://127.0.0.1:{port}", *(f"http://127.0.0.1:{free_port()}" for _ in range(2))
+    url, etcd, peers = (
+        f"https://127.0.0.1:{port}",
+        *(f"http://127.0.0.1:{free_port()}" for _ in range(2)),
+    )
     config = {
         "clusters": [
             {"name": "tests", "cluster": {"server": url, "certificate-authority": str(certificate)}}
@@ -103,18 +115,24 @@ class Release:
 
     def __init__(self, api, helm):
         self.api, self._helm, self.namespace = api, helm, f"test-{secrets.token_hex(4)}"
-        labels = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("warn", "enforce")}
+        labels = {
+            f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("warn", "enforce")
+        }
         namespace = {"metadata": {"name": self.namespace, "labels": labels}}
         api.post("/api/v1/namespaces", json=namespace).raise_for_status()
 
     def apply(self, verb, *layers):
-        return self._helm.run(verb, "tidegate", CHART, "-n", self.namespace, values=merged(IMAGE, *layers))
+        return self._helm.run(
+            verb, "tidegate", CHART, "-n", self.namespace, values=merged(IMAGE, *layers)
+        )
 
     def uninstall(self):
         return self._helm.run("uninstall", "tidegate", "-n", self.namespace)
 
     def path(self, plural, *rest):
-        return "/".join(["", _GROUPS.get(plural, "api/v1"), "namespaces", self.namespace, plural, *rest])
+        return "/".join(
+            ["", _GROUPS.get(plural, "api/v1"), "namespaces", self.namespace, plural, *rest]
+        )
 
     def get(self, plural, name):
         return self.api.get(self.path(plural, name)).raise_for_status().json()
@@ -128,7 +146,11 @@ class Release:
 
     def pods(self, component):
         pods = self.list("pods", f"app.kubernetes.io/component={component}")
-        return {pod["metadata"]["name"]: pod for pod in pods if "deletionTimestamp" not in pod["metadata"]}
+        return {
+            pod["metadata"]["name"]: pod
+            for pod in pods
+            if "deletionTimestamp" not in pod["metadata"]
+        }
 
     def report(self, component, ready):
         """Schedule the component's pods and report on them as a kubelet would. Nothing uses the address."""
@@ -151,7 +173,11 @@ class Release:
     def endpoints(self, service):
         """The pods that the Service sends traffic to."""
         subsets = self.api.get(self.path("endpoints", service)).json().get("subsets", [])
-        return {address["targetRef"]["name"] for subset in subsets for address in subset.get("addresses", [])}
+        return {
+            address["targetRef"]["name"]
+            for subset in subsets
+            for address in subset.get("addresses", [])
+        }
 
     def evict(self, pod):
         """What a node drain asks for. False if a budget refuses."""

@@ -1,8 +1,8 @@
 import pytest
 
+from loadtest.harness.checkpoints import write_checkpoint
 from tests.helm.chart import CPU, Helm
 from tests.helm.pods import MODEL, LocalRelease, local_values
-from tests.support.checkpoints import write_checkpoint
 
 
 @pytest.fixture(scope="session")

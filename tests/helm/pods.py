@@ -12,10 +12,10 @@ from pathlib import Path
 
 import httpx
 
+from loadtest.harness.fleet import Process, free_port, is_listening
+from loadtest.harness.waiting import wait_for
 from tests.helm.chart import selects
 from tests.helm.programs import program
-from tests.support.fleet import Process, free_port, is_listening
-from tests.support.waiting import wait_for
 
 ADDRESS = "127.0.0.1"
 MODEL = "/checkpoints/tiny"
@@ -37,11 +37,15 @@ class Pod:
     def __init__(self, manifests, name, folder):
         self.name, self._manifests, self._folder = name, manifests, folder
         self.container = manifests.container(name)
-        volumes = {volume["name"]: volume for volume in manifests.pods()[name]["spec"].get("volumes", [])}
+        volumes = {
+            volume["name"]: volume for volume in manifests.pods()[name]["spec"].get("volumes", [])
+        }
         self._mounts = {}
         for mount in self.container.get("volumeMounts", []):
             # A mount with no volume in the pod is a StatefulSet's claim.
-            volume = volumes.get(mount["name"], {"persistentVolumeClaim": {"claimName": mount["name"]}})
+            volume = volumes.get(
+                mount["name"], {"persistentVolumeClaim": {"claimName": mount["name"]}}
+            )
             if claim := volume.get("persistentVolumeClaim"):
                 place = folder / claim["claimName"]
             else:
@@ -52,7 +56,9 @@ class Pod:
         for entry in self.container["env"]:
             self.variables[entry["name"]] = self._value_of(entry)
         # As in the image, the package's commands and its Python come first.
-        self._environment = self.variables | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+        self._environment = self.variables | {
+            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+        }
 
     def _value_of(self, entry):
         match entry:
@@ -68,15 +74,23 @@ class Pod:
         mounts = "|".join(map(re.escape, self._mounts))
         if mounts:
             text = re.sub(
-                rf"(^|=)({mounts})(?=/|$)", lambda found: f"{found[1]}{self._mounts[found[2]]}", text
+                rf"(^|=)({mounts})(?=/|$)",
+                lambda found: f"{found[1]}{self._mounts[found[2]]}",
+                text,
             )
         text = re.sub(r"^(\w+://)(tidegate[\w-]*):(\d+)", self._resolved, text)
         return re.sub(r"\$\((\w+)\)", lambda found: self.variables[found[1]], text)
 
     def _resolved(self, found):
         service = self._manifests.one("Service", found[2])["spec"]
-        (target,) = (port["targetPort"] for port in service["ports"] if port["port"] == int(found[3]))
-        (pod,) = (name for name, pod in self._manifests.pods().items() if selects(service["selector"], pod))
+        (target,) = (
+            port["targetPort"] for port in service["ports"] if port["port"] == int(found[3])
+        )
+        (pod,) = (
+            name
+            for name, pod in self._manifests.pods().items()
+            if selects(service["selector"], pod)
+        )
         return f"{found[1]}{ADDRESS}:{port_of(self._manifests.container(pod), target)}"
 
     def start(self):
@@ -88,14 +102,16 @@ class Pod:
         probe = self.container[f"{kind}Probe"]
         if "exec" in probe:
             command = probe["exec"]["command"]
-            return subprocess.run(command, env=self._environment, capture_output=True).returncode == 0
+            return (
+                subprocess.run(command, env=self._environment, capture_output=True).returncode == 0
+            )
         if "tcpSocket" in probe:
             return is_listening(port_of(self.container, probe["tcpSocket"]["port"]))
-        url = (
-            f"http://{ADDRESS}:{port_of(self.container, probe['httpGet']['port'])}{probe['httpGet']['path']}"
-        )
+        url = f"http://{ADDRESS}:{port_of(self.container, probe['httpGet']['port'])}{probe['httpGet']['path']}"
         try:
-            return httpx.get(url, timeout=probe["timeoutSeconds"], trust_env=False, verify=False).is_success
+            return httpx.get(
+                url, timeout=probe["timeoutSeconds"], trust_env=False, verify=False
+            ).is_success
         except httpx.TransportError:
             return False
 

@@ -5,12 +5,14 @@ import shutil
 
 import pytest
 
-from tests.support.fleet import ROOT
+from loadtest.harness.fleet import ROOT
 
 
 def program(name):
     """Its path. Without it the test is skipped, except in CI, where a skip would pass unnoticed."""
-    if path := shutil.which(name, path=os.pathsep.join([str(ROOT / ".tools/bin"), os.environ["PATH"]])):
+    if path := shutil.which(
+        name, path=os.pathsep.join([str(ROOT / ".tools/bin"), os.environ["PATH"]])
+    ):
         return path
     reason = f"{name} is not installed; docs/kubernetes.md lists what the chart's tests need"
     if os.environ.get("CI") == "true":

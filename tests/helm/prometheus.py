@@ -3,18 +3,22 @@
 import httpx
 import yaml
 
+from loadtest.harness.fleet import Process, free_port, is_listening
+from loadtest.harness.waiting import wait_for
 from tests.helm.chart import selects
 from tests.helm.pods import ADDRESS, port_of
 from tests.helm.programs import program
-from tests.support.fleet import Process, free_port, is_listening
-from tests.support.waiting import wait_for
 
 
 def _scrape_config(manifests, monitor):
     selector, (endpoint,) = monitor["spec"]["selector"]["matchLabels"], monitor["spec"]["endpoints"]
     (service,) = (service for service in manifests.of_kind("Service") if selects(selector, service))
-    (target,) = (port["targetPort"] for port in service["spec"]["ports"] if port["name"] == endpoint["port"])
-    (pod,) = (name for name, pod in manifests.pods().items() if selects(service["spec"]["selector"], pod))
+    (target,) = (
+        port["targetPort"] for port in service["spec"]["ports"] if port["name"] == endpoint["port"]
+    )
+    (pod,) = (
+        name for name, pod in manifests.pods().items() if selects(service["spec"]["selector"], pod)
+    )
     return {
         "job_name": service["metadata"]["name"],
         "metrics_path": endpoint["path"],
@@ -37,7 +41,8 @@ class Prometheus:
             "global": {"scrape_interval": "500ms", "evaluation_interval": "500ms"},
             "rule_files": ["rules.yaml"],
             "scrape_configs": [
-                _scrape_config(manifests, monitor) for monitor in manifests.of_kind("ServiceMonitor")
+                _scrape_config(manifests, monitor)
+                for monitor in manifests.of_kind("ServiceMonitor")
             ],
         }
         (folder / "prometheus.yaml").write_text(yaml.safe_dump(config))
@@ -49,7 +54,9 @@ class Prometheus:
             f"--web.listen-address={ADDRESS}:{self._port}",
         ]
         self._process = Process(command, folder / "prometheus.log")
-        self._http = httpx.Client(base_url=f"http://{ADDRESS}:{self._port}", timeout=30, trust_env=False)
+        self._http = httpx.Client(
+            base_url=f"http://{ADDRESS}:{self._port}", timeout=30, trust_env=False
+        )
 
     def wait_until_ready(self):
         wait_for(

@@ -2,9 +2,9 @@
 
 import pytest
 
+from loadtest.harness.waiting import wait_for
 from tests.helm.chart import VARIANTS
 from tests.helm.cluster import Release, control_plane
-from tests.support.waiting import wait_for
 
 OPERATORS_KINDS = {
     "ServiceMonitor": "monitoring.coreos.com/v1",
@@ -16,7 +16,10 @@ TWO_WORKERS = {"worker": {"replicas": 2, "minReadySeconds": 0}}
 
 def define(api, kind, group, version):
     """Admits any fields, so it is no check against the operator's own schema."""
-    plural, schema = f"{kind.lower()}s", {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+    plural, schema = (
+        f"{kind.lower()}s",
+        {"type": "object", "x-kubernetes-preserve-unknown-fields": True},
+    )
     definition = {
         "metadata": {"name": f"{plural}.{group}"},
         "spec": {
@@ -24,11 +27,18 @@ def define(api, kind, group, version):
             "scope": "Namespaced",
             "names": {"kind": kind, "plural": plural},
             "versions": [
-                {"name": version, "served": True, "storage": True, "schema": {"openAPIV3Schema": schema}}
+                {
+                    "name": version,
+                    "served": True,
+                    "storage": True,
+                    "schema": {"openAPIV3Schema": schema},
+                }
             ],
         },
     }
-    api.post("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", json=definition).raise_for_status()
+    api.post(
+        "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", json=definition
+    ).raise_for_status()
 
 
 @pytest.fixture(scope="module")
@@ -132,4 +142,6 @@ def test_an_upgrade_leaves_the_size_to_the_autoscalers(release):
         "worker": {"autoscaling": {"enabled": True, "prometheusAddress": "http://prometheus"}},
     }
     release.apply("upgrade", scaled)
-    assert [release.get("deployments", f"tidegate-{name}")["spec"]["replicas"] for name in scaled] == [5, 3]
+    assert [
+        release.get("deployments", f"tidegate-{name}")["spec"]["replicas"] for name in scaled
+    ] == [5, 3]

@@ -4,10 +4,10 @@ import httpx
 import pytest
 import redis
 
+from loadtest.harness.checkpoints import write_checkpoint
+from loadtest.harness.fleet import RedisServer, free_port
+from loadtest.harness.waiting import wait_for
 from tests.helm.pods import ADDRESS, port_of
-from tests.support.checkpoints import write_checkpoint
-from tests.support.fleet import RedisServer, free_port
-from tests.support.waiting import wait_for
 
 ALL = {"startup": True, "liveness": True, "readiness": True}
 UNREADY = ALL | {"readiness": False}
@@ -16,7 +16,9 @@ UNREADY = ALL | {"readiness": False}
 @pytest.fixture(scope="module")
 def release(run_locally):
     """With the CPU values as they ship, and so the torch engine."""
-    release = run_locally({"worker": {"engine": "torch"}, "servedModelName": "tiny", "revision": "main"})
+    release = run_locally(
+        {"worker": {"engine": "torch"}, "servedModelName": "tiny", "revision": "main"}
+    )
     release.start("redis", "gateway", "worker")
     release.wait_until_ready()
     return release
@@ -115,8 +117,12 @@ def test_prefill_pool_takes_long_prompts(run_locally):
     release.wait_until_ready()
 
     def prefilled():
-        release.call("/inference/v1/generate", token_ids=[5] * 100, sampling_params={"max_tokens": 1})
-        return {worker["role"]: worker["prefilled_tokens"] for worker in release.status()["workers"]}
+        release.call(
+            "/inference/v1/generate", token_ids=[5] * 100, sampling_params={"max_tokens": 1}
+        )
+        return {
+            worker["role"]: worker["prefilled_tokens"] for worker in release.status()["workers"]
+        }
 
     wait_for(lambda: prefilled().get("prefill"))
     assert prefilled().keys() == {"prefill", "decode"}

@@ -6,9 +6,9 @@ import re
 
 import pytest
 
+from loadtest.harness.waiting import wait_for
 from tests.helm.chart import MONITORED
 from tests.helm.prometheus import Prometheus
-from tests.support.waiting import wait_for
 
 SELECTOR = r"[\w:]+\{[^}]*\}"
 
@@ -31,7 +31,11 @@ def prometheus(release, tmp_path_factory):
         assert release.control.post("/v1/completions", json={"prompt": "a"}).status_code == 503
         release.call("/resume")
         prometheus.wait_until_ready()
-        wait_for(lambda: prometheus.values("tidegate_ready") == [1] and prometheus.values("sum(up)") == [2])
+        wait_for(
+            lambda: (
+                prometheus.values("tidegate_ready") == [1] and prometheus.values("sum(up)") == [2]
+            )
+        )
         yield prometheus
 
 
@@ -63,7 +67,10 @@ def test_every_query_runs_and_every_series_that_it_names_exists(release, prometh
         for selector in selectors:
             wait_for(lambda: prometheus.values(selector), 5, lambda: selector)  # noqa: B023
             for label in re.findall(r"by \((\w+)\)", query):
-                assert prometheus.values(selector.replace("{", f'{{{label}!="",')), (selector, label)
+                assert prometheus.values(selector.replace("{", f'{{{label}!="",')), (
+                    selector,
+                    label,
+                )
 
 
 def test_a_workers_series_are_scraped_once(prometheus):
@@ -74,7 +81,9 @@ def test_a_workers_series_are_scraped_once(prometheus):
 def test_a_pause_neither_scales_workers_nor_looks_like_an_outage(release, prometheus, mode, queued):
     def wanted_workers():
         scalers = triggers(release.manifests).values()
-        return [prometheus.values(scaler["query"])[0] / int(scaler["threshold"]) for scaler in scalers]
+        return [
+            prometheus.values(scaler["query"])[0] / int(scaler["threshold"]) for scaler in scalers
+        ]
 
     wait_for(lambda: wanted_workers() == [0, 0] and not prometheus.active_alerts())
     release.call(f"/pause?mode={mode}")
@@ -85,7 +94,9 @@ def test_a_pause_neither_scales_workers_nor_looks_like_an_outage(release, promet
             wait_for(lambda: prometheus.values("vllm:num_requests_waiting") == [queued])
             assert wanted_workers() == [1, 1]
             wait_for(
-                lambda: prometheus.active_alerts() == {"TidegatePausedTooLong"}, 10, prometheus.active_alerts
+                lambda: prometheus.active_alerts() == {"TidegatePausedTooLong"},
+                10,
+                prometheus.active_alerts,
             )
     finally:
         release.call("/resume")

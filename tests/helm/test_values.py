@@ -2,7 +2,16 @@
 
 import pytest
 
-from tests.helm.chart import CHART, CPU, EVERY_OPTION, EXTERNAL_REDIS, IMAGE, VARIANTS, merged, selects
+from tests.helm.chart import (
+    CHART,
+    CPU,
+    EVERY_OPTION,
+    EXTERNAL_REDIS,
+    IMAGE,
+    VARIANTS,
+    merged,
+    selects,
+)
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +30,10 @@ def variables(container):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_strict_lint_passes(helm, variant):
-    assert "0 chart(s) failed" in helm.run("lint", "--strict", CHART, values=IMAGE | VARIANTS[variant]).stdout
+    assert (
+        "0 chart(s) failed"
+        in helm.run("lint", "--strict", CHART, values=IMAGE | VARIANTS[variant]).stdout
+    )
 
 
 @pytest.mark.parametrize(
@@ -62,7 +74,11 @@ def test_no_pod_gets_service_links_or_a_token(default):
 @pytest.mark.parametrize("name", ["model", "revision", "servedModelName", "fleet"])
 def test_another_model_is_another_fleet(helm, default, name):
     other = helm.render({name: "other"})
-    assert other.flag("gateway", "fleet") == other.flag("worker", "fleet") != default.flag("worker", "fleet")
+    assert (
+        other.flag("gateway", "fleet")
+        == other.flag("worker", "fleet")
+        != default.flag("worker", "fleet")
+    )
     control = other.one("Service", "tidegate-control")["spec"]["selector"]
     assert selects(control, other.pods()["gateway"])
     assert not selects(control, default.pods()["gateway"])
@@ -86,7 +102,10 @@ def test_workers_get_a_gpu_and_roll_without_a_spare(everything):
     assert [toleration["key"] for toleration in spec["tolerations"]] == ["spot", "nvidia.com/gpu"]
     assert everything.flag("worker", "device") == "cuda"
     assert (
-        everything.one("Deployment", "tidegate-worker")["spec"]["strategy"]["rollingUpdate"]["maxSurge"] == 0
+        everything.one("Deployment", "tidegate-worker")["spec"]["strategy"]["rollingUpdate"][
+            "maxSurge"
+        ]
+        == 0
     )
 
 
@@ -98,12 +117,16 @@ def test_cpu_values_ask_for_no_gpu(helm):
 
 def test_workers_advertise_their_pod_address(default):
     assert default.flag("worker", "advertise") == "$(POD_IP)"
-    assert variables(default.container("worker"))["POD_IP"] == {"fieldRef": {"fieldPath": "status.podIP"}}
+    assert variables(default.container("worker"))["POD_IP"] == {
+        "fieldRef": {"fieldPath": "status.podIP"}
+    }
 
 
 def test_what_a_worker_writes_is_on_a_volume(default):
     container = default.container("worker")
-    mounts = tuple(mount["mountPath"] for mount in container["volumeMounts"] if not mount.get("readOnly"))
+    mounts = tuple(
+        mount["mountPath"] for mount in container["volumeMounts"] if not mount.get("readOnly")
+    )
     for name in ("HOME", "HF_HOME", "TRITON_CACHE_DIR"):
         assert variables(container)[name].startswith(mounts)
 
@@ -131,20 +154,28 @@ def test_existing_secrets_leave_nothing_to_generate(helm):
         ("worker", {"redis-url", "redis-password", "worker-key", "hub-token"}),
     ):
         sources = [
-            v["secretKeyRef"] for v in variables(manifests.container(pod)).values() if "secretKeyRef" in v
+            v["secretKeyRef"]
+            for v in variables(manifests.container(pod)).values()
+            if "secretKeyRef" in v
         ]
-        assert {(source["name"], source["key"]) for source in sources} == {("mine", key) for key in expected}
+        assert {(source["name"], source["key"]) for source in sources} == {
+            ("mine", key) for key in expected
+        }
 
 
 def test_a_new_api_key_restarts_gateways_only(helm, default):
     rotated = helm.render({"secrets": {"apiKey": {"value": "rotated"}}})
     assert rotated.secret("tidegate", "api-key") == "rotated"
-    assert [name for name, pod in rotated.pods().items() if pod != default.pods()[name]] == ["gateway"]
+    assert [name for name, pod in rotated.pods().items() if pod != default.pods()[name]] == [
+        "gateway"
+    ]
 
 
 def test_the_ingress_streams_and_exposes_inference_only(everything):
     ingress = everything.one("Ingress", "tidegate")
-    assert ingress["metadata"]["annotations"]["nginx.ingress.kubernetes.io/proxy-buffering"] == "off"
+    assert (
+        ingress["metadata"]["annotations"]["nginx.ingress.kubernetes.io/proxy-buffering"] == "off"
+    )
     prefixes = tuple(path["path"] for path in ingress["spec"]["rules"][0]["http"]["paths"])
     assert "/v1/completions".startswith(prefixes)
     assert not any(path.startswith(prefixes) for path in ("/metrics", "/pause", "/status"))
@@ -157,7 +188,11 @@ def test_network_policies_admit_who_must_connect_and_no_one_else(everything):
     def admitted(target, port):
         policy = everything.one("NetworkPolicy", f"tidegate-{target}")["spec"]
         assert selects(policy["podSelector"]["matchLabels"], callers[target])
-        rules = [rule for rule in policy["ingress"] if "ports" not in rule or {"port": port} in rule["ports"]]
+        rules = [
+            rule
+            for rule in policy["ingress"]
+            if "ports" not in rule or {"port": port} in rule["ports"]
+        ]
         peers = [peer["podSelector"]["matchLabels"] for rule in rules for peer in rule["from"]]
         return {name for name, pod in callers.items() if any(selects(peer, pod) for peer in peers)}
 
@@ -172,7 +207,9 @@ def test_vllm_gets_the_gpus_and_listens_on_loopback_only(helm):
         {"worker": {"engine": "vllm", "gpu": {"count": 4}, "vllm": {"args": ["--host=0.0.0.0"]}}}
     )
     (vllm,), sidecar = (
-        manifests.one("Deployment", "tidegate-worker")["spec"]["template"]["spec"]["initContainers"],
+        manifests.one("Deployment", "tidegate-worker")["spec"]["template"]["spec"][
+            "initContainers"
+        ],
         manifests.container("worker"),
     )
     assert (
@@ -180,6 +217,9 @@ def test_vllm_gets_the_gpus_and_listens_on_loopback_only(helm):
         and "--tensor-parallel-size=4" in vllm["args"]
     )
     assert manifests.flag("worker", "upstream") == "http://127.0.0.1:8002"
-    assert vllm["resources"]["limits"] == {"nvidia.com/gpu": 4} and "limits" not in sidecar["resources"]
+    assert (
+        vllm["resources"]["limits"] == {"nvidia.com/gpu": 4}
+        and "limits" not in sidecar["resources"]
+    )
     assert vllm["volumeMounts"] == sidecar["volumeMounts"] and "ports" not in vllm
     assert not any(name.startswith("TIDEGATE_") for name in variables(vllm))

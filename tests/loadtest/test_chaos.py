@@ -4,9 +4,16 @@ import json
 import subprocess
 import sys
 
-from tests.support.fleet import clean_environment
+from loadtest.harness.fleet import clean_environment
 
-ONE_ROUND = ("--seed=7", "--requests=1", "--faults=1", "--clients=16", "--rest=0.2", "--max-seconds=150")
+ONE_ROUND = (
+    "--seed=7",
+    "--requests=1",
+    "--faults=1",
+    "--clients=16",
+    "--rest=0.2",
+    "--max-seconds=150",
+)
 
 
 def chaos(out, *flags):
@@ -25,7 +32,9 @@ def test_fleet_keeps_its_promises_through_overlapping_faults(tmp_path):
     status, report = chaos(tmp_path, "--only", *faults)
     assert (status, report["breaches"]) == (0, {})
     assert report["faults by kind"] == dict.fromkeys(faults, 1)
-    assert report["tokens checked"] and report["probes within a pause or update"] and report["audits"]
+    assert (
+        report["tokens checked"] and report["probes within a pause or update"] and report["audits"]
+    )
     assert (tmp_path / "timeline.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -35,7 +44,9 @@ def test_run_fails_when_aborts_do_not_reach_the_engine(tmp_path):
 
 
 def test_run_fails_when_readiness_is_not_withdrawn(tmp_path):
-    status, report = chaos(tmp_path, "--sabotage=withdrawal", "--only", "pause-keep", "update-in-steps")
+    status, report = chaos(
+        tmp_path, "--sabotage=withdrawal", "--only", "pause-keep", "update-in-steps"
+    )
     assert (status, list(report["breaches"])) == (1, ["invariant 1"])
     details = "\n".join(report["breaches"]["invariant 1"])
     assert "the ready key exists" in details and "gateway-" in details

@@ -5,8 +5,8 @@ import pytest
 from loadtest.chaos.check_fleet import check_readiness
 from loadtest.chaos.check_streams import check_streams
 from loadtest.chaos.history import Exchange, Fault, History, Order, Output, Period, Probe, Version
-from tests.support.checkpoints import write_checkpoint
-from tests.support.simulation import expected_tokens
+from loadtest.harness.checkpoints import write_checkpoint
+from loadtest.harness.simulation import expected_tokens
 
 PROMPT = (5, 6, 7)
 
@@ -26,7 +26,9 @@ def history_of(checkpoint, runs=(("default", 0, 10), ("v1", 10, 20))):
     output = Output(tokens, finishes=["length"], spans=spans(*runs))
     usage = {"completion_tokens": 20, "prompt_tokens_details": {"cached_tokens": 16}}
     order = Order("generate", PROMPT, 20)
-    history = History([Exchange("r0", order, Period(1, 3), PROMPT, [output], 200, "gateway-1", "complete")])
+    history = History(
+        [Exchange("r0", order, Period(1, 3), PROMPT, [output], 200, "gateway-1", "complete")]
+    )
     history.exchanges[0].usage = usage
     history.versions["v1"] = Version(checkpoint, committed_by=2)
     return history
@@ -96,4 +98,9 @@ def test_gateway_may_lag_only_without_redis_and_only_for_a_lease():
         return len(list(check_readiness(history, {"gateway-1": cut_off}, lease=2)))
 
     outage = [Period(9, 19)]
-    assert [breaches(9.95, []), breaches(11, []), breaches(11, outage), breaches(13, outage)] == [0, 1, 0, 1]
+    assert [breaches(9.95, []), breaches(11, []), breaches(11, outage), breaches(13, outage)] == [
+        0,
+        1,
+        0,
+        1,
+    ]

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from tests.support.checkpoints import write_checkpoint
-from tests.support.fleet import ROOT, Fleet, clean_environment
+from loadtest.harness.checkpoints import write_checkpoint
+from loadtest.harness.fleet import ROOT, Fleet, clean_environment
 
 STEP_MS = 5
 # Ends the run on a count, where --run-time would end it with nothing measured on a busy machine.
@@ -49,7 +49,20 @@ def fleet(tmp_path_factory):
 def run_locust(scenario, url, folder):
     (folder / "stopper.py").write_text(STOP_WHEN_MEASURED)
     files = f"{ROOT / 'loadtest' / 'scenarios' / scenario}.py,stopper.py"
-    command = [sys.executable, "-m", "locust", "-f", files, "--headless", "-u", "4", "-r", "4", "-H", url]
+    command = [
+        sys.executable,
+        "-m",
+        "locust",
+        "-f",
+        files,
+        "--headless",
+        "-u",
+        "4",
+        "-r",
+        "4",
+        "-H",
+        url,
+    ]
     result = subprocess.run(
         command, cwd=folder, env=clean_environment(), capture_output=True, text=True, timeout=90
     )
@@ -64,7 +77,9 @@ def test_scenario_reports_token_timings_and_leaves_nothing_running(fleet, scenar
     assert result.returncode == 0, result.stderr
     assert stats.keys() == {"POST", "TTFT", "ITL"}
     assert all(count > 0 and failures == 0 and mean > 0 for count, failures, mean in stats.values())
-    assert stats["ITL"][2] > STEP_MS / 10  # in milliseconds; a late reader sees tokens closer together
+    assert (
+        stats["ITL"][2] > STEP_MS / 10
+    )  # in milliseconds; a late reader sees tokens closer together
     fleet.wait_clean()
     statuses = [line["status"] for line in fleet.gateway.events("request")[earlier:]]
     assert statuses.count(499 if scenario == "impatient" else 200) >= 8

@@ -11,12 +11,13 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from engine_worker.protocol import ChoiceStart, Sampling, Submit
-from engine_worker.scheduling.member import Member
+from engine_worker.membership.member import Member
 from engine_worker.scheduling.scheduler import Scheduler
 from readiness import changes, rules
-from readiness.records import Intent, Model, Part, Report, Staging, Weights
+from readiness.records import Intent, Model, Part, Report, UpdateProgress, WeightsId
 from tests.support.model_store import ModelStore
+from tidegate.protocol.commands import ChoiceStart, Submit
+from tidegate.protocol.sampling import Sampling
 
 LEASE, TIMEOUT = 1000, 3000
 MODEL = Model("m", "d")
@@ -83,7 +84,7 @@ class FleetMachine(RuleBasedStateMachine):
         self.redis = ModelStore(now=10_000)
         self.gateways, self.workers, self.ids = [Process(0), Process(0)], [], 0
         self.truth = Intent(
-            epoch=1, model=MODEL, weights=Weights(fingerprint="boot")
+            epoch=1, model=MODEL, weights=WeightsId(fingerprint="boot")
         )  # the newest ever recorded
         self.redis.write(rules.Write("", self.truth))
         self.callers = []  # the intents whose callers still wait
@@ -122,7 +123,7 @@ class FleetMachine(RuleBasedStateMachine):
         known, fleet = process.known, self.redis.read()
         trusted = self.trusts(process, fleet)
         process.offer(fleet.intent)
-        process.pending = rules.plan(fleet, known, process.report(), LEASE, trusted)
+        process.pending = rules.next_write(fleet, known, process.report(), LEASE, trusted)
         if isinstance(process, Worker) and process.id not in fleet.reports:
             process.member.absent_at = fleet.now
             process.rejoining |= fleet.intent != self.truth and process.known != self.truth
@@ -131,7 +132,11 @@ class FleetMachine(RuleBasedStateMachine):
 
     def answer(self, wanted, fleet):
         members = fleet.reports.values()
-        if wanted.pause and wanted.pause == fleet.intent.pause and rules.paused(fleet.intent, members):
+        if (
+            wanted.pause
+            and wanted.pause == fleet.intent.pause
+            and rules.paused(fleet.intent, members)
+        ):
             self.pause_returned = True
             return True
         if (
@@ -174,7 +179,7 @@ class FleetMachine(RuleBasedStateMachine):
             and not (worker.staging and worker.staging.update != update.id)
         ):
             fingerprint = "new" if update.commit and not fails else None
-            worker.staging = Staging(
+            worker.staging = UpdateProgress(
                 update.id, len(update.parts), 1, 1, 0, fingerprint, "bad" if fails else None
             )
         elif worker.known.model and not worker.member.current and not fails:

@@ -4,7 +4,7 @@ import pytest
 
 from readiness import rules
 from readiness.changes import Snapshot
-from readiness.records import Announced, Group, Intent, Model, Part, Report, Staging, Update
+from readiness.records import Announced, Group, Intent, Model, Part, Report, Update, UpdateProgress
 
 BROADCAST = Part(tensors=(Announced("w", "float32", (1,)),))
 
@@ -12,40 +12,50 @@ BROADCAST = Part(tensors=(Announced("w", "float32", (1,)),))
 def outcome(part, stagings, *, commit=False, state="serving", now=10):
     update = Update(5, ("a", "b"), timeout=100, deadline=100, parts=(part,), commit=commit)
     intent = Intent(epoch=5, update=update, group=Group(4, "host", 1, 1, 3, "gloo", ("a", "b")))
-    reports = {id: Report(id, "", state=state, epoch=5, staging=staging) for id, staging in stagings.items()}
+    reports = {
+        id: Report(id, "", state=state, epoch=5, staging=staging)
+        for id, staging in stagings.items()
+    }
     ended = rules.end_update(Snapshot(intent, reports, now))
     return ended and ended.outcome.result
 
 
 @pytest.mark.parametrize(
-    ("part", "staged", "result"), [(BROADCAST, 0, "failed"), (BROADCAST, 1, None), (Part("path"), 0, None)]
+    ("part", "staged", "result"),
+    [(BROADCAST, 0, "failed"), (BROADCAST, 1, None), (Part("path"), 0, None)],
 )
 def test_losing_a_worker_ends_only_a_broadcast_in_progress(part, staged, result):
-    assert outcome(part, {"a": Staging(5, parts=staged)}) == result
+    assert outcome(part, {"a": UpdateProgress(5, parts=staged)}) == result
 
 
 def test_workers_that_read_different_bytes_roll_back():
     assert (
-        outcome(Part("path"), {id: Staging(5, 1, fingerprint=id) for id in "ab"}, commit=True) == "rejected"
+        outcome(
+            Part("path"), {id: UpdateProgress(5, 1, fingerprint=id) for id in "ab"}, commit=True
+        )
+        == "rejected"
     )
 
 
 def test_stale_workers_take_only_a_complete_update():
     for tensors, result in ((1, "rejected"), (2, "committed")):
-        stagings = {id: Staging(5, 1, tensors, 2, fingerprint="f") for id in "ab"}
+        stagings = {id: UpdateProgress(5, 1, tensors, 2, fingerprint="f") for id in "ab"}
         assert outcome(Part("path"), stagings, commit=True, state="stale") == result
 
 
 def test_progress_within_a_part_moves_the_deadline():
-    stagings = {"a": Staging(5), "b": Staging(5, progressed_at=90)}
+    stagings = {"a": UpdateProgress(5), "b": UpdateProgress(5, progressed_at=90)}
     assert [outcome(Part("path"), stagings, now=now) for now in (150, 191)] == [None, "timed_out"]
 
 
 def test_only_a_process_that_trusts_redis_sets_the_ready_key():
     report = Report("a", "", state="serving", epoch=5)
-    fleet = Snapshot(Intent(epoch=5, model=Model("m", "d")), {"a": report}, now=10, leases={"a": 50})
+    fleet = Snapshot(
+        Intent(epoch=5, model=Model("m", "d")), {"a": report}, now=10, leases={"a": 50}
+    )
     assert [
-        rules.plan(fleet, fleet.intent, report, 100, trusted).ready_until for trusted in (True, False)
+        rules.next_write(fleet, fleet.intent, report, 100, trusted).ready_until
+        for trusted in (True, False)
     ] == [110, None]
 
 

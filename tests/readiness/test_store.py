@@ -5,12 +5,22 @@ from dataclasses import replace
 
 import pytest
 
-from readiness.connection import connect
-from readiness.records import FormatError, Intent, Model, Outcome, Part, Report, Staging, Update, Weights
+from loadtest.harness.fleet import RedisServer
+from readiness.records import (
+    FormatError,
+    Intent,
+    Model,
+    Outcome,
+    Part,
+    Report,
+    Update,
+    UpdateProgress,
+    WeightsId,
+)
 from readiness.rules import Write
 from readiness.store import Store
-from tests.support.fleet import RedisServer
 from tests.support.model_store import ModelStore
+from tidegate.runtime.redis_client import connect
 
 
 @pytest.fixture
@@ -37,7 +47,9 @@ async def test_scripts_do_what_the_state_machines_model_does(store):
             write = Write("", Intent(epoch=epoch + 1), recovering_until=chance.choice([0, later]))
         else:
             state = chance.choice(["serving", "stale"])
-            report = Report(chance.choice("abc"), "", state=state, epoch=epoch - (chance.random() < 0.3))
+            report = Report(
+                chance.choice("abc"), "", state=state, epoch=epoch - (chance.random() < 0.3)
+            )
             write = Write(
                 "",
                 report=chance.choice([report, report, None]),
@@ -69,12 +81,14 @@ async def test_records_of_format_1_open_whole(server, store):
     server.client.zadd("tidegate:f:leases", {"w": 2**45})
     fleet = await store.read()
     update = Update(8, ("w",), 600_000, 70, (Part("/b"),), True, False, "v8")
-    weights = Weights(5, "v5", "f", ("/a",))
+    weights = WeightsId(5, "v5", "f", ("/a",))
     assert fleet.intent == Intent(
         1, 9, Model("m", "d"), "keep", weights, update, Outcome(5, "committed"), None, 7, 2, 3, 4
     )
     assert fleet.reports == {
-        "w": Report("w", "http://w:1", "both", "serving", 9, True, 5, "v5", Staging(8, 1, 2, 3, 60))
+        "w": Report(
+            "w", "http://w:1", "both", "serving", 9, True, 5, "v5", UpdateProgress(8, 1, 2, 3, 60)
+        )
     }
 
 

@@ -7,8 +7,8 @@ import sys
 import torch
 from safetensors.torch import load_file
 
-from engine_worker import trainer
-from engine_worker.weights import group
+from tidegate.trainer import client as trainer
+from tidegate.trainer import group
 
 if __name__ == "__main__":
     url, checkpoint, fault = sys.argv[1:]
@@ -19,9 +19,11 @@ if __name__ == "__main__":
         if len(sent) == 3 and fault in ("dies", "hangs"):
             os.kill(os.getpid(), signal.SIGKILL if fault == "dies" else signal.SIGSTOP)
         if len(sent) == 3:
-            data = {"short": data[:-8], "long": torch.cat([data, data]), "other": torch.zeros_like(data)}[
-                fault
-            ]
+            data = {
+                "short": data[:-8],
+                "long": torch.cat([data, data]),
+                "other": torch.zeros_like(data),
+            }[fault]
         sound_broadcast(members, data)
 
     group.broadcast = broadcast

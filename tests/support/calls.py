@@ -17,7 +17,9 @@ class Call:
 
     def __init__(self, server, path, body=None, headers=None):
         self._connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=60)
-        key = {name: value for name, value in server.http.headers.items() if name == "authorization"}
+        key = {
+            name: value for name, value in server.http.headers.items() if name == "authorization"
+        }
         self._connection.request(
             "POST", path, b"" if body is None else json.dumps(body), key | (headers or {})
         )
@@ -67,9 +69,9 @@ class Call:
     def terminal(self, index=0):
         """Checks that the choice has exactly one, and no output after it."""
         *earlier, last = self.choices(index)
-        assert last["finish_reason"] and not any(choice["finish_reason"] for choice in earlier), self.events[
-            -1
-        ]
+        assert last["finish_reason"] and not any(choice["finish_reason"] for choice in earlier), (
+            self.events[-1]
+        )
         return last
 
     def hang_up(self):
@@ -85,7 +87,9 @@ class Call:
 
 
 def stream(server, tokens=(5, 6, 7), headers=None, **sampling):
-    return Call(server, GENERATE, generate(tokens, True, **{"max_tokens": ENDLESS, **sampling}), headers)
+    return Call(
+        server, GENERATE, generate(tokens, True, **{"max_tokens": ENDLESS, **sampling}), headers
+    )
 
 
 def complete(server, tokens=(5, 6, 7), **sampling):

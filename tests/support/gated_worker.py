@@ -64,7 +64,9 @@ def _gated(gate, method):
 
 if __name__ == "__main__":
     for name in ("step", "read_blocks"):
-        setattr(simulated.SimulatedEngine, name, _gated(name, getattr(simulated.SimulatedEngine, name)))
+        setattr(
+            simulated.SimulatedEngine, name, _gated(name, getattr(simulated.SimulatedEngine, name))
+        )
     for name in ("add", "prepare", "commit"):
         setattr(simulated._Staged, name, _gated(name, getattr(simulated._Staged, name)))
     main.main()

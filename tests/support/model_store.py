@@ -21,14 +21,24 @@ class ModelStore:
         ready_until = self.ready_until if self.ready_until > self.now else 0
         reports = {id: self.reports[id] for id in leases}
         return Snapshot(
-            self.intent, reports, self.now, leases, self.revision, ready_until, self.recovering_until
+            self.intent,
+            reports,
+            self.now,
+            leases,
+            self.revision,
+            ready_until,
+            self.recovering_until,
         )
 
     def write(self, write):
         current = write.revision == self.revision
         if write.intent:
             if current:
-                self.intent, self.revision, self.ready_until = write.intent, str(next(_revisions)), 0
+                self.intent, self.revision, self.ready_until = (
+                    write.intent,
+                    str(next(_revisions)),
+                    0,
+                )
                 self.recovering_until = write.recovering_until or self.recovering_until
             return current
         if report := write.report:

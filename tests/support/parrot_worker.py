@@ -6,7 +6,7 @@ Run as a module in place of the worker's, on the tiny checkpoint.
 from engine_worker import main
 from engine_worker.engines.simulated import SimulatedEngine
 from engine_worker.scheduling.step import Result
-from tests.support.checkpoints import EOS, byte_tokenizer
+from loadtest.harness.checkpoints import EOS, byte_tokenizer
 
 if __name__ == "__main__":
     begin, end, failure = map(byte_tokenizer().token_to_id, "^$~")

@@ -19,9 +19,13 @@ class ToyEngine:
         generations = []
         for chunk in chunks:
             read = [self.slots[_slot(chunk, position)] for position in range(chunk.end)]
-            assert all(prefix == tuple(chunk.tokens[: at + 1]) for at, (prefix, _) in enumerate(read))
+            assert all(
+                prefix == tuple(chunk.tokens[: at + 1]) for at, (prefix, _) in enumerate(read)
+            )
             generations.append({generation for _, generation in read})
-        return [Result(token_after(chunk.tokens) if chunk.samples else None) for chunk in chunks], generations
+        return [
+            Result(token_after(chunk.tokens) if chunk.samples else None) for chunk in chunks
+        ], generations
 
 
 def _slot(chunk, position):

@@ -10,7 +10,12 @@ TOKENS = 8
 
 
 def stream(client: httpx.Client) -> list[str]:
-    body = {"prompt": "The tide", "max_tokens": TOKENS, "ignore_eos": True, "return_token_ids": True}
+    body = {
+        "prompt": "The tide",
+        "max_tokens": TOKENS,
+        "ignore_eos": True,
+        "return_token_ids": True,
+    }
     with client.stream("POST", "/v1/completions", json={**body, "stream": True}) as response:
         if response.status_code != 200:
             sys.exit(f"the gateway answered {response.status_code}: {response.read().decode()}")
@@ -20,12 +25,17 @@ def stream(client: httpx.Client) -> list[str]:
 
 
 def main() -> None:
-    url, headers = os.environ["TIDEGATE_URL"], {"authorization": f"Bearer {os.environ['TIDEGATE_API_KEY']}"}
+    url, headers = (
+        os.environ["TIDEGATE_URL"],
+        {"authorization": f"Bearer {os.environ['TIDEGATE_API_KEY']}"},
+    )
     try:
         with httpx.Client(base_url=url, headers=headers, timeout=120, trust_env=False) as client:
             events = stream(client)
     except httpx.HTTPError as error:
-        sys.exit(f"no stream from {url}: {error!r}. A fleet that is loading or paused has no endpoints.")
+        sys.exit(
+            f"no stream from {url}: {error!r}. A fleet that is loading or paused has no endpoints."
+        )
     chunks = [json.loads(event) for event in events if event != "[DONE]"]
     choices = [choice for chunk in chunks for choice in chunk.get("choices", [])]
     tokens = sum(len(choice.get("token_ids") or []) for choice in choices)

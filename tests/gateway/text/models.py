@@ -5,11 +5,19 @@ from functools import cache
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
-from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import (
+    AddedToken,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
 
-from engine_worker.protocol import TokenizerFiles
 from gateway.text.codec import Codec
-from tests.support.checkpoints import REAL_MODEL, byte_tokenizer
+from loadtest.harness.checkpoints import REAL_MODEL, byte_tokenizer
+from tidegate.protocol.model import TokenizerFiles
 
 QWEN_LIKE = """\
 {%- if tools %}
@@ -114,9 +122,16 @@ def sentencepiece(*, metaspace, usual_decoder=True):
     if metaspace:
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     else:
-        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+        tokenizer.normalizer = normalizers.Sequence(
+            [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+        )
     tokenizer.decoder = decoders.Sequence(
-        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1, 0),
+        ]
         if usual_decoder
         else [decoders.Metaspace(), decoders.ByteFallback()]
     )
@@ -154,7 +169,9 @@ def tokenizer_of(family):
 def codec_with(template, family="qwen", **other_templates):
     files = files_of(family)
     return Codec(
-        TokenizerFiles(files.tokenizer_json, {"default": template, **other_templates}, files.special_tokens)
+        TokenizerFiles(
+            files.tokenizer_json, {"default": template, **other_templates}, files.special_tokens
+        )
     )
 
 

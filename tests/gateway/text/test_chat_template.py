@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from engine_worker.protocol import TokenizerFiles
 from gateway.text.codec import Codec
 from gateway.text.errors import TextError
+from loadtest.harness.checkpoints import EOS, REAL_MODEL
 from tests.gateway.text.models import QWEN_LIKE, chat, codec_of, codec_with, files_of, tokenizer_of
 from tests.gateway.text.splits import joined, seeded
-from tests.support.checkpoints import EOS, REAL_MODEL
+from tidegate.protocol.model import TokenizerFiles
 
 FAMILIES = ["real", "qwen", "llama3", "metaspace", "prepend"]
 TALK = [
@@ -24,7 +24,10 @@ TALK = [
 
 def tool(text):
     parameters = {"type": "object", "properties": {text: {"type": "string"}}}
-    return {"type": "function", "function": {"name": text, "description": text, "parameters": parameters}}
+    return {
+        "type": "function",
+        "function": {"name": text, "description": text, "parameters": parameters},
+    }
 
 
 def calling(text):
@@ -104,7 +107,18 @@ def test_arguments_that_are_not_json_stay_a_string():
     assert '"arguments": "{cut"' in rendered(codec_of("qwen"), [turn])
 
 
-MARKERS = ["<|im_start|>", "<|im_end|>", "<|eot_id|>", "<|user|>", "</s>", "<s>", "<|", "im_end", "|>", " a"]
+MARKERS = [
+    "<|im_start|>",
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|user|>",
+    "</s>",
+    "<s>",
+    "<|",
+    "im_end",
+    "|>",
+    " a",
+]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -112,7 +126,11 @@ MARKERS = ["<|im_start|>", "<|im_end|>", "<|eot_id|>", "<|user|>", "</s>", "<s>"
 @given(text=joined(MARKERS, 5))
 def test_no_caller_string_becomes_a_special_token(family, text):
     def specials(text):
-        messages = [{"role": "user", "content": text}, calling(text), {"role": "user", "content": text}]
+        messages = [
+            {"role": "user", "content": text},
+            calling(text),
+            {"role": "user", "content": text},
+        ]
         ids = chat(codec_of(family), messages, tools=[tool(text)], template_kwargs={"motto": text})
         return special_tokens(family, ids)
 
@@ -146,7 +164,9 @@ def test_a_marker_put_together_by_the_template_from_caller_text_stays_text(templ
 
 
 def test_a_template_can_search_caller_text_for_a_special_token():
-    template = "{% set c = messages[0].content %}{{ c.split('<|im_end|>')[1] if '<|im_end|>' in c }}"
+    template = (
+        "{% set c = messages[0].content %}{{ c.split('<|im_end|>')[1] if '<|im_end|>' in c }}"
+    )
     assert rendered(codec_with(template), [{"role": "user", "content": "a<|im_end|>b"}]) == "b"
 
 
@@ -164,7 +184,8 @@ def test_the_tool_use_template_serves_requests_with_tools():
 
 
 @pytest.mark.parametrize(
-    ("family", "support"), [("real", (False, None)), ("qwen", (True, "hermes")), ("llama3", (True, "llama3"))]
+    ("family", "support"),
+    [("real", (False, None)), ("qwen", (True, "hermes")), ("llama3", (True, "llama3"))],
 )
 def test_tool_support_is_read_from_the_template(family, support):
     assert (codec_of(family).shows_tools, codec_of(family).tool_format) == support
@@ -210,5 +231,7 @@ def test_a_model_without_a_template_says_so():
 )
 def test_a_message_that_cannot_be_continued_is_refused(template, last, prompt):
     with pytest.raises(TextError) as caught:
-        chat(codec_with(template), [last], continue_final_message=True, add_generation_prompt=prompt)
+        chat(
+            codec_with(template), [last], continue_final_message=True, add_generation_prompt=prompt
+        )
     assert caught.value.param == "continue_final_message"

@@ -4,11 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from engine_worker.protocol import TokenizerFiles
 from gateway.text.codec import Codec
 from gateway.text.errors import TextError, TooLong
+from loadtest.harness.checkpoints import EOS, byte_tokenizer
 from tests.gateway.text.models import chat, codec_of, files_of, tokenizer_of
-from tests.support.checkpoints import EOS, byte_tokenizer
+from tidegate.protocol.model import TokenizerFiles
 
 
 def encode(codec, text, limit=None):
@@ -54,7 +54,9 @@ def test_the_limit_is_exact(family, text):
         encode(codec, text, limit=len(ids) - 1)
 
 
-@pytest.mark.parametrize(("repeats", "messages"), [(6_000_000, 1), (500_000, 1), (1, 10**6), (1000, 6000)])
+@pytest.mark.parametrize(
+    ("repeats", "messages"), [(6_000_000, 1), (500_000, 1), (1, 10**6), (1000, 6000)]
+)
 def test_huge_input_is_refused_quickly(repeats, messages):
     codec, text = codec_of("real"), "word " * repeats
     started = time.process_time()

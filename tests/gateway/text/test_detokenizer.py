@@ -64,7 +64,11 @@ def test_a_leading_space_is_dropped_only_at_the_start_of_a_text(family):
 @pytest.mark.parametrize("token", [10**6, 2**40, -1])
 def test_an_id_that_the_tokenizer_lacks_spells_nothing(family, token):
     codec = codec_of(family)
-    assert (codec.token_bytes(token), codec.token_text(token), codec.token_piece(token)) == (b"", "", "")
+    assert (codec.token_bytes(token), codec.token_text(token), codec.token_piece(token)) == (
+        b"",
+        "",
+        "",
+    )
     assert streamed(codec, [token]) == ["", ""]
     assert codec.decode([token], skip_special_tokens=False) == ""
 
@@ -77,7 +81,9 @@ def test_tokens_give_their_bytes_text_and_piece():
     assert b"".join(map(codec.token_bytes, bird)) == "🦩".encode()
 
 
-@pytest.mark.parametrize(("family", "marker"), [("llama3", "<|python_tag|>"), ("qwen", "<tool_call>")])
+@pytest.mark.parametrize(
+    ("family", "marker"), [("llama3", "<|python_tag|>"), ("qwen", "<tool_call>")]
+)
 def test_tool_markers_that_are_special_can_be_kept(family, marker):
     files = files_of(family)
     codec = Codec(replace(files, special_tokens={**files.special_tokens, "call_token": marker}))

@@ -21,7 +21,9 @@ def first_match(text, stops, after=0):
 @given(PIECES, STOPS, st.booleans(), st.integers(0, 3))
 def test_any_split_is_cut_at_the_first_armed_match(pieces, stops, include, unarmed):
     matcher = StopMatcher(stops, include=include)
-    shown = "".join(matcher.push(piece, armed=index >= unarmed) for index, piece in enumerate(pieces))
+    shown = "".join(
+        matcher.push(piece, armed=index >= unarmed) for index, piece in enumerate(pieces)
+    )
     text = "".join(pieces)
     end, stop = first_match(text, stops, after=len("".join(pieces[:unarmed])))
     assert matcher.matched == stop
@@ -36,7 +38,9 @@ def test_only_what_could_become_a_stop_is_held_back(pieces, stops):
     for piece in pieces:
         text += piece
         shown += matcher.push(piece, armed=False)
-        held = max((n for stop in stops for n in range(len(stop)) if text.endswith(stop[:n])), default=0)
+        held = max(
+            (n for stop in stops for n in range(len(stop)) if text.endswith(stop[:n])), default=0
+        )
         assert shown == text[: len(text) - held]
 
 

@@ -86,7 +86,15 @@ def test_what_is_not_a_call_comes_back_whole(format, text):
         assert parse(format, pieces) == (text, [])
 
 
-FRAGMENTS = [F, G, tagged(G), "<tool_call>", "</tool_call>", "<|python_tag|>", '{"name": "f", "arguments": ']
+FRAGMENTS = [
+    F,
+    G,
+    tagged(G),
+    "<tool_call>",
+    "</tool_call>",
+    "<|python_tag|>",
+    '{"name": "f", "arguments": ',
+]
 FRAGMENTS += ['"name"', '"f"', "null", *'{}[]<",;:\\ \nx']
 
 

@@ -4,7 +4,7 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from gateway.text.tool_schema import required_schema
-from tests.support.checkpoints import EOS, byte_tokenizer
+from loadtest.harness.checkpoints import EOS, byte_tokenizer
 
 TOKENIZER = LLTokenizer(byte_tokenizer().to_str(), eos_token=EOS)
 
@@ -24,7 +24,9 @@ TOOLS = [
     tool(
         "flag",
         with_item(
-            {"type": "boolean"}, "definitions", **{"$schema": "http://json-schema.org/draft-07/schema#"}
+            {"type": "boolean"},
+            "definitions",
+            **{"$schema": "http://json-schema.org/draft-07/schema#"},
         ),
     ),
     tool("tree", {"properties": {"child": {"$ref": "#"}}, "additionalProperties": False}),

@@ -1,0 +1,1 @@
+"""What turns a worker's sequences into tokens. Each one meets `membership.backend.Backend`."""

@@ -1,0 +1,1 @@
+"""The backend that steps an engine of our own."""

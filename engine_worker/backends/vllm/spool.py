@@ -1,0 +1,168 @@
+"""The files from which vLLM loads weights.
+
+vLLM checks nothing that it loads, and a trainer may rewrite its checkpoint at any time. So it reloads
+from a folder of ours, which holds the very bytes that were checked, or from boot files that have not changed.
+"""
+
+import itertools
+import os
+import shutil
+import weakref
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orjson
+import xxhash
+from safetensors import SafetensorError, safe_open
+
+from engine_worker.checkpoints.files import DTYPES, read_entry, read_header, tensor_files
+from engine_worker.checkpoints.tensor import RawTensor, WeightsError
+from tidegate.runtime.threads import start_thread
+
+_SAMPLES, _SAMPLE_BYTES = 3, 4096
+_FLOAT16_OVERFLOW = 65520
+_CODES = {name: code for code, name in DTYPES.items()}
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """Where one tensor lies."""
+
+    path: Path
+    start: int
+    entry: dict[str, Any]
+
+
+class Files:
+    """A folder that vLLM can load."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.tensors: dict[str, Stored] = {}
+        self.stamps: dict[Path, tuple[int, ...]] = {}  # of files that others can write
+
+    def is_intact(self) -> bool:
+        try:
+            return all(_stamp(path) == stamp for path, stamp in self.stamps.items())
+        except OSError:
+            return False
+
+    def read(self, name: str) -> RawTensor:
+        stored = self.tensors[name]
+        try:
+            with stored.path.open("rb") as file:
+                tensor = read_entry(file, stored.start, name, stored.entry)
+        except OSError as error:
+            raise WeightsError(f"can't read the live tensor {name}: {error}") from error
+        if not self.is_intact():
+            raise WeightsError(f"{self.folder} has changed since vLLM loaded it")
+        return tensor
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def survey(folder: Path) -> tuple[Files, str]:
+    """A boot checkpoint's index and fingerprint. Samples stand for each tensor, as the whole may be huge."""
+    files, hashes = Files(folder.absolute()), {}
+    for path in tensor_files(files.folder):
+        try:
+            files.stamps[path] = _stamp(path)
+            with path.open("rb") as file, safe_open(path, framework="numpy"):
+                start, header = read_header(file)
+                for name, entry in header.items():
+                    files.tensors[name] = Stored(path, start, entry)
+                    digest = xxhash.xxh3_128(orjson.dumps([name, entry["dtype"], entry["shape"]]))
+                    begin, end = entry["data_offsets"]
+                    size = min(_SAMPLE_BYTES, end - begin)
+                    for sample in range(_SAMPLES):
+                        file.seek(start + begin + (end - begin - size) * sample // (_SAMPLES - 1))
+                        digest.update(file.read(size))
+                    hashes[name] = digest.digest()
+        except (OSError, SafetensorError, ValueError, KeyError) as error:
+            raise WeightsError(f"{path} is not a readable safetensors file: {error}") from error
+    return files, xxhash.xxh3_128_hexdigest(b"".join(hashes[name] for name in sorted(hashes)))
+
+
+class Spool:
+    """Stands for vLLM's weights in an update."""
+
+    device = "cpu"  # where this process receives a broadcast
+
+    def __init__(self, root: Path, boot: Files, names: Collection[str], dtype: str) -> None:
+        self.boot, self.dtype = boot, dtype
+        self.numbers = {name: number for number, name in enumerate(names)}
+        self.live: Files | None = boot  # None while no files hold what vLLM does
+        self.exported: Collection[str] = self.numbers
+        self._root, self._count = root, itertools.count()
+
+    def hold(self, files: Files | None) -> None:
+        self.live, self.exported = files, self.numbers if files else ()
+
+    def stage(self) -> "Spooled":
+        return Spooled(self, self._root / str(next(self._count)))
+
+    def export(self, name: str) -> RawTensor:
+        if not (live := self.live):
+            raise WeightsError("only vLLM holds these weights")
+        return live.read(name)
+
+
+class Spooled(Files):
+    """A file for each tensor, so that a repeated name replaces it and a partial update can link the rest."""
+
+    def __init__(self, spool: Spool, folder: Path) -> None:
+        super().__init__(folder)
+        self._spool = spool
+        weakref.finalize(self, start_thread, lambda: shutil.rmtree(folder, ignore_errors=True))
+
+    def add(self, tensor: RawTensor) -> None:
+        if self._spool.dtype == "float16" and _overflows_float16(tensor):
+            raise WeightsError(f"tensor {tensor.name} holds values beyond the range of float16")
+        entry = {
+            "dtype": _CODES[tensor.dtype],
+            "shape": tensor.shape,
+            "data_offsets": [0, len(tensor.data)],
+        }
+        header = orjson.dumps({"__metadata__": {"format": "pt"}, tensor.name: entry})
+        header += b" " * (-len(header) % 8)
+        path = self._path(tensor.name)
+        with path.open("wb") as file:
+            file.write(len(header).to_bytes(8, "little") + header)
+            file.write(tensor.data.data)
+        self.tensors[tensor.name] = Stored(path, 8 + len(header), entry)
+
+    def prepare(self) -> None:
+        live = self._spool.live
+        for name in self._spool.numbers.keys() - self.tensors.keys():
+            if not live:
+                raise WeightsError(
+                    "only vLLM holds the live weights, so an update must cover every tensor"
+                )
+            if isinstance(live, Spooled):
+                os.link(live.tensors[name].path, path := self._path(name))
+                self.tensors[name] = replace(live.tensors[name], path=path)
+            else:
+                self.add(live.read(name))
+
+    def commit(self) -> None:
+        self._spool.hold(self)
+
+    def _path(self, name: str) -> Path:
+        self.folder.mkdir(exist_ok=True)
+        return self.folder / f"{self._spool.numbers[name]:06}.safetensors"
+
+
+def _overflows_float16(tensor: RawTensor) -> bool:
+    if tensor.dtype == "float16":
+        return False
+    # The high half of a float32 is a bfloat16, and magnitudes sort as their bits do.
+    limit = int(np.float32(_FLOAT16_OVERFLOW).view("<u4"))
+    if tensor.dtype == "bfloat16":
+        return int((tensor.data.view("<u2") & 0x7FFF).max(initial=0)) << 16 >= limit
+    return int((tensor.data.view("<u4") & 0x7FFF_FFFF).max(initial=0)) >= limit

@@ -1,0 +1,1 @@
+"""The real engine: our own model, kernels and sampler on torch."""

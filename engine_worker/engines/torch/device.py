@@ -1,0 +1,63 @@
+"""Turns the operator's options into a device, a type and a thread count."""
+
+import math
+import os
+from pathlib import Path
+
+import torch
+
+from engine_worker.engines.interface import StartupError
+
+GIB = 1 << 30
+_DTYPES = {
+    "float32": torch.float32,
+    "float": torch.float32,
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "half": torch.float16,
+}
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device("cpu")
+    kind, colon, index = name.partition(":")
+    if kind != "cuda" or (colon and not index.isdecimal()):
+        raise StartupError(f"--device {name!r} is not one of auto, cpu, cuda and cuda:N")
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if int(index or 0) >= count:
+        raise StartupError(f"--device {name}: torch {torch.__version__} finds {count} CUDA devices")
+    return torch.device("cuda", int(index or 0))
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    if name != "auto" and name not in _DTYPES:
+        raise StartupError(f"--dtype {name!r} is not one of auto, float32, bfloat16 and float16")
+    if device.type == "cpu":
+        return _DTYPES.get(name, torch.float32)
+    has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
+    if name == "bfloat16" and not has_bfloat16:
+        raise StartupError(
+            f"--dtype bfloat16 is not supported by the {torch.cuda.get_device_name(device)}"
+        )
+    return _DTYPES.get(name, torch.bfloat16 if has_bfloat16 else torch.float16)
+
+
+def default_threads() -> int:
+    """Torch's own choice within the container's CPU quota, which torch doesn't see."""
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(torch.get_num_threads(), math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):
+        return torch.get_num_threads()
+
+
+def host_memory() -> int:
+    """The bytes of the machine, or of the container if that has a limit."""
+    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    try:
+        return min(machine, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    except (OSError, ValueError):
+        return machine

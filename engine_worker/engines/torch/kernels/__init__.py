@@ -1,0 +1,1 @@
+"""The operators that a forward pass runs on, for each kind of device."""

@@ -1,0 +1,1 @@
+"""The model's tensors in memory, and how staged ones replace them."""

@@ -1,1 +1,0 @@
-"""The Llama-family model and its sampler."""

@@ -1,0 +1,1 @@
+"""Bringing a worker's weights into line with the fleet's."""

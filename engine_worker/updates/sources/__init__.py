@@ -1,0 +1,1 @@
+"""Where tensors come from, besides a checkpoint's files."""

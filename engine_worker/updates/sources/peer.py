@@ -1,0 +1,45 @@
+"""Copying the fleet's weights from a worker that holds them."""
+
+import io
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import httpx
+
+from engine_worker.checkpoints.tensor import RawTensor, WeightsError
+from engine_worker.updates.sources.tensor_stream import read_tensor
+from readiness.records import WeightsId
+from tidegate.runtime.keys import bearer
+
+_SILENCE_SECONDS = 30
+
+
+class _Body(io.RawIOBase):
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self._pieces, self._rest = pieces, b""
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        piece = self._rest or next(self._pieces, b"")
+        count = min(len(buffer), len(piece))
+        buffer[:count], self._rest = piece[:count], piece[count:]
+        return count
+
+
+def read_peer(
+    url: str, key: str | None, weights: WeightsId, names: Iterable[str]
+) -> Iterator[RawTensor]:
+    url = f"{url}/weights/{weights.generation}/{weights.fingerprint}"
+    try:
+        with httpx.stream(
+            "GET", url, headers=bearer(key), timeout=_SILENCE_SECONDS, trust_env=False
+        ) as response:
+            if response.status_code != 200:
+                raise WeightsError(f"it answered {response.status_code}")
+            stream = io.BufferedReader(_Body(response.iter_raw()))
+            for name in sorted(names):
+                yield read_tensor(stream, name)
+    except httpx.HTTPError as error:
+        raise WeightsError(f"the connection failed: {error!r}") from error

@@ -1,1 +1,0 @@
-"""Where tensors come from, and how they are checked before use."""

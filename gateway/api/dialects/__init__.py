@@ -1,0 +1,1 @@
+"""The inference routes, one file each."""

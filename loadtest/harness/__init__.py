@@ -1,0 +1,1 @@
+"""Real fleets on loopback, for the tests, the chaos run and the benchmarks."""

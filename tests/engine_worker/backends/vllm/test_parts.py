@@ -1,0 +1,97 @@
+"""Pieces of the sidecar that need no server."""
+
+import contextlib
+
+import numpy as np
+import pytest
+
+from engine_worker.backends.vllm.attaching import attach
+from engine_worker.backends.vllm.spool import Spool, survey
+from engine_worker.backends.vllm.translation import Abilities, generate_body
+from engine_worker.checkpoints.config import FINAL_NORM
+from engine_worker.checkpoints.tensor import RawTensor, WeightsError
+from engine_worker.engines.interface import StartupError
+from engine_worker.scheduling.sequence import Sequence
+from loadtest.harness.checkpoints import edited_checkpoint, write_checkpoint
+from tidegate.protocol.commands import ChoiceStart, Submit
+from tidegate.protocol.sampling import Sampling
+from tidegate.runtime.worker_settings import WorkerSettings
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [({}, "--upstream"), ({"upstream": "http://127.0.0.1:1", "role": "prefill"}, "--role")],
+)
+async def test_unusable_settings_are_refused_at_once(settings, words):
+    with pytest.raises(StartupError, match=words):
+        await attach("model", WorkerSettings(engine="vllm", **settings), contextlib.ExitStack())
+
+
+@pytest.mark.parametrize(
+    "field", [{"grammar": ("regex", "a+")}, {"presence_penalty": 1}, {"frequency_penalty": 1}]
+)
+def test_a_stateful_request_is_taken_only_from_its_start(field):
+    def refusal(output):
+        submit = Submit(
+            0, [[1]], [ChoiceStart(0, 0, 0, output)], Sampling(8, **field), continuation=True
+        )
+        return Abilities(20, False).refusal(submit)
+
+    assert refusal([]) is None
+    assert (refusal([5]).code, refusal([5]).param) == ("invalid", *field)
+
+
+def test_a_continuation_asks_for_the_rest_with_new_random_numbers():
+    start, later = (
+        generate_body(Sequence(("link", 0), tokens, 1, Sampling(8, min_tokens=5)), 100)[
+            "sampling_params"
+        ]
+        for tokens in ([1], [1, 2, 3])
+    )
+    assert (later["max_tokens"], later["min_tokens"]) == (6, 3)
+    assert later["seed"] != start["seed"]
+
+
+def test_the_boot_fingerprint_follows_the_values(tmp_path):
+    model = write_checkpoint(tmp_path / "model")
+    same = edited_checkpoint(model, tmp_path / "same", lambda tensors: None)
+    other = edited_checkpoint(
+        model, tmp_path / "other", lambda tensors: tensors[FINAL_NORM].fill(2)
+    )
+    assert survey(model)[1] == survey(same)[1] != survey(other)[1]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_float16_server_gets_no_value_that_would_become_infinite(tmp_path, dtype):
+    def tensor(value):
+        data = np.array([value], "<f4").view(np.uint8)
+        return RawTensor(FINAL_NORM, dtype, (1,), data if dtype == "float32" else data[2:])
+
+    staged = Spool(
+        tmp_path, survey(write_checkpoint(tmp_path / "model"))[0], [FINAL_NORM], "float16"
+    ).stage()
+    staged.add(tensor(-65504))
+    with pytest.raises(WeightsError, match="float16"):
+        staged.add(tensor(-65536))
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"logit_bias": [(token, 1.0) for token in range(1025)]}, "logit_bias"),
+        ({"min_tokens": 1, "stop_token_ids": list(range(128))}, "stop_token_ids"),
+        ({"min_p": 0.1}, "min_p"),
+    ],
+)
+def test_what_would_fail_inside_vllm_is_refused(fields, param):
+    submit = Submit(1, [[5]], [ChoiceStart(2, 0, 0, [])], Sampling(4, **fields))
+    assert Abilities(20, False, speculative=param == "min_p").refusal(submit).param == param
+
+
+def test_boot_files_that_have_changed_are_not_read(tmp_path):
+    files, _ = survey(write_checkpoint(tmp_path))
+    name = next(iter(files.tensors))
+    assert files.read(name).is_finite()
+    write_checkpoint(tmp_path, seed=1)
+    with pytest.raises(WeightsError, match="has changed"):
+        files.read(name)

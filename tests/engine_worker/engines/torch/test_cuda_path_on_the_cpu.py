@@ -1,0 +1,62 @@
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from engine_worker.engines.torch.batch import Batch
+from engine_worker.engines.torch.kernels.cuda.kernel_batch import (
+    MERGE_FIELDS,
+    MOST_PARTS,
+    TILE_FIELDS,
+    Layout,
+    pack,
+)
+from tests.engine_worker.engines.torch.driving import chunk
+
+GPU_TESTS = Path(__file__).parents[3] / "gpu"
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
+def test_the_kernels_and_the_graphs_static_array_under_tritons_interpreter():
+    # A process of its own, because Triton reads the variable when it is first imported.
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--noconftest",
+        str(GPU_TESTS / "test_kernels.py"),
+    ]
+    done = subprocess.run(
+        command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "skipped" not in done.stdout
+
+
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(
+    st.lists(st.integers(1, 300) | st.integers(1, 40_000), min_size=1, max_size=12),
+    st.integers(0, 3),
+)
+def test_any_decodes_fit_the_layout_of_their_graph(lengths, padding):
+    size = len(lengths) + padding
+    layout, array = pack(
+        Batch.of([chunk([1] * end, range(2500), end - 1) for end in lengths]), 32, size
+    )
+    assert layout == Layout(size, size, 0)
+    plan = layout.view(torch.from_numpy(array))
+    tiles, merges = plan.decode_tiles.view(-1, TILE_FIELDS), plan.merges.view(-1, MERGE_FIELDS)
+    assert plan.slots[len(lengths) :].tolist() == [-1] * padding
+    assert merges[:, 0].tolist() == list(range(size))
+    assert merges[:, 2].sum() == tiles[:, 1].sum()
+    for (row, first, parts), length in zip(merges.tolist(), lengths, strict=False):
+        assert 1 <= parts <= MOST_PARTS
+        mine = tiles[first : first + parts, [0, 2, 4, 5]].tolist()
+        assert mine == [[row, length - 1, part, parts] for part in range(parts)]

@@ -1,0 +1,156 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from engine_worker.checkpoints.config import EMBEDDING, LM_HEAD, read_config
+from engine_worker.checkpoints.tensor import WeightsError
+from engine_worker.engines.torch import engine as torch_engine
+from engine_worker.engines.torch.parameters import live as weights_module
+from engine_worker.engines.torch.parameters.live import InPlaceParameters, SwappedParameters
+from engine_worker.engines.torch.parameters.packed import PackedMatrix, packing_works
+from loadtest.harness.checkpoints import write_checkpoint
+from tests.engine_worker.engines.torch.driving import (
+    VARIANTS,
+    boot,
+    chunk,
+    logprobs,
+    prompt,
+    raw,
+    stage,
+    tensors_of,
+)
+
+KEYS = "model.layers.0.self_attn.k_proj.weight"
+VALUES = "model.layers.0.self_attn.v_proj.weight"
+QKV = "model.layers.0.self_attn.qkv_proj.weight"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("old"), **VARIANTS["llama-tied-biased"])
+
+
+@pytest.fixture(scope="module")
+def new(tmp_path_factory):
+    return tensors_of(
+        write_checkpoint(tmp_path_factory.mktemp("new"), seed=1, **VARIANTS["llama-tied-biased"])
+    )
+
+
+@pytest.fixture(params=["auto", "float32", "bfloat16", "in place"])
+def start(request, folder, monkeypatch):
+    """Boots engines with each way of storing weights."""
+    dtype = request.param
+    if dtype == "in place":
+        dtype = "float32"
+        monkeypatch.setattr(
+            torch_engine,
+            "SwappedWeights",
+            lambda config, kind, _: InPlaceParameters(config, kind, "cpu"),
+        )
+    return lambda tensors=None: boot(folder, tensors, dtype=dtype)
+
+
+def answer(engine):
+    return logprobs(*engine.step([chunk(prompt(6), [0])]))
+
+
+def test_staged_weights_are_unseen_until_the_commit(start, new):
+    engine = start()
+    before, staged = answer(engine), stage(engine, new)
+    assert answer(engine).equal(before)
+    staged.commit()
+    assert answer(engine).equal(answer(start(new)))
+    assert not answer(engine).equal(before)
+
+
+@pytest.mark.parametrize("name", [KEYS, "model.layers.1.mlp.up_proj.bias", EMBEDDING])
+def test_a_partial_update_keeps_every_other_value(start, folder, new, name):
+    engine = start()
+    stage(engine, {name: new[name]}).commit()
+    assert answer(engine).equal(answer(start(tensors_of(folder) | {name: new[name]})))
+
+
+def test_tensors_may_be_added_and_replaced_after_a_prepare(start, folder, new):
+    engine = start()
+    staged = stage(engine, {KEYS: new[KEYS], VALUES: new[KEYS]})
+    staged.add(raw(VALUES, new[VALUES]))
+    staged.prepare()
+    staged.commit()
+    assert answer(engine).equal(
+        answer(start(tensors_of(folder) | {KEYS: new[KEYS], VALUES: new[VALUES]}))
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_peer_computes_the_same_from_an_export(start, new, dtype):
+    engine, peer = start({name: (tensor / 3).to(dtype) for name, tensor in new.items()}), start()
+    staged = peer.stage()
+    for name in engine.exported:
+        staged.add(engine.export(name))
+    staged.prepare()
+    staged.commit()
+    assert answer(peer).equal(answer(engine))
+
+
+def test_buffers_given_and_taken_are_copies(start, folder):
+    tensors = {name: tensor.clone() for name, tensor in tensors_of(folder).items()}
+    engine = start(tensors)
+    before = answer(engine)
+    for name, tensor in tensors.items():
+        tensor.zero_()
+        engine.export(name).data.fill(0)
+    assert answer(engine).equal(before)
+
+
+def test_values_beyond_the_engines_type_are_refused(folder, new):
+    with pytest.raises(WeightsError, match=f"{KEYS} has values too large for float16"):
+        boot(folder, dtype="float16").stage().add(raw(KEYS, new[KEYS] * 1e6))
+
+
+@pytest.mark.parametrize(
+    ("change", "packs"),
+    [
+        (torch.Tensor.bfloat16, True),
+        (lambda keys: keys * 2.0**20, False),
+        (lambda keys: keys / 3, False),
+    ],
+    ids=["bfloat16", "too large", "too precise"],
+)
+def test_only_matrices_that_float16_can_hold_are_packed(folder, new, change, packs):
+    if not packing_works():
+        pytest.skip("this torch has no packed float16 product")
+    weights = SwappedParameters(read_config(folder), torch.float32, pack=True)
+    stage(weights, new | {KEYS: change(new[KEYS])}).commit()
+    assert isinstance(weights.live[QKV], PackedMatrix) == packs
+    assert isinstance(weights.live[LM_HEAD], PackedMatrix)
+    torch.testing.assert_close(
+        weights.read(KEYS).float(), change(new[KEYS]).float(), atol=2**-25, rtol=0
+    )
+
+
+def test_a_torch_without_the_packed_product_uses_float32(folder, monkeypatch):
+    monkeypatch.setattr(torch.ops, "quantized", object())
+    monkeypatch.setattr(torch_engine, "packing_works", packing_works.__wrapped__)
+    assert answer(boot(folder)).equal(answer(boot(folder, dtype="float32")))
+
+
+def test_a_commit_in_place_moves_no_tensor(folder, new):
+    weights = InPlaceParameters(read_config(folder), torch.float32, torch.device("cpu"))
+    addresses = {name: tensor.data_ptr() for name, tensor in weights.live.items()}
+    stage(weights, new).commit()
+    assert {name: tensor.data_ptr() for name, tensor in weights.live.items()} == addresses
+    assert weights.live[LM_HEAD].equal(new[EMBEDDING])
+
+
+def test_staging_uses_one_core_and_leaves_the_steps_theirs(folder, new, monkeypatch):
+    with ThreadPoolExecutor(1) as steps:
+        engine, seen = steps.submit(boot, folder, threads=2).result(), set()
+
+        def note_threads():
+            seen.add((torch.get_num_threads(), steps.submit(torch.get_num_threads).result()))
+
+        monkeypatch.setattr(weights_module, "return_freed_memory", note_threads)
+        stage(engine, new)
+    assert seen == {(1, 2)}

@@ -1,0 +1,164 @@
+"""Random interleavings of submits, aborts, steps, pauses and commits (invariants 2 and 4 to 8)."""
+
+from collections import Counter
+from dataclasses import replace
+
+from hypothesis import Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from engine_worker.membership.member import Member
+from engine_worker.scheduling.scheduler import Scheduler
+from engine_worker.scheduling.step import BLOCK_SIZE
+from readiness import changes
+from readiness.records import Intent, Model, WeightsId
+from tests.support.toy_engine import ToyEngine, token_after
+from tidegate.protocol.commands import ChoiceStart, Submit
+from tidegate.protocol.sampling import Sampling
+
+MODEL = Model("m", "d")
+BLOCKS, MAX_SEQS, BUDGET = 7, 3, 24
+# Few stems, so that prompts share prefixes.
+prompts = st.builds(
+    lambda stem, size, last: [stem] * size + [last],
+    st.integers(0, 1),
+    st.sampled_from([0, 14, 15, 31, 47]),
+    st.integers(0, 2),
+)
+
+
+class WorkerMachine(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.scheduler = Scheduler(BLOCKS, 1000, MAX_SEQS, BUDGET)
+        self.member = Member(self.scheduler, MODEL, "", 12, self.on_end)
+        self.member.adopt(Intent(epoch=1, model=MODEL))
+        self.member.settle()
+        self.engine = ToyEngine()
+        self.open = {}  # the tokens of each accepted choice that has had no terminal result
+        self.born_in = {}
+        self.keys = 0
+        self.in_flight = None
+        self.pause_returned = False
+
+    def on_end(self, sequence, reason, stage=None):
+        del self.open[sequence.id]  # fails for a second terminal result
+
+    def record(self, change):
+        self.member.adopt(change(changes.Snapshot(self.member.intent, {}, 0)))
+
+    @rule(
+        prompt=prompts,
+        n=st.integers(1, 3),
+        max_tokens=st.sampled_from([0, 1, 3, 40]),
+        priority=st.integers(0, 1),
+        moved=st.booleans(),
+    )
+    def submit(self, prompt, n, max_tokens, priority, moved):
+        starts = [ChoiceStart(self.keys + choice, 0, choice, []) for choice in range(n)]
+        self.keys += n
+        submit = Submit(0, [prompt], starts, Sampling(max_tokens), priority, continuation=moved)
+        if not self.member.refusal(submit):
+            sequences = self.member.hold("link", submit, 0)
+            self.member.admit(sequences)
+            for sequence in sequences:
+                self.open[sequence.id], self.born_in[sequence.id] = (
+                    list(prompt),
+                    self.member.weights.generation,
+                )
+
+    @rule(age=st.integers(0, 8))
+    def abort(self, age):
+        id = ("link", self.keys - age)  # perhaps one that has ended, or was never there
+        self.member.end([id], "abort")
+        assert id not in self.open and id not in self.scheduler.sequences
+
+    @rule(mode=st.sampled_from(["abort", "wait", "keep"]), clear_cache=st.booleans())
+    def pause(self, mode, clear_cache):
+        self.record(lambda fleet: changes.pause(fleet, mode, clear_cache))
+        assert mode != "abort" or not self.open
+
+    @precondition(lambda self: self.member.intent.pause)
+    @rule()
+    def resume(self):
+        self.record(changes.resume)
+        self.pause_returned = False
+
+    @rule()
+    def commit(self):
+        self.record(lambda fleet: fleet.changed(weights=WeightsId(fleet.next_epoch)))
+
+    @rule(half_steps=st.sampled_from([1, 2, 5, 30]))
+    def run(self, half_steps):
+        for _ in range(half_steps):
+            self.end_step() if self.in_flight else self.begin_step()
+
+    def begin_step(self):
+        member = self.member
+        if not member.current:
+            member.committed(replace(member.intent.weights))
+        member.settle()
+        if member.may_sample:
+            assert not self.pause_returned
+            chunks = self.scheduler.schedule()
+            assert sum(chunk.end - chunk.start for chunk in chunks) <= BUDGET
+            assert chunks or not (self.scheduler.waiting or self.scheduler.running)
+            owners = {
+                id(sequence.tokens): key for key, sequence in self.scheduler.sequences.items()
+            }
+            self.in_flight = chunks and (chunks, [owners[id(chunk.tokens)] for chunk in chunks])
+        self.pause_returned |= member.frozen
+
+    def end_step(self):
+        (chunks, ids), self.in_flight = self.in_flight, None
+        results, generations = self.engine.step(chunks, self.member.weights.generation)
+        assert all(min(read) >= self.born_in[id] for id, read in zip(ids, generations, strict=True))
+        for sequence, token, extra in self.scheduler.complete(results):
+            tokens = self.open[sequence.id]  # fails for output after the terminal result
+            if token is not None:
+                assert token == token_after(tokens)
+                tokens.append(token)
+            if extra and "finish" in extra:
+                assert len(tokens) - sequence.prompt_len == sequence.sampling.max_tokens
+                self.on_end(sequence, extra["finish"])
+
+    @invariant()
+    def blocks_are_conserved(self):
+        scheduler, pool = self.scheduler, self.scheduler.pool
+        assert scheduler.sequences.keys() == self.open.keys()
+        assert len(scheduler.running) <= MAX_SEQS
+        assert (
+            Counter(block for s in scheduler.sequences.values() for block in s.blocks)
+            == pool._holders
+        )
+        assert sorted([*pool._holders, *pool._idle, *pool._blank]) == list(range(pool._never_used))
+
+    @invariant()
+    def cache_holds_only_the_live_weights_kv(self):
+        if not self.in_flight:
+            slots = [
+                (block, slot)
+                for block in self.scheduler.pool._hash_of
+                for slot in range(BLOCK_SIZE)
+            ]
+            assert {self.engine.slots[slot][1] for slot in slots} <= {
+                self.member.weights.generation
+            }
+
+    def teardown(self):
+        self.resume()
+        self.run(1500)
+        assert not (
+            self.open or self.scheduler.sequences or self.scheduler.pool.used or self.member._parked
+        )
+
+
+TestWorker = WorkerMachine.TestCase
+TestWorker.settings = settings(
+    max_examples=150,
+    phases=[Phase.generate],
+    stateful_step_count=40,
+    derandomize=True,
+    deadline=None,
+    database=None,
+)

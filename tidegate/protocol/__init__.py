@@ -1,0 +1,1 @@
+"""What a gateway and a worker say to each other."""

@@ -1,0 +1,34 @@
+"""What a worker tells a gateway about its model, before their link opens."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
+
+
+@dataclass(frozen=True, slots=True)
+class ModelCard:
+    """The reply to `GET /model`: what a gateway must know to validate requests."""
+
+    name: str
+    digest: str
+    max_model_len: int
+    vocab_size: int
+    dtype: str
+    device: str
+    logprobs_mode: LogprobsMode
+    eos_token_ids: list[int]
+    sampling_defaults: dict[str, float]
+    capacity: int  # the choices that it can hold, running or waiting
+    vllm_backend: str | None = None  # of vLLM's own weight transfer, where that is set up
+
+
+@dataclass(frozen=True, slots=True)
+class TokenizerFiles:
+    """The reply to `GET /tokenizer`, which spares the gateway a model setting and a hub token."""
+
+    tokenizer_json: str
+    # By name: "default", and "tool_use" where a model has one. Empty for a base model.
+    chat_templates: dict[str, str]
+    # What templates may name, such as {"bos_token": "<s>"}.
+    special_tokens: dict[str, str]

@@ -1,0 +1,78 @@
+"""A Redis client from a URL: redis://, rediss://, unix://, redis+sentinel:// or rediss+sentinel://."""
+
+from typing import Any
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio.retry import Retry
+from redis.asyncio.sentinel import Sentinel
+from redis.backoff import NoBackoff
+
+from readiness.store import Store
+from tidegate.runtime.lifetime import Fatal
+from tidegate.runtime.settings import ProcessSettings
+
+_SENTINEL_PORT = 26379
+
+
+def open_store(settings: ProcessSettings) -> Store:
+    """The fleet's keys in the Redis that `settings` name. Nothing is connected until first use."""
+    if not settings.redis:
+        raise Fatal("--redis is required")
+    timeout = max(settings.lease * 0.4, 1.0)
+    try:
+        redis = connect(settings.redis, timeout, settings.redis_password)
+    except ValueError as error:
+        raise Fatal(f"--redis: {error}") from error
+    return Store(redis, settings.fleet)
+
+
+def connect(url: str, timeout: float, password: str | None = None) -> Redis:
+    """Raises ValueError for a malformed URL. `password` serves where the URL has none."""
+    # No retries: a command that ran twice, or a reconnection that went unnoticed, would hide a restart.
+    options: dict[str, Any] = {
+        "socket_timeout": timeout,
+        "socket_connect_timeout": timeout,
+        "retry": Retry(NoBackoff(), 0),
+        "protocol": 2,
+    }
+    if urlsplit(url).scheme in ("redis+sentinel", "rediss+sentinel"):
+        return _through_sentinel(url, password, options)
+    return Redis.from_pool(
+        BlockingConnectionPool.from_url(url, timeout=timeout, password=password, **options)
+    )
+
+
+def without_password(url: str) -> str:
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def _through_sentinel(url: str, password: str | None, options: dict[str, Any]) -> Redis:
+    parts = urlsplit(url)
+    credentials, _, hosts = parts.netloc.rpartition("@")
+    user, _, url_password = credentials.partition(":")
+    service, _, database = parts.path.strip("/").partition("/")
+    if not hosts or not service:
+        raise ValueError(
+            "a Sentinel URL is redis+sentinel://[:password@]host[:port][,host[:port]]/service[/db]"
+        )
+    query = dict(parse_qsl(parts.query))
+    if parts.scheme.startswith("rediss"):
+        options |= {
+            "ssl": True,
+            **{name: value for name, value in query.items() if name.startswith("ssl_")},
+        }
+    addresses = [urlsplit(f"//{host}") for host in hosts.split(",")]
+    sentinel = Sentinel(
+        [(address.hostname or "", address.port or _SENTINEL_PORT) for address in addresses],
+        sentinel_kwargs={**options, "password": query.get("sentinel_password")},
+    )
+    master: Redis = sentinel.master_for(
+        service,
+        username=unquote(user) or None,
+        password=unquote(url_password) or password,
+        db=int(database or 0),
+        **options,
+    )
+    return master

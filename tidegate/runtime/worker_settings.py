@@ -1,0 +1,73 @@
+"""A worker's settings. Here because `tidegate serve` takes them too, and can't import the worker."""
+
+from dataclasses import dataclass
+
+from tidegate.runtime.settings import (
+    ProcessSettings,
+    count,
+    number,
+    seconds,
+    setting,
+    size,
+    timeout,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings(ProcessSettings):
+    port: int = setting(0, "port to listen on; 0 takes a free one", number(int, 0, 65535))
+    advertise: str | None = setting(
+        None, "URL, or just the host, at which gateways reach this worker"
+    )
+    engine: str = setting(
+        "torch",
+        "simulated does no model arithmetic; vllm drives the server at --upstream",
+        choices=("torch", "simulated", "vllm"),
+    )
+    upstream: str | None = setting(None, "URL of the vLLM server, which no one else may use")
+    spool_dir: str | None = setting(
+        None, "folder for updates, which vLLM sees at the same path (default: a temporary one)"
+    )
+    role: str = setting(
+        "both",
+        "a prefill worker only computes prompts, for the others",
+        choices=("both", "prefill", "decode"),
+    )
+    handoff_timeout: float = setting(
+        60.0, "seconds that a prefill worker keeps blocks which nobody pulls", timeout
+    )
+    step_ms: float = setting(
+        20.0, "milliseconds that a step of the simulated engine takes", seconds
+    )
+    served_model_name: str | None = setting(None, "the model's name in the API (default: MODEL)")
+    revision: str | None = setting(None, "branch, tag or commit of a hub model")
+    device: str = setting("auto", "cpu, cuda or cuda:N; auto is CUDA when there is one")
+    dtype: str = setting("auto", "auto is float32 arithmetic on the CPU and bfloat16 on CUDA")
+    threads: int | None = setting(
+        None, "CPU threads for the model (default: the cores available)", count
+    )
+    max_model_len: int | None = setting(
+        None, "context length in tokens (default: the model's)", number(int, 2)
+    )
+    max_num_seqs: int = setting(256, "choices that run at once", count)
+    max_num_batched_tokens: int | None = setting(
+        None, "tokens per step (default: by device)", count
+    )
+    max_waiting: int = setting(8192, "choices that may wait in a worker's queue", count)
+    kv_cache_memory: int | None = setting(
+        None, "size of the KV pool, such as 4GiB (default: by device)", size
+    )
+    gpu_memory_utilization: float = setting(
+        0.9, "share of the GPU's memory to fill", number(float, 0.01, 1)
+    )
+    logprobs_mode: str = setting(
+        "raw_logprobs",
+        "whether logprobs precede or follow penalties, temperature and top-k/p",
+        choices=("raw_logprobs", "processed_logprobs"),
+    )
+    weights_root: str | None = setting(
+        None, "folder outside which no update is read; rules out hub ids"
+    )
+    step_timeout: float = setting(
+        120.0, "seconds after which one step counts as a stuck engine", timeout
+    )

@@ -1,0 +1,1 @@
+"""What a trainer imports to update a fleet's weights. This package needs torch."""
