@@ -7,19 +7,22 @@ import logging
 import os
 import secrets
 import socket
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from typing import cast
 
-from engine_worker.backends.stepped.backend import Backend, SteppedBackend
-from engine_worker.backends.stepped.loading import LoadedModel, load_model
+from engine_worker.backends.stepped.loading import load_stepped_backend
 from engine_worker.backends.vllm.attaching import attach
 from engine_worker.checkpoints.config import ConfigError
 from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.engines.interface import StartupError
+from engine_worker.membership.backend import LoadedBackend
+from engine_worker.membership.claim import claim_fleet
+from engine_worker.membership.draining import drain
 from engine_worker.membership.routes import build_app
 from engine_worker.membership.worker import Worker
-from readiness.records import Report, Role
-from readiness.view import FleetView
+from readiness.records import Role
+from readiness.store import Store
+from readiness.view import Bystander, FleetView, Trust
 from tidegate.runtime.keys import is_loopback
 from tidegate.runtime.lifetime import Fatal, run_process, run_until_drained
 from tidegate.runtime.logs import configure_logs
@@ -30,7 +33,7 @@ from tidegate.runtime.worker_settings import WorkerSettings
 
 log = logging.getLogger("tidegate.worker")
 
-# One frame can hold the scores of a whole long prompt.
+# One message can hold the scores of a whole long prompt.
 _MAX_UNSENT_BYTES = 1 << 30
 
 
@@ -59,57 +62,66 @@ def main() -> None:
 async def _run(source: str, settings: WorkerSettings) -> None:
     if not (is_loopback(settings.host) or settings.worker_key or settings.insecure):
         raise Fatal(f"a worker on {settings.host} needs --worker-key, or --insecure")
-    view = FleetView(open_store(settings), settings.lease, fresh_redis=settings.fresh_redis)
+    store = open_store(settings)
+    trust = Trust(settings.lease, fresh_redis=settings.fresh_redis)
     listener = listen(settings.host, settings.port, settings.listen_fd)
     url = _advertised_url(settings, listener.getsockname()[1])
-    # Begun before the model loads, so that the two waits overlap.
-    following = asyncio.create_task(view.run())
+    id = f"{socket.gethostname()[-40:]}-{secrets.token_hex(3)}"
     with contextlib.ExitStack() as cleanup:
-        try:
-            model, runner, ranks = await _start_engine(source, settings, cleanup)
-        except (StartupError, ConfigError, WeightsError) as error:
-            raise Fatal(error) from error
-        id = f"{socket.gethostname()[-40:]}-{secrets.token_hex(3)}"
-        identity = Report(id, url, cast(Role, settings.role), vllm_ranks=ranks)
-        worker = Worker(identity, model, runner, view, settings)
+        with _watching_redis(store, trust):
+            loaded = await _load(source, settings, cleanup)
+        worker = Worker(id, url, cast(Role, settings.role), loaded, store, trust, settings)
         app = build_app(worker, settings)
         async with serving(app, listener, max_unsent_bytes=_MAX_UNSENT_BYTES, max_stall_seconds=60):
             log.info("listening", extra={"fields": {"id": id, "url": url}})
-            loops = [
-                runner.run(worker),
-                worker.keep_links(),
-                worker.found_fleet(),
-                worker.updater.run(),
-            ]
-            await run_until_drained([following, *loops], worker.drain)
+            await run_until_drained(
+                [
+                    worker.view.run(channels={}),
+                    worker.backend.run(),
+                    worker.updater.run(),
+                    worker.reporter.keep_links(),
+                    claim_fleet(
+                        worker.view, worker.member, loaded.boot_fingerprint, settings.fleet
+                    ),
+                ],
+                lambda: drain(worker, settings.drain_timeout),
+            )
 
 
-async def _start_engine(
+async def _load(
     source: str, settings: WorkerSettings, cleanup: contextlib.ExitStack
-) -> tuple[LoadedModel, Backend, int]:
-    """The model, its runner, and the number of vLLM's ranks behind it."""
-    if settings.engine == "vllm":
-        return await attach(source, settings, cleanup)
-    if settings.upstream:
-        raise StartupError("--upstream needs --engine vllm")
-    steps = ThreadPoolExecutor(1, "steps")
-    model = await asyncio.get_running_loop().run_in_executor(steps, load_model, source, settings)
-    return (
-        model,
-        SteppedBackend(model.engine, model.blocks, model.card.max_model_len, steps, settings),
-        0,
-    )
+) -> LoadedBackend:
+    try:
+        if settings.engine == "vllm":
+            return await attach(source, settings, cleanup)
+        return await load_stepped_backend(source, settings)
+    except (StartupError, ConfigError, WeightsError) as error:
+        raise Fatal(error) from error
+
+
+@contextlib.contextmanager
+def _watching_redis(store: Store, trust: Trust) -> Iterator[None]:
+    """Redis is trusted only after a lease of watching it. That can pass while the model loads."""
+    view = FleetView(store, trust, Bystander())
+    watching = asyncio.create_task(view.run(channels={}))
+    # Whatever stops this view will stop the worker's own too, and is reported then.
+    watching.add_done_callback(lambda task: task.cancelled() or task.exception())
+    try:
+        yield
+    finally:
+        view.stop()
+        watching.cancel()
 
 
 def _advertised_url(settings: WorkerSettings, port: int) -> str:
-    if settings.advertise and "://" in settings.advertise:
-        return settings.advertise.rstrip("/")
-    if settings.advertise and settings.advertise.count(":") == 1:
-        return f"http://{settings.advertise}"
-    everywhere = settings.host in ("0.0.0.0", "::")
-    return url_of(
-        settings.advertise or (socket.gethostname() if everywhere else settings.host), port
-    )
+    advertise = settings.advertise
+    if not advertise:
+        listens_everywhere = settings.host in ("0.0.0.0", "::")
+        return url_of(socket.gethostname() if listens_everywhere else settings.host, port)
+    if "://" in advertise:
+        return advertise.rstrip("/")
+    has_port = advertise.count(":") == 1
+    return f"http://{advertise}" if has_port else url_of(advertise, port)
 
 
 if __name__ == "__main__":

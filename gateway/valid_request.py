@@ -1,54 +1,33 @@
-"""A validated request. Whatever reaches dispatch in this form is safe to give to an engine."""
+"""A request that has passed every check, in no dialect. It is safe to give to an engine."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass
 
+from gateway.text.choice import TextOptions
+from gateway.text.prefixes import Prefix
 from tidegate.protocol.sampling import Sampling
-
-ToolFormat = Literal["hermes", "llama3", "required"]
-
-
-@dataclass(frozen=True, slots=True)
-class TextOptions:
-    stop: list[str]
-    include_stop: bool
-    skip_special_tokens: bool
-    continues_prompt: bool  # rather than beginning a message, where a leading space is dropped
-    tool_format: ToolFormat | None = None
-    tool_names: list[str] = field(default_factory=list)
-    parallel_calls: bool = True
-
-
-@dataclass(frozen=True, slots=True)
-class ReplyOptions:
-    stream: bool
-    include_usage: bool
-    token_ids: bool = False
-    tokens_as_ids: bool = False
-    spans: bool = False
-    prompt_logprobs: int | None = None
-    echo: list[str] | None = None  # each prompt's text
 
 
 @dataclass(frozen=True, slots=True)
 class ValidRequest:
     prompts: list[list[int]]
-    n: int
+    n: int  # choices for each prompt
     sampling: Sampling
     seeded: bool
     text: TextOptions | None  # None when nobody needs the output as text
-    reply: ReplyOptions
     priority: int
     cache_salt: str
-    marks: list[tuple[int, int]]
-    prompt_param: str  # the fields to name when a worker refuses the prompt or the grammar
+    prefixes: list[Prefix]  # of the first prompt, for routing
+    # The caller's names for these, in case a worker refuses the prompt or the grammar.
+    prompt_param: str
     grammar_param: str | None
-    request_id: str | None
-    unknown_fields: list[str]
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(len(prompt) for prompt in self.prompts)
 
     @property
     def prompt_scores(self) -> int:
         """How many logprobs its prompts come to."""
         if self.sampling.prompt_logprobs is None:
             return 0
-        return sum(map(len, self.prompts)) * self.n * (self.sampling.prompt_logprobs + 1)
+        return self.prompt_tokens * self.n * (self.sampling.prompt_logprobs + 1)

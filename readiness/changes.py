@@ -26,7 +26,7 @@ class Snapshot:
     """One atomic read of a fleet."""
 
     intent: Intent
-    reports: Mapping[str, Report]  # of the members: those whose lease is live
+    reports: Mapping[str, Report]  # of the members: the workers whose lease is live
     now: int
     leases: Mapping[str, int] = field(default_factory=dict)  # when each ends
     revision: str = ""  # changes whenever the intent or a report does
@@ -35,58 +35,76 @@ class Snapshot:
 
     @property
     def next_epoch(self) -> int:
-        # The clock keeps an epoch from being used twice after Redis loses data.
+        # If Redis lost data, counting alone would use an epoch twice. The clock prevents that.
         return max(self.intent.epoch + 1, self.now)
 
     def changed(self, **fields: Any) -> Intent:
         return replace(self.intent, epoch=self.next_epoch, **fields)
 
 
+@dataclass(frozen=True, slots=True)
+class GroupRequest:
+    """What a trainer says of the broadcast group that it wants."""
+
+    master_address: str
+    master_port: int
+    rank_offset: int
+    world_size: int
+    backend: str
+    raw: str | None = None  # as in `Group`
+
+
 class Refused(Exception):
     def __init__(self, status: int, message: str, code: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.message, self.code = status, message, code
+        self.status = status
+        self.message = message
+        self.code = code
 
 
 def claim_fleet(fleet: Snapshot, model: Model, fingerprint: str) -> Intent:
-    """A starting worker names the fleet's model and boot weights, unless that would displace any."""
+    """A starting worker names the fleet's model and boot weights, if that displaces nothing."""
     intent = fleet.intent
-    same = intent.model == model and intent.weights.fingerprint == fingerprint
-    held = any(report.generation == intent.weights.generation for report in fleet.reports.values())
-    if same or held or intent.weights.generation or intent.update:
+    if intent.model == model and intent.weights.fingerprint == fingerprint:
+        return intent
+    generation = intent.weights.generation
+    held_by_a_member = any(report.generation == generation for report in fleet.reports.values())
+    if held_by_a_member or generation > 0 or intent.update:
         return intent
     return fleet.changed(model=model, weights=WeightsId(fingerprint=fingerprint))
 
 
+# Pauses
+
+
 def pause(fleet: Snapshot, mode: PauseMode, clear_cache: bool) -> Intent:
-    intent, epoch = fleet.intent, fleet.next_epoch
+    epoch = fleet.next_epoch
     return fleet.changed(
         pause=mode,
         pause_epoch=epoch,
-        abort_epoch=epoch if mode == "abort" else intent.abort_epoch,
-        recompute_epoch=epoch if clear_cache else intent.recompute_epoch,
+        abort_epoch=epoch if mode == "abort" else fleet.intent.abort_epoch,
+        recompute_epoch=epoch if clear_cache else fleet.intent.recompute_epoch,
     )
 
 
 def resume(fleet: Snapshot) -> Intent:
-    return (
-        fleet.changed(pause=None, pause_epoch=fleet.next_epoch)
-        if fleet.intent.pause
-        else fleet.intent
-    )
+    if not fleet.intent.pause:
+        return fleet.intent
+    return fleet.changed(pause=None, pause_epoch=fleet.next_epoch)
 
 
 def reset_prefix_cache(fleet: Snapshot) -> Intent:
     return fleet.changed(reset_epoch=fleet.next_epoch)
 
 
+# Updates
+
+
 def relabel(fleet: Snapshot, version: str) -> Intent:
     weights = fleet.intent.weights
-    return (
-        fleet.intent
-        if weights.version == version
-        else fleet.changed(weights=replace(weights, version=version))
-    )
+    if weights.version == version:
+        return fleet.intent
+    return fleet.changed(weights=replace(weights, version=version))
 
 
 def start_update(fleet: Snapshot, timeout: int) -> Intent:
@@ -98,49 +116,42 @@ def start_update(fleet: Snapshot, timeout: int) -> Intent:
 
 def update_from_disk(fleet: Snapshot, timeout: int, path: str, version: str | None) -> Intent:
     """Start, stage and commit as one record, so that it completes without its caller."""
-    update = replace(_new_update(fleet, timeout), parts=(Part(path),), commit=True, version=version)
-    return fleet.changed(update=update)
+    update = _new_update(fleet, timeout)
+    return fleet.changed(update=replace(update, parts=(Part(path),), commit=True, version=version))
 
 
 def add_part(fleet: Snapshot, update_id: int | None, part: Part) -> Intent:
     update = _open_update(fleet, update_id)
     if update.commit:
         raise Refused(409, f"update {update.id} is already being committed")
-    if part.path is None and not group_is_whole(fleet):
-        message = "no broadcast group holds exactly this update's workers; call /init_weight_transfer_engine"
-        raise Refused(409, message, "group_changed")
-    if part.path is None and fleet.intent.group and bool(part.raw) != bool(fleet.intent.group.raw):
-        raise Refused(409, "a group of another format took this one's place", "group_changed")
-    if any(bool(earlier.raw) != bool(part.raw) for earlier in update.parts):
-        raise Refused(409, "an update can't mix vLLM's own transfer with other parts")
-    if part.raw and not (
-        fleet.intent.pause and all(report.frozen for report in fleet.reports.values())
-    ):
-        raise Refused(
-            409, "vLLM's own transfer writes the live weights in place; call /pause first"
-        )
-    return fleet.changed(
-        update=replace(update, parts=(*update.parts, part), deadline=fleet.now + update.timeout)
-    )
+    if part.is_broadcast:
+        _check_group_can_carry(fleet, part)
+    if any(earlier.in_place != part.in_place for earlier in update.parts):
+        raise Refused(409, "an update can't mix a transfer in place with other parts")
+    all_frozen = all(report.frozen for report in fleet.reports.values())
+    if part.in_place and not (fleet.intent.pause and all_frozen):
+        raise Refused(409, "this transfer writes the live weights in place; call /pause first")
+    extended = replace(update, parts=(*update.parts, part), deadline=fleet.now + update.timeout)
+    return fleet.changed(update=extended)
 
 
 def finish_update(
     fleet: Snapshot, update_id: int | None, version: str | None, partial: bool
 ) -> Intent:
     intent = fleet.intent
-    if not intent.update and intent.outcome and update_id in (None, intent.outcome.update):
-        if intent.outcome.result == "committed":
-            return _repeat(intent, intent.weights.version, version)
-        raise Refused(
-            409, f"update {intent.outcome.update} was rolled back: {intent.outcome.message}"
-        )
+    outcome = intent.outcome
+    if not intent.update and outcome and update_id in (None, outcome.update):
+        if outcome.result != "committed":
+            raise Refused(409, f"update {outcome.update} was rolled back: {outcome.message}")
+        _check_same_label(intent.weights.version, version)
+        return intent
     update = _open_update(fleet, update_id)
     if update.commit:
-        return _repeat(intent, update.version, version)
+        _check_same_label(update.version, version)
+        return intent
     deadline = fleet.now + update.timeout
-    return fleet.changed(
-        update=replace(update, commit=True, partial=partial, version=version, deadline=deadline)
-    )
+    finished = replace(update, commit=True, partial=partial, version=version, deadline=deadline)
+    return fleet.changed(update=finished)
 
 
 def cancel_update(fleet: Snapshot, update_id: int | None) -> Intent:
@@ -150,53 +161,12 @@ def cancel_update(fleet: Snapshot, update_id: int | None) -> Intent:
     return fleet.changed(update=None, outcome=Outcome(update.id, "cancelled", "it was cancelled"))
 
 
-def set_group(
-    fleet: Snapshot,
-    address: str,
-    port: int,
-    offset: int,
-    size: int,
-    backend: str,
-    raw: str | None = None,
-) -> Intent:
-    reports = participants(fleet)
-    members = tuple(sorted(reports))
-    if not members:
-        raise Refused(503, "the fleet has no workers")
-    ranks = tuple(reports[id].vllm_ranks for id in members) if raw else ()
-    if not all(ranks):
-        raise Refused(409, "a worker without vLLM has joined the fleet", "group_changed")
-    count, unit = (sum(ranks), "ranks") if raw else (len(members), "workers")
-    if size != offset + count:
-        message = (
-            f"world_size must be rank_offset ({offset}) plus the fleet's {count} {unit}, not {size}"
-        )
-        raise Refused(400, message, "world_size_mismatch")
-    group = Group(fleet.next_epoch, address, port, offset, size, backend, members, raw, ranks)
-    return fleet.changed(group=group)
-
-
 def participants(fleet: Snapshot) -> dict[str, Report]:
     """The members that the open update waits for, or that a new one would."""
     update = fleet.intent.update
-    return {
-        id: report for id, report in fleet.reports.items() if not update or id in update.members
-    }
-
-
-def group_is_whole(fleet: Snapshot) -> bool:
-    group, reports = fleet.intent.group, participants(fleet)
-    return (
-        group is not None
-        and set(group.members) == set(reports)
-        and all(report.group == group.id and not report.group_error for report in reports.values())
-    )
-
-
-def _repeat(intent: Intent, label: str | None, asked: str | None) -> Intent:
-    if asked not in (None, label):
-        raise Refused(409, f"the update was already finished under another label than {asked!r}")
-    return intent
+    if not update:
+        return dict(fleet.reports)
+    return {id: report for id, report in fleet.reports.items() if id in update.members}
 
 
 def _new_update(fleet: Snapshot, timeout: int) -> Update:
@@ -204,7 +174,12 @@ def _new_update(fleet: Snapshot, timeout: int) -> Update:
         raise Refused(409, f"update {fleet.intent.update.id} is in progress")
     if not fleet.reports or not fleet.intent.model:
         raise Refused(503, "the fleet has no workers")
-    return Update(fleet.next_epoch, tuple(sorted(fleet.reports)), timeout, fleet.now + timeout)
+    return Update(
+        id=fleet.next_epoch,
+        members=tuple(sorted(fleet.reports)),
+        timeout=timeout,
+        deadline=fleet.now + timeout,
+    )
 
 
 def _open_update(fleet: Snapshot, update_id: int | None) -> Update:
@@ -214,3 +189,72 @@ def _open_update(fleet: Snapshot, update_id: int | None) -> Update:
     if update_id not in (None, update.id):
         raise Refused(409, f"the open update is {update.id}, not {update_id}")
     return update
+
+
+def _check_same_label(label: str | None, asked: str | None) -> None:
+    """A trainer may repeat its finish call, but not to change its mind."""
+    if asked not in (None, label):
+        raise Refused(409, f"the update was already finished under another label than {asked!r}")
+
+
+# Broadcast groups
+
+
+def set_group(fleet: Snapshot, request: GroupRequest) -> Intent:
+    reports = participants(fleet)
+    members = tuple(sorted(reports))
+    if not members:
+        raise Refused(503, "the fleet has no workers")
+    ranks: tuple[int, ...] = ()
+    if request.raw:
+        ranks = tuple(reports[id].in_place_ranks for id in members)
+        if not all(ranks):
+            message = "a worker that can't take a transfer in place has joined the fleet"
+            raise Refused(409, message, "group_changed")
+        _check_world_size(request, sum(ranks), "ranks")
+    else:
+        _check_world_size(request, len(members), "workers")
+    group = Group(
+        id=fleet.next_epoch,
+        master_address=request.master_address,
+        master_port=request.master_port,
+        rank_offset=request.rank_offset,
+        world_size=request.world_size,
+        backend=request.backend,
+        members=members,
+        raw=request.raw,
+        ranks=ranks,
+    )
+    return fleet.changed(group=group)
+
+
+def whole_group(fleet: Snapshot) -> Group | None:
+    """The group, if exactly the update's participants are in it."""
+    group = fleet.intent.group
+    reports = participants(fleet)
+    if not group or set(group.members) != set(reports):
+        return None
+    if all(report.group == group.id and not report.group_error for report in reports.values()):
+        return group
+    return None
+
+
+def _check_world_size(request: GroupRequest, count: int, unit: str) -> None:
+    if request.world_size != request.rank_offset + count:
+        message = (
+            f"world_size must be rank_offset ({request.rank_offset}) "
+            f"plus the fleet's {count} {unit}, not {request.world_size}"
+        )
+        raise Refused(400, message, "world_size_mismatch")
+
+
+def _check_group_can_carry(fleet: Snapshot, part: Part) -> None:
+    group = whole_group(fleet)
+    if not group:
+        message = (
+            "no broadcast group holds exactly this update's workers; "
+            "call /init_weight_transfer_engine"
+        )
+        raise Refused(409, message, "group_changed")
+    if part.in_place != group.in_place:
+        raise Refused(409, "a group of another format took this one's place", "group_changed")

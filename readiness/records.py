@@ -1,15 +1,21 @@
-"""What a fleet keeps in Redis: one intent, and a report per worker. Times are Redis's, in milliseconds."""
+"""What a fleet keeps in Redis: one intent, and a report per worker.
+
+Times are Redis's, in milliseconds. Two releases share these records during an upgrade, so a
+record may gain a field with a default, but never a new value for an existing `Literal`.
+"""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-from pydantic import TypeAdapter
+import orjson
+from pydantic import TypeAdapter, model_validator
 
 FORMAT = 1
 
 PauseMode = Literal["abort", "wait", "keep"]
 Role = Literal["both", "prefill", "decode"]
 WorkerState = Literal["serving", "stale", "draining"]
+UpdateResult = Literal["committed", "rejected", "failed", "cancelled", "timed_out"]
 
 
 class FormatError(Exception):
@@ -17,21 +23,47 @@ class FormatError(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Model:
+class Record:
+    # Fields that a later release wrote. They are written back as they came, so that a change made
+    # by this release doesn't erase them.
+    unknown: dict[str, Any] = field(default_factory=dict, kw_only=True, compare=False, repr=False)
+
+    @classmethod
+    def known_fields(cls) -> tuple[str, ...]:
+        return cls.__match_args__  # a dataclass's fields, less the keyword-only `unknown`
+
+    @model_validator(mode="before")
+    @classmethod
+    def _set_unknown_fields_aside(cls, stored: Any) -> Any:
+        if not isinstance(stored, dict):
+            return stored
+        known = cls.known_fields()
+        unknown = {name: value for name, value in stored.items() if name not in known}
+        return {**stored, "unknown": unknown}
+
+
+@dataclass(frozen=True, slots=True)
+class Model(Record):
     name: str
     digest: str  # of the config and the tokenizer
 
 
 @dataclass(frozen=True, slots=True)
-class WeightsId:
+class WeightsId(Record):
+    """Which weights these are, as opposed to their tensors."""
+
     generation: int = 0  # the id of the update that made them; 0 for the boot weights
-    version: str = "default"
+    version: str = "default"  # the user's label
     fingerprint: str = ""
     sources: tuple[str, ...] = ()  # checkpoints that rebuild them; empty when only a peer can
 
+    def same_tensors(self, other: "WeightsId") -> bool:
+        """The label is left out, since it can change without an update."""
+        return self.generation == other.generation and self.fingerprint == other.fingerprint
+
 
 @dataclass(frozen=True, slots=True)
-class Announced:
+class Announced(Record):
     """A tensor that a trainer is about to broadcast."""
 
     name: str
@@ -41,37 +73,46 @@ class Announced:
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
+class Part(Record):
     """One instalment of an update: a checkpoint's path, or else a broadcast."""
 
     path: str | None = None
     tensors: tuple[Announced, ...] = ()
-    raw: str | None = None  # a broadcast in vLLM's own format: its update_info, as JSON
+    raw: str | None = None  # for a broadcast in the backend's own format: its description, as JSON
+
+    @property
+    def is_broadcast(self) -> bool:
+        return self.path is None
+
+    @property
+    def in_place(self) -> bool:
+        """Whether it overwrites the live weights, where others are staged beside them."""
+        return bool(self.raw)
 
 
 @dataclass(frozen=True, slots=True)
-class Update:
+class Update(Record):
     id: int
     members: tuple[str, ...]  # at its start
     timeout: int
     deadline: int
     parts: tuple[Part, ...] = ()
-    commit: bool = False
+    commit: bool = False  # its trainer has sent every part
     partial: bool = False
     version: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class Outcome(Record):
     """How the last update ended."""
 
     update: int
-    result: Literal["committed", "rejected", "failed", "cancelled", "timed_out"]
+    result: UpdateResult
     message: str = ""
 
 
 @dataclass(frozen=True, slots=True)
-class Group:
+class Group(Record):
     """A trainer's broadcast group. The members take the ranks from `rank_offset` on, in order."""
 
     id: int
@@ -81,13 +122,18 @@ class Group:
     world_size: int
     backend: str
     members: tuple[str, ...]
-    # For a group in vLLM's own format: its init_info as JSON, and how many ranks each member takes.
+    # For a group that the members' backends join themselves: what to tell them, as JSON, and how
+    # many ranks each member takes.
     raw: str | None = None
     ranks: tuple[int, ...] = ()
 
+    @property
+    def in_place(self) -> bool:
+        return bool(self.raw)
+
 
 @dataclass(frozen=True, slots=True)
-class Intent:
+class Intent(Record):
     """What the fleet's operators want. Epoch 0 is a fleet with nothing recorded yet."""
 
     format: int = FORMAT
@@ -98,8 +144,9 @@ class Intent:
     update: Update | None = None
     outcome: Outcome | None = None
     group: Group | None = None
-    # One-shot effects, each as the epoch that last asked for it: a worker that skips epochs still
-    # sees that one is due, and the number never falls, even after Redis loses data.
+    # A worker may skip epochs, and must still see that a one-time effect is due. So each effect is
+    # stored as the last epoch that asked for it. Unlike a counter, that never falls when Redis
+    # loses data.
     pause_epoch: int = 0  # a pause or a resume
     abort_epoch: int = 0
     recompute_epoch: int = 0  # a pause with clear_cache
@@ -107,7 +154,7 @@ class Intent:
 
 
 @dataclass(frozen=True, slots=True)
-class UpdateProgress:
+class UpdateProgress(Record):
     """How far a worker has come with an update."""
 
     update: int
@@ -121,7 +168,7 @@ class UpdateProgress:
 
 
 @dataclass(frozen=True, slots=True)
-class Report:
+class Report(Record):
     id: str
     url: str
     role: Role = "both"
@@ -134,7 +181,17 @@ class Report:
     group: int | None = None  # the last group that it tried to join
     group_error: str | None = None
     error: str | None = None
-    vllm_ranks: int = 0  # the ranks of the vLLM behind it, if there is one
+    vllm_ranks: int = 0  # the stored name of `in_place_ranks`
+
+    @property
+    def in_place_ranks(self) -> int:
+        """How many ranks its backend takes in a group of its own format; 0 if it has none."""
+        return self.vllm_ranks
+
+    def progress_of(self, update: int) -> UpdateProgress | None:
+        if self.staging and self.staging.update == update:
+            return self.staging
+        return None
 
 
 _INTENT = TypeAdapter(Intent)
@@ -142,12 +199,23 @@ _REPORT = TypeAdapter(Report)
 
 
 def parse_intent(fields: dict[str, Any]) -> Intent:
-    if fields.get("format") != FORMAT:
-        raise FormatError(
-            f"the fleet's intent has format {fields.get('format')}; this release reads {FORMAT}"
-        )
+    format = fields.get("format")
+    if format != FORMAT:
+        raise FormatError(f"the fleet's intent has format {format}; this release reads {FORMAT}")
     return _INTENT.validate_python(fields)
 
 
 def parse_report(fields: dict[str, Any]) -> Report:
+    # Whatever a later release means by a state that we don't know, it isn't "serving".
+    if fields.get("state") not in get_args(WorkerState):
+        fields = {**fields, "state": "stale"}
     return _REPORT.validate_python(fields)
+
+
+def as_json(record: Record) -> bytes:
+    return orjson.dumps(record, default=_stored_fields, option=orjson.OPT_PASSTHROUGH_DATACLASS)
+
+
+def _stored_fields(record: Record) -> dict[str, Any]:
+    known = {name: getattr(record, name) for name in record.known_fields()}
+    return known | record.unknown

@@ -1,7 +1,7 @@
-"""What follows from an intent and its reports: readiness, an update's next step, and what to write.
+"""What follows from an intent and its reports: readiness, an update's end, and what to write.
 
-Nobody leads. Each process reads a snapshot, calls `plan`, and writes the result on condition that the
-snapshot is still current. Since these functions are pure, all processes agree on the result.
+Nobody leads. Each process reads a snapshot, calls `next_write`, and writes the result on condition
+that the snapshot is still current. These functions are pure, so all processes agree on the result.
 """
 
 from collections.abc import Collection
@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from readiness.changes import Snapshot, participants
-from readiness.records import Intent, Outcome, Report, Update, WeightsId
+from readiness.records import Intent, Outcome, Report, Update, UpdateProgress, WeightsId
 
 Reason = Literal[
     "starting",
@@ -23,17 +23,18 @@ Reason = Literal[
 ]
 
 
+# Readiness
+
+
 def applied(reports: Collection[Report], epoch: int) -> bool:
     return all(report.epoch >= epoch for report in reports)
 
 
 def paused(intent: Intent, reports: Collection[Report]) -> bool:
     """Whether the pause has taken hold, so that no member will sample until a resume."""
-    return (
-        bool(intent.pause)
-        and applied(reports, intent.pause_epoch)
-        and all(r.frozen for r in reports)
-    )
+    if not intent.pause or not applied(reports, intent.pause_epoch):
+        return False
+    return all(report.frozen for report in reports)
 
 
 def can_decode(report: Report) -> bool:
@@ -41,7 +42,11 @@ def can_decode(report: Report) -> bool:
 
 
 def may_join(intent: Intent, report: Report) -> bool:
-    """A pause may have returned without this worker, so it joins only when frozen too."""
+    """Whether a worker without a lease may take one.
+
+    A pause doesn't wait for such a worker, and may have returned already. If the worker joined
+    while it still sampled, that would break the pause's promise, so it must freeze first.
+    """
     return report.epoch == intent.epoch and (report.frozen or not intent.pause)
 
 
@@ -56,14 +61,24 @@ def why_unready(intent: Intent, reports: Collection[Report]) -> Reason | None:
         return "starting"
     if not applied(reports, intent.pause_epoch):
         return "resuming"
-    if not applied(reports, intent.epoch):
+    if not applied(reports, intent.epoch) or _a_backend_is_joining(intent, reports):
         return "updating"
-    group = intent.group
-    if group and group.raw and any(r.id in group.members and r.group != group.id for r in reports):
-        return "updating"  # vLLM's engine does nothing else while it joins a group
-    if any(map(can_decode, reports)):
+    if any(can_decode(report) for report in reports):
         return None
-    return "stale_weights" if any(report.state == "stale" for report in reports) else "no_workers"
+    if any(report.state == "stale" for report in reports):
+        return "stale_weights"
+    return "no_workers"
+
+
+def _a_backend_is_joining(intent: Intent, reports: Collection[Report]) -> bool:
+    """A backend that joins a broadcast group itself generates nothing until the group is whole."""
+    group = intent.group
+    if not group or not group.in_place:
+        return False
+    return any(report.id in group.members and report.group != group.id for report in reports)
+
+
+# The end of an update
 
 
 def end_update(fleet: Snapshot) -> Intent | None:
@@ -71,62 +86,92 @@ def end_update(fleet: Snapshot) -> Intent | None:
     update = fleet.intent.update
     if not update:
         return None
-    outcome, fingerprint = _verdict(update, participants(fleet), fleet.now)
-    if not outcome and (lost := _lost_in_broadcast(fleet, update)):
-        outcome = Outcome(update.id, "failed", f"worker {lost} left in the middle of a broadcast")
+    reports = participants(fleet)
+    progress = _progress_by_worker(reports, update)
+    outcome = (
+        _failure(update, reports, progress)
+        or _result_of_staging(update, reports, progress)
+        or _timeout(update, progress, fleet.now)
+        or _broken_broadcast(fleet, update, progress)
+    )
     if not outcome:
         return None
     if outcome.result != "committed":
         return fleet.changed(update=None, outcome=outcome)
-    paths = tuple(part.path for part in update.parts if part.path)
-    sources = paths if len(paths) == len(update.parts) and not update.partial else ()
-    weights = WeightsId(update.id, update.version or f"update-{update.id}", fingerprint, sources)
-    return fleet.changed(update=None, outcome=outcome, weights=weights)
+    return fleet.changed(update=None, outcome=outcome, weights=_new_weights(update, progress))
 
 
-def _lost_in_broadcast(fleet: Snapshot, update: Update) -> str | None:
-    """A broadcast needs every rank, so without one the others would wait until the deadline."""
-    group, stagings = (
-        fleet.intent.group,
-        [report.staging for report in participants(fleet).values()],
-    )
-    staged = min(
-        staging.parts if staging and staging.update == update.id else 0 for staging in stagings
-    )
-    if group and any(part.path is None for part in update.parts[staged:]):
-        return next((id for id in group.members if id not in fleet.reports), None)
+def _progress_by_worker(reports: dict[str, Report], update: Update) -> dict[str, UpdateProgress]:
+    """A worker that has not begun counts as having made no progress."""
+    return {
+        id: report.progress_of(update.id) or UpdateProgress(update.id)
+        for id, report in reports.items()
+    }
+
+
+def _failure(
+    update: Update, reports: dict[str, Report], progress: dict[str, UpdateProgress]
+) -> Outcome | None:
+    if not reports:
+        return Outcome(update.id, "failed", "every worker that it began with has left")
+    for id, staged in sorted(progress.items()):
+        if staged.error:
+            message = f"worker {id}: {staged.error}"
+            return Outcome(update.id, "rejected" if staged.rejected else "failed", message)
     return None
 
 
-def _verdict(update: Update, reports: dict[str, Report], now: int) -> tuple[Outcome | None, str]:
-    if not reports:
-        return Outcome(update.id, "failed", "every worker that it began with has left"), ""
-    stagings = {
-        id: r.staging for id, r in reports.items() if r.staging and r.staging.update == update.id
-    }
-    for id, staging in sorted(stagings.items()):
-        if staging.error:
-            result: Literal["rejected", "failed"] = "rejected" if staging.rejected else "failed"
-            return Outcome(update.id, result, f"worker {id}: {staging.error}"), ""
-    fingerprints = {
-        id: staging.fingerprint for id, staging in stagings.items() if staging.fingerprint
-    }
-    if update.commit and len(fingerprints) == len(reports):
-        if len(set(fingerprints.values())) > 1:
-            message = f"the workers staged different tensors from the same source: {fingerprints}"
-            return Outcome(update.id, "rejected", message), ""
-        if not any(
-            s.tensors == s.total or reports[id].state != "stale" for id, s in stagings.items()
-        ):
-            return Outcome(
-                update.id, "rejected", "every worker is stale, so it must cover every tensor"
-            ), ""
-        return Outcome(update.id, "committed"), next(iter(fingerprints.values()))
-    if now > max([update.deadline, *(s.progressed_at + update.timeout for s in stagings.values())]):
-        return Outcome(
-            update.id, "timed_out", f"it made no progress for {update.timeout / 1000:g} s"
-        ), ""
-    return None, ""
+def _result_of_staging(
+    update: Update, reports: dict[str, Report], progress: dict[str, UpdateProgress]
+) -> Outcome | None:
+    fingerprints = {id: staged.fingerprint for id, staged in progress.items()}
+    if not update.commit or not all(fingerprints.values()):
+        return None
+    if len(set(fingerprints.values())) > 1:
+        message = f"the workers staged different tensors from the same source: {fingerprints}"
+        return Outcome(update.id, "rejected", message)
+    # A partial update needs the old weights beneath it, which a stale worker lacks.
+    complete = any(staged.tensors == staged.total for staged in progress.values())
+    if not complete and all(report.state == "stale" for report in reports.values()):
+        message = "every worker is stale, so it must cover every tensor"
+        return Outcome(update.id, "rejected", message)
+    return Outcome(update.id, "committed")
+
+
+def _timeout(update: Update, progress: dict[str, UpdateProgress], now: int) -> Outcome | None:
+    last_progress = max(staged.progressed_at for staged in progress.values())
+    if now <= max(update.deadline, last_progress + update.timeout):
+        return None
+    return Outcome(update.id, "timed_out", f"it made no progress for {update.timeout / 1000:g} s")
+
+
+def _broken_broadcast(
+    fleet: Snapshot, update: Update, progress: dict[str, UpdateProgress]
+) -> Outcome | None:
+    """A broadcast needs every rank, so without one the others would wait until the deadline."""
+    group = fleet.intent.group
+    staged_everywhere = min(staged.parts for staged in progress.values())
+    if not group or not any(part.is_broadcast for part in update.parts[staged_everywhere:]):
+        return None
+    for id in group.members:
+        if id not in fleet.reports:
+            return Outcome(update.id, "failed", f"worker {id} left in the middle of a broadcast")
+    return None
+
+
+def _new_weights(update: Update, progress: dict[str, UpdateProgress]) -> WeightsId:
+    (fingerprint,) = {staged.fingerprint for staged in progress.values() if staged.fingerprint}
+    paths = tuple(part.path for part in update.parts if part.path)
+    rebuildable = len(paths) == len(update.parts) and not update.partial
+    return WeightsId(
+        generation=update.id,
+        version=update.version or f"update-{update.id}",
+        fingerprint=fingerprint,
+        sources=paths if rebuildable else (),
+    )
+
+
+# What to write
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,33 +192,49 @@ class Write:
 def next_write(
     fleet: Snapshot, known: Intent, report: Report | None, lease: int, trusted: bool
 ) -> Write | None:
-    """What a process should write, given the newest intent that it knew before reading `fleet`.
+    """What a process should write, given the newest intent that it knew before it read `fleet`.
 
-    Until a process trusts Redis to know every member, it only writes back and reports.
+    Until a process trusts Redis to list every member, it only restores the intent and reports.
     """
     if known.epoch > fleet.intent.epoch:
         return Write(fleet.revision, intent=known, recovering_until=fleet.now + lease)
-    write = Write(fleet.revision)
-    if report and (report.id in fleet.reports or may_join(fleet.intent, report)):
-        until = fleet.now + lease
-        write = replace(
-            write, report=report, lease_until=until, may_join=may_join(fleet.intent, report)
-        )
-        if trusted and fleet.reports.get(report.id) == report and (ended := end_update(fleet)):
+    if report and report.id not in fleet.reports and not may_join(fleet.intent, report):
+        report = None
+
+    # A worker's own news may change how the update ends, so that is written first.
+    has_news = report is not None and fleet.reports.get(report.id) != report
+    if trusted and not has_news:
+        ended = end_update(fleet)
+        if ended:
             return Write(fleet.revision, intent=ended)
-        reports, leases = {**fleet.reports, report.id: report}, {**fleet.leases, report.id: until}
-        fleet = replace(fleet, reports=reports, leases=leases)
-    elif trusted and (ended := end_update(fleet)):
-        return Write(fleet.revision, intent=ended)
-    if why_unready(fleet.intent, fleet.reports.values()):
-        ready_until = 0
-    elif trusted:
-        # The key outlives no worker that justifies it, even if every process dies.
-        ready_until = max(
-            fleet.leases[id] for id, member in fleet.reports.items() if can_decode(member)
+
+    write = Write(fleet.revision)
+    if report:
+        write = Write(
+            fleet.revision,
+            report=report,
+            lease_until=fleet.now + lease,
+            may_join=may_join(fleet.intent, report),
         )
-    else:
-        ready_until = fleet.ready_until
+        fleet = _with_report(fleet, report, write.lease_until)
+    ready_until = _ready_until(fleet, trusted)
     if ready_until != fleet.ready_until:
         return replace(write, ready_until=ready_until)
-    return write if write.report else None
+    return write if report else None
+
+
+def _with_report(fleet: Snapshot, report: Report, lease_until: int) -> Snapshot:
+    return replace(
+        fleet,
+        reports={**fleet.reports, report.id: report},
+        leases={**fleet.leases, report.id: lease_until},
+    )
+
+
+def _ready_until(fleet: Snapshot, trusted: bool) -> int:
+    if why_unready(fleet.intent, fleet.reports.values()):
+        return 0
+    if not trusted:
+        return fleet.ready_until
+    # If every process dies, nobody deletes the key. So it expires with the last serving worker.
+    return max(fleet.leases[id] for id, member in fleet.reports.items() if can_decode(member))

@@ -1,21 +1,25 @@
 """Structured output: a request's grammar, compiled by llguidance into a mask for each step."""
 
+import asyncio
 import functools
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import orjson
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
-# Unbounded whitespace lets a weak model pad its answer until it runs out of tokens.
-_JSON_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,12}"
+from engine_worker.scheduling.scheduler import Scheduler
+from engine_worker.scheduling.sequence import Sequence
+from tidegate.protocol.messages import Refusal
+from tidegate.protocol.model import ModelCard, TokenizerFiles
+from tidegate.protocol.sampling import GrammarSource
 
-
-class GrammarError(Exception):
-    """The caller's grammar is invalid or too complex."""
+# With unbounded whitespace, a weak model pads its answer until it runs out of tokens.
+_JSON_OPTIONS = {"x-guidance": {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,12}"}}
 
 
 class Matcher:
-    """Follows a choice's output by itself, so a continued or recomputed sequence needs no other state."""
+    """Follows a choice's output, so a continued or recomputed sequence needs no other state."""
 
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
@@ -31,58 +35,71 @@ class Matcher:
 
 
 class GrammarCompiler:
-    def __init__(self, tokenizer_json: str, vocab_size: int, eos_token_ids: list[int]) -> None:
-        self._tokenizer_json, self._vocab_size, self._eos = (
-            tokenizer_json,
-            vocab_size,
-            eos_token_ids,
-        )
+    def __init__(self, card: ModelCard, files: TokenizerFiles) -> None:
+        self._card = card
+        self._tokenizer_json = files.tokenizer_json
+        # Compiling is slow, so it runs neither on the event loop nor on the steps' thread.
+        self._threads = ThreadPoolExecutor(2, "grammar")
 
-    @functools.cached_property
-    def _tokenizer(self) -> LLTokenizer:
-        return LLTokenizer(self._tokenizer_json, self._vocab_size, self._eos or None)
-
-    @functools.cached_property
-    def _special_tokens(self) -> list[str]:
-        added = orjson.loads(self._tokenizer_json).get("added_tokens") or ()
-        return [token["content"] for token in added]
-
-    def _lark(self, kind: str, text: str) -> str:
-        if kind == "json":
-            schema = orjson.loads(text)
-            if not isinstance(schema, dict):
-                raise ValueError("a schema must be a JSON object")
-            rule = (
-                "%json "
-                + orjson.dumps(
-                    schema | {"x-guidance": {"whitespace_pattern": _JSON_WHITESPACE}}
-                ).decode()
-            )
-        elif kind == "regex":
-            rule = f"/{regex_to_lark(text)}/"
-        else:
-            rule = " | ".join(
-                orjson.dumps(option).decode() for option in orjson.loads(text)
-            ).replace("\x7f", r"\u007f")
-        # llguidance tokenises forced text with special tokens on, and then forbids the result.
-        spelled = text.replace("\\", "")
-        clashes = any(token in spelled for token in self._special_tokens)
-        return '%llguidance {"no_forcing": true}\n' * clashes + f"start: {rule}"
-
-    def compile(self, kind: str, text: str, copies: int) -> list[Matcher]:
-        """Slow, so never called on the event loop or the steps' thread."""
+    async def constrain(
+        self, scheduler: Scheduler, sequences: list[Sequence], grammar: GrammarSource
+    ) -> Refusal | None:
+        """Give each sequence a matcher, or say why the grammar is unusable."""
+        loop = asyncio.get_running_loop()
         try:
-            grammar = LLMatcher.grammar_from_lark(self._lark(kind, text))
-            matcher = LLMatcher(
-                self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False)
-            )
+            matchers = await loop.run_in_executor(self._threads, self._matchers, sequences, grammar)
         except ValueError as error:
-            raise GrammarError(_cause(str(error))) from error
+            return Refusal("invalid", f"the grammar is unusable: {_cause(str(error))}", "grammar")
+        for sequence, matcher in zip(sequences, matchers, strict=False):
+            scheduler.constrain(sequence, matcher)
+        return None
+
+    def _matchers(self, sequences: list[Sequence], grammar: GrammarSource) -> list[Matcher]:
+        if all(sequence.state == "finished" for sequence in sequences):
+            return []  # its caller left while it waited for a thread
+        matcher = LLMatcher(
+            self._tokenizer,
+            LLMatcher.grammar_from_lark(self._as_lark(grammar)),
+            log_level=0,
+            limits=LLParserLimits(verbose_errors=False),
+        )
         if not matcher.is_error():
             matcher.compute_bitmask()  # finds a grammar that nothing satisfies
         if matcher.is_error():
-            raise GrammarError(_cause(matcher.get_error()))
-        return [Matcher(matcher.deep_copy()) for _ in range(copies)]
+            raise ValueError(matcher.get_error())
+        return [Matcher(matcher.deep_copy()) for _ in sequences]
+
+    def _as_lark(self, grammar: GrammarSource) -> str:
+        start = f"start: {_as_rule(grammar)}"
+        # Where a grammar forces a special token's text, llguidance tokenises that as the special
+        # token, and then forbids it.
+        spelled = grammar[1].replace("\\", "")
+        if any(token in spelled for token in self._added_tokens):
+            return '%llguidance {"no_forcing": true}\n' + start
+        return start
+
+    @functools.cached_property
+    def _tokenizer(self) -> LLTokenizer:
+        ends = self._card.eos_token_ids or None
+        return LLTokenizer(self._tokenizer_json, self._card.vocab_size, ends)
+
+    @functools.cached_property
+    def _added_tokens(self) -> list[str]:
+        added = orjson.loads(self._tokenizer_json).get("added_tokens") or ()
+        return [token["content"] for token in added]
+
+
+def _as_rule(grammar: GrammarSource) -> str:
+    kind, text = grammar
+    if kind == "regex":
+        return f"/{regex_to_lark(text)}/"
+    if kind == "choice":
+        options = [orjson.dumps(option).decode() for option in orjson.loads(text)]
+        return " | ".join(options).replace("\x7f", r"\u007f")  # Lark refuses a raw DEL
+    schema = orjson.loads(text)
+    if not isinstance(schema, dict):
+        raise ValueError("a schema must be a JSON object")
+    return "%json " + orjson.dumps(schema | _JSON_OPTIONS).decode()
 
 
 def _cause(error: str) -> str:

@@ -1,14 +1,13 @@
-"""The worker's end of its links: lines up to each gateway, and its commands down."""
+"""The worker's end of its links, one to each gateway."""
 
 import asyncio
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
-
-import orjson
 
 from engine_worker.scheduling.scheduler import Output
 from readiness.records import WeightsId
+from tidegate.protocol import messages
+from tidegate.protocol.messages import Message, Step
 from tidegate.runtime.server import Connection
 
 
@@ -17,24 +16,24 @@ class Link:
         self.id = id
         self.connection = connection
         self.heard_at = time.monotonic()
-        self.commands_seen = 0
+        self.last_call = 0  # the number of the last call whose commands were carried out
         self.closed = asyncio.Event()
-        self._lines: list[bytes] = []
+        self._unsent: list[bytes] = []
 
-    def send(self, *message: Any) -> None:
+    def send(self, message: Message) -> None:
         """Whatever is sent in one turn of the event loop goes in one write."""
-        if not self._lines:
+        if not self._unsent:
             asyncio.get_running_loop().call_soon(self.flush)
-        self._lines.append(orjson.dumps(message, option=orjson.OPT_APPEND_NEWLINE))
+        self._unsent.append(messages.encode(message))
 
     def flush(self) -> None:
-        if self._lines:
-            lines, self._lines = self._lines, []
-            self.connection.write_chunk(b"".join(lines))
+        if self._unsent:
+            self.connection.write_chunk(b"".join(self._unsent))
+            self._unsent = []
 
 
 class Links:
-    def __init__(self, on_close: Callable[[str], None]) -> None:
+    def __init__(self, on_close: Callable[[Link], None]) -> None:
         self._by_id: dict[str, Link] = {}
         self._on_close = on_close
 
@@ -45,7 +44,8 @@ class Links:
         return self._by_id.get(id)
 
     def open(self, id: str, connection: Connection) -> Link:
-        link = self._by_id[id] = Link(id, connection)
+        link = Link(id, connection)
+        self._by_id[id] = link
         connection.on_close = lambda: self.close(link)
         return link
 
@@ -53,23 +53,26 @@ class Links:
         if self._by_id.pop(link.id, None):
             link.closed.set()
             link.connection.drop()
-            self._on_close(link.id)
+            self._on_close(link)
 
     def close_silent(self, seconds: float) -> None:
         for link in self:
             if time.monotonic() - link.heard_at >= seconds:
                 self.close(link)
 
-    def broadcast(self, *message: Any) -> None:
+    def broadcast(self, message: Message) -> None:
         for link in self:
-            link.send(*message)
+            link.send(message)
 
     def send_step(self, weights: WeightsId, outputs: list[Output]) -> None:
-        frames: dict[str, list[tuple[Any, ...]]] = {id: [] for id in self._by_id}
+        by_link: dict[str, list[messages.Output]] = {id: [] for id in self._by_id}
         for sequence, token, extra in outputs:
-            id, key = sequence.id
-            frames[id].append((key, token, extra) if extra else (key, token))
+            link_id, key = sequence.id
+            if extra or token is None:
+                by_link[link_id].append((key, token, extra or {}))
+            else:
+                by_link[link_id].append((key, token))
         for link in self:
-            if frame := frames[link.id]:
-                link.send("step", weights.generation, weights.version, frame)
+            if by_link[link.id]:
+                link.send(Step(weights.generation, weights.version, by_link[link.id]))
                 link.flush()  # now, since the next step's thread will compete for the interpreter

@@ -1,4 +1,4 @@
-"""A worker's side of the intent: what it admits, when it freezes, and what it reports.
+"""A worker's side of the intent: what it admits, when it freezes, and what it reports. No I/O.
 
 `adopt` takes effect at once, even while a step is in flight. `settle` runs between steps, and only
 it moves the applied epoch, so a report never promises more than the engine has done.
@@ -9,7 +9,8 @@ from dataclasses import replace
 
 from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.scheduling.sequence import Sequence, SequenceId
-from readiness.records import Intent, Model, Report, WeightsId
+from readiness.changes import Snapshot
+from readiness.records import Intent, Model, Report, WeightsId, WorkerState
 from tidegate.protocol.commands import Submit
 from tidegate.protocol.messages import Refusal
 from tidegate.protocol.sampling import EndReason
@@ -24,115 +25,133 @@ class Member:
         max_waiting: int,
         on_end: Callable[[Sequence, EndReason, str], None],
     ) -> None:
+        """`on_end` is told of each sequence that `end` ends, and of the stage that it was in."""
         self.scheduler = scheduler
         self.model = model
         self.intent = Intent()
         self.weights = WeightsId(fingerprint=boot_fingerprint)  # the live ones, and their label
-        self.applied = 0
+        self.applied = 0  # the epoch of the last `settle`
         self.frozen = False
         self.draining = False
-        # When Redis last showed this worker without a lease. A pause from before then may have returned
-        # without it, so it must freeze rather than go on to drain.
-        self.absent_at = 0
+        self._absent_at = 0  # when Redis last showed this worker without a lease
         self._max_waiting = max_waiting
         self._on_end = on_end
         self._recomputed = 0
         self._stale = True
-        self._parked: dict[
-            SequenceId, Sequence
-        ] = {}  # admitted during a pause, they wait for its end
-
-    def holds(self, weights: WeightsId) -> bool:
-        return (self.weights.generation, self.weights.fingerprint) == (
-            weights.generation,
-            weights.fingerprint,
-        )
+        self._awaiting_resume: dict[SequenceId, Sequence] = {}
 
     @property
     def current(self) -> bool:
         """Whether the live weights are those of the newest intent."""
-        return self.intent.model == self.model and self.holds(self.intent.weights)
+        return self.intent.model == self.model and self.weights.same_tensors(self.intent.weights)
+
+    @property
+    def needs_weights(self) -> bool:
+        return self.intent.model == self.model and not self.current and not self.draining
 
     @property
     def may_sample(self) -> bool:
         return not self.frozen and not self._stale
 
-    def report(self, base: Report) -> Report:
-        """As of the last `settle`, so that a commit that is due doesn't look like a missed one."""
-        known = not self._stale or self.weights.generation > 0
-        return replace(
-            base,
-            state="stale" if self._stale else "draining" if self.draining else "serving",
-            epoch=self.applied,
-            frozen=self.frozen,
-            generation=self.weights.generation if known else None,
-            version=self.weights.version,
-        )
+    # Following the intent
 
     def adopt(self, intent: Intent) -> None:
-        previous, self.intent = self.intent, intent
+        previous = self.intent
+        self.intent = intent
         if intent.abort_epoch > previous.epoch:
             self.end(list(self.scheduler.sequences), "abort")
 
+    def note_snapshot(self, own_id: str, fleet: Snapshot) -> None:
+        if own_id not in fleet.reports:
+            self._absent_at = fleet.now
+
     def committed(self, weights: WeightsId) -> None:
+        """The engine's tensors have been replaced, so no KV from before may be reused."""
         self.weights = weights
         self.scheduler.pool.clear_cache()
-        for sequence in self.scheduler.sequences.values():
-            if sequence.handed_over and not sequence.output_len:
-                self.scheduler.forget_handoff(sequence)
+        self.scheduler.forget_handoffs()
 
     def settle(self) -> None:
-        intent, scheduler = self.intent, self.scheduler
         self._stale = not self.current
         if self.current:
-            self.weights = intent.weights
-        if not intent.pause:
-            self.frozen = False
-            while self._parked:
-                scheduler.release(self._parked.popitem()[1])
-        elif (
-            intent.pause != "wait"
-            or intent.pause_epoch <= self.absent_at
-            or self._stale
-            # A prompt to hand off would only wait for the resume, and may lack blocks until then.
-            or not (
-                scheduler.running or any(not sequence.retains for sequence in scheduler.waiting)
-            )
-        ):
+            self.weights = self.intent.weights  # takes up the label
+        if not self.intent.pause:
+            self._thaw()
+        elif not self._may_finish_first():
             self.frozen = True
-        # A frozen worker can't finish what it holds, so one that is leaving gives it back.
+        # Neither a stale worker nor one that leaves while frozen will finish what it holds.
         if self._stale or (self.draining and self.frozen):
-            self.end(list(scheduler.sequences), "moved")
-        # Under `wait`, the requests that are finishing would fill the cache again.
-        if intent.recompute_epoch > self._recomputed and (self.frozen or not intent.pause):
-            self._recomputed = intent.recompute_epoch
-            scheduler.preempt_all()
-            scheduler.pool.clear_cache()
-        if intent.reset_epoch > self.applied:
-            scheduler.pool.clear_cache()
-        self.end(
-            [s.id for s in scheduler.retained if s.cache_epoch != scheduler.pool.cache_epoch],
-            "moved",
+            self.end(list(self.scheduler.sequences), "moved")
+        self._clear_cache_if_asked()
+        self.applied = self.intent.epoch
+
+    def report(self, identity: Report) -> Report:
+        """As of the last `settle`, so that a commit that is due doesn't look like a missed one."""
+        fleet_knows_weights = not self._stale or self.weights.generation > 0
+        return replace(
+            identity,
+            state=self._state(),
+            epoch=self.applied,
+            frozen=self.frozen,
+            generation=self.weights.generation if fleet_knows_weights else None,
+            version=self.weights.version,
         )
-        self.applied = intent.epoch
+
+    def _state(self) -> WorkerState:
+        if self._stale:
+            return "stale"
+        return "draining" if self.draining else "serving"
+
+    def _thaw(self) -> None:
+        self.frozen = False
+        for sequence in self._awaiting_resume.values():
+            self.scheduler.enqueue(sequence)
+        self._awaiting_resume.clear()
+
+    def _may_finish_first(self) -> bool:
+        """Whether a `wait` pause still has requests to wait for."""
+        if self.intent.pause != "wait" or self._stale:
+            return False
+        # While this worker had no lease, the pause may have returned without waiting for it.
+        if self.intent.pause_epoch <= self._absent_at:
+            return False
+        # A prompt to hand off would only wait for the resume, and may lack blocks until then.
+        will_decode = any(not sequence.prefill_only for sequence in self.scheduler.waiting)
+        return bool(self.scheduler.running) or will_decode
+
+    def _clear_cache_if_asked(self) -> None:
+        scheduler = self.scheduler
+        # Under `wait`, the requests that are still finishing would fill the cache again.
+        still_finishing = bool(self.intent.pause) and not self.frozen
+        if self.intent.recompute_epoch > self._recomputed and not still_finishing:
+            self._recomputed = self.intent.recompute_epoch
+            scheduler.drop_all_kv()
+        if self.intent.reset_epoch > self.applied:
+            scheduler.pool.clear_cache()
+        cache_epoch = scheduler.pool.cache_epoch
+        outdated = [each.id for each in scheduler.retained if each.cache_epoch != cache_epoch]
+        self.end(outdated, "moved")
+
+    # Requests
 
     def refusal(self, submit: Submit, already_held: int = 0) -> Refusal | None:
-        scheduler, pause = self.scheduler, self.intent.pause
+        pause = self.intent.pause
         if pause == "abort" or (pause == "wait" and not submit.continuation):
             return Refusal("paused", "the fleet is paused")
         if self._stale or self.draining or submit.generation > self.intent.weights.generation:
             return Refusal("unavailable", "the worker is stale or shutting down")
+        context = self.scheduler.max_model_len
         longest = max(
-            len(submit.prompts[choice.prompt]) + len(choice.output) for choice in submit.choices
+            len(submit.prompts[each.prompt]) + len(each.output) for each in submit.choices
         )
-        if longest + bool(submit.sampling.max_tokens) > scheduler.max_model_len:
-            message = f"{longest} tokens leave no room in this worker's context of {scheduler.max_model_len}"
+        room_needed = 1 if submit.sampling.max_tokens else 0
+        if longest + room_needed > context:
+            message = f"{longest} tokens leave no room in this worker's context of {context}"
             return Refusal("invalid", message, "prompt")
-        waiting = scheduler.queued - already_held
-        if waiting + len(submit.choices) > self._max_waiting and not submit.continuation:
-            return Refusal(
-                "overloaded", f"the queue is at its limit of {self._max_waiting} choices"
-            )
+        waiting = self.scheduler.queued - already_held + len(submit.choices)
+        if waiting > self._max_waiting and not submit.continuation:
+            message = f"the queue is at its limit of {self._max_waiting} choices"
+            return Refusal("overloaded", message)
         return None
 
     def hold(self, link: str, submit: Submit, now: float) -> list[Sequence]:
@@ -141,39 +160,43 @@ class Member:
         for start in submit.choices:
             prompt = submit.prompts[start.prompt]
             sequence = Sequence(
-                (link, start.key), prompt + start.output, len(prompt), submit.sampling, start.choice
+                id=(link, start.key),
+                tokens=prompt + start.output,
+                prompt_len=len(prompt),
+                sampling=submit.sampling,
+                choice=start.choice,
+                priority=submit.priority,
+                cache_salt=submit.cache_salt,
+                arrived_at=now,
+                prefill_only=submit.handoff == "give",
             )
-            sequence.priority, sequence.cache_salt, sequence.arrived_at = (
-                submit.priority,
-                submit.cache_salt,
-                now,
-            )
-            sequence.retains = submit.handoff == "give"
             self.scheduler.add(sequence)
             sequences.append(sequence)
         return sequences
 
     def admit(self, sequences: list[Sequence]) -> None:
+        """Let held sequences run, now or after the pause."""
         for sequence in sequences:
-            if self.intent.pause and sequence.place == "held":
-                self._parked[sequence.id] = sequence
+            if self.intent.pause and sequence.state == "held":
+                self._awaiting_resume[sequence.id] = sequence
             else:
-                self.scheduler.release(sequence)
+                self.scheduler.enqueue(sequence)
 
     def take_over(self, ids: list[SequenceId], source: str | None, generation: int) -> None:
-        """Let the choices of one prompt go on, the first by pulling the KV that the others then share."""
-        sequences = [sequence for id in ids if (sequence := self.scheduler.sequences.get(id))]
-        if source and sequences and generation == self.weights.generation:
-            for sequence in sequences:
-                sequence.handed_over = True
-            sequences[0].source, sequences[0].followers = source, sequences[1:]
-            del sequences[1:]
-        self.admit(sequences)
+        """Admit the choices of a prompt that has been to a prefill worker."""
+        sequences = [self.scheduler.sequences[id] for id in ids if id in self.scheduler.sequences]
+        if sequences and source and generation == self.weights.generation:
+            self.scheduler.expect_handoff(sequences, source)
+            self.admit(sequences[:1])
+        else:
+            self.admit(sequences)
 
     def end(self, ids: Iterable[SequenceId], reason: EndReason) -> None:
+        """Unknown ids are ignored: an abort may cross its choice's last token."""
         for id in ids:
-            if sequence := self.scheduler.sequences.get(id):
+            sequence = self.scheduler.sequences.get(id)
+            if sequence:
                 stage = sequence.stage
-                self._parked.pop(id, None)
+                self._awaiting_resume.pop(id, None)
                 self.scheduler.finish(id)
                 self._on_end(sequence, reason, stage)

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import accumulate
 
 from prometheus_client.core import (
@@ -12,34 +12,16 @@ from prometheus_client.core import (
     Metric,
 )
 
-from engine_worker.backends.stepped.handoff import Handoffs
+from engine_worker.membership.backend import HandoffCounts
 from engine_worker.scheduling.scheduler import Output, Scheduler
 from engine_worker.scheduling.sequence import Sequence
 from engine_worker.scheduling.step import BLOCK_SIZE
 from tidegate.protocol.sampling import EndReason
 
-_BOUNDS = (
-    0.001,
-    0.005,
-    0.01,
-    0.025,
-    0.05,
-    0.075,
-    0.1,
-    0.25,
-    0.5,
-    1,
-    2.5,
-    5,
-    10,
-    20,
-    40,
-    80,
-    160,
-    640,
-    2560,
-)
-_LABELS = ["model_name", "engine"]
+_SUBSECOND_BOUNDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5)
+_BOUNDS = (*_SUBSECOND_BOUNDS, 1, 2.5, 5, 10, 20, 40, 80, 160, 640, 2560)
+_END_REASONS = ("stop", "length", "abort", "error")
+_STAGES = ("queued", "prefill", "retained", "transfer", "decode", "preempted")
 
 
 class _Histogram:
@@ -56,132 +38,122 @@ class _Histogram:
 
 class WorkerMetrics:
     def __init__(
-        self, worker: str, model_name: str, scheduler: Scheduler, handoffs: Handoffs | None
+        self, worker: str, model_name: str, scheduler: Scheduler, handoffs: HandoffCounts
     ) -> None:
-        self._labels = [model_name, worker]
-        self._scheduler, self._handoffs = scheduler, handoffs
-        self._first_token, self._next_token, self._whole = _Histogram(), _Histogram(), _Histogram()
-        self._ends: Counter[str] = Counter(dict.fromkeys(("stop", "length", "abort", "error"), 0))
-        self._aborts: Counter[str] = Counter(
-            dict.fromkeys(("queued", "prefill", "retained", "transfer", "decode", "preempted"), 0)
-        )
+        self._labels = {"model_name": model_name, "engine": worker}
+        self._scheduler = scheduler
+        self._handoffs = handoffs
+        self._first_token = _Histogram()
+        self._next_token = _Histogram()
+        self._whole_choice = _Histogram()
+        self._ends: Counter[str] = Counter(dict.fromkeys(_END_REASONS, 0))
+        self._aborts: Counter[str] = Counter(dict.fromkeys(_STAGES, 0))
+        self._last_token_at: dict[Sequence, float] = {}
 
     def stepped(self, outputs: list[Output], now: float) -> None:
         for sequence, _, extra in outputs:
-            if sequence.last_token_at:
-                self._next_token.observe(now - sequence.last_token_at)
+            previous = self._last_token_at.get(sequence)
+            if previous:
+                self._next_token.observe(now - previous)
             # A continuation had its first token elsewhere, and a prefill worker samples none.
-            elif extra and "cached_tokens" in extra and not sequence.retains:
+            elif extra and "cached_tokens" in extra and not sequence.prefill_only:
                 self._first_token.observe(now - sequence.arrived_at)
-            sequence.last_token_at = now
+            self._last_token_at[sequence] = now
             if extra and "finish" in extra:
                 self.ended(sequence, extra["finish"], now)
 
     def ended(self, sequence: Sequence, reason: EndReason, now: float, stage: str = "") -> None:
-        if reason != "moved" and not sequence.retains:
+        self._last_token_at.pop(sequence, None)
+        if reason != "moved" and not sequence.prefill_only:
             self._ends[reason] += 1
-            self._whole.observe(now - sequence.arrived_at)
+            self._whole_choice.observe(now - sequence.arrived_at)
         if reason == "abort":
             self._aborts[stage] += 1
 
     def collect(self) -> Iterator[Metric]:
-        scheduler, totals, pool = self._scheduler, self._scheduler.totals, self._scheduler.pool
-        waiting = scheduler.queued
-        for kind, name, value, text in (
-            (
-                GaugeMetricFamily,
-                "num_requests_running",
-                len(scheduler.running),
-                "Choices in the batch.",
-            ),
-            (GaugeMetricFamily, "num_requests_waiting", waiting, "Choices in the queue."),
-            (
-                GaugeMetricFamily,
-                "kv_cache_usage_perc",
-                pool.used / pool.size,
-                "Share of KV blocks held, 0 to 1.",
-            ),
-            (
-                CounterMetricFamily,
-                "prompt_tokens",
-                totals.prompt_tokens,
-                "Prompt tokens, cached or not.",
-            ),
-            (CounterMetricFamily, "generation_tokens", totals.generated_tokens, "Tokens sampled."),
-            (
-                CounterMetricFamily,
-                "num_preemptions",
-                totals.preemptions,
-                "Choices preempted for lack of blocks.",
-            ),
-            (
-                CounterMetricFamily,
-                "prefix_cache_queries",
-                totals.prompt_tokens,
-                "Prompt tokens looked up.",
-            ),
-            (
-                CounterMetricFamily,
-                "prefix_cache_hits",
-                totals.cached_tokens,
-                "Prompt tokens found cached.",
-            ),
-        ):
-            family = kind(f"vllm:{name}", text, labels=_LABELS)
-            family.add_metric(self._labels, value)
-            yield family
-        sizes = {
-            "block_size": BLOCK_SIZE,
-            "num_gpu_blocks": pool.size,
-            "kv_cache_size_tokens": pool.size * BLOCK_SIZE,
-        }
-        info = GaugeMetricFamily(
-            "vllm:cache_config_info", "The KV pool's size.", labels=[*_LABELS, *sizes]
+        yield from self._load()
+        yield from self._totals()
+        yield from self._handoff_metrics()
+        yield from self._latencies()
+
+    def _load(self) -> Iterator[Metric]:
+        scheduler = self._scheduler
+        pool = scheduler.pool
+        running = len(scheduler.running)
+        yield self._gauge("vllm:num_requests_running", "Choices in the batch.", running)
+        yield self._gauge("vllm:num_requests_waiting", "Choices in the queue.", scheduler.queued)
+        usage = pool.used / pool.size
+        yield self._gauge("vllm:kv_cache_usage_perc", "Share of KV blocks held, 0 to 1.", usage)
+        yield self._gauge(
+            "vllm:cache_config_info",
+            "The KV pool's size.",
+            1,
+            block_size=str(BLOCK_SIZE),
+            num_gpu_blocks=str(pool.size),
+            kv_cache_size_tokens=str(pool.size * BLOCK_SIZE),
         )
-        info.add_metric([*self._labels, *map(str, sizes.values())], 1)
-        yield info
-        retained = GaugeMetricFamily(
-            "tidegate_handoffs_retained", "Prompts that await a pull.", labels=_LABELS
-        )
-        retained.add_metric(self._labels, len(scheduler.retained))
-        pulled = CounterMetricFamily(
-            "tidegate_handoff_blocks", "KV blocks received.", labels=_LABELS
-        )
-        pulled.add_metric(self._labels, self._handoffs.received_blocks if self._handoffs else 0)
-        yield from (retained, pulled)
-        for name, label, counts, text in (
-            (
-                "tidegate_handoffs",
-                "outcome",
-                self._handoffs.outcomes if self._handoffs else {},
-                "Pulls of a prompt's KV.",
-            ),
-            ("vllm:request_success", "finished_reason", self._ends, "Choices ended."),
-            (
-                "tidegate_aborts",
-                "stage",
-                self._aborts,
-                "Choices aborted in the engine, by where they were.",
-            ),
+
+    def _totals(self) -> Iterator[Metric]:
+        totals = self._scheduler.totals
+        for name, help, value in (
+            ("vllm:prompt_tokens", "Prompt tokens, cached or not.", totals.prompt_tokens),
+            ("vllm:generation_tokens", "Tokens sampled.", totals.generated_tokens),
+            ("vllm:num_preemptions", "Choices preempted for lack of blocks.", totals.preemptions),
+            ("vllm:prefix_cache_queries", "Prompt tokens looked up.", totals.prompt_tokens),
+            ("vllm:prefix_cache_hits", "Prompt tokens found cached.", totals.cached_tokens),
         ):
-            counter = CounterMetricFamily(name, text, labels=[*_LABELS, label])
-            for key, count in counts.items():
-                counter.add_metric([*self._labels, key], count)
-            yield counter
-        for name, histogram, text in (
-            (
-                "time_to_first_token_seconds",
-                self._first_token,
-                "From a choice's arrival to its first token.",
-            ),
-            ("inter_token_latency_seconds", self._next_token, "Between two tokens of a choice."),
-            ("e2e_request_latency_seconds", self._whole, "From a choice's arrival to its end."),
-        ):
-            bounds = [*(str(float(bound)) for bound in _BOUNDS), "+Inf"]
-            times = HistogramMetricFamily(f"vllm:{name}", text, labels=_LABELS)
-            times.add_metric(
-                self._labels,
-                list(zip(bounds, accumulate(histogram.counts), strict=True)),
-                histogram.sum,
-            )
-            yield times
+            yield self._counter(name, help, value)
+        yield self._counters(
+            "vllm:request_success", "Choices ended.", "finished_reason", self._ends
+        )
+        help = "Choices aborted in the engine, by where they were."
+        yield self._counters("tidegate_aborts", help, "stage", self._aborts)
+
+    def _handoff_metrics(self) -> Iterator[Metric]:
+        retained = len(self._scheduler.retained)
+        yield self._gauge("tidegate_handoffs_retained", "Prompts that await a pull.", retained)
+        blocks = self._handoffs.received_blocks
+        yield self._counter("tidegate_handoff_blocks", "KV blocks received.", blocks)
+        outcomes = self._handoffs.outcomes
+        yield self._counters("tidegate_handoffs", "Pulls of a prompt's KV.", "outcome", outcomes)
+
+    def _latencies(self) -> Iterator[Metric]:
+        yield self._histogram(
+            "vllm:time_to_first_token_seconds",
+            "From a choice's arrival to its first token.",
+            self._first_token,
+        )
+        yield self._histogram(
+            "vllm:inter_token_latency_seconds",
+            "Between two tokens of a choice.",
+            self._next_token,
+        )
+        yield self._histogram(
+            "vllm:e2e_request_latency_seconds",
+            "From a choice's arrival to its end.",
+            self._whole_choice,
+        )
+
+    def _gauge(self, name: str, help: str, value: float, **more_labels: str) -> Metric:
+        labels = self._labels | more_labels
+        family = GaugeMetricFamily(name, help, labels=list(labels))
+        family.add_metric(list(labels.values()), value)
+        return family
+
+    def _counter(self, name: str, help: str, value: int) -> Metric:
+        family = CounterMetricFamily(name, help, labels=list(self._labels))
+        family.add_metric(list(self._labels.values()), value)
+        return family
+
+    def _counters(self, name: str, help: str, label: str, counts: Mapping[str, int]) -> Metric:
+        family = CounterMetricFamily(name, help, labels=[*self._labels, label])
+        for key, count in counts.items():
+            family.add_metric([*self._labels.values(), key], count)
+        return family
+
+    def _histogram(self, name: str, help: str, histogram: _Histogram) -> Metric:
+        bounds = [str(float(bound)) for bound in _BOUNDS] + ["+Inf"]
+        buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
+        family = HistogramMetricFamily(name, help, labels=list(self._labels))
+        family.add_metric(list(self._labels.values()), buckets, histogram.sum)
+        return family

@@ -1,133 +1,172 @@
-"""A worker's HTTP routes. Only the probes and /metrics are for anyone but gateways and peers."""
+"""A worker's HTTP routes. All but the probes and /metrics are for gateways and peers."""
 
+import os
 import time
 
-import orjson
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from engine_worker.membership.backend import BlockRequest
 from engine_worker.membership.worker import Worker
-from readiness.records import WeightsId, parse_intent
+from readiness.records import WeightsId
+from tidegate.protocol import versions
+from tidegate.protocol.commands import decode_call
+from tidegate.protocol.malformed import describe
+from tidegate.protocol.messages import NewIntent
 from tidegate.runtime.errors import ApiError, json_response
 from tidegate.runtime.guard import BodyLimits, Guard
 from tidegate.runtime.keys import Headers, from_another_site, is_loopback, shows_key
 from tidegate.runtime.server import connection_of
 from tidegate.runtime.worker_settings import WorkerSettings
 
-_OPEN = ("/live", "/health", "/ready", "/metrics")
-# A call carries every request that arrived while the last one was in flight.
+_OPEN_PATHS = ("/live", "/health", "/ready", "/metrics")
+# One call of commands carries every request that arrived while the last one was in flight.
 _LIMITS = BodyLimits(max_bytes=2 << 30, seconds=60)
 
 
-class _LinkStream:
-    def __init__(self, worker: Worker) -> None:
-        self._worker = worker
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        worker, id, connection = self._worker, scope["path_params"]["id"], connection_of(scope)
-        if not worker.runner.healthy or worker.links.get(id):
-            raise ApiError(503, "the engine is stuck, or the link's id is taken")
-        await send(
-            {
-                "type": "http.response.start",
-                "status": 200,
-                "headers": [(b"content-type", b"application/x-ndjson")],
-            }
-        )
-        if not connection.closed:
-            link = worker.links.open(id, connection)
-            worker.greet(link)
-            await link.closed.wait()
-
-
 def build_app(worker: Worker, settings: WorkerSettings) -> Guard:
-    def guard(path: str, headers: Headers) -> None:
-        if path in _OPEN:
+    def check_access(path: str, headers: Headers) -> None:
+        if path in _OPEN_PATHS:
             return
         if settings.worker_key and not shows_key(headers, settings.worker_key):
             raise ApiError(401, "this route needs the --worker-key")
         if not settings.worker_key and from_another_site(headers, is_loopback(settings.host)):
             raise ApiError(403, "a server without a key refuses requests from other sites")
 
+    routes = [*_gateway_routes(worker), *_peer_routes(worker), *_probe_routes(worker, settings)]
+    return Guard(routes, check_access, _LIMITS)
+
+
+class _OpenLink:
+    """The endless response. The link writes to its connection directly."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        worker = self._worker
+        request = Request(scope)
+        id = request.path_params["id"]
+        try:
+            version = versions.agree(request.headers)
+        except versions.NoCommonVersion as error:
+            raise ApiError(409, str(error)) from None
+        if not worker.backend.healthy or worker.links.get(id):
+            raise ApiError(503, "the engine is stuck, or the link's id is taken")
+        headers = {"content-type": "application/x-ndjson", **versions.as_header(version)}
+        raw_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
+        connection = connection_of(scope)
+        if not connection.closed:
+            link = worker.links.open(id, connection)
+            link.send(NewIntent(worker.member.intent))
+            link.send(worker.reporter.beat())
+            await link.closed.wait()
+
+
+def _gateway_routes(worker: Worker) -> list[Route]:
     async def commands(request: Request) -> Response:
         link = worker.links.get(request.path_params["id"])
         if not link:
             raise ApiError(404, "no such link")
-        call = orjson.loads(request.state.body)
+        try:
+            call = decode_call(request.state.body)
+        except ValueError as error:
+            raise ApiError(400, f"the call is malformed: {describe(error)}") from None
         link.heard_at = time.monotonic()
-        if call["number"] > link.commands_seen:
-            link.commands_seen = call["number"]
-            if call["intent"]:
-                worker.view.offer(parse_intent(call["intent"]))
-            for name, argument in call["commands"]:
-                worker.command(link, name, argument)
+        if call.number > link.last_call:
+            link.last_call = call.number
+            if call.intent:
+                worker.view.offer(call.intent)
+            for command in call.commands:
+                worker.commands.handle(link, command)
         return Response(status_code=204)
 
+    async def model(request: Request) -> Response:
+        return json_response(worker.loaded.card)
+
+    async def tokenizer(request: Request) -> Response:
+        return json_response(worker.loaded.tokenizer)
+
+    async def stats(request: Request) -> Response:
+        scheduler = worker.scheduler
+        counts = {
+            "pid": os.getpid(),
+            "running": len(scheduler.running),
+            "waiting": scheduler.queued,
+            "retained": len(scheduler.retained),
+            "kv_blocks_used": scheduler.pool.used,
+            "kv_blocks": scheduler.pool.size,
+            "prefilled_tokens": scheduler.totals.prefilled_tokens,
+            "generated_tokens": scheduler.totals.generated_tokens,
+        }
+        return json_response(counts)
+
+    return [
+        Route("/links/{id}/commands", commands, methods=["POST"]),
+        Route("/links/{id}", _OpenLink(worker), methods=["POST"]),
+        Route("/model", model),
+        Route("/tokenizer", tokenizer),
+        Route("/stats", stats),
+    ]
+
+
+def _peer_routes(worker: Worker) -> list[Route]:
+    async def weights(request: Request) -> Response:
+        path = request.path_params
+        wanted = WeightsId(path["generation"], fingerprint=path["fingerprint"])
+        if not worker.updater.can_export(wanted):
+            raise ApiError(409, "this worker holds other weights")
+        pieces = worker.updater.export(wanted)
+        return StreamingResponse(pieces, media_type="application/octet-stream")
+
+    async def blocks(request: Request) -> Response:
+        query = request.query_params
+        try:
+            wanted = BlockRequest(
+                id=(request.path_params["id"], request.path_params["key"]),
+                start=int(query.get("start", "")),
+                end=int(query.get("end", "")),
+                generation=int(query.get("generation", "")),
+                layout=query.get("layout", ""),
+            )
+        except ValueError:
+            raise ApiError(400, "start, end and generation must be whole numbers") from None
+        pieces = worker.backend.send_blocks(wanted)
+        if pieces is None:
+            raise ApiError(409, "the blocks are gone, or are of other weights or another type")
+        return StreamingResponse(pieces, media_type="application/octet-stream")
+
+    return [
+        Route("/links/{id}/blocks/{key:int}", blocks),
+        Route("/weights/{generation:int}/{fingerprint}", weights),
+    ]
+
+
+def _probe_routes(worker: Worker, settings: WorkerSettings) -> list[Route]:
     async def live(request: Request) -> Response:
-        if worker.runner.stuck:
+        if worker.backend.stuck:
             raise ApiError(503, f"the engine has been stuck for over {settings.step_timeout:g} s")
         return json_response({"live": True})
 
     async def ready(request: Request) -> Response:
-        """Blind to pauses. A rollout that waits for this never removes the last copy of the weights."""
-        state = worker.report().state if worker.runner.healthy else "stuck"
-        return json_response(
-            {"ready": state == "serving", "state": state}, 200 if state == "serving" else 503
-        )
+        """Whether it holds the fleet's weights, paused or not.
 
-    async def stats(request: Request) -> Response:
-        return json_response(worker.stats())
+        A rollout waits for this, and so never removes the last copy of the weights.
+        """
+        state = worker.reporter.report().state if worker.backend.healthy else "stuck"
+        serving = state == "serving"
+        return json_response({"ready": serving, "state": state}, 200 if serving else 503)
 
     async def metrics(request: Request) -> Response:
         return Response(generate_latest(worker.metrics), media_type=CONTENT_TYPE_LATEST)
 
-    async def model(request: Request) -> Response:
-        return json_response(worker.model.card)
-
-    async def tokenizer(request: Request) -> Response:
-        return json_response(worker.model.tokenizer)
-
-    async def weights(request: Request) -> Response:
-        wanted = WeightsId(
-            request.path_params["generation"], fingerprint=request.path_params["fingerprint"]
-        )
-        if not worker.updater.can_export(wanted):
-            raise ApiError(409, "this worker holds other weights")
-        return StreamingResponse(
-            worker.updater.export(wanted), media_type="application/octet-stream"
-        )
-
-    async def blocks(request: Request) -> Response:
-        id, query = (request.path_params["id"], request.path_params["key"]), request.query_params
-        try:
-            start, end, generation = (
-                int(query.get(name, "")) for name in ("start", "end", "generation")
-            )
-        except ValueError:
-            raise ApiError(400, "start, end and generation must be whole numbers") from None
-        handoffs = worker.runner.handoffs
-        if not handoffs or not handoffs.can_send(
-            worker.member, id, generation, query.get("layout", "")
-        ):
-            raise ApiError(409, "the blocks are gone, or are of other weights or another type")
-        return StreamingResponse(
-            handoffs.send(worker.member, id, start, end), media_type="application/octet-stream"
-        )
-
-    routes = [
-        Route("/links/{id}/commands", commands, methods=["POST"]),
-        Route("/links/{id}", _LinkStream(worker), methods=["POST"]),
-        Route("/links/{id}/blocks/{key:int}", blocks),
+    return [
         Route("/live", live),
         Route("/health", live),
         Route("/ready", ready),
-        Route("/stats", stats),
         Route("/metrics", metrics),
-        Route("/model", model),
-        Route("/tokenizer", tokenizer),
-        Route("/weights/{generation:int}/{fingerprint}", weights),
     ]
-    return Guard(routes, guard, _LIMITS)

@@ -4,18 +4,17 @@ from collections import OrderedDict
 
 
 class BlockPool:
-    """Every operation costs the same whatever the pool's size, but for clearing the cache."""
+    """Every operation but clearing the cache costs the same, whatever the pool's size."""
 
     def __init__(self, size: int) -> None:
         self.size = size
-        # Bumped when the cache is cleared. KV that began in an earlier era must not enter it.
+        # Counts how often the cache has been cleared. A sequence that began before a clearing may
+        # hold KV of older weights, so its blocks must not enter the cache after it.
         self.cache_epoch = 0
-        self._holders: dict[int, int] = {}
-        self._never_used = 0
+        self._holders: dict[int, int] = {}  # how many sequences hold each block
+        self._never_used = 0  # the first such block
         self._blank: list[int] = []
-        self._idle: OrderedDict[int, None] = (
-            OrderedDict()
-        )  # cached and unheld, the next to evict first
+        self._idle: OrderedDict[int, None] = OrderedDict()  # cached and unheld, the oldest first
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
 
@@ -28,40 +27,44 @@ class BlockPool:
         """The cached blocks of the longest prefix."""
         blocks = []
         for prefix in hashes:
-            if (block := self._block_of.get(prefix)) is None:
+            if prefix not in self._block_of:
                 break
-            blocks.append(block)
+            blocks.append(self._block_of[prefix])
         return blocks
 
     def take(self, cached: list[int], fresh: int) -> list[int] | None:
         """Hold the `cached` blocks and `fresh` more, or nothing at all."""
-        if fresh + sum(block not in self._holders for block in cached) > self.size - self.used:
+        needed = fresh + sum(block not in self._holders for block in cached)
+        if needed > self.size - self.used:
             return None
         for block in cached:
             self._idle.pop(block, None)
             self._holders[block] = self._holders.get(block, 0) + 1
         return cached + [self._take_one() for _ in range(fresh)]
 
-    def release(self, blocks: list[int]) -> None:
-        # Tail first, so that a prefix outlives what extends it.
+    def free(self, blocks: list[int]) -> None:
+        # A block is useless without those before it, so the last is the first to be evicted.
         for block in reversed(blocks):
             self._holders[block] -= 1
-            if not self._holders[block]:
-                del self._holders[block]
-                if block in self._hash_of:
-                    self._idle[block] = None
-                else:
-                    self._blank.append(block)
+            if self._holders[block]:
+                continue
+            del self._holders[block]
+            if block in self._hash_of:
+                self._idle[block] = None
+            else:
+                self._blank.append(block)
 
     def publish(self, block: int, prefix: bytes) -> None:
+        """Enter a full block in the cache."""
         if prefix not in self._block_of:
-            self._block_of[prefix], self._hash_of[block] = block, prefix
+            self._block_of[prefix] = block
+            self._hash_of[block] = prefix
 
     def unpublish(self, blocks: list[int]) -> None:
-        """For blocks that are still held."""
+        """Take blocks that are still held out of the cache."""
         for block in blocks:
-            if prefix := self._hash_of.pop(block, None):
-                del self._block_of[prefix]
+            if block in self._hash_of:
+                del self._block_of[self._hash_of.pop(block)]
 
     def clear_cache(self) -> None:
         self.cache_epoch += 1

@@ -1,21 +1,23 @@
 """The one owner of a worker's sequences and their KV blocks.
 
 A step lets computed tokens catch up with known tokens, which covers prefill, decode and recompute
-alike. Between `schedule` and `complete` a step is in flight, and only `add`, `release`,
-`stop_receiving` and `finish` may be called.
-Blocks freed meanwhile are safe, since nothing reuses them before the next `schedule`.
+alike. Between `schedule` and `complete` a step is in flight. Sequences may still be added and
+finished then, since nothing reuses a freed block before the next `schedule`. They may not be
+preempted, and the cache may not be cleared.
 """
 
+import math
 from bisect import bisect_left, insort
 from dataclasses import dataclass
 from operator import attrgetter
 
 from engine_worker.scheduling.blocks import BlockPool
-from engine_worker.scheduling.sequence import Place, Sequence, SequenceId
-from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, Result
+from engine_worker.scheduling.sequence import Sequence, SequenceId, State
+from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, Grammar, Result
 from tidegate.protocol.sampling import EndReason, Extra
 
 Output = tuple[Sequence, int | None, Extra | None]
+
 _ORDER = attrgetter("order")
 
 
@@ -33,160 +35,194 @@ class Scheduler:
         self, blocks: int, max_model_len: int, max_num_seqs: int, max_batched_tokens: int
     ) -> None:
         self.pool = BlockPool(blocks)
-        # A lone sequence always fits, so the queue always moves.
+        # A sequence that didn't fit the pool by itself would block the queue for good.
         self.max_model_len = min(max_model_len, blocks * BLOCK_SIZE)
         self.sequences: dict[SequenceId, Sequence] = {}
-        self.waiting: list[Sequence] = []  # both in `order`
+        # Each of these is sorted by `Sequence.order`.
+        self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
         self.retained: list[Sequence] = []
-        self.to_receive: list[
-            Sequence
-        ] = []  # running, with blocks to fill; whoever pulls takes them away
         self.totals = Totals()
         self._max_num_seqs = max_num_seqs
         self._max_batched_tokens = max_batched_tokens
         self._arrivals = 0
         self._in_flight: list[tuple[Sequence, Chunk]] = []
+        self._to_pull: list[Sequence] = []
+
+    @property
+    def queued(self) -> int:
+        """Sequences that are held or waiting."""
+        return len(self.sequences) - len(self.running) - len(self.retained)
+
+    @property
+    def can_start(self) -> bool:
+        """Whether a sequence waits, and the batch has a slot for it."""
+        return bool(self.waiting) and len(self.running) < self._max_num_seqs
+
+    # In and out
 
     def add(self, sequence: Sequence) -> None:
         self._arrivals += 1
         sequence.order = (sequence.priority, self._arrivals)
         self.sequences[sequence.id] = sequence
 
-    def release(self, sequence: Sequence) -> None:
-        if sequence.place == "held":
+    def constrain(self, sequence: Sequence, grammar: Grammar) -> None:
+        sequence.grammar = grammar
+
+    def enqueue(self, sequence: Sequence) -> None:
+        if sequence.state == "held":
             self._move(sequence, "waiting")
 
-    def finish(self, id: SequenceId) -> Sequence | None:
-        """The only way out, at any stage. Whoever gets the sequence back sends its terminal result."""
+    def finish(self, id: SequenceId) -> None:
+        """The only way out, at any stage. The caller sends the terminal result."""
         sequence = self.sequences.pop(id, None)
         if sequence:
             self._move(sequence, "finished")
             self._free(sequence)
-            self.stop_receiving(sequence)
-        return sequence
+            self.stop_pulling(sequence)
 
-    def stop_receiving(self, sequence: Sequence) -> None:
-        """Whatever has not arrived by now is computed here."""
-        followers, sequence.followers, sequence.source = sequence.followers, [], None
-        for follower in followers:
-            self.release(follower)
+    def preempt(self, sequence: Sequence) -> None:
+        """Put a running sequence back in the queue. Its KV will be computed again."""
+        self._move(sequence, "waiting")
+        self._free(sequence)
 
-    def forget_handoff(self, sequence: Sequence) -> None:
-        """Compute and score its prompt here after all. Only between steps."""
-        sequence.handed_over = False
-        self.stop_receiving(sequence)
-        if sequence.place == "running":
-            self._preempt(sequence)
+    def drop_all_kv(self) -> None:
+        for sequence in self.running[::-1]:
+            if sequence.blocks:
+                self.preempt(sequence)
+        self.pool.clear_cache()
 
-    @property
-    def queued(self) -> int:
-        return len(self.sequences) - len(self.running) - len(self.retained)
-
-    def preempt_all(self) -> None:
-        while self.running:
-            self._preempt(self.running[-1])
+    # Steps
 
     def schedule(self) -> list[Chunk]:
         preempted = self._grow_running()
         budget = self._max_batched_tokens
+
         # Decodes go first, so that a long prompt slows running streams but never stops them.
         prefilling = []
         for sequence in self.running:
             if sequence.source:
-                continue
+                continue  # its KV is still being pulled
             if sequence.computed < len(sequence.tokens) - 1:
                 prefilling.append(sequence)
             elif budget:
-                budget -= self._plan(sequence, 1)
+                budget -= self._add_chunk(sequence, 1)
         for sequence in prefilling:
             if budget:
-                budget -= self._plan(sequence, budget)
-        while budget and self.waiting and len(self.running) < self._max_num_seqs:
+                budget -= self._add_chunk(sequence, budget)
+
+        # After a preemption, a newcomer would only take the blocks that the others are short of.
+        while budget and self.can_start and not (preempted and self.running):
             sequence = self.waiting[0]
-            if (preempted and self.running) or not self._start(sequence):
+            if not self._start(sequence):
                 break
             if sequence.source:
-                self.to_receive.append(sequence)
+                self._to_pull.append(sequence)
             else:
-                budget -= self._plan(sequence, budget)
+                budget -= self._add_chunk(sequence, budget)
         return [chunk for _, chunk in self._in_flight]
 
     def complete(self, results: list[Result]) -> list[Output]:
+        in_flight = self._in_flight
+        self._in_flight = []
         outputs = []
-        in_flight, self._in_flight = self._in_flight, []
         for (sequence, chunk), result in zip(in_flight, results, strict=True):
-            if (
-                chunk.start < sequence.prompt_len
-                or not chunk.samples
-                or chunk.end - chunk.start > 1
-            ):
-                self.totals.prefilled_tokens += chunk.end - chunk.start
-            self.totals.generated_tokens += result.token is not None
-            if sequence.place != "running":
-                continue  # finished while the step was in flight
+            length = chunk.end - chunk.start
+            decoded = length == 1 and chunk.samples and chunk.start >= sequence.prompt_len
+            if not decoded:
+                self.totals.prefilled_tokens += length
+            if result.token is not None:
+                self.totals.generated_tokens += 1
+            if sequence.state != "running":
+                continue  # it was finished while the step was in flight
             if result.prompt_scores:
                 sequence.prompt_scores[chunk.start :] = result.prompt_scores
             if result.error or chunk.end == len(sequence.tokens):
                 outputs.append(self._advance(sequence, result))
         return outputs
 
-    def _advance(self, sequence: Sequence, result: Result) -> Output:
-        extra: Extra = {}
-        if result.error:
-            self.pool.unpublish(sequence.blocks)  # a NaN may have spread to earlier positions
-            self.finish(sequence.id)
-            return sequence, None, {"finish": "error", "error": result.error}
-        tokens, sampling = sequence.tokens, sequence.sampling
-        if len(tokens) == sequence.prompt_len:
-            extra["cached_tokens"] = sequence.cached_tokens or 0
-            if sequence.scores_prompt:
-                extra["prompt_scores"], sequence.prompt_scores = sequence.prompt_scores, []
-        if sequence.retains:
-            self._move(sequence, "retained")
-            return sequence, None, extra
-        if result.token is not None:
-            tokens.append(result.token)
-        if result.score:
-            extra["score"] = result.score
-        reason: EndReason | None = None
-        if result.token in sampling.stop_token_ids:
-            reason = "stop"
-        elif (
-            len(tokens) - sequence.prompt_len >= sampling.max_tokens
-            or len(tokens) >= self.max_model_len
-        ):
-            reason = "length"
-        if reason:
-            extra["finish"] = reason
-            self.finish(sequence.id)
-        return sequence, result.token, extra or None
+    # In place of steps, for a backend whose server holds the KV
+
+    def start_without_blocks(self) -> Sequence:
+        """Run the next waiting sequence. Only while `can_start`."""
+        sequence = self.waiting[0]
+        self._move(sequence, "running")
+        self.stop_pulling(sequence)
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = 0
+            self.totals.prompt_tokens += sequence.prompt_len
+        self.totals.prefilled_tokens += len(sequence.tokens)
+        return sequence
+
+    def add_result(self, sequence: Sequence, result: Result) -> Output:
+        sequence.computed = len(sequence.tokens)
+        return self._advance(sequence, result)
+
+    # Hand-offs from a prefill worker
+
+    def expect_handoff(self, sequences: list[Sequence], source: str) -> None:
+        """The first of one prompt's choices pulls its KV. The others follow, and share it."""
+        for sequence in sequences:
+            sequence.prefilled_elsewhere = True
+        first = sequences[0]
+        first.source = source
+        first.followers = sequences[1:]
+
+    def take_started_pulls(self) -> list[Sequence]:
+        """The sequences to which `schedule` has given blocks that are to be filled by a pull."""
+        started = self._to_pull
+        self._to_pull = []
+        return started
+
+    def pulled(self, sequence: Sequence, blocks: int) -> None:
+        """The sequence's next blocks have been filled."""
+        sequence.computed += blocks * BLOCK_SIZE
+
+    def stop_pulling(self, sequence: Sequence) -> None:
+        """Whatever has not arrived by now is computed here."""
+        for follower in sequence.followers:
+            self.enqueue(follower)
+        sequence.followers = []
+        sequence.source = None
+
+    def forget_handoffs(self) -> None:
+        """Compute and score here, after all, each handed-off prompt that has no output yet."""
+        for sequence in self.sequences.values():
+            if sequence.prefilled_elsewhere and not sequence.output_len:
+                sequence.prefilled_elsewhere = False
+                self.stop_pulling(sequence)
+                if sequence.state == "running":
+                    self.preempt(sequence)
+
+    # Inside
 
     def _grow_running(self) -> bool:
-        """Give each running sequence room for its newest token. Returns whether that cost a preemption."""
+        """Give each running sequence room for its newest token. True if that cost a preemption."""
         preempted = False
-        for sequence in [s for s in self.running if len(s.tokens) > len(s.blocks) * BLOCK_SIZE]:
-            while sequence.place == "running":
-                if block := self.pool.take([], 1):
+        full = [each for each in self.running if len(each.tokens) > len(each.blocks) * BLOCK_SIZE]
+        for sequence in full:
+            while sequence.state == "running":
+                block = self.pool.take([], 1)
+                if block:
                     sequence.blocks += block
                     break
-                self._preempt(self.running[-1])
+                self.preempt(self.running[-1])
                 self.totals.preemptions += 1
                 preempted = True
         return preempted
 
     def _start(self, sequence: Sequence) -> bool:
-        # The last token is always computed, for its logits; scoring a prompt needs all of them.
+        """False if the pool lacks the blocks."""
+        # Sampling needs the last token's logits, and scoring a prompt needs those of every token.
         reusable = 0 if sequence.scores_prompt else (len(sequence.tokens) - 1) // BLOCK_SIZE
         cached = self.pool.lookup(sequence.hashes(0, reusable))
-        blocks = self.pool.take(cached, -(-len(sequence.tokens) // BLOCK_SIZE) - len(cached))
+        needed = math.ceil(len(sequence.tokens) / BLOCK_SIZE)
+        blocks = self.pool.take(cached, needed - len(cached))
         if blocks is None:
             return False
-        sequence.blocks, sequence.cache_epoch, sequence.published = (
-            blocks,
-            self.pool.cache_epoch,
-            len(cached),
-        )
+        sequence.blocks = blocks
+        sequence.cache_epoch = self.pool.cache_epoch
+        sequence.published = len(cached)
         sequence.computed = len(cached) * BLOCK_SIZE
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.computed, sequence.prompt_len)
@@ -196,46 +232,76 @@ class Scheduler:
         self._move(sequence, "running")
         return True
 
-    def _plan(self, sequence: Sequence, budget: int) -> int:
-        tokens, sampling, start = sequence.tokens, sequence.sampling, sequence.computed
-        end = sequence.computed = min(len(tokens), start + budget)
-        samples = end == len(tokens) and sampling.max_tokens > 0
+    def _add_chunk(self, sequence: Sequence, budget: int) -> int:
+        """Returns how many tokens of the budget it took."""
+        start = sequence.computed
+        end = min(len(sequence.tokens), start + budget)
         chunk = Chunk(
-            tokens,
-            sequence.prompt_len,
-            start,
-            end,
-            sequence.blocks,
-            sampling,
-            sequence.choice,
-            samples,
+            tokens=sequence.tokens,
+            prompt_len=sequence.prompt_len,
+            start=start,
+            end=end,
+            blocks=sequence.blocks,
+            sampling=sequence.sampling,
+            choice=sequence.choice,
+            samples=end == len(sequence.tokens) and sequence.sampling.max_tokens > 0,
+            scores_prompt=sequence.scores_prompt,
+            grammar=sequence.grammar,
         )
-        chunk.scores_prompt, chunk.grammar = sequence.scores_prompt, sequence.grammar
         self._in_flight.append((sequence, chunk))
-        # A step always runs to its end, so its blocks are published now. That is how the n choices
-        # of a prompt, which start in one step, share its prefill.
-        full = end // BLOCK_SIZE
-        if full > sequence.published and sequence.cache_epoch == self.pool.cache_epoch:
-            for index, prefix in enumerate(
-                sequence.hashes(sequence.published, full), sequence.published
-            ):
-                self.pool.publish(sequence.blocks[index], prefix)
-            sequence.published = full
+        sequence.computed = end
+        # A step always runs to its end, so its blocks can be published before it does. That is how
+        # the choices of a prompt, which start in one step, share its prefill.
+        if end // BLOCK_SIZE > sequence.published and sequence.cache_epoch == self.pool.cache_epoch:
+            self._publish(sequence, end // BLOCK_SIZE)
         return end - start
 
-    def _preempt(self, sequence: Sequence) -> None:
-        self._move(sequence, "waiting")
-        self._free(sequence)
+    def _publish(self, sequence: Sequence, full_blocks: int) -> None:
+        first = sequence.published
+        for index, prefix in enumerate(sequence.hashes(first, full_blocks), first):
+            self.pool.publish(sequence.blocks[index], prefix)
+        sequence.published = full_blocks
+
+    def _advance(self, sequence: Sequence, result: Result) -> Output:
+        if result.error:
+            self.pool.unpublish(sequence.blocks)  # a NaN may have spread to earlier positions
+            self.finish(sequence.id)
+            return sequence, None, {"finish": "error", "error": result.error}
+        extra: Extra = {}
+        if len(sequence.tokens) == sequence.prompt_len:
+            extra["cached_tokens"] = sequence.cached_tokens or 0
+            if sequence.scores_prompt:
+                extra["prompt_scores"] = sequence.prompt_scores
+                sequence.prompt_scores = []
+        if sequence.prefill_only:
+            self._move(sequence, "retained")
+            return sequence, None, extra
+        if result.token is not None:
+            sequence.tokens.append(result.token)
+        if result.score:
+            extra["score"] = result.score
+        reason = self._end_reason(sequence, result.token)
+        if reason:
+            extra["finish"] = reason
+            self.finish(sequence.id)
+        return sequence, result.token, extra or None
+
+    def _end_reason(self, sequence: Sequence, token: int | None) -> EndReason | None:
+        if token in sequence.sampling.stop_token_ids:
+            return "stop"
+        longest = min(sequence.prompt_len + sequence.sampling.max_tokens, self.max_model_len)
+        return "length" if len(sequence.tokens) >= longest else None
 
     def _free(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.blocks)
-        # A new list, since the step in flight may be reading the old one.
-        sequence.blocks, sequence.computed = [], 0
+        self.pool.free(sequence.blocks)
+        sequence.blocks = []  # a new list, since the step in flight may be reading the old one
+        sequence.computed = 0
 
-    def _move(self, sequence: Sequence, place: Place) -> None:
-        queues = {"waiting": self.waiting, "running": self.running, "retained": self.retained}
-        if (queue := queues.get(sequence.place)) is not None:
-            del queue[bisect_left(queue, sequence.order, key=_ORDER)]
-        if (queue := queues.get(place)) is not None:
-            insort(queue, sequence, key=_ORDER)
-        sequence.place = place
+    def _move(self, sequence: Sequence, state: State) -> None:
+        lists = {"waiting": self.waiting, "running": self.running, "retained": self.retained}
+        if sequence.state in lists:
+            old = lists[sequence.state]
+            del old[bisect_left(old, sequence.order, key=_ORDER)]
+        if state in lists:
+            insort(lists[state], sequence, key=_ORDER)
+        sequence.state = state

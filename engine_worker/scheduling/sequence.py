@@ -10,13 +10,18 @@ from tidegate.protocol.sampling import Sampling, Score
 
 # The link's id, and the gateway's key for the choice.
 SequenceId = tuple[str, int]
-# A held sequence is owned and can be aborted, but is not scheduled until it is released.
-# A retained one has had its prompt computed, and keeps its blocks for a decode worker.
-Place = Literal["held", "waiting", "running", "retained", "finished"]
+
+# held:     owned, so that an abort finds it, but not yet in the queue
+# waiting:  in the queue
+# running:  in the batch
+# retained: its prompt is computed, and it keeps the blocks for a decode worker to pull
+State = Literal["held", "waiting", "running", "retained", "finished"]
 
 
 @dataclass(slots=True, eq=False)
 class Sequence:
+    """Anyone may read a sequence. Once it is made, only the scheduler changes it."""
+
     id: SequenceId
     tokens: list[int]  # the prompt, then the output
     prompt_len: int
@@ -24,24 +29,24 @@ class Sequence:
     choice: int = 0
     priority: int = 0
     cache_salt: str = ""
-    grammar: Grammar | None = None
     arrived_at: float = 0.0
-    last_token_at: float = 0.0
-    retains: bool = False
-    handed_over: bool = False  # a prefill worker has computed and scored its prompt
-    source: str | None = None  # where to pull its prompt's KV, until that has been tried
-    followers: list["Sequence"] = field(
-        default_factory=list
-    )  # held until then, to share those blocks
+    prefill_only: bool = False  # it is retained once its prompt is computed
 
-    place: Place = "held"
+    state: State = "held"
     order: tuple[int, int] = (0, 0)  # priority, then arrival
+    grammar: Grammar | None = None
     blocks: list[int] = field(default_factory=list)
     computed: int = 0  # tokens with KV, counting those of the step in flight
-    cache_epoch: int = 0
+    cache_epoch: int = 0  # the pool's, when it took its blocks
     published: int = 0  # blocks offered to the prefix cache
     cached_tokens: int | None = None  # found in the cache when it first ran
     prompt_scores: list[Score] = field(default_factory=list)
+
+    # For a hand-off from a prefill worker
+    prefilled_elsewhere: bool = False  # that worker has also scored the prompt
+    source: str | None = None  # where to pull its prompt's KV, until that has been tried
+    followers: list["Sequence"] = field(default_factory=list)  # held until then, to share that KV
+
     _hashes: list[bytes] = field(default_factory=list)
 
     @property
@@ -50,32 +55,30 @@ class Sequence:
 
     @property
     def scores_prompt(self) -> bool:
-        return (
-            self.sampling.prompt_logprobs is not None
-            and not self.output_len
-            and not self.handed_over
-        )
+        asked = self.sampling.prompt_logprobs is not None
+        return asked and not self.output_len and not self.prefilled_elsewhere
 
     @property
     def stage(self) -> str:
-        """Where an abort would find it."""
-        if self.place == "retained":
+        """Where an abort would find it, as `tidegate_aborts_total` names that."""
+        if self.state == "retained":
             return "retained"
-        if self.place == "running" and self.source:
+        if self.state != "running":
+            return "queued" if self.cached_tokens is None else "preempted"
+        if self.source:
             return "transfer"
-        if self.place == "running":
-            return (
-                "decode" if self.output_len and self.computed >= len(self.tokens) - 1 else "prefill"
-            )
-        return "queued" if self.cached_tokens is None else "preempted"
+        caught_up = self.computed >= len(self.tokens) - 1
+        return "decode" if self.output_len and caught_up else "prefill"
 
     def hashes(self, start: int, end: int) -> list[bytes]:
-        """For each of these full blocks, a hash of the salt and of every token up to the block's end."""
+        """For each of these full blocks, a hash of the salt and of every token up to its end."""
         known = self._hashes
         for index in range(len(known), end):
-            parent = (
-                known[-1] if known else hashlib.sha256(b"salt" + self.cache_salt.encode()).digest()
-            )
+            parent = known[-1] if known else _hash(b"salt" + self.cache_salt.encode())
             tokens = array("i", self.tokens[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE])
-            known.append(hashlib.sha256(parent + tokens.tobytes()).digest())
+            known.append(_hash(parent + tokens.tobytes()))
         return known[start:end]
+
+
+def _hash(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()

@@ -22,9 +22,10 @@ class Grammar(Protocol):
 class Chunk:
     """Compute the KV of `tokens[start:end]`, given that of `tokens[:start]`.
 
-    Position p lives in slot p % BLOCK_SIZE of `blocks[p // BLOCK_SIZE]`; there may be more blocks than
-    `end` needs. A chunk may read blocks that an earlier chunk of the same step writes, so each layer
-    stores all of the step's KV before it attends. The lists are the scheduler's own: read them only.
+    Position p lives in slot p % BLOCK_SIZE of `blocks[p // BLOCK_SIZE]`; there may be more blocks
+    than `end` needs. A chunk may read blocks that an earlier chunk of the same step writes, so each
+    layer stores all of the step's KV before it attends. The lists are the scheduler's own, and must
+    not be changed.
     """
 
     tokens: list[int]  # the prompt, then the output so far

@@ -9,56 +9,65 @@ from engine_worker.engines.interface import WeightHolder
 
 
 class UpdateChecker:
-    def __init__(self, engine: WeightHolder, spec: CheckpointSpec) -> None:
-        self.staged = engine.stage()
-        self.shapes = spec.shapes
-        self.hashes: dict[str, bytes] = {}
-        self._tied_head: bytes | None = None
+    """Its methods raise WeightsError, naming the tensor."""
 
-    def check(self, name: str, shape: tuple[int, ...]) -> None:
-        expected = self.shapes.get(name, self.shapes.get(EMBEDDING) if name == LM_HEAD else None)
+    def __init__(self, holder: WeightHolder, spec: CheckpointSpec) -> None:
+        self.staged = holder.stage()
+        self._shapes = spec.shapes
+        self._hashes: dict[str, bytes] = {}
+        # A model with tied embeddings has no head of its own, but a trainer may still send one.
+        self._tied_head_hash: bytes | None = None
+
+    @property
+    def count(self) -> int:
+        return len(self._hashes)
+
+    def missing(self) -> list[str]:
+        return [name for name in self._shapes if name not in self._hashes]
+
+    def check_shape(self, name: str, shape: tuple[int, ...]) -> None:
+        is_tied_head = name == LM_HEAD and name not in self._shapes
+        expected = self._shapes.get(EMBEDDING if is_tied_head else name)
         if expected is None and not is_derived(name):
             raise WeightsError(f"the model has no tensor {name}")
         if expected is not None and shape != expected:
-            raise WeightsError(
-                f"tensor {name} has shape {list(shape)}; the model's has {list(expected)}"
-            )
+            message = f"tensor {name} has shape {list(shape)}; the model's has {list(expected)}"
+            raise WeightsError(message)
 
     def add(self, tensor: RawTensor) -> None:
-        self.check(tensor.name, tensor.shape)
+        self.check_shape(tensor.name, tensor.shape)
         if is_derived(tensor.name):
             return
         if not tensor.is_finite():
             raise WeightsError(f"tensor {tensor.name} holds NaN or infinity")
         digest = tensor.dtype.encode() + xxhash.xxh3_128_digest(tensor.data.data)
-        if tensor.name in self.shapes:
+        if tensor.name in self._shapes:
             self.staged.add(tensor)
-            self.hashes[tensor.name] = digest
+            self._hashes[tensor.name] = digest
         else:
-            self._tied_head = digest
+            self._tied_head_hash = digest
 
     def count_unseen(self, name: str, update: int) -> None:
         """For a tensor that went straight into the engine, so that only its name is known."""
-        if name in self.shapes:
-            self.hashes[name] = str(update).encode()
-
-    def missing(self) -> list[str]:
-        return [name for name in self.shapes if name not in self.hashes]
+        if name in self._shapes:
+            self._hashes[name] = str(update).encode()
 
     def seal(self, *, partial: bool) -> str:
         """Check the tensors as a whole, and return their fingerprint."""
-        if not self.hashes:
+        if not self._hashes:
             raise WeightsError("no tensors were given")
-        if not partial and (missing := self.missing()):
-            count = f"{len(missing)} of {len(self.shapes)} tensors are missing"
-            raise WeightsError(f"{count}: {', '.join(missing[:3])}{', ...' if missing[3:] else ''}")
-        if self._tied_head not in (None, self.hashes.get(EMBEDDING)):
+        missing = self.missing()
+        if missing and not partial:
+            names = ", ".join(missing[:3]) + (", ..." if missing[3:] else "")
             raise WeightsError(
-                f"tensor {LM_HEAD} differs from {EMBEDDING}, to which the model ties it"
+                f"{len(missing)} of {len(self._shapes)} tensors are missing: {names}"
             )
-        return xxhash.xxh3_128_hexdigest(
-            b"".join(n.encode() + self.hashes[n] for n in sorted(self.hashes))
-        )
+        if self._tied_head_hash not in (None, self._hashes.get(EMBEDDING)):
+            message = f"tensor {LM_HEAD} differs from {EMBEDDING}, to which the model ties it"
+            raise WeightsError(message)
+        # Workers of two releases compare fingerprints, so this must never change.
+        entries = [name.encode() + self._hashes[name] for name in sorted(self._hashes)]
+        return xxhash.xxh3_128_hexdigest(b"".join(entries))
 
 
 def is_derived(name: str) -> bool:

@@ -1,7 +1,7 @@
-"""Where a body is planned, so that no body stalls other streams or the probes.
+"""Where a body is parsed, so that no body stalls other streams or the probes.
 
-A small one is planned on the event loop, which is cheaper than a hand-over. A middling one goes to a
-thread, since the tokeniser releases the interpreter. A large one goes to a child process, since the
+A small one is parsed on the event loop, which is cheaper than a hand-over. A middling one goes to a
+thread, since the tokenizer releases the interpreter. A large one goes to a child process, since the
 JSON parser and the validator don't.
 """
 
@@ -10,16 +10,20 @@ import contextlib
 import pickle
 import subprocess
 import sys
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Literal
+from typing import TypeVar, cast
 
-from gateway.api.planning import Planner
+from gateway.api.validation.validator import Validator
 from gateway.dispatch.workers import ServedModel
 from gateway.settings import GatewaySettings
 from gateway.text.codec import Codec
 from tidegate.runtime.errors import ApiError
 
-Job = Literal["chat", "completion", "generate", "tokenize", "detokenize"]
+T = TypeVar("T")
+# A module's own function, so that it can be pickled. It raises ApiError.
+Job = Callable[[bytes, Validator], T]
+
 INLINE_BYTES = 2 << 10
 _THREAD_BYTES = 512 << 10
 
@@ -27,58 +31,60 @@ _THREAD_BYTES = 512 << 10
 class Offload:
     def __init__(self, settings: GatewaySettings) -> None:
         self._settings = settings
-        self._threads = ThreadPoolExecutor(2, "planning")
-        # One at a time, which bounds the memory that large bodies take. Not a ProcessPoolExecutor,
-        # which starts its process on the caller's thread and leaves it behind when the caller is killed.
-        self._child_thread = ThreadPoolExecutor(1, "planning-child")
+        self._threads = ThreadPoolExecutor(2, "parsing")
+        # The child takes one body at a time, which bounds the memory that large ones need. A
+        # ProcessPoolExecutor would start it on the event loop, and leave it behind if we're killed.
+        self._child_thread = ThreadPoolExecutor(1, "parsing-child")
         self._child: subprocess.Popen[bytes] | None = None
         self._child_codec: Codec | None = None
 
-    def inline(self, job: Job, body: bytes, model: ServedModel) -> Any:
-        return getattr(Planner(model.card, model.codec, self._settings), job)(body)
+    def run_inline(self, job: Job[T], body: bytes, model: ServedModel) -> T:
+        return job(body, Validator(model.card, model.codec, self._settings))
 
-    def start(self, job: Job, body: bytes, model: ServedModel) -> "asyncio.Future[Any]":
+    def start(self, job: Job[T], body: bytes, model: ServedModel) -> asyncio.Future[T]:
         loop = asyncio.get_running_loop()
         if len(body) <= _THREAD_BYTES:
-            return loop.run_in_executor(self._threads, self.inline, job, body, model)
-        return loop.run_in_executor(self._child_thread, self._in_child, job, body, model)
+            return loop.run_in_executor(self._threads, self.run_inline, job, body, model)
+        return loop.run_in_executor(self._child_thread, self._run_in_child, job, body, model)
 
-    def _in_child(self, job: Job, body: bytes, model: ServedModel) -> Any:
+    def _run_in_child(self, job: Job[T], body: bytes, model: ServedModel) -> T:
+        child = self._live_child()
+        assert child.stdin and child.stdout
+        new_tokenizer = None if model.codec is self._child_codec else model.files
+        self._child_codec = model.codec
+        try:
+            pickle.dump((job, body, model.card, self._settings, new_tokenizer), child.stdin)
+            child.stdin.flush()
+            result = pickle.load(child.stdout)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            child.kill()
+            child.wait()
+            raise ApiError(500, "the process that reads large bodies died") from None
+        if isinstance(result, ApiError):
+            raise result
+        return cast(T, result)
+
+    def _live_child(self) -> subprocess.Popen[bytes]:
         if not self._child or self._child.poll() is not None:
             command = [sys.executable, "-P", "-m", __name__]
             self._child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
             self._child_codec = None
-        assert self._child.stdin and self._child.stdout
-        files, self._child_codec = (
-            None if model.codec is self._child_codec else model.files,
-            model.codec,
-        )
-        try:
-            pickle.dump((job, body, model.card, self._settings, files), self._child.stdin)
-            self._child.stdin.flush()
-            result = pickle.load(self._child.stdout)
-        except (OSError, EOFError, pickle.UnpicklingError):
-            self._child.kill()
-            self._child.wait()
-            raise ApiError(500, "the process that reads large bodies died") from None
-        if isinstance(result, ApiError):
-            raise result
-        return result
+        return self._child
 
 
 def _serve_parent() -> None:
-    """Ends when the parent does, by the pipe's closing."""
+    """Ends when the parent does, since that closes the pipe."""
     while True:
-        job, body, card, settings, files = pickle.load(sys.stdin.buffer)
-        if files:
-            codec = Codec(files)
+        job, body, card, settings, new_tokenizer = pickle.load(sys.stdin.buffer)
+        if new_tokenizer:
+            codec = Codec(new_tokenizer)
         try:
-            result = getattr(Planner(card, codec, settings), job)(body)
+            result = job(body, Validator(card, codec, settings))
         except ApiError as error:
             result = error.with_traceback(None)
         pickle.dump(result, sys.stdout.buffer)
         sys.stdout.buffer.flush()
-        del body, result
+        del body, result  # or they would stay in memory until the next large body
 
 
 if __name__ == "__main__":

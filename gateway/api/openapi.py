@@ -2,49 +2,12 @@
 
 from collections.abc import Mapping
 from importlib.metadata import version
-from typing import Any, get_args
+from typing import Any
 
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
-from starlette.routing import Route
 
-from gateway.api import schemas
-from readiness.records import PauseMode
-
-_BODIES: dict[str, type[BaseModel]] = {
-    "/v1/chat/completions": schemas.ChatRequest,
-    "/v1/completions": schemas.CompletionRequest,
-    "/inference/v1/generate": schemas.GenerateRequest,
-    "/tokenize": schemas.TokenizeRequest,
-    "/detokenize": schemas.DetokenizeRequest,
-    "/abort_requests": schemas.AbortRequest,
-    "/update_weights_from_disk": schemas.DiskUpdateRequest,
-    "/init_weight_transfer_engine": schemas.InitTransferRequest,
-    "/update_weights": schemas.PartRequest,
-    "/finish_weight_update": schemas.FinishRequest,
-    "/cancel_weight_update": schemas.UpdateCall,
-    "/update_weight_version": schemas.RelabelRequest,
-}
-_PARAMETERS = {
-    "/pause": [
-        {
-            "name": "mode",
-            "in": "query",
-            "schema": {"enum": get_args(PauseMode), "default": "abort"},
-        },
-        {"name": "clear_cache", "in": "query", "schema": {"type": "boolean", "default": True}},
-    ],
-    "/metrics": [
-        {
-            "name": "scope",
-            "in": "query",
-            "schema": {"enum": ["fleet", "gateway"], "default": "fleet"},
-        }
-    ],
-    "/v1/models/{id}": [
-        {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
-    ],
-}
+from gateway.api.endpoint import Endpoint
 
 
 class ErrorDetail(BaseModel):
@@ -58,29 +21,19 @@ class Error(BaseModel):
     error: ErrorDetail
 
 
-def describe(groups: Mapping[str, list[Route]]) -> dict[str, Any]:
-    models = [(model, "validation") for model in [*_BODIES.values(), Error]]
-    _, definitions = models_json_schema(models, ref_template="#/components/schemas/{model}")  # type: ignore[arg-type]
-    paths: dict[str, Any] = {}
-    for tag, routes in groups.items():
-        for route in routes:
-            operation: dict[str, Any] = {
-                "tags": [tag],
-                "parameters": _PARAMETERS.get(route.path_format, []),
-                "security": [] if tag == "probes" else [{"key": []}, {}],
-                "responses": {
-                    "200": {"description": "Success"},
-                    "default": {"description": "Failure", **_json(Error)},
-                },
-            }
-            if route.path == "/ready":
-                operation["responses"]["503"] = {"description": "Not ready, with the reason"}
-            if model := _BODIES.get(route.path):
-                required = any(field.is_required() for field in model.model_fields.values())
-                operation["requestBody"] = {"required": required, **_json(model)}
-            paths[route.path_format] = {
-                method.lower(): operation for method in (route.methods or set()) - {"HEAD"}
-            }
+def describe(groups: Mapping[str, list[Endpoint]]) -> dict[str, Any]:
+    models: list[type[BaseModel]] = [Error]
+    paths = {}
+    for tag, endpoints in groups.items():
+        for endpoint in endpoints:
+            methods = (endpoint.methods or set()) - {"HEAD"}
+            operation = _operation(endpoint, tag)
+            paths[endpoint.path_format] = {method.lower(): operation for method in methods}
+            if endpoint.body:
+                models.append(endpoint.body)
+    _, definitions = models_json_schema(
+        [(model, "validation") for model in models], ref_template="#/components/schemas/{model}"
+    )
     return {
         "openapi": "3.1.0",
         "info": {"title": "Tidegate", "version": version("tidegate")},
@@ -92,9 +45,24 @@ def describe(groups: Mapping[str, list[Route]]) -> dict[str, Any]:
     }
 
 
-def _json(model: type[BaseModel]) -> dict[str, Any]:
-    return {
-        "content": {
-            "application/json": {"schema": {"$ref": f"#/components/schemas/{model.__name__}"}}
-        }
+def _operation(endpoint: Endpoint, tag: str) -> dict[str, Any]:
+    responses = {
+        "200": {"description": "Success"},
+        "default": {"description": "Failure", "content": _content(Error)},
     }
+    for status, description in endpoint.other_responses.items():
+        responses[status] = {"description": description}
+    operation = {
+        "tags": [tag],
+        "parameters": endpoint.parameters,
+        "security": [] if tag == "probes" else [{"key": []}, {}],
+        "responses": responses,
+    }
+    if endpoint.body:
+        required = any(field.is_required() for field in endpoint.body.model_fields.values())
+        operation["requestBody"] = {"required": required, "content": _content(endpoint.body)}
+    return operation
+
+
+def _content(model: type[BaseModel]) -> dict[str, Any]:
+    return {"application/json": {"schema": {"$ref": f"#/components/schemas/{model.__name__}"}}}

@@ -1,4 +1,4 @@
-"""Routes that only look: the probes, /status and /metrics."""
+"""Routes that only look: the probes, /metrics and /status."""
 
 import asyncio
 from typing import Any
@@ -7,33 +7,29 @@ import orjson
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 
+from gateway.api.endpoint import Endpoint, query_parameter
 from gateway.api.state import Gateway
+from gateway.dispatch.link import WorkerLink
 from gateway.metrics import FleetGauges, merge_pages
-from readiness.records import Report
+from readiness.records import Report, as_json
 from tidegate.runtime.errors import ApiError, json_response
 
-_WORKER_SECONDS = 1.5
-_COUNTS = ("running", "waiting", "kv_blocks_used", "prefilled_tokens", "generated_tokens")
+_WORKER_SECONDS = 1.5  # how long a worker gets to answer
+_WORKER_COUNTS = ("running", "waiting", "kv_blocks_used", "prefilled_tokens", "generated_tokens")
 
 
-def probe_routes(gateway: Gateway) -> list[Route]:
-    workers, view = gateway.workers, gateway.view
+def probe_routes(gateway: Gateway) -> list[Endpoint]:
+    workers = gateway.workers
 
     async def live(request: Request) -> Response:
         return json_response({"live": True})
 
     async def health(request: Request) -> Response:
-        if not (
-            workers.started
-            and workers.model
-            and any(link.report for link in workers.links.values())
-        ):
-            raise ApiError(
-                503,
-                "no worker has its model loaded" if workers.started else "the gateway is starting",
-            )
+        if not workers.started:
+            raise ApiError(503, "the gateway is starting")
+        if not workers.model or not any(link.report for link in workers.links.values()):
+            raise ApiError(503, "no worker has its model loaded")
         return json_response({"healthy": True})
 
     async def ready(request: Request) -> Response:
@@ -41,75 +37,81 @@ def probe_routes(gateway: Gateway) -> list[Route]:
         return json_response({"ready": not reason, "reason": reason}, 503 if reason else 200)
 
     async def metrics(request: Request) -> Response:
-        reason, intent = await gateway.why_unready(), view.intent
-        states = [str(member.state) for member in workers.members()]
-        page = gateway.metrics.page(
-            FleetGauges(reason, bool(intent.pause), view.redis_up, intent.weights.version, states)
+        reason = await gateway.why_unready()
+        gauges = FleetGauges(
+            reason=reason,
+            paused=bool(gateway.view.intent.pause),
+            redis_up=gateway.view.redis_up,
+            version=gateway.view.intent.weights.version,
+            workers=[member.state for member in workers.members()],
         )
+        page = gateway.metrics.page(gauges)
         if request.query_params.get("scope") != "gateway":
-            links = [link for link in workers.links.values() if link.report]
-            page += merge_pages(
-                filter(
-                    None,
-                    await asyncio.gather(
-                        *(link.get("/metrics", _WORKER_SECONDS) for link in links)
-                    ),
-                )
-            )
+            clients = [link.client for link in workers.links.values() if link.report]
+            asking = [client.try_get("/metrics", _WORKER_SECONDS) for client in clients]
+            page += merge_pages(answer for answer in await asyncio.gather(*asking) if answer)
         return Response(page, media_type=CONTENT_TYPE_LATEST)
 
+    scope = query_parameter("scope", enum=["fleet", "gateway"], default="fleet")
     return [
-        Route("/live", live),
-        Route("/health", health),
-        Route("/ping", health, methods=["GET", "POST"]),
-        Route("/ready", ready),
-        Route("/metrics", metrics),
+        Endpoint("GET", "/live", live),
+        Endpoint("GET", "/health", health),
+        Endpoint("GET POST", "/ping", health),
+        Endpoint("GET", "/ready", ready, other_responses={"503": "Not ready, with the reason"}),
+        Endpoint("GET", "/metrics", metrics, parameters=[scope]),
     ]
 
 
-def status_route(gateway: Gateway) -> Route:
-    async def describe(member: Report) -> dict[str, Any]:
-        link = gateway.workers.links.get(member.id)
-        stats = await link.get("/stats", _WORKER_SECONDS) if link else None
-        staging = member.staging
-        return {
-            "id": member.id,
-            "url": member.url,
-            "role": member.role,
-            "state": member.state,
-            "weight_version": member.version,
-            "epoch": member.epoch,
-            "frozen": member.frozen,
-            "error": member.error or (link and link.error),
-            "staged": staging
-            and {
-                "tensors": staging.tensors,
-                "total": staging.total,
-                "done": bool(staging.fingerprint),
-            },
-            **(orjson.loads(stats) if stats else dict.fromkeys(_COUNTS)),
-        }
-
+def status_route(gateway: Gateway) -> Endpoint:
     async def status(request: Request) -> Response:
-        reason, intent = await gateway.why_unready(), gateway.view.intent
-        update = intent.update
-        return json_response(
-            {
-                "ready": not reason,
-                "reason": reason,
-                "epoch": intent.epoch,
-                "model": intent.model and intent.model.name,
-                "pause": intent.pause,
-                "weight_version": intent.weights.version,
-                "update": update
-                and {"id": update.id, "parts": len(update.parts), "committing": update.commit},
-                "last_update": intent.outcome,
-                "redis_up": gateway.view.redis_up,
-                "gateway_requests": len(gateway.requests),
-                "workers": await asyncio.gather(
-                    *map(describe, sorted(gateway.workers.members(), key=lambda m: m.id))
-                ),
+        reason = await gateway.why_unready()
+        intent = gateway.view.intent
+        update = None
+        if intent.update:
+            update = {
+                "id": intent.update.id,
+                "parts": len(intent.update.parts),
+                "committing": intent.update.commit,
             }
-        )
+        members = sorted(gateway.workers.members(), key=lambda member: member.id)
+        describing = [_describe(each, gateway.workers.links.get(each.id)) for each in members]
+        reply = {
+            "ready": not reason,
+            "reason": reason,
+            "epoch": intent.epoch,
+            "model": intent.model.name if intent.model else None,
+            "pause": intent.pause,
+            "weight_version": intent.weights.version,
+            "update": update,
+            "last_update": orjson.Fragment(as_json(intent.outcome)) if intent.outcome else None,
+            "redis_up": gateway.view.redis_up,
+            "gateway_requests": len(gateway.requests),
+            "workers": await asyncio.gather(*describing),
+        }
+        return json_response(reply)
 
-    return Route("/status", status)
+    return Endpoint("GET", "/status", status)
+
+
+async def _describe(member: Report, link: WorkerLink | None) -> dict[str, Any]:
+    stats = await link.client.try_get("/stats", _WORKER_SECONDS) if link else None
+    counts = orjson.loads(stats) if stats else dict.fromkeys(_WORKER_COUNTS)
+    staged = None
+    if member.staging:
+        staged = {
+            "tensors": member.staging.tensors,
+            "total": member.staging.total,
+            "done": bool(member.staging.fingerprint),
+        }
+    return {
+        "id": member.id,
+        "url": member.url,
+        "role": member.role,
+        "state": member.state,
+        "weight_version": member.version,
+        "epoch": member.epoch,
+        "frozen": member.frozen,
+        "error": member.error or (link.error if link else None),
+        "staged": staged,
+        **counts,
+    }

@@ -1,42 +1,48 @@
-"""What one gateway process holds, for its routes to share."""
+"""What one gateway process holds, for its routes to share. It is its view's listener."""
 
 import asyncio
 import logging
 import time
 
 from gateway.api.control.aborts import AbortChannel
+from gateway.api.control.service import ControlService
 from gateway.api.offload import Offload
+from gateway.dispatch.placement import Policy
 from gateway.dispatch.request import LiveRequest
-from gateway.dispatch.workers import ServedModel, Workers
+from gateway.dispatch.workers import Workers
 from gateway.metrics import GatewayMetrics
 from gateway.settings import GatewaySettings
 from readiness.records import Intent
 from readiness.rules import Reason
-from readiness.view import FleetView
-from tidegate.runtime.errors import ApiError
+from readiness.store import Store
+from readiness.view import FleetView, Trust
 
 log = logging.getLogger("tidegate.control")
 
 
 class Gateway:
-    def __init__(self, settings: GatewaySettings, view: FleetView) -> None:
-        self.settings, self.view = settings, view
-        self.workers = Workers(view, settings.worker_key)
+    def __init__(self, settings: GatewaySettings, store: Store) -> None:
+        self.settings = settings
+        trust = Trust(settings.lease, fresh_redis=settings.fresh_redis)
+        self.view = FleetView(store, trust, listener=self)
+        self.workers = Workers(self.view, settings.worker_key)
+        self.policy = Policy(
+            context_first=settings.handoff_order == "context-first",
+            max_moves=settings.max_moves,
+            failover_timeout=settings.failover_timeout,
+        )
         self.requests: set[LiveRequest] = set()
+        self._aborts = AbortChannel(self.view, self._abort_own)
+        self.control = ControlService(self.workers, self._aborts, settings.update_timeout)
         self.offload = Offload(settings)
-        self.aborts = AbortChannel(view, self._abort_own)
         self.metrics = GatewayMetrics()
         self.started_at = int(time.time())
         self.draining = False  # /ready fails
         self.closing = False  # and new requests are refused
-        self._previous = Intent()
-        view.on_read, view.on_intent = self.workers.on_read, self._on_intent
-        view.channels["reports"] = lambda _: view.wake()
+        self._previous_intent = Intent()
 
-    def model(self) -> ServedModel:
-        if not self.workers.model:
-            raise ApiError(503, "no worker has loaded the model yet", code="no_workers")
-        return self.workers.model
+    async def follow_fleet(self) -> None:
+        await self.view.run({"reports": lambda _: self.view.wake(), **self._aborts.channels})
 
     async def why_unready(self) -> Reason | None:
         """From a read of Redis that begins after this call, so never staler than a control call."""
@@ -44,35 +50,45 @@ class Gateway:
             await self.view.refresh()
         return "draining" if self.draining else self.workers.why_unready()
 
-    def _on_intent(self, intent: Intent) -> None:
-        previous, self._previous = self._previous, intent
+    # For the view
+
+    def own_report(self) -> None:
+        """A gateway is no member."""
+
+    def on_read(self) -> None:
+        self.workers.on_read()
+
+    def on_intent(self, intent: Intent) -> None:
         self.workers.on_intent(intent)
-        if self.settings.process_index:
-            return  # its first process speaks for the gateway
+        # With --processes, every process sees each intent. The first speaks for them all.
+        if self.settings.process_index == 0:
+            self._account_for(intent, self._previous_intent)
+        self._previous_intent = intent
+
+    def _account_for(self, intent: Intent, previous: Intent) -> None:
         fields: dict[str, object] = {
             "epoch": intent.epoch,
             "pause": intent.pause,
             "version": intent.weights.version,
         }
         if intent.update:
-            fields |= {
-                "update": intent.update.id,
-                "parts": len(intent.update.parts),
-                "commit": intent.update.commit,
-            }
-        if previous.epoch and intent.outcome and intent.outcome != previous.outcome:
-            fields |= {"outcome": intent.outcome.result, "cause": intent.outcome.message or None}
-            # Epochs are times in milliseconds.
-            self.metrics.update_ended(
-                intent.outcome.result, (intent.epoch - intent.outcome.update) / 1000
-            )
+            fields["update"] = intent.update.id
+            fields["parts"] = len(intent.update.parts)
+            fields["commit"] = intent.update.commit
+        outcome = intent.outcome
+        if previous.epoch and outcome and outcome != previous.outcome:
+            fields["outcome"] = outcome.result
+            fields["cause"] = outcome.message or None
+            # Epochs are times in milliseconds, and an update's id is the epoch of its start.
+            self.metrics.update_ended(outcome.result, (intent.epoch - outcome.update) / 1000)
         log.info("intent", extra={"fields": fields})
 
     async def _abort_own(self, ids: list[str]) -> int:
+        """No ids means all. Returns once the workers have the aborts."""
         wanted = set(ids)
-        matching = [
-            r for r in self.requests if r.open and (not wanted or not wanted.isdisjoint(r.ids))
-        ]
+        matching = [request for request in self.requests if request.open]
+        if wanted:
+            matching = [request for request in matching if wanted.intersection(request.ids)]
         links = {link for request in matching for link in request.links}
         for request in matching:
             request.abort()

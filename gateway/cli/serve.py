@@ -18,7 +18,7 @@ import orjson
 
 from gateway.cli.supervisor import Child, Supervisor, Terminated
 from gateway.settings import GatewaySettings
-from readiness.view import REDIS_ERRORS
+from readiness.store import REDIS_ERRORS
 from tidegate.runtime.keys import bearer, is_loopback
 from tidegate.runtime.lifetime import Fatal
 from tidegate.runtime.logs import configure_logs

@@ -1,1 +1,1 @@
-"""A request's life: links, routing and spans."""
+"""Getting a valid request onto a worker, keeping it on one, and taking in its tokens."""

@@ -1,150 +1,147 @@
-"""The gateway's end of a link: one endless response up, and ordered commands down.
+"""The gateway's end of a link: commands go out in order, and messages go to their requests.
 
-All waiting on httpx is ended through anyio scopes, since a bare `task.cancel()` can leak its socket.
+It reconnects until it is closed. The HTTP side of it is in worker_client.py.
 """
 
 import asyncio
-import contextlib
-import itertools
 import logging
-import secrets
-from collections.abc import Awaitable, Callable
-from typing import Any, Literal, Protocol
+from typing import Literal, Protocol
 
 import anyio
-import httpx
-import orjson
 
-from gateway.dispatch.choice import Choice
 from gateway.dispatch.routing import PrefixAffinity
-from readiness.records import Report, parse_intent, parse_report
-from readiness.view import BEATS_PER_LEASE, FleetView
-from tidegate.protocol.commands import Submit
-from tidegate.protocol.messages import Refusal
-from tidegate.protocol.model import ModelCard, TokenizerFiles
-from tidegate.runtime.keys import bearer
+from gateway.dispatch.worker_client import LINK_ERRORS, LinkBroken, WorkerClient
+from gateway.text.choice import Choice
+from readiness.records import Report
+from readiness.view import FleetView
+from tidegate.protocol import messages
+from tidegate.protocol.commands import Command, End, Submit, encode_call
+from tidegate.protocol.malformed import Malformed
+from tidegate.protocol.messages import Message, Refusal, Step
+from tidegate.protocol.model import ModelCard
+from tidegate.protocol.sampling import EndReason, Extra
+from tidegate.runtime.tasks import run_in_background
 from tidegate.runtime.wakeup import Signal
 
 log = logging.getLogger("tidegate.link")
 
-# Each attempt gets fresh keys, so that what an earlier one still sends is dropped.
-new_key = itertools.count(1).__next__
+_RECONNECTS_PER_LEASE = 20
 
 
 class LinkListener(Protocol):
-    """A request, as its link sees it. Every call is synchronous, so no client can hold up a link."""
+    """A request, as its link sees it. No call may block, or one client could hold up the link."""
 
     def on_accepted(self) -> None: ...
     def on_refused(self, refusal: Refusal) -> None: ...
     def on_output(
-        self, choice: Choice, generation: int, version: str, output: list[Any]
+        self, choice: Choice, step: Step, token: int | None, extra: Extra | None
     ) -> None: ...
-    def on_end(self, choice: Choice, reason: str) -> None: ...
+    def on_end(self, choice: Choice, reason: EndReason) -> None: ...
     def on_lost(self) -> None: ...
-    def flush(self) -> None: ...
+    def on_malformed(self, cause: str) -> None: ...
+    def flush(self) -> None:
+        """No more output has arrived for now."""
 
 
-class _Broken(Exception):
-    pass
+class LinkOwner(Protocol):
+    async def learn_model(self, card: ModelCard, worker: WorkerClient) -> None:
+        """The link opens only after this has returned."""
+
+    def on_link_changed(self) -> None:
+        """It has come up or gone down, or its worker has a new report."""
 
 
 class WorkerLink:
-    def __init__(
-        self,
-        member: Report,
-        view: FleetView,
-        key: str | None,
-        learn_model: Callable[
-            [ModelCard, Callable[[], Awaitable[TokenizerFiles]]], Awaitable[None]
-        ],
-        on_change: Callable[[], None],
-    ) -> None:
-        self.id, self.url = member.id, member.url
+    def __init__(self, member: Report, view: FleetView, key: str | None, owner: LinkOwner) -> None:
+        self.id = member.id
+        self.client = WorkerClient(member.url, key, timeout=view.lease)
         self.card: ModelCard | None = None
         self.report: Report | None = None  # the worker's latest; None while the link is down
-        self.error: str | None = None
-        self.warmth = PrefixAffinity()
-        self.last_chosen = 0
-        self.choices: dict[int, tuple[LinkListener, Choice]] = {}
-        self.submits: dict[int, LinkListener] = {}
-        self._view, self._learn_model, self._on_change = view, learn_model, on_change
-        # A pool with few connections, since httpx scans all of them for every request.
-        self._transport = httpx.AsyncHTTPTransport(
-            limits=httpx.Limits(max_connections=16, max_keepalive_connections=2),
-            trust_env=False,
-            verify=member.url.startswith("https"),  # loading certificates would stall every stream
-        )
-        self._headers = bearer(key)
-        self._client = httpx.AsyncClient(
-            base_url=member.url,
-            headers=self._headers,
-            timeout=view.lease,
-            transport=self._transport,
-            trust_env=False,
-        )
-        self._path = ""
-        self._touched: dict[LinkListener, None] = {}
-        self._others_load = 0
-        self._commands: list[tuple[str, object]] = []
-        self._queued = self._delivered = 0
-        self._has_commands = asyncio.Event()
-        self._progress = Signal()
+        self.error: str | None = None  # why it is down
         self.epoch = 0  # of the newest intent that the worker has sent
-        self._scope = anyio.CancelScope()
-        self.task = asyncio.create_task(self._run())
+        self.affinity = PrefixAffinity()
+        self.last_chosen = 0
+        self._view = view
+        self._owner = owner
+        self._submits: dict[int, LinkListener] = {}
+        self._choices: dict[int, tuple[LinkListener, Choice]] = {}
+        self._others_load = 0  # the choices that other gateways have on the worker
+        self._to_flush: dict[LinkListener, None] = {}  # an ordered set
+        self._unsent: list[Command] = []
+        self._queued = 0
+        self._delivered = 0
+        self._send_wanted = asyncio.Event()
+        self._delivery = Signal()
+        self._scope = anyio.CancelScope()  # cancelling the task instead can leak httpx's socket
+        run_in_background(self._run())
 
     @property
     def load(self) -> int:
-        return self._others_load + len(self.choices)
-
-    def submit(self, submit: Submit) -> None:
-        self.warmth.add(submit.marks)
-        self._queue("submit", submit)
-
-    def abort(self, keys: list[int], reason: Literal["abort", "stop"]) -> None:
-        """Synchronous, so that no cancellation can come between a request's end and its abort."""
-        for key in keys:
-            del self.choices[key]
-        if keys and self.report:
-            self._queue(reason, keys)
-
-    def give_source(self, keys: list[int], url: str | None, generation: int) -> None:
-        self._queue("source", (keys, url, generation))
+        return self._others_load + len(self._choices)
 
     def blocks_url(self, key: int) -> str:
-        return f"{self.url}{self._path}/blocks/{key}"
-
-    async def delivered(self) -> None:
-        """Wait until the worker has the commands queued so far, or has been lost."""
-        target = self._queued
-        while self._delivered < target:
-            await self._progress.wait()
-
-    async def get(self, path: str, seconds: float) -> bytes | None:
-        with anyio.move_on_after(seconds), contextlib.suppress(httpx.HTTPError, RuntimeError):
-            return (await self._client.get(path)).raise_for_status().content
-        return None
+        return f"{self.client.link_url}/blocks/{key}"
 
     def close(self) -> None:
         self._scope.cancel()
         self._lose()
 
-    def _queue(self, name: str, argument: object) -> None:
-        self._commands.append((name, argument))
-        self._queued += 1
-        self._has_commands.set()
+    # Commands
 
-    def _lose(self) -> None:
-        self._flush()
-        self.report = None
-        self._commands, self._delivered = [], self._queued
-        for rider in list(self.submits.values()):
-            rider.on_lost()
-        self._progress.notify()
-        self._on_change()
+    def submit(self, submit: Submit, listener: LinkListener, choices: list[Choice]) -> None:
+        self._submits[submit.key] = listener
+        for start, choice in zip(submit.choices, choices, strict=True):
+            self._choices[start.key] = (listener, choice)
+        self.last_chosen = submit.key
+        self.affinity.add(submit.prefix_hashes)
+        self.send(submit)
+
+    def end_choices(self, keys: list[int], reason: Literal["abort", "stop"] | None) -> None:
+        """Drop whatever still comes for them. With no reason, the worker knows already."""
+        for key in keys:
+            del self._choices[key]
+        if keys and reason and self.report:
+            self.send(End(keys, reason))
+
+    def withdraw(self, submit_key: int, open_choices: list[int]) -> None:
+        """Abort what is left of a submit, unless that has been done."""
+        if self._submits.pop(submit_key, None):
+            self.end_choices(open_choices, "abort")
+
+    def send(self, command: Command) -> None:
+        self._unsent.append(command)
+        self._queued += 1
+        self._send_wanted.set()
+
+    async def delivered(self) -> None:
+        """Wait until the worker has the commands queued so far, or has been lost."""
+        target = self._queued
+        while self._delivered < target:
+            await self._delivery.wait()
+
+    async def _send_commands(self) -> None:
+        """One call at a time, so that an abort can't overtake its submit."""
+        loop = asyncio.get_running_loop()
+        number = 0
+        while True:
+            heartbeat = loop.call_later(self._view.beat, self._send_wanted.set)
+            await self._send_wanted.wait()
+            heartbeat.cancel()
+            self._send_wanted.clear()
+            number += 1
+            # Our intent goes ahead of the commands, so a continuation never meets older weights.
+            intent = self._view.intent if self._view.intent.epoch > self.epoch else None
+            body = encode_call(number, intent, self._unsent)
+            self._unsent = []
+            queued = self._queued
+            await self.client.post_commands(body)
+            self._delivered = queued
+            self._delivery.notify()
+
+    # The connection
 
     async def _run(self) -> None:
-        async with self._client:
+        async with self.client:
             with self._scope:
                 while True:
                     try:
@@ -152,115 +149,102 @@ class WorkerLink:
                     except* Exception as errors:  # whatever a worker sends, the gateway lives on
                         self._log_failure(errors.exceptions[0])
                     self._lose()
-                    await anyio.sleep(self._view.lease / 20)
-
-    def _log_failure(self, error: BaseException) -> None:
-        expected = isinstance(error, httpx.HTTPError | _Broken)
-        cause = f"{type(error).__name__}: {error}".partition("\n")[0]
-        if not self.error and not (self.report and self.report.state == "draining"):
-            fields = {"worker": self.id, "url": self.url, "cause": cause}
-            log.warning("link down", extra={"fields": fields}, exc_info=None if expected else error)
-        self.error = cause
+                    await anyio.sleep(self._view.lease / _RECONNECTS_PER_LEASE)
 
     async def _connect(self) -> None:
-        async def fetch(path: str) -> Any:
-            return orjson.loads((await self._client.get(path)).raise_for_status().content)
+        self.card = await self.client.card()
+        await self._owner.learn_model(self.card, self.client)
+        async with self.client.open_link() as batches, anyio.create_task_group() as tasks:
+            tasks.start_soon(self._send_commands)
+            async for lines in batches:
+                self._read(lines)
+            raise LinkBroken("the worker closed the link")
 
-        async def fetch_tokenizer() -> TokenizerFiles:
-            return TokenizerFiles(**await fetch("/tokenizer"))
+    def _log_failure(self, error: BaseException) -> None:
+        cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+        was_leaving = self.report is not None and self.report.state == "draining"
+        if not self.error and not was_leaving:
+            fields = {"worker": self.id, "url": self.client.url, "cause": cause}
+            trace = None if isinstance(error, LINK_ERRORS) else error
+            log.warning("link down", extra={"fields": fields}, exc_info=trace)
+        self.error = cause
 
-        self.card = ModelCard(**await fetch("/model"))
-        await self._learn_model(self.card, fetch_tokenizer)
-        path = self._path = f"/links/{secrets.token_hex(8)}"
-        async with self._client.stream("POST", path) as response:
-            response.raise_for_status()
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._send_commands, f"{path}/commands")
-                rest: list[bytes] = []
-                async for data in response.aiter_raw():
-                    rest.append(data)
-                    if b"\n" in data:
-                        # Not aiter_lines(), which also splits at U+2028.
-                        *lines, last = b"".join(rest).split(b"\n")
-                        rest = [last]
-                        self._read(lines)
-                raise _Broken("the worker closed the link")
+    def _lose(self) -> None:
+        self._flush()
+        self.report = None
+        self._unsent = []
+        self._delivered = self._queued
+        for listener in list(self._submits.values()):
+            listener.on_lost()
+        self._delivery.notify()
+        self._owner.on_link_changed()
+
+    # Messages
 
     def _read(self, lines: list[bytes]) -> None:
         if self._scope.cancel_called:
             return
-        # httpx gives each step that has piled up by itself, but with no turn of the loop between them. So
-        # this makes one write per stream for all of them, ahead of any task that they wake.
-        if not self._touched:
+        # When steps have piled up, httpx gives them one by one, with no turn of the loop between.
+        # Flushing on the next turn makes one write per stream for all of them.
+        if not self._to_flush:
             asyncio.get_running_loop().call_soon(self._flush)
-        choices, touched = self.choices, self._touched
         for line in lines:
-            message = orjson.loads(line)
-            if message[0] == "step":
-                _, generation, version, outputs = message
-                for output in outputs:
-                    if entry := choices.get(output[0]):
-                        rider, choice = entry
-                        rider.on_output(choice, generation, version, output)
-                        touched[rider] = None
-            else:
-                self._handle(*message)
+            for message in messages.decode(line, self._view.intent):
+                if isinstance(message, Step):
+                    self._on_step(message)
+                else:
+                    self._on_message(message)
+
+    def _on_step(self, step: Step) -> None:
+        choices = self._choices
+        for output in step.outputs:
+            if output[0] in choices:
+                listener, choice = choices[output[0]]
+                listener.on_output(choice, step, output[1], output[2] if len(output) == 3 else None)
+                self._to_flush[listener] = None
 
     def _flush(self) -> None:
-        touched, self._touched = self._touched, {}
-        for rider in touched:
-            rider.flush()
+        listeners = self._to_flush
+        self._to_flush = {}
+        for listener in listeners:
+            listener.flush()
 
-    def _handle(self, kind: str, subject: Any, detail: Any = None) -> None:
-        if kind == "end" and (entry := self.choices.get(subject)):
-            entry[0].on_end(entry[1], detail)
-        elif kind == "accepted" and (rider := self.submits.get(subject)):
-            rider.on_accepted()
-        elif kind == "refused" and (rider := self.submits.get(subject)):
-            rider.on_refused(Refusal(*detail))
-        elif kind == "warm":
-            self.warmth.add(subject)
-        elif kind == "intent":
-            self.epoch = subject["epoch"]
-            if self.epoch > self._view.intent.epoch:
-                self._view.offer(parse_intent(subject))
-        elif kind == "beat":
-            if subject["id"] != self.id:
-                raise _Broken("another worker has taken its address")
-            previous, self.report, self.error = self.report, parse_report(subject), None
-            self._others_load = max(0, detail - len(self.choices))
-            if previous != self.report:
-                self._on_change()
+    def _on_message(self, message: Message | Malformed) -> None:
+        """News of a key that we no longer have is dropped: it crossed our abort."""
+        match message:
+            case messages.Accepted(key) if key in self._submits:
+                self._submits[key].on_accepted()
+            case messages.Refused(key, refusal) if key in self._submits:
+                self._submits[key].on_refused(refusal)
+            case messages.Ended(key, reason) if key in self._choices:
+                listener, choice = self._choices[key]
+                listener.on_end(choice, reason)
+            case messages.PrefixesSeen(hashes):
+                self.affinity.add(hashes)
+            case messages.NewIntent(intent):
+                self.epoch = intent.epoch
+                self._view.offer(intent)
+            case messages.Beat():
+                self._on_beat(message)
+            case Malformed():
+                self._on_malformed(message)
 
-    async def _send_commands(self, path: str) -> None:
-        loop, number = asyncio.get_running_loop(), 0
-        url, options = httpx.URL(self.url + path), {"timeout": self._client.timeout.as_dict()}
+    def _on_beat(self, beat: messages.Beat) -> None:
+        if beat.report.id != self.id:
+            raise LinkBroken("another worker has taken its address")
+        changed = beat.report != self.report
+        self.report = beat.report
+        self.error = None
+        self._others_load = max(0, beat.choices_held - len(self._choices))
+        if changed:
+            self._owner.on_link_changed()
 
-        async def post(body: bytes) -> None:
-            # Past the client, whose merging of URLs, cookies and redirects would delay every first token.
-            request = httpx.Request(
-                "POST", url, headers=self._headers, content=body, extensions=options
-            )
-            response = await self._transport.handle_async_request(request)
-            await response.aread()
-            if response.status_code != 204:
-                raise _Broken(f"the worker answered {response.status_code} to a command")
-
-        while True:
-            heartbeat = loop.call_later(self._view.lease / BEATS_PER_LEASE, self._has_commands.set)
-            await self._has_commands.wait()
-            heartbeat.cancel()
-            self._has_commands.clear()
-            commands, self._commands, queued = self._commands, [], self._queued
-            number += 1
-            # The intent travels ahead of the commands, so a continuation never meets older weights.
-            intent = self._view.intent if self._view.intent.epoch > self.epoch else None
-            body = orjson.dumps({"number": number, "intent": intent, "commands": commands})
-            del commands
-            try:
-                await post(body)
-            except (httpx.NetworkError, httpx.RemoteProtocolError):
-                # An idle connection may have been closed just as it was reused.
-                await post(body)
-            self._delivered = queued
-            self._progress.notify()
+    def _on_malformed(self, message: Malformed) -> None:
+        fields = {"worker": self.id, "cause": message.cause}
+        log.warning("a message is malformed", extra={"fields": fields})
+        for key in message.keys:
+            if key in self._submits:
+                self._submits[key].on_malformed(message.cause)
+            elif key in self._choices:
+                listener, _ = self._choices[key]
+                listener.on_malformed(message.cause)

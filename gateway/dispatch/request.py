@@ -1,356 +1,294 @@
 """The one owner of a request, from the end of its body to its last byte.
 
-Links call the `on_` methods as lines arrive, and they pass output straight to the reply. The request's
-own task wakes only to find a worker, to start the response and to end it. Every way out goes through
-`_detach`, which queues the abort and awaits nothing.
+It feeds events to the placement's state machine and carries out the actions that come back. Links
+call the `on_` methods as messages arrive, and output goes straight on to the reply. The request's
+own task wakes only to find a worker, to start the response and to end it. Every way out goes
+through `_end`, which queues the aborts and awaits nothing.
 """
 
 import asyncio
 import logging
 import time
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
-from gateway.dispatch import routing
-from gateway.dispatch.choice import Choice
-from gateway.dispatch.link import WorkerLink, new_key
-from gateway.dispatch.remote_prefill import RemotePrefill
+from gateway.dispatch import placement
+from gateway.dispatch.link import WorkerLink
+from gateway.dispatch.placement import Phase, Placement, Policy, Situation, Transition
+from gateway.dispatch.remote import Origin, RemoteDecode, RemotePrefill, can_hand_off
 from gateway.dispatch.workers import ServedModel, Workers
-from gateway.settings import GatewaySettings
+from gateway.text.choice import Choice
 from gateway.valid_request import ValidRequest
-from tidegate.protocol.commands import ChoiceStart, Submit
-from tidegate.protocol.messages import Refusal
+from tidegate.protocol.messages import Refusal, Step
+from tidegate.protocol.sampling import EndReason, Extra
 from tidegate.runtime.errors import ApiError
 
 log = logging.getLogger("tidegate.request")
 
-# A decode worker computes the last block of a prompt itself, so a shorter one has nothing to hand off.
-_BLOCK_TOKENS = 16
+Show = Callable[[list[Choice]], None]
 
 
 class LiveRequest:
-    plan: ValidRequest
+    # Set by `begin`.
+    valid: ValidRequest
     model: ServedModel
 
-    def __init__(self, ids: list[str], workers: Workers, settings: GatewaySettings) -> None:
+    def __init__(self, ids: list[str], workers: Workers, policy: Policy) -> None:
         self.ids = ids
         self.choices: list[Choice] = []
-        self.accepted = False
-        self.aborted = False
+        self.placement = Placement()
         self.error: ApiError | None = None
-        self.link: WorkerLink | None = None
-        self.worker: str | None = None  # the last that it was sent to
-        self.losses = self.handovers = 0
-        self._workers, self._settings = workers, settings
-        self._show: Callable[[list[Choice]], None] | None = None
-        self._unfinished = 0
-        self._fresh: dict[Choice, None] = {}  # with output that the reply hasn't seen
-        self._submit_key = 0
-        self._choice_keys: dict[Choice, int] = {}
-        self._context: RemotePrefill | None = None  # at most one, before the first token
-        self._awaits_source = False
-        self._promised = 0
-        self._generation = 0
-        self._accepted_epoch = 0
-        self._refused_by: dict[str, Refusal] = {}
-        self._homeless_since: float | None = None
-        self._waker: asyncio.Future[None] | None = None
+        self.worker: str | None = None  # the last decode worker that it was sent to
+        self._workers = workers
+        self._policy = policy
+        self._show: Show | None = None
+        self._open_choices = 0
+        self._unshown: dict[Choice, None] = {}  # an ordered set
+        self._decode: RemoteDecode | None = None
+        self._prefill: RemotePrefill | None = None
+        self._generation = 0  # that sampled its last token
+        self._wakeup: asyncio.Future[None] | None = None
 
-    # The request's task
+    @property
+    def open(self) -> bool:
+        return self.placement.phase is not Phase.ENDED
 
-    async def prepared(self, work: "asyncio.Future[ValidRequest]") -> ValidRequest:
-        """Raises ApiError if the caller leaves first, and then work that has not begun never does."""
+    @property
+    def links(self) -> list[WorkerLink]:
+        return [remote.link for remote in (self._decode, self._prefill) if remote]
+
+    # For the request's own task
+
+    async def unless_failed(self, work: asyncio.Future[Any]) -> None:
+        """Wait for `work`, or raise if the request fails first. Queued work then never runs."""
         work.add_done_callback(lambda _: self._wake())
         while not work.done() and not self.error:
             await self._sleep()
         if self.error and work.cancel():
             raise self.error
-        return work.result()
 
-    def begin(
-        self, plan: ValidRequest, model: ServedModel, show: Callable[[list[Choice]], None] | None
-    ) -> None:
-        self.plan, self.model, self._show = plan, model, show
-        self.choices = [
-            Choice(plan, model.codec, index) for index in range(len(plan.prompts) * plan.n)
-        ]
-        self._unfinished = len(self.choices)
-        if self.aborted:  # while it was being tokenised
+    def begin(self, valid: ValidRequest, model: ServedModel, show: Show | None) -> None:
+        """`show` is given the choices that have new output. A whole reply needs none."""
+        self.valid = valid
+        self.model = model
+        self._show = show
+        for prompt, tokens in enumerate(valid.prompts):
+            for _ in range(valid.n):
+                choice = Choice(len(self.choices), prompt, tokens, valid.text, model.codec)
+                self.choices.append(choice)
+        self._open_choices = len(self.choices)
+        if not self.open and not self.error:  # it was aborted while it was being tokenised
             self.abort()
 
-    async def run(self, *, until_accepted: bool = False) -> None:
-        """Keep the request on a worker until every choice has ended. Raises ApiError."""
-        while not self.error and self._unfinished and not (until_accepted and self.accepted):
-            if not self.link and not (self._context and not self._context.done):
-                self._place()
-            if not self.error and self._unfinished:
-                await self._sleep()
-        # An error that follows acceptance belongs in the stream, after the output that preceded it.
-        if self.error and not (until_accepted and self.accepted):
+    async def until_accepted(self) -> None:
+        """Raises ApiError for a failure before then. A later one belongs in the stream."""
+        while self.open and not self.placement.accepted:
+            await self._place_or_wait()
+        if self.error and not self.placement.accepted:
             raise self.error
 
-    @property
-    def links(self) -> list[WorkerLink]:
-        return [link for link in (self.link, self._context and self._context.link) if link]
+    async def until_ended(self) -> None:
+        """Keep the request on a worker until every choice has finished. Raises ApiError."""
+        while self.open:
+            await self._place_or_wait()
+        if self.error:
+            raise self.error
 
-    @property
-    def open(self) -> bool:
-        return not self.error and not self.aborted and (self._unfinished > 0 or not self.choices)
+    async def _place_or_wait(self) -> None:
+        if self.placement.phase is Phase.UNPLACED:
+            self._workers.waiting.discard(self._wake)
+            self._follow(placement.place(self.placement, self._situation(), self._policy))
+        if self.open:
+            await self._sleep()
+
+    # Ways out, for anyone to call
 
     def abort(self) -> None:
         """End every open choice with its partial output."""
-        self.aborted = True
-        self._detach()
+        self._end()
         for choice in self.choices:
-            if not choice.finish:
+            if not choice.finish_reason:
                 choice.end("abort")
-                self._finished(choice)
+                self._unshown[choice] = None
         self.flush()
 
     def fail(self, error: ApiError) -> None:
         self.error = self.error or error
-        self._detach()
+        self._end()
 
     def close(self) -> None:
-        self._detach()
+        self._end()
         self._show = None
 
-    # Calls from the link
+    # From the decode worker's link
 
     def on_accepted(self) -> None:
-        assert self.link
-        self._refused_by.clear()
-        self._homeless_since = None
-        self._on_verdict(self.link, None)
-        if self._awaits_source:
-            if not self._context:
-                self._start_context()
-            self._give_source()
+        assert self._decode
+        can_prefill = self.placement.phase is Phase.RESERVING and bool(self._prefill_links())
+        epoch = self._decode.link.epoch
+        self._follow(placement.decoder_accepted(self.placement, epoch, can_prefill))
 
     def on_refused(self, refusal: Refusal) -> None:
-        link = self.link
-        assert link
-        self._refused_by[link.id] = refusal
+        assert self.worker
         self._leave_decoder()
-        self._on_verdict(link, refusal)
+        self._follow(placement.decoder_refused(self.placement, self.worker, refusal))
 
-    def _on_verdict(self, link: WorkerLink, refusal: Refusal | None) -> None:
-        """From the decode worker or from the prefill worker, whichever is asked first."""
-        if not refusal:
-            if not self.accepted:
-                self.accepted, self._accepted_epoch = True, link.epoch
-                if self._show:
-                    self._wake()
-        elif refusal.code == "paused" and self.accepted:
-            self.abort()
-        elif refusal.code == "paused":
-            self.fail(ApiError(503, refusal.message, code="paused"))
-        elif refusal.code == "invalid" and not self.accepted:
-            params = {"grammar": self.plan.grammar_param, "prompt": self.plan.prompt_param}
-            param = params.get(refusal.param or "", refusal.param)
-            self.fail(ApiError(400, f"{param}: {refusal.message}", param))
-
-    def on_output(self, choice: Choice, generation: int, version: str, output: list[Any]) -> None:
-        self._generation = generation
-        if version != choice.version and output[1] is not None:
-            if self._context:
-                self._context.close()  # in case the pull failed, and left its blocks there
-            if choice in self._fresh:
-                self.flush()  # a chunk never mixes labels
-            choice.relabel(version)
-        if len(output) == 2:
-            choice.push(output[1])
-        elif "error" in output[2]:
-            self.flush()
-            self.fail(ApiError(500, f"the engine failed this request: {output[2]['error']}"))
+    def on_output(self, choice: Choice, step: Step, token: int | None, extra: Extra | None) -> None:
+        """Runs for every token."""
+        self._generation = step.generation
+        if step.version != choice.version and token is not None:
+            self._begin_span(choice, step.version)
+        if extra is None and token is not None:
+            choice.push(token)
+        elif extra and "error" in extra:
+            self._fail_after_output(f"the engine failed this request: {extra['error']}")
             return
         else:
-            choice.push_with(output[1], output[2], self.model.card.eos_token_ids)
-        self._fresh[choice] = None
-        if choice.finish:
-            self._finished(choice, in_engine=len(output) == 2 or "finish" not in output[2])
+            choice.push_with(token, extra or {}, self.model.card.eos_token_ids)
+        self._unshown[choice] = None
+        if choice.finish_reason:
+            # If a stop string finished it, the worker doesn't know yet.
+            self._finished(choice, tell_worker=not extra or "finish" not in extra)
 
-    def on_end(self, choice: Choice, reason: str) -> None:
+    def on_end(self, choice: Choice, reason: EndReason) -> None:
         if reason == "moved":
-            self.handovers += 1
             self._leave_decoder()
-        else:
-            choice.end(reason)
-            self._finished(choice)
-            self.flush()
+            self._follow(placement.decoder_handed_back(self.placement))
+            return
+        choice.end(reason)
+        self._unshown[choice] = None
+        self._finished(choice, tell_worker=False)
+        self.flush()
 
     def on_lost(self) -> None:
-        self.losses += 1
         self._leave_decoder()
-        if self.losses > self._settings.max_moves:
-            message = (
-                f"the request lost its worker {self.losses} times, which is more than --max-moves"
-            )
-            self.fail(ApiError(502, message, code="worker_lost"))
+        self._follow(placement.decoder_lost(self.placement, self._policy))
+
+    def on_malformed(self, cause: str) -> None:
+        self._fail_after_output(f"the worker's message about this request is malformed: {cause}")
 
     def flush(self) -> None:
-        fresh, self._fresh = self._fresh, {}
-        if fresh and self._show and not self.error:
+        choices = list(self._unshown)
+        self._unshown.clear()
+        if choices and self._show and not self.error:
             try:
-                self._show(list(fresh))
+                self._show(choices)
             except Exception:  # this runs in the link's task, which serves other callers too
                 log.exception("a reply could not be rendered")
                 self.fail(ApiError(500, "internal error; the server's log has the cause"))
 
-    # Inside
+    def _begin_span(self, choice: Choice, version: str) -> None:
+        if self._prefill:
+            self._prefill.close()  # if the pull failed, its blocks are still held
+        if choice in self._unshown:
+            self.flush()  # a chunk has one label
+        choice.begin_span(version)
 
-    def _place(self) -> None:
-        workers, intent = self._workers, self._workers.view.intent
-        if self.accepted and intent.abort_epoch > self._accepted_epoch:
-            self.abort()  # a pause ended it while it was between workers
-            return
-        links = [
-            link for link in workers.serving(self.model.card) if link.id not in self._refused_by
-        ]
-        if links:
-            self._workers.waiting.discard(self._wake)
-            hands_off = not self._context and bool(self._prefill_links())
-            if hands_off and self._settings.handoff_order == "context-first" and self._fits(links):
-                self._promise(self._unfinished)
-                self._start_context()
-            else:
-                self._submit(
-                    routing.choose(links, self.plan.marks),
-                    hands_off or bool(self._context and not self._has_tokens()),
-                )
-            return
-        refusals, self._refused_by = self._refused_by.values(), {}
-        if refusals and all(refusal.code == "invalid" for refusal in refusals):
-            message = f"no worker can continue the request: {next(iter(refusals)).message}"
-            self.fail(ApiError(502, message, code="worker_lost"))
-            return
-        overloaded = next((refusal for refusal in refusals if refusal.code == "overloaded"), None)
-        now = time.monotonic()
-        if not self.accepted and (overloaded or intent.pause != "keep"):
-            reason = "overloaded" if overloaded else workers.why_unready() or "no_workers"
-            self.fail(
-                ApiError(
-                    503,
-                    overloaded.message if overloaded else f"no worker can serve: {reason}",
-                    code=reason,
-                )
-            )
-        elif intent.pause or self._homeless_since is None:
-            self._homeless_since = now
-        elif now - self._homeless_since >= self._settings.failover_timeout:
-            message = f"the request lost its worker, and none came within {self._settings.failover_timeout:g} s"
-            self.fail(ApiError(503, message, code="no_workers"))
-        workers.waiting.add(self._wake)
+    def _finished(self, choice: Choice, *, tell_worker: bool) -> None:
+        self._open_choices -= 1
+        if self._decode:
+            self._decode.finish(choice, tell_worker=tell_worker)
+        if not self._open_choices:
+            self._end()
 
-    def _submit(self, link: WorkerLink, takes_over: bool) -> None:
-        plan, self._awaits_source = self.plan, takes_over
-        self.link, self.worker = link, link.id
-        self._promise(0)
-        self._submit_key = link.last_chosen = new_key()
-        link.submits[self._submit_key] = self
-        starts = []
-        for choice in self.choices:
-            if not choice.finish:
-                key = self._choice_keys[choice] = new_key()
-                link.choices[key] = self, choice
-                # Seeded, a prompt gets the same output in a list as alone. Unseeded, equal prompts differ.
-                stream = choice.index % plan.n if plan.seeded else choice.index
-                starts.append(ChoiceStart(key, choice.prompt, stream, choice.tokens[:]))
-        link.submit(self._message(self._submit_key, starts, "take" if takes_over else None))
+    def _fail_after_output(self, message: str) -> None:
+        self.flush()
+        self.fail(ApiError(500, message))
 
-    def _message(
-        self, key: int, starts: list[ChoiceStart], handoff: Literal["take"] | None
-    ) -> Submit:
-        plan, marks = self.plan, [mark for _, mark in self.plan.marks]
-        return Submit(
-            key,
-            plan.prompts,
-            starts,
-            plan.sampling,
-            plan.priority,
-            plan.cache_salt,
-            self.accepted,
-            self._generation,
-            marks,
-            handoff,
+    # From the prefill worker's link, through RemotePrefill
+
+    def on_prefill_accepted(self, epoch: int) -> None:
+        self._follow(placement.prefill_accepted(self.placement, epoch))
+
+    def on_prefill_refused(self, refusal: Refusal) -> None:
+        self._follow(placement.prefill_refused(self.placement, refusal))
+
+    def on_prefill_ended(self) -> None:
+        self._follow(placement.prefill_ended(self.placement))
+
+    # The state machine's shell
+
+    def _situation(self) -> Situation:
+        workers = self._workers
+        decoders = workers.serving(self.model.card)
+        can_prefill = bool(self._prefill_links())
+        all_refused = all(link.id in self.placement.refusals for link in decoders)
+        return Situation(
+            now=time.monotonic(),
+            intent=workers.view.intent,
+            decoders=[link.id for link in decoders],
+            open_choices=self._open_choices,
+            has_tokens=self._has_tokens(),
+            can_prefill=can_prefill,
+            decode_room=workers.room(decoders) if can_prefill else 0,
+            why_unready=workers.why_unready() if all_refused else None,
         )
 
-    def _fits(self, links: list[WorkerLink]) -> bool:
-        """Once a prefill worker has accepted it, no decode worker can refuse it as overload."""
-        room = sum(max(0, link.card.capacity - link.load) for link in links if link.card)
-        return self._workers.promised + self._unfinished <= room
+    def _follow(self, transition: Transition) -> None:
+        state, action = transition
+        self._become(state)
+        match action:
+            case placement.StartDecode(decoders, awaits_source):
+                links = [self._workers.links[id] for id in decoders]
+                self._decode = RemoteDecode(self, links, self._origin(), awaits_source)
+                self.worker = self._decode.link.id
+            case placement.StartPrefill():
+                self._prefill = RemotePrefill(self, self._prefill_links(), self._origin())
+            case placement.GiveSource():
+                assert self._decode
+                self._decode.give_source(self._prefill)
+            case placement.WaitForWorker():
+                self._workers.waiting.add(self._wake)
+            case placement.Abort():
+                self.abort()
+            case placement.Fail():
+                self.fail(self._as_error(action))
 
-    def _promise(self, choices: int) -> None:
-        self._workers.promised += choices - self._promised
-        self._promised = choices
+    def _become(self, state: Placement) -> None:
+        before = self.placement
+        self.placement = state
+        self._workers.promised += state.promised - before.promised
+        needs_worker = state.phase is Phase.UNPLACED and before.phase is not Phase.UNPLACED
+        stream_can_open = self._show is not None and state.accepted and not before.accepted
+        if needs_worker or stream_can_open:
+            self._wake()
+
+    def _as_error(self, failure: placement.Fail) -> ApiError:
+        if not failure.param:
+            return ApiError(failure.status, failure.message, code=failure.code)
+        callers_names = {"prompt": self.valid.prompt_param, "grammar": self.valid.grammar_param}
+        param = callers_names.get(failure.param, failure.param)
+        return ApiError(failure.status, f"{param}: {failure.message}", param, failure.code)
+
+    def _origin(self) -> Origin:
+        return Origin(self.valid, self.choices, self.placement.accepted, self._generation)
 
     def _has_tokens(self) -> bool:
         return any(choice.tokens for choice in self.choices)
 
     def _prefill_links(self) -> list[WorkerLink]:
-        plan = self.plan
-        if (
-            len(plan.prompts) > 1
-            or len(plan.prompts[0]) <= _BLOCK_TOKENS
-            or not plan.sampling.max_tokens
-        ):
+        if not can_hand_off(self.valid) or self._has_tokens():
             return []
-        links = self._workers.serving(self.model.card, prefill=True)
-        return [] if links and self._has_tokens() else links
-
-    def _start_context(self) -> None:
-        if links := self._prefill_links():
-            link, message = routing.choose(links, self.plan.marks), self._message(0, [], None)
-            self._context = RemotePrefill(
-                link, message, self.choices, self._on_verdict, self._on_context_done
-            )
-
-    def _on_context_done(self, aborted: bool) -> None:
-        if aborted and self.open:
-            self.abort()
-        elif self.link:
-            self._give_source()
-        else:
-            self._wake()
-
-    def _give_source(self) -> None:
-        context = self._context
-        if self.link and self._awaits_source and (not context or context.done):
-            self._awaits_source = False
-            source, generation = (context.source, context.generation) if context else (None, 0)
-            self.link.give_source(list(self._choice_keys.values()), source, generation)
-
-    def _finished(self, choice: Choice, in_engine: bool = False) -> None:
-        self._fresh[choice] = None
-        self._unfinished -= 1
-        if self.link:
-            key = self._choice_keys.pop(choice)
-            if in_engine:  # a stop string, which the worker knows nothing of
-                self.link.abort([key], "stop")
-            else:
-                del self.link.choices[key]
-        if not self._unfinished:
-            self._detach()
-
-    def _detach(self) -> None:
-        if self._context:
-            self._context.close()
-            self._promise(0)
-        self._leave_decoder()
+        return self._workers.serving(self.model.card, prefill=True)
 
     def _leave_decoder(self) -> None:
-        link, self.link = self.link, None
-        if link:
-            del link.submits[self._submit_key]
-            link.abort(list(self._choice_keys.values()), "abort")
-            self._choice_keys.clear()
+        if self._decode:
+            self._decode.close()
+            self._decode = None
+
+    def _end(self) -> None:
+        if self.open:
+            self._become(placement.end(self.placement))
+        if self._prefill:
+            self._prefill.close()
+        self._leave_decoder()
         self._workers.waiting.discard(self._wake)
         self._wake()
 
-    def _sleep(self) -> "asyncio.Future[None]":
-        self._waker = asyncio.get_running_loop().create_future()
-        return self._waker
+    def _sleep(self) -> asyncio.Future[None]:
+        self._wakeup = asyncio.get_running_loop().create_future()
+        return self._wakeup
 
     def _wake(self) -> None:
-        if self._waker and not self._waker.done():
-            self._waker.set_result(None)
+        if self._wakeup and not self._wakeup.done():
+            self._wakeup.set_result(None)

@@ -1,16 +1,17 @@
-"""A gateway's workers: a link to each member, the model that they serve, and the readiness that follows."""
+"""A gateway's workers: a link to each member, their model, and the readiness that follows."""
 
 import asyncio
-import dataclasses
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from gateway.dispatch.link import WorkerLink
+from gateway.dispatch.worker_client import WorkerClient
 from gateway.text.codec import Codec
 from readiness import rules
 from readiness.records import Intent, Model, Report
 from readiness.view import FleetView
 from tidegate.protocol.model import ModelCard, TokenizerFiles
+from tidegate.runtime.errors import ApiError
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,48 +25,20 @@ class Workers:
     def __init__(self, view: FleetView, key: str | None) -> None:
         self.view = view
         self.links: dict[str, WorkerLink] = {}
-        # Outlives the links, so that requests are still validated while no worker is up.
+        # It outlives the links, so that requests are still validated while no worker is up.
         self.model: ServedModel | None = None
-        self.started = False
-        # Requests that have no worker, by how to wake each.
-        self.waiting: set[Callable[[], None]] = set()
+        self.started = False  # it has seen a whole list of members
+        self.waiting: set[Callable[[], None]] = set()  # wakes each request that has no worker
         self.promised = 0  # choices in prefill that have yet to be given a decode worker
         self._key = key
-        self._tokenizers: dict[str, tuple[TokenizerFiles, Codec]] = {}
+        self._tokenizers: dict[str, tuple[TokenizerFiles, Codec]] = {}  # by the model's digest
         self._learning = asyncio.Lock()
-        self._closing: set[asyncio.Task[None]] = set()
         self._cache_epoch = 0
 
-    def on_read(self) -> None:
-        view = self.view
-        self.started |= view.trusted
-        for id, report in view.snapshot.reports.items():
-            if id not in self.links:
-                self.links[id] = WorkerLink(
-                    report, view, self._key, self._learn_model, self._on_change
-                )
-        for link in list(self.links.values()):
-            # A worker that leaves in good order may still have its last tokens in transit.
-            leaving = link.report is not None and link.report.state == "draining"
-            if view.trusted and link.id not in view.snapshot.reports and not leaving:
-                del self.links[link.id]
-                self._closing.add(link.task)
-                link.task.add_done_callback(self._closing.discard)
-                link.close()
-
-    def on_intent(self, intent: Intent) -> None:
-        cache_epoch = max(intent.weights.generation, intent.reset_epoch, intent.recompute_epoch)
-        if cache_epoch != self._cache_epoch:
-            self._cache_epoch = cache_epoch
-            for link in self.links.values():
-                link.warmth.clear()
-        self._on_change()
-
-    async def tick(self) -> None:
-        """Lets waiting requests see their deadlines."""
-        while True:
-            await self.view.changed.wait()
-            self._wake_waiting()
+    def served_model(self) -> ServedModel:
+        if not self.model:
+            raise ApiError(503, "no worker has loaded the model yet", code="no_workers")
+        return self.model
 
     def serving(self, card: ModelCard, *, prefill: bool = False) -> list[WorkerLink]:
         """The workers that serve this model: those that decode, or else those that only prefill."""
@@ -75,8 +48,14 @@ class Workers:
             if link.report
             and link.report.state == "serving"
             and (link.report.role == "prefill") == prefill
-            if link.card and link.card.digest == card.digest
+            and link.card
+            and link.card.digest == card.digest
         ]
+
+    def room(self, links: list[WorkerLink]) -> int:
+        """How many more choices these workers can hold."""
+        free = sum(max(0, link.card.capacity - link.load) for link in links if link.card)
+        return free - self.promised
 
     def members(self) -> list[Report]:
         """From Redis when it can be trusted to list them all, and otherwise from the live links."""
@@ -87,29 +66,61 @@ class Workers:
     def why_unready(self) -> rules.Reason | None:
         if not self.started:
             return "starting"
-        if reason := rules.why_unready(self.view.intent, self.members()):
+        reason = rules.why_unready(self.view.intent, self.members())
+        if reason:
             return reason
         return None if self.model and self.serving(self.model.card) else "no_workers"
 
-    def _on_change(self) -> None:
-        wanted = self.view.intent.model
-        cards = [link.card for link in self.links.values() if link.report and link.card]
-        if cards := [card for card in cards if Model(card.name, card.digest) == wanted]:
-            # A request may move to any worker, so it must fit the smallest.
-            card = dataclasses.replace(
-                cards[-1], max_model_len=min(card.max_model_len for card in cards)
-            )
-            self.model = ServedModel(card, *self._tokenizers[card.digest])
+    async def wake_waiting_each_beat(self) -> None:
+        """Lets waiting requests see their deadlines."""
+        while True:
+            await self.view.next_cycle()
+            self._wake_waiting()
+
+    # From the view
+
+    def on_read(self) -> None:
+        view = self.view
+        members = view.snapshot.reports
+        for id, report in members.items():
+            if id not in self.links:
+                self.links[id] = WorkerLink(report, view, self._key, owner=self)
+        if not view.trusted:
+            return
+        self.started = True
+        for link in list(self.links.values()):
+            # A worker that leaves in good order may still have its last tokens in transit.
+            leaving = link.report is not None and link.report.state == "draining"
+            if link.id not in members and not leaving:
+                del self.links[link.id]
+                link.close()
+
+    def on_intent(self, intent: Intent) -> None:
+        cache_epoch = max(intent.weights.generation, intent.reset_epoch, intent.recompute_epoch)
+        if cache_epoch != self._cache_epoch:
+            self._cache_epoch = cache_epoch
+            for link in self.links.values():
+                link.affinity.clear()
+        self.on_link_changed()
+
+    # From the links
+
+    async def learn_model(self, card: ModelCard, worker: WorkerClient) -> None:
+        async with self._learning:
+            if card.digest not in self._tokenizers:
+                files = await worker.tokenizer_files()
+                self._tokenizers[card.digest] = (files, await asyncio.to_thread(Codec, files))
+
+    def on_link_changed(self) -> None:
+        linked = [link.card for link in self.links.values() if link.report and link.card]
+        cards = [card for card in linked if Model(card.name, card.digest) == self.view.intent.model]
+        if cards:
+            # A request may move to any worker, so it must fit the smallest context.
+            card = replace(cards[-1], max_model_len=min(card.max_model_len for card in cards))
+            files, codec = self._tokenizers[card.digest]
+            self.model = ServedModel(card, files, codec)
         self._wake_waiting()
 
     def _wake_waiting(self) -> None:
         for wake in list(self.waiting):
             wake()
-
-    async def _learn_model(
-        self, card: ModelCard, fetch: Callable[[], Awaitable[TokenizerFiles]]
-    ) -> None:
-        async with self._learning:
-            if card.digest not in self._tokenizers:
-                files = await fetch()
-                self._tokenizers[card.digest] = files, await asyncio.to_thread(Codec, files)

@@ -11,17 +11,18 @@ from unittest.mock import patch
 from gateway.cli.main import main
 from gateway.dispatch.link import WorkerLink
 from readiness import rules
+from tidegate.protocol.commands import Command, End
 
 
 def _drop_aborts() -> None:
     """Clients see their requests end, and the engine is never told."""
-    queue = WorkerLink._queue
+    send = WorkerLink.send
 
-    def all_but_aborts(link: WorkerLink, name: str, argument: object) -> None:
-        if name != "abort":
-            queue(link, name, argument)
+    def all_but_aborts(link: WorkerLink, command: Command) -> None:
+        if not (isinstance(command, End) and command.reason == "abort"):
+            send(link, command)
 
-    patch.object(WorkerLink, "_queue", all_but_aborts).start()
+    patch.object(WorkerLink, "send", all_but_aborts).start()
 
 
 def _stay_ready() -> None:

@@ -4,22 +4,19 @@ import json
 import socket
 import threading
 
-import orjson
 import psutil
 
 from loadtest.harness.simulation import expected_tokens
 from loadtest.harness.waiting import hold, wait_for
 from tests.support.calls import GENERATE, Call, complete, generate
-from tidegate.protocol.commands import ChoiceStart, Submit
+from tidegate.protocol.commands import ChoiceStart, End, Submit, encode_call
 from tidegate.protocol.sampling import Sampling
 
 
 def test_repeated_commands_and_unknown_aborts_are_harmless(fleet):
     worker = fleet.start().workers[0]
     submit = Submit(1, [[5, 6, 7]], [ChoiceStart(2, 0, 0, [])], Sampling(4, temperature=0))
-    call = orjson.dumps(
-        {"number": 1, "intent": None, "commands": [["abort", [2, 99]], ["submit", submit]]}
-    )
+    call = encode_call(1, None, [End([2, 99], "abort"), submit])
     with Call(worker, "/links/mine") as link:
         assert link.response.status == 200
         assert [

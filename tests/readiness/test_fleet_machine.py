@@ -1,11 +1,14 @@
 """Random interleavings of a whole fleet's reads and writes (invariants 1 to 3, 7 and 8).
 
-The rules, the changes and each worker's Member are the real ones. Redis is a model of the store's two
-scripts, which test_store.py checks against the real server.
+Each process's FleetView, each worker's Member, the rules and the conditions that control calls wait
+for are the real ones. Redis is a model of the store's scripts, which test_store.py checks against
+the real server.
 """
 
 import contextlib
+import types
 from dataclasses import replace
+from functools import partial
 
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
@@ -13,13 +16,16 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from engine_worker.membership.member import Member
 from engine_worker.scheduling.scheduler import Scheduler
+from gateway.api.control import conditions
 from readiness import changes, rules
 from readiness.records import Intent, Model, Part, Report, UpdateProgress, WeightsId
+from readiness.view import Bystander, FleetView, Trust
 from tests.support.model_store import ModelStore
 from tidegate.protocol.commands import ChoiceStart, Submit
 from tidegate.protocol.sampling import Sampling
 
-LEASE, TIMEOUT = 1000, 3000
+LEASE = 1000
+TIMEOUT = 3000
 MODEL = Model("m", "d")
 CHANGES = {
     "abort": lambda fleet: changes.pause(fleet, "abort", True),
@@ -35,122 +41,157 @@ CHANGES = {
 some = st.integers(0, 4)
 
 
-class Process:
-    def __init__(self, trust_at):
-        self.known, self.trust_at = Intent(), trust_at
-        self.pending = None  # planned from a read, and not yet written
+@types.coroutine
+def let_others_run():
+    yield
+
+
+class Connection:
+    """One process's way to Redis. Each write waits for its turn, so that others can come first."""
+
+    def __init__(self, machine, process):
+        self._machine = machine
+        self._process = process
+
+    async def read(self):
+        fleet = self._machine.redis.read()
+        self._process.note_read(fleet, self._machine.truth)
+        return fleet
+
+    async def write(self, write):
+        await let_others_run()
+        return self._machine.write(write)
+
+
+class Process(Bystander):
+    def __init__(self, machine, fresh_redis):
+        trust = Trust(LEASE / 1000, fresh_redis=fresh_redis, clock=lambda: machine.redis.now / 1000)
+        self.view = FleetView(Connection(machine, self), trust, listener=self)
         self.cut_off = False
+        self._cycle = None
 
-    def offer(self, intent):
-        if intent.epoch > self.known.epoch:
-            self.known = intent
+    @property
+    def in_a_cycle(self):
+        return self._cycle is not None
 
-    def report(self):
-        return None
+    def note_read(self, fleet, truth):
+        pass
+
+    def go_on(self):
+        """Run the view's cycle up to its next write, or to its end."""
+        if self.cut_off:
+            return
+        self._cycle = self._cycle or self.view.cycle()
+        try:
+            self._cycle.send(None)
+        except StopIteration:
+            self._cycle = None
+
+    def lose_redis(self):
+        """The write that is on its way fails."""
+        error = ConnectionError("Redis has restarted")
+        if self._cycle:
+            with contextlib.suppress(StopIteration):
+                self._cycle.throw(error)
+        self._cycle = None
+        self.view.lose_redis(error)
+
+    def record(self, change):
+        recording = self.view.record(change)
+        try:
+            while True:
+                recording.send(None)
+        except StopIteration as end:
+            return end.value
 
 
 class Worker(Process):
-    def __init__(self, id, trust_at):
-        super().__init__(trust_at)
-        self.id, self.staging, self.keys = id, None, 0
-        # An ex-member that comes back to an emptied Redis is one until the step in which it hears the news.
+    def __init__(self, machine, id):
+        super().__init__(machine, fresh_redis=False)
+        self.id = id
+        self.staging = None
+        self.keys = 0
+        # An ex-member that comes back to an emptied Redis is a member again, until the step in
+        # which it hears the news.
         self.rejoining = False
         self.member = Member(Scheduler(8, 100, 4, 8), MODEL, "boot", 4, lambda *_: None)
 
-    def offer(self, intent):
-        if intent.epoch > self.known.epoch:
-            self.known = intent
-            self.member.adopt(intent)
-
-    def report(self):
+    def own_report(self):
         return replace(self.member.report(Report(self.id, "")), staging=self.staging)
 
+    def on_intent(self, intent):
+        self.member.adopt(intent)
+
+    def on_read(self):
+        self.member.note_snapshot(self.id, self.view.snapshot)
+
+    def note_read(self, fleet, truth):
+        if self.id not in fleet.reports:
+            self.rejoining |= fleet.intent != truth and self.view.intent != truth
+
     def between_steps(self, truth):
-        weights = self.known.weights
-        if self.staging and (self.staging.update, self.staging.fingerprint) == (
-            weights.generation,
-            weights.fingerprint,
-        ):
-            self.member.committed(weights)
-        if self.staging and not (self.known.update and self.known.update.id == self.staging.update):
-            self.staging = None
+        intent = self.view.intent
+        if self.staging:
+            staged = WeightsId(self.staging.update, fingerprint=self.staging.fingerprint)
+            if staged.same_tensors(intent.weights):
+                self.member.committed(intent.weights)
+            if not intent.update or intent.update.id != self.staging.update:
+                self.staging = None
         self.member.settle()
-        self.rejoining &= self.known != truth
+        self.rejoining &= intent != truth
 
 
 class FleetMachine(RuleBasedStateMachine):
     @initialize()
-    def found(self):
+    def start(self):
         self.redis = ModelStore(now=10_000)
-        self.gateways, self.workers, self.ids = [Process(0), Process(0)], [], 0
-        self.truth = Intent(
-            epoch=1, model=MODEL, weights=WeightsId(fingerprint="boot")
-        )  # the newest ever recorded
+        self.gateways = [Process(self, fresh_redis=True) for _ in range(2)]
+        self.workers = []
+        self.workers_started = 0
+        # The newest intent that was ever recorded.
+        self.truth = Intent(epoch=1, model=MODEL, weights=WeightsId(fingerprint="boot"))
         self.redis.write(rules.Write("", self.truth))
         self.callers = []  # the intents whose callers still wait
-        self.pause_returned, self.commit_returned = False, 0
+        self.pause_returned = False
+        self.commit_returned = 0
         self.worker_joins()
         self.worker_joins()
-        self.time_passes(6, engines_run=True)
+        self.time_passes(7, engines_run=True)
         self.engine_runs(0, busy=True)
 
     def pick(self, index, among=None):
         among = among or self.workers + self.gateways
         return among[index % len(among)]
 
-    def trusts(self, process, fleet):
-        return (
-            fleet.now >= max(process.trust_at, fleet.recovering_until)
-            and fleet.intent.epoch >= process.known.epoch
-        )
-
-    def write(self, process, write):
+    def write(self, write):
         written = self.redis.write(write)
-        if written and write.intent:
-            if not write.recovering_until:
-                assert write.intent.epoch > self.truth.epoch
-                self.truth = write.intent
-            process.offer(write.intent)
+        if written and write.intent and not write.recovering_until:
+            assert write.intent.epoch > self.truth.epoch
+            self.truth = write.intent
         self.ready_key_is_never_a_lie()  # also between the writes of one rule
+        return written
 
-    def half_cycle(self, process):
-        if process.cut_off:
-            return
-        if write := process.pending:
-            process.pending = None
-            self.write(process, write)
-            return
-        known, fleet = process.known, self.redis.read()
-        trusted = self.trusts(process, fleet)
-        process.offer(fleet.intent)
-        process.pending = rules.next_write(fleet, known, process.report(), LEASE, trusted)
-        if isinstance(process, Worker) and process.id not in fleet.reports:
-            process.member.absent_at = fleet.now
-            process.rejoining |= fleet.intent != self.truth and process.known != self.truth
-        if process is self.gateways[0] and trusted:
-            self.callers = [intent for intent in self.callers if not self.answer(intent, fleet)]
+    def go_on(self, process):
+        process.go_on()
+        if process is self.gateways[0] and not process.in_a_cycle:
+            self.callers = [intent for intent in self.callers if not self.is_answered(intent)]
 
-    def answer(self, wanted, fleet):
-        members = fleet.reports.values()
-        if (
-            wanted.pause
-            and wanted.pause == fleet.intent.pause
-            and rules.paused(fleet.intent, members)
-        ):
-            self.pause_returned = True
-            return True
-        if (
-            wanted.update
-            and wanted.update.id == fleet.intent.weights.generation
-            and rules.applied(members, fleet.intent.epoch)
-        ):
-            self.commit_returned = wanted.update.id
-            return True
+    def is_answered(self, recorded):
+        meets = self.gateways[0].view.meets
+        with contextlib.suppress(changes.Refused):
+            if recorded.pause and meets(partial(conditions.pause_or_resume_holds, recorded)):
+                self.pause_returned = True
+                return True
+        with contextlib.suppress(changes.Refused):
+            update = recorded.update
+            if update and meets(partial(conditions.update_has_committed, update.id)):
+                self.commit_returned = update.id
+                return True
         return False
 
     @rule(index=some)
     def process_reads_or_writes(self, index):
-        self.half_cycle(self.pick(index))
+        self.go_on(self.pick(index))
 
     @rule(
         name=st.sampled_from(sorted(CHANGES)),
@@ -160,36 +201,40 @@ class FleetMachine(RuleBasedStateMachine):
     )
     def control_call(self, name, gateway, caller_leaves, beats=0):
         self.redis.now += 1
-        process, fleet = self.gateways[gateway], self.redis.read()
+        before = self.truth
         with contextlib.suppress(changes.Refused):
-            if self.trusts(process, fleet) and (intent := CHANGES[name](fleet)) is not fleet.intent:
-                self.write(process, rules.Write(fleet.revision, intent))
-                self.pause_returned &= name != "resume"
-                self.callers += [] if caller_leaves else [intent]
+            recorded = self.gateways[gateway].record(CHANGES[name])
+            if recorded != before and name == "resume":
+                self.pause_returned = False
+            if recorded != before and not caller_leaves:
+                self.callers.append(recorded)
         self.time_passes(beats, engines_run=True)
 
     @precondition(lambda self: self.workers)
     @rule(index=some, fails=st.sampled_from([False] * 5 + [True]))
     def worker_stages_or_catches_up(self, index, fails):
         worker = self.pick(index, self.workers)
-        update = worker.known.update
-        if (
-            update
-            and worker.id in update.members
-            and not (worker.staging and worker.staging.update != update.id)
-        ):
-            fingerprint = "new" if update.commit and not fails else None
+        intent = worker.view.intent
+        update = intent.update
+        takes_part = update and worker.id in update.members
+        if takes_part and (not worker.staging or worker.staging.update == update.id):
             worker.staging = UpdateProgress(
-                update.id, len(update.parts), 1, 1, 0, fingerprint, "bad" if fails else None
+                update.id,
+                parts=len(update.parts),
+                tensors=1,
+                total=1,
+                fingerprint="new" if update.commit and not fails else None,
+                error="bad" if fails else None,
             )
-        elif worker.known.model and not worker.member.current and not fails:
-            worker.member.committed(worker.known.weights)
+        elif intent.model and not worker.member.current and not fails:
+            worker.member.committed(intent.weights)
 
     @precondition(lambda self: self.workers)
     @rule(index=some, busy=st.booleans())
     def engine_runs(self, index, busy):
         worker = self.pick(index, self.workers)
-        member, worker.keys = worker.member, worker.keys + 1
+        member = worker.member
+        worker.keys += 1
         submit = Submit(0, [[1]], [ChoiceStart(worker.keys, 0, 0, [])], Sampling(5))
         if not busy:
             member.end(list(member.scheduler.sequences), "stop")
@@ -200,8 +245,8 @@ class FleetMachine(RuleBasedStateMachine):
     @precondition(lambda self: len(self.workers) < 3)
     @rule()
     def worker_joins(self):
-        self.ids += 1
-        self.workers.append(Worker(f"w{self.ids}", self.redis.now + LEASE))
+        self.workers_started += 1
+        self.workers.append(Worker(self, f"w{self.workers_started}"))
 
     @precondition(lambda self: self.workers)
     @rule(index=some)
@@ -216,26 +261,29 @@ class FleetMachine(RuleBasedStateMachine):
 
     @rule(a=some, b=some)
     def link_carries_the_intent(self, a, b):
-        self.pick(a).offer(self.pick(b).known)
+        self.pick(a).view.offer(self.pick(b).view.intent)
 
     @rule()
     def redis_loses_its_data(self):
-        # Within the stated limit: a change survives if a reachable process holds it.
-        self.gateways[1].offer(self.truth)
+        # This stays within the stated limit: a change survives if a reachable process holds it.
+        self.gateways[1].view.offer(self.truth)
         self.redis = ModelStore(self.redis.now)
         for process in self.workers + self.gateways:
-            process.trust_at, process.pending = self.redis.now + LEASE, None
+            process.lose_redis()
 
     @rule(beats=st.sampled_from([1, 2, 6]), engines_run=st.booleans())
     def time_passes(self, beats, engines_run):
         for _ in range(beats):
             self.redis.now += LEASE // 5
-            for process in self.workers + self.gateways:
-                if engines_run and isinstance(process, Worker):
-                    self.worker_stages_or_catches_up(self.workers.index(process), fails=False)
-                    process.between_steps(self.truth)
+            for index, worker in enumerate(self.workers):
+                if engines_run:
+                    self.worker_stages_or_catches_up(index, fails=False)
+                    worker.between_steps(self.truth)
                 for _ in range(4):
-                    self.half_cycle(process)
+                    self.go_on(worker)
+            for gateway in self.gateways:
+                for _ in range(4):
+                    self.go_on(gateway)
 
     @invariant()
     def ready_key_is_never_a_lie(self):
@@ -244,25 +292,22 @@ class FleetMachine(RuleBasedStateMachine):
             assert not self.truth.pause and not self.truth.update
             assert all(report.epoch == self.truth.epoch for report in fleet.reports.values())
             assert any(
-                r.state == "serving" and r.generation == self.truth.weights.generation
-                for r in fleet.reports.values()
+                report.state == "serving" and report.generation == self.truth.weights.generation
+                for report in fleet.reports.values()
             )
 
     @invariant()
     def members_keep_what_calls_promised(self):
         fleet = self.redis.read()
+        # Until Redis has been written back, its list of members means nothing.
+        redis_is_whole = fleet.intent == self.truth and fleet.now >= fleet.recovering_until
         for worker in self.workers:
-            assert worker.member.applied <= worker.known.epoch == worker.member.intent.epoch
-            # Until Redis has been written back, its list of members means nothing.
-            if (
-                worker.id in fleet.reports
-                and fleet.intent == self.truth
-                and fleet.now >= fleet.recovering_until
-                and not worker.rejoining
-                and worker.member.may_sample
-            ):
+            member = worker.member
+            assert member.applied <= worker.view.intent.epoch == member.intent.epoch
+            is_member = redis_is_whole and worker.id in fleet.reports and not worker.rejoining
+            if is_member and member.may_sample:
                 assert not self.pause_returned
-                assert worker.member.weights.generation >= self.commit_returned
+                assert member.weights.generation >= self.commit_returned
 
     def teardown(self):
         """Whatever has happened, the fleet can be made ready again."""

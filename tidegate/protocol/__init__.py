@@ -1,1 +1,7 @@
-"""What a gateway and a worker say to each other."""
+"""What a gateway and a worker say to each other.
+
+The gateway first fetches the worker's `GET /model` and `GET /tokenizer` (model.py). It then opens
+a link with `POST /links/{id}`, in which the two agree on a version (versions.py). The response
+never ends, and carries the worker's messages (messages.py). The gateway's commands go the other
+way in calls to `POST /links/{id}/commands` (commands.py).
+"""

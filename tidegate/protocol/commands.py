@@ -1,59 +1,187 @@
-"""The messages on a link between one gateway and one worker.
+"""What a gateway sends on a link.
 
-Up, `POST /links/{id}` answers with an endless body of JSON arrays, one per line:
+Each call carries `{"number", "intent", "commands"}`, and the next waits for its answer. A worker
+ignores a number that it has seen, so a retry is harmless. A call without commands is the gateway's
+heartbeat. On the wire, in version 1, the commands are:
 
-    ["intent", Intent]                      first, and whenever the worker learns a newer one
-    ["beat", Report, choices held]          on every heartbeat and every change
-    ["accepted", key]                       a Submit was admitted whole...
-    ["refused", key, Refusal]               ...or not at all
-    ["step", generation, version, outputs]  each output is [choice key, token] or [choice key, token, Extra]
-    ["end", choice key, reason]             a choice ended between steps
-    ["warm", marks]                         another gateway's prompt entered the prefix cache
-
-Down, `POST /links/{id}/commands` carries `{"number", "intent", "commands"}`, one call at a time.
-A command is `["submit", Submit]`, `["abort", choice keys]`, or `["stop", choice keys]` for choices that
-have met a stop string. A repeated number is ignored, so a retry is harmless, and a call without
-commands is the gateway's heartbeat. `["source", [choice keys, URL, generation]]` lets choices that were
-submitted to take a hand-off go on: they pull their prompt's KV from the URL, or compute it if that is
-null or the KV is of other weights.
+    ["submit", Submit]
+    ["abort", choice keys] and ["stop", choice keys]
+    ["source", [choice keys, URL, generation]]
 """
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from tidegate.protocol.sampling import Sampling
+import orjson
+from pydantic import ConfigDict, Field, TypeAdapter, with_config
+
+from readiness.records import Intent, as_json, parse_intent
+from tidegate.protocol.malformed import Malformed, describe, readable_keys
+from tidegate.protocol.sampling import Count, Sampling
 
 
 @dataclass(frozen=True, slots=True)
 class ChoiceStart:
-    """One choice of a Submit. With `output`, it is "continue this sequence"."""
+    """One choice of a Submit. With `output`, it continues a sequence that began elsewhere."""
 
     key: int
-    prompt: int  # index into Submit.prompts
-    choice: int  # which of the prompt's n choices; it selects the random numbers
+    prompt: Count  # index into Submit.prompts
+    choice: Annotated[int, Field(ge=0, lt=2**31)]  # selects the choice's random numbers
     output: list[int]
 
 
+# To ignore a field that we don't know could change the answer.
+@with_config(ConfigDict(extra="forbid"))
 @dataclass(frozen=True, slots=True)
 class Submit:
     """A request's unfinished choices, admitted all or none."""
 
     key: int
-    prompts: list[list[int]]
-    choices: list[ChoiceStart]
+    prompts: list[Annotated[list[int], Field(min_length=1)]]
+    choices: Annotated[list[ChoiceStart], Field(min_length=1)]
     sampling: Sampling
     priority: int = 0
     cache_salt: str = ""
-    # True once any worker has accepted the request: a pause then holds it instead of refusing it.
+    # True once any worker has accepted the request. A pause then holds it instead of refusing it.
     continuation: bool = False
-    # The generation that sampled its last token; older weights must not continue it.
+    # The generation that sampled its last token. Older weights must not continue it.
     generation: int = 0
-    # The prompt's prefix hashes, which the worker passes on to other gateways for their routing.
-    marks: list[int] = field(default_factory=list)
-    # "give" computes the prompt and retains its blocks. "take" waits for a "source" command.
+    # The worker passes these on to the other gateways, for their routing.
+    prefix_hashes: Annotated[list[int], Field(alias="marks")] = field(default_factory=list)
+    # "give" computes the prompt and retains its blocks. "take" waits for a `Source`.
     handoff: Literal["give", "take"] | None = None
 
-    @classmethod
-    def from_wire(cls, fields: dict[str, Any]) -> "Submit":
-        choices = [ChoiceStart(**choice) for choice in fields["choices"]]
-        return cls(**{**fields, "choices": choices, "sampling": Sampling(**fields["sampling"])})
+
+@dataclass(frozen=True, slots=True)
+class End:
+    """End these choices: their caller has left ("abort"), or they met a stop string ("stop")."""
+
+    keys: list[int]
+    reason: Literal["abort", "stop"]
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """Lets choices that wait for a hand-off go on.
+
+    They pull their prompt's KV from `url`. If there is none, or the KV is of another generation
+    than the worker's weights, they compute it.
+    """
+
+    keys: list[int]
+    url: str | None
+    generation: int
+
+
+Command = Submit | End | Source
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    number: int
+    intent: Intent | None  # only when the worker may not have it yet
+    commands: list[Command | Malformed]
+
+
+# Sending
+
+# Listed by name, so that a field which is added to Sampling can't reach a worker that lacks it.
+_SAMPLING_FIELDS = (
+    "max_tokens",
+    "seed",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+    "logit_bias",
+    "min_tokens",
+    "stop_token_ids",
+    "logprobs",
+    "prompt_logprobs",
+    "grammar",
+)
+
+
+def encode_call(number: int, intent: Intent | None, commands: list[Command]) -> bytes:
+    call = {
+        "number": number,
+        "intent": orjson.Fragment(as_json(intent)) if intent else None,
+        "commands": [_encode(command) for command in commands],
+    }
+    return orjson.dumps(call)
+
+
+def _encode(command: Command) -> tuple[str, object]:
+    match command:
+        case Submit():
+            return "submit", _encode_submit(command)
+        case End():
+            return command.reason, command.keys
+        case Source():
+            return "source", (command.keys, command.url, command.generation)
+
+
+def _encode_submit(submit: Submit) -> dict[str, object]:
+    return {
+        "key": submit.key,
+        "prompts": submit.prompts,
+        "choices": submit.choices,
+        "sampling": {name: getattr(submit.sampling, name) for name in _SAMPLING_FIELDS},
+        "priority": submit.priority,
+        "cache_salt": submit.cache_salt,
+        "continuation": submit.continuation,
+        "generation": submit.generation,
+        "marks": submit.prefix_hashes,
+        "handoff": submit.handoff,
+    }
+
+
+# Receiving
+
+_SUBMIT = TypeAdapter(Submit)
+_KEYS = TypeAdapter(list[int])
+_SOURCE = TypeAdapter(tuple[list[int], str | None, int])
+
+
+def decode_call(body: bytes) -> Call:
+    """Raises ValueError if the call as a whole is unreadable."""
+    match orjson.loads(body):
+        case {"number": int(number), "intent": dict() | None as intent, "commands": list(items)}:
+            commands = [_decode_or_describe(item) for item in items]
+            return Call(number, parse_intent(intent) if intent else None, commands)
+    raise ValueError("expected an object with number, intent and commands")
+
+
+def _decode_or_describe(command: Any) -> Command | Malformed:
+    try:
+        return _decode(command)
+    except ValueError as error:
+        return Malformed(_keys_in(command), describe(error))
+
+
+def _decode(command: Any) -> Command:
+    match command:
+        case ["submit", fields]:
+            submit = _SUBMIT.validate_python(fields)
+            if any(choice.prompt >= len(submit.prompts) for choice in submit.choices):
+                raise ValueError("a choice names a prompt that is not there")
+            return submit
+        case ["abort", keys]:
+            return End(_KEYS.validate_python(keys), "abort")
+        case ["stop", keys]:
+            return End(_KEYS.validate_python(keys), "stop")
+        case ["source", fields]:
+            return Source(*_SOURCE.validate_python(fields))
+    raise ValueError("there is no such command")
+
+
+def _keys_in(command: Any) -> list[int]:
+    match command:
+        case ["submit", {"key": keys}, *_] | ["source", [keys, *_], *_]:
+            return readable_keys(keys)
+        case ["abort" | "stop", keys, *_]:
+            return readable_keys(keys)
+    return []

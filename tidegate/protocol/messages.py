@@ -1,10 +1,191 @@
-"""What a worker sends on a link."""
+"""What a worker sends on a link: one JSON array per line.
 
-from typing import Literal, NamedTuple
+On the wire, in version 1, the messages are:
+
+    ["intent", Intent]
+    ["beat", Report, choices held]
+    ["accepted", key] and ["refused", key, [code, message, param]]
+    ["step", generation, version, outputs]
+    ["end", choice key, reason]
+    ["warm", prefix hashes]
+"""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, NamedTuple
+
+import orjson
+from pydantic import Field, TypeAdapter, ValidationError
+
+from readiness.records import Intent, Report, as_json, parse_intent, parse_report
+from tidegate.protocol.malformed import Malformed, describe, readable_keys
+from tidegate.protocol.sampling import EndReason, Extra
 
 
 class Refusal(NamedTuple):
-    # `paused` and `invalid` hold for every worker; after the others, another may still accept.
+    # `paused` and `invalid` hold for every worker. After the others, another may still accept.
     code: Literal["paused", "invalid", "overloaded", "unavailable"]
     message: str
-    param: str | None = None
+    param: str | None = None  # for `invalid`: what is wrong, or None for a malformed submit
+
+
+# A choice's key and its token. The token is None where there is only something else to say, such
+# as the scores of a prompt. Tuples, since there is one for every token.
+Output = Annotated[
+    tuple[int, int] | tuple[int, int | None, Extra], Field(union_mode="left_to_right")
+]
+
+
+@dataclass(frozen=True, slots=True)
+class NewIntent:
+    """Sent first, and whenever the worker learns of a newer intent."""
+
+    intent: Intent
+
+
+@dataclass(frozen=True, slots=True)
+class Beat:
+    """Sent on every heartbeat, and whenever the report changes."""
+
+    report: Report
+    choices_held: int
+
+
+@dataclass(frozen=True, slots=True)
+class Accepted:
+    """A submit was admitted whole."""
+
+    key: int
+
+
+@dataclass(frozen=True, slots=True)
+class Refused:
+    """A submit was not admitted at all."""
+
+    key: int
+    refusal: Refusal
+
+
+@dataclass(slots=True)
+class Step:
+    """What one step gave this link's choices, and which weights it ran on."""
+
+    generation: int
+    version: str
+    outputs: list[Output]
+
+
+@dataclass(frozen=True, slots=True)
+class Ended:
+    """A choice ended between steps."""
+
+    key: int
+    reason: EndReason
+
+
+@dataclass(frozen=True, slots=True)
+class PrefixesSeen:
+    """Another gateway's prompt is entering the prefix cache."""
+
+    prefix_hashes: list[int]
+
+
+Message = NewIntent | Beat | Accepted | Refused | Step | Ended | PrefixesSeen
+
+
+# Sending
+
+
+def encode(message: Message) -> bytes:
+    return orjson.dumps(_as_array(message), option=orjson.OPT_APPEND_NEWLINE)
+
+
+def _as_array(message: Message) -> tuple[object, ...]:
+    match message:
+        case Step():
+            return "step", message.generation, message.version, message.outputs
+        case Accepted():
+            return "accepted", message.key
+        case Refused():
+            return "refused", message.key, tuple(message.refusal)
+        case Ended():
+            return "end", message.key, message.reason
+        case PrefixesSeen():
+            return "warm", message.prefix_hashes
+        case Beat():
+            return "beat", orjson.Fragment(as_json(message.report)), message.choices_held
+        case NewIntent():
+            return "intent", orjson.Fragment(as_json(message.intent))
+
+
+# Receiving
+
+_OUTPUTS = TypeAdapter(list[Output]).validator
+_REFUSAL = TypeAdapter(Refusal)
+_END_REASON: TypeAdapter[EndReason] = TypeAdapter(EndReason)
+_HASHES = TypeAdapter(list[int])
+
+
+def decode(line: bytes, known: Intent) -> list[Message | Malformed]:
+    """The line's message, and a `Malformed` for each part of it that can't be read.
+
+    `known` is the reader's newest intent. Raises if a line can't be traced to any request, since
+    every stream on the link might then have lost a token.
+    """
+    array = orjson.loads(line)
+    match array:
+        case ["step", int(generation), str(version), list(outputs)]:
+            return _decode_step(generation, version, outputs)
+        case ["accepted", int(key)]:
+            return [Accepted(key)]
+        case ["refused" | "end" | "accepted", int(key), *_]:
+            return [_decode_ending(key, array)]
+        case ["beat", dict(report), int(choices_held)]:
+            return [Beat(parse_report(report), choices_held)]
+        case ["intent", {"epoch": known.epoch}]:
+            return [NewIntent(known)]  # every worker repeats it, and it may list many tensors
+        case ["intent", dict(intent)]:
+            return [NewIntent(parse_intent(intent))]
+        case ["warm", hashes]:
+            return [_decode_prefixes(hashes)]
+        case [str(kind), *_] if kind not in (
+            "step",
+            "accepted",
+            "refused",
+            "end",
+            "beat",
+            "intent",
+        ):
+            return [Malformed([], f"there is no message {kind[:40]!r}")]
+    raise ValueError("a message is malformed, and names no request")
+
+
+def _decode_step(generation: int, version: str, outputs: list[Any]) -> list[Message | Malformed]:
+    try:
+        return [Step(generation, version, _OUTPUTS.validate_python(outputs))]
+    except ValidationError as error:
+        if len(outputs) > 1:
+            one_by_one = (_decode_step(generation, version, [output]) for output in outputs)
+            return [message for messages in one_by_one for message in messages]
+        keys = readable_keys(outputs[0][:1]) if isinstance(outputs[0], list) else []
+        if not keys:
+            raise
+        return [Malformed(keys, describe(error))]
+
+
+def _decode_ending(key: int, array: list[Any]) -> Message | Malformed:
+    try:
+        match array:
+            case ["refused", _, refusal]:
+                return Refused(key, _REFUSAL.validate_python(refusal))
+            case ["end", _, reason]:
+                return Ended(key, _END_REASON.validate_python(reason))
+        return Malformed([key], f"{array[0]!r} has the wrong number of fields")
+    except ValidationError as error:
+        return Malformed([key], describe(error))
+
+
+def _decode_prefixes(hashes: Any) -> Message | Malformed:
+    try:
+        return PrefixesSeen(_HASHES.validate_python(hashes))
+    except ValidationError as error:
+        return Malformed([], describe(error))

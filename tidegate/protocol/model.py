@@ -1,7 +1,13 @@
-"""What a worker tells a gateway about its model, before their link opens."""
+"""What a worker tells a gateway about its model, before their link opens.
+
+The first release's gateways refuse a reply with one more field, and no version has been agreed
+when these are fetched. So new facts about a model need a route or a message of their own.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
+
+from pydantic import TypeAdapter
 
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 
@@ -32,3 +38,7 @@ class TokenizerFiles:
     chat_templates: dict[str, str]
     # What templates may name, such as {"bos_token": "<s>"}.
     special_tokens: dict[str, str]
+
+
+parse_card = TypeAdapter(ModelCard).validate_json
+parse_tokenizer_files = TypeAdapter(TokenizerFiles).validate_json

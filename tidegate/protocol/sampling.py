@@ -1,44 +1,50 @@
 """How a choice's tokens are sampled, and what comes back with them."""
 
 from dataclasses import dataclass, field
-from typing import Literal, TypedDict
+from typing import Annotated, Literal
+
+from pydantic import Field
+from typing_extensions import TypedDict  # pydantic can't read typing's before Python 3.12
 
 LOGPROB_FLOOR = -9999.0
 
 # `moved` hands a choice back to its gateway, which continues it elsewhere; clients never see it.
 EndReason = Literal["stop", "length", "abort", "error", "moved"]
 
+# ("json", schema), ("regex", pattern) or ("choice", JSON list of strings).
+GrammarSource = tuple[Literal["json", "regex", "choice"], str]
+
+# A token's logprob, its rank (1 is the likeliest), and the likeliest (token, logprob) pairs.
+Score = tuple[float, int, list[tuple[int, float]]]
+
+Count = Annotated[int, Field(ge=0)]
+
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    """How to choose tokens and when to stop. The gateway has checked every range."""
+    """How to choose tokens and when to stop."""
 
-    max_tokens: int
-    seed: int = 0  # any signed or unsigned 64-bit value
-    temperature: float = 1.0  # 0 is greedy
-    top_k: int = 0  # 0 is off
+    max_tokens: Count
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] = 0
+    temperature: Annotated[float, Field(ge=0)] = 1.0  # 0 is greedy
+    top_k: Count = 0  # 0 is off
     top_p: float = 1.0
     min_p: float = 0.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: list[tuple[int, float]] = field(default_factory=list)
-    min_tokens: int = 0
+    min_tokens: Count = 0
     # Every token that ends a choice, the model's own included unless the caller ignores them.
     stop_token_ids: list[int] = field(default_factory=list)
     # How many alternatives to list beside each sampled or prompt token; None asks for no scores.
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
-    # ("json", schema), ("regex", pattern) or ("choice", JSON list of strings).
-    grammar: tuple[str, str] | None = None
-
-
-# A token's logprob, its rank (1 is the likeliest), and the likeliest (token, logprob) pairs in order.
-Score = tuple[float, int, list[tuple[int, float]]]
+    logprobs: Count | None = None
+    prompt_logprobs: Count | None = None
+    grammar: GrammarSource | None = None
 
 
 class Extra(TypedDict, total=False):
-    """What a step adds to a token. The token itself is null for a choice that only scores its prompt."""
+    """What a step adds to a token."""
 
     score: Score
     cached_tokens: int

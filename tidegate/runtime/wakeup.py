@@ -4,22 +4,14 @@ import asyncio
 
 
 class Signal:
-    """Unlike an Event it holds no state: a waiter checks its own condition, then waits for a notify."""
-
-    __slots__ = ("_waiters",)
+    """An event that holds no state: a waiter checks its own condition, then waits for a notify."""
 
     def __init__(self) -> None:
-        self._waiters: set[asyncio.Future[None]] = set()
+        self._event = asyncio.Event()
 
     def notify(self) -> None:
-        for waiter in self._waiters:
-            if not waiter.done():
-                waiter.set_result(None)
+        self._event.set()
+        self._event.clear()
 
     async def wait(self) -> None:
-        waiter = asyncio.get_running_loop().create_future()
-        self._waiters.add(waiter)
-        try:
-            await waiter
-        finally:
-            self._waiters.discard(waiter)
+        await self._event.wait()

@@ -1,60 +1,49 @@
-"""The engine loop: what turns a worker's sequences into tokens, and applies the intent between steps."""
+"""The engine loop: schedule, step on a thread, send the tokens, and apply the intent in between."""
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
-from engine_worker.backends.stepped.handoff import Handoffs
+from engine_worker.backends.grammar import GrammarCompiler
+from engine_worker.backends.stepped.handoff import HandoffPuller, HandoffSender
 from engine_worker.engines.interface import Engine
+from engine_worker.membership.backend import BlockRequest, Membership
 from engine_worker.scheduling.scheduler import Scheduler
+from engine_worker.scheduling.sequence import Sequence, SequenceId
 from tidegate.protocol.commands import Submit
 from tidegate.protocol.messages import Refusal
+from tidegate.protocol.sampling import GrammarSource
 from tidegate.runtime.worker_settings import WorkerSettings
-
-if TYPE_CHECKING:
-    from engine_worker.membership.worker import Worker
 
 T = TypeVar("T")
 
 
-class Backend(Protocol):
-    scheduler: Scheduler
-    handoffs: Handoffs | None  # None where KV can't be reached
-
-    @property
-    def healthy(self) -> bool:
-        """While false, the worker renews no lease and keeps no link."""
-
-    @property
-    def stuck(self) -> bool:
-        """While true, the worker's liveness fails too."""
-
-    def refusal(self, submit: Submit) -> Refusal | None:
-        """Why this engine can't honour a request."""
-
-    async def run(self, worker: "Worker") -> None:
-        """Never returns. Waits on `worker.work`, and calls `worker.settle` whenever nothing is sampling."""
-
-
 class SteppedBackend:
-    """Steps an engine of our own, on one thread."""
+    in_place = None
 
     def __init__(
         self,
+        membership: Membership,
+        *,
         engine: Engine,
-        blocks: int,
-        max_model_len: int,
         thread: ThreadPoolExecutor,
+        scheduler: Scheduler,
+        grammars: GrammarCompiler,
         settings: WorkerSettings,
     ) -> None:
-        self.scheduler = Scheduler(
-            blocks, max_model_len, settings.max_num_seqs, engine.max_num_batched_tokens
-        )
-        self.handoffs: Handoffs | None = Handoffs(self.scheduler, engine, thread, settings)
-        self._engine, self._thread, self._timeout = engine, thread, settings.step_timeout
+        self.scheduler = scheduler
+        self._membership = membership
+        self._engine = engine
+        self._thread = thread
+        self._grammars = grammars
+        self._step_timeout = settings.step_timeout
+        self._work = asyncio.Event()
         self._busy_since: float | None = None
+        self._sender = HandoffSender(membership, scheduler, engine, settings)
+        self._puller = HandoffPuller(scheduler, engine, thread, settings, on_end=self.wake)
+        self.handoff_counts = self._puller.counts
 
     @property
     def healthy(self) -> bool:
@@ -62,34 +51,51 @@ class SteppedBackend:
 
     @property
     def stuck(self) -> bool:
-        return self._busy_for() > self._timeout
+        return self._busy_for() > self._step_timeout
+
+    async def run(self) -> None:
+        await asyncio.gather(self._loop(), self._sender.expire(), self._exit_when_hung())
+
+    def wake(self) -> None:
+        self._work.set()
 
     def refusal(self, submit: Submit) -> None:
         return None
 
-    async def run(self, worker: "Worker") -> None:
-        await asyncio.gather(self._loop(worker), self._give_up_when_hung())
+    async def constrain(self, sequences: list[Sequence], grammar: GrammarSource) -> Refusal | None:
+        return await self._grammars.constrain(self.scheduler, sequences, grammar)
 
-    async def _loop(self, worker: "Worker") -> None:
-        member, scheduler = worker.member, self.scheduler
+    def forget(self, id: SequenceId) -> None:
+        self._puller.cancel(id)
+
+    def send_blocks(self, request: BlockRequest) -> AsyncIterator[bytes] | None:
+        return self._sender.send(request) if self._sender.has(request) else None
+
+    async def _loop(self) -> None:
+        membership = self._membership
         while True:
-            if due := worker.updater.take_due():
-                await self._on_thread(due.staged.commit)
-                worker.updater.committed(due)
-                del due
+            if await self._commit_if_due():
                 continue  # the intent may have moved on meanwhile
-            worker.settle()
-            worker.work.clear()
-            chunks = scheduler.schedule() if member.may_sample else []
-            if self.handoffs:
-                self.handoffs.pull_for_started(member, worker.work.set)
-            if chunks:
-                weights = member.weights
-                worker.emit(
-                    weights, scheduler.complete(await self._on_thread(self._engine.step, chunks))
-                )
-            else:
-                await worker.work.wait()
+            membership.settle()
+            self._work.clear()
+            chunks = self.scheduler.schedule() if membership.may_sample else []
+            weights = membership.weights
+            for sequence in self.scheduler.take_started_pulls():
+                self._puller.start(sequence, weights.generation)
+            if not chunks:
+                await self._work.wait()
+                continue
+            results = await self._on_thread(self._engine.step, chunks)
+            membership.emit(weights, self.scheduler.complete(results))
+            self._sender.note_retained()
+
+    async def _commit_if_due(self) -> bool:
+        offer = self._membership.take_due_offer()
+        if not offer:
+            return False
+        await self._on_thread(offer.staged.commit)
+        self._membership.committed(offer)
+        return True
 
     async def _on_thread(self, call: Callable[..., T], *arguments: Any) -> T:
         self._busy_since = time.monotonic()
@@ -97,10 +103,10 @@ class SteppedBackend:
         self._busy_since = None
         return result
 
-    async def _give_up_when_hung(self) -> None:
+    async def _exit_when_hung(self) -> None:
         """Where no liveness probe restarts a stuck worker, its exit lets a supervisor do so."""
-        while self._busy_for() < 2 * self._timeout:
-            await asyncio.sleep(self._timeout / 4)
+        while self._busy_for() < 2 * self._step_timeout:
+            await asyncio.sleep(self._step_timeout / 4)
         raise RuntimeError(f"the engine has been in one step for {self._busy_for():.0f} s")
 
     def _busy_for(self) -> float:

@@ -1,12 +1,13 @@
 """Moving a prompt's KV from a prefill worker to a decode worker.
 
-To the decode worker a hand-off is a prefix-cache hit that arrives over the network: it pulls the full
-blocks that it lacks, and computes the rest of the prompt itself. So any failure only means that it
-computes more.
+To the decode worker, a hand-off is a prefix-cache hit that arrives over the network: it pulls the
+full blocks that it lacks, and computes the rest of the prompt itself. So a failure only means that
+it computes more.
 """
 
 import asyncio
 import logging
+import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -15,11 +16,13 @@ import anyio
 import httpx
 
 from engine_worker.engines.interface import Engine
-from engine_worker.membership.member import Member
+from engine_worker.membership.backend import BlockRequest, HandoffCounts, Membership
 from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.scheduling.sequence import Sequence, SequenceId
 from engine_worker.scheduling.step import BLOCK_SIZE
+from readiness.view import BEATS_PER_LEASE
 from tidegate.runtime.keys import bearer
+from tidegate.runtime.tasks import run_in_background
 from tidegate.runtime.worker_settings import WorkerSettings
 
 log = logging.getLogger("tidegate.handoff")
@@ -28,149 +31,183 @@ log = logging.getLogger("tidegate.handoff")
 _PIECE_BYTES = 16 << 20
 
 
-class Handoffs:
+def _layout(engine: Engine) -> str:
+    return f"{engine.block_layout}-{engine.dtype}-{engine.block_bytes}"
+
+
+def _blocks_per_piece(engine: Engine) -> int:
+    return max(1, _PIECE_BYTES // engine.block_bytes)
+
+
+class HandoffSender:
+    """The prefill worker's side."""
+
+    def __init__(
+        self, membership: Membership, scheduler: Scheduler, engine: Engine, settings: WorkerSettings
+    ) -> None:
+        self._membership = membership
+        self._scheduler = scheduler
+        self._engine = engine
+        self._settings = settings
+        self._retained_since: dict[SequenceId, float] = {}
+
+    def has(self, request: BlockRequest) -> bool:
+        sequence = self._scheduler.sequences.get(request.id)
+        return (
+            sequence is not None
+            and sequence.state == "retained"
+            # A commit clears the cache, so KV of the present cache epoch is of the live weights.
+            and sequence.cache_epoch == self._scheduler.pool.cache_epoch
+            and request.generation == self._membership.weights.generation
+            and request.layout == _layout(self._engine)
+        )
+
+    async def send(self, request: BlockRequest) -> AsyncIterator[bytes]:
+        sequence = self._scheduler.sequences.get(request.id)
+        blocks = sequence.blocks[request.start : request.end] if sequence else []
+        size = _blocks_per_piece(self._engine)
+        for start in range(0, len(blocks), size):
+            piece = await asyncio.to_thread(self._engine.read_blocks, blocks[start : start + size])
+            # If the sequence ended during the copy, its blocks may have been reused.
+            if request.id not in self._scheduler.sequences:
+                return
+            yield piece
+        self._membership.end([request.id], "stop")
+
+    def note_retained(self) -> None:
+        """Start the clock of each sequence that the last step retained."""
+        known = self._retained_since
+        now = time.monotonic()
+        self._retained_since = {
+            each.id: known.get(each.id, now) for each in self._scheduler.retained
+        }
+
+    async def expire(self) -> None:
+        """Free what nobody pulls. This is a backstop: an abort or a closed link comes first."""
+        paused_at = 0.0
+        while True:
+            await asyncio.sleep(self._settings.lease / BEATS_PER_LEASE)
+            self.note_retained()
+            now = time.monotonic()
+            if self._membership.paused:
+                paused_at = now
+            oldest = now - self._settings.handoff_timeout
+            if paused_at < oldest:
+                expired = [id for id, since in self._retained_since.items() if since < oldest]
+                self._membership.end(expired, "moved")
+
+
+class HandoffPuller:
+    """The decode worker's side."""
+
     def __init__(
         self,
         scheduler: Scheduler,
         engine: Engine,
-        steps: ThreadPoolExecutor,
+        steps_thread: ThreadPoolExecutor,
         settings: WorkerSettings,
+        on_end: Callable[[], None],
     ) -> None:
-        self.outcomes: Counter[str] = Counter(dict.fromkeys(("received", "failed", "cancelled"), 0))
-        self.received_blocks = 0
-        self._scheduler, self._engine, self._steps = scheduler, engine, steps
+        self.counts = HandoffCounts(Counter(received=0, failed=0, cancelled=0))
+        self._scheduler = scheduler
+        self._engine = engine
+        self._steps_thread = steps_thread
+        self._settings = settings
+        self._on_end = on_end
         self._pulls: dict[SequenceId, anyio.CancelScope] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._options = {
-            "headers": bearer(settings.worker_key),
-            "timeout": settings.lease,
-            "trust_env": False,
-        }
         self._clients: dict[bool, httpx.AsyncClient] = {}
 
-    @property
-    def _layout(self) -> str:
-        return f"{self._engine.block_layout}-{self._engine.dtype}-{self._engine.block_bytes}"
-
-    @property
-    def _piece_blocks(self) -> int:
-        return max(1, _PIECE_BYTES // self._engine.block_bytes)
-
-    # The prefill worker's side
-
-    def can_send(self, member: Member, id: SequenceId, generation: int, layout: str) -> bool:
-        sequence = self._scheduler.sequences.get(id)
-        return (
-            sequence is not None
-            and sequence.place == "retained"
-            # A commit begins a new era, so this KV is wholly of the live weights.
-            and sequence.cache_epoch == self._scheduler.pool.cache_epoch
-            and (member.weights.generation, self._layout) == (generation, layout)
-        )
-
-    async def send(
-        self, member: Member, id: SequenceId, start: int, end: int
-    ) -> AsyncIterator[bytes]:
-        sequence = self._scheduler.sequences.get(id)
-        blocks = sequence.blocks[start:end] if sequence else []
-        for at in range(0, len(blocks), self._piece_blocks):
-            piece = await asyncio.to_thread(
-                self._engine.read_blocks, blocks[at : at + self._piece_blocks]
-            )
-            # Retained blocks don't change, so if they still are, the copy is sound.
-            if id not in self._scheduler.sequences:
-                return
-            yield piece
-        member.end([id], "stop")
-
-    # The decode worker's side
-
-    def pull_for_started(self, member: Member, wake: Callable[[], None]) -> None:
-        """Begin a pull for each sequence to which the scheduler has just given blocks."""
-        while self._scheduler.to_receive:
-            sequence = self._scheduler.to_receive.pop()
-            self.cancel(sequence.id)  # an earlier one, from before a preemption
-            scope = self._pulls[sequence.id] = anyio.CancelScope()
-            task = asyncio.create_task(
-                self._receive(member, sequence, sequence.blocks, scope, wake)
-            )
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+    def start(self, sequence: Sequence, generation: int) -> None:
+        """Fill the blocks that the scheduler has just given to `sequence`."""
+        self.cancel(sequence.id)  # an earlier pull, from before a preemption
+        scope = anyio.CancelScope()
+        self._pulls[sequence.id] = scope
+        run_in_background(self._run(sequence, sequence.blocks, generation, scope))
 
     def cancel(self, id: SequenceId) -> None:
-        if scope := self._pulls.pop(id, None):
-            scope.cancel()
+        if id in self._pulls:
+            self._pulls.pop(id).cancel()
 
-    async def _receive(
-        self,
-        member: Member,
-        sequence: Sequence,
-        blocks: list[int],
-        scope: anyio.CancelScope,
-        wake: Callable[[], None],
+    async def _run(
+        self, sequence: Sequence, blocks: list[int], generation: int, scope: anyio.CancelScope
     ) -> None:
         outcome = "cancelled"
         with scope:
             try:
-                outcome = (
-                    "received"
-                    if await self._pull(sequence, blocks, member.weights.generation)
-                    else outcome
-                )
-            except (
-                Exception
-            ) as error:  # whatever went wrong, computing the prompt here puts it right
+                if await self._pull(sequence, blocks, generation):
+                    outcome = "received"
+            except Exception as error:  # whatever it was, computing the prompt here puts it right
                 outcome = "failed"
                 if isinstance(error, httpx.TimeoutException):
                     self._give_up_on(str(error.request.url).partition("/links/")[0])
                 log.warning("a hand-off failed", extra={"fields": {"cause": repr(error)[:200]}})
-        self.outcomes[outcome] += 1
+        self.counts.outcomes[outcome] += 1
         if self._pulls.get(sequence.id) is scope:
             del self._pulls[sequence.id]
             if sequence.blocks is blocks:
-                self._scheduler.stop_receiving(sequence)
-                wake()
-
-    def _give_up_on(self, worker_url: str) -> None:
-        """Or each queued hand-off from a frozen worker would hold a slot for a whole timeout."""
-        for sequence in list(self._scheduler.waiting):
-            if sequence.source and sequence.source.startswith(f"{worker_url}/"):
-                self._scheduler.stop_receiving(sequence)
+                self._scheduler.stop_pulling(sequence)
+                self._on_end()
 
     async def _pull(self, sequence: Sequence, blocks: list[int], generation: int) -> bool:
-        """False if the sequence has lost its blocks meanwhile."""
-        if not (source := sequence.source) or sequence.blocks is not blocks:
+        """False if the sequence has lost its blocks meanwhile, by ending or by preemption."""
+        source = sequence.source
+        if not source or sequence.blocks is not blocks:
             return False
-        at, end = sequence.computed // BLOCK_SIZE, (sequence.prompt_len - 1) // BLOCK_SIZE
-        query = {"start": at, "end": end, "generation": generation, "layout": self._layout}
-        buffer, loop = bytearray(), asyncio.get_running_loop()
-        async with self._client(source).stream("GET", source, params=query) as response:  # type: ignore[arg-type]
+        start = sequence.computed // BLOCK_SIZE
+        end = (sequence.prompt_len - 1) // BLOCK_SIZE
+        query = httpx.QueryParams(
+            start=start, end=end, generation=generation, layout=_layout(self._engine)
+        )
+        unfilled = blocks[start:end]
+        buffer = bytearray()
+        async with self._client(source).stream("GET", source, params=query) as response:
             response.raise_for_status()
             async for data in response.aiter_raw():
                 buffer += data
-                while (count := min(self._piece_blocks, end - at)) and len(
-                    buffer
-                ) >= count * self._engine.block_bytes:
-                    piece, buffer = buffer, buffer[count * self._engine.block_bytes :]
-                    del piece[count * self._engine.block_bytes :]
-                    # The steps' thread works in order, so any reuse of these blocks follows the write.
-                    if sequence.blocks is not blocks:
+                while unfilled:
+                    targets = unfilled[: _blocks_per_piece(self._engine)]
+                    size = len(targets) * self._engine.block_bytes
+                    if len(buffer) < size:
+                        break
+                    piece = buffer
+                    buffer = piece[size:]
+                    del piece[size:]
+                    if not await self._write(sequence, blocks, targets, piece):
                         return False
-                    await loop.run_in_executor(
-                        self._steps, self._engine.write_blocks, blocks[at : at + count], piece
-                    )
-                    if sequence.blocks is not blocks:
-                        return False
-                    at += count
-                    sequence.computed = at * BLOCK_SIZE
-                    self.received_blocks += count
-        if at < end:
+                    del unfilled[: len(targets)]
+        if unfilled:
             raise ConnectionError("the transfer broke off")
         return True
 
+    async def _write(
+        self, sequence: Sequence, blocks: list[int], targets: list[int], piece: bytearray
+    ) -> bool:
+        # The sequence may lose its blocks during the write too. That is safe: the steps' thread
+        # works in order, so whoever gets them next writes after us.
+        if sequence.blocks is not blocks:
+            return False
+        loop = asyncio.get_running_loop()
+        await loop.run_in_executor(self._steps_thread, self._engine.write_blocks, targets, piece)
+        if sequence.blocks is not blocks:
+            return False
+        self._scheduler.pulled(sequence, len(targets))
+        self.counts.received_blocks += len(targets)
+        return True
+
+    def _give_up_on(self, worker_url: str) -> None:
+        """Each queued hand-off from a frozen worker would hold a slot for a whole timeout."""
+        for sequence in list(self._scheduler.waiting):
+            if sequence.source and sequence.source.startswith(f"{worker_url}/"):
+                self._scheduler.stop_pulling(sequence)
+
     def _client(self, url: str) -> httpx.AsyncClient:
-        secure = url.startswith("https")  # loading certificates is slow, so only where it is needed
+        secure = url.startswith("https")  # loading certificates is slow, so only where needed
         if secure not in self._clients:
-            limits = httpx.Limits(max_connections=None, max_keepalive_connections=8)
-            self._clients[secure] = httpx.AsyncClient(verify=secure, limits=limits, **self._options)  # type: ignore[arg-type]
+            self._clients[secure] = httpx.AsyncClient(
+                headers=bearer(self._settings.worker_key),
+                timeout=self._settings.lease,
+                limits=httpx.Limits(max_connections=None, max_keepalive_connections=8),
+                verify=secure,
+                trust_env=False,
+            )
         return self._clients[secure]

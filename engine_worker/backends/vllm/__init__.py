@@ -1,1 +1,1 @@
-"""A sidecar that makes a running vLLM server a member of the fleet. It imports neither vLLM nor torch."""
+"""A sidecar that makes a running vLLM server a fleet's member. It imports no vLLM and no torch."""

@@ -1,36 +1,38 @@
-"""From a model's name and vLLM's URL to a runner. Of the checkpoint, only headers and samples are read."""
+"""From a model's name and vLLM's URL to a backend.
+
+The checkpoint may be huge, and vLLM has loaded it already, so only headers and samples are read.
+"""
 
 import asyncio
 import contextlib
-import itertools
+import functools
 import logging
+import math
 import os
 import re
 import shutil
 import signal
 import socket
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
 import xxhash
 
-from engine_worker.backends.stepped.loading import (
-    TEXT_FILES,
-    EngineFacts,
-    LoadedModel,
-    make_card,
-    read_tokenizer,
-)
+from engine_worker.backends.grammar import GrammarCompiler
+from engine_worker.backends.model_card import EngineFacts, make_card
 from engine_worker.backends.vllm.backend import VllmBackend
 from engine_worker.backends.vllm.spool import Files, Spool, survey
-from engine_worker.backends.vllm.streams import StreamScheduler
 from engine_worker.backends.vllm.translation import Abilities
 from engine_worker.backends.vllm.upstream import Upstream, UpstreamError
 from engine_worker.checkpoints.config import EMBEDDING, LM_HEAD, ConfigError, read_config
 from engine_worker.checkpoints.files import CONFIG_FILES, TENSOR_FILES, locate
 from engine_worker.checkpoints.spec import CheckpointSpec, read_raw_config
+from engine_worker.checkpoints.tokenizer import TEXT_FILES, read_text_settings
 from engine_worker.engines.interface import StartupError
+from engine_worker.membership.backend import LoadedBackend
+from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.scheduling.step import BLOCK_SIZE
 from engine_worker.updates.checker import is_derived
 from tidegate.protocol.model import LogprobsMode
@@ -39,106 +41,153 @@ from tidegate.runtime.worker_settings import WorkerSettings
 
 log = logging.getLogger("tidegate.vllm")
 
+_URL = re.compile(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?(/\S*)?")
 _RETRY_SECONDS = 0.25
+_RETRIES_PER_LOG_LINE = 120
+
+
+@dataclass(frozen=True, slots=True)
+class _Server:
+    """What vLLM says about itself."""
+
+    model: dict[str, Any]  # its entry in /v1/models
+    config: dict[str, Any]
+    ranks: int
 
 
 async def attach(
     source: str, settings: WorkerSettings, cleanup: contextlib.ExitStack
-) -> tuple[LoadedModel, VllmBackend, int]:
-    """Also gives vLLM's number of ranks. Raises StartupError, ConfigError or WeightsError."""
-    if not re.fullmatch(
-        r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?(/\S*)?", settings.upstream or ""
-    ):
+) -> LoadedBackend:
+    """Raises StartupError, ConfigError or WeightsError."""
+    if not settings.upstream or not _URL.fullmatch(settings.upstream):
         raise StartupError("--engine vllm needs --upstream, such as http://127.0.0.1:8100")
     if settings.role == "prefill":
-        raise StartupError(
-            "--engine vllm can't take --role prefill, since vLLM's KV can't be handed off"
-        )
-    upstream = Upstream(settings.upstream or "", settings.step_timeout)
-    patterns = CONFIG_FILES + TEXT_FILES + TENSOR_FILES
-    folder = await in_thread(lambda: locate(source, patterns, settings.revision))
+        message = "--engine vllm can't take --role prefill, since vLLM's KV can't be handed off"
+        raise StartupError(message)
+    upstream = Upstream(settings.upstream, settings.step_timeout)
+    files = CONFIG_FILES + TEXT_FILES + TENSOR_FILES
+    folder = await in_thread(lambda: locate(source, files, settings.revision))
     boot, fingerprint = await in_thread(lambda: survey(folder))
-    files, tokenizer = await in_thread(lambda: read_tokenizer(folder))
-    spec, vocab_size = _blueprint(folder, boot)
-    served, config, ranks = await _ask(upstream)
+    text = await in_thread(lambda: read_text_settings(folder))
+    spec, vocab_size = _read_spec(folder, boot)
+    server = await _wait_for_server(upstream)
 
-    model, scheduling, cache = (
-        config["model_config"],
-        config["scheduler_config"],
-        config["cache_config"],
-    )
-    if model["logprobs_mode"] not in get_args(LogprobsMode):
-        raise StartupError(f"vLLM's --logprobs-mode {model['logprobs_mode']} gives no logprobs")
-    facts = EngineFacts(
-        max_model_len=min(
-            served["max_model_len"], settings.max_model_len or served["max_model_len"]
-        ),
-        vocab_size=vocab_size or tokenizer.get_vocab_size(),
-        dtype=model["dtype"].removeprefix("torch."),
-        device=Spool.device,
-        logprobs_mode=model["logprobs_mode"],
-        max_num_seqs=scheduling["max_num_seqs"] * config["parallel_config"]["data_parallel_size"],
-        vllm_backend=(config.get("weight_transfer_config") or {}).get("backend"),
-    )
-    kv_tokens = max(
-        (cache["num_gpu_blocks"] or 0) * (cache["block_size"] or 0), facts.max_model_len
-    )
-    streams = StreamScheduler(
-        upstream, -(-kv_tokens // BLOCK_SIZE), facts.max_model_len, facts.max_num_seqs
-    )
+    facts = _engine_facts(server, vocab_size or text.tokenizer.get_vocab_size(), settings)
+    card = make_card(source, spec, text, facts, settings)
     spool = Spool(_spool_folder(settings, cleanup), boot, spec.shapes, facts.dtype)
-    abilities = Abilities(
-        model["max_logprobs"],
-        scheduling["policy"] == "priority",
-        bool(config.get("speculative_config")),
+    fields = {"model": server.model["root"], "ranks": server.ranks}
+    log.info("attached to vLLM", extra={"fields": fields})
+    return LoadedBackend(
+        card=card,
+        tokenizer=text.files,
+        spec=spec,
+        weight_holder=spool,
+        boot_fingerprint=fingerprint,
+        make_backend=functools.partial(
+            VllmBackend,
+            upstream=upstream,
+            scheduler=_scheduler(server, facts),
+            spool=spool,
+            abilities=_abilities(server),
+            grammars=GrammarCompiler(card, text.files),
+            boot_fingerprint=fingerprint,
+            settings=settings,
+        ),
     )
-    runner = VllmBackend(upstream, streams, spool, abilities, fingerprint, settings.step_timeout)
-    card = make_card(source, folder, spec, files, tokenizer, facts, settings)
-    log.info("attached to vLLM", extra={"fields": {"model": served["root"], "ranks": ranks}})
-    return LoadedModel(spool, spec, card, files, fingerprint), runner, ranks
 
 
-def _blueprint(folder: Path, boot: Files) -> tuple[CheckpointSpec, int | None]:
-    """And the vocabulary's size, if the config gives it."""
+def _read_spec(folder: Path, boot: Files) -> tuple[CheckpointSpec, int | None]:
+    """Also gives the vocabulary's size, if the config has it."""
     with contextlib.suppress(ConfigError):
         config = read_config(folder)
         return CheckpointSpec(config.tensor_shapes(), config), config.vocab_size
+
+    # Only vLLM knows this architecture, so an update must have the boot files' tensors.
     raw = read_raw_config(folder)
     shapes = {
-        name: tuple(at.entry["shape"]) for name, at in boot.tensors.items() if not is_derived(name)
+        name: tuple(stored.entry["shape"])
+        for name, stored in boot.tensors.items()
+        if not is_derived(name)
     }
     if raw.get("tie_word_embeddings") and EMBEDDING in shapes:
         shapes.pop(LM_HEAD, None)
     return CheckpointSpec(shapes, raw), raw.get("text_config", raw).get("vocab_size")
 
 
-async def _ask(upstream: Upstream) -> tuple[dict[str, Any], dict[str, Any], int]:
-    """vLLM's model, config and ranks. It listens only once it has loaded, which may take many minutes."""
-    attempts = itertools.count()
+async def _wait_for_server(upstream: Upstream) -> _Server:
+    """vLLM listens only once it has loaded its model, which may take many minutes."""
+    retries = 0
     while True:
         try:
-            served = (await upstream.get("/v1/models"))["data"][0]
-            config = (await upstream.get("/server_info?config_format=json"))["vllm_config"]
-            if "scheduler_config" not in config:
-                raise KeyError("scheduler_config")
-            return served, config, (await upstream.get("/get_world_size"))["world_size"]
+            return await _ask_server(upstream)
         except (LookupError, TypeError, ValueError) as error:
             raise StartupError(f"--upstream does not answer as vLLM does: {error!r}") from error
         except UpstreamError as error:
             if error.status and error.status < 500:
-                hint = "run it with VLLM_SERVER_DEV_MODE=1 and --enable-scale-out, and without --api-key"
-                raise StartupError(f"{error}; {hint}") from error
-            if not next(attempts) % 120:
+                raise StartupError(
+                    f"{error}; run it with VLLM_SERVER_DEV_MODE=1 and --enable-scale-out, "
+                    "and without --api-key"
+                ) from error
+            if retries % _RETRIES_PER_LOG_LINE == 0:
                 log.info("waiting for vLLM", extra={"fields": {"cause": str(error)}})
+        retries += 1
         await asyncio.sleep(_RETRY_SECONDS)
 
 
-def _spool_folder(settings: WorkerSettings, cleanup: contextlib.ExitStack) -> Path:
-    # The same name after a restart, so that what a killed sidecar left is removed.
-    name = xxhash.xxh3_64_hexdigest(
-        f"{socket.gethostname()} {os.getuid()} {settings.upstream}".encode()
+async def _ask_server(upstream: Upstream) -> _Server:
+    models = await upstream.get("/v1/models")
+    model = models["data"][0]
+    info = await upstream.get("/server_info?config_format=json")
+    if "scheduler_config" not in info["vllm_config"]:
+        raise KeyError("scheduler_config")
+    world = await upstream.get("/get_world_size")
+    return _Server(model, info["vllm_config"], world["world_size"])
+
+
+def _engine_facts(server: _Server, vocab_size: int, settings: WorkerSettings) -> EngineFacts:
+    config = server.config
+    logprobs_mode = config["model_config"]["logprobs_mode"]
+    if logprobs_mode not in get_args(LogprobsMode):
+        raise StartupError(f"vLLM's --logprobs-mode {logprobs_mode} gives no logprobs")
+    context = server.model["max_model_len"]
+    replicas = config["parallel_config"]["data_parallel_size"]
+    return EngineFacts(
+        max_model_len=min(context, settings.max_model_len or context),
+        vocab_size=vocab_size,
+        dtype=config["model_config"]["dtype"].removeprefix("torch."),
+        device=Spool.device,
+        logprobs_mode=logprobs_mode,
+        max_num_seqs=config["scheduler_config"]["max_num_seqs"] * replicas,
+        vllm_backend=(config.get("weight_transfer_config") or {}).get("backend"),
     )
-    folder = Path(settings.spool_dir or tempfile.gettempdir()).absolute() / f"tidegate-{name}"
+
+
+def _abilities(server: _Server) -> Abilities:
+    return Abilities(
+        max_logprobs=server.config["model_config"]["max_logprobs"],
+        priorities=server.config["scheduler_config"]["policy"] == "priority",
+        speculative=bool(server.config.get("speculative_config")),
+        ranks=server.ranks,
+    )
+
+
+def _scheduler(server: _Server, facts: EngineFacts) -> Scheduler:
+    """It only queues, and never takes a block. Its pool has vLLM's size, for the metrics."""
+    cache = server.config["cache_config"]
+    kv_tokens = (cache["num_gpu_blocks"] or 0) * (cache["block_size"] or 0)
+    return Scheduler(
+        blocks=math.ceil(max(kv_tokens, facts.max_model_len) / BLOCK_SIZE),
+        max_model_len=facts.max_model_len,
+        max_num_seqs=facts.max_num_seqs,
+        max_batched_tokens=0,
+    )
+
+
+def _spool_folder(settings: WorkerSettings, cleanup: contextlib.ExitStack) -> Path:
+    # The name is the same after a restart, so that what a killed sidecar left is removed.
+    owner = f"{socket.gethostname()} {os.getuid()} {settings.upstream}"
+    parent = Path(settings.spool_dir or tempfile.gettempdir()).absolute()
+    folder = parent / f"tidegate-{xxhash.xxh3_64_hexdigest(owner.encode())}"
     try:
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(0o777 if settings.spool_dir else 0o700, parents=True)
@@ -146,9 +195,9 @@ def _spool_folder(settings: WorkerSettings, cleanup: contextlib.ExitStack) -> Pa
         raise StartupError(f"can't make a spool folder: {error}") from error
     cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
 
-    def stop_at_once(*_: object) -> None:
+    def clean_up_and_exit(*_: object) -> None:
         cleanup.close()
         os._exit(130)
 
-    signal.signal(signal.SIGINT, stop_at_once)
+    signal.signal(signal.SIGINT, clean_up_and_exit)
     return folder

@@ -1,27 +1,29 @@
-"""Whether vLLM can generate, judged by tokens alone: its /health answers 200 with a broken engine."""
+"""Whether vLLM can generate, judged by tokens: its /health answers 200 with a broken engine."""
 
 import logging
 import time
 from collections.abc import Callable
 from typing import Any
 
-from engine_worker.backends.vllm.translation import PROBE
 from engine_worker.backends.vllm.upstream import BackgroundCall, Upstream, UpstreamError
 
 log = logging.getLogger("tidegate.vllm")
+
+_PROBE = {"token_ids": [0], "sampling_params": {"max_tokens": 1, "temperature": 0}, "stream": True}
 
 
 class Health:
     def __init__(self, upstream: Upstream, timeout: float) -> None:
         self.fault: str | None = "vLLM has not been checked yet"
-        self.probe_failed = False  # then no other answer clears the fault
-        self._upstream, self._timeout = upstream, timeout
-        self._good_at = time.monotonic()
+        self.probe_failed = False  # then only a probe that succeeds clears the fault
+        self._upstream = upstream
+        self._timeout = timeout
+        self._heard_at = time.monotonic()
         self._probe: BackgroundCall | None = None
 
     @property
     def silent_for(self) -> float:
-        return time.monotonic() - self._good_at
+        return time.monotonic() - self._heard_at
 
     @property
     def stuck(self) -> bool:
@@ -29,22 +31,26 @@ class Health:
 
     def heard(self) -> None:
         if not self.probe_failed:
-            self._good_at = time.monotonic()
+            self._heard_at = time.monotonic()
 
     def recovered(self) -> None:
         if self.fault:
             log.info("vLLM is able")
-        self.fault, self.probe_failed = None, False
+        self.fault = None
+        self.probe_failed = False
         self.heard()
 
     def failed(self, cause: str) -> None:
         if cause != self.fault:
             log.warning("vLLM is unable", extra={"fields": {"cause": cause}})
         self.fault = cause
+        self.probe_failed = False
         self.cancel_probe()
 
     def probe(self, on_result: Callable[[UpstreamError | None], None]) -> None:
-        """Ask for one token, unless that is under way. It may queue, so only `stuck` limits its time."""
+        """Ask for one token, unless that is under way. It may queue, so it has no time limit."""
+        if self._probe:
+            return
         tokens: list[int] = []
 
         def on_event(event: dict[str, Any]) -> None:
@@ -53,11 +59,11 @@ class Health:
 
         def on_end(error: UpstreamError | None) -> None:
             self._probe = None
-            on_result(
-                error or (None if tokens else UpstreamError("vLLM gave a probe no token", 500))
-            )
+            if not error and not tokens:
+                error = UpstreamError("vLLM gave a probe no token", 500)
+            on_result(error)
 
-        self._probe = self._probe or BackgroundCall(self._upstream, PROBE, on_event, on_end)
+        self._probe = BackgroundCall(self._upstream, _PROBE, on_event, on_end)
 
     def cancel_probe(self) -> None:
         if self._probe:

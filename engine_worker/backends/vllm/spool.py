@@ -1,7 +1,8 @@
 """The files from which vLLM loads weights.
 
-vLLM checks nothing that it loads, and a trainer may rewrite its checkpoint at any time. So it reloads
-from a folder of ours, which holds the very bytes that were checked, or from boot files that have not changed.
+vLLM checks nothing that it loads, and a trainer may rewrite its checkpoint at any time. So vLLM
+reloads from a folder of ours, the spool, which holds the very bytes that were checked. It may also
+reload from the boot files, if they have not changed.
 """
 
 import itertools
@@ -11,7 +12,7 @@ import weakref
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import orjson
@@ -22,7 +23,8 @@ from engine_worker.checkpoints.files import DTYPES, read_entry, read_header, ten
 from engine_worker.checkpoints.tensor import RawTensor, WeightsError
 from tidegate.runtime.threads import start_thread
 
-_SAMPLES, _SAMPLE_BYTES = 3, 4096
+_SAMPLES = 3
+_SAMPLE_BYTES = 4096
 _FLOAT16_OVERFLOW = 65520
 _CODES = {name: code for code, name in DTYPES.items()}
 
@@ -68,8 +70,9 @@ def _stamp(path: Path) -> tuple[int, ...]:
 
 
 def survey(folder: Path) -> tuple[Files, str]:
-    """A boot checkpoint's index and fingerprint. Samples stand for each tensor, as the whole may be huge."""
-    files, hashes = Files(folder.absolute()), {}
+    """A boot checkpoint's index and its fingerprint."""
+    files = Files(folder.absolute())
+    hashes = {}
     for path in tensor_files(files.folder):
         try:
             files.stamps[path] = _stamp(path)
@@ -77,44 +80,54 @@ def survey(folder: Path) -> tuple[Files, str]:
                 start, header = read_header(file)
                 for name, entry in header.items():
                     files.tensors[name] = Stored(path, start, entry)
-                    digest = xxhash.xxh3_128(orjson.dumps([name, entry["dtype"], entry["shape"]]))
-                    begin, end = entry["data_offsets"]
-                    size = min(_SAMPLE_BYTES, end - begin)
-                    for sample in range(_SAMPLES):
-                        file.seek(start + begin + (end - begin - size) * sample // (_SAMPLES - 1))
-                        digest.update(file.read(size))
-                    hashes[name] = digest.digest()
+                    hashes[name] = _hash_of_samples(file, name, files.tensors[name])
         except (OSError, SafetensorError, ValueError, KeyError) as error:
             raise WeightsError(f"{path} is not a readable safetensors file: {error}") from error
     return files, xxhash.xxh3_128_hexdigest(b"".join(hashes[name] for name in sorted(hashes)))
 
 
+def _hash_of_samples(file: IO[bytes], name: str, stored: Stored) -> bytes:
+    """A checkpoint may be huge, so its start, middle and end stand for each tensor."""
+    digest = xxhash.xxh3_128(orjson.dumps([name, stored.entry["dtype"], stored.entry["shape"]]))
+    begin, end = stored.entry["data_offsets"]
+    size = min(_SAMPLE_BYTES, end - begin)
+    for sample in range(_SAMPLES):
+        offset = (end - begin - size) * sample // (_SAMPLES - 1)
+        file.seek(stored.start + begin + offset)
+        digest.update(file.read(size))
+    return digest.digest()
+
+
 class Spool:
-    """Stands for vLLM's weights in an update."""
+    """Stands for vLLM's weights in an update. Meets `WeightHolder`."""
 
     device = "cpu"  # where this process receives a broadcast
 
     def __init__(self, root: Path, boot: Files, names: Collection[str], dtype: str) -> None:
-        self.boot, self.dtype = boot, dtype
-        self.numbers = {name: number for number, name in enumerate(names)}
+        self.boot = boot
+        self.dtype = dtype
+        self.numbers = {name: number for number, name in enumerate(names)}  # for file names
         self.live: Files | None = boot  # None while no files hold what vLLM does
         self.exported: Collection[str] = self.numbers
-        self._root, self._count = root, itertools.count()
+        self._root = root
+        self._count = itertools.count()
 
     def hold(self, files: Files | None) -> None:
-        self.live, self.exported = files, self.numbers if files else ()
+        self.live = files
+        self.exported = self.numbers if files else ()
 
     def stage(self) -> "Spooled":
         return Spooled(self, self._root / str(next(self._count)))
 
     def export(self, name: str) -> RawTensor:
-        if not (live := self.live):
+        live = self.live
+        if not live:
             raise WeightsError("only vLLM holds these weights")
         return live.read(name)
 
 
 class Spooled(Files):
-    """A file for each tensor, so that a repeated name replaces it and a partial update can link the rest."""
+    """Staged weights. Each tensor has its own file, which a later partial update can link to."""
 
     def __init__(self, spool: Spool, folder: Path) -> None:
         super().__init__(folder)
@@ -145,7 +158,8 @@ class Spooled(Files):
                     "only vLLM holds the live weights, so an update must cover every tensor"
                 )
             if isinstance(live, Spooled):
-                os.link(live.tensors[name].path, path := self._path(name))
+                path = self._path(name)
+                os.link(live.tensors[name].path, path)
                 self.tensors[name] = replace(live.tensors[name], path=path)
             else:
                 self.add(live.read(name))

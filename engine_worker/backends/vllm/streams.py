@@ -1,8 +1,8 @@
-"""One upstream stream for each running sequence, and the label of each token that it brings.
+"""One stream from vLLM for each running sequence, and the label of each token that it brings.
 
-vLLM says which weights sampled a token only in a stream's last chunk. So a stream never crosses a commit
-if it can be avoided: it is closed, and another goes on from the tokens already passed on. One that vLLM
-could not take up again stays open, and its tokens wait for that last chunk.
+vLLM says which weights sampled a token only in a stream's last chunk. So where we can, a stream is
+closed at a commit, and another goes on from the tokens already passed on. A stream that vLLM could
+not take up again stays open, and its tokens wait for that last chunk.
 """
 
 import asyncio
@@ -22,67 +22,68 @@ from readiness.records import WeightsId
 @dataclass(slots=True, eq=False)
 class _Stream:
     sequence: Sequence
-    errand: BackgroundCall = field(init=False)
-    fresh: bool = False  # it began with the prompt alone
+    from_start: bool  # it began with the prompt alone
+    call: BackgroundCall = field(init=False)
     labelled: int = 0  # how many of its tokens have a label
     unlabelled: list[Result] = field(default_factory=list)
-    ready: list[tuple[WeightsId, Result]] = field(default_factory=list)
-    crossed: dict[str, WeightsId] = field(
-        default_factory=dict
-    )  # the weights that it outlived, by tag
-    last_choice: dict[str, Any] | None = None
+    unsent: list[tuple[WeightsId, Result]] = field(default_factory=list)
+    outlived: dict[str, WeightsId] = field(default_factory=dict)  # earlier weights, by tag
+    last_choice: dict[str, Any] = field(default_factory=dict)  # from vLLM's last chunk
     cached_tokens: int = 0
     ended: bool = False
 
 
-class StreamScheduler(Scheduler):
-    """Keeps the books. vLLM has the KV, so no block is ever taken; the pool's era still counts resets."""
-
+class Streams:
     def __init__(
-        self, upstream: Upstream, blocks: int, max_model_len: int, max_num_seqs: int
+        self,
+        upstream: Upstream,
+        scheduler: Scheduler,
+        tag: str,
+        on_outputs: Callable[[WeightsId, list[Output]], None],
+        on_token: Callable[[], None],
+        on_change: Callable[[], None],
     ) -> None:
-        super().__init__(blocks, max_model_len, max_num_seqs, 0)
-        self.tag, self.weights = (
-            "",
-            WeightsId(),
-        )  # what vLLM samples with, in its terms and the fleet's
-        # Streams that broke. Whether that is the request's fault or vLLM's is for a probe to tell.
+        """`on_change` is called when a stream has ended or broken."""
+        # What vLLM samples with, in its terms and in the fleet's.
+        self.tag = tag
+        self.weights = WeightsId()
+        # Why each broken stream broke. A probe tells whether its request or vLLM was at fault.
         self.broken: dict[SequenceId, str] = {}
-        self.on_outputs: Callable[[WeightsId, list[Output]], None] = lambda weights, outputs: None
-        self.on_token: Callable[[], None] = lambda: None
-        self.on_change: Callable[[], None] = lambda: None
         self._upstream = upstream
+        self._scheduler = scheduler
+        self._on_outputs = on_outputs
+        self._on_token = on_token
+        self._on_change = on_change
         self._streams: dict[SequenceId, _Stream] = {}
-        self._due: dict[SequenceId, _Stream] = {}
+        self._with_news: dict[SequenceId, _Stream] = {}
         self._flowing = False
 
-    @property
-    def can_open(self) -> bool:
-        return bool(self.waiting) and len(self.running) < self._max_num_seqs
+    def open_waiting(self) -> None:
+        while self._scheduler.can_start:
+            sequence = self._scheduler.start_without_blocks()
+            stream = _Stream(sequence, from_start=not sequence.output_len)
+            stream.call = BackgroundCall(
+                self._upstream,
+                generate_body(sequence, self._scheduler.max_model_len),
+                on_event=partial(self._on_event, stream),
+                on_end=partial(self._on_end, stream),
+            )
+            self._streams[sequence.id] = stream
 
-    def open_streams(self) -> None:
-        while self.can_open:
-            sequence = self.waiting[0]
-            self._move(sequence, "running")
-            self.stop_receiving(sequence)  # a prefill worker's KV is of no use to vLLM
-            if sequence.cached_tokens is None:
-                sequence.cached_tokens = 0
-                self.totals.prompt_tokens += sequence.prompt_len
-            self.totals.prefilled_tokens += len(sequence.tokens)
-            stream = self._streams[sequence.id] = _Stream(sequence, fresh=not sequence.output_len)
-            body = generate_body(sequence, self.max_model_len)
-            on_event, on_end = partial(self._on_event, stream), partial(self._on_end, stream)
-            stream.errand = BackgroundCall(self._upstream, body, on_event, on_end)
+    def close(self, id: SequenceId) -> None:
+        self._with_news.pop(id, None)
+        self.broken.pop(id, None)
+        if id in self._streams:
+            self._streams.pop(id).call.cancel()
 
-    def finish(self, id: SequenceId) -> Sequence | None:
-        self._close(id)
-        return super().finish(id)
+    def fail(self, id: SequenceId, cause: str) -> None:
+        self.close(id)
+        output = self._scheduler.add_result(self._scheduler.sequences[id], Result(error=cause))
+        self._on_outputs(self.weights, [output])
+        self._on_change()
 
-    def preempt_all(self) -> None:
-        """Nothing to do: vLLM recomputes its running requests when its cache is reset."""
-
-    def flow(self, flowing: bool) -> None:
-        """While false, tokens that were on their way wait here, so that none follows a pause's reply."""
+    def set_flowing(self, flowing: bool) -> None:
+        """While false, tokens that were on their way wait here, so none follows a pause's reply."""
         self._flowing = flowing
         self._flush()
 
@@ -90,56 +91,50 @@ class StreamScheduler(Scheduler):
         for id, stream in list(self._streams.items()):
             sequence = stream.sequence
             if stateful_field(sequence.sampling) and sequence.output_len:
-                stream.crossed[self.tag] = self.weights
+                stream.outlived[self.tag] = self.weights
             else:
-                self._close(id)
-                self._preempt(sequence)
+                self.close(id)
+                self._scheduler.preempt(sequence)
 
-    def fail(self, id: SequenceId, cause: str) -> None:
-        self.on_outputs(self.weights, [self._advance(self.sequences[id], Result(error=cause))])
-        self.on_change()
-
-    def _close(self, id: SequenceId) -> None:
-        self._due.pop(id, None)
-        self.broken.pop(id, None)
-        if stream := self._streams.pop(id, None):
-            stream.errand.cancel()
+    # From vLLM
 
     def _on_event(self, stream: _Stream, event: dict[str, Any]) -> None:
-        if details := (event.get("usage") or {}).get("prompt_tokens_details"):
+        details = (event.get("usage") or {}).get("prompt_tokens_details")
+        if details:
             stream.cached_tokens = details["cached_tokens"] or 0
+        alternatives = stream.sequence.sampling.logprobs
         for choice in event["choices"]:
-            alternatives = stream.sequence.sampling.logprobs
-            for at, token in enumerate(choice["token_ids"] or ()):
+            for position, token in enumerate(choice["token_ids"] or ()):
                 result = Result(token)
                 if alternatives is not None:
-                    result.score = score_of(choice["logprobs"]["content"][at], alternatives)
+                    result.score = score_of(choice["logprobs"]["content"][position], alternatives)
                 stream.unlabelled.append(result)
-                self.totals.generated_tokens += 1
-            self.on_token()
+                self._scheduler.totals.generated_tokens += 1
+            self._on_token()
             if choice["finish_reason"]:
                 stream.last_choice = choice  # its tokens wait for the usage, which comes next
-            elif not stream.crossed:
+            elif not stream.outlived:
                 self._label(stream, self.weights, len(stream.unlabelled))
 
     def _on_end(self, stream: _Stream, error: UpstreamError | None) -> None:
-        id, reason = stream.sequence.id, (stream.last_choice or {}).get("finish_reason")
+        id = stream.sequence.id
+        reason = stream.last_choice.get("finish_reason")
         if error and error.status == 400:
             self.fail(id, str(error))
-            return
-        if not error and reason in ("stop", "length") and self._label_the_rest(stream):
+        elif not error and reason in ("stop", "length") and self._label_the_rest(stream):
             stream.ended = True
-            self.totals.cached_tokens += stream.cached_tokens if stream.fresh else 0
-            self._label(stream, self.weights, 0)
+            if stream.from_start:
+                self._scheduler.totals.cached_tokens += stream.cached_tokens
+            self._note_news(stream)
         else:
-            self.broken[id] = str(
-                error or f"vLLM ended the stream early or on other weights ({reason})"
-            )
-            self.on_change()
+            cause = error or f"vLLM ended the stream early or on other weights ({reason})"
+            self.broken[id] = str(cause)
+            self._on_change()
 
     def _label_the_rest(self, stream: _Stream) -> bool:
-        known = {**stream.crossed, self.tag: self.weights}
-        for span in (stream.last_choice or {}).get("weight_versions") or ():
+        """False if some token is not from weights that we know."""
+        known = {**stream.outlived, self.tag: self.weights}
+        for span in stream.last_choice.get("weight_versions") or ():
             if span["end"] > stream.labelled:
                 if span["version"] not in known:
                     return False
@@ -147,43 +142,51 @@ class StreamScheduler(Scheduler):
         return not stream.unlabelled
 
     def _label(self, stream: _Stream, weights: WeightsId, count: int) -> None:
-        stream.ready += [(weights, result) for result in stream.unlabelled[:count]]
+        stream.unsent += [(weights, result) for result in stream.unlabelled[:count]]
         stream.labelled += count
         del stream.unlabelled[:count]
-        if not self._due:
+        self._note_news(stream)
+
+    # To the gateways
+
+    def _note_news(self, stream: _Stream) -> None:
+        if not self._with_news:
             asyncio.get_running_loop().call_soon(self._flush)
-        self._due[stream.sequence.id] = stream
+        self._with_news[stream.sequence.id] = stream
 
     def _flush(self) -> None:
-        """What one turn of the event loop brought goes up as one step."""
+        """What one turn of the event loop brought is sent as one step for each run of weights."""
         if not self._flowing:
             return
-        due, self._due = self._due, {}
+        streams = list(self._with_news.values())
+        self._with_news.clear()
         steps: list[tuple[WeightsId, list[Output]]] = []
-        held = len(self.sequences)
-        for stream in due.values():
-            for weights, output in self._advance_stream(stream):
+        for stream in streams:
+            for weights, output in self._take_outputs(stream):
                 if not steps or steps[-1][0] is not weights:
                     steps.append((weights, []))
                 steps[-1][1].append(output)
         for weights, outputs in steps:
-            self.on_outputs(weights, outputs)
-        if len(self.sequences) != held:
-            self.on_change()
+            self._on_outputs(weights, outputs)
+        for stream in streams:
+            if stream.sequence.state == "finished":
+                self.close(stream.sequence.id)
+                self._on_change()
 
-    def _advance_stream(self, stream: _Stream) -> list[tuple[WeightsId, Output]]:
-        sequence, outputs = stream.sequence, []
-        ready, stream.ready = stream.ready, []
-        for weights, result in ready:
-            sequence.computed = len(sequence.tokens)
-            _, token, extra = self._advance(sequence, result)
+    def _take_outputs(self, stream: _Stream) -> list[tuple[WeightsId, Output]]:
+        sequence = stream.sequence
+        unsent = stream.unsent
+        stream.unsent = []
+        outputs: list[tuple[WeightsId, Output]] = []
+        for weights, result in unsent:
+            _, token, extra = self._scheduler.add_result(sequence, result)
             outputs.append((weights, (sequence, token, extra)))
             if extra and "finish" in extra:
-                if stream.fresh:
+                if stream.from_start:
                     extra["cached_tokens"] = stream.cached_tokens
                 return outputs
         if stream.ended:  # by a rule of vLLM's own, such as a grammar that is complete
-            self.finish(sequence.id)
-            reason = (stream.last_choice or {})["finish_reason"]
+            self._scheduler.finish(sequence.id)
+            reason = stream.last_choice["finish_reason"]
             outputs.append((self.weights, (sequence, None, {"finish": reason})))
         return outputs

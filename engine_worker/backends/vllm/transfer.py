@@ -11,16 +11,22 @@ from engine_worker.checkpoints.tensor import RawTensor, WeightsError
 
 
 class Transfer:
+    """Meets `InPlace`."""
+
     def __init__(
         self,
         upstream: Upstream,
         spool: Spool,
-        surrendered: Callable[[], AbstractAsyncContextManager[None]],
+        ranks: int,
+        giving_up_weights: Callable[[], AbstractAsyncContextManager[None]],
     ) -> None:
+        self.ranks = ranks
         self.busy = 0  # calls in flight
+        self.open = False  # vLLM may have an update open
         self.complete = False  # vLLM has finished an update, and not restarted since
-        self._upstream, self._spool, self._surrendered = upstream, spool, surrendered
-        self.open = False
+        self._upstream = upstream
+        self._spool = spool
+        self._giving_up_weights = giving_up_weights
 
     async def join(self, init_info: dict[str, Any]) -> None:
         with self._calling():
@@ -29,7 +35,7 @@ class Transfer:
     async def write(self, update_info: dict[str, Any], *, first: bool) -> None:
         with self._calling():
             if first:
-                async with self._surrendered():
+                async with self._giving_up_weights():
                     await self.abandon()
                     self.open = True
                     await self._upstream.post("/start_weight_update")
@@ -39,7 +45,8 @@ class Transfer:
     async def finish(self) -> "_Written":
         with self._calling():
             await self._upstream.post("/finish_weight_update", {})
-        self.open, self.complete = False, True
+        self.open = False
+        self.complete = True
         return _Written(self._spool)
 
     async def abandon(self) -> None:
@@ -50,7 +57,8 @@ class Transfer:
         self.forget()
 
     def forget(self) -> None:
-        self.open = self.complete = False
+        self.open = False
+        self.complete = False
 
     @contextlib.contextmanager
     def _calling(self) -> Iterator[None]:

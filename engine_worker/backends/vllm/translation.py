@@ -1,6 +1,7 @@
 """A sequence in vLLM's terms, and what can't be put in them."""
 
 import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +13,9 @@ from tidegate.protocol.commands import Submit
 from tidegate.protocol.messages import Refusal
 from tidegate.protocol.sampling import Sampling, Score
 
-PROBE = {"token_ids": [0], "sampling_params": {"max_tokens": 1, "temperature": 0}, "stream": True}
 # Past these, vLLM's GPU sampler raises and takes the engine down.
-# The second leaves room for its own end tokens.
-_MAX_BIASES, _MAX_MASKED_STOPS = 1024, 120
+_MAX_BIASES = 1024
+_MAX_MASKED_STOPS = 120  # leaves room for vLLM's own end tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,54 +25,54 @@ class Abilities:
     max_logprobs: int  # -1 is no limit
     priorities: bool
     speculative: bool = False
+    ranks: int = 1
 
     def refusal(self, submit: Submit) -> Refusal | None:
+        for param, problem in self._problems(submit):
+            return Refusal("invalid", problem, param)
+        return None
+
+    def _problems(self, submit: Submit) -> Iterator[tuple[str, str]]:
         sampling = submit.sampling
         if sampling.prompt_logprobs is not None:
-            return Refusal("invalid", "the vllm engine doesn't score prompts", "prompt_logprobs")
+            yield "prompt_logprobs", "the vllm engine doesn't score prompts"
         if not sampling.max_tokens:
-            return Refusal(
-                "invalid", "the vllm engine must generate at least one token", "max_tokens"
-            )
+            yield "max_tokens", "the vllm engine must generate at least one token"
         if submit.priority and not self.priorities:
-            return Refusal("invalid", "vLLM runs without --scheduling-policy priority", "priority")
+            yield "priority", "vLLM runs without --scheduling-policy priority"
         if len(sampling.logit_bias) > _MAX_BIASES:
-            return Refusal("invalid", f"vLLM takes at most {_MAX_BIASES} entries", "logit_bias")
+            yield "logit_bias", f"vLLM takes at most {_MAX_BIASES} entries"
         if sampling.min_tokens and len(sampling.stop_token_ids) > _MAX_MASKED_STOPS:
-            return Refusal(
-                "invalid",
-                f"with min_tokens, vLLM takes at most {_MAX_MASKED_STOPS}",
-                "stop_token_ids",
-            )
-        if self.speculative and (sampling.min_p or sampling.logit_bias):
-            return Refusal(
-                "invalid",
-                "vLLM has speculative decoding on",
-                "min_p" if sampling.min_p else "logit_bias",
-            )
+            yield "stop_token_ids", f"with min_tokens, vLLM takes at most {_MAX_MASKED_STOPS}"
+        if self.speculative and sampling.min_p:
+            yield "min_p", "vLLM has speculative decoding on"
+        if self.speculative and sampling.logit_bias:
+            yield "logit_bias", "vLLM has speculative decoding on"
         if 0 <= self.max_logprobs < (_logprobs_to_ask(sampling) or 0):
-            message = f"vLLM's --max-logprobs leaves room for {max(self.max_logprobs - 1, 0)} alternatives"
-            return Refusal("invalid", message, "logprobs")
-        if (field := stateful_field(sampling)) and any(choice.output for choice in submit.choices):
-            return Refusal("invalid", "vLLM can't take up such a request in the middle", field)
-        return None
+            room = max(self.max_logprobs - 1, 0)
+            yield "logprobs", f"vLLM's --max-logprobs leaves room for {room} alternatives"
+        stateful = stateful_field(sampling)
+        if stateful and any(choice.output for choice in submit.choices):
+            yield stateful, "vLLM can't take up such a request in the middle"
 
 
 def stateful_field(sampling: Sampling) -> str | None:
-    """A setting that tells output from prompt, where vLLM takes a continuation's output for prompt."""
-    return next(
-        (f for f in ("grammar", "presence_penalty", "frequency_penalty") if getattr(sampling, f)),
-        None,
-    )
+    """A setting that treats output unlike prompt. To vLLM, a continuation's output is prompt."""
+    for name in ("grammar", "presence_penalty", "frequency_penalty"):
+        if getattr(sampling, name):
+            return name
+    return None
 
 
 def generate_body(sequence: Sequence, max_model_len: int) -> dict[str, Any]:
-    sampling, done, salt = sequence.sampling, sequence.output_len, sequence.cache_salt.encode()
+    sampling = sequence.sampling
+    done = sequence.output_len
+    salt = sequence.cache_salt.encode()
     max_tokens = min(sampling.max_tokens - done, max_model_len - len(sequence.tokens))
     params: dict[str, Any] = {
         "max_tokens": max_tokens,
         "min_tokens": min(max(sampling.min_tokens - done, 0), max_tokens),
-        # With the output's length, or a continuation would draw its first numbers over again.
+        # Without the output's length, a continuation would draw its first numbers over again.
         "seed": xxhash.xxh3_64_intdigest(f"{sampling.seed} {sequence.choice} {done}".encode()) >> 1,
         "temperature": sampling.temperature,
         "top_k": sampling.top_k,
@@ -102,14 +102,11 @@ def generate_body(sequence: Sequence, max_model_len: int) -> dict[str, Any]:
 
 
 def score_of(entry: dict[str, Any], alternatives: int) -> Score:
-    top = sorted(entry["top_logprobs"], key=lambda other: -other["logprob"])[:alternatives]
-    return (
-        entry["logprob"],
-        entry["rank"] or 1,
-        [(other["token_id"], other["logprob"]) for other in top],
-    )
+    likeliest = sorted(entry["top_logprobs"], key=lambda other: -other["logprob"])
+    top = [(other["token_id"], other["logprob"]) for other in likeliest[:alternatives]]
+    return entry["logprob"], entry["rank"] or 1, top
 
 
 def _logprobs_to_ask(sampling: Sampling) -> int | None:
-    """One more than wanted, since vLLM's list gives the sampled token a place whatever its rank."""
+    """vLLM gives the sampled token a place in the list whatever its rank, so ask for one more."""
     return sampling.logprobs + 1 if sampling.logprobs else sampling.logprobs

@@ -1,6 +1,5 @@
 """vLLM's HTTP routes. The only module of the sidecar that knows httpx."""
 
-import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
@@ -9,8 +8,10 @@ import anyio
 import httpx
 import orjson
 
+from tidegate.runtime.tasks import run_in_background
+
 _IDLE_CLIENTS = 64
-# Below the 5 s after which vLLM closes an idle connection, so that no request races that close.
+# vLLM closes a connection after 5 idle seconds. We drop it sooner, so no request races that close.
 _LIMITS = httpx.Limits(max_connections=1, keepalive_expiry=2)
 _JSON = {"content-type": "application/json"}
 
@@ -25,7 +26,8 @@ class UpstreamError(Exception):
 
 class Upstream:
     def __init__(self, url: str, timeout: float) -> None:
-        self.url, self._timeout = url.rstrip("/").removesuffix("/v1"), timeout
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self._timeout = timeout
         self._tls = httpx.create_ssl_context(verify=url.startswith("https:"))
         self._idle: list[httpx.AsyncClient] = []
 
@@ -38,12 +40,12 @@ class Upstream:
     async def generate(
         self, body: dict[str, Any], on_event: Callable[[dict[str, Any]], None]
     ) -> None:
-        """Returns at the stream's end. Cancelling it closes the connection, on which vLLM aborts."""
-        path, content = "/inference/v1/generate", orjson.dumps(body)
+        """Returns at the stream's end. Cancelling it closes the connection, and vLLM aborts."""
+        path = "/inference/v1/generate"
         with _translated(path):
             async with (
                 self._client() as client,
-                client.stream("POST", path, content=content) as response,
+                client.stream("POST", path, content=orjson.dumps(body)) as response,
             ):
                 if response.status_code != 200:
                     await response.aread()
@@ -53,12 +55,7 @@ class Upstream:
                     *lines, rest = (rest + piece).split(b"\n")
                     for line in lines:
                         if line.startswith(b"data: {"):
-                            event = orjson.loads(line[6:])
-                            if "error" in event:
-                                raise UpstreamError(
-                                    f"vLLM says: {_cause(event)}", event["error"]["code"]
-                                )
-                            on_event(event)
+                            on_event(_read_event(line))
 
     async def _call(self, method: str, path: str, body: object, timeout: float | None) -> Any:
         content = None if body is None else orjson.dumps(body)
@@ -94,9 +91,7 @@ class Upstream:
 
 
 class BackgroundCall:
-    """A call in the background. It is cancelled through a scope: cancelling its task can leak the socket."""
-
-    _alive: set[asyncio.Task[None]] = set()  # noqa: RUF012 (the loop holds tasks only weakly)
+    """A stream from vLLM that runs by itself, and can be cancelled."""
 
     def __init__(
         self,
@@ -105,11 +100,10 @@ class BackgroundCall:
         on_event: Callable[[dict[str, Any]], None],
         on_end: Callable[[UpstreamError | None], None],
     ) -> None:
-        self._scope = anyio.CancelScope()
-        self._on_event, self._on_end = on_event, on_end
-        task = asyncio.create_task(self._run(upstream, body))
-        self._alive.add(task)
-        task.add_done_callback(self._alive.discard)
+        self._scope = anyio.CancelScope()  # cancelling the task instead can leak the socket
+        self._on_event = on_event
+        self._on_end = on_end
+        run_in_background(self._run(upstream, body))
 
     def cancel(self) -> None:
         """Neither callback runs after this."""
@@ -139,6 +133,13 @@ def _translated(path: str) -> Iterator[None]:
         raise UpstreamError(f"vLLM gave no answer to {path}: {error!r}") from error
     except (ValueError, LookupError, TypeError) as error:
         raise UpstreamError(f"vLLM's answer to {path} makes no sense: {error!r}", 502) from error
+
+
+def _read_event(line: bytes) -> dict[str, Any]:
+    event: dict[str, Any] = orjson.loads(line.removeprefix(b"data: "))
+    if "error" in event:
+        raise UpstreamError(f"vLLM says: {_cause(event)}", event["error"]["code"])
+    return event
 
 
 def _refusal(path: str, response: httpx.Response) -> UpstreamError:

@@ -1,4 +1,4 @@
-"""A worker's place in a trainer's broadcast group, held by a child process."""
+"""A worker's place in a trainer's broadcast group."""
 
 import asyncio
 import contextlib
@@ -13,14 +13,17 @@ from engine_worker.checkpoints.tensor import RawTensor, WeightsError
 from engine_worker.updates.sources.in_place import InPlace
 from engine_worker.updates.sources.tensor_stream import read_notice, read_tensor
 from readiness.records import Announced, Group
+from tidegate.runtime.tasks import run_in_background
 from tidegate.runtime.threads import in_thread
 
 _JOIN_SECONDS = 60
 
 
 class Receiver:
+    """The child process that holds the place (receiver.py). All but `kill` block."""
+
     def __init__(self, group: Group, worker: str, device: str) -> None:
-        self.group = group.id
+        self.group_id = group.id
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "engine_worker.updates.sources.receiver"],
             stdin=subprocess.PIPE,
@@ -29,11 +32,17 @@ class Receiver:
             env={"TORCH_CPP_LOG_LEVEL": "ERROR", **os.environ},
         )
         assert self._process.stdin and self._process.stdout
-        self._orders, self._tensors = self._process.stdin, self._process.stdout
-        rank = group.rank_offset + group.members.index(worker)
-        self._order(
-            [group.master_address, group.master_port, rank, group.world_size, group.backend, device]
-        )
+        self._orders = self._process.stdin
+        self._tensors = self._process.stdout
+        place = {
+            "host": group.master_address,
+            "port": group.master_port,
+            "rank": group.rank_offset + group.members.index(worker),
+            "world_size": group.world_size,
+            "backend": group.backend,
+            "device": device,
+        }
+        self._order(place)
 
     def join(self) -> None:
         read_notice(self._tensors)
@@ -51,69 +60,79 @@ class Receiver:
         self._process.kill()
 
     def _order(self, message: object) -> None:
-        with contextlib.suppress(OSError):  # the next read tells that the child has gone
-            os.write(self._orders.fileno(), orjson.dumps(message, option=orjson.OPT_APPEND_NEWLINE))
+        line = orjson.dumps(message, option=orjson.OPT_APPEND_NEWLINE)
+        with contextlib.suppress(OSError):  # if the child has gone, the next read tells
+            os.write(self._orders.fileno(), line)
 
 
-class Membership:
+class BroadcastGroup:
     """Follows the intent's group: joins a new one, and knows whether this worker is still in it."""
 
-    def __init__(self, worker: str, device: str, on_change: Callable[[], None]) -> None:
-        self.group: int | None = None
+    def __init__(
+        self, worker: str, device: str, in_place: InPlace | None, on_change: Callable[[], None]
+    ) -> None:
+        self.id: int | None = None  # of the last group that it tried to join
         self.error: str | None = None
-        self._worker, self._device, self._on_change = worker, device, on_change
+        self._worker = worker
+        self._device = device
+        self._in_place = in_place
+        self._on_change = on_change
+        self._following: Group | None = None
         self._receiver: Receiver | None = None
-        self._task: asyncio.Task[None] | None = None
-        self._raw: Group | None = None
 
-    def follow(self, group: Group | None, in_place: InPlace | None) -> None:
-        if self._receiver and (not group or group.id != self._receiver.group):
+    def follow(self, group: Group | None) -> None:
+        if group == self._following:
+            return
+        self._following = group
+        if self._receiver:
             self._receiver.kill()
             self._receiver = None
-        mine = group if group and self._worker in group.members else None
-        previous, self._raw = self._raw, mine if mine and mine.raw else None
-        if self._raw:
-            if in_place and self._raw != previous:
-                self._task = asyncio.create_task(self._join_raw(self._raw, in_place))
-        elif mine and not self._receiver:
-            self._receiver = Receiver(mine, self._worker, self._device)
-            self._task = asyncio.create_task(self._watch(self._receiver))
+        if not group or self._worker not in group.members:
+            return
+        if not group.in_place:
+            self._receiver = Receiver(group, self._worker, self._device)
+            run_in_background(self._watch(self._receiver))
+        elif self._in_place:
+            run_in_background(self._join_in_place(group, self._in_place))
 
     def receive(self, tensors: tuple[Announced, ...]) -> Iterator[RawTensor]:
-        if not self._receiver or self.group != self._receiver.group or self.error:
+        if not self._receiver or self.id != self._receiver.group_id or self.error:
             raise WeightsError(f"it is in no broadcast group: {self.error or 'none was set up'}")
         return self._receiver.receive(tensors)
 
     def abandon(self) -> None:
-        """After a broadcast was cut short, nobody knows where the others are in it."""
+        """After a broadcast was cut short, nobody knows how far the other ranks have come."""
         if self._receiver:
             self._receiver.kill()
-            self._set(self._receiver, "a broadcast was cut short")
-
-    async def _join_raw(self, group: Group, in_place: InPlace) -> None:
-        offset = group.rank_offset + sum(group.ranks[: group.members.index(self._worker)])
-        failure = None
-        try:
-            await in_place.join({**orjson.loads(group.raw or "{}"), "rank_offset": offset})
-        except WeightsError as error:
-            failure = f"could not join the group: {error}"
-        if group == self._raw:
-            self.group, self.error = group.id, failure
-            self._on_change()
+            self._set(self._receiver.group_id, "a broadcast was cut short")
 
     async def _watch(self, receiver: Receiver) -> None:
         # torch's own timeouts add up to minutes, and don't cover a trainer that never joins.
         deadline = asyncio.get_running_loop().call_later(_JOIN_SECONDS, receiver.kill)
+        error = None
         try:
             await in_thread(receiver.join)
-            self._set(receiver, None)
-        except WeightsError as error:
-            self._set(receiver, f"could not join the group within {_JOIN_SECONDS} s: {error}")
+        except WeightsError as failure:
+            error = f"could not join the group within {_JOIN_SECONDS} s: {failure}"
         deadline.cancel()
+        self._set(receiver.group_id, error)
         await in_thread(receiver.wait)
-        self._set(receiver, self.error or "the trainer has left the group")
+        self._set(receiver.group_id, self.error or "the trainer has left the group")
 
-    def _set(self, receiver: Receiver, error: str | None) -> None:
-        if receiver is self._receiver:
-            self.group, self.error = receiver.group, error
+    async def _join_in_place(self, group: Group, in_place: InPlace) -> None:
+        ranks_before = sum(group.ranks[: group.members.index(self._worker)])
+        init_info = orjson.loads(group.raw or "{}")
+        init_info["rank_offset"] = group.rank_offset + ranks_before
+        error = None
+        try:
+            await in_place.join(init_info)
+        except WeightsError as failure:
+            error = f"could not join the group: {failure}"
+        self._set(group.id, error)
+
+    def _set(self, group_id: int, error: str | None) -> None:
+        """News of a group that has been replaced meanwhile is dropped."""
+        if self._following and self._following.id == group_id:
+            self.id = group_id
+            self.error = error
             self._on_change()

@@ -1,4 +1,4 @@
-"""vLLM's own weight transfer, which writes into the live weights and so has nothing to roll back to.
+"""A backend's own weight transfer, which overwrites the live weights and so can't roll back.
 
 The worker is stale from the first write on. Only a commit of complete weights lets it sample again.
 """
@@ -9,7 +9,9 @@ from engine_worker.engines.interface import StagedWeights
 
 
 class InPlace(Protocol):
-    """Each method raises WeightsError if the engine refuses."""
+    """Each method raises WeightsError if the backend refuses."""
+
+    ranks: int  # how many it takes in a trainer's group
 
     async def join(self, init_info: dict[str, Any]) -> None: ...
 

@@ -14,9 +14,10 @@ from tidegate.runtime.keys import bearer
 _SILENCE_SECONDS = 30
 
 
-class _Body(io.RawIOBase):
+class _BodyAsFile(io.RawIOBase):
     def __init__(self, pieces: Iterator[bytes]) -> None:
-        self._pieces, self._rest = pieces, b""
+        self._pieces = pieces
+        self._rest = b""
 
     def readable(self) -> bool:
         return True
@@ -24,21 +25,26 @@ class _Body(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         piece = self._rest or next(self._pieces, b"")
         count = min(len(buffer), len(piece))
-        buffer[:count], self._rest = piece[:count], piece[count:]
+        buffer[:count] = piece[:count]
+        self._rest = piece[count:]
         return count
 
 
 def read_peer(
     url: str, key: str | None, weights: WeightsId, names: Iterable[str]
 ) -> Iterator[RawTensor]:
-    url = f"{url}/weights/{weights.generation}/{weights.fingerprint}"
+    request = httpx.stream(
+        "GET",
+        f"{url}/weights/{weights.generation}/{weights.fingerprint}",
+        headers=bearer(key),
+        timeout=_SILENCE_SECONDS,
+        trust_env=False,
+    )
     try:
-        with httpx.stream(
-            "GET", url, headers=bearer(key), timeout=_SILENCE_SECONDS, trust_env=False
-        ) as response:
+        with request as response:
             if response.status_code != 200:
                 raise WeightsError(f"it answered {response.status_code}")
-            stream = io.BufferedReader(_Body(response.iter_raw()))
+            stream = io.BufferedReader(_BodyAsFile(response.iter_raw()))
             for name in sorted(names):
                 yield read_tensor(stream, name)
     except httpx.HTTPError as error:

@@ -1,1 +1,1 @@
-"""Pauses, aborts and weight updates: one service, and a route table per family of trainers."""
+"""Pauses, aborts and updates: one service, and a thin route table per family of trainers."""

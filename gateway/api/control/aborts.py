@@ -1,4 +1,4 @@
-"""Aborts by request id. They bypass the intent: every gateway hears one, acts, and replies with a count."""
+"""Aborts by request id. They bypass the intent: every gateway hears, acts, and sends a count."""
 
 import asyncio
 import contextlib
@@ -8,56 +8,52 @@ from collections.abc import Awaitable, Callable
 import orjson
 
 from readiness.changes import Refused
-from readiness.view import REDIS_ERRORS, FleetView
+from readiness.store import REDIS_ERRORS
+from readiness.view import Channels, FleetView
+from tidegate.runtime.tasks import run_in_background
 
 
 class AbortChannel:
-    def __init__(self, view: FleetView, abort: Callable[[list[str]], Awaitable[int]]) -> None:
+    def __init__(self, view: FleetView, abort_own: Callable[[list[str]], Awaitable[int]]) -> None:
         self._view = view
-        self._abort = abort
+        self._abort_own = abort_own
         self._inbox = f"aborted:{secrets.token_hex(8)}"
-        self._calls: dict[str, asyncio.Queue[int]] = {}
-        self._answering: set[asyncio.Task[None]] = set()
-        view.channels |= {"abort": self._on_call, self._inbox: self._on_reply}
+        self._replies: dict[str, asyncio.Queue[int]] = {}  # by call
+        self.channels: Channels = {"abort": self._on_call, self._inbox: self._on_reply}
 
     async def abort_everywhere(self, request_ids: list[str]) -> int:
         """How many requests were ended. No ids means all."""
-        call, total = secrets.token_hex(8), 0
-        replies = self._calls[call] = asyncio.Queue()
+        call = secrets.token_hex(8)
+        self._replies[call] = asyncio.Queue()
+        total = 0
         try:
-            gateways = await self._publish("abort", [self._inbox, call, request_ids])
+            message = orjson.dumps([self._inbox, call, request_ids])
+            gateways = await self._view.store.publish("abort", message)
             if not gateways or not self._view.trusted:
-                raise Refused(
-                    503, "Redis has just come back, so some gateways may have missed the abort"
-                )
+                cause = "Redis has just come back, so some gateways may have missed the abort"
+                raise Refused(503, cause)
             async with asyncio.timeout(self._view.lease):
                 for _ in range(gateways):
-                    total += await replies.get()
+                    total += await self._replies[call].get()
         except TimeoutError as error:
-            raise Refused(
-                503, f"a gateway did not answer; the others aborted {total} requests"
-            ) from error
+            cause = f"a gateway did not answer; the others aborted {total} requests"
+            raise Refused(503, cause) from error
         except REDIS_ERRORS as error:
             raise Refused(503, "Redis is unreachable") from error
         finally:
-            del self._calls[call]
+            del self._replies[call]
         return total
 
     def _on_call(self, message: bytes) -> None:
-        task = asyncio.create_task(self._answer(*orjson.loads(message)))
-        self._answering.add(task)
-        task.add_done_callback(self._answering.discard)
+        inbox, call, request_ids = orjson.loads(message)
+        run_in_background(self._answer(inbox, call, request_ids))
 
     async def _answer(self, inbox: str, call: str, request_ids: list[str]) -> None:
-        count = await self._abort(request_ids)
+        count = await self._abort_own(request_ids)
         with contextlib.suppress(*REDIS_ERRORS):  # the caller notices the missing reply
-            await self._publish(inbox, [call, count])
+            await self._view.store.publish(inbox, orjson.dumps([call, count]))
 
     def _on_reply(self, message: bytes) -> None:
         call, count = orjson.loads(message)
-        if call in self._calls:
-            self._calls[call].put_nowait(count)
-
-    async def _publish(self, channel: str, message: object) -> int:
-        store = self._view.store
-        return int(await store.redis.publish(store.channel_prefix + channel, orjson.dumps(message)))
+        if call in self._replies:
+            self._replies[call].put_nowait(count)

@@ -1,119 +1,152 @@
-"""Pausing, resuming and aborting. A handler records what is wanted, then only waits for the reports."""
+"""The control routes as vLLM spells them."""
 
-from collections.abc import Callable
 from importlib.metadata import version
-from typing import TypeVar, cast, get_args
+from typing import get_args
 
-from pydantic import BaseModel
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 
-from gateway.api import schemas
-from gateway.api.parsing import bad, load_json, validate
-from gateway.api.state import Gateway
-from readiness import changes, rules
-from readiness.changes import Snapshot
-from readiness.records import Intent, PauseMode
-from readiness.view import FleetView
-from tidegate.runtime.errors import ApiError, json_response
-from tidegate.runtime.settings import switch
-
-M = TypeVar("M", bound=BaseModel)
+from gateway.api.control import vllm_bodies as bodies
+from gateway.api.control.bodies import read_body
+from gateway.api.control.service import ControlService
+from gateway.api.endpoint import Endpoint, query_parameter
+from gateway.api.validation.bodies import Body
+from gateway.settings import GatewaySettings
+from readiness.records import PauseMode
+from tidegate.runtime.errors import json_response
 
 # The release of vLLM whose API we follow. Trainers branch on it.
 VLLM_VERSION = "0.35.0"
 
 
-def read_body(request: Request, gateway: Gateway, model: type[M]) -> M:
-    body = request.state.body
-    empty = body.strip() in (b"", b"null")
-    return validate(model, {} if empty else load_json(body, gateway.settings.max_json_depth))
-
-
-async def apply(view: FleetView, change: Callable[[Snapshot], Intent]) -> Intent:
-    """Record a change, and wait until every member has applied it."""
-    intent = await view.record(change)
-    await view.until(lambda fleet: rules.applied(fleet.reports.values(), intent.epoch))
-    return intent
-
-
-async def current_intent(view: FleetView) -> Intent:
-    if view.redis_up:
-        await view.refresh()
-    if not view.intent.epoch and not view.trusted:
-        raise ApiError(503, "the gateway is starting")
-    return view.intent
-
-
-def control_routes(gateway: Gateway) -> list[Route]:
-    view = gateway.view
-
-    async def await_pause_state(wanted: Intent) -> None:
-        def reached(fleet: Snapshot) -> bool:
-            if fleet.intent.pause != wanted.pause:
-                raise ApiError(409, "a later pause or resume took this one's place")
-            members = fleet.reports.values()
-            return (
-                rules.paused(fleet.intent, members)
-                if wanted.pause
-                else rules.applied(members, wanted.epoch)
-            )
-
-        await view.until(reached)
-
-    async def pause(request: Request) -> Response:
-        # vLLM reads the query only. A mode in the body would then quietly abort what it meant to keep.
-        given = read_body(request, gateway, schemas.Body).model_dump() | dict(request.query_params)
-        mode = given.get("mode") or (
-            "wait" if _flag(given, "wait_for_inflight_requests", False) else "abort"
-        )
-        if mode not in get_args(PauseMode):
-            raise bad("mode", "expected abort, wait or keep")
-        clear_cache = _flag(given, "clear_cache", True)
-        await await_pause_state(
-            await view.record(
-                lambda fleet: changes.pause(fleet, cast(PauseMode, mode), clear_cache)
-            )
-        )
-        return json_response({"status": "paused"})
-
-    async def resume(request: Request) -> Response:
-        await await_pause_state(await view.record(changes.resume))
-        return json_response({"status": "resumed"})
-
-    async def is_paused(request: Request) -> Response:
-        return json_response({"is_paused": bool((await current_intent(view)).pause)})
-
-    async def abort_requests(request: Request) -> Response:
-        ids = (
-            []
-            if request.state.body.strip() == b"[]"
-            else read_body(request, gateway, schemas.AbortRequest).request_ids or []
-        )
-        return json_response(
-            {"status": "aborted", "aborted": await gateway.aborts.abort_everywhere(ids)}
-        )
-
-    async def reset_prefix_cache(request: Request) -> Response:
-        await apply(view, changes.reset_prefix_cache)
-        return json_response({"success": True})
-
-    async def versions(request: Request) -> Response:
-        return json_response({"version": VLLM_VERSION, "tidegate_version": version("tidegate")})
-
+def vllm_routes(control: ControlService, settings: GatewaySettings) -> list[Endpoint]:
     return [
-        Route("/pause", pause, methods=["POST"]),
-        Route("/resume", resume, methods=["POST"]),
-        Route("/is_paused", is_paused),
-        Route("/abort_requests", abort_requests, methods=["POST"]),
-        Route("/reset_prefix_cache", reset_prefix_cache, methods=["POST"]),
-        Route("/version", versions),
+        *_pause_routes(control, settings),
+        *_update_routes(control, settings),
+        *_information_routes(control),
     ]
 
 
-def _flag(given: dict[str, object], name: str, default: bool) -> bool:
-    try:
-        return default if given.get(name) is None else switch(str(given[name])[:40])
-    except ValueError as error:
-        raise bad(name, str(error)) from None
+def _pause_routes(control: ControlService, settings: GatewaySettings) -> list[Endpoint]:
+    async def pause(request: Request) -> Response:
+        # vLLM reads only the query. If we did too, a mode in the body would be ignored, and the
+        # default would abort the requests that its caller meant to keep.
+        given = read_body(request, Body, settings).other_fields | dict(request.query_params)
+        mode = bodies.pause_mode(given)
+        await control.pause(mode, clear_cache=bodies.flag(given, "clear_cache", True))
+        return json_response({"status": "paused"})
+
+    async def resume(request: Request) -> Response:
+        await control.resume()
+        return json_response({"status": "resumed"})
+
+    async def is_paused(request: Request) -> Response:
+        intent = await control.intent()
+        return json_response({"is_paused": bool(intent.pause)})
+
+    async def abort(request: Request) -> Response:
+        ids = None
+        if request.state.body.strip() != b"[]":
+            ids = read_body(request, bodies.AbortRequest, settings).request_ids
+        return json_response({"status": "aborted", "aborted": await control.abort(ids or [])})
+
+    async def reset_prefix_cache(request: Request) -> Response:
+        await control.reset_prefix_cache()
+        return json_response({"success": True})
+
+    pause_parameters = [
+        query_parameter("mode", enum=get_args(PauseMode), default="abort"),
+        query_parameter("clear_cache", type="boolean", default=True),
+    ]
+    return [
+        Endpoint("POST", "/pause", pause, parameters=pause_parameters),
+        Endpoint("POST", "/resume", resume),
+        Endpoint("GET", "/is_paused", is_paused),
+        Endpoint("POST", "/abort_requests", abort, body=bodies.AbortRequest),
+        Endpoint("POST", "/reset_prefix_cache", reset_prefix_cache),
+    ]
+
+
+def _update_routes(control: ControlService, settings: GatewaySettings) -> list[Endpoint]:
+    async def init(request: Request) -> Response:
+        info = read_body(request, bodies.InitTransferRequest, settings).init_info
+        members = await control.members()
+        all_run_vllm = bool(members) and all(member.in_place_ranks for member in members)
+        in_place = all_run_vllm and not info.format
+        group = bodies.as_group_request(info, control.broadcast_backend(), in_place=in_place)
+        group_id = await control.form_group(group)
+        return json_response({"message": "the workers have joined the group", "group_id": group_id})
+
+    async def start(request: Request) -> Response:
+        update = await control.start_update()
+        reply = {
+            "message": "the update is open",
+            "update_id": update.id,
+            "group_id": update.group_id,
+            "workers": update.workers,
+        }
+        return json_response(reply)
+
+    async def add_part(request: Request) -> Response:
+        body = read_body(request, bodies.PartRequest, settings)
+        group = (await control.intent()).group
+        part = bodies.as_part(body.update_info, in_place=group is not None and group.in_place)
+        await control.add_part(body.update_id, part)
+        return json_response({"message": "every worker has staged the tensors"})
+
+    async def finish(request: Request) -> Response:
+        body = read_body(request, bodies.FinishRequest, settings)
+        label = await control.finish_update(
+            body.update_id, body.weight_version, is_partial=bool(body.partial)
+        )
+        return json_response({"message": "the update is committed", "weight_version": label})
+
+    async def relabel(request: Request) -> Response:
+        label = read_body(request, bodies.RelabelRequest, settings).new_version
+        await control.relabel(label)
+        return json_response({"success": True, "new_version": label})
+
+    return [
+        Endpoint("POST", "/init_weight_transfer_engine", init, body=bodies.InitTransferRequest),
+        Endpoint("POST", "/start_weight_update", start),
+        Endpoint("POST", "/update_weights", add_part, body=bodies.PartRequest),
+        Endpoint("POST", "/finish_weight_update", finish, body=bodies.FinishRequest),
+        Endpoint("POST", "/update_weight_version", relabel, body=bodies.RelabelRequest),
+    ]
+
+
+def _information_routes(control: ControlService) -> list[Endpoint]:
+    async def versions(request: Request) -> Response:
+        return json_response({"version": VLLM_VERSION, "tidegate_version": version("tidegate")})
+
+    async def weight_info(request: Request) -> Response:
+        intent = await control.intent()
+        return json_response({"weight_version": intent.weights.version})
+
+    async def world_size(request: Request) -> Response:
+        ranks = sum(member.in_place_ranks or 1 for member in await control.members())
+        return json_response({"world_size": ranks})
+
+    async def server_info(request: Request) -> Response:
+        card = control.card()
+        backend = control.broadcast_backend()
+        config = {
+            "model_config": {
+                "model": card.name,
+                "dtype": f"torch.{card.dtype}",
+                "max_model_len": card.max_model_len,
+                "logprobs_mode": card.logprobs_mode,
+                "return_sampling_mask": False,
+            },
+            "parallel_config": {"data_parallel_size": len(control.known_members())},
+            "lora_config": None,
+            "weight_transfer_config": {"backend": card.vllm_backend or backend},
+        }
+        return json_response({"vllm_config": config, "tidegate_backend": backend})
+
+    return [
+        Endpoint("GET", "/version", versions),
+        Endpoint("GET", "/weight_info", weight_info),
+        Endpoint("GET", "/get_world_size", world_size),
+        Endpoint("GET", "/server_info", server_info),
+    ]

@@ -1,125 +1,175 @@
-"""The reply of /v1/chat/completions."""
+"""OpenAI's /v1/chat/completions."""
 
-import functools
 import secrets
-from typing import Any
+from functools import partial
+from typing import Annotated, Any, Literal
 
-from gateway.api.reply import Json, Reply
-from gateway.dispatch.choice import Choice
-from gateway.text.tool_calls import ToolParser, tool_parser
+from pydantic import PlainValidator
+
+from gateway.api.choices_reply import ChoicesReply, Json, ReplyOptions, finish_reason
+from gateway.api.dialect import Dialect, ParsedBody
+from gateway.api.validation import constraints
+from gateway.api.validation.bodies import Count, Positive, bad, validate
+from gateway.api.validation.conversation import ConversationFields, Messages, encode_conversation
+from gateway.api.validation.fields import OpenAIFields
+from gateway.api.validation.validator import Validator, check_at_most, or_default, text_options
+from gateway.text.events import Delta
+from gateway.text.tool_calls import CallDelta
 from tidegate.protocol.sampling import Score
 
 
-class ChatReply(Reply):
-    job = "chat"
-    id_prefix = "chatcmpl-"
+def _as_tool_choice(value: Any) -> str | dict[str, str]:
+    if value in ("none", "auto", "required"):
+        return str(value)
+    match value:
+        case {"function": {"name": str(name)}} if value.get("type") in ("function", None):
+            return {"name": name}
+    raise ValueError(
+        'expected "none", "auto", "required" or {"type": "function", "function": {"name": ...}}'
+    )
 
-    @functools.cached_property
-    def _parsers(self) -> dict[int, ToolParser]:
-        return {}
 
-    @functools.cached_property
-    def _callers(self) -> set[int]:
-        return set()
+ToolChoice = Annotated[
+    str | dict[str, str],
+    PlainValidator(
+        _as_tool_choice, json_schema_input_type=Literal["none", "auto", "required"] | dict[str, Any]
+    ),
+]
 
-    def envelope(self, version: str, streaming: bool) -> Json:
-        kind = "chat.completion.chunk" if streaming else "chat.completion"
-        return {
-            "id": self.id,
-            "object": kind,
-            "created": self.created,
-            "model": self.model_name,
-            "system_fingerprint": version,
-        }
 
-    def opening(self, choice: Choice) -> Json:
-        # The SDK's stream helper counts the logprobs of a choice's first chunk twice, so this has none.
-        entry = {
-            "index": choice.index,
-            "delta": {"role": "assistant", "content": ""},
-            "logprobs": None,
-            "finish_reason": None,
-        }
-        return entry | {"token_ids": []} if self.options.token_ids else entry
+class ChatRequest(OpenAIFields, ConversationFields):
+    messages: Messages
+    max_tokens: Positive | None = None
+    logprobs: bool | None = None
+    top_logprobs: Count | None = None
+    tool_choice: ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
 
-    def about_prompt(self, choice: Choice) -> Json:
-        about: Json = {"prompt_token_ids": self.plan.prompts[0]} if self.options.token_ids else {}
+
+def parse(body: bytes, validator: Validator) -> ParsedBody:
+    as_sent = validator.load(body)
+    fields = validate(ChatRequest, as_sent)
+    ignored = validator.check_envelope(fields)
+    if fields.top_logprobs and not fields.logprobs:
+        raise bad("top_logprobs", "needs logprobs to be true")
+    check_at_most("top_logprobs", fields.top_logprobs, validator.settings.max_top_logprobs)
+    tools = as_sent.get("tools")
+    constraint = constraints.of_tools(
+        tools=tools or [],
+        choice=fields.tool_choice or "auto",
+        parallel=or_default(fields.parallel_tool_calls, True),
+        format=constraints.of_format(fields.response_format, fields.structured_outputs),
+        codec=validator.codec,
+    )
+    context = validator.card.max_model_len
+    prompt = encode_conversation(validator.codec, fields.messages, fields, tools, context)
+    sampling = validator.sampling(
+        fields,
+        constraint,
+        max_tokens=fields.max_completion_tokens or fields.max_tokens,
+        logprobs=(fields.top_logprobs or 0) if fields.logprobs else None,
+    )
+    continues = bool(fields.continue_final_message)
+    request = validator.request(
+        fields,
+        fields,
+        prompts=[prompt],
+        prompt_param="messages",
+        sampling=sampling,
+        constraint=constraint,
+        text=text_options(fields, continues_prompt=continues, tools=constraint.tools),
+    )
+    make_reply = partial(ChatReply, ReplyOptions.of(fields))
+    return ParsedBody(request, bool(fields.stream), make_reply, fields.request_id, ignored)
+
+
+class ChatReply(ChoicesReply):
+    def envelope(self, version: str) -> Json:
+        kind = "chat.completion.chunk" if self.options.stream else "chat.completion"
+        return self.openai_envelope(kind, version)
+
+    def opening_entry(self, index: int) -> Json:
+        # The SDK's stream helper counts a choice's first chunk's logprobs twice, so this has none.
+        entry = _bare_entry(index, {"role": "assistant", "content": ""})
+        if self.options.token_ids:
+            entry["token_ids"] = []
+        return entry
+
+    def text_entry(self, index: int, text: object) -> Json:
+        return _bare_entry(index, {"content": text})
+
+    def entry(self, delta: Delta) -> Json | None:
+        entry: Json = {"index": delta.index}
+        if self.options.stream:
+            entry["delta"] = _as_delta(delta)
+        else:
+            entry["message"] = _as_message(delta)
+        entry["logprobs"] = self._logprobs(delta) if self.has_logprobs else None
+        entry["finish_reason"] = finish_reason(delta)
+        if self.options.token_ids:
+            entry["token_ids"] = delta.tokens
+        has_news = delta.finish or entry["delta"] or self.has_logprobs or self.options.token_ids
+        return entry if has_news else None
+
+    def about_prompt(self, delta: Delta) -> Json:
+        about: Json = {}
+        if self.options.token_ids:
+            about["prompt_token_ids"] = self.request.prompts[0]
         if self.options.prompt_logprobs is not None:
-            about["prompt_logprobs"] = self.prompt_logprobs(choice)
+            about["prompt_logprobs"] = self.prompt_logprobs(delta)
         return about
 
-    def render(self, choice: Choice, text: Any, start: int, first: bool) -> Json | None:
-        content, calls = self._split(choice, text)
-        entry: Json = {"index": choice.index}
-        if self.options.stream:
-            delta: Json = {"content": content} if content else {}
-            entry["delta"] = delta | {"tool_calls": calls} if calls else delta
-        elif calls:
-            whole_calls = [
-                {key: value for key, value in call.items() if key != "index"} for call in calls
-            ]
-            entry["message"] = {
-                "role": "assistant",
-                "content": content or None,
-                "refusal": None,
-                "tool_calls": whole_calls,
-            }
-        else:
-            entry["message"] = {"role": "assistant", "content": content, "refusal": None}
-        entry["logprobs"] = None
-        if self.plan.sampling.logprobs is not None:
-            entry["logprobs"] = {
-                "content": list(map(self._scored, choice.tokens[start:], choice.scores[start:])),
-                "refusal": None,
-            }
-        entry["finish_reason"] = (
-            "tool_calls"
-            if choice.finish == "stop" and choice.index in self._callers
-            else choice.finish
-        )
-        if self.options.token_ids:
-            entry["token_ids"] = choice.tokens[start:]
-        return (
-            entry
-            if choice.finish or entry["delta"] or entry["logprobs"] or self.options.token_ids
-            else None
-        )
+    def _logprobs(self, delta: Delta) -> Json:
+        scored = zip(delta.tokens, delta.scores, strict=False)
+        content = [self._scored_token(token, score) for token, score in scored]
+        return {"content": content, "refusal": None}
 
-    def _split(self, choice: Choice, text: Any) -> tuple[Any, list[Json]]:
-        """The content in `text`, and one delta for each call that it touches."""
-        options = self.plan.text
-        if not options or not options.tool_format:
-            return text, []
-        if choice.index not in self._parsers:
-            self._parsers[choice.index] = tool_parser(
-                options.tool_format, options.tool_names, parallel=options.parallel_calls
-            )
-        parser = self._parsers[choice.index]
-        content: list[str] = []
-        calls: dict[int, Json] = {}
-        for piece in parser.push(text) + (parser.flush() if choice.finish else []):
-            if isinstance(piece, str):
-                content.append(piece)
-                continue
-            call = calls.setdefault(
-                piece.index, {"index": piece.index, "function": {"arguments": ""}}
-            )
-            call["function"]["arguments"] += piece.arguments
-            if piece.name is not None:
-                call |= {"id": f"call_{secrets.token_hex(12)}", "type": "function"}
-                call["function"]["name"] = piece.name
-                self._callers.add(choice.index)
-        return "".join(content), list(calls.values())
+    def _scored_token(self, token: int, score: Score) -> Json:
+        logprob, _, alternatives = score
+        top = [self._token(id, value) for id, value in alternatives]
+        return self._token(token, logprob) | {"top_logprobs": top}
 
-    def _scored(self, token: int, score: Score) -> Json:
-        return {
-            **self._logprob(token, score[0]),
-            "top_logprobs": [self._logprob(*rival) for rival in score[2]],
-        }
-
-    def _logprob(self, token: int, logprob: float) -> Json:
+    def _token(self, token: int, logprob: float) -> Json:
         return {
             "token": self.token_name(token),
             "logprob": logprob,
             "bytes": list(self.codec.token_bytes(token)),
         }
+
+
+def _bare_entry(index: int, delta: Json) -> Json:
+    return {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
+
+
+def _as_delta(delta: Delta) -> Json:
+    parts = {"content": delta.text, "tool_calls": _tool_calls(delta)}
+    return {name: part for name, part in parts.items() if part}
+
+
+def _as_message(delta: Delta) -> Json:
+    message: Json = {"role": "assistant", "content": delta.text, "refusal": None}
+    calls = _tool_calls(delta)
+    if calls:
+        for call in calls:
+            del call["index"]  # only the pieces in a stream need it
+        message["content"] = message["content"] or None
+        message["tool_calls"] = calls
+    return message
+
+
+def _tool_calls(delta: Delta) -> list[Json]:
+    """One item for each call that the delta has a piece of."""
+    calls: dict[int, Json] = {}
+    for piece in delta.events:
+        if not isinstance(piece, CallDelta):
+            continue
+        call = calls.setdefault(piece.index, {"index": piece.index, "function": {"arguments": ""}})
+        call["function"]["arguments"] += piece.arguments
+        if piece.name is not None:
+            call["id"] = f"call_{secrets.token_hex(12)}"
+            call["type"] = "function"
+            call["function"]["name"] = piece.name
+    return list(calls.values())
+
+
+DIALECT = Dialect("/v1/chat/completions", id_prefix="chatcmpl-", body=ChatRequest, parse=parse)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from engine_worker.backends.stepped.loading import load_model
+from engine_worker.backends.stepped.loading import load_engine
 from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.scheduling.sequence import Sequence
 from loadtest.harness.checkpoints import write_checkpoint
@@ -36,7 +36,7 @@ def models(request, tmp_path_factory):
     folder = write_checkpoint(
         tmp_path_factory.mktemp(request.param), request.param, **FAMILIES[request.param]
     )
-    loaded = load_model(str(folder), WorkerSettings(device="cpu", threads=1, max_model_len=1024))
+    loaded = load_engine(str(folder), WorkerSettings(device="cpu", threads=1, max_model_len=1024))
     return loaded.engine, AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
@@ -51,7 +51,7 @@ def test_every_logprob_matches_transformers(models, schedule):
         salt = "" if total == "cached_tokens" else str(key)
         sequence = Sequence(("link", key), list(prompt), len(prompt), sampling, cache_salt=salt)
         scheduler.add(sequence)
-        scheduler.release(sequence)
+        scheduler.enqueue(sequence)
     while chunks := scheduler.schedule():
         for sequence, _, extra in scheduler.complete(engine.step(chunks)):
             rows.setdefault(sequence, []).append(

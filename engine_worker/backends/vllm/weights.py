@@ -1,0 +1,97 @@
+"""Which weights vLLM holds, and how it comes to hold others.
+
+We set vLLM's weight version to a tag of our own, which a restart resets. Reading it back therefore
+shows whether vLLM still is as we left it. While weights are being written the tag says so, in case
+the sidecar dies meanwhile and another one takes over.
+"""
+
+import logging
+
+from engine_worker.backends.vllm.controls import Controls
+from engine_worker.backends.vllm.spool import Files, Spool
+from engine_worker.backends.vllm.streams import Streams
+from engine_worker.backends.vllm.transfer import Transfer
+from engine_worker.backends.vllm.upstream import UpstreamError
+from engine_worker.membership.backend import Membership
+from engine_worker.updates.offer import Offer
+
+log = logging.getLogger("tidegate.vllm")
+
+_JUST_STARTED = "default"
+_WRITING = "tidegate:writing"
+
+
+def tag_of(generation: int, fingerprint: str) -> str:
+    return f"tidegate:{generation}:{fingerprint}"
+
+
+class LiveWeights:
+    def __init__(
+        self,
+        membership: Membership,
+        controls: Controls,
+        streams: Streams,
+        spool: Spool,
+        transfer: Transfer,
+    ) -> None:
+        self._membership = membership
+        self._controls = controls
+        self._streams = streams
+        self._spool = spool
+        self._transfer = transfer
+
+    async def commit(self, offer: Offer) -> None:
+        tag = tag_of(offer.weights.generation, offer.weights.fingerprint)
+        self._streams.set_flowing(False)
+        self._streams.before_commit()
+        try:
+            if isinstance(offer.staged, Files):
+                await self._reload(offer.staged, tag)
+            elif self._transfer.complete and await self._controls.read_tag() == _WRITING:
+                await self._controls.set_tag(tag)
+            else:
+                raise UpstreamError("vLLM has restarted since the transfer", 500)
+        except UpstreamError as error:
+            self.lose(str(error))
+            return
+        offer.staged.commit()
+        self._streams.tag = tag
+        self._membership.committed(offer)
+
+    async def restore(self, seen_tag: str) -> None:
+        """vLLM has another tag than ours. Give it the live weights again, or count them lost."""
+        files = self._spool.live
+        if seen_tag == _WRITING:
+            self._transfer.open = True  # an earlier sidecar may have died in the middle of one
+        if not files:
+            self.lose("vLLM has restarted, and no files hold its weights")
+            self._transfer.forget()
+            await self.mark_as_writing()
+        elif not files.is_intact():
+            self.lose(f"{files.folder} has changed, so vLLM may have started on other weights")
+            await self.mark_as_writing()
+        elif files is self._spool.boot and seen_tag == _JUST_STARTED:
+            await self._controls.set_tag(self._streams.tag)
+        else:
+            try:
+                await self._reload(files, self._streams.tag)
+            except UpstreamError as error:
+                if error.status is None:
+                    raise  # vLLM is down again, which says nothing of the files
+                self.lose(str(error))
+
+    def lose(self, cause: str) -> None:
+        log.warning("vLLM's weights are unknown", extra={"fields": {"cause": cause}})
+        self._spool.hold(None)
+        self._streams.tag = _WRITING
+        self._membership.lost_weights(cause)
+
+    async def mark_as_writing(self) -> None:
+        await self._controls.set_tag(_WRITING)
+
+    async def _reload(self, files: Files, tag: str) -> None:
+        await self._controls.pause()
+        await self.mark_as_writing()
+        await self._transfer.abandon()
+        await self._controls.reload_weights(files.folder)
+        await self._controls.set_tag(tag)

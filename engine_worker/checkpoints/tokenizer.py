@@ -1,0 +1,103 @@
+"""A checkpoint's tokenizer, chat templates, end tokens and sampling defaults."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import orjson
+from tokenizers import Tokenizer
+
+from engine_worker.checkpoints.config import ConfigError
+from tidegate.protocol.model import TokenizerFiles
+
+TEXT_FILES = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "generation_config.json",
+    "*.jinja",
+]
+_SAMPLING_DEFAULTS = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "max_new_tokens",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class TextSettings:
+    """All that a checkpoint says about text, as opposed to arithmetic."""
+
+    files: TokenizerFiles
+    tokenizer: Tokenizer
+    eos_token_ids: list[int]
+    sampling_defaults: dict[str, float]
+
+
+def read_text_settings(folder: Path) -> TextSettings:
+    """Raises ConfigError."""
+    files = _read_tokenizer_files(folder)
+    try:
+        tokenizer = Tokenizer.from_str(files.tokenizer_json)
+    except Exception as error:  # the library raises nothing narrower
+        raise ConfigError(f"can't read {folder / 'tokenizer.json'}: {error}") from error
+    generation = _read_json(folder / "generation_config.json")
+    ends = [
+        tokenizer.token_to_id(files.special_tokens.get("eos_token", "")),
+        *_named_end_tokens([generation, _read_json(folder / "config.json")]),
+    ]
+    defaults = {name: generation.get(name) for name in _SAMPLING_DEFAULTS}
+    return TextSettings(
+        files=files,
+        tokenizer=tokenizer,
+        eos_token_ids=[token for token in dict.fromkeys(ends) if token is not None],
+        sampling_defaults={name: value for name, value in defaults.items() if value is not None},
+    )
+
+
+def _read_tokenizer_files(folder: Path) -> TokenizerFiles:
+    path = folder / "tokenizer.json"
+    if not path.is_file():
+        raise ConfigError(f"{folder} has no tokenizer.json")
+    config = _read_json(folder / "special_tokens_map.json")
+    config |= _read_json(folder / "tokenizer_config.json")
+    special_tokens = {
+        name: value if isinstance(value, str) else value["content"]
+        for name, value in config.items()
+        if name.endswith("_token") and isinstance(value, str | dict)
+    }
+    return TokenizerFiles(path.read_text("utf-8"), _chat_templates(folder, config), special_tokens)
+
+
+def _chat_templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
+    """By name. A template in a file of its own wins over one in the config."""
+    listed = config.get("chat_template") or []
+    if isinstance(listed, str):
+        templates = {"default": listed}
+    else:
+        templates = {entry["name"]: entry["template"] for entry in listed}
+    for path in folder.glob("chat_template.jinja"):
+        templates["default"] = path.read_text("utf-8")
+    for path in folder.glob("additional_chat_templates/*.jinja"):
+        templates[path.stem] = path.read_text("utf-8")
+    return templates
+
+
+def _named_end_tokens(configs: list[dict[str, Any]]) -> list[int]:
+    """Those of the first config that names any."""
+    for config in configs:
+        named = config.get("eos_token_id")
+        if named is not None:
+            return named if isinstance(named, list) else [named]
+    return []
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    """Empty if the file is not there."""
+    try:
+        return dict(orjson.loads(path.read_bytes())) if path.exists() else {}
+    except (OSError, ValueError, TypeError) as error:
+        raise ConfigError(f"can't read {path}: {error}") from error

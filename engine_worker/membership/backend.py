@@ -1,0 +1,130 @@
+"""The seam between a worker and whatever generates its tokens.
+
+A backend and its worker see each other only through the two protocols here. Both run on the event
+loop. To add a backend, meet `Backend` and give `engine_worker/main.py` a `LoadedBackend`.
+"""
+
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from engine_worker.checkpoints.spec import CheckpointSpec
+from engine_worker.engines.interface import WeightHolder
+from engine_worker.scheduling.scheduler import Output, Scheduler
+from engine_worker.scheduling.sequence import Sequence, SequenceId
+from engine_worker.updates.offer import Offer
+from engine_worker.updates.sources.in_place import InPlace
+from readiness.records import WeightsId
+from tidegate.protocol.commands import Submit
+from tidegate.protocol.messages import Refusal
+from tidegate.protocol.model import ModelCard, TokenizerFiles
+from tidegate.protocol.sampling import EndReason, GrammarSource
+
+
+@dataclass(frozen=True, slots=True)
+class BlockRequest:
+    """A decode worker asks for some of a retained sequence's blocks."""
+
+    id: SequenceId
+    start: int
+    end: int
+    generation: int  # of the asker's weights
+    layout: str  # of the asker's blocks
+
+
+@dataclass(slots=True)
+class HandoffCounts:
+    outcomes: Counter[str] = field(default_factory=Counter)
+    received_blocks: int = 0
+
+
+class Backend(Protocol):
+    """What a worker needs of its backend."""
+
+    scheduler: Scheduler
+    handoff_counts: HandoffCounts
+
+    @property
+    def in_place(self) -> InPlace | None:
+        """How it takes a broadcast straight into its live weights, if it can."""
+
+    @property
+    def healthy(self) -> bool:
+        """While false, the worker renews no lease and keeps no link."""
+
+    @property
+    def stuck(self) -> bool:
+        """While true, the worker's liveness fails too."""
+
+    async def run(self) -> None:
+        """Generate for the scheduler's sequences, and commit what is due. Never returns."""
+
+    def wake(self) -> None:
+        """There may be new work, or a new intent to settle."""
+
+    def refusal(self, submit: Submit) -> Refusal | None:
+        """Why it can't honour a request."""
+
+    async def constrain(self, sequences: list[Sequence], grammar: GrammarSource) -> Refusal | None:
+        """Make held sequences follow a grammar, or say why it is unusable."""
+
+    def forget(self, id: SequenceId) -> None:
+        """The worker has ended a sequence. Stop whatever is being done for it."""
+
+    def send_blocks(self, request: BlockRequest) -> AsyncIterator[bytes] | None:
+        """A retained prompt's KV, or None if it doesn't have what is asked for."""
+
+
+class Membership(Protocol):
+    """What a backend may ask of its worker."""
+
+    @property
+    def weights(self) -> WeightsId:
+        """The live ones."""
+
+    @property
+    def may_sample(self) -> bool:
+        """As of the last `settle`."""
+
+    @property
+    def paused(self) -> bool:
+        """Whether the newest intent has a pause, settled or not."""
+
+    @property
+    def current(self) -> bool:
+        """Whether the live weights are those of the newest intent."""
+
+    def settle(self) -> None:
+        """Apply the newest intent. Only while nothing is sampling."""
+
+    def withholding_report(self) -> AbstractContextManager[None]:
+        """For a backend that needs time to follow `settle`: the old report stands meanwhile."""
+
+    def health_changed(self) -> None: ...
+
+    def emit(self, weights: WeightsId, outputs: list[Output]) -> None:
+        """Send tokens to their gateways, labelled with the weights that sampled them."""
+
+    def end(self, ids: Iterable[SequenceId], reason: EndReason) -> None: ...
+
+    def take_due_offer(self) -> Offer | None:
+        """Weights to commit now. `committed` or `lost_weights` must follow."""
+
+    def committed(self, offer: Offer) -> None: ...
+
+    def lost_weights(self, cause: str) -> None:
+        """The live weights are no longer any that the fleet knows."""
+
+
+@dataclass(frozen=True, slots=True)
+class LoadedBackend:
+    """A model that is ready to serve, and how to make the backend that serves it."""
+
+    card: ModelCard
+    tokenizer: TokenizerFiles
+    spec: CheckpointSpec
+    weight_holder: WeightHolder
+    boot_fingerprint: str
+    make_backend: Callable[[Membership], Backend]

@@ -1,0 +1,106 @@
+"""Carrying out a gateway's commands."""
+
+import logging
+import time
+from itertools import chain
+
+from engine_worker.membership.backend import Backend
+from engine_worker.membership.links import Link, Links
+from engine_worker.membership.member import Member
+from engine_worker.scheduling.sequence import Sequence, SequenceId
+from tidegate.protocol.commands import Command, End, Source, Submit
+from tidegate.protocol.malformed import Malformed
+from tidegate.protocol.messages import Accepted, PrefixesSeen, Refusal, Refused
+from tidegate.protocol.sampling import GrammarSource
+from tidegate.runtime.tasks import run_in_background
+
+log = logging.getLogger("tidegate.link")
+
+
+class CommandHandler:
+    def __init__(self, member: Member, backend: Backend, links: Links, vocab_size: int) -> None:
+        self._member = member
+        self._backend = backend
+        self._links = links
+        self._vocab_size = vocab_size
+
+    def handle(self, link: Link, command: Command | Malformed) -> None:
+        match command:
+            case Submit():
+                self._submit(link, command)
+            case End():
+                self._member.end(_ids(link, command.keys), command.reason)
+            case Source():
+                self._member.take_over(_ids(link, command.keys), command.url, command.generation)
+                self._backend.wake()
+            case Malformed():
+                self._fail(link, command)
+
+    def _submit(self, link: Link, submit: Submit) -> None:
+        flaw = self._flaw(link, submit)
+        if flaw:
+            link.send(Refused(submit.key, _as_refusal(flaw)))
+            return
+        refusal = self._member.refusal(submit) or self._backend.refusal(submit)
+        if refusal:
+            link.send(Refused(submit.key, refusal))
+            return
+        sequences = self._member.hold(link.id, submit, time.monotonic())
+        grammar = submit.sampling.grammar
+        if grammar:
+            run_in_background(self._constrain_and_accept(link, submit, sequences, grammar))
+        else:
+            self._accept(link, submit, sequences)
+
+    def _flaw(self, link: Link, submit: Submit) -> str | None:
+        """What no gateway should send. Left alone, it would fail a step, and every stream in it."""
+        ids = set(_ids(link, [choice.key for choice in submit.choices]))
+        if len(ids) < len(submit.choices) or any(
+            id in self._member.scheduler.sequences for id in ids
+        ):
+            return "a choice's key is taken"
+        biased = [token for token, _ in submit.sampling.logit_bias]
+        outputs = (choice.output for choice in submit.choices)
+        for tokens in chain(submit.prompts, outputs, [biased]):
+            if tokens and (min(tokens) < 0 or max(tokens) >= self._vocab_size):
+                return f"a token is outside the vocabulary of {self._vocab_size}"
+        return None
+
+    async def _constrain_and_accept(
+        self, link: Link, submit: Submit, sequences: list[Sequence], grammar: GrammarSource
+    ) -> None:
+        refusal = await self._backend.constrain(sequences, grammar)
+        # A pause may have begun while the grammar was being compiled.
+        refusal = refusal or self._member.refusal(submit, already_held=len(sequences))
+        if not refusal:
+            self._accept(link, submit, sequences)
+            return
+        link.send(Refused(submit.key, refusal))
+        for sequence in sequences:
+            self._member.scheduler.finish(sequence.id)
+
+    def _accept(self, link: Link, submit: Submit, sequences: list[Sequence]) -> None:
+        if submit.handoff != "take":  # those wait for a Source
+            self._member.admit(sequences)
+            self._backend.wake()
+        link.send(Accepted(submit.key))
+        if submit.prefix_hashes:
+            for other in self._links:
+                if other is not link:
+                    other.send(PrefixesSeen(submit.prefix_hashes))
+
+    def _fail(self, link: Link, command: Malformed) -> None:
+        log.warning("a command is malformed", extra={"fields": {"cause": command.cause}})
+        for key in command.keys:
+            if (link.id, key) in self._member.scheduler.sequences:
+                self._member.end([(link.id, key)], "error")
+            else:
+                link.send(Refused(key, _as_refusal(command.cause)))
+
+
+def _ids(link: Link, keys: list[int]) -> list[SequenceId]:
+    return [(link.id, key) for key in keys]
+
+
+def _as_refusal(flaw: str) -> Refusal:
+    return Refusal("invalid", f"the gateway's command is malformed: {flaw}")

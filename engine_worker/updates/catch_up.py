@@ -1,0 +1,85 @@
+"""How a stale worker gets the fleet's weights: from a peer, or else from their checkpoint."""
+
+import asyncio
+import random
+from itertools import chain
+
+from engine_worker.checkpoints.tensor import WeightsError
+from engine_worker.updates.job import Job, describe
+from engine_worker.updates.offer import Offer
+from engine_worker.updates.target import UpdateTarget
+from readiness.records import Report
+from readiness.view import FleetView
+from tidegate.runtime.threads import in_thread
+from tidegate.runtime.wakeup import Signal
+
+_PEERS_TO_TRY = 2
+_LONGEST_BACKOFF_BEATS = 64
+
+
+class CatchUp:
+    """One attempt. Its methods raise Superseded once the fleet has other weights or an update."""
+
+    def __init__(self, target: UpdateTarget, view: FleetView, changed: Signal) -> None:
+        self.weights = target.member.intent.weights
+        self.peer: str | None = None  # the one that gave the weights
+        self._target = target
+        self._view = view
+        self._job = Job(self.is_wanted, changed)
+        self._known_peers: set[str] = set()
+
+    def is_wanted(self) -> bool:
+        unchanged = self._target.member.intent.weights.same_tensors(self.weights)
+        return unchanged and not self._target.open_update()
+
+    async def fetch(self) -> Offer:
+        """Raises WeightsError, with the cause for each place that was tried."""
+        await self._view.refresh()
+        peers = self._peers()
+        self._known_peers = {peer.id for peer in peers}
+        failures = [] if peers else ["no peer holds them"]
+        # Any error is caught, since a worker that exited could not be recovered by an update.
+        for peer in random.sample(peers, min(len(peers), _PEERS_TO_TRY)):
+            try:
+                return await self._from_peer(peer)
+            except Exception as error:
+                failures.append(f"peer {peer.id}: {describe(error)}")
+        try:
+            return await self._from_checkpoints()
+        except Exception as error:
+            failures.append(f"their source: {describe(error)}")
+        raise WeightsError("; ".join(failures))
+
+    async def back_off(self, failures: int) -> None:
+        """Reading a checkpoint again is costly, so wait longer each time, or for a new peer."""
+        for _ in range(min(2**failures, _LONGEST_BACKOFF_BEATS)):
+            await self._job.run(asyncio.sleep(self._view.beat))
+            if any(peer.id not in self._known_peers for peer in self._peers()):
+                return
+
+    def _peers(self) -> list[Report]:
+        return [
+            report
+            for report in self._view.snapshot.reports.values()
+            if report.id != self._target.worker_id
+            and report.state != "stale"
+            and report.generation == self.weights.generation
+        ]
+
+    async def _from_peer(self, peer: Report) -> Offer:
+        checker = self._target.new_checker()
+        await self._job.fill(checker, self._target.read_peer(peer, self.weights))
+        await self._job.run(in_thread(checker.staged.prepare))
+        self.peer = peer.id
+        return Offer(self.weights, checker.staged)
+
+    async def _from_checkpoints(self) -> Offer:
+        paths = self.weights.sources
+        if not paths:
+            raise WeightsError("they did not come from a complete checkpoint")
+        checker = self._target.new_checker()
+        await self._job.fill(checker, chain.from_iterable(map(self._target.read_checkpoint, paths)))
+        if checker.seal(partial=False) != self.weights.fingerprint:
+            raise WeightsError(f"{', '.join(paths)} has changed since the update")
+        await self._job.run(in_thread(checker.staged.prepare))
+        return Offer(self.weights, checker.staged)

@@ -1,0 +1,74 @@
+"""Slow work that lasts only as long as the intent wants it."""
+
+import asyncio
+import threading
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, TypeVar
+
+from engine_worker.checkpoints.tensor import RawTensor, WeightsError
+from engine_worker.updates.checker import UpdateChecker
+from tidegate.runtime.threads import in_thread, return_freed_memory
+from tidegate.runtime.wakeup import Signal
+
+T = TypeVar("T")
+
+
+class Superseded(BaseException):
+    """The intent has moved on. Like a cancellation, this is no failure of the work in hand."""
+
+
+class Job:
+    def __init__(self, wanted: Callable[[], bool], changed: Signal) -> None:
+        """`changed` is notified whenever the answer of `wanted` may have changed."""
+        self.wanted = wanted
+        self.changed = changed
+
+    async def run(self, work: Awaitable[T]) -> T:
+        """The result of `work`. Raises Superseded, without waiting for it, if it isn't wanted."""
+        future = asyncio.ensure_future(work)
+        future.add_done_callback(lambda _: self.changed.notify())
+        while self.wanted():
+            if future.done():
+                return future.result()
+            await self.changed.wait()
+        future.add_done_callback(_discard)
+        raise Superseded
+
+    async def fill(
+        self,
+        checker: UpdateChecker,
+        tensors: Iterable[RawTensor],
+        on_tensor: Callable[[], None] | None = None,
+    ) -> None:
+        """Read, check and stage `tensors` on a thread. `on_tensor` runs on the event loop."""
+        loop = asyncio.get_running_loop()
+        stopped = threading.Event()
+
+        def tell() -> None:
+            if on_tensor and not stopped.is_set():
+                on_tensor()
+
+        def add_each() -> None:
+            for tensor in tensors:
+                if stopped.is_set():
+                    return
+                checker.add(tensor)
+                loop.call_soon_threadsafe(tell)
+
+        try:
+            await self.run(in_thread(add_each))
+        finally:
+            stopped.set()
+
+
+def describe(error: Exception) -> str:
+    """A failure in words that are fit for a report, although a file's name may be any bytes."""
+    text = str(error) if isinstance(error, WeightsError) else f"{type(error).__name__}: {error}"
+    return text.encode(errors="backslashreplace").decode()[:1000]
+
+
+def _discard(abandoned: asyncio.Future[Any]) -> None:
+    if not abandoned.cancelled():
+        abandoned.exception()  # or asyncio would warn of a failure that no longer matters
+    # Its thread holds the staged tensors for a moment longer.
+    asyncio.get_running_loop().call_later(0.5, in_thread, return_freed_memory)

@@ -1,0 +1,223 @@
+"""Replies in OpenAI's frame: a list of `choices`, then `usage`, and `[DONE]` to end a stream."""
+
+import time
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, Self
+
+import orjson
+
+from gateway.api.dialect import ReplyContext
+from gateway.api.validation.fields import OpenAIFields
+from gateway.text.choice import Choice
+from gateway.text.events import Delta
+from tidegate.protocol.sampling import Score
+from tidegate.runtime.errors import ApiError
+
+Json = dict[str, Any]
+
+_DONE = b"data: [DONE]\n\n"
+# JSON never holds a raw NUL, so a rendered chunk can be split where this stood.
+_TEXT_GOES_HERE = orjson.Fragment(b"\0")
+
+
+@dataclass(frozen=True, slots=True)
+class ReplyOptions:
+    stream: bool
+    include_usage: bool
+    spans: bool
+    prompt_logprobs: int | None
+    token_ids: bool = False
+    tokens_as_ids: bool = False
+
+    @classmethod
+    def of(cls, fields: OpenAIFields) -> Self:
+        return cls(
+            stream=bool(fields.stream),
+            include_usage=fields.include_usage,
+            spans=bool(fields.return_weight_versions),
+            prompt_logprobs=fields.prompt_logprobs,
+            token_ids=bool(fields.return_token_ids),
+            tokens_as_ids=bool(fields.return_tokens_as_token_ids),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class _TextChunk:
+    """A rendered chunk, less its text."""
+
+    version: str | None
+    before: bytes
+    after: bytes
+
+
+class ChoicesReply(ABC):
+    """Meets `Reply`. A dialect gives the fields around `choices`, and each choice's entry."""
+
+    def __init__(self, options: ReplyOptions, context: ReplyContext) -> None:
+        self.options = options
+        self.context = context
+        self.request = context.request
+        self.codec = context.codec
+        self.has_logprobs = context.request.sampling.logprobs is not None
+        self._created = int(time.time())
+        self._shows_only_text = not self.has_logprobs and not options.token_ids
+        self._begun = False
+        self._text_chunks: dict[int, _TextChunk] = {}  # by choice
+        self._prompt_logprobs: dict[int, orjson.Fragment] = {}  # by prompt
+
+    # For a dialect to supply
+
+    @abstractmethod
+    def envelope(self, version: str) -> Json:
+        """The fields before `choices`."""
+
+    @abstractmethod
+    def entry(self, delta: Delta) -> Json | None:
+        """One item of `choices`. None if a stream has nothing to say yet."""
+
+    def text_entry(self, index: int, text: object) -> Json | None:
+        """What `entry` gives for a delta with nothing but text. None for a reply without text."""
+        return None
+
+    def opening_entry(self, index: int) -> Json | None:
+        """An entry that precedes a streamed choice's first output."""
+        return None
+
+    def about_prompt(self, delta: Delta) -> Json:
+        """What goes beside `choices`, once."""
+        return {}
+
+    # For a dialect to use
+
+    def openai_envelope(self, kind: str, version: str) -> Json:
+        return {
+            "id": self.context.id,
+            "object": kind,
+            "created": self._created,
+            "model": self.context.model_name,
+            "system_fingerprint": version,
+        }
+
+    def token_name(self, token: int) -> str:
+        return f"token_id:{token}" if self.options.tokens_as_ids else self.codec.token_text(token)
+
+    def prompt_logprobs(self, delta: Delta) -> orjson.Fragment | None:
+        """vLLM's shape: for each prompt token but the first, it and its alternatives by id."""
+        if self.options.prompt_logprobs is None or delta.prompt_scores is None:
+            return None
+        if delta.prompt not in self._prompt_logprobs:
+            # Each position is encoded by itself, so the dicts of a long prompt never exist at once.
+            scored = zip(self.request.prompts[delta.prompt][1:], delta.prompt_scores, strict=False)
+            items = [orjson.dumps(self._prompt_position(token, score)) for token, score in scored]
+            encoded = b"[%b]" % b",".join([b"null", *items])
+            self._prompt_logprobs[delta.prompt] = orjson.Fragment(encoded)
+        return self._prompt_logprobs[delta.prompt]
+
+    # Reply
+
+    def whole(self, choices: list[Choice]) -> bytes:
+        deltas = [choice.take_delta() for choice in choices]
+        # Each entry is encoded by itself, so that a thread doing this lets the event loop run.
+        entries = [orjson.Fragment(orjson.dumps(self._full_entry(delta))) for delta in deltas]
+        reply = self.envelope(self._last_version(choices))
+        reply["choices"] = entries
+        reply["usage"] = self._usage(choices)
+        return orjson.dumps(reply | self.about_prompt(deltas[0]))
+
+    def events_of(self, delta: Delta) -> bytes:
+        about = {} if self._begun else self.about_prompt(delta)
+        self._begun = True
+        opening = self.opening_entry(delta.index) if delta.first else None
+        entry = self._full_entry(delta)
+        if opening:
+            return self._chunk(delta.version, opening, about) + self._chunk(delta.version, entry)
+        return self._chunk(delta.version, entry, about)
+
+    def next_events(self, choice: Choice) -> bytes:
+        """Nearly every token only adds text, so that chunk is rendered once and then filled in."""
+        if self._shows_only_text and choice.in_plain_text:
+            chunk = self._text_chunks.get(choice.index)
+            if not chunk or chunk.version != choice.version:
+                chunk = self._render_text_chunk(choice)
+            if chunk:
+                text = choice.take_text()
+                return chunk.before + orjson.dumps(text) + chunk.after if text else b""
+        return self.events_of(choice.take_delta())
+
+    def last_events(self, choices: list[Choice], error: ApiError | None) -> bytes:
+        if error:
+            return _event(error.body()) + _DONE
+        if not self.options.include_usage:
+            return _DONE
+        chunk = self.envelope(self._last_version(choices))
+        chunk["choices"] = []
+        chunk["usage"] = self._usage(choices)
+        return _event(orjson.dumps(chunk)) + _DONE
+
+    # Inside
+
+    def _full_entry(self, delta: Delta) -> Json | None:
+        entry = self.entry(delta)
+        if entry and delta.finish:
+            entry["stop_reason"] = delta.finish.stop_reason
+            if self.options.spans:
+                entry["weight_versions"] = delta.finish.spans
+        return entry
+
+    def _chunk(self, version: str | None, entry: Json | None, about: Json | None = None) -> bytes:
+        if not entry:
+            return b""
+        chunk = self.envelope(version or self.context.fleet_version())
+        chunk["choices"] = [entry]
+        if self.options.include_usage:
+            chunk["usage"] = None
+        if about:
+            chunk |= about
+        return _event(orjson.dumps(chunk))
+
+    def _render_text_chunk(self, choice: Choice) -> _TextChunk | None:
+        entry = self.text_entry(choice.index, _TEXT_GOES_HERE)
+        if not entry:
+            return None
+        before, after = self._chunk(choice.version, entry).split(b"\0")
+        self._text_chunks[choice.index] = _TextChunk(choice.version, before, after)
+        return self._text_chunks[choice.index]
+
+    def _prompt_position(self, token: int, score: Score) -> Json:
+        logprob, rank, alternatives = score
+        ranked = {token: (logprob, rank)}
+        for place, (id, value) in enumerate(alternatives[: self.options.prompt_logprobs], 1):
+            ranked[id] = (value, place)
+        return {
+            str(id): {"logprob": value, "rank": place, "decoded_token": self.codec.token_text(id)}
+            for id, (value, place) in ranked.items()
+        }
+
+    def _last_version(self, choices: list[Choice]) -> str:
+        longest = max(choices, key=lambda choice: len(choice.tokens))
+        return longest.version or self.context.fleet_version()
+
+    def _usage(self, choices: list[Choice]) -> Json:
+        prompt_tokens = self.request.prompt_tokens
+        completion_tokens = sum(len(choice.tokens) for choice in choices)
+        # A prompt counts once. Its later choices would count the first one's work as cached.
+        cached_tokens = sum(choice.cached_tokens for choice in choices[:: self.request.n])
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
+        }
+
+
+def finish_reason(delta: Delta) -> str | None:
+    if not delta.finish:
+        return None
+    if delta.finish.reason == "stop" and delta.finish.called_tools:
+        return "tool_calls"
+    return delta.finish.reason
+
+
+def _event(data: bytes) -> bytes:
+    return b"data: " + data + b"\n\n"

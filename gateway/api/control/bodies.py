@@ -1,0 +1,25 @@
+"""What the bodies of control calls share."""
+
+from typing import Annotated, TypeVar
+
+from pydantic import Field
+from starlette.requests import Request
+
+from gateway.api.validation.bodies import Body, Whole, load_json, validate
+from gateway.settings import GatewaySettings
+
+B = TypeVar("B", bound=Body)
+
+Label = Annotated[str, Field(min_length=1, max_length=256)]
+Location = Annotated[str, Field(min_length=1, max_length=4096, pattern="^[^\\x00]*$")]
+
+
+class UpdateCall(Body):
+    update_id: Annotated[int, Whole] | None = None
+
+
+def read_body(request: Request, model: type[B], settings: GatewaySettings) -> B:
+    """A call may come with no body at all."""
+    body = request.state.body
+    is_empty = body.strip() in (b"", b"null")
+    return validate(model, {} if is_empty else load_json(body, settings.max_json_depth))

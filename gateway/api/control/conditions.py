@@ -1,0 +1,72 @@
+"""When a control call may return, as pure functions of a snapshot.
+
+Each is False while the call must go on waiting, and raises `Refused` if it never can succeed.
+"""
+
+from readiness import rules
+from readiness.changes import Refused, Snapshot, participants
+from readiness.records import Intent, Update
+
+_ROLLBACK_STATUS = {"rejected": 400, "failed": 500, "cancelled": 409, "timed_out": 409}
+
+
+def is_applied(recorded: Intent, fleet: Snapshot) -> bool:
+    return rules.applied(fleet.reports.values(), recorded.epoch)
+
+
+def pause_or_resume_holds(recorded: Intent, fleet: Snapshot) -> bool:
+    if fleet.intent.pause != recorded.pause:
+        raise Refused(409, "a later pause or resume took this one's place")
+    if recorded.pause:
+        return rules.paused(fleet.intent, fleet.reports.values())
+    return is_applied(recorded, fleet)
+
+
+def group_has_formed(recorded: Intent, fleet: Snapshot) -> bool:
+    group = recorded.group
+    if not group or fleet.intent.group != group:
+        raise Refused(409, "a later group took this one's place")
+    if recorded.update and fleet.intent.outcome != recorded.outcome:
+        raise Refused(409, "the update ended while the group formed")
+    for id in group.members:
+        report = fleet.reports.get(id)
+        if not report:
+            message = f"worker {id} left the fleet while the group formed"
+            raise Refused(409, message, "group_changed")
+        if report.group == group.id and report.group_error:
+            raise Refused(400, f"worker {id}: {report.group_error}")
+    all_joined = all(fleet.reports[id].group == group.id for id in group.members)
+    return all_joined and is_applied(recorded, fleet)
+
+
+def parts_are_staged(update: Update, fleet: Snapshot) -> bool:
+    if not _is_open(update.id, fleet):
+        return update_has_committed(update.id, fleet)
+    progress = [report.progress_of(update.id) for report in participants(fleet).values()]
+    return bool(progress) and all(each and each.parts >= len(update.parts) for each in progress)
+
+
+def update_has_committed(update_id: int, fleet: Snapshot) -> bool:
+    """On every member. A rollback is raised only when every member has rolled back."""
+    intent = fleet.intent
+    if _is_open(update_id, fleet) or not is_applied(intent, fleet):
+        return False
+    if intent.weights.generation == update_id:
+        return True
+    outcome = intent.outcome
+    if not outcome or outcome.update != update_id:
+        raise Refused(409, f"update {update_id} has ended, and a later one has taken its place")
+    effect = "the old weights serve on"
+    if all_are_stale(fleet):
+        effect = "every worker is stale until it holds complete weights"
+    message = f"the update was rolled back, and {effect}: {outcome.message}"
+    raise Refused(_ROLLBACK_STATUS[outcome.result], message, outcome.result)
+
+
+def all_are_stale(fleet: Snapshot) -> bool:
+    reports = fleet.reports.values()
+    return bool(reports) and all(report.state == "stale" for report in reports)
+
+
+def _is_open(update_id: int, fleet: Snapshot) -> bool:
+    return fleet.intent.update is not None and fleet.intent.update.id == update_id

@@ -1,0 +1,32 @@
+"""The control routes that vLLM lacks, for the `tidegate` command and `TrainerClient`."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from gateway.api.control.bodies import Label, Location, UpdateCall, read_body
+from gateway.api.control.service import ControlService
+from gateway.api.endpoint import Endpoint
+from gateway.api.validation.bodies import Body
+from gateway.settings import GatewaySettings
+from tidegate.runtime.errors import json_response
+
+
+class DiskUpdateRequest(Body):
+    model_path: Location
+    weight_version: Label | None = None
+
+
+def tidegate_routes(control: ControlService, settings: GatewaySettings) -> list[Endpoint]:
+    async def update_from_disk(request: Request) -> Response:
+        body = read_body(request, DiskUpdateRequest, settings)
+        version = await control.update_from_disk(body.model_path, body.weight_version)
+        return json_response({"success": True, "weight_version": version})
+
+    async def cancel_update(request: Request) -> Response:
+        await control.cancel_update(read_body(request, UpdateCall, settings).update_id)
+        return json_response({"message": "no update is open"})
+
+    return [
+        Endpoint("POST", "/update_weights_from_disk", update_from_disk, body=DiskUpdateRequest),
+        Endpoint("POST", "/cancel_weight_update", cancel_update, body=UpdateCall),
+    ]

@@ -1,0 +1,108 @@
+"""Routes about the model that need no worker: its card, and its tokenizer."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import orjson
+from starlette.requests import Request
+from starlette.responses import Response
+
+from gateway.api.endpoint import Endpoint
+from gateway.api.inference import CLIENT_LEFT
+from gateway.api.offload import Job
+from gateway.api.state import Gateway
+from gateway.api.validation.bodies import Body, bad, validate
+from gateway.api.validation.conversation import ConversationFields, Messages, encode_conversation
+from gateway.api.validation.fields import TokenIds
+from gateway.api.validation.unknown_fields import check_unknown_fields
+from gateway.api.validation.validator import Validator, blaming, check_model, or_default
+from tidegate.runtime.errors import json_response
+from tidegate.runtime.server import connection_of
+
+_ID_PARAMETER = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
+
+
+class TokenizeRequest(ConversationFields):
+    model: str | None = None
+    prompt: str | None = None
+    messages: Messages | None = None
+    return_token_strs: bool | None = None
+
+
+class DetokenizeRequest(Body):
+    model: str | None = None
+    tokens: TokenIds
+
+
+def model_routes(gateway: Gateway) -> list[Endpoint]:
+    def describe() -> dict[str, Any]:
+        card = gateway.workers.served_model().card
+        return {
+            "id": card.name,
+            "object": "model",
+            "created": gateway.started_at,
+            "owned_by": "tidegate",
+            "max_model_len": card.max_model_len,
+        }
+
+    async def models(request: Request) -> Response:
+        return json_response({"object": "list", "data": [describe()]})
+
+    async def model(request: Request) -> Response:
+        check_model(request.path_params["id"], gateway.workers.served_model().card)
+        return json_response(describe())
+
+    return [
+        Endpoint("GET", "/v1/models", models),
+        Endpoint("GET", "/v1/models/{id:path}", model, parameters=[_ID_PARAMETER]),
+        Endpoint("POST", "/tokenize", _offloaded(gateway, _tokenize), body=TokenizeRequest),
+        Endpoint("POST", "/detokenize", _offloaded(gateway, _detokenize), body=DetokenizeRequest),
+    ]
+
+
+def _offloaded(gateway: Gateway, job: Job[bytes]) -> Callable[[Request], Awaitable[Response]]:
+    async def answer(request: Request) -> Response:
+        work = gateway.offload.start(job, request.state.body, gateway.workers.served_model())
+        connection = connection_of(request.scope)
+        connection.on_close = work.cancel
+        if connection.closed:
+            work.cancel()
+        await asyncio.wait([work])
+        connection.on_close = None
+        if work.cancelled():
+            return Response(status_code=CLIENT_LEFT)
+        return Response(work.result(), media_type="application/json")
+
+    return answer
+
+
+def _tokenize(body: bytes, validator: Validator) -> bytes:
+    as_sent = validator.load(body)
+    fields = validate(TokenizeRequest, as_sent)
+    check_model(fields.model, validator.card)
+    check_unknown_fields(fields)
+    if (fields.prompt is None) == (fields.messages is None):
+        raise bad("prompt", "give either prompt or messages")
+    codec = validator.codec
+    context = validator.card.max_model_len
+    # Callers count tokens to learn whether a text fits, so this limit only bounds the work.
+    limit = max(16 * context, 1 << 20)
+    if fields.messages:
+        tokens = encode_conversation(codec, fields.messages, fields, as_sent.get("tools"), limit)
+    else:
+        special = or_default(fields.add_special_tokens, True)
+        with blaming("prompt"):
+            tokens = codec.encode(fields.prompt or "", add_special_tokens=special, limit=limit)
+    pieces = [codec.token_piece(token) for token in tokens] if fields.return_token_strs else None
+    reply = {"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": pieces}
+    return orjson.dumps(reply)
+
+
+def _detokenize(body: bytes, validator: Validator) -> bytes:
+    fields = validate(DetokenizeRequest, validator.load(body))
+    check_model(fields.model, validator.card)
+    check_unknown_fields(fields)
+    validator.check_in_vocabulary("tokens", fields.tokens)
+    text = validator.codec.decode(fields.tokens, skip_special_tokens=False)
+    return orjson.dumps({"prompt": text})

@@ -1,0 +1,112 @@
+"""A response of server-sent events."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+
+from starlette.types import Scope, Send
+
+from gateway.api.dialect import Reply
+from gateway.text.choice import Choice
+from gateway.text.events import Delta
+from tidegate.runtime.server import connection_of
+
+_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class EventStream:
+    """Writes go straight to the transport, from whichever task has the tokens, and never wait."""
+
+    def __init__(self, reply: Reply, scope: Scope, keepalive_interval: float) -> None:
+        self._reply = reply
+        self._connection = connection_of(scope)
+        self._chunked = scope["http_version"] != "1.0"
+        self._keepalive_interval = keepalive_interval
+        # The first tokens may arrive before the request's own task has sent the response's head.
+        self._before_head: list[bytes] = []
+        self._write: Callable[[bytes], None] = self._before_head.append
+        self._loop = asyncio.get_running_loop()
+        self._written_at = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+
+    def show(self, choices: list[Choice]) -> None:
+        self._send(b"".join(map(self._reply.next_events, choices)))
+
+    async def open(self, send: Send, *, more_to_come: bool) -> None:
+        """If no more output is to come, the whole response goes out in one write at its end."""
+        connection = self._connection
+        connection.cork()
+        await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
+        self._write = connection.write_chunk if self._chunked else connection.write
+        if self._before_head:
+            self._write(b"".join(self._before_head))
+            self._before_head.clear()
+        if more_to_come:
+            connection.uncork()
+        self._timer = self._loop.call_later(self._keepalive_interval, self._comment_if_silent)
+
+    async def close(self) -> None:
+        """Returns once all that was shown has been written."""
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    def _send(self, data: bytes) -> None:
+        if data:
+            self._written_at = self._loop.time()
+            self._write(data)
+
+    def _comment_if_silent(self) -> None:
+        wait = self._written_at + self._keepalive_interval - self._loop.time()
+        if wait <= 0:
+            self._write(b": waiting\n\n")
+            wait = self._keepalive_interval
+        self._timer = self._loop.call_later(wait, self._comment_if_silent)
+
+
+class ThreadedEventStream(EventStream):
+    """For a reply that scores a long prompt. Rendering that would hold up the link for seconds."""
+
+    def __init__(self, reply: Reply, scope: Scope, keepalive_interval: float) -> None:
+        super().__init__(reply, scope, keepalive_interval)
+        self._backlog: deque[Delta] = deque()
+        self._newest: dict[int, Delta] = {}  # in the backlog, by choice
+        self._rendering: asyncio.Task[None] | None = None
+
+    def show(self, choices: list[Choice]) -> None:
+        for choice in choices:
+            delta = choice.take_delta()
+            # While the reader lags, a choice's output merges, so that the backlog stays short.
+            earlier = self._newest.get(delta.index)
+            if earlier and earlier.version == delta.version:
+                earlier.extend(delta)
+            else:
+                self._backlog.append(delta)
+                self._newest[delta.index] = delta
+        if not self._rendering or self._rendering.done():
+            if self._rendering:
+                self._rendering.result()  # raises if it failed
+            self._rendering = asyncio.create_task(self._render())
+
+    async def open(self, send: Send, *, more_to_come: bool) -> None:
+        await super().open(send, more_to_come=True)  # the backlog may not be rendered yet
+
+    async def close(self) -> None:
+        try:
+            if self._rendering:
+                await self._rendering
+        finally:
+            await super().close()
+
+    async def _render(self) -> None:
+        while self._backlog and not self._connection.closed:
+            delta = self._backlog.popleft()
+            if self._newest[delta.index] is delta:
+                del self._newest[delta.index]
+            data = await asyncio.to_thread(self._reply.events_of, delta)
+            await self._connection.drained()
+            self._send(data)

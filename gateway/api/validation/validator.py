@@ -1,0 +1,208 @@
+"""The checks that depend on the model or on a flag, and the defaults for what was left out."""
+
+import hashlib
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from gateway.api.validation.bodies import bad, load_json
+from gateway.api.validation.constraints import Constraint
+from gateway.api.validation.fields import Envelope, SamplingFields
+from gateway.api.validation.unknown_fields import check_unknown_fields
+from gateway.settings import GatewaySettings
+from gateway.text.choice import TextOptions, ToolOptions
+from gateway.text.codec import Codec
+from gateway.text.errors import TextError, TooLong
+from gateway.text.prefixes import prefixes_of
+from gateway.valid_request import ValidRequest
+from tidegate.protocol.model import ModelCard
+from tidegate.protocol.sampling import Sampling
+from tidegate.runtime.errors import ApiError
+
+T = TypeVar("T")
+
+_GREEDY_BELOW = 1e-5
+_LONGEST_TOKEN_ID = 11  # digits
+
+
+@dataclass(frozen=True, slots=True)
+class Validator:
+    """Its methods raise ApiError."""
+
+    card: ModelCard
+    codec: Codec
+    settings: GatewaySettings
+
+    def load(self, body: bytes) -> dict[str, Any]:
+        return load_json(body, self.settings.max_json_depth)
+
+    def check_envelope(self, envelope: Envelope) -> list[str]:
+        """Returns the names of the fields that will be ignored."""
+        check_model(envelope.model, self.card)
+        ignored = check_unknown_fields(envelope)
+        if envelope.stream_options:
+            ignored += check_unknown_fields(envelope.stream_options, "stream_options.")
+        return ignored
+
+    def check_in_vocabulary(self, param: str, tokens: list[int]) -> None:
+        size = self.card.vocab_size
+        for token in (min(tokens, default=0), max(tokens, default=0)):
+            if not 0 <= token < size:
+                raise bad(param, f"token id {token} is outside the vocabulary of {size}")
+
+    def sampling(
+        self,
+        fields: SamplingFields,
+        constraint: Constraint,
+        *,
+        max_tokens: int | None,
+        logprobs: int | None,
+    ) -> Sampling:
+        """The dialects spell the last two differently, so they give them apart from `fields`."""
+        self._check_limits(fields, max_tokens)
+        logit_bias = self._logit_bias(fields.logit_bias or {})
+        stop_token_ids = fields.stop_token_ids or []
+        self.check_in_vocabulary("stop_token_ids", stop_token_ids)
+        # A complete grammar allows nothing but an end token, so with one those can't be ignored.
+        if not fields.ignore_eos or constraint.grammar:
+            stop_token_ids = stop_token_ids + self.card.eos_token_ids
+
+        context = self.card.max_model_len
+        defaults = self.card.sampling_defaults
+        max_tokens = or_default(max_tokens, int(defaults.get("max_new_tokens", context)))
+        temperature = or_default(fields.temperature, defaults.get("temperature", 1.0))
+        top_p = or_default(fields.top_p, defaults.get("top_p", 1.0))
+        top_k = or_default(fields.top_k, int(defaults.get("top_k", 0)))
+        if top_p == 0:  # which keeps the likeliest token alone
+            top_p = 1.0
+            top_k = 1
+        repetition_penalty = defaults.get("repetition_penalty", 1.0)
+        return Sampling(
+            max_tokens=min(max_tokens, context),
+            seed=or_default(fields.seed, secrets.randbits(63)),
+            temperature=temperature if temperature >= _GREEDY_BELOW else 0.0,
+            top_k=top_k if 0 < top_k < self.card.vocab_size else 0,
+            top_p=top_p,
+            min_p=or_default(fields.min_p, defaults.get("min_p", 0.0)),
+            presence_penalty=fields.presence_penalty or 0.0,
+            frequency_penalty=fields.frequency_penalty or 0.0,
+            repetition_penalty=or_default(fields.repetition_penalty, repetition_penalty),
+            logit_bias=logit_bias,
+            min_tokens=min(fields.min_tokens or 0, context),
+            stop_token_ids=sorted(set(stop_token_ids)),
+            logprobs=logprobs,
+            prompt_logprobs=fields.prompt_logprobs,
+            grammar=constraint.grammar,
+        )
+
+    def request(
+        self,
+        envelope: Envelope,
+        fields: SamplingFields,
+        *,
+        prompts: list[list[int]],
+        prompt_param: str,
+        sampling: Sampling,
+        constraint: Constraint,
+        text: TextOptions | None,
+    ) -> ValidRequest:
+        limits = self.settings
+        if sampling.grammar and len(sampling.grammar[1]) > limits.max_grammar_size:
+            problem = f"the grammar is longer than the limit of {limits.max_grammar_size}"
+            raise bad(constraint.param, problem)
+        n = fields.n or 1
+        check_at_most("n", n * len(prompts), limits.max_choices)
+        for prompt in prompts:
+            self._check_prompt(prompt_param, prompt, sampling)
+        # A worker hashes the salt again for every choice, so a long one is shortened here.
+        salt = envelope.cache_salt or ""
+        salt = salt and hashlib.sha256(salt.encode()).hexdigest()
+        request = ValidRequest(
+            prompts=prompts,
+            n=n,
+            sampling=sampling,
+            seeded=fields.seed is not None,
+            text=text,
+            priority=envelope.priority or 0,
+            cache_salt=salt,
+            prefixes=prefixes_of(prompts[0], salt),
+            prompt_param=prompt_param,
+            grammar_param=constraint.param,
+        )
+        if request.prompt_scores > limits.max_prompt_scores:
+            raise bad(
+                "logprobs" if fields.prompt_logprobs is None else "prompt_logprobs",
+                f"tokens times n times alternatives come to {request.prompt_scores}, "
+                f"over the limit of {limits.max_prompt_scores}",
+            )
+        return request
+
+    def _check_limits(self, fields: SamplingFields, max_tokens: int | None) -> None:
+        limits = self.settings
+        check_at_most("n", fields.n, limits.max_n)
+        check_at_most("prompt_logprobs", fields.prompt_logprobs, limits.max_prompt_logprobs)
+        if len(fields.stop or ()) > limits.max_stop_strings:
+            raise bad("stop", f"there may be at most {limits.max_stop_strings} stop strings")
+        if max_tokens is not None and (fields.min_tokens or 0) > max_tokens:
+            raise bad("min_tokens", f"must not exceed max_tokens, which is {max_tokens}")
+
+    def _logit_bias(self, given: dict[str, float]) -> list[tuple[int, float]]:
+        for key in given:
+            if not (key.isascii() and key.isdigit() and len(key) <= _LONGEST_TOKEN_ID):
+                raise bad("logit_bias", "each key must be a token id")
+        by_token = {int(key): value for key, value in given.items()}
+        self.check_in_vocabulary("logit_bias", list(by_token))
+        return list(by_token.items())
+
+    def _check_prompt(self, param: str, prompt: list[int], sampling: Sampling) -> None:
+        if not prompt:
+            raise bad(param, "must not be empty")
+        context = self.card.max_model_len
+        room_needed = 1 if sampling.max_tokens else 0
+        if len(prompt) + room_needed > context:
+            raise bad(
+                param,
+                f"{len(prompt)} tokens leave no room in the maximum context length of {context}",
+                "context_length_exceeded",
+            )
+        self.check_in_vocabulary(param, prompt)
+
+
+def text_options(
+    fields: SamplingFields, *, continues_prompt: bool, tools: ToolOptions | None = None
+) -> TextOptions:
+    return TextOptions(
+        continues_prompt=continues_prompt,
+        stop=fields.stop or [],
+        include_stop=bool(fields.include_stop_str_in_output),
+        min_tokens=fields.min_tokens or 0,
+        skip_special_tokens=or_default(fields.skip_special_tokens, True),
+        tools=tools,
+    )
+
+
+def check_model(name: str | None, card: ModelCard) -> None:
+    if name and name != card.name:
+        message = f"the model {name[:200]!r} does not exist; this server has {card.name!r}"
+        raise ApiError(404, message, "model", "model_not_found")
+
+
+def check_at_most(param: str, value: int | None, limit: int) -> None:
+    if value is not None and value > limit:
+        raise bad(param, f"{value} is more than the limit of {limit}")
+
+
+def or_default(value: T | None, default: T) -> T:
+    return default if value is None else value
+
+
+@contextmanager
+def blaming(param: str) -> Iterator[None]:
+    """Turns a TextError into a 400 about `param`, unless the error names a field itself."""
+    try:
+        yield
+    except TextError as error:
+        code = "context_length_exceeded" if isinstance(error, TooLong) else None
+        raise bad(error.param or param, error.message, code) from None

@@ -1,0 +1,52 @@
+"""A choice's output in no dialect. A dialect renders these, and needs to know nothing else."""
+
+from dataclasses import dataclass
+
+from gateway.text.tool_calls import CallDelta
+from tidegate.protocol.sampling import Score
+
+# A piece of the answer's text, or a piece of a tool call.
+Event = str | CallDelta
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """The output tokens from `start` up to `end` were sampled by the weights labelled `version`."""
+
+    version: str
+    start: int
+    end: int
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    reason: str  # stop, length, abort or error
+    stop_reason: str | int | None  # the caller's stop string or stop token, if one was met
+    called_tools: bool
+    spans: list[Span]
+
+
+@dataclass(slots=True)
+class Delta:
+    """What one choice has gained since its last delta. It shares nothing that can still change."""
+
+    index: int  # of the choice
+    prompt: int  # the index of its prompt
+    first: bool
+    version: str | None  # the label of its last token's weights
+    events: list[Event]
+    tokens: list[int]
+    scores: list[Score]  # one for each token, if they were asked for
+    prompt_scores: list[Score] | None
+    finish: Finish | None
+
+    @property
+    def text(self) -> str:
+        return "".join([event for event in self.events if isinstance(event, str)])
+
+    def extend(self, later: "Delta") -> None:
+        self.events += later.events
+        self.tokens += later.tokens
+        self.scores += later.scores
+        self.prompt_scores = later.prompt_scores
+        self.finish = later.finish
