@@ -45,36 +45,43 @@ class ModelConfig:
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor of a complete checkpoint. Tied embeddings need no `lm_head`."""
-        hidden, inner = self.hidden_size, self.intermediate_size
-        queries, keys = (
-            self.num_attention_heads * self.head_dim,
-            self.num_key_value_heads * self.head_dim,
-        )
-        projections = {
-            "self_attn.q_proj": (queries, hidden, self.qkv_bias),
-            "self_attn.k_proj": (keys, hidden, self.qkv_bias),
-            "self_attn.v_proj": (keys, hidden, self.qkv_bias),
-            "self_attn.o_proj": (hidden, queries, self.output_bias),
-            "mlp.gate_proj": (inner, hidden, self.mlp_bias),
-            "mlp.up_proj": (inner, hidden, self.mlp_bias),
-            "mlp.down_proj": (hidden, inner, self.mlp_bias),
-        }
-        norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
-        if self.qk_norm:
-            norms |= {"self_attn.q_norm": self.head_dim, "self_attn.k_norm": self.head_dim}
         shapes: dict[str, tuple[int, ...]] = {
-            EMBEDDING: (self.vocab_size, hidden),
-            FINAL_NORM: (hidden,),
+            EMBEDDING: (self.vocab_size, self.hidden_size),
+            FINAL_NORM: (self.hidden_size,),
         }
+        layer_shapes = self._layer_shapes()
         for layer in range(self.num_hidden_layers):
-            for name, (rows, columns, bias) in projections.items():
-                shapes[f"model.layers.{layer}.{name}.weight"] = (rows, columns)
-                if bias:
-                    shapes[f"model.layers.{layer}.{name}.bias"] = (rows,)
-            for name, size in norms.items():
-                shapes[f"model.layers.{layer}.{name}.weight"] = (size,)
+            for name, shape in layer_shapes.items():
+                shapes[f"model.layers.{layer}.{name}"] = shape
         if not self.tie_word_embeddings:
-            shapes[LM_HEAD] = (self.vocab_size, hidden)
+            shapes[LM_HEAD] = (self.vocab_size, self.hidden_size)
+        return shapes
+
+    def _layer_shapes(self) -> dict[str, tuple[int, ...]]:
+        hidden = self.hidden_size
+        intermediate = self.intermediate_size
+        query_size = self.num_attention_heads * self.head_dim
+        kv_size = self.num_key_value_heads * self.head_dim
+        projections = {
+            "self_attn.q_proj": (query_size, hidden, self.qkv_bias),
+            "self_attn.k_proj": (kv_size, hidden, self.qkv_bias),
+            "self_attn.v_proj": (kv_size, hidden, self.qkv_bias),
+            "self_attn.o_proj": (hidden, query_size, self.output_bias),
+            "mlp.gate_proj": (intermediate, hidden, self.mlp_bias),
+            "mlp.up_proj": (intermediate, hidden, self.mlp_bias),
+            "mlp.down_proj": (hidden, intermediate, self.mlp_bias),
+        }
+
+        shapes: dict[str, tuple[int, ...]] = {}
+        for name, (rows, columns, has_bias) in projections.items():
+            shapes[f"{name}.weight"] = (rows, columns)
+            if has_bias:
+                shapes[f"{name}.bias"] = (rows,)
+        shapes["input_layernorm.weight"] = (hidden,)
+        shapes["post_attention_layernorm.weight"] = (hidden,)
+        if self.qk_norm:
+            shapes["self_attn.q_norm.weight"] = (self.head_dim,)
+            shapes["self_attn.k_norm.weight"] = (self.head_dim,)
         return shapes
 
 
@@ -89,8 +96,36 @@ def read_config(folder: Path) -> ModelConfig:
 
 
 def parse_config(raw: dict[str, Any]) -> ModelConfig:
+    _check_supported(raw)
+    family = raw["model_type"]
+    heads = int(raw["num_attention_heads"])
+    rope_theta, rope_scaling = _parse_rope(raw)
+    attention_bias = family in ("llama", "qwen3") and bool(raw.get("attention_bias"))
+    return ModelConfig(
+        vocab_size=int(raw["vocab_size"]),
+        hidden_size=int(raw["hidden_size"]),
+        intermediate_size=int(raw["intermediate_size"]),
+        num_hidden_layers=int(raw["num_hidden_layers"]),
+        num_attention_heads=heads,
+        num_key_value_heads=int(raw.get("num_key_value_heads") or heads),
+        head_dim=_parse_head_dim(raw, heads),
+        rms_norm_eps=float(raw.get("rms_norm_eps", 1e-6)),
+        max_position_embeddings=int(raw["max_position_embeddings"]),
+        rope_theta=rope_theta,
+        rope_scaling=rope_scaling,
+        sliding_windows=_parse_sliding_windows(raw),
+        qkv_bias=attention_bias or family == "qwen2",
+        output_bias=attention_bias,
+        mlp_bias=family == "llama" and bool(raw.get("mlp_bias")),
+        qk_norm=family == "qwen3",
+        tie_word_embeddings=bool(raw.get("tie_word_embeddings")),
+    )
+
+
+def _check_supported(raw: dict[str, Any]) -> None:
     family = raw.get("model_type", "")
-    architecture = (raw.get("architectures") or [ARCHITECTURES.get(family, family)])[0]
+    architectures = raw.get("architectures") or [ARCHITECTURES.get(family, family)]
+    architecture = architectures[0]
     if architecture != ARCHITECTURES.get(family):
         supported = ", ".join(ARCHITECTURES.values())
         raise ConfigError(
@@ -100,50 +135,45 @@ def parse_config(raw: dict[str, Any]) -> ModelConfig:
         raise ConfigError("quantised checkpoints are not supported")
     if raw.get("hidden_act", "silu") != "silu":
         raise ConfigError(f"the activation {raw['hidden_act']!r} is not supported")
-    heads = int(raw["num_attention_heads"])
-    theta, scaling = _rope(raw)
-    attention_bias = family in ("llama", "qwen3") and bool(raw.get("attention_bias"))
-    return ModelConfig(
-        vocab_size=int(raw["vocab_size"]),
-        hidden_size=int(raw["hidden_size"]),
-        intermediate_size=int(raw["intermediate_size"]),
-        num_hidden_layers=int(raw["num_hidden_layers"]),
-        num_attention_heads=heads,
-        num_key_value_heads=int(raw.get("num_key_value_heads") or heads),
-        head_dim=int(
-            raw.get("head_dim") or (128 if family == "qwen3" else raw["hidden_size"] // heads)
-        ),
-        rms_norm_eps=float(raw.get("rms_norm_eps", 1e-6)),
-        max_position_embeddings=int(raw["max_position_embeddings"]),
-        rope_theta=theta,
-        rope_scaling=scaling,
-        sliding_windows=_sliding_windows(raw),
-        qkv_bias=attention_bias or family == "qwen2",
-        output_bias=attention_bias,
-        mlp_bias=family == "llama" and bool(raw.get("mlp_bias")),
-        qk_norm=family == "qwen3",
-        tie_word_embeddings=bool(raw.get("tie_word_embeddings")),
-    )
 
 
-def _rope(raw: dict[str, Any]) -> tuple[float, dict[str, Any]]:
-    # transformers 5 writes `rope_parameters`, with the base inside; 4 wrote `rope_scaling` beside it.
+def _parse_head_dim(raw: dict[str, Any], heads: int) -> int:
+    if raw.get("head_dim"):
+        return int(raw["head_dim"])
+    if raw["model_type"] == "qwen3":
+        return 128
+    return int(raw["hidden_size"] // heads)
+
+
+def _parse_rope(raw: dict[str, Any]) -> tuple[float, dict[str, Any]]:
+    """The values of `ModelConfig.rope_theta` and `ModelConfig.rope_scaling`."""
+    # transformers 4 wrote `rope_scaling` with `rope_theta` beside it. transformers 5 writes
+    # `rope_parameters` with `rope_theta` inside it.
     scaling = dict(raw.get("rope_scaling") or raw.get("rope_parameters") or {})
-    theta = float(scaling.pop("rope_theta", raw.get("rope_theta", 10_000)))
-    kind = scaling.setdefault("rope_type", scaling.pop("type", "default"))
-    if kind not in ROPE_TYPES:
-        raise ConfigError(
-            f"RoPE scaling {kind!r} is not supported; these are: {', '.join(ROPE_TYPES)}"
-        )
-    return theta, {} if kind == "default" else scaling
+    outer_theta = raw.get("rope_theta", 10_000)
+    theta = float(scaling.pop("rope_theta", outer_theta))
+
+    # Older configs say "type" for "rope_type".
+    legacy_type = scaling.pop("type", "default")
+    rope_type = scaling.setdefault("rope_type", legacy_type)
+    if rope_type not in ROPE_TYPES:
+        supported = ", ".join(ROPE_TYPES)
+        raise ConfigError(f"RoPE scaling {rope_type!r} is not supported; these are: {supported}")
+    if rope_type == "default":
+        return theta, {}
+    return theta, scaling
 
 
-def _sliding_windows(raw: dict[str, Any]) -> tuple[int | None, ...]:
-    layers, window = range(raw["num_hidden_layers"]), raw.get("sliding_window", 4096)
+def _parse_sliding_windows(raw: dict[str, Any]) -> tuple[int | None, ...]:
+    layers = range(raw["num_hidden_layers"])
+    window = raw.get("sliding_window", 4096)
     if raw["model_type"] == "mistral":
         return tuple(window for _ in layers)
     if raw["model_type"] == "llama" or not raw.get("use_sliding_window"):
         return tuple(None for _ in layers)
-    if kinds := raw.get("layer_types"):
-        return tuple(window if kind == "sliding_attention" else None for kind in kinds)
-    return tuple(window if layer >= raw.get("max_window_layers", 28) else None for layer in layers)
+
+    layer_types = raw.get("layer_types")
+    if layer_types:
+        return tuple(window if kind == "sliding_attention" else None for kind in layer_types)
+    first_sliding_layer = raw.get("max_window_layers", 28)
+    return tuple(window if layer >= first_sliding_layer else None for layer in layers)

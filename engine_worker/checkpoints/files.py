@@ -17,12 +17,15 @@ CONFIG_FILES = ["config.json"]
 TENSOR_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+# A safetensors file holds the size of its JSON header, then the header, then the tensors' data.
+_SIZE_FIELD_BYTES = 8
 
 
 def locate(source: str, files: list[str], revision: str | None = None) -> Path:
     """The folder that `source` names. For a hub id, `files` are downloaded first."""
     try:
-        if (folder := Path(source).expanduser()).is_dir():
+        folder = Path(source).expanduser()
+        if folder.is_dir():
             return folder
     except (OSError, RuntimeError) as error:
         raise WeightsError(f"can't open {source!r}: {error}") from error
@@ -33,9 +36,9 @@ def locate(source: str, files: list[str], revision: str | None = None) -> Path:
     try:
         return Path(snapshot_download(source, revision=revision, allow_patterns=files))
     except Exception as error:  # the hub client's errors share no base class
-        cause = str(error).strip().partition("\n")[0][:200]
+        first_line = str(error).strip().partition("\n")[0]
         raise WeightsError(
-            f"{source!r} is neither a folder nor a model that the hub gives: {cause}"
+            f"{source!r} is neither a folder nor a model that the hub gives: {first_line[:200]}"
         ) from error
 
 
@@ -48,8 +51,9 @@ def read_update(source: str, spec: CheckpointSpec, root: Path | None) -> Iterato
     else:
         folder = locate(source, CONFIG_FILES + TENSOR_FILES)
     try:
-        if (folder / "config.json").exists():
-            _confined(folder / "config.json", root)
+        config_path = folder / "config.json"
+        if config_path.exists():
+            _confined(config_path, root)
             spec.check_config(folder)
         yield from read_tensors(folder, root)
     except OSError as error:
@@ -64,39 +68,40 @@ def read_tensors(folder: Path, root: Path | None = None) -> Iterator[RawTensor]:
             raise WeightsError(f"{path} is not a readable safetensors file: {error}") from error
 
 
-def _confined(path: Path, root: Path | None) -> Path:
-    if root and not path.resolve().is_relative_to(root.resolve()):
-        raise WeightsError(f"{path} is outside --weights-root")
-    return path
-
-
 def tensor_files(folder: Path, root: Path | None = None) -> list[Path]:
-    # transformers prefers the single file too, and leaves an old index behind when it saves one.
-    if (single := folder / "model.safetensors").exists():
-        return [single]
-    if (index := folder / "model.safetensors.index.json").exists():
-        try:
-            shards = orjson.loads(_confined(index, root).read_bytes())["weight_map"].values()
-            return [folder / name for name in sorted(set(shards))]
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise WeightsError(f"{index} is not a readable index of shards: {error!r}") from error
-    if files := sorted(folder.glob("*.safetensors")):
-        return files
-    raise WeightsError(f"{folder} has no .safetensors file; pickled checkpoints are never loaded")
+    # When transformers saves a single file over a sharded checkpoint, it leaves the old index
+    # behind. So the single file comes first, as it does when transformers loads.
+    single_file = folder / "model.safetensors"
+    if single_file.exists():
+        return [single_file]
+
+    index = folder / "model.safetensors.index.json"
+    if index.exists():
+        return _read_shard_index(index, root)
+
+    files = sorted(folder.glob("*.safetensors"))
+    if not files:
+        raise WeightsError(
+            f"{folder} has no .safetensors file; pickled checkpoints are never loaded"
+        )
+    return files
 
 
 def read_header(file: IO[bytes]) -> tuple[int, dict[str, Any]]:
     """Where a file's data begins, and its tensors' entries in the order of their data."""
-    size = int.from_bytes(file.read(8), "little")
-    header = orjson.loads(file.read(size))
+    header_size = int.from_bytes(file.read(_SIZE_FIELD_BYTES), "little")
+    header = orjson.loads(file.read(header_size))
     header.pop("__metadata__", None)
-    return 8 + size, dict(sorted(header.items(), key=lambda item: item[1]["data_offsets"]))
+    entries = sorted(header.items(), key=lambda item: item[1]["data_offsets"])
+    return _SIZE_FIELD_BYTES + header_size, dict(entries)
 
 
 def read_entry(file: BufferedReader, start: int, name: str, entry: dict[str, Any]) -> RawTensor:
+    """One tensor. `start` and `entry` come from `read_header`."""
     if entry["dtype"] not in DTYPES:
         raise WeightsError(f"tensor {name} has type {entry['dtype']}; expected {', '.join(DTYPES)}")
-    dtype, shape = DTYPES[entry["dtype"]], tuple(entry["shape"])
+    dtype = DTYPES[entry["dtype"]]
+    shape = tuple(entry["shape"])
     data = np.empty(byte_count(dtype, shape), np.uint8)
     file.seek(start + entry["data_offsets"][0])
     if file.readinto(data.data) != len(data):
@@ -104,10 +109,27 @@ def read_entry(file: BufferedReader, start: int, name: str, entry: dict[str, Any
     return RawTensor(name, dtype, shape, data)
 
 
+def _read_shard_index(index: Path, root: Path | None) -> list[Path]:
+    try:
+        contents = orjson.loads(_confined(index, root).read_bytes())
+        shard_names = set(contents["weight_map"].values())
+        return [index.parent / name for name in sorted(shard_names)]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise WeightsError(f"{index} is not a readable index of shards: {error!r}") from error
+
+
 def _read_file(path: Path) -> Iterator[RawTensor]:
-    # The library checks the header against the file, but can't give bfloat16 without torch. And it
-    # maps the file, so a trainer that rewrites it meanwhile would kill the worker with SIGBUS.
+    # The safetensors library can't give bfloat16 without torch. It also maps the file, so a trainer
+    # that rewrote the file during a read would kill the worker with SIGBUS. So `safe_open` only
+    # checks the header against the file, and the data comes from ordinary reads.
     with path.open("rb") as file, safe_open(path, framework="numpy"):
         start, header = read_header(file)
         for name, entry in header.items():
             yield read_entry(file, start, name, entry)
+
+
+def _confined(path: Path, root: Path | None) -> Path:
+    """Return `path`, unless it leads out of `root` once its links are followed."""
+    if root and not path.resolve().is_relative_to(root.resolve()):
+        raise WeightsError(f"{path} is outside --weights-root")
+    return path

@@ -2,13 +2,25 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
-# By torch's name for each type: its width in bytes, and the exponent bits that are all set in NaN and inf.
-FLOAT_TYPES = {"float32": (4, 0x7F80_0000), "float16": (2, 0x7C00), "bfloat16": (2, 0x7F80)}
-_SLICE = 1 << 20
+
+class FloatType(NamedTuple):
+    width: int  # in bytes
+    exponent_mask: int  # these bits are all set in NaN and infinity, and in no other value
+
+
+# By torch's name for each type.
+FLOAT_TYPES = {
+    "float32": FloatType(width=4, exponent_mask=0x7F80_0000),
+    "float16": FloatType(width=2, exponent_mask=0x7C00),
+    "bfloat16": FloatType(width=2, exponent_mask=0x7F80),
+}
+# Masking a whole tensor at once would make a temporary array as large as the tensor.
+_VALUES_PER_SLICE = 1 << 20
 
 
 class WeightsError(Exception):
@@ -23,13 +35,14 @@ class RawTensor:
     data: npt.NDArray[np.uint8]  # flat, writable, row-major and little-endian
 
     def is_finite(self) -> bool:
-        width, exponent = FLOAT_TYPES[self.dtype]
+        width, exponent_mask = FLOAT_TYPES[self.dtype]
         bits = self.data.view(f"<u{width}")
-        return all(
-            (bits[at : at + _SLICE] & exponent).max() != exponent
-            for at in range(0, len(bits), _SLICE)
-        )
+        for start in range(0, len(bits), _VALUES_PER_SLICE):
+            exponents = bits[start : start + _VALUES_PER_SLICE] & exponent_mask
+            if exponents.max() == exponent_mask:
+                return False
+        return True
 
 
 def byte_count(dtype: str, shape: tuple[int, ...]) -> int:
-    return FLOAT_TYPES[dtype][0] * math.prod(shape)
+    return FLOAT_TYPES[dtype].width * math.prod(shape)
