@@ -33,9 +33,10 @@ class StagedWeights(Protocol):
     """
 
     def add(self, tensor: RawTensor) -> None:
-        """Keep a tensor whose name, shape and finiteness are checked; a repeated name replaces it.
+        """Keep a tensor, in place of any that was added under the same name.
 
-        Raises WeightsError if the engine's own type can't hold its values.
+        The caller has checked its name and shape, and that its values are finite. Raises
+        WeightsError if the engine's own type can't hold those values.
         """
 
     def prepare(self) -> None:
@@ -59,7 +60,10 @@ class WeightHolder(Protocol):
 
 
 class Engine(WeightHolder, Protocol):
-    """An engine starts without weights: the worker stages and commits the first ones, then calls `start`."""
+    """Computes steps.
+
+    A new engine has no weights. The worker stages and commits the first ones, then calls `start`.
+    """
 
     dtype: str  # of the arithmetic, by torch's name, such as "float32"
     max_num_batched_tokens: int

@@ -1,7 +1,7 @@
 """An engine with no model arithmetic, for load and failure tests.
 
-Its tokens are a pure function of the weights, the request and the position, so a test can check each
-token, and its label, with `next_token`.
+Its tokens are a pure function of the weights, the request and the position, so a test can check
+each token, and the version that it is labelled with, by calling `next_token`.
 """
 
 import math
@@ -13,44 +13,49 @@ import xxhash
 from tokenizers import Tokenizer
 
 from engine_worker.checkpoints.config import FINAL_NORM, ModelConfig
-from engine_worker.checkpoints.tensor import RawTensor
+from engine_worker.checkpoints.tensor import FLOAT_TYPES, RawTensor
 from engine_worker.engines.interface import EngineOptions
 from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, Result
 from tidegate.protocol.sampling import Score
 
 _DEFAULT_BLOCKS = 1 << 20
+_CANDIDATE_TOKENS = 2048
 
 
 def plain_tokens(tokenizer: Tokenizer) -> list[int]:
     """The tokens that the engine draws from: each is a word or a letter, and ends no request."""
-    texts = tokenizer.decode_batch(
-        [[token] for token in range(min(tokenizer.get_vocab_size(), 2048))]
-    )
-    return [
-        token for token, text in enumerate(texts) if text.isascii() and text.strip(" ").isalpha()
-    ]
+    candidates = range(min(tokenizer.get_vocab_size(), _CANDIDATE_TOKENS))
+    texts = tokenizer.decode_batch([[token] for token in candidates])
+    return [token for token, text in enumerate(texts) if _is_word(text)]
+
+
+def _is_word(text: str) -> bool:
+    return text.isascii() and text.strip(" ").isalpha()
 
 
 def salt_of(final_norm: bytes) -> int:
-    """All that the engine makes of its weights."""
+    """The one number through which the weights decide the engine's tokens."""
     return xxhash.xxh32_intdigest(final_norm)
 
 
 def next_token(
     tokens: list[int], salt: int, seed: int, choice: int, position: int, previous: int
 ) -> int:
-    """`seed` and `choice` are 0 for greedy sampling."""
-    return tokens[hash((salt, seed, choice, position, previous)) % len(tokens)]
+    """One of `tokens`. `seed` and `choice` are 0 for greedy sampling."""
+    digest = hash((salt, seed, choice, position, previous))
+    return tokens[digest % len(tokens)]
 
 
 def boot_tensor(config: ModelConfig) -> RawTensor:
-    """The engine boots without a checkpoint's tensors, so no download is needed."""
-    return RawTensor(
-        FINAL_NORM,
-        "float32",
-        (config.hidden_size,),
-        np.ones(config.hidden_size, "<f4").view(np.uint8),
-    )
+    """Stands in for a checkpoint's tensors at boot, so that none has to be downloaded."""
+    ones = np.ones(config.hidden_size, "<f4")
+    return RawTensor(name=FINAL_NORM, dtype="float32", shape=ones.shape, data=ones.view(np.uint8))
+
+
+def _real_block_bytes(config: ModelConfig) -> int:
+    """What a block of this model would take in a real engine: keys and values in float32."""
+    heads_per_token = config.num_hidden_layers * 2 * config.num_key_value_heads
+    return BLOCK_SIZE * heads_per_token * config.head_dim * FLOAT_TYPES["float32"].width
 
 
 class SimulatedEngine:
@@ -68,23 +73,16 @@ class SimulatedEngine:
         self._tokens = plain_tokens(tokenizer)
         self._vocab_size = config.vocab_size
         self._step_seconds = step_ms / 1000
-        block_bytes = (
-            BLOCK_SIZE
-            * 2
-            * config.num_hidden_layers
-            * config.num_key_value_heads
-            * config.head_dim
-            * 4
-        )
-        self._blocks = (
-            options.kv_cache_memory // block_bytes if options.kv_cache_memory else _DEFAULT_BLOCKS
-        )
+        if options.kv_cache_memory:
+            self._block_count = options.kv_cache_memory // _real_block_bytes(config)
+        else:
+            self._block_count = _DEFAULT_BLOCKS
 
     def stage(self) -> "_Staged":
         return _Staged(self)
 
     def start(self) -> int:
-        return self._blocks
+        return self._block_count
 
     def step(self, chunks: list[Chunk]) -> list[Result]:
         ends_at = time.monotonic() + self._step_seconds
@@ -104,38 +102,53 @@ class SimulatedEngine:
             raise ValueError(f"{len(data)} bytes are not {len(blocks)} blocks")
 
     def _compute(self, chunk: Chunk, salt: int) -> Result:
-        result, sampling = Result(), chunk.sampling
+        result = Result()
+        sampling = chunk.sampling
         if chunk.scores_prompt:
-            scored = chunk.tokens[chunk.start + 1 : min(chunk.end + 1, chunk.prompt_len)]
-            result.prompt_scores = [
-                self._score(token, sampling.prompt_logprobs) for token in scored
-            ]
+            scored_end = min(chunk.end + 1, chunk.prompt_len)
+            scored = chunk.tokens[chunk.start + 1 : scored_end]
+            alternatives = sampling.prompt_logprobs
+            result.prompt_scores = [self._score(token, alternatives) for token in scored]
         if not chunk.samples:
             return result
-        tokens = self._tokens
-        if chunk.grammar:
-            try:
-                mask = np.frombuffer(
-                    chunk.grammar.allowed(chunk.tokens[chunk.prompt_len :]), np.uint8
-                )
-            except ValueError as error:
-                return Result(error=str(error))
-            tokens = np.flatnonzero(
-                np.unpackbits(mask, bitorder="little")[: self._vocab_size]
-            ).tolist()
-        seed, choice = (sampling.seed, chunk.choice) if sampling.temperature else (0, 0)
-        result.token = next_token(tokens, salt, seed, choice, chunk.end, chunk.tokens[-1])
+
+        try:
+            candidates = self._candidates(chunk)
+        except ValueError as error:
+            return Result(error=str(error))
+        greedy = not sampling.temperature
+        result.token = next_token(
+            candidates,
+            salt,
+            seed=0 if greedy else sampling.seed,
+            choice=0 if greedy else chunk.choice,
+            position=chunk.end,
+            previous=chunk.tokens[-1],
+        )
         if sampling.logprobs is not None:
             result.score = self._score(result.token, sampling.logprobs)
         return result
 
+    def _candidates(self, chunk: Chunk) -> list[int]:
+        """The tokens that may come next. Raises ValueError if the chunk's grammar can't go on."""
+        if not chunk.grammar:
+            return self._tokens
+        output = chunk.tokens[chunk.prompt_len :]
+        mask = np.frombuffer(chunk.grammar.allowed(output), np.uint8)
+        is_allowed = np.unpackbits(mask, bitorder="little")[: self._vocab_size]
+        return np.flatnonzero(is_allowed).tolist()
+
     def _score(self, token: int, alternatives: int | None) -> Score:
+        """Every token is equally likely, so `token` has rank 1 and leads the alternatives."""
         logprob = -math.log(len(self._tokens))
-        top = list(dict.fromkeys([token, *self._tokens[:alternatives]]))[:alternatives]
-        return logprob, 1, [(other, logprob) for other in top]
+        others = [other for other in self._tokens[:alternatives] if other != token]
+        top_tokens = [token, *others][:alternatives]
+        return logprob, 1, [(top_token, logprob) for top_token in top_tokens]
 
 
 class _Staged:
+    """Keeps the final norm, the only tensor that the engine uses, and drops the others."""
+
     def __init__(self, engine: SimulatedEngine) -> None:
         self._engine = engine
         self._norm: RawTensor | None = None
