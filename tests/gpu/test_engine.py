@@ -8,7 +8,7 @@ import torch
 
 from engine_worker.checkpoints.config import EMBEDDING, read_config
 from engine_worker.engines.interface import EngineOptions, StartupError
-from engine_worker.engines.torch import cuda_startup as torch_cuda
+from engine_worker.engines.torch import cuda_startup
 from engine_worker.engines.torch.engine import TorchEngine
 from engine_worker.engines.torch.sampling.sampler import NOT_FINITE
 from loadtest.harness.checkpoints import write_checkpoint
@@ -93,11 +93,9 @@ def varied_chunks(length, start):
 def test_logprobs_match_transformers(tmp_path, variant, dtype):
     folder = write_checkpoint(tmp_path, **VARIANTS[variant])
     engine = boot(folder, device="auto", dtype=dtype)
-    assert (engine.device, engine.dtype, engine.path) == (
-        "cuda",
-        dtype.replace("auto", "bfloat16"),
-        "graphs",
-    )
+    assert engine.device == "cuda"
+    assert engine.dtype == dtype.replace("auto", "bfloat16")
+    assert engine.path == "graphs"
     assert_matches(engine, folder, dtype)
     assert_matches_alone(engine, folder, dtype)
 
@@ -114,9 +112,8 @@ def test_each_fallback_warns_and_is_right(folder, monkeypatch, caplog, broken, p
     monkeypatch.setattr(checks, broken, fail)
     engine = boot(folder, device="cuda")
     assert engine.path == path
-    assert [
-        record.levelname for record in caplog.records if record.name == torch_cuda.log.name
-    ] == ["WARNING"]
+    records = [record for record in caplog.records if record.name == cuda_startup.log.name]
+    assert [record.levelname for record in records] == ["WARNING"]
     assert_matches(engine, folder, "auto")
 
 

@@ -11,7 +11,7 @@ from engine_worker.engines.torch.batch import Batch
 from engine_worker.engines.torch.cuda_startup import PLAIN, choose_path
 from engine_worker.engines.torch.families.llama import Llama
 from engine_worker.engines.torch.kernels.plain import PlainExecutor
-from engine_worker.engines.torch.parameters.live import InPlaceParameters
+from engine_worker.engines.torch.parameters.in_place import InPlaceParameters
 from loadtest.harness.checkpoints import write_checkpoint
 from tests.engine_worker.engines.torch.driving import VARIANTS, chunk, prompt, stage, tensors_of
 from tests.engine_worker.engines.torch.test_sampler import assert_same_survivors, cutoff_cases
@@ -34,9 +34,9 @@ from engine_worker.engines.torch.kernels.cuda import (  # noqa: E402 (they impor
 
 def load(folder, variant="llama"):
     config = read_config(write_checkpoint(folder, **VARIANTS[variant]))
-    weights = InPlaceParameters(config, torch.float32, DEVICE)
-    stage(weights, tensors_of(folder)).commit()
-    return Llama(config, weights, DEVICE)
+    parameters = InPlaceParameters(config, torch.float32, DEVICE)
+    stage(parameters, tensors_of(folder)).commit()
+    return Llama(config, parameters, DEVICE)
 
 
 def poisoned_pool(model, blocks):
@@ -68,22 +68,20 @@ def test_a_mixed_batch_reads_only_its_own_slots(tmp_path, variant):
 def test_one_row_times_a_matrix_of_any_shape(tmp_path, outputs, width, biased):
     model = load(tmp_path)
     kernels = fused.FusedExecutor(model, poisoned_pool(model, 1)).kernels(batch((1, [0])))
-    values = (
-        torch.randn(outputs + 2, width, generator=torch.Generator().manual_seed(0)).to(DEVICE) / 8
-    )
+    generator = torch.Generator().manual_seed(0)
+    values = torch.randn(outputs + 2, width, generator=generator).to(DEVICE) / 8
     operands = values[:1], values[2:], values[1, :outputs] if biased else None
     assert_close(kernels.project(*operands), torch.nn.functional.linear(*operands))
 
 
 def test_a_long_decode_is_merged_from_many_parts(tmp_path):
     model = load(tmp_path)
-    pool = torch.randn(model.pool_shape(150 * 16), generator=torch.Generator().manual_seed(0)).to(
-        DEVICE
-    )
+    generator = torch.Generator().manual_seed(0)
+    pool = torch.randn(model.pool_shape(150 * 16), generator=generator).to(DEVICE)
     decode = batch((2300, range(149, 0, -1), 2299))
-    runner = fused.FusedExecutor(model, pool)
-    assert runner.kernels(decode).plan.merges.tolist() == [0, 0, 18]
-    assert_close(runner.run(decode), PlainExecutor(model, pool).run(decode))
+    executor = fused.FusedExecutor(model, pool)
+    assert executor.kernels(decode).batch.merges.tolist() == [0, 0, 18]
+    assert_close(executor.run(decode), PlainExecutor(model, pool).run(decode))
 
 
 @torch.inference_mode()
@@ -91,7 +89,7 @@ def test_padding_in_the_static_array_stores_nothing_and_outlives_no_step(tmp_pat
     model = load(tmp_path)
     pool, plain_pool = poisoned_pool(model, 5), poisoned_pool(model, 5)
     capture = (lambda forward: forward) if INTERPRETED else graphs.CudaCapture()
-    runner = graphs.GraphExecutor(fused.FusedExecutor(model, pool), 4, 16, capture)
+    executor = graphs.GraphExecutor(fused.FusedExecutor(model, pool), 4, 16, capture)
     assert pool.isnan().all()
     steps = [
         batch((2, [4], 0, 1), (1, [1]), (3, [2], 0, 1), (1, [3])),
@@ -99,7 +97,7 @@ def test_padding_in_the_static_array_stores_nothing_and_outlives_no_step(tmp_pat
         batch((3, [2], 2)),
     ]
     for step in steps:
-        assert_close(runner.run(step), PlainExecutor(model, plain_pool).run(step))
+        assert_close(executor.run(step), PlainExecutor(model, plain_pool).run(step))
         assert_close(pool.nan_to_num(9), plain_pool.nan_to_num(9))
 
 

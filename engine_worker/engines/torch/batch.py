@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate
 
 import numpy as np
 import numpy.typing as npt
@@ -19,54 +18,75 @@ class Batch:
     tokens: Indices
     positions: Indices
     slots: Indices  # where in the KV pool each row is stored
-    # The rows whose logits are needed: the last of each chunk that samples, then all that score a prompt.
+    # The rows whose logits are needed. First comes the last row of each chunk that samples, and
+    # then every row that scores a prompt token.
     outputs: Indices
 
     @classmethod
     def of(cls, chunks: list[Chunk]) -> "Batch":
-        offsets = list(accumulate((chunk.end - chunk.start for chunk in chunks), initial=0))
+        offsets = [0]
         tokens: list[int] = []
         positions: list[int] = []
         slots: list[int] = []
-        sampled: list[int] = []
-        scored: list[int] = []
-        for chunk, first in zip(chunks, offsets, strict=False):
-            span = range(chunk.start, chunk.end)
-            tokens += chunk.tokens[chunk.start : chunk.end]
-            positions += span
-            slots += [chunk.blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in span]
-            if chunk.samples:
-                sampled.append(first + len(span) - 1)
-            if chunk.scores_prompt:
-                scored += range(first, first + len(scored_tokens(chunk)))
-        columns = (
-            np.array(column, np.int64) for column in (tokens, positions, slots, sampled + scored)
-        )
-        return cls(chunks, offsets, *columns)
+        sampled_rows: list[int] = []
+        scored_rows: list[int] = []
+        for chunk in chunks:
+            chunk_positions = range(chunk.start, chunk.end)
+            first_row = offsets[-1]
+            end_row = first_row + len(chunk_positions)
+            offsets.append(end_row)
 
-    def spans(self) -> Iterator[tuple[Chunk, slice]]:
+            tokens += chunk.tokens[chunk.start : chunk.end]
+            positions += chunk_positions
+            for position in chunk_positions:
+                block = chunk.blocks[position // BLOCK_SIZE]
+                slots.append(block * BLOCK_SIZE + position % BLOCK_SIZE)
+            if chunk.samples:
+                sampled_rows.append(end_row - 1)
+            if chunk.scores_prompt:
+                scored_rows += range(first_row, first_row + len(scored_tokens(chunk)))
+
+        return cls(
+            chunks=chunks,
+            offsets=offsets,
+            tokens=np.array(tokens, np.int64),
+            positions=np.array(positions, np.int64),
+            slots=np.array(slots, np.int64),
+            outputs=np.array(sampled_rows + scored_rows, np.int64),
+        )
+
+    def chunk_rows(self) -> Iterator[tuple[Chunk, slice]]:
         """Each chunk with its rows."""
-        return zip(self.chunks, map(slice, self.offsets, self.offsets[1:]), strict=True)
+        rows = map(slice, self.offsets, self.offsets[1:])
+        return zip(self.chunks, rows, strict=True)
 
 
 def scored_tokens(chunk: Chunk) -> list[int]:
     """The prompt tokens that a chunk's rows predict."""
-    return chunk.tokens[chunk.start + 1 : min(chunk.end + 1, chunk.prompt_len)]
+    end = min(chunk.end + 1, chunk.prompt_len)
+    return chunk.tokens[chunk.start + 1 : end]
 
 
 def context_blocks(chunk: Chunk, window: int | None) -> tuple[list[int], slice]:
-    """The blocks that a chunk's rows attend to, and which of their slots. The rows' own come last."""
-    first = max(0, chunk.start + 1 - window) if window else 0
-    skipped, offset = divmod(first, BLOCK_SIZE)
-    return chunk.blocks[skipped : blocks_for(chunk.end)], slice(offset, offset + chunk.end - first)
+    """The blocks that a chunk's rows attend to, and which slots of those blocks laid end to end.
+
+    The context ends with the slots of the chunk's own rows.
+    """
+    first_position = max(0, chunk.start + 1 - window) if window else 0
+    first_block, first_slot = divmod(first_position, BLOCK_SIZE)
+    blocks = chunk.blocks[first_block : blocks_for(chunk.end)]
+    length = chunk.end - first_position
+    return blocks, slice(first_slot, first_slot + length)
 
 
 def context_slots(chunk: Chunk, window: int | None) -> Indices:
+    """The slots of the pool that a chunk's rows attend to, in the order of their positions."""
     blocks, context = context_blocks(chunk, window)
-    return (np.array(blocks, np.int64)[:, None] * BLOCK_SIZE + np.arange(BLOCK_SIZE)).ravel()[
-        context
-    ]
+    first_slots = np.array(blocks, np.int64) * BLOCK_SIZE
+    slots = first_slots[:, None] + np.arange(BLOCK_SIZE)  # [blocks, BLOCK_SIZE]
+    return slots.ravel()[context]
 
 
 def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_SIZE)
+    """How many blocks it takes to hold this many tokens."""
+    return (tokens + BLOCK_SIZE - 1) // BLOCK_SIZE

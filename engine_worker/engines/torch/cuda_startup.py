@@ -1,9 +1,10 @@
-"""Start-up on CUDA: take each fast path that proves right, and give the pool the memory that is left.
+"""Start-up on CUDA: take each fast path that proves right, and give the pool the spare memory.
 
-Triton is imported late, because torch's builds for the CPU come without it.
+Torch's builds for the CPU come without Triton, so the modules that need it are imported late.
 """
 
 import logging
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -23,26 +24,36 @@ from tidegate.protocol.sampling import Sampling
 log = logging.getLogger(__name__)
 
 
-class Path(NamedTuple):
+class ExecutionPath(NamedTuple):
+    """One set of operators for the model and the sampler: torch's own, or the Triton kernels."""
+
     name: str
-    runner: Callable[[Llama, Tensor], Executor]
-    cutoffs: FindCutoffs
+    make_executor: Callable[[Llama, Tensor], Executor]  # takes the model and its pool
+    find_cutoffs: FindCutoffs
 
 
-PLAIN = Path("plain", PlainExecutor, find_cutoffs)
+PLAIN = ExecutionPath("plain", PlainExecutor, find_cutoffs)
 
 
-class Started(NamedTuple):
-    path: str
-    runner: Executor
+class CudaSetup(NamedTuple):
+    """What the engine needs to run steps."""
+
+    path_name: str
+    executor: Executor
     sampler: Sampler
     pool: Tensor
 
 
-def start_on_cuda(model: Llama, options: EngineOptions, batched_tokens: int) -> Started:
+def start_on_cuda(model: Llama, options: EngineOptions, batched_tokens: int) -> CudaSetup:
     torch.cuda.set_device(model.device)
     path = choose_path(model)
-    sampler = Sampler(model.logits, model.config.vocab_size, options.logprobs_mode, path.cutoffs)
+    sampler = Sampler(
+        compute_logits=model.logits,
+        vocab_size=model.config.vocab_size,
+        mode=options.logprobs_mode,
+        find_cutoffs=path.find_cutoffs,
+    )
+
     torch.cuda.empty_cache()
     try:
         _run_largest_step(model, path, sampler, options, batched_tokens)
@@ -51,33 +62,78 @@ def start_on_cuda(model: Llama, options: EngineOptions, batched_tokens: int) -> 
             f"the GPU has no memory for a step of {batched_tokens} tokens; "
             "lower --max-num-batched-tokens or --max-num-seqs"
         ) from error
-    budget = options.kv_cache_memory
-    if budget is None:
-        budget = device_budget(model, options)
-        if path is PLAIN:
-            # Plain attention copies one layer's contexts out of the pool, padded to twice their size at most.
-            layers = model.config.num_hidden_layers
-            budget = budget * layers // (layers + 4)
-    pool = allocate_pool(model, budget)
-    if path is not PLAIN and (graphs := _capture_graphs(model, pool, options)):
-        return Started("graphs", graphs, sampler, pool)
-    return Started(path.name, path.runner(model, pool), sampler, pool)
+    pool = allocate_pool(model, _pool_budget(model, options, path))
+
+    if path is not PLAIN:
+        graph_executor = _capture_graphs(model, pool, options)
+        if graph_executor is not None:
+            return CudaSetup("graphs", graph_executor, sampler, pool)
+    return CudaSetup(path.name, path.make_executor(model, pool), sampler, pool)
 
 
-def choose_path(model: Llama) -> Path:
+def choose_path(model: Llama) -> ExecutionPath:
     try:
         from engine_worker.engines.torch.kernels.cuda import checks, cutoff_kernels, fused
 
         checks.check_kernels(model)
-    except (
-        Exception
-    ) as error:  # Triton fails in many ways: not installed, no C compiler, an old GPU
+    except Exception as error:  # Triton fails in many ways: missing, no C compiler, an old GPU
         log.warning(
             "Using plain torch operators, which is much slower. The Triton kernels failed: %r",
             error,
         )
         return PLAIN
-    return Path("kernels", fused.FusedExecutor, cutoff_kernels.find_cutoffs)
+    return ExecutionPath("kernels", fused.FusedExecutor, cutoff_kernels.find_cutoffs)
+
+
+def _run_largest_step(
+    model: Llama,
+    path: ExecutionPath,
+    sampler: Sampler,
+    options: EngineOptions,
+    batched_tokens: int,
+) -> None:
+    """Run as many rows and chunks as a step may have, with the costliest sampling settings.
+
+    Torch keeps the memory that this takes, so the pool's budget will leave room for it.
+    """
+    chunk_count = min(options.max_num_seqs, batched_tokens)
+    length = math.ceil(batched_tokens / chunk_count)
+    blocks = list(range(blocks_for(length)))
+    sampling = Sampling(
+        max_tokens=1, top_p=0.9, repetition_penalty=1.1, logprobs=20, prompt_logprobs=1
+    )
+    chunks = [
+        Chunk(
+            tokens=[0] * length,
+            prompt_len=length,
+            start=0,
+            end=length,
+            blocks=blocks,
+            sampling=sampling,
+            choice=choice,
+            samples=True,
+            scores_prompt=True,
+        )
+        for choice in range(chunk_count)
+    ]
+
+    # The chunks all use the same blocks, so a tiny pool will do.
+    slots = len(blocks) * BLOCK_SIZE
+    pool = torch.zeros(model.pool_shape(slots), dtype=model.dtype, device=model.device)
+    hidden = path.make_executor(model, pool).run(Batch.of(chunks))
+    sampler.results(hidden, chunks)
+
+
+def _pool_budget(model: Llama, options: EngineOptions, path: ExecutionPath) -> int:
+    if options.kv_cache_memory is not None:
+        return options.kv_cache_memory
+    budget = device_budget(model, options)
+    if path is not PLAIN:
+        return budget
+    # Plain attention copies one layer's contexts out of the pool, padded to at most twice their
+    # size. To leave room for such copies, the budget is shared as if there were four more layers.
+    layers = model.config.num_hidden_layers
+    return budget * layers // (layers + 4)
 
 
 def _capture_graphs(model: Llama, pool: Tensor, options: EngineOptions) -> Executor | None:
@@ -85,41 +141,14 @@ def _capture_graphs(model: Llama, pool: Tensor, options: EngineOptions) -> Execu
 
     eager = fused.FusedExecutor(model, pool)
     try:
-        runner = graphs.GraphExecutor(
-            eager, options.max_num_seqs, options.max_model_len, graphs.CudaCapture()
+        executor = graphs.GraphExecutor(
+            eager,
+            max_num_seqs=options.max_num_seqs,
+            max_model_len=options.max_model_len,
+            capture=graphs.CudaCapture(),
         )
-        checks.check_graphs(model, runner, eager)
+        checks.check_graphs(model, executor, eager)
     except (RuntimeError, checks.MismatchError) as error:
         log.warning("Decoding without CUDA graphs, which is slower. They failed: %r", error)
         return None
-    return runner
-
-
-def _run_largest_step(
-    model: Llama, path: Path, sampler: Sampler, options: EngineOptions, tokens: int
-) -> None:
-    """As many rows as a step may have, in as many chunks, with the sampler's hungriest settings."""
-    count = min(options.max_num_seqs, tokens)
-    length = -(-tokens // count)
-    sampling = Sampling(
-        max_tokens=1, top_p=0.9, repetition_penalty=1.1, logprobs=20, prompt_logprobs=1
-    )
-    blocks = list(range(blocks_for(length)))
-    chunks = [
-        Chunk(
-            [0] * length,
-            length,
-            0,
-            length,
-            blocks,
-            sampling,
-            choice,
-            samples=True,
-            scores_prompt=True,
-        )
-        for choice in range(count)
-    ]
-    pool = torch.zeros(
-        model.pool_shape(len(blocks) * BLOCK_SIZE), dtype=model.dtype, device=model.device
-    )
-    sampler.results(path.runner(model, pool).run(Batch.of(chunks)), chunks)
+    return executor

@@ -9,6 +9,7 @@ import torch
 from engine_worker.engines.interface import StartupError
 
 GIB = 1 << 30
+_AMPERE = (8, 0)  # the first compute capability with bfloat16
 _DTYPES = {
     "float32": torch.float32,
     "float": torch.float32,
@@ -23,33 +24,38 @@ def choose_device(name: str) -> torch.device:
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cpu":
         return torch.device("cpu")
-    kind, colon, index = name.partition(":")
-    if kind != "cuda" or (colon and not index.isdecimal()):
+
+    kind, colon, number = name.partition(":")
+    if kind != "cuda" or (colon and not number.isdecimal()):
         raise StartupError(f"--device {name!r} is not one of auto, cpu, cuda and cuda:N")
+    index = int(number or 0)
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if int(index or 0) >= count:
+    if index >= count:
         raise StartupError(f"--device {name}: torch {torch.__version__} finds {count} CUDA devices")
-    return torch.device("cuda", int(index or 0))
+    return torch.device("cuda", index)
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     if name != "auto" and name not in _DTYPES:
         raise StartupError(f"--dtype {name!r} is not one of auto, float32, bfloat16 and float16")
     if device.type == "cpu":
-        return _DTYPES.get(name, torch.float32)
-    has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
+        return torch.float32 if name == "auto" else _DTYPES[name]
+
+    has_bfloat16 = torch.cuda.get_device_capability(device) >= _AMPERE
+    if name == "auto":
+        return torch.bfloat16 if has_bfloat16 else torch.float16
     if name == "bfloat16" and not has_bfloat16:
-        raise StartupError(
-            f"--dtype bfloat16 is not supported by the {torch.cuda.get_device_name(device)}"
-        )
-    return _DTYPES.get(name, torch.bfloat16 if has_bfloat16 else torch.float16)
+        gpu = torch.cuda.get_device_name(device)
+        raise StartupError(f"--dtype bfloat16 is not supported by the {gpu}")
+    return _DTYPES[name]
 
 
 def default_threads() -> int:
     """Torch's own choice within the container's CPU quota, which torch doesn't see."""
     try:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(torch.get_num_threads(), math.ceil(int(quota) / int(period)))
+        cores = math.ceil(int(quota) / int(period))
+        return min(torch.get_num_threads(), cores)
     except (OSError, ValueError):
         return torch.get_num_threads()
 
@@ -58,6 +64,7 @@ def host_memory() -> int:
     """The bytes of the machine, or of the container if that has a limit."""
     machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     try:
-        return min(machine, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+        container = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        return min(machine, container)
     except (OSError, ValueError):
         return machine

@@ -14,30 +14,29 @@ from engine_worker.engines.torch.device import GIB, choose_device, choose_dtype,
 from engine_worker.engines.torch.families.llama import Executor, Llama
 from engine_worker.engines.torch.kernels.cpu.executor import CpuExecutor
 from engine_worker.engines.torch.kernels.plain import PlainExecutor
-from engine_worker.engines.torch.parameters.live import (
-    InPlaceParameters,
-    Parameters,
-    SwappedParameters,
-    dtype_name,
-)
+from engine_worker.engines.torch.parameters.base import Parameters, dtype_name
+from engine_worker.engines.torch.parameters.in_place import InPlaceParameters
 from engine_worker.engines.torch.parameters.packed import packing_works
+from engine_worker.engines.torch.parameters.swapped import SwappedParameters
 from engine_worker.engines.torch.pool import allocate_pool, host_budget
 from engine_worker.engines.torch.sampling.sampler import Sampler
 from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, Result
 from tidegate.protocol.sampling import Sampling
 from tidegate.runtime.threads import return_freed_memory
 
-# On the CPU a larger step is no more efficient, and running streams and aborts wait for it.
+# Running streams and aborts wait for the step to end, and on the CPU a larger step is no more
+# efficient. So the CPU's steps are kept small.
 _BATCHED_TOKENS = {"cpu": 512, "cuda": 8192}
 
 
 class TorchEngine:
-    # Set by `start`: "graphs" or "kernels" (Triton without graphs) on CUDA, "paged" on the CPU, or "plain".
+    # `start` sets all of these. The path is "graphs" or "kernels" (Triton without graphs) on CUDA,
+    # "paged" on the CPU, or "plain" on either.
     path: str
     block_bytes: int
     block_layout: str
     _blocks: torch.Tensor  # the pool as [layers, blocks, bytes]
-    _runner: Executor
+    _executor: Executor
     _sampler: Sampler
 
     def __init__(self, config: ModelConfig, options: EngineOptions) -> None:
@@ -48,66 +47,102 @@ class TorchEngine:
         self.max_num_batched_tokens = options.max_num_batched_tokens or _BATCHED_TOKENS[self.device]
         self.exported: Collection[str] = tuple(config.tensor_shapes())
         self._options = options
-        self._weights = _empty_weights(config, device, dtype, pack=options.dtype == "auto")
-        self._model = Llama(config, self._weights, device)
+        self._parameters = _empty_parameters(config, device, dtype, pack=options.dtype == "auto")
+        self._model = Llama(config, self._parameters, device)
 
     def stage(self) -> StagedWeights:
-        return self._weights.stage()
+        return self._parameters.stage()
 
     def export(self, name: str) -> RawTensor:
-        return self._weights.export(name)
+        return self._parameters.export(name)
 
     @torch.inference_mode()
     def start(self) -> int:
-        model, options = self._model, self._options
-        torch.set_num_threads(options.threads or default_threads())
-        if self.device == "cuda":
-            started = start_on_cuda(model, options, self.max_num_batched_tokens)
-            self.path, self._runner, self._sampler, pool = started
-        else:
-            asked = options.kv_cache_memory
-            pool = allocate_pool(model, host_budget(model, options) if asked is None else asked)
-            if model.dtype == torch.float32:
-                self.path, self._runner = "paged", CpuExecutor(model, pool)
-            else:
-                self.path, self._runner = "plain", PlainExecutor(model, pool)
-            self._sampler = Sampler(model.logits, model.config.vocab_size, options.logprobs_mode)
-        self.step([Chunk([0, 0], 2, 0, 2, [0], Sampling(max_tokens=1), 0, samples=True)])
-        return_freed_memory()  # that of the first staging
-        self._blocks = pool.view(torch.uint8).view(pool.shape[0], pool.shape[1] // BLOCK_SIZE, -1)
-        self.block_layout = "kernels" if self.path == "graphs" else self.path
+        torch.set_num_threads(self._options.threads or default_threads())
+        pool = self._start_on_cuda() if self.device == "cuda" else self._start_on_cpu()
+        self._warm_up()
+        return_freed_memory()  # staging the first weights left it behind
+
+        layers, slots = pool.shape[:2]
+        block_count = slots // BLOCK_SIZE
+        self._blocks = pool.view(torch.uint8).view(layers, block_count, -1)
         self.block_bytes = self._blocks[:, 0].numel()
-        return self._blocks.shape[1]
-
-    @torch.inference_mode()
-    def read_blocks(self, blocks: list[int]) -> bytes:
-        if self.device == "cuda":
-            return self._blocks.transpose(0, 1)[blocks].cpu().numpy().tobytes()
-        # Through numpy, since torch would start a second team of threads beside the steps'.
-        return self._blocks.numpy().transpose(1, 0, 2)[blocks].tobytes()
-
-    @torch.inference_mode()
-    def write_blocks(self, blocks: list[int], data: bytearray) -> None:
-        received = torch.frombuffer(data, dtype=torch.uint8).view(
-            len(blocks), self._blocks.shape[0], -1
-        )
-        self._blocks[:, blocks] = received.to(self._blocks.device).transpose(0, 1)
+        # Graphs replay the same kernels, so workers with and without them can exchange blocks.
+        self.block_layout = "kernels" if self.path == "graphs" else self.path
+        return block_count
 
     @torch.inference_mode()
     def step(self, chunks: list[Chunk]) -> list[Result]:
         if not chunks:
             return []
-        return self._sampler.results(self._runner.run(Batch.of(chunks)), chunks)
+        hidden = self._executor.run(Batch.of(chunks))
+        return self._sampler.results(hidden, chunks)
+
+    @torch.inference_mode()
+    def read_blocks(self, blocks: list[int]) -> bytes:
+        """The bytes are ordered by block, then by layer."""
+        if self.device == "cuda":
+            selected = self._blocks.transpose(0, 1)[blocks]
+            return selected.cpu().numpy().tobytes()
+        # This runs beside the steps, and torch would start a second team of threads for the copy.
+        # Numpy copies on the calling thread.
+        return self._blocks.numpy().transpose(1, 0, 2)[blocks].tobytes()
+
+    @torch.inference_mode()
+    def write_blocks(self, blocks: list[int], data: bytearray) -> None:
+        layers = self._blocks.shape[0]
+        received = torch.frombuffer(data, dtype=torch.uint8).view(len(blocks), layers, -1)
+        self._blocks[:, blocks] = received.to(self._blocks.device).transpose(0, 1)
+
+    def _start_on_cuda(self) -> torch.Tensor:
+        """Set the path, the executor and the sampler, and return the pool."""
+        setup = start_on_cuda(self._model, self._options, self.max_num_batched_tokens)
+        self.path = setup.path_name
+        self._executor = setup.executor
+        self._sampler = setup.sampler
+        return setup.pool
+
+    def _start_on_cpu(self) -> torch.Tensor:
+        """Set the path, the executor and the sampler, and return the pool."""
+        model = self._model
+        budget = self._options.kv_cache_memory
+        if budget is None:
+            budget = host_budget(model, self._options)
+        pool = allocate_pool(model, budget)
+
+        if model.dtype == torch.float32:
+            self.path = "paged"
+            self._executor = CpuExecutor(model, pool)
+        else:
+            self.path = "plain"
+            self._executor = PlainExecutor(model, pool)
+        self._sampler = Sampler(model.logits, model.config.vocab_size, self._options.logprobs_mode)
+        return pool
+
+    def _warm_up(self) -> None:
+        chunk = Chunk(
+            tokens=[0, 0],
+            prompt_len=2,
+            start=0,
+            end=2,
+            blocks=[0],
+            sampling=Sampling(max_tokens=1),
+            choice=0,
+            samples=True,
+        )
+        self.step([chunk])
 
 
-def _empty_weights(
+def _empty_parameters(
     config: ModelConfig, device: torch.device, dtype: torch.dtype, pack: bool
 ) -> Parameters:
     if device.type == "cpu":
-        return SwappedParameters(config, dtype, pack and packing_works())
+        return SwappedParameters(config, dtype, pack=pack and packing_works())
     try:
         return InPlaceParameters(config, dtype, device)
     except RuntimeError as error:
-        size = sum(map(math.prod, config.tensor_shapes().values())) * dtype.itemsize / GIB
-        reason = str(error).partition(". ")[0].partition("\n")[0]
+        values = sum(math.prod(shape) for shape in config.tensor_shapes().values())
+        size = values * dtype.itemsize / GIB
+        first_sentence = str(error).partition(". ")[0]
+        reason = first_sentence.partition("\n")[0]
         raise StartupError(f"can't put {size:.1f} GiB of weights on {device}: {reason}") from error

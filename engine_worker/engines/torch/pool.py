@@ -12,45 +12,49 @@ from engine_worker.engines.torch.families.llama import Llama
 from engine_worker.scheduling.step import BLOCK_SIZE
 
 _HOST_LIMIT = 4 * GIB
-# What torch's allocator doesn't count: the CUDA context and the kernels' code.
-_CONTEXT = GIB
-# What is allocated after the pool: the graphs and their working memory.
-_GRAPHS = GIB // 2
+# Torch's allocator doesn't count the CUDA context or the kernels' code.
+_CONTEXT_BYTES = GIB
+# The graphs and their working memory are allocated after the pool.
+_GRAPH_BYTES = GIB // 2
 
 
 def host_budget(model: Llama, options: EngineOptions) -> int:
-    return min(_all_sequences(model, options), _HOST_LIMIT, host_memory() // 4)
+    """The bytes for a pool on the CPU."""
+    return min(_full_contexts_bytes(model, options), _HOST_LIMIT, host_memory() // 4)
 
 
 def device_budget(model: Llama, options: EngineOptions) -> int:
-    """Call after the largest step, while torch still holds the memory which that needed."""
+    """The bytes for a pool on a GPU.
+
+    Call it after the largest step, while torch still holds the memory that the step needed.
+    """
     free, total = torch.cuda.mem_get_info(model.device)
-    share = (
-        int(total * options.gpu_memory_utilization)
-        - torch.cuda.memory_reserved(model.device)
-        - _CONTEXT
-    )
-    budget = min(share, free - _CONTEXT) - _GRAPHS
+    share = int(total * options.gpu_memory_utilization)
+    unused_share = share - torch.cuda.memory_reserved(model.device)
+    budget = min(unused_share, free) - _CONTEXT_BYTES - _GRAPH_BYTES
     if budget < _block_bytes(model):
         raise StartupError(
-            f"no memory is left for a KV pool: {free / GIB:.1f} of the GPU's {total / GIB:.1f} GiB are free "
+            "no memory is left for a KV pool: "
+            f"{free / GIB:.1f} of the GPU's {total / GIB:.1f} GiB are free "
             f"and --gpu-memory-utilization is {options.gpu_memory_utilization}"
         )
-    # Room for cached prefixes too, short of the millions of blocks that a small model would get.
-    return min(budget, 4 * _all_sequences(model, options))
+    # Without a limit, a small model would get millions of blocks. Four times what the running
+    # sequences can fill still leaves room for cached prefixes.
+    return min(budget, 4 * _full_contexts_bytes(model, options))
 
 
 def allocate_pool(model: Llama, budget: int) -> Tensor:
-    blocks = budget // _block_bytes(model)
+    block_bytes = _block_bytes(model)
+    blocks = budget // block_bytes
     if blocks < 1:
         raise StartupError(
-            f"--kv-cache-memory {budget} is less than one block of {_block_bytes(model)} bytes"
+            f"--kv-cache-memory {budget} is less than one block of {block_bytes} bytes"
         )
+    shape = model.pool_shape(blocks * BLOCK_SIZE)
     try:
-        # Not zeroed: no slot is read before it is written, and the host maps pages only as they are used.
-        return torch.empty(
-            model.pool_shape(blocks * BLOCK_SIZE), dtype=model.dtype, device=model.device
-        )
+        # Zeroing would make the host map every page now, and not as each is first used. It isn't
+        # needed either, since no slot is read before it is written.
+        return torch.empty(shape, dtype=model.dtype, device=model.device)
     except RuntimeError as error:
         raise StartupError(
             f"no memory for a KV pool of {budget / GIB:.1f} GiB; lower --kv-cache-memory"
@@ -61,5 +65,6 @@ def _block_bytes(model: Llama) -> int:
     return math.prod(model.pool_shape(BLOCK_SIZE)) * model.dtype.itemsize
 
 
-def _all_sequences(model: Llama, options: EngineOptions) -> int:
+def _full_contexts_bytes(model: Llama, options: EngineOptions) -> int:
+    """What the most sequences that may run would take, each at its greatest length."""
     return options.max_num_seqs * blocks_for(options.max_model_len) * _block_bytes(model)

@@ -11,7 +11,7 @@ def upload(array: npt.NDArray[Any], device: torch.device) -> Tensor:
     tensor = torch.from_numpy(array)
     if device.type == "cpu":
         return tensor
-    # A copy from pageable memory would wait for the kernels queued before it.
+    # A copy from pageable memory would wait for the kernels queued before it, so pin it first.
     return tensor.pin_memory().to(device, non_blocking=True)
 
 

@@ -5,16 +5,19 @@ import functools
 import torch
 from torch import Tensor
 
-# Float16 and bfloat16 checkpoints stay far below this, as only their tiniest values round. Weights
-# that use float32's precision are 16 times above it.
+# The largest rounding error that packing may cause, as a share of the matrix's largest value.
+# Float16 and bfloat16 checkpoints stay far below it, because only their tiniest values are rounded.
+# Matrices that use float32's precision are 16 times above it.
 _ROUNDING_ALLOWED = 2.0**-16
+_VALUES_PER_SLICE = 2**18
 
 
 class PackedMatrix:
     def __init__(self, weight: Tensor) -> None:
         self._packed = torch.ops.quantized.linear_prepack_fp16(weight.float(), None)
         operator = torch.ops.quantized.linear_dynamic_fp16.default
-        # The Python wrapper searches its arguments for tracing's stand-ins on every call.
+        # On every call, the operator's Python wrapper searches the arguments for the fake objects
+        # that tracing uses. Calling the function inside it saves that time.
         self._multiply = getattr(operator, "_op", operator)
 
     def project(self, rows: Tensor) -> Tensor:
@@ -31,21 +34,26 @@ class PackedMatrix:
 def fits_float16(weight: Tensor) -> bool:
     if weight.dtype == torch.float16:
         return True
-    largest = error = 0.0
-    for rows in weight.chunk(1 + weight.numel() // 2**18):
+    largest_value = 0.0
+    largest_error = 0.0
+    slice_count = 1 + weight.numel() // _VALUES_PER_SLICE
+    for rows in weight.chunk(slice_count):
         exact = rows.float()
-        largest = max(largest, float(exact.abs().max()))
-        error = max(error, float((exact.half() - exact).abs_().max()))
-    return error <= largest * _ROUNDING_ALLOWED
+        errors = (exact.half() - exact).abs_()
+        largest_value = max(largest_value, float(exact.abs().max()))
+        largest_error = max(largest_error, float(errors.max()))
+    return largest_error <= largest_value * _ROUNDING_ALLOWED
 
 
 @functools.cache
 def packing_works() -> bool:
-    """Whether this build of torch has the operators, which are deprecated, and they are right on this CPU."""
+    """Whether this torch still has the deprecated operators, and they are right on this CPU."""
+    # Small multiples of a quarter, so that every product and sum is exact.
     weight = (torch.arange(40.0 * 24).reshape(40, 24) % 17 - 8) / 4
     rows = (torch.arange(3.0 * 24).reshape(3, 24) % 5 - 2) / 2
     try:
         matrix = PackedMatrix(weight)
-        return matrix.project(rows).equal(rows @ weight.T) and matrix.unpack().equal(weight.half())
+        multiplies = matrix.project(rows).equal(rows @ weight.T)
+        return multiplies and matrix.unpack().equal(weight.half())
     except (AttributeError, RuntimeError):
         return False

@@ -1,5 +1,7 @@
 """What changes logits before the temperature: bias, penalties, `min_tokens` and the grammar."""
 
+import math
+
 import numpy as np
 import numpy.typing as npt
 import torch
@@ -8,118 +10,162 @@ from torch import Tensor
 from engine_worker.engines.torch.transfer import upload
 from engine_worker.scheduling.step import Chunk
 
-# Far enough inside float32 that sums and differences stay finite: only a mask makes a token impossible.
+# An extreme bias or penalty could overflow to infinity, and only a mask may make a token
+# impossible. So values are limited to this, where sums and differences stay finite in float32.
 LARGEST = 1e30
 
 
-def adjusts(chunk: Chunk) -> bool:
+def needs_adjusting(chunk: Chunk) -> bool:
     return bool(
-        chunk.sampling.logit_bias or _penalises(chunk) or _held_back(chunk) or chunk.grammar
+        chunk.sampling.logit_bias
+        or _has_penalty(chunk)
+        or _forbidden_stop_tokens(chunk)
+        or chunk.grammar
     )
 
 
 def adjust(logits: Tensor, chunks: list[Chunk]) -> dict[int, str]:
-    """Change `logits` in place. Returns why, for each row whose grammar can't go on."""
+    """Change `logits`, [chunks, vocab_size], in place.
+
+    Returns the reason for each row whose grammar can't go on.
+    """
     _add_bias(logits, chunks)
     _penalise(logits, chunks)
     _forbid_stopping(logits, chunks)
     return _apply_grammars(logits, chunks)
 
 
-def _penalises(chunk: Chunk) -> bool:
+def _has_penalty(chunk: Chunk) -> bool:
     sampling = chunk.sampling
     return bool(
         sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
     )
 
 
-def _held_back(chunk: Chunk) -> list[int]:
-    too_short = chunk.end - chunk.prompt_len < chunk.sampling.min_tokens
-    return chunk.sampling.stop_token_ids if too_short else []
+def _forbidden_stop_tokens(chunk: Chunk) -> list[int]:
+    """The stop tokens while the output is shorter than `min_tokens`, and none after that."""
+    output_length = chunk.end - chunk.prompt_len
+    if output_length < chunk.sampling.min_tokens:
+        return chunk.sampling.stop_token_ids
+    return []
 
 
-def _bounded(values: npt.ArrayLike, device: torch.device) -> Tensor:
-    return upload(
-        np.clip(np.asarray(values, np.float64), -LARGEST, LARGEST).astype(np.float32), device
-    )
+def _upload_clipped(values: npt.ArrayLike, device: torch.device) -> Tensor:
+    clipped = np.clip(np.asarray(values, np.float64), -LARGEST, LARGEST)
+    return upload(clipped.astype(np.float32), device)
 
 
 def _add_bias(logits: Tensor, chunks: list[Chunk]) -> None:
-    vocabulary = logits.shape[1]
-    biases = {
-        row * vocabulary + token: bias
-        for row, chunk in enumerate(chunks)
-        for token, bias in chunk.sampling.logit_bias
-        if 0 <= token < vocabulary
-    }
-    if biases:
-        cells = upload(np.array(list(biases)), logits.device)
-        logits.view(-1).index_add_(0, cells, _bounded(list(biases.values()), logits.device))
+    vocab_size = logits.shape[1]
+    biases: dict[int, float] = {}  # by index in the flattened logits
+    for row, chunk in enumerate(chunks):
+        for token, bias in chunk.sampling.logit_bias:
+            if 0 <= token < vocab_size:
+                biases[row * vocab_size + token] = bias
+    if not biases:
+        return
+    indices = upload(np.array(list(biases)), logits.device)
+    amounts = _upload_clipped(list(biases.values()), logits.device)
+    logits.view(-1).index_add_(0, indices, amounts)
 
 
 def _penalise(logits: Tensor, chunks: list[Chunk]) -> None:
-    cells, factors, costs = [], [], []
+    vocab_size = logits.shape[1]
+    row_indices = []
+    row_factors = []
+    row_costs = []
     for row, chunk in enumerate(chunks):
-        if not _penalises(chunk):
-            continue
-        sampling = chunk.sampling
-        # The repetition penalty covers the prompt too; the other two count only the output.
-        first = chunk.prompt_len if sampling.repetition_penalty == 1 else 0
-        history = np.array(chunk.tokens[first : chunk.end], np.int64)
-        seen, which = np.unique(history, return_inverse=True)
-        counts = np.bincount(which[chunk.prompt_len - first :], minlength=len(seen))
-        frequency = min(max(float(sampling.frequency_penalty), -LARGEST), LARGEST)
-        cells.append(row * logits.shape[1] + seen)
-        factors.append(np.full(len(seen), max(float(sampling.repetition_penalty), 1 / LARGEST)))
-        costs.append(counts * frequency + np.where(counts, float(sampling.presence_penalty), 0.0))
-    if not cells:
+        if _has_penalty(chunk):
+            tokens, factors, costs = _penalties(chunk)
+            row_indices.append(row * vocab_size + tokens)
+            row_factors.append(factors)
+            row_costs.append(costs)
+    if not row_indices:
         return
-    where = upload(np.concatenate(cells), logits.device)
-    factor, cost = (_bounded(np.concatenate(values), logits.device) for values in (factors, costs))
-    old = logits.view(-1)[where]
-    new = torch.where(old > 0, old / factor, old * factor).clamp_(-LARGEST, LARGEST) - cost
-    logits.view(-1).index_copy_(0, where, new)
+
+    indices = upload(np.concatenate(row_indices), logits.device)
+    factor = _upload_clipped(np.concatenate(row_factors), logits.device)
+    cost = _upload_clipped(np.concatenate(row_costs), logits.device)
+    old = logits.view(-1)[indices]
+    scaled = torch.where(old > 0, old / factor, old * factor)
+    new = scaled.clamp_(-LARGEST, LARGEST) - cost
+    logits.view(-1).index_copy_(0, indices, new)
+
+
+def _penalties(
+    chunk: Chunk,
+) -> tuple[npt.NDArray[np.int64], npt.NDArray[np.float64], npt.NDArray[np.float64]]:
+    """The tokens to penalise, the factor that scales each one's logit, and what to subtract."""
+    sampling = chunk.sampling
+    # The repetition penalty covers the prompt too. The other two count only the output.
+    first = chunk.prompt_len if sampling.repetition_penalty == 1 else 0
+    history = np.array(chunk.tokens[first : chunk.end], np.int64)
+    tokens, index_in_tokens = np.unique(history, return_inverse=True)
+    output_start = chunk.prompt_len - first
+    output_counts = np.bincount(index_in_tokens[output_start:], minlength=len(tokens))
+
+    repetition = max(float(sampling.repetition_penalty), 1 / LARGEST)
+    frequency = min(max(float(sampling.frequency_penalty), -LARGEST), LARGEST)
+    presence = float(sampling.presence_penalty)
+    factors = np.full(len(tokens), repetition)
+    costs = output_counts * frequency + np.where(output_counts, presence, 0.0)
+    return tokens, factors, costs
 
 
 def _forbid_stopping(logits: Tensor, chunks: list[Chunk]) -> None:
-    vocabulary = logits.shape[1]
-    cells: list[int] = []
+    vocab_size = logits.shape[1]
+    indices: list[int] = []
     for row, chunk in enumerate(chunks):
-        stops = {token for token in _held_back(chunk) if 0 <= token < vocabulary}
-        if chunk.grammar is None and len(stops) < vocabulary:
-            cells += (row * vocabulary + token for token in stops)
-    if cells:
-        logits.view(-1).index_fill_(0, upload(np.array(cells), logits.device), -torch.inf)
+        # A grammar may allow nothing but a stop token, so `_fit_mask` decides for its row.
+        if chunk.grammar is not None:
+            continue
+        stop_tokens = {token for token in _forbidden_stop_tokens(chunk) if 0 <= token < vocab_size}
+        # If every token is a stop token, masking them would leave nothing to draw.
+        if len(stop_tokens) < vocab_size:
+            indices += (row * vocab_size + token for token in stop_tokens)
+    if indices:
+        logits.view(-1).index_fill_(0, upload(np.array(indices), logits.device), -torch.inf)
 
 
 def _apply_grammars(logits: Tensor, chunks: list[Chunk]) -> dict[int, str]:
-    vocabulary, device = logits.shape[1], logits.device
-    masks, errors = {}, {}
+    vocab_size = logits.shape[1]
+    masks = {}
+    errors = {}
     for row, chunk in enumerate(chunks):
-        if chunk.grammar is not None:
-            try:
-                allowed = chunk.grammar.allowed(chunk.tokens[chunk.prompt_len : chunk.end])
-                masks[row] = _fit_mask(allowed, _held_back(chunk), vocabulary)
-            except ValueError as error:
-                errors[row] = str(error) or "the grammar can't go on"
+        if chunk.grammar is None:
+            continue
+        output = chunk.tokens[chunk.prompt_len : chunk.end]
+        try:
+            allowed = chunk.grammar.allowed(output)
+            masks[row] = _fit_mask(allowed, _forbidden_stop_tokens(chunk), vocab_size)
+        except ValueError as error:
+            errors[row] = str(error) or "the grammar can't go on"
+
     if masks:
+        device = logits.device
         rows = upload(np.array(list(masks)), device)
         shifts = torch.arange(8, dtype=torch.uint8, device=device)
-        bits = (upload(np.stack(list(masks.values())), device)[:, :, None] >> shifts) & 1
-        forbidden = bits.flatten(1)[:, :vocabulary] == 0
-        logits.index_copy_(0, rows, logits[rows].masked_fill_(forbidden, -torch.inf))
+        mask_bytes = upload(np.stack(list(masks.values())), device)  # [rows, bytes]
+        bits = (mask_bytes[:, :, None] >> shifts) & 1  # [rows, bytes, 8]
+        forbidden = bits.flatten(1)[:, :vocab_size] == 0
+        masked = logits[rows].masked_fill_(forbidden, -torch.inf)
+        logits.index_copy_(0, rows, masked)
     return errors
 
 
-def _fit_mask(allowed: bytes, held_back: list[int], vocabulary: int) -> npt.NDArray[np.uint8]:
-    """The grammar's bits for exactly this vocabulary, less `held_back` if that leaves any."""
-    size = -(-vocabulary // 8)
-    mask = np.frombuffer(allowed[:size].ljust(size, b"\0"), np.uint8).copy()
-    mask[-1] &= 0xFF >> (-vocabulary % 8)
+def _fit_mask(allowed: bytes, stop_tokens: list[int], vocab_size: int) -> npt.NDArray[np.uint8]:
+    """The grammar's bits for exactly this vocabulary, without `stop_tokens` if that leaves any."""
+    size = math.ceil(vocab_size / 8)
+    resized = allowed[:size].ljust(size, b"\0")
+    mask = np.frombuffer(resized, np.uint8).copy()
+    spare_bits = size * 8 - vocab_size
+    mask[-1] &= 0xFF >> spare_bits
     if not mask.any():
         raise ValueError("the grammar allows no token")
+
     narrowed = mask.copy()
-    for token in held_back:
-        if 0 <= token < vocabulary:
-            narrowed[token // 8] &= 0xFF ^ (1 << token % 8)
+    for token in stop_tokens:
+        if 0 <= token < vocab_size:
+            bit = 1 << (token % 8)
+            narrowed[token // 8] &= 0xFF ^ bit
     return narrowed if narrowed.any() else mask

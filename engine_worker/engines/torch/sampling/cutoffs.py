@@ -1,24 +1,29 @@
-"""Top-k and top-p as one threshold per row, found among a few candidates where that is possible."""
+"""Top-k and top-p as one threshold per row.
+
+Sorting the whole vocabulary is slow, and the threshold is usually among the likeliest few tokens.
+So the search starts with those, and widens only for the rows that need more.
+"""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-_CANDIDATES = 256
+_FIRST_WIDTH = 256
 
 
 def find_cutoffs(probabilities: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
     """The smallest probability that each row keeps, as [rows]. Tokens that tie with it stay.
 
-    `top_k` is at most the vocabulary's size, which turns it off, as 1 does `top_p`. Top-p measures the
-    mass that top-k has left.
+    `top_k` is at most the vocabulary's size, and is off at that size. `top_p` is off at 1, and is a
+    share of the mass that top-k has kept.
     """
-    vocabulary = probabilities.shape[1]
+    vocab_size = probabilities.shape[1]
     cutoffs = probabilities.new_zeros(len(probabilities))
-    rows = ((top_k < vocabulary) | (top_p < 1)).nonzero()[:, 0]
-    width = _CANDIDATES
+    is_filtered = (top_k < vocab_size) | (top_p < 1)
+    rows = is_filtered.nonzero()[:, 0]
+    width = _FIRST_WIDTH
     while len(rows):
-        width = min(width, vocabulary)
+        width = min(width, vocab_size)
         found, certain = _among_likeliest(probabilities[rows], top_k[rows], top_p[rows], width)
         cutoffs[rows] = found
         rows = rows[~certain]
@@ -30,17 +35,25 @@ def _among_likeliest(
     probabilities: Tensor, top_k: Tensor, top_p: Tensor, width: int
 ) -> tuple[Tensor, Tensor]:
     """Each row's cutoff if it is among the `width` likeliest tokens, and whether it is."""
-    vocabulary = probabilities.shape[1]
-    likeliest = _largest(probabilities, width)
-    kth = likeliest.gather(1, top_k.clamp(max=width)[:, None] - 1)
-    floor = kth.where((top_k <= width)[:, None], 0)
-    target = top_p[:, None] * probabilities.where(probabilities >= floor, 0).sum(1, keepdim=True)
-    last = (likeliest.cumsum(1) < target).sum(1, keepdim=True)
-    nucleus = likeliest.gather(1, last.clamp(max=width - 1)).where(top_p[:, None] < 1, 0)
-    certain = (
-        (top_k <= width) | ((top_k == vocabulary) & (last[:, 0] < width)) | (width == vocabulary)
-    )
-    return torch.maximum(floor, nucleus)[:, 0], certain
+    vocab_size = probabilities.shape[1]
+    likeliest = _largest(probabilities, width)  # [rows, width], in descending order
+
+    top_k_fits = top_k <= width
+    kth_largest = likeliest.gather(1, top_k.clamp(max=width)[:, None] - 1)
+    top_k_cutoff = kth_largest.where(top_k_fits[:, None], 0)  # [rows, 1]
+
+    kept_mass = probabilities.where(probabilities >= top_k_cutoff, 0).sum(1, keepdim=True)
+    target_mass = top_p[:, None] * kept_mass
+    # The index of the token that reaches the target, or `width` if none of these does.
+    last_index = (likeliest.cumsum(1) < target_mass).sum(1, keepdim=True)
+    last_probability = likeliest.gather(1, last_index.clamp(max=width - 1))
+    top_p_cutoff = last_probability.where(top_p[:, None] < 1, 0)  # [rows, 1]
+
+    # If top-k is on but reaches past these tokens, the mass that it keeps is unknown. Then the
+    # cutoff for top-p can't be trusted either.
+    top_p_alone_fits = (top_k == vocab_size) & (last_index[:, 0] < width)
+    certain = top_k_fits | top_p_alone_fits | (width == vocab_size)
+    return torch.maximum(top_k_cutoff, top_p_cutoff)[:, 0], certain
 
 
 def _largest(rows: Tensor, count: int) -> Tensor:

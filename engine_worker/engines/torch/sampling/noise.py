@@ -1,9 +1,12 @@
 """Random draws that are a pure function of (seed, choice, position).
 
-A draw is a race: each candidate's probability is divided by an exponential variate, and the largest
-wins (the Gumbel-max trick). Float noise in the logits changes the winner only in a near tie between
-the best two, where inverting the CDF would be upset by the summed error of the whole vocabulary.
-Groups of tokens race first and then the winner's tokens, which needs few random numbers.
+The usual way to draw is to invert the cumulative distribution. But logits vary by rounding, and the
+errors of the whole vocabulary add up in that sum, so the same seed would often give another token.
+
+Here a draw is a race (the Gumbel-max trick): each candidate's probability is divided by an
+exponential variate, and the largest result wins. Rounding changes the winner only when the best two
+nearly tie. To need few random numbers, groups of tokens race first, and then the tokens of the
+winning group.
 """
 
 import numpy as np
@@ -15,31 +18,44 @@ from torch import Tensor
 from engine_worker.engines.torch.transfer import upload
 from engine_worker.scheduling.step import Chunk
 
-_GROUP = 256
+_GROUP_SIZE = 256
 _Words = npt.NDArray[np.uint64]
-_GOLDEN = np.uint64(0x9E37_79B9_7F4A_7C15)
+_SPLITMIX_INCREMENT = np.uint64(0x9E37_79B9_7F4A_7C15)
 
 
 def draw(weights: Tensor, chunks: list[Chunk]) -> Tensor:
     """One token per row of `weights`, which are probabilities up to a factor."""
-    if padding := -weights.shape[1] % _GROUP:
+    padding = -weights.shape[1] % _GROUP_SIZE
+    if padding:
         weights = F.pad(weights, (0, padding))
-    groups = weights.view(len(chunks), -1, _GROUP)
-    variates = upload(_exponentials(chunks, _GROUP + groups.shape[1]), weights.device)
-    group = (groups.sum(2) / variates[:, _GROUP:]).argmax(1)
-    members = groups[torch.arange(len(chunks), device=weights.device), group]
-    return group * _GROUP + (members / variates[:, :_GROUP]).argmax(1)
+    groups = weights.view(len(chunks), -1, _GROUP_SIZE)  # [rows, groups, _GROUP_SIZE]
+
+    variates = upload(_exponentials(chunks, _GROUP_SIZE + groups.shape[1]), weights.device)
+    member_variates = variates[:, :_GROUP_SIZE]
+    group_variates = variates[:, _GROUP_SIZE:]
+
+    winning_group = (groups.sum(2) / group_variates).argmax(1)
+    rows = torch.arange(len(chunks), device=weights.device)
+    members = groups[rows, winning_group]  # [rows, _GROUP_SIZE]
+    winning_member = (members / member_variates).argmax(1)
+    return winning_group * _GROUP_SIZE + winning_member
 
 
 def _exponentials(chunks: list[Chunk], count: int) -> npt.NDArray[np.float32]:
     """[chunks, count], each positive and finite."""
+    seeds = [chunk.sampling.seed % 2**64 for chunk in chunks]
+    choices = [chunk.choice for chunk in chunks]
+    positions = [chunk.end for chunk in chunks]
     keys = np.zeros(len(chunks), np.uint64)
-    for words in zip(
-        *((chunk.sampling.seed % 2**64, chunk.choice, chunk.end) for chunk in chunks), strict=True
-    ):
-        keys = _mix((keys ^ np.array(words, np.uint64)) + _GOLDEN)
-    bits = _mix(keys[:, None] + np.arange(1, count + 1, dtype=np.uint64) * _GOLDEN)
-    uniform = ((bits >> np.uint64(12)).view(np.int64) + 0.5) * 2.0**-52
+    for words in (seeds, choices, positions):
+        keys = _mix((keys ^ np.array(words, np.uint64)) + _SPLITMIX_INCREMENT)
+
+    # Each key starts a SplitMix64 stream.
+    counters = np.arange(1, count + 1, dtype=np.uint64)
+    bits = _mix(keys[:, None] + counters * _SPLITMIX_INCREMENT)
+    top_52_bits = (bits >> np.uint64(12)).view(np.int64)
+    # A uniform value of 0 or 1 would give an infinite or zero variate. The half rules out both.
+    uniform = (top_52_bits + 0.5) * 2.0**-52
     return (-np.log(uniform)).astype(np.float32)
 
 

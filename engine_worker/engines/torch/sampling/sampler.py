@@ -1,9 +1,11 @@
 """From hidden states to each chunk's result, with one wait for the device.
 
 The order is vLLM's: logit bias, penalties, masks, temperature, min-p, top-k, top-p, the draw.
+All of a step's work is queued on the device before any result is read.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
@@ -11,155 +13,216 @@ import torch
 from torch import Tensor
 
 from engine_worker.engines.torch.batch import scored_tokens
-from engine_worker.engines.torch.sampling.adjustments import LARGEST, adjust, adjusts
+from engine_worker.engines.torch.sampling.adjustments import LARGEST, adjust, needs_adjusting
 from engine_worker.engines.torch.sampling.cutoffs import find_cutoffs
 from engine_worker.engines.torch.sampling.noise import draw
 from engine_worker.engines.torch.sampling.scores import Scores
 from engine_worker.engines.torch.transfer import download, upload, wait
 from engine_worker.scheduling.step import Chunk, Result
 from tidegate.protocol.model import LogprobsMode
+from tidegate.protocol.sampling import Score
 
 GREEDY_BELOW = 1e-5
 NOT_FINITE = "the model's logits are not finite"
-# The most logits that scoring a prompt holds at a time.
-SLICE_CELLS = 1 << 23
+# The logits of a whole prompt could fill the memory, so it is scored in slices of this many.
+LOGITS_PER_SLICE = 1 << 23
 
+# From probabilities, top-k and top-p to the smallest probability that each row keeps.
 FindCutoffs = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+@dataclass(slots=True)
+class _PendingSamples:
+    """Sampled tokens on their way to the host. Read them only after `wait`."""
+
+    tokens: Tensor
+    is_finite: Tensor  # whether each row's logits were
+    grammar_errors: dict[int, str]  # by row
+    scored_rows: list[int]
+    scores: Scores | None  # those of `scored_rows`
+
+    def read(self) -> list[Result]:
+        results = [Result(token) for token in self.tokens.tolist()]
+        if self.scores is not None:
+            for row, score in zip(self.scored_rows, self.scores.read(), strict=True):
+                results[row].score = score
+        for row, error in self.grammar_errors.items():
+            results[row] = Result(error=error)
+        for row, is_finite in enumerate(self.is_finite.tolist()):
+            if not is_finite:
+                results[row] = Result(error=NOT_FINITE)
+        return results
 
 
 class Sampler:
     def __init__(
         self,
-        head: Callable[[Tensor], Tensor],
-        vocabulary: int,
+        compute_logits: Callable[[Tensor], Tensor],
+        vocab_size: int,
         mode: LogprobsMode,
-        cutoffs: FindCutoffs = find_cutoffs,
+        find_cutoffs: FindCutoffs = find_cutoffs,
     ) -> None:
-        """`head` turns hidden states into float32 logits."""
-        self._head = head
-        self._vocabulary = vocabulary
-        self._raw = mode == "raw_logprobs"
-        self._cutoffs = cutoffs
+        """`compute_logits` turns hidden states into float32 [rows, vocab_size]."""
+        self._compute_logits = compute_logits
+        self._vocab_size = vocab_size
+        self._raw_logprobs = mode == "raw_logprobs"
+        self._find_cutoffs = find_cutoffs
 
     def results(self, hidden: Tensor, chunks: list[Chunk]) -> list[Result]:
-        """`hidden` has the rows of `Batch.outputs`."""
-        sampling = [chunk for chunk in chunks if chunk.samples]
-        scoring = [chunk for chunk in chunks if chunk.scores_prompt]
-        read_samples = self._sample(hidden[: len(sampling)], sampling) if sampling else list
-        slices = self._score_prompts(hidden[len(sampling) :], scoring) if scoring else []
+        """`hidden` has the rows of `Batch.outputs`: those that sample, then those that score."""
+        sampling_chunks = [chunk for chunk in chunks if chunk.samples]
+        scoring_chunks = [chunk for chunk in chunks if chunk.scores_prompt]
+        sample_count = len(sampling_chunks)
+
+        pending_samples = None
+        if sampling_chunks:
+            pending_samples = self._sample(hidden[:sample_count], sampling_chunks)
+        pending_scores = []
+        if scoring_chunks:
+            pending_scores = self._score_prompts(hidden[sample_count:], scoring_chunks)
         wait(hidden.device)
 
-        samples = iter(read_samples())
-        scores = (pair for part in slices for pair in zip(part.read(), part.finite(), strict=True))
+        samples = iter(pending_samples.read() if pending_samples else [])
+        prompt_scores = _read_prompt_scores(pending_scores)
         results = []
         for chunk in chunks:
             result = next(samples) if chunk.samples else Result()
             if chunk.scores_prompt:
-                mine = list(islice(scores, len(scored_tokens(chunk))))
-                result.prompt_scores = [score for score, _ in mine]
-                if not all(finite for _, finite in mine):
+                chunk_scores = list(islice(prompt_scores, len(scored_tokens(chunk))))
+                if all(is_finite for _, is_finite in chunk_scores):
+                    result.prompt_scores = [score for score, _ in chunk_scores]
+                else:
                     result = Result(error=NOT_FINITE)
             results.append(result)
         return results
 
-    def _sample(self, hidden: Tensor, chunks: list[Chunk]) -> Callable[[], list[Result]]:
-        """Queue the work. What this returns reads the results, once the device has finished."""
-        logits = raw = self._head(hidden)
-        finite = download(logits.amax(1).isfinite())
-        wanted = {
-            row: chunk.sampling.logprobs
-            for row, chunk in enumerate(chunks)
-            if chunk.sampling.logprobs is not None
-        }
-        errors: dict[int, str] = {}
-        if any(adjusts(chunk) for chunk in chunks):
-            logits = raw.clone() if wanted and self._raw else raw
-            errors = adjust(logits, chunks)
-        tokens, processed = self._choose(logits, chunks, bool(wanted) and not self._raw)
+    def _sample(self, hidden: Tensor, chunks: list[Chunk]) -> _PendingSamples:
+        raw_logits = self._compute_logits(hidden)
+        is_finite = download(raw_logits.amax(1).isfinite())
+
+        scored_rows = []
+        alternatives = []
+        for row, chunk in enumerate(chunks):
+            if chunk.sampling.logprobs is not None:
+                scored_rows.append(row)
+                alternatives.append(chunk.sampling.logprobs)
+        scores_raw = bool(scored_rows) and self._raw_logprobs
+        scores_processed = bool(scored_rows) and not self._raw_logprobs
+
+        logits = raw_logits
+        grammar_errors = {}
+        if any(needs_adjusting(chunk) for chunk in chunks):
+            # Adjusting works in place, which would spoil the logits that raw logprobs come from.
+            if scores_raw:
+                logits = raw_logits.clone()
+            grammar_errors = adjust(logits, chunks)
+        tokens = self._choose_tokens(logits, chunks, rewrite_logits=scores_processed)
+
         scores = None
-        if wanted:
-            rows = _rows(list(wanted), logits)
-            scores = Scores(
-                (raw if self._raw else processed)[rows], tokens[rows], list(wanted.values())
-            )
-        chosen = download(tokens)
+        if scored_rows:
+            scored_logits = raw_logits if scores_raw else logits
+            rows = _row_index(scored_rows, logits)
+            scores = Scores(scored_logits[rows], tokens[rows], alternatives)
+        return _PendingSamples(
+            tokens=download(tokens),
+            is_finite=is_finite,
+            grammar_errors=grammar_errors,
+            scored_rows=scored_rows,
+            scores=scores,
+        )
 
-        def read() -> list[Result]:
-            by_row = dict(zip(wanted, scores.read(), strict=True)) if scores else {}
-            errors.update((row, NOT_FINITE) for row, good in enumerate(finite.tolist()) if not good)
-            return [
-                Result(error=errors[row]) if row in errors else Result(token, by_row.get(row))
-                for row, token in enumerate(chosen.tolist())
-            ]
-
-        return read
-
-    def _choose(self, logits: Tensor, chunks: list[Chunk], process: bool) -> tuple[Tensor, Tensor]:
-        """Each row's token, and `logits`: with `process`, rewritten to those it was drawn from."""
-        random = [
+    def _choose_tokens(self, logits: Tensor, chunks: list[Chunk], rewrite_logits: bool) -> Tensor:
+        """Each row's token. With `rewrite_logits`, `logits` become those it was drawn from."""
+        random_rows = [
             row for row, chunk in enumerate(chunks) if chunk.sampling.temperature >= GREEDY_BELOW
         ]
-        if len(random) < len(chunks):
+        if len(random_rows) < len(chunks):
             tokens = logits.max(1).indices
         else:
             tokens = logits.new_empty(len(chunks), dtype=torch.int64)
-        if not random:
-            return tokens, logits
-        rows, chunks = _rows(random, logits), [chunks[row] for row in random]
-        temperatures = np.array(
-            [min(chunk.sampling.temperature, LARGEST) for chunk in chunks], np.float32
-        )
-        # The maximum goes first, so that a small temperature overflows only towards minus infinity.
-        scaled = logits[rows]
-        scaled = (scaled - scaled.amax(1, keepdim=True)).div_(
-            upload(temperatures, logits.device)[:, None]
-        )
+        if not random_rows:
+            return tokens
+
+        rows = _row_index(random_rows, logits)
+        random_chunks = [chunks[row] for row in random_rows]
+        scaled = _apply_temperature(logits[rows], random_chunks)
         probabilities = scaled.softmax(1)
-        if (cutoffs := self._filter(probabilities, chunks)) is not None:
+        cutoffs = self._cutoffs(probabilities, random_chunks)
+        if cutoffs is not None:
             dropped = probabilities < cutoffs[:, None]
             probabilities.masked_fill_(dropped, 0)
-            if process:
+            if rewrite_logits:
                 scaled.masked_fill_(dropped, -torch.inf)
-        if process:
+        if rewrite_logits:
             logits[rows] = scaled
-        # A row of NaNs may draw from the padding, and its token is still used as an index.
-        tokens[rows] = draw(probabilities, chunks).clamp_(max=self._vocabulary - 1)
-        return tokens, logits
 
-    def _filter(self, probabilities: Tensor, chunks: list[Chunk]) -> Tensor | None:
-        """Each row's smallest surviving probability, or None if all survive."""
-        device, vocabulary = probabilities.device, self._vocabulary
+        # A row of NaNs may draw from the padding past the vocabulary. Scoring still uses that token
+        # as an index, so it is brought back in range.
+        tokens[rows] = draw(probabilities, random_chunks).clamp_(max=self._vocab_size - 1)
+        return tokens
+
+    def _cutoffs(self, probabilities: Tensor, chunks: list[Chunk]) -> Tensor | None:
+        """Each row's smallest surviving probability, or None if all survive.
+
+        Top-p measures only what min-p has left, so this zeroes what min-p drops, in place.
+        """
+        device = probabilities.device
+        vocab_size = self._vocab_size
         settings = [chunk.sampling for chunk in chunks]
         min_p = np.array([min(sampling.min_p, 1) for sampling in settings], np.float32)
         top_p = np.array([sampling.top_p for sampling in settings], np.float32)
-        top_k = np.array(
-            [s.top_k if 0 < s.top_k < vocabulary else vocabulary for s in settings], np.int64
-        )
-        floor = None
+        asked_top_k = [sampling.top_k for sampling in settings]
+        top_k = np.array([k if 0 < k < vocab_size else vocab_size for k in asked_top_k], np.int64)
+
+        min_p_cutoffs = None
         if min_p.any():
-            floor = probabilities.amax(1) * upload(min_p, device)
-            probabilities.masked_fill_(probabilities < floor[:, None], 0)
-        if top_k.min() == vocabulary and top_p.min() >= 1:
-            return floor
-        cutoffs = self._cutoffs(probabilities, upload(top_k, device), upload(top_p, device))
-        return cutoffs if floor is None else torch.maximum(cutoffs, floor)
+            min_p_cutoffs = probabilities.amax(1) * upload(min_p, device)
+            probabilities.masked_fill_(probabilities < min_p_cutoffs[:, None], 0)
+        if top_k.min() == vocab_size and top_p.min() >= 1:
+            return min_p_cutoffs
+
+        cutoffs = self._find_cutoffs(probabilities, upload(top_k, device), upload(top_p, device))
+        if min_p_cutoffs is None:
+            return cutoffs
+        return torch.maximum(cutoffs, min_p_cutoffs)
 
     def _score_prompts(self, hidden: Tensor, chunks: list[Chunk]) -> list[Scores]:
+        """The scores of all the chunks' prompt tokens, end to end, in slices."""
         targets: list[int] = []
         alternatives: list[int] = []
         for chunk in chunks:
-            targets += scored_tokens(chunk)
-            alternatives += [chunk.sampling.prompt_logprobs or 0] * (
-                len(targets) - len(alternatives)
-            )
+            chunk_targets = scored_tokens(chunk)
+            targets += chunk_targets
+            alternatives += [chunk.sampling.prompt_logprobs or 0] * len(chunk_targets)
         tokens = upload(np.array(targets, np.int64), hidden.device)
-        size = max(1, SLICE_CELLS // self._vocabulary)
-        parts = (slice(first, first + size) for first in range(0, len(targets), size))
-        return [
-            Scores(self._head(hidden[part]), tokens[part], alternatives[part]) for part in parts
-        ]
+
+        rows_per_slice = max(1, LOGITS_PER_SLICE // self._vocab_size)
+        slices = []
+        for first_row in range(0, len(targets), rows_per_slice):
+            rows = slice(first_row, first_row + rows_per_slice)
+            scores = Scores(self._compute_logits(hidden[rows]), tokens[rows], alternatives[rows])
+            slices.append(scores)
+        return slices
 
 
-def _rows(rows: list[int], of: Tensor) -> Tensor | slice:
-    """An index that makes no copy when it selects every row."""
-    return slice(None) if len(rows) == len(of) else upload(np.array(rows), of.device)
+def _apply_temperature(logits: Tensor, chunks: list[Chunk]) -> Tensor:
+    """A new tensor, in which each row's largest logit is zero."""
+    temperatures = [min(chunk.sampling.temperature, LARGEST) for chunk in chunks]
+    # A small temperature could overflow a positive logit to infinity, and the softmax would give
+    # NaNs. With the maximum subtracted first, a logit can only overflow to minus infinity.
+    shifted = logits - logits.amax(1, keepdim=True)
+    divisors = upload(np.array(temperatures, np.float32), logits.device)
+    return shifted.div_(divisors[:, None])
+
+
+def _read_prompt_scores(slices: list[Scores]) -> Iterator[tuple[Score, bool]]:
+    """Each prompt token's score, and whether it is finite."""
+    for scores in slices:
+        yield from zip(scores.read(), scores.finite(), strict=True)
+
+
+def _row_index(rows: list[int], tensor: Tensor) -> Tensor | slice:
+    """An index for these rows of `tensor`. It makes no copy when it selects them all."""
+    if len(rows) == len(tensor):
+        return slice(None)
+    return upload(np.array(rows), tensor.device)

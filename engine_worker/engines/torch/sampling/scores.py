@@ -8,25 +8,39 @@ from tidegate.protocol.sampling import LOGPROB_FLOOR, Score
 
 
 class Scores:
-    """The scores of `tokens` on their way to the host. It keeps nothing as wide as the vocabulary."""
+    """The scores of `tokens` on their way to the host. Read them only after `transfer.wait`.
+
+    It keeps nothing as wide as the vocabulary, so a long prompt can have many of these at once.
+    """
 
     def __init__(self, logits: Tensor, tokens: Tensor, alternatives: list[int]) -> None:
+        """Each row of `logits` has a token to score, and a number of alternatives to list."""
         self._alternatives = alternatives
         logprobs = logits.log_softmax(1)
-        own = logprobs.gather(1, tokens[:, None])
-        top = logprobs.topk(min(max(alternatives), logits.shape[1]))
-        self._own = download(own[:, 0].clamp(min=LOGPROB_FLOOR))
-        self._ranks = download((logprobs > own).sum(1, dtype=torch.int32) + 1)
+        token_logprobs = logprobs.gather(1, tokens[:, None])  # [rows, 1]
+        most_alternatives = min(max(alternatives), logits.shape[1])
+        top = logprobs.topk(most_alternatives)
+        ranks = (logprobs > token_logprobs).sum(1, dtype=torch.int32) + 1
+
+        self._logprobs = download(token_logprobs[:, 0].clamp(min=LOGPROB_FLOOR))
+        self._ranks = download(ranks)
         self._top_tokens = download(top.indices)
         self._top_logprobs = download(top.values.clamp(min=LOGPROB_FLOOR))
 
     def finite(self) -> list[bool]:
-        return self._own.isfinite().tolist()
+        return self._logprobs.isfinite().tolist()
 
     def read(self) -> list[Score]:
-        columns = (self._own, self._ranks, self._top_tokens, self._top_logprobs)
-        rows = zip(self._alternatives, *(column.tolist() for column in columns), strict=True)
-        return [
-            (own, rank, list(zip(tokens[:count], logprobs, strict=False)))
-            for count, own, rank, tokens, logprobs in rows
-        ]
+        rows = zip(
+            self._logprobs.tolist(),
+            self._ranks.tolist(),
+            self._alternatives,
+            self._top_tokens.tolist(),
+            self._top_logprobs.tolist(),
+            strict=True,
+        )
+        scores: list[Score] = []
+        for logprob, rank, count, top_tokens, top_logprobs in rows:
+            top = list(zip(top_tokens[:count], top_logprobs, strict=False))
+            scores.append((logprob, rank, top))
+        return scores

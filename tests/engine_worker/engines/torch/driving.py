@@ -82,9 +82,16 @@ def prompt(length, seed=0):
 def chunk(tokens, blocks, start=0, end=None, sampling=EVERY_SCORE):
     """Part of a prompt, scored if `sampling` asks for that, and sampled if it is the last part."""
     end = len(tokens) if end is None else end
-    scored = sampling.prompt_logprobs is not None
     return Chunk(
-        tokens, len(tokens), start, end, list(blocks), sampling, 0, end == len(tokens), scored
+        tokens=tokens,
+        prompt_len=len(tokens),
+        start=start,
+        end=end,
+        blocks=list(blocks),
+        sampling=sampling,
+        choice=0,
+        samples=end == len(tokens),
+        scores_prompt=sampling.prompt_logprobs is not None,
     )
 
 

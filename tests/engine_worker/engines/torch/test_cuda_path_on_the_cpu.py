@@ -47,13 +47,13 @@ def test_the_kernels_and_the_graphs_static_array_under_tritons_interpreter():
 )
 def test_any_decodes_fit_the_layout_of_their_graph(lengths, padding):
     size = len(lengths) + padding
-    layout, array = pack(
-        Batch.of([chunk([1] * end, range(2500), end - 1) for end in lengths]), 32, size
-    )
-    assert layout == Layout(size, size, 0)
-    plan = layout.view(torch.from_numpy(array))
-    tiles, merges = plan.decode_tiles.view(-1, TILE_FIELDS), plan.merges.view(-1, MERGE_FIELDS)
-    assert plan.slots[len(lengths) :].tolist() == [-1] * padding
+    decodes = Batch.of([chunk([1] * end, range(2500), end - 1) for end in lengths])
+    layout, array = pack(decodes, tile_rows=32, pad_to=size)
+    assert layout == Layout(rows=size, decodes=size, prefill_tiles=0)
+    kernel_batch = layout.view(torch.from_numpy(array))
+    tiles = kernel_batch.decode_tiles.view(-1, TILE_FIELDS)
+    merges = kernel_batch.merges.view(-1, MERGE_FIELDS)
+    assert kernel_batch.slots[len(lengths) :].tolist() == [-1] * padding
     assert merges[:, 0].tolist() == list(range(size))
     assert merges[:, 2].sum() == tiles[:, 1].sum()
     for (row, first, parts), length in zip(merges.tolist(), lengths, strict=False):

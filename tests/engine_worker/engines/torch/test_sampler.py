@@ -28,25 +28,23 @@ class DeadGrammar:
 
 
 def row(prompt=(0,), output=(), choice=0, constraint=None, **fields):
-    tokens, sampling = [*prompt, *output], Sampling(max_tokens=99, **fields)
+    tokens = [*prompt, *output]
     return Chunk(
-        tokens,
-        len(prompt),
-        len(tokens) - 1,
-        len(tokens),
-        [],
-        sampling,
-        choice,
-        True,
-        False,
-        constraint,
+        tokens=tokens,
+        prompt_len=len(prompt),
+        start=len(tokens) - 1,
+        end=len(tokens),
+        blocks=[],
+        sampling=Sampling(max_tokens=99, **fields),
+        choice=choice,
+        samples=True,
+        grammar=constraint,
     )
 
 
 def sample(logits, chunks, mode="processed_logprobs"):
-    return Sampler(torch.clone, logits.shape[-1], mode).results(
-        logits.expand(len(chunks), -1).contiguous(), chunks
-    )
+    rows = logits.expand(len(chunks), -1).contiguous()
+    return Sampler(torch.clone, logits.shape[-1], mode).results(rows, chunks)
 
 
 def tokens(logits, chunks):
@@ -120,9 +118,8 @@ def test_repetition_penalty_covers_the_prompt_and_follows_the_bias():
 @pytest.mark.parametrize("temperature", [0, 1e-300, 9e-6])
 def test_a_tiny_temperature_is_greedy(temperature):
     logits = torch.tensor([0, 1e-6, 0])
-    assert set(tokens(logits, [row(temperature=temperature, seed=seed) for seed in range(20)])) == {
-        1
-    }
+    chunks = [row(temperature=temperature, seed=seed) for seed in range(20)]
+    assert set(tokens(logits, chunks)) == {1}
 
 
 def test_tokens_past_a_short_grammar_mask_are_forbidden():
@@ -158,7 +155,7 @@ def test_each_row_gets_as_many_floored_alternatives_as_it_asked_for():
 
 
 def test_prompt_scores_are_raw_and_made_in_slices(monkeypatch):
-    monkeypatch.setattr(sampler, "SLICE_CELLS", 3 * 5)
+    monkeypatch.setattr(sampler, "LOGITS_PER_SLICE", 3 * 5)
     logits, prompt, widths = random_logits(8, 5), [0, 1, 2, 3, 4, 3, 2, 1, 0], []
 
     def head(hidden):
@@ -180,10 +177,8 @@ def test_draws_follow_the_distribution(varying):
     logits[support] = random_logits(len(support), spread=0.8)
     chunks = [row(seed=index if varying == "seed" else 5) for index in range(draws)]
     for index, chunk in enumerate(chunks):
-        chunk.choice, chunk.end = (
-            index * (varying == "choice"),
-            1 + index * (varying == "position"),
-        )
+        chunk.choice = index if varying == "choice" else 0
+        chunk.end = 1 + index if varying == "position" else 1
     counts = torch.tensor(tokens(logits, chunks)).bincount(minlength=700)[support]
     expected = logits.softmax(0)[support] * draws
     assert counts.sum() == draws
@@ -214,7 +209,7 @@ def test_draws_survive_float_noise():
 
 
 def cutoff_cases(vocabulary):
-    """Peaked and flat rows under each pairing of top-k and top-p, and the cutoffs that a full sort gives."""
+    """Peaked and flat rows under each pairing of top-k and top-p, with a full sort's cutoffs."""
     pairs = [
         (k, p) for k in (1, 40, 300, vocabulary - 9, vocabulary) for p in (1e-9, 0.5, 0.95, 1.0)
     ] * 2

@@ -1,7 +1,8 @@
 """Runs the model in float32 on the CPU.
 
-Each matrix product flushes the processor's caches, after which a small torch operator costs several
-times what numpy's does, and gives up the GIL too. So a step of few rows does its small work in numpy.
+Each matrix product flushes the processor's caches. After that, a small torch operator costs several
+times what numpy's does, and it gives up the GIL too. So a step of few rows uses numpy for the small
+work between the products.
 """
 
 import numpy as np
@@ -11,10 +12,10 @@ from torch import Tensor
 from engine_worker.engines.torch.batch import Batch
 from engine_worker.engines.torch.families.llama import Llama
 from engine_worker.engines.torch.kernels.cpu.pages import Floats, PagedDecodes, PagedPrefill, Pages
-from engine_worker.engines.torch.kernels.plain import RowOperators
-from engine_worker.scheduling.step import BLOCK_SIZE
+from engine_worker.engines.torch.kernels.operators import RowOperators
+from engine_worker.scheduling.step import BLOCK_SIZE, Chunk
 
-# Past this, torch's threads gain more than its overhead loses.
+# With more rows than this, torch's threads save more time than its overhead costs.
 _FEW_ROWS = 32
 
 
@@ -24,55 +25,75 @@ class CpuExecutor:
         self._pool = [Pages(cache) for cache in pool]
 
     def run(self, batch: Batch) -> Tensor:
-        kind = _FewRowKernels if len(batch.tokens) <= _FEW_ROWS else _PagedKernels
-        tokens, outputs = torch.from_numpy(batch.tokens), torch.from_numpy(batch.outputs)
-        # SiLU overflows harmlessly, and the sampler reports NaNs for the row that has them.
+        kernels_class = _FewRowKernels if len(batch.tokens) <= _FEW_ROWS else _PagedKernels
+        tokens = torch.from_numpy(batch.tokens)
+        outputs = torch.from_numpy(batch.outputs)
+        # Numpy would warn when SiLU overflows, which is harmless, and about NaNs, which the sampler
+        # reports for the row that has them.
         with np.errstate(all="ignore"):
-            return self._model.forward(tokens, outputs, kind(self._model, self._pool, batch))
+            kernels = kernels_class(self._model, self._pool, batch)
+            return self._model.forward(tokens, outputs, kernels)
 
 
 class _PagedKernels(RowOperators):
     def __init__(self, model: Llama, pool: list[Pages], batch: Batch) -> None:
         super().__init__(model, batch)
         self._pool = pool
-        self._blocks, self._places = np.divmod(batch.slots, BLOCK_SIZE)
-        windows = set(model.config.sliding_windows)
-        single = {
-            rows.start: chunk for chunk, rows in batch.spans() if chunk.end - chunk.start == 1
-        }
-        several = [(chunk, rows) for chunk, rows in batch.spans() if rows.start not in single]
-        self._decodes = {
-            window: PagedDecodes(model.config, single, window) for window in windows if single
-        }
-        self._prefills = {
-            window: [PagedPrefill(model, *span, window) for span in several] for window in windows
-        }
+        self._blocks, self._block_offsets = np.divmod(batch.slots, BLOCK_SIZE)
+
+        decodes_by_row: dict[int, Chunk] = {}
+        prefills: list[tuple[Chunk, slice]] = []
+        for chunk, rows in batch.chunk_rows():
+            if chunk.end - chunk.start == 1:
+                decodes_by_row[rows.start] = chunk
+            else:
+                prefills.append((chunk, rows))
+
+        # Layers with the same sliding window read the same slots, so these are kept by window.
+        self._decodes: dict[int | None, PagedDecodes] = {}
+        self._prefills: dict[int | None, list[PagedPrefill]] = {}
+        for window in set(model.config.sliding_windows):
+            if decodes_by_row:
+                self._decodes[window] = PagedDecodes(model.config, decodes_by_row, window)
+            self._prefills[window] = [
+                PagedPrefill(model, chunk, rows, window) for chunk, rows in prefills
+            ]
 
     def attend(self, layer: int, qkv: Tensor, head_norms: tuple[Tensor, Tensor] | None) -> Tensor:
-        config, pages = self._config, self._pool[layer]
+        config = self._config
+        pages = self._pool[layer]
+        window = config.sliding_windows[layer]
+
         self.rotate(qkv, head_norms)
-        heads = self._heads(qkv)
-        keys_from, values_from = config.num_attention_heads, -config.num_key_value_heads
-        pages.store(
-            self._blocks, self._places, heads[:, keys_from:values_from], heads[:, values_from:]
-        )
-        queries, window = heads[:, :keys_from], config.sliding_windows[layer]
+        heads = self._split_heads(qkv)
+        first_key_head = config.num_attention_heads
+        first_value_head = first_key_head + config.num_key_value_heads
+        queries = heads[:, :first_key_head]
+        keys = heads[:, first_key_head:first_value_head]
+        values = heads[:, first_value_head:]
+        pages.store(self._blocks, self._block_offsets, keys, values)
+
         attended = np.empty(queries.shape, np.float32)
-        if decodes := self._decodes.get(window):
+        decodes = self._decodes.get(window)
+        if decodes is not None:
             attended[decodes.rows] = decodes.attend(queries[decodes.rows], pages)
         for prefill in self._prefills[window]:
             attended[prefill.rows] = prefill.attend(torch.from_numpy(queries), pages).numpy()
         return torch.from_numpy(attended.reshape(len(attended), -1))
 
-    def _heads(self, qkv: Tensor) -> Floats:
+    def _split_heads(self, qkv: Tensor) -> Floats:
+        """A view of `qkv` as [rows, heads + 2 * kv_heads, head_dim]."""
         return qkv.numpy().reshape(len(self._blocks), -1, self._config.head_dim)
 
 
 class _FewRowKernels(_PagedKernels):
+    """The same kernels, with the row operators in numpy."""
+
     def __init__(self, model: Llama, pool: list[Pages], batch: Batch) -> None:
         super().__init__(model, pool, batch)
-        halves = len(batch.tokens), 1, 2, -1
-        self._turns = self._cos.numpy().reshape(halves), self._sin.numpy().reshape(halves)
+        shape = (len(batch.tokens), 1, 2, -1)  # [rows, 1, 2, head_dim / 2]
+        self._cos_halves = self._cos.numpy().reshape(shape)
+        self._sin_halves = self._sin.numpy().reshape(shape)
 
     def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
         rows = residual.numpy()
@@ -81,22 +102,28 @@ class _FewRowKernels(_PagedKernels):
         return torch.from_numpy(self._norm(rows, weight))
 
     def activate(self, gate_up: Tensor) -> Tensor:
-        both, width = gate_up.numpy(), self._config.intermediate_size
-        gate = both[:, :width]
-        return torch.from_numpy(gate / (1 + np.exp(-gate)) * both[:, width:])
+        width = self._config.intermediate_size
+        rows = gate_up.numpy()
+        gate = rows[:, :width]
+        up = rows[:, width:]
+        return torch.from_numpy(gate / (1 + np.exp(-gate)) * up)
 
     def rotate(self, qkv: Tensor, head_norms: tuple[Tensor, Tensor] | None) -> None:
-        keys_from, (cos, sin) = self._config.num_attention_heads, self._turns
-        turning = self._heads(qkv)[:, : -self._config.num_key_value_heads]
+        config = self._config
+        queries_and_keys = self._split_heads(qkv)[:, : -config.num_key_value_heads]
         if head_norms:
-            for part, weight in zip(
-                (turning[:, :keys_from], turning[:, keys_from:]), head_norms, strict=True
-            ):
-                part[:] = self._norm(part, weight)
-        halves = turning.reshape(*turning.shape[:2], 2, -1)
-        np.add(halves * cos, halves[:, :, ::-1] * sin, out=halves)
+            query_norm, key_norm = head_norms
+            queries = queries_and_keys[:, : config.num_attention_heads]
+            keys = queries_and_keys[:, config.num_attention_heads :]
+            queries[:] = self._norm(queries, query_norm)
+            keys[:] = self._norm(keys, key_norm)
+
+        row_count, head_count, _ = queries_and_keys.shape
+        halves = queries_and_keys.reshape(row_count, head_count, 2, -1)
+        swapped_halves = halves[:, :, ::-1]
+        np.add(halves * self._cos_halves, swapped_halves * self._sin_halves, out=halves)
 
     def _norm(self, rows: Floats, weight: Tensor) -> Floats:
-        squares = np.vecdot(rows, rows)[..., None] / rows.shape[-1]
-        normed: Floats = rows / np.sqrt(squares + self._config.rms_norm_eps) * weight.numpy()
+        mean_square = np.vecdot(rows, rows)[..., None] / rows.shape[-1]
+        normed: Floats = rows / np.sqrt(mean_square + self._config.rms_norm_eps) * weight.numpy()
         return normed

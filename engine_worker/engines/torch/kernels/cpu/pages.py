@@ -1,8 +1,11 @@
 """A layout of the KV pool in which decoding copies no context and pads none.
 
-`embedding_bag` sums rows of a table by given weights, for any number of bags of any length, and both
-halves of attention are such sums. The output is the values' rows weighted by probability. Keys are
-stored transposed, so a block's scores are its rows weighted by the query's components.
+Torch's `embedding_bag` computes weighted sums of a table's rows. It takes any number of sums, which
+it calls bags, and each may have its own length. Both halves of attention are such sums:
+
+- Keys are stored transposed, with a row for each component and a column for each slot. So a block's
+  scores are the sum of its rows, weighted by the components of the query.
+- The output is the sum of the values' rows, weighted by their probabilities.
 """
 
 import numpy as np
@@ -13,96 +16,138 @@ from torch import Tensor
 from engine_worker.checkpoints.config import ModelConfig
 from engine_worker.engines.torch.batch import Indices, context_blocks
 from engine_worker.engines.torch.families.llama import Llama
-from engine_worker.engines.torch.kernels.plain import Prefill
+from engine_worker.engines.torch.kernels.operators import Prefill
 from engine_worker.scheduling.step import BLOCK_SIZE, Chunk
 
 Floats = npt.NDArray[np.float32]
 
+# Scores far below a head's best would give subnormal weights, which are many times slower to
+# multiply. So they are raised to this.
+_LOWEST_SCORE = -60
+
 
 class Pages:
-    """Views of one layer's pool. Each block holds a page of keys per key head, then as many of values."""
+    """Views of one layer's pool.
+
+    A page is what one head stores in one block. Each block holds its pages of keys, and then as
+    many pages of values.
+    """
 
     def __init__(self, cache: Tensor) -> None:
-        _, pages, head_dim = cache.shape
-        self.keys = cache.view(-1, pages, head_dim, BLOCK_SIZE)[:, : pages // 2]
-        self.values = cache.view(-1, pages, BLOCK_SIZE, head_dim)[:, pages // 2 :]
-        self.key_rows, self.value_rows = cache.view(-1, BLOCK_SIZE), cache.view(-1, head_dim)
-        self._keys, self._values = self.keys.numpy(), self.values.numpy()
+        _, pages_per_block, head_dim = cache.shape
+        kv_heads = pages_per_block // 2
+        # [blocks, kv_heads, head_dim, BLOCK_SIZE]
+        self.keys = cache.view(-1, pages_per_block, head_dim, BLOCK_SIZE)[:, :kv_heads]
+        # [blocks, kv_heads, BLOCK_SIZE, head_dim]
+        self.values = cache.view(-1, pages_per_block, BLOCK_SIZE, head_dim)[:, kv_heads:]
+        # The tables for `embedding_bag`. Each spans the whole layer, with both kinds of pages.
+        self.key_table = cache.view(-1, BLOCK_SIZE)
+        self.value_table = cache.view(-1, head_dim)
+        self._numpy_keys = self.keys.numpy()
+        self._numpy_values = self.values.numpy()
 
-    def store(self, blocks: Indices, places: Indices, keys: Floats, values: Floats) -> None:
-        self._keys[blocks, :, :, places] = keys
-        self._values[blocks, :, places] = values
+    def store(self, blocks: Indices, offsets: Indices, keys: Floats, values: Floats) -> None:
+        """`keys` and `values` are [rows, kv_heads, head_dim]. Each row has a block and offset."""
+        self._numpy_keys[blocks, :, :, offsets] = keys
+        self._numpy_values[blocks, :, offsets] = values
 
 
 class PagedPrefill(Prefill):
-    """Many rows share one copy of their context, which costs little beside their arithmetic."""
+    """A prefill does copy its context. Its rows share the copy, so that costs little per row."""
 
     def __init__(self, model: Llama, chunk: Chunk, rows: slice, window: int | None) -> None:
-        blocks, self._context = context_blocks(chunk, window)
+        blocks, context = context_blocks(chunk, window)
+        super().__init__(model, rows, context_length=context.stop - context.start, window=window)
         self._blocks = torch.tensor(blocks)
-        super().__init__(model, rows, self._context.stop - self._context.start, window)
+        self._context = context
 
     def attend(self, queries: Tensor, pages: Pages) -> Tensor:
+        # Both become [kv_heads, blocks * BLOCK_SIZE, head_dim].
         keys = pages.keys[self._blocks].permute(1, 0, 3, 2).contiguous().flatten(1, 2)
         values = pages.values[self._blocks].transpose(0, 1).flatten(1, 2)
         return self.attend_to(queries, keys[:, self._context], values[:, self._context])
 
 
 class PagedDecodes:
-    """All the chunks of one row. The indices, which are the same in every layer, are worked out once."""
+    """Attention for all the chunks of one row.
 
-    def __init__(self, config: ModelConfig, chunks: dict[int, Chunk], window: int | None) -> None:
-        heads, kv_heads, head_dim = (
-            config.num_attention_heads,
-            config.num_key_value_heads,
-            config.head_dim,
-        )
-        self.rows = np.array(list(chunks))
+    The indices are the same in every layer, so they are worked out once. Each array is flat, and
+    ordered by row, then head, then block.
+    """
+
+    def __init__(
+        self, config: ModelConfig, chunks_by_row: dict[int, Chunk], window: int | None
+    ) -> None:
+        heads = config.num_attention_heads
+        kv_heads = config.num_key_value_heads
+        head_dim = config.head_dim
+        self.rows = np.array(list(chunks_by_row))
         self._scale = head_dim**-0.5
-        page_of_head = np.arange(heads)[:, None] // (heads // kv_heads)
-        # Everything below is ordered by row, then head, then block.
-        pages, seen, widths, lengths = [], [], [], []
-        for chunk in chunks.values():
-            blocks, context = context_blocks(chunk, window)
-            pages.append((np.array(blocks) * 2 * kv_heads + page_of_head).ravel())
-            visible = np.zeros((heads, len(blocks) * BLOCK_SIZE), bool)
-            visible[:, context] = True
-            seen.append(visible.ravel())
-            widths.append(len(blocks))
-            lengths.append(context.stop - context.start)
-        key_pages = np.concatenate(pages).astype(np.int32)[:, None]
 
-        self._widths, self._lengths = np.repeat(widths, heads), np.repeat(lengths, heads)
+        kv_head_of_head = np.arange(heads)[:, None] // (heads // kv_heads)  # [heads, 1]
+        page_lists = []
+        visibility = []
+        block_counts = []
+        context_lengths = []
+        for chunk in chunks_by_row.values():
+            blocks, context = context_blocks(chunk, window)
+            first_pages = np.array(blocks) * 2 * kv_heads
+            page_lists.append((first_pages + kv_head_of_head).ravel())
+            is_visible = np.zeros((heads, len(blocks) * BLOCK_SIZE), bool)
+            is_visible[:, context] = True
+            visibility.append(is_visible.ravel())
+            block_counts.append(len(blocks))
+            context_lengths.append(context.stop - context.start)
+
+        # These three have an entry for each head of each row.
+        self._block_counts = np.repeat(block_counts, heads)
+        self._lengths = np.repeat(context_lengths, heads)
         self._starts = np.cumsum(self._lengths) - self._lengths
-        # Slots outside a context get scores, maybe from another sequence's NaNs, which go no further.
-        self._seen = np.flatnonzero(np.concatenate(seen))
+        # A page is scored whole, and its slots outside the context may hold another sequence's
+        # NaNs. So only the scores at these indices are kept.
+        self._visible = np.flatnonzero(np.concatenate(visibility))
+
+        # A bag of keys is the rows of one page.
+        key_pages = np.concatenate(page_lists).astype(np.int32)[:, None]
         key_rows = np.add(key_pages * head_dim, np.arange(head_dim), dtype=np.int32).ravel()
-        value_rows = ((key_pages + kv_heads) * BLOCK_SIZE + np.arange(BLOCK_SIZE)).take(self._seen)
-        self._key_bags = _Bags(key_rows, np.arange(0, len(key_rows), head_dim))
-        self._value_bags = _Bags(value_rows, self._starts)
+        self._key_bags = _Bags(key_rows, starts=np.arange(0, len(key_rows), head_dim))
+
+        # A bag of values is the whole context of one head.
+        value_pages = key_pages + kv_heads
+        value_rows = value_pages * BLOCK_SIZE + np.arange(BLOCK_SIZE)
+        self._value_bags = _Bags(value_rows.take(self._visible), starts=self._starts)
 
     def attend(self, queries: Floats, pages: Pages) -> Floats:
-        """From and to [self.rows, heads, head_dim]."""
-        scaled = (queries * self._scale).reshape(len(self._widths), -1)
-        scores = self._key_bags.sums(pages.key_rows, scaled.repeat(self._widths, 0)).take(
-            self._seen
-        )
+        """`queries` and the result are both [len(self.rows), heads, head_dim]."""
+        scaled = (queries * self._scale).reshape(len(self._block_counts), -1)
+        query_of_page = scaled.repeat(self._block_counts, 0)  # [pages, head_dim]
+        page_scores = self._key_bags.sums(pages.key_table, query_of_page)  # [pages, BLOCK_SIZE]
+        scores = page_scores.take(self._visible)
+
+        # A softmax over each head's run of scores. The division comes last, where it is cheaper.
         scores -= np.maximum.reduceat(scores, self._starts).repeat(self._lengths)
-        # The floor keeps out subnormal weights, which are many times slower to multiply.
-        np.exp(np.maximum(scores, -60, out=scores), out=scores)
-        attended = self._value_bags.sums(pages.value_rows, scores)
-        attended /= np.add.reduceat(scores, self._starts)[:, None]
+        np.maximum(scores, _LOWEST_SCORE, out=scores)
+        weights = np.exp(scores, out=scores)
+        attended = self._value_bags.sums(pages.value_table, weights)
+        attended /= np.add.reduceat(weights, self._starts)[:, None]
         return attended.reshape(queries.shape)
 
 
 class _Bags:
+    """Indices of a table's rows, divided into bags that begin at `starts`."""
+
     def __init__(self, rows: npt.NDArray[np.integer], starts: npt.NDArray[np.integer]) -> None:
+        bounds = np.append(starts, len(rows)).astype(rows.dtype)
         self._rows = torch.from_numpy(rows)
-        self._bounds = torch.from_numpy(np.append(starts, len(rows)).astype(rows.dtype))
+        self._bounds = torch.from_numpy(bounds)
 
     def sums(self, table: Tensor, weights: Floats) -> Floats:
-        factors = torch.from_numpy(weights.ravel())
+        """[bags, the table's width]. There is one weight for each index."""
         sums, *_ = torch.embedding_bag(
-            table, self._rows, self._bounds, per_sample_weights=factors, include_last_offset=True
+            table,
+            self._rows,
+            self._bounds,
+            per_sample_weights=torch.from_numpy(weights.ravel()),
+            include_last_offset=True,
         )
         return sums.numpy()

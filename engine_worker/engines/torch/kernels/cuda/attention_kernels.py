@@ -1,16 +1,20 @@
-"""Causal attention straight from the paged pool, for tiles of any mix of chunks (see plan.py)."""
+"""Causal attention straight from the paged pool, for any mix of prefills and decodes.
+
+kernel_batch.py describes the tiles and merges that these kernels work on.
+"""
 
 import triton
 import triton.language as tl
 
-from engine_worker.engines.torch.kernels.cuda import kernel_batch as plan
+from engine_worker.engines.torch.kernels.cuda import kernel_batch
 from engine_worker.scheduling import step
 
 BLOCK_SIZE = tl.constexpr(step.BLOCK_SIZE)
-TILE_FIELDS = tl.constexpr(plan.TILE_FIELDS)
-MERGE_FIELDS = tl.constexpr(plan.MERGE_FIELDS)
-MOST_PARTS = tl.constexpr(plan.MOST_PARTS)
-# Finite, so that a query with no visible key yet gives zeros and not NaNs.
+TILE_FIELDS = tl.constexpr(kernel_batch.TILE_FIELDS)
+MERGE_FIELDS = tl.constexpr(kernel_batch.MERGE_FIELDS)
+MOST_PARTS = tl.constexpr(kernel_batch.MOST_PARTS)
+# With minus infinity here, a query that has seen no key yet would subtract infinities and get NaNs.
+# A finite value gives it zeros.
 NO_SCORE = tl.constexpr(-1e30)
 
 
@@ -21,108 +25,129 @@ def attend(
     tiles: tl.tensor,
     blocks: tl.tensor,
     out: tl.tensor,  # [rows, HEADS, DIM], or with PARTIAL float32 [tiles, HEADS, DIM]
-    masses: tl.tensor,  # with PARTIAL, [tiles, HEADS]: log2 of each part's softmax denominator
+    log_masses: tl.tensor,  # with PARTIAL, [tiles, HEADS]: log2 of each part's softmax denominator
     SCALE: tl.constexpr,  # includes log2(e)
     WINDOW: tl.constexpr,  # 0 is none
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
-    PARTIAL: tl.constexpr,
+    QUERIES: tl.constexpr,  # per program
+    KEYS: tl.constexpr,  # per pass of the loop
+    PARTIAL: tl.constexpr,  # whether each tile covers only a part of its context
 ) -> None:
-    index = tl.program_id(0) // KV_HEADS
+    """Each program computes one tile for one key head."""
+    tile_index = tl.program_id(0) // KV_HEADS
     kv_head = tl.program_id(0) % KV_HEADS
-    tile = tiles + index * TILE_FIELDS
-    count = tl.load(tile + 1).to(tl.int32)
-    if count == 0:
+    tile = tiles + tile_index * TILE_FIELDS
+    row_count = tl.load(tile + 1).to(tl.int32)
+    if row_count == 0:
         return
     first_position = tl.load(tile + 2).to(tl.int32)
-    table = blocks + tl.load(tile + 3)
+    block_table = blocks + tl.load(tile + 3)
 
-    # The queries are each row's heads that share this key head, so its keys are read once for all.
+    # GROUP query heads share this key head. The program takes all of them for each of its rows, so
+    # that the keys are read once.
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    within = tl.arange(0, QUERIES) // GROUP
+    row_in_tile = tl.arange(0, QUERIES) // GROUP
     heads = kv_head * GROUP + tl.arange(0, QUERIES) % GROUP
-    rows = tl.load(tile) + within
-    positions = first_position + within
+    rows = tl.load(tile) + row_in_tile
+    positions = first_position + row_in_tile
     dims = tl.arange(0, PADDED_DIM)[None, :]
-    real = (within < count)[:, None] & (dims < DIM)
-    queries = tl.load(
-        qkv + (rows * (HEADS + 2 * KV_HEADS) + heads)[:, None] * DIM + dims, real, other=0.0
-    )
+    query_mask = (row_in_tile < row_count)[:, None] & (dims < DIM)
+    query_indices = rows * (HEADS + 2 * KV_HEADS) + heads
+    queries = tl.load(qkv + query_indices[:, None] * DIM + dims, query_mask, other=0.0)
 
+    # The program reads the keys at the positions from `low` up to `high`.
     low = 0
-    high = first_position + count
+    high = first_position + row_count
     if WINDOW:
         low = tl.maximum(first_position + 1 - WINDOW, 0)
     if PARTIAL:
-        length = tl.cdiv(tl.cdiv(high - low, tl.load(tile + 5).to(tl.int32)), KEYS) * KEYS
-        low += tl.load(tile + 4).to(tl.int32) * length
-        high = tl.minimum(high, low + length)
+        context_length = high - low
+        parts = tl.load(tile + 5).to(tl.int32)
+        part_length = tl.cdiv(tl.cdiv(context_length, parts), KEYS) * KEYS
+        part = tl.load(tile + 4).to(tl.int32)
+        low += part * part_length
+        high = tl.minimum(high, low + part_length)
 
+    # An online softmax. `mass` is its denominator and `total` its weighted sum of values, both
+    # relative to the best score so far. Each pass scales them down if it finds a better score.
     best = tl.full([QUERIES], NO_SCORE, tl.float32)
     mass = tl.zeros([QUERIES], tl.float32)
     total = tl.zeros([QUERIES, PADDED_DIM], tl.float32)
     for start in range(low, high, KEYS):
-        at = start + tl.arange(0, KEYS)
-        slots = tl.load(table + at // BLOCK_SIZE, at < high, other=0) * BLOCK_SIZE + at % BLOCK_SIZE
-        cells = cache + (slots * (2 * KV_HEADS) + kv_head)[:, None] * DIM + dims
-        # Slots past the end are never loaded: they may hold another sequence's NaNs.
-        written = (at < high)[:, None] & (dims < DIM)
-        keys = tl.load(cells, written, other=0.0)
-        values = tl.load(cells + KV_HEADS * DIM, written, other=0.0)
-        # Parts are whole multiples of KEYS, so only the last runs past `high`, where this hides it.
-        visible = at[None, :] <= positions[:, None]
+        key_positions = start + tl.arange(0, KEYS)
+        block_pointers = block_table + key_positions // BLOCK_SIZE
+        key_blocks = tl.load(block_pointers, key_positions < high, other=0)
+        slots = key_blocks * BLOCK_SIZE + key_positions % BLOCK_SIZE
+        key_pointers = cache + (slots * (2 * KV_HEADS) + kv_head)[:, None] * DIM + dims
+        # Slots past the end may hold another sequence's NaNs, so they are never loaded.
+        key_mask = (key_positions < high)[:, None] & (dims < DIM)
+        keys = tl.load(key_pointers, key_mask, other=0.0)
+        values = tl.load(key_pointers + KV_HEADS * DIM, key_mask, other=0.0)
+
+        # The scores of keys past `high` must be hidden too. A part is a whole number of passes, so
+        # only the context's last pass has such keys, and the causal mask covers those.
+        visible = key_positions[None, :] <= positions[:, None]
         if WINDOW:
-            visible &= at[None, :] > positions[:, None] - WINDOW
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCALE
+            visible &= key_positions[None, :] > positions[:, None] - WINDOW
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCALE  # [QUERIES, KEYS]
         scores = tl.where(visible, scores, float("-inf"))
+
         new_best = tl.maximum(best, tl.max(scores, 1))
         weights = tl.exp2(scores - new_best[:, None])
         decay = tl.exp2(best - new_best)
         mass = mass * decay + tl.sum(weights, 1)
-        total = tl.dot(
-            weights.to(values.dtype), values, total * decay[:, None], input_precision="ieee"
-        )
+        rounded_weights = weights.to(values.dtype)
+        total = tl.dot(rounded_weights, values, total * decay[:, None], input_precision="ieee")
         best = new_best
 
+    # A query that saw no key would divide zero by zero.
     mass = tl.where(mass == 0, 1.0, mass)
     if PARTIAL:
-        targets = index * HEADS + heads
-        tl.store(masses + targets, best + tl.log2(mass), within < count)
+        targets = tile_index * HEADS + heads
+        tl.store(log_masses + targets, best + tl.log2(mass), row_in_tile < row_count)
     else:
         targets = rows * HEADS + heads
-    tl.store(out + targets[:, None] * DIM + dims, total / mass[:, None], real)
+    tl.store(out + targets[:, None] * DIM + dims, total / mass[:, None], query_mask)
 
 
 @triton.jit
 def merge(
-    partials: tl.tensor,
-    masses: tl.tensor,
+    partials: tl.tensor,  # [tiles, HEADS, DIM]
+    log_masses: tl.tensor,  # [tiles, HEADS]
     merges: tl.tensor,
-    out: tl.tensor,
+    out: tl.tensor,  # [rows, HEADS, DIM]
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
 ) -> None:
-    """Weigh the parts of one head of one decoding row by their mass. A row with no parts gets zeros."""
+    """Each program averages the parts of one head of one decode, weighted by their masses.
+
+    A padding row has no parts, and gets zeros.
+    """
     entry = merges + tl.program_id(0) * MERGE_FIELDS
     head = tl.program_id(1)
-    first = tl.load(entry + 1) * HEADS + head
-    count = tl.load(entry + 2).to(tl.int32)
-    every = tl.arange(0, MOST_PARTS)
-    logs = tl.load(masses + first + every * HEADS, every < count, other=NO_SCORE)
-    best = tl.max(logs, 0)
+    first_index = tl.load(entry + 1) * HEADS + head
+    part_count = tl.load(entry + 2).to(tl.int32)
+
+    all_parts = tl.arange(0, MOST_PARTS)
+    mass_pointers = log_masses + first_index + all_parts * HEADS
+    all_log_masses = tl.load(mass_pointers, all_parts < part_count, other=NO_SCORE)
+    best = tl.max(all_log_masses, 0)
+
     dims = tl.arange(0, PADDED_DIM)
     total = tl.zeros([PADDED_DIM], tl.float32)
-    for start in range(0, count, 16):
+    for start in range(0, part_count, 16):
         parts = start + tl.arange(0, 16)
-        cells = first + parts * HEADS
-        weights = tl.exp2(tl.load(masses + cells, parts < count, other=NO_SCORE) - best)
-        real = (parts < count)[:, None] & (dims < DIM)[None, :]
-        values = tl.load(partials + cells[:, None] * DIM + dims[None, :], real, other=0.0)
+        indices = first_index + parts * HEADS
+        part_log_masses = tl.load(log_masses + indices, parts < part_count, other=NO_SCORE)
+        weights = tl.exp2(part_log_masses - best)
+        mask = (parts < part_count)[:, None] & (dims < DIM)[None, :]
+        values = tl.load(partials + indices[:, None] * DIM + dims[None, :], mask, other=0.0)
         total += tl.sum(values * weights[:, None], 0)
-    total /= tl.sum(tl.exp2(logs - best), 0)
-    tl.store(out + (tl.load(entry) * HEADS + head) * DIM + dims, total, dims < DIM)
+    total /= tl.sum(tl.exp2(all_log_masses - best), 0)
+
+    row = tl.load(entry)
+    tl.store(out + (row * HEADS + head) * DIM + dims, total, dims < DIM)

@@ -1,4 +1,4 @@
-"""Start-up comparisons of the fast path with the plain one, on this GPU and with this model's shapes."""
+"""Start-up checks that the fast path agrees with the plain one, for this GPU and this model."""
 
 import torch
 from torch import Tensor
@@ -12,92 +12,111 @@ from engine_worker.engines.torch.sampling import cutoffs
 from engine_worker.scheduling.step import BLOCK_SIZE, Chunk
 from tidegate.protocol.sampling import Sampling
 
-# Of a row's norm. Rounding gives a third of these or less, and a wrong kernel gives about 1.
+# The error allowed in a row, as a share of the row's norm. Rounding gives a third of these or less,
+# and a wrong kernel gives about 1.
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
-_BLOCKS = 16
+_POOL_BLOCKS = 16
 
 
 class MismatchError(Exception):
-    """The fast path computes something else than the plain one."""
+    """The fast path computes something other than the plain one does."""
 
 
 def check_kernels(model: Llama) -> None:
-    """Each kernel gets random inputs: through real layers, rounding would grow enough to hide faults."""
-    pools = [_random(model, *model.pool_shape(_BLOCKS * BLOCK_SIZE)) for _ in range(2)]
-    # A new prompt, one that goes on, a long decode and a short one.
-    spans = [
-        (0, 19, [3, 1]),
-        (30, 67, [9, 0, 7, 2, 4]),
-        (139, 140, [9, 8, 15, 10, 14, 11, 13, 12, 5]),
-        (2, 3, [6]),
-    ]
-    batch = Batch.of([_chunk(model, *span) for span in spans])
-    found = _exercise(model, FusedExecutor(model, pools[0]).kernels(batch), len(batch.tokens))
-    expected = _exercise(model, PlainExecutor(model, pools[1]).kernels(batch), len(batch.tokens))
+    """Compare each Triton kernel with its plain counterpart.
+
+    In a pass through the real layers, rounding errors would grow large enough to hide a fault. So
+    each kernel is run by itself, on random inputs.
+    """
+    pool_shape = model.pool_shape(_POOL_BLOCKS * BLOCK_SIZE)
+    fast_pool = _random(model, *pool_shape)
+    plain_pool = _random(model, *pool_shape)
+
+    new_prompt = _chunk(model, start=0, end=19, blocks=[3, 1])
+    continued_prompt = _chunk(model, start=30, end=67, blocks=[9, 0, 7, 2, 4])
+    long_decode = _chunk(model, start=139, end=140, blocks=[9, 8, 15, 10, 14, 11, 13, 12, 5])
+    short_decode = _chunk(model, start=2, end=3, blocks=[6])
+    batch = Batch.of([new_prompt, continued_prompt, long_decode, short_decode])
+    rows = len(batch.tokens)
+
+    found = _run_each_kernel(model, FusedExecutor(model, fast_pool).kernels(batch), rows)
+    expected = _run_each_kernel(model, PlainExecutor(model, plain_pool).kernels(batch), rows)
     for name in expected:
         _compare(name, found[name], expected[name])
-    _compare("the KV pool", *pools)
-
-    probabilities = (_random(model, 3, model.config.vocab_size).float() * 3).softmax(1)
-    top_k = torch.tensor([5, 50, probabilities.shape[1]], device=model.device).clamp(
-        max=probabilities.shape[1]
-    )
-    top_p = torch.tensor([1.0, 0.7, 0.5], device=model.device)
-    fast, plain = (
-        module.find_cutoffs(probabilities, top_k, top_p) for module in (cutoff_kernels, cutoffs)
-    )
-    _compare("top-k and top-p", fast[:, None], plain[:, None])
+    _compare("the KV pool", fast_pool, plain_pool)
+    _check_cutoffs(model)
 
 
 def check_graphs(model: Llama, graphs: Executor, eager: Executor) -> None:
-    """Overwrites block 0 of the pool."""
-    eager.run(Batch.of([_chunk(model, 0, 9, [0])]))
-    batch = Batch.of([_chunk(model, 9, 10, [0])])
-    _compare("a graph's output", graphs.run(batch), eager.run(batch))
+    """Compare a replayed decode with an eager one. Overwrites block 0 of the pool."""
+    prefill = Batch.of([_chunk(model, start=0, end=9, blocks=[0])])
+    decode = Batch.of([_chunk(model, start=9, end=10, blocks=[0])])
+    eager.run(prefill)
+    _compare("a graph's output", graphs.run(decode), eager.run(decode))
 
 
-def _exercise(model: Llama, kernels: Kernels, rows: int) -> dict[str, Tensor]:
+def _run_each_kernel(model: Llama, kernels: Kernels, rows: int) -> dict[str, Tensor]:
+    """The results, by the name that an error would give each."""
     config = model.config
     residual, update = _random(model, 2, rows, config.hidden_size)
-    gains = _random(model, config.hidden_size)
+    vector = _random(model, config.hidden_size)  # serves as a bias and as a norm's weight
     matrix = _random(model, config.hidden_size, config.intermediate_size)
+    one_row = _random(model, 1, config.intermediate_size)
+    gate_up = _random(model, rows, 2 * config.intermediate_size)
     results = {
-        "one row's product": kernels.project(
-            _random(model, 1, config.intermediate_size), matrix, gains
-        ),
-        "the norm": kernels.add_norm(residual, None, gains),
-        "the norm of a sum": kernels.add_norm(residual, update, gains),
+        "one row's product": kernels.project(one_row, matrix, vector),
+        "the norm": kernels.add_norm(residual, None, vector),
+        "the norm of a sum": kernels.add_norm(residual, update, vector),
         "the residual": residual,
-        "the activation": kernels.activate(_random(model, rows, 2 * config.intermediate_size)),
+        "the activation": kernels.activate(gate_up),
     }
+
     query_norm, key_norm = _random(model, 2, config.head_dim) / 4 + 1
+    head_norms = (query_norm, key_norm) if config.qk_norm else None
+    qkv_width = (config.num_attention_heads + 2 * config.num_key_value_heads) * config.head_dim
     for window in set(config.sliding_windows):
         layer = config.sliding_windows.index(window)
-        qkv = _random(
-            model,
-            rows,
-            (config.num_attention_heads + 2 * config.num_key_value_heads) * config.head_dim,
-        )
-        norms = (query_norm, key_norm) if config.qk_norm else None
-        results[f"attention in layer {layer}"] = kernels.attend(layer, qkv, norms)
+        qkv = _random(model, rows, qkv_width)
+        results[f"attention in layer {layer}"] = kernels.attend(layer, qkv, head_norms)
     return results
 
 
+def _check_cutoffs(model: Llama) -> None:
+    vocab_size = model.config.vocab_size
+    logits = _random(model, 3, vocab_size).float() * 3
+    probabilities = logits.softmax(1)
+    # The rows have top-k alone, both, and top-p alone.
+    top_k = torch.tensor([5, 50, vocab_size], device=model.device).clamp(max=vocab_size)
+    top_p = torch.tensor([1.0, 0.7, 0.5], device=model.device)
+    found = cutoff_kernels.find_cutoffs(probabilities, top_k, top_p)
+    expected = cutoffs.find_cutoffs(probabilities, top_k, top_p)
+    _compare("top-k and top-p", found[:, None], expected[:, None])
+
+
 def _chunk(model: Llama, start: int, end: int, blocks: list[int]) -> Chunk:
-    tokens = [at * 37 % model.config.vocab_size for at in range(end)]
-    return Chunk(tokens, end, start, end, blocks, Sampling(max_tokens=1), 0, samples=True)
+    return Chunk(
+        tokens=[position * 37 % model.config.vocab_size for position in range(end)],
+        prompt_len=end,
+        start=start,
+        end=end,
+        blocks=blocks,
+        sampling=Sampling(max_tokens=1),
+        choice=0,
+        samples=True,
+    )
 
 
 def _random(model: Llama, *shape: int) -> Tensor:
-    """The same values for the same shape."""
+    """The same shape always gives the same values, so both paths get the same inputs."""
     generator = torch.Generator(model.device).manual_seed(sum(shape))
     return torch.randn(shape, generator=generator, dtype=model.dtype, device=model.device)
 
 
 def _compare(name: str, found: Tensor, expected: Tensor) -> None:
     exact = expected.float()
-    error = float(
-        ((found - exact).square().sum(-1) / (exact.square().sum(-1) + 1e-30)).max().sqrt()
-    )
+    squared_errors = (found - exact).square().sum(-1)
+    squared_norms = exact.square().sum(-1) + 1e-30
+    error = float((squared_errors / squared_norms).max().sqrt())
+    # A NaN would pass `error > tolerance` unnoticed, so the test is written the other way round.
     if not error <= _TOLERANCES[expected.dtype]:
         raise MismatchError(f"{name} is off by {error:.2g} of its size")

@@ -1,4 +1,8 @@
-"""Runs the model on the Triton kernels. No launch depends on more than a plan's layout."""
+"""Runs the model on the Triton kernels.
+
+Each launch depends on the `Layout` of the batch and never on its contents. That is what lets a CUDA
+graph replay the launches for another batch with the same layout.
+"""
 
 import math
 
@@ -24,110 +28,174 @@ class FusedExecutor:
     def __init__(self, model: Llama, pool: Tensor) -> None:
         self.model = model
         self.pool = pool.unbind()
+
+        # Triton's tensors have sides that are powers of two, and `tl.dot` needs at least 16.
         config = model.config
+        heads_per_kv_head = config.num_attention_heads // config.num_key_value_heads
         self.padded_dim = max(16, triton.next_power_of_2(config.head_dim))
-        group = config.num_attention_heads // config.num_key_value_heads
-        # Wide rows get small tiles, to fit in shared memory.
-        wide = self.padded_dim * model.dtype.itemsize > 256
-        self.keys_per_pass = 32 if wide else 64
-        self.decode_queries = max(16, triton.next_power_of_2(group))
-        self.prefill_queries = max(32 if wide else 128, self.decode_queries)
-        self.tile_rows: int = self.prefill_queries // group
+        self.decode_queries = max(16, triton.next_power_of_2(heads_per_kv_head))
+
+        # A large tile of wide heads would not fit in shared memory, so those get small tiles.
+        wide_heads = self.padded_dim * model.dtype.itemsize > 256
+        self.keys_per_pass = 32 if wide_heads else 64
+        self.prefill_queries = max(32 if wide_heads else 128, self.decode_queries)
+        self.tile_rows: int = self.prefill_queries // heads_per_kv_head
 
     def run(self, batch: Batch) -> Tensor:
         kernels = self.kernels(batch)
-        return self.model.forward(
-            kernels.plan.tokens, upload(batch.outputs, self.model.device), kernels
-        )
+        outputs = upload(batch.outputs, self.model.device)
+        return self.model.forward(kernels.batch.tokens, outputs, kernels)
 
     def run_all_rows(self, layout: Layout, array: Tensor) -> Tensor:
-        plan = layout.view(array)
-        return self.model.forward(plan.tokens, None, FusedKernels(self, plan))
+        """Run a packed batch that is already on the device. This is what a graph captures."""
+        batch = layout.view(array)
+        return self.model.forward(batch.tokens, outputs=None, kernels=FusedKernels(self, batch))
 
     def kernels(self, batch: Batch) -> "FusedKernels":
         layout, array = pack(batch, self.tile_rows)
-        return FusedKernels(self, layout.view(upload(array, self.model.device)))
+        device_array = upload(array, self.model.device)
+        return FusedKernels(self, layout.view(device_array))
 
 
 class FusedKernels:
-    def __init__(self, runner: FusedExecutor, plan: KernelBatch) -> None:
-        self.plan = plan
-        self._runner = runner
-        self._config = config = runner.model.config
-        self._cos, self._sin = runner.model.rope.turns(plan.positions)
-        self._heads = (
-            config.num_attention_heads,
-            config.num_key_value_heads,
-            config.head_dim,
-            runner.padded_dim,
-        )
-        shape = len(plan.decode_tiles) // TILE_FIELDS, config.num_attention_heads
-        self._masses = self._cos.new_empty(shape)
-        self._partials = self._cos.new_empty((*shape, config.head_dim))
+    def __init__(self, executor: FusedExecutor, batch: KernelBatch) -> None:
+        config = executor.model.config
+        self.batch = batch
+        self._executor = executor
+        self._config = config
+        self._cos, self._sin = executor.model.rope.cos_sin(batch.positions)
+
+        # The float32 results of the decode tiles, which wait here to be merged.
+        tile_count = len(batch.decode_tiles) // TILE_FIELDS
+        heads = config.num_attention_heads
+        self._log_masses = self._cos.new_empty((tile_count, heads))
+        self._partials = self._cos.new_empty((tile_count, heads, config.head_dim))
 
     def project(self, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if rows.shape[0] != 1:
             return F.linear(rows, weight, bias)
         outputs, width = weight.shape
-        out, span = rows.new_empty((1, outputs)), min(2048, triton.next_power_of_2(width))
-        # Two outputs a program keep the most loads in flight. A small matrix gains nothing from that.
+        out = rows.new_empty((1, outputs))
+        # A large matrix streams fastest with two outputs to a program, which keeps the most loads
+        # in flight. A small one gains nothing from so many programs.
         per_program = 2 if width >= 512 else 64
-        row_kernels.project[(math.ceil(outputs / per_program),)](
-            rows, weight, bias, out, outputs, width, per_program, span
+        grid = (math.ceil(outputs / per_program),)
+        row_kernels.project[grid](
+            row=rows,
+            weight=weight,
+            bias=bias,
+            out=out,
+            OUTPUTS=outputs,
+            WIDTH=width,
+            PER_PROGRAM=per_program,
+            SPAN=min(2048, triton.next_power_of_2(width)),
         )
         return out
 
     def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
         rows, width = residual.shape
-        out, padded = torch.empty_like(residual), triton.next_power_of_2(width)
+        out = torch.empty_like(residual)
         row_kernels.add_norm[(rows,)](
-            residual, update, weight, out, self._config.rms_norm_eps, width, padded, num_warps=8
+            residual=residual,
+            update=update,
+            weight=weight,
+            out=out,
+            EPS=self._config.rms_norm_eps,
+            WIDTH=width,
+            PADDED_WIDTH=triton.next_power_of_2(width),
+            num_warps=8,
         )
         return out
 
     def activate(self, gate_up: Tensor) -> Tensor:
-        rows, width, span = gate_up.shape[0], self._config.intermediate_size, 1024
+        rows = gate_up.shape[0]
+        width = self._config.intermediate_size
         out = gate_up.new_empty((rows, width))
-        row_kernels.activate[(rows, math.ceil(width / span))](gate_up, out, width, span)
+        columns_per_program = 1024
+        grid = (rows, math.ceil(width / columns_per_program))
+        row_kernels.activate[grid](gate_up, out, WIDTH=width, SPAN=columns_per_program)
         return out
 
     def attend(self, layer: int, qkv: Tensor, head_norms: tuple[Tensor, Tensor] | None) -> Tensor:
-        plan, cache, rows, span = self.plan, self._runner.pool[layer], qkv.shape[0], 16
-        heads, kv_heads, head_dim, padded_dim = self._heads
-        norms = *(head_norms or (None, None)), self._config.rms_norm_eps
-        row_kernels.rotate_and_store[(rows, math.ceil((heads + 2 * kv_heads) / span))](
-            qkv, cache, plan.slots, self._cos, self._sin, *norms, *self._heads, span
-        )
-        out = qkv.new_empty((rows, heads * head_dim))
-        if plan.prefill_tiles.numel():
-            self._attend_tiles(layer, qkv, plan.prefill_tiles, out, None)
-        if decodes := plan.merges.numel() // MERGE_FIELDS:
-            self._attend_tiles(layer, qkv, plan.decode_tiles, self._partials, self._masses)
-            attention_kernels.merge[(decodes, heads)](
-                self._partials,
-                self._masses,
-                plan.merges,
-                out,
-                heads,
-                head_dim,
-                padded_dim,
-                num_warps=2,
+        config = self._config
+        batch = self.batch
+        self._rotate_and_store(layer, qkv, head_norms)
+
+        out = qkv.new_empty((qkv.shape[0], config.num_attention_heads * config.head_dim))
+        if batch.prefill_tiles.numel():
+            self._attend_tiles(layer, qkv, batch.prefill_tiles, out=out, log_masses=None)
+        if batch.merges.numel():
+            self._attend_tiles(
+                layer, qkv, batch.decode_tiles, out=self._partials, log_masses=self._log_masses
             )
+            self._merge_decodes(out)
         return out
 
-    def _attend_tiles(
-        self, layer: int, qkv: Tensor, tiles: Tensor, out: Tensor, masses: Tensor | None
+    def _rotate_and_store(
+        self, layer: int, qkv: Tensor, head_norms: tuple[Tensor, Tensor] | None
     ) -> None:
-        runner, config = self._runner, self._config
-        queries = runner.prefill_queries if masses is None else runner.decode_queries
-        attention_kernels.attend[(tiles.numel() // TILE_FIELDS * config.num_key_value_heads,)](
-            *(qkv, runner.pool[layer], tiles, self.plan.blocks, out, masses),
-            math.log2(math.e) / math.sqrt(config.head_dim),
-            config.sliding_windows[layer] or 0,
-            *self._heads,
+        config = self._config
+        query_norm, key_norm = head_norms or (None, None)
+        all_heads = config.num_attention_heads + 2 * config.num_key_value_heads
+        heads_per_program = 16
+        grid = (qkv.shape[0], math.ceil(all_heads / heads_per_program))
+        row_kernels.rotate_and_store[grid](
+            qkv=qkv,
+            cache=self._executor.pool[layer],
+            slots=self.batch.slots,
+            cosines=self._cos,
+            sines=self._sin,
+            query_norm=query_norm,
+            key_norm=key_norm,
+            EPS=config.rms_norm_eps,
+            HEADS=config.num_attention_heads,
+            KV_HEADS=config.num_key_value_heads,
+            DIM=config.head_dim,
+            PADDED_DIM=self._executor.padded_dim,
+            SPAN=heads_per_program,
+        )
+
+    def _attend_tiles(
+        self, layer: int, qkv: Tensor, tiles: Tensor, out: Tensor, log_masses: Tensor | None
+    ) -> None:
+        """With `log_masses`, the tiles are parts of decodes, and `out` gets their partial sums."""
+        executor = self._executor
+        config = self._config
+        partial = log_masses is not None
+        queries = executor.decode_queries if partial else executor.prefill_queries
+        tile_count = tiles.numel() // TILE_FIELDS
+        grid = (tile_count * config.num_key_value_heads,)
+        attention_kernels.attend[grid](
+            qkv=qkv,
+            cache=executor.pool[layer],
+            tiles=tiles,
+            blocks=self.batch.blocks,
+            out=out,
+            log_masses=log_masses,
+            SCALE=math.log2(math.e) / math.sqrt(config.head_dim),
+            WINDOW=config.sliding_windows[layer] or 0,
+            HEADS=config.num_attention_heads,
+            KV_HEADS=config.num_key_value_heads,
+            DIM=config.head_dim,
+            PADDED_DIM=executor.padded_dim,
             QUERIES=queries,
-            KEYS=runner.keys_per_pass,
-            PARTIAL=masses is not None,
+            KEYS=executor.keys_per_pass,
+            PARTIAL=partial,
             num_warps=8 if queries >= 128 else 4,
             num_stages=3,
+        )
+
+    def _merge_decodes(self, out: Tensor) -> None:
+        config = self._config
+        decode_count = self.batch.merges.numel() // MERGE_FIELDS
+        grid = (decode_count, config.num_attention_heads)
+        attention_kernels.merge[grid](
+            partials=self._partials,
+            log_masses=self._log_masses,
+            merges=self.batch.merges,
+            out=out,
+            HEADS=config.num_attention_heads,
+            DIM=config.head_dim,
+            PADDED_DIM=self._executor.padded_dim,
+            num_warps=2,
         )

@@ -1,7 +1,8 @@
 """Decode steps as CUDA graphs, which launch a whole forward pass at once.
 
-A graph replays fixed addresses: the weights' (a commit copies in place), the pool's, and those of one
-static array into which each step's plan is copied, padded to the next size that has a graph.
+A graph reads the same addresses at every replay. The parameters never move, because a commit copies
+in place, and neither does the pool. Each step's batch is padded to the next size that has a graph,
+and copied into one static array.
 """
 
 import functools
@@ -16,7 +17,8 @@ from engine_worker.engines.torch.kernels.cuda.fused import FusedExecutor
 from engine_worker.engines.torch.kernels.cuda.kernel_batch import Layout, pack
 from engine_worker.engines.torch.transfer import upload
 
-# Past this, a step's arithmetic takes longer than launching its kernels one by one.
+# With more rows than this, a step's arithmetic takes longer than launching its kernels one by one,
+# so a graph would gain nothing.
 _MOST_ROWS = 512
 
 Forward = Callable[[], Tensor]
@@ -31,38 +33,56 @@ class GraphExecutor:
         capture: Callable[[Forward], Forward],
     ) -> None:
         self._eager = eager
-        most = min(max_num_seqs, _MOST_ROWS)
-        self._sizes = [
-            size for size in (1, 2, 4, 8, 16, 24, *range(32, most, 16)) if size < most
-        ] + [most]
-        length = Layout(most, most, 0).fields[-1].start + most * blocks_for(max_model_len)
-        self._array = torch.zeros(length, dtype=torch.int64, device=eager.model.device)
+        largest = min(max_num_seqs, _MOST_ROWS)
+        self._sizes = _graph_sizes(largest)
+
+        largest_layout = Layout(rows=largest, decodes=largest, prefill_tiles=0)
+        blocks_start = largest_layout.fields[-1].start
+        length = blocks_start + largest * blocks_for(max_model_len)
+        self._static_array = torch.zeros(length, dtype=torch.int64, device=eager.model.device)
+
+        # The largest graph is captured first, so that the others fit in the memory that it used.
         self._replays: dict[int, Forward] = {}
-        # Largest first, so that the others fit in the memory that it leaves.
         for size in reversed(self._sizes):
-            layout, padding = pack(Batch.of([]), eager.tile_rows, size)
-            self._array[: len(padding)] = torch.from_numpy(padding)
-            self._replays[size] = capture(
-                functools.partial(eager.run_all_rows, layout, self._array)
-            )
+            # Capturing runs the model. A batch of nothing but padding leaves the pool untouched.
+            layout, padding = pack(Batch.of([]), eager.tile_rows, pad_to=size)
+            self._static_array[: len(padding)] = torch.from_numpy(padding)
+            forward = functools.partial(eager.run_all_rows, layout, self._static_array)
+            self._replays[size] = capture(forward)
 
     def run(self, batch: Batch) -> Tensor:
-        rows, device = len(batch.tokens), self._eager.model.device
-        if rows > min(len(batch.chunks), self._sizes[-1]):
+        rows = len(batch.tokens)
+        has_prefill = rows > len(batch.chunks)
+        if has_prefill or rows > self._sizes[-1]:
             return self._eager.run(batch)
+
         size = self._sizes[bisect_left(self._sizes, rows)]
-        _, array = pack(batch, self._eager.tile_rows, size)
-        if len(array) > len(self._array):
+        _, array = pack(batch, self._eager.tile_rows, pad_to=size)
+        if len(array) > len(self._static_array):
             return self._eager.run(batch)
-        self._array[: len(array)] = upload(array, device)
-        hidden = self._replays[size]()
+
+        device = self._eager.model.device
+        self._static_array[: len(array)] = upload(array, device)
+        hidden = self._replays[size]()  # [size, hidden]
+        # Usually every row samples and none scores a prompt. Then the outputs are the first rows,
+        # in order, and a slice saves uploading their indices.
         if all(chunk.samples for chunk in batch.chunks) and len(batch.outputs) == rows:
             return hidden[:rows]
         return hidden[upload(batch.outputs, device)]
 
 
+def _graph_sizes(largest: int) -> list[int]:
+    """The numbers of rows that get a graph, in ascending order."""
+    candidates = [1, 2, 4, 8, 16, 24, *range(32, largest, 16)]
+    smaller = [size for size in candidates if size < largest]
+    return [*smaller, largest]
+
+
 class CudaCapture:
-    """Captures graphs that share their working memory, so a result lasts only until the next replay."""
+    """Captures a forward pass as a graph, and returns a function that replays it.
+
+    All the graphs share their working memory, so a result lasts only until the next replay of any.
+    """
 
     def __init__(self) -> None:
         self._memory = torch.cuda.graph_pool_handle()
@@ -72,7 +92,8 @@ class CudaCapture:
         graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
-            forward()  # compiling a kernel and setting up cuBLAS can't be captured
+            # Compiling a kernel and setting up cuBLAS can't be captured, so a first run does them.
+            forward()
             self._stream.synchronize()
             graph.capture_begin(self._memory, capture_error_mode="thread_local")
             try:

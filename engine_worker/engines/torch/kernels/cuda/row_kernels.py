@@ -13,21 +13,24 @@ def project(
     OUTPUTS: tl.constexpr,
     WIDTH: tl.constexpr,
     PER_PROGRAM: tl.constexpr,
-    SPAN: tl.constexpr,
+    SPAN: tl.constexpr,  # columns per pass of the loop
 ) -> None:
-    """A matrix times a single row. This streams the matrix faster than cuBLAS's tiled kernels do."""
+    """A matrix times a single row. It streams the matrix faster than cuBLAS's tiled kernels do."""
     outputs = tl.program_id(0).to(tl.int64) * PER_PROGRAM + tl.arange(0, PER_PROGRAM)
-    real = outputs < OUTPUTS
+    output_mask = outputs < OUTPUTS
     sums = tl.zeros([PER_PROGRAM, SPAN], tl.float32)
     for start in range(0, WIDTH, SPAN):
         columns = start + tl.arange(0, SPAN)[None, :]
-        cells, inside = weight + outputs[:, None] * WIDTH + columns, columns < WIDTH
-        weights = tl.load(cells, real[:, None] & inside, other=0.0, eviction_policy="evict_first")
-        sums += weights.to(tl.float32) * tl.load(row + columns, inside, other=0.0).to(tl.float32)
+        pointers = weight + outputs[:, None] * WIDTH + columns
+        column_mask = columns < WIDTH
+        mask = output_mask[:, None] & column_mask
+        weights = tl.load(pointers, mask, other=0.0, eviction_policy="evict_first").to(tl.float32)
+        inputs = tl.load(row + columns, column_mask, other=0.0).to(tl.float32)
+        sums += weights * inputs
     total = tl.sum(sums, 1)
     if bias is not None:
-        total += tl.load(bias + outputs, real, other=0.0).to(tl.float32)
-    tl.store(out + outputs, total, real)
+        total += tl.load(bias + outputs, output_mask, other=0.0).to(tl.float32)
+    tl.store(out + outputs, total, output_mask)
 
 
 @triton.jit
@@ -41,25 +44,32 @@ def add_norm(
     PADDED_WIDTH: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, PADDED_WIDTH)
-    real = columns < WIDTH
-    cells = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    gains = tl.load(weight + columns, real, other=0.0).to(tl.float32)
-    row = tl.load(residual + cells, real, other=0.0)
+    mask = columns < WIDTH
+    offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    gains = tl.load(weight + columns, mask, other=0.0).to(tl.float32)
+    row = tl.load(residual + offsets, mask, other=0.0)
     if update is not None:
-        row += tl.load(update + cells, real, other=0.0)
-        tl.store(residual + cells, row, real)
+        row += tl.load(update + offsets, mask, other=0.0)
+        tl.store(residual + offsets, row, mask)
     exact = row.to(tl.float32)
-    tl.store(out + cells, exact * tl.rsqrt(tl.sum(exact * exact, 0) / WIDTH + EPS) * gains, real)
+    out_pointers = out + offsets
+    mean_square = tl.sum(exact * exact, 0) / WIDTH
+    tl.store(out_pointers, exact * tl.rsqrt(mean_square + EPS) * gains, mask)
 
 
 @triton.jit
-def activate(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, SPAN: tl.constexpr) -> None:
+def activate(
+    gate_up: tl.tensor,  # [rows, 2 * WIDTH]
+    out: tl.tensor,  # [rows, WIDTH]
+    WIDTH: tl.constexpr,
+    SPAN: tl.constexpr,  # columns per program
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
-    real = columns < WIDTH
-    gate = tl.load(gate_up + row * 2 * WIDTH + columns, real, other=0.0).to(tl.float32)
-    up = tl.load(gate_up + (row * 2 + 1) * WIDTH + columns, real, other=0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, real)
+    mask = columns < WIDTH
+    gate = tl.load(gate_up + row * 2 * WIDTH + columns, mask, other=0.0).to(tl.float32)
+    up = tl.load(gate_up + (row * 2 + 1) * WIDTH + columns, mask, other=0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, mask)
 
 
 @triton.jit
@@ -78,42 +88,48 @@ def rotate_and_store(
     PADDED_DIM: tl.constexpr,
     SPAN: tl.constexpr,  # heads per program
 ) -> None:
+    """Norm and rotate the queries and keys, and store the keys and values in the pool."""
+    # RoPE pairs each value in a head's front half with one in its back half, so the halves are
+    # loaded apart. Each is [SPAN, PADDED_DIM / 2].
     HALF: tl.constexpr = DIM // 2
     row = tl.program_id(0).to(tl.int64)
     heads = (tl.program_id(1) * SPAN + tl.arange(0, SPAN))[:, None]
     dims = tl.arange(0, PADDED_DIM // 2)[None, :]
-    inside = dims < HALF
-    real = (heads < HEADS + 2 * KV_HEADS) & inside
+    dim_mask = dims < HALF
+    mask = (heads < HEADS + 2 * KV_HEADS) & dim_mask
     is_query = heads < HEADS
-    cells = qkv + (row * (HEADS + 2 * KV_HEADS) + heads) * DIM + dims
+    pointers = qkv + (row * (HEADS + 2 * KV_HEADS) + heads) * DIM + dims
     slot = tl.load(slots + row + tl.zeros_like(heads))
-    given_front = tl.load(cells, real, other=0.0).to(tl.float32)
-    given_back = tl.load(cells + HALF, real, other=0.0).to(tl.float32)
-    cos = tl.load(cosines + row * HALF + dims, inside, other=0.0)
-    sin = tl.load(sines + row * HALF + dims, inside, other=0.0)
+    given_front = tl.load(pointers, mask, other=0.0).to(tl.float32)
+    given_back = tl.load(pointers + HALF, mask, other=0.0).to(tl.float32)
+    cos = tl.load(cosines + row * HALF + dims, dim_mask, other=0.0)
+    sin = tl.load(sines + row * HALF + dims, dim_mask, other=0.0)
 
-    front, back = given_front, given_back
+    front = given_front
+    back = given_back
     if query_norm is not None:
-        scale = tl.rsqrt(tl.sum(front * front + back * back, 1) / DIM + EPS)[:, None]
-        front *= scale * _gains(query_norm + dims, key_norm + dims, inside, is_query)
-        back *= scale * _gains(query_norm + HALF + dims, key_norm + HALF + dims, inside, is_query)
-    turns = heads < HEADS + KV_HEADS
-    new_front = tl.where(turns, front * cos - back * sin, given_front)
-    new_back = tl.where(turns, back * cos + front * sin, given_back)
+        mean_square = tl.sum(front * front + back * back, 1) / DIM
+        scale = tl.rsqrt(mean_square + EPS)[:, None]
+        front *= scale * _gains(query_norm + dims, key_norm + dims, dim_mask, is_query)
+        back *= scale * _gains(query_norm + HALF + dims, key_norm + HALF + dims, dim_mask, is_query)
+    is_query_or_key = heads < HEADS + KV_HEADS
+    new_front = tl.where(is_query_or_key, front * cos - back * sin, given_front)
+    new_back = tl.where(is_query_or_key, back * cos + front * sin, given_back)
 
-    tl.store(cells, new_front, real & is_query)
-    tl.store(cells + HALF, new_back, real & is_query)
-    stored = cache + (slot * (2 * KV_HEADS) + heads - HEADS) * DIM + dims
-    stores = real & (heads >= HEADS) & (slot >= 0)
-    tl.store(stored, new_front, stores)
-    tl.store(stored + HALF, new_back, stores)
+    tl.store(pointers, new_front, mask & is_query)
+    tl.store(pointers + HALF, new_back, mask & is_query)
+    cache_pointers = cache + (slot * (2 * KV_HEADS) + heads - HEADS) * DIM + dims
+    # A padding row has the slot -1, and stores nothing.
+    cache_mask = mask & (heads >= HEADS) & (slot >= 0)
+    tl.store(cache_pointers, new_front, cache_mask)
+    tl.store(cache_pointers + HALF, new_back, cache_mask)
 
 
 @triton.jit
 def _gains(
-    of_queries: tl.tensor, of_keys: tl.tensor, inside: tl.tensor, is_query: tl.tensor
+    query_pointers: tl.tensor, key_pointers: tl.tensor, mask: tl.tensor, is_query: tl.tensor
 ) -> tl.tensor:
-    gains = tl.where(
-        is_query, tl.load(of_queries, inside, other=0.0), tl.load(of_keys, inside, other=0.0)
-    )
-    return gains.to(tl.float32)
+    """The query norm's weights for the query heads, and the key norm's for the others."""
+    query_gains = tl.load(query_pointers, mask, other=0.0)
+    key_gains = tl.load(key_pointers, mask, other=0.0)
+    return tl.where(is_query, query_gains, key_gains).to(tl.float32)

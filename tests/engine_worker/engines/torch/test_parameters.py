@@ -6,9 +6,10 @@ import torch
 from engine_worker.checkpoints.config import EMBEDDING, LM_HEAD, read_config
 from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.engines.torch import engine as torch_engine
-from engine_worker.engines.torch.parameters import live as weights_module
-from engine_worker.engines.torch.parameters.live import InPlaceParameters, SwappedParameters
+from engine_worker.engines.torch.parameters import swapped
+from engine_worker.engines.torch.parameters.in_place import InPlaceParameters
 from engine_worker.engines.torch.parameters.packed import PackedMatrix, packing_works
+from engine_worker.engines.torch.parameters.swapped import SwappedParameters
 from loadtest.harness.checkpoints import write_checkpoint
 from tests.engine_worker.engines.torch.driving import (
     VARIANTS,
@@ -40,14 +41,14 @@ def new(tmp_path_factory):
 
 @pytest.fixture(params=["auto", "float32", "bfloat16", "in place"])
 def start(request, folder, monkeypatch):
-    """Boots engines with each way of storing weights."""
+    """Boots engines with each way of storing parameters."""
     dtype = request.param
     if dtype == "in place":
         dtype = "float32"
         monkeypatch.setattr(
             torch_engine,
-            "SwappedWeights",
-            lambda config, kind, _: InPlaceParameters(config, kind, "cpu"),
+            "SwappedParameters",
+            lambda config, dtype, pack: InPlaceParameters(config, dtype, "cpu"),
         )
     return lambda tensors=None: boot(folder, tensors, dtype=dtype)
 
@@ -121,12 +122,12 @@ def test_values_beyond_the_engines_type_are_refused(folder, new):
 def test_only_matrices_that_float16_can_hold_are_packed(folder, new, change, packs):
     if not packing_works():
         pytest.skip("this torch has no packed float16 product")
-    weights = SwappedParameters(read_config(folder), torch.float32, pack=True)
-    stage(weights, new | {KEYS: change(new[KEYS])}).commit()
-    assert isinstance(weights.live[QKV], PackedMatrix) == packs
-    assert isinstance(weights.live[LM_HEAD], PackedMatrix)
+    parameters = SwappedParameters(read_config(folder), torch.float32, pack=True)
+    stage(parameters, new | {KEYS: change(new[KEYS])}).commit()
+    assert isinstance(parameters.live[QKV], PackedMatrix) == packs
+    assert isinstance(parameters.live[LM_HEAD], PackedMatrix)
     torch.testing.assert_close(
-        weights.read(KEYS).float(), change(new[KEYS]).float(), atol=2**-25, rtol=0
+        parameters.read(KEYS).float(), change(new[KEYS]).float(), atol=2**-25, rtol=0
     )
 
 
@@ -137,11 +138,11 @@ def test_a_torch_without_the_packed_product_uses_float32(folder, monkeypatch):
 
 
 def test_a_commit_in_place_moves_no_tensor(folder, new):
-    weights = InPlaceParameters(read_config(folder), torch.float32, torch.device("cpu"))
-    addresses = {name: tensor.data_ptr() for name, tensor in weights.live.items()}
-    stage(weights, new).commit()
-    assert {name: tensor.data_ptr() for name, tensor in weights.live.items()} == addresses
-    assert weights.live[LM_HEAD].equal(new[EMBEDDING])
+    parameters = InPlaceParameters(read_config(folder), torch.float32, torch.device("cpu"))
+    addresses = {name: tensor.data_ptr() for name, tensor in parameters.live.items()}
+    stage(parameters, new).commit()
+    assert {name: tensor.data_ptr() for name, tensor in parameters.live.items()} == addresses
+    assert parameters.live[LM_HEAD].equal(new[EMBEDDING])
 
 
 def test_staging_uses_one_core_and_leaves_the_steps_theirs(folder, new, monkeypatch):
@@ -151,6 +152,6 @@ def test_staging_uses_one_core_and_leaves_the_steps_theirs(folder, new, monkeypa
         def note_threads():
             seen.add((torch.get_num_threads(), steps.submit(torch.get_num_threads).result()))
 
-        monkeypatch.setattr(weights_module, "return_freed_memory", note_threads)
+        monkeypatch.setattr(swapped, "return_freed_memory", note_threads)
         stage(engine, new)
     assert seen == {(1, 2)}
