@@ -31,10 +31,11 @@ def locate(source: str, files: list[str], revision: str | None = None) -> Path:
         raise WeightsError(f"can't open {source!r}: {error}") from error
     if not _HUB_ID.fullmatch(source) or folder.exists():
         raise WeightsError(f"{source!r} is not a folder")
-    from huggingface_hub import snapshot_download  # slow to import, and a folder doesn't need it
+    # The hub's client is slow to import, and a folder doesn't need it.
+    from engine_worker.checkpoints.hub import download
 
     try:
-        return Path(snapshot_download(source, revision=revision, allow_patterns=files))
+        return download(source, files, revision)
     except Exception as error:  # the hub client's errors share no base class
         first_line = str(error).strip().partition("\n")[0]
         raise WeightsError(
