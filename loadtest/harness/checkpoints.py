@@ -1,10 +1,13 @@
-"""Tiny random checkpoints, written without torch so that tests of the simulated engine start quickly."""
+"""Tiny random checkpoints. Torch is slow to import, so they are written without it."""
 
 import json
 import shutil
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -20,18 +23,28 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
+Tensors = dict[str, npt.NDArray[Any]]
 
-def byte_tokenizer():
+
+def byte_tokenizer() -> Tokenizer:
     """One token per byte, after the special tokens."""
     pieces = SPECIAL_TOKENS + sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges=[]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(SPECIAL_TOKENS)
     return tokenizer
 
 
-def write_checkpoint(folder, family="llama", seed=0, chat_template=CHAT_TEMPLATE, **overrides):
+def write_checkpoint(
+    folder: Path | str,
+    family: str = "llama",
+    seed: int = 0,
+    chat_template: str | None = CHAT_TEMPLATE,
+    **overrides: object,
+) -> Path:
+    """Write a model with its tokenizer. `overrides` are entries of its config.json."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     config = {
@@ -50,13 +63,7 @@ def write_checkpoint(folder, family="llama", seed=0, chat_template=CHAT_TEMPLATE
         "tie_word_embeddings": False,
         **overrides,
     }
-    random = np.random.default_rng(seed)
-    tensors = {}
-    for name, shape in parse_config(config).tensor_shapes().items():
-        values = random.normal(1.0 if "norm" in name else 0.0, 0.15, shape)
-        # Exact in float16, so that an engine which stores 16 bits computes with the same numbers.
-        tensors[name] = values.astype(np.float16).astype(np.float32)
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    _save_tensors(_random_tensors(config, seed), folder)
     (folder / "config.json").write_text(json.dumps(config))
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     tokenizer_config = {"chat_template": chat_template, "eos_token": SPECIAL_TOKENS[EOS]}
@@ -64,10 +71,28 @@ def write_checkpoint(folder, family="llama", seed=0, chat_template=CHAT_TEMPLATE
     return folder
 
 
-def edited_checkpoint(source, folder, edit):
+def edited_checkpoint(
+    source: Path | str, folder: Path | str, edit: Callable[[Tensors], object]
+) -> Path:
     """A copy of `source` after `edit` has changed its dict of tensors in place."""
+    folder = Path(folder)
     shutil.copytree(source, folder)
-    tensors = load_file(Path(folder) / "model.safetensors")
+    tensors = load_file(folder / "model.safetensors")
     edit(tensors)
-    save_file(tensors, Path(folder) / "model.safetensors", metadata={"format": "pt"})
-    return Path(folder)
+    _save_tensors(tensors, folder)
+    return folder
+
+
+def _random_tensors(config: dict[str, Any], seed: int) -> Tensors:
+    random = np.random.default_rng(seed)
+    tensors: Tensors = {}
+    for name, shape in parse_config(config).tensor_shapes().items():
+        mean = 1.0 if "norm" in name else 0.0
+        values = random.normal(mean, 0.15, shape)
+        # Some engines store 16 bits. Rounding here lets them compute with the same numbers.
+        tensors[name] = values.astype(np.float16).astype(np.float32)
+    return tensors
+
+
+def _save_tensors(tensors: Tensors, folder: Path) -> None:
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})

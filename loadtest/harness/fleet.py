@@ -1,264 +1,160 @@
 """A real fleet on loopback: a Redis server, gateway processes and worker processes."""
 
-import contextlib
 import json
-import os
-import signal
-import socket
-import subprocess
 import sys
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
+from typing import Any, Self
 
-import httpx
-import redis
-from prometheus_client.parser import text_string_to_metric_families
-
+from loadtest.harness.processes import (
+    ROOT,
+    Process,
+    RedisServer,
+    Server,
+    as_flags,
+    clean_environment,
+    free_port,
+    is_listening,
+)
 from loadtest.harness.waiting import wait_for
 
-ROOT = Path(__file__).parents[2]
+# Tests import the single processes from here too.
+__all__ = [
+    "ROOT",
+    "Fleet",
+    "Process",
+    "RedisServer",
+    "clean_environment",
+    "free_port",
+    "is_listening",
+]
 
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-def as_flags(settings):
-    flags = []
-    for name, value in settings.items():
-        if value is not False and value is not None:
-            flags.append(f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}"))
-    return flags
-
-
-def clean_environment(**extra):
-    inherited = {
-        name: value for name, value in os.environ.items() if not name.startswith("TIDEGATE_")
-    }
-    return (
-        inherited
-        | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
-        | extra
-    )
-
-
-class Process:
-    def __init__(self, command, log, environment=None, pass_fds=()):
-        self.log = Path(log)
-        with self.log.open("ab") as file:
-            self.popen = subprocess.Popen(
-                command,
-                stdout=file,
-                stderr=file,
-                env=clean_environment(**environment or {}),
-                pass_fds=pass_fds,
-            )
-        self.pid = self.popen.pid
-
-    def signal(self, number):
-        self.popen.send_signal(number)
-
-    def kill(self):
-        self.popen.kill()
-        self.popen.wait()
-
-    @contextlib.contextmanager
-    def frozen(self):
-        self.signal(signal.SIGSTOP)
-        try:
-            yield
-        finally:
-            self.signal(signal.SIGCONT)
-
-    def output(self):
-        return self.log.read_text(errors="replace")
-
-    def events(self, name):
-        lines = (
-            json.loads(line)
-            for line in self.output().split("\n")[:-1]
-            if line.startswith('{"time"')
-        )
-        return [line for line in lines if line["event"] == name]
-
-
-class RedisServer:
-    def __init__(self, folder, *options):
-        self.port, self._folder, self._options = free_port(), Path(folder), options
-        self.url = f"redis://127.0.0.1:{self.port}"
-        self.client = redis.Redis.from_url(self.url)
-        self.start()
-
-    def start(self):
-        """Always empty, since it saves nothing."""
-        command = [
-            "redis-server",
-            "--bind",
-            "127.0.0.1",
-            "--port",
-            str(self.port),
-            "--save",
-            "",
-            "--dir",
-            str(self._folder),
-        ]
-        self.process = Process([*command, *self._options], self._folder / f"redis-{self.port}.log")
-        wait_for(lambda: is_listening(self.port), describe=self.process.output)
-
-    def kill(self):
-        self.process.kill()
-        self.client.connection_pool.disconnect()
-
-
-def is_listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
-
-
-class Server(Process):
-    """A gateway or a worker. It inherits its socket, so no other process can take the port first."""
-
-    def __init__(self, command, log, port=0, key=None, environment=None):
-        with socket.create_server(("127.0.0.1", port)) as listener:
-            self.port = listener.getsockname()[1]
-            super().__init__(
-                [*command, f"--listen-fd={listener.fileno()}"],
-                log,
-                environment,
-                [listener.fileno()],
-            )
-        self.url = f"http://127.0.0.1:{self.port}"
-        self.http = httpx.Client(
-            base_url=self.url,
-            headers={"authorization": f"Bearer {key}"} if key else {},
-            timeout=60,
-            limits=httpx.Limits(max_connections=None),
-            trust_env=False,
-            verify=False,
-        )
-
-    def get(self, path, **options):
-        return self.http.get(path, **options)
-
-    def post(self, path, body=None, **options):
-        return self.http.post(path, json=body, **options)
-
-    def call(self, path, body=None, **params):
-        """A POST that must succeed."""
-        response = self.post(path, body, params=params)
-        assert response.status_code == 200, response.text
-        return response.json()
-
-    def status(self):
-        return self.get("/status").raise_for_status().json()
-
-    def reason(self):
-        return self.get("/ready").json()["reason"]
-
-    def stats(self):
-        return self.get("/stats").json()
-
-    def samples(self):
-        families = text_string_to_metric_families(self.get("/metrics").text)
-        return [sample for family in families for sample in family.samples]
-
-    def metric(self, name, **labels):
-        return sum(
-            s.value for s in self.samples() if s.name == name and labels.items() <= s.labels.items()
-        )
+_WORKER_DEFAULTS: dict[str, Any] = {
+    "engine": "simulated",
+    "step_ms": 2,
+    "threads": 1,
+    "served_model_name": "tiny",
+}
 
 
 class Fleet:
-    """`common` holds the settings that gateways and workers share."""
+    """Settings become flags. `common` holds those that gateways and workers share."""
 
-    def __init__(self, folder, model, **common):
-        self.folder, self.model = Path(folder), model
+    def __init__(self, folder: Path | str, model: Path | str, **common: object) -> None:
+        self.folder = Path(folder)
+        self.model = model
         self.redis = RedisServer(folder)
-        self.common = {"redis": self.redis.url, "fresh_redis": True, **common}
-        self.gateways, self.workers = [], []
+        self.common: dict[str, Any] = {"redis": self.redis.url, "fresh_redis": True, **common}
+        self.gateways: list[Server] = []
+        self.workers: list[Server] = []
 
     @property
-    def gateway(self):
+    def gateway(self) -> Server:
         return self.gateways[0]
 
-    def start(self, workers=1, gateways=1, gateway=None, **worker):
+    def start(
+        self,
+        workers: int = 1,
+        gateways: int = 1,
+        gateway: Mapping[str, Any] | None = None,
+        **worker: Any,
+    ) -> Self:
+        """`gateway` holds the arguments of `add_gateway`, and `worker` those of `add_worker`."""
         for _ in range(workers):
             self.add_worker(**worker)
         for _ in range(gateways):
-            self.add_gateway(**gateway or {})
+            self.add_gateway(**(gateway or {}))
         self.wait_ready(workers)
         return self
 
-    def add_worker(self, model=None, module="engine_worker.main", environment=None, **settings):
-        defaults = {"engine": "simulated", "step_ms": 2, "threads": 1, "served_model_name": "tiny"}
-        settings = defaults | self.common | settings
-        command = [sys.executable, "-m", module, str(model or self.model), *as_flags(settings)]
-        log = self.folder / f"worker-{len(self.workers)}.log"
-        self.workers.append(
-            Server(command, log, key=settings.get("worker_key"), environment=environment)
+    def add_worker(
+        self,
+        model: Path | str | None = None,
+        module: str = "engine_worker.main",
+        environment: Mapping[str, str] | None = None,
+        **settings: Any,
+    ) -> Server:
+        settings = _WORKER_DEFAULTS | self.common | settings
+        worker = Server(
+            [sys.executable, "-m", module, str(model or self.model), *as_flags(settings)],
+            log=self.folder / f"worker-{len(self.workers)}.log",
+            key=settings.get("worker_key"),
+            environment=environment,
         )
-        return self.workers[-1]
+        self.workers.append(worker)
+        return worker
 
-    def add_gateway(self, port=0, environment=None, **settings):
-        command = [
-            sys.executable,
-            "-m",
-            "gateway.cli.main",
-            "gateway",
-            *as_flags(self.common | settings),
-        ]
-        log = self.folder / f"gateway-{len(self.gateways)}.log"
-        key = settings.get("admin_key") or settings.get("api_key")
-        self.gateways.append(Server(command, log, port, key, environment))
-        return self.gateways[-1]
+    def add_gateway(
+        self, port: int = 0, environment: Mapping[str, str] | None = None, **settings: Any
+    ) -> Server:
+        flags = as_flags(self.common | settings)
+        gateway = Server(
+            [sys.executable, "-m", "gateway.cli.main", "gateway", *flags],
+            log=self.folder / f"gateway-{len(self.gateways)}.log",
+            port=port,
+            key=settings.get("admin_key") or settings.get("api_key"),
+            environment=environment,
+        )
+        self.gateways.append(gateway)
+        return gateway
 
-    def wait_ready(self, workers):
+    def wait_ready(self, workers: int) -> None:
         """Until every live gateway is ready, with a link to each of that many serving workers."""
-
-        def ready(gateway):
-            linked = sum(sample.name == "vllm:cache_config_info" for sample in gateway.samples())
-            serving = gateway.metric("tidegate_workers", state="serving")
-            return gateway.reason() is None and linked == serving == workers
-
         for gateway in _alive(self.gateways):
-            wait_for(lambda: ready(gateway), 120, self.logs)  # noqa: B023
+            wait_for(partial(_is_ready, gateway, workers), seconds=120, describe=self.logs)
 
-    def ready_key(self):
+    def ready_key(self) -> bool:
         return bool(self.redis.client.exists("tidegate:default:ready"))
 
-    def intent(self):
-        return json.loads(self.redis.client.hget("tidegate:default:state", "intent") or "{}")
+    def intent(self) -> Any:
+        stored = self.redis.client.hget("tidegate:default:state", "intent")
+        return json.loads(stored or "{}")
 
-    def total(self, name):
+    def total(self, name: str) -> int:
+        """The sum of one figure of /stats over the live workers."""
         return sum(worker.stats()[name] for worker in _alive(self.workers))
 
-    def busy_worker(self):
-        return wait_for(
-            lambda: next((w for w in _alive(self.workers) if w.stats()["running"]), None)
-        )
+    def busy_worker(self) -> Server:
+        """Wait until some worker runs a request, and return it."""
 
-    def wait_clean(self):
-        """Nothing runs, waits or holds blocks, in any process."""
+        def first_busy() -> Server | None:
+            for worker in _alive(self.workers):
+                if worker.stats()["running"]:
+                    return worker
+            return None
 
-        def leftovers():
-            counts = {name: self.total(name) for name in ("running", "waiting", "kv_blocks_used")}
-            return counts | {
-                "requests": sum(g.status()["gateway_requests"] for g in _alive(self.gateways))
-            }
+        return wait_for(first_busy)
 
-        wait_for(lambda: not any(leftovers().values()), describe=leftovers)
+    def wait_clean(self) -> None:
+        """Until nothing runs, waits or holds blocks, in any process."""
+        wait_for(lambda: not any(self._leftovers().values()), describe=self._leftovers)
 
-    def logs(self):
-        return "\n".join(
-            f"--- {p.log.name}\n{p.output()[-3000:]}" for p in self.workers + self.gateways
-        )
+    def _leftovers(self) -> dict[str, int]:
+        counts = {name: self.total(name) for name in ("running", "waiting", "kv_blocks_used")}
+        statuses = [gateway.status() for gateway in _alive(self.gateways)]
+        counts["requests"] = sum(status["gateway_requests"] for status in statuses)
+        return counts
 
-    def close(self):
+    def logs(self) -> str:
+        """The end of every process's log."""
+        sections = []
+        for server in self.workers + self.gateways:
+            sections.append(f"--- {server.log.name}\n{server.output()[-3000:]}")
+        return "\n".join(sections)
+
+    def close(self) -> None:
         for server in self.gateways + self.workers:
-            server.kill()
-            server.http.close()
+            server.close()
         self.redis.kill()
 
 
-def _alive(processes):
-    return [process for process in processes if process.popen.poll() is None]
+def _is_ready(gateway: Server, workers: int) -> bool:
+    # A gateway exports this metric once for each worker that it has a link to.
+    linked = sum(sample.name == "vllm:cache_config_info" for sample in gateway.samples())
+    serving = gateway.metric("tidegate_workers", state="serving")
+    return gateway.reason() is None and linked == serving == workers
+
+
+def _alive(servers: list[Server]) -> list[Server]:
+    return [server for server in servers if server.popen.poll() is None]

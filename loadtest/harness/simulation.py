@@ -1,6 +1,9 @@
 """The tokens that the simulated engine must give, worked out apart from any server."""
 
 import functools
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors.numpy import load_file
@@ -9,27 +12,42 @@ from engine_worker.checkpoints.config import FINAL_NORM
 from engine_worker.engines.simulated import next_token, plain_tokens, salt_of
 from loadtest.harness.checkpoints import byte_tokenizer
 
-_TOKENS = plain_tokens(byte_tokenizer())
+_PLAIN_TOKENS = plain_tokens(byte_tokenizer())
 
 
 @functools.cache
-def _salt(checkpoint):
-    norm = (
-        load_file(checkpoint / "model.safetensors")[FINAL_NORM]
-        if checkpoint
-        else np.ones(64, "<f4")
-    )
-    return salt_of(norm.tobytes())
+def _salt(checkpoint: Path | None) -> int:
+    """None stands for the weights that the engine boots with."""
+    if checkpoint is None:
+        return salt_of(np.ones(64, "<f4").tobytes())
+    tensors = load_file(checkpoint / "model.safetensors")
+    return salt_of(tensors[FINAL_NORM].tobytes())
 
 
-def expected_tokens(prompt, spans, checkpoints=None, seed=0, choice=0):
-    """`spans` is a reply's, or a count of tokens on the boot weights. `checkpoints` is by label."""
+def expected_tokens(
+    prompt: Iterable[int],
+    spans: Sequence[Mapping[str, Any]] | int,
+    checkpoints: Mapping[str, Path | None] | None = None,
+    seed: int = 0,
+    choice: int = 0,
+) -> list[int]:
+    """The output that must follow `prompt`.
+
+    `spans` says which version of the weights sampled which tokens, as a reply lists them. A number
+    stands for that many tokens on the boot weights. `checkpoints` has each other version's folder.
+    """
     if isinstance(spans, int):
         spans = [{"version": "default", "start": 0, "end": spans}]
+    folders = {**(checkpoints or {}), "default": None}
     tokens = list(prompt)
+    prompt_length = len(tokens)
     for span in spans:
-        assert span["start"] == len(tokens) - len(prompt) < span["end"], spans
-        salt = _salt(None if span["version"] == "default" else checkpoints[span["version"]])
+        assert span["start"] == len(tokens) - prompt_length, spans
+        assert span["start"] < span["end"], spans
+        salt = _salt(folders[span["version"]])
         for _ in range(span["start"], span["end"]):
-            tokens.append(next_token(_TOKENS, salt, seed, choice, len(tokens), tokens[-1]))
-    return tokens[len(prompt) :]
+            token = next_token(
+                _PLAIN_TOKENS, salt, seed, choice, position=len(tokens), previous=tokens[-1]
+            )
+            tokens.append(token)
+    return tokens[prompt_length:]
