@@ -6,14 +6,15 @@ import shutil
 import signal
 import sys
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
 import uvloop
 
 from loadtest.chaos import check_fleet, report, timeline
 from loadtest.chaos.check_streams import check_streams
-from loadtest.chaos.history import History
-from loadtest.chaos.rounds import Goal, Rounds
+from loadtest.chaos.history import Breach, History
+from loadtest.chaos.rounds import Rounds, RunSettings
 from loadtest.chaos.sabotage import SABOTAGES
 from loadtest.chaos.stack import Stack
 from tidegate.runtime.settings import count, number, seconds
@@ -53,57 +54,64 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _interrupt(signal_number: int, frame: object) -> None:
+    signal.raise_signal(signal.SIGINT)
+
+
+def _all_breaches(stack: Stack, history: History, moves: Mapping[str, int]) -> list[Breach]:
+    without_redis = check_fleet.periods_without_redis(stack, history)
+    return [
+        *history.breaches,
+        *check_streams(history, moves),
+        *check_fleet.check_readiness(history, without_redis, stack.lease),
+        *check_fleet.check_logs(stack),
+    ]
+
+
 def main() -> int:
     parser = _parser()
     flags = parser.parse_args()
     for program in ("redis-server", "haproxy"):
         if not shutil.which(program):
             parser.error(f"{program} is not on PATH")
-    goal = Goal(
-        flags.seed,
-        flags.requests,
-        flags.faults,
-        flags.clients,
-        flags.rest,
-        flags.max_seconds,
-        tuple(flags.only),
+    settings = RunSettings(
+        seed=flags.seed,
+        requests=flags.requests,
+        faults=flags.faults,
+        clients=flags.clients,
+        rest=flags.rest,
+        max_seconds=flags.max_seconds,
+        only=tuple(flags.only),
     )
     flags.out.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix="run-", dir=flags.out)).resolve()
-    # So that being terminated still ends the fleet's processes.
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-    stack, history = Stack(folder, flags.lease, flags.sabotage), History()
+
+    # SIGTERM would end this process at once and leave the fleet running, so it acts as Ctrl-C.
+    signal.signal(signal.SIGTERM, _interrupt)
+    stack = Stack(folder, flags.lease, flags.sabotage)
+    history = History()
     try:
-        rounds = Rounds(stack, history, goal)
-        if unknown := set(goal.only) - set(rounds.kinds):
-            parser.error(
-                f"--only: no such fault: {', '.join(unknown)}; there are {', '.join(rounds.kinds)}"
-            )
+        rounds = Rounds(stack, history, settings)
+        unknown = set(settings.only) - set(rounds.kinds)
+        if unknown:
+            known = ", ".join(rounds.kinds)
+            parser.error(f"--only: no such fault: {', '.join(unknown)}; there are {known}")
         stack.start()
         uvloop.run(rounds.run())
     finally:
         stack.close()
 
     moves = check_fleet.moves_by_request(stack)
-    breaches = [
-        *history.breaches,
-        *check_streams(history, moves),
-        *check_fleet.check_readiness(
-            history, check_fleet.periods_without_redis(stack, history), stack.lease
-        ),
-        *check_fleet.check_logs(stack),
-    ]
+    breaches = _all_breaches(stack, history, moves)
     summary = report.summarise(history, moves, breaches)
     (flags.out / "report.json").write_text(json.dumps(summary, indent=2) + "\n")
-    size = (
-        f"{history.accepted():,} requests, {len(history.faults)} faults, {len(breaches):,} breaches"
+    title = (
+        f"Chaos run, seed {settings.seed}: {history.accepted():,} requests, "
+        f"{len(history.faults)} faults, {len(breaches):,} breaches"
     )
-    timeline.draw(
-        history, rounds.kinds, f"Chaos run, seed {goal.seed}: {size}", flags.out / "timeline.png"
-    )
-    print(
-        f"timeline.png and report.json are in {flags.out}, and the logs in {flags.out / folder.name}"
-    )
+    timeline.draw(history, rounds.kinds, title, flags.out / "timeline.png")
+    logs = flags.out / folder.name
+    print(f"timeline.png and report.json are in {flags.out}, and the logs in {logs}")
     report.show(summary)
     return 1 if breaches else 0
 

@@ -5,12 +5,19 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 Json = dict[str, Any]
 Route = Literal["generate", "completions", "chat"]
-# `cut` is a broken connection, which a client notices; `quiet` is a clean end without [DONE].
-Ending = Literal["complete", "hung up", "refused", "cut", "quiet", "error", "stuck"]
+Ending = Literal[
+    "complete",
+    "hung up",  # the client left, as it had planned to
+    "refused",  # with a 503
+    "cut",  # the connection broke, which a client notices
+    "quiet",  # the stream ended cleanly without [DONE], which a client may not notice
+    "error",
+    "stuck",  # the client gave up waiting
+]
 
 
 @dataclass(slots=True)
@@ -24,9 +31,12 @@ class Period:
     def contains(self, other: "Period") -> bool:
         return self.began <= other.began and other.ended <= self.ended
 
+    def __str__(self) -> str:
+        return f"{self.began:.2f} to {self.ended:.2f} s"
+
 
 @dataclass(frozen=True, slots=True)
-class Order:
+class Request:
     """What a client asks for."""
 
     route: Route
@@ -36,8 +46,8 @@ class Order:
     n: int = 1
     stream: bool = True
     stop: str | None = None
-    patience: float | None = None  # seconds until it hangs up
-    trainer: bool = False  # uses the listener that ignores readiness
+    hang_up_after: float | None = None  # in seconds
+    trainer: bool = False  # a trainer uses HAProxy's listener that ignores readiness
 
 
 @dataclass(slots=True)
@@ -46,9 +56,8 @@ class Output:
 
     tokens: list[int] = field(default_factory=list)
     text: str = ""
-    labels: list[str] = field(
-        default_factory=list
-    )  # by token, from each chunk's system_fingerprint
+    # Each token's weight version, from the system_fingerprint of its chunk.
+    labels: list[str] = field(default_factory=list)
     finishes: list[str] = field(default_factory=list)
     spans: list[Json] | None = None
     chunks_after_finish: int = 0
@@ -56,8 +65,10 @@ class Output:
 
 @dataclass(slots=True)
 class Exchange:
+    """A request, and what came back."""
+
     id: str
-    order: Order
+    request: Request
     period: Period
     prompt: tuple[int, ...]  # after the chat template
     outputs: list[Output]
@@ -67,7 +78,7 @@ class Exchange:
     detail: str = ""
     usage: Json | None = None
     must_abort: bool = False  # an abort that named it has returned
-    must_be_cold: bool = False  # only older weights have seen its prompt
+    must_miss_cache: bool = False  # only older weights have seen its prompt
 
 
 @dataclass(slots=True)
@@ -78,25 +89,28 @@ class Fault:
 
 
 @dataclass(slots=True)
-class Version:
+class WeightVersion:
     checkpoint: Path | None  # None for the boot weights
-    may_serve: bool = True
+    may_serve: bool = True  # False if its update is meant to fail or to be cancelled
     committed_by: float = math.inf  # when the call that committed it returned
 
 
 @dataclass(frozen=True, slots=True)
 class Probe:
-    """One look at a gateway's /ready, or at the ready key. `ready` is None without an answer."""
+    """One look at a gateway's /ready, or at the ready key."""
 
     source: str
     period: Period
-    ready: bool | None
+    ready: bool | None  # None if there was no answer
 
 
-@dataclass(frozen=True, slots=True)
-class Breach:
+class Breach(NamedTuple):
     promise: str
     detail: str
+
+
+def _boot_versions() -> dict[str, WeightVersion]:
+    return {"default": WeightVersion(checkpoint=None)}
 
 
 @dataclass
@@ -104,17 +118,18 @@ class History:
     exchanges: list[Exchange] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
     probes: list[Probe] = field(default_factory=list)
-    # In the order in which they were offered.
-    versions: dict[str, Version] = field(default_factory=lambda: {"default": Version(None)})
-    # Periods throughout which a pause or an update was certainly in force, by what shows it.
-    holds: dict[str, Period] = field(default_factory=dict)
+    # By label, in the order in which they were offered to the fleet.
+    versions: dict[str, WeightVersion] = field(default_factory=_boot_versions)
+    # Periods throughout which a pause or an update was certainly in force, by its description.
+    unready_periods: dict[str, Period] = field(default_factory=dict)
     # Periods in which any request may be aborted.
     abort_periods: list[Period] = field(default_factory=list)
     audits: list[Period] = field(default_factory=list)
-    # Tokens received, by tenth of a second.
+    # How many tokens the clients received in each tenth of a second.
     arrivals: Counter[int] = field(default_factory=Counter)
+    # When Redis first showed each new weight version, and its label.
     fleet_versions: list[tuple[float, str]] = field(default_factory=list)
-    # Those that are plain as they happen. The checks add the rest.
+    # The breaches that were noticed during the run. The checks find the rest afterwards.
     breaches: list[Breach] = field(default_factory=list)
     _origin: float = field(default_factory=time.monotonic)
     _wall_origin: float = field(default_factory=time.time)
@@ -122,11 +137,18 @@ class History:
     def now(self) -> float:
         return time.monotonic() - self._origin
 
-    def from_wall(self, stamp: float) -> float:
-        return stamp - self._wall_origin
+    def from_wall_clock(self, timestamp: float) -> float:
+        return timestamp - self._wall_origin
 
     def breach(self, promise: str, detail: str) -> None:
         self.breaches.append(Breach(promise, f"at {self.now():.2f} s, {detail}"))
 
     def accepted(self) -> int:
         return sum(exchange.status == 200 for exchange in self.exchanges)
+
+    def duration(self) -> float:
+        return max(probe.period.ended for probe in self.probes)
+
+    def fault_periods(self, kind: str, target: str | None) -> list[Period]:
+        faults = [fault for fault in self.faults if fault.kind == kind]
+        return [fault.period for fault in faults if fault.target == target]

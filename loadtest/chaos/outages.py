@@ -10,66 +10,79 @@ from loadtest.chaos.history import Fault, History
 from loadtest.chaos.stack import GATEWAYS, WORKERS, Stack
 from loadtest.chaos.watch import WAIT_SECONDS, Stalled, Watcher
 
-Inject = Callable[[Fault, random.Random], Awaitable[None]]
+# Injects one kind of fault, and fills in the record that it is given.
+Injector = Callable[[Fault, random.Random], Awaitable[None]]
 
 
 class Outages:
     def __init__(self, stack: Stack, history: History, watcher: Watcher) -> None:
-        self._stack, self._history, self._watcher = stack, history, watcher
+        self._stack = stack
+        self._history = history
+        self._watcher = watcher
 
-    def of_workers(self) -> dict[str, Inject]:
-        names = tuple(WORKERS)
+    def of_workers(self) -> dict[str, Injector]:
+        workers = tuple(WORKERS)
         return {
-            "kill-worker": partial(self._replace, names, signal.SIGKILL),
-            "term-worker": partial(self._replace, names, signal.SIGTERM),
-            "stall-worker": partial(self._freeze, names, (0.1, 0.6)),
-            "freeze-worker": partial(self._freeze, names, (1.2, 2)),
+            "kill-worker": partial(self._replace, workers, signal.SIGKILL),
+            "term-worker": partial(self._replace, workers, signal.SIGTERM),
+            "stall-worker": partial(self._freeze, workers, min_leases=0.1, max_leases=0.6),
+            "freeze-worker": partial(self._freeze, workers, min_leases=1.2, max_leases=2),
         }
 
-    def of_gateways_and_redis(self) -> dict[str, Inject]:
+    def of_gateways_and_redis(self) -> dict[str, Injector]:
         return {
             "kill-gateway": partial(self._replace, GATEWAYS, signal.SIGKILL),
             "term-gateway": partial(self._replace, GATEWAYS, signal.SIGTERM),
-            "freeze-gateway": partial(self._freeze, GATEWAYS, (0.5, 2.5)),
+            "freeze-gateway": partial(self._freeze, GATEWAYS, min_leases=0.5, max_leases=2.5),
             "restart-redis": self._restart_redis,
         }
 
     async def until_back(self, name: str) -> None:
         server = self._stack.servers[name]
         if name in WORKERS:
-            await self._watcher.until(
-                lambda reading: reading.serving(server.url), f"{name} to serve"
-            )
+            what = f"{name} to serve"
+            await self._watcher.until(lambda snapshot: snapshot.is_serving(server.url), what)
         else:
             await self._watcher.until_ok(server.port, "/health")
 
     async def _replace(
-        self, names: tuple[str, ...], number: int, fault: Fault, rng: random.Random
+        self, names: tuple[str, ...], signal_number: int, fault: Fault, rng: random.Random
     ) -> None:
-        fault.target = rng.choice(names)
-        server = self._stack.servers[fault.target]
-        server.signal(number)
-        while (status := server.popen.poll()) is None:
+        """End one of the named processes with a signal, and start another in its place."""
+        name = rng.choice(names)
+        fault.target = name
+        server = self._stack.servers[name]
+        server.signal(signal_number)
+        while server.popen.poll() is None:
             if self._history.now() > fault.period.began + WAIT_SECONDS:
                 raise Stalled(
-                    f"{fault.target} has not exited {WAIT_SECONDS} s after signal {number}"
+                    f"{name} has not exited {WAIT_SECONDS} s after signal {signal_number}"
                 )
             await asyncio.sleep(0.01)
-        if status != (0 if number == signal.SIGTERM else -number):
-            self._history.breach(
-                "no crash", f"{server.log.name} ended with {status} on signal {number}"
-            )
+
+        status = server.popen.returncode
+        expected_status = 0 if signal_number == signal.SIGTERM else -signal_number
+        if status != expected_status:
+            detail = f"{server.log.name} ended with {status} on signal {signal_number}"
+            self._history.breach("no crash", detail)
         fault.period.ended = self._history.now()
+
         await asyncio.sleep(rng.uniform(0, 0.5))
-        self._stack.launch(fault.target)
-        await self.until_back(fault.target)
+        self._stack.launch(name)
+        await self.until_back(name)
 
     async def _freeze(
-        self, names: tuple[str, ...], leases: tuple[float, float], fault: Fault, rng: random.Random
+        self,
+        names: tuple[str, ...],
+        fault: Fault,
+        rng: random.Random,
+        min_leases: float,
+        max_leases: float,
     ) -> None:
+        """Stop one of the named processes with SIGSTOP, for a time that is counted in leases."""
         fault.target = rng.choice(names)
         with self._stack.servers[fault.target].frozen():
-            await asyncio.sleep(rng.uniform(*leases) * self._stack.lease)
+            await asyncio.sleep(rng.uniform(min_leases, max_leases) * self._stack.lease)
         fault.period.ended = self._history.now()
         await self.until_back(fault.target)
 
@@ -78,4 +91,4 @@ class Outages:
         await asyncio.sleep(rng.uniform(0, 1) * self._stack.lease)
         await asyncio.to_thread(self._stack.redis.start)
         fault.period.ended = self._history.now()
-        await self._watcher.until(lambda reading: reading.intent, "the intent to be written back")
+        await self._watcher.until(lambda snapshot: snapshot.intent, "the intent to be written back")

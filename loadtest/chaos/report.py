@@ -3,40 +3,56 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from loadtest.chaos.history import Breach, History, Json
+from loadtest.chaos.history import Breach, Fault, History, Json
 
-_EXAMPLES = 5
+_EXAMPLES_SHOWN = 5
 
 
 def summarise(history: History, moves: Mapping[str, int], breaches: list[Breach]) -> Json:
-    exchanges = history.exchanges
-    outputs = [output for exchange in exchanges for output in exchange.outputs]
-    by_promise: dict[str, list[str]] = {}
-    for breach in breaches:
-        by_promise.setdefault(breach.promise, []).append(breach.detail)
+    outputs = []
+    for exchange in history.exchanges:
+        outputs += exchange.outputs
+    finish_reasons: Counter[str] = Counter()
+    for output in outputs:
+        finish_reasons.update(output.finishes)
+    endings = Counter(exchange.ending or "open" for exchange in history.exchanges)
+    fault_kinds = Counter(fault.kind for fault in history.faults)
     return {
-        "seconds": round(max(probe.period.ended for probe in history.probes)),
-        "requests sent": len(exchanges),
+        "seconds": round(history.duration()),
+        "requests sent": len(history.exchanges),
         "requests accepted": history.accepted(),
-        "endings": dict(Counter(exchange.ending or "open" for exchange in exchanges)),
-        "finish reasons": dict(Counter(finish for output in outputs for finish in output.finishes)),
+        "endings": dict(endings),
+        "finish reasons": dict(finish_reasons),
         "tokens checked": sum(len(output.tokens) for output in outputs),
-        "requests that changed workers": sum(map(bool, moves.values())),
+        "requests that changed workers": sum(count > 0 for count in moves.values()),
         "choices that crossed a commit": sum(len(output.spans or ()) > 1 for output in outputs),
         "readiness probes": len(history.probes),
-        "probes within a pause or update": sum(
-            any(hold.contains(probe.period) for hold in history.holds.values())
-            for probe in history.probes
-        ),
+        "probes within a pause or update": _probes_while_unready(history),
         "audits": len(history.audits),
         "faults": len(history.faults),
-        "faults by kind": dict(sorted(Counter(fault.kind for fault in history.faults).items())),
-        "fault log": [
-            f"{fault.period.began:.2f} to {fault.period.ended:.2f} s: {fault.kind} {fault.target}".strip()
-            for fault in history.faults
-        ],
-        "breaches": dict(sorted(by_promise.items())),
+        "faults by kind": dict(sorted(fault_kinds.items())),
+        "fault log": [_describe(fault) for fault in history.faults],
+        "breaches": _details_by_promise(breaches),
     }
+
+
+def _probes_while_unready(history: History) -> int:
+    count = 0
+    for probe in history.probes:
+        if any(period.contains(probe.period) for period in history.unready_periods.values()):
+            count += 1
+    return count
+
+
+def _describe(fault: Fault) -> str:
+    return f"{fault.period}: {fault.kind} {fault.target}".strip()
+
+
+def _details_by_promise(breaches: list[Breach]) -> dict[str, list[str]]:
+    details: dict[str, list[str]] = {}
+    for breach in breaches:
+        details.setdefault(breach.promise, []).append(breach.detail)
+    return dict(sorted(details.items()))
 
 
 def show(summary: Json) -> None:
@@ -44,7 +60,10 @@ def show(summary: Json) -> None:
         if isinstance(value, int):
             print(f"{name}: {value:,}")
         elif name not in ("fault log", "breaches"):
-            print(f"{name}: {', '.join(f'{key} {count:,}' for key, count in value.items())}")
+            counts = ", ".join(f"{key} {count:,}" for key, count in value.items())
+            print(f"{name}: {counts}")
     for promise, details in summary["breaches"].items():
-        print(f"\nBREACH of {promise} ({len(details):,}):", *details[:_EXAMPLES], sep="\n  ")
+        print(f"\nBREACH of {promise} ({len(details):,}):")
+        for detail in details[:_EXAMPLES_SHOWN]:
+            print(f"  {detail}")
     print("\nFAILED" if summary["breaches"] else "\nPASSED")

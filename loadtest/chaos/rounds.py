@@ -1,7 +1,7 @@
 """The run itself: rounds of faults under load, each followed by an audit of the idle fleet.
 
-Faults come in three lanes that run side by side, so that a pause can meet a frozen worker and an empty
-Redis. Within a lane they come one at a time, so that some worker and some gateway are always left.
+Faults come in three lanes that run side by side, so that a pause can meet a frozen worker and an
+empty Redis. Within a lane they come one at a time, so some worker and some gateway are always left.
 """
 
 import asyncio
@@ -10,48 +10,62 @@ from dataclasses import dataclass
 
 from loadtest.chaos.audit import audit
 from loadtest.chaos.controls import Controls
-from loadtest.chaos.history import Fault, History, Period
-from loadtest.chaos.outages import Inject, Outages
+from loadtest.chaos.history import Exchange, Fault, History, Period
+from loadtest.chaos.outages import Injector, Outages
 from loadtest.chaos.stack import GATEWAYS, Stack
 from loadtest.chaos.traffic import Traffic
 from loadtest.chaos.watch import Stalled, Watcher
 
-# An abort pause or a kill also sweeps away lost cancellations, so some must come after the last fault.
-_CALM_HANG_UPS = 5
+# An abort pause or a kill also ends requests whose cancellation was lost, which would hide them
+# from the audit. So a round goes on until this many clients have hung up after its last fault.
+_HANG_UPS_AFTER_FAULTS = 5
 
 
 @dataclass(frozen=True, slots=True)
-class Goal:
+class RunSettings:
     seed: int
-    requests: int
-    faults: int
+    requests: int  # rounds go on until this many were accepted
+    faults: int  # and until this many were injected
     clients: int
-    rest: float
+    rest: float  # the most seconds between two control faults
     max_seconds: float
     only: tuple[str, ...]  # kinds of fault; empty for all
 
 
+@dataclass(frozen=True, slots=True)
+class _Lane:
+    injectors: dict[str, Injector]  # by kind of fault
+    rest: float  # the most seconds between two of them
+
+
 class Rounds:
-    def __init__(self, stack: Stack, history: History, goal: Goal) -> None:
-        self._stack, self._history, self._goal = stack, history, goal
-        self._watcher, self._traffic = Watcher(stack, history), Traffic(stack, history)
+    def __init__(self, stack: Stack, history: History, settings: RunSettings) -> None:
+        self._stack = stack
+        self._history = history
+        self._settings = settings
+        self._watcher = Watcher(stack, history)
+        self._traffic = Traffic(stack, history)
         self._outages = Outages(stack, history, self._watcher)
-        # Each lane with its share of the rest between faults, such that the three take about as long.
+        controls = Controls(stack, history, self._watcher, self._traffic)
+        # The lanes of outages have fewer faults. They rest longer, so all three take about as long.
         self._lanes = [
-            (Controls(stack, history, self._watcher, self._traffic).faults(), goal.rest),
-            (self._outages.of_workers(), 3 * goal.rest),
-            (self._outages.of_gateways_and_redis(), 2 * goal.rest),
+            _Lane(controls.faults(), rest=settings.rest),
+            _Lane(self._outages.of_workers(), rest=3 * settings.rest),
+            _Lane(self._outages.of_gateways_and_redis(), rest=2 * settings.rest),
         ]
-        self.kinds = [kind for faults, _ in self._lanes for kind in faults]
+        self.kinds: list[str] = []
+        for lane in self._lanes:
+            self.kinds.extend(lane.injectors)
 
     async def run(self) -> None:
-        history, watcher = self._history, self._watcher
+        history = self._history
+        watcher = self._watcher
         watching = asyncio.gather(watcher.follow_redis(), *map(watcher.follow_gateway, GATEWAYS))
         try:
-            async with asyncio.timeout(self._goal.max_seconds):
-                await self._until_whole()
-                while not history.breaches and not (history.audits and self._reached()):
-                    await self._round(f"{self._goal.seed}/{len(history.audits)}")
+            async with asyncio.timeout(self._settings.max_seconds):
+                await self._until_fleet_is_ready()
+                while not history.breaches and not self._has_run_enough():
+                    await self._run_round(seed=f"{self._settings.seed}/{len(history.audits)}")
         except* Stalled as stalls:
             for stall in stalls.exceptions:
                 history.breach("recovery", str(stall))
@@ -61,56 +75,67 @@ class Rounds:
             watcher.stopped = True
             await watching
 
-    def _reached(self) -> bool:
-        history, goal = self._history, self._goal
-        return history.accepted() >= goal.requests and len(history.faults) >= goal.faults
+    def _has_run_enough(self) -> bool:
+        return (
+            len(self._history.audits) > 0
+            and self._history.accepted() >= self._settings.requests
+            and len(self._history.faults) >= self._settings.faults
+        )
 
-    async def _round(self, seed: str) -> None:
-        history, stop = self._history, asyncio.Event()
+    async def _run_round(self, seed: str) -> None:
+        history = self._history
+        stop = asyncio.Event()
         async with asyncio.TaskGroup() as clients:
-            for index in range(self._goal.clients):
-                clients.create_task(
-                    self._traffic.client(random.Random(f"{seed}/client/{index}"), stop)
-                )
-            async with asyncio.TaskGroup() as lanes:
-                for index, (faults, rest) in enumerate(self._lanes):
-                    lanes.create_task(
-                        self._lane(faults, rest, random.Random(f"{seed}/lane/{index}"))
-                    )
-            await self._until_whole()
-            calm = len(history.exchanges)
-            while (
-                sum((e.ending, e.status) == ("hung up", 200) for e in history.exchanges[calm:])
-                < _CALM_HANG_UPS
-            ):
-                await asyncio.sleep(0.05)
+            for index in range(self._settings.clients):
+                rng = random.Random(f"{seed}/client/{index}")
+                clients.create_task(self._traffic.run_client(rng, stop))
+            await self._inject_faults(seed)
+            await self._until_fleet_is_ready()
+            await self._until_clients_hang_up()
             stop.set()
+
         began = history.now()
         await audit(self._stack, history)
         history.audits.append(Period(began, history.now()))
-        print(
-            f"{began:6.0f} s: {history.accepted():,} requests, {len(history.faults)} faults",
-            flush=True,
-        )
+        progress = f"{history.accepted():,} requests, {len(history.faults)} faults"
+        print(f"{began:6.0f} s: {progress}", flush=True)
 
-    async def _lane(self, faults: dict[str, Inject], rest: float, rng: random.Random) -> None:
+    async def _inject_faults(self, seed: str) -> None:
+        async with asyncio.TaskGroup() as lanes:
+            for index, lane in enumerate(self._lanes):
+                rng = random.Random(f"{seed}/lane/{index}")
+                lanes.create_task(self._run_lane(lane, rng))
+
+    async def _run_lane(self, lane: _Lane, rng: random.Random) -> None:
+        """Inject each of the lane's faults once, in a random order."""
         history = self._history
-        kinds = [kind for kind in faults if not self._goal.only or kind in self._goal.only]
+        wanted = self._settings.only or self.kinds
+        kinds = [kind for kind in lane.injectors if kind in wanted]
         for kind in rng.sample(kinds, len(kinds)):
-            await asyncio.sleep(rng.uniform(0, rest))
-            fault = Fault(kind, Period(history.now()))
+            await asyncio.sleep(rng.uniform(0, lane.rest))
+            fault = Fault(kind, Period(began=history.now()))
             history.faults.append(fault)
-            await faults[kind](fault, rng)
+            await lane.injectors[kind](fault, rng)
+            # An outage has set its own end, before it waited for the fleet to recover.
             fault.period.ended = min(fault.period.ended, history.now())
 
-    async def _until_whole(self) -> None:
+    async def _until_fleet_is_ready(self) -> None:
+        """Until every process is back, and Redis, the gateways and HAProxy all say "ready"."""
         stack = self._stack
         for name in stack.servers:
             await self._outages.until_back(name)
-        await self._watcher.until(lambda reading: reading.ready, "the ready key")
-        for port in (
-            *(stack.servers[g].port for g in GATEWAYS),
-            stack.inference_port,
-            stack.control_port,
-        ):
+        await self._watcher.until(lambda snapshot: snapshot.ready, "the ready key")
+        gateway_ports = [stack.servers[name].port for name in GATEWAYS]
+        for port in [*gateway_ports, stack.inference_port, stack.control_port]:
             await self._watcher.until_ok(port, "/ready")
+
+    async def _until_clients_hang_up(self) -> None:
+        exchanges = self._history.exchanges
+        first = len(exchanges)
+        while _count_hang_ups(exchanges[first:]) < _HANG_UPS_AFTER_FAULTS:
+            await asyncio.sleep(0.05)
+
+
+def _count_hang_ups(exchanges: list[Exchange]) -> int:
+    """How many clients hung up on a request that had been accepted."""
+    return sum(exchange.ending == "hung up" and exchange.status == 200 for exchange in exchanges)

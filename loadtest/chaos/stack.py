@@ -3,38 +3,42 @@
 import socket
 import sys
 from pathlib import Path
-from typing import Any
 
 from loadtest.harness.checkpoints import write_checkpoint
-from loadtest.harness.fleet import ROOT, Process, RedisServer, Server, as_flags
+from loadtest.harness.processes import ROOT, Process, RedisServer, Server, as_flags, port_of
 
-# One entry per worker, on top of EVERY_WORKER. A replacement gets the settings of the one it replaces.
-WORKERS: dict[str, dict[str, Any]] = {
-    "worker-1": {},
-    "worker-2": {},
-    "worker-3": {},
-    # While it is up the fleet is split, and while it is down the others compute their own prompts.
-    "prefill-1": {"role": "prefill"},
-}
-EVERY_WORKER: dict[str, Any] = {
+EVERY_WORKER: dict[str, object] = {
     "engine": "simulated",
     "step_ms": 10,
     "threads": 1,
     "served_model_name": "tiny",
     "kv_cache_memory": "256MiB",
-    # Shorter than the longer streams, so that a SIGTERM finishes some and hands others over.
+    # Shorter than the longer streams, so that a SIGTERM finishes some and moves the others.
     "drain_timeout": 0.3,
 }
-# As examples/haproxy.cfg names them.
-GATEWAYS = ("gateway-1", "gateway-2")
+# Each worker's settings on top of EVERY_WORKER. A replacement keeps the name and the settings.
+WORKERS: dict[str, dict[str, object]] = {
+    "worker-1": {},
+    "worker-2": {},
+    "worker-3": {},
+    # While this one is up, prompts are handed off. While it is down, the others compute their own.
+    "prefill-1": {"role": "prefill"},
+}
+# The gateways are named as in examples/haproxy.cfg.
+_HANDOFF_ORDERS = {"gateway-1": "context-first", "gateway-2": "generation-first"}
+GATEWAYS = tuple(_HANDOFF_ORDERS)
 
 
 class Stack:
     def __init__(self, folder: Path, lease: float, sabotage: str | None) -> None:
-        self.folder, self.lease, self._sabotage = folder, lease, sabotage
+        self.folder = folder
+        self.lease = lease
         self.servers: dict[str, Server] = {}  # the newest of each name
-        self.launched: list[tuple[str, Server]] = []
-        self.inference_port = self.control_port = 0
+        self.launched: list[tuple[str, Server]] = []  # all that ever ran, with their names
+        # HAProxy's listeners. The first follows the gateways' readiness, and the second ignores it.
+        self.inference_port = 0
+        self.control_port = 0
+        self._sabotage = sabotage
         self._model = write_checkpoint(folder / "model")
         self._haproxy: Process | None = None
         self.redis = RedisServer(folder)
@@ -42,56 +46,66 @@ class Stack:
     def start(self) -> None:
         for name in (*WORKERS, *GATEWAYS):
             self.launch(name)
-        with _listener() as inference, _listener() as control:
-            self.inference_port, self.control_port = (
-                inference.getsockname()[1],
-                control.getsockname()[1],
-            )
-            environment = {
-                "INFERENCE_BIND": f"fd@{inference.fileno()}",
-                "CONTROL_BIND": f"fd@{control.fileno()}",
-                **{
-                    g.upper().replace("-", "_"): f"127.0.0.1:{self.servers[g].port}"
-                    for g in GATEWAYS
-                },
-            }
-            self._haproxy = Process(
-                ["haproxy", "-db", "-f", str(ROOT / "examples" / "haproxy.cfg")],
-                self.folder / "haproxy.log",
-                environment,
-                [inference.fileno(), control.fileno()],
-            )
+        self._start_haproxy()
 
-    def launch(self, name: str) -> Server:
+    def launch(self, name: str) -> None:
+        """Start the worker or gateway of this name, for the first time or as a replacement."""
         previous = self.servers.get(name)
-        # Only a process that starts together with Redis may skip the wait for other members.
-        settings = {"redis": self.redis.url, "lease": self.lease, "fresh_redis": previous is None}
+        settings: dict[str, object] = {
+            "redis": self.redis.url,
+            "lease": self.lease,
+            # Only a process that starts together with Redis may skip the wait for other members.
+            "fresh_redis": previous is None,
+        }
+        port = 0
         if name in WORKERS:
-            program, port = ["engine_worker.main", str(self._model)], 0
+            program = ["engine_worker.main", str(self._model)]
             settings |= EVERY_WORKER | WORKERS[name]
         else:
-            module = (
-                ["loadtest.chaos.sabotage", self._sabotage]
-                if self._sabotage
-                else ["gateway.cli.main"]
-            )
-            program, port = [*module, "gateway"], previous.port if previous else 0
+            program = self._gateway_program()
             settings["drain_delay"] = self.lease
-            settings["handoff_order"] = ("context-first", "generation-first")[GATEWAYS.index(name)]
-        log = self.folder / f"{name}.{sum(name == other for other, _ in self.launched)}.log"
-        server = self.servers[name] = Server(
-            [sys.executable, "-m", *program, *as_flags(settings)], log, port
+            settings["handoff_order"] = _HANDOFF_ORDERS[name]
+            if previous:
+                port = previous.port  # where HAProxy looks for it
+
+        predecessors = sum(other == name for other, _ in self.launched)
+        server = Server(
+            [sys.executable, "-m", *program, *as_flags(settings)],
+            log=self.folder / f"{name}.{predecessors}.log",
+            port=port,
         )
+        self.servers[name] = server
         self.launched.append((name, server))
-        return server
 
     def close(self) -> None:
         if self._haproxy:
             self._haproxy.kill()
         for _, server in self.launched:
-            server.kill()
-            server.http.close()
+            server.close()
         self.redis.kill()
+
+    def _gateway_program(self) -> list[str]:
+        if self._sabotage:
+            return ["loadtest.chaos.sabotage", self._sabotage, "gateway"]
+        return ["gateway.cli.main", "gateway"]
+
+    def _start_haproxy(self) -> None:
+        with _listener() as inference, _listener() as control:
+            self.inference_port = port_of(inference)
+            self.control_port = port_of(control)
+            environment = {
+                "INFERENCE_BIND": f"fd@{inference.fileno()}",
+                "CONTROL_BIND": f"fd@{control.fileno()}",
+            }
+            for name in GATEWAYS:
+                variable = name.upper().replace("-", "_")
+                environment[variable] = f"127.0.0.1:{self.servers[name].port}"
+            self._haproxy = Process(
+                ["haproxy", "-db", "-f", str(ROOT / "examples" / "haproxy.cfg")],
+                log=self.folder / "haproxy.log",
+                environment=environment,
+                pass_fds=[inference.fileno(), control.fileno()],
+            )
 
 
 def _listener() -> socket.socket:

@@ -1,152 +1,126 @@
-"""Clients: what they ask for, and a faithful record of what comes back through HAProxy."""
+"""The clients: they send requests through HAProxy, and record exactly what comes back."""
 
 import asyncio
 import random
-import string
 
 import orjson
 
-from loadtest.chaos import wire
-from loadtest.chaos.history import Ending, Exchange, History, Json, Order, Output, Period, Route
+from loadtest.chaos import http_client
+from loadtest.chaos.history import Ending, Exchange, History, Json, Output, Period, Request
 from loadtest.chaos.stack import Stack
-from loadtest.harness.checkpoints import byte_tokenizer
+from loadtest.chaos.workload import PATHS, body_of, random_request
 
-# Minutes of work, so that a request whose cancellation was lost is still there at the next audit.
-ENDLESS = 30_000
-STUCK_SECONDS = 90
-# Whole characters, since a reply's text takes up one that its prompt leaves unfinished.
-_LETTERS = byte_tokenizer().encode(string.ascii_letters).ids
-_PATHS: dict[Route, str] = {
-    "generate": "/inference/v1/generate",
-    "completions": "/v1/completions",
-    "chat": "/v1/chat/completions",
-}
-
-
-def random_prompt(rng: random.Random, length: int) -> tuple[int, ...]:
-    return tuple(rng.choices(_LETTERS, k=length))
-
-
-def random_order(rng: random.Random) -> Order:
-    route = rng.choice(list(_PATHS))
-    shared = random_prompt(random.Random(rng.randrange(20)), rng.choice((0, 32, 64)))
-    max_tokens, stop, patience, draw = rng.randint(1, 40), None, None, rng.random()
-    if draw < 0.15:
-        max_tokens, patience = ENDLESS, rng.uniform(0, 0.6)
-    elif draw < 0.2:
-        max_tokens = rng.randint(100, 250)
-    elif draw < 0.3 and route != "generate":
-        max_tokens, stop = 100, rng.choice(string.ascii_letters)
-    return Order(
-        route,
-        shared + random_prompt(rng, rng.randint(1, 20)),
-        max_tokens,
-        seed=rng.choice((0, rng.randint(1, 1 << 30))),
-        n=rng.choice((1, 1, 1, 1, 2, 4)),
-        stream=rng.random() < 0.85,
-        stop=stop,
-        patience=patience,
-        trainer=rng.random() < 0.4,
-    )
-
-
-def _body(order: Order) -> Json:
-    sampling = {"max_tokens": order.max_tokens, "n": order.n, "temperature": 1 if order.seed else 0}
-    sampling |= {"seed": order.seed, "ignore_eos": True}
-    body: Json = {
-        "stream": order.stream,
-        "stream_options": {"include_usage": True} if order.stream else None,
-    }
-    if order.route == "generate":
-        return body | {"token_ids": order.prompt, "sampling_params": sampling}
-    body |= sampling | {
-        "stop": order.stop,
-        "return_token_ids": True,
-        "return_weight_versions": True,
-    }
-    if order.route == "completions":
-        return body | {"prompt": order.prompt}
-    text = "".join(string.ascii_lowercase[token % 26] for token in order.prompt)
-    return body | {"messages": [{"role": "user", "content": text}]}
+_STUCK_SECONDS = 90
 
 
 class Traffic:
     def __init__(self, stack: Stack, history: History) -> None:
-        self._stack, self._history = stack, history
+        self._stack = stack
+        self._history = history
 
-    async def client(self, rng: random.Random, stop: asyncio.Event) -> None:
+    async def run_client(self, rng: random.Random, stop: asyncio.Event) -> None:
         while not stop.is_set():
-            exchange = await self.send(self.open(random_order(rng)))
-            await asyncio.sleep(rng.uniform(0, 1 if exchange.ending == "refused" else 0.05))
+            exchange = self.new_exchange(random_request(rng))
+            await self.send(exchange)
+            longest_rest = 1 if exchange.ending == "refused" else 0.05
+            await asyncio.sleep(rng.uniform(0, longest_rest))
 
-    def open(self, order: Order) -> Exchange:
-        history, outputs = self._history, [Output() for _ in range(order.n)]
+    def new_exchange(self, request: Request) -> Exchange:
+        """Give a request its id and its place in the history, without sending it yet."""
         exchange = Exchange(
-            f"r{len(history.exchanges)}", order, Period(history.now()), order.prompt, outputs
+            id=f"r{len(self._history.exchanges)}",
+            request=request,
+            period=Period(began=self._history.now()),
+            prompt=request.prompt,
+            outputs=[Output() for _ in range(request.n)],
         )
-        history.exchanges.append(exchange)
+        self._history.exchanges.append(exchange)
         return exchange
 
-    async def send(self, exchange: Exchange) -> Exchange:
-        order = exchange.order
-        port = self._stack.control_port if order.trainer else self._stack.inference_port
+    async def send(self, exchange: Exchange) -> None:
+        request = exchange.request
+        port = self._stack.control_port if request.trainer else self._stack.inference_port
+        path = PATHS[request.route]
+        seconds = _STUCK_SECONDS if request.hang_up_after is None else request.hang_up_after
         try:
             async with (
-                asyncio.timeout(STUCK_SECONDS if order.patience is None else order.patience),
-                wire.request(port, _PATHS[order.route], _body(order), exchange.id) as response,
+                asyncio.timeout(seconds),
+                http_client.request(port, path, body_of(request), exchange.id) as response,
             ):
-                exchange.status, exchange.gateway = (
-                    response.status,
-                    response.headers.get("x-gateway"),
-                )
+                exchange.status = response.status
+                exchange.gateway = response.headers.get("x-gateway")
                 exchange.ending = await self._read(exchange, response)
         except TimeoutError:
-            exchange.ending = "stuck" if order.patience is None else "hung up"
-        except wire.BROKEN as error:
-            exchange.ending, exchange.detail = "cut", type(error).__name__
+            exchange.ending = "stuck" if request.hang_up_after is None else "hung up"
+        except http_client.CONNECTION_ERRORS as error:
+            exchange.ending = "cut"
+            exchange.detail = type(error).__name__
         exchange.period.ended = self._history.now()
-        return exchange
 
-    async def _read(self, exchange: Exchange, response: wire.Response) -> Ending:
+    async def _read(self, exchange: Exchange, response: http_client.Response) -> Ending:
         if response.status != 200:
             body = await response.body()
             exchange.detail = body.decode()[:300]
-            if response.status == 502 and not body.startswith(b"{"):
-                return "cut"  # HAProxy's word for a gateway that broke off before its reply
-            # A gateway also says 503 when it gives up on a whole reply that it had accepted.
-            given_up = b"lost its worker" in body or b"shut down before" in body
-            return "refused" if response.status == 503 and not given_up else "error"
-        if not exchange.order.stream:
-            self._note(exchange, orjson.loads(await response.body()))
-            return "complete"
-        rest, done = b"", False
+            return _ending_of_failure(response.status, body)
+        if exchange.request.stream:
+            return await self._read_stream(exchange, response)
+        self._record_event(exchange, orjson.loads(await response.body()))
+        return "complete"
+
+    async def _read_stream(self, exchange: Exchange, response: http_client.Response) -> Ending:
+        unfinished = b""
+        done = False
         async for piece in response.pieces():
-            *events, rest = (rest + piece).split(b"\n\n")
+            *events, unfinished = (unfinished + piece).split(b"\n\n")
             for event in events:
                 if done:
                     exchange.detail = f"after [DONE]: {event[:200]!r}"
                 elif event == b"data: [DONE]":
                     done = True
-                elif not event.startswith(b":"):
-                    self._note(exchange, orjson.loads(event.removeprefix(b"data: ")))
-        return "error" if exchange.detail else "complete" if done else "quiet"
+                elif not event.startswith(b":"):  # a colon begins a comment
+                    self._record_event(exchange, orjson.loads(event.removeprefix(b"data: ")))
+        if exchange.detail:
+            return "error"
+        return "complete" if done else "quiet"
 
-    def _note(self, exchange: Exchange, event: Json) -> None:
+    def _record_event(self, exchange: Exchange, event: Json) -> None:
+        """`event` is one chunk of a stream, or a whole reply."""
         if "error" in event:
             exchange.detail = str(event["error"])
             return
-        exchange.usage = event.get("usage") or exchange.usage
-        if exchange.order.route == "chat" and event.get("prompt_token_ids"):
+        if event.get("usage"):
+            exchange.usage = event["usage"]
+        if exchange.request.route == "chat" and event.get("prompt_token_ids"):
             exchange.prompt = tuple(event["prompt_token_ids"])
+
         for choice in event["choices"]:
-            output, tokens = exchange.outputs[choice["index"]], choice.get("token_ids") or []
-            output.chunks_after_finish += bool(output.finishes)
+            output = exchange.outputs[choice["index"]]
+            tokens = choice.get("token_ids") or []
+            if output.finishes:
+                output.chunks_after_finish += 1
             output.tokens += tokens
-            message = choice.get("delta") or choice.get("message") or {}
-            output.text += choice.get("text") or message.get("content") or ""
-            if exchange.order.stream and "system_fingerprint" in event:
+            output.text += _text_of(choice)
+            if exchange.request.stream and "system_fingerprint" in event:
                 output.labels += [event["system_fingerprint"]] * len(tokens)
             if choice["finish_reason"]:
                 output.finishes.append(choice["finish_reason"])
                 output.spans = choice.get("weight_versions")
-            self._history.arrivals[int(self._history.now() * 10)] += len(tokens)
+            tenth_of_second = int(self._history.now() * 10)
+            self._history.arrivals[tenth_of_second] += len(tokens)
+
+
+def _text_of(choice: Json) -> str:
+    message = choice.get("delta") or choice.get("message") or {}
+    return choice.get("text") or message.get("content") or ""
+
+
+def _ending_of_failure(status: int, body: bytes) -> Ending:
+    # When a gateway breaks off before its reply, HAProxy answers 502 with a page that is not JSON.
+    if status == 502 and not body.startswith(b"{"):
+        return "cut"
+    # A gateway also says 503 when it gives up on an unstreamed request that it had accepted. That
+    # request was lost, not refused.
+    given_up = b"lost its worker" in body or b"shut down before" in body
+    if status == 503 and not given_up:
+        return "refused"
+    return "error"

@@ -1,7 +1,6 @@
-"""Looks at Redis and at each gateway's /ready, many times a second, without the product's own code."""
+"""Samples Redis and each gateway's /ready, many times a second, without the product's own code."""
 
 import asyncio
-import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,13 +8,14 @@ import orjson
 from redis.asyncio import Redis
 from redis.exceptions import RedisError
 
-from loadtest.chaos import wire
+from loadtest.chaos import http_client
 from loadtest.chaos.history import History, Json, Period, Probe
 from loadtest.chaos.stack import Stack
 
+# The source of the probes that read Redis. Other probes have a gateway's name.
 READY_KEY = "ready key"
 WAIT_SECONDS = 90
-_PREFIX = "tidegate:default:"
+_KEY_PREFIX = "tidegate:default:"
 
 
 class Stalled(Exception):
@@ -23,109 +23,145 @@ class Stalled(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
+class Snapshot:
     """One atomic read of Redis."""
 
-    intent: Json
-    members: list[Json]
+    intent: Json  # empty if Redis has none
+    members: list[Json]  # the reports of the workers whose lease is live
     ready: bool
     recovering: bool  # Redis has lost data, so its members may be too few or out of date
 
-    def serving(self, url: str) -> bool:
+    def is_serving(self, url: str) -> bool:
         return any(member["url"] == url and member["state"] == "serving" for member in self.members)
 
 
 class Watcher:
     def __init__(self, stack: Stack, history: History) -> None:
-        self.stopped = False  # cancelling is not enough, since redis-py can swallow a cancellation
-        self._stack, self._history = stack, history
+        # redis-py can swallow a cancellation, so the `follow` loops end on this flag instead.
+        self.stopped = False
+        self._stack = stack
+        self._history = history
         self._redis = Redis.from_url(stack.redis.url, socket_timeout=5)
-        self._epochs: dict[str, int] = {}
+        self._epochs: dict[str, int] = {}  # the last one seen, by member
 
-    async def read(self) -> Reading | None:
-        with contextlib.suppress(RedisError, OSError):
-            batch = self._redis.pipeline(transaction=True)
-            batch.time()
-            batch.exists(_PREFIX + "ready")
-            batch.hgetall(_PREFIX + "state")
-            batch.hgetall(_PREFIX + "reports")
-            batch.zrange(_PREFIX + "leases", 0, -1, withscores=True)
-            (seconds, micros), ready, state, reports, leases = await batch.execute()
-            now = seconds * 1000 + micros / 1000
-            return Reading(
-                orjson.loads(state.get(b"intent", b"{}")),
-                [
-                    orjson.loads(reports[id])
-                    for id, until in leases
-                    if until > now and id in reports
-                ],
-                bool(ready),
-                now < int(state.get(b"recovering_until", 0)),
-            )
-        return None
+    async def read(self) -> Snapshot | None:
+        """None if Redis doesn't answer."""
+        transaction = self._redis.pipeline(transaction=True)
+        transaction.time()
+        transaction.exists(_KEY_PREFIX + "ready")
+        transaction.hgetall(_KEY_PREFIX + "state")
+        transaction.hgetall(_KEY_PREFIX + "reports")
+        transaction.zrange(_KEY_PREFIX + "leases", 0, -1, withscores=True)
+        try:
+            clock, ready, state, reports, leases = await transaction.execute()
+        except (RedisError, OSError):
+            return None
 
-    async def until(self, condition: Callable[[Reading], object], what: str) -> Reading:
+        seconds, microseconds = clock
+        now_ms = seconds * 1000 + microseconds / 1000
+        members = []
+        for member_id, lease_ends_ms in leases:
+            if lease_ends_ms > now_ms and member_id in reports:
+                members.append(orjson.loads(reports[member_id]))
+        return Snapshot(
+            intent=orjson.loads(state.get(b"intent", b"{}")),
+            members=members,
+            ready=bool(ready),
+            recovering=now_ms < int(state.get(b"recovering_until", 0)),
+        )
+
+    # Waiting
+
+    async def until(self, condition: Callable[[Snapshot], object], what: str) -> None:
         deadline = self._history.now() + WAIT_SECONDS
-        while not ((reading := await self.read()) and condition(reading)):
+        while True:
+            snapshot = await self.read()
+            if snapshot and condition(snapshot):
+                return
             if self._history.now() > deadline:
-                raise Stalled(f"waited {WAIT_SECONDS} s for {what}; Redis has {reading}")
+                raise Stalled(f"waited {WAIT_SECONDS} s for {what}; Redis has {snapshot}")
             await asyncio.sleep(0.02)
-        return reading
 
     async def until_ok(self, port: int, path: str) -> None:
         deadline = self._history.now() + WAIT_SECONDS
-        while (reply := await wire.fetch(port, path))[0] != 200:
+        while True:
+            status, body = await http_client.fetch(port, path)
+            if status == 200:
+                return
             if self._history.now() > deadline:
-                raise Stalled(
-                    f"waited {WAIT_SECONDS} s for {path} on port {port}, which says {reply}"
-                )
+                what = f"{path} on port {port}"
+                raise Stalled(f"waited {WAIT_SECONDS} s for {what}, which says {(status, body)}")
             await asyncio.sleep(0.05)
+
+    # Sampling
 
     async def follow_gateway(self, name: str) -> None:
         history = self._history
         while not self.stopped:
             began = history.now()
-            status, _ = await wire.fetch(self._stack.servers[name].port, "/ready")
-            history.probes.append(
-                Probe(name, Period(began, history.now()), status == 200 if status else None)
-            )
+            status, _ = await http_client.fetch(self._stack.servers[name].port, "/ready")
+            period = Period(began, history.now())
+            ready = None if status == http_client.NO_REPLY else status == 200
+            history.probes.append(Probe(name, period, ready))
             await asyncio.sleep(0.05)
 
     async def follow_redis(self) -> None:
         history = self._history
         while not self.stopped:
             began = history.now()
-            reading = await self.read()
+            snapshot = await self.read()
             period = Period(began, history.now())
-            history.probes.append(Probe(READY_KEY, period, reading.ready if reading else None))
-            if reading and reading.intent:
-                self._note(reading, period)
+            ready = snapshot.ready if snapshot else None
+            history.probes.append(Probe(READY_KEY, period, ready))
+            if snapshot and snapshot.intent:
+                self._record_unready_periods(snapshot, period)
+                self._check_ready_key(snapshot)
+                self._check_epochs(snapshot)
+                self._record_version(snapshot, period)
             await asyncio.sleep(0.02)
         await self._redis.aclose()
 
-    def _note(self, reading: Reading, period: Period) -> None:
-        history, intent = self._history, reading.intent
-        holds = (
-            [f"the {intent['pause']} pause of epoch {intent['pause_epoch']}"]
-            if intent["pause"]
-            else []
-        )
-        holds += [f"update {intent['update']['id']}"] if intent["update"] else []
-        # A process that slept through their end may write them back to an empty Redis for a moment.
-        for hold in [] if reading.recovering else holds:
-            # In force from the answer to the first read that shows it, until the last one was sent.
-            history.holds.setdefault(hold, Period(period.ended)).ended = period.began
-        behind = [f"{m['id']} is behind" for m in reading.members if m["epoch"] < intent["epoch"]]
-        if reading.ready and (holds or behind):
-            history.breach(
-                "invariant 1", f"the ready key exists despite: {', '.join(holds + behind)}"
-            )
-        for member in reading.members:
-            if member["epoch"] < (seen := self._epochs.get(member["id"], 0)):
-                history.breach(
-                    "invariant 3", f"{member['id']} went from epoch {seen} to {member['epoch']}"
-                )
+    def _record_unready_periods(self, snapshot: Snapshot, read: Period) -> None:
+        # A process that was frozen through the end of a pause or an update may write it back to an
+        # empty Redis for a moment. So what a recovering Redis shows may be over already.
+        if snapshot.recovering:
+            return
+        for cause in _pause_and_update(snapshot.intent):
+            # Redis answers at some moment within a read. So the cause was certainly in force from
+            # the end of the first read that shows it until the start of the last.
+            unready = self._history.unready_periods.setdefault(cause, Period(began=read.ended))
+            unready.ended = read.began
+
+    def _check_ready_key(self, snapshot: Snapshot) -> None:
+        causes = _pause_and_update(snapshot.intent)
+        for member in snapshot.members:
+            if member["epoch"] < snapshot.intent["epoch"]:
+                causes.append(f"{member['id']} is behind")
+        if snapshot.ready and causes:
+            detail = f"the ready key exists despite: {', '.join(causes)}"
+            self._history.breach("invariant 1", detail)
+
+    def _check_epochs(self, snapshot: Snapshot) -> None:
+        for member in snapshot.members:
+            previous = self._epochs.get(member["id"], 0)
+            if member["epoch"] < previous:
+                detail = f"{member['id']} went from epoch {previous} to {member['epoch']}"
+                self._history.breach("invariant 3", detail)
             self._epochs[member["id"]] = member["epoch"]
-        version = intent["weights"]["version"]
-        if not history.fleet_versions or history.fleet_versions[-1][1] != version:
-            history.fleet_versions.append((period.ended, version))
+
+    def _record_version(self, snapshot: Snapshot, read: Period) -> None:
+        label = snapshot.intent["weights"]["version"]
+        changes = self._history.fleet_versions
+        last_label = changes[-1][1] if changes else None
+        if label != last_label:
+            changes.append((read.ended, label))
+
+
+def _pause_and_update(intent: Json) -> list[str]:
+    """Descriptions of the pause and the update that the intent holds, if any."""
+    causes = []
+    if intent["pause"]:
+        causes.append(f"the {intent['pause']} pause of epoch {intent['pause_epoch']}")
+    if intent["update"]:
+        causes.append(f"update {intent['update']['id']}")
+    return causes

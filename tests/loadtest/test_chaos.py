@@ -1,10 +1,10 @@
-"""Short chaos runs: the fleet passes one, and a sabotaged fleet fails for the promise that it breaks."""
+"""Short chaos runs: the fleet passes one, and a sabotaged fleet fails for the right promise."""
 
 import json
 import subprocess
 import sys
 
-from loadtest.harness.fleet import clean_environment
+from loadtest.harness.processes import clean_environment
 
 ONE_ROUND = (
     "--seed=7",
@@ -22,7 +22,8 @@ def chaos(out, *flags):
         try:
             run.wait()
         finally:
-            run.terminate()  # not a kill, which would leave its fleet running
+            # A killed run would leave its fleet running, so it gets SIGTERM.
+            run.terminate()
     return run.returncode, json.loads((out / "report.json").read_text())
 
 
@@ -30,23 +31,26 @@ def test_fleet_keeps_its_promises_through_overlapping_faults(tmp_path):
     faults = ["abort-ids", "pause-abort", "pause-keep", "update", "update-in-steps", "update-bad"]
     faults += ["kill-worker", "freeze-worker", "kill-gateway", "restart-redis"]
     status, report = chaos(tmp_path, "--only", *faults)
-    assert (status, report["breaches"]) == (0, {})
+    assert report["breaches"] == {}
+    assert status == 0
     assert report["faults by kind"] == dict.fromkeys(faults, 1)
-    assert (
-        report["tokens checked"] and report["probes within a pause or update"] and report["audits"]
-    )
+    assert report["tokens checked"]
+    assert report["probes within a pause or update"]
+    assert report["audits"]
     assert (tmp_path / "timeline.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_run_fails_when_aborts_do_not_reach_the_engine(tmp_path):
     status, report = chaos(tmp_path, "--sabotage=aborts", "--only", "abort-ids")
-    assert (status, list(report["breaches"])) == (1, ["invariant 5"])
+    assert list(report["breaches"]) == ["invariant 5"]
+    assert status == 1
 
 
 def test_run_fails_when_readiness_is_not_withdrawn(tmp_path):
-    status, report = chaos(
-        tmp_path, "--sabotage=withdrawal", "--only", "pause-keep", "update-in-steps"
-    )
-    assert (status, list(report["breaches"])) == (1, ["invariant 1"])
+    faults = ["pause-keep", "update-in-steps"]
+    status, report = chaos(tmp_path, "--sabotage=withdrawal", "--only", *faults)
+    assert list(report["breaches"]) == ["invariant 1"]
+    assert status == 1
     details = "\n".join(report["breaches"]["invariant 1"])
-    assert "the ready key exists" in details and "gateway-" in details
+    assert "the ready key exists" in details
+    assert "gateway-" in details

@@ -4,7 +4,16 @@ import pytest
 
 from loadtest.chaos.check_fleet import check_readiness
 from loadtest.chaos.check_streams import check_streams
-from loadtest.chaos.history import Exchange, Fault, History, Order, Output, Period, Probe, Version
+from loadtest.chaos.history import (
+    Exchange,
+    Fault,
+    History,
+    Output,
+    Period,
+    Probe,
+    Request,
+    WeightVersion,
+)
 from loadtest.harness.checkpoints import write_checkpoint
 from loadtest.harness.simulation import expected_tokens
 
@@ -24,17 +33,23 @@ def history_of(checkpoint, runs=(("default", 0, 10), ("v1", 10, 20))):
     """One sound stream, from 1 s to 3 s, that crosses a commit."""
     tokens = expected_tokens(PROMPT, spans(*runs), {"v1": checkpoint})
     output = Output(tokens, finishes=["length"], spans=spans(*runs))
-    usage = {"completion_tokens": 20, "prompt_tokens_details": {"cached_tokens": 16}}
-    order = Order("generate", PROMPT, 20)
-    history = History(
-        [Exchange("r0", order, Period(1, 3), PROMPT, [output], 200, "gateway-1", "complete")]
+    exchange = Exchange(
+        id="r0",
+        request=Request("generate", PROMPT, max_tokens=20),
+        period=Period(1, 3),
+        prompt=PROMPT,
+        outputs=[output],
+        status=200,
+        gateway="gateway-1",
+        ending="complete",
+        usage={"completion_tokens": 20, "prompt_tokens_details": {"cached_tokens": 16}},
     )
-    history.exchanges[0].usage = usage
-    history.versions["v1"] = Version(checkpoint, committed_by=2)
+    history = History(exchanges=[exchange])
+    history.versions["v1"] = WeightVersion(checkpoint, committed_by=2)
     return history
 
 
-def broken(history):
+def broken_promises(history):
     return {breach.promise for breach in check_streams(history, {})}
 
 
@@ -46,7 +61,7 @@ def broken(history):
         ("exchange", "ending", "error", {"no lost stream"}),
         ("exchange", "ending", "stuck", {"no lost stream"}),
         ("exchange", "usage", {"completion_tokens": 21}, {"right tokens"}),
-        ("exchange", "must_be_cold", True, {"invariant 8"}),
+        ("exchange", "must_miss_cache", True, {"invariant 8"}),
         ("output", "finishes", [], {"invariant 4"}),
         ("output", "finishes", ["length", "length"], {"invariant 4"}),
         ("output", "chunks_after_finish", 1, {"invariant 4"}),
@@ -62,20 +77,21 @@ def test_one_flaw_in_a_stream_breaks_its_promise(checkpoint, part, field, value,
     (exchange,) = history.exchanges
     parts = {"exchange": exchange, "output": exchange.outputs[0], "version": history.versions["v1"]}
     setattr(parts[part], field, value)
-    assert broken(history) == promises
+    assert broken_promises(history) == promises
 
 
 def test_weights_may_not_go_back(checkpoint):
-    assert broken(history_of(checkpoint, (("v1", 0, 10), ("default", 10, 20)))) == {"invariant 7"}
+    history = history_of(checkpoint, runs=(("v1", 0, 10), ("default", 10, 20)))
+    assert broken_promises(history) == {"invariant 7"}
 
 
 def test_abort_needs_a_cause(checkpoint):
     history = history_of(checkpoint)
-    history.exchanges[0].order = Order("generate", PROMPT, 100)
+    history.exchanges[0].request = Request("generate", PROMPT, max_tokens=100)
     history.exchanges[0].outputs[0].finishes = ["abort"]
-    assert broken(history) == {"no lost stream"}
+    assert broken_promises(history) == {"no lost stream"}
     history.abort_periods.append(Period(2, 4))
-    assert not broken(history)
+    assert not broken_promises(history)
 
 
 def test_only_a_kill_of_its_own_gateway_excuses_a_cut(checkpoint):
@@ -86,21 +102,19 @@ def test_only_a_kill_of_its_own_gateway_excuses_a_cut(checkpoint):
         Fault("term-gateway", Period(2, 2.1), "gateway-1"),
         Fault("kill-gateway", Period(4, 4.1), "gateway-1"),
     ]
-    assert broken(history) == {"no lost stream"}
+    assert broken_promises(history) == {"no lost stream"}
     history.faults.append(Fault("kill-gateway", Period(2, 2.1), "gateway-1"))
-    assert not broken(history)
+    assert not broken_promises(history)
 
 
 def test_gateway_may_lag_only_without_redis_and_only_for_a_lease():
-    def breaches(at, cut_off):
-        history = History(probes=[Probe("gateway-1", Period(at, at + 0.1), True)])
-        history.holds["a pause"] = Period(10, 20)
-        return len(list(check_readiness(history, {"gateway-1": cut_off}, lease=2)))
+    def breaches(ready_at, without_redis):
+        probe = Probe("gateway-1", Period(ready_at, ready_at + 0.1), ready=True)
+        history = History(probes=[probe], unready_periods={"a pause": Period(10, 20)})
+        return len(list(check_readiness(history, {"gateway-1": without_redis}, lease=2)))
 
     outage = [Period(9, 19)]
-    assert [breaches(9.95, []), breaches(11, []), breaches(11, outage), breaches(13, outage)] == [
-        0,
-        1,
-        0,
-        1,
-    ]
+    assert breaches(ready_at=9.95, without_redis=[]) == 0
+    assert breaches(ready_at=11, without_redis=[]) == 1
+    assert breaches(ready_at=11, without_redis=outage) == 0
+    assert breaches(ready_at=13, without_redis=outage) == 1
