@@ -1,10 +1,11 @@
 """Time the torch engine's steps on random weights, without a scheduler or a gateway.
 
-    python -m loadtest.bench_engine speed     decode and prefill rates; on CUDA, the share of memory bandwidth
-    python -m loadtest.bench_engine scaling   a step's cost at ten times the longest context, batch and pool
-    python -m loadtest.bench_engine update    the longest gap in a stream while all weights are replaced
+    speed     decode and prefill rates; on CUDA, the share of memory bandwidth
+    scaling   a step's cost at ten times the longest context, batch and pool
+    update    the longest gap in a stream while all weights are replaced
 
-Times are the host's, of whole `step` calls with their sampling.
+Run one as `python -m loadtest.bench_engine speed`. Times are the host's, of whole `step` calls
+with their sampling.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import random
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import torch
 
@@ -24,99 +26,121 @@ from engine_worker.engines.torch.engine import TorchEngine
 from engine_worker.scheduling.step import BLOCK_SIZE, Chunk
 from tidegate.protocol.sampling import Sampling
 
-_SIZES = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-)
-_LLAMA = {"model_type": "llama", "max_position_embeddings": 32768}
 SHAPES = {
-    # Llama 3.1 8B and SmolLM2-135M.
-    "8b": _LLAMA
-    | dict(zip(_SIZES, (128256, 4096, 14336, 32, 32), strict=True), num_key_value_heads=8),
-    "135m": _LLAMA
-    | dict(
-        zip(_SIZES, (49152, 576, 1536, 30, 9), strict=True),
-        num_key_value_heads=3,
-        tie_word_embeddings=True,
-    ),
+    # Llama 3.1 8B
+    "8b": {
+        "model_type": "llama",
+        "max_position_embeddings": 32768,
+        "vocab_size": 128256,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+    },
+    # SmolLM2-135M
+    "135m": {
+        "model_type": "llama",
+        "max_position_embeddings": 32768,
+        "vocab_size": 49152,
+        "hidden_size": 576,
+        "intermediate_size": 1536,
+        "num_hidden_layers": 30,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+        "tie_word_embeddings": True,
+    },
 }
 GREEDY = Sampling(max_tokens=1, temperature=0)
 NUCLEUS = Sampling(max_tokens=1, temperature=0.8, top_p=0.95, logprobs=0)
+# Each is the number of sequences in a batch, and the length of their contexts.
+_CPU_DECODES = [(1, 160), (16, 160)]
+_CUDA_DECODES = [(1, 160), (1, 1024), (1, 32768), (16, 1024), (64, 1024), (256, 512)]
 
 
 class Bench:
-    def __init__(
-        self, config: ModelConfig, arguments: argparse.Namespace, pool_tokens: int
-    ) -> None:
-        self.config, self.steps = config, arguments.steps
-        began = time.perf_counter()
-        on_cuda = arguments.device != "cpu"
-        self.width = (
-            4 if arguments.dtype == "float32" or (arguments.dtype == "auto" and not on_cuda) else 2
-        )
-        self.token_bytes = (
-            2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * self.width
-        )
+    """A started engine with random weights, and the means to build its steps and time them."""
+
+    def __init__(self, config: ModelConfig, flags: argparse.Namespace, pool_tokens: int) -> None:
+        self.config = config
+        self.steps = flags.steps
+        self.bytes_per_value = _bytes_per_value(flags.dtype, flags.device)
+        keys_per_token = config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+        self.kv_bytes_per_token = 2 * keys_per_token * self.bytes_per_value
         options = EngineOptions(
             max_model_len=config.max_position_embeddings,
-            device=arguments.device,
-            dtype=arguments.dtype,
-            threads=arguments.threads,
-            kv_cache_memory=pool_tokens * self.token_bytes,
+            device=flags.device,
+            dtype=flags.dtype,
+            threads=flags.threads,
+            kv_cache_memory=pool_tokens * self.kv_bytes_per_token,
         )
+
+        began = time.perf_counter()
         self.engine = TorchEngine(config, options)
         self.stage().commit()
         loaded = time.perf_counter()
-        self.blocks = self.engine.start()
+        self.pool_blocks = self.engine.start()
+        started = time.perf_counter()
         print(
             f"{self.engine.path} path, {self.engine.dtype}, pool of {pool_tokens} tokens: "
-            f"loaded in {loaded - began:.1f} s, started in {time.perf_counter() - loaded:.1f} s"
+            f"loaded in {loaded - began:.1f} s, started in {started - loaded:.1f} s"
         )
 
     def stage(self) -> StagedWeights:
-        staged, generator = self.engine.stage(), torch.Generator(self.engine.device).manual_seed(0)
+        """Random weights, ready to be committed."""
+        staged = self.engine.stage()
+        generator = torch.Generator(self.engine.device).manual_seed(0)
         for name, shape in self.config.tensor_shapes().items():
+            mean = 1 if "norm" in name else 0
             values = torch.empty(shape, dtype=torch.bfloat16, device=self.engine.device)
-            values.normal_(1 if "norm" in name else 0, 0.02, generator=generator)
-            staged.add(
-                RawTensor(name, "bfloat16", shape, values.cpu().view(-1).view(torch.uint8).numpy())
-            )
+            values.normal_(mean, std=0.02, generator=generator)
+            data = values.cpu().view(-1).view(torch.uint8).numpy()
+            staged.add(RawTensor(name, "bfloat16", shape, data))
         staged.prepare()
         return staged
 
-    def prompts(self, lengths: list[int], sampling: Sampling = GREEDY) -> list[Chunk]:
+    def prompts(self, lengths: list[int]) -> list[Chunk]:
         """Whole prompts on blocks of their own, scattered over the pool."""
-        source = random.Random(0)
-        free = source.sample(range(self.blocks), sum(map(blocks_for, lengths)))
+        rng = random.Random(0)
+        blocks_needed = sum(blocks_for(length) for length in lengths)
+        free_blocks = rng.sample(range(self.pool_blocks), blocks_needed)
         chunks = []
         for choice, length in enumerate(lengths):
-            tokens = source.choices(range(self.config.vocab_size), k=length)
-            blocks = [free.pop() for _ in range(blocks_for(length))]
-            chunks.append(Chunk(tokens, length, 0, length, blocks, sampling, choice, samples=True))
+            chunk = Chunk(
+                tokens=rng.choices(range(self.config.vocab_size), k=length),
+                prompt_len=length,
+                start=0,
+                end=length,
+                blocks=[free_blocks.pop() for _ in range(blocks_for(length))],
+                sampling=GREEDY,
+                choice=choice,
+                samples=True,
+            )
+            chunks.append(chunk)
         return chunks
 
-    def decodes(self, lengths: list[int], sampling: Sampling = GREEDY) -> list[Chunk]:
-        """Each prompt's last token, with the KV of all the others computed."""
-        chunks, most = self.prompts(lengths, sampling), self.engine.max_num_batched_tokens
+    def decodes(self, lengths: list[int]) -> list[Chunk]:
+        """Each prompt's last token, with the KV of all its other tokens computed."""
+        chunks = self.prompts(lengths)
+        step_tokens = self.engine.max_num_batched_tokens
         for chunk in chunks:
-            for start in range(0, chunk.end - 1, most):
-                end = min(start + most, chunk.end - 1)
-                self.engine.step(
-                    [Chunk(chunk.tokens, chunk.end, start, end, chunk.blocks, GREEDY, 0, False)]
-                )
-            chunk.start = chunk.end - 1
+            last = chunk.end - 1
+            for start in range(0, last, step_tokens):
+                end = min(start + step_tokens, last)
+                self.engine.step([replace(chunk, start=start, end=end, choice=0, samples=False)])
+            chunk.start = last
         return chunks
 
     def time_once(self, chunks: list[Chunk]) -> float:
         began = time.perf_counter()
-        if errors := {result.error for result in self.engine.step(chunks)} - {None}:
+        results = self.engine.step(chunks)
+        errors = {result.error for result in results if result.error is not None}
+        if errors:
             raise SystemExit(f"a step failed: {errors}")
         return time.perf_counter() - began
 
     def time(self, chunks: list[Chunk], steps: int | None = None) -> float:
+        """A step's median seconds, after one step to warm up."""
         self.time_once(chunks)
         return statistics.median(self.time_once(chunks) for _ in range(steps or self.steps))
 
@@ -125,75 +149,102 @@ class Bench:
         shapes = self.config.tensor_shapes()
         if not self.config.tie_word_embeddings:
             del shapes[EMBEDDING]
-        return sum(map(math.prod, shapes.values())) * self.width + sum(lengths) * self.token_bytes
+        parameters = sum(math.prod(shape) for shape in shapes.values())
+        return parameters * self.bytes_per_value + sum(lengths) * self.kv_bytes_per_token
+
+
+def _bytes_per_value(dtype: str, device: str) -> int:
+    if dtype == "auto":
+        return 4 if device == "cpu" else 2
+    return 4 if dtype == "float32" else 2
 
 
 def peak_bandwidth(device: str) -> float:
     """Bytes per second by the memory's clock and bus, which no program reaches."""
     properties = torch.cuda.get_device_properties(device)
-    return 2 * properties.memory_clock_rate * 1e3 * properties.memory_bus_width / 8
+    transfers_per_second: float = 2 * properties.memory_clock_rate * 1e3
+    bytes_per_transfer: float = properties.memory_bus_width / 8
+    return transfers_per_second * bytes_per_transfer
 
 
-def speed(config: ModelConfig, arguments: argparse.Namespace) -> None:
-    on_cuda = arguments.device != "cpu"
-    cases = [(1, 160), (16, 160)]
+def speed(config: ModelConfig, flags: argparse.Namespace) -> None:
+    on_cuda = flags.device != "cpu"
     if on_cuda:
-        cases = [(1, 160), (1, 1024), (1, 32768), (16, 1024), (64, 1024), (256, 512)]
-        print(
-            torch.cuda.get_device_name(arguments.device),
-            f"{peak_bandwidth(arguments.device) / 1e9:.0f} GB/s",
-        )
-    bench = Bench(config, arguments, max(count * context for count, context in cases))
+        device_name = torch.cuda.get_device_name(flags.device)
+        print(f"{device_name} {peak_bandwidth(flags.device) / 1e9:.0f} GB/s")
+    cases = _CUDA_DECODES if on_cuda else _CPU_DECODES
+    pool_tokens = max(count * context for count, context in cases)
+    bench = Bench(config, flags, pool_tokens)
+
     for count, context in cases:
-        chunks = bench.decodes([context] * count)
+        lengths = [context] * count
+        chunks = bench.decodes(lengths)
         seconds = bench.time(chunks)
-        line = f"decode {count:3} x {context:5}: {seconds * 1e3:7.2f} ms {count / seconds:8.0f} tokens/s"
+        line = f"decode {count:3} x {context:5}: {_time_and_rate(seconds, tokens=count)}"
         if on_cuda:
-            share = bench.bytes_read([context] * count) / seconds / peak_bandwidth(arguments.device)
+            share = bench.bytes_read(lengths) / seconds / peak_bandwidth(flags.device)
             line += f", {share:.1%} of peak bandwidth"
         for chunk in chunks:
             chunk.sampling = NUCLEUS
         print(f"{line}; {bench.time(chunks) * 1e3:.2f} ms with top-p and logprobs")
-    most = bench.engine.max_num_batched_tokens
-    for count, length in [(1, 128), (most // 128, 128), (1, most)]:
+
+    step_tokens = bench.engine.max_num_batched_tokens
+    for count, length in [(1, 128), (step_tokens // 128, 128), (1, step_tokens)]:
         seconds = bench.time(bench.prompts([length] * count), steps=3)
-        rate = count * length / seconds
-        print(f"prefill {count:2} x {length:5}: {seconds * 1e3:7.2f} ms {rate:8.0f} tokens/s")
+        print(f"prefill {count:2} x {length:5}: {_time_and_rate(seconds, tokens=count * length)}")
 
 
-def scaling(config: ModelConfig, arguments: argparse.Namespace) -> None:
-    count, context = (8, 4 * BLOCK_SIZE) if arguments.device == "cpu" else (24, 1024)
+def _time_and_rate(seconds: float, tokens: int) -> str:
+    return f"{seconds * 1e3:7.2f} ms {tokens / seconds:8.0f} tokens/s"
+
+
+def scaling(config: ModelConfig, flags: argparse.Namespace) -> None:
+    if flags.device == "cpu":
+        count = 8
+        context = 4 * BLOCK_SIZE
+    else:
+        count = 24
+        context = 1024
     usual = [context] * count
+    one_long = [10 * context, *usual[1:]]
     cases = {
         "usual": usual,
-        "one context ten times as long": [10 * context, *usual[1:]],
-        "the same tokens spread evenly": [context * (count + 9) // count] * count,
+        "one context ten times as long": one_long,
+        "the same tokens spread evenly": [sum(one_long) // count] * count,
     }
-    for bench in (Bench(config, arguments, factor * count * context) for factor in (3, 30)):
+    for pool_factor in (3, 30):
+        bench = Bench(config, flags, pool_tokens=pool_factor * sum(usual))
         for name, lengths in cases.items():
-            print(
-                f"  {len(lengths):3} decodes, {name}: {bench.time(bench.decodes(lengths)) * 1e3:.2f} ms"
-            )
-    print(
-        f"  {10 * count:3} decodes, ten times the batch: {bench.time(bench.decodes(usual * 10)) * 1e3:.2f} ms"
-    )
+            _print_decode_time(bench, name, lengths)
+    # Only the larger pool has room for this batch.
+    _print_decode_time(bench, "ten times the batch", usual * 10)
 
 
-def update(config: ModelConfig, arguments: argparse.Namespace) -> None:
-    bench = Bench(config, arguments, 160)
-    chunks, gaps = bench.decodes([160]), []
-    usual, began = bench.time(chunks), time.perf_counter()
+def _print_decode_time(bench: Bench, name: str, lengths: list[int]) -> None:
+    seconds = bench.time(bench.decodes(lengths))
+    print(f"  {len(lengths):3} decodes, {name}: {seconds * 1e3:.2f} ms")
+
+
+def update(config: ModelConfig, flags: argparse.Namespace) -> None:
+    bench = Bench(config, flags, pool_tokens=160)
+    chunks = bench.decodes([160])
+    usual = bench.time(chunks)
+
+    gaps = []
+    began = time.perf_counter()
     with ThreadPoolExecutor(1) as thread:
         staging = thread.submit(bench.stage)
         while not staging.done():
             gaps.append(bench.time_once(chunks))
     staged = time.perf_counter()
+
     staging.result().commit()
     bench.time_once(chunks)
+    stepped = time.perf_counter()
     print(
         f"usual step {usual * 1e3:.0f} ms; staging took {staged - began:.1f} s, with steps of "
         f"{statistics.median(gaps) * 1e3:.0f} ms and at most {max(gaps) * 1e3:.0f} ms; "
-        f"commit and the next step {(time.perf_counter() - staged) * 1e3:.0f} ms"
+        f"commit and the next step {(stepped - staged) * 1e3:.0f} ms"
     )
 
 
@@ -210,9 +261,10 @@ def main() -> None:
     parser.add_argument(
         "--steps", type=int, default=30, help="how many steps each median is taken over"
     )
-    arguments = parser.parse_args()
-    shape = arguments.shape or ("135m" if arguments.device == "cpu" else "8b")
-    benchmarks[arguments.benchmark](parse_config(SHAPES[shape]), arguments)
+    flags = parser.parse_args()
+    default_shape = "135m" if flags.device == "cpu" else "8b"
+    config = parse_config(SHAPES[flags.shape or default_shape])
+    benchmarks[flags.benchmark](config, flags)
 
 
 if __name__ == "__main__":

@@ -1,1 +1,4 @@
-"""Locustfiles, one per kind of client. Importing locust patches sockets, so nothing else imports them."""
+"""Locustfiles, one for each kind of client.
+
+Importing locust patches the socket module, so nothing else imports these.
+"""

@@ -26,4 +26,4 @@ class Chatter(StreamingUser):
             if reply is None:
                 return
             messages.append({"role": "assistant", "content": reply})
-            self.wait()
+            self.wait()  # type: ignore[no-untyped-call]

@@ -1,10 +1,13 @@
-"""Clients that ask for a long reply and hang up. If an abort were lost, latency would climb and climb."""
+"""Clients that ask for a long reply and hang up. If aborts were lost, latency would keep rising."""
 
 import random
 
 from locust import between, task
 
 from loadtest.scenarios.streaming import StreamingUser, sentence
+
+# At 0 the client hangs up as soon as its request is accepted.
+_TOKENS_BEFORE_HANGING_UP = (0, 1, 5, 20)
 
 
 class Impatient(StreamingUser):
@@ -18,7 +21,5 @@ class Impatient(StreamingUser):
             "ignore_eos": True,
             "return_token_ids": True,
         }
-        # At 0 it leaves as soon as the request is accepted.
-        self.stream(
-            "impatient", "/v1/chat/completions", body, leave_after=random.choice((0, 1, 5, 20))
-        )
+        tokens = random.choice(_TOKENS_BEFORE_HANGING_UP)
+        self.stream("impatient", "/v1/chat/completions", body, leave_after=tokens)

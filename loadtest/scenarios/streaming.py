@@ -4,6 +4,7 @@ import os
 import random
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import orjson
@@ -19,7 +20,18 @@ def sentence(words: int) -> str:
 
 
 class _Failed(Exception):
-    pass
+    """The server refused the request, or its stream ended badly."""
+
+
+@dataclass
+class _Reply:
+    """What has come of one request so far."""
+
+    name: str  # of its rows in locust's table
+    began: float = field(default_factory=time.perf_counter)
+    text: str = ""
+    tokens: int = 0
+    last_token_at: dict[int, float] = field(default_factory=dict)  # by the choice's index
 
 
 class StreamingUser(HttpUser):
@@ -27,10 +39,11 @@ class StreamingUser(HttpUser):
     host = "http://127.0.0.1:8000"
 
     def on_start(self) -> None:
-        # Not `self.client`, which would count a stream as done once its head had come.
+        # Locust's own client counts a stream as done once its head has come, so we use another.
         self.http = requests.Session()
         self.http.trust_env = False
-        if key := os.environ.get("TIDEGATE_API_KEY"):
+        key = os.environ.get("TIDEGATE_API_KEY")
+        if key:
             self.http.headers["authorization"] = f"Bearer {key}"
 
     def on_stop(self) -> None:
@@ -40,40 +53,43 @@ class StreamingUser(HttpUser):
         self, name: str, path: str, body: Json, leave_after: int | None = None
     ) -> str | None:
         """The reply's text, or None after a failure. Hangs up once it has `leave_after` tokens."""
-        began, text, total = time.perf_counter(), "", 0
-        heard: dict[int, float] = {}  # when each choice last had a token
+        reply = _Reply(name)
+        url = self.host.rstrip("/") + path
+        body = body | {"stream": True}
         try:
-            with self.http.post(
-                f"{self.host.rstrip('/')}{path}",
-                json=body | {"stream": True},
-                stream=True,
-                timeout=60,
-            ) as response:
-                if response.status_code != 200:
-                    raise _Failed(f"status {response.status_code}: {response.text[:200]}")
-                choices = _choices(response)
-                while (leave_after is None or total < leave_after) and (
-                    choice := next(choices, None)
-                ):
-                    now, index, count = (
-                        time.perf_counter(),
-                        choice["index"],
-                        len(choice.get("token_ids") or ()),
-                    )
-                    text += choice.get("delta", {}).get("content") or ""
-                    if not count:
-                        continue
-                    if not heard:
-                        self._report("TTFT", name, now - began)
-                    # Tokens that share a chunk share its wait, so that batching can't skew the figure.
-                    for _ in range(count if index in heard else 0):
-                        self._report("ITL", name, (now - heard[index]) / count)
-                    heard[index], total = now, total + count
+            with self.http.post(url, json=body, stream=True, timeout=60) as response:
+                self._read(response, reply, leave_after)
         except (requests.RequestException, _Failed) as error:
-            self._report("POST", name, time.perf_counter() - began, total, error)
+            self._report("POST", name, time.perf_counter() - reply.began, reply.tokens, error)
             return None
-        self._report("POST", name, time.perf_counter() - began, total)
-        return text
+        self._report("POST", name, time.perf_counter() - reply.began, reply.tokens)
+        return reply.text
+
+    def _read(self, response: requests.Response, reply: _Reply, leave_after: int | None) -> None:
+        if response.status_code != 200:
+            raise _Failed(f"status {response.status_code}: {response.text[:200]}")
+        choices = _choices(response)
+        while leave_after is None or reply.tokens < leave_after:
+            choice = next(choices, None)
+            if not choice:
+                return
+            self._record(choice, reply)
+
+    def _record(self, choice: Json, reply: _Reply) -> None:
+        now = time.perf_counter()
+        reply.text += choice.get("delta", {}).get("content") or ""
+        count = len(choice.get("token_ids") or ())
+        if not count:
+            return
+        if not reply.tokens:
+            self._report("TTFT", reply.name, now - reply.began)
+        previous = reply.last_token_at.get(choice["index"])
+        if previous is not None:
+            # One chunk may bring several tokens. They share its wait, or batching would skew ITL.
+            for _ in range(count):
+                self._report("ITL", reply.name, (now - previous) / count)
+        reply.last_token_at[choice["index"]] = now
+        reply.tokens += count
 
     def _report(
         self, kind: str, name: str, seconds: float, tokens: int = 0, error: Exception | None = None
@@ -89,10 +105,11 @@ class StreamingUser(HttpUser):
 
 def _choices(response: requests.Response) -> Iterator[Json]:
     done = False
-    # Read to the end, so that the connection can be used again.
+    # A connection with unread bytes can't be used again, so we read on after [DONE].
     for line in response.iter_lines(chunk_size=1 << 16):
-        done |= line == b"data: [DONE]"
-        if line.startswith(b"data: {"):
+        if line == b"data: [DONE]":
+            done = True
+        elif line.startswith(b"data: {"):
             event = orjson.loads(line.removeprefix(b"data: "))
             if "error" in event:
                 raise _Failed(event["error"]["message"])
