@@ -1,1 +1,1 @@
-"""Benchmarks. Each compares things side by side in one run, so the machine must be otherwise idle."""
+"""Benchmarks. Each compares its subjects in one run, on a machine that must be otherwise idle."""

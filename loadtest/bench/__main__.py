@@ -3,26 +3,48 @@
 import argparse
 import resource
 import shutil
+import tempfile
 from pathlib import Path
 
-from loadtest.bench import relay, serving, split
-from loadtest.bench.figures import plot
+from loadtest.bench import open_streams, relay, serving, split
+from loadtest.bench.figures import Figure, plot
+from loadtest.harness.versions import CHECKOUT, UnknownCommit, install_commit
 
 
-def main() -> None:
-    benchmarks = {
-        "gateway": lambda: relay.compare(flags.router, flags.rounds) + relay.open_streams(),
-        "serving": lambda: serving.measure(
-            dict(peer.split("=", 1) for peer in flags.peer), flags.rounds
-        ),
-        "split": split.measure,
-    }
+def _gateway(flags: argparse.Namespace) -> list[Figure]:
+    versions = {"Tidegate": CHECKOUT}
+    with tempfile.TemporaryDirectory() as folder:
+        if flags.baseline:
+            versions[f"baseline {flags.baseline}"] = install_commit(flags.baseline, Path(folder))
+        figures = relay.measure(versions, flags.router, flags.rounds)
+        figures += open_streams.measure(versions, flags.rounds)
+    return figures
+
+
+def _serving(flags: argparse.Namespace) -> list[Figure]:
+    peers = dict(peer.split("=", 1) for peer in flags.peer)
+    return serving.measure(peers, flags.rounds)
+
+
+def _split(flags: argparse.Namespace) -> list[Figure]:
+    return split.measure()
+
+
+_BENCHMARKS = {"gateway": _gateway, "serving": _serving, "split": _split}
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m loadtest.bench", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="|".join(benchmarks), help="default: all")
+    parser.add_argument("names", nargs="*", metavar="|".join(_BENCHMARKS), help="default: all")
     parser.add_argument(
         "--router",
         default=shutil.which("vllm-router"),
         help="path of vllm-router (default: on PATH)",
+    )
+    parser.add_argument(
+        "--baseline",
+        metavar="COMMIT",
+        help="an earlier commit for the gateway benchmark to measure beside this code",
     )
     parser.add_argument(
         "--peer",
@@ -33,13 +55,31 @@ def main() -> None:
     )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--out", type=Path, default=Path("out"), help="folder for the plots")
+    return parser
+
+
+def _raise_open_file_limit() -> None:
+    """Each stream is a socket, and thousands of them pass the usual limit of 1,024."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+
+
+def main() -> None:
+    parser = _parser()
     flags = parser.parse_args()
-    if unknown := set(flags.names) - set(benchmarks):
-        parser.error(f"there is no benchmark {unknown.pop()!r}")
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    for name in flags.names or benchmarks:
-        figures = benchmarks[name]()
+    names = flags.names or list(_BENCHMARKS)
+    for name in names:
+        if name not in _BENCHMARKS:
+            parser.error(f"there is no benchmark {name!r}")
+    if flags.baseline and "gateway" not in names:
+        parser.error("--baseline: only the gateway benchmark takes one")
+
+    _raise_open_file_limit()
+    for name in names:
+        try:
+            figures = _BENCHMARKS[name](flags)
+        except UnknownCommit:
+            parser.error(f"--baseline: this clone has no commit {flags.baseline!r}")
         print(*figures, sep="\n", flush=True)
         plot(figures, flags.out / f"bench-{name}.png")
 

@@ -1,51 +1,68 @@
 """A benchmark's results: taken in turns, printed and plotted."""
 
+import math
 import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-T = TypeVar("T")
+Subject = TypeVar("Subject")
+Result = TypeVar("Result")
+
+_FIRST_COLOUR = "#1b7f9e"
+_OTHER_COLOUR = "#a9b1b7"
 
 
 @dataclass(frozen=True)
 class Figure:
     load: str
     unit: str
-    values: dict[
-        str, float
-    ]  # the first is the subject, and the others are what it is compared with
+    # By subject. The first is compared with each of the others.
+    values: dict[str, float]
 
     def __str__(self) -> str:
-        (subject, own), *others = self.values.items()
-        ratios = "".join(
-            f"; {name} {value:.1f} (ratio {own / value:.2f})" for name, value in others if value
-        )
-        return f"{self.load}, {self.unit}: {subject} {own:.1f}{ratios}"
+        first_name, *other_names = self.values
+        first_value = self.values[first_name]
+        text = f"{self.load}, {self.unit}: {first_name} {first_value:.1f}"
+        for name in other_names:
+            value = self.values[name]
+            if value:
+                text += f"; {name} {value:.1f} (ratio {first_value / value:.2f})"
+        return text
 
 
 def in_turns(
-    subjects: Mapping[str, T], rounds: int, measure: Callable[[T], float]
+    subjects: Mapping[str, Subject], rounds: int, measure: Callable[[Subject], Result]
+) -> dict[str, list[Result]]:
+    """Each subject's results. A machine's speed drifts, and taking turns spreads that over all."""
+    results: dict[str, list[Result]] = {name: [] for name in subjects}
+    for _ in range(rounds):
+        for name, subject in subjects.items():
+            results[name].append(measure(subject))
+    return results
+
+
+def medians_in_turns(
+    subjects: Mapping[str, Subject], rounds: int, measure: Callable[[Subject], float]
 ) -> dict[str, float]:
-    """Medians. Taking turns spreads the machine's drift over all of the subjects."""
-    runs = [{name: measure(subject) for name, subject in subjects.items()} for _ in range(rounds)]
-    return {name: statistics.median(run[name] for run in runs) for name in subjects}
+    results = in_turns(subjects, rounds, measure)
+    return {name: statistics.median(values) for name, values in results.items()}
 
 
 def plot(figures: list[Figure], path: Path) -> None:
+    """Draw one bar chart for each figure, two to a row."""
     from matplotlib.figure import Figure as Picture
 
-    rows = -(-len(figures) // 2)
+    rows = math.ceil(len(figures) / 2)
     picture = Picture(figsize=(10, 1.45 * rows), layout="constrained")
-    for index, figure in enumerate(figures, 1):
-        axes = picture.add_subplot(rows, 2, index)
-        colours = ["#1b7f9e"] + ["#a9b1b7"] * (len(figure.values) - 1)
-        axes.bar_label(
-            axes.barh(list(figure.values), list(figure.values.values()), color=colours),
-            fmt="%.1f",
-            padding=3,
-        )
+    for position, figure in enumerate(figures, start=1):
+        names = list(figure.values)
+        values = list(figure.values.values())
+        colours = [_FIRST_COLOUR] + [_OTHER_COLOUR] * (len(names) - 1)
+        axes = picture.add_subplot(rows, 2, position)
+        bars = axes.barh(names, values, color=colours)
+        axes.bar_label(bars, fmt="%.1f", padding=3)
         axes.set_title(f"{figure.load}: {figure.unit}", fontsize=9, loc="left")
         axes.invert_yaxis()
         axes.margins(x=0.15)

@@ -1,147 +1,176 @@
-"""What the gateway costs, as CPU time of its process, beside vllm-router relaying the same pace."""
+"""What the gateway costs in CPU time and latency, beside vllm-router relaying at the same pace."""
 
 import asyncio
 import contextlib
 import statistics
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 import orjson
 import uvloop
 
 from loadtest.bench.client import Client, completion
-from loadtest.bench.figures import Figure, in_turns
-from loadtest.bench.stacks import Relay, router_relay, simulated_fleet
-from loadtest.harness.fleet import Fleet
-from tidegate.protocol.commands import ChoiceStart, Submit
-from tidegate.protocol.sampling import Sampling
-
-_IDLE_REQUESTS = 300
+from loadtest.bench.figures import Figure, medians_in_turns
+from loadtest.bench.stacks import Relay, gateway_relay, router_relay, simulated_fleet
+from loadtest.harness.versions import Version
 
 
-async def _cpu_per(relay: Relay, connections: int, requests: int, tokens: int) -> float:
-    """Microseconds per token."""
-    clients = [await Client.connect(relay.port) for _ in range(connections)]
+@dataclass(frozen=True)
+class Load:
+    name: str
+    connections: int
+    requests: int  # on each connection, one after another
+    tokens: int  # in each reply
 
-    async def run(client: Client) -> None:
-        for _ in range(requests):
-            await client.send(completion(tokens))
+
+PACED = Load("256 streams at 50 tokens/s", connections=256, requests=1, tokens=250)
+SATURATED = Load("256 streams, saturated", connections=256, requests=1, tokens=1500)
+ONE_TOKEN = Load("One-token requests, 32 at a time", connections=32, requests=100, tokens=1)
+IDLE_REQUESTS = 300
+_IDLE_SECONDS_APART = 0.002
+
+
+def measure(versions: Mapping[str, Version], router: str | None, rounds: int) -> list[Figure]:
+    """Compare the first version with the others, and with the program `router` if there is one."""
+    figures = []
+    with _relays(versions, router, step_ms=20) as relays:
+        figures.append(_cpu_figure(relays, PACED, rounds))
+    with _relays(versions, router, step_ms=0) as relays:
+        figures.append(_cpu_figure(relays, SATURATED, rounds))
+        figures.append(_cpu_figure(relays, ONE_TOKEN, rounds))
+        figures.append(_latency_figure(relays, rounds))
+    return figures
+
+
+@contextlib.contextmanager
+def _relays(
+    versions: Mapping[str, Version], router: str | None, step_ms: float
+) -> Iterator[dict[str, Relay]]:
+    with contextlib.ExitStack() as cleanup:
+        relays = {}
+        for name, version in versions.items():
+            fleet = cleanup.enter_context(simulated_fleet(version, step_ms))
+            relays[name] = gateway_relay(fleet)
+        if router:
+            relays["vllm-router"] = cleanup.enter_context(router_relay(router, step_ms))
+        yield relays
+
+
+# CPU time
+
+
+def _cpu_figure(relays: Mapping[str, Relay], load: Load, rounds: int) -> Figure:
+    def run(relay: Relay) -> float:
+        return uvloop.run(_cpu_seconds_per_token(relay, load)) * 1e6
+
+    unit = "µs of CPU per token" if load.tokens > 1 else "µs of CPU per request"
+    return Figure(load.name, unit, medians_in_turns(relays, rounds, run))
+
+
+async def _cpu_seconds_per_token(relay: Relay, load: Load) -> float:
+    async def send_requests(client: Client) -> None:
+        for _ in range(load.requests):
+            await client.send(completion(load.tokens))
         client.close()
 
-    before = relay.cpu_seconds()
-    await asyncio.gather(*map(run, clients))
-    return (relay.cpu_seconds() - before) * 1e6 / (connections * requests * tokens)
+    clients = [await Client.connect(relay.port) for _ in range(load.connections)]
+    cpu_before = relay.cpu_seconds()
+    await asyncio.gather(*map(send_requests, clients))
+    cpu_seconds = relay.cpu_seconds() - cpu_before
+    return cpu_seconds / (load.connections * load.requests * load.tokens)
+
+
+# Latency
+
+
+def _latency_figure(relays: Mapping[str, Relay], rounds: int) -> Figure:
+    def run(relay: Relay) -> float:
+        return uvloop.run(_seconds_added(relay)) * 1e6
+
+    return Figure("Idle", "µs added to the first token", medians_in_turns(relays, rounds, run))
+
+
+async def _seconds_added(relay: Relay) -> float:
+    """How much later the first token comes through the relay than straight from its source."""
+    relayed = await _first_token(relay.port)
+    if relay.source_is_worker:
+        direct = await _first_token_from_worker(relay.source_port)
+    else:
+        direct = await _first_token(relay.source_port)
+    return relayed - direct
 
 
 async def _first_token(port: int) -> float:
-    client, waits = await Client.connect(port), []
-    for _ in range(_IDLE_REQUESTS):
+    """The median wait for a completion's first token, in seconds."""
+    client = await Client.connect(port)
+    waits = []
+    for _ in range(IDLE_REQUESTS):
         await client.send(completion(1))
-        waits.append(client.arrivals[0] - client.sent_at)
-        await asyncio.sleep(0.002)
+        waits.append(client.seconds_to_first_token())
+        await asyncio.sleep(_IDLE_SECONDS_APART)
     client.close()
     return statistics.median(waits)
 
 
 async def _first_token_from_worker(port: int) -> float:
-    """With this process in the gateway's place on a link."""
-    (lines, link), (replies, commands) = [
-        await asyncio.open_connection("127.0.0.1", port) for _ in range(2)
-    ]
-    path, waits = f"/links/{time.time_ns()}".encode(), []
-    link.write(b"POST %b HTTP/1.1\r\nhost: bench\r\n\r\n" % path)
-    await lines.readuntil(b'"beat"')
-    for key in range(1, _IDLE_REQUESTS + 1):
-        submit = Submit(key, [[5, 6, 7, 8, 9]], [ChoiceStart(key, 0, 0, [])], Sampling(1))
-        body = orjson.dumps({"number": key, "intent": None, "commands": [["submit", submit]]})
-        began = time.perf_counter()
-        commands.write(
-            b"POST %b/commands HTTP/1.1\r\nhost: bench\r\ncontent-length: %d\r\n\r\n%b"
-            % (path, len(body), body)
+    """The median wait for a worker's first token, with this process playing a gateway on a link."""
+    link_reader, link_writer = await asyncio.open_connection("127.0.0.1", port)
+    command_reader, command_writer = await asyncio.open_connection("127.0.0.1", port)
+    path = f"/links/{time.time_ns()}"
+    link_writer.write(f"POST {path} HTTP/1.1\r\nhost: bench\r\n\r\n".encode())
+    await link_reader.readuntil(b'"beat"')
+
+    waits = []
+    for key in range(1, IDLE_REQUESTS + 1):
+        body = orjson.dumps(_submit_body(key))
+        head = (
+            f"POST {path}/commands HTTP/1.1\r\nhost: bench\r\ncontent-length: {len(body)}\r\n\r\n"
         )
-        await lines.readuntil(b'"step"')
+        began = time.perf_counter()
+        command_writer.write(head.encode() + body)
+        await link_reader.readuntil(b'"step"')
         waits.append(time.perf_counter() - began)
-        await replies.readuntil(b"\r\n\r\n")
-        await asyncio.sleep(0.002)
-    link.close()
-    commands.close()
+        await command_reader.readuntil(b"\r\n\r\n")
+        await asyncio.sleep(_IDLE_SECONDS_APART)
+    link_writer.close()
+    command_writer.close()
     return statistics.median(waits)
 
 
-async def _added_wait(relay: Relay, direct: Callable[[int], Awaitable[float]]) -> float:
-    return (await _first_token(relay.port) - await direct(relay.source_port)) * 1e6
+def _submit_body(key: int) -> dict[str, object]:
+    """A command that asks for one token, in version 1 of the link's protocol.
 
-
-def compare(router: str | None, rounds: int) -> list[Figure]:
-    figures = []
-    for step_ms, loads in (
-        (20, {"256 streams at 50 tokens/s": (256, 1, 250)}),
-        (
-            0,
-            {
-                "256 streams, saturated": (256, 1, 1500),
-                "One-token requests, 32 at a time": (32, 100, 1),
-            },
-        ),
-    ):
-        with contextlib.ExitStack() as stack:
-            relays = {"Tidegate": stack.enter_context(simulated_fleet(step_ms))[0]}
-            if router:
-                relays["vllm-router"] = stack.enter_context(router_relay(router, step_ms))
-            for name, load in loads.items():
-                values = in_turns(
-                    relays, rounds, lambda relay, load=load: uvloop.run(_cpu_per(relay, *load))
-                )
-                figures.append(
-                    Figure(
-                        name,
-                        "µs of CPU per token" if load[2] > 1 else "µs of CPU per request",
-                        values,
-                    )
-                )
-            if not step_ms:
-                direct = {relays["Tidegate"].port: _first_token_from_worker}
-                values = in_turns(
-                    relays,
-                    rounds,
-                    lambda r, direct=direct: uvloop.run(
-                        _added_wait(r, direct.get(r.port, _first_token))
-                    ),
-                )
-                figures.append(Figure("Idle", "µs added to the first token", values))
-    return figures
-
-
-async def _hold_open(relay: Relay, fleet: Fleet, streams: int) -> tuple[float, float]:
-    """KiB per stream, and µs per token once all are flowing. Raises if any stream fails."""
-    memory, clients = relay.process.memory_info().rss, []
-    for _ in range(streams):
-        clients.append(await Client.connect(relay.port))
-        clients[-1].send(completion(8000))
-    async with asyncio.timeout(120):
-        while not all(client.arrivals or client.ended.done() for client in clients):
-            await asyncio.sleep(0.1)
-    before, tokens = relay.cpu_seconds(), fleet.total("generated_tokens")
-    await asyncio.sleep(6)
-    cost = (relay.cpu_seconds() - before) * 1e6 / (fleet.total("generated_tokens") - tokens)
-    size = (relay.process.memory_info().rss - memory) / 1024 / streams
-    if failed := [client.ended.exception() for client in clients if client.ended.done()]:
-        raise RuntimeError(f"{len(failed)} of {streams} streams ended early: {failed[0]}")
-    for client in clients:
-        client.close()
-    return size, cost
-
-
-def open_streams() -> list[Figure]:
-    results = {}
-    for streams in (5000, 500):
-        with simulated_fleet(step_ms=250) as (relay, fleet):
-            results[f"{streams:,} streams"] = uvloop.run(_hold_open(relay, fleet, streams))
-    return [
-        Figure(
-            "Open streams at 4 tokens/s",
-            unit,
-            {name: result[index] for name, result in results.items()},
-        )
-        for index, unit in enumerate(("KiB per stream", "µs of CPU per token"))
-    ]
+    The worker may be a baseline's, which refuses any field that it doesn't know. So the body is
+    written out here, and doesn't follow this checkout's dataclasses.
+    """
+    sampling: dict[str, object] = {
+        "max_tokens": 1,
+        "seed": 0,
+        "temperature": 1.0,
+        "top_k": 0,
+        "top_p": 1.0,
+        "min_p": 0.0,
+        "presence_penalty": 0.0,
+        "frequency_penalty": 0.0,
+        "repetition_penalty": 1.0,
+        "logit_bias": [],
+        "min_tokens": 0,
+        "stop_token_ids": [],
+        "logprobs": None,
+        "prompt_logprobs": None,
+        "grammar": None,
+    }
+    submit = {
+        "key": key,
+        "prompts": [[5, 6, 7, 8, 9]],
+        "choices": [{"key": key, "prompt": 0, "choice": 0, "output": []}],
+        "sampling": sampling,
+        "priority": 0,
+        "cache_salt": "",
+        "continuation": False,
+        "generation": 0,
+        "marks": [],
+        "handoff": None,
+    }
+    return {"number": key, "intent": None, "commands": [["submit", submit]]}

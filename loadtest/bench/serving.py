@@ -1,83 +1,102 @@
-"""The whole stack on the real model: its speed beside other servers, and what an update costs a stream."""
+"""The whole stack on the real model: its speed beside other servers, and the cost of an update."""
 
 import asyncio
-import random
 import statistics
 import time
-from itertools import pairwise
+from collections.abc import Mapping
+from functools import partial
 
 import httpx
 import orjson
 import uvloop
 
-from loadtest.bench.client import Client, completion
-from loadtest.bench.figures import Figure, in_turns
+from loadtest.bench.client import Client, completion, fresh_prompt
+from loadtest.bench.figures import Figure, medians_in_turns
 from loadtest.bench.stacks import new_fleet
 from loadtest.harness.checkpoints import REAL_BASE_MODEL, REAL_MODEL
 from loadtest.harness.fleet import Fleet
 
-_PROMPT_TOKENS, _OUTPUT_TOKENS = 128, 64
+_PROMPT_TOKENS = 128
+_OUTPUT_TOKENS = 64
 
 
-def fresh_prompt(length: int) -> list[int]:
-    """No prefix cache has it."""
-    return random.choices(range(1000, 30_000), k=length)
-
-
-async def _rate(url: str, streams: int) -> float:
-    async with httpx.AsyncClient(base_url=url, timeout=300, trust_env=False) as http:
-        extras = {
-            "model": (await http.get("/v1/models")).json()["data"][0]["id"],
-            "stream_options": {"include_usage": True},
-        }
-        bodies = [
-            completion(_OUTPUT_TOKENS, fresh_prompt(_PROMPT_TOKENS)) | extras
-            for _ in range(streams)
-        ]
-        began = time.perf_counter()
-        replies = await asyncio.gather(
-            *(http.post("/v1/completions", json=body) for body in bodies)
-        )
-        seconds = time.perf_counter() - began
-    last_events = [
-        b"{" + reply.content.rpartition(b"data: {")[2].partition(b"\n")[0] for reply in replies
-    ]
-    return sum(orjson.loads(event)["usage"]["completion_tokens"] for event in last_events) / seconds
-
-
-async def _gaps_across_update(fleet: Fleet, model: str) -> tuple[float, float]:
-    """In milliseconds: the usual gap between two tokens before the update, and the longest across it."""
-    client = await Client.connect(fleet.gateway.port)
-    client.timing = True
-    client.send(completion(8000))
-    await asyncio.sleep(1.5)
-    usual = statistics.median(b - a for a, b in pairwise(client.arrivals))
-    await asyncio.to_thread(fleet.gateway.call, "/update_weights_from_disk", {"model_path": model})
-    await asyncio.sleep(1)
-    client.close()
-    return usual * 1000, max(b - a for a, b in pairwise(client.arrivals)) * 1000
-
-
-def measure(peers: dict[str, str], rounds: int) -> list[Figure]:
+def measure(peers: Mapping[str, str], rounds: int) -> list[Figure]:
+    """`peers` has the URLs of other servers of the same model, by name."""
     with new_fleet() as fleet:
         began = time.perf_counter()
         fleet.start(engine="torch", threads=None, served_model_name="bench")
-        figures = [
-            Figure("Start-up", "seconds until ready", {"Tidegate": time.perf_counter() - began})
-        ]
+        start_up = time.perf_counter() - began
+        figures = [Figure("Start-up", "seconds until ready", {"Tidegate": start_up})]
+
         servers = {"Tidegate": fleet.gateway.url, **peers}
-        in_turns(servers, 1, lambda url: uvloop.run(_rate(url, 1)))  # warms each up
+        for url in servers.values():
+            _run(url, streams=1)  # to warm it up
         for streams in (1, 16):
-            values = in_turns(
-                servers, rounds, lambda url, streams=streams: uvloop.run(_rate(url, streams))
-            )
-            figures.append(Figure(f"{streams} at a time", "output tokens/s", values))
-        runs = [
-            uvloop.run(_gaps_across_update(fleet, (REAL_BASE_MODEL, REAL_MODEL)[run % 2]))
-            for run in range(rounds)
-        ]
-        gaps = {
-            "longest": max(longest for _, longest in runs),
-            "usual": statistics.median(usual for usual, _ in runs),
-        }
-        return [*figures, Figure("A stream across an update", "ms between tokens", gaps)]
+            rates = medians_in_turns(servers, rounds, partial(_run, streams=streams))
+            figures.append(Figure(f"{streams} at a time", "output tokens/s", rates))
+
+        figures.append(_update_figure(fleet, rounds))
+        return figures
+
+
+# Speed
+
+
+def _run(url: str, streams: int) -> float:
+    return uvloop.run(_tokens_per_second(url, streams))
+
+
+async def _tokens_per_second(url: str, streams: int) -> float:
+    async with httpx.AsyncClient(base_url=url, timeout=300, trust_env=False) as http:
+        models = (await http.get("/v1/models")).json()["data"]
+        bodies = []
+        for _ in range(streams):
+            body = completion(_OUTPUT_TOKENS, fresh_prompt(_PROMPT_TOKENS))
+            body["model"] = models[0]["id"]
+            body["stream_options"] = {"include_usage": True}
+            bodies.append(body)
+
+        began = time.perf_counter()
+        requests = [http.post("/v1/completions", json=body) for body in bodies]
+        replies = await asyncio.gather(*requests)
+        seconds = time.perf_counter() - began
+    return sum(_completion_tokens(reply.content) for reply in replies) / seconds
+
+
+def _completion_tokens(stream: bytes) -> int:
+    """Read the count from the usage in the stream's last event."""
+    events = [line for line in stream.split(b"\n") if line.startswith(b"data: {")]
+    last_event = orjson.loads(events[-1].removeprefix(b"data: "))
+    tokens: int = last_event["usage"]["completion_tokens"]
+    return tokens
+
+
+# A stream across an update
+
+
+def _update_figure(fleet: Fleet, rounds: int) -> Figure:
+    usual_gaps = []
+    longest_gaps = []
+    for index in range(rounds):
+        # The fleet starts on REAL_MODEL, so alternating makes every update change the weights.
+        model = REAL_BASE_MODEL if index % 2 == 0 else REAL_MODEL
+        usual, longest = uvloop.run(_gaps_across_update(fleet, model))
+        usual_gaps.append(usual)
+        longest_gaps.append(longest)
+    gaps = {"longest": max(longest_gaps), "usual": statistics.median(usual_gaps)}
+    return Figure("A stream across an update", "ms between tokens", gaps)
+
+
+async def _gaps_across_update(fleet: Fleet, model: str) -> tuple[float, float]:
+    """The usual gap between two tokens before the update, and the longest across it, in ms."""
+    client = await Client.connect(fleet.gateway.port)
+    client.time_every_event = True
+    client.send(completion(8000))
+    await asyncio.sleep(1.5)
+    usual = statistics.median(client.seconds_between_tokens())
+
+    await asyncio.to_thread(fleet.gateway.call, "/update_weights_from_disk", {"model_path": model})
+    await asyncio.sleep(1)
+    client.close()
+    longest = max(client.seconds_between_tokens())
+    return usual * 1000, longest * 1000

@@ -11,60 +11,91 @@ import httpx
 import psutil
 
 from loadtest.harness.checkpoints import REAL_MODEL
-from loadtest.harness.fleet import Fleet, Process, free_port, is_listening
+from loadtest.harness.fleet import Fleet
+from loadtest.harness.processes import Process, free_port, is_listening
+from loadtest.harness.versions import Version
 from loadtest.harness.waiting import wait_for
 
 
 @dataclass(frozen=True)
 class Relay:
-    """A process between a client and a source of tokens."""
+    """A process between a client and a source of tokens: a gateway, or vllm-router."""
 
     port: int
     process: psutil.Process
     source_port: int
+    # A gateway's source is a worker, which speaks over a link. The router's speaks OpenAI's API.
+    source_is_worker: bool
 
     def cpu_seconds(self) -> float:
-        return sum(self.process.cpu_times()[:2])
+        times = self.process.cpu_times()
+        return times.user + times.system
+
+    def memory_bytes(self) -> int:
+        return self.process.memory_info().rss
 
 
 @contextlib.contextmanager
-def new_fleet(model: str = REAL_MODEL) -> Iterator[Fleet]:
-    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Fleet(folder, model)) as fleet:
+def new_fleet() -> Iterator[Fleet]:
+    """A fleet for the real model, with no gateway or worker yet."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.closing(Fleet(folder, REAL_MODEL)) as fleet,
+    ):
         yield fleet
 
 
 @contextlib.contextmanager
-def simulated_fleet(step_ms: float) -> Iterator[tuple[Relay, Fleet]]:
+def simulated_fleet(version: Version, step_ms: float) -> Iterator[Fleet]:
+    """One gateway and one simulated worker, both of `version`."""
     with new_fleet() as fleet:
-        fleet.start(
+        yield fleet.start(
+            gateway={"environment": version.environment},
+            environment=version.environment,
             step_ms=step_ms,
             served_model_name="bench",
             max_num_seqs=8192,
             max_num_batched_tokens=1 << 16,
         )
-        yield (
-            Relay(fleet.gateway.port, psutil.Process(fleet.gateway.pid), fleet.workers[0].port),
-            fleet,
-        )
+
+
+def gateway_relay(fleet: Fleet) -> Relay:
+    return Relay(
+        port=fleet.gateway.port,
+        process=psutil.Process(fleet.gateway.pid),
+        source_port=fleet.workers[0].port,
+        source_is_worker=True,
+    )
 
 
 @contextlib.contextmanager
 def router_relay(program: str, step_ms: float) -> Iterator[Relay]:
-    source, port = free_port(), free_port()
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        command = [sys.executable, "-m", "loadtest.bench.upstream", str(source), str(step_ms)]
-        stack.callback(Process(command, Path(folder, "upstream.log")).kill)
-        wait_for(lambda: is_listening(source))
-        flags = f"--host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 --prometheus-port {free_port()}"
-        flags += (
-            f" --worker-urls http://127.0.0.1:{source} --policy round_robin --log-level warning"
+    """vllm-router in front of a bare server that streams at the simulated worker's pace."""
+    source_port = free_port()
+    port = free_port()
+
+    def is_healthy() -> bool:
+        if not is_listening(port):
+            return False
+        return httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success
+
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as cleanup:
+        command = [sys.executable, "-m", "loadtest.bench.upstream", str(source_port), str(step_ms)]
+        source = Process(command, log=Path(folder, "upstream.log"))
+        cleanup.callback(source.kill)
+        wait_for(lambda: is_listening(source_port))
+
+        command = [program, "--host", "127.0.0.1", "--port", str(port)]
+        command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
+        command += ["--worker-urls", f"http://127.0.0.1:{source_port}"]
+        command += ["--policy", "round_robin", "--log-level", "warning"]
+        router = Process(command, log=Path(folder, "router.log"))
+        cleanup.callback(router.kill)
+        wait_for(is_healthy, seconds=60, describe=router.output)
+
+        yield Relay(
+            port=port,
+            process=psutil.Process(router.pid),
+            source_port=source_port,
+            source_is_worker=False,
         )
-        router = Process([program, *flags.split()], Path(folder, "router.log"))
-        stack.callback(router.kill)
-        health = f"http://127.0.0.1:{port}/health"
-        wait_for(
-            lambda: is_listening(port) and httpx.get(health, trust_env=False).is_success,
-            60,
-            router.output,
-        )
-        yield Relay(port, psutil.Process(router.pid), source)
