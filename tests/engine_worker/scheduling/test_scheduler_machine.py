@@ -149,7 +149,10 @@ class WorkerMachine(RuleBasedStateMachine):
         self.resume()
         self.run(1500)
         assert not (
-            self.open or self.scheduler.sequences or self.scheduler.pool.used or self.member._awaiting_resume
+            self.open
+            or self.scheduler.sequences
+            or self.scheduler.pool.used
+            or self.member._awaiting_resume
         )
 
 

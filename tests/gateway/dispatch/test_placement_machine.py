@@ -1,0 +1,320 @@
+"""Random lives of one request: admission, failover and both hand-off orders (invariants 4 to 6).
+
+The placement's state machine runs inside the real LiveRequest, on real links whose connection is
+replaced by the test. The test plays the workers, and may delay any answer for as long as it likes.
+"""
+
+import asyncio
+import contextlib
+from functools import partial
+from types import SimpleNamespace
+from unittest.mock import patch
+
+from hypothesis import Phase as HypothesisPhase
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from gateway.dispatch.link import WorkerLink
+from gateway.dispatch.placement import Phase, Policy
+from gateway.dispatch.request import LiveRequest
+from gateway.dispatch.workers import ServedModel, Workers
+from gateway.valid_request import ValidRequest
+from readiness import changes
+from readiness.records import Intent, Model, Report
+from tidegate.protocol import messages
+from tidegate.protocol.commands import End, Source, Submit
+from tidegate.protocol.messages import Refusal
+from tidegate.protocol.model import ModelCard
+from tidegate.protocol.sampling import Sampling
+from tidegate.runtime.errors import ApiError
+
+MAX_TOKENS = 3
+MAX_MOVES = 2
+FAILOVER_TIMEOUT = 10
+ROLES = {"d1": "both", "d2": "decode", "p1": "prefill", "p2": "prefill"}
+workers = st.sampled_from(sorted(ROLES))
+
+
+def card(capacity):
+    return ModelCard("m", "d", 100, 50, "float32", "cpu", "raw_logprobs", [], {}, capacity)
+
+
+class PlayedWorker(WorkerLink):
+    """A real link, and what the worker at its other end holds."""
+
+    def __init__(self, id, view, owner, capacity):
+        with patch("gateway.dispatch.link.run_in_background", lambda work: work.close()):
+            super().__init__(Report(id, f"http://{id}"), view, None, owner)
+        self.card = card(capacity)
+        self.unanswered = []
+        self.held = {}  # each choice's tokens so far, by key
+        self.awaiting_source = set()
+        self.submitted = []
+        self.come_up()
+
+    def come_up(self):
+        self.say(messages.NewIntent(self._view.intent))
+        self.say(messages.Beat(Report(self.id, "", ROLES[self.id], "serving"), 0))
+
+    def go_down(self):
+        self.unanswered.clear()
+        self.held.clear()
+        self.awaiting_source.clear()
+        self._lose()
+
+    def say(self, message):
+        self._read([messages.encode(message)])
+
+    def send(self, command):
+        assert self.report, "a command was queued on a link that is down"
+        match command:
+            case Submit():
+                self.submitted.append(command)
+                self.unanswered.append(command)
+                self.held |= {start.key: list(start.output) for start in command.choices}
+                if command.handoff == "take":
+                    self.awaiting_source |= {start.key for start in command.choices}
+            case Source():
+                assert set(command.keys) <= self.awaiting_source, "a source came twice, or unasked"
+                self.awaiting_source -= set(command.keys)
+            case End():
+                for key in command.keys:
+                    self.held.pop(key, None)
+
+    def runnable(self):
+        unanswered = {start.key for submit in self.unanswered for start in submit.choices}
+        return sorted(self.held.keys() - unanswered - self.awaiting_source)
+
+
+class PlacementMachine(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.loop = asyncio.new_event_loop()
+        self.now = 0
+        self.clock = patch("gateway.dispatch.request.time", SimpleNamespace(monotonic=self.time))
+        self.clock.start()
+
+    def time(self):
+        return self.now
+
+    def do(self, action=lambda: None):
+        """Run `action` on the event loop, and then the request's own task until it sleeps."""
+
+        async def run():
+            action()
+            for _ in range(3):
+                await asyncio.sleep(0)
+
+        self.loop.run_until_complete(run())
+
+    @initialize(
+        context_first=st.booleans(),
+        n=st.integers(1, 2),
+        prompt_length=st.sampled_from([4, 40, 40]),
+        capacity=st.sampled_from([1, 100]),
+        paused=st.booleans(),
+    )
+    def arrive(self, context_first, n, prompt_length, capacity, paused):
+        intent = Intent(epoch=1, model=Model("m", "d"), pause="keep" if paused else None)
+        self.view = SimpleNamespace(
+            intent=intent, lease=5, trusted=False, offer=lambda intent: None
+        )
+        self.fleet = Workers(self.view, None)
+        self.fleet.started = True
+        self.fleet._tokenizers["d"] = (None, None)
+        policy = Policy(context_first, MAX_MOVES, FAILOVER_TIMEOUT)
+        self.request = LiveRequest(["id"], self.fleet, policy)
+        self.shown = {index: [] for index in range(n)}
+        self.finished = {}
+        self.was_accepted = False
+        valid = ValidRequest(
+            [[5] * prompt_length], n, Sampling(MAX_TOKENS), False, None, 0, "", [], "prompt", None
+        )
+
+        def begin():
+            for id in ROLES:
+                self.fleet.links[id] = PlayedWorker(id, self.view, self.fleet, capacity)
+            self.request.begin(valid, ServedModel(card(capacity), None, None), self.show)
+            self.task = asyncio.ensure_future(self.serve())
+
+        self.do(begin)
+
+    async def serve(self):
+        with contextlib.suppress(ApiError):
+            await self.request.until_accepted()
+            await self.request.until_ended()
+
+    def show(self, choices):
+        for delta in (choice.take_delta() for choice in choices):
+            assert delta.index not in self.finished, "output followed a terminal result"
+            self.shown[delta.index] += delta.tokens
+            if delta.finish:
+                self.finished[delta.index] = delta.finish.reason
+
+    def links(self, prefill=None):
+        links = self.fleet.links.values()
+        return [link for link in links if prefill in (None, ROLES[link.id] == "prefill")]
+
+    # The workers
+
+    @rule(code=st.sampled_from([None] * 6 + ["paused", "invalid", "overloaded", "unavailable"]))
+    def workers_answer(self, code):
+        for link in self.links():
+            if link.unanswered:
+                self.do(partial(self.answer, link, link.unanswered.pop(0), code))
+
+    def answer(self, link, submit, code):
+        if not code:
+            link.say(messages.Accepted(submit.key))
+            return
+        for start in submit.choices:
+            link.held.pop(start.key, None)
+        link.say(messages.Refused(submit.key, Refusal(code, "no", "prompt")))
+
+    @rule(first_only=st.booleans())
+    def decoders_step(self, first_only):
+        for link in self.links(prefill=False):
+            outputs = []
+            for key in link.runnable()[: 1 if first_only else None]:
+                tokens = link.held[key]
+                tokens.append(len(tokens))
+                if len(tokens) < MAX_TOKENS:
+                    outputs.append((key, tokens[-1]))
+                else:
+                    outputs.append((key, link.held.pop(key)[-1], {"finish": "length"}))
+            self.do(partial(link.say, messages.Step(0, "v", outputs)))
+
+    @rule(fails=st.sampled_from([False, False, True]))
+    def prefill_ends(self, fails):
+        for link in self.links(prefill=True):
+            for key in link.runnable():
+                if link.held[key]:
+                    continue  # it has been computed, and is retained
+                link.held[key].append("computed")
+                if fails:
+                    del link.held[key]
+                extra = {"finish": "error", "error": "NaN"} if fails else {"cached_tokens": 0}
+                step = messages.Step(0, "v", [(key, None, extra)])
+                self.do(partial(link.say, step))
+
+    @rule(id=workers)
+    def worker_hands_everything_back(self, id):
+        self.end_everything(self.fleet.links[id], "moved")
+
+    def end_everything(self, link, reason):
+        for key in list(link.held):
+            if link.held.pop(key, None) is not None:
+                self.do(partial(link.say, messages.Ended(key, reason)))
+
+    @rule(id=workers)
+    def link_goes_down_or_comes_up(self, id):
+        link = self.fleet.links[id]
+        self.do(link.go_down if link.report else link.come_up)
+
+    # The rest of the world
+
+    @rule(mode=st.sampled_from(["keep", "wait", None, None]))
+    def pause_or_resume(self, mode):
+        fleet = changes.Snapshot(self.view.intent, {}, 0)
+        self.view.intent = changes.pause(fleet, mode, False) if mode else changes.resume(fleet)
+        self.do(self.fleet.on_link_changed)
+
+    @precondition(lambda self: self.now > FAILOVER_TIMEOUT)
+    @rule(how=st.sampled_from(["hang up", "abort by id", "abort pause"]))
+    def request_is_ended(self, how):
+        if not self.request.open:
+            return
+        if how == "hang up":
+            self.do(lambda: self.request.fail(ApiError(499, "the client left")))
+        elif how == "abort by id":
+            self.do(self.request.abort)
+        else:
+            fleet = changes.Snapshot(self.view.intent, {}, 0)
+            self.view.intent = changes.pause(fleet, "abort", False)
+            for link in self.links():
+                self.end_everything(link, "abort")
+            self.do(self.fleet.on_link_changed)
+            if not self.request.placement.accepted:
+                return
+        assert not self.request.open
+
+    @rule(seconds=st.sampled_from([1, FAILOVER_TIMEOUT]))
+    def time_passes(self, seconds):
+        self.now += seconds
+        self.do(self.fleet.on_link_changed)
+
+    # What always holds
+
+    @invariant()
+    def the_phase_says_who_holds_the_request(self):
+        phase = self.request.placement.phase
+        decoders = [link for link in self.links(prefill=False) if link.held]
+        computing = [link for link in self.links(prefill=True) if [] in link.held.values()]
+        has_decoder = phase in (Phase.SUBMITTED, Phase.RESERVING, Phase.RESERVED, Phase.DECODING)
+        assert len(decoders) == has_decoder
+        assert len(computing) == (phase in (Phase.PREFILLING, Phase.RESERVED))
+        if decoders:
+            awaits_source = bool(decoders[0].awaiting_source & decoders[0].held.keys())
+            assert awaits_source == (phase in (Phase.RESERVING, Phase.RESERVED))
+        if phase is Phase.UNPLACED:
+            assert self.fleet.waiting, "nothing would ever wake it"
+
+    @invariant()
+    def the_prompt_is_prefilled_at_most_once(self):
+        assert sum(len(link.submitted) for link in self.links(prefill=True)) <= 1
+
+    @invariant()
+    def no_token_is_lost_or_repeated(self):
+        for index, tokens in self.shown.items():
+            assert tokens == list(range(len(tokens)))
+            assert (self.finished.get(index) == "length") == (len(tokens) == MAX_TOKENS)
+
+    @invariant()
+    def an_accepted_request_is_never_turned_away(self):
+        error = self.request.error
+        if self.was_accepted and error:
+            assert error.status == 499 or error.code in ("worker_lost", "no_workers")
+        self.was_accepted |= self.request.placement.accepted
+        assert self.request.placement.losses <= MAX_MOVES or error.code == "worker_lost"
+
+    @invariant()
+    def an_ended_request_leaves_nothing_behind(self):
+        assert self.task.done() == (not self.request.open)
+        if self.task.done():
+            self.task.result()
+            assert self.request.error or self.finished.keys() == self.shown.keys()
+            assert not self.fleet.waiting and not self.fleet.promised
+            for link in self.links():
+                assert not link.held and not link._submits and not link._choices
+
+    def teardown(self):
+        """With a healthy fleet, whatever has happened, the request comes to its end."""
+        try:
+            if hasattr(self, "task"):
+                self.recover()
+        finally:
+            self.clock.stop()
+            self.loop.close()
+
+    def recover(self):
+        self.pause_or_resume(None)
+        for link in self.links():
+            self.do(link.come_up)
+        for _ in range(4 + MAX_TOKENS):
+            self.workers_answer(None)
+            self.prefill_ends(fails=False)
+            self.decoders_step(first_only=False)
+        assert not self.request.open
+        self.an_ended_request_leaves_nothing_behind()
+
+
+TestPlacement = PlacementMachine.TestCase
+TestPlacement.settings = settings(
+    max_examples=400,
+    phases=[HypothesisPhase.generate],
+    stateful_step_count=25,
+    derandomize=True,
+    deadline=None,
+    database=None,
+)

@@ -1,0 +1,108 @@
+"""Link messages and commands: their bytes in version 1, and what becomes of malformed ones."""
+
+import json
+
+import pytest
+
+from readiness.records import Intent, Report
+from tidegate.protocol import messages, versions
+from tidegate.protocol.commands import ChoiceStart, End, Source, Submit, decode_call, encode_call
+from tidegate.protocol.malformed import Malformed
+from tidegate.protocol.messages import Refusal, Step
+from tidegate.protocol.sampling import Sampling
+
+SUBMIT = Submit(1, [[5, 6]], [ChoiceStart(2, 0, 0, [7])], Sampling(4), prefix_hashes=[2**64 - 1])
+SCORE = (-0.5, 1, [(7, -0.5)])
+
+
+def decode(array):
+    return messages.decode(json.dumps(array).encode(), Intent())
+
+
+def decode_commands(*commands):
+    call = {"number": 1, "intent": None, "commands": commands}
+    return decode_call(json.dumps(call).encode()).commands
+
+
+def wire_submit(**changes):
+    (_, fields), *_ = json.loads(encode_call(1, None, [SUBMIT]))["commands"]
+    return ["submit", fields | changes]
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        messages.NewIntent(Intent(epoch=3, pause="keep")),
+        messages.Beat(Report("w", "http://w", state="serving"), 4),
+        messages.Accepted(1),
+        messages.Refused(1, Refusal("invalid", "too long", "prompt")),
+        Step(3, "v\u2028", [(2, 7), (3, 7, {"score": SCORE}), (4, None, {"finish": "length"})]),
+        messages.Ended(2, "moved"),
+        messages.PrefixesSeen([2**64 - 1]),
+    ],
+)
+def test_a_message_arrives_as_it_was_sent(message):
+    assert messages.decode(messages.encode(message), Intent()) == [message]
+
+
+def test_commands_arrive_as_they_were_sent():
+    commands = [SUBMIT, End([2], "abort"), End([2], "stop"), Source([2], "http://w", 3)]
+    call = decode_call(encode_call(9, Intent(epoch=3), commands))
+    assert (call.number, call.intent, call.commands) == (9, Intent(epoch=3), commands)
+
+
+@pytest.mark.parametrize(
+    "output", [[3], [3, "seven"], [3, None], [3, 7, {"score": 1}], [3, 7, {"finish": "later"}]]
+)
+def test_a_malformed_output_costs_only_its_own_choice(output):
+    before, malformed, after = decode(["step", 0, "v", [[2, 7], output, [4, 8]]])
+    assert (before, after) == (Step(0, "v", [(2, 7)]), Step(0, "v", [(4, 8)]))
+    assert malformed.keys == [3]
+
+
+@pytest.mark.parametrize(
+    ("array", "keys"),
+    [
+        (["refused", 1, ["sleepy", "no", None]], [1]),
+        (["refused", 1], [1]),
+        (["end", 2, "bored"], [2]),
+        (["accepted", 1, "gladly"], [1]),
+        (["warm", "very"], []),
+        (["news", 1], []),
+    ],
+)
+def test_a_malformed_message_names_its_request(array, keys):
+    (message,) = decode(array)
+    assert isinstance(message, Malformed) and message.keys == keys
+
+
+@pytest.mark.parametrize("array", [["step", 0, "v"], ["step", 0, "v", [["x", 7]]], ["end"], {}])
+def test_a_line_that_any_stream_may_have_needed_breaks_the_link(array):
+    with pytest.raises(ValueError):
+        decode(array)
+
+
+@pytest.mark.parametrize(
+    ("command", "keys"),
+    [
+        (wire_submit(one_more=None), [1]),
+        (wire_submit(sampling={"max_tokens": 4, "one_more": 1}), [1]),
+        (wire_submit(sampling={"max_tokens": -1}), [1]),
+        (wire_submit(prompts=[[]]), [1]),
+        (wire_submit(prompts=[]), [1]),
+        (wire_submit(choices=[]), [1]),
+        (["abort", [2, "three"]], [2]),
+        (["source", [[2], "http://w"]], [2]),
+        (["dance", 1], []),
+        (None, []),
+    ],
+)
+def test_a_malformed_command_leaves_its_neighbours_alone(command, keys):
+    before, malformed, after = decode_commands(wire_submit(), command, ["stop", [2]])
+    assert (before, after) == (SUBMIT, End([2], "stop"))
+    assert isinstance(malformed, Malformed) and malformed.keys == keys
+
+
+@pytest.mark.parametrize("listed", [None, "1", "1, 2", "7,1"])
+def test_the_ends_agree_on_the_newest_common_version(listed):
+    assert versions.agree({versions.HEADER: listed} if listed else {}) == 1
