@@ -1,7 +1,7 @@
 """A gateway's own Prometheus metrics, and the merging of its workers' into one page."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import get_args
 
@@ -18,6 +18,7 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from readiness.rules import Reason
 
 _UPDATE_SECONDS = (0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+_WORKER_STATES = ("serving", "stale", "draining")
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,56 +37,61 @@ class FleetGauges:
         yield GaugeMetricFamily(
             "tidegate_redis_up", "Whether this gateway reaches Redis.", self.redis_up
         )
-        states = {state: self.workers.count(state) for state in ("serving", "stale", "draining")}
-        for name, label, values, text in (
-            (
-                "tidegate_unready",
-                "reason",
-                {r: r == self.reason for r in get_args(Reason)},
-                "Why /ready is 503.",
-            ),
-            (
-                "tidegate_weight_version_info",
-                "version",
-                {self.version: 1},
-                "The label of the fleet's weights.",
-            ),
-            ("tidegate_workers", "state", states, "Members of the fleet."),
-        ):
-            family = GaugeMetricFamily(name, text, labels=[label])
-            for key, value in values.items():
-                family.add_metric([key], value)
-            yield family
+        yield _labelled_gauge(
+            "tidegate_unready",
+            "Why /ready is 503.",
+            label="reason",
+            values={reason: reason == self.reason for reason in get_args(Reason)},
+        )
+        yield _labelled_gauge(
+            "tidegate_weight_version_info",
+            "The label of the fleet's weights.",
+            label="version",
+            values={self.version: 1},
+        )
+        yield _labelled_gauge(
+            "tidegate_workers",
+            "Members of the fleet.",
+            label="state",
+            values={state: self.workers.count(state) for state in _WORKER_STATES},
+        )
+
+
+def _labelled_gauge(name: str, help: str, *, label: str, values: Mapping[str, float]) -> Metric:
+    family = GaugeMetricFamily(name, help, labels=[label])
+    for label_value, value in values.items():
+        family.add_metric([label_value], value)
+    return family
 
 
 class GatewayMetrics:
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._registry = registry = CollectorRegistry()
+        self._registry = CollectorRegistry()
         self._requests = Counter(
             "tidegate_requests",
             "Inference requests ended; 499 is a client that left.",
             ["route", "status"],
-            registry=registry,
+            registry=self._registry,
         )
         self._failovers = Counter(
             "tidegate_failovers",
             "Requests that had to leave a worker.",
             ["cause"],
-            registry=registry,
+            registry=self._registry,
         )
         self._updates = Histogram(
             "tidegate_update_duration_seconds",
-            "From an update's start to its end. Every gateway sees every update: take the max, not the sum.",
+            "From an update's start to its end. "
+            "Every gateway sees every update: take the max, not the sum.",
             ["outcome"],
-            registry=registry,
+            registry=self._registry,
             buckets=_UPDATE_SECONDS,
         )
-        # A series that first appears at 1 shows no increase.
-        self._lost, self._handed_over = (
-            self._failovers.labels("lost"),
-            self._failovers.labels("handed_over"),
-        )
+        # Prometheus sees no increase in a series that first appears at 1, so the first event of
+        # each kind would be missed. The usual series are therefore created now, at 0.
+        self._lost_failovers = self._failovers.labels("lost")
+        self._handover_failovers = self._failovers.labels("handed_over")
         for route in ("/v1/chat/completions", "/v1/completions", "/inference/v1/generate"):
             for status in (200, 400, 499, 500, 502, 503):
                 self._requests.labels(route, status)
@@ -95,8 +101,8 @@ class GatewayMetrics:
     def request_ended(self, route: str, status: int, losses: int, handovers: int) -> None:
         self._requests.labels(route, status).inc()
         if losses or handovers:
-            self._lost.inc(losses)
-            self._handed_over.inc(handovers)
+            self._lost_failovers.inc(losses)
+            self._handover_failovers.inc(handovers)
 
     def update_ended(self, outcome: str, seconds: float) -> None:
         self._updates.labels(outcome).observe(seconds)
@@ -110,10 +116,17 @@ class GatewayMetrics:
 
 
 def merge_pages(pages: Iterable[bytes]) -> bytes:
-    """One page from several, with each family's samples together under one header, as the format demands."""
+    """One page from several.
+
+    The format allows one header per metric family, with all of the family's samples under it, so
+    the pages can't simply be joined.
+    """
     families: dict[bytes, list[bytes]] = {}
     for page in pages:
-        for family in (b"\n" + page).split(b"\n# HELP ")[1:]:
-            help, kind, *samples = family.rstrip(b"\n").split(b"\n")
-            families.setdefault(kind, [b"# HELP " + help, kind]).extend(samples)
-    return b"".join(line + b"\n" for lines in families.values() for line in lines)
+        _, *sections = (b"\n" + page).split(b"\n# HELP ")
+        for section in sections:
+            help_text, type_line, *samples = section.rstrip(b"\n").split(b"\n")
+            if type_line not in families:
+                families[type_line] = [b"# HELP " + help_text, type_line]
+            families[type_line] += samples
+    return b"".join(b"\n".join(lines) + b"\n" for lines in families.values())

@@ -11,6 +11,12 @@ _TYPES = {
     404: "not_found_error",
     409: "conflict_error",
 }
+_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    # The OpenAI SDK would otherwise send a conflicting call twice more.
+    409: {"x-should-retry": "false"},
+    503: {"retry-after": "1"},
+}
 
 
 class ApiError(Exception):
@@ -18,28 +24,28 @@ class ApiError(Exception):
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:
         super().__init__(status, message, param, code)
-        self.status, self.message, self.param, self.code = status, message, param, code
+        self.status = status
+        self.message = message
+        self.param = param
+        self.code = code
 
     def body(self) -> bytes:
-        kind = _TYPES.get(
-            self.status, "server_error" if self.status >= 500 else "invalid_request_error"
-        )
-        # A message may quote a caller's lone surrogate, which is not JSON.
-        message = self.message.encode(errors="replace").decode()
-        return orjson.dumps(
-            {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
-        )
+        default_type = "server_error" if self.status >= 500 else "invalid_request_error"
+        error = {
+            # A message may quote half of a surrogate pair from a caller, which orjson refuses.
+            "message": self.message.encode(errors="replace").decode(),
+            "type": _TYPES.get(self.status, default_type),
+            "param": self.param,
+            "code": self.code,
+        }
+        return orjson.dumps({"error": error})
 
     def response(self) -> Response:
-        headers = {
-            401: {"www-authenticate": "Bearer"},
-            409: {"x-should-retry": "false"},
-            503: {"retry-after": "1"},
-        }
-        return Response(self.body(), self.status, headers.get(self.status), "application/json")
+        headers = _HEADERS.get(self.status)
+        return Response(self.body(), self.status, headers, media_type="application/json")
 
 
 def json_response(
     content: object, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
-    return Response(orjson.dumps(content), status, headers, "application/json")
+    return Response(orjson.dumps(content), status, headers, media_type="application/json")

@@ -1,4 +1,4 @@
-"""The outermost ASGI layer: access, the body and its limits, request ids, and errors in one shape."""
+"""The outermost ASGI layer: access, the body's limits, request ids, and errors in one shape."""
 
 import asyncio
 import contextlib
@@ -9,17 +9,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from starlette.exceptions import HTTPException
+from starlette.responses import Response
 from starlette.routing import BaseRoute, Router
 from starlette.types import Message, Receive, Scope, Send
 
 from readiness.changes import Refused
+from tidegate.runtime.connection import connection_of
 from tidegate.runtime.errors import ApiError
 from tidegate.runtime.keys import Headers
-from tidegate.runtime.server import connection_of
 
 log = logging.getLogger("tidegate.http")
 
 _PRINTABLE_ID = re.compile(rb"[ -~]{1,512}")
+_LONGEST_QUOTED_PATH = 200
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,13 +31,19 @@ class BodyLimits:
 
 
 class Guard:
-    """Routes find `body` and `request_id` in `scope["state"]`, and may raise ApiError or Refused."""
+    """Routes find `body` and `request_id` in `scope["state"]`, and may raise ApiError or Refused.
+
+    `check_access` gets each request's path and headers, and raises ApiError to turn it away.
+    """
 
     def __init__(
-        self, routes: Sequence[BaseRoute], guard: Callable[[str, Headers], None], limits: BodyLimits
+        self,
+        routes: Sequence[BaseRoute],
+        check_access: Callable[[str, Headers], None],
+        limits: BodyLimits,
     ) -> None:
         self._router = Router(routes, redirect_slashes=False)
-        self._guard = guard
+        self._check_access = check_access
         self._limits = limits
         self.closing = False  # while set, each reply tells its client not to reuse the connection
 
@@ -43,69 +51,53 @@ class Guard:
         if scope["type"] != "http":
             await send({"type": "websocket.close"})
             return
-        scope["app"] = self  # makes the router raise its 404 and 405, which then get our shape
+        # Without an app in the scope, the router would send its own 404 and 405 in plain text.
+        # With one it raises them, and they get the same shape as our other errors.
+        scope["app"] = self
         headers = dict(scope["headers"])
-        given = headers.get(b"x-request-id", b"")
-        request_id = given if _PRINTABLE_ID.fullmatch(given) else secrets.token_hex(16).encode()
+        request_id = headers.get(b"x-request-id", b"")
+        if not _PRINTABLE_ID.fullmatch(request_id):
+            request_id = secrets.token_hex(16).encode()
         scope["state"]["request_id"] = request_id.decode()
-        started, body = False, None
+        reply_started = False
+        body = None
 
-        async def send_marked(message: Message) -> None:
-            nonlocal started
+        async def send_with_headers(message: Message) -> None:
+            nonlocal reply_started
             if message["type"] == "http.response.start":
-                started = True
+                reply_started = True
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id)]
                 if self.closing:
                     message["headers"].append((b"connection", b"close"))
             await send(message)
 
         try:
-            self._guard(scope["path"], headers)
-            body = scope["state"]["body"] = await self._read_body(headers, receive)
+            self._check_access(scope["path"], headers)
+            body = await self._read_body(headers, receive)
+            scope["state"]["body"] = body
             if body is not None:
-                await self._router(scope, receive, send_marked)
+                await self._router(scope, receive, send_with_headers)
             return
-        except ApiError as error:
-            response = error.response()
-        except Refused as error:
-            response = ApiError(error.status, error.message, code=error.code).response()
-        except HTTPException as error:
-            message = f"{error.detail}: {scope['method']} {scope['path'][:200]}"
-            response = ApiError(error.status_code, message).response()
-            response.headers.update(error.headers or {})
-        except Exception:
-            log.exception("a route failed", extra={"fields": {"path": scope["path"][:200]}})
-            response = ApiError(500, "internal error; the server's log has the cause").response()
-        if started:
-            connection_of(
-                scope
-            ).drop()  # a cut connection is an error to the client; a clean end is not
-            return
-        if response.status_code == 408:
-            response.headers["connection"] = "close"
-        await send_marked(
-            {
-                "type": "http.response.start",
-                "status": response.status_code,
-                "headers": response.raw_headers,
-            }
-        )
-        await send({"type": "http.response.body", "body": response.body, "more_body": True})
-        if body is None:
-            await self._discard_body(
-                scope, receive, 0 if response.status_code == 408 else self._limits.seconds
+        except Exception as error:
+            response = _error_response(error, scope)
+        if reply_started:
+            # The status has gone out, and a clean end would pass for success. A cut connection is
+            # the only error that the client can still be shown.
+            connection_of(scope).drop()
+        else:
+            await self._send_error(
+                response, scope, receive, send_with_headers, body_unread=body is None
             )
-        await send({"type": "http.response.body"})
 
     async def _read_body(self, headers: Headers, receive: Receive) -> bytes | None:
         """None if the client left first."""
         limits = self._limits
         pieces: list[bytes] = []
-        length = 0
+        received = 0
         announced = int(headers.get(b"content-length", 0))
         try:
             async with asyncio.timeout(limits.seconds):
-                while max(length, announced) <= limits.max_bytes:
+                while max(received, announced) <= limits.max_bytes:
                     message = await receive()
                     if message["type"] == "http.disconnect":
                         return None
@@ -113,19 +105,53 @@ class Guard:
                     if not message["more_body"]:
                         return b"".join(pieces)
                     pieces.append(message["body"])
-                    length += len(message["body"])
+                    received += len(message["body"])
         except TimeoutError:
             raise ApiError(408, f"the body did not arrive within {limits.seconds:g} s") from None
         raise ApiError(413, f"the body is larger than the limit of {limits.max_bytes} bytes")
 
-    @staticmethod
-    async def _discard_body(scope: Scope, receive: Receive, seconds: float) -> None:
-        """Hypercorn can't end a reply while unread pieces of the request fill its queue."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                while (await receive()).get("more_body"):
-                    pass
-                return
-        connection_of(scope).transport.close()
-        while (await receive())["type"] != "http.disconnect":
-            pass
+    async def _send_error(
+        self, response: Response, scope: Scope, receive: Receive, send: Send, *, body_unread: bool
+    ) -> None:
+        timed_out = response.status_code == 408
+        if timed_out:
+            response.headers["connection"] = "close"
+        head = {
+            "type": "http.response.start",
+            "status": response.status_code,
+            "headers": response.raw_headers,
+        }
+        await send(head)
+        await send({"type": "http.response.body", "body": response.body, "more_body": True})
+        # Hypercorn hangs at the end of a reply while unread pieces of the request fill its queue.
+        # So the reply is ended only after they have been read.
+        if body_unread:
+            await _discard_body(scope, receive, seconds=0 if timed_out else self._limits.seconds)
+        await send({"type": "http.response.body"})
+
+
+def _error_response(error: Exception, scope: Scope) -> Response:
+    if isinstance(error, ApiError):
+        return error.response()
+    if isinstance(error, Refused):
+        return ApiError(error.status, error.message, code=error.code).response()
+    path = scope["path"][:_LONGEST_QUOTED_PATH]
+    if isinstance(error, HTTPException):
+        message = f"{error.detail}: {scope['method']} {path}"
+        response = ApiError(error.status_code, message).response()
+        response.headers.update(error.headers or {})
+        return response
+    log.error("a route failed", exc_info=error, extra={"fields": {"path": path}})
+    return ApiError(500, "internal error; the server's log has the cause").response()
+
+
+async def _discard_body(scope: Scope, receive: Receive, seconds: float) -> None:
+    """Read the rest of the request, and close the connection if that takes over `seconds`."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            while (await receive()).get("more_body"):
+                pass
+            return
+    connection_of(scope).transport.close()
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -20,13 +20,15 @@ def shows_key(headers: Headers, key: str | None) -> bool:
     """Whether the request carries `key`, as a Bearer token or as the password of Basic auth."""
     if not key:
         return False
-    scheme, _, shown = headers.get(b"authorization", b"").partition(b" ")
+    scheme, _, credentials = headers.get(b"authorization", b"").partition(b" ")
     if scheme.lower() == b"basic":
         try:
-            shown = base64.b64decode(shown).partition(b":")[2]
+            _, _, shown = base64.b64decode(credentials).partition(b":")
         except ValueError:
             return False
-    elif scheme.lower() != b"bearer":
+    elif scheme.lower() == b"bearer":
+        shown = credentials
+    else:
         return False
     return hmac.compare_digest(shown.strip(), key.encode())
 
@@ -36,19 +38,25 @@ def bearer(key: str | None) -> dict[str, str]:
 
 
 def from_another_site(headers: Headers, on_loopback: bool) -> bool:
-    """Whether a browser sent this for a foreign page, which could otherwise drive a keyless server."""
-    origin, site = headers.get(b"origin"), headers.get(b"sec-fetch-site")
+    """Whether a browser sent this on behalf of another site's page.
+
+    Any page that the user opens can send requests here, and could drive a server that has no key.
+    """
+    origin = headers.get(b"origin")
+    site = headers.get(b"sec-fetch-site")
     if origin is None and site is None:
         return False
-    host = headers.get(b"host", b"")
-    if site in (b"cross-site", b"same-site") or (
-        origin is not None and origin.partition(b"://")[2] != host
-    ):
+    if site in (b"cross-site", b"same-site"):
         return True
+    host = headers.get(b"host", b"")
+    if origin is not None and origin.partition(b"://")[2] != host:
+        return True
+    if not on_loopback:
+        return False
+    # A site can point its own name at 127.0.0.1, and its page is then of the same origin as this
+    # server (DNS rebinding). Only the name in the Host header gives it away.
     try:
-        # A page can point its own name at 127.0.0.1, and is then of the same origin.
-        return on_loopback and not is_loopback(
-            urlsplit("//" + host.decode("latin-1")).hostname or ""
-        )
+        hostname = urlsplit("//" + host.decode("latin-1")).hostname
     except ValueError:
         return True
+    return not is_loopback(hostname or "")

@@ -14,9 +14,10 @@ import uvloop
 
 from readiness.records import FormatError
 
-# An exit status that a restart would not cure.
+# The exit status after a fault that a restart would not cure.
 MISCONFIGURED = 2
-# Where a supervised process leaves its last words, so that several with one fault make one line.
+# Several processes with the same fault would each print it. So a supervisor names a file in this
+# variable, its child writes the fatal error there, and the supervisor prints one line.
 ERROR_FILE = "TIDEGATE_ERROR_FILE"
 
 
@@ -26,8 +27,9 @@ class Fatal(Exception):
 
 def fail(program: str, message: object) -> NoReturn:
     line = " ".join(str(message).split())
-    if path := os.environ.get(ERROR_FILE):
-        Path(path).write_text(line)
+    error_file = os.environ.get(ERROR_FILE)
+    if error_file:
+        Path(error_file).write_text(line)
     else:
         print(f"{program}: error: {line}", file=sys.stderr, flush=True)
     os._exit(MISCONFIGURED)
@@ -44,12 +46,13 @@ async def run_until_drained(
         await terminated.wait()
         await drain()
 
-    last = asyncio.create_task(drain_on_signal())
-    tasks: set[asyncio.Future[None]] = {last, *map(asyncio.ensure_future, loops)}
-    # What exists by now lives for good, and would only lengthen every collection.
+    draining = asyncio.create_task(drain_on_signal())
+    tasks: set[asyncio.Future[None]] = {draining, *map(asyncio.ensure_future, loops)}
+    # The objects that exist by now live as long as the process. Scanning them would only lengthen
+    # every garbage collection, so they are set aside.
     gc.freeze()
     gc.set_threshold(50_000, 20, 20)
-    while not last.done():
+    while not draining.done():
         done, tasks = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         for task in done:
             task.result()
@@ -58,7 +61,7 @@ async def run_until_drained(
 def run_process(program: str, main: Callable[[], Coroutine[Any, Any, None]]) -> NoReturn:
     """Exits without the interpreter's clean-up, which would wait for a stuck step or transfer."""
 
-    async def guarded() -> None:
+    async def run_and_exit() -> None:
         try:
             await main()
         except (Fatal, FormatError) as error:
@@ -69,6 +72,7 @@ def run_process(program: str, main: Callable[[], Coroutine[Any, Any, None]]) -> 
         os._exit(0)
 
     signal.signal(signal.SIGINT, lambda *_: os._exit(130))
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # until there is something to drain
-    uvloop.run(guarded())
+    # There is nothing to drain during start-up. `run_until_drained` replaces this handler.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    uvloop.run(run_and_exit())
     raise AssertionError("unreachable")

@@ -1,4 +1,7 @@
-"""One line per event. Values go in `extra={"fields": ...}` and are JSON-quoted, so text stays text."""
+"""One line per event.
+
+Values go in `extra={"fields": ...}`. They are quoted as JSON, so no text can forge a line.
+"""
 
 import logging
 import sys
@@ -11,24 +14,31 @@ import orjson
 class _Formatter(logging.Formatter):
     def __init__(self, process: str, as_json: bool) -> None:
         super().__init__()
-        self._process, self._as_json = process, as_json
+        self._process = process
+        self._as_json = as_json
 
     def format(self, record: logging.LogRecord) -> str:
         fields: dict[str, Any] = getattr(record, "fields", {})
         trace = self.formatException(record.exc_info) if record.exc_info else None
-        level, event = record.levelname.lower(), record.getMessage()
+        level = record.levelname.lower()
+        event = record.getMessage()
         if self._as_json:
-            head = {
+            entry = {
                 "time": round(record.created, 3),
                 "level": level,
                 "process": self._process,
                 "event": event,
+                **fields,
             }
-            return _quote({**head, **fields, **({"trace": trace} if trace else {})})
-        words = [time.strftime("%H:%M:%S", time.localtime(record.created)), self._process]
-        words += [event if level == "info" else f"{level}: {event}"]
-        words += [f"{name}={_quote(value)}" for name, value in fields.items() if value is not None]
-        return " ".join(words) + (f"\n{trace}" if trace else "")
+            if trace:
+                entry["trace"] = trace
+            return _quote(entry)
+
+        clock = time.strftime("%H:%M:%S", time.localtime(record.created))
+        headline = event if level == "info" else f"{level}: {event}"
+        values = [f"{name}={_quote(value)}" for name, value in fields.items() if value is not None]
+        line = " ".join([clock, self._process, headline, *values])
+        return f"{line}\n{trace}" if trace else line
 
 
 def _quote(value: object) -> str:
@@ -36,12 +46,14 @@ def _quote(value: object) -> str:
 
 
 def configure_logs(process: str, level: str, format: str) -> None:
+    as_json = format == "json" or (format == "auto" and not sys.stderr.isatty())
     handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(
-        _Formatter(process, format == "json" or (format == "auto" and not sys.stderr.isatty()))
-    )
-    # No line shows where it came from, so don't pay to find that out.
-    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
+    handler.setFormatter(_Formatter(process, as_json))
+    # By default, logging looks up the thread, process and source line of every record. Our lines
+    # show none of them, so that work is turned off.
+    logging.logThreads = False
+    logging.logProcesses = False
+    logging.logMultiprocessing = False
     logging._srcfile = None
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger("tidegate").setLevel(level.upper())

@@ -1,4 +1,7 @@
-"""A Redis client from a URL: redis://, rediss://, unix://, redis+sentinel:// or rediss+sentinel://."""
+"""A Redis client from a URL.
+
+The schemes are redis://, rediss://, unix://, redis+sentinel:// and rediss+sentinel://.
+"""
 
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -29,23 +32,24 @@ def open_store(settings: ProcessSettings) -> Store:
 
 def connect(url: str, timeout: float, password: str | None = None) -> Redis:
     """Raises ValueError for a malformed URL. `password` serves where the URL has none."""
-    # No retries: a command that ran twice, or a reconnection that went unnoticed, would hide a restart.
     options: dict[str, Any] = {
         "socket_timeout": timeout,
         "socket_connect_timeout": timeout,
+        # A retry could run a command twice, or reconnect unnoticed and so hide a restart of Redis.
         "retry": Retry(NoBackoff(), 0),
         "protocol": 2,
     }
     if urlsplit(url).scheme in ("redis+sentinel", "rediss+sentinel"):
         return _through_sentinel(url, password, options)
-    return Redis.from_pool(
-        BlockingConnectionPool.from_url(url, timeout=timeout, password=password, **options)
-    )
+    # The default pool raises when all of its connections are in use. This one waits for a free one.
+    pool = BlockingConnectionPool.from_url(url, timeout=timeout, password=password, **options)
+    return Redis.from_pool(pool)
 
 
 def without_password(url: str) -> str:
     parts = urlsplit(url)
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+    _, _, hosts = parts.netloc.rpartition("@")
+    return f"{parts.scheme}://{hosts}{parts.path}"
 
 
 def _through_sentinel(url: str, password: str | None, options: dict[str, Any]) -> Redis:
@@ -59,15 +63,11 @@ def _through_sentinel(url: str, password: str | None, options: dict[str, Any]) -
         )
     query = dict(parse_qsl(parts.query))
     if parts.scheme.startswith("rediss"):
-        options |= {
-            "ssl": True,
-            **{name: value for name, value in query.items() if name.startswith("ssl_")},
-        }
-    addresses = [urlsplit(f"//{host}") for host in hosts.split(",")]
-    sentinel = Sentinel(
-        [(address.hostname or "", address.port or _SENTINEL_PORT) for address in addresses],
-        sentinel_kwargs={**options, "password": query.get("sentinel_password")},
-    )
+        tls_options = {name: value for name, value in query.items() if name.startswith("ssl_")}
+        options = {**options, "ssl": True, **tls_options}
+    addresses = [_sentinel_address(host) for host in hosts.split(",")]
+    sentinel_options = {**options, "password": query.get("sentinel_password")}
+    sentinel = Sentinel(addresses, sentinel_kwargs=sentinel_options)
     master: Redis = sentinel.master_for(
         service,
         username=unquote(user) or None,
@@ -76,3 +76,8 @@ def _through_sentinel(url: str, password: str | None, options: dict[str, Any]) -
         **options,
     )
     return master
+
+
+def _sentinel_address(host: str) -> tuple[str, int]:
+    parts = urlsplit(f"//{host}")
+    return parts.hostname or "", parts.port or _SENTINEL_PORT

@@ -1,6 +1,7 @@
-"""A setting is declared once, as a dataclass field. Its flag, variable and help all come from that."""
+"""A setting is declared once, as a dataclass field, which gives its flag, variable and help."""
 
 import argparse
+import contextlib
 import dataclasses
 import math
 import os
@@ -12,41 +13,47 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 Parser = Callable[[str], Any]
 
+_SIZE = re.compile(r"(?P<amount>\d+(?:\.\d+)?) ?(?:(?P<prefix>[kmgt])(?P<binary>i?))?b?")
+_PREFIX_POWERS = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}
+
 
 def setting(default: T, help: str | None, parse: Parser = str, *, choices: Sequence[str] = ()) -> T:
-    """A field with a flag. Without `help` it is internal, for `tidegate serve` to give its children."""
-    return dataclasses.field(
-        default=default, metadata={"help": help, "parse": parse, "choices": choices}
-    )
+    """A field with a flag. One without `help` is internal: a supervisor sets it for its child."""
+    metadata = {"help": help, "parse": parse, "choices": choices}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 def number(kind: type[int] | type[float], low: float, high: float = math.inf) -> Parser:
+    noun = "a whole number" if kind is int else "a number"
+    bounds = f"from {low:g} to {high:g}" if high < math.inf else f"of at least {low:g}"
+
     def parse(text: str) -> float:
-        try:
-            if low <= (value := kind(text)) <= high and math.isfinite(value):
+        with contextlib.suppress(ValueError):
+            value = kind(text)
+            if low <= value <= high and math.isfinite(value):
                 return value
-        except ValueError:
-            pass
-        bounds = f"from {low:g} to {high:g}" if high < math.inf else f"of at least {low:g}"
-        raise ValueError(
-            f"expected {'a whole number' if kind is int else 'a number'} {bounds}, not {text!r}"
-        )
+        raise ValueError(f"expected {noun} {bounds}, not {text!r}")
 
     return parse
 
 
 def size(text: str) -> int:
     """Bytes, from 1048576, 1Mi, 1MiB, 1M or 1MB; the last two are powers of ten."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())
-    if not match or not float(match[1]):
+    match = _SIZE.fullmatch(text.strip().lower())
+    if not match or float(match["amount"]) == 0:
         raise ValueError(f"expected a size such as 512MiB or 2GB, not {text!r}")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+    base = 1024 if match["binary"] else 1000
+    unit = base ** _PREFIX_POWERS[match["prefix"]]
+    return int(float(match["amount"]) * unit)
 
 
 def switch(text: str) -> bool:
-    if text.lower() not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
-        raise ValueError(f"expected true or false, not {text!r}")
-    return text.lower() in ("1", "true", "yes", "on")
+    word = text.lower()
+    if word in ("1", "true", "yes", "on"):
+        return True
+    if word in ("0", "false", "no", "off"):
+        return False
+    raise ValueError(f"expected true or false, not {text!r}")
 
 
 def _fleet_name(text: str) -> str:
@@ -94,29 +101,47 @@ def variable(name: str) -> str:
     return f"TIDEGATE_{name.upper()}"
 
 
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
 def add_flags(parser: argparse.ArgumentParser, *classes: Any) -> None:
     """Give `parser` a flag for each setting. Where classes share a name, the first one's holds."""
-    fields = {field.name: field for cls in reversed(classes) for field in dataclasses.fields(cls)}
-    for name, field in fields.items():
-        help = field.metadata["help"]
-        if help and field.default is not None and field.default is not False:
-            help += f" (default: {field.default})"
-        choices = field.metadata["choices"]
-        shape: dict[str, Any] = {"metavar": "|".join(choices) or name.rpartition("_")[2].upper()}
-        if field.metadata["parse"] is switch:
-            shape = {"action": "store_const", "const": "true"}
-        parser.add_argument(f"--{name.replace('_', '-')}", help=help or argparse.SUPPRESS, **shape)
+    fields = {}
+    for cls in reversed(classes):
+        for field in dataclasses.fields(cls):
+            fields[field.name] = field
+    for field in fields.values():
+        _add_flag(parser, field)
+
+
+def _add_flag(parser: argparse.ArgumentParser, field: dataclasses.Field[Any]) -> None:
+    flag = _flag(field.name)
+    help = field.metadata["help"]
+    if not help:
+        help = argparse.SUPPRESS
+    elif field.default is not None and field.default is not False:
+        help += f" (default: {field.default})"
+
+    if field.metadata["parse"] is switch:
+        parser.add_argument(flag, help=help, action="store_const", const="true")
+    else:
+        last_word = field.name.split("_")[-1]
+        metavar = "|".join(field.metadata["choices"]) or last_word.upper()
+        parser.add_argument(flag, help=help, metavar=metavar)
 
 
 def read_settings(cls: type[T], parser: argparse.ArgumentParser, flags: argparse.Namespace) -> T:
     """A flag wins over its variable, and an empty variable counts as unset."""
     values = {}
     for field in dataclasses.fields(cls):  # type: ignore[arg-type]
-        source, text = f"--{field.name.replace('_', '-')}", getattr(flags, field.name, None)
+        source = _flag(field.name)
+        text = vars(flags).get(field.name)
         if text is None:
-            source, text = variable(field.name), os.environ.get(variable(field.name)) or None
-        if text is None:
-            continue
+            source = variable(field.name)
+            text = os.environ.get(source)
+            if not text:
+                continue
         choices = field.metadata["choices"]
         if choices and text not in choices:
             parser.error(f"{source}: expected one of {', '.join(choices)}, not {text!r}")
@@ -128,6 +153,6 @@ def read_settings(cls: type[T], parser: argparse.ArgumentParser, flags: argparse
 
 
 def as_environment(settings: Any) -> dict[str, str]:
-    """Settings for a child process. Unlike its arguments, its environment is hidden from other users."""
+    """Settings for a child process. As flags, its keys would be visible to other users in `ps`."""
     values = dataclasses.asdict(settings)
     return {variable(name): "" if value is None else str(value) for name, value in values.items()}

@@ -1,4 +1,4 @@
-"""Blocking work that may never return, such as a read from a hung mount, and the memory it leaves."""
+"""Threads for work that may never return, such as a read from a hung mount, and their memory."""
 
 import asyncio
 import ctypes
@@ -23,8 +23,10 @@ def start_thread(work: Callable[[], T]) -> Future[T]:
         try:
             outcome.set_result(work())
         except Exception as error:
-            # The traceback's frames would keep staged tensors alive.
-            error.__cause__ = error.__context__ = None
+            # A traceback holds its frames, which may hold a whole update's tensors. So the error
+            # is passed on without its own traceback or those of its causes.
+            error.__cause__ = None
+            error.__context__ = None
             outcome.set_exception(error.with_traceback(None))
 
     threading.Thread(target=run, daemon=True).start()
@@ -33,5 +35,6 @@ def start_thread(work: Callable[[], T]) -> Future[T]:
 
 def return_freed_memory() -> None:
     """glibc keeps what threads have freed, which after an update is a whole copy of the weights."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)

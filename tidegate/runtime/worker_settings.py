@@ -1,4 +1,7 @@
-"""A worker's settings. Here because `tidegate serve` takes them too, and can't import the worker."""
+"""A worker's settings.
+
+`tidegate serve` takes them too and may not import the worker, so they live in the shared package.
+"""
 
 from dataclasses import dataclass
 
