@@ -1,4 +1,7 @@
-"""The torch.distributed group of one trainer and a fleet's workers, apart from any group of the trainer's."""
+"""The torch.distributed group of one trainer and a fleet's workers.
+
+It is built from torch's own classes, so that it never touches the trainer's default group.
+"""
 
 import socket
 from datetime import timedelta
@@ -10,15 +13,18 @@ import torch.distributed
 # Its classes differ between builds and releases of torch, and so do their type stubs.
 dist: Any = torch.distributed
 
-# Whoever waits on the group is ended from outside, by the update's own deadline.
+# The update has its own deadline, which ends whoever waits on the group. So gloo needs none.
 _NEVER = timedelta(days=1)
+# Summing widens each element to 64 bits, so a large tensor is summed in pieces.
+_CHECKSUM_PIECE_ELEMENTS = 1 << 22
 
 
 def address_towards(host: str, port: int) -> str:
     """This machine's address on the route to `host`. No packet is sent."""
-    family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[
-        -1 if host == "localhost" else 0
-    ]
+    candidates = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)
+    # "localhost" often resolves to ::1 first, while a gateway listens on 127.0.0.1 by default.
+    chosen = candidates[-1] if host == "localhost" else candidates[0]
+    family, kind, _, _, address = chosen
     with socket.socket(family, kind) as probe:
         probe.connect(address)
         return str(probe.getsockname()[0])
@@ -31,7 +37,8 @@ def join(store: Any, rank: int, size: int, backend: str, address: str) -> Any:
     gloo = dist.ProcessGroupGloo
     options = gloo._Options()
     # By default gloo listens wherever the host's name resolves, which the others may not reach.
-    options._devices, options._timeout = [gloo.create_device(hostname=address)], _NEVER
+    options._devices = [gloo.create_device(hostname=address)]
+    options._timeout = _NEVER
     return gloo(store, rank, size, options)
 
 
@@ -50,6 +57,5 @@ def broadcast(group: Any, data: torch.Tensor) -> None:
 
 def checksum(data: torch.Tensor) -> int:
     """The sum of a tensor's bytes read as int16, which is quick on the device that holds them."""
-    return int(
-        sum(piece.sum(dtype=torch.int64) for piece in torch.split(data.view(torch.int16), 1 << 22))
-    )
+    pieces = torch.split(data.view(torch.int16), _CHECKSUM_PIECE_ELEMENTS)
+    return int(sum(piece.sum(dtype=torch.int64) for piece in pieces))
