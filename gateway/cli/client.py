@@ -1,8 +1,7 @@
 """The commands that talk to a gateway: status, pause, resume and update."""
 
-import threading
 import time
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,8 +16,11 @@ from gateway.cli.tables import progress_lines, status_table
 from tidegate.runtime.keys import bearer
 from tidegate.runtime.lifetime import Fatal
 from tidegate.runtime.settings import setting, switch
+from tidegate.runtime.threads import start_thread
 
-_REFRESH_SECONDS = 0.5
+_REDRAW_SECONDS = 0.5
+_REPRINT_SECONDS = 1.0
+_PROGRESS_SECONDS = 0.25
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,111 +50,126 @@ class UpdateSettings(ClientSettings):
 
 
 def status(settings: StatusSettings) -> None:
-    def render() -> RenderableType:
+    if settings.json:
+        _print_status_json(settings)
+        return
+    console = Console()
+    if not console.is_terminal:
+        # rich would assume 80 columns, and fold the rows that a script wants to read whole.
+        console.width = 200
+    if settings.watch:
+        _watch_status(settings, console)
+    else:
+        console.print(status_table(_get_status(settings)))
+
+
+def _print_status_json(settings: StatusSettings) -> None:
+    if not settings.watch:
+        indented = orjson.dumps(_get_status(settings), option=orjson.OPT_INDENT_2)
+        print(indented.decode(), flush=True)
+        return
+    while True:
+        print(orjson.dumps(_get_status(settings)).decode(), flush=True)
+        time.sleep(_REPRINT_SECONDS)
+
+
+def _watch_status(settings: StatusSettings, console: Console) -> None:
+    def table_or_error() -> RenderableType:
         try:
-            return status_table(_call(settings, "GET", "/status"))
+            return status_table(_get_status(settings))
         except Fatal as error:
             return Text(str(error))
 
-    console = Console()
-    if not console.is_terminal:
-        console.width = 200
-    if settings.watch and console.is_terminal and not settings.json:
+    if console.is_terminal:
         with Live(console=console, auto_refresh=False) as live:
             while True:
-                live.update(render(), refresh=True)
-                time.sleep(_REFRESH_SECONDS)
-    while True:
-        if settings.json:
-            layout = None if settings.watch else orjson.OPT_INDENT_2
-            print(
-                orjson.dumps(_call(settings, "GET", "/status"), option=layout).decode(), flush=True
-            )
-        else:
-            console.print(
-                render() if settings.watch else status_table(_call(settings, "GET", "/status"))
-            )
-        if not settings.watch:
-            return
-        time.sleep(2 * _REFRESH_SECONDS)
+                live.update(table_or_error(), refresh=True)
+                time.sleep(_REDRAW_SECONDS)
+    else:
+        while True:
+            console.print(table_or_error())
+            time.sleep(_REPRINT_SECONDS)
 
 
 def pause(settings: PauseSettings) -> None:
-    print(
-        _call(settings, "POST", f"/pause?mode={settings.mode}&clear_cache={settings.clear_cache}")[
-            "status"
-        ]
-    )
+    query = f"mode={settings.mode}&clear_cache={settings.clear_cache}"
+    reply = _call(settings, "POST", f"/pause?{query}")
+    print(reply["status"])
 
 
 def resume(settings: ClientSettings) -> None:
-    print(_call(settings, "POST", "/resume")["status"])
+    reply = _call(settings, "POST", "/resume")
+    print(reply["status"])
 
 
 def update(path: str | None, settings: UpdateSettings) -> None:
     if settings.cancel == bool(path):
         raise Fatal("give either PATH or --cancel")
-    if not path:
-        print(_call(settings, "POST", "/cancel_weight_update")["message"])
-        return
-    # The workers have a working folder of their own.
-    body = {
-        "model_path": str(Path(path).absolute()) if Path(path).exists() else path,
-        "weight_version": settings.version,
-    }
-    reply: Future[dict[str, Any]] = Future()
+    if path:
+        _update_from(path, settings)
+    else:
+        reply = _call(settings, "POST", "/cancel_weight_update")
+        print(reply["message"])
 
-    def post() -> None:
-        try:
-            reply.set_result(_call(settings, "POST", "/update_weights_from_disk", body))
-        except Fatal as error:
-            reply.set_exception(error)
 
-    poster = threading.Thread(target=post, daemon=True)
-    poster.start()
-    shown: list[str] = []
+def _update_from(path: str, settings: UpdateSettings) -> None:
+    # The workers would look for a relative path in their own working folder. A path that doesn't
+    # exist here may be a hub id, and is sent as it is.
+    if Path(path).exists():
+        path = str(Path(path).absolute())
+    body = {"model_path": path, "weight_version": settings.version}
+    call = start_thread(lambda: _call(settings, "POST", "/update_weights_from_disk", body))
     try:
-        while poster.is_alive():
-            poster.join(_REFRESH_SECONDS / 2)
-            if poster.is_alive() and (lines := progress_lines(_call(settings, "GET", "/status"))):
-                print(
-                    *(f"{line}\n" for line in lines if line not in shown),
-                    sep="",
-                    end="",
-                    flush=True,
-                )
-                shown = lines
+        _print_progress_until_done(call, settings)
     except KeyboardInterrupt:
         raise Fatal(
             "the update goes on without this command; `tidegate update --cancel` rolls it back"
         ) from None
-    version = reply.result()["weight_version"]
-    for worker in _call(settings, "GET", "/status")["workers"]:
+    version = call.result()["weight_version"]
+    for worker in _get_status(settings)["workers"]:
         print(f"{worker['id']}: {worker['state']} {worker['weight_version']}")
     print(f"committed as {version}")
 
 
+def _print_progress_until_done(call: Future[Any], settings: ClientSettings) -> None:
+    shown: list[str] = []
+    while True:
+        wait([call], timeout=_PROGRESS_SECONDS)
+        if call.done():
+            return
+        lines = progress_lines(_get_status(settings))
+        for line in lines:
+            if line not in shown:
+                print(line, flush=True)
+        if lines:
+            shown = lines
+
+
+def _get_status(settings: ClientSettings) -> dict[str, Any]:
+    return _call(settings, "GET", "/status")
+
+
 def _call(settings: ClientSettings, method: str, path: str, body: object = None) -> dict[str, Any]:
-    base = settings.url.rstrip("/").removesuffix("/v1")
+    address = settings.url.rstrip("/").removesuffix("/v1")
+    base_url = address if "://" in address else f"http://{address}"
+    # A URL can hold a password, which must not appear in an error.
+    _, _, shown_address = address.rpartition("@")
+    # A pause or an update may wait on the fleet for minutes, so a POST's reply has no time limit.
+    read_timeout = None if method == "POST" else 10
     try:
         response = httpx.request(
             method,
-            (base if "://" in base else f"http://{base}") + path,
+            base_url + path,
             json=body,
             headers=bearer(settings.admin_key),
-            # A pause or an update takes as long as it takes.
-            timeout=httpx.Timeout(10, read=None if method == "POST" else 10),
+            timeout=httpx.Timeout(10, read=read_timeout),
             trust_env=False,
         )
         content: dict[str, Any] = response.json()
         if response.is_error:
             raise Fatal(f"{content['error']['message']} ({response.status_code})")
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise Fatal(
-            f"can't reach a gateway at {base.rpartition('@')[2]}: {error}; see --url"
-        ) from error
+        raise Fatal(f"can't reach a gateway at {shown_address}: {error}; see --url") from error
     except (ValueError, KeyError, TypeError) as error:
-        raise Fatal(
-            f"{base.rpartition('@')[2]} did not answer as a gateway does; see --url"
-        ) from error
+        raise Fatal(f"{shown_address} did not answer as a gateway does; see --url") from error
     return content

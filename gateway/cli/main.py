@@ -3,18 +3,20 @@
 import argparse
 import os
 from importlib.metadata import version
-from typing import Any
+from typing import TypeVar
 
 from gateway.cli import client
-from gateway.cli.serve import ServeSettings, serve, supervise_gateway
-from gateway.process import run_gateway
+from gateway.cli.gateways import run_gateways
+from gateway.cli.serve import ServeSettings, serve
 from gateway.settings import GatewaySettings
-from tidegate.runtime.lifetime import Fatal, fail, run_process
-from tidegate.runtime.logs import configure_logs
+from tidegate.runtime.lifetime import Fatal, fail
 from tidegate.runtime.settings import add_flags, read_settings, variable
 from tidegate.runtime.worker_settings import WorkerSettings
 
+T = TypeVar("T")
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Each command's summary, and the settings that give it its flags.
 _COMMANDS: dict[str, tuple[str, tuple[type, ...]]] = {
     "serve": ("run Redis, workers and a gateway", (ServeSettings, GatewaySettings, WorkerSettings)),
     "gateway": ("run one gateway", (GatewaySettings,)),
@@ -30,51 +32,58 @@ def main() -> None:
         prog="tidegate", description="Serve a model, or control a fleet that does."
     )
     parser.add_argument("--version", action="version", version=version("tidegate"))
-    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    commands = {}
-    for name, (text, classes) in _COMMANDS.items():
-        description = f"{text[0].upper()}{text[1:]}. Each flag is also a variable, TIDEGATE_<FLAG>."
-        commands[name] = subparsers.add_parser(
-            name, help=text, description=description, allow_abbrev=False
-        )
-        add_flags(commands[name], *classes)
-    model = os.environ.get(variable("model")) or DEFAULT_MODEL
-    commands["serve"].add_argument(
-        "model",
-        nargs="?",
-        default=model,
-        metavar="MODEL",
-        help="a hub id or a folder (default: %(default)s)",
-    )
-    commands["update"].add_argument(
-        "path", nargs="?", metavar="PATH", help="a hub id, or a folder that the workers can read"
-    )
+    command_parsers = _add_commands(parser)
     flags = parser.parse_args()
-    settings: list[Any] = [
-        read_settings(cls, commands[flags.command], flags) for cls in _COMMANDS[flags.command][1]
-    ]
     try:
-        match flags.command:
-            case "serve":
-                serve(flags.model, *settings)
-            case "gateway":
-                _gateway(*settings)
-            case "update":
-                client.update(flags.path, *settings)
-            case name:
-                getattr(client, name)(*settings)
+        _run_command(command_parsers[flags.command], flags)
     except Fatal as error:
         fail("tidegate", error)
     except KeyboardInterrupt:
         raise SystemExit(130) from None
 
 
-def _gateway(settings: GatewaySettings) -> None:
-    configure_logs("gateway", settings.log_level, settings.log_format)
-    if settings.processes > 1:
-        supervise_gateway(settings)
-    else:
-        run_process("tidegate", lambda: run_gateway(settings))
+def _add_commands(parser: argparse.ArgumentParser) -> dict[str, argparse.ArgumentParser]:
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = {}
+    for name, (summary, settings_classes) in _COMMANDS.items():
+        sentence = summary[0].upper() + summary[1:]
+        commands[name] = subparsers.add_parser(
+            name,
+            help=summary,
+            description=f"{sentence}. Each flag is also a variable, TIDEGATE_<FLAG>.",
+            allow_abbrev=False,
+        )
+        add_flags(commands[name], *settings_classes)
+    commands["serve"].add_argument(
+        "model",
+        nargs="?",
+        default=os.environ.get(variable("model")) or DEFAULT_MODEL,
+        metavar="MODEL",
+        help="a hub id or a folder (default: %(default)s)",
+    )
+    commands["update"].add_argument(
+        "path", nargs="?", metavar="PATH", help="a hub id, or a folder that the workers can read"
+    )
+    return commands
+
+
+def _run_command(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> None:
+    def read(settings_class: type[T]) -> T:
+        return read_settings(settings_class, parser, flags)
+
+    match flags.command:
+        case "serve":
+            serve(flags.model, read(ServeSettings), read(GatewaySettings), read(WorkerSettings))
+        case "gateway":
+            run_gateways(read(GatewaySettings))
+        case "status":
+            client.status(read(client.StatusSettings))
+        case "pause":
+            client.pause(read(client.PauseSettings))
+        case "resume":
+            client.resume(read(client.ClientSettings))
+        case "update":
+            client.update(flags.path, read(client.UpdateSettings))
 
 
 if __name__ == "__main__":

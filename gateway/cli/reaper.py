@@ -1,7 +1,8 @@
-"""Leads the process group of a supervisor's children, and kills the group when the supervisor has gone.
+"""Kills a supervisor's children and removes its folder, once the supervisor has gone.
 
-A killed supervisor runs no clean-up, but the kernel closes its end of this process's standard input.
-Run as a script, so that it imports nothing of ours and stays small.
+A killed supervisor runs no clean-up, but the kernel does close its end of this process's standard
+input. This process leads the children's process group, so it can then kill them all. It is run as
+a script, so that it imports nothing of ours and stays small.
 """
 
 import os
@@ -10,8 +11,8 @@ import signal
 import sys
 
 if __name__ == "__main__":
-    for name in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(name, signal.SIG_IGN)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
     sys.stdin.buffer.read()
     shutil.rmtree(sys.argv[1], ignore_errors=True)
     os.killpg(0, signal.SIGKILL)

@@ -1,0 +1,52 @@
+"""`tidegate gateway`: one gateway process, or several that share a port."""
+
+import contextlib
+import socket
+from dataclasses import replace
+
+from gateway.cli.supervisor import Child, Supervisor, Terminated, python_module
+from gateway.process import run_gateway
+from gateway.settings import GatewaySettings
+from tidegate.runtime.lifetime import run_process
+from tidegate.runtime.listener import listen
+from tidegate.runtime.logs import configure_logs
+from tidegate.runtime.redis_client import open_store
+from tidegate.runtime.settings import as_environment
+
+
+def run_gateways(settings: GatewaySettings) -> None:
+    configure_logs("gateway", settings.log_level, settings.log_format)
+    if settings.processes > 1:
+        _supervise(settings)
+    else:
+        run_process("tidegate", lambda: run_gateway(settings))
+
+
+def _supervise(settings: GatewaySettings) -> None:
+    # With a bad --redis, every child would fail and be restarted for ever. This fails once instead.
+    open_store(settings)
+    listener = listen(settings.host, settings.port)
+    with contextlib.closing(Supervisor()) as supervisor:
+        children = start_gateways(supervisor, settings, listener)
+        with contextlib.suppress(Terminated):
+            supervisor.keep_alive()
+        supervisor.drain(children, settings.drain_delay + settings.drain_timeout)
+
+
+def start_gateways(
+    supervisor: Supervisor, settings: GatewaySettings, listener: socket.socket
+) -> list[Child]:
+    children = []
+    for index in range(settings.processes):
+        environment = as_environment(replace(settings, processes=1, process_index=index))
+        if settings.processes > 1:
+            environment["PROMETHEUS_MULTIPROC_DIR"] = str(supervisor.folder)
+        child = Child(
+            name=f"gateway-{index}",
+            command=python_module("gateway.cli.main", "gateway"),
+            environment=environment,
+            open_listener=listener.dup,
+        )
+        supervisor.start(child)
+        children.append(child)
+    return children
