@@ -8,7 +8,7 @@ import orjson
 from gateway.api import schemas
 from gateway.api.parsing import bad
 from gateway.text.codec import Codec
-from gateway.text.tool_calls import required_schema
+from gateway.text.tool_schema import required_schema
 from gateway.valid_request import ToolFormat
 
 _ANY_OBJECT = {"type": "object"}

@@ -1,4 +1,4 @@
-"""From a conversation to the text of its prompt, with the template's own special tokens marked."""
+"""From a conversation to its prompt's text, with the template's own special tokens marked."""
 
 import json
 import re
@@ -20,8 +20,28 @@ _RESERVED_VARIABLES = frozenset(
 )
 # Appended to a message that is to be continued, to find where it ends in the rendered text.
 _END_OF_MESSAGE = "TIDEGATE_CONTINUES_HERE"
-# A template's error may quote a whole message.
+# A template's error may quote a whole message, so it is cut to this length.
 _LONGEST_CAUSE = 500
+
+# A conversation to render, in order to see what a template does with tools.
+_SAMPLE_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "sample_tool",
+        "description": "A tool.",
+        "parameters": {
+            "type": "object",
+            "properties": {"x": {"type": "string", "description": "An x."}},
+        },
+    },
+}
+_SAMPLE_CALL = {
+    "id": "a1b2c3d4e",
+    "type": "function",
+    "function": {"name": "other", "arguments": "{}"},
+}
+_SAMPLE_QUESTION: Message = {"role": "user", "content": "Hello"}
+_SAMPLE_ANSWER: Message = {"role": "assistant", "tool_calls": [_SAMPLE_CALL]}
 
 
 class Overflow(Exception):
@@ -30,16 +50,19 @@ class Overflow(Exception):
 
 class ChatTemplate:
     def __init__(
-        self, source: str, special_tokens: dict[str, str], marks: SpecialTokenGuard
+        self, source: str, special_tokens: dict[str, str], token_guard: SpecialTokenGuard
     ) -> None:
-        self._marks = marks
-        self._special_tokens = {name: marks.add(token) for name, token in special_tokens.items()}
+        self._token_guard = token_guard
+        self._special_tokens = {
+            name: token_guard.add_marks(token) for name, token in special_tokens.items()
+        }
         self._knows_developer = re.search(r"""["']developer["']""", source) is not None
         self._template: Template | TemplateError
         try:
-            self._template = compile_template(source, marks.add)
+            self._template = compile_template(source, token_guard.add_marks)
         except TemplateError as error:
-            # Only chat requests need the template, so they are the ones to report it.
+            # A model with a broken template can still serve completions. So the error is kept,
+            # and only chat requests report it.
             self._template = error
 
     def render(
@@ -69,51 +92,31 @@ class ChatTemplate:
             return self._render_turns(turns, variables, max_chars)
         if add_generation_prompt:
             raise _cannot_continue("add_generation_prompt must be false")
-        if "content" not in turns[-1]:
-            raise _cannot_continue("it has no content")
-        # The space shows whether the template trims content, and so would have trimmed the real end.
-        turns[-1]["content"] += _END_OF_MESSAGE + " "
-        text, found, rest = self._render_turns(turns, variables, max_chars).rpartition(
-            _END_OF_MESSAGE
-        )
-        if not found:
-            raise _cannot_continue("the model's chat template leaves it out")
-        return text if rest.startswith(" ") else text.rstrip()
+        return self._render_unfinished(turns, variables, max_chars)
 
     def tool_support(self) -> tuple[bool, ToolFormat | None]:
-        """Whether tool definitions are shown, and the call syntax taught, seen by rendering samples."""
-        parameters = {
-            "type": "object",
-            "properties": {"x": {"type": "string", "description": "An x."}},
-        }
-        function = {"name": "sample_tool", "description": "A tool.", "parameters": parameters}
-        call = {
-            "id": "a1b2c3d4e",
-            "type": "function",
-            "function": {"name": "other", "arguments": "{}"},
-        }
-        question: Message = {"role": "user", "content": "Hello"}
-        answer: Message = {"role": "assistant", "tool_calls": [call]}
+        """Whether the template shows the model its tools, and which call syntax it teaches."""
         text = ""
-        for messages in ([question], [question, answer]):
+        for messages in ([_SAMPLE_QUESTION], [_SAMPLE_QUESTION, _SAMPLE_ANSWER]):
             with suppress(TextError):
                 text += self.render(
                     messages,
-                    tools=[{"type": "function", "function": function}],
+                    tools=[_SAMPLE_TOOL],
                     add_generation_prompt=False,
                     continue_final_message=False,
                     template_kwargs={},
                     max_chars=None,
                 )
-        shown = "sample_tool" in text
+        shows_tools = "sample_tool" in text
         if re.search(r"<tool_call>\s*\{", text):
-            return shown, "hermes"
+            return shows_tools, "hermes"
         if re.search(r'\{"name":[^,]*,\s*"parameters":', text):
-            return shown, "llama3"
-        return shown, None
+            return shows_tools, "llama3"
+        return shows_tools, None
 
     def _turn(self, message: Message) -> Message:
-        # Templates test whether a key is there, so one without a value must not be.
+        """A copy of the message, in the form that templates expect."""
+        # Templates test whether a key is present, and would take a null for a value.
         turn = {key: value for key, value in message.items() if value is not None}
         if turn["role"] == "developer" and not self._knows_developer:
             turn["role"] = "system"
@@ -125,11 +128,28 @@ class ChatTemplate:
             turn.pop("tool_calls", None)
         return turn
 
+    def _render_unfinished(
+        self, turns: list[Message], variables: dict[str, Any], max_chars: int | None
+    ) -> str:
+        """The text up to the end of the last turn's content, for the model to continue."""
+        if "content" not in turns[-1]:
+            raise _cannot_continue("it has no content")
+        # A template that trims content would have trimmed the message's real end, which the marker
+        # now shields. The space after the marker shows whether this template is one of those.
+        turns[-1]["content"] += _END_OF_MESSAGE + " "
+        rendered = self._render_turns(turns, variables, max_chars)
+        text, found, rest = rendered.rpartition(_END_OF_MESSAGE)
+        if not found:
+            raise _cannot_continue("the model's chat template leaves it out")
+        trims_content = not rest.startswith(" ")
+        return text.rstrip() if trims_content else text
+
     def _render_turns(
         self, turns: list[Message], variables: dict[str, Any], max_chars: int | None
     ) -> str:
         if any("content" not in turn for turn in turns):
-            # Some templates expect a turn of tool calls to lack content; others fail without a string.
+            # Some templates expect a turn of tool calls to have no content, while others fail
+            # without a string there. So both forms are tried.
             with suppress(TextError):
                 return self._run({**variables, "messages": turns}, max_chars)
             turns = [{"content": "", **turn} for turn in turns]
@@ -138,7 +158,8 @@ class ChatTemplate:
     def _run(self, variables: dict[str, Any], max_chars: int | None) -> str:
         if isinstance(self._template, TemplateError):
             raise TextError(f"The model's chat template is not valid Jinja: {self._template}")
-        parts, length = [], 0
+        parts = []
+        length = 0
         try:
             for part in self._template.generate(variables):
                 parts.append(part)
@@ -148,12 +169,11 @@ class ChatTemplate:
         except Overflow:
             raise
         except Exception as error:  # a template is a program, and can raise anything
-            cause = (
-                self._marks.remove(str(error))[:_LONGEST_CAUSE].encode(errors="replace").decode()
-            )
-            raise TextError(
-                f"The model's chat template refused the conversation: {cause}"
-            ) from error
+            cause = self._token_guard.remove_marks(str(error))[:_LONGEST_CAUSE]
+            # The cause may quote half of a surrogate pair, which no reply could carry.
+            cause = cause.encode(errors="replace").decode()
+            message = f"The model's chat template refused the conversation: {cause}"
+            raise TextError(message) from error
         return "".join(parts)
 
 
@@ -164,7 +184,8 @@ def _cannot_continue(reason: str) -> TextError:
 def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
     arguments = call["function"].get("arguments") or "{}"
     if isinstance(arguments, str):
-        # A model can write arguments that are not JSON, and clients send its calls back as they came.
+        # A model can write arguments that are not JSON, and clients send its calls back as they
+        # came. Refusing those would end the conversation, so they stay a string.
         with suppress(ValueError, RecursionError):
             arguments = json.loads(arguments)
     return {**call, "function": {**call["function"], "arguments": arguments}}

@@ -1,4 +1,4 @@
-"""One model's tokenizer and chat templates, behind the calls that the rest of the gateway makes."""
+"""One model's tokenizer and chat templates, as the rest of the gateway uses them."""
 
 from typing import Any
 
@@ -11,9 +11,11 @@ from gateway.text.errors import TextError, TooLong
 from gateway.text.special_tokens import SpecialTokenGuard
 from tidegate.protocol.model import TokenizerFiles
 
-__all__ = ["Codec", "Detokenizer"]
-
-_TOOL_MARKERS = {"hermes": ("<tool_call>", "</tool_call>"), "llama3": ("<|python_tag|>",), None: ()}
+_TOOL_MARKERS = {
+    "hermes": ("<tool_call>", "</tool_call>"),
+    "llama3": ("<|python_tag|>",),
+    None: (),
+}
 
 
 class Codec:
@@ -24,25 +26,25 @@ class Codec:
         tokenizer.no_truncation()
         tokenizer.no_padding()
         special_ids = _register_special_tokens(tokenizer, set(files.special_tokens.values()))
-        self._marks = SpecialTokenGuard(special_ids)
-        self._encoder = Encoder(tokenizer, special_ids, self._marks)
+        self._token_guard = SpecialTokenGuard(special_ids)
+        self._encoder = Encoder(tokenizer, special_ids, self._token_guard)
         self._vocabulary = Vocabulary(tokenizer)
 
         templates = {
-            name: ChatTemplate(source, files.special_tokens, self._marks)
+            name: ChatTemplate(source, files.special_tokens, self._token_guard)
             for name, source in files.chat_templates.items()
             if name in ("default", "tool_use")
         }
         self._template = templates.get("default")
         self._tool_template = templates.get("tool_use", self._template)
-        support = self._tool_template.tool_support() if self._tool_template else (False, None)
-        self.shows_tools: bool = support[0]
-        self.tool_format: ToolFormat | None = support[1]
+        self.shows_tools = False
+        self.tool_format: ToolFormat | None = None
+        if self._tool_template:
+            self.shows_tools, self.tool_format = self._tool_template.tool_support()
 
         self._special = frozenset(special_ids.values())
-        self._special_but_tool_markers = self._special.difference(
-            special_ids.get(marker) for marker in _TOOL_MARKERS[self.tool_format]
-        )
+        tool_marker_ids = {special_ids.get(marker) for marker in _TOOL_MARKERS[self.tool_format]}
+        self._special_but_tool_markers = self._special - tool_marker_ids
 
     def encode(self, text: str, *, add_special_tokens: bool, limit: int | None) -> list[int]:
         """A raw prompt's ids. The text of a special token is that token."""
@@ -67,10 +69,11 @@ class Codec:
             )
         max_chars = None
         if limit is not None:
-            # A message takes at least one token, and a template may spend time on each before it prints.
+            # A template may loop over every message before it prints anything, so `max_chars`
+            # alone would not bound its time. Each message takes at least one token.
             if len(messages) > limit:
                 raise TooLong(limit)
-            max_chars = limit * (self._encoder.longest_token + len(self._marks.mark))
+            max_chars = limit * (self._encoder.longest_token + len(self._token_guard.mark))
         try:
             text = template.render(
                 messages,
@@ -91,9 +94,14 @@ class Codec:
     def detokenizer(
         self, prompt: list[int], *, skip_special_tokens: bool, keep_tool_markers: bool = False
     ) -> Detokenizer:
-        """Turns the tokens that follow `prompt` into text. An empty prompt is the start of a text."""
-        hidden = self._special_but_tool_markers if keep_tool_markers else self._special
-        return self._vocabulary.detokenizer(prompt, hidden if skip_special_tokens else frozenset())
+        """Turns the tokens after `prompt` into text. An empty prompt is the start of a text."""
+        if not skip_special_tokens:
+            hidden: frozenset[int] = frozenset()
+        elif keep_tool_markers:
+            hidden = self._special_but_tool_markers
+        else:
+            hidden = self._special
+        return self._vocabulary.detokenizer(prompt, hidden)
 
     def token_bytes(self, id: int) -> bytes:
         """Empty for an id that the tokenizer lacks, since a model's vocabulary can be padded."""
@@ -110,9 +118,8 @@ class Codec:
 def _register_special_tokens(tokenizer: Tokenizer, named: set[str]) -> dict[str, int]:
     """The special tokens' ids. One that the model's config names is special even if unflagged."""
     added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
-    tokenizer.add_special_tokens(
-        [text for text in named - added if tokenizer.token_to_id(text) is not None]
-    )
+    ordinary_pieces = [text for text in named - added if tokenizer.token_to_id(text) is not None]
+    tokenizer.add_special_tokens(ordinary_pieces)
     return {
         token.content: token_id
         for token_id, token in tokenizer.get_added_tokens_decoder().items()

@@ -11,9 +11,14 @@ from tokenizers import Tokenizer
 
 _REPLACEMENT = "\ufffd"
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-# How much of a prompt's end is read as context. A character spans four tokens at most.
+# A character has four bytes at most, and each may be a token of its own.
+_TOKENS_PER_CHARACTER = 4
+# How much of a prompt's end is read as context.
 _CONTEXT_TOKENS = 8
+# The most tokens that are held back for a character that may yet be completed.
+_MOST_WAITING_TOKENS = 32
 _NO_TEXTS: dict[int, str] = {}
+_STRIP_FIRST_SPACE = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
 
 
 class Detokenizer(Protocol):
@@ -38,7 +43,8 @@ def _byte_level() -> _Spelling:
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     alphabet = {chr(byte): byte for byte in printable}
     others = sorted(set(range(256)).difference(printable))
-    alphabet.update({chr(256 + rank): byte for rank, byte in enumerate(others)})
+    for rank, byte in enumerate(others):
+        alphabet[chr(256 + rank)] = byte
 
     def piece_bytes(piece: str) -> bytes:
         try:
@@ -58,6 +64,7 @@ def _sentencepiece(space: str, *, strips_first_space: bool) -> _Spelling:
 
 
 def _spelling(decoder: dict[str, Any]) -> _Spelling | None:
+    """The spelling of a decoder from tokenizer.json, or None if it isn't one that we know."""
     match decoder.get("decoders", [decoder]):
         case [{"type": "ByteLevel"}]:
             return _byte_level()
@@ -66,7 +73,7 @@ def _spelling(decoder: dict[str, Any]) -> _Spelling | None:
             {"type": "ByteFallback"},
             {"type": "Fuse"},
             *rest,
-        ] if rest in ([], [{"type": "Strip", "content": " ", "start": 1, "stop": 0}]):
+        ] if rest in ([], [_STRIP_FIRST_SPACE]):
             return _sentencepiece(space, strips_first_space=bool(rest))
     return None
 
@@ -76,20 +83,25 @@ class Vocabulary:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        decoder = tokenizer.decoder
-        self._spelling = None if decoder is None else _spelling(json.loads(decoder.__getstate__()))
+        self._spelling: _Spelling | None = None
+        if tokenizer.decoder is not None:
+            self._spelling = _spelling(json.loads(tokenizer.decoder.__getstate__()))
         self._tables: dict[frozenset[int], _Table] = {}
 
     def piece(self, token: int) -> str:
         # The library raises on an id that doesn't fit 32 bits.
-        return (self._tokenizer.id_to_token(token) or "") if 0 <= token < 2**32 else ""
+        if not 0 <= token < 2**32:
+            return ""
+        return self._tokenizer.id_to_token(token) or ""
 
     def token_bytes(self, token: int) -> bytes:
         if self._spelling is not None:
             return self._spelling.piece_bytes(self.piece(token))
-        # A decoder may treat a text's first token differently, so the second copy is the typical one.
+        # A decoder may treat a text's first token differently, such as by dropping its space. So
+        # the token is decoded twice in a row, and the second copy is taken.
         once = self.decode([token], frozenset())
-        return self.decode([token, token], frozenset())[len(once) :].encode()
+        twice = self.decode([token, token], frozenset())
+        return twice[len(once) :].encode()
 
     def decode(self, ids: list[int], hidden: frozenset[int]) -> str:
         shown = [token for token in ids if token not in hidden]
@@ -104,10 +116,12 @@ class Vocabulary:
         context = prompt[-_CONTEXT_TOKENS:]
         if self._spelling is None:
             return _WindowDetokenizer(self, hidden, context)
-        table = self._tables.get(hidden) or self._tables.setdefault(hidden, _Table(self, hidden))
-        detokenizer = _TableDetokenizer(
-            table, self._spelling.strips_first_space and context == prompt
-        )
+        table = self._tables.get(hidden)
+        if table is None:
+            table = self._tables.setdefault(hidden, _Table(self, hidden))
+        # Only a text's first space is stripped, and a longer prompt's lies before the context.
+        strip_space = self._spelling.strips_first_space and context == prompt
+        detokenizer = _TableDetokenizer(table, strip_space)
         for token in context:
             detokenizer.push(token)
         return detokenizer
@@ -131,7 +145,8 @@ class _TableDetokenizer:
         self._table = table
         self._strip_space = strip_space
         self._partial = b""
-        # Empty whenever the next token needs care, so that `push` has a single test to make.
+        # The table's text is wrong at the start of a text and within a character. At those times
+        # this is an empty dictionary, so that `push` has a single test to make.
         self._texts = _NO_TEXTS if strip_space else table.texts
 
     def push(self, token: int) -> str:
@@ -139,17 +154,18 @@ class _TableDetokenizer:
         return self._push_bytes(token) if text is None else text
 
     def flush(self) -> str:
-        # An incomplete character decodes to one U+FFFD. Python also holds back the first two bytes of
-        # a surrogate, which no third could make valid, and those decode to two.
+        # An incomplete character decodes to one U+FFFD, and is dropped. Python also holds back the
+        # first two bytes of a surrogate, which no third could make valid. Those decode to two
+        # U+FFFD, and are shown like any other invalid bytes.
         text = self._partial.decode(errors="replace")
         self._partial = b""
         return "" if text == _REPLACEMENT else text
 
     def _push_bytes(self, token: int) -> str:
         table = self._table
-        data = self._partial + (
-            b"" if token in table.hidden else table.vocabulary.token_bytes(token)
-        )
+        data = self._partial
+        if token not in table.hidden:
+            data += table.vocabulary.token_bytes(token)
         text, used = codecs.utf_8_decode(data, "replace", False)
         if data and not self._partial and used == len(data):
             table.texts[token] = text
@@ -172,9 +188,7 @@ class _WindowDetokenizer:
         self._shown: list[int] = []
         self._waiting: list[int] = []
         # A window that starts within a character can spoil the decoding of the whole ones after it.
-        while len(context) >= 4 and all(
-            _REPLACEMENT in vocabulary.decode(context[:end], hidden) for end in range(1, 5)
-        ):
+        while self._starts_within_character(context):
             context = context[1:]
         for token in context:
             self.push(token)
@@ -184,10 +198,12 @@ class _WindowDetokenizer:
             return ""
         self._waiting.append(token)
         text = self._added_text()
-        # The bound keeps a long run of invalid bytes from being decoded over and over.
-        if text.endswith(_REPLACEMENT) and len(self._waiting) < 4 * _CONTEXT_TOKENS:
+        # A final U+FFFD may be a character that later tokens complete, so it waits. Without the
+        # bound, a long run of invalid bytes would be decoded again at every token.
+        if text.endswith(_REPLACEMENT) and len(self._waiting) < _MOST_WAITING_TOKENS:
             return ""
-        self._shown, self._waiting = self._waiting, []
+        self._shown = self._waiting
+        self._waiting = []
         return text
 
     def flush(self) -> str:
@@ -197,4 +213,13 @@ class _WindowDetokenizer:
 
     def _added_text(self) -> str:
         before = self._vocabulary.decode(self._shown, self._hidden)
-        return self._vocabulary.decode(self._shown + self._waiting, self._hidden)[len(before) :]
+        after = self._vocabulary.decode(self._shown + self._waiting, self._hidden)
+        return after[len(before) :]
+
+    def _starts_within_character(self, tokens: list[int]) -> bool:
+        if len(tokens) < _TOKENS_PER_CHARACTER:
+            return False
+        for end in range(1, _TOKENS_PER_CHARACTER + 1):
+            if _REPLACEMENT not in self._vocabulary.decode(tokens[:end], self._hidden):
+                return False
+        return True

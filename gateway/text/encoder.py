@@ -14,51 +14,64 @@ _USUAL_CHARS_PER_TOKEN = 5
 
 class Encoder:
     def __init__(
-        self, tokenizer: Tokenizer, special_ids: dict[str, int], marks: SpecialTokenGuard
+        self, tokenizer: Tokenizer, special_ids: dict[str, int], token_guard: SpecialTokenGuard
     ) -> None:
         self._tokenizer = tokenizer
         self._special_ids = special_ids
         self._special = frozenset(special_ids.values())
-        self._marks = marks
+        self._token_guard = token_guard
         pieces = map(tokenizer.id_to_token, range(tokenizer.get_vocab_size()))
-        self.longest_token = max(map(len, filter(None, pieces)))
+        self.longest_token = max(len(piece) for piece in pieces if piece)
         self._prefix, self._suffix = _surrounding_ids(tokenizer)
-        self._marked_tokenizer, self._real_ids = _marked_twin(tokenizer, self._special, marks.mark)
+        self._twin, self._real_ids = _marked_twin(tokenizer, self._special, token_guard.mark)
 
     def encode(self, text: str, *, add_special_tokens: bool, limit: int | None) -> list[int]:
         """Encode a text in which every special token counts as one."""
         return self._finish(self._encode_within(text, limit), add_special_tokens, limit)
 
     def encode_marked(self, text: str, *, add_special_tokens: bool, limit: int | None) -> list[int]:
-        """Encode a text in which only the marked special tokens count, and the rest are plain text."""
-        text, marked = self._marks.settle(text)
-        ids = self._encode_within(self._marks.remove(text), limit)
-        if [token for token in ids if token in self._special] != [
-            self._special_ids[t] for t in marked
-        ]:
-            # One pass over the whole text, since SentencePiece would put a space before each part of it.
-            twin_ids = _ids(self._marked_tokenizer, text)
-            ids = [real for token in twin_ids for real in self._real_ids.get(token, (token,))]
+        """Encode a text in which only marked special tokens count, and the rest are plain text."""
+        text, marked_tokens = self._token_guard.drop_stray_marks(text)
+        ids = self._encode_within(self._token_guard.remove_marks(text), limit)
+        found = [token for token in ids if token in self._special]
+        expected = [self._special_ids[token] for token in marked_tokens]
+        if found != expected:
+            ids = self._encode_with_twin(text)
         return self._finish(ids, add_special_tokens, limit)
 
+    def _encode_with_twin(self, marked_text: str) -> list[int]:
+        """For a text in which a caller has typed a special token.
+
+        Encoding the parts between the marks one by one would go wrong, because SentencePiece puts a
+        space before each text that it is given. The twin tokenizer takes the whole text at once.
+        """
+        ids: list[int] = []
+        for twin_id in _ids(self._twin, marked_text):
+            ids += self._real_ids.get(twin_id, (twin_id,))
+        return ids
+
     def _encode_within(self, text: str, limit: int | None) -> list[int]:
-        # Encoding takes over a hundred bytes per character, so a long text is first counted in chunks.
         if limit is not None and len(text) > max(_CHUNK_CHARS, limit * _USUAL_CHARS_PER_TOKEN):
-            if len(text) > limit * self.longest_token:
-                raise TooLong(limit)
-            at_least = 0
-            for start in range(0, len(text), _CHUNK_CHARS):
-                at_least += (
-                    len(_ids(self._tokenizer, text[start : start + _CHUNK_CHARS])) - _TOKENS_PER_CUT
-                )
-                if at_least > limit:
-                    raise TooLong(limit)
+            self._refuse_if_surely_too_long(text, limit)
         return _ids(self._tokenizer, text)
+
+    def _refuse_if_surely_too_long(self, text: str, limit: int) -> None:
+        """Counts in chunks, because encoding takes over a hundred bytes of memory per character."""
+        if len(text) > limit * self.longest_token:
+            raise TooLong(limit)
+        at_least = 0
+        for start in range(0, len(text), _CHUNK_CHARS):
+            chunk = text[start : start + _CHUNK_CHARS]
+            at_least += len(_ids(self._tokenizer, chunk)) - _TOKENS_PER_CUT
+            if at_least > limit:
+                raise TooLong(limit)
 
     def _finish(self, ids: list[int], add_special_tokens: bool, limit: int | None) -> list[int]:
         if add_special_tokens:
-            has_prefix = ids[: len(self._prefix)] == self._prefix
-            ids = (ids if has_prefix else self._prefix + ids) + self._suffix
+            # A chat template may have written the prefix already, and it must not appear twice.
+            if ids[: len(self._prefix)] != self._prefix:
+                ids = self._prefix + ids
+            ids = ids + self._suffix
         if limit is not None and len(ids) > limit:
             raise TooLong(limit)
         return ids
@@ -66,44 +79,59 @@ class Encoder:
 
 def _ids(tokenizer: Tokenizer, text: str) -> list[int]:
     try:
-        # Unlike `encode`, this releases the GIL. A batch of one runs on the calling thread.
+        # `encode` holds the GIL, so a long prompt would stall every other thread. This releases it,
+        # and a batch of one still runs on the calling thread.
         return tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
     except (TypeError, UnicodeError) as error:
-        raise TextError(
-            "The text is not valid Unicode: it has half of a surrogate pair."
-        ) from error
+        message = "The text is not valid Unicode: it has half of a surrogate pair."
+        raise TextError(message) from error
 
 
 def _surrounding_ids(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
     """What the tokenizer adds before and after a text, such as BOS."""
     sample = tokenizer.encode("a", add_special_tokens=True)
-    text = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None]
-    return (sample.ids[: text[0]], sample.ids[text[-1] + 1 :]) if text else (sample.ids, [])
+    # The tokens that were added belong to no input sequence.
+    own = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None]
+    if not own:
+        return sample.ids, []
+    prefix = sample.ids[: own[0]]
+    suffix = sample.ids[own[-1] + 1 :]
+    return prefix, suffix
 
 
 def _marked_twin(
     tokenizer: Tokenizer, special: frozenset[int], mark: str
 ) -> tuple[Tokenizer, dict[int, list[int]]]:
-    """A tokenizer that knows special tokens only behind the mark, and the real ids of those it renumbers."""
+    """A tokenizer that takes a special token's text for that token only after the mark.
+
+    Some of its ids differ from the real ones. The dictionary gives the real ids for each of those.
+    """
     model = tokenizer.model  # shared, not copied
     twin = Tokenizer(model)
     twin.normalizer = tokenizer.normalizer
     twin.pre_tokenizer = tokenizer.pre_tokenizer
     added = dict(sorted(tokenizer.get_added_tokens_decoder().items()))
-    # A vocabulary can also hold a special token as an ordinary piece. Then it is spelled out.
-    real_ids = {
-        token: [piece.id for char in added[token].content for piece in model.tokenize(char)]
-        for token in special
-        if model.id_to_token(token) is not None
-        and added[token].content != getattr(model, "unk_token", None)
-    }
+    unknown_token = getattr(model, "unk_token", None)
+
+    real_ids: dict[int, list[int]] = {}
     for token in special:
-        old = added[token]
+        original = added[token]
+        # A vocabulary can also hold a special token as an ordinary piece, which a caller's text
+        # could then still produce. Such a piece is replaced by its single characters.
+        if model.id_to_token(token) is not None and original.content != unknown_token:
+            real_ids[token] = []
+            for char in original.content:
+                real_ids[token] += [piece.id for piece in model.tokenize(char)]
         added[token] = AddedToken(
-            mark + old.content, lstrip=old.lstrip, rstrip=old.rstrip, normalized=False
+            mark + original.content,
+            lstrip=original.lstrip,
+            rstrip=original.rstrip,
+            normalized=False,
         )
+
     twin.add_tokens(list(added.values()))
-    for token, new in added.items():
-        if (twin_id := twin.token_to_id(new.content)) is not None:
+    for token, added_token in added.items():
+        twin_id = twin.token_to_id(added_token.content)
+        if twin_id is not None:
             real_ids[twin_id] = [token]
     return twin, real_ids

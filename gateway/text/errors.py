@@ -2,7 +2,7 @@
 
 
 class TextError(Exception):
-    """Input that can't become a prompt. `param` is the field at fault, or None for the main input."""
+    """Input that can't become a prompt. `param` is the field at fault, unless it's the main one."""
 
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)

@@ -14,21 +14,22 @@ Sink = Callable[[str], None]
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 _STRING_BODY = re.compile(r'[^"\\]*')
-# '<' is never JSON outside a string: it is the closing tag after an object that lacks a brace.
+# A model may forget an object's last brace and go on to the closing tag. JSON has no '<' outside
+# its strings, so reading stops there too.
 _BETWEEN_BRACKETS = re.compile(r'[^"{}\[\]<]*')
 
 
 class Reader:
     def __init__(self) -> None:
         self._text = ""
-        self._at = 0
+        self._position = 0
         self._ended = False
         self._taken: list[str] = []
 
     def feed(self, text: str) -> None:
         # What is left unread is at most the start of a word that `sees` is waiting on.
-        self._text = self._text[self._at :] + text
-        self._at = 0
+        self._text = self._text[self._position :] + text
+        self._position = 0
 
     def end(self) -> None:
         self._ended = True
@@ -41,18 +42,22 @@ class Reader:
 
     def peek(self) -> Reading[str]:
         """The next character, or "" at the end."""
-        while self._at == len(self._text) and not self._ended:
+        while self._position == len(self._text) and not self._ended:
             yield
-        return self._text[self._at : self._at + 1]
+        return self._text[self._position : self._position + 1]
 
     def sees(self, word: str) -> Reading[bool]:
+        """Whether `word` comes next. It is left unread."""
         while True:
-            ahead = self._text[self._at : self._at + len(word)]
-            if ahead == word or self._ended or not word.startswith(ahead):
-                return ahead == word
+            ahead = self._text[self._position : self._position + len(word)]
+            if ahead == word:
+                return True
+            if self._ended or not word.startswith(ahead):
+                return False
             yield
 
     def accept(self, word: str) -> Reading[bool]:
+        """Read `word` if it comes next, and say whether it did."""
         found = yield from self.sees(word)
         if found:
             self.take(len(word))
@@ -60,40 +65,40 @@ class Reader:
 
     def accept_cut_off(self, word: str) -> Reading[None]:
         """Read `word` if it comes next, or as much of it as there is before the end."""
-        if (yield from self.sees(word)) or (
-            self._ended and word.startswith(self._text[self._at :])
-        ):
+        if (yield from self.accept(word)):
+            return
+        if self._ended and word.startswith(self._text[self._position :]):
             self.take(len(word))
 
     def take(self, count: int) -> str:
-        text = self._text[self._at : self._at + count]
-        self._at += len(text)
+        text = self._text[self._position : self._position + count]
+        self._position += len(text)
         self._taken.append(text)
         return text
 
     def take_available(self, pattern: re.Pattern[str]) -> str:
         """Read what `pattern` matches of the text that has arrived."""
-        match = pattern.match(self._text, self._at)
-        return self.take(match.end() - self._at) if match else ""
+        match = pattern.match(self._text, self._position)
+        return self.take(match.end() - self._position) if match else ""
 
-    def run(self, characters: re.Pattern[str], sink: Sink | None = None) -> Reading[None]:
+    def take_while(self, characters: re.Pattern[str], sink: Sink | None = None) -> Reading[None]:
         """Read for as long as a pattern of the form `[...]*` matches."""
         while True:
             text = self.take_available(characters)
             if text and sink:
                 sink(text)
-            if self._at < len(self._text) or self._ended:
+            if self._position < len(self._text) or self._ended:
                 return
             yield
 
     def skip_space(self) -> Reading[None]:
-        return self.run(_SPACE)
+        return self.take_while(_SPACE)
 
     def string(self, sink: Sink) -> Reading[bool]:
         """Read the JSON string whose opening quote is next, and say whether it was closed."""
         sink(self.take(1))
         while True:
-            yield from self.run(_STRING_BODY, sink)
+            yield from self.take_while(_STRING_BODY, sink)
             char = self.take(1)
             sink(char)
             if char != "\\":
@@ -102,9 +107,9 @@ class Reader:
             sink(self.take(1))
 
     def brackets(self, sink: Sink, depth: int = 0) -> Reading[bool]:
-        """Read JSON until its brackets balance, and say whether they did. Nothing else is checked."""
+        """Read JSON until its brackets balance, and say whether they did. It isn't validated."""
         while True:
-            yield from self.run(_BETWEEN_BRACKETS, sink)
+            yield from self.take_while(_BETWEEN_BRACKETS, sink)
             char = yield from self.peek()
             if char in ("", "<"):
                 return False

@@ -1,4 +1,4 @@
-"""The Jinja dialect that chat templates are written in, which is the one transformers provides."""
+"""The Jinja dialect that chat templates are written in: the one that transformers provides."""
 
 import json
 from collections.abc import Callable
@@ -22,9 +22,8 @@ class _GenerationTag(Extension):
 
     def parse(self, parser: Parser) -> nodes.Node:
         line = next(parser.stream).lineno
-        return nodes.Scope(
-            parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line
-        )
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(body, lineno=line)
 
 
 def _tojson(
@@ -50,9 +49,10 @@ def _strftime_now(format: str) -> str:
 
 def _search_terms(tree: nodes.Template) -> set[int]:
     """The identities of the nodes that a template looks for in a string, and so doesn't print."""
-    terms = {
-        id(test.expr) for test in tree.find_all(nodes.Compare) if test.ops[0].op in ("in", "notin")
-    }
+    terms = set()
+    for comparison in tree.find_all(nodes.Compare):
+        if comparison.ops[0].op in ("in", "notin"):
+            terms.add(id(comparison.expr))
     for call in tree.find_all(nodes.Call):
         if isinstance(call.node, nodes.Getattr) and call.node.attr in _SEARCHES and call.args:
             terms.add(id(call.args[0]))
@@ -60,7 +60,7 @@ def _search_terms(tree: nodes.Template) -> set[int]:
 
 
 def compile_template(source: str, rewrite: Callable[[str], str]) -> Template:
-    """Compile a template, after passing each piece of text that it may print through `rewrite`."""
+    """Compile a template, after passing each text that it may print through `rewrite`."""
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
@@ -69,6 +69,7 @@ def compile_template(source: str, rewrite: Callable[[str], str]) -> Template:
     tree = environment.parse(source)
     for data in tree.find_all(nodes.TemplateData):
         data.data = rewrite(data.data)
+    # Callers' strings are not rewritten, so a rewritten search term would never be found in one.
     search_terms = _search_terms(tree)
     for constant in tree.find_all(nodes.Const):
         if isinstance(constant.value, str) and id(constant) not in search_terms:

@@ -14,37 +14,47 @@ _ROLE_TOKEN = re.compile(r"(.+?)(?:system|developer|user|assistant|tool)\W*", re
 
 class SpecialTokenGuard:
     def __init__(self, special_tokens: Collection[str]) -> None:
-        # Digits pass unchanged through filters such as `upper`, `trim` and `tojson`.
+        # A template may pass the mark through filters such as `upper`, `trim` and `tojson`. It is
+        # made of digits, which none of them changes.
         self.mark = f"{secrets.randbelow(10**24):024}"
+        # One token can be the start of another, so the longest are always tried first.
         self._tokens = sorted(special_tokens, key=len, reverse=True)
         self._token_set = frozenset(special_tokens)
         self._lengths = sorted({len(token) for token in special_tokens}, reverse=True)
-        # Some templates build their role markers, as in '<|' + role + '|>'.
-        openers = {match[1] for token in special_tokens if (match := _ROLE_TOKEN.fullmatch(token))}
-        self._openers = sorted(openers, key=len, reverse=True)
+        self._role_prefixes = sorted(_role_prefixes(special_tokens), key=len, reverse=True)
 
-    def add(self, trusted: str) -> str:
+    def add_marks(self, trusted: str) -> str:
         """Mark the special tokens in a string that came with the model."""
         patterns = [re.escape(token) for token in self._tokens if token in trusted]
-        patterns += [
-            re.escape(opener) + r"\Z" for opener in self._openers if trusted.endswith(opener)
-        ]
+        # Some templates build a role's token from parts, as in '<|' + role + '|>', so the whole
+        # token appears nowhere in them. A string that ends with the first part is marked there.
+        for prefix in self._role_prefixes:
+            if trusted.endswith(prefix):
+                patterns.append(re.escape(prefix) + r"\Z")
         if not patterns:
             return trusted
         return re.sub("|".join(patterns), lambda match: self.mark + match[0], trusted)
 
-    def remove(self, text: str) -> str:
+    def remove_marks(self, text: str) -> str:
         return text.replace(self.mark, "")
 
-    def settle(self, rendered: str) -> tuple[str, list[str]]:
-        """The text without the marks that precede no special token, and the tokens that stay marked."""
+    def drop_stray_marks(self, rendered: str) -> tuple[str, list[str]]:
+        """The text without the marks that precede no special token, and the tokens still marked."""
         first, *pieces = rendered.split(self.mark)
-        parts, tokens = [first], []
+        parts = [first]
+        tokens = []
         for piece in pieces:
             for length in self._lengths:
-                if piece[:length] in self._token_set:
+                start = piece[:length]
+                if start in self._token_set:
                     parts.append(self.mark)
-                    tokens.append(piece[:length])
+                    tokens.append(start)
                     break
             parts.append(piece)
         return "".join(parts), tokens
+
+
+def _role_prefixes(special_tokens: Collection[str]) -> set[str]:
+    """What comes before the role in tokens such as `<|user|>`."""
+    matches = [_ROLE_TOKEN.fullmatch(token) for token in special_tokens]
+    return {match[1] for match in matches if match}

@@ -9,8 +9,9 @@ class _Stop:
     def __init__(self, text: str) -> None:
         self.text = text
         self.depth = 0
-        # _borders[n] is the length of the longest proper prefix of text[:n] that is also its suffix.
-        # It grows only as far as the output has matched, so a huge stop string costs nothing up front.
+        # _borders[n] is the length of the longest proper prefix of text[:n] that is also its
+        # suffix. Building it all now would make a huge stop string costly, so it grows only as far
+        # as the output has matched.
         self._borders = [0, 0]
 
     def advance(self, char: str) -> bool:
@@ -29,7 +30,7 @@ class _Stop:
 
 
 class StopMatcher:
-    """Cuts text at the stop string that completes first; of those that end together, the longest."""
+    """Cuts text at the stop string that completes first, or the longest of several that tie."""
 
     __slots__ = ("_deepest", "_depth", "_include", "_initials", "_stops", "matched")
 
@@ -38,27 +39,36 @@ class StopMatcher:
         self._stops = [_Stop(stop) for stop in sorted(stops, key=len, reverse=True) if stop]
         self._initials = frozenset(stop.text[0] for stop in self._stops)
         self._include = include
-        # The text so far ends with _deepest[:_depth]. Copying that on every push would be quadratic.
+        # The text so far ends with _deepest[:_depth], the longest start of any stop string. Copying
+        # that text on every push would be quadratic, so only its source and length are kept.
         self._deepest = ""
         self._depth = 0
 
     def push(self, text: str, *, armed: bool = True) -> str:
-        """The text that is now safe to show. Unless `armed`, a match that completes here is ignored."""
+        """The text that is now safe to show. Unless `armed`, a match that ends here is ignored."""
         if self.matched is not None:
             return ""
         if not self._depth and self._initials.isdisjoint(text):
             return text
-        deepest, held = self._deepest, self._depth
+        held_from = self._deepest
+        held = self._depth
         end = self._scan(text, armed)
         if self._include:
             # The stop string itself is shown, so nothing has to wait.
             return text[:end]
-        safe = held + end - (self._depth if self.matched is None else len(self.matched))
-        return deepest[:safe] if safe <= held else deepest[:held] + text[: safe - held]
+        # What has not been shown is the held text and then text[:end]. Its tail is a stop string,
+        # or the start of one, and the rest is safe.
+        tail = self._depth if self.matched is None else len(self.matched)
+        safe = held + end - tail
+        if safe <= held:
+            return held_from[:safe]
+        return held_from[:held] + text[: safe - held]
 
     def flush(self) -> str:
         """The text that was held back for a stop string that never came."""
-        held = "" if self._include or self.matched is not None else self._deepest[: self._depth]
+        held = ""
+        if not self._include and self.matched is None:
+            held = self._deepest[: self._depth]
         self._depth = 0
         for stop in self._stops:
             stop.depth = 0
@@ -75,5 +85,6 @@ class StopMatcher:
                     self.matched = stop.text
                     return taken
                 if stop.depth > self._depth:
-                    self._deepest, self._depth = stop.text, stop.depth
+                    self._deepest = stop.text
+                    self._depth = stop.depth
         return len(text)

@@ -15,12 +15,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gateway.text.reader import Reader, Reading
-from gateway.text.tool_schema import required_schema
-
-__all__ = ["CallDelta", "ToolParser", "required_schema", "tool_parser"]
 
 CallFormat = Literal["hermes", "llama3", "required"]
 
+_OPENING_TAGS = {"hermes": "<tool_call>", "llama3": "<|python_tag|>", "required": None}
 # Content up to the next possible tag, less its trailing space, which is dropped if a call follows.
 _PROSE = re.compile(r"[^<]*[^< \t\r\n]")
 _SEPARATORS = re.compile(r"[;, \t\r\n]*")
@@ -34,7 +32,14 @@ class CallDelta:
 
 
 class ToolParser:
-    """Turns text into content (`str`) and pieces of calls. Any split of the text adds up to the same."""
+    """Turns one choice's text into content (`str`) and pieces of calls.
+
+    However the text is split, they add up to the same. Unless `parallel`, calls after the first are
+    dropped.
+
+    The reader remembers the text that has been read. `reader.taken()` empties that memory, so its
+    result either becomes content or, if it was the syntax of a call, is thrown away.
+    """
 
     def __init__(self, format: CallFormat, names: Collection[str], *, parallel: bool) -> None:
         self._format = format
@@ -43,7 +48,8 @@ class ToolParser:
         self._reader = Reader()
         self._calls = 0
         self._events: list[str | CallDelta] = []
-        # Pieces of the last event. They are joined once, since growing a string can be quadratic.
+        # Growing a string piece by piece can be quadratic, so the last event's text is gathered
+        # here and joined once.
         self._pieces: list[str] = []
         self._parsing = self._parse()
 
@@ -58,28 +64,41 @@ class ToolParser:
     def _resume(self) -> list[str | CallDelta]:
         next(self._parsing, None)
         self._close_event()
-        events, self._events = self._events, []
+        events = self._events
+        self._events = []
         return events
 
     def _parse(self) -> Reading[None]:
         reader = self._reader
-        opener = {"hermes": "<tool_call>", "llama3": "<|python_tag|>", "required": None}[
-            self._format
-        ]
+        opening_tag = _OPENING_TAGS[self._format]
         yield from reader.skip_space()
-        if self._format == "llama3" or (
-            self._format == "required" and (yield from reader.accept("["))
-        ):
+        if (yield from self._starts_with_call_list()):
             yield from self._call_list()
-        while char := (yield from reader.peek()):
-            if char == "<" and opener and (yield from reader.accept(opener)):
-                yield from self._tagged_call() if self._format == "hermes" else self._call_list()
-            elif reader.take_available(_PROSE) or (char == "<" and reader.take(1)):
-                self._content(reader.taken())
+        while True:
+            char = yield from reader.peek()
+            if not char:
+                break
+            if char != "<":
+                if reader.take_available(_PROSE):
+                    self._content(reader.taken())
+                else:
+                    yield from reader.skip_space()
+            elif opening_tag and (yield from reader.accept(opening_tag)):
+                if self._format == "hermes":
+                    yield from self._tagged_call()
+                else:
+                    yield from self._call_list()
             else:
-                yield from reader.skip_space()
-        if (space := reader.taken()) and not self._calls:
-            self._content(space)
+                reader.take(1)
+                self._content(reader.taken())
+        trailing_space = reader.taken()
+        if not self._calls:
+            self._content(trailing_space)
+
+    def _starts_with_call_list(self) -> Reading[bool]:
+        if self._format == "required":
+            return (yield from self._reader.accept("["))
+        return self._format == "llama3"
 
     def _tagged_call(self) -> Reading[None]:
         if (yield from self._call()):
@@ -95,26 +114,26 @@ class ToolParser:
         while (yield from reader.sees("{")):
             if not (yield from self._call()):
                 break
-            yield from reader.run(_SEPARATORS)
+            yield from reader.take_while(_SEPARATORS)
             if self._format == "required" and (yield from reader.accept("]")):
                 reader.taken()
                 return
-            if (yield from reader.peek()) in ("", "<"):
+            following = yield from reader.peek()
+            if following in ("", "<"):
                 reader.taken()
         # Space before a tag is kept back, in case that tag opens a call.
         if not (yield from reader.sees("<")):
             self._content(reader.taken())
 
     def _call(self) -> Reading[bool]:
-        """Read one object, and say whether it was a call. If not, the reader still holds its text."""
+        """Read one object, and say whether it was a call. If not, the reader still has its text."""
         reader = self._reader
         name: str | None = None
         arguments: str | None = None
         yield from reader.skip_space()
-        more = yield from reader.accept("{")
-        if not more:
+        if not (yield from reader.accept("{")):
             return False
-        while more:
+        while True:
             key = yield from self._string()
             if key is None or not (yield from self._punctuation(":")):
                 return False
@@ -123,14 +142,21 @@ class ToolParser:
                 if name is not None and (yield from reader.sees("{")):
                     yield from self._stream_call(name)
                     return True
-                if (arguments := (yield from self._whole_arguments())) is None:
+                arguments = yield from self._whole_arguments()
+                if arguments is None:
                     return False
             elif key == "name":
-                if (name := (yield from self._string())) not in self._names:
+                name = yield from self._string()
+                if name not in self._names:
                     return False
-            elif key not in ("type", "id") or (yield from self._string()) is None:
+            elif key in ("type", "id"):
+                ignored = yield from self._string()
+                if ignored is None:
+                    return False
+            else:
                 return False
-            more = yield from self._punctuation(",")
+            if not (yield from self._punctuation(",")):
+                break
         # With no tag around it, an object that has only a name is as likely a plain JSON answer.
         if name is None or (arguments is None and self._format == "llama3"):
             return False
@@ -144,22 +170,27 @@ class ToolParser:
     def _stream_call(self, name: str) -> Reading[None]:
         reader = self._reader
         self._open_call(name)
-        if (yield from reader.brackets(self._arguments)):
+        closed = yield from reader.brackets(self._arguments)
+        if closed:
             if (yield from self._punctuation(",")):
+                # The call has been sent, so whatever else its object holds is skipped.
                 yield from reader.brackets(lambda _: None, depth=1)
             else:
                 yield from reader.accept("}")
         reader.taken()
 
     def _whole_arguments(self) -> Reading[str | None]:
-        """Arguments that can't stream: they precede the name, are null, or are wrapped in a string."""
+        """Arguments that can't stream: they precede the name, are null, or are inside a string."""
         if (yield from self._reader.sees("{")):
             pieces: list[str] = []
-            return "".join(pieces) if (yield from self._reader.brackets(pieces.append)) else None
+            closed = yield from self._reader.brackets(pieces.append)
+            return "".join(pieces) if closed else None
         if (yield from self._reader.accept("null")):
             return "{}"
         text = yield from self._string()
-        return text if text is not None and text.lstrip().startswith("{") else None
+        if text is None or not text.lstrip().startswith("{"):
+            return None
+        return text
 
     def _punctuation(self, char: str) -> Reading[bool]:
         yield from self._reader.skip_space()
@@ -167,16 +198,20 @@ class ToolParser:
 
     def _string(self) -> Reading[str | None]:
         yield from self._reader.skip_space()
+        if not (yield from self._reader.sees('"')):
+            return None
         pieces: list[str] = []
-        if not (yield from self._reader.sees('"')) or not (
-            yield from self._reader.string(pieces.append)
-        ):
+        closed = yield from self._reader.string(pieces.append)
+        if not closed:
             return None
         try:
-            # Encoding rejects an escaped half of a surrogate pair, which no reply could carry.
-            return str(json.loads("".join(pieces))).encode().decode()
+            text: str = json.loads("".join(pieces))
+            # JSON can escape half of a surrogate pair, which no reply could carry. Encoding
+            # raises on one.
+            text.encode()
         except ValueError:
             return None
+        return text
 
     def _content(self, text: str) -> None:
         if text:
@@ -187,12 +222,12 @@ class ToolParser:
     def _open_call(self, name: str) -> None:
         self._calls += 1
         if self._parallel or self._calls == 1:
-            self._open_event(CallDelta(self._calls - 1, name, ""))
+            self._open_event(CallDelta(index=self._calls - 1, name=name, arguments=""))
 
     def _arguments(self, text: str) -> None:
         if text and (self._parallel or self._calls == 1):
             if not self._events:
-                self._open_event(CallDelta(self._calls - 1, None, ""))
+                self._open_event(CallDelta(index=self._calls - 1, name=None, arguments=""))
             self._pieces.append(text)
 
     def _open_event(self, event: str | CallDelta) -> None:
@@ -202,14 +237,10 @@ class ToolParser:
     def _close_event(self) -> None:
         if not self._pieces:
             return
-        text, last = "".join(self._pieces), self._events[-1]
+        text = "".join(self._pieces)
         self._pieces.clear()
+        last = self._events[-1]
         if isinstance(last, str):
             self._events[-1] = text
         else:
             last.arguments = text
-
-
-def tool_parser(format: CallFormat, names: Collection[str], *, parallel: bool) -> ToolParser:
-    """A parser for one choice's output. Unless `parallel`, calls after the first are dropped."""
-    return ToolParser(format, names, parallel=parallel)

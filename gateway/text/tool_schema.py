@@ -12,33 +12,38 @@ def required_schema(tools: list[dict[str, Any]], *, parallel: bool) -> dict[str,
     definitions = {}
     for index, tool in enumerate(tools):
         function = tool["function"]
-        # With an id of its own a schema is a separate document, so its references need no rewriting.
+        # A tool's schema may refer to its own root, as in "#/$defs/x", which would break once it is
+        # nested in ours. With an id of its own it is a separate document, and needs no rewriting.
         uri = f"https://tools.invalid/{index}/parameters"
-        definitions[f"tool{index}"] = {
-            **_arguments_schema(function.get("parameters") or {}),
-            "$id": uri,
-        }
-        calls.append(
-            {
-                "type": "object",
-                # The name comes first, so that the arguments can stream.
-                "properties": {"name": {"const": function["name"]}, "arguments": {"$ref": uri}},
-                "required": ["name", "arguments"],
-                "additionalProperties": False,
-            }
-        )
+        arguments = _arguments_schema(function.get("parameters") or {})
+        definitions[f"tool{index}"] = {**arguments, "$id": uri}
+        calls.append(_call_schema(function["name"], uri))
     schema = {"type": "array", "items": {"anyOf": calls}, "minItems": 1, "$defs": definitions}
-    return schema if parallel else {**schema, "maxItems": 1}
+    if not parallel:
+        schema["maxItems"] = 1
+    return schema
+
+
+def _call_schema(name: str, arguments_uri: str) -> dict[str, Any]:
+    return {
+        "type": "object",
+        # Arguments can't be streamed before the name is known, so the name comes first.
+        "properties": {"name": {"const": name}, "arguments": {"$ref": arguments_uri}},
+        "required": ["name", "arguments"],
+        "additionalProperties": False,
+    }
 
 
 def _arguments_schema(parameters: dict[str, Any]) -> dict[str, Any]:
     # `"properties": {}` is how clients say "no arguments", though as a schema it allows any.
-    if all(
-        key in _INERT_KEYWORDS or (key in ("properties", "required") and not value)
-        for key, value in parameters.items()
-    ):
+    if not any(_constrains(keyword, value) for keyword, value in parameters.items()):
         return _NO_ARGUMENTS
-    return {
-        "type": "object",
-        **{key: value for key, value in parameters.items() if key != "$schema"},
-    }
+    schema = {"type": "object", **parameters}
+    schema.pop("$schema", None)
+    return schema
+
+
+def _constrains(keyword: str, value: object) -> bool:
+    if keyword in ("properties", "required"):
+        return bool(value)
+    return keyword not in _INERT_KEYWORDS

@@ -6,7 +6,7 @@ from typing import Any
 
 from gateway.api.reply import Json, Reply
 from gateway.dispatch.choice import Choice
-from gateway.text.tool_calls import ToolParser, tool_parser
+from gateway.text.tool_calls import ToolParser
 from tidegate.protocol.sampling import Score
 
 
@@ -91,7 +91,7 @@ class ChatReply(Reply):
         if not options or not options.tool_format:
             return text, []
         if choice.index not in self._parsers:
-            self._parsers[choice.index] = tool_parser(
+            self._parsers[choice.index] = ToolParser(
                 options.tool_format, options.tool_names, parallel=options.parallel_calls
             )
         parser = self._parsers[choice.index]

@@ -21,7 +21,8 @@ from tidegate.protocol.model import TokenizerFiles
 
 QWEN_LIKE = """\
 {%- if tools %}
-    {{- '<|im_start|>system\\nCall a tool as <tool_call>\\n{"name": ..., "arguments": ...}\\n</tool_call>' }}
+    {{- '<|im_start|>system\\nCall a tool as \
+<tool_call>\\n{"name": ..., "arguments": ...}\\n</tool_call>' }}
     {%- for tool in tools %}{{ '\\n' ~ tool | tojson }}{% endfor %}
     {{- '<|im_end|>\\n' }}
 {%- endif %}
@@ -64,7 +65,8 @@ LLAMA3_LIKE = """\
 {%- for message in messages %}
     {{- header('ipython' if message.role == 'tool' else message.role) }}
     {%- if 'tool_calls' in message %}
-        {%- if message.tool_calls | length != 1 %}{{ raise_exception('One call per turn.') }}{% endif %}
+        {%- if message.tool_calls | length != 1 %}\
+{{ raise_exception('One call per turn.') }}{% endif %}
         {%- set call = message.tool_calls[0].function %}
         {{- '{"name": "' + call.name + '", "parameters": ' + call.arguments | tojson + '}' }}
     {%- else %}
@@ -76,7 +78,8 @@ LLAMA3_LIKE = """\
 
 PHI_LIKE = """\
 {{- bos_token }}
-{%- for message in messages %}{{ '<|' + message.role + '|>\\n' + message.content + eos_token }}{% endfor %}
+{%- for message in messages %}\
+{{ '<|' + message.role + '|>\\n' + message.content + eos_token }}{% endfor %}
 {%- if add_generation_prompt %}{{ '<|assistant|>\\n' }}{% endif %}"""
 
 

@@ -139,7 +139,8 @@ def test_no_caller_string_becomes_a_special_token(family, text):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_typed_marker_is_tokenised_like_the_text_around_it(family):
-    codec, marker = codec_of(family), files_of(family).special_tokens["eos_token"]
+    codec = codec_of(family)
+    marker = files_of(family).special_tokens["eos_token"]
     typed = chat(codec, [{"role": "user", "content": f"the {marker} the"}])
     plain = chat(codec, [{"role": "user", "content": "the X the"}])
     expected = codec.decode(plain, skip_special_tokens=False).replace("the X", f"the {marker}")

@@ -21,7 +21,8 @@ def test_a_raw_prompt_may_hold_special_tokens():
 
 @pytest.mark.parametrize("family", ["llama3", "metaspace", "prepend"])
 def test_there_is_one_bos_whoever_adds_it(family):
-    codec, bos_text = codec_of(family), files_of(family).special_tokens["bos_token"]
+    codec = codec_of(family)
+    bos_text = files_of(family).special_tokens["bos_token"]
     bos = tokenizer_of(family).token_to_id(bos_text)
     messages = [{"role": "user", "content": bos_text + "the"}]
     for ids in (
@@ -58,7 +59,8 @@ def test_the_limit_is_exact(family, text):
     ("repeats", "messages"), [(6_000_000, 1), (500_000, 1), (1, 10**6), (1000, 6000)]
 )
 def test_huge_input_is_refused_quickly(repeats, messages):
-    codec, text = codec_of("real"), "word " * repeats
+    codec = codec_of("real")
+    text = "word " * repeats
     started = time.process_time()
     with pytest.raises(TooLong):
         encode(codec, text * messages, limit=32_768)

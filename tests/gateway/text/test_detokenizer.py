@@ -54,7 +54,8 @@ def test_a_character_cut_off_at_the_end_is_dropped(family):
 @pytest.mark.parametrize("family", ["metaspace", "prepend", "unusual"])
 def test_a_leading_space_is_dropped_only_at_the_start_of_a_text(family):
     codec = codec_of(family)
-    word, bos = ids_of(codec, "the"), ids_of(codec, "<s>")
+    word = ids_of(codec, "the")
+    bos = ids_of(codec, "<s>")
     assert "".join(streamed(codec, word, prompt=bos)) == "the"
     assert "".join(streamed(codec, word, prompt=bos + word)) == " the"
     assert codec.token_text(word[0]) == " the"

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.text.tool_calls import CallDelta, tool_parser
+from gateway.text.tool_calls import CallDelta, ToolParser
 from tests.gateway.text.splits import joined, seeded, split
 
 FORMATS = ["hermes", "llama3", "required"]
@@ -20,8 +20,9 @@ def tagged(call):
 
 
 def parse(format, pieces, parallel=True):
-    parser = tool_parser(format, {"f", "g"}, parallel=parallel)
-    content, calls = [], []
+    parser = ToolParser(format, {"f", "g"}, parallel=parallel)
+    content = []
+    calls = []
     for event in [*(event for piece in pieces for event in parser.push(piece)), *parser.flush()]:
         if isinstance(event, str):
             assert event
@@ -109,7 +110,7 @@ def test_any_text_gives_the_same_result_for_any_split(format, pieces, opener):
 
 
 def test_content_and_arguments_stream_as_they_arrive():
-    parser = tool_parser("hermes", ["f"], parallel=True)
+    parser = ToolParser("hermes", ["f"], parallel=True)
     assert parser.push("One moment") == ["One moment"]
     assert parser.push('<tool_call>{"name": "f", "arguments": {"ci') == [CallDelta(0, "f", '{"ci')]
     assert parser.push('ty": "Par') == [CallDelta(0, None, 'ty": "Par')]
@@ -118,7 +119,7 @@ def test_content_and_arguments_stream_as_they_arrive():
 
 
 def test_a_plain_json_answer_is_not_held_to_its_end():
-    assert tool_parser("llama3", ["f"], parallel=True).push('{"answer": 4') == ['{"answer": 4']
+    assert ToolParser("llama3", ["f"], parallel=True).push('{"answer": 4') == ['{"answer": 4']
 
 
 @pytest.mark.parametrize("size", [4, 10**6])
