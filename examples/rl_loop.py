@@ -12,10 +12,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tidegate import TrainerClient
 
 QUESTION = [{"role": "user", "content": "Pick a number."}]
-ROLLOUTS, TOKENS = 16, 8
+ROLLOUTS = 16
+TOKENS = 8
 
 
-def main() -> None:
+def parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--url", default="http://127.0.0.1:8000")
     parser.add_argument(
@@ -23,8 +24,54 @@ def main() -> None:
     )
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--learning-rate", type=float, default=2e-5)
-    flags = parser.parse_args()
+    return parser.parse_args()
 
+
+def sample(
+    http: httpx.Client, prompt: list[int], *, seed: int, version: str
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The tokens that the fleet samples, and their logprobs. Both are [ROLLOUTS, TOKENS]."""
+    sampling = {
+        "n": ROLLOUTS,
+        "max_tokens": TOKENS,
+        "ignore_eos": True,
+        "logprobs": 0,
+        "seed": seed,
+    }
+    body = {"token_ids": prompt, "sampling_params": sampling}
+    reply = http.post("/inference/v1/generate", json=body).raise_for_status()
+
+    tokens = []
+    logprobs = []
+    versions = set()
+    for rollout in reply.json()["choices"]:
+        tokens.append(rollout["token_ids"])
+        logprobs.append([entry["logprob"] for entry in rollout["logprobs"]["content"]])
+        versions.update(span["version"] for span in rollout["weight_versions"])
+    # Nothing else updates this fleet, so every token is on-policy. An asynchronous trainer would
+    # weigh or drop tokens by their spans here.
+    assert versions == {version}
+    return torch.tensor(tokens), torch.tensor(logprobs)
+
+
+def reward(tokenizer, rollout: torch.Tensor) -> float:
+    """The share of a rollout's tokens that are digits."""
+    digits = sum(tokenizer.decode(token).isdigit() for token in rollout)
+    return digits / len(rollout)
+
+
+def policy_logprobs(policy, prompt: list[int], tokens: torch.Tensor) -> torch.Tensor:
+    """The trainer's own logprobs of the sampled tokens, with gradients: [ROLLOUTS, TOKENS]."""
+    prompts = torch.tensor([prompt] * ROLLOUTS)
+    inputs = torch.cat([prompts, tokens], dim=1)
+    # The logits at each position predict the next token, so the last position's are of no use.
+    logits = policy(inputs, logits_to_keep=TOKENS + 1).logits[:, :-1]
+    logprobs = logits.log_softmax(-1)  # [ROLLOUTS, TOKENS, vocabulary]
+    return logprobs.gather(2, tokens.unsqueeze(2)).squeeze(2)
+
+
+def main() -> None:
+    flags = parse_flags()
     tokenizer = AutoTokenizer.from_pretrained(flags.model)
     policy = AutoModelForCausalLM.from_pretrained(flags.model, dtype=torch.float32)
     optimizer = torch.optim.Adam(policy.parameters(), lr=flags.learning_rate)
@@ -36,46 +83,20 @@ def main() -> None:
     ):
         for step in range(flags.steps):
             version = fleet.push(policy.named_parameters(), f"step-{step}")
+            tokens, sampled_logprobs = sample(http, prompt, seed=step, version=version)
 
-            sampling = {
-                "n": ROLLOUTS,
-                "max_tokens": TOKENS,
-                "ignore_eos": True,
-                "logprobs": 0,
-                "seed": step,
-            }
-            reply = http.post(
-                "/inference/v1/generate", json={"token_ids": prompt, "sampling_params": sampling}
-            )
-            rollouts = reply.raise_for_status().json()["choices"]
-            tokens = torch.tensor([rollout["token_ids"] for rollout in rollouts])
-            sampled = torch.tensor(
-                [[entry["logprob"] for entry in r["logprobs"]["content"]] for r in rollouts]
-            )
-            # Nothing else updates this fleet, so every token is on-policy. An asynchronous trainer
-            # would weigh or drop tokens by their spans here.
-            assert {
-                span["version"] for rollout in rollouts for span in rollout["weight_versions"]
-            } == {version}
-
-            rewards = (
-                torch.tensor([[tokenizer.decode(t).isdigit() for t in row] for row in tokens])
-                .float()
-                .mean(1)
-            )
+            rewards = torch.tensor([reward(tokenizer, rollout) for rollout in tokens])
             advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-6)
-            inputs = torch.cat([torch.tensor([prompt] * ROLLOUTS), tokens], dim=1)
-            logits = policy(inputs, logits_to_keep=TOKENS + 1).logits[:, :-1]
-            logprobs = logits.log_softmax(-1).gather(2, tokens[..., None])[..., 0]
-            # The ratio corrects for the small difference between the server's arithmetic and the trainer's.
-            loss = -((logprobs - sampled).exp() * advantages[:, None]).mean()
+            # The server's arithmetic differs a little from the trainer's, so the tokens came from
+            # a slightly different distribution. The ratio of probabilities corrects for that.
+            ratios = (policy_logprobs(policy, prompt, tokens) - sampled_logprobs).exp()
+            loss = -(ratios * advantages[:, None]).mean()
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
-            print(
-                f"step {step}  reward {rewards.mean():.2f}  {tokenizer.decode(tokens[0])!r}",
-                flush=True,
-            )
+
+            example = tokenizer.decode(tokens[0])
+            print(f"step {step}  reward {rewards.mean():.2f}  {example!r}", flush=True)
 
 
 if __name__ == "__main__":
