@@ -11,8 +11,14 @@ debian = for program in $(1); do command -v $$program >/dev/null && exit 0; done
 
 .PHONY: run test test-compatibility test-deploy lint chaos bench test-gpu test-vllm redis haproxy
 
+# After Ctrl-C the server exits with 130, which make would report as an error. So a shell waits for
+# it and exits with 0 instead. make sends SIGTERM only to that shell, which has to pass it on.
 run: .venv/runtime redis
-	exec $(BIN)/tidegate serve $(ARGS)
+	@stop() { kill $$server 2>/dev/null; wait $$server 2>/dev/null; }; \
+	trap 'stop; exit 0' INT; \
+	trap 'stop; exit $$?' TERM QUIT; \
+	$(BIN)/tidegate serve $(ARGS) & server=$$!; \
+	wait $$server
 
 test: .venv/dev redis
 	$(BIN)/pytest --ignore tests/compatibility --ignore tests/helm --ignore tests/loadtest $(ARGS)

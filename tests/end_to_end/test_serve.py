@@ -1,5 +1,6 @@
 """`tidegate serve` and the other commands, run as a user runs them."""
 
+import contextlib
 import json
 import os
 import signal
@@ -12,7 +13,7 @@ import httpx
 import psutil
 import pytest
 
-from loadtest.harness.fleet import Process, clean_environment, free_port
+from loadtest.harness.fleet import ROOT, Process, clean_environment, free_port
 from loadtest.harness.simulation import expected_tokens
 from loadtest.harness.waiting import wait_for
 from tests.support.calls import GENERATE, generate
@@ -54,27 +55,91 @@ def serve(tmp_path, tiny):
         process.kill()
 
 
+def wait_until_gone(processes):
+    pids = {process.pid for process in processes}
+
+    def left():
+        everything = psutil.process_iter(["status"])
+        return pids & {each.pid for each in everything if each.info["status"] != "zombie"}
+
+    wait_for(lambda: not left(), describe=left)
+
+
 @pytest.mark.parametrize(
     ("number", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130), (signal.SIGTERM, 0)]
 )
 def test_printed_curl_line_works_and_no_process_is_left(serve, number, status):
     server = serve("--workers=2", "--drain-delay=0")
     (line,) = [line for line in server.output().splitlines() if "curl" in line]
-    assert subprocess.check_output(line + " -s --noproxy '*'", shell=True, text=True).endswith(
-        "data: [DONE]\n\n"
-    )
+    streamed = subprocess.check_output(line + " -s --noproxy '*'", shell=True, text=True)
+    assert streamed.endswith("data: [DONE]\n\n")
     children = psutil.Process(server.pid).children(recursive=True)
     assert len(children) == 5  # Redis, two workers, a gateway and the reaper
     server.signal(number)
     assert server.popen.wait(30) == status
-
-    def left():
-        return {p.pid for p in psutil.process_iter(["status"]) if p.info["status"] != "zombie"} & {
-            c.pid for c in children
-        }
-
-    wait_for(lambda: not left(), describe=left)
+    wait_until_gone(children)
     assert "Traceback" not in server.output()
+
+
+@pytest.fixture
+def make_run(tmp_path, tiny):
+    """Starts `make run` as a terminal starts a job: in a group of its own, with SIGINT in force."""
+    log = tmp_path / "make.log"
+    started = []
+
+    def start(flags):
+        skip_setup = ["--old-file=.venv/runtime", "--old-file=redis"]
+        variables = [f"BIN={Path(TIDEGATE).parent}", f"ARGS={tiny} --engine=simulated {flags}"]
+        with log.open("wb") as file:
+            make = subprocess.Popen(
+                ["make", "--no-print-directory", *skip_setup, "run", *variables],
+                cwd=ROOT,
+                env=clean_environment(),
+                stdout=file,
+                stderr=file,
+                start_new_session=True,
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            )
+        started.append(make)
+        return make, log
+
+    yield start
+    for make in started:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(make.pid, signal.SIGKILL)
+        make.wait()
+
+
+def wait_until_serving(make, log):
+    """Returns the processes that make has started."""
+    wait_for(lambda: "curl" in log.read_text(), describe=log.read_text)
+    return psutil.Process(make.pid).children(recursive=True)
+
+
+def test_ctrl_c_ends_make_run_quietly_and_no_process_is_left(make_run):
+    make, log = make_run("--port=0")
+    children = wait_until_serving(make, log)
+    os.killpg(make.pid, signal.SIGINT)
+    make.wait(30)
+    wait_until_gone(children)
+    _, _, after_welcome = log.read_text().partition("curl")
+    later_lines = after_welcome.splitlines()[1:]
+    assert [line for line in later_lines if line and not line.startswith('{"time"')] == []
+
+
+def test_sigterm_to_make_run_drains_the_server(make_run):
+    make, log = make_run("--port=0 --drain-delay=0")
+    children = wait_until_serving(make, log)
+    make.terminate()
+    make.wait(30)
+    assert '"event":"draining"' in log.read_text()
+    wait_until_gone(children)
+
+
+def test_make_run_fails_when_the_server_does(make_run):
+    make, log = make_run("--port=none")
+    assert make.wait(30) != 0
+    assert "--port: expected a whole number" in log.read_text()
 
 
 def test_commands_control_a_fleet_on_the_embedded_redis(serve, checkpoints):
@@ -88,9 +153,8 @@ def test_commands_control_a_fleet_on_the_embedded_redis(serve, checkpoints):
 
     assert run("pause", "--mode=keep") == "paused\n"
     assert "not ready: paused" in run("status")
-    assert run("update", os.path.relpath(checkpoints["v1"]), "--version=[b]v1").endswith(
-        "committed as [b]v1\n"
-    )
+    updated = run("update", os.path.relpath(checkpoints["v1"]), "--version=[b]v1")
+    assert updated.endswith("committed as [b]v1\n")
     assert run("resume") == "resumed\n"
     assert "[b]v1" in run("status") and json.loads(run("status", "--json"))["ready"]
     assert server.http.post("/abort_requests").json()["aborted"] == 0
@@ -111,12 +175,10 @@ def test_crashed_worker_is_restarted_and_its_stream_goes_on(serve):
         events = [next(lines)]
         os.kill(server.http.get("/status").json()["workers"][0]["pid"], signal.SIGKILL)
         events += lines
-    tokens = [
-        t
-        for line in events
-        if line.startswith("data: {")
-        for t in json.loads(line[6:])["choices"][0]["token_ids"]
-    ]
+    tokens = []
+    for line in events:
+        if line.startswith("data: {"):
+            tokens += json.loads(line.removeprefix("data: "))["choices"][0]["token_ids"]
     assert tokens == expected_tokens([5, 6, 7], 1000)
     assert server.events("restarting worker-0")[0]["cause"] == "worker-0 was killed by signal 9"
 
