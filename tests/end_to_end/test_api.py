@@ -10,7 +10,8 @@ from loadtest.harness.checkpoints import CHAT_TEMPLATE, EOS, byte_tokenizer, wri
 from loadtest.harness.simulation import expected_tokens
 from tests.support.calls import GENERATE, Call, generate, stream
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
 HERMES_TEMPLATE = (
     "{% if tools %}<|im_start|>system\n<tools>{{ tools | tojson }}</tools> Call one as "
     '<tool_call>\n{"name": NAME, "arguments": ARGUMENTS}\n</tool_call><|im_end|>\n{% endif %}'
@@ -75,7 +76,8 @@ def test_text_is_the_same_streamed_or_not(gateway, options, text, finish, stop_r
         | {"return_token_ids": True, "logprobs": True, "return_weight_versions": True}
     )
     whole = gateway.call(CHAT, body)
-    choice, tokens = whole["choices"][0], encode(spoken) if spoken else encode("é🌊")[:4]
+    choice = whole["choices"][0]
+    tokens = encode(spoken) if spoken else encode("é🌊")[:4]
     assert (choice["message"]["content"], choice["finish_reason"], choice["stop_reason"]) == (
         text,
         finish,

@@ -147,7 +147,8 @@ def test_hanging_up_while_tokenising_never_reaches_the_engine(fleet):
 
 def test_abort_by_either_id_through_another_gateway(shared):
     first, other = shared.gateways
-    by_header, by_reply = stream(first, headers=named("mine")), stream(first)
+    by_header = stream(first, headers=named("mine"))
+    by_reply = stream(first)
     bystander = stream(first, headers=named("mine-too"))
     for call in (by_header, by_reply, bystander):
         call.read_tokens(2)

@@ -108,10 +108,8 @@ def test_dead_or_silent_gateways_requests_are_freed(fleet, number):
 
 def test_gateway_withdraws_then_drains_then_exits_0(fleet):
     fleet.start(gateway={"drain_delay": 1, "drain_timeout": 2})
-    short, endless = (
-        stream(fleet.gateway, max_tokens=700).read_tokens(1),
-        stream(fleet.gateway).read_tokens(1),
-    )
+    short = stream(fleet.gateway, max_tokens=700).read_tokens(1)
+    endless = stream(fleet.gateway).read_tokens(1)
     fleet.gateway.signal(signal.SIGTERM)
     wait_for(lambda: fleet.gateway.reason() == "draining")
     assert complete(fleet.gateway) and fleet.ready_key()
@@ -184,7 +182,9 @@ def test_request_beyond_the_kv_pool_is_400(fleet):
 
 
 def test_redis_over_tls_with_a_password(fleet, tmp_path):
-    key, certificate, port = tmp_path / "key.pem", tmp_path / "certificate.pem", free_port()
+    key = tmp_path / "key.pem"
+    certificate = tmp_path / "certificate.pem"
+    port = free_port()
     subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
     files = ["-keyout", key, "-out", certificate]
     subprocess.run(
@@ -192,7 +192,10 @@ def test_redis_over_tls_with_a_password(fleet, tmp_path):
         check=True,
         capture_output=True,
     )
-    tls = f"--tls-port {port} --tls-cert-file {certificate} --tls-key-file {key} --tls-auth-clients no"
+    tls = (
+        f"--tls-port {port} --tls-cert-file {certificate} --tls-key-file {key} "
+        "--tls-auth-clients no"
+    )
     fleet.redis.kill()
     fleet.redis = RedisServer(tmp_path, *tls.split(), "--requirepass", "p@ss")
     fleet.common |= {
@@ -206,7 +209,8 @@ def test_redis_over_tls_with_a_password(fleet, tmp_path):
 def test_sentinel_failover_to_a_replica(fleet, tmp_path):
     replica = RedisServer(tmp_path, "--replicaof", "127.0.0.1", str(fleet.redis.port))
     fleet.redis.client.config_set("repl-diskless-sync-delay", 0)
-    port, config = free_port(), tmp_path / "sentinel.conf"
+    port = free_port()
+    config = tmp_path / "sentinel.conf"
     try:
         wait_for(lambda: replica.client.info()["master_link_status"] == "up")
         config.write_text(

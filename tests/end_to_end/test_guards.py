@@ -13,7 +13,8 @@ from loadtest.harness.checkpoints import VOCAB_SIZE
 from loadtest.harness.waiting import wait_for
 from tests.support.calls import GENERATE, Call, generate
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
 HELLO = {"messages": [{"role": "user", "content": "hello"}], "max_tokens": 5, "temperature": 0}
 BASES = {CHAT: HELLO, COMPLETIONS: {"prompt": "hello"}, GENERATE: {"token_ids": [5]}}
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
@@ -153,7 +154,8 @@ def test_bad_body_is_a_400_that_names_the_cause(gateway, body, words):
 
 
 def test_tolerated_spellings_give_the_same_answer(gateway):
-    expected, text = said(gateway.post(CHAT, HELLO)), json.dumps(HELLO)
+    expected = said(gateway.post(CHAT, HELLO))
+    text = json.dumps(HELLO)
     nullable = gateway.get("/openapi.json").json()["components"]["schemas"]["ChatRequest"][
         "properties"
     ]
@@ -223,7 +225,8 @@ def test_http_1_0_streams_and_http_2_is_not_offered(gateway):
 
 def test_probes_are_answered_while_a_large_body_is_read(fleet):
     gateway = fleet.start().gateway
-    began, longest = time.monotonic(), 0
+    began = time.monotonic()
+    longest = 0
     with (
         Call(gateway, COMPLETIONS, {"prompt": "a", "padding": [[]] * 5_000_000}) as call,
         ThreadPoolExecutor() as pool,

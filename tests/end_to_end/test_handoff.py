@@ -13,10 +13,11 @@ LENGTH = 100  # six full blocks and four tokens
 
 
 class Split:
-    """One gated worker of each role, which each take one sequence at a time, and a gateway for each order."""
+    """A gated worker per role, each taking one sequence at a time, and a gateway per order."""
 
     def __init__(self, fleet, **prefill):
-        self.fleet, self._prompts = fleet, 0
+        self.fleet = fleet
+        self._prompts = 0
         self.gates = {role: Gates(fleet.folder / role) for role in ("prefill", "decode")}
         self.prefill = fleet.add_worker(
             role="prefill",
@@ -44,7 +45,8 @@ class Split:
 
     def bring_to(self, stage, gateway, **sampling):
         """A request that is stuck at `stage`, and the other requests that keep it there."""
-        others, prompt = [], self.prompt()
+        others = []
+        prompt = self.prompt()
         if stage in ("queued for prefill", "prefilling", "in transfer"):
             arrived = self.stop_at("prefill", "read_blocks" if stage == "in transfer" else "step")
         if stage == "queued for prefill":
@@ -214,11 +216,10 @@ def test_split_fleet_gives_one_workers_tokens_with_the_real_model(fleet):
             for prompt, s in zip(prompts, samplings, strict=True)
         ]
 
-    prompts, samplings = (
-        [range(2000, 2000 + LENGTH), range(3000, 3000 + LENGTH)],
-        [{}, {"temperature": 1, "seed": 5}],
-    )
-    fleet.model, real = REAL_MODEL, {"engine": "torch", "device": "cpu", "max_model_len": 1024}
+    prompts = [range(2000, 2000 + LENGTH), range(3000, 3000 + LENGTH)]
+    samplings = [{}, {"temperature": 1, "seed": 5}]
+    fleet.model = REAL_MODEL
+    real = {"engine": "torch", "device": "cpu", "max_model_len": 1024}
     decode = fleet.add_worker(role="decode", **real)
     gateways = [fleet.add_gateway(handoff_order=order) for order in ORDERS]
     fleet.wait_ready(1)
@@ -246,7 +247,8 @@ def test_wait_pause_returns_though_held_blocks_fill_the_prefill_pool(fleet, orde
 
 
 def test_commit_during_a_transfer_makes_the_decode_worker_compute_the_prompt(split, checkpoints):
-    gateway, before = split.fleet.gateway, split.decode.stats()["prefilled_tokens"]
+    gateway = split.fleet.gateway
+    before = split.decode.stats()["prefilled_tokens"]
     prompt, call, _ = split.bring_to("in transfer", gateway, max_tokens=8)
     version = gateway.call("/update_weights_from_disk", {"model_path": str(checkpoints["v2"])})[
         "weight_version"

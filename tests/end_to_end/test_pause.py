@@ -71,7 +71,8 @@ def test_keep_freezes_requests_and_holds_new_ones(shared, clear_cache):
     prompt = [40 + clear_cache] * 40
     frozen = stream(shared.gateway, prompt, max_tokens=500).read_tokens(2)
     shared.gateway.call("/pause", mode="keep", clear_cache=clear_cache)
-    generated, prefilled = shared.total("generated_tokens"), shared.total("prefilled_tokens")
+    generated = shared.total("generated_tokens")
+    prefilled = shared.total("prefilled_tokens")
     assert bool(shared.total("kv_blocks_used")) != clear_cache
     late = stream(shared.gateway, max_tokens=5)
     assert late.response.status == 200

@@ -16,10 +16,15 @@ def shared(module_fleet):
 
 
 def hit_rate(fleet):
-    """Of 48 conversations of 6 turns, 16 at a time, with one system prompt; each turn picks any gateway."""
+    """Of 48 conversations of 6 turns, which run 16 at a time and share a system prompt.
+
+    Each turn goes to a random gateway.
+    """
 
     def converse(seed):
-        chance, history, usages = random.Random(seed), [7] * 64, []
+        chance = random.Random(seed)
+        history = [7] * 64
+        usages = []
         for _ in range(6):
             history = history + chance.choices(range(3, 259), k=chance.randrange(30, 90))
             reply = chance.choice(fleet.gateways).call(
@@ -37,7 +42,8 @@ def hit_rate(fleet):
 
 
 def test_conversations_find_their_cache_and_still_spread(shared, fleet):
-    single, spread = hit_rate(fleet.start()), hit_rate(shared)
+    single = hit_rate(fleet.start())
+    spread = hit_rate(shared)
     print(f"hit rate: {single:.3f} on one worker, {spread:.3f} on three")
     assert spread >= 0.9 * single
     assert (

@@ -81,7 +81,8 @@ def test_span_boundary_is_at_the_first_token_of_the_new_weights(started, trainer
     while call.read_event() and call.tokens()[-3:] != [0, 0, 0]:
         pass
     started.gateway.call("/abort_requests")
-    tokens, spans = call.finish().tokens(), call.terminal()["weight_versions"]
+    tokens = call.finish().tokens()
+    spans = call.terminal()["weight_versions"]
     boundary = tokens.index(0) if 0 in tokens else len(tokens)
     after = [] if mode == "abort" else [{"version": "zero", "start": boundary, "end": len(tokens)}]
     assert spans == [{"version": "v1", "start": 0, "end": boundary}, *after]

@@ -311,7 +311,8 @@ def test_late_worker_catches_up_from_a_peer_then_the_source_or_says_why_not(
 ):
     fleet.common["lease"] = 1
     fleet.start()
-    gateway, source = fleet.gateway, shutil.copytree(checkpoints["v1"], tmp_path / "source")
+    gateway = fleet.gateway
+    source = shutil.copytree(checkpoints["v1"], tmp_path / "source")
     gateway.call(FROM_DISK, from_disk(source, "v1"))
 
     def replace_all_workers():

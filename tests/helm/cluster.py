@@ -27,11 +27,9 @@ def control_plane(folder):
         name: program(name)
         for name in ("etcd", "kube-apiserver", "kube-controller-manager", "openssl")
     }
-    key, certificate, kubeconfig = (
-        folder / "key.pem",
-        folder / "certificate.pem",
-        folder / "kubeconfig",
-    )
+    key = folder / "key.pem"
+    certificate = folder / "certificate.pem"
+    kubeconfig = folder / "kubeconfig"
     request = (
         "req -x509 -newkey rsa:2048 -nodes -subj /CN=tests -addext subjectAltName=IP:127.0.0.1"
     )
@@ -40,12 +38,12 @@ def control_plane(folder):
         check=True,
         capture_output=True,
     )
-    token, port = secrets.token_hex(), free_port()
+    token = secrets.token_hex()
+    port = free_port()
     (folder / "tokens.csv").write_text(f"{token},tests,tests,system:masters\n")
-    url, etcd, peers = (
-        f"https://127.0.0.1:{port}",
-        *(f"http://127.0.0.1:{free_port()}" for _ in range(2)),
-    )
+    url = f"https://127.0.0.1:{port}"
+    etcd = f"http://127.0.0.1:{free_port()}"
+    peers = f"http://127.0.0.1:{free_port()}"
     config = {
         "clusters": [
             {"name": "tests", "cluster": {"server": url, "certificate-authority": str(certificate)}}
@@ -114,7 +112,9 @@ class Release:
     """The chart in a new namespace, which refuses and warns of what `restricted` forbids."""
 
     def __init__(self, api, helm):
-        self.api, self._helm, self.namespace = api, helm, f"test-{secrets.token_hex(4)}"
+        self.api = api
+        self._helm = helm
+        self.namespace = f"test-{secrets.token_hex(4)}"
         labels = {
             f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("warn", "enforce")
         }
@@ -153,7 +153,7 @@ class Release:
         }
 
     def report(self, component, ready):
-        """Schedule the component's pods and report on them as a kubelet would. Nothing uses the address."""
+        """Schedule the component's pods and report as a kubelet would. The address is unused."""
         status = {
             "phase": "Running",
             "podIP": "192.0.2.1",

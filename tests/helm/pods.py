@@ -35,7 +35,9 @@ def local_values():
 
 class Pod:
     def __init__(self, manifests, name, folder):
-        self.name, self._manifests, self._folder = name, manifests, folder
+        self.name = name
+        self._manifests = manifests
+        self._folder = folder
         self.container = manifests.container(name)
         volumes = {
             volume["name"]: volume for volume in manifests.pods()[name]["spec"].get("volumes", [])
@@ -107,7 +109,8 @@ class Pod:
             )
         if "tcpSocket" in probe:
             return is_listening(port_of(self.container, probe["tcpSocket"]["port"]))
-        url = f"http://{ADDRESS}:{port_of(self.container, probe['httpGet']['port'])}{probe['httpGet']['path']}"
+        port = port_of(self.container, probe["httpGet"]["port"])
+        url = f"http://{ADDRESS}:{port}{probe['httpGet']['path']}"
         try:
             return httpx.get(
                 url, timeout=probe["timeoutSeconds"], trust_env=False, verify=False
@@ -132,7 +135,9 @@ class LocalRelease:
     """Each claim is the folder of that name in `folder`."""
 
     def __init__(self, manifests, folder):
-        self.manifests, self.folder, self.pods = manifests, folder, {}
+        self.manifests = manifests
+        self.folder = folder
+        self.pods = {}
         self.control = httpx.Client(
             base_url=f"http://{ADDRESS}:{port_of(manifests.container('gateway'), 'http')}",
             headers={"authorization": f"Bearer {manifests.secret('tidegate', 'admin-key')}"},

@@ -10,9 +10,9 @@ from loadtest.harness.fleet import ROOT
 
 def program(name):
     """Its path. Without it the test is skipped, except in CI, where a skip would pass unnoticed."""
-    if path := shutil.which(
-        name, path=os.pathsep.join([str(ROOT / ".tools/bin"), os.environ["PATH"]])
-    ):
+    search_path = os.pathsep.join([str(ROOT / ".tools/bin"), os.environ["PATH"]])
+    path = shutil.which(name, path=search_path)
+    if path:
         return path
     reason = f"{name} is not installed; docs/kubernetes.md lists what the chart's tests need"
     if os.environ.get("CI") == "true":

@@ -1,4 +1,4 @@
-"""A real Prometheus on loopback, given the ServiceMonitors and rules as the operator would give them."""
+"""A real Prometheus on loopback, given the ServiceMonitors and rules as the operator would."""
 
 import httpx
 import yaml
@@ -11,7 +11,8 @@ from tests.helm.programs import program
 
 
 def _scrape_config(manifests, monitor):
-    selector, (endpoint,) = monitor["spec"]["selector"]["matchLabels"], monitor["spec"]["endpoints"]
+    selector = monitor["spec"]["selector"]["matchLabels"]
+    (endpoint,) = monitor["spec"]["endpoints"]
     (service,) = (service for service in manifests.of_kind("Service") if selects(selector, service))
     (target,) = (
         port["targetPort"] for port in service["spec"]["ports"] if port["name"] == endpoint["port"]

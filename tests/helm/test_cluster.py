@@ -16,10 +16,8 @@ TWO_WORKERS = {"worker": {"replicas": 2, "minReadySeconds": 0}}
 
 def define(api, kind, group, version):
     """Admits any fields, so it is no check against the operator's own schema."""
-    plural, schema = (
-        f"{kind.lower()}s",
-        {"type": "object", "x-kubernetes-preserve-unknown-fields": True},
-    )
+    plural = f"{kind.lower()}s"
+    schema = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
     definition = {
         "metadata": {"name": f"{plural}.{group}"},
         "spec": {

@@ -1,4 +1,4 @@
-"""The rendered containers, run as local processes, so that the chart can't drift from the commands."""
+"""The rendered containers, run as local processes, so that the chart and the commands agree."""
 
 import httpx
 import pytest
@@ -31,7 +31,8 @@ def test_helm_test_streams_a_completion(release):
 
 
 def test_nothing_is_open_without_its_key(release):
-    gateway, manifests = release.control.base_url, release.manifests
+    gateway = release.control.base_url
+    manifests = release.manifests
     worker = f"http://{ADDRESS}:{port_of(manifests.container('worker'), 'http')}"
     api_key = {"authorization": f"Bearer {manifests.secret('tidegate', 'api-key')}"}
     with httpx.Client(trust_env=False) as client:
@@ -110,7 +111,8 @@ def test_prefill_pool_takes_long_prompts(run_locally):
     release = run_locally({"prefill": {"replicas": 1, "settings": {"max-num-seqs": 4}}})
     # Real pods each have an address of their own.
     container = release.manifests.container("prefill")
-    old, new = port_of(container, "http"), free_port()
+    old = port_of(container, "http")
+    new = free_port()
     container["args"][container["args"].index(f"--port={old}")] = f"--port={new}"
     container["ports"][0]["containerPort"] = new
     release.start("redis", "gateway", "worker", "prefill")

@@ -1,4 +1,4 @@
-"""The queries of the dashboard, alerts and scaler, put to a Prometheus that scrapes the rendered pods."""
+"""The dashboard's, alerts' and scaler's queries, put to a Prometheus that scrapes rendered pods."""
 
 import contextlib
 import json

@@ -206,12 +206,9 @@ def test_vllm_gets_the_gpus_and_listens_on_loopback_only(helm):
     manifests = helm.render(
         {"worker": {"engine": "vllm", "gpu": {"count": 4}, "vllm": {"args": ["--host=0.0.0.0"]}}}
     )
-    (vllm,), sidecar = (
-        manifests.one("Deployment", "tidegate-worker")["spec"]["template"]["spec"][
-            "initContainers"
-        ],
-        manifests.container("worker"),
-    )
+    pod = manifests.one("Deployment", "tidegate-worker")["spec"]["template"]["spec"]
+    (vllm,) = pod["initContainers"]
+    sidecar = manifests.container("worker")
     assert (
         vllm["args"][-2:] == ["--host=127.0.0.1", "--port=8002"]
         and "--tensor-parallel-size=4" in vllm["args"]

@@ -1,4 +1,7 @@
-"""A trainer that goes wrong at its third tensor. Takes a gateway's URL, a checkpoint and the fault."""
+"""A trainer that goes wrong at its third tensor.
+
+Takes a gateway's URL, a checkpoint and the fault.
+"""
 
 import os
 import signal
@@ -7,12 +10,13 @@ import sys
 import torch
 from safetensors.torch import load_file
 
-from tidegate.trainer import client as trainer
+from tidegate import FleetError, TrainerClient
 from tidegate.trainer import group
 
 if __name__ == "__main__":
     url, checkpoint, fault = sys.argv[1:]
-    sound_broadcast, sent = group.broadcast, []
+    sound_broadcast = group.broadcast
+    sent = []
 
     def broadcast(members, data):
         sent.append(data)
@@ -28,7 +32,7 @@ if __name__ == "__main__":
 
     group.broadcast = broadcast
     try:
-        trainer.TrainerClient(url).push(load_file(f"{checkpoint}/model.safetensors"), "bad")
-    except trainer.FleetError as error:
+        TrainerClient(url).push(load_file(f"{checkpoint}/model.safetensors"), "bad")
+    except FleetError as error:
         print(error.status, error, flush=True)
         os._exit(3)

@@ -1,4 +1,4 @@
-"""Calls on a bare socket, so that a test decides exactly when the client reads and when it hangs up."""
+"""Calls on a bare socket, so that a test decides exactly when the client reads and hangs up."""
 
 import http.client
 import json
@@ -17,15 +17,17 @@ class Call:
 
     def __init__(self, server, path, body=None, headers=None):
         self._connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=60)
-        key = {
-            name: value for name, value in server.http.headers.items() if name == "authorization"
-        }
-        self._connection.request(
-            "POST", path, b"" if body is None else json.dumps(body), key | (headers or {})
-        )
+        all_headers = {}
+        if "authorization" in server.http.headers:
+            all_headers["authorization"] = server.http.headers["authorization"]
+        all_headers.update(headers or {})
+        content = b"" if body is None else json.dumps(body)
+        self._connection.request("POST", path, content, all_headers)
         self.socket = self._connection.sock
         self._response = None
-        self.events, self.comments, self.done = [], 0, False
+        self.events = []
+        self.comments = 0
+        self.done = False
 
     @property
     def response(self):
@@ -69,9 +71,8 @@ class Call:
     def terminal(self, index=0):
         """Checks that the choice has exactly one, and no output after it."""
         *earlier, last = self.choices(index)
-        assert last["finish_reason"] and not any(choice["finish_reason"] for choice in earlier), (
-            self.events[-1]
-        )
+        assert last["finish_reason"], self.events[-1]
+        assert not any(choice["finish_reason"] for choice in earlier), self.events[-1]
         return last
 
     def hang_up(self):
@@ -87,9 +88,8 @@ class Call:
 
 
 def stream(server, tokens=(5, 6, 7), headers=None, **sampling):
-    return Call(
-        server, GENERATE, generate(tokens, True, **{"max_tokens": ENDLESS, **sampling}), headers
-    )
+    sampling.setdefault("max_tokens", ENDLESS)
+    return Call(server, GENERATE, generate(tokens, stream=True, **sampling), headers)
 
 
 def complete(server, tokens=(5, 6, 7), **sampling):

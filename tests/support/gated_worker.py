@@ -1,7 +1,7 @@
-"""A simulated worker whose steps and staging wait at gates, so that a test can stop time at any stage.
+"""A simulated worker whose steps and staging wait at gates, so that a test can stop it anywhere.
 
-Run as a module in place of the worker's. A gate is a file in $GATES that holds how many times the engine
-may pass in all; without the file it is open.
+Run as a module in place of the worker's. A gate is a file in $GATES that holds how many times the
+engine may pass in all; without the file it is open.
 """
 
 import os
@@ -44,7 +44,8 @@ def _write(path, number):
 
 
 def _gated(gate, method):
-    arrivals, folder = Counter(), Path(os.environ["GATES"])
+    arrivals = Counter()
+    folder = Path(os.environ["GATES"])
 
     def allowed():
         try:

@@ -15,7 +15,8 @@ if __name__ == "__main__":
     def parrot(engine, chunk, salt):
         result = compute(engine, chunk, salt)
         if chunk.samples and begin in chunk.tokens[: chunk.prompt_len]:
-            token = chunk.tokens[chunk.tokens.index(begin) + 1 + chunk.end - chunk.prompt_len]
+            generated = chunk.end - chunk.prompt_len
+            token = chunk.tokens[chunk.tokens.index(begin) + 1 + generated]
             if token == failure:
                 return Result(error="its logits are NaN")
             result.token = EOS if token == end else token

@@ -1,4 +1,7 @@
-"""An engine for state machines. Each KV slot records what it was computed from, so a wrong read shows."""
+"""An engine for state machines.
+
+Each KV slot records what it was computed from, so a wrong read shows.
+"""
 
 from engine_worker.scheduling.step import BLOCK_SIZE, Result
 
@@ -19,13 +22,11 @@ class ToyEngine:
         generations = []
         for chunk in chunks:
             read = [self.slots[_slot(chunk, position)] for position in range(chunk.end)]
-            assert all(
-                prefix == tuple(chunk.tokens[: at + 1]) for at, (prefix, _) in enumerate(read)
-            )
+            for position, (prefix, _) in enumerate(read):
+                assert prefix == tuple(chunk.tokens[: position + 1])
             generations.append({generation for _, generation in read})
-        return [
-            Result(token_after(chunk.tokens) if chunk.samples else None) for chunk in chunks
-        ], generations
+        results = [Result(token_after(chunk.tokens) if chunk.samples else None) for chunk in chunks]
+        return results, generations
 
 
 def _slot(chunk, position):
