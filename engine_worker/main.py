@@ -1,7 +1,6 @@
 """The `tidegate-worker` command."""
 
 import argparse
-import asyncio
 import contextlib
 import logging
 import os
@@ -25,10 +24,12 @@ from readiness.store import Store
 from readiness.view import Bystander, FleetView, Trust
 from tidegate.runtime.keys import is_loopback
 from tidegate.runtime.lifetime import Fatal, run_process, run_until_drained
+from tidegate.runtime.listener import listen, url_of
 from tidegate.runtime.logs import configure_logs
 from tidegate.runtime.redis_client import open_store
-from tidegate.runtime.server import listen, serving, url_of
+from tidegate.runtime.server import serving
 from tidegate.runtime.settings import add_flags, read_settings, variable
+from tidegate.runtime.tasks import run_in_background
 from tidegate.runtime.worker_settings import WorkerSettings
 
 log = logging.getLogger("tidegate.worker")
@@ -103,14 +104,17 @@ async def _load(
 def _watching_redis(store: Store, trust: Trust) -> Iterator[None]:
     """Redis is trusted only after a lease of watching it. That can pass while the model loads."""
     view = FleetView(store, trust, Bystander())
-    watching = asyncio.create_task(view.run(channels={}))
-    # Whatever stops this view will stop the worker's own too, and is reported then.
-    watching.add_done_callback(lambda task: task.cancelled() or task.exception())
+
+    async def watch() -> None:
+        # Whatever ends this view will end the worker's own too, and is reported then.
+        with contextlib.suppress(Exception):
+            await view.run(channels={})
+
+    run_in_background(watch())
     try:
         yield
     finally:
         view.stop()
-        watching.cancel()
 
 
 def _advertised_url(settings: WorkerSettings, port: int) -> str:

@@ -11,8 +11,9 @@ from gateway.settings import GatewaySettings
 from tidegate.runtime.errors import ApiError
 from tidegate.runtime.guard import Guard
 from tidegate.runtime.lifetime import run_until_drained
+from tidegate.runtime.listener import listen, url_of
 from tidegate.runtime.redis_client import open_store
-from tidegate.runtime.server import listen, serving, url_of
+from tidegate.runtime.server import serving
 
 log = logging.getLogger("tidegate.gateway")
 

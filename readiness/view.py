@@ -168,7 +168,7 @@ class FleetView:
                 timer.cancel()
 
     def stop(self) -> None:
-        """redis-py can swallow a cancellation, so cancelling `run` is not enough."""
+        """Makes `run` return within a beat. redis-py can swallow a cancellation."""
         self._stopped = True
         self.wake()
 

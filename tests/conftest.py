@@ -6,7 +6,7 @@ from loadtest.harness.checkpoints import write_checkpoint
 from loadtest.harness.fleet import Fleet
 from tests.support.gated_worker import Gates
 
-# Tests run beside the servers that they start, and OpenMP's threads spin while they wait for a core.
+# Tests run beside their servers, and OpenMP's threads spin while they wait for a core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 

@@ -8,7 +8,7 @@ from engine_worker.scheduling.scheduler import Output
 from readiness.records import WeightsId
 from tidegate.protocol import messages
 from tidegate.protocol.messages import Message, Step
-from tidegate.runtime.server import Connection
+from tidegate.runtime.connection import Connection
 
 
 class Link:

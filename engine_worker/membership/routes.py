@@ -16,10 +16,10 @@ from tidegate.protocol import versions
 from tidegate.protocol.commands import decode_call
 from tidegate.protocol.malformed import describe
 from tidegate.protocol.messages import NewIntent
+from tidegate.runtime.connection import connection_of
 from tidegate.runtime.errors import ApiError, json_response
 from tidegate.runtime.guard import BodyLimits, Guard
 from tidegate.runtime.keys import Headers, from_another_site, is_loopback, shows_key
-from tidegate.runtime.server import connection_of
 from tidegate.runtime.worker_settings import WorkerSettings
 
 _OPEN_PATHS = ("/live", "/health", "/ready", "/metrics")

@@ -15,8 +15,8 @@ from gateway.api.state import Gateway
 from gateway.api.streaming import EventStream, ThreadedEventStream
 from gateway.dispatch.request import LiveRequest
 from gateway.dispatch.workers import ServedModel
+from tidegate.runtime.connection import connection_of
 from tidegate.runtime.errors import ApiError
-from tidegate.runtime.server import connection_of
 
 log = logging.getLogger("tidegate.request")
 

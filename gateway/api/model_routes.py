@@ -17,8 +17,8 @@ from gateway.api.validation.conversation import ConversationFields, Messages, en
 from gateway.api.validation.fields import TokenIds
 from gateway.api.validation.unknown_fields import check_unknown_fields
 from gateway.api.validation.validator import Validator, blaming, check_model, or_default
+from tidegate.runtime.connection import connection_of
 from tidegate.runtime.errors import json_response
-from tidegate.runtime.server import connection_of
 
 _ID_PARAMETER = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
 

@@ -9,7 +9,7 @@ from starlette.types import Scope, Send
 from gateway.api.dialect import Reply
 from gateway.text.choice import Choice
 from gateway.text.events import Delta
-from tidegate.runtime.server import connection_of
+from tidegate.runtime.connection import connection_of
 
 _HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),

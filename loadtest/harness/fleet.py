@@ -8,27 +8,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from loadtest.harness.processes import (
-    ROOT,
-    Process,
     RedisServer,
     Server,
     as_flags,
-    clean_environment,
-    free_port,
-    is_listening,
 )
 from loadtest.harness.waiting import wait_for
 
-# Tests import the single processes from here too.
-__all__ = [
-    "ROOT",
-    "Fleet",
-    "Process",
-    "RedisServer",
-    "clean_environment",
-    "free_port",
-    "is_listening",
-]
 
 _WORKER_DEFAULTS: dict[str, Any] = {
     "engine": "simulated",

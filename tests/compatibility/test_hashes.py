@@ -1,6 +1,6 @@
 """Two hashes are part of the stored format: a model's digest, and its weights' fingerprint.
 
-A worker with another digest exits, and an update is rolled back if its workers' fingerprints differ.
+A worker with another digest exits, and an update with two fingerprints is rolled back.
 """
 
 import json

@@ -165,7 +165,7 @@ def test_every_flag_remains_with_its_choices_and_default(versions, command):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_variable_is_still_read(versions, command):
     def variables(version):
-        # Each command reads its settings, and then fails at once on this port or for want of --redis.
+        # Each command reads its settings, then fails at once on this port or for want of --redis.
         with socket.socket() as taken:
             taken.bind(("127.0.0.1", 0))
             port = taken.getsockname()[1]

@@ -52,7 +52,10 @@ def one_stream_per_worker(fleet, gateway):
 
 
 def test_the_old_processes_run_the_installed_release(release):
-    script = "import json, gateway, engine_worker; print(json.dumps(gateway.__path__ + engine_worker.__path__))"
+    script = """
+import json, gateway, engine_worker
+print(json.dumps(gateway.__path__ + engine_worker.__path__))
+"""
     assert release.evaluate(script) == [
         str(release.packages / name) for name in ("gateway", "engine_worker")
     ]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from loadtest.harness.fleet import RedisServer
+from loadtest.harness.processes import RedisServer
 from loadtest.harness.simulation import expected_tokens
 from loadtest.harness.waiting import wait_for
 from readiness.records import parse_intent, parse_report

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import redis
 
-from loadtest.harness.fleet import Process, RedisServer, free_port, is_listening
+from loadtest.harness.processes import Process, RedisServer, free_port, is_listening
 from loadtest.harness.simulation import expected_tokens
 from loadtest.harness.waiting import hold, wait_for
 from tests.support.calls import GENERATE, Call, complete, generate, stream

@@ -13,7 +13,7 @@ import httpx
 import psutil
 import pytest
 
-from loadtest.harness.fleet import ROOT, Process, clean_environment, free_port
+from loadtest.harness.processes import ROOT, Process, clean_environment, free_port
 from loadtest.harness.simulation import expected_tokens
 from loadtest.harness.waiting import wait_for
 from tests.support.calls import GENERATE, generate

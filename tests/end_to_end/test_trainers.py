@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from engine_worker.checkpoints.config import EMBEDDING, FINAL_NORM, LM_HEAD
 from loadtest.harness.checkpoints import edited_checkpoint, write_checkpoint
-from loadtest.harness.fleet import ROOT, Process
+from loadtest.harness.processes import ROOT, Process
 from loadtest.harness.waiting import wait_for
 from tests.support.calls import GENERATE, complete, generate, stream
 from tidegate import FleetError, TrainerClient

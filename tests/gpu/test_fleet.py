@@ -8,7 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from loadtest.harness.checkpoints import write_checkpoint
-from loadtest.harness.fleet import Fleet, Process
+from loadtest.harness.fleet import Fleet
+from loadtest.harness.processes import Process
 from tests.support.calls import complete, stream
 
 pytestmark = [

@@ -7,7 +7,7 @@ import subprocess
 
 import yaml
 
-from loadtest.harness.fleet import ROOT
+from loadtest.harness.processes import ROOT
 from tests.helm.programs import program
 
 CHART = ROOT / "helm/tidegate"

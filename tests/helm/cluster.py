@@ -8,7 +8,7 @@ import subprocess
 
 import httpx
 
-from loadtest.harness.fleet import Process, free_port, is_listening
+from loadtest.harness.processes import Process, free_port, is_listening
 from loadtest.harness.waiting import wait_for
 from tests.helm.chart import CHART, IMAGE, Helm, merged
 from tests.helm.programs import program

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import httpx
 
-from loadtest.harness.fleet import Process, free_port, is_listening
+from loadtest.harness.processes import Process, free_port, is_listening
 from loadtest.harness.waiting import wait_for
 from tests.helm.chart import selects
 from tests.helm.programs import program

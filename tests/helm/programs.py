@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from loadtest.harness.fleet import ROOT
+from loadtest.harness.processes import ROOT
 
 
 def program(name):

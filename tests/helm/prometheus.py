@@ -3,7 +3,7 @@
 import httpx
 import yaml
 
-from loadtest.harness.fleet import Process, free_port, is_listening
+from loadtest.harness.processes import Process, free_port, is_listening
 from loadtest.harness.waiting import wait_for
 from tests.helm.chart import selects
 from tests.helm.pods import ADDRESS, port_of

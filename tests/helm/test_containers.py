@@ -5,7 +5,7 @@ import pytest
 import redis
 
 from loadtest.harness.checkpoints import write_checkpoint
-from loadtest.harness.fleet import RedisServer, free_port
+from loadtest.harness.processes import RedisServer, free_port
 from loadtest.harness.waiting import wait_for
 from tests.helm.pods import ADDRESS, port_of
 

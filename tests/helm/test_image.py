@@ -5,7 +5,7 @@ import tomllib
 
 import yaml
 
-from loadtest.harness.fleet import ROOT
+from loadtest.harness.processes import ROOT
 from tests.helm.chart import CHART
 
 DOCKERFILE = (ROOT / "Dockerfile").read_text()

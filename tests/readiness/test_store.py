@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from loadtest.harness.fleet import RedisServer
+from loadtest.harness.processes import RedisServer
 from readiness.records import (
     FormatError,
     Intent,
@@ -63,7 +63,7 @@ async def test_scripts_do_what_the_state_machines_model_does(store):
 
 
 async def test_records_of_format_1_open_whole(server, store):
-    """These bytes are what a release stores. Later releases must read them: add to them, never edit them."""
+    """A release stored these bytes, and later ones must read them. Never edit them."""
     intent = (
         '{"format":1,"epoch":9,"model":{"name":"m","digest":"d"},"pause":"keep",'
         '"weights":{"generation":5,"version":"v5","fingerprint":"f","sources":["/a"]},'

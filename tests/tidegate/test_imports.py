@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from loadtest.harness.fleet import clean_environment
+from loadtest.harness.processes import clean_environment
 
 
 def test_torch_is_loaded_only_for_the_trainers_client():

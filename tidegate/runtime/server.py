@@ -15,10 +15,8 @@ from hypercorn.config import Config
 from hypercorn.events import Event, RawData
 from starlette.types import ASGIApp
 
-from tidegate.runtime.connection import Connection, connection_of
-from tidegate.runtime.listener import Acceptor, listen, url_of
-
-__all__ = ["Connection", "connection_of", "listen", "serving", "url_of"]
+from tidegate.runtime.connection import Connection
+from tidegate.runtime.listener import Acceptor
 
 # If we closed an idle connection just as a load balancer reused it, that request would fail. This
 # is longer than load balancers keep one, so they are the side that closes it.

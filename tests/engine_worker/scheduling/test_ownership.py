@@ -4,7 +4,7 @@ import ast
 import dataclasses
 
 from engine_worker.scheduling.sequence import Sequence
-from loadtest.harness.fleet import ROOT
+from loadtest.harness.processes import ROOT
 
 FIELDS = {field.name for field in dataclasses.fields(Sequence)}
 # Engines never see a sequence, and have objects of their own with fields of the same names.

@@ -1,4 +1,4 @@
-"""The scheduler and the torch engine give transformers' logprobs, however a sequence is scheduled."""
+"""The torch engine gives transformers' logprobs, however a sequence is scheduled."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""A vLLM server, real or not, and a relay in front of it that injects the same faults into either."""
+"""A vLLM server, real or not, and a relay that injects the same faults into either."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ import threading
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from loadtest.harness.fleet import clean_environment, free_port
+from loadtest.harness.processes import clean_environment, free_port
 from loadtest.harness.waiting import wait_for
 
 STAND_IN = [sys.executable, "-m", "tests.engine_worker.backends.vllm.stand_in"]
@@ -102,7 +102,7 @@ def _hang_up(*sockets):
 
 
 class Vllm:
-    """Started by `command`, to which the model and the address are added, unless it already runs at `url`."""
+    """Already running at `url`, or else started by `command` plus the model and the address."""
 
     def __init__(self, model, log, command=STAND_IN, url=None):
         self._model, self._log, self._command = model, log, None if url else command
@@ -123,7 +123,7 @@ class Vllm:
 
     @contextlib.contextmanager
     def down(self):
-        """It comes back on its boot weights. One that isn't ours to kill is cut off and reset instead."""
+        """It comes back on its boot weights. One that we can't kill is cut off and reset."""
         with self.relay.cut():
             self._stop()
             try:

@@ -1,8 +1,8 @@
-"""Stands in for vLLM 0.32 where it isn't installed: its routes, replies and quirks, without a model.
+"""Stands in for vLLM 0.32 where it isn't installed: its routes, replies and quirks, with no model.
 
 A token is a function of every tensor and of the sequence so far. Like vLLM, it loads whatever it is
-given, names the weights only in a stream's last chunk, and aborts a request whose connection closes.
-`GET /transfers`, which vLLM lacks, lists the transfer calls that it has had.
+given, names the weights only in a stream's last chunk, and aborts a request whose connection
+closes. `GET /transfers`, which vLLM lacks, lists the transfer calls that it has had.
 """
 
 import argparse
@@ -165,7 +165,7 @@ class StandIn:
         return self.transfer(path, body)
 
     def transfer(self, path, body):
-        """Modelled on vLLM's source alone. A part's `seed` stands for the values that NCCL would carry."""
+        """Modelled on vLLM's source alone. A part's `seed` stands for what NCCL would carry."""
         self.transfers.append([path, body, self.paused])
         if path == "/update_weights":
             info, active, self.updating = body["update_info"], self.updating, False

@@ -1,4 +1,4 @@
-"""What only the stand-in can show: vLLM's own transfer calls, an architecture that only it knows, a hang."""
+"""What only the stand-in can show: vLLM's own transfer calls, other architectures, a hang."""
 
 import json
 
