@@ -14,7 +14,6 @@ from loadtest.harness.processes import (
 )
 from loadtest.harness.waiting import wait_for
 
-
 _WORKER_DEFAULTS: dict[str, Any] = {
     "engine": "simulated",
     "step_ms": 2,
