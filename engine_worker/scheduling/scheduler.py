@@ -14,7 +14,7 @@ from operator import attrgetter
 from engine_worker.scheduling.blocks import BlockPool
 from engine_worker.scheduling.sequence import Sequence, SequenceId, State
 from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, Grammar, Result
-from tidegate.protocol.sampling import EndReason, Extra
+from tidegate.protocol.sampling import Extra
 
 Output = tuple[Sequence, int | None, Extra | None]
 
@@ -235,18 +235,21 @@ class Scheduler:
     def _add_chunk(self, sequence: Sequence, budget: int) -> int:
         """Returns how many tokens of the budget it took."""
         start = sequence.computed
-        end = min(len(sequence.tokens), start + budget)
+        known = len(sequence.tokens)
+        end = start + budget if start + budget < known else known
+        samples = end == known and sequence.sampling.max_tokens > 0
+        # This runs for every token, and keyword arguments would double its cost.
         chunk = Chunk(
-            tokens=sequence.tokens,
-            prompt_len=sequence.prompt_len,
-            start=start,
-            end=end,
-            blocks=sequence.blocks,
-            sampling=sequence.sampling,
-            choice=sequence.choice,
-            samples=end == len(sequence.tokens) and sequence.sampling.max_tokens > 0,
-            scores_prompt=sequence.scores_prompt,
-            grammar=sequence.grammar,
+            sequence.tokens,
+            sequence.prompt_len,
+            start,
+            end,
+            sequence.blocks,
+            sequence.sampling,
+            sequence.choice,
+            samples,
+            sequence.scores_prompt,
+            sequence.grammar,
         )
         self._in_flight.append((sequence, chunk))
         sequence.computed = end
@@ -280,17 +283,15 @@ class Scheduler:
             sequence.tokens.append(result.token)
         if result.score:
             extra["score"] = result.score
-        reason = self._end_reason(sequence, result.token)
-        if reason:
-            extra["finish"] = reason
+        length = len(sequence.tokens)
+        output_is_full = length - sequence.prompt_len >= sequence.sampling.max_tokens
+        if result.token in sequence.sampling.stop_token_ids:
+            extra["finish"] = "stop"
+        elif output_is_full or length >= self.max_model_len:
+            extra["finish"] = "length"
+        if "finish" in extra:
             self.finish(sequence.id)
         return sequence, result.token, extra or None
-
-    def _end_reason(self, sequence: Sequence, token: int | None) -> EndReason | None:
-        if token in sequence.sampling.stop_token_ids:
-            return "stop"
-        longest = min(sequence.prompt_len + sequence.sampling.max_tokens, self.max_model_len)
-        return "length" if len(sequence.tokens) >= longest else None
 
     def _free(self, sequence: Sequence) -> None:
         self.pool.free(sequence.blocks)

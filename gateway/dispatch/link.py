@@ -196,10 +196,10 @@ class WorkerLink:
                     self._on_message(message)
 
     def _on_step(self, step: Step) -> None:
-        choices = self._choices
         for output in step.outputs:
-            if output[0] in choices:
-                listener, choice = choices[output[0]]
+            route = self._choices.get(output[0])
+            if route:
+                listener, choice = route
                 listener.on_output(choice, step, output[1], output[2] if len(output) == 3 else None)
                 self._to_flush[listener] = None
 
