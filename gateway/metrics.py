@@ -65,7 +65,7 @@ def _labelled_gauge(name: str, help: str, *, label: str, values: Mapping[str, fl
 
 
 class GatewayMetrics:
-    def __init__(self) -> None:
+    def __init__(self, inference_paths: Iterable[str]) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = CollectorRegistry()
         self._requests = Counter(
@@ -92,7 +92,7 @@ class GatewayMetrics:
         # each kind would be missed. The usual series are therefore created now, at 0.
         self._lost_failovers = self._failovers.labels("lost")
         self._handover_failovers = self._failovers.labels("handed_over")
-        for route in ("/v1/chat/completions", "/v1/completions", "/inference/v1/generate"):
+        for route in inference_paths:
             for status in (200, 400, 499, 500, 502, 503):
                 self._requests.labels(route, status)
         for outcome in ("committed", "rejected", "failed", "cancelled", "timed_out"):

@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer, chat templates, end tokens and sampling defaults."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,8 @@ from tokenizers import Tokenizer
 
 from engine_worker.checkpoints.config import ConfigError
 from tidegate.protocol.model import TokenizerFiles
+
+log = logging.getLogger("tidegate.worker")
 
 TEXT_FILES = [
     "tokenizer.json",
@@ -49,12 +52,11 @@ def read_text_settings(folder: Path) -> TextSettings:
         tokenizer.token_to_id(files.special_tokens.get("eos_token", "")),
         *_named_end_tokens([generation, _read_json(folder / "config.json")]),
     ]
-    defaults = {name: generation.get(name) for name in _SAMPLING_DEFAULTS}
     return TextSettings(
         files=files,
         tokenizer=tokenizer,
         eos_token_ids=[token for token in dict.fromkeys(ends) if token is not None],
-        sampling_defaults={name: value for name, value in defaults.items() if value is not None},
+        sampling_defaults=_sampling_defaults(generation),
     )
 
 
@@ -91,8 +93,23 @@ def _named_end_tokens(configs: list[dict[str, Any]]) -> list[int]:
     for config in configs:
         named = config.get("eos_token_id")
         if named is not None:
-            return named if isinstance(named, list) else [named]
+            tokens = named if isinstance(named, list) else [named]
+            if not all(isinstance(token, int | None) for token in tokens):
+                raise ConfigError(f"the model's eos_token_id is {named!r}; expected token ids")
+            return tokens
     return []
+
+
+def _sampling_defaults(generation: dict[str, Any]) -> dict[str, float]:
+    defaults = {}
+    for name in _SAMPLING_DEFAULTS:
+        value = generation.get(name)
+        if isinstance(value, int | float) and (value >= 0 or name == "top_k"):
+            defaults[name] = value
+        elif value is not None:
+            fields = {"field": name, "value": value}
+            log.warning("ignoring a default in generation_config.json", extra={"fields": fields})
+    return defaults
 
 
 def _read_json(path: Path) -> dict[str, Any]:

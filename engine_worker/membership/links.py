@@ -12,8 +12,9 @@ from tidegate.runtime.connection import Connection
 
 
 class Link:
-    def __init__(self, id: str, connection: Connection) -> None:
+    def __init__(self, id: str, version: int, connection: Connection) -> None:
         self.id = id
+        self.version = version  # of the protocol, as agreed with its gateway
         self.connection = connection
         self.heard_at = time.monotonic()
         self.last_call = 0  # the number of the last call whose commands were carried out
@@ -43,8 +44,8 @@ class Links:
     def get(self, id: str) -> Link | None:
         return self._by_id.get(id)
 
-    def open(self, id: str, connection: Connection) -> Link:
-        link = Link(id, connection)
+    def open(self, id: str, version: int, connection: Connection) -> Link:
+        link = Link(id, version, connection)
         self._by_id[id] = link
         connection.on_close = lambda: self.close(link)
         return link

@@ -61,7 +61,7 @@ class _OpenLink:
         await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
         connection = connection_of(scope)
         if not connection.closed:
-            link = worker.links.open(id, connection)
+            link = worker.links.open(id, version, connection)
             link.send(NewIntent(worker.member.intent))
             link.send(worker.reporter.beat())
             await link.closed.wait()

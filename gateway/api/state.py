@@ -6,6 +6,7 @@ import time
 
 from gateway.api.control.aborts import AbortChannel
 from gateway.api.control.service import ControlService
+from gateway.api.dialects import DIALECTS
 from gateway.api.offload import Offload
 from gateway.dispatch.placement import Policy
 from gateway.dispatch.request import LiveRequest
@@ -35,7 +36,7 @@ class Gateway:
         self._aborts = AbortChannel(self.view, self._abort_own)
         self.control = ControlService(self.workers, self._aborts, settings.update_timeout)
         self.offload = Offload(settings)
-        self.metrics = GatewayMetrics()
+        self.metrics = GatewayMetrics(dialect.path for dialect in DIALECTS)
         self.started_at = int(time.time())
         self.draining = False  # /ready fails
         self.closing = False  # and new requests are refused

@@ -155,6 +155,9 @@ class LiveRequest:
             self._leave_decoder()
             self._follow(placement.decoder_handed_back(self.placement))
             return
+        if reason == "error":
+            self._fail_after_output("the worker could not read a command about this request")
+            return
         choice.end(reason)
         self._unshown[choice] = None
         self._finished(choice, tell_worker=False)

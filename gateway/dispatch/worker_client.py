@@ -9,6 +9,7 @@ import anyio
 import httpx
 
 from tidegate.protocol import versions
+from tidegate.protocol.malformed import describe
 from tidegate.protocol.model import ModelCard, TokenizerFiles, parse_card, parse_tokenizer_files
 from tidegate.runtime.keys import bearer
 
@@ -24,7 +25,8 @@ LINK_ERRORS = (httpx.HTTPError, LinkBroken, versions.NoCommonVersion)
 class WorkerClient:
     def __init__(self, url: str, key: str | None, timeout: float) -> None:
         self.url = url
-        self.link_url = ""  # of the link that was opened last
+        self.link_url = ""  # of the link that was opened last, as is its version
+        self.link_version = 0
         self._commands_url = httpx.URL()
         self._headers = bearer(key)
         self._transport = httpx.AsyncHTTPTransport(
@@ -49,7 +51,10 @@ class WorkerClient:
         await self._http.aclose()
 
     async def card(self) -> ModelCard:
-        return parse_card(await self._get("/model"))
+        try:
+            return parse_card(await self._get("/model"))
+        except ValueError as error:
+            raise LinkBroken(f"the worker's /model is malformed: {describe(error)}") from None
 
     async def tokenizer_files(self) -> TokenizerFiles:
         return parse_tokenizer_files(await self._get("/tokenizer"))
@@ -71,7 +76,7 @@ class WorkerClient:
                 await response.aread()
                 raise LinkBroken(response.json()["error"]["message"])
             response.raise_for_status()
-            versions.agree(response.headers)
+            self.link_version = versions.agree(response.headers)
             async with contextlib.aclosing(_lines_of(response)) as batches:
                 yield batches
 

@@ -120,6 +120,8 @@ def _as_array(message: Message) -> tuple[object, ...]:
 # Receiving
 
 _OUTPUTS = TypeAdapter(list[Output]).validator
+_LONG_OUTPUT = TypeAdapter(tuple[int, int | None, Extra])
+_SHORT_OUTPUT = TypeAdapter(tuple[int, int])
 _REFUSAL = TypeAdapter(Refusal)
 _END_REASON: TypeAdapter[EndReason] = TypeAdapter(EndReason)
 _HASHES = TypeAdapter(list[int])
@@ -162,14 +164,18 @@ def decode(line: bytes, known: Intent) -> list[Message | Malformed]:
 def _decode_step(generation: int, version: str, outputs: list[Any]) -> list[Message | Malformed]:
     try:
         return [Step(generation, version, _OUTPUTS.validate_python(outputs))]
+    except ValidationError:
+        return [_decode_alone(generation, version, output) for output in outputs]
+
+
+def _decode_alone(generation: int, version: str, output: Any) -> Step | Malformed:
+    if not isinstance(output, list) or not readable_keys(output[:1]):
+        raise ValueError("a step's output names no choice")
+    shape = _LONG_OUTPUT if len(output) > 2 else _SHORT_OUTPUT
+    try:
+        return Step(generation, version, [shape.validate_python(output)])
     except ValidationError as error:
-        if len(outputs) > 1:
-            one_by_one = (_decode_step(generation, version, [output]) for output in outputs)
-            return [message for messages in one_by_one for message in messages]
-        keys = readable_keys(outputs[0][:1]) if isinstance(outputs[0], list) else []
-        if not keys:
-            raise
-        return [Malformed(keys, describe(error))]
+        return Malformed([output[0]], describe(error))
 
 
 def _decode_ending(key: int, array: list[Any]) -> Message | Malformed:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, SkipValidation
 from typing_extensions import TypedDict  # pydantic can't read typing's before Python 3.12
 
 LOGPROB_FLOOR = -9999.0
@@ -48,6 +48,8 @@ class Extra(TypedDict, total=False):
 
     score: Score
     cached_tokens: int
-    prompt_scores: list[Score]  # for each prompt token but the first
+    # For each prompt token but the first. There may be a million, and checking them would stall
+    # every stream. A flaw in them shows when the reply is rendered, and fails only that request.
+    prompt_scores: SkipValidation[list[Score]]
     finish: EndReason
     error: str  # the cause, when `finish` is "error"

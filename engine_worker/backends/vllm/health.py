@@ -35,14 +35,14 @@ class Health:
 
     def recovered(self) -> None:
         if self.fault:
-            log.info("vLLM is able")
+            log.info("vLLM is healthy")
         self.fault = None
         self.probe_failed = False
         self.heard()
 
     def failed(self, cause: str) -> None:
         if cause != self.fault:
-            log.warning("vLLM is unable", extra={"fields": {"cause": cause}})
+            log.warning("vLLM is unhealthy", extra={"fields": {"cause": cause}})
         self.fault = cause
         self.probe_failed = False
         self.cancel_probe()

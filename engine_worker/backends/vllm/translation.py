@@ -11,7 +11,7 @@ import xxhash
 from engine_worker.scheduling.sequence import Sequence
 from tidegate.protocol.commands import Submit
 from tidegate.protocol.messages import Refusal
-from tidegate.protocol.sampling import Sampling, Score
+from tidegate.protocol.sampling import LOGPROB_FLOOR, Sampling, Score
 
 # Past these, vLLM's GPU sampler raises and takes the engine down.
 _MAX_BIASES = 1024
@@ -102,9 +102,15 @@ def generate_body(sequence: Sequence, max_model_len: int) -> dict[str, Any]:
 
 
 def score_of(entry: dict[str, Any], alternatives: int) -> Score:
-    likeliest = sorted(entry["top_logprobs"], key=lambda other: -other["logprob"])
-    top = [(other["token_id"], other["logprob"]) for other in likeliest[:alternatives]]
-    return entry["logprob"], entry["rank"] or 1, top
+    likeliest = sorted(entry["top_logprobs"], key=lambda other: -_floored(other))
+    top = [(other["token_id"], _floored(other)) for other in likeliest[:alternatives]]
+    return _floored(entry), entry["rank"] or 1, top
+
+
+def _floored(entry: dict[str, Any]) -> float:
+    """JSON has no minus infinity, so that arrives as null."""
+    logprob = entry["logprob"]
+    return LOGPROB_FLOOR if logprob is None else max(float(logprob), LOGPROB_FLOOR)
 
 
 def _logprobs_to_ask(sampling: Sampling) -> int | None:

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import PlainValidator
 
-from gateway.api.choices_reply import ChoicesReply, Json, ReplyOptions, finish_reason
 from gateway.api.dialect import Dialect, ParsedBody
+from gateway.api.dialects.choices_reply import ChoicesReply, Json, ReplyOptions, finish_reason
 from gateway.api.validation import constraints
 from gateway.api.validation.bodies import Count, Positive, bad, validate
 from gateway.api.validation.conversation import ConversationFields, Messages, encode_conversation

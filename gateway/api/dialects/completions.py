@@ -7,8 +7,8 @@ from typing import Annotated
 
 from pydantic import PlainValidator
 
-from gateway.api.choices_reply import ChoicesReply, Json, ReplyOptions, finish_reason
 from gateway.api.dialect import Dialect, ParsedBody, ReplyContext
+from gateway.api.dialects.choices_reply import ChoicesReply, Json, ReplyOptions, finish_reason
 from gateway.api.validation import constraints
 from gateway.api.validation.bodies import Count, bad, validate
 from gateway.api.validation.fields import OpenAIFields, as_token_ids

@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from gateway.api.choices_reply import ChoicesReply, Json, ReplyOptions, finish_reason
 from gateway.api.dialect import Dialect, ParsedBody
+from gateway.api.dialects.choices_reply import ChoicesReply, Json, ReplyOptions, finish_reason
 from gateway.api.validation import constraints
 from gateway.api.validation.bodies import Count, bad, validate
 from gateway.api.validation.fields import Envelope, SamplingFields, TokenIds

@@ -63,6 +63,14 @@ def test_a_pause_stops_the_failover_clock():
     assert placement.place(state, replace(EMPTY, now=1060), POLICY)[1].code == "no_workers"
 
 
+def test_each_outage_gets_the_whole_timeout():
+    state, _ = placement.place(ACCEPTED, EMPTY, POLICY)
+    state, _ = placement.place(state, replace(IDLE, now=59), POLICY)
+    state, _ = placement.decoder_accepted(state, epoch=5, can_prefill=False)
+    state, _ = placement.decoder_lost(state, POLICY)
+    assert placement.place(state, replace(EMPTY, now=100), POLICY)[1] == placement.WaitForWorker()
+
+
 def test_an_abort_pause_that_came_and_went_ends_a_request_between_workers():
     resumed = replace(IDLE, intent=Intent(epoch=7, abort_epoch=6))
     assert placement.place(ACCEPTED, resumed, POLICY)[1] == placement.Abort()

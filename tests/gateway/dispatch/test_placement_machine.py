@@ -1,4 +1,4 @@
-"""Random lives of one request: admission, failover and both hand-off orders (invariants 4 to 6).
+"""Random lives of one request: admission, failover and both hand-off orders (invariants 4 to 7).
 
 The placement's state machine runs inside the real LiveRequest, on real links whose connection is
 replaced by the test. The test plays the workers, and may delay any answer for as long as it likes.
@@ -43,7 +43,7 @@ def card(capacity):
 class PlayedWorker(WorkerLink):
     """A real link, and what the worker at its other end holds."""
 
-    def __init__(self, id, view, owner, capacity):
+    def __init__(self, id, view, owner, capacity, on_submit):
         with patch("gateway.dispatch.link.run_in_background", lambda work: work.close()):
             super().__init__(Report(id, f"http://{id}"), view, None, owner)
         self.card = card(capacity)
@@ -51,6 +51,7 @@ class PlayedWorker(WorkerLink):
         self.held = {}  # each choice's tokens so far, by key
         self.awaiting_source = set()
         self.submitted = []
+        self._on_submit = on_submit
         self.come_up()
 
     def come_up(self):
@@ -70,6 +71,7 @@ class PlayedWorker(WorkerLink):
         assert self.report, "a command was queued on a link that is down"
         match command:
             case Submit():
+                self._on_submit(command)
                 self.submitted.append(command)
                 self.unanswered.append(command)
                 self.held |= {start.key: list(start.output) for start in command.choices}
@@ -128,13 +130,17 @@ class PlacementMachine(RuleBasedStateMachine):
         self.shown = {index: [] for index in range(n)}
         self.finished = {}
         self.was_accepted = False
+        self.stream_opened = False
+        self.generation = 0  # of the last token
+        self.placed_at = 0  # when a decode worker last had it
         valid = ValidRequest(
             [[5] * prompt_length], n, Sampling(MAX_TOKENS), False, None, 0, "", [], "prompt", None
         )
 
         def begin():
             for id in ROLES:
-                self.fleet.links[id] = PlayedWorker(id, self.view, self.fleet, capacity)
+                link = PlayedWorker(id, self.view, self.fleet, capacity, self.check_submit)
+                self.fleet.links[id] = link
             self.request.begin(valid, ServedModel(card(capacity), None, None), self.show)
             self.task = asyncio.ensure_future(self.serve())
 
@@ -143,7 +149,12 @@ class PlacementMachine(RuleBasedStateMachine):
     async def serve(self):
         with contextlib.suppress(ApiError):
             await self.request.until_accepted()
+            self.stream_opened = True
             await self.request.until_ended()
+
+    def check_submit(self, submit):
+        assert submit.continuation == self.request.placement.accepted
+        assert submit.generation == self.generation
 
     def show(self, choices):
         for delta in (choice.take_delta() for choice in choices):
@@ -161,8 +172,9 @@ class PlacementMachine(RuleBasedStateMachine):
     @rule(code=st.sampled_from([None] * 6 + ["paused", "invalid", "overloaded", "unavailable"]))
     def workers_answer(self, code):
         for link in self.links():
-            if link.unanswered:
-                self.do(partial(self.answer, link, link.unanswered.pop(0), code))
+            for submit in list(link.unanswered):
+                link.unanswered.remove(submit)
+                self.do(partial(self.answer, link, submit, code))
 
     def answer(self, link, submit, code):
         if not code:
@@ -183,7 +195,9 @@ class PlacementMachine(RuleBasedStateMachine):
                     outputs.append((key, tokens[-1]))
                 else:
                     outputs.append((key, link.held.pop(key)[-1], {"finish": "length"}))
-            self.do(partial(link.say, messages.Step(0, "v", outputs)))
+            if outputs:
+                self.generation += 1
+                self.do(partial(link.say, messages.Step(self.generation, "v", outputs)))
 
     @rule(fails=st.sampled_from([False, False, True]))
     def prefill_ends(self, fails):
@@ -242,6 +256,8 @@ class PlacementMachine(RuleBasedStateMachine):
     @rule(seconds=st.sampled_from([1, FAILOVER_TIMEOUT]))
     def time_passes(self, seconds):
         self.now += seconds
+        if self.request.placement.phase in (Phase.RESERVED, Phase.DECODING):
+            self.placed_at = self.now
         self.do(self.fleet.on_link_changed)
 
     # What always holds
@@ -255,6 +271,7 @@ class PlacementMachine(RuleBasedStateMachine):
         assert len(decoders) == has_decoder
         assert len(computing) == (phase in (Phase.PREFILLING, Phase.RESERVED))
         if decoders:
+            assert not self.fleet.promised
             awaits_source = bool(decoders[0].awaiting_source & decoders[0].held.keys())
             assert awaits_source == (phase in (Phase.RESERVING, Phase.RESERVED))
         if phase is Phase.UNPLACED:
@@ -275,7 +292,10 @@ class PlacementMachine(RuleBasedStateMachine):
         error = self.request.error
         if self.was_accepted and error:
             assert error.status == 499 or error.code in ("worker_lost", "no_workers")
+        if self.was_accepted and error and error.code == "no_workers":
+            assert self.now - self.placed_at >= FAILOVER_TIMEOUT
         self.was_accepted |= self.request.placement.accepted
+        assert self.stream_opened or not self.was_accepted
         assert self.request.placement.losses <= MAX_MOVES or error.code == "worker_lost"
 
     @invariant()

@@ -1,5 +1,6 @@
 """Link messages and commands: their bytes in version 1, and what becomes of malformed ones."""
 
+import dataclasses
 import json
 
 import pytest
@@ -49,6 +50,17 @@ def test_commands_arrive_as_they_were_sent():
     commands = [SUBMIT, End([2], "abort"), End([2], "stop"), Source([2], "http://w", 3)]
     call = decode_call(encode_call(9, Intent(epoch=3), commands))
     assert (call.number, call.intent, call.commands) == (9, Intent(epoch=3), commands)
+
+
+def test_no_field_of_a_submit_is_left_behind():
+    _, fields = wire_submit()
+    assert len(fields) == len(dataclasses.fields(Submit))
+    assert list(fields["sampling"]) == [field.name for field in dataclasses.fields(Sampling)]
+
+
+def test_a_malformed_output_names_its_flaw():
+    (malformed,) = decode(["step", 0, "v", [[3, 7, {"finish": "later"}]]])
+    assert "finish" in malformed.cause
 
 
 @pytest.mark.parametrize(

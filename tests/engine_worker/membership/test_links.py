@@ -135,6 +135,16 @@ def test_a_malformed_output_fails_only_its_own_request(fleet):
     fleet.wait_clean()
 
 
+def test_a_command_that_the_worker_cannot_read_is_an_error_to_the_client(fleet):
+    fleet.add_worker(role="prefill")
+    fleet.add_worker(module="tests.support.garbling_worker")
+    fleet.add_gateway()
+    fleet.wait_ready(2)
+    reply = fleet.gateway.post(GENERATE, generate([5] * 100))
+    assert reply.status_code == 500 and "could not read" in reply.text
+    fleet.wait_clean()
+
+
 def test_a_link_opens_on_a_common_version_or_names_the_difference(fleet):
     worker = fleet.start().workers[0]
     with Call(worker, "/links/newer", headers={versions.HEADER: "1, 99"}) as link:
