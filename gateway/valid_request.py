@@ -1,14 +1,13 @@
 """A request that has passed every check, in no dialect. It is safe to give to an engine."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from gateway.text.choice import TextOptions
 from gateway.text.prefixes import Prefix
 from tidegate.protocol.sampling import Sampling
 
 
-@dataclass(frozen=True, slots=True)
-class ValidRequest:
+class ValidRequest(NamedTuple):
     prompts: list[list[int]]
     n: int  # choices for each prompt
     sampling: Sampling

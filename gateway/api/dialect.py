@@ -5,7 +5,7 @@ A dialect knows nothing of links or workers, and nothing else knows its field na
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from gateway.api.validation.bodies import Body
 from gateway.api.validation.validator import Validator
@@ -29,8 +29,7 @@ class Reply(Protocol):
     def last_events(self, choices: list[Choice], error: ApiError | None) -> bytes: ...
 
 
-@dataclass(frozen=True, slots=True)
-class ReplyContext:
+class ReplyContext(NamedTuple):
     id: str
     request: ValidRequest
     model_name: str
@@ -38,8 +37,7 @@ class ReplyContext:
     fleet_version: Callable[[], str]  # the label for a choice that has no token
 
 
-@dataclass(frozen=True, slots=True)
-class ParsedBody:
+class ParsedBody(NamedTuple):
     """A large body is parsed in a child process, so all of this must pickle."""
 
     request: ValidRequest

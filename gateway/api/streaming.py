@@ -47,7 +47,7 @@ class EventStream:
             self._before_head.clear()
         if more_to_come:
             connection.uncork()
-        self._timer = self._loop.call_later(self._keepalive_interval, self._comment_if_silent)
+            self._timer = self._loop.call_later(self._keepalive_interval, self._comment_if_silent)
 
     async def close(self) -> None:
         """Returns once all that was shown has been written."""

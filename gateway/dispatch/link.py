@@ -121,12 +121,9 @@ class WorkerLink:
 
     async def _send_commands(self) -> None:
         """One call at a time, so that an abort can't overtake its submit."""
-        loop = asyncio.get_running_loop()
         number = 0
         while True:
-            heartbeat = loop.call_later(self._view.beat, self._send_wanted.set)
             await self._send_wanted.wait()
-            heartbeat.cancel()
             self._send_wanted.clear()
             number += 1
             # Our intent goes ahead of the commands, so a continuation never meets older weights.
@@ -137,6 +134,12 @@ class WorkerLink:
             await self.client.post_commands(body)
             self._delivered = queued
             self._delivery.notify()
+
+    async def _send_heartbeats(self) -> None:
+        """A call is made at each beat, with or without commands."""
+        while True:
+            await anyio.sleep(self._view.beat)
+            self._send_wanted.set()
 
     # The connection
 
@@ -156,6 +159,7 @@ class WorkerLink:
         await self._owner.learn_model(self.card, self.client)
         async with self.client.open_link() as batches, anyio.create_task_group() as tasks:
             tasks.start_soon(self._send_commands)
+            tasks.start_soon(self._send_heartbeats)
             async for lines in batches:
                 self._read(lines)
             raise LinkBroken("the worker closed the link")

@@ -20,8 +20,9 @@ one action, which request.py carries out.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from enum import Enum, auto
+from typing import NamedTuple
 
 from readiness.records import Intent
 from tidegate.protocol.messages import Refusal
@@ -37,15 +38,14 @@ class Phase(Enum):
     ENDED = auto()
 
 
-@dataclass(frozen=True, slots=True)
-class Placement:
+class Placement(NamedTuple):
     phase: Phase = Phase.UNPLACED
     # The epoch at which a worker first accepted it. From then on its caller has a 200, so a pause
     # holds it, where it would refuse a new request.
     accepted_at: int | None = None
     prefill_tried: bool = False
     promised: int = 0  # choices for which decode workers must keep room during the prefill
-    refusals: Mapping[str, Refusal] = field(default_factory=dict)  # in this search, by worker
+    refusals: Mapping[str, Refusal] = {}  # in this search, by worker
     waiting_since: float | None = None  # for any worker at all
     losses: int = 0
     handovers: int = 0
@@ -135,16 +135,16 @@ def place(state: Placement, situation: Situation, policy: Policy) -> Transition:
     # if there may be no room, a decode worker is asked first, whatever the policy.
     if will_prefill and policy.context_first and situation.open_choices <= situation.decode_room:
         promised = situation.open_choices
-        state = replace(state, phase=Phase.PREFILLING, prefill_tried=True, promised=promised)
+        state = state._replace(phase=Phase.PREFILLING, prefill_tried=True, promised=promised)
         return state, StartPrefill()
     awaits_source = will_prefill or (state.prefill_tried and not situation.has_tokens)
     phase = Phase.RESERVING if awaits_source else Phase.SUBMITTED
-    return replace(state, phase=phase, promised=0), StartDecode(decoders, awaits_source)
+    return state._replace(phase=phase, promised=0), StartDecode(decoders, awaits_source)
 
 
 def _nobody_takes_it(state: Placement, situation: Situation, policy: Policy) -> Transition:
     refusals = list(state.refusals.values())
-    state = replace(state, refusals={})  # the next search asks everyone again
+    state = state._replace(refusals={})  # the next search asks everyone again
     if refusals and all(refusal.code == "invalid" for refusal in refusals):
         message = f"no worker can continue the request: {refusals[0].message}"
         return end(state), Fail(502, message, "worker_lost")
@@ -160,7 +160,7 @@ def _nobody_takes_it(state: Placement, situation: Situation, policy: Policy) -> 
 
     # A pause may last for any time, so it restarts the clock.
     if situation.intent.pause or state.waiting_since is None:
-        return replace(state, waiting_since=situation.now), WaitForWorker()
+        return state._replace(waiting_since=situation.now), WaitForWorker()
     if situation.now - state.waiting_since < policy.failover_timeout:
         return state, WaitForWorker()
     message = f"the request lost its worker, and none came within {policy.failover_timeout:g} s"
@@ -178,8 +178,7 @@ def decoder_accepted(state: Placement, epoch: int, can_prefill: bool) -> Transit
         if can_prefill and not state.prefill_tried:
             phase = Phase.RESERVED
             action = StartPrefill()
-    state = replace(
-        state,
+    state = state._replace(
         phase=phase,
         accepted_at=epoch if state.accepted_at is None else state.accepted_at,
         prefill_tried=state.prefill_tried or phase is Phase.RESERVED,
@@ -190,17 +189,17 @@ def decoder_accepted(state: Placement, epoch: int, can_prefill: bool) -> Transit
 
 
 def decoder_refused(state: Placement, worker: str, refusal: Refusal) -> Transition:
-    state = replace(_without_decoder(state), refusals={**state.refusals, worker: refusal})
+    state = _without_decoder(state)._replace(refusals={**state.refusals, worker: refusal})
     return _after_refusal(state, refusal)
 
 
 def decoder_handed_back(state: Placement) -> Transition:
     """It is leaving or stale. That is no fault of the request's, so there is no limit."""
-    return replace(_without_decoder(state), handovers=state.handovers + 1), None
+    return _without_decoder(state)._replace(handovers=state.handovers + 1), None
 
 
 def decoder_lost(state: Placement, policy: Policy) -> Transition:
-    state = replace(_without_decoder(state), losses=state.losses + 1)
+    state = _without_decoder(state)._replace(losses=state.losses + 1)
     if state.losses <= policy.max_moves:
         return state, None
     # The request may be what kills its workers, and must not take down the fleet.
@@ -210,14 +209,14 @@ def decoder_lost(state: Placement, policy: Policy) -> Transition:
 
 def _without_decoder(state: Placement) -> Placement:
     prefilling = state.phase is Phase.RESERVED
-    return replace(state, phase=Phase.PREFILLING if prefilling else Phase.UNPLACED)
+    return state._replace(phase=Phase.PREFILLING if prefilling else Phase.UNPLACED)
 
 
 # News from the prefill worker
 
 
 def prefill_accepted(state: Placement, epoch: int) -> Transition:
-    return (state if state.accepted else replace(state, accepted_at=epoch)), None
+    return (state if state.accepted else state._replace(accepted_at=epoch)), None
 
 
 def prefill_refused(state: Placement, refusal: Refusal) -> Transition:
@@ -228,9 +227,9 @@ def prefill_refused(state: Placement, refusal: Refusal) -> Transition:
 def prefill_ended(state: Placement) -> Transition:
     """It has computed the prompt, or never will. It may lose its blocks later, and end again."""
     if state.phase is Phase.PREFILLING:
-        return replace(state, phase=Phase.UNPLACED), None
+        return state._replace(phase=Phase.UNPLACED), None
     if state.phase is Phase.RESERVED:
-        return replace(state, phase=Phase.DECODING), GiveSource()
+        return state._replace(phase=Phase.DECODING), GiveSource()
     return state, None
 
 
@@ -248,4 +247,4 @@ def _after_refusal(state: Placement, refusal: Refusal) -> Transition:
 
 
 def end(state: Placement) -> Placement:
-    return replace(state, phase=Phase.ENDED, promised=0)
+    return state._replace(phase=Phase.ENDED, promised=0)

@@ -117,7 +117,8 @@ class LiveRequest:
         self._end()
 
     def close(self) -> None:
-        self._end()
+        if self.open:
+            self._end()
         self._show = None
 
     # From the decode worker's link

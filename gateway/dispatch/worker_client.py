@@ -28,7 +28,8 @@ class WorkerClient:
         self.link_url = ""  # of the link that was opened last, as is its version
         self.link_version = 0
         self._commands_url = httpx.URL()
-        self._headers = bearer(key)
+        host = {"host": httpx.URL(url).netloc.decode()}
+        self._command_headers = httpx.Headers(host | bearer(key)).raw
         self._transport = httpx.AsyncHTTPTransport(
             # httpx scans all of a pool's connections for every request, so there are few.
             limits=httpx.Limits(max_connections=16, max_keepalive_connections=2),
@@ -37,7 +38,7 @@ class WorkerClient:
         )
         self._http = httpx.AsyncClient(
             base_url=url,
-            headers=self._headers,
+            headers=bearer(key),
             timeout=timeout,
             transport=self._transport,
             trust_env=False,
@@ -92,13 +93,13 @@ class WorkerClient:
         return response.raise_for_status().content
 
     async def _post(self, body: bytes) -> None:
-        # The client's merging of URLs, cookies and redirects would delay every first token, so
-        # this goes straight to the transport.
+        # The client's merging of URLs, cookies and headers would delay every first token. So this
+        # goes straight to the transport, and a body given as a stream gets no headers added.
         request = httpx.Request(
             "POST",
             self._commands_url,
-            headers=self._headers,
-            content=body,
+            headers=[*self._command_headers, (b"content-length", b"%d" % len(body))],
+            stream=httpx.ByteStream(body),
             extensions=self._extensions,
         )
         response = await self._transport.handle_async_request(request)

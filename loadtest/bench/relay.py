@@ -27,7 +27,10 @@ class Load:
 PACED = Load("256 streams at 50 tokens/s", connections=256, requests=1, tokens=250)
 SATURATED = Load("256 streams, saturated", connections=256, requests=1, tokens=1500)
 ONE_TOKEN = Load("One-token requests, 32 at a time", connections=32, requests=100, tokens=1)
-IDLE_REQUESTS = 300
+# The added wait is a difference of two waits, and the machine's drift between them can be as large.
+# So each round is many short turns, rather than one long one.
+IDLE_REQUESTS = 30
+_IDLE_TURNS_PER_ROUND = 10
 _IDLE_SECONDS_APART = 0.002
 
 
@@ -88,7 +91,8 @@ def _latency_figure(relays: Mapping[str, Relay], rounds: int) -> Figure:
     def run(relay: Relay) -> float:
         return uvloop.run(_seconds_added(relay)) * 1e6
 
-    return Figure("Idle", "µs added to the first token", medians_in_turns(relays, rounds, run))
+    turns = rounds * _IDLE_TURNS_PER_ROUND
+    return Figure("Idle", "µs added to the first token", medians_in_turns(relays, turns, run))
 
 
 async def _seconds_added(relay: Relay) -> float:

@@ -1,7 +1,7 @@
 """The checks that depend on the model or on a flag, and the defaults for what was left out."""
 
 import hashlib
-import secrets
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -81,7 +81,7 @@ class Validator:
         repetition_penalty = defaults.get("repetition_penalty", 1.0)
         return Sampling(
             max_tokens=min(max_tokens, context),
-            seed=or_default(fields.seed, secrets.randbits(63)),
+            seed=or_default(fields.seed, random.getrandbits(63)),
             temperature=temperature if temperature >= _GREEDY_BELOW else 0.0,
             top_k=top_k if 0 < top_k < self.card.vocab_size else 0,
             top_p=top_p,
