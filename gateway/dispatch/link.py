@@ -4,6 +4,7 @@ It reconnects until it is closed. The HTTP side of it is in worker_client.py.
 """
 
 import asyncio
+import itertools
 import logging
 from typing import Literal, Protocol
 
@@ -121,19 +122,19 @@ class WorkerLink:
 
     async def _send_commands(self) -> None:
         """One call at a time, so that an abort can't overtake its submit."""
-        number = 0
-        while True:
-            await self._send_wanted.wait()
-            self._send_wanted.clear()
-            number += 1
-            # Our intent goes ahead of the commands, so a continuation never meets older weights.
-            intent = self._view.intent if self._view.intent.epoch > self.epoch else None
-            body = encode_call(number, intent, self._unsent)
-            self._unsent = []
-            queued = self._queued
-            await self.client.post_commands(body)
-            self._delivered = queued
-            self._delivery.notify()
+        async with self.client.command_connection() as connection:
+            for number in itertools.count(1):
+                await self._send_wanted.wait()
+                self._send_wanted.clear()
+                # Our intent goes first, so that a continuation never meets older weights.
+                intent = self._view.intent if self._view.intent.epoch > self.epoch else None
+                commands = self._unsent
+                self._unsent = []
+                queued = self._queued
+                await connection.post(encode_call(number, intent, commands))
+                commands.clear()  # or their prompts would stay in memory until the next call
+                self._delivered = queued
+                self._delivery.notify()
 
     async def _send_heartbeats(self) -> None:
         """A call is made at each beat, with or without commands."""

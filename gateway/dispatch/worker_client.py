@@ -2,10 +2,12 @@
 
 import contextlib
 import secrets
+import ssl
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Self
 
 import anyio
+import httpcore
 import httpx
 
 from tidegate.protocol import versions
@@ -20,6 +22,54 @@ class LinkBroken(Exception):
 
 # What is to be expected of a worker or the network, and needs no traceback.
 LINK_ERRORS = (httpx.HTTPError, LinkBroken, versions.NoCommonVersion)
+_CONNECTION_ERRORS = (httpcore.NetworkError, httpcore.RemoteProtocolError)
+
+
+class CommandConnection:
+    """One connection for a link's calls, which are made one at a time.
+
+    Every first token waits for such a call, and httpx's client and pool would add half to its
+    cost. So this uses the connection class that lies beneath them.
+    """
+
+    def __init__(self, url: str, key: str | None, tls: ssl.SSLContext, timeout: float) -> None:
+        parsed = httpx.URL(url)
+        self._url = httpcore.URL(
+            scheme=parsed.raw_scheme, host=parsed.raw_host, port=parsed.port, target=parsed.raw_path
+        )
+        self._headers = httpx.Headers({"host": parsed.netloc.decode(), **bearer(key)}).raw
+        self._tls = tls
+        self._extensions = {"timeout": httpx.Timeout(timeout).as_dict()}
+        self._connection = httpcore.AsyncHTTPConnection(self._url.origin, tls)
+
+    async def post(self, body: bytes) -> None:
+        try:
+            try:
+                status = await self._post(body)
+            except _CONNECTION_ERRORS:
+                # An idle connection may have been closed just as it was reused.
+                await self._reconnect()
+                status = await self._post(body)
+        except (*_CONNECTION_ERRORS, httpcore.TimeoutException) as error:
+            raise LinkBroken(f"a command was not delivered: {error!r}") from error
+        if status != 204:
+            raise LinkBroken(f"the worker answered {status} to a command")
+
+    async def aclose(self) -> None:
+        with anyio.CancelScope(shield=True):
+            await self._connection.aclose()
+
+    async def _post(self, body: bytes) -> int:
+        if self._connection.is_closed():
+            await self._reconnect()
+        response = await self._connection.request(
+            "POST", self._url, headers=self._headers, content=body, extensions=self._extensions
+        )
+        return response.status
+
+    async def _reconnect(self) -> None:
+        await self.aclose()
+        self._connection = httpcore.AsyncHTTPConnection(self._url.origin, self._tls)
 
 
 class WorkerClient:
@@ -27,23 +77,19 @@ class WorkerClient:
         self.url = url
         self.link_url = ""  # of the link that was opened last, as is its version
         self.link_version = 0
-        self._commands_url = httpx.URL()
-        host = {"host": httpx.URL(url).netloc.decode()}
-        self._command_headers = httpx.Headers(host | bearer(key)).raw
-        self._transport = httpx.AsyncHTTPTransport(
-            # httpx scans all of a pool's connections for every request, so there are few.
-            limits=httpx.Limits(max_connections=16, max_keepalive_connections=2),
-            verify=url.startswith("https"),  # loading certificates would stall every stream
-            trust_env=False,
-        )
+        self._key = key
+        self._timeout = timeout
+        # Loading certificates would stall every stream, so it is done only where it is needed.
+        self._tls = httpx.create_ssl_context(verify=url.startswith("https"), trust_env=False)
         self._http = httpx.AsyncClient(
             base_url=url,
             headers=bearer(key),
             timeout=timeout,
-            transport=self._transport,
+            # httpx scans all of a pool's connections for every request, so there are few.
+            limits=httpx.Limits(max_connections=16, max_keepalive_connections=2),
+            verify=self._tls,
             trust_env=False,
         )
-        self._extensions = {"timeout": self._http.timeout.as_dict()}
 
     async def __aenter__(self) -> Self:
         return self
@@ -70,7 +116,6 @@ class WorkerClient:
     async def open_link(self) -> AsyncIterator[AsyncIterator[list[bytes]]]:
         """Gives the lines of the worker's endless response, in batches as they arrive."""
         self.link_url = f"{self.url}/links/{secrets.token_hex(8)}"
-        self._commands_url = httpx.URL(f"{self.link_url}/commands")
         offer = versions.as_header(*versions.SPOKEN)
         async with self._http.stream("POST", self.link_url, headers=offer) as response:
             if response.status_code == 409:
@@ -81,31 +126,14 @@ class WorkerClient:
             async with contextlib.aclosing(_lines_of(response)) as batches:
                 yield batches
 
-    async def post_commands(self, body: bytes) -> None:
-        try:
-            await self._post(body)
-        except (httpx.NetworkError, httpx.RemoteProtocolError):
-            # An idle connection may have been closed just as it was reused.
-            await self._post(body)
+    def command_connection(self) -> contextlib.AbstractAsyncContextManager[CommandConnection]:
+        """For the link that is open."""
+        url = f"{self.link_url}/commands"
+        return contextlib.aclosing(CommandConnection(url, self._key, self._tls, self._timeout))
 
     async def _get(self, path: str) -> bytes:
         response = await self._http.get(path)
         return response.raise_for_status().content
-
-    async def _post(self, body: bytes) -> None:
-        # The client's merging of URLs, cookies and headers would delay every first token. So this
-        # goes straight to the transport, and a body given as a stream gets no headers added.
-        request = httpx.Request(
-            "POST",
-            self._commands_url,
-            headers=[*self._command_headers, (b"content-length", b"%d" % len(body))],
-            stream=httpx.ByteStream(body),
-            extensions=self._extensions,
-        )
-        response = await self._transport.handle_async_request(request)
-        await response.aread()
-        if response.status_code != 204:
-            raise LinkBroken(f"the worker answered {response.status_code} to a command")
 
 
 async def _lines_of(response: httpx.Response) -> AsyncGenerator[list[bytes], None]:
