@@ -63,7 +63,7 @@ def main() -> None:
 async def _run(source: str, settings: WorkerSettings) -> None:
     if not (is_loopback(settings.host) or settings.worker_key or settings.insecure):
         raise Fatal(f"a worker on {settings.host} needs --worker-key, or --insecure")
-    store = open_store(settings)
+    store = open_store(settings, brief=True)
     trust = Trust(settings.lease, fresh_redis=settings.fresh_redis)
     listener = listen(settings.host, settings.port, settings.listen_fd)
     url = _advertised_url(settings, listener.getsockname()[1])
@@ -81,6 +81,7 @@ async def _run(source: str, settings: WorkerSettings) -> None:
                     worker.backend.run(),
                     worker.updater.run(),
                     worker.reporter.keep_links(),
+                    worker.reporter.watch_for_gateways(),
                     claim_fleet(
                         worker.view, worker.member, loaded.boot_fingerprint, settings.fleet
                     ),

@@ -30,12 +30,18 @@ class FleetGauges:
     redis_up: bool
     version: str
     workers: list[str]  # each one's state
+    unreachable_workers: int
 
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("tidegate_ready", "Whether /ready is 200.", self.reason is None)
         yield GaugeMetricFamily("tidegate_paused", "Whether a pause is recorded.", self.paused)
         yield GaugeMetricFamily(
             "tidegate_redis_up", "Whether this gateway reaches Redis.", self.redis_up
+        )
+        yield GaugeMetricFamily(
+            "tidegate_unreachable_workers",
+            "Members that no gateway has a link to.",
+            self.unreachable_workers,
         )
         yield _labelled_gauge(
             "tidegate_unready",

@@ -28,7 +28,8 @@ class Snapshot:
     intent: Intent
     reports: Mapping[str, Report]  # of the members: the workers whose lease is live
     now: int
-    leases: Mapping[str, int] = field(default_factory=dict)  # when each ends
+    # When each lease ends. Empty in a brief read, which found the members and reports unchanged.
+    leases: Mapping[str, int] = field(default_factory=dict)
     revision: str = ""  # changes whenever the intent or a report does
     ready_until: int = 0  # when the ready key expires; 0 while it is absent
     recovering_until: int = 0  # Redis was found behind, so until then members may be missing
@@ -74,23 +75,91 @@ def claim_fleet(fleet: Snapshot, model: Model, fingerprint: str) -> Intent:
     return fleet.changed(model=model, weights=WeightsId(fingerprint=fingerprint))
 
 
+# Redis going back in time
+#
+# Redis may restart empty, be restored from a snapshot, or fail over to a replica that lags. A
+# process that knows no better may then record a change on top of that past. Its intent has the
+# highest epoch, but would undo what the fleet has done since.
+
+
+def undoes(intent: Intent, other: Intent) -> bool:
+    """Whether `intent` lacks the model, a commit, a pause or a resume that `other` has."""
+    older_weights = _weights_order(intent) < _weights_order(other)
+    return older_weights or _pause_order(intent) < _pause_order(other)
+
+
+def is_behind(intent: Intent, known: Intent) -> bool:
+    return intent.epoch < known.epoch or undoes(intent, known)
+
+
+def restore(fleet: Snapshot, known: Intent) -> Intent:
+    """What Redis should hold, now that it is behind an intent that a process knows."""
+    stored = fleet.intent
+    if known.epoch > stored.epoch and not undoes(known, stored):
+        return known
+    older, newer = sorted((known, stored), key=lambda intent: intent.epoch)
+    of_weights = max(newer, older, key=_weights_order)
+    of_pause = max(newer, older, key=_pause_order)
+    # On a tie, the side with the later weights knows that this update was committed.
+    outcomes = [each.outcome for each in (of_weights, newer, older) if each.outcome]
+    outcome = max(outcomes, key=lambda each: each.update, default=None)
+    last_ended = max(outcome.update if outcome else 0, of_weights.weights.generation)
+    return replace(
+        newer,
+        epoch=max(fleet.next_epoch, known.epoch + 1),
+        model=of_weights.model,
+        weights=of_weights.weights,
+        pause=of_pause.pause,
+        pause_epoch=of_pause.pause_epoch,
+        finishing=of_pause.finishing,
+        update=newer.update if newer.update and newer.update.id > last_ended else None,
+        outcome=outcome,
+        abort_epoch=max(newer.abort_epoch, older.abort_epoch),
+        recompute_epoch=max(newer.recompute_epoch, older.recompute_epoch),
+        reset_epoch=max(newer.reset_epoch, older.reset_epoch),
+    )
+
+
+def _weights_order(intent: Intent) -> tuple[int, bool]:
+    return intent.weights.generation, intent.model is not None
+
+
+def _pause_order(intent: Intent) -> tuple[int, bool]:
+    return intent.pause_epoch, not intent.finishing
+
+
 # Pauses
 
 
 def pause(fleet: Snapshot, mode: PauseMode, clear_cache: bool) -> Intent:
+    intent = fleet.intent
     epoch = fleet.next_epoch
+    # Once a pause may have returned, nothing is sampled until a resume, whatever pause follows.
+    may_have_returned = intent.pause is not None and not intent.finishing
     return fleet.changed(
         pause=mode,
         pause_epoch=epoch,
-        abort_epoch=epoch if mode == "abort" else fleet.intent.abort_epoch,
-        recompute_epoch=epoch if clear_cache else fleet.intent.recompute_epoch,
+        finishing=mode == "wait" and not may_have_returned,
+        abort_epoch=epoch if mode == "abort" else intent.abort_epoch,
+        recompute_epoch=epoch if clear_cache else intent.recompute_epoch,
     )
+
+
+def close_wait_pause(fleet: Snapshot) -> Intent:
+    """If every member is frozen, forbid them to take up any more requests."""
+    if fleet.intent.finishing and all_frozen(fleet):
+        return fleet.changed(finishing=False)
+    return fleet.intent
+
+
+def all_frozen(fleet: Snapshot) -> bool:
+    return all(report.frozen for report in fleet.reports.values())
 
 
 def resume(fleet: Snapshot) -> Intent:
     if not fleet.intent.pause:
         return fleet.intent
-    return fleet.changed(pause=None, pause_epoch=fleet.next_epoch)
+    return fleet.changed(pause=None, pause_epoch=fleet.next_epoch, finishing=False)
 
 
 def reset_prefix_cache(fleet: Snapshot) -> Intent:
@@ -128,11 +197,10 @@ def add_part(fleet: Snapshot, update_id: int | None, part: Part) -> Intent:
         _check_group_can_carry(fleet, part)
     if any(earlier.in_place != part.in_place for earlier in update.parts):
         raise Refused(409, "an update can't mix a transfer in place with other parts")
-    all_frozen = all(report.frozen for report in fleet.reports.values())
-    if part.in_place and not (fleet.intent.pause and all_frozen):
+    if part.in_place and not (fleet.intent.pause and all_frozen(fleet)):
         raise Refused(409, "this transfer writes the live weights in place; call /pause first")
     extended = replace(update, parts=(*update.parts, part), deadline=fleet.now + update.timeout)
-    return fleet.changed(update=extended)
+    return fleet.changed(update=extended, finishing=fleet.intent.finishing and not part.in_place)
 
 
 def finish_update(

@@ -19,7 +19,7 @@ UpdateResult = Literal["committed", "rejected", "failed", "cancelled", "timed_ou
 
 
 class FormatError(Exception):
-    """A record comes from a release that this one doesn't understand."""
+    """Redis, or a record in it, is of a kind that this release can't work with."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,6 +151,9 @@ class Intent(Record):
     abort_epoch: int = 0
     recompute_epoch: int = 0  # a pause with clear_cache
     reset_epoch: int = 0  # of the prefix cache alone
+    # A `wait` pause has not returned yet, so workers may still finish requests. If an older release
+    # erases this, the workers only freeze sooner.
+    finishing: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -182,11 +185,17 @@ class Report(Record):
     group_error: str | None = None
     error: str | None = None
     vllm_ranks: int = 0  # the stored name of `in_place_ranks`
+    serial: int = 0  # grows whenever anything else here changes
+    cut_off: bool = False  # from Redis, so its gateways must store its reports for it
+    unreachable: bool = False  # by every gateway. Its state is then "stale", for older releases.
 
     @property
     def in_place_ranks(self) -> int:
         """How many ranks its backend takes in a group of its own format; 0 if it has none."""
         return self.vllm_ranks
+
+    def is_newer_than(self, other: "Report") -> bool:
+        return (self.epoch, self.serial) > (other.epoch, other.serial)
 
     def progress_of(self, update: int) -> UpdateProgress | None:
         if self.staging and self.staging.update == update:

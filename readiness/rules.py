@@ -5,10 +5,10 @@ that the snapshot is still current. These functions are pure, so all processes a
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
-from readiness.changes import Snapshot, participants
+from readiness.changes import Snapshot, is_behind, participants, restore
 from readiness.records import Intent, Outcome, Report, Update, UpdateProgress, WeightsId
 
 Reason = Literal[
@@ -47,7 +47,8 @@ def may_join(intent: Intent, report: Report) -> bool:
     A pause doesn't wait for such a worker, and may have returned already. If the worker joined
     while it still sampled, that would break the pause's promise, so it must freeze first.
     """
-    return report.epoch == intent.epoch and (report.frozen or not intent.pause)
+    may_have_returned = intent.pause is not None and not intent.finishing
+    return report.epoch == intent.epoch and (report.frozen or not may_have_returned)
 
 
 def why_unready(intent: Intent, reports: Collection[Report]) -> Reason | None:
@@ -65,7 +66,7 @@ def why_unready(intent: Intent, reports: Collection[Report]) -> Reason | None:
         return "updating"
     if any(can_decode(report) for report in reports):
         return None
-    if any(report.state == "stale" for report in reports):
+    if any(report.state == "stale" and not report.unreachable for report in reports):
         return "stale_weights"
     return "no_workers"
 
@@ -175,6 +176,14 @@ def _new_weights(update: Update, progress: dict[str, UpdateProgress]) -> Weights
 
 
 @dataclass(frozen=True, slots=True)
+class Renewal:
+    """A gateway renews the lease of a worker that it has a live link to."""
+
+    report: Report
+    may_join: bool
+
+
+@dataclass(frozen=True, slots=True)
 class Write:
     """One atomic write. A new intent deletes the ready key, and needs `revision` to be current."""
 
@@ -185,56 +194,76 @@ class Write:
     report: Report | None = None
     lease_until: int = 0
     may_join: bool = False
+    renewals: tuple[Renewal, ...] = ()  # written only if the revision is current
     # If the revision is current: the ready key's new expiry, 0 to delete it, None to leave it.
     ready_until: int | None = None
 
 
 def next_write(
-    fleet: Snapshot, known: Intent, report: Report | None, lease: int, trusted: bool
+    fleet: Snapshot,
+    known: Intent,
+    report: Report | None,
+    lease: int,
+    trusted: bool,
+    linked: Collection[Report] = (),
 ) -> Write | None:
     """What a process should write, given the newest intent that it knew before it read `fleet`.
 
-    Until a process trusts Redis to list every member, it only restores the intent and reports.
+    A worker gives its own report, and a gateway those that its live links have brought. Until a
+    process trusts Redis to list every member, it only restores the intent and stores reports.
     """
-    if known.epoch > fleet.intent.epoch:
-        return Write(fleet.revision, intent=known, recovering_until=fleet.now + lease)
+    lease_until = fleet.now + lease
+    if is_behind(fleet.intent, known):
+        return Write(fleet.revision, intent=restore(fleet, known), recovering_until=lease_until)
     if report and report.id not in fleet.reports and not may_join(fleet.intent, report):
         report = None
+    renewed = _reports_to_renew(fleet, linked, lease)
+    reports = [report, *renewed] if report else renewed
 
-    # A worker's own news may change how the update ends, so that is written first.
-    has_news = report is not None and fleet.reports.get(report.id) != report
-    if trusted and not has_news:
+    # A worker's news may change how the update ends, so that is written first.
+    if trusted and not any(fleet.reports.get(each.id) != each for each in reports):
         ended = end_update(fleet)
         if ended:
             return Write(fleet.revision, intent=ended)
 
-    write = Write(fleet.revision)
-    if report:
-        write = Write(
-            fleet.revision,
-            report=report,
-            lease_until=fleet.now + lease,
-            may_join=may_join(fleet.intent, report),
-        )
-        fleet = _with_report(fleet, report, write.lease_until)
-    ready_until = _ready_until(fleet, trusted)
-    if ready_until != fleet.ready_until:
-        return replace(write, ready_until=ready_until)
-    return write if report else None
-
-
-def _with_report(fleet: Snapshot, report: Report, lease_until: int) -> Snapshot:
-    return replace(
-        fleet,
-        reports={**fleet.reports, report.id: report},
-        leases={**fleet.leases, report.id: lease_until},
+    ready_until = _ready_until(fleet, reports, lease_until, trusted)
+    if not reports and ready_until == fleet.ready_until:
+        return None
+    return Write(
+        fleet.revision,
+        report=report,
+        lease_until=lease_until,
+        may_join=report is not None and may_join(fleet.intent, report),
+        renewals=tuple(Renewal(each, may_join(fleet.intent, each)) for each in renewed),
+        ready_until=None if ready_until == fleet.ready_until else ready_until,
     )
 
 
-def _ready_until(fleet: Snapshot, trusted: bool) -> int:
-    if why_unready(fleet.intent, fleet.reports.values()):
+def _reports_to_renew(fleet: Snapshot, linked: Collection[Report], lease: int) -> list[Report]:
+    """A worker with a live link gets traffic, so it must stay a member that pauses wait for."""
+    reports = []
+    for report in linked:
+        stored = fleet.reports.get(report.id)
+        if not stored:
+            if may_join(fleet.intent, report):
+                reports.append(report)
+            continue
+        running_out = fleet.leases[report.id] - fleet.now < lease / 2
+        if report.is_newer_than(stored) and (running_out or report.cut_off):
+            reports.append(report)
+        elif running_out:
+            reports.append(stored)
+    return reports
+
+
+def _ready_until(fleet: Snapshot, renewed: list[Report], lease_until: int, trusted: bool) -> int:
+    members = {**fleet.reports, **{report.id: report for report in renewed}}
+    if why_unready(fleet.intent, members.values()):
         return 0
     if not trusted:
         return fleet.ready_until
     # If every process dies, nobody deletes the key. So it expires with the last serving worker.
-    return max(fleet.leases[id] for id, member in fleet.reports.items() if can_decode(member))
+    # After a brief read, the key's present expiry stands for the leases that we don't know.
+    leases = {**fleet.leases, **{report.id: lease_until for report in renewed}}
+    decoders = [id for id, member in members.items() if can_decode(member)]
+    return max(leases.get(id, fleet.ready_until) for id in decoders)

@@ -11,47 +11,56 @@ from collections.abc import AsyncGenerator, Iterable
 
 import orjson
 from redis.asyncio import Redis
-from redis.exceptions import RedisError
+from redis.exceptions import (
+    AskError,
+    ClusterCrossSlotError,
+    ClusterDownError,
+    RedisError,
+    ResponseError,
+)
 
 from readiness.changes import Snapshot
-from readiness.records import Intent, as_json, parse_intent, parse_report
-from readiness.rules import Write, can_decode
+from readiness.records import Intent, Report, as_json, parse_intent, parse_report
+from readiness.rules import Renewal, Write, can_decode
 
 REDIS_ERRORS = (RedisError, OSError)
+_ACL_WORDS = ("permission", "The user executing the script")
+_ACL_RULES = "~tidegate:* &tidegate:* +@all -@dangerous -@admin"
 
 _PRELUDE = """
 local state, reports, leases, ready = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
-local function field(name) return redis.call('HGET', state, name) or '' end
+local stored = redis.call('HMGET', state, 'epoch', 'revision', 'recovering_until')
+local epoch_now, revision_now = stored[1] or '', stored[2] or ''
 """
 
+# The number of commands here must not grow with the fleet, since every worker runs it each beat.
 _READ = """
-local ended = redis.call('ZRANGEBYSCORE', leases, '-inf', now)
-for _, id in ipairs(ended) do
-  redis.call('ZREM', leases, id)
-  redis.call('HDEL', reports, id)
-end
-local members = {}
-for _, id in ipairs(redis.call('ZRANGE', leases, 0, -1)) do
-  local report = redis.call('HGET', reports, id)
-  if report then
-    table.insert(members, {report, tostring(redis.call('ZSCORE', leases, id))})
+local known_epoch, known_members = ARGV[1], ARGV[2]
+-- This is a write even when no lease has ended, so a replica refuses it and is found out.
+if redis.call('ZREMRANGEBYSCORE', leases, '-inf', now) > 0 then
+  for _, id in ipairs(redis.call('HKEYS', reports)) do
+    if not redis.call('ZSCORE', leases, id) then redis.call('HDEL', reports, id) end
   end
 end
+-- A member comes or changes only with the revision, and one that goes lowers the count.
+local members = revision_now .. ' ' .. redis.call('ZCARD', leases)
+local listed = {}
+if members ~= known_members then
+  listed = {redis.call('ZRANGE', leases, 0, -1, 'WITHSCORES'), redis.call('HGETALL', reports)}
+end
 -- An intent that lists a broadcast's tensors is large, so it is sent only when it is news.
-local intent = field('epoch') == ARGV[1] and 'same' or field('intent')
+local intent = epoch_now == known_epoch and 'same' or redis.call('HGET', state, 'intent') or ''
 local ready_until = redis.call('GET', ready) or ''
-return {now, intent, field('revision'), field('recovering_until'), ready_until, members}
+return {now, intent, revision_now, stored[3] or '', ready_until, members, listed}
 """
 
 _WRITE = """
 local revision_read, fresh, channel = ARGV[1], ARGV[2], ARGV[3]
 local intent, epoch, recovering = ARGV[4], ARGV[5], ARGV[6]
-local id, report, applied = ARGV[7], ARGV[8], ARGV[9]
-local lease, may_join, decodes = ARGV[10], ARGV[11], ARGV[12]
-local ready_until = ARGV[13]
-local current = field('revision') == revision_read
+local lease_until, ready_until, own = ARGV[7], ARGV[8], ARGV[9] == '1'
+local current = revision_now == revision_read
 if intent ~= '' then
   if not current then return 0 end
   redis.call('DEL', ready)
@@ -60,19 +69,22 @@ if intent ~= '' then
   redis.call('PUBLISH', channel .. 'intent', epoch)
   return 1
 end
-if report ~= '' then
+-- Only a worker itself knows that its report is the newest, whatever has changed since it read.
+if not current and not own then return 0 end
+for at = 10, #ARGV, 5 do
+  local id, report, applied = ARGV[at], ARGV[at + 1], tonumber(ARGV[at + 2])
+  local may_join, decodes = ARGV[at + 3] == '1', ARGV[at + 4] == '1'
   local member = tonumber(redis.call('ZSCORE', leases, id) or 0) > now
-  local joins = may_join == '1' and tonumber(applied) == (tonumber(field('epoch')) or 0)
-  if not member and not joins then return 0 end
+  if not member and not (may_join and applied == (tonumber(epoch_now) or 0)) then return 0 end
   if not member or redis.call('HGET', reports, id) ~= report then
     redis.call('HSET', reports, id, report)
     redis.call('HSET', state, 'revision', fresh)
-    -- The fleet has changed since this worker read it, so it can't know whether it was the last
-    -- one that served. To be safe the key goes, and the next cycle sets it again if it should.
-    if not current and decodes == '0' then redis.call('DEL', ready) end
+    -- This may have been the last worker that served, and we may not get to the ready key below.
+    -- To be safe the key goes, and is set again if it should be.
+    if not decodes and not (own and current) then redis.call('DEL', ready) end
     redis.call('PUBLISH', channel .. 'reports', id)
   end
-  redis.call('ZADD', leases, lease, id)
+  redis.call('ZADD', leases, lease_until, id)
 end
 if not current then return 0 end
 if ready_until ~= '' then
@@ -92,10 +104,15 @@ redis.call('HSET', state, 'revision', ARGV[2])
 redis.call('PUBLISH', ARGV[3] .. 'reports', ARGV[1])
 """
 
+# Each gateway listens on one channel whose name begins so, for replies to its aborts.
+GATEWAY_INBOX = "aborted:"
+
 
 class Store:
-    def __init__(self, redis: Redis, fleet: str) -> None:
+    def __init__(self, redis: Redis, fleet: str, *, brief: bool = False) -> None:
+        """With `brief`, a read leaves out the leases if no member has come, gone or changed."""
         self.redis = redis
+        self._brief = brief
         prefix = f"tidegate:{fleet}:"
         self._keys = [prefix + name for name in ("state", "reports", "leases", "ready")]
         # A server's databases share its channels, so two fleets of one name would hear each other.
@@ -105,20 +122,21 @@ class Store:
         self._write = redis.register_script(_PRELUDE + _WRITE)
         self._leave = redis.register_script(_PRELUDE + _LEAVE)
         self._last_intent = Intent()
+        self._last_members = (b"", dict[str, Report]())
+        self._parsed: dict[bytes, Report] = {}
 
     async def read(self) -> Snapshot:
         intent = self._last_intent
-        reply = await self._read(self._keys, [intent.epoch])
-        now, stored_intent, revision, recovering_until, ready_until, members = reply
+        known_members, reports = self._last_members
+        reply = await self._read(self._keys, [intent.epoch, known_members if self._brief else ""])
+        now, stored_intent, revision, recovering_until, ready_until, members, listed = reply
         if stored_intent != b"same":
             intent = parse_intent(orjson.loads(stored_intent)) if stored_intent else Intent()
             self._last_intent = intent
-        reports = {}
-        leases = {}
-        for stored_report, lease_until in members:
-            report = parse_report(orjson.loads(stored_report))
-            reports[report.id] = report
-            leases[report.id] = int(float(lease_until))
+        leases: dict[str, int] = {}
+        if listed:
+            reports, leases = self._parse_members(*listed)
+            self._last_members = (members, reports)
         return Snapshot(
             intent=intent,
             reports=reports,
@@ -129,6 +147,24 @@ class Store:
             recovering_until=int(recovering_until or 0),
         )
 
+    def _parse_members(
+        self, lease_list: list[bytes], report_list: list[bytes]
+    ) -> tuple[dict[str, Report], dict[str, int]]:
+        """Redis gives each as a flat list of ids and values. Most reports are as they were."""
+        stored_reports = dict(zip(report_list[::2], report_list[1::2], strict=True))
+        parsed = {}
+        reports = {}
+        leases = {}
+        for id, lease_until in zip(lease_list[::2], lease_list[1::2], strict=True):
+            stored = stored_reports.get(id)
+            if stored:
+                report = self._parsed.get(stored) or parse_report(orjson.loads(stored))
+                parsed[stored] = report
+                reports[report.id] = report
+                leases[report.id] = int(float(lease_until))
+        self._parsed = parsed
+        return reports, leases
+
     async def write(self, write: Write) -> bool:
         """False if the fleet changed after it was read; a member's report is written even then."""
         arguments: list[str | bytes | int] = [write.revision, _new_revision(), self._channel_prefix]
@@ -136,21 +172,30 @@ class Store:
             arguments += [as_json(write.intent), write.intent.epoch, write.recovering_until]
         else:
             arguments += [""] * 3
-        if write.report:
-            arguments += [write.report.id, as_json(write.report), write.report.epoch]
-            arguments += [write.lease_until, int(write.may_join), int(can_decode(write.report))]
-        else:
-            arguments += [""] * 6
-        arguments.append("" if write.ready_until is None else write.ready_until)
+        arguments += [write.lease_until, "" if write.ready_until is None else write.ready_until]
+        arguments.append(int(write.report is not None))
+        own = [Renewal(write.report, write.may_join)] if write.report else []
+        for renewal in own or write.renewals:
+            report = renewal.report
+            arguments += [report.id, as_json(report), report.epoch]
+            arguments += [int(renewal.may_join), int(can_decode(report))]
         return bool(await self._write(self._keys, arguments))
+
+    async def count_gateways(self) -> int:
+        """Counting those who hear a message would also count an operator who only watches."""
+        inboxes = await self.redis.pubsub_channels(f"{self._channel_prefix}{GATEWAY_INBOX}*")
+        return len(inboxes)
+
+    async def reconnect(self) -> None:
+        """Drop every connection, so that the next ones reach whatever the address now means."""
+        await self.redis.connection_pool.disconnect()
 
     async def leave(self, worker: str) -> None:
         """End a lease early. The worker has reported `draining`, so no ready key rests on it."""
         await self._leave(self._keys, [worker, _new_revision(), self._channel_prefix])
 
-    async def publish(self, channel: str, message: bytes) -> int:
-        """Returns how many subscribers got it."""
-        return int(await self.redis.publish(self._channel_prefix + channel, message))
+    async def publish(self, channel: str, message: bytes) -> None:
+        await self.redis.publish(self._channel_prefix + channel, message)
 
     async def listen(
         self, channels: Iterable[str], interval: float, patience: int
@@ -175,6 +220,25 @@ class Store:
                 else:
                     yield None
         raise TimeoutError("the subscription went silent")
+
+
+def is_from_cluster(error: Exception) -> bool:
+    return isinstance(error, AskError | ClusterCrossSlotError | ClusterDownError)
+
+
+def is_from_replica(error: Exception) -> bool:
+    # Redis 6.2 wraps an error from inside a script, so only its words tell what it was.
+    return isinstance(error, ResponseError) and "read only" in str(error)
+
+
+def explain(error: Exception) -> str:
+    """The cause, and what to do about it where Redis's own words don't say."""
+    cause = str(error).partition(" script: ")[0] or type(error).__name__
+    if is_from_cluster(error):
+        return f"Redis is in cluster mode, which is not supported; use one primary ({cause})"
+    if isinstance(error, ResponseError) and any(word in cause for word in _ACL_WORDS):
+        return f"{cause}; Redis's user needs the rules {_ACL_RULES}"
+    return cause
 
 
 def _new_revision() -> str:

@@ -4,13 +4,15 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Protocol
 
+from redis.exceptions import ResponseError
+
 from readiness import rules
-from readiness.changes import Refused, Snapshot
-from readiness.records import Intent, Report
-from readiness.store import REDIS_ERRORS, Store
+from readiness.changes import Refused, Snapshot, is_behind, undoes
+from readiness.records import FormatError, Intent, Report
+from readiness.store import REDIS_ERRORS, Store, explain, is_from_cluster, is_from_replica
 
 log = logging.getLogger("tidegate.fleet")
 
@@ -25,6 +27,9 @@ class FleetListener(Protocol):
     def own_report(self) -> Report | None:
         """What to write in the next cycle, which also renews a lease. None for no lease."""
 
+    def linked_reports(self) -> Collection[Report]:
+        """Of the workers that it knows to be alive. Their leases are renewed if need be."""
+
     def on_intent(self, intent: Intent) -> None:
         """A newer intent has come, from Redis or over a link."""
 
@@ -35,8 +40,11 @@ class FleetListener(Protocol):
 class Bystander:
     """The listener of a process that only watches."""
 
-    def own_report(self) -> None:
+    def own_report(self) -> Report | None:
         return None
+
+    def linked_reports(self) -> Collection[Report]:
+        return ()
 
     def on_intent(self, intent: Intent) -> None:
         return None
@@ -67,10 +75,10 @@ class Trust:
     def redis_lost(self) -> None:
         self._begins_at = None
 
-    def covers(self, fleet: Snapshot, known_epoch: int) -> bool:
+    def covers(self, fleet: Snapshot, known: Intent) -> bool:
         if self._begins_at is None or self._clock() < self._begins_at:
             return False
-        return fleet.intent.epoch >= known_epoch and fleet.now >= fleet.recovering_until
+        return not is_behind(fleet.intent, known) and fleet.now >= fleet.recovering_until
 
 
 class FleetView:
@@ -82,32 +90,47 @@ class FleetView:
         self.beat = trust.lease / BEATS_PER_LEASE
         self.intent = Intent()
         self.snapshot = Snapshot(self.intent, {}, 0)
-        self.redis_up = False
         self.trusted = False  # whether `snapshot` lists every member
         self._trust = trust
         self._listener = listener
-        self._outage_logged = False
+        self._has_answered = False
+        # What is wrong with Redis, for "commands" and for the "subscription".
+        self._problems: dict[str, str] = {}
+        # An intent with a commit or a pause that ours lacks, but which can't simply replace ours.
+        self._rival: Intent | None = None
         self._cycle_wanted = asyncio.Event()
         self._cycle_ended = asyncio.Event()
         self._cycles_begun = 0
         self._cycles_ended = 0
         self._stopped = False
 
+    @property
+    def redis_up(self) -> bool:
+        return self._has_answered and not self._problems
+
+    @property
+    def redis_error(self) -> str | None:
+        return next(iter(self._problems.values()), None)
+
     def offer(self, intent: Intent) -> None:
-        """The only way in for an intent, so no process acts on an older one than it has seen."""
-        if intent.epoch > self.intent.epoch:
+        """The only way in for an intent, so no process goes back on what it has seen."""
+        if intent.epoch > self.intent.epoch and not undoes(intent, self.intent):
             self.intent = intent
             self._listener.on_intent(intent)
+            self.wake()
+        elif undoes(self.intent, intent) and intent != self._rival:
+            self._rival = intent
             self.wake()
 
     async def record(self, change: Callable[[Snapshot], Intent]) -> Intent:
         """Record a change by compare-and-set, at once or not at all."""
         try:
             while True:
-                known_epoch = self.intent.epoch
+                known = self.intent
                 fleet = await self.store.read()
-                if not self._trust.covers(fleet, known_epoch):
-                    raise Refused(503, "waiting one lease for every worker to report to Redis")
+                if not self._trust.covers(fleet, known):
+                    waiting = "waiting one lease for every worker to report to Redis"
+                    raise Refused(503, self._with_cause(waiting))
                 intent = change(fleet)
                 unchanged = intent is fleet.intent
                 if unchanged or await self.store.write(rules.Write(fleet.revision, intent)):
@@ -115,8 +138,11 @@ class FleetView:
                     return intent
         except REDIS_ERRORS as error:
             self.lose_redis(error)
-            message = "Redis is unreachable, so the change may not have been recorded"
-            raise Refused(503, message) from error
+            message = "Redis has failed, so the change may not have been recorded"
+            raise Refused(503, self._with_cause(message)) from error
+
+    def _with_cause(self, message: str) -> str:
+        return f"{message}: {self.redis_error}" if self.redis_error else message
 
     # Waiting
 
@@ -130,8 +156,8 @@ class FleetView:
         await self.refresh()
         while not self.meets(condition):
             if not self.redis_up:
-                message = "Redis became unreachable; the change is recorded and will complete"
-                raise Refused(503, message)
+                message = "the change is recorded and will complete, but Redis has failed"
+                raise Refused(503, self._with_cause(message))
             await self.next_cycle()
         return self.snapshot
 
@@ -154,18 +180,21 @@ class FleetView:
 
     async def run(self, channels: Channels) -> None:
         """Cycle until stopped, and pass each message on `channels` to its handler."""
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._listen({"intent": lambda _: self.wake(), **channels}))
-            while not self._stopped:
-                self._cycle_wanted.clear()
-                self._cycles_begun += 1
-                await self.cycle()
-                self._cycles_ended = self._cycles_begun
-                self._cycle_ended.set()
-                self._cycle_ended.clear()
-                timer = asyncio.get_running_loop().call_later(self.beat, self.wake)
-                await self._cycle_wanted.wait()
-                timer.cancel()
+        listening = self._listen({"intent": lambda _: self.wake(), **channels})
+        await asyncio.gather(self._cycle_each_beat(), listening)
+
+    async def _cycle_each_beat(self) -> None:
+        while not self._stopped:
+            # Timed from the cycle's start, so that a slow Redis costs no more than it must.
+            timer = asyncio.get_running_loop().call_later(self.beat, self.wake)
+            self._cycle_wanted.clear()
+            self._cycles_begun += 1
+            await self.cycle()
+            self._cycles_ended = self._cycles_begun
+            self._cycle_ended.set()
+            self._cycle_ended.clear()
+            await self._cycle_wanted.wait()
+            timer.cancel()
 
     def stop(self) -> None:
         """Makes `run` return within a beat. redis-py can swallow a cancellation."""
@@ -178,48 +207,73 @@ class FleetView:
             while not await self._read_and_write():
                 pass
         except REDIS_ERRORS as error:
+            if is_from_cluster(error) and not self._has_answered:
+                raise FormatError(explain(error)) from error
             self.lose_redis(error)
+            if is_from_replica(error):
+                # After a failover behind one address, only new connections reach the new primary.
+                with contextlib.suppress(*REDIS_ERRORS):
+                    await self.store.reconnect()
 
-    def lose_redis(self, error: Exception) -> None:
-        if not self._outage_logged:
-            log.warning("Redis is unreachable", extra={"fields": {"error": str(error)}})
-        self._outage_logged = True
-        self.redis_up = False
+    def lose_redis(self, error: Exception, part: str = "commands") -> None:
+        cause = explain(error)
+        if not self._problems:
+            refuses = isinstance(error, ResponseError)
+            event = "Redis is unusable" if refuses else "Redis is unreachable"
+            log.warning(event, extra={"fields": {"error": cause}})
+        self._problems[part] = cause
         self.trusted = False
         self._trust.redis_lost()
+
+    def _regain_redis(self, part: str) -> None:
+        if self._problems.pop(part, None) and not self._problems:
+            log.info("Redis is reachable again")
+            self.wake()
 
     async def _read_and_write(self) -> bool:
         """False if the fleet has changed since the read, by this write or by another's."""
         known = self.intent
         fleet = await self.store.read()
-        self._redis_answered()
-        trusted = self._trust.covers(fleet, known.epoch)
         self.offer(fleet.intent)
-        report = self._listener.own_report()
-        write = rules.next_write(fleet, known, report, round(self.lease * 1000), trusted)
-        if write:
-            written = await self.store.write(write)
-            if write.recovering_until:
-                fields = {"epoch": known.epoch}
-                log.warning("Redis was behind; wrote the intent back", extra={"fields": fields})
-            if write.intent or not written:
-                return False
-            if write.report and write.report != fleet.reports.get(write.report.id):
-                self.wake()  # this report may be the one that an update was waiting for
+        if self._rival and not undoes(self.intent, self._rival):
+            self._rival = None
+        if self._rival and not is_behind(fleet.intent, known):
+            known = self._rival
+        trusted = self._trust.covers(fleet, known)
+        write = rules.next_write(
+            fleet,
+            known,
+            report=self._listener.own_report(),
+            lease=round(self.lease * 1000),
+            trusted=trusted,
+            linked=self._listener.linked_reports(),
+        )
+        if write and not await self._write(write, fleet):
+            return False
 
+        self._has_answered = True
+        self._regain_redis("commands")
+        if not self._problems:
+            self._trust.redis_answered()
         # Only now does the ready key match the snapshot, so only now may waiters see it. Redis may
         # have been lost during the write, so trust is asked again.
         self.snapshot = fleet
-        self.trusted = trusted and self._trust.covers(fleet, known.epoch)
+        self.trusted = trusted and self._trust.covers(fleet, known)
         self._listener.on_read()
         return True
 
-    def _redis_answered(self) -> None:
-        if self._outage_logged:
-            log.info("Redis is reachable again")
-        self._outage_logged = False
-        self.redis_up = True
-        self._trust.redis_answered()
+    async def _write(self, write: rules.Write, fleet: Snapshot) -> bool:
+        """Whether `fleet` is still as good as current."""
+        written = await self.store.write(write)
+        if write.intent:
+            if written and write.recovering_until:
+                fields = {"epoch": write.intent.epoch}
+                log.warning("Redis was behind; wrote the intent back", extra={"fields": fields})
+            return False
+        if write.report and write.report != fleet.reports.get(write.report.id):
+            self.wake()  # this report may be the one that an update was waiting for
+        changed = any(each.report != fleet.reports.get(each.report.id) for each in write.renewals)
+        return written and not changed
 
     async def _listen(self, channels: Channels) -> None:
         """News of an intent or a report only hastens a cycle, so losing it costs one beat."""
@@ -230,11 +284,12 @@ class FleetView:
                     async for message in messages:
                         if self._stopped:
                             return
+                        self._regain_redis("subscription")
                         if message:
                             channel, data = message
                             channels[channel](data)
             except REDIS_ERRORS as error:
                 # The pool reconnects without a word, so this may be the only sign of a restart.
-                self.lose_redis(error)
+                self.lose_redis(error, "subscription")
                 self.wake()
                 await asyncio.sleep(self.beat / 2)

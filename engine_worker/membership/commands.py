@@ -81,7 +81,7 @@ class CommandHandler:
 
     def _accept(self, link: Link, submit: Submit, sequences: list[Sequence]) -> None:
         if submit.handoff != "take":  # those wait for a Source
-            self._member.admit(sequences)
+            self._member.admit(sequences, moved=submit.continuation and not submit.handoff)
             self._backend.wake()
         link.send(Accepted(submit.key))
         if submit.prefix_hashes:

@@ -1,7 +1,6 @@
 """The worker's end of its links, one to each gateway."""
 
 import asyncio
-import time
 from collections.abc import Callable, Iterator
 
 from engine_worker.scheduling.scheduler import Output
@@ -16,7 +15,7 @@ class Link:
         self.id = id
         self.version = version  # of the protocol, as agreed with its gateway
         self.connection = connection
-        self.heard_at = time.monotonic()
+        self.silent_beats = 0
         self.last_call = 0  # the number of the last call whose commands were carried out
         self.closed = asyncio.Event()
         self._unsent: list[bytes] = []
@@ -41,6 +40,9 @@ class Links:
     def __iter__(self) -> Iterator[Link]:
         return iter(list(self._by_id.values()))
 
+    def __len__(self) -> int:
+        return len(self._by_id)
+
     def get(self, id: str) -> Link | None:
         return self._by_id.get(id)
 
@@ -56,9 +58,11 @@ class Links:
             link.connection.drop()
             self._on_close(link)
 
-    def close_silent(self, seconds: float) -> None:
+    def close_silent(self, most_beats: int) -> None:
+        """Call on each beat. Counting them, our own busy spells aren't blamed on a gateway."""
         for link in self:
-            if time.monotonic() - link.heard_at >= seconds:
+            link.silent_beats += 1
+            if link.silent_beats > most_beats:
                 self.close(link)
 
     def broadcast(self, message: Message) -> None:

@@ -6,6 +6,7 @@ it moves the applied epoch, so a report never promises more than the engine has 
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from enum import Enum, auto
 
 from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.scheduling.sequence import Sequence, SequenceId
@@ -14,6 +15,17 @@ from readiness.records import Intent, Model, Report, WeightsId, WorkerState
 from tidegate.protocol.commands import Submit
 from tidegate.protocol.messages import Refusal
 from tidegate.protocol.sampling import EndReason
+
+
+class _Thaw(Enum):
+    """A frozen worker may sample again within a `wait` pause, but only if that can't return first.
+
+    So it reports that it isn't frozen, and waits until it reads that report back from Redis.
+    """
+
+    NONE = auto()
+    REPORTED = auto()
+    READ_BACK = auto()
 
 
 class Member:
@@ -39,6 +51,9 @@ class Member:
         self._recomputed = 0
         self._stale = True
         self._awaiting_resume: dict[SequenceId, Sequence] = {}
+        # Those of them that have lost their worker during a `wait` pause, and may yet finish here.
+        self._to_finish: set[SequenceId] = set()
+        self._thaw = _Thaw.NONE
 
     @property
     def current(self) -> bool:
@@ -51,7 +66,7 @@ class Member:
 
     @property
     def may_sample(self) -> bool:
-        return not self.frozen and not self._stale
+        return not self.frozen and not self._stale and self._thaw is _Thaw.NONE
 
     # Following the intent
 
@@ -61,9 +76,14 @@ class Member:
         if intent.abort_epoch > previous.epoch:
             self.end(list(self.scheduler.sequences), "abort")
 
-    def note_snapshot(self, own_id: str, fleet: Snapshot) -> None:
-        if own_id not in fleet.reports:
+    def note_snapshot(self, own_report: Report, fleet: Snapshot, trusted: bool) -> bool:
+        """Returns whether there is something new to settle."""
+        stored = fleet.reports.get(own_report.id)
+        if not stored:
             self._absent_at = fleet.now
+        if self._thaw is _Thaw.REPORTED and trusted and stored == own_report and not stored.frozen:
+            self._thaw = _Thaw.READ_BACK
+        return not stored or self._thaw is _Thaw.READ_BACK
 
     def committed(self, weights: WeightsId) -> None:
         """The engine's tensors have been replaced, so no KV from before may be reused."""
@@ -71,14 +91,17 @@ class Member:
         self.scheduler.pool.clear_cache()
         self.scheduler.forget_handoffs()
 
-    def settle(self) -> None:
+    def settle(self, *, can_report: bool = True) -> None:
         self._stale = not self.current
         if self.current:
             self.weights = self.intent.weights  # takes up the label
         if not self.intent.pause:
-            self._thaw()
-        elif not self._may_finish_first():
+            self._resume(list(self._awaiting_resume))
+        elif self._has_moved_requests_to_finish() and (can_report or self.may_sample):
+            self._finish_moved_requests()
+        elif self._thaw is not _Thaw.NONE or not self._may_finish_first():
             self.frozen = True
+            self._thaw = _Thaw.NONE
         # Neither a stale worker nor one that leaves while frozen will finish what it holds.
         if self._stale or (self.draining and self.frozen):
             self.end(list(self.scheduler.sequences), "moved")
@@ -102,18 +125,31 @@ class Member:
             return "stale"
         return "draining" if self.draining else "serving"
 
-    def _thaw(self) -> None:
+    def _resume(self, ids: list[SequenceId]) -> None:
         self.frozen = False
-        for sequence in self._awaiting_resume.values():
-            self.scheduler.enqueue(sequence)
-        self._awaiting_resume.clear()
+        self._thaw = _Thaw.NONE
+        for id in ids:
+            self.scheduler.enqueue(self._awaiting_resume.pop(id))
+        self._to_finish.clear()
+
+    def _has_moved_requests_to_finish(self) -> bool:
+        return bool(self._to_finish) and self.intent.finishing and not self._stale
+
+    def _finish_moved_requests(self) -> None:
+        if self.frozen:
+            self.frozen = False
+            self._thaw = _Thaw.REPORTED
+        elif self._thaw is not _Thaw.REPORTED:
+            self._resume(list(self._to_finish))
+            # They fill the cache again, so if this pause clears it, that must be done anew.
+            self._recomputed = min(self._recomputed, self.intent.pause_epoch - 1)
 
     def _may_finish_first(self) -> bool:
         """Whether a `wait` pause still has requests to wait for."""
         if self.intent.pause != "wait" or self._stale:
             return False
         # While this worker had no lease, the pause may have returned without waiting for it.
-        if self.intent.pause_epoch <= self._absent_at:
+        if not self.intent.finishing and self.intent.pause_epoch <= self._absent_at:
             return False
         # A prompt to hand off would only wait for the resume, and may lack blocks until then.
         will_decode = any(not sequence.prefill_only for sequence in self.scheduler.waiting)
@@ -174,11 +210,13 @@ class Member:
             sequences.append(sequence)
         return sequences
 
-    def admit(self, sequences: list[Sequence]) -> None:
-        """Let held sequences run, now or after the pause."""
+    def admit(self, sequences: list[Sequence], *, moved: bool = False) -> None:
+        """Let held sequences run, now or after the pause. `moved` ones began on another worker."""
         for sequence in sequences:
             if self.intent.pause and sequence.state == "held":
                 self._awaiting_resume[sequence.id] = sequence
+                if moved:
+                    self._to_finish.add(sequence.id)
             else:
                 self.scheduler.enqueue(sequence)
 
@@ -198,5 +236,6 @@ class Member:
             if sequence:
                 stage = sequence.stage
                 self._awaiting_resume.pop(id, None)
+                self._to_finish.discard(id)
                 self.scheduler.finish(id)
                 self._on_end(sequence, reason, stage)

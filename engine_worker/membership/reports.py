@@ -2,15 +2,20 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Iterator
+from dataclasses import replace
 
 from engine_worker.membership.backend import Backend
 from engine_worker.membership.links import Links
 from engine_worker.membership.member import Member
 from engine_worker.updates.updater import Updater
 from readiness.records import Report
-from readiness.view import FleetView
+from readiness.store import REDIS_ERRORS
+from readiness.view import BEATS_PER_LEASE, FleetView
 from tidegate.protocol.messages import Beat
+
+log = logging.getLogger("tidegate.worker")
 
 
 class Reporter:
@@ -32,9 +37,23 @@ class Reporter:
         self._withheld: Report | None = None
         self._announced: Report | None = None
         self._left = False
+        self._last_content = identity
+        self._serial = 0
+        # Until Redis says otherwise, there may be gateways that can't reach us.
+        self._gateways_lack_us = True
+        self._saw_wrong_key = False
 
     def report(self) -> Report:
-        return self._updater.add_to(self._withheld or self._member.report(self._identity))
+        content = self._updater.add_to(self._withheld or self._member.report(self._identity))
+        content = replace(content, cut_off=self._view.redis_error is not None)
+        if self._left:
+            content = replace(content, state="draining")
+        elif content.state == "serving" and self._gateways_lack_us and not self._links:
+            content = replace(content, state="stale", unreachable=True, error=self._why_no_link())
+        if content != self._last_content:
+            self._last_content = content
+            self._serial += 1
+        return replace(content, serial=self._serial)
 
     def report_for_lease(self) -> Report | None:
         """None lets the lease lapse."""
@@ -66,10 +85,37 @@ class Reporter:
 
     def stop_renewing(self) -> None:
         self._left = True
+        self.announce()
 
     async def keep_links(self) -> None:
         """Send heartbeats and drop silent gateways. This needs no Redis, so streams outlast it."""
         while True:
             await asyncio.sleep(self._view.beat)
-            self._links.close_silent(self._view.lease if self._backend.healthy else 0)
+            self._links.close_silent(BEATS_PER_LEASE if self._backend.healthy else 0)
             self._links.broadcast(self.beat())
+
+    # A worker that no gateway can reach serves nobody, and must not pass for ready.
+
+    async def watch_for_gateways(self) -> None:
+        beats_unreached = 0
+        while True:
+            if self._links:
+                self._gateways_lack_us = False
+                self._saw_wrong_key = False
+            else:
+                with contextlib.suppress(*REDIS_ERRORS):
+                    self._gateways_lack_us = await self._view.store.count_gateways() > 0
+                self.announce()
+            unreached = self._gateways_lack_us and not self._links and self._view.redis_up
+            beats_unreached = beats_unreached + 1 if unreached else 0
+            if beats_unreached == BEATS_PER_LEASE:
+                log.warning("unreachable", extra={"fields": {"cause": self._why_no_link()}})
+            await asyncio.sleep(self._view.beat)
+
+    def note_wrong_key(self) -> None:
+        self._saw_wrong_key = True
+
+    def _why_no_link(self) -> str:
+        if self._saw_wrong_key:
+            return "no gateway has a link to it, and callers show another --worker-key"
+        return f"no gateway has a link to it at {self._identity.url}; see --advertise"

@@ -1,7 +1,6 @@
 """A worker's HTTP routes. All but the probes and /metrics are for gateways and peers."""
 
 import os
-import time
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import Request
@@ -23,8 +22,8 @@ from tidegate.runtime.keys import Headers, from_another_site, is_loopback, shows
 from tidegate.runtime.worker_settings import WorkerSettings
 
 _OPEN_PATHS = ("/live", "/health", "/ready", "/metrics")
-# One call of commands carries every request that arrived while the last one was in flight.
-_LIMITS = BodyLimits(max_bytes=2 << 30, seconds=60)
+# One call of commands may carry many large requests, over a slow link.
+_LIMITS = BodyLimits(max_bytes=2 << 30, seconds=3600)
 
 
 def build_app(worker: Worker, settings: WorkerSettings) -> Guard:
@@ -32,6 +31,7 @@ def build_app(worker: Worker, settings: WorkerSettings) -> Guard:
         if path in _OPEN_PATHS:
             return
         if settings.worker_key and not shows_key(headers, settings.worker_key):
+            worker.reporter.note_wrong_key()
             raise ApiError(401, "this route needs the --worker-key")
         if not settings.worker_key and from_another_site(headers, is_loopback(settings.host)):
             raise ApiError(403, "a server without a key refuses requests from other sites")
@@ -64,6 +64,7 @@ class _OpenLink:
             link = worker.links.open(id, version, connection)
             link.send(NewIntent(worker.member.intent))
             link.send(worker.reporter.beat())
+            worker.reporter.announce()
             await link.closed.wait()
 
 
@@ -76,7 +77,7 @@ def _gateway_routes(worker: Worker) -> list[Route]:
             call = decode_call(request.state.body)
         except ValueError as error:
             raise ApiError(400, f"the call is malformed: {describe(error)}") from None
-        link.heard_at = time.monotonic()
+        link.silent_beats = 0
         if call.number > link.last_call:
             link.last_call = call.number
             if call.intent:
@@ -153,11 +154,14 @@ def _probe_routes(worker: Worker, settings: WorkerSettings) -> list[Route]:
         return json_response({"live": True})
 
     async def ready(request: Request) -> Response:
-        """Whether it holds the fleet's weights, paused or not.
+        """Whether it holds the fleet's weights and gateways reach it, paused or not.
 
         A rollout waits for this, and so never removes the last copy of the weights.
         """
-        state = worker.reporter.report().state if worker.backend.healthy else "stuck"
+        report = worker.reporter.report()
+        state: str = "unreachable" if report.unreachable else report.state
+        if not worker.backend.healthy:
+            state = "stuck"
         serving = state == "serving"
         return json_response({"ready": serving, "state": state}, 200 if serving else 503)
 

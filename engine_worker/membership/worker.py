@@ -75,6 +75,9 @@ class Worker:
     def own_report(self) -> Report | None:
         return self.reporter.report_for_lease()
 
+    def linked_reports(self) -> list[Report]:
+        return []
+
     def on_intent(self, intent: Intent) -> None:
         # This goes first. Otherwise a gateway could see the effects of an intent that it lacks.
         self.links.broadcast(NewIntent(intent))
@@ -83,8 +86,7 @@ class Worker:
         self.backend.wake()
 
     def on_read(self) -> None:
-        self.member.note_snapshot(self.id, self.view.snapshot)
-        if self.id not in self.view.snapshot.reports:
+        if self.member.note_snapshot(self.reporter.report(), self.view.snapshot, self.view.trusted):
             self.backend.wake()
 
     # For the backend
@@ -106,7 +108,7 @@ class Worker:
         return self.member.current
 
     def settle(self) -> None:
-        self.member.settle()
+        self.member.settle(can_report=self.view.redis_up)
         # This runs before every step, and building a report only to compare it would show.
         settled = (self.member.applied, self.member.frozen, self.member.may_sample)
         if settled != self._last_settled:

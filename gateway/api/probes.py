@@ -44,6 +44,7 @@ def probe_routes(gateway: Gateway) -> list[Endpoint]:
             redis_up=gateway.view.redis_up,
             version=gateway.view.intent.weights.version,
             workers=[member.state for member in workers.members()],
+            unreachable_workers=sum(member.unreachable for member in workers.members()),
         )
         page = gateway.metrics.page(gauges)
         if request.query_params.get("scope") != "gateway":
@@ -85,6 +86,7 @@ def status_route(gateway: Gateway) -> Endpoint:
             "update": update,
             "last_update": orjson.Fragment(as_json(intent.outcome)) if intent.outcome else None,
             "redis_up": gateway.view.redis_up,
+            "redis_error": gateway.view.redis_error,
             "gateway_requests": len(gateway.requests),
             "workers": await asyncio.gather(*describing),
         }
@@ -96,6 +98,7 @@ def status_route(gateway: Gateway) -> Endpoint:
 async def _describe(member: Report, link: WorkerLink | None) -> dict[str, Any]:
     stats = await link.client.try_get("/stats", _WORKER_SECONDS) if link else None
     counts = orjson.loads(stats) if stats else dict.fromkeys(_WORKER_COUNTS)
+    errors = [error for error in (member.error, link.error if link else None) if error]
     staged = None
     if member.staging:
         staged = {
@@ -111,7 +114,7 @@ async def _describe(member: Report, link: WorkerLink | None) -> dict[str, Any]:
         "weight_version": member.version,
         "epoch": member.epoch,
         "frozen": member.frozen,
-        "error": member.error or (link.error if link else None),
+        "error": "; ".join(errors) or None,
         "staged": staged,
         **counts,
     }

@@ -13,7 +13,7 @@ from gateway.dispatch.request import LiveRequest
 from gateway.dispatch.workers import Workers
 from gateway.metrics import GatewayMetrics
 from gateway.settings import GatewaySettings
-from readiness.records import Intent
+from readiness.records import Intent, Report
 from readiness.rules import Reason
 from readiness.store import Store
 from readiness.view import FleetView, Trust
@@ -47,14 +47,16 @@ class Gateway:
 
     async def why_unready(self) -> Reason | None:
         """From a read of Redis that begins after this call, so never staler than a control call."""
-        if self.view.redis_up:
-            await self.view.refresh()
+        await self.workers.refresh()
         return "draining" if self.draining else self.workers.why_unready()
 
     # For the view
 
     def own_report(self) -> None:
         """A gateway is no member."""
+
+    def linked_reports(self) -> list[Report]:
+        return self.workers.reports_to_vouch_for()
 
     def on_read(self) -> None:
         self.workers.on_read()

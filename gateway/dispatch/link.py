@@ -14,9 +14,9 @@ from gateway.dispatch.routing import PrefixAffinity
 from gateway.dispatch.worker_client import LINK_ERRORS, LinkBroken, WorkerClient
 from gateway.text.choice import Choice
 from readiness.records import Report
-from readiness.view import FleetView
+from readiness.view import BEATS_PER_LEASE, FleetView
 from tidegate.protocol import messages
-from tidegate.protocol.commands import Command, End, Submit, encode_call
+from tidegate.protocol.commands import HEARTBEAT, Command, End, Submit, encode_call
 from tidegate.protocol.malformed import Malformed
 from tidegate.protocol.messages import Message, Refusal, Step
 from tidegate.protocol.model import ModelCard
@@ -27,6 +27,9 @@ from tidegate.runtime.wakeup import Signal
 log = logging.getLogger("tidegate.link")
 
 _RECONNECTS_PER_LEASE = 20
+_CHECKS_PER_LEASE = 10
+# A worker carries out one call's commands in one turn of its event loop.
+_MOST_COMMANDS_PER_CALL = 256
 
 
 class LinkListener(Protocol):
@@ -68,7 +71,9 @@ class WorkerLink:
         self._choices: dict[int, tuple[LinkListener, Choice]] = {}
         self._others_load = 0  # the choices that other gateways have on the worker
         self._to_flush: dict[LinkListener, None] = {}  # an ordered set
+        self._silent_checks = 0
         self._unsent: list[Command] = []
+        self._call_in_flight = False
         self._queued = 0
         self._delivered = 0
         self._send_wanted = asyncio.Event()
@@ -79,6 +84,19 @@ class WorkerLink:
     @property
     def load(self) -> int:
         return self._others_load + len(self._choices)
+
+    @property
+    def has_requests(self) -> bool:
+        return bool(self._submits)
+
+    @property
+    def is_draining(self) -> bool:
+        return self.report is not None and self.report.state == "draining"
+
+    @property
+    def is_lively(self) -> bool:
+        """Whether its worker has been heard within about two beats."""
+        return self._silent_checks <= 2 * _CHECKS_PER_LEASE // BEATS_PER_LEASE
 
     def blocks_url(self, key: int) -> str:
         return f"{self.client.link_url}/blocks/{key}"
@@ -114,6 +132,10 @@ class WorkerLink:
         self._queued += 1
         self._send_wanted.set()
 
+    def send_intent(self) -> None:
+        """Each call carries our intent if the worker lacks it, so this only makes a call."""
+        self._send_wanted.set()
+
     async def delivered(self) -> None:
         """Wait until the worker has the commands queued so far, or has been lost."""
         target = self._queued
@@ -128,19 +150,26 @@ class WorkerLink:
                 self._send_wanted.clear()
                 # Our intent goes first, so that a continuation never meets older weights.
                 intent = self._view.intent if self._view.intent.epoch > self.epoch else None
-                commands = self._unsent
-                self._unsent = []
-                queued = self._queued
+                commands = self._unsent[:_MOST_COMMANDS_PER_CALL]
+                del self._unsent[:_MOST_COMMANDS_PER_CALL]
+                if self._unsent:
+                    self._send_wanted.set()
+                self._call_in_flight = True
                 await connection.post(encode_call(number, intent, commands))
-                commands.clear()  # or their prompts would stay in memory until the next call
-                self._delivered = queued
+                self._call_in_flight = False
+                self._delivered += len(commands)
                 self._delivery.notify()
+                commands.clear()  # or their prompts would stay in memory until the next call
 
     async def _send_heartbeats(self) -> None:
-        """A call is made at each beat, with or without commands."""
-        while True:
-            await anyio.sleep(self._view.beat)
-            self._send_wanted.set()
+        """Any call is a heartbeat. But a large one takes long, so then one goes beside it."""
+        async with self.client.command_connection() as connection:
+            while True:
+                await anyio.sleep(self._view.beat)
+                if self._call_in_flight:
+                    await connection.post(HEARTBEAT)
+                else:
+                    self._send_wanted.set()
 
     # The connection
 
@@ -158,17 +187,27 @@ class WorkerLink:
     async def _connect(self) -> None:
         self.card = await self.client.card()
         await self._owner.learn_model(self.card, self.client)
-        async with self.client.open_link() as batches, anyio.create_task_group() as tasks:
-            tasks.start_soon(self._send_commands)
-            tasks.start_soon(self._send_heartbeats)
-            async for lines in batches:
-                self._read(lines)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._watch_for_silence)
+            async with self.client.open_link() as batches:
+                tasks.start_soon(self._send_commands)
+                tasks.start_soon(self._send_heartbeats)
+                async for lines in batches:
+                    self._silent_checks = 0
+                    self._read(lines)
             raise LinkBroken("the worker closed the link")
+
+    async def _watch_for_silence(self) -> None:
+        """Checks are counted, not timed, so our own busy spells aren't blamed on the worker."""
+        self._silent_checks = 0
+        while self._silent_checks < _CHECKS_PER_LEASE:
+            await anyio.sleep(self._view.lease / _CHECKS_PER_LEASE)
+            self._silent_checks += 1
+        raise LinkBroken("the worker has been silent for a lease")
 
     def _log_failure(self, error: BaseException) -> None:
         cause = f"{type(error).__name__}: {error}".partition("\n")[0]
-        was_leaving = self.report is not None and self.report.state == "draining"
-        if not self.error and not was_leaving:
+        if not self.error and not self.is_draining:
             fields = {"worker": self.id, "url": self.client.url, "cause": cause}
             trace = None if isinstance(error, LINK_ERRORS) else error
             log.warning("link down", extra={"fields": fields}, exc_info=trace)
@@ -178,6 +217,7 @@ class WorkerLink:
         self._flush()
         self.report = None
         self._unsent = []
+        self._call_in_flight = False
         self._delivered = self._queued
         for listener in list(self._submits.values()):
             listener.on_lost()

@@ -15,6 +15,9 @@ from tidegate.protocol.malformed import describe
 from tidegate.protocol.model import ModelCard, TokenizerFiles, parse_card, parse_tokenizer_files
 from tidegate.runtime.keys import bearer
 
+_LEASES_PER_CALL = 4
+_SLOWEST_BYTES_PER_SECOND = 100_000
+
 
 class LinkBroken(Exception):
     pass
@@ -39,7 +42,7 @@ class CommandConnection:
         )
         self._headers = httpx.Headers({"host": parsed.netloc.decode(), **bearer(key)}).raw
         self._tls = tls
-        self._extensions = {"timeout": httpx.Timeout(timeout).as_dict()}
+        self._timeout = timeout
         self._connection = httpcore.AsyncHTTPConnection(self._url.origin, tls)
 
     async def post(self, body: bytes) -> None:
@@ -62,8 +65,12 @@ class CommandConnection:
     async def _post(self, body: bytes) -> int:
         if self._connection.is_closed():
             await self._reconnect()
+        # Heartbeats tell whether the worker is alive. This only catches a connection that is stuck
+        # by itself, so it leaves time for a slow link and a busy worker.
+        patience = _LEASES_PER_CALL * self._timeout + len(body) / _SLOWEST_BYTES_PER_SECOND
+        timeouts = {"connect": patience, "write": patience, "read": patience}
         response = await self._connection.request(
-            "POST", self._url, headers=self._headers, content=body, extensions=self._extensions
+            "POST", self._url, headers=self._headers, content=body, extensions={"timeout": timeouts}
         )
         return response.status
 
@@ -114,10 +121,11 @@ class WorkerClient:
 
     @contextlib.asynccontextmanager
     async def open_link(self) -> AsyncIterator[AsyncIterator[list[bytes]]]:
-        """Gives the lines of the worker's endless response, in batches as they arrive."""
+        """Gives the endless response's lines as they arrive. The caller watches for silence."""
         self.link_url = f"{self.url}/links/{secrets.token_hex(8)}"
         offer = versions.as_header(*versions.SPOKEN)
-        async with self._http.stream("POST", self.link_url, headers=offer) as response:
+        request = self._http.stream("POST", self.link_url, headers=offer, timeout=None)
+        async with request as response:
             if response.status_code == 409:
                 await response.aread()
                 raise LinkBroken(response.json()["error"]["message"])
@@ -141,7 +149,8 @@ async def _lines_of(response: httpx.Response) -> AsyncGenerator[list[bytes], Non
     unfinished: list[bytes] = []
     async for data in response.aiter_raw():
         unfinished.append(data)
+        lines: list[bytes] = []
         if b"\n" in data:
             *lines, rest = b"".join(unfinished).split(b"\n")
             unfinished = [rest]
-            yield lines
+        yield lines  # even if there are none, since a long line's bytes are a sign of life

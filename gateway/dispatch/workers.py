@@ -4,14 +4,18 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import anyio
+
 from gateway.dispatch.link import WorkerLink
 from gateway.dispatch.worker_client import WorkerClient
 from gateway.text.codec import Codec
 from readiness import rules
+from readiness.changes import Snapshot
 from readiness.records import Intent, Model, Report
 from readiness.view import FleetView
 from tidegate.protocol.model import ModelCard, TokenizerFiles
 from tidegate.runtime.errors import ApiError
+from tidegate.runtime.redis_client import redis_timeout
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,11 +61,29 @@ class Workers:
         free = sum(max(0, link.card.capacity - link.load) for link in links if link.card)
         return free - self.promised
 
+    async def refresh(self) -> None:
+        """Wait for a new read of Redis. If that is slow, the links' word will have to do."""
+        if self.view.redis_up:
+            with anyio.move_on_after(redis_timeout(self.view.lease)):
+                await self.view.refresh()
+
     def members(self) -> list[Report]:
         """From Redis when it can be trusted to list them all, and otherwise from the live links."""
         if self.view.trusted:
-            return list(self.view.snapshot.reports.values())
+            return list(self.with_linked(self.view.snapshot).reports.values())
         return [link.report for link in self.links.values() if link.report]
+
+    def with_linked(self, fleet: Snapshot) -> Snapshot:
+        """A worker that gets our traffic counts as a member, even while it has no lease."""
+        linked = {link.id: link.report for link in self._links_in_use() if link.report}
+        return replace(fleet, reports={**linked, **fleet.reports})
+
+    def reports_to_vouch_for(self) -> list[Report]:
+        return [link.report for link in self._links_in_use() if link.report and link.is_lively]
+
+    def _links_in_use(self) -> list[WorkerLink]:
+        """One that is draining, and has none of our requests, may have given up its lease."""
+        return [link for link in self.links.values() if link.has_requests or not link.is_draining]
 
     def why_unready(self) -> rules.Reason | None:
         if not self.started:
@@ -89,9 +111,8 @@ class Workers:
             return
         self.started = True
         for link in list(self.links.values()):
-            # A worker that leaves in good order may still have its last tokens in transit.
-            leaving = link.report is not None and link.report.state == "draining"
-            if link.id not in members and not leaving:
+            # A live link is evidence of its own, and ends by itself if its worker falls silent.
+            if link.id not in members and not link.report:
                 del self.links[link.id]
                 link.close()
 
@@ -101,6 +122,9 @@ class Workers:
             self._cache_epoch = cache_epoch
             for link in self.links.values():
                 link.affinity.clear()
+        for link in self.links.values():
+            if link.report and link.report.cut_off:
+                link.send_intent()
         self.on_link_changed()
 
     # From the links
@@ -119,6 +143,10 @@ class Workers:
             card = replace(cards[-1], max_model_len=min(card.max_model_len for card in cards))
             files, codec = self._tokenizers[card.digest]
             self.model = ServedModel(card, files, codec)
+        members = self.view.snapshot.reports
+        for link in self.links.values():
+            if link.id not in members or (link.report and link.report.cut_off):
+                self.view.wake()  # Redis won't tell us of this worker's news
         self._wake_waiting()
 
     def _wake_waiting(self) -> None:

@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from loadtest.bench import open_streams, relay, serving, split
+from loadtest.bench import fleet_size, open_streams, relay, serving, split
 from loadtest.bench.figures import Figure, plot
 from loadtest.harness.versions import CHECKOUT, UnknownCommit, install_commit
 
@@ -30,7 +30,11 @@ def _split(flags: argparse.Namespace) -> list[Figure]:
     return split.measure()
 
 
-_BENCHMARKS = {"gateway": _gateway, "serving": _serving, "split": _split}
+def _fleet(flags: argparse.Namespace) -> list[Figure]:
+    return fleet_size.measure()
+
+
+_BENCHMARKS = {"gateway": _gateway, "serving": _serving, "split": _split, "fleet": _fleet}
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,4 +1,4 @@
-"""Random interleavings of a whole fleet's reads and writes (invariants 1 to 3, 7 and 8).
+"""Random interleavings of a whole fleet's reads and writes (invariants 1 to 3 and 7 to 9).
 
 Each process's FleetView, each worker's Member, the rules and the conditions that control calls wait
 for are the real ones. Redis is a model of the store's scripts, which test_store.py checks against
@@ -6,6 +6,7 @@ the real server.
 """
 
 import contextlib
+import copy
 import types
 from dataclasses import replace
 from functools import partial
@@ -105,25 +106,42 @@ class Process(Bystander):
             return end.value
 
 
+class Gateway(Process):
+    def __init__(self, machine):
+        super().__init__(machine, fresh_redis=True)
+        self.links = {}  # the last report that each live link has brought
+
+    def linked_reports(self):
+        return list(self.links.values())
+
+
 class Worker(Process):
     def __init__(self, machine, id):
         super().__init__(machine, fresh_redis=False)
         self.id = id
         self.staging = None
         self.keys = 0
+        self.last_report = Report(id, "")
         # An ex-member that comes back to an emptied Redis is a member again, until the step in
         # which it hears the news.
         self.rejoining = False
         self.member = Member(Scheduler(8, 100, 4, 8), MODEL, "boot", 4, lambda *_: None)
 
     def own_report(self):
-        return replace(self.member.report(Report(self.id, "")), staging=self.staging)
+        report = self.member.report(Report(self.id, "", cut_off=self.cut_off))
+        report = replace(report, staging=self.staging, serial=self.last_report.serial)
+        if report != self.last_report:
+            self.last_report = replace(report, serial=report.serial + 1)
+        return self.last_report
 
     def on_intent(self, intent):
+        before = self.member.intent
+        assert intent.weights.generation >= before.weights.generation
+        assert intent.pause_epoch >= before.pause_epoch
         self.member.adopt(intent)
 
     def on_read(self):
-        self.member.note_snapshot(self.id, self.view.snapshot)
+        self.member.note_snapshot(self.own_report(), self.view.snapshot, self.view.trusted)
 
     def note_read(self, fleet, truth):
         if self.id not in fleet.reports:
@@ -137,7 +155,7 @@ class Worker(Process):
                 self.member.committed(intent.weights)
             if not intent.update or intent.update.id != self.staging.update:
                 self.staging = None
-        self.member.settle()
+        self.member.settle(can_report=not self.cut_off)
         self.rejoining &= intent != truth
 
 
@@ -145,12 +163,13 @@ class FleetMachine(RuleBasedStateMachine):
     @initialize()
     def start(self):
         self.redis = ModelStore(now=10_000)
-        self.gateways = [Process(self, fresh_redis=True) for _ in range(2)]
+        self.gateways = [Gateway(self) for _ in range(2)]
         self.workers = []
         self.workers_started = 0
         # The newest intent that was ever recorded.
         self.truth = Intent(epoch=1, model=MODEL, weights=WeightsId(fingerprint="boot"))
         self.redis.write(rules.Write("", self.truth))
+        self.saved = None
         self.callers = []  # the intents whose callers still wait
         self.pause_returned = False
         self.commit_returned = 0
@@ -168,6 +187,8 @@ class FleetMachine(RuleBasedStateMachine):
         if written and write.intent and not write.recovering_until:
             assert write.intent.epoch > self.truth.epoch
             self.truth = write.intent
+        elif written and write.intent and write.intent.epoch > self.truth.epoch:
+            self.truth = write.intent
         self.ready_key_is_never_a_lie()  # also between the writes of one rule
         return written
 
@@ -180,14 +201,21 @@ class FleetMachine(RuleBasedStateMachine):
         meets = self.gateways[0].view.meets
         with contextlib.suppress(changes.Refused):
             if recorded.pause and meets(partial(conditions.pause_or_resume_holds, recorded)):
-                self.pause_returned = True
-                return True
+                return self.close_pause()
         with contextlib.suppress(changes.Refused):
             update = recorded.update
             if update and meets(partial(conditions.update_has_committed, update.id)):
                 self.commit_returned = update.id
                 return True
         return False
+
+    def close_pause(self):
+        """As the control service does, once every member is frozen."""
+        if self.gateways[0].view.snapshot.intent.finishing:
+            self.gateways[0].record(changes.close_wait_pause)
+            return False
+        self.pause_returned = True
+        return True
 
     @rule(index=some)
     def process_reads_or_writes(self, index):
@@ -230,16 +258,17 @@ class FleetMachine(RuleBasedStateMachine):
             worker.member.committed(intent.weights)
 
     @precondition(lambda self: self.workers)
-    @rule(index=some, busy=st.booleans())
-    def engine_runs(self, index, busy):
+    @rule(index=some, busy=st.booleans(), moved=st.booleans())
+    def engine_runs(self, index, busy, moved=False):
         worker = self.pick(index, self.workers)
         member = worker.member
         worker.keys += 1
-        submit = Submit(0, [[1]], [ChoiceStart(worker.keys, 0, 0, [])], Sampling(5))
+        starts = [ChoiceStart(worker.keys, 0, 0, [])]
+        submit = Submit(0, [[1]], starts, Sampling(5), continuation=moved)
         if not busy:
             member.end(list(member.scheduler.sequences), "stop")
         elif not member.refusal(submit):
-            member.admit(member.hold("link", submit, 0))
+            member.admit(member.hold("link", submit, 0), moved=moved)
         worker.between_steps(self.truth)
 
     @precondition(lambda self: len(self.workers) < 3)
@@ -251,7 +280,21 @@ class FleetMachine(RuleBasedStateMachine):
     @precondition(lambda self: self.workers)
     @rule(index=some)
     def worker_dies(self, index):
-        self.workers.remove(self.pick(index, self.workers))
+        worker = self.pick(index, self.workers)
+        self.workers.remove(worker)
+        for gateway in self.gateways:
+            gateway.links.pop(worker.id, None)
+
+    @precondition(lambda self: self.workers)
+    @rule(index=some, gateway=st.integers(0, 1), alive=st.sampled_from([True, True, False]))
+    def link_brings_a_report_or_dies(self, index, gateway, alive):
+        worker = self.pick(index, self.workers)
+        links = self.gateways[gateway].links
+        links.pop(worker.id, None)
+        # A worker that hears nothing from a gateway closes the link, so the two share an intent.
+        if alive and worker.view.intent == self.truth:
+            self.gateways[gateway].view.offer(worker.view.intent)
+            links[worker.id] = worker.own_report()
 
     @precondition(lambda self: self.workers)
     @rule(index=some)
@@ -268,8 +311,40 @@ class FleetMachine(RuleBasedStateMachine):
         # This stays within the stated limit: a change survives if a reachable process holds it.
         self.gateways[1].view.offer(self.truth)
         self.redis = ModelStore(self.redis.now)
+        self.everyone_loses_redis()
+
+    def everyone_loses_redis(self):
         for process in self.workers + self.gateways:
             process.lose_redis()
+        for gateway in self.gateways:
+            gateway.links.clear()
+
+    @rule()
+    def redis_saves_a_snapshot(self):
+        self.saved = copy.deepcopy(self.redis)
+
+    @precondition(lambda self: self.saved)
+    @rule(newcomer_reads_first=st.booleans(), change=st.sampled_from(["cancel", "reset"]))
+    def redis_goes_back_in_time(self, newcomer_reads_first, change):
+        for process in self.workers + self.gateways[1:]:
+            process.view.offer(self.truth)
+        now = self.redis.now
+        self.redis = copy.deepcopy(self.saved)
+        self.redis.now = now + LEASE  # it was down for so long, and its leases have run out
+        self.everyone_loses_redis()
+        if newcomer_reads_first:
+            # It knows no better, and records a change on top of the past, with a new epoch.
+            past = self.redis.read()
+            ended = rules.end_update(past) if change == "cancel" else None
+            fork = ended or changes.reset_prefix_cache(past)
+            self.redis.write(rules.Write(past.revision, fork))
+            if not changes.undoes(fork, self.truth):
+                self.truth = fork
+        weights = self.truth.weights.generation
+        pause = self.truth.pause
+        self.time_passes(1, engines_run=False)
+        restored = self.redis.intent
+        assert (restored.weights.generation, restored.pause) == (weights, pause)
 
     @rule(beats=st.sampled_from([1, 2, 6]), engines_run=st.booleans())
     def time_passes(self, beats, engines_run):

@@ -17,7 +17,7 @@ from readiness.records import (
     UpdateProgress,
     WeightsId,
 )
-from readiness.rules import Write
+from readiness.rules import Renewal, Write
 from readiness.store import Store
 from tests.support.model_store import ModelStore
 from tidegate.runtime.redis_client import connect
@@ -57,9 +57,36 @@ async def test_scripts_do_what_the_state_machines_model_does(store):
                 may_join=chance.random() < 0.8,
                 ready_until=chance.choice([None, 0, later, later + 1, now - 1]),
             )
+            if not write.report and chance.random() < 0.7:
+                others = [replace(report, id=id) for id in chance.sample("abc", 2)]
+                renewals = tuple(Renewal(each, chance.random() < 0.8) for each in others)
+                write = replace(write, renewals=renewals)
         late = chance.random() < 0.3
         written = await store.write(replace(write, revision="old" if late else real.revision))
         assert written == model.write(replace(write, revision="old" if late else modelled.revision))
+
+
+async def test_a_brief_read_notices_every_change_of_the_members(server, store):
+    brief = Store(store.redis, "f", brief=True)
+
+    async def report(id, **fields):
+        fleet = await store.read()
+        write = Write(fleet.revision, None, 0, Report(id, "", **fields), fleet.now + 60_000, True)
+        assert await store.write(write)
+
+    async def check(ids):
+        first, again = await brief.read(), await brief.read()
+        assert first.reports == again.reports == (await store.read()).reports
+        assert (sorted(first.leases), again.leases) == (ids, {})
+
+    await report("a")
+    await report("b")
+    await check(["a", "b"])
+    await report("a", frozen=True)
+    await check(["a", "b"])
+    server.client.zadd("tidegate:f:leases", {"b": 1})
+    await check(["a"])
+    assert server.client.hkeys("tidegate:f:reports") == [b"a"]
 
 
 async def test_records_of_format_1_open_whole(server, store):

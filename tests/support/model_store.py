@@ -4,7 +4,7 @@ import itertools
 
 from readiness.changes import Snapshot
 from readiness.records import Intent
-from readiness.rules import can_decode
+from readiness.rules import Renewal, can_decode
 
 _revisions = itertools.count()
 
@@ -41,13 +41,17 @@ class ModelStore:
                 )
                 self.recovering_until = write.recovering_until or self.recovering_until
             return current
-        if report := write.report:
+        own = [Renewal(write.report, write.may_join)] if write.report else []
+        if not current and not own:
+            return False
+        for renewal in own or write.renewals:
+            report = renewal.report
             member = self.leases.get(report.id, 0) > self.now
-            if not member and not (write.may_join and report.epoch == self.intent.epoch):
+            if not member and not (renewal.may_join and report.epoch == self.intent.epoch):
                 return False
             if not member or self.reports[report.id] != report:
                 self.reports[report.id], self.revision = report, str(next(_revisions))
-                if not current and not can_decode(report):
+                if not can_decode(report) and not (own and current):
                     self.ready_until = 0
             self.leases[report.id] = write.lease_until
         if current and write.ready_until is not None:

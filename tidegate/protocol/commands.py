@@ -114,6 +114,10 @@ def encode_call(number: int, intent: Intent | None, commands: list[Command]) -> 
     return orjson.dumps(call)
 
 
+# Its number counts as seen already, so it may go on any connection, at any time.
+HEARTBEAT = encode_call(0, None, [])
+
+
 def _encode(command: Command) -> tuple[str, object]:
     match command:
         case Submit():

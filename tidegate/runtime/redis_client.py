@@ -7,8 +7,9 @@ from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio.connection import parse_url
 from redis.asyncio.retry import Retry
-from redis.asyncio.sentinel import Sentinel
+from redis.asyncio.sentinel import Sentinel, SentinelConnectionPool
 from redis.backoff import NoBackoff
 
 from readiness.store import Store
@@ -18,16 +19,19 @@ from tidegate.runtime.settings import ProcessSettings
 _SENTINEL_PORT = 26379
 
 
-def open_store(settings: ProcessSettings) -> Store:
+def redis_timeout(lease: float) -> float:
+    return max(lease * 0.4, 1.0)
+
+
+def open_store(settings: ProcessSettings, *, brief: bool = False) -> Store:
     """The fleet's keys in the Redis that `settings` name. Nothing is connected until first use."""
     if not settings.redis:
         raise Fatal("--redis is required")
-    timeout = max(settings.lease * 0.4, 1.0)
     try:
-        redis = connect(settings.redis, timeout, settings.redis_password)
+        redis = connect(settings.redis, redis_timeout(settings.lease), settings.redis_password)
     except ValueError as error:
         raise Fatal(f"--redis: {error}") from error
-    return Store(redis, settings.fleet)
+    return Store(redis, settings.fleet, brief=brief)
 
 
 def connect(url: str, timeout: float, password: str | None = None) -> Redis:
@@ -52,6 +56,10 @@ def without_password(url: str) -> str:
     return f"{parts.scheme}://{hosts}{parts.path}"
 
 
+class _BlockingSentinelPool(SentinelConnectionPool, BlockingConnectionPool):  # type: ignore[misc]
+    """Finds the primary through Sentinel, and waits when all of its connections are in use."""
+
+
 def _through_sentinel(url: str, password: str | None, options: dict[str, Any]) -> Redis:
     parts = urlsplit(url)
     credentials, _, hosts = parts.netloc.rpartition("@")
@@ -63,13 +71,17 @@ def _through_sentinel(url: str, password: str | None, options: dict[str, Any]) -
         )
     query = dict(parse_qsl(parts.query))
     if parts.scheme.startswith("rediss"):
-        tls_options = {name: value for name, value in query.items() if name.startswith("ssl_")}
+        # The library's own parser knows each option's type, so that "false" doesn't count as true.
+        typed = parse_url(f"rediss://host?{parts.query}")
+        tls_options = {name: value for name, value in typed.items() if name.startswith("ssl_")}
         options = {**options, "ssl": True, **tls_options}
     addresses = [_sentinel_address(host) for host in hosts.split(",")]
     sentinel_options = {**options, "password": query.get("sentinel_password")}
     sentinel = Sentinel(addresses, sentinel_kwargs=sentinel_options)
     master: Redis = sentinel.master_for(
         service,
+        connection_pool_class=_BlockingSentinelPool,
+        timeout=options["socket_timeout"],
         username=unquote(user) or None,
         password=unquote(url_password) or password,
         db=int(database or 0),

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 import orjson
 
 from readiness.changes import Refused
-from readiness.store import REDIS_ERRORS
+from readiness.store import GATEWAY_INBOX, REDIS_ERRORS, explain
 from readiness.view import Channels, FleetView
 from tidegate.runtime.tasks import run_in_background
 
@@ -17,7 +17,7 @@ class AbortChannel:
     def __init__(self, view: FleetView, abort_own: Callable[[list[str]], Awaitable[int]]) -> None:
         self._view = view
         self._abort_own = abort_own
-        self._inbox = f"aborted:{secrets.token_hex(8)}"
+        self._inbox = f"{GATEWAY_INBOX}{secrets.token_hex(8)}"
         self._replies: dict[str, asyncio.Queue[int]] = {}  # by call
         self.channels: Channels = {"abort": self._on_call, self._inbox: self._on_reply}
 
@@ -28,7 +28,8 @@ class AbortChannel:
         total = 0
         try:
             message = orjson.dumps([self._inbox, call, request_ids])
-            gateways = await self._view.store.publish("abort", message)
+            gateways = await self._view.store.count_gateways()
+            await self._view.store.publish("abort", message)
             if not gateways or not self._view.trusted:
                 cause = "Redis has just come back, so some gateways may have missed the abort"
                 raise Refused(503, cause)
@@ -39,7 +40,7 @@ class AbortChannel:
             cause = f"a gateway did not answer; the others aborted {total} requests"
             raise Refused(503, cause) from error
         except REDIS_ERRORS as error:
-            raise Refused(503, "Redis is unreachable") from error
+            raise Refused(503, f"Redis has failed: {explain(error)}") from error
         finally:
             del self._replies[call]
         return total

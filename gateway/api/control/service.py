@@ -4,6 +4,7 @@ A call records what is wanted, and then only waits for the members' reports. The
 intent alone, so a change completes even if its caller or this gateway dies. Calls raise `Refused`.
 """
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -36,8 +37,7 @@ class ControlService:
     async def intent(self) -> Intent:
         """Never staler than the last control call that returned, while Redis is up."""
         view = self._view
-        if view.redis_up:
-            await view.refresh()
+        await self._workers.refresh()
         if not view.intent.epoch and not view.trusted:
             raise Refused(503, "the gateway is starting")
         return view.intent
@@ -61,11 +61,19 @@ class ControlService:
 
     async def pause(self, mode: PauseMode, *, clear_cache: bool) -> None:
         recorded = await self._view.record(lambda fleet: changes.pause(fleet, mode, clear_cache))
-        await self._view.until(partial(conditions.pause_or_resume_holds, recorded))
+        holds = partial(conditions.pause_or_resume_holds, recorded)
+        members = set(self._view.snapshot.reports)
+        while (fleet := await self._until(holds)).intent.finishing:
+            if members - set(fleet.reports):
+                # A worker has just gone. Its requests need a moment to reach another one.
+                members = set(fleet.reports)
+                await asyncio.sleep(self._view.beat)
+            else:
+                await self._view.record(changes.close_wait_pause)
 
     async def resume(self) -> None:
         recorded = await self._view.record(changes.resume)
-        await self._view.until(partial(conditions.pause_or_resume_holds, recorded))
+        await self._until(partial(conditions.pause_or_resume_holds, recorded))
 
     async def abort(self, request_ids: list[str]) -> int:
         """How many requests were ended. No ids means all."""
@@ -86,7 +94,7 @@ class ControlService:
     async def form_group(self, request: GroupRequest) -> int:
         """Returns the group's id."""
         recorded = await self._view.record(lambda fleet: changes.set_group(fleet, request))
-        await self._view.until(partial(conditions.group_has_formed, recorded))
+        await self._until(partial(conditions.group_has_formed, recorded))
         return recorded.epoch
 
     async def start_update(self) -> OpenUpdate:
@@ -105,7 +113,7 @@ class ControlService:
         recorded = await self._view.record(lambda fleet: changes.add_part(fleet, update_id, part))
         assert recorded.update
         try:
-            await self._view.until(partial(conditions.parts_are_staged, recorded.update))
+            await self._until(partial(conditions.parts_are_staged, recorded.update))
         except Refused as error:
             # Trainers retry a 5xx, but a broadcast can't be repeated.
             if part.is_broadcast and error.status >= 500:
@@ -129,13 +137,17 @@ class ControlService:
 
     async def _apply(self, change: Callable[[Snapshot], Intent]) -> Intent:
         recorded = await self._view.record(change)
-        await self._view.until(partial(conditions.is_applied, recorded))
+        await self._until(partial(conditions.is_applied, recorded))
         return recorded
+
+    async def _until(self, condition: Callable[[Snapshot], bool]) -> Snapshot:
+        with_linked = self._workers.with_linked
+        return with_linked(await self._view.until(lambda fleet: condition(with_linked(fleet))))
 
     async def _wait_for_commit(self, recorded: Intent) -> str:
         # After a repeated finish, the update has already made the fleet's weights.
         update_id = recorded.update.id if recorded.update else recorded.weights.generation
-        fleet = await self._view.until(partial(conditions.update_has_committed, update_id))
+        fleet = await self._until(partial(conditions.update_has_committed, update_id))
         if conditions.all_are_stale(fleet):
             causes = [f"worker {id}: {each.error or 'stale'}" for id, each in fleet.reports.items()]
             message = "the update is committed, but no worker has loaded it yet"

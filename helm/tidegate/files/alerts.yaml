@@ -22,13 +22,19 @@
   expr: min(tidegate_redis_up{GATEWAYS}) == 0
   for: 2m
   labels: {severity: warning}
-  annotations: {summary: "A gateway can't reach Redis. Requests go on, but control calls fail."}
+  annotations: {summary: "A gateway can't use Redis. Requests go on, but control calls fail. /status has the cause."}
 
 - alert: TidegateStaleWorkers
-  expr: max(tidegate_workers{GATEWAYS,state="stale"}) > 0
+  expr: max(tidegate_workers{GATEWAYS,state="stale"}) > max(tidegate_unreachable_workers{GATEWAYS} or vector(0))
   for: 10m
   labels: {severity: warning}
   annotations: {summary: A worker can't get the fleet's weights. /status has its error.}
+
+- alert: TidegateUnreachableWorkers
+  expr: max(tidegate_unreachable_workers{GATEWAYS}) > 0
+  for: 2m
+  labels: {severity: warning}
+  annotations: {summary: "No gateway can reach a worker. Check its key and its address; /status has the cause."}
 
 - alert: TidegateUpdateRolledBack
   expr: >-

@@ -120,7 +120,12 @@ class PlacementMachine(RuleBasedStateMachine):
     def arrive(self, context_first, n, prompt_length, capacity, paused):
         intent = Intent(epoch=1, model=Model("m", "d"), pause="keep" if paused else None)
         self.view = SimpleNamespace(
-            intent=intent, lease=5, trusted=False, offer=lambda intent: None
+            intent=intent,
+            snapshot=changes.Snapshot(intent, {}, 0),
+            lease=5,
+            trusted=False,
+            offer=lambda intent: None,
+            wake=lambda: None,
         )
         self.fleet = Workers(self.view, None)
         self.fleet.started = True
