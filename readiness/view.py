@@ -272,6 +272,10 @@ class FleetView:
             return False
         if write.report and write.report != fleet.reports.get(write.report.id):
             self.wake()  # this report may be the one that an update was waiting for
+        # A member's report is stored whatever has changed. If it read again after each conflict,
+        # a pause would cost a read for every pair of workers.
+        if write.report and write.report.id in fleet.reports and write.ready_until is None:
+            return True
         changed = any(each.report != fleet.reports.get(each.report.id) for each in write.renewals)
         return written and not changed
 
