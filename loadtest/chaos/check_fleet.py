@@ -55,7 +55,8 @@ def periods_without_redis(stack: Stack, history: History) -> dict[str, list[Peri
     for name, server in stack.launched:
         if name not in GATEWAYS:
             continue
-        losses = [record["time"] for record in server.events("Redis is unreachable")]
+        failures = server.events("Redis is unreachable") + server.events("Redis is unusable")
+        losses = [record["time"] for record in failures]
         recoveries = [record["time"] for record in server.events("Redis is reachable again")]
         for lost_at in losses:
             later = [recovered_at for recovered_at in recoveries if recovered_at >= lost_at]

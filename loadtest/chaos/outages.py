@@ -29,19 +29,19 @@ class Outages:
             "freeze-worker": partial(self._freeze, workers, min_leases=1.2, max_leases=2),
         }
 
-    def of_gateways_and_redis(self) -> dict[str, Injector]:
+    def of_gateways(self) -> dict[str, Injector]:
         return {
             "kill-gateway": partial(self._replace, GATEWAYS, signal.SIGKILL),
             "term-gateway": partial(self._replace, GATEWAYS, signal.SIGTERM),
             "freeze-gateway": partial(self._freeze, GATEWAYS, min_leases=0.5, max_leases=2.5),
-            "restart-redis": self._restart_redis,
         }
 
     async def until_back(self, name: str) -> None:
         server = self._stack.servers[name]
         if name in WORKERS:
+            url = self._stack.advertised_url(name)
             what = f"{name} to serve"
-            await self._watcher.until(lambda snapshot: snapshot.is_serving(server.url), what)
+            await self._watcher.until(lambda snapshot: snapshot.is_serving(url), what)
         else:
             await self._watcher.until_ok(server.port, "/health")
 
@@ -85,10 +85,3 @@ class Outages:
             await asyncio.sleep(rng.uniform(min_leases, max_leases) * self._stack.lease)
         fault.period.ended = self._history.now()
         await self.until_back(fault.target)
-
-    async def _restart_redis(self, fault: Fault, rng: random.Random) -> None:
-        self._stack.redis.kill()
-        await asyncio.sleep(rng.uniform(0, 1) * self._stack.lease)
-        await asyncio.to_thread(self._stack.redis.start)
-        fault.period.ended = self._history.now()
-        await self._watcher.until(lambda snapshot: snapshot.intent, "the intent to be written back")

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from loadtest.chaos.audit import audit
 from loadtest.chaos.controls import Controls
 from loadtest.chaos.history import Exchange, Fault, History, Period
+from loadtest.chaos.network import NetworkFaults
 from loadtest.chaos.outages import Injector, Outages
 from loadtest.chaos.stack import GATEWAYS, Stack
 from loadtest.chaos.traffic import Traffic
@@ -47,11 +48,12 @@ class Rounds:
         self._traffic = Traffic(stack, history)
         self._outages = Outages(stack, history, self._watcher)
         controls = Controls(stack, history, self._watcher, self._traffic)
-        # The lanes of outages have fewer faults. They rest longer, so all three take about as long.
+        network = NetworkFaults(stack, history, self._watcher)
+        # The faults of workers are fewer, so they rest longer.
         self._lanes = [
             _Lane(controls.faults(), rest=settings.rest),
-            _Lane(self._outages.of_workers(), rest=3 * settings.rest),
-            _Lane(self._outages.of_gateways_and_redis(), rest=2 * settings.rest),
+            _Lane(self._outages.of_workers() | network.of_links(), rest=3 * settings.rest),
+            _Lane(self._outages.of_gateways() | network.of_redis(), rest=settings.rest),
         ]
         self.kinds: list[str] = []
         for lane in self._lanes:

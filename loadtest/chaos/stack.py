@@ -6,6 +6,7 @@ from pathlib import Path
 
 from loadtest.harness.checkpoints import write_checkpoint
 from loadtest.harness.processes import ROOT, Process, RedisServer, Server, as_flags, port_of
+from loadtest.harness.proxy import Proxy
 
 EVERY_WORKER: dict[str, object] = {
     "engine": "simulated",
@@ -24,6 +25,8 @@ WORKERS: dict[str, dict[str, object]] = {
     # While this one is up, prompts are handed off. While it is down, the others compute their own.
     "prefill-1": {"role": "prefill"},
 }
+# Gateways reach this worker through a proxy, in which its links can be made to fail.
+PROXIED_WORKER = "worker-3"
 # The gateways are named as in examples/haproxy.cfg.
 _HANDOFF_ORDERS = {"gateway-1": "context-first", "gateway-2": "generation-first"}
 GATEWAYS = tuple(_HANDOFF_ORDERS)
@@ -41,7 +44,22 @@ class Stack:
         self._sabotage = sabotage
         self._model = write_checkpoint(folder / "model")
         self._haproxy: Process | None = None
-        self.redis = RedisServer(folder)
+        self.link_proxy = Proxy()
+        self.workers_to_redis = Proxy()
+        self.gateways_to_redis = Proxy()
+        self.redis_proxies = (self.workers_to_redis, self.gateways_to_redis)
+        self.use_redis(RedisServer(folder))
+
+    def use_redis(self, redis: RedisServer) -> None:
+        """New connections go to this server."""
+        self.redis = redis
+        for proxy in self.redis_proxies:
+            proxy.target_port = redis.port
+
+    def advertised_url(self, name: str) -> str:
+        if name == PROXIED_WORKER:
+            return f"http://{self.link_proxy.address}"
+        return self.servers[name].url
 
     def start(self) -> None:
         for name in (*WORKERS, *GATEWAYS):
@@ -51,8 +69,9 @@ class Stack:
     def launch(self, name: str) -> None:
         """Start the worker or gateway of this name, for the first time or as a replacement."""
         previous = self.servers.get(name)
+        to_redis = self.workers_to_redis if name in WORKERS else self.gateways_to_redis
         settings: dict[str, object] = {
-            "redis": self.redis.url,
+            "redis": f"redis://{to_redis.address}",
             "lease": self.lease,
             # Only a process that starts together with Redis may skip the wait for other members.
             "fresh_redis": previous is None,
@@ -61,6 +80,8 @@ class Stack:
         if name in WORKERS:
             program = ["engine_worker.main", str(self._model)]
             settings |= EVERY_WORKER | WORKERS[name]
+            if name == PROXIED_WORKER:
+                settings["advertise"] = self.advertised_url(name)
         else:
             program = self._gateway_program()
             settings["drain_delay"] = self.lease
@@ -74,6 +95,8 @@ class Stack:
             log=self.folder / f"{name}.{predecessors}.log",
             port=port,
         )
+        if name == PROXIED_WORKER:
+            self.link_proxy.target_port = server.port
         self.servers[name] = server
         self.launched.append((name, server))
 
@@ -83,6 +106,8 @@ class Stack:
         for _, server in self.launched:
             server.close()
         self.redis.kill()
+        for proxy in (self.link_proxy, *self.redis_proxies):
+            proxy.close()
 
     def _gateway_program(self) -> list[str]:
         if self._sabotage:

@@ -29,6 +29,7 @@ class Snapshot:
     intent: Json  # empty if Redis has none
     members: list[Json]  # the reports of the workers whose lease is live
     ready: bool
+    is_behind: bool  # it was restored from the past, and no process has put that right yet
     recovering: bool  # Redis has lost data, so its members may be too few or out of date
 
     def is_serving(self, url: str) -> bool:
@@ -41,17 +42,22 @@ class Watcher:
         self.stopped = False
         self._stack = stack
         self._history = history
-        self._redis = Redis.from_url(stack.redis.url, socket_timeout=5)
+        self._clients: dict[str, Redis] = {}  # by URL, since Redis may fail over
+        self._newest_epoch = 0
         self._epochs: dict[str, int] = {}  # the last one seen, by member
 
     async def read(self) -> Snapshot | None:
         """None if Redis doesn't answer."""
-        transaction = self._redis.pipeline(transaction=True)
+        url = self._stack.redis.url
+        if url not in self._clients:
+            self._clients[url] = Redis.from_url(url, socket_timeout=5)
+        transaction = self._clients[url].pipeline(transaction=True)
         transaction.time()
         transaction.exists(_KEY_PREFIX + "ready")
         transaction.hgetall(_KEY_PREFIX + "state")
         transaction.hgetall(_KEY_PREFIX + "reports")
         transaction.zrange(_KEY_PREFIX + "leases", 0, -1, withscores=True)
+        newest_before = self._newest_epoch
         try:
             clock, ready, state, reports, leases = await transaction.execute()
         except (RedisError, OSError):
@@ -63,11 +69,15 @@ class Watcher:
         for member_id, lease_ends_ms in leases:
             if lease_ends_ms > now_ms and member_id in reports:
                 members.append(orjson.loads(reports[member_id]))
+        intent = orjson.loads(state.get(b"intent", b"{}"))
+        is_behind = intent.get("epoch", 0) < newest_before
+        self._newest_epoch = max(self._newest_epoch, intent.get("epoch", 0))
         return Snapshot(
-            intent=orjson.loads(state.get(b"intent", b"{}")),
+            intent=intent,
             members=members,
             ready=bool(ready),
-            recovering=now_ms < int(state.get(b"recovering_until", 0)),
+            is_behind=is_behind,
+            recovering=is_behind or now_ms < int(state.get(b"recovering_until", 0)),
         )
 
     # Waiting
@@ -116,10 +126,13 @@ class Watcher:
             if snapshot and snapshot.intent:
                 self._record_unready_periods(snapshot, period)
                 self._check_ready_key(snapshot)
+            # A restored Redis shows the past, which says nothing of any process.
+            if snapshot and snapshot.intent and not snapshot.is_behind:
                 self._check_epochs(snapshot)
                 self._record_version(snapshot, period)
             await asyncio.sleep(0.02)
-        await self._redis.aclose()
+        for client in self._clients.values():
+            await client.aclose()
 
     def _record_unready_periods(self, snapshot: Snapshot, read: Period) -> None:
         # A process that was frozen through the end of a pause or an update may write it back to an

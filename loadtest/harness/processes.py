@@ -108,13 +108,14 @@ class RedisServer:
     def __init__(self, folder: Path | str, *options: str) -> None:
         self._folder = Path(folder)
         self._options = options
+        self.snapshot = self._folder / "dump.rdb"
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}"
         self.client = redis.Redis.from_url(self.url)
         self.start()
 
     def start(self) -> None:
-        """The server saves nothing, so it is empty after every start."""
+        """The server saves nothing by itself, so it starts empty unless there is a `snapshot`."""
         command = ["redis-server", "--bind", "127.0.0.1", "--port", str(self.port)]
         command += ["--save", "", "--dir", str(self._folder)]
         command += self._options

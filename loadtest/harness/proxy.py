@@ -21,6 +21,7 @@ class Proxy:
         self.drops_down = False
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = port_of(self._listener)
+        self.address = f"127.0.0.1:{self.port}"
         self._open: set[socket.socket] = set()
         threading.Thread(target=self._accept, daemon=True).start()
 

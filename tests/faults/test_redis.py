@@ -25,7 +25,7 @@ def fleet(fleet):
 @pytest.fixture
 def proxy(fleet):
     with contextlib.closing(Proxy(fleet.redis.port)) as proxy:
-        proxy.url = f"redis://127.0.0.1:{proxy.port}"
+        proxy.url = f"redis://{proxy.address}"
         yield proxy
 
 

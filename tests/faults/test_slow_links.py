@@ -17,7 +17,7 @@ LEASE = 2
 def proxy(fleet):
     fleet.common["lease"] = LEASE
     with contextlib.closing(Proxy()) as proxy:
-        proxy.url = f"http://127.0.0.1:{proxy.port}"
+        proxy.url = f"http://{proxy.address}"
         yield proxy
 
 

@@ -30,6 +30,7 @@ def chaos(out, *flags):
 def test_fleet_keeps_its_promises_through_overlapping_faults(tmp_path):
     faults = ["abort-ids", "pause-abort", "pause-keep", "update", "update-in-steps", "update-bad"]
     faults += ["kill-worker", "freeze-worker", "kill-gateway", "restart-redis"]
+    faults += ["restore-redis", "full-redis", "one-way-link"]
     status, report = chaos(tmp_path, "--only", *faults)
     assert report["breaches"] == {}
     assert status == 0
