@@ -148,8 +148,11 @@ class Member:
         if longest + room_needed > context:
             message = f"{longest} tokens leave no room in this worker's context of {context}"
             return Refusal("invalid", message, "prompt")
-        waiting = self.scheduler.queued - already_held + len(submit.choices)
-        if waiting > self._max_waiting and not submit.continuation:
+        ahead = self.scheduler.queued - already_held
+        overflows = ahead + len(submit.choices) > self._max_waiting
+        # A request with more choices than the limit would be refused at every retry. So an empty
+        # queue takes a request of any size.
+        if overflows and ahead > 0 and not submit.continuation:
             message = f"the queue is at its limit of {self._max_waiting} choices"
             return Refusal("overloaded", message)
         return None
@@ -157,11 +160,12 @@ class Member:
     def hold(self, link: str, submit: Submit, now: float) -> list[Sequence]:
         """Own a request's choices, so that an abort finds them, without running them yet."""
         sequences = []
+        prompt_hashes: list[list[bytes]] = [[] for _ in submit.prompts]
         for start in submit.choices:
             prompt = submit.prompts[start.prompt]
             sequence = Sequence(
                 id=(link, start.key),
-                tokens=prompt + start.output,
+                tokens=prompt + start.output if start.output else prompt,
                 prompt_len=len(prompt),
                 sampling=submit.sampling,
                 choice=start.choice,
@@ -169,6 +173,7 @@ class Member:
                 cache_salt=submit.cache_salt,
                 arrived_at=now,
                 prefill_only=submit.handoff == "give",
+                prompt_hashes=prompt_hashes[start.prompt],
             )
             self.scheduler.add(sequence)
             sequences.append(sequence)

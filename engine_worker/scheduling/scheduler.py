@@ -19,6 +19,9 @@ from tidegate.protocol.sampling import Extra
 Output = tuple[Sequence, int | None, Extra | None]
 
 _ORDER = attrgetter("order")
+# A cached prompt takes almost none of a step's tokens, but each of its blocks costs time on the
+# event loop. So a step starts no more sequences once the newcomers hold this many blocks.
+_BLOCKS_STARTED_PER_STEP = 32_768
 
 
 @dataclass(slots=True)
@@ -92,6 +95,12 @@ class Scheduler:
                 self.preempt(sequence)
         self.pool.clear_cache()
 
+    def restart_scoring(self) -> None:
+        """After a commit, a half-scored prompt would get scores of two versions under one label."""
+        for sequence in self.running[::-1]:
+            if sequence.scores_prompt:
+                self.preempt(sequence)
+
     # Steps
 
     def schedule(self) -> list[Chunk]:
@@ -111,11 +120,13 @@ class Scheduler:
             if budget:
                 budget -= self._add_chunk(sequence, budget)
 
+        started_blocks = 0
         # After a preemption, a newcomer would only take the blocks that the others are short of.
         while budget and self.can_start and not (preempted and self.running):
             sequence = self.waiting[0]
-            if not self._start(sequence):
+            if started_blocks >= _BLOCKS_STARTED_PER_STEP or not self._start(sequence):
                 break
+            started_blocks += len(sequence.blocks)
             if sequence.source:
                 self._to_pull.append(sequence)
             else:
@@ -149,6 +160,7 @@ class Scheduler:
         self._move(sequence, "running")
         self.stop_pulling(sequence)
         if sequence.cached_tokens is None:
+            sequence.tokens = sequence.tokens.copy()  # its output is its own
             sequence.cached_tokens = 0
             self.totals.prompt_tokens += sequence.prompt_len
         self.totals.prefilled_tokens += len(sequence.tokens)
@@ -225,6 +237,7 @@ class Scheduler:
         sequence.published = len(cached)
         sequence.computed = len(cached) * BLOCK_SIZE
         if sequence.cached_tokens is None:
+            sequence.tokens = sequence.tokens.copy()  # its output is its own
             sequence.cached_tokens = min(sequence.computed, sequence.prompt_len)
             if not sequence.source:  # else the prefill worker has counted this prompt
                 self.totals.prompt_tokens += sequence.prompt_len

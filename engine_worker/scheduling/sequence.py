@@ -23,7 +23,8 @@ class Sequence:
     """Anyone may read a sequence. Once it is made, only the scheduler changes it."""
 
     id: SequenceId
-    tokens: list[int]  # the prompt, then the output
+    # The prompt, then the output. The choices of a prompt share one list until each first runs.
+    tokens: list[int]
     prompt_len: int
     sampling: Sampling
     choice: int = 0
@@ -31,6 +32,8 @@ class Sequence:
     cache_salt: str = ""
     arrived_at: float = 0.0
     prefill_only: bool = False  # it is retained once its prompt is computed
+    # Of the prompt's full blocks, as far as they are known. The choices of a prompt share the list.
+    prompt_hashes: list[bytes] = field(default_factory=list)
 
     state: State = "held"
     order: tuple[int, int] = (0, 0)  # priority, then arrival
@@ -47,7 +50,7 @@ class Sequence:
     source: str | None = None  # where to pull its prompt's KV, until that has been tried
     followers: list["Sequence"] = field(default_factory=list)  # held until then, to share that KV
 
-    _hashes: list[bytes] = field(default_factory=list)
+    _output_hashes: list[bytes] = field(default_factory=list)  # of the blocks after those
 
     @property
     def output_len(self) -> int:
@@ -72,12 +75,20 @@ class Sequence:
 
     def hashes(self, start: int, end: int) -> list[bytes]:
         """For each of these full blocks, a hash of the salt and of every token up to its end."""
-        known = self._hashes
-        for index in range(len(known), end):
+        shared = self.prompt_hashes
+        own = self._output_hashes
+        prompt_blocks = self.prompt_len // BLOCK_SIZE
+        for index in range(len(shared) + len(own), end):
+            known = own or shared
             parent = known[-1] if known else _hash(b"salt" + self.cache_salt.encode())
             tokens = array("i", self.tokens[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE])
-            known.append(_hash(parent + tokens.tobytes()))
-        return known[start:end]
+            hashes = shared if index < prompt_blocks else own
+            hashes.append(_hash(parent + tokens.tobytes()))
+        if end <= prompt_blocks:
+            return shared[start:end]
+        if start >= prompt_blocks:
+            return own[start - prompt_blocks : end - prompt_blocks]
+        return shared[start:] + own[: end - prompt_blocks]
 
 
 def _hash(data: bytes) -> bytes:

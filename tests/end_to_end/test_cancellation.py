@@ -191,15 +191,28 @@ def test_abort_that_races_the_submit_or_the_last_token_gives_one_result(shared):
 
 def test_admission_is_all_or_none(fleet):
     fleet.start(max_waiting=4)
+    fleet.gateway.call("/pause", mode="keep")
+    queued = stream(fleet.gateway, max_tokens=1)
+    assert queued.response.status == 200
     refused = fleet.gateway.post(
         "/v1/completions", {"prompt": ["a", "b", "c"], "n": 2, "stream": True}
     )
     assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
     assert refused.json()["error"]["code"] == "overloaded"
     assert fleet.total("prefilled_tokens") == 0
+    assert fleet.total("waiting") == 1
+    fleet.gateway.call("/resume")
+    queued.finish()
     assert (
         len(fleet.gateway.call("/v1/completions", {"prompt": ["a", "b"], "n": 2})["choices"]) == 4
     )
+
+
+def test_an_empty_queue_takes_more_choices_than_its_limit(fleet):
+    fleet.start(max_waiting=4)
+    for outputs in (None, {"regex": "a+"}):
+        body = {"prompt": "a", "n": 5, "structured_outputs": outputs}
+        assert len(fleet.gateway.call("/v1/completions", body)["choices"]) == 5
 
 
 def test_a_thousand_disconnects_leak_nothing(shared):

@@ -95,6 +95,7 @@ class SteppedBackend:
             return False
         await self._on_thread(offer.staged.commit)
         self._membership.committed(offer)
+        self.scheduler.restart_scoring()
         return True
 
     async def _on_thread(self, call: Callable[..., T], *arguments: Any) -> T:

@@ -91,7 +91,7 @@ def generate_body(sequence: Sequence, max_model_len: int) -> dict[str, Any]:
         kind, text = sampling.grammar
         params["structured_outputs"] = {kind: orjson.loads(text) if kind == "choice" else text}
     return {
-        "token_ids": list(sequence.tokens),
+        "token_ids": sequence.tokens,
         "sampling_params": params,
         "priority": sequence.priority,
         # Hashed, since vLLM limits a salt's length and letters.
