@@ -51,6 +51,7 @@ class GatewaySettings(ProcessSettings):
     max_prompt_scores: int = setting(
         1_000_000, "most logprobs that a request's prompts may come to", count
     )
+    max_output_scores: int = setting(10_000_000, "most logprobs in an unstreamed output", count)
     max_grammar_size: int = setting(256 << 10, "largest schema, regex or list of choices", size)
     max_unsent_size: int = setting(4 << 20, "unsent output at which a client is dropped", size)
     unsent_timeout: float = setting(

@@ -5,6 +5,26 @@ from typing import NamedTuple
 from gateway.text.choice import TextOptions
 from gateway.text.prefixes import Prefix
 from tidegate.protocol.sampling import Sampling
+from tidegate.runtime.errors import ApiError
+
+
+class ScoreLimit(NamedTuple):
+    """How many logprobs the gateway will hold for an unstreamed reply's output."""
+
+    scores: int
+    per_token: int
+
+    @property
+    def tokens(self) -> int:
+        return self.scores // self.per_token
+
+    def error(self, tokens: int) -> ApiError:
+        message = (
+            f"logprobs: {tokens} output tokens with {self.per_token} logprobs each are over the "
+            f"limit of {self.scores} for an unstreamed reply (--max-output-scores); "
+            "stream it, or lower n, max_tokens or the number of alternatives"
+        )
+        return ApiError(400, message, "logprobs")
 
 
 class ValidRequest(NamedTuple):
@@ -19,6 +39,7 @@ class ValidRequest(NamedTuple):
     # The caller's names for these, in case a worker refuses the prompt or the grammar.
     prompt_param: str
     grammar_param: str | None
+    score_limit: ScoreLimit | None = None  # None when no scores will be held
 
     @property
     def prompt_tokens(self) -> int:

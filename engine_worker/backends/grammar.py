@@ -3,7 +3,9 @@
 import asyncio
 import functools
 import re
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import orjson
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
@@ -13,6 +15,8 @@ from engine_worker.scheduling.sequence import Sequence
 from tidegate.protocol.messages import Refusal
 from tidegate.protocol.model import ModelCard, TokenizerFiles
 from tidegate.protocol.sampling import GrammarSource
+
+T = TypeVar("T")
 
 # With unbounded whitespace, a weak model pads its answer until it runs out of tokens.
 _JSON_OPTIONS = {"x-guidance": {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,12}"}}
@@ -26,11 +30,17 @@ class Matcher:
         self._consumed = 0
 
     def allowed(self, output: list[int]) -> bytes:
+        try:
+            return _raising_value_error(self._next_mask, output)
+        except ValueError as error:
+            raise ValueError(f"the grammar can't go on: {_cause(str(error))}") from None
+
+    def _next_mask(self, output: list[int]) -> bytes:
         self._matcher.consume_tokens(output[self._consumed :])
         self._consumed = len(output)
         mask = self._matcher.compute_bitmask()
         if self._matcher.is_error():
-            raise ValueError(f"the grammar can't go on: {_cause(self._matcher.get_error())}")
+            raise ValueError(self._matcher.get_error())
         return mask
 
 
@@ -47,7 +57,9 @@ class GrammarCompiler:
         """Give each sequence a matcher, or say why the grammar is unusable."""
         loop = asyncio.get_running_loop()
         try:
-            matchers = await loop.run_in_executor(self._threads, self._matchers, sequences, grammar)
+            matchers = await loop.run_in_executor(
+                self._threads, _raising_value_error, self._matchers, sequences, grammar
+            )
         except ValueError as error:
             return Refusal("invalid", f"the grammar is unusable: {_cause(str(error))}", "grammar")
         for sequence, matcher in zip(sequences, matchers, strict=False):
@@ -87,6 +99,14 @@ class GrammarCompiler:
     def _added_tokens(self) -> list[str]:
         added = orjson.loads(self._tokenizer_json).get("added_tokens") or ()
         return [token["content"] for token in added]
+
+
+def _raising_value_error(work: Callable[..., T], *arguments: Any) -> T:
+    """A caller's grammar can make a library raise anything, and a Rust panic is no `Exception`."""
+    try:
+        return work(*arguments)
+    except BaseException as error:
+        raise ValueError(str(error) or type(error).__name__) from None
 
 
 def _as_rule(grammar: GrammarSource) -> str:

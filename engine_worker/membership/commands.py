@@ -10,11 +10,13 @@ from engine_worker.membership.member import Member
 from engine_worker.scheduling.sequence import Sequence, SequenceId
 from tidegate.protocol.commands import Command, End, Source, Submit
 from tidegate.protocol.malformed import Malformed
-from tidegate.protocol.messages import Accepted, PrefixesSeen, Refusal, Refused
+from tidegate.protocol.messages import Accepted, Ended, PrefixesSeen, Refusal, Refused
 from tidegate.protocol.sampling import GrammarSource
 from tidegate.runtime.tasks import run_in_background
 
 log = logging.getLogger("tidegate.link")
+
+_INTERNAL_ERROR = Refusal("invalid", "internal error; the worker's log has the cause")
 
 
 class CommandHandler:
@@ -25,6 +27,13 @@ class CommandHandler:
         self._vocab_size = vocab_size
 
     def handle(self, link: Link, command: Command | Malformed) -> None:
+        """Never raises, since the commands after this one in its call belong to other callers."""
+        try:
+            self._carry_out(link, command)
+        except Exception:
+            self._give_up(link, command)
+
+    def _carry_out(self, link: Link, command: Command | Malformed) -> None:
         match command:
             case Submit():
                 self._submit(link, command)
@@ -69,7 +78,15 @@ class CommandHandler:
     async def _constrain_and_accept(
         self, link: Link, submit: Submit, sequences: list[Sequence], grammar: GrammarSource
     ) -> None:
-        refusal = await self._backend.constrain(sequences, grammar)
+        try:
+            refusal = await self._backend.constrain(sequences, grammar)
+            self._accept_or_refuse(link, submit, sequences, refusal)
+        except Exception:
+            self._give_up(link, submit)
+
+    def _accept_or_refuse(
+        self, link: Link, submit: Submit, sequences: list[Sequence], refusal: Refusal | None
+    ) -> None:
         # A pause may have begun while the grammar was being compiled.
         refusal = refusal or self._member.refusal(submit, already_held=len(sequences))
         if not refusal:
@@ -96,6 +113,20 @@ class CommandHandler:
                 self._member.end([(link.id, key)], "error")
             else:
                 link.send(Refused(key, _as_refusal(command.cause)))
+
+    def _give_up(self, link: Link, command: Command | Malformed) -> None:
+        """After an exception, answer the command's request and free what it holds."""
+        log.exception("a command failed")
+        if isinstance(command, Submit):
+            link.send(Refused(command.key, _INTERNAL_ERROR))
+            keys = [choice.key for choice in command.choices]
+        else:
+            keys = command.keys
+        for id in _ids(link, keys):
+            try:
+                self._member.end([id], "error")
+            except Exception:  # ending a sequence may be the very thing that raises
+                link.send(Ended(id[1], "error"))
 
 
 def _ids(link: Link, keys: list[int]) -> list[SequenceId]:

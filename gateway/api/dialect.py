@@ -3,7 +3,7 @@
 A dialect knows nothing of links or workers, and nothing else knows its field names.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -21,6 +21,9 @@ class Reply(Protocol):
 
     def whole(self, choices: list[Choice]) -> bytes: ...
 
+    def whole_in_pieces(self, choices: list[Choice]) -> Iterator[bytes]:
+        """The same bytes as `whole`, each piece rendered only when it is asked for."""
+
     def events_of(self, delta: Delta) -> bytes: ...
 
     def next_events(self, choice: Choice) -> bytes:
@@ -34,7 +37,6 @@ class ReplyContext(NamedTuple):
     request: ValidRequest
     model_name: str
     codec: Codec
-    fleet_version: Callable[[], str]  # the label for a choice that has no token
 
 
 class ParsedBody(NamedTuple):

@@ -1,6 +1,5 @@
 """The handler of every inference route: one request, from its body to its last byte."""
 
-import asyncio
 import logging
 import secrets
 import time
@@ -13,6 +12,7 @@ from gateway.api.endpoint import Endpoint
 from gateway.api.offload import INLINE_BYTES
 from gateway.api.state import Gateway
 from gateway.api.streaming import EventStream, ThreadedEventStream
+from gateway.api.whole_reply import INLINE_SCORES, send_whole
 from gateway.dispatch.request import LiveRequest
 from gateway.dispatch.workers import ServedModel
 from tidegate.runtime.connection import connection_of
@@ -22,9 +22,6 @@ log = logging.getLogger("tidegate.request")
 
 CLIENT_LEFT = 499
 _MOST_IGNORED_NAMES = 1000
-# A reply with more logprobs than this is rendered on a thread.
-_INLINE_SCORES = 2000
-_SCORES_PER_CHOICE = 8  # what rendering a choice costs, besides its logprobs
 
 
 def inference_routes(gateway: Gateway) -> list[Endpoint]:
@@ -85,16 +82,18 @@ class _Inference:
             request=parsed.request,
             model_name=model.card.name,
             codec=model.codec,
-            fleet_version=lambda: gateway.view.intent.weights.version,
         )
         reply = parsed.make_reply(context)
         if not parsed.stream:
             request.begin(parsed.request, model, show=None)
-            await _send_whole(request, reply, scope, send)
+            await request.until_ended()
+            await send_whole(request, reply, scope, send)
             return
-        renders_slowly = parsed.request.prompt_scores >= _INLINE_SCORES
-        stream_class = ThreadedEventStream if renders_slowly else EventStream
-        stream = stream_class(reply, scope, gateway.settings.keepalive_interval)
+        keepalive = gateway.settings.keepalive_interval
+        if parsed.request.prompt_scores < INLINE_SCORES:
+            stream = EventStream(reply, scope, keepalive)
+        else:
+            stream = ThreadedEventStream(reply, scope, keepalive, request.fail_unexpectedly)
         request.begin(parsed.request, model, show=stream.show)
         await _send_stream(request, reply, stream, scope, send)
 
@@ -125,7 +124,7 @@ class _Inference:
             "finish": sorted({choice.finish_reason for choice in choices if choice.finish_reason}),
             "prompt_tokens": request.valid.prompt_tokens if choices else 0,
             "completion_tokens": sum(len(choice.tokens) for choice in choices),
-            "version": choices[0].version if choices else None,
+            "version": (choices[0].label or None) if choices else None,
             "worker": request.worker,
             "moves": placement.losses + placement.handovers,
             "seconds": round(seconds, 4),
@@ -133,36 +132,19 @@ class _Inference:
         log.info("request", extra={"fields": fields})
 
 
-async def _send_whole(request: LiveRequest, reply: Reply, scope: Scope, send: Send) -> None:
-    await request.until_ended()
-    scores_per_token = (request.valid.sampling.logprobs or 0) + 1
-    scores = request.valid.prompt_scores
-    for choice in request.choices:
-        scores += len(choice.scores) * scores_per_token + _SCORES_PER_CHOICE
-    if scores < _INLINE_SCORES:
-        body = reply.whole(request.choices)
-    else:
-        body = await asyncio.to_thread(reply.whole, request.choices)
-    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-    connection_of(scope).cork()
-    await send({"type": "http.response.start", "status": 200, "headers": headers})
-    await send({"type": "http.response.body", "body": body})
-
-
 async def _send_stream(
     request: LiveRequest, reply: Reply, stream: EventStream, scope: Scope, send: Send
 ) -> None:
     # The head waits for a worker's answer, so that a refusal gets a real status.
     await request.until_accepted()
-    failure = None
     try:
         await stream.open(send, more_to_come=request.open)
         await request.until_ended()
     except ApiError as error:
         if error.status == CLIENT_LEFT:
             raise
-        failure = error
     finally:
         await stream.close()
     connection_of(scope).cork()
-    await send({"type": "http.response.body", "body": reply.last_events(request.choices, failure)})
+    last_events = reply.last_events(request.choices, request.error)
+    await send({"type": "http.response.body", "body": last_events})

@@ -10,6 +10,7 @@ import contextlib
 import pickle
 import subprocess
 import sys
+import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar, cast
@@ -39,7 +40,7 @@ class Offload:
         self._child_codec: Codec | None = None
 
     def run_inline(self, job: Job[T], body: bytes, model: ServedModel) -> T:
-        return job(body, Validator(model.card, model.codec, self._settings))
+        return _run(job, body, Validator(model.card, model.codec, self._settings))
 
     def start(self, job: Job[T], body: bytes, model: ServedModel) -> asyncio.Future[T]:
         loop = asyncio.get_running_loop()
@@ -56,11 +57,11 @@ class Offload:
             pickle.dump((job, body, model.card, self._settings, new_tokenizer), child.stdin)
             child.stdin.flush()
             result = pickle.load(child.stdout)
-        except (OSError, EOFError, pickle.UnpicklingError):
+        except Exception:  # half a message may be left in a pipe, and would reach the next caller
             child.kill()
             child.wait()
             raise ApiError(500, "the process that reads large bodies died") from None
-        if isinstance(result, ApiError):
+        if isinstance(result, Exception):
             raise result
         return cast(T, result)
 
@@ -72,6 +73,16 @@ class Offload:
         return self._child
 
 
+def _run(job: Job[T], body: bytes, validator: Validator) -> T:
+    try:
+        return job(body, validator)
+    except (Exception, KeyboardInterrupt):
+        raise
+    except BaseException as error:
+        # A panic in the tokenizer's Rust is no `Exception`, so nothing would answer the caller.
+        raise RuntimeError("parsing a body panicked") from error
+
+
 def _serve_parent() -> None:
     """Ends when the parent does, since that closes the pipe."""
     while True:
@@ -79,9 +90,11 @@ def _serve_parent() -> None:
         if new_tokenizer:
             codec = Codec(new_tokenizer)
         try:
-            result = job(body, Validator(card, codec, settings))
+            result = _run(job, body, Validator(card, codec, settings))
         except ApiError as error:
             result = error.with_traceback(None)
+        except Exception:  # it is sent as text, since not every exception pickles
+            result = RuntimeError(traceback.format_exc())
         pickle.dump(result, sys.stdout.buffer)
         sys.stdout.buffer.flush()
         del body, result  # or they would stay in memory until the next large body

@@ -71,8 +71,12 @@ class EventStream:
 class ThreadedEventStream(EventStream):
     """For a reply that scores a long prompt. Rendering that would hold up the link for seconds."""
 
-    def __init__(self, reply: Reply, scope: Scope, keepalive_interval: float) -> None:
+    def __init__(
+        self, reply: Reply, scope: Scope, keepalive_interval: float, on_error: Callable[[], None]
+    ) -> None:
+        """`on_error` is called while an exception from rendering is being handled."""
         super().__init__(reply, scope, keepalive_interval)
+        self._on_error = on_error
         self._backlog: deque[Delta] = deque()
         self._newest: dict[int, Delta] = {}  # in the backlog, by choice
         self._rendering: asyncio.Task[None] | None = None
@@ -88,8 +92,6 @@ class ThreadedEventStream(EventStream):
                 self._backlog.append(delta)
                 self._newest[delta.index] = delta
         if not self._rendering or self._rendering.done():
-            if self._rendering:
-                self._rendering.result()  # raises if it failed
             self._rendering = asyncio.create_task(self._render())
 
     async def open(self, send: Send, *, more_to_come: bool) -> None:
@@ -107,6 +109,12 @@ class ThreadedEventStream(EventStream):
             delta = self._backlog.popleft()
             if self._newest[delta.index] is delta:
                 del self._newest[delta.index]
-            data = await asyncio.to_thread(self._reply.events_of, delta)
+            try:
+                data = await asyncio.to_thread(self._reply.events_of, delta)
+            except asyncio.CancelledError:
+                raise
+            except BaseException:  # a panic in the tokenizer's Rust is no `Exception`
+                self._on_error()
+                return
             await self._connection.drained()
             self._send(data)

@@ -130,6 +130,7 @@ class RemotePrefill:
             return
         for each in self._choices:
             each.note_prompt_facts(extra)
+            each.note_prompt_version(step.version)
         self.source = self.link.blocks_url(self._choice_key)
         self.generation = step.generation
         self._listener.on_prefill_ended()

@@ -4,13 +4,17 @@ It feeds events to the placement's state machine and carries out the actions tha
 call the `on_` methods as messages arrive, and output goes straight on to the reply. The request's
 own task wakes only to find a worker, to start the response and to end it. Every way out goes
 through `_end`, which queues the aborts and awaits nothing.
+
+A link's task serves other callers too. So whatever raises in a call from it fails this request,
+and goes no further. That includes a panic in the tokenizer's Rust, which is no `Exception`.
 """
 
 import asyncio
+import functools
 import logging
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Concatenate, ParamSpec
 
 from gateway.dispatch import placement
 from gateway.dispatch.link import WorkerLink
@@ -26,6 +30,22 @@ from tidegate.runtime.errors import ApiError
 log = logging.getLogger("tidegate.request")
 
 Show = Callable[[list[Choice]], None]
+P = ParamSpec("P")
+
+
+def _failing_alone(
+    method: Callable[Concatenate["LiveRequest", P], None],
+) -> Callable[Concatenate["LiveRequest", P], None]:
+    """Methods that run for every request have their own `try`, which costs no call."""
+
+    @functools.wraps(method)
+    def guarded(request: "LiveRequest", /, *arguments: P.args, **keywords: P.kwargs) -> None:
+        try:
+            method(request, *arguments, **keywords)
+        except BaseException:
+            request.fail_unexpectedly()
+
+    return guarded
 
 
 class LiveRequest:
@@ -43,6 +63,7 @@ class LiveRequest:
         self._policy = policy
         self._show: Show | None = None
         self._open_choices = 0
+        self._scored_tokens = 0
         self._unshown: dict[Choice, None] = {}  # an ordered set
         self._decode: RemoteDecode | None = None
         self._prefill: RemotePrefill | None = None
@@ -103,18 +124,23 @@ class LiveRequest:
 
     # Ways out, for anyone to call
 
+    @_failing_alone
     def abort(self) -> None:
         """End every open choice with its partial output."""
         self._end()
         for choice in self.choices:
             if not choice.finish_reason:
-                choice.end("abort")
-                self._unshown[choice] = None
+                self._cut_short(choice, "abort")
         self.flush()
 
     def fail(self, error: ApiError) -> None:
         self.error = self.error or error
         self._end()
+
+    def fail_unexpectedly(self) -> None:
+        """Only while an exception is being handled."""
+        log.exception("a request failed", extra={"fields": {"request_id": self.ids[0]}})
+        self.fail(ApiError(500, "internal error; the server's log has the cause"))
 
     def close(self) -> None:
         if self.open:
@@ -124,11 +150,15 @@ class LiveRequest:
     # From the decode worker's link
 
     def on_accepted(self) -> None:
-        assert self._decode
-        can_prefill = self.placement.phase is Phase.RESERVING and bool(self._prefill_links())
-        epoch = self._decode.link.epoch
-        self._follow(placement.decoder_accepted(self.placement, epoch, can_prefill))
+        try:
+            assert self._decode
+            can_prefill = self.placement.phase is Phase.RESERVING and bool(self._prefill_links())
+            epoch = self._decode.link.epoch
+            self._follow(placement.decoder_accepted(self.placement, epoch, can_prefill))
+        except BaseException:
+            self.fail_unexpectedly()
 
+    @_failing_alone
     def on_refused(self, refusal: Refusal) -> None:
         assert self.worker
         self._leave_decoder()
@@ -136,21 +166,22 @@ class LiveRequest:
 
     def on_output(self, choice: Choice, step: Step, token: int | None, extra: Extra | None) -> None:
         """Runs for every token."""
-        self._generation = step.generation
-        if step.version != choice.version and token is not None:
-            self._begin_span(choice, step.version)
-        if extra is None and token is not None:
-            choice.push(token)
-        elif extra and "error" in extra:
-            self._fail_after_output(f"the engine failed this request: {extra['error']}")
-            return
-        else:
-            choice.push_with(token, extra or {}, self.model.card.eos_token_ids)
-        self._unshown[choice] = None
-        if choice.finish_reason:
-            # If a stop string finished it, the worker doesn't know yet.
-            self._finished(choice, tell_worker=not extra or "finish" not in extra)
+        try:
+            self._generation = step.generation
+            if step.version != choice.version and token is not None:
+                self._begin_span(choice, step.version)
+            if extra is None and token is not None:
+                choice.push(token)
+            elif not self._push_with(choice, step, token, extra or {}):
+                return
+            self._unshown[choice] = None
+            if choice.finish_reason:
+                # If a stop string finished it, the worker doesn't know yet.
+                self._finished(choice, tell_worker=not extra or "finish" not in extra)
+        except BaseException:
+            self.fail_unexpectedly()
 
+    @_failing_alone
     def on_end(self, choice: Choice, reason: EndReason) -> None:
         if reason == "moved":
             self._leave_decoder()
@@ -159,11 +190,11 @@ class LiveRequest:
         if reason == "error":
             self._fail_after_output("the worker could not read a command about this request")
             return
-        choice.end(reason)
-        self._unshown[choice] = None
+        self._cut_short(choice, reason)
         self._finished(choice, tell_worker=False)
         self.flush()
 
+    @_failing_alone
     def on_lost(self) -> None:
         self._leave_decoder()
         self._follow(placement.decoder_lost(self.placement, self._policy))
@@ -177,9 +208,29 @@ class LiveRequest:
         if choices and self._show and not self.error:
             try:
                 self._show(choices)
-            except Exception:  # this runs in the link's task, which serves other callers too
-                log.exception("a reply could not be rendered")
-                self.fail(ApiError(500, "internal error; the server's log has the cause"))
+            except BaseException:
+                self.fail_unexpectedly()
+
+    def _push_with(self, choice: Choice, step: Step, token: int | None, extra: Extra) -> bool:
+        """False if that has failed the request."""
+        if "error" in extra:
+            self._fail_after_output(f"the engine failed this request: {extra['error']}")
+            return False
+        if "score" in extra and self.valid.score_limit:
+            self._scored_tokens += 1
+            if self._scored_tokens > self.valid.score_limit.tokens:
+                self.fail(self.valid.score_limit.error(self._scored_tokens))
+                return False
+        if token is None:
+            choice.note_prompt_version(step.version)
+        choice.push_with(token, extra, self.model.card.eos_token_ids)
+        return True
+
+    def _cut_short(self, choice: Choice, reason: EndReason) -> None:
+        # A commit may come before the reply is rendered, so the label is settled now.
+        choice.label = choice.label or self._workers.view.intent.weights.version
+        choice.end(reason)
+        self._unshown[choice] = None
 
     def _begin_span(self, choice: Choice, version: str) -> None:
         if self._prefill:
@@ -201,12 +252,15 @@ class LiveRequest:
 
     # From the prefill worker's link, through RemotePrefill
 
+    @_failing_alone
     def on_prefill_accepted(self, epoch: int) -> None:
         self._follow(placement.prefill_accepted(self.placement, epoch))
 
+    @_failing_alone
     def on_prefill_refused(self, refusal: Refusal) -> None:
         self._follow(placement.prefill_refused(self.placement, refusal))
 
+    @_failing_alone
     def on_prefill_ended(self) -> None:
         self._follow(placement.prefill_ended(self.placement))
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from gateway.text.codec import Codec
 from gateway.text.detokenizer import Detokenizer
 from gateway.text.events import Delta, Event, Finish, Span
+from gateway.text.scores import pack_score
 from gateway.text.stop import StopMatcher
 from gateway.text.tool_calls import CallDelta, CallFormat, ToolParser
 from tidegate.protocol.sampling import Extra, Score
@@ -37,6 +38,8 @@ class Choice:
         "_called_tools",
         "_detokenizer",
         "_options",
+        "_packed_scores",
+        "_prompt_scores",
         "_span_starts",
         "_stops",
         "_taken",
@@ -45,9 +48,8 @@ class Choice:
         "cached_tokens",
         "finish_reason",
         "index",
+        "label",
         "prompt",
-        "prompt_scores",
-        "scores",
         "stop_reason",
         "tokens",
         "version",
@@ -65,13 +67,17 @@ class Choice:
         self.index = index
         self.prompt = prompt
         self.tokens: list[int] = []
-        self.scores: list[Score] = []
         self.version: str | None = None  # of the last token
+        # The version that its reply names: that of its last token, or else the one that computed
+        # its prompt, or else the fleet's when it ended. Empty until there is one.
+        self.label = ""
         self.finish_reason: str | None = None
         self.stop_reason: str | int | None = None
         self.cached_tokens = 0
-        self.prompt_scores: list[Score] | None = None
         self._options = options
+        # Scores are kept only until a delta takes them.
+        self._packed_scores = bytearray()
+        self._prompt_scores: list[Score] | None = None
         self._span_starts: list[tuple[str, int]] = []
         self._text: list[str] = []  # safe to show, and not yet taken
         self._taken: int | None = None  # how many tokens earlier deltas have held
@@ -97,6 +103,7 @@ class Choice:
     def begin_span(self, version: str) -> None:
         """The tokens from here on were sampled by `version`."""
         self.version = version
+        self.label = version
         self._span_starts.append((version, len(self.tokens)))
 
     def push(self, token: int) -> None:
@@ -113,7 +120,7 @@ class Choice:
     def push_with(self, token: int | None, extra: Extra, eos_token_ids: list[int]) -> None:
         self.note_prompt_facts(extra)
         if "score" in extra:
-            self.scores.append(extra["score"])
+            self._packed_scores += pack_score(extra["score"])
         reason = extra.get("finish")
         shows_stop = self._options is not None and self._options.include_stop
         if token is not None:
@@ -128,7 +135,12 @@ class Choice:
 
     def note_prompt_facts(self, extra: Extra) -> None:
         self.cached_tokens = max(self.cached_tokens, extra.get("cached_tokens", 0))
-        self.prompt_scores = extra.get("prompt_scores", self.prompt_scores)
+        self._prompt_scores = extra.get("prompt_scores", self._prompt_scores)
+
+    def note_prompt_version(self, version: str) -> None:
+        """`version` has computed its prompt."""
+        if not self.tokens:
+            self.label = version
 
     def end(self, reason: str) -> None:
         """Release the text that was held back. If that completes a stop string, it wins."""
@@ -164,17 +176,20 @@ class Choice:
         first = self._taken is None
         start = self._taken or 0
         events = self._as_events(self.take_text())
-        return Delta(
+        delta = Delta(
             index=self.index,
             prompt=self.prompt,
             first=first,
-            version=self.version,
+            version=self.label,
             events=events,
             tokens=self.tokens[start:],
-            scores=self.scores[start:],
-            prompt_scores=self.prompt_scores,
+            packed_scores=self._packed_scores,
+            prompt_scores=self._prompt_scores,
             finish=self._finish(),
         )
+        self._packed_scores = bytearray()
+        self._prompt_scores = None
+        return delta
 
     def _as_events(self, text: str) -> list[Event]:
         if not self._tool_parser:

@@ -1,7 +1,9 @@
 """A choice's output in no dialect. A dialect renders these, and needs to know nothing else."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from gateway.text.scores import unpack_scores
 from gateway.text.tool_calls import CallDelta
 from tidegate.protocol.sampling import Score
 
@@ -33,20 +35,22 @@ class Delta:
     index: int  # of the choice
     prompt: int  # the index of its prompt
     first: bool
-    version: str | None  # the label of its last token's weights
+    version: str  # the choice's label
     events: list[Event]
     tokens: list[int]
-    scores: list[Score]  # one for each token, if they were asked for
-    prompt_scores: list[Score] | None
+    packed_scores: bytearray  # one for each token, if they were asked for
+    prompt_scores: list[Score] | None  # only in the first
     finish: Finish | None
 
     @property
     def text(self) -> str:
         return "".join([event for event in self.events if isinstance(event, str)])
 
+    def scores(self) -> Iterator[Score]:
+        return unpack_scores(self.packed_scores)
+
     def extend(self, later: "Delta") -> None:
         self.events += later.events
         self.tokens += later.tokens
-        self.scores += later.scores
-        self.prompt_scores = later.prompt_scores
+        self.packed_scores += later.packed_scores
         self.finish = later.finish

@@ -65,8 +65,8 @@ class Streams:
             stream.call = BackgroundCall(
                 self._upstream,
                 generate_body(sequence, self._scheduler.max_model_len),
-                on_event=partial(self._on_event, stream),
-                on_end=partial(self._on_end, stream),
+                on_event=partial(self._guarded, self._on_event, stream),
+                on_end=partial(self._guarded, self._on_end, stream),
             )
             self._streams[sequence.id] = stream
 
@@ -98,6 +98,19 @@ class Streams:
 
     # From vLLM
 
+    def _guarded(self, handle: Callable[[_Stream, Any], None], stream: _Stream, news: Any) -> None:
+        """An exception would end the stream's task unseen, and leave its sequence running."""
+        try:
+            handle(stream, news)
+        except Exception as error:
+            cause = f"vLLM's stream makes no sense: {error!r}"[:300]
+            stream.call.cancel()
+            self._break(stream, cause)
+
+    def _break(self, stream: _Stream, cause: str) -> None:
+        self.broken[stream.sequence.id] = cause
+        self._on_change()
+
     def _on_event(self, stream: _Stream, event: dict[str, Any]) -> None:
         details = (event.get("usage") or {}).get("prompt_tokens_details")
         if details:
@@ -128,8 +141,7 @@ class Streams:
             self._note_news(stream)
         else:
             cause = error or f"vLLM ended the stream early or on other weights ({reason})"
-            self.broken[id] = str(cause)
-            self._on_change()
+            self._break(stream, str(cause))
 
     def _label_the_rest(self, stream: _Stream) -> bool:
         """False if some token is not from weights that we know."""

@@ -8,6 +8,7 @@ from pydantic import PlainValidator
 
 from gateway.api.dialect import Dialect, ParsedBody
 from gateway.api.dialects.choices_reply import ChoicesReply, Json, ReplyOptions, finish_reason
+from gateway.api.dialects.lazy_json import LazyList
 from gateway.api.validation import constraints
 from gateway.api.validation.bodies import Count, Positive, bad, validate
 from gateway.api.validation.conversation import ConversationFields, Messages, encode_conversation
@@ -120,8 +121,8 @@ class ChatReply(ChoicesReply):
         return about
 
     def _logprobs(self, delta: Delta) -> Json:
-        scored = zip(delta.tokens, delta.scores, strict=False)
-        content = [self._scored_token(token, score) for token, score in scored]
+        scored = zip(delta.tokens, delta.scores(), strict=False)
+        content = LazyList(self._scored_token(token, score) for token, score in scored)
         return {"content": content, "refusal": None}
 
     def _scored_token(self, token: int, score: Score) -> Json:

@@ -2,12 +2,15 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain, starmap
 from typing import Any, Self
 
 import orjson
 
 from gateway.api.dialect import ReplyContext
+from gateway.api.dialects.lazy_json import GAP, LazyList, encode, encode_in_pieces
 from gateway.api.validation.fields import OpenAIFields
 from gateway.text.choice import Choice
 from gateway.text.events import Delta
@@ -17,8 +20,6 @@ from tidegate.runtime.errors import ApiError
 Json = dict[str, Any]
 
 _DONE = b"data: [DONE]\n\n"
-# JSON never holds a raw NUL, so a rendered chunk can be split where this stood.
-_TEXT_GOES_HERE = orjson.Fragment(b"\0")
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,9 +63,9 @@ class ChoicesReply(ABC):
         self.has_logprobs = context.request.sampling.logprobs is not None
         self._created = int(time.time())
         self._shows_only_text = not self.has_logprobs and not options.token_ids
+        self._scores_prompt = context.request.sampling.prompt_logprobs is not None
         self._begun = False
         self._text_chunks: dict[int, _TextChunk] = {}  # by choice
-        self._prompt_logprobs: dict[int, orjson.Fragment] = {}  # by prompt
 
     # For a dialect to supply
 
@@ -102,28 +103,25 @@ class ChoicesReply(ABC):
     def token_name(self, token: int) -> str:
         return f"token_id:{token}" if self.options.tokens_as_ids else self.codec.token_text(token)
 
-    def prompt_logprobs(self, delta: Delta) -> orjson.Fragment | None:
+    def prompt_logprobs(self, delta: Delta) -> LazyList | None:
         """vLLM's shape: for each prompt token but the first, it and its alternatives by id."""
         if self.options.prompt_logprobs is None or delta.prompt_scores is None:
             return None
-        if delta.prompt not in self._prompt_logprobs:
-            # Each position is encoded by itself, so the dicts of a long prompt never exist at once.
-            scored = zip(self.request.prompts[delta.prompt][1:], delta.prompt_scores, strict=False)
-            items = [orjson.dumps(self._prompt_position(token, score)) for token, score in scored]
-            encoded = b"[%b]" % b",".join([b"null", *items])
-            self._prompt_logprobs[delta.prompt] = orjson.Fragment(encoded)
-        return self._prompt_logprobs[delta.prompt]
+        scored = zip(self.request.prompts[delta.prompt][1:], delta.prompt_scores, strict=False)
+        return LazyList(chain([None], starmap(self._prompt_position, scored)))
 
     # Reply
 
     def whole(self, choices: list[Choice]) -> bytes:
         deltas = [choice.take_delta() for choice in choices]
-        # Each entry is encoded by itself, so that a thread doing this lets the event loop run.
-        entries = [orjson.Fragment(orjson.dumps(self._full_entry(delta))) for delta in deltas]
-        reply = self.envelope(self._last_version(choices))
-        reply["choices"] = entries
-        reply["usage"] = self._usage(choices)
-        return orjson.dumps(reply | self.about_prompt(deltas[0]))
+        entries = [self._full_entry(delta) for delta in deltas]
+        return encode(self._whole_reply(choices, entries, deltas[0]))
+
+    def whole_in_pieces(self, choices: list[Choice]) -> Iterator[bytes]:
+        first = choices[0].take_delta()
+        deltas = chain([first], (choice.take_delta() for choice in choices[1:]))
+        entries = LazyList(map(self._full_entry, deltas), items_per_piece=1)
+        yield from encode_in_pieces(self._whole_reply(choices, entries, first))
 
     def events_of(self, delta: Delta) -> bytes:
         about = {} if self._begun else self.about_prompt(delta)
@@ -157,6 +155,12 @@ class ChoicesReply(ABC):
 
     # Inside
 
+    def _whole_reply(self, choices: list[Choice], entries: object, first: Delta) -> Json:
+        reply = self.envelope(self._last_version(choices))
+        reply["choices"] = entries
+        reply["usage"] = self._usage(choices)
+        return reply | self.about_prompt(first)
+
     def _full_entry(self, delta: Delta) -> Json | None:
         entry = self.entry(delta)
         if entry and delta.finish:
@@ -165,22 +169,29 @@ class ChoicesReply(ABC):
                 entry["weight_versions"] = delta.finish.spans
         return entry
 
-    def _chunk(self, version: str | None, entry: Json | None, about: Json | None = None) -> bytes:
+    def _chunk(self, version: str, entry: Json | None, about: Json | None = None) -> bytes:
         if not entry:
             return b""
-        chunk = self.envelope(version or self.context.fleet_version())
+        chunk = self._chunk_json(version, entry)
+        if about:
+            chunk |= about
+        if self._scores_prompt:
+            # Encoding in pieces keeps the dicts of a long prompt from existing all at once.
+            return _event(b"".join(encode_in_pieces(chunk)))
+        return _event(encode(chunk))
+
+    def _chunk_json(self, version: str, entry: Json) -> Json:
+        chunk = self.envelope(version)
         chunk["choices"] = [entry]
         if self.options.include_usage:
             chunk["usage"] = None
-        if about:
-            chunk |= about
-        return _event(orjson.dumps(chunk))
+        return chunk
 
     def _render_text_chunk(self, choice: Choice) -> _TextChunk | None:
-        entry = self.text_entry(choice.index, _TEXT_GOES_HERE)
+        entry = self.text_entry(choice.index, GAP)
         if not entry:
             return None
-        before, after = self._chunk(choice.version, entry).split(b"\0")
+        before, after = _event(encode(self._chunk_json(choice.label, entry))).split(b"\0")
         self._text_chunks[choice.index] = _TextChunk(choice.version, before, after)
         return self._text_chunks[choice.index]
 
@@ -196,7 +207,7 @@ class ChoicesReply(ABC):
 
     def _last_version(self, choices: list[Choice]) -> str:
         longest = max(choices, key=lambda choice: len(choice.tokens))
-        return longest.version or self.context.fleet_version()
+        return longest.label
 
     def _usage(self, choices: list[Choice]) -> Json:
         prompt_tokens = self.request.prompt_tokens

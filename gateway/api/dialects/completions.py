@@ -1,14 +1,15 @@
 """OpenAI's /v1/completions."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Annotated
 
 from pydantic import PlainValidator
 
 from gateway.api.dialect import Dialect, ParsedBody, ReplyContext
 from gateway.api.dialects.choices_reply import ChoicesReply, Json, ReplyOptions, finish_reason
+from gateway.api.dialects.lazy_json import LazyList
 from gateway.api.validation import constraints
 from gateway.api.validation.bodies import Count, bad, validate
 from gateway.api.validation.fields import OpenAIFields, as_token_ids
@@ -140,15 +141,17 @@ class CompletionReply(ChoicesReply):
 
     def _logprobs(self, delta: Delta) -> Json:
         tokens = delta.tokens
-        scores: Sequence[Score | None] = delta.scores
+        echoed: list[Score | None] = []
         if delta.first and self._echo and delta.prompt_scores is not None:
             tokens = self.request.prompts[delta.prompt] + tokens
-            scores = [None, *delta.prompt_scores, *scores]  # nothing predicts the first token
-        scored = zip(tokens, scores, strict=True)
+            echoed = [None, *delta.prompt_scores]  # nothing predicts the first token
+        logprobs = (score[0] if score else None for score in chain(echoed, delta.scores()))
+        scored = zip(tokens, chain(echoed, delta.scores()), strict=True)
+        tops = (self._top(token, score) if score else None for token, score in scored)
         return {
-            "tokens": [self.token_name(token) for token in tokens],
-            "token_logprobs": [score[0] if score else None for score in scores],
-            "top_logprobs": [self._top(token, score) if score else None for token, score in scored],
+            "tokens": LazyList(map(self.token_name, tokens)),
+            "token_logprobs": LazyList(logprobs),
+            "top_logprobs": LazyList(tops),
             "text_offset": self._offsets(delta.index, tokens),
         }
 

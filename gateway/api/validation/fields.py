@@ -80,6 +80,10 @@ class SamplingFields(Body):
     prompt_logprobs: Count | None = None
     structured_outputs: StructuredOutputs | None = None
 
+    @property
+    def gives_max_tokens(self) -> bool:
+        return self.max_tokens is not None
+
 
 class Envelope(Body):
     model: str | None = None
@@ -102,3 +106,7 @@ class OpenAIFields(SamplingFields, Envelope):
     return_tokens_as_token_ids: bool | None = None
     return_weight_versions: bool | None = None
     user: str | None = None
+
+    @property
+    def gives_max_tokens(self) -> bool:
+        return self.max_tokens is not None or self.max_completion_tokens is not None

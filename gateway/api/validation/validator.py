@@ -16,7 +16,7 @@ from gateway.text.choice import TextOptions, ToolOptions
 from gateway.text.codec import Codec
 from gateway.text.errors import TextError, TooLong
 from gateway.text.prefixes import prefixes_of
-from gateway.valid_request import ValidRequest
+from gateway.valid_request import ScoreLimit, ValidRequest
 from tidegate.protocol.model import ModelCard
 from tidegate.protocol.sampling import Sampling
 from tidegate.runtime.errors import ApiError
@@ -116,7 +116,14 @@ class Validator:
         check_at_most("n", n * len(prompts), limits.max_choices)
         for prompt in prompts:
             self._check_prompt(prompt_param, prompt, sampling)
-        # A worker hashes the salt again for every choice, so a long one is shortened here.
+        score_limit = None
+        if sampling.logprobs is not None and not envelope.stream:
+            score_limit = ScoreLimit(limits.max_output_scores, per_token=sampling.logprobs + 1)
+            # Without max_tokens, an output may fill the context but seldom does. So such a
+            # request fails only if its output does reach the limit.
+            if fields.gives_max_tokens:
+                self._check_output_scores(score_limit, prompts, n, sampling.max_tokens)
+        # A worker hashes the salt again for every prompt, so a long one is shortened here.
         salt = envelope.cache_salt or ""
         salt = salt and hashlib.sha256(salt.encode()).hexdigest()
         request = ValidRequest(
@@ -130,6 +137,7 @@ class Validator:
             prefixes=prefixes_of(prompts[0], salt),
             prompt_param=prompt_param,
             grammar_param=constraint.param,
+            score_limit=score_limit,
         )
         if request.prompt_scores > limits.max_prompt_scores:
             raise bad(
@@ -138,6 +146,14 @@ class Validator:
                 f"over the limit of {limits.max_prompt_scores}",
             )
         return request
+
+    def _check_output_scores(
+        self, limit: ScoreLimit, prompts: list[list[int]], n: int, max_tokens: int
+    ) -> None:
+        context = self.card.max_model_len
+        tokens = n * sum(min(max_tokens, context - len(prompt)) for prompt in prompts)
+        if tokens > limit.tokens:
+            raise limit.error(tokens)
 
     def _check_limits(self, fields: SamplingFields, max_tokens: int | None) -> None:
         limits = self.settings

@@ -1,0 +1,83 @@
+"""An unstreamed response. A large one is rendered on a thread, as fast as its client reads."""
+
+import asyncio
+from collections.abc import Iterator
+
+from starlette.types import Scope, Send
+
+from gateway.api.dialect import Reply
+from gateway.dispatch.request import LiveRequest
+from tidegate.runtime.connection import Connection, connection_of
+
+# A reply with more logprobs than this is rendered on a thread.
+INLINE_SCORES = 2000
+_SCORES_PER_CHOICE = 8  # what rendering a choice costs, besides its tokens
+_TOKENS_PER_SCORE = 64  # how many plain tokens cost as much as one logprob
+_PART_BYTES = 1 << 20
+_JSON = (b"content-type", b"application/json")
+
+
+async def send_whole(request: LiveRequest, reply: Reply, scope: Scope, send: Send) -> None:
+    """Once the request has ended. Only a body that is sent in one part has a content-length."""
+    connection = connection_of(scope)
+    if _rendering_cost(request) < INLINE_SCORES:
+        body = reply.whole(request.choices)
+    else:
+        pieces = reply.whole_in_pieces(request.choices)
+        body = await _render_part(request, pieces)
+        if request.error:
+            raise request.error
+        if len(body) >= _PART_BYTES:
+            await _send_in_parts(request, body, pieces, connection, send)
+            return
+    headers = [_JSON, (b"content-length", b"%d" % len(body))]
+    connection.cork()
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    await send({"type": "http.response.body", "body": body})
+
+
+def _rendering_cost(request: LiveRequest) -> int:
+    """In logprobs."""
+    valid = request.valid
+    scores_per_token = valid.score_limit.per_token if valid.score_limit else 0
+    cost = valid.prompt_scores
+    for choice in request.choices:
+        output = len(choice.tokens)
+        prompt = len(valid.prompts[choice.prompt])  # which each choice may repeat
+        cost += output * scores_per_token + (prompt + output) // _TOKENS_PER_SCORE
+        cost += _SCORES_PER_CHOICE
+    return cost
+
+
+async def _send_in_parts(
+    request: LiveRequest, part: bytes, pieces: Iterator[bytes], connection: Connection, send: Send
+) -> None:
+    await send({"type": "http.response.start", "status": 200, "headers": [_JSON]})
+    while part and not connection.closed:
+        # This waits while the client lags.
+        await send({"type": "http.response.body", "body": part, "more_body": True})
+        part = await _render_part(request, pieces)
+    if request.error:
+        connection.drop()  # the status has gone out, so only a broken body can tell the client
+    else:
+        await send({"type": "http.response.body"})
+
+
+async def _render_part(request: LiveRequest, pieces: Iterator[bytes]) -> bytes:
+    """Empty at the end of the body, or if rendering has failed the request."""
+    try:
+        return await asyncio.to_thread(_gather, pieces)
+    except asyncio.CancelledError:
+        raise
+    except BaseException:  # a panic in the tokenizer's Rust is no `Exception`
+        request.fail_unexpectedly()
+        return b""
+
+
+def _gather(pieces: Iterator[bytes]) -> bytes:
+    part = bytearray()
+    for piece in pieces:
+        part += piece
+        if len(part) >= _PART_BYTES:
+            break
+    return bytes(part)
