@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import re
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 import orjson
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
+from engine_worker.backends.grammar_trial import TRIAL_STACK_BYTES, check_survivable
 from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.scheduling.sequence import Sequence
 from tidegate.protocol.messages import Refusal
@@ -48,6 +50,8 @@ class GrammarCompiler:
     def __init__(self, card: ModelCard, files: TokenizerFiles) -> None:
         self._card = card
         self._tokenizer_json = files.tokenizer_json
+        # What barely fits a trial's stack must fit ours. Python can't size one pool's stacks alone.
+        threading.stack_size(2 * TRIAL_STACK_BYTES)
         # Compiling is slow, so it runs neither on the event loop nor on the steps' thread.
         self._threads = ThreadPoolExecutor(2, "grammar")
 
@@ -69,9 +73,11 @@ class GrammarCompiler:
     def _matchers(self, sequences: list[Sequence], grammar: GrammarSource) -> list[Matcher]:
         if all(sequence.state == "finished" for sequence in sequences):
             return []  # its caller left while it waited for a thread
+        lark = self._as_lark(grammar)
+        check_survivable(lark)
         matcher = LLMatcher(
             self._tokenizer,
-            LLMatcher.grammar_from_lark(self._as_lark(grammar)),
+            LLMatcher.grammar_from_lark(lark),
             log_level=0,
             limits=LLParserLimits(verbose_errors=False),
         )

@@ -40,7 +40,7 @@ def nested_schema(depth):
 
 
 def chain_of_references(length):
-    links = {f"{index}": {"$ref": f"#/$defs/{index + 1}"} for index in range(length)}
+    links = {f"{index}": {"allOf": [{"$ref": f"#/$defs/{index + 1}"}]} for index in range(length)}
     return json.dumps({"$ref": "#/$defs/0", "$defs": links | {f"{length}": {"const": 1}}})
 
 
@@ -48,6 +48,12 @@ def chain_of_references(length):
 def test_a_schema_in_a_string_that_is_nested_too_deep_is_a_400(gateway, depth):
     reply = post(gateway, structured_outputs={"json": nested_schema(depth)})
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, "structured_outputs")
+
+
+@pytest.mark.parametrize(("length", "status"), [(500, 200), (5000, 400)])
+def test_a_chain_of_references_never_kills_the_worker(gateway, length, status):
+    reply = post(gateway, structured_outputs={"json": chain_of_references(length)})
+    assert reply.status_code == status, reply.text
 
 
 def test_a_panic_in_compiling_a_grammar_is_a_400(gateway):

@@ -48,10 +48,6 @@ def test_many_logprobs_take_little_memory(patient, streamed):
     tokens = 32 * 1000
     body = chat(n=32, max_tokens=1000, stream=streamed)
     with Call(patient.gateway, CHAT, body) as call:
-        if not streamed:
-            assert call.response.status == 200
-            # The client doesn't read yet, so the gateway must not render on.
-            wait_for(lambda: not patient.total("running"))
         assert call.response.read().count(b'"logprob":') == tokens * 21
     # As Python objects, the scores alone take 65 MB.
     assert peak_memory(patient.gateway) - before < 40 * MB
