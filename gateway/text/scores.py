@@ -13,6 +13,8 @@ _ALTERNATIVE = struct.Struct("<Id")  # the token and its logprob
 def pack_score(score: Score) -> bytes:
     logprob, rank, alternatives = score
     head = _HEAD.pack(logprob, rank, len(alternatives))
+    if not alternatives:
+        return head
     return head + b"".join(starmap(_ALTERNATIVE.pack, alternatives))
 
 
@@ -22,4 +24,5 @@ def unpack_scores(packed: bytearray) -> Iterator[Score]:
         logprob, rank, count = _HEAD.unpack_from(packed, end)
         start = end + _HEAD.size
         end = start + count * _ALTERNATIVE.size
-        yield logprob, rank, list(_ALTERNATIVE.iter_unpack(packed[start:end]))
+        alternatives = list(_ALTERNATIVE.iter_unpack(packed[start:end])) if count else []
+        yield logprob, rank, alternatives

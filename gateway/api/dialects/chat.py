@@ -8,7 +8,7 @@ from pydantic import PlainValidator
 
 from gateway.api.dialect import Dialect, ParsedBody
 from gateway.api.dialects.choices_reply import ChoicesReply, Json, ReplyOptions, finish_reason
-from gateway.api.dialects.lazy_json import LazyList
+from gateway.api.dialects.lazy_json import lazy_if_long
 from gateway.api.validation import constraints
 from gateway.api.validation.bodies import Count, Positive, bad, validate
 from gateway.api.validation.conversation import ConversationFields, Messages, encode_conversation
@@ -121,9 +121,8 @@ class ChatReply(ChoicesReply):
         return about
 
     def _logprobs(self, delta: Delta) -> Json:
-        scored = zip(delta.tokens, delta.scores(), strict=False)
-        content = LazyList(self._scored_token(token, score) for token, score in scored)
-        return {"content": content, "refusal": None}
+        content = map(self._scored_token, delta.tokens, delta.scores())
+        return {"content": lazy_if_long(content, len(delta.tokens)), "refusal": None}
 
     def _scored_token(self, token: int, score: Score) -> Json:
         logprob, _, alternatives = score

@@ -62,8 +62,8 @@ class ChoicesReply(ABC):
         self.codec = context.codec
         self.has_logprobs = context.request.sampling.logprobs is not None
         self._created = int(time.time())
-        self._shows_only_text = not self.has_logprobs and not options.token_ids
         self._scores_prompt = context.request.sampling.prompt_logprobs is not None
+        self._shows_only_text = not (self.has_logprobs or self._scores_prompt or options.token_ids)
         self._begun = False
         self._text_chunks: dict[int, _TextChunk] = {}  # by choice
 
@@ -172,7 +172,10 @@ class ChoicesReply(ABC):
     def _chunk(self, version: str, entry: Json | None, about: Json | None = None) -> bytes:
         if not entry:
             return b""
-        chunk = self._chunk_json(version, entry)
+        chunk = self.envelope(version)
+        chunk["choices"] = [entry]
+        if self.options.include_usage:
+            chunk["usage"] = None
         if about:
             chunk |= about
         if self._scores_prompt:
@@ -180,18 +183,11 @@ class ChoicesReply(ABC):
             return _event(b"".join(encode_in_pieces(chunk)))
         return _event(encode(chunk))
 
-    def _chunk_json(self, version: str, entry: Json) -> Json:
-        chunk = self.envelope(version)
-        chunk["choices"] = [entry]
-        if self.options.include_usage:
-            chunk["usage"] = None
-        return chunk
-
     def _render_text_chunk(self, choice: Choice) -> _TextChunk | None:
         entry = self.text_entry(choice.index, GAP)
         if not entry:
             return None
-        before, after = _event(encode(self._chunk_json(choice.label, entry))).split(b"\0")
+        before, after = self._chunk(choice.label, entry).split(b"\0")
         self._text_chunks[choice.index] = _TextChunk(choice.version, before, after)
         return self._text_chunks[choice.index]
 

@@ -9,7 +9,7 @@ from pydantic import PlainValidator
 
 from gateway.api.dialect import Dialect, ParsedBody, ReplyContext
 from gateway.api.dialects.choices_reply import ChoicesReply, Json, ReplyOptions, finish_reason
-from gateway.api.dialects.lazy_json import LazyList
+from gateway.api.dialects.lazy_json import lazy_if_long
 from gateway.api.validation import constraints
 from gateway.api.validation.bodies import Count, bad, validate
 from gateway.api.validation.fields import OpenAIFields, as_token_ids
@@ -149,9 +149,9 @@ class CompletionReply(ChoicesReply):
         scored = zip(tokens, chain(echoed, delta.scores()), strict=True)
         tops = (self._top(token, score) if score else None for token, score in scored)
         return {
-            "tokens": LazyList(map(self.token_name, tokens)),
-            "token_logprobs": LazyList(logprobs),
-            "top_logprobs": LazyList(tops),
+            "tokens": lazy_if_long(map(self.token_name, tokens), len(tokens)),
+            "token_logprobs": lazy_if_long(logprobs, len(tokens)),
+            "top_logprobs": lazy_if_long(tops, len(tokens)),
             "text_offset": self._offsets(delta.index, tokens),
         }
 

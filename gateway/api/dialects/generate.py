@@ -4,7 +4,7 @@ from functools import partial
 
 from gateway.api.dialect import Dialect, ParsedBody
 from gateway.api.dialects.choices_reply import ChoicesReply, Json, ReplyOptions, finish_reason
-from gateway.api.dialects.lazy_json import LazyList
+from gateway.api.dialects.lazy_json import lazy_if_long
 from gateway.api.validation import constraints
 from gateway.api.validation.bodies import Count, bad, validate
 from gateway.api.validation.fields import Envelope, SamplingFields, TokenIds
@@ -76,8 +76,8 @@ class GenerateReply(ChoicesReply):
     def entry(self, delta: Delta) -> Json:
         logprobs = None
         if self.has_logprobs:
-            scored = zip(delta.tokens, delta.scores(), strict=False)
-            logprobs = {"content": LazyList(_scored_token(token, score) for token, score in scored)}
+            content = map(_scored_token, delta.tokens, delta.scores())
+            logprobs = {"content": lazy_if_long(content, len(delta.tokens))}
         return {
             "index": delta.index,
             "token_ids": delta.tokens,

@@ -7,6 +7,7 @@ import orjson
 
 # JSON never holds a raw NUL, so encoded JSON can be split where this stood.
 GAP = orjson.Fragment(b"\0")
+_ITEMS_PER_PIECE = 64
 
 
 class LazyList:
@@ -14,9 +15,14 @@ class LazyList:
 
     __slots__ = ("items", "items_per_piece")
 
-    def __init__(self, items: Iterable[object], items_per_piece: int = 64) -> None:
+    def __init__(self, items: Iterable[object], items_per_piece: int = _ITEMS_PER_PIECE) -> None:
         self.items = iter(items)
         self.items_per_piece = items_per_piece
+
+
+def lazy_if_long(items: Iterable[object], length: int) -> LazyList | list[object]:
+    """A stream's chunk has a token or two, and for those a plain list is cheaper."""
+    return LazyList(items) if length > _ITEMS_PER_PIECE else list(items)
 
 
 def encode(value: object) -> bytes:
