@@ -3,6 +3,7 @@
 import logging
 import secrets
 import time
+from collections.abc import Awaitable
 
 from starlette.types import Receive, Scope, Send
 
@@ -53,8 +54,9 @@ class _Inference:
         if connection.closed:
             on_client_left()
         status = 500
+        long_reply = None
         try:
-            await self._serve(request, scope, send)
+            long_reply = await self._serve(request, scope, send)
             status = request.error.status if request.error else 200
         except ApiError as error:
             status = error.status
@@ -64,10 +66,20 @@ class _Inference:
             if connection.on_close is on_client_left:  # else its next request has begun
                 connection.on_close = None
             request.close()
-            gateway.requests.discard(request)
+            if not long_reply:
+                gateway.requests.discard(request)
             self._account(request, status, time.monotonic() - began)
+        # A slow reader's time is not counted as the request's, but a drain must wait for it.
+        if long_reply:
+            try:
+                await long_reply
+            finally:
+                gateway.requests.discard(request)
 
-    async def _serve(self, request: LiveRequest, scope: Scope, send: Send) -> None:
+    async def _serve(
+        self, request: LiveRequest, scope: Scope, send: Send
+    ) -> Awaitable[None] | None:
+        """Returns the sending of a long unstreamed reply, which goes at its client's pace."""
         gateway = self._gateway
         if gateway.closing:
             raise ApiError(503, "this gateway is shutting down", code="draining")
@@ -87,8 +99,7 @@ class _Inference:
         if not parsed.stream:
             request.begin(parsed.request, model, show=None)
             await request.until_ended()
-            await send_whole(request, reply, scope, send)
-            return
+            return await send_whole(request, reply, scope, send)
         keepalive = gateway.settings.keepalive_interval
         if parsed.request.prompt_scores < INLINE_SCORES:
             stream = EventStream(reply, scope, keepalive)
@@ -96,6 +107,7 @@ class _Inference:
             stream = ThreadedEventStream(reply, scope, keepalive, request.fail_unexpectedly)
         request.begin(parsed.request, model, show=stream.show)
         await _send_stream(request, reply, stream, scope, send)
+        return None
 
     async def _parse(self, request: LiveRequest, body: bytes, model: ServedModel) -> ParsedBody:
         offload = self._gateway.offload

@@ -1,7 +1,7 @@
 """An unstreamed response. A large one is rendered on a thread, as fast as its client reads."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 
 from starlette.types import Scope, Send
 
@@ -17,8 +17,13 @@ _PART_BYTES = 1 << 20
 _JSON = (b"content-type", b"application/json")
 
 
-async def send_whole(request: LiveRequest, reply: Reply, scope: Scope, send: Send) -> None:
-    """Once the request has ended. Only a body that is sent in one part has a content-length."""
+async def send_whole(
+    request: LiveRequest, reply: Reply, scope: Scope, send: Send
+) -> Awaitable[None] | None:
+    """Send the reply of a request that has ended, if its body fits one part.
+
+    A longer one has no content-length, and is sent when the caller awaits what this returns.
+    """
     connection = connection_of(scope)
     if _rendering_cost(request) < INLINE_SCORES:
         body = reply.whole(request.choices)
@@ -28,12 +33,12 @@ async def send_whole(request: LiveRequest, reply: Reply, scope: Scope, send: Sen
         if request.error:
             raise request.error
         if len(body) >= _PART_BYTES:
-            await _send_in_parts(request, body, pieces, connection, send)
-            return
+            return _send_in_parts(request, body, pieces, connection, send)
     headers = [_JSON, (b"content-length", b"%d" % len(body))]
     connection.cork()
     await send({"type": "http.response.start", "status": 200, "headers": headers})
     await send({"type": "http.response.body", "body": body})
+    return None
 
 
 def _rendering_cost(request: LiveRequest) -> int:
