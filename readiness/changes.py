@@ -108,10 +108,17 @@ def relabel(fleet: Snapshot, version: str) -> Intent:
 
 
 def start_update(fleet: Snapshot, timeout: int) -> Intent:
+    """A second start may be a retry or another trainer, and nothing tells the two apart.
+
+    If it shared the open update, two trainers could each fill half of it. So it takes the place of
+    an empty update under a new id, and calls that carry the old id are refused.
+    """
     update = fleet.intent.update
-    if update and not update.parts and not update.commit:
-        return fleet.intent
-    return fleet.changed(update=_new_update(fleet, timeout))
+    if not update or update.parts or update.commit:
+        return fleet.changed(update=_new_update(fleet, timeout))
+    outcome = Outcome(update.id, "cancelled", "a later start took its place")
+    emptied = replace(fleet, intent=replace(fleet.intent, update=None))
+    return fleet.changed(update=_new_update(emptied, timeout), outcome=outcome)
 
 
 def update_from_disk(fleet: Snapshot, timeout: int, path: str, version: str | None) -> Intent:
@@ -120,12 +127,14 @@ def update_from_disk(fleet: Snapshot, timeout: int, path: str, version: str | No
     return fleet.changed(update=replace(update, parts=(Part(path),), commit=True, version=version))
 
 
-def add_part(fleet: Snapshot, update_id: int | None, part: Part) -> Intent:
+def add_part(
+    fleet: Snapshot, update_id: int | None, part: Part, group_id: int | None = None
+) -> Intent:
     update = _open_update(fleet, update_id)
     if update.commit:
         raise Refused(409, f"update {update.id} is already being committed")
     if part.is_broadcast:
-        _check_group_can_carry(fleet, part)
+        _check_group_can_carry(fleet, part, group_id)
     if any(earlier.in_place != part.in_place for earlier in update.parts):
         raise Refused(409, "an update can't mix a transfer in place with other parts")
     all_frozen = all(report.frozen for report in fleet.reports.values())
@@ -200,7 +209,10 @@ def _check_same_label(label: str | None, asked: str | None) -> None:
 # Broadcast groups
 
 
-def set_group(fleet: Snapshot, request: GroupRequest) -> Intent:
+def set_group(fleet: Snapshot, request: GroupRequest, update_id: int | None = None) -> Intent:
+    if update_id is not None:
+        # A trainer whose update was superseded would take the workers out of its successor's group.
+        _open_update(fleet, update_id)
     reports = participants(fleet)
     members = tuple(sorted(reports))
     if not members:
@@ -248,7 +260,7 @@ def _check_world_size(request: GroupRequest, count: int, unit: str) -> None:
         raise Refused(400, message, "world_size_mismatch")
 
 
-def _check_group_can_carry(fleet: Snapshot, part: Part) -> None:
+def _check_group_can_carry(fleet: Snapshot, part: Part, group_id: int | None) -> None:
     group = whole_group(fleet)
     if not group:
         message = (
@@ -256,5 +268,7 @@ def _check_group_can_carry(fleet: Snapshot, part: Part) -> None:
             "call /init_weight_transfer_engine"
         )
         raise Refused(409, message, "group_changed")
+    if group_id not in (None, group.id):
+        raise Refused(409, f"group {group.id} took the place of {group_id}", "group_changed")
     if part.in_place != group.in_place:
         raise Refused(409, "a group of another format took this one's place", "group_changed")

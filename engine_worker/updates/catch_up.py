@@ -2,9 +2,9 @@
 
 import asyncio
 import random
-from itertools import chain
+from collections.abc import Iterator
 
-from engine_worker.checkpoints.tensor import WeightsError
+from engine_worker.checkpoints.tensor import RawTensor, WeightsError
 from engine_worker.updates.job import Job, describe
 from engine_worker.updates.offer import Offer
 from engine_worker.updates.target import UpdateTarget
@@ -73,12 +73,21 @@ class CatchUp:
         self.peer = peer.id
         return Offer(self.weights, checker.staged)
 
+    def _last_of_each_tensor(self, paths: tuple[str, ...]) -> Iterator[RawTensor]:
+        """A retried part is listed twice, and 0.1.0 let a later part replace an earlier tensor."""
+        seen: set[str] = set()
+        for path in dict.fromkeys(reversed(paths)):
+            for tensor in self._target.read_checkpoint(path):
+                if tensor.name not in seen:
+                    seen.add(tensor.name)
+                    yield tensor
+
     async def _from_checkpoints(self) -> Offer:
         paths = self.weights.sources
         if not paths:
             raise WeightsError("they did not come from a complete checkpoint")
         checker = self._target.new_checker()
-        await self._job.fill(checker, chain.from_iterable(map(self._target.read_checkpoint, paths)))
+        await self._job.fill(checker, self._last_of_each_tensor(paths))
         if checker.seal(partial=False) != self.weights.fingerprint:
             raise WeightsError(f"{', '.join(paths)} has changed since the update")
         await self._job.run(in_thread(checker.staged.prepare))

@@ -1,5 +1,7 @@
 """New tensors on their way in: each is checked before the engine sees it."""
 
+from collections.abc import Iterable
+
 import xxhash
 
 from engine_worker.checkpoints.config import EMBEDDING, LM_HEAD
@@ -17,6 +19,9 @@ class UpdateChecker:
         self._hashes: dict[str, bytes] = {}
         # A model with tied embeddings has no head of its own, but a trainer may still send one.
         self._tied_head_hash: bytes | None = None
+        # A trainer whose reply was lost sends its last part again. While this is set, a tensor may
+        # come a second time, provided that it has the same bytes.
+        self.expects_repeats = False
 
     @property
     def count(self) -> int:
@@ -34,6 +39,14 @@ class UpdateChecker:
             message = f"tensor {name} has shape {list(shape)}; the model's has {list(expected)}"
             raise WeightsError(message)
 
+    def check_new(self, names: Iterable[str]) -> None:
+        """For tensors that have only been announced."""
+        announced: set[str] = set()
+        for name in names:
+            if name in announced or self._hash_of(name):
+                raise _given_twice(name)
+            announced.add(name)
+
     def add(self, tensor: RawTensor) -> None:
         self.check_shape(tensor.name, tensor.shape)
         if is_derived(tensor.name):
@@ -41,6 +54,11 @@ class UpdateChecker:
         if not tensor.is_finite():
             raise WeightsError(f"tensor {tensor.name} holds NaN or infinity")
         digest = tensor.dtype.encode() + xxhash.xxh3_128_digest(tensor.data.data)
+        earlier = self._hash_of(tensor.name)
+        if earlier == digest and self.expects_repeats:
+            return
+        if earlier:
+            raise _given_twice(tensor.name)
         if tensor.name in self._shapes:
             self.staged.add(tensor)
             self._hashes[tensor.name] = digest
@@ -68,6 +86,15 @@ class UpdateChecker:
         # Workers of two releases compare fingerprints, so this must never change.
         entries = [name.encode() + self._hashes[name] for name in sorted(self._hashes)]
         return xxhash.xxh3_128_hexdigest(b"".join(entries))
+
+    def _hash_of(self, name: str) -> bytes | None:
+        if name == LM_HEAD and name not in self._shapes:
+            return self._tied_head_hash
+        return self._hashes.get(name)
+
+
+def _given_twice(name: str) -> WeightsError:
+    return WeightsError(f"tensor {name} was given twice; are two trainers updating this fleet?")
 
 
 def is_derived(name: str) -> bool:

@@ -55,7 +55,9 @@ class Transaction:
         while update := self._update():
             done = self.progress.parts
             if done < len(update.parts):
-                await self._stage_part(checker, update.parts[done], first=done == 0)
+                part = update.parts[done]
+                checker.expects_repeats = done > 0 and part == update.parts[done - 1]
+                await self._stage_part(checker, part, first=done == 0)
                 self.progress = replace(self.progress, parts=done + 1, tensors=checker.count)
                 on_part()
             elif update.commit:
@@ -75,6 +77,7 @@ class Transaction:
             raise
 
     async def _receive_broadcast(self, checker: UpdateChecker, part: Part, first: bool) -> None:
+        checker.check_new(tensor.name for tensor in part.tensors)
         for tensor in part.tensors:
             checker.check_shape(tensor.name, tensor.shape)
         in_place = self._target.in_place

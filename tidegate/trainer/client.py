@@ -91,7 +91,7 @@ class TrainerClient:
         try:
             if not self._sender.is_in_group(started["group_id"]):
                 first_tensor = next(iter(named.values()))
-                self._sender.form_group(started["workers"], first_tensor.device)
+                self._sender.form_group(update_id, started["workers"], first_tensor.device)
             self._sender.send(update_id, named)
             body = {"update_id": update_id, "weight_version": version, "partial": partial}
             finished = self._control.post("/finish_weight_update", body)

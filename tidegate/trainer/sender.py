@@ -38,7 +38,7 @@ class BroadcastSender:
     def is_in_group(self, group_id: int | None) -> bool:
         return self._group_id is not None and self._group_id == group_id
 
-    def form_group(self, workers: int, tensor_device: torch.device) -> None:
+    def form_group(self, update_id: object, workers: int, tensor_device: torch.device) -> None:
         self.leave_group()
         backend = self._choose_backend(tensor_device)
         self._device = _sending_device(backend, tensor_device)
@@ -59,7 +59,7 @@ class BroadcastSender:
             "backend": backend,
             "format": "tidegate",
         }
-        body = {"init_info": init_info}
+        body = {"update_id": update_id, "init_info": init_info}
         reply, self._group = self._post_during(join, "/init_weight_transfer_engine", body)
         self._group_id = reply["group_id"]
 
@@ -73,7 +73,7 @@ class BroadcastSender:
             for tensor in tensors.values():
                 group.broadcast(process_group, group.as_bytes(tensor).to(device))
 
-        body = {"update_id": update_id, "update_info": _describe(tensors)}
+        body = {"update_id": update_id, "group_id": self._group_id, "update_info": _describe(tensors)}
         self._post_during(broadcast, "/update_weights", body)
 
     def leave_group(self) -> None:

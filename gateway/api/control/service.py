@@ -83,9 +83,9 @@ class ControlService:
         )
         return await self._wait_for_commit(recorded)
 
-    async def form_group(self, request: GroupRequest) -> int:
+    async def form_group(self, request: GroupRequest, update_id: int | None) -> int:
         """Returns the group's id."""
-        recorded = await self._view.record(lambda fleet: changes.set_group(fleet, request))
+        recorded = await self._view.record(lambda fleet: changes.set_group(fleet, request, update_id))
         await self._view.until(partial(conditions.group_has_formed, recorded))
         return recorded.epoch
 
@@ -101,8 +101,10 @@ class ControlService:
             workers=len(changes.participants(fleet)),
         )
 
-    async def add_part(self, update_id: int | None, part: Part) -> None:
-        recorded = await self._view.record(lambda fleet: changes.add_part(fleet, update_id, part))
+    async def add_part(self, update_id: int | None, part: Part, group_id: int | None) -> None:
+        recorded = await self._view.record(
+            lambda fleet: changes.add_part(fleet, update_id, part, group_id)
+        )
         assert recorded.update
         try:
             await self._view.until(partial(conditions.parts_are_staged, recorded.update))

@@ -31,7 +31,7 @@ class InitInfo(Body):
     format: Literal["tidegate"] | None = None
 
 
-class InitTransferRequest(Body):
+class InitTransferRequest(UpdateCall):
     init_info: InitInfo
 
 
@@ -45,6 +45,7 @@ class UpdateInfo(Body):
 
 class PartRequest(UpdateCall):
     update_info: UpdateInfo
+    group_id: Annotated[int, Whole] | None = None  # of the group that its sender broadcasts in
 
 
 class FinishRequest(UpdateCall):

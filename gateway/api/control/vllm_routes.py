@@ -69,12 +69,13 @@ def _pause_routes(control: ControlService, settings: GatewaySettings) -> list[En
 
 def _update_routes(control: ControlService, settings: GatewaySettings) -> list[Endpoint]:
     async def init(request: Request) -> Response:
-        info = read_body(request, bodies.InitTransferRequest, settings).init_info
+        body = read_body(request, bodies.InitTransferRequest, settings)
+        info = body.init_info
         members = await control.members()
         all_run_vllm = bool(members) and all(member.in_place_ranks for member in members)
         in_place = all_run_vllm and not info.format
         group = bodies.as_group_request(info, control.broadcast_backend(), in_place=in_place)
-        group_id = await control.form_group(group)
+        group_id = await control.form_group(group, body.update_id)
         return json_response({"message": "the workers have joined the group", "group_id": group_id})
 
     async def start(request: Request) -> Response:
@@ -91,7 +92,7 @@ def _update_routes(control: ControlService, settings: GatewaySettings) -> list[E
         body = read_body(request, bodies.PartRequest, settings)
         group = (await control.intent()).group
         part = bodies.as_part(body.update_info, in_place=group is not None and group.in_place)
-        await control.add_part(body.update_id, part)
+        await control.add_part(body.update_id, part, body.group_id)
         return json_response({"message": "every worker has staged the tensors"})
 
     async def finish(request: Request) -> Response:

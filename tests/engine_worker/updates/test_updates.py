@@ -126,8 +126,9 @@ def test_steps_of_an_update_and_their_repeats(shared, checkpoints):
     first, other = shared.gateways
     refused = first.post("/update_weights", part(checkpoints["v2"]))
     assert (refused.status_code, refused.headers["x-should-retry"]) == (409, "false")
-    id = first.call("/start_weight_update")["update_id"]
-    assert other.call("/start_weight_update")["update_id"] == id
+    superseded = first.call("/start_weight_update")["update_id"]
+    id = other.call("/start_weight_update")["update_id"]
+    assert id > superseded
     assert (
         first.post("/update_weights", part(checkpoints["v2"]) | {"update_id": id + 1}).status_code
         == 409
