@@ -10,6 +10,7 @@ import numpy as np
 import orjson
 from safetensors import SafetensorError, safe_open
 
+from engine_worker.checkpoints.identity import unchanged
 from engine_worker.checkpoints.spec import CheckpointSpec
 from engine_worker.checkpoints.tensor import RawTensor, WeightsError, byte_count
 
@@ -52,11 +53,12 @@ def read_update(source: str, spec: CheckpointSpec, root: Path | None) -> Iterato
     else:
         folder = locate(source, CONFIG_FILES + TENSOR_FILES)
     try:
-        config_path = folder / "config.json"
-        if config_path.exists():
-            _confined(config_path, root)
-            spec.check_config(folder)
-        yield from read_tensors(folder, root)
+        with unchanged(folder):
+            config_path = folder / "config.json"
+            if config_path.exists():
+                _confined(config_path, root)
+                spec.check_config(folder)
+            yield from read_tensors(folder, root)
     except OSError as error:
         raise WeightsError(f"can't read {folder}: {error}") from error
 
@@ -70,13 +72,12 @@ def read_tensors(folder: Path, root: Path | None = None) -> Iterator[RawTensor]:
 
 
 def tensor_files(folder: Path, root: Path | None = None) -> list[Path]:
-    # When transformers saves a single file over a sharded checkpoint, it leaves the old index
-    # behind. So the single file comes first, as it does when transformers loads.
     single_file = folder / "model.safetensors"
+    index = folder / "model.safetensors.index.json"
     if single_file.exists():
+        _check_no_shards_beside(single_file, index, root)
         return [single_file]
 
-    index = folder / "model.safetensors.index.json"
     if index.exists():
         return _read_shard_index(index, root)
 
@@ -108,6 +109,23 @@ def read_entry(file: BufferedReader, start: int, name: str, entry: dict[str, Any
     if file.readinto(data.data) != len(data):
         raise WeightsError(f"{file.name} ends inside tensor {name}")
     return RawTensor(name, dtype, shape, data)
+
+
+def _check_no_shards_beside(single_file: Path, index: Path, root: Path | None) -> None:
+    """Shards that are saved over a single file leave it behind, and nothing says which is newer.
+
+    A single file that is saved over shards leaves only their index, which is harmless.
+    """
+    shards = sorted(single_file.parent.glob("model-*-of-*.safetensors"))
+    if index.exists():
+        shards += _read_shard_index(index, root)
+    for shard in shards:
+        if shard != single_file and shard.exists():
+            listed = f" with {index.name}" if index.exists() else ""
+            raise WeightsError(
+                f"{single_file.parent} holds two checkpoints: {single_file.name}, and shards "
+                f"such as {shard.name}{listed}; remove the older one"
+            )
 
 
 def _read_shard_index(index: Path, root: Path | None) -> list[Path]:

@@ -19,6 +19,7 @@ TEXT_FILES = [
     "special_tokens_map.json",
     "generation_config.json",
     "*.jinja",
+    "additional_chat_templates/*.jinja",
 ]
 _SAMPLING_DEFAULTS = (
     "temperature",

@@ -14,6 +14,7 @@ from engine_worker.backends.model_card import EngineFacts, make_card
 from engine_worker.backends.stepped.backend import SteppedBackend
 from engine_worker.checkpoints.config import ModelConfig, read_config
 from engine_worker.checkpoints.files import CONFIG_FILES, TENSOR_FILES, locate, read_tensors
+from engine_worker.checkpoints.identity import unchanged
 from engine_worker.checkpoints.spec import CheckpointSpec
 from engine_worker.checkpoints.tensor import RawTensor
 from engine_worker.checkpoints.tokenizer import TEXT_FILES, TextSettings, read_text_settings
@@ -75,17 +76,19 @@ def load_engine(source: str, settings: WorkerSettings) -> LoadedEngine:
     began = time.monotonic()
     log.info("fetching the model", extra={"fields": {"model": source}})
     # The config comes first, so that an unsupported model costs no download.
-    config = read_config(locate(source, CONFIG_FILES, settings.revision))
-    options = _engine_options(config, settings)
+    _engine_options(read_config(locate(source, CONFIG_FILES, settings.revision)), settings)
     simulated = settings.engine == "simulated"
     files = CONFIG_FILES + TEXT_FILES + ([] if simulated else TENSOR_FILES)
     folder = locate(source, files, settings.revision)
-    text = read_text_settings(folder)
 
-    engine = _make_engine(config, options, text, settings)
-    spec = CheckpointSpec(config.tensor_shapes(), config)
-    tensors = [boot_tensor(config)] if simulated else read_tensors(folder)
-    fingerprint = _load_weights(engine, spec, tensors, partial=simulated)
+    with unchanged(folder):
+        config = read_config(folder)
+        options = _engine_options(config, settings)
+        text = read_text_settings(folder)
+        engine = _make_engine(config, options, text, settings)
+        spec = CheckpointSpec(config.tensor_shapes(), config)
+        tensors = [boot_tensor(config)] if simulated else read_tensors(folder)
+        fingerprint = _load_weights(engine, spec, tensors, partial=simulated)
     blocks = engine.start()
 
     facts = EngineFacts(

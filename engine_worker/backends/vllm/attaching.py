@@ -28,6 +28,7 @@ from engine_worker.backends.vllm.translation import Abilities
 from engine_worker.backends.vllm.upstream import Upstream, UpstreamError
 from engine_worker.checkpoints.config import EMBEDDING, LM_HEAD, ConfigError, read_config
 from engine_worker.checkpoints.files import CONFIG_FILES, TENSOR_FILES, locate
+from engine_worker.checkpoints.identity import unchanged
 from engine_worker.checkpoints.spec import CheckpointSpec, read_raw_config
 from engine_worker.checkpoints.tokenizer import TEXT_FILES, read_text_settings
 from engine_worker.engines.interface import StartupError
@@ -67,9 +68,10 @@ async def attach(
     upstream = Upstream(settings.upstream, settings.step_timeout)
     files = CONFIG_FILES + TEXT_FILES + TENSOR_FILES
     folder = await in_thread(lambda: locate(source, files, settings.revision))
-    boot, fingerprint = await in_thread(lambda: survey(folder))
-    text = await in_thread(lambda: read_text_settings(folder))
-    spec, vocab_size = _read_spec(folder, boot)
+    with unchanged(folder):
+        boot, fingerprint = await in_thread(lambda: survey(folder))
+        text = await in_thread(lambda: read_text_settings(folder))
+        spec, vocab_size = _read_spec(folder, boot)
     server = await _wait_for_server(upstream)
 
     facts = _engine_facts(server, vocab_size or text.tokenizer.get_vocab_size(), settings)

@@ -1,0 +1,56 @@
+"""Noticing that a checkpoint was saved over while it was being read."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from engine_worker.checkpoints.config import ConfigError
+from engine_worker.checkpoints.tensor import WeightsError
+from engine_worker.checkpoints.tokenizer import TEXT_FILES
+
+# A trainer may write logs and optimiser state beside these at any time.
+_MODEL_FILES = ["*.safetensors", "model.safetensors.index.json", "config.json", *TEXT_FILES]
+
+_Stamps = dict[Path, tuple[int, ...]]
+
+
+@contextlib.contextmanager
+def unchanged(folder: Path) -> Iterator[None]:
+    """Raises WeightsError if a model's file is written, replaced, added or removed in the block."""
+    before = _stamps(folder)
+    try:
+        yield
+    except (WeightsError, ConfigError):
+        # A file that is half written looks damaged, but the save is the cause to report.
+        _check_stamps(folder, before)
+        raise
+    _check_stamps(folder, before)
+
+
+def _check_stamps(folder: Path, before: _Stamps) -> None:
+    after = _stamps(folder)
+    for path in sorted(before | after):
+        if before.get(path) != after.get(path):
+            raise WeightsError(
+                f"{path} changed while the checkpoint was being read; "
+                "save each checkpoint to a folder of its own"
+            )
+
+
+def _stamps(folder: Path) -> _Stamps:
+    stamps: _Stamps = {}
+    for pattern in _MODEL_FILES:
+        # Whoever reads a file that can't be reached reports it.
+        with contextlib.suppress(OSError):
+            for path in folder.glob(pattern):
+                stamps[path] = _stamp(path)
+    return stamps
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    try:
+        status = path.stat()
+    except OSError:
+        return ()
+    # A copy can keep a file's size and restore its mtime, but it can't restore its ctime.
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
