@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from engine_worker.checkpoints.identity import unchanged
 from engine_worker.checkpoints.spec import CheckpointSpec
 from engine_worker.checkpoints.tensor import RawTensor, WeightsError, byte_count
+from engine_worker.checkpoints.tokenizer import TEXT_FILES
 
 CONFIG_FILES = ["config.json"]
 TENSOR_FILES = ["model*.safetensors", "model.safetensors.index.json"]
@@ -51,13 +52,15 @@ def read_update(source: str, spec: CheckpointSpec, root: Path | None) -> Iterato
         if not folder.is_dir():
             raise WeightsError(f"{source!r} is not a folder under --weights-root")
     else:
-        folder = locate(source, CONFIG_FILES + TENSOR_FILES)
+        folder = locate(source, CONFIG_FILES + TEXT_FILES + TENSOR_FILES)
     try:
         with unchanged(folder):
-            config_path = folder / "config.json"
-            if config_path.exists():
-                _confined(config_path, root)
+            for pattern in CONFIG_FILES + TEXT_FILES:
+                for path in folder.glob(pattern):
+                    _confined(path, root)
+            if (folder / "config.json").exists():
                 spec.check_config(folder)
+            spec.check_text(folder)
             yield from read_tensors(folder, root)
     except OSError as error:
         raise WeightsError(f"can't read {folder}: {error}") from error

@@ -1,4 +1,4 @@
-"""What an update must match: the model's tensors by name and shape, and its config."""
+"""What an update must match: the model's tensors by name and shape, its config and its traits."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ import orjson
 
 from engine_worker.checkpoints.config import ConfigError, ModelConfig, read_config
 from engine_worker.checkpoints.tensor import WeightsError
+from engine_worker.checkpoints.tokenizer import TextSettings, text_differences
 
 # Keys of a config.json that say how it was saved or trained, and decide no arithmetic.
 _INCIDENTAL_KEYS = frozenset(
@@ -34,6 +35,20 @@ class CheckpointSpec:
     shapes: dict[str, tuple[int, ...]]
     # For an architecture that only vLLM knows, this is what `read_raw_config` gives.
     config: ModelConfig | dict[str, Any]
+    text: TextSettings
+
+    def check_text(self, folder: Path) -> None:
+        """Raises WeightsError if the weights in `folder` expect other prompts or sampling."""
+        try:
+            difference = text_differences(folder, self.text)
+        except ConfigError as error:
+            raise WeightsError(str(error)) from error
+        except (ValueError, KeyError, TypeError) as error:
+            raise WeightsError(
+                f"can't read the tokenizer's files in {folder}: {error!r}"
+            ) from error
+        if difference:
+            raise WeightsError(f"{folder} has {difference}; an update replaces tensors only")
 
     def check_config(self, folder: Path) -> None:
         """Raises WeightsError if the config in `folder` describes another model."""

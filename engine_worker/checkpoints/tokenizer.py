@@ -8,6 +8,7 @@ from typing import Any
 import orjson
 from tokenizers import Tokenizer
 
+from engine_worker.checkpoints import traits
 from engine_worker.checkpoints.config import ConfigError
 from tidegate.protocol.model import TokenizerFiles
 
@@ -49,30 +50,77 @@ def read_text_settings(folder: Path) -> TextSettings:
     except Exception as error:  # the library raises nothing narrower
         raise ConfigError(f"can't read {folder / 'tokenizer.json'}: {error}") from error
     generation = _read_json(folder / "generation_config.json")
-    ends = [
-        tokenizer.token_to_id(files.special_tokens.get("eos_token", "")),
-        *_named_end_tokens([generation, _read_json(folder / "config.json")]),
-    ]
     return TextSettings(
         files=files,
         tokenizer=tokenizer,
-        eos_token_ids=[token for token in dict.fromkeys(ends) if token is not None],
+        eos_token_ids=_end_tokens(folder, tokenizer, files.special_tokens),
         sampling_defaults=_sampling_defaults(generation),
     )
+
+
+def text_differences(folder: Path, live: TextSettings) -> str:
+    """How what an update's folder says of text differs from `live`. Raises ConfigError."""
+    offered = {}
+    config = _read_tokenizer_config(folder)
+    templates = _chat_templates(folder, config)
+    # A base model names end tokens too, but the fleet's template needs the fleet's end tokens.
+    if templates:
+        special_tokens = live.files.special_tokens | _special_tokens(config)
+        end_tokens = _end_tokens(folder, live.tokenizer, special_tokens)
+        offered["chat template"] = traits.describe_templates(templates, special_tokens)
+        offered["end tokens"] = traits.describe_end_tokens(end_tokens)
+    generation_path = folder / "generation_config.json"
+    if generation_path.exists():
+        defaults = _sampling_defaults(_read_json(generation_path))
+        offered["sampling defaults"] = traits.describe_sampling_defaults(defaults)
+    if _gives_other_ids(folder / "tokenizer.json", live.files.tokenizer_json):
+        return "a tokenizer.json that gives other ids"
+    held = text_traits(live.files, live.eos_token_ids, live.sampling_defaults)
+    return traits.differences(offered, held)
+
+
+def text_traits(
+    files: TokenizerFiles, end_tokens: list[int], sampling_defaults: dict[str, float]
+) -> dict[str, str]:
+    return {
+        "chat template": traits.describe_templates(files.chat_templates, files.special_tokens),
+        "end tokens": traits.describe_end_tokens(end_tokens),
+        "sampling defaults": traits.describe_sampling_defaults(sampling_defaults),
+    }
+
+
+def _gives_other_ids(path: Path, live_json: str) -> bool:
+    if not path.exists():
+        return False
+    try:
+        offered_json = path.read_text("utf-8")
+        if offered_json == live_json:
+            return False
+        return traits.describe_tokenizer(offered_json) != traits.describe_tokenizer(live_json)
+    except Exception as error:  # the library raises nothing narrower
+        raise ConfigError(f"can't read {path}: {error}") from error
 
 
 def _read_tokenizer_files(folder: Path) -> TokenizerFiles:
     path = folder / "tokenizer.json"
     if not path.is_file():
         raise ConfigError(f"{folder} has no tokenizer.json")
+    config = _read_tokenizer_config(folder)
+    templates = _chat_templates(folder, config)
+    return TokenizerFiles(path.read_text("utf-8"), templates, _special_tokens(config))
+
+
+def _read_tokenizer_config(folder: Path) -> dict[str, Any]:
     config = _read_json(folder / "special_tokens_map.json")
-    config |= _read_json(folder / "tokenizer_config.json")
-    special_tokens = {
+    return config | _read_json(folder / "tokenizer_config.json")
+
+
+def _special_tokens(config: dict[str, Any]) -> dict[str, str]:
+    return {
         name: value if isinstance(value, str) else value["content"]
         for name, value in config.items()
         if name.endswith("_token") and isinstance(value, str | dict)
     }
-    return TokenizerFiles(path.read_text("utf-8"), _chat_templates(folder, config), special_tokens)
 
 
 def _chat_templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
@@ -87,6 +135,12 @@ def _chat_templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
     for path in folder.glob("additional_chat_templates/*.jinja"):
         templates[path.stem] = path.read_text("utf-8")
     return templates
+
+
+def _end_tokens(folder: Path, tokenizer: Tokenizer, special_tokens: dict[str, str]) -> list[int]:
+    configs = [_read_json(folder / name) for name in ("generation_config.json", "config.json")]
+    ends = [tokenizer.token_to_id(special_tokens.get("eos_token", "")), *_named_end_tokens(configs)]
+    return [token for token in dict.fromkeys(ends) if token is not None]
 
 
 def _named_end_tokens(configs: list[dict[str, Any]]) -> list[int]:

@@ -73,7 +73,11 @@ class BroadcastSender:
             for tensor in tensors.values():
                 group.broadcast(process_group, group.as_bytes(tensor).to(device))
 
-        body = {"update_id": update_id, "group_id": self._group_id, "update_info": _describe(tensors)}
+        body = {
+            "update_id": update_id,
+            "group_id": self._group_id,
+            "update_info": _describe(tensors),
+        }
         self._post_during(broadcast, "/update_weights", body)
 
     def leave_group(self) -> None:

@@ -86,7 +86,7 @@ def load_engine(source: str, settings: WorkerSettings) -> LoadedEngine:
         options = _engine_options(config, settings)
         text = read_text_settings(folder)
         engine = _make_engine(config, options, text, settings)
-        spec = CheckpointSpec(config.tensor_shapes(), config)
+        spec = CheckpointSpec(config.tensor_shapes(), config, text)
         tensors = [boot_tensor(config)] if simulated else read_tensors(folder)
         fingerprint = _load_weights(engine, spec, tensors, partial=simulated)
     blocks = engine.start()

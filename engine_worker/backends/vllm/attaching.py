@@ -30,7 +30,7 @@ from engine_worker.checkpoints.config import EMBEDDING, LM_HEAD, ConfigError, re
 from engine_worker.checkpoints.files import CONFIG_FILES, TENSOR_FILES, locate
 from engine_worker.checkpoints.identity import unchanged
 from engine_worker.checkpoints.spec import CheckpointSpec, read_raw_config
-from engine_worker.checkpoints.tokenizer import TEXT_FILES, read_text_settings
+from engine_worker.checkpoints.tokenizer import TEXT_FILES, TextSettings, read_text_settings
 from engine_worker.engines.interface import StartupError
 from engine_worker.membership.backend import LoadedBackend
 from engine_worker.scheduling.scheduler import Scheduler
@@ -71,7 +71,7 @@ async def attach(
     with unchanged(folder):
         boot, fingerprint = await in_thread(lambda: survey(folder))
         text = await in_thread(lambda: read_text_settings(folder))
-        spec, vocab_size = _read_spec(folder, boot)
+        spec, vocab_size = _read_spec(folder, boot, text)
     server = await _wait_for_server(upstream)
 
     facts = _engine_facts(server, vocab_size or text.tokenizer.get_vocab_size(), settings)
@@ -98,11 +98,11 @@ async def attach(
     )
 
 
-def _read_spec(folder: Path, boot: Files) -> tuple[CheckpointSpec, int | None]:
+def _read_spec(folder: Path, boot: Files, text: TextSettings) -> tuple[CheckpointSpec, int | None]:
     """Also gives the vocabulary's size, if the config has it."""
     with contextlib.suppress(ConfigError):
         config = read_config(folder)
-        return CheckpointSpec(config.tensor_shapes(), config), config.vocab_size
+        return CheckpointSpec(config.tensor_shapes(), config, text), config.vocab_size
 
     # Only vLLM knows this architecture, so an update must have the boot files' tensors.
     raw = read_raw_config(folder)
@@ -113,7 +113,7 @@ def _read_spec(folder: Path, boot: Files) -> tuple[CheckpointSpec, int | None]:
     }
     if raw.get("tie_word_embeddings") and EMBEDDING in shapes:
         shapes.pop(LM_HEAD, None)
-    return CheckpointSpec(shapes, raw), raw.get("text_config", raw).get("vocab_size")
+    return CheckpointSpec(shapes, raw, text), raw.get("text_config", raw).get("vocab_size")
 
 
 async def _wait_for_server(upstream: Upstream) -> _Server:

@@ -85,7 +85,9 @@ class ControlService:
 
     async def form_group(self, request: GroupRequest, update_id: int | None) -> int:
         """Returns the group's id."""
-        recorded = await self._view.record(lambda fleet: changes.set_group(fleet, request, update_id))
+        recorded = await self._view.record(
+            lambda fleet: changes.set_group(fleet, request, update_id)
+        )
         await self._view.until(partial(conditions.group_has_formed, recorded))
         return recorded.epoch
 

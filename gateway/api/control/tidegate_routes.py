@@ -4,6 +4,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from gateway.api.control.bodies import Label, Location, UpdateCall, read_body
+from gateway.api.control.replies import commit_reply
 from gateway.api.control.service import ControlService
 from gateway.api.endpoint import Endpoint
 from gateway.api.validation.bodies import Body
@@ -20,7 +21,7 @@ def tidegate_routes(control: ControlService, settings: GatewaySettings) -> list[
     async def update_from_disk(request: Request) -> Response:
         body = read_body(request, DiskUpdateRequest, settings)
         version = await control.update_from_disk(body.model_path, body.weight_version)
-        return json_response({"success": True, "weight_version": version})
+        return json_response({"success": True, **commit_reply(version)})
 
     async def cancel_update(request: Request) -> Response:
         await control.cancel_update(read_body(request, UpdateCall, settings).update_id)

@@ -8,6 +8,7 @@ from starlette.responses import Response
 
 from gateway.api.control import vllm_bodies as bodies
 from gateway.api.control.bodies import read_body
+from gateway.api.control.replies import commit_reply
 from gateway.api.control.service import ControlService
 from gateway.api.endpoint import Endpoint, query_parameter
 from gateway.api.validation.bodies import Body
@@ -100,7 +101,7 @@ def _update_routes(control: ControlService, settings: GatewaySettings) -> list[E
         label = await control.finish_update(
             body.update_id, body.weight_version, is_partial=bool(body.partial)
         )
-        return json_response({"message": "the update is committed", "weight_version": label})
+        return json_response({"message": "the update is committed", **commit_reply(label)})
 
     async def relabel(request: Request) -> Response:
         label = read_body(request, bodies.RelabelRequest, settings).new_version

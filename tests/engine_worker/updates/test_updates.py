@@ -55,6 +55,7 @@ def shared(started, checkpoints):
     assert started.gateway.call(FROM_DISK, from_disk(checkpoints["v1"], "v1")) == {
         "success": True,
         "weight_version": "v1",
+        "kept": ["chat_template", "end_tokens", "sampling_defaults"],
     }
     yield started
     started.wait_clean()
