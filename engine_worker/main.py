@@ -80,6 +80,7 @@ async def _run(source: str, settings: WorkerSettings) -> None:
                     worker.view.run(channels={}),
                     worker.backend.run(),
                     worker.updater.run(),
+                    worker.agreement.run(),
                     worker.reporter.keep_links(),
                     claim_fleet(
                         worker.view, worker.member, loaded.boot_fingerprint, settings.fleet

@@ -182,6 +182,8 @@ class Report(Record):
     group_error: str | None = None
     error: str | None = None
     vllm_ranks: int = 0  # the stored name of `in_place_ranks`
+    traits: dict[str, str] = field(default_factory=dict)  # what decides answers besides the weights
+    arrived_at: int = 0  # when it first read the fleet
 
     @property
     def in_place_ranks(self) -> int:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Iterator
 
+from engine_worker.membership.agreement import Agreement
 from engine_worker.membership.backend import Backend
 from engine_worker.membership.links import Links
 from engine_worker.membership.member import Member
@@ -22,6 +23,7 @@ class Reporter:
         backend: Backend,
         links: Links,
         view: FleetView,
+        agreement: Agreement,
     ) -> None:
         self._identity = identity
         self._member = member
@@ -29,15 +31,19 @@ class Reporter:
         self._backend = backend
         self._links = links
         self._view = view
+        self._agreement = agreement
         self._withheld: Report | None = None
         self._announced: Report | None = None
         self._left = False
 
     def report(self) -> Report:
-        return self._updater.add_to(self._withheld or self._member.report(self._identity))
+        report = self._withheld or self._member.report(self._identity)
+        return self._agreement.add_to(self._updater.add_to(report))
 
     def report_for_lease(self) -> Report | None:
         """None lets the lease lapse."""
+        if not self._agreement.checked:
+            return None
         fleet_has_our_model = self._member.intent.model in (None, self._member.model)
         if self._backend.healthy and fleet_has_our_model and not self._left:
             return self.report()

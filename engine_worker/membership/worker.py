@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 
+from engine_worker.membership.agreement import Agreement
 from engine_worker.membership.backend import LoadedBackend
 from engine_worker.membership.commands import CommandHandler
 from engine_worker.membership.links import Link, Links
@@ -61,8 +62,9 @@ class Worker:
             on_change=self.wake_and_announce,
         )
         identity = Report(id, url, role, vllm_ranks=in_place.ranks if in_place else 0)
+        self.agreement = Agreement(id, loaded, self.view)
         self.reporter = Reporter(
-            identity, self.member, self.updater, self.backend, self.links, self.view
+            identity, self.member, self.updater, self.backend, self.links, self.view, self.agreement
         )
         self._last_settled = (0, False, False)
 

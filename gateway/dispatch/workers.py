@@ -107,8 +107,12 @@ class Workers:
 
     async def learn_model(self, card: ModelCard, worker: WorkerClient) -> None:
         async with self._learning:
-            if card.digest not in self._tokenizers:
-                files = await worker.tokenizer_files()
+            known = self._tokenizers.get(card.digest)
+            if known and self.serving(card):
+                return
+            # The digest leaves out the template, which may be another once every worker is new.
+            files = await worker.tokenizer_files()
+            if not known or files != known[0]:
                 self._tokenizers[card.digest] = (files, await asyncio.to_thread(Codec, files))
 
     def on_link_changed(self) -> None:

@@ -1,0 +1,55 @@
+"""A request may go to any worker, so all of a fleet's workers must have the same traits.
+
+Each report states its worker's traits and when it arrived. Of two that differ, the later one exits.
+"""
+
+from dataclasses import replace
+
+from engine_worker.checkpoints.tokenizer import text_traits
+from engine_worker.checkpoints.traits import differences
+from engine_worker.membership.backend import LoadedBackend
+from readiness.records import Report
+from readiness.view import FleetView
+from tidegate.runtime.lifetime import Fatal
+
+
+class Agreement:
+    def __init__(self, worker_id: str, loaded: LoadedBackend, view: FleetView) -> None:
+        card = loaded.card
+        self._traits = text_traits(loaded.tokenizer, card.eos_token_ids, card.sampling_defaults)
+        self._traits["--logprobs-mode"] = card.logprobs_mode
+        self._worker_id = worker_id
+        self._view = view
+        self._arrived_at = 0
+
+    @property
+    def checked(self) -> bool:
+        """Until then the worker takes no lease, so one that differs gets no traffic."""
+        return self._arrived_at > 0
+
+    def add_to(self, report: Report) -> Report:
+        return replace(report, traits=self._traits, arrived_at=self._arrived_at)
+
+    async def run(self) -> None:
+        """Raises Fatal. It goes on checking, since two workers may join at the same moment."""
+        while True:
+            fleet = self._view.snapshot
+            if fleet.now:
+                arrived_at = self._arrived_at or fleet.now
+                for member in fleet.reports.values():
+                    self._check_against(member, arrived_at)
+                if not self.checked:
+                    self._arrived_at = arrived_at
+                    self._view.wake()
+            await self._view.next_cycle()
+
+    def _check_against(self, member: Report, arrived_at: int) -> None:
+        came_earlier = (member.arrived_at, member.id) < (arrived_at, self._worker_id)
+        if not came_earlier or member.state == "draining":
+            return
+        difference = differences(self._traits, member.traits)
+        if difference:
+            raise Fatal(
+                f"this worker would answer differently from worker {member.id}: it has "
+                f"{difference}; stop the fleet's workers first, or choose another --fleet"
+            )
