@@ -6,6 +6,7 @@ in place: see sources/in_place.py.
 """
 
 import contextlib
+import gc
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -76,6 +77,9 @@ class Updater:
             self._transaction = None
             self._offer = None
             self._on_change()
+            # A job leaves reference cycles behind. The collector is set to run so rarely that those
+            # of hundreds of jobs would pile up. They are young, so this pass is a short one.
+            gc.collect(generation=0)
             await in_thread(return_freed_memory)
 
     async def _take_part_in(self, update_id: int) -> None:
