@@ -188,6 +188,8 @@ class Report(Record):
     serial: int = 0  # grows whenever anything else here changes
     cut_off: bool = False  # from Redis, so its gateways must store its reports for it
     unreachable: bool = False  # by every gateway. Its state is then "stale", for older releases.
+    traits: dict[str, str] = field(default_factory=dict)  # what decides answers besides the weights
+    arrived_at: int = 0  # when it first read the fleet
 
     @property
     def in_place_ranks(self) -> int:

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterator
 from dataclasses import replace
 
+from engine_worker.membership.agreement import Agreement
 from engine_worker.membership.backend import Backend
 from engine_worker.membership.links import Links
 from engine_worker.membership.member import Member
@@ -27,6 +28,7 @@ class Reporter:
         backend: Backend,
         links: Links,
         view: FleetView,
+        agreement: Agreement,
     ) -> None:
         self._identity = identity
         self._member = member
@@ -34,6 +36,7 @@ class Reporter:
         self._backend = backend
         self._links = links
         self._view = view
+        self._agreement = agreement
         self._withheld: Report | None = None
         self._announced: Report | None = None
         self._left = False
@@ -45,6 +48,7 @@ class Reporter:
 
     def report(self) -> Report:
         content = self._updater.add_to(self._withheld or self._member.report(self._identity))
+        content = self._agreement.add_to(content)
         content = replace(content, cut_off=self._view.redis_error is not None)
         if self._left:
             content = replace(content, state="draining")
@@ -57,6 +61,8 @@ class Reporter:
 
     def report_for_lease(self) -> Report | None:
         """None lets the lease lapse."""
+        if not self._agreement.checked:
+            return None
         fleet_has_our_model = self._member.intent.model in (None, self._member.model)
         if self._backend.healthy and fleet_has_our_model and not self._left:
             return self.report()
