@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from tidegate.runtime.settings import (
     ProcessSettings,
     count,
+    key,
     number,
     seconds,
     setting,
@@ -17,9 +18,9 @@ from tidegate.runtime.settings import (
 class GatewaySettings(ProcessSettings):
     port: int = setting(8000, "port to listen on", number(int, 0, 65535))
     processes: int = setting(1, "gateway processes that share the port", count)
-    api_key: str | None = setting(None, "key for inference")
+    api_key: str | None = setting(None, "key for inference", key)
     admin_key: str | None = setting(
-        None, "key for control and /status; it is good for inference too"
+        None, "key for control and /status; it is good for inference too", key
     )
     drain_delay: float = setting(
         5.0, "seconds to serve on after SIGTERM, while /ready fails", seconds
@@ -39,7 +40,9 @@ class GatewaySettings(ProcessSettings):
         choices=("context-first", "generation-first"),
     )
     max_body_size: int = setting(32 << 20, "largest request body, in bytes or as 32MiB", size)
-    body_timeout: float = setting(60.0, "seconds in which a body must arrive", timeout)
+    body_timeout: float = setting(
+        60.0, "seconds in which a request's head must arrive, and then its body", timeout
+    )
     max_json_depth: int = setting(64, "deepest nesting in a body", number(int, 4, 200))
     max_n: int = setting(128, "largest n", count)
     max_choices: int = setting(4096, "most choices in a request: prompts times n", count)
@@ -60,3 +63,4 @@ class GatewaySettings(ProcessSettings):
         10.0, "seconds of silence before a stream gets a comment", timeout
     )
     process_index: int = setting(0, None, number(int, 0))
+    siblings_lock: str | None = setting(None, None)

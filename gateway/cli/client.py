@@ -15,7 +15,7 @@ from rich.text import Text
 from gateway.cli.tables import progress_lines, status_table
 from tidegate.runtime.keys import bearer
 from tidegate.runtime.lifetime import Fatal
-from tidegate.runtime.settings import setting, switch
+from tidegate.runtime.settings import key, setting, switch
 from tidegate.runtime.threads import start_thread
 
 _REDRAW_SECONDS = 0.5
@@ -26,7 +26,7 @@ _PROGRESS_SECONDS = 0.25
 @dataclass(frozen=True, kw_only=True)
 class ClientSettings:
     url: str = setting("http://127.0.0.1:8000", "a gateway's address")
-    admin_key: str | None = setting(None, "the gateway's admin key")
+    admin_key: str | None = setting(None, "the gateway's admin key", key)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -34,6 +34,8 @@ def shows_key(headers: Headers, key: str | None) -> bool:
 
 
 def bearer(key: str | None) -> dict[str, str]:
+    """A key that was read from a file often ends in a newline, which no header can carry."""
+    key = (key or "").strip()
     return {"authorization": f"Bearer {key}"} if key else {}
 
 

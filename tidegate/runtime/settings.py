@@ -56,6 +56,19 @@ def switch(text: str) -> bool:
     raise ValueError(f"expected true or false, not {text!r}")
 
 
+def key(text: str) -> str:
+    """One from a file or a Secret often ends in a newline, which no header can carry."""
+    # An empty key means none, so stripping a blank one would open the server without a word.
+    if text.isspace():
+        raise ValueError("expected a key, not only white space")
+    return text.strip()
+
+
+def _one_line(text: str) -> str:
+    """Unlike a key, a password can begin or end with a space."""
+    return text.strip("\r\n")
+
+
 def _fleet_name(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9._-]+", text):
         raise ValueError(f"a fleet's name has letters, digits, '.', '_' and '-' only, not {text!r}")
@@ -73,14 +86,14 @@ class ProcessSettings:
 
     host: str = setting("127.0.0.1", "address to listen on")
     redis: str | None = setting(
-        None, "Redis URL: redis://, rediss://, unix:// or redis+sentinel://"
+        None, "Redis URL: redis://, rediss://, unix:// or redis+sentinel://", _one_line
     )
-    redis_password: str | None = setting(None, "Redis password, where the URL has none")
+    redis_password: str | None = setting(None, "Redis password, where the URL has none", _one_line)
     fleet: str = setting("default", "name of the fleet within Redis", _fleet_name)
     lease: float = setting(
         5.0, "seconds of silence after which a process counts as gone", number(float, 0.2)
     )
-    worker_key: str | None = setting(None, "key that gateways and workers show to workers")
+    worker_key: str | None = setting(None, "key that gateways and workers show to workers", key)
     insecure: bool = setting(
         False, "allow control and worker routes without a key beyond loopback", switch
     )
