@@ -7,6 +7,7 @@ import shutil
 import subprocess
 from dataclasses import replace
 
+from tidegate.runtime.cores import usable_cores
 from tidegate.runtime.settings import as_environment
 from tidegate.runtime.worker_settings import WorkerSettings
 
@@ -17,7 +18,7 @@ def worker_environments(settings: WorkerSettings, roles: list[str]) -> list[dict
     gpus = []
     if workers > 1:
         # Left alone, each worker would take every core and most of the first GPU.
-        cores_each = max(1, (os.cpu_count() or 1) // workers)
+        cores_each = max(1, usable_cores() // workers)
         settings = replace(settings, threads=settings.threads or cores_each)
         if settings.device in ("auto", "cuda"):
             gpus = _visible_gpus()

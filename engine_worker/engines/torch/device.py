@@ -1,12 +1,12 @@
 """Turns the operator's options into a device, a type and a thread count."""
 
-import math
 import os
 from pathlib import Path
 
 import torch
 
 from engine_worker.engines.interface import StartupError
+from tidegate.runtime.cores import usable_cores
 
 GIB = 1 << 30
 _AMPERE = (8, 0)  # the first compute capability with bfloat16
@@ -52,12 +52,7 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
 
 def default_threads() -> int:
     """Torch's own choice within the container's CPU quota, which torch doesn't see."""
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = math.ceil(int(quota) / int(period))
-        return min(torch.get_num_threads(), cores)
-    except (OSError, ValueError):
-        return torch.get_num_threads()
+    return min(torch.get_num_threads(), usable_cores())
 
 
 def host_memory() -> int:
