@@ -16,6 +16,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 
 from readiness.rules import Reason
+from tidegate.runtime.stderr import stderr
 
 _UPDATE_SECONDS = (0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _WORKER_STATES = ("serving", "stale", "draining")
@@ -88,6 +89,12 @@ class GatewayMetrics:
             registry=self._registry,
             buckets=_UPDATE_SECONDS,
         )
+        dropped_lines = Counter(
+            "tidegate_log_lines_dropped",
+            "Log lines that standard error did not take.",
+            registry=self._registry,
+        )
+        stderr.on_drop = dropped_lines.inc
         # Prometheus sees no increase in a series that first appears at 1, so the first event of
         # each kind would be missed. The usual series are therefore created now, at 0.
         self._lost_failovers = self._failovers.labels("lost")

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
 
-from tidegate.runtime.lifetime import ERROR_FILE, Fatal
+from tidegate.runtime.lifetime import ERROR_FILE, Fatal, ignore_hangups
 from tidegate.runtime.settings import variable
 
 log = logging.getLogger("tidegate.serve")
@@ -62,6 +62,7 @@ class Supervisor:
         self.children: list[Child] = []
         self._terminated = False
         self._reaper = _start_reaper(self.folder)
+        ignore_hangups()
         signal.signal(signal.SIGTERM, self._on_sigterm)
         # A shell starts its background jobs with SIGINT ignored, and Python leaves it so. The usual
         # handler is put back, so that SIGINT stops the supervisor however it was started.

@@ -2,9 +2,9 @@
 
 import asyncio
 import gc
+import logging
 import os
 import signal
-import sys
 import traceback
 from collections.abc import Awaitable, Callable, Coroutine
 from pathlib import Path
@@ -13,6 +13,9 @@ from typing import Any, NoReturn
 import uvloop
 
 from readiness.records import FormatError
+from tidegate.runtime.stderr import stderr
+
+log = logging.getLogger("tidegate.process")
 
 # The exit status after a fault that a restart would not cure.
 MISCONFIGURED = 2
@@ -31,8 +34,19 @@ def fail(program: str, message: object) -> NoReturn:
     if error_file:
         Path(error_file).write_text(line)
     else:
-        print(f"{program}: error: {line}", file=sys.stderr, flush=True)
-    os._exit(MISCONFIGURED)
+        stderr.write(f"{program}: error: {line}")
+    exit_process(MISCONFIGURED)
+
+
+def exit_process(status: int) -> NoReturn:
+    """Skips the interpreter's clean-up, which would wait for a stuck step or transfer."""
+    stderr.flush()
+    os._exit(status)
+
+
+def ignore_hangups() -> None:
+    """Log rotators and closing terminals send SIGHUP, which by default would cut every stream."""
+    signal.signal(signal.SIGHUP, lambda *_: log.warning("ignoring SIGHUP"))
 
 
 async def run_until_drained(
@@ -59,20 +73,19 @@ async def run_until_drained(
 
 
 def run_process(program: str, main: Callable[[], Coroutine[Any, Any, None]]) -> NoReturn:
-    """Exits without the interpreter's clean-up, which would wait for a stuck step or transfer."""
-
     async def run_and_exit() -> None:
         try:
             await main()
         except (Fatal, FormatError) as error:
             fail(program, error)
         except Exception:
-            traceback.print_exc()
-            os._exit(1)
-        os._exit(0)
+            stderr.write(traceback.format_exc().rstrip())
+            exit_process(1)
+        exit_process(0)
 
-    signal.signal(signal.SIGINT, lambda *_: os._exit(130))
+    ignore_hangups()
+    signal.signal(signal.SIGINT, lambda *_: exit_process(130))
     # There is nothing to drain during start-up. `run_until_drained` replaces this handler.
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    signal.signal(signal.SIGTERM, lambda *_: exit_process(0))
     uvloop.run(run_and_exit())
     raise AssertionError("unreachable")

@@ -10,6 +10,8 @@ from typing import Any
 
 import orjson
 
+from tidegate.runtime.stderr import stderr
+
 
 class _Formatter(logging.Formatter):
     def __init__(self, process: str, as_json: bool) -> None:
@@ -41,14 +43,39 @@ class _Formatter(logging.Formatter):
         return f"{line}\n{trace}" if trace else line
 
 
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            line = self.format(record)
+        except Exception as error:
+            # A value that can't be shown must not fail the work that logged it.
+            line = self.format(_warning("can't format a log line", of=record.msg, cause=error))
+        stderr.write(line)
+
+    def flush(self) -> None:
+        """The logging module calls this when the interpreter exits."""
+        stderr.flush()
+
+    def report_drops(self, lines: int) -> None:
+        self.emit(_warning("dropped log lines", lines=lines))
+
+
+def _warning(event: str, **values: object) -> logging.LogRecord:
+    fields = {name: each if isinstance(each, int) else repr(each) for name, each in values.items()}
+    return logging.makeLogRecord({"levelname": "WARNING", "msg": event, "fields": fields})
+
+
 def _quote(value: object) -> str:
     return orjson.dumps(value, default=str).decode()
 
 
 def configure_logs(process: str, level: str, format: str) -> None:
     as_json = format == "json" or (format == "auto" and not sys.stderr.isatty())
-    handler = logging.StreamHandler(sys.stderr)
+    handler = _Handler()
     handler.setFormatter(_Formatter(process, as_json))
+    stderr.on_recovery = handler.report_drops
+    # Python would write a library's warnings to standard error itself, and wait for the reader.
+    logging.captureWarnings(True)
     # By default, logging looks up the thread, process and source line of every record. Our lines
     # show none of them, so that work is turned off.
     logging.logThreads = False
