@@ -3,17 +3,19 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable
 
 from gateway.api.app import build_app
 from gateway.api.state import Gateway
 from gateway.settings import GatewaySettings
+from tidegate.runtime.clients import Clients
 from tidegate.runtime.errors import ApiError
 from tidegate.runtime.guard import Guard
 from tidegate.runtime.lifetime import run_until_drained
 from tidegate.runtime.listener import listen, url_of
 from tidegate.runtime.redis_client import open_store
 from tidegate.runtime.server import serving
+from tidegate.runtime.siblings import Siblings
 
 log = logging.getLogger("tidegate.gateway")
 
@@ -25,24 +27,43 @@ async def run_gateway(settings: GatewaySettings) -> None:
     listener = listen(settings.host, settings.port, settings.listen_fd)
     gateway = Gateway(settings, store)
     app = build_app(gateway)
+    siblings = None
+    if settings.siblings_lock:
+        siblings = Siblings(settings.siblings_lock, lambda: _can_serve(gateway))
     async with serving(
         app,
         listener,
         max_unsent_bytes=settings.max_unsent_size,
         max_stall_seconds=settings.unsent_timeout,
-    ) as is_sending:
+        max_head_seconds=settings.body_timeout,
+        may_accept=lambda: not siblings or siblings.may_accept(),
+    ) as clients:
         url = url_of(settings.host, listener.getsockname()[1])
         log.info("listening", extra={"fields": {"url": url}})
-        await run_until_drained(
-            [gateway.follow_fleet(), gateway.workers.wake_waiting_each_beat()],
-            lambda: _drain(gateway, app, is_sending),
-        )
+        loops: list[Awaitable[None]] = [
+            gateway.follow_fleet(),
+            gateway.workers.wake_waiting_each_beat(),
+        ]
+        if siblings:
+            loops.append(siblings.follow(clients))
+        await run_until_drained(loops, lambda: _drain(gateway, app, clients))
 
 
-async def _drain(gateway: Gateway, app: Guard, is_sending: Callable[[], bool]) -> None:
+def _can_serve(gateway: Gateway) -> bool:
+    """A pause doesn't count against it, since a pause holds for every process alike."""
+    workers = gateway.workers
+    if gateway.closing or not workers.started or not workers.model:
+        return False
+    return bool(workers.serving(workers.model.card))
+
+
+async def _drain(gateway: Gateway, app: Guard, clients: Clients) -> None:
+    def is_busy() -> bool:
+        return bool(gateway.requests) or app.is_answering_posts() or clients.is_sending()
+
     async def until_idle(seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while (gateway.requests or is_sending()) and time.monotonic() < deadline:
+        while is_busy() and time.monotonic() < deadline:
             await asyncio.sleep(_POLL_SECONDS)
 
     log.info("draining", extra={"fields": {"requests": len(gateway.requests)}})

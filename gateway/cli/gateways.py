@@ -11,7 +11,7 @@ from tidegate.runtime.lifetime import run_process
 from tidegate.runtime.listener import listen
 from tidegate.runtime.logs import configure_logs
 from tidegate.runtime.redis_client import open_store
-from tidegate.runtime.settings import as_environment
+from tidegate.runtime.settings import as_environment, variable
 
 
 def run_gateways(settings: GatewaySettings) -> None:
@@ -41,6 +41,7 @@ def start_gateways(
         environment = as_environment(replace(settings, processes=1, process_index=index))
         if settings.processes > 1:
             environment["PROMETHEUS_MULTIPROC_DIR"] = str(supervisor.folder)
+            environment[variable("siblings_lock")] = str(supervisor.folder / "gateways.lock")
         child = Child(
             name=f"gateway-{index}",
             command=python_module("gateway.cli.main", "gateway"),

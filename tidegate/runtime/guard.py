@@ -7,6 +7,7 @@ import re
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from urllib.parse import unquote
 
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
@@ -14,13 +15,14 @@ from starlette.routing import BaseRoute, Router
 from starlette.types import Message, Receive, Scope, Send
 
 from readiness.changes import Refused
-from tidegate.runtime.connection import connection_of
+from tidegate.runtime.connection import Connection, connection_of
 from tidegate.runtime.errors import ApiError
 from tidegate.runtime.keys import Headers
 
 log = logging.getLogger("tidegate.http")
 
 _PRINTABLE_ID = re.compile(rb"[ -~]{1,512}")
+_SCHEME_AND_HOST = re.compile(rb"https?://[^/]*", re.IGNORECASE)
 _LONGEST_QUOTED_PATH = 200
 
 
@@ -46,6 +48,11 @@ class Guard:
         self._check_access = check_access
         self._limits = limits
         self.closing = False  # while set, each reply tells its client not to reuse the connection
+        self._posting: set[Connection] = set()
+
+    def is_answering_posts(self) -> bool:
+        """Whether a client still waits for a call that it may not be able to repeat."""
+        return any(not connection.closed for connection in self._posting)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -54,40 +61,61 @@ class Guard:
         # Without an app in the scope, the router would send its own 404 and 405 in plain text.
         # With one it raises them, and they get the same shape as our other errors.
         scope["app"] = self
+        if not scope["raw_path"].startswith(b"/"):
+            _remove_scheme_and_host(scope)
+        connection = connection_of(scope)
         headers = dict(scope["headers"])
         request_id = headers.get(b"x-request-id", b"")
         if not _PRINTABLE_ID.fullmatch(request_id):
             request_id = secrets.token_hex(16).encode()
         scope["state"]["request_id"] = request_id.decode()
         reply_started = False
+        reply_ended = False
         body = None
 
         async def send_with_headers(message: Message) -> None:
-            nonlocal reply_started
+            nonlocal reply_started, reply_ended
             if message["type"] == "http.response.start":
                 reply_started = True
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id)]
-                if self.closing:
+                if self.closing or not connection.context.keeps_alive():
                     message["headers"].append((b"connection", b"close"))
-            await send(message)
+                await send(message)
+            else:
+                await send(message)
+                reply_ended = not message.get("more_body")
 
         try:
             self._check_access(scope["path"], headers)
             body = await self._read_body(headers, receive)
             scope["state"]["body"] = body
             if body is not None:
-                await self._router(scope, receive, send_with_headers)
-            return
-        except Exception as error:
+                await self._route(connection, scope, receive, send_with_headers)
+        except BaseException as error:
+            # A panic in a Rust library is no Exception, nor is the cancellation of something that
+            # the route awaited. Both are the route's failures.
+            if _ends_this_task(error):
+                raise
             response = _error_response(error, scope)
-        if reply_started:
-            # The status has gone out, and a clean end would pass for success. A cut connection is
-            # the only error that the client can still be shown.
-            connection_of(scope).drop()
-        else:
-            await self._send_error(
-                response, scope, receive, send_with_headers, body_unread=body is None
-            )
+            if not reply_started:
+                await self._send_error(
+                    response, scope, receive, send_with_headers, body_unread=body is None
+                )
+        finally:
+            # Hypercorn would send a 500 to a client that has only closed its sending half, and a
+            # clean end of half a reply would pass for success. A cut connection misleads neither.
+            if not reply_ended:
+                connection.drop()
+
+    async def _route(
+        self, connection: Connection, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        if scope["method"] == "POST":
+            self._posting.add(connection)
+        try:
+            await self._router(scope, receive, send)
+        finally:
+            self._posting.discard(connection)
 
     async def _read_body(self, headers: Headers, receive: Receive) -> bytes | None:
         """None if the client left first."""
@@ -130,7 +158,22 @@ class Guard:
         await send({"type": "http.response.body"})
 
 
-def _error_response(error: Exception, scope: Scope) -> Response:
+def _remove_scheme_and_host(scope: Scope) -> None:
+    """A client that takes us for a proxy sends a whole URL where others send a path."""
+    prefix = _SCHEME_AND_HOST.match(scope["raw_path"])
+    if prefix:
+        scope["raw_path"] = scope["raw_path"][prefix.end() :] or b"/"
+        scope["path"] = unquote(scope["raw_path"].decode("ascii"))
+
+
+def _ends_this_task(error: BaseException) -> bool:
+    if isinstance(error, asyncio.CancelledError):
+        task = asyncio.current_task()
+        return bool(task and task.cancelling())
+    return isinstance(error, GeneratorExit)
+
+
+def _error_response(error: BaseException, scope: Scope) -> Response:
     if isinstance(error, ApiError):
         return error.response()
     if isinstance(error, Refused):

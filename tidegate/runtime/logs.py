@@ -44,6 +44,11 @@ class _Formatter(logging.Formatter):
 
 
 class _Handler(logging.Handler):
+    def handle(self, record: logging.LogRecord) -> bool:
+        """Skips the base class's lock and filters. The writer has a lock of its own."""
+        self.emit(record)
+        return True
+
     def emit(self, record: logging.LogRecord) -> None:
         try:
             line = self.format(record)

@@ -22,7 +22,7 @@ def start_thread(work: Callable[[], T]) -> Future[T]:
     def run() -> None:
         try:
             outcome.set_result(work())
-        except Exception as error:
+        except BaseException as error:  # a panic in a Rust library is no Exception
             # A traceback holds its frames, which may hold a whole update's tensors. So the error
             # is passed on without its own traceback or those of its causes.
             error.__cause__ = None

@@ -1,0 +1,168 @@
+"""The HTTP server and its guard, around routes that misbehave on purpose."""
+
+import asyncio
+import contextlib
+import socket
+
+import pytest
+import uvloop
+from starlette.responses import Response
+from starlette.routing import Route
+
+from tests.tidegate.runtime.sockets import LIVE, connect, post, read_status, read_until_closed
+from tidegate.runtime.errors import ApiError
+from tidegate.runtime.guard import BodyLimits, Guard
+from tidegate.runtime.listener import listen
+from tidegate.runtime.server import serving
+from tidegate.runtime.threads import in_thread
+
+
+class Panic(BaseException):
+    """Like the one that a Rust library raises."""
+
+
+def panic():
+    raise Panic
+
+
+async def ok(request):
+    return Response(b"ok")
+
+
+def check_access(path, headers):
+    if path == "/private":
+        raise ApiError(401, "this route needs a key")
+
+
+def run(handler, client):
+    """Serve `handler` at /, and return what `client` makes of a port, on a thread."""
+    routes = [Route("/", handler, methods=["POST"]), Route("/live", ok), Route("/private", ok)]
+    app = Guard(routes, check_access, BodyLimits(max_bytes=64 << 20, seconds=30))
+
+    async def serve():
+        listener = listen("127.0.0.1", 0)
+        async with serving(app, listener, max_unsent_bytes=1 << 20, max_stall_seconds=30):
+            return await asyncio.to_thread(client, listener.getsockname()[1])
+
+    return uvloop.run(serve())
+
+
+def reply_to(request, handler=ok):
+    def client(port):
+        with connect(port) as connection:
+            connection.sendall(request.replace(b"host: a", b"connection: close\r\nhost: a", 1))
+            return read_until_closed(connection)
+
+    return run(handler, client)
+
+
+@pytest.mark.parametrize(
+    ("target", "status"),
+    [
+        (b"http://a/live", b"200"),
+        (b"HTTPS://a:1/%6cive?x=/private", b"200"),
+        (b"http://a/private", b"401"),
+        (b"http://a%2flive/%70rivate", b"401"),
+        (b"http://a//private", b"404"),
+        (b"http://a", b"405"),
+        (b"/private%0A", b"404"),
+    ],
+)
+def test_access_check_and_router_see_the_same_path(target, status):
+    assert reply_to(LIVE.replace(b"/live", target)).split()[1] == status
+
+
+async def panics(request):
+    panic()
+
+
+async def panics_on_a_thread(request):
+    await in_thread(panic)
+
+
+async def awaits_something_cancelled(request):
+    future = asyncio.Future()
+    future.cancel()
+    await future
+
+
+@pytest.mark.parametrize("handler", [panics, panics_on_a_thread, awaits_something_cancelled])
+def test_whatever_a_route_raises_is_a_500_in_our_shape(handler):
+    reply = reply_to(post({}, "/"), handler)
+    assert reply.startswith(b"HTTP/1.1 500")
+    assert b"server_error" in reply
+
+
+def test_route_that_ends_without_a_reply_cuts_the_connection():
+    class Silent:
+        async def __call__(self, scope, receive, send):
+            pass
+
+    assert reply_to(post({}, "/"), Silent()) == b""
+
+
+def test_pipelined_requests_are_all_answered_in_order():
+    async def measure(request):
+        return Response(b"<%d>" % len(request.state.body))
+
+    def client(port):
+        with connect(port) as connection:
+            connection.sendall(b"".join(post("x" * size, "/") for size in (1, 300_000, 2)))
+            connection.shutdown(socket.SHUT_WR)
+            return read_until_closed(connection)
+
+    replies = run(measure, client)
+    assert replies.index(b"<3>") < replies.index(b"<300002>") < replies.index(b"<4>")
+
+
+def test_request_pipelined_behind_an_unfinished_reply_leaves_no_task():
+    class Unfinished:
+        async def __call__(self, scope, receive, send):
+            await send({"type": "http.response.start", "status": 200, "headers": []})
+
+    async def either(request):
+        if request.state.body == b"0":
+            return Unfinished()
+        return Response(status_code=200 if len(asyncio.all_tasks()) < 20 else 500)
+
+    def client(port):
+        for _ in range(40):
+            with connect(port) as connection:
+                connection.sendall(post(0, "/") + LIVE)
+                read_until_closed(connection)
+        with connect(port) as connection:
+            connection.sendall(post(1, "/"))
+            return read_status(connection)
+
+    assert run(either, client) == 200
+
+
+def test_burst_starts_a_few_requests_in_each_turn():
+    begun_this_turn = []
+    per_turn = []
+
+    def end_turn():
+        per_turn.append(len(begun_this_turn))
+        begun_this_turn.clear()
+
+    async def count(request):
+        if request.state.body == b"0":
+            # Sent from the loop's own thread, so that they all arrive within one turn.
+            for connection in connections:
+                connection.sendall(post(1, "/"))
+        else:
+            if not begun_this_turn:
+                asyncio.get_running_loop().call_soon(end_turn)
+            begun_this_turn.append(request)
+        return Response()
+
+    def client(port):
+        with contextlib.ExitStack() as stack:
+            connections.extend(stack.enter_context(connect(port)) for _ in range(200))
+            trigger = stack.enter_context(connect(port))
+            trigger.sendall(post(0, "/"))
+            return {read_status(each) for each in [trigger, *connections]}
+
+    connections = []
+    assert run(count, client) == {200}
+    assert max(per_turn) <= 32

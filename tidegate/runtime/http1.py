@@ -1,0 +1,94 @@
+"""Hypercorn's handler of one connection, fitted to our `Connection`."""
+
+import asyncio
+import contextlib
+import logging
+from typing import Any, cast
+
+from hypercorn.asyncio.tcp_server import TCPServer
+from hypercorn.config import Config
+from hypercorn.events import Closed, Event, RawData
+
+from tidegate.runtime.connection import Connection
+
+
+def hypercorn_config() -> Config:
+    config = Config()
+    config.errorlog = logging.getLogger("hypercorn")
+    config.include_server_header = False
+    config.include_date_header = False
+    config.keep_alive_max_requests = 1 << 62
+    return config
+
+
+class Http1Server(TCPServer):
+    """Held to HTTP/1.1, reading from the connection's inbox, and aware of `Connection.cork`."""
+
+    def __init__(self, connection: Connection, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._connection = connection
+        self._idleness = _Idleness(connection)
+        self.idle_task = cast(Any, self._idleness)
+
+    async def protocol_send(self, event: Event) -> None:
+        if isinstance(event, RawData) and self._connection.corked is not None:
+            self._connection.corked.append(event.data)
+        else:
+            # Hypercorn may be about to close the connection or to begin its next request, so
+            # whatever has been gathered must go out first.
+            self._connection.uncork()
+            await super().protocol_send(event)
+
+    async def _read_data(self) -> None:
+        http1 = cast(Any, self.protocol.protocol)
+        # Hypercorn serves cleartext HTTP/2 without back-pressure, and has no setting that turns it
+        # off. So the check that would switch protocols is replaced.
+        http1._check_protocol = _stay_on_http1
+        http1.can_read = _ReplyEnded(self._connection)
+        self._idleness.parser = http1.connection
+        with contextlib.suppress(ConnectionError):
+            while data := await self._connection.inbox.take():
+                await self.protocol.handle(RawData(data))
+        await self.protocol.handle(Closed())
+
+
+async def _stay_on_http1(request: object) -> None:
+    return None
+
+
+class _Idleness:
+    """Stands in for Hypercorn's idle timer, which costs a task per request, and tells the inbox."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.parser: Any = None  # h11's, once the connection is being read
+        self._inbox = connection.inbox
+
+    async def restart(self, *_: object) -> None:
+        # The first call comes before any reading, and a new inbox already expects a request.
+        if self.parser:
+            unparsed, _closed = self.parser.trailing_data
+            self._inbox.expect_request(head_begun=bool(unparsed))
+
+    async def stop(self) -> None:
+        self._inbox.head_arrived()
+
+
+class _ReplyEnded:
+    """Stands in for the event on which Hypercorn waits before it parses a pipelined request."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._event = asyncio.Event()
+
+    async def set(self) -> None:
+        self._event.set()
+
+    async def clear(self) -> None:
+        self._event.clear()
+
+    async def wait(self) -> None:
+        # After a reply that was never finished, Hypercorn would wait here for ever.
+        if self._connection.transport.is_closing():
+            raise ConnectionAbortedError
+        self._connection.inbox.wait_behind_reply()
+        await self._event.wait()

@@ -1,0 +1,97 @@
+"""What a client has sent and the HTTP parser has yet to take."""
+
+import asyncio
+import time
+
+from tidegate.runtime.pacing import Pacer
+
+_MAX_BYTES = 4 << 20
+
+
+class Inbox:
+    """It also knows whether the server is waiting for the client's next request."""
+
+    def __init__(self, transport: asyncio.Transport, gets: Pacer, others: Pacer) -> None:
+        """Probes are GETs. With a pacer of their own, they don't wait behind a burst of work."""
+        # When the wait for a request began, or for the rest of its head. None during a request.
+        self.waiting_since: float | None = time.monotonic()
+        self.head_begun = False
+        self._transport = transport
+        self._gets = gets
+        self._others = others
+        self._pieces: list[bytes] = []
+        self._size = 0
+        self._ended = False
+        self._held_by_pacer = False
+        self._behind_reply = False
+        self._changed = asyncio.Event()
+
+    # From the transport
+
+    def add(self, data: bytes) -> None:
+        if self._ended:
+            return
+        self._pieces.append(data)
+        self._size += len(data)
+        if self._size > _MAX_BYTES:
+            self._overflow()
+        if self.waiting_since is not None and not self.head_begun:
+            self.waiting_since = None
+            self._held_by_pacer = True
+            pacer = self._gets if data.startswith(b"GET ") else self._others
+            pacer.start(self._begin_head)
+        elif not self._held_by_pacer:
+            self._changed.set()
+
+    def end(self) -> None:
+        self._ended = True
+        if not self._held_by_pacer:
+            self._changed.set()
+
+    # From the parser
+
+    async def take(self) -> bytes:
+        """All that has arrived, or nothing once the input has ended."""
+        while self._held_by_pacer or not (self._pieces or self._ended):
+            self._changed.clear()
+            await self._changed.wait()
+        if self._size > _MAX_BYTES:
+            self._resume_reading()
+        data = b"".join(self._pieces)
+        self._pieces.clear()
+        self._size = 0
+        return data
+
+    def expect_request(self, *, head_begun: bool) -> None:
+        self.waiting_since = time.monotonic()
+        self.head_begun = head_begun
+        self._behind_reply = False
+
+    def head_arrived(self) -> None:
+        self.waiting_since = None
+
+    def wait_behind_reply(self) -> None:
+        """The client has pipelined a request, and nothing is taken until this reply has ended."""
+        self._behind_reply = True
+        if self._size > _MAX_BYTES:
+            self._resume_reading()
+            self._overflow()
+
+    def _begin_head(self) -> None:
+        self._held_by_pacer = False
+        self.expect_request(head_begun=True)
+        self._changed.set()
+
+    def _overflow(self) -> None:
+        if not self._behind_reply:
+            self._transport.pause_reading()
+            return
+        # A hang-up arrives only after all that the client sent before it, so reading must go on.
+        # The pipelined input is discarded, and the connection closes after the reply.
+        self._pieces.clear()
+        self._size = 0
+        self.end()
+
+    def _resume_reading(self) -> None:
+        if not self._transport.is_closing():
+            self._transport.resume_reading()
