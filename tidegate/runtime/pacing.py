@@ -4,11 +4,15 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 
-_STARTS_PER_TURN = 8
+# Requests that start together share one call to their worker, so ordinary load gets large batches.
+_STARTS_PER_TURN = 64
+# A burst fills every turn for seconds, and a token needs several turns to get through.
+_STARTS_PER_TURN_IN_BURST = 16
+_WAITING_IN_BURST = 256
 
 
 class Pacer:
-    """Lets a few requests start in each turn, and has the others wait in order.
+    """Lets only so many requests start in each turn, and has the others wait in order.
 
     Thousands that started in one turn would hold up every token and heartbeat for seconds.
     """
@@ -30,6 +34,7 @@ class Pacer:
         begin()
 
     def _renew(self) -> None:
-        self._allowance = _STARTS_PER_TURN
+        in_burst = len(self._waiting) >= _WAITING_IN_BURST
+        self._allowance = _STARTS_PER_TURN_IN_BURST if in_burst else _STARTS_PER_TURN
         while self._waiting and self._allowance:
             self.start(self._waiting.popleft())

@@ -137,7 +137,7 @@ def test_request_pipelined_behind_an_unfinished_reply_leaves_no_task():
     assert run(either, client) == 200
 
 
-def test_burst_starts_a_few_requests_in_each_turn():
+def test_burst_is_spread_over_many_turns():
     begun_this_turn = []
     per_turn = []
 
@@ -158,11 +158,11 @@ def test_burst_starts_a_few_requests_in_each_turn():
 
     def client(port):
         with contextlib.ExitStack() as stack:
-            connections.extend(stack.enter_context(connect(port)) for _ in range(200))
+            connections.extend(stack.enter_context(connect(port)) for _ in range(600))
             trigger = stack.enter_context(connect(port))
             trigger.sendall(post(0, "/"))
             return {read_status(each) for each in [trigger, *connections]}
 
     connections = []
     assert run(count, client) == {200}
-    assert max(per_turn) <= 32
+    assert max(per_turn) <= 128
