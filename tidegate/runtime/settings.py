@@ -64,11 +64,6 @@ def key(text: str) -> str:
     return text.strip()
 
 
-def _one_line(text: str) -> str:
-    """Unlike a key, a password can begin or end with a space."""
-    return text.strip("\r\n")
-
-
 def _fleet_name(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9._-]+", text):
         raise ValueError(f"a fleet's name has letters, digits, '.', '_' and '-' only, not {text!r}")
@@ -86,9 +81,10 @@ class ProcessSettings:
 
     host: str = setting("127.0.0.1", "address to listen on")
     redis: str | None = setting(
-        None, "Redis URL: redis://, rediss://, unix:// or redis+sentinel://", _one_line
+        None, "Redis URL: redis://, rediss://, unix:// or redis+sentinel://", str.strip
     )
-    redis_password: str | None = setting(None, "Redis password, where the URL has none", _one_line)
+    # Not stripped: a Redis that reads the same Secret, as the chart's does, keeps its newline too.
+    redis_password: str | None = setting(None, "Redis password, where the URL has none")
     fleet: str = setting("default", "name of the fleet within Redis", _fleet_name)
     lease: float = setting(
         5.0, "seconds of silence after which a process counts as gone", number(float, 0.2)

@@ -9,6 +9,8 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+_LIBC = ctypes.CDLL(None)
+
 
 def in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
     return asyncio.wrap_future(start_thread(work))
@@ -35,6 +37,5 @@ def start_thread(work: Callable[[], T]) -> Future[T]:
 
 def return_freed_memory() -> None:
     """glibc keeps what threads have freed, which after an update is a whole copy of the weights."""
-    libc = ctypes.CDLL(None)
-    if hasattr(libc, "malloc_trim"):
-        libc.malloc_trim(0)
+    if hasattr(_LIBC, "malloc_trim"):
+        _LIBC.malloc_trim(0)

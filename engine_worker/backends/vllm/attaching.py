@@ -37,6 +37,7 @@ from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.scheduling.step import BLOCK_SIZE
 from engine_worker.updates.checker import is_derived
 from tidegate.protocol.model import LogprobsMode
+from tidegate.runtime.lifetime import exit_process
 from tidegate.runtime.threads import in_thread
 from tidegate.runtime.worker_settings import WorkerSettings
 
@@ -199,7 +200,7 @@ def _spool_folder(settings: WorkerSettings, cleanup: contextlib.ExitStack) -> Pa
 
     def clean_up_and_exit(*_: object) -> None:
         cleanup.close()
-        os._exit(130)
+        exit_process(130)
 
     signal.signal(signal.SIGINT, clean_up_and_exit)
     return folder

@@ -22,7 +22,7 @@ def read(settings_class, *flags):
     [
         (GatewaySettings, "api_key"),
         (GatewaySettings, "admin_key"),
-        (GatewaySettings, "redis_password"),
+        (GatewaySettings, "redis"),
         (WorkerSettings, "worker_key"),
         (ClientSettings, "admin_key"),
     ],
@@ -32,6 +32,10 @@ def test_final_newline_is_stripped(monkeypatch, settings_class, name):
     monkeypatch.setenv(variable(name), "secret\r\n")
     from_variable = read(settings_class)
     assert getattr(from_flag, name) == getattr(from_variable, name) == "secret"
+
+
+def test_redis_password_stays_as_redis_got_it():
+    assert read(GatewaySettings, "--redis-password", "secret\n").redis_password == "secret\n"
 
 
 def test_blank_key_is_refused_rather_than_taken_for_none():
