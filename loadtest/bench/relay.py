@@ -27,6 +27,9 @@ class Load:
 PACED = Load("256 streams at 50 tokens/s", connections=256, requests=1, tokens=250)
 SATURATED = Load("256 streams, saturated", connections=256, requests=1, tokens=1500)
 ONE_TOKEN = Load("One-token requests, 32 at a time", connections=32, requests=100, tokens=1)
+# How many steps share a write depends on how the cores happen to be shared, which can double a
+# turn's cost. So a round is several turns.
+_SATURATED_TURNS_PER_ROUND = 7
 # The added wait is a difference of two waits, and the machine's drift between them can be as large.
 # So each round is many short turns, rather than one long one.
 IDLE_REQUESTS = 30
@@ -40,7 +43,7 @@ def measure(versions: Mapping[str, Version], router: str | None, rounds: int) ->
     with _relays(versions, router, step_ms=20) as relays:
         figures.append(_cpu_figure(relays, PACED, rounds))
     with _relays(versions, router, step_ms=0) as relays:
-        figures.append(_cpu_figure(relays, SATURATED, rounds))
+        figures.append(_cpu_figure(relays, SATURATED, rounds * _SATURATED_TURNS_PER_ROUND))
         figures.append(_cpu_figure(relays, ONE_TOKEN, rounds))
         figures.append(_latency_figure(relays, rounds))
     return figures
@@ -63,12 +66,12 @@ def _relays(
 # CPU time
 
 
-def _cpu_figure(relays: Mapping[str, Relay], load: Load, rounds: int) -> Figure:
+def _cpu_figure(relays: Mapping[str, Relay], load: Load, turns: int) -> Figure:
     def run(relay: Relay) -> float:
         return uvloop.run(_cpu_seconds_per_token(relay, load)) * 1e6
 
     unit = "µs of CPU per token" if load.tokens > 1 else "µs of CPU per request"
-    return Figure(load.name, unit, medians_in_turns(relays, rounds, run))
+    return Figure(load.name, unit, medians_in_turns(relays, turns, run))
 
 
 async def _cpu_seconds_per_token(relay: Relay, load: Load) -> float:
