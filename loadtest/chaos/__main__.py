@@ -12,6 +12,7 @@ from pathlib import Path
 import uvloop
 
 from loadtest.chaos import check_fleet, report, timeline
+from loadtest.chaos.check_refusals import check_refusals
 from loadtest.chaos.check_streams import check_streams
 from loadtest.chaos.history import Breach, History
 from loadtest.chaos.rounds import Rounds, RunSettings
@@ -63,6 +64,7 @@ def _all_breaches(stack: Stack, history: History, moves: Mapping[str, int]) -> l
     return [
         *history.breaches,
         *check_streams(history, moves),
+        *check_refusals(history, stack.lease),
         *check_fleet.check_readiness(history, without_redis, stack.lease),
         *check_fleet.check_logs(stack),
     ]

@@ -12,6 +12,8 @@ from loadtest.chaos.stack import WORKERS, Stack
 # Links, pooled connections and probes come to about 30 files. A process that leaks one for each
 # request or fault soon has more than this.
 _MAX_OPEN_FILES = 64
+# Each process starts at about 85 MiB, and a burst adds about 10.
+_MAX_MEBIBYTES = 160
 # A worker takes a lease to notice that a link is silent, so the fleet gets a few to clean up.
 _LEASES_TO_SETTLE = 3
 
@@ -40,9 +42,13 @@ async def _inspect(stack: Stack, name: str) -> list[Breach]:
 
     check = _check_worker if name in WORKERS else _check_gateway
     breaches = list(check(name, state))
-    open_files = psutil.Process(server.pid).num_fds()
+    process = psutil.Process(server.pid)
+    open_files = process.num_fds()
     if open_files > _MAX_OPEN_FILES:
         breaches.append(Breach("no leak", f"{name} has {open_files} files open"))
+    mebibytes = process.memory_info().rss >> 20
+    if mebibytes > _MAX_MEBIBYTES:
+        breaches.append(Breach("no leak", f"{name} holds {mebibytes} MiB of memory"))
     return breaches
 
 

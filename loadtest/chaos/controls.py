@@ -57,6 +57,7 @@ class Controls:
             "update-and-leave": self._update_and_leave,
             "update-cancelled": partial(self._update_in_steps, commit=False),
             "update-bad": self._update_bad,
+            "update-two-trainers": self._two_trainers,
         }
 
     # Aborts
@@ -192,6 +193,17 @@ class Controls:
         bad = await asyncio.to_thread(edited_checkpoint, checkpoint, f"{checkpoint}-bad", defect)
         body = {"model_path": str(bad), "weight_version": label}
         await self._call(_UPDATE_FROM_DISK, body, expect=400)
+
+    async def _two_trainers(self, fault: Fault, rng: random.Random) -> None:
+        """The second starts before the first has sent anything, which must shut the first out."""
+        _, first_checkpoint = await self._new_version(may_serve=False)
+        label, checkpoint = await self._new_version()
+        first = {"update_id": (await self._call("/start_weight_update"))["update_id"]}
+        second = {"update_id": (await self._call("/start_weight_update"))["update_id"]}
+        first_part = first | {"update_info": {"path": str(first_checkpoint)}}
+        await self._call("/update_weights", first_part, expect=409)
+        await self._call("/update_weights", second | {"update_info": {"path": str(checkpoint)}})
+        await self._commit(label, "/finish_weight_update", second)
 
     async def _new_version(self, may_serve: bool = True) -> tuple[str, Path]:
         """A label and its checkpoint. No two share weights, so a token shows which one made it."""

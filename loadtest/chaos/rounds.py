@@ -49,10 +49,11 @@ class Rounds:
         self._outages = Outages(stack, history, self._watcher)
         controls = Controls(stack, history, self._watcher, self._traffic)
         network = NetworkFaults(stack, history, self._watcher)
+        of_workers = self._outages.of_workers() | network.of_links()
         # The faults of workers are fewer, so they rest longer.
         self._lanes = [
             _Lane(controls.faults(), rest=settings.rest),
-            _Lane(self._outages.of_workers() | network.of_links(), rest=3 * settings.rest),
+            _Lane(of_workers | {"burst": self._traffic.burst}, rest=3 * settings.rest),
             _Lane(self._outages.of_gateways() | network.of_redis(), rest=settings.rest),
         ]
         self.kinds: list[str] = []

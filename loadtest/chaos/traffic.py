@@ -6,11 +6,13 @@ import random
 import orjson
 
 from loadtest.chaos import http_client
-from loadtest.chaos.history import Ending, Exchange, History, Json, Output, Period, Request
+from loadtest.chaos.history import Ending, Exchange, Fault, History, Json, Output, Period, Request
 from loadtest.chaos.stack import Stack
-from loadtest.chaos.workload import PATHS, body_of, random_request
+from loadtest.chaos.workload import PATHS, body_of, random_prompt, random_request
 
 _STUCK_SECONDS = 90
+# Its choices all fit in one worker's queue, and its sockets under a limit of 1,024 open files.
+_BURST_REQUESTS = 400
 
 
 class Traffic:
@@ -24,6 +26,14 @@ class Traffic:
             await self.send(exchange)
             longest_rest = 1 if exchange.ending == "refused" else 0.05
             await asyncio.sleep(rng.uniform(0, longest_rest))
+
+    async def burst(self, fault: Fault, rng: random.Random) -> None:
+        """Many more requests at once than there are clients."""
+        exchanges = []
+        for _ in range(_BURST_REQUESTS):
+            request = Request("completions", random_prompt(rng, 8), max_tokens=2, n=8, trainer=True)
+            exchanges.append(self.new_exchange(request))
+        await asyncio.gather(*map(self.send, exchanges))
 
     def new_exchange(self, request: Request) -> Exchange:
         """Give a request its id and its place in the history, without sending it yet."""
@@ -60,7 +70,7 @@ class Traffic:
     async def _read(self, exchange: Exchange, response: http_client.Response) -> Ending:
         if response.status != 200:
             body = await response.body()
-            exchange.detail = body.decode()[:300]
+            exchange.detail = body.decode()
             return _ending_of_failure(response.status, body)
         if exchange.request.stream:
             return await self._read_stream(exchange, response)
