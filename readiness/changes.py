@@ -84,8 +84,15 @@ def claim_fleet(fleet: Snapshot, model: Model, fingerprint: str) -> Intent:
 
 def undoes(intent: Intent, other: Intent) -> bool:
     """Whether `intent` lacks the model, a commit, a pause or a resume that `other` has."""
+    if is_fuller_copy(intent, other):
+        return False
     older_weights = _weights_order(intent) < _weights_order(other)
     return older_weights or _pause_order(intent) < _pause_order(other)
+
+
+def is_fuller_copy(intent: Intent, other: Intent) -> bool:
+    """Whether `other` is `intent` as a 0.1.0 process passes it on, which drops `finishing`."""
+    return intent.finishing and replace(intent, finishing=False) == other
 
 
 def is_behind(intent: Intent, known: Intent) -> bool:

@@ -10,7 +10,7 @@ from typing import Protocol
 from redis.exceptions import ResponseError
 
 from readiness import rules
-from readiness.changes import Refused, Snapshot, is_behind, undoes
+from readiness.changes import Refused, Snapshot, is_behind, is_fuller_copy, undoes
 from readiness.records import FormatError, Intent, Report
 from readiness.store import REDIS_ERRORS, Store, explain, is_from_cluster, is_from_replica
 
@@ -114,7 +114,8 @@ class FleetView:
 
     def offer(self, intent: Intent) -> None:
         """The only way in for an intent, so no process goes back on what it has seen."""
-        if intent.epoch > self.intent.epoch and not undoes(intent, self.intent):
+        is_news = intent.epoch > self.intent.epoch or is_fuller_copy(intent, self.intent)
+        if is_news and not undoes(intent, self.intent):
             self.intent = intent
             self._listener.on_intent(intent)
             self.wake()

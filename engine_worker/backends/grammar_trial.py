@@ -56,4 +56,5 @@ def _run_trial(lark: str, cpu_seconds: int) -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # as its parent does
     _run_trial(sys.stdin.buffer.read().decode(), int(sys.argv[1]))

@@ -45,8 +45,13 @@ def locate(source: str, files: list[str], revision: str | None = None) -> Path:
         ) from error
 
 
-def read_update(source: str, spec: CheckpointSpec, root: Path | None) -> Iterator[RawTensor]:
-    """The tensors of a checkpoint that is to replace those of the model."""
+def read_update(
+    source: str, spec: CheckpointSpec, root: Path | None, *, committed: bool
+) -> Iterator[RawTensor]:
+    """The tensors of a checkpoint that is to replace those of the model.
+
+    One that the fleet has `committed` already is needed whatever it says of text.
+    """
     if root:
         folder = _confined(root / source, root)
         if not folder.is_dir():
@@ -55,12 +60,11 @@ def read_update(source: str, spec: CheckpointSpec, root: Path | None) -> Iterato
         folder = locate(source, CONFIG_FILES + TEXT_FILES + TENSOR_FILES)
     try:
         with unchanged(folder):
-            for pattern in CONFIG_FILES + TEXT_FILES:
-                for path in folder.glob(pattern):
-                    _confined(path, root)
             if (folder / "config.json").exists():
+                _confined(folder / "config.json", root)
                 spec.check_config(folder)
-            spec.check_text(folder)
+            if not committed and _may_read_text(folder, root):
+                spec.check_text(folder)
             yield from read_tensors(folder, root)
     except OSError as error:
         raise WeightsError(f"can't read {folder}: {error}") from error
@@ -150,8 +154,17 @@ def _read_file(path: Path) -> Iterator[RawTensor]:
             yield read_entry(file, start, name, entry)
 
 
+def _may_read_text(folder: Path, root: Path | None) -> bool:
+    """Trainers often link to the base model's tokenizer, which may lie outside `root`."""
+    return all(_is_within(path, root) for pattern in TEXT_FILES for path in folder.glob(pattern))
+
+
+def _is_within(path: Path, root: Path | None) -> bool:
+    return root is None or path.resolve().is_relative_to(root.resolve())
+
+
 def _confined(path: Path, root: Path | None) -> Path:
     """Return `path`, unless it leads out of `root` once its links are followed."""
-    if root and not path.resolve().is_relative_to(root.resolve()):
+    if not _is_within(path, root):
         raise WeightsError(f"{path} is outside --weights-root")
     return path

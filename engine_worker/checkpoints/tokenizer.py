@@ -63,14 +63,14 @@ def text_differences(folder: Path, live: TextSettings) -> str:
     offered = {}
     config = _read_tokenizer_config(folder)
     templates = _chat_templates(folder, config)
-    # A base model names end tokens too, but the fleet's template needs the fleet's end tokens.
+    # A base model has end tokens and defaults too, but the fleet's template goes with the fleet's.
     if templates:
         special_tokens = live.files.special_tokens | _special_tokens(config)
         end_tokens = _end_tokens(folder, live.tokenizer, special_tokens)
         offered["chat template"] = traits.describe_templates(templates, special_tokens)
         offered["end tokens"] = traits.describe_end_tokens(end_tokens)
     generation_path = folder / "generation_config.json"
-    if generation_path.exists():
+    if templates and generation_path.exists():
         defaults = _sampling_defaults(_read_json(generation_path))
         offered["sampling defaults"] = traits.describe_sampling_defaults(defaults)
     if _gives_other_ids(folder / "tokenizer.json", live.files.tokenizer_json):

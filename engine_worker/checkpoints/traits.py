@@ -8,10 +8,17 @@ import xxhash
 from tokenizers import Tokenizer
 
 # Libraries rewrite a tokenizer's rules in other words when they save it, so the rules are compared
-# by what they make of this text.
-_PROBE = (
-    " Hello,  WORLD! It's 12345.67\n\n\tdef f(x):\r\n caf\u00e9 cafe\u0301 \ufb01 \u4f60\u597d "
-)
+# by what they make of this text. It has no leading space, where transformers' rewriting of
+# Llama 2's rules differs from the original.
+_PROBE = "Hello,  WORLD! It's 12345.67\n\n\tdef f(x):\r\n caf\u00e9 cafe\u0301 \ufb01 \u4f60\u597d "
+# Sampling defaults that mean the same as none.
+_NEUTRAL = {
+    "temperature": [1],
+    "top_p": [1],
+    "top_k": [0, -1],
+    "min_p": [0],
+    "repetition_penalty": [1],
+}
 
 
 def describe_templates(templates: Mapping[str, str], special_tokens: Mapping[str, str]) -> str:
@@ -31,7 +38,8 @@ def describe_end_tokens(token_ids: Iterable[int]) -> str:
 
 
 def describe_sampling_defaults(defaults: Mapping[str, float]) -> str:
-    return str({name: float(defaults[name]) for name in sorted(defaults)})
+    names = [name for name in sorted(defaults) if defaults[name] not in _NEUTRAL.get(name, [])]
+    return str({name: float(defaults[name]) for name in names})
 
 
 @functools.lru_cache(maxsize=2)  # the fleet's, and the one that its trainer saves at every step

@@ -51,5 +51,5 @@ class Agreement:
         if difference:
             raise Fatal(
                 f"this worker would answer differently from worker {member.id}: it has "
-                f"{difference}; stop the fleet's workers first, or choose another --fleet"
+                f"{difference}; stop the fleet's workers and wait a lease, or use another --fleet"
             )

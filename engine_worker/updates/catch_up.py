@@ -77,7 +77,7 @@ class CatchUp:
         """A retried part is listed twice, and 0.1.0 let a later part replace an earlier tensor."""
         seen: set[str] = set()
         for path in dict.fromkeys(reversed(paths)):
-            for tensor in self._target.read_checkpoint(path):
+            for tensor in self._target.read_checkpoint(path, committed=True):
                 if tensor.name not in seen:
                     seen.add(tensor.name)
                     yield tensor

@@ -48,9 +48,9 @@ class UpdateTarget:
     def new_checker(self) -> UpdateChecker:
         return UpdateChecker(self.holder, self.spec)
 
-    def read_checkpoint(self, path: str) -> Iterator[RawTensor]:
+    def read_checkpoint(self, path: str, *, committed: bool = False) -> Iterator[RawTensor]:
         root = self.settings.weights_root
-        return read_update(path, self.spec, Path(root) if root else None)
+        return read_update(path, self.spec, Path(root) if root else None, committed=committed)
 
     def read_peer(self, peer: Report, weights: WeightsId) -> Iterator[RawTensor]:
         names = self.holder.exported or self.spec.shapes

@@ -8,6 +8,7 @@ JSON parser and the validator don't.
 import asyncio
 import contextlib
 import pickle
+import signal
 import subprocess
 import sys
 import traceback
@@ -101,5 +102,6 @@ def _serve_parent() -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # as its parent does
     with contextlib.suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
         _serve_parent()

@@ -124,6 +124,14 @@ def test_an_abort_by_id_reaches_the_other_gateway(mixed):
         assert call.finish().terminal()["finish_reason"] == "abort"
 
 
+def test_a_wait_pause_passed_on_by_the_release_is_not_taken_for_lost_data(mixed):
+    for _ in range(20):
+        for gateway in mixed.gateways:
+            gateway.call("/pause", mode="wait")
+            gateway.call("/resume")
+    assert "Redis was behind" not in mixed.logs()
+
+
 @pytest.mark.parametrize("index", [0, 1])
 def test_a_pause_holds_every_worker_and_withdraws_every_gateway(mixed, index):
     pausing, other = mixed.gateways[index], mixed.gateways[1 - index]

@@ -226,10 +226,25 @@ def test_update_with_another_trait_is_refused_by_name(shared, checkpoints, tmp_p
 def test_base_model_keeps_the_fleets_template_and_end_tokens(shared, checkpoints, tmp_path):
     before = chat_prompt(shared.gateway)
     base = write_checkpoint(tmp_path / "base", seed=2, chat_template=None, eos_token_id=0)
+    edit_json(base / "generation_config.json", temperature=0.3)
     reply = shared.gateway.call(FROM_DISK, from_disk(base, "v2"))
     assert {"chat_template", "end_tokens"} <= set(reply["kept"])
     assert chat_prompt(shared.gateway) == before
     assert_serves(shared, "v2", checkpoints)
+
+
+def test_a_default_that_changes_nothing_is_no_difference(shared, checkpoints, tmp_path):
+    source = with_change(tmp_path / "source", ("generation_config.json", {"temperature": 1.0}))
+    shared.gateway.call(FROM_DISK, from_disk(source, "v2"))
+    assert_serves(shared, "v2", checkpoints)
+
+
+def test_tokenizer_may_link_out_of_the_weights_root(fleet, checkpoints, tmp_path):
+    source = shutil.copytree(checkpoints["v2"], tmp_path / "root" / "source")
+    (source / "tokenizer.json").unlink()
+    (source / "tokenizer.json").symlink_to(checkpoints["v2"] / "tokenizer.json")
+    fleet.start(weights_root=tmp_path / "root").gateway.call(FROM_DISK, from_disk(source, "v2"))
+    assert_serves(fleet, "v2", checkpoints)
 
 
 def test_tokenizer_saved_again_by_a_trainer_is_the_same(shared, checkpoints, tmp_path):
@@ -257,9 +272,12 @@ def test_worker_with_another_trait_is_turned_away_by_name(shared, tmp_path, trai
     assert len(shared.gateway.status()["workers"]) == 1
 
 
-def test_gateways_agree_on_the_template_after_every_worker_is_replaced(fleet, tmp_path):
+def test_gateways_agree_on_the_template_after_every_worker_is_replaced(
+    fleet, checkpoints, tmp_path
+):
     fleet.common["lease"] = 2
     earlier = fleet.start().gateway
+    earlier.call(FROM_DISK, from_disk(checkpoints["v2"], "v2"))  # the new worker must catch up
     before = chat_prompt(earlier)
     fleet.workers[0].kill()
     wait_for(lambda: not earlier.status()["workers"])

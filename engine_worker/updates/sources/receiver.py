@@ -6,6 +6,7 @@ cost a worker, so the worker only reads this process's output, and kills it when
 
 import os
 import queue
+import signal
 import sys
 import threading
 import time
@@ -36,6 +37,7 @@ class _Place:
 
 
 def main() -> None:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # as its parent does
     # Libraries print to descriptor 1, which would corrupt the tensors.
     out = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
