@@ -17,7 +17,8 @@ from loadtest.chaos.check_streams import check_streams
 from loadtest.chaos.history import Breach, History
 from loadtest.chaos.rounds import Rounds, RunSettings
 from loadtest.chaos.sabotage import SABOTAGES
-from loadtest.chaos.stack import Stack
+from loadtest.chaos.stack import NAMES, Stack
+from loadtest.harness.versions import UnknownCommit, install_commit
 from tidegate.runtime.settings import count, number, seconds
 
 
@@ -41,10 +42,20 @@ def _parser() -> argparse.ArgumentParser:
     add("--lease", type=number(float, 0.5), default=2.0, help="the fleet's lease, in seconds")
     add("--max-seconds", type=count, default=900, help="the run fails if it takes longer")
     add("--only", nargs="+", default=(), metavar="FAULT", help="inject only these kinds")
-    add(
+    other_code = parser.add_mutually_exclusive_group()
+    other_code.add_argument(
         "--sabotage",
         choices=SABOTAGES,
         help="break the gateways on purpose; the run must then fail",
+    )
+    other_code.add_argument("--baseline", metavar="COMMIT", help="run this commit's processes")
+    add(
+        "--baseline-for",
+        nargs="+",
+        choices=NAMES,
+        default=NAMES,
+        metavar="NAME",
+        help="the processes that run --baseline; the others run this checkout",
     )
     add(
         "--out",
@@ -88,9 +99,17 @@ def main() -> int:
     flags.out.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix="run-", dir=flags.out)).resolve()
 
+    versions = {}
+    if flags.baseline:
+        try:
+            baseline = install_commit(flags.baseline, folder)
+        except UnknownCommit:
+            parser.error(f"--baseline: this clone has no commit {flags.baseline!r}")
+        versions = dict.fromkeys(flags.baseline_for, baseline)
+
     # SIGTERM would end this process at once and leave the fleet running, so it acts as Ctrl-C.
     signal.signal(signal.SIGTERM, _interrupt)
-    stack = Stack(folder, flags.lease, flags.sabotage)
+    stack = Stack(folder, flags.lease, flags.sabotage, versions)
     history = History()
     try:
         rounds = Rounds(stack, history, settings)

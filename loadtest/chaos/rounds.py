@@ -6,6 +6,7 @@ empty Redis. Within a lane they come one at a time, so some worker and some gate
 
 import asyncio
 import random
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from loadtest.chaos.audit import audit
@@ -70,7 +71,7 @@ class Rounds:
                 while not history.breaches and not self._has_run_enough():
                     await self._run_round(seed=f"{self._settings.seed}/{len(history.audits)}")
         except* Stalled as stalls:
-            for stall in stalls.exceptions:
+            for stall in _flattened(stalls):
                 history.breach("recovery", str(stall))
         except* TimeoutError:
             history.breach("recovery", "the run has not reached its size within --max-seconds")
@@ -137,6 +138,15 @@ class Rounds:
         first = len(exchanges)
         while _count_hang_ups(exchanges[first:]) < _HANG_UPS_AFTER_FAULTS:
             await asyncio.sleep(0.05)
+
+
+def _flattened(error: BaseException) -> Iterator[BaseException]:
+    """Each task group that an error leaves wraps it in another group."""
+    if isinstance(error, BaseExceptionGroup):
+        for inner in error.exceptions:
+            yield from _flattened(inner)
+    else:
+        yield error
 
 
 def _count_hang_ups(exchanges: list[Exchange]) -> int:

@@ -2,11 +2,13 @@
 
 import socket
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 from loadtest.harness.checkpoints import write_checkpoint
 from loadtest.harness.processes import ROOT, Process, RedisServer, Server, as_flags, port_of
 from loadtest.harness.proxy import Proxy
+from loadtest.harness.versions import CHECKOUT, Version
 
 EVERY_WORKER: dict[str, object] = {
     "engine": "simulated",
@@ -30,10 +32,14 @@ PROXIED_WORKER = "worker-3"
 # The gateways are named as in examples/haproxy.cfg.
 _HANDOFF_ORDERS = {"gateway-1": "context-first", "gateway-2": "generation-first"}
 GATEWAYS = tuple(_HANDOFF_ORDERS)
+NAMES = (*WORKERS, *GATEWAYS)
 
 
 class Stack:
-    def __init__(self, folder: Path, lease: float, sabotage: str | None) -> None:
+    def __init__(
+        self, folder: Path, lease: float, sabotage: str | None, versions: Mapping[str, Version]
+    ) -> None:
+        """`versions` is by name, for the processes that don't run this checkout."""
         self.folder = folder
         self.lease = lease
         self.servers: dict[str, Server] = {}  # the newest of each name
@@ -42,6 +48,7 @@ class Stack:
         self.inference_port = 0
         self.control_port = 0
         self._sabotage = sabotage
+        self._versions = versions
         self._model = write_checkpoint(folder / "model")
         self._haproxy: Process | None = None
         self.link_proxy = Proxy()
@@ -62,7 +69,7 @@ class Stack:
         return self.servers[name].url
 
     def start(self) -> None:
-        for name in (*WORKERS, *GATEWAYS):
+        for name in NAMES:
             self.launch(name)
         self._start_haproxy()
 
@@ -94,6 +101,7 @@ class Stack:
             [sys.executable, "-m", *program, *as_flags(settings)],
             log=self.folder / f"{name}.{predecessors}.log",
             port=port,
+            environment=self._versions.get(name, CHECKOUT).environment,
         )
         if name == PROXIED_WORKER:
             self.link_proxy.target_port = server.port

@@ -29,10 +29,10 @@ def _plant_bugs():
     matchers = grammar.GrammarCompiler._matchers
     send_step = Links.send_step
 
-    def admit_or_raise(member, sequences):
+    def admit_or_raise(member, sequences, **options):
         if sequences[0].tokens[0] == RAISES_ON_ADMISSION:
             raise KeyError("a bug")
-        admit(member, sequences)
+        admit(member, sequences, **options)
 
     def matchers_or_panic(compiler, sequences, source):
         if source[1] == PANICS_WHEN_COMPILED:
