@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+from loadtest.chaos.check_refusals import check_refusals
+from loadtest.chaos.history import Exchange, Fault, History, Period, Request
 from loadtest.harness.processes import clean_environment
 
 ONE_ROUND = (
@@ -30,7 +32,7 @@ def chaos(out, *flags):
 def test_fleet_keeps_its_promises_through_overlapping_faults(tmp_path):
     faults = ["abort-ids", "pause-abort", "pause-keep", "update", "update-in-steps", "update-bad"]
     faults += ["kill-worker", "freeze-worker", "kill-gateway", "restart-redis"]
-    faults += ["restore-redis", "full-redis", "one-way-link"]
+    faults += ["restore-redis", "full-redis", "one-way-link", "burst", "update-two-trainers"]
     status, report = chaos(tmp_path, "--only", *faults)
     assert report["breaches"] == {}
     assert status == 0
@@ -39,6 +41,19 @@ def test_fleet_keeps_its_promises_through_overlapping_faults(tmp_path):
     assert report["probes within a pause or update"]
     assert report["audits"]
     assert (tmp_path / "timeline.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_only_a_fault_that_could_cause_a_503_explains_it():
+    def breaches(kind, refused_at):
+        request = Request("generate", (5,), max_tokens=1)
+        period = Period(refused_at, refused_at + 0.1)
+        body = json.dumps({"error": {"code": "paused"}})
+        refused = Exchange("r0", request, period, (5,), [], ending="refused", detail=body)
+        history = History(exchanges=[refused], faults=[Fault(kind, Period(10, 11))])
+        return len(list(check_refusals(history, lease=2)))
+
+    assert [breaches("pause-abort", moment) for moment in (9, 10.5, 12, 14)] == [1, 0, 0, 1]
+    assert breaches("full-redis", 10.5) == 1
 
 
 def test_run_fails_when_aborts_do_not_reach_the_engine(tmp_path):
