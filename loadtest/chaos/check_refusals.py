@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import orjson
 
-from loadtest.chaos.history import Breach, Exchange, History, Period
+from loadtest.chaos.history import Breach, Exchange, Fault, History, Period
 
 _PAUSES = {"pause-abort", "pause-wait", "pause-keep", "pause-and-leave", "update-paused"}
 _UPDATES = {
@@ -29,16 +29,19 @@ _REASONS_BY_CODE = {
 
 
 def check_refusals(history: History, lease: float) -> Iterator[Breach]:
-    """A gateway may take a lease to hear that a fault is over."""
     for exchange in history.exchanges:
         if exchange.ending != "refused":
             continue
         reasons = _possible_reasons(exchange)
-        recently = Period(exchange.period.began - lease, exchange.period.ended)
         faults = (fault for fault in history.faults if fault.kind in reasons)
-        if not any(fault.period.overlaps(recently) for fault in faults):
+        if not any(_felt(fault, lease).overlaps(exchange.period) for fault in faults):
             where = f"{exchange.id} on {exchange.gateway}, {exchange.period}"
             yield Breach("no needless 503", f"{where}: {exchange.detail!r}")
+
+
+def _felt(fault: Fault, lease: float) -> Period:
+    """A gateway may take a lease to hear that it is over, and a replacement longer to start."""
+    return Period(fault.period.began, max(fault.period.ended + lease, fault.recovered_at))
 
 
 def _possible_reasons(exchange: Exchange) -> set[str]:

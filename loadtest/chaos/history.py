@@ -86,6 +86,7 @@ class Fault:
     kind: str
     period: Period
     target: str = ""
+    recovered_at: float = math.inf  # when its victim, or the replacement, was back
 
 
 @dataclass(slots=True)

@@ -39,6 +39,8 @@ class Outages:
     async def until_back(self, name: str) -> None:
         server = self._stack.servers[name]
         if name in WORKERS:
+            # Behind the proxy, a dead predecessor's report has the same URL until its lease ends.
+            await self._watcher.until_ok(server.port, "/live")
             url = self._stack.advertised_url(name)
             what = f"{name} to serve"
             await self._watcher.until(lambda snapshot: snapshot.is_serving(url), what)

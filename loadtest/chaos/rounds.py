@@ -122,6 +122,7 @@ class Rounds:
             await lane.injectors[kind](fault, rng)
             # An outage has set its own end, before it waited for the fleet to recover.
             fault.period.ended = min(fault.period.ended, history.now())
+            fault.recovered_at = history.now()
 
     async def _until_fleet_is_ready(self) -> None:
         """Until every process is back, and Redis, the gateways and HAProxy all say "ready"."""

@@ -49,7 +49,9 @@ def test_only_a_fault_that_could_cause_a_503_explains_it():
         period = Period(refused_at, refused_at + 0.1)
         body = json.dumps({"error": {"code": "paused"}})
         refused = Exchange("r0", request, period, (5,), [], ending="refused", detail=body)
-        history = History(exchanges=[refused], faults=[Fault(kind, Period(10, 11))])
+        history = History(
+            exchanges=[refused], faults=[Fault(kind, Period(10, 11), recovered_at=11)]
+        )
         return len(list(check_refusals(history, lease=2)))
 
     assert [breaches("pause-abort", moment) for moment in (9, 10.5, 12, 14)] == [1, 0, 0, 1]
