@@ -25,6 +25,7 @@ _REASONS_BY_CODE = {
     "resuming": _PAUSES,
     "draining": {"term-gateway"},
     "no_workers": _GATEWAY_OUTAGES,  # a gateway that was just started or thawed has no links yet
+    "updating": _GATEWAY_OUTAGES,  # the same, while an update is open; an update alone refuses none
 }
 
 
