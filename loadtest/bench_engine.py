@@ -19,7 +19,7 @@ from dataclasses import replace
 import torch
 
 from engine_worker.checkpoints.config import EMBEDDING, ModelConfig, parse_config
-from engine_worker.checkpoints.tensor import RawTensor
+from engine_worker.checkpoints.tensor import TensorInfo
 from engine_worker.engines.interface import EngineOptions, StagedWeights
 from engine_worker.engines.torch.batch import blocks_for
 from engine_worker.engines.torch.engine import TorchEngine
@@ -95,7 +95,7 @@ class Bench:
             values = torch.empty(shape, dtype=torch.bfloat16, device=self.engine.device)
             values.normal_(mean, std=0.02, generator=generator)
             data = values.cpu().view(-1).view(torch.uint8).numpy()
-            staged.add(RawTensor(name, "bfloat16", shape, data))
+            staged.lend(TensorInfo(name, "bfloat16", shape)).write(0, data)
         staged.prepare()
         return staged
 

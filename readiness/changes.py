@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from readiness.records import (
+    UPDATE_FORMAT,
     Group,
     Intent,
     Model,
@@ -183,7 +184,7 @@ def relabel(fleet: Snapshot, version: str) -> Intent:
     return fleet.changed(weights=replace(weights, version=version))
 
 
-def start_update(fleet: Snapshot, timeout: int) -> Intent:
+def start_update(fleet: Snapshot, timeout: int, lease: int | None = None) -> Intent:
     """A second start may be a retry or another trainer, and nothing tells the two apart.
 
     If it shared the open update, two trainers could each fill half of it. So it takes the place of
@@ -191,10 +192,16 @@ def start_update(fleet: Snapshot, timeout: int) -> Intent:
     """
     update = fleet.intent.update
     if not update or update.parts or update.commit:
-        return fleet.changed(update=_new_update(fleet, timeout))
+        return fleet.changed(update=_new_update(fleet, timeout, lease))
     outcome = Outcome(update.id, "cancelled", "a later start took its place")
     emptied = replace(fleet, intent=replace(fleet.intent, update=None))
-    return fleet.changed(update=_new_update(emptied, timeout), outcome=outcome)
+    return fleet.changed(update=_new_update(emptied, timeout, lease), outcome=outcome)
+
+
+def renew_update(fleet: Snapshot, update_id: int, lease: int) -> Intent:
+    """Its trainer is alive. That is no progress, so the deadline stays where it is."""
+    update = _open_update(fleet, update_id)
+    return fleet.changed(update=replace(update, lease_until=fleet.now + lease))
 
 
 def update_from_disk(fleet: Snapshot, timeout: int, path: str, version: str | None) -> Intent:
@@ -215,6 +222,11 @@ def add_part(
         raise Refused(409, "an update can't mix a transfer in place with other parts")
     if part.in_place and not (fleet.intent.pause and all_frozen(fleet)):
         raise Refused(409, "this transfer writes the live weights in place; call /pause first")
+    if part.in_buckets and not takes_buckets(fleet):
+        raise Refused(409, "a worker of an older release can't take buckets", "group_changed")
+    if takes_buckets(fleet) and not any(each.cut_off for each in participants(fleet).values()):
+        # Every process parses the intent at each change, on the loop that carries its tokens.
+        part = part.without_list()
     extended = replace(update, parts=(*update.parts, part), deadline=fleet.now + update.timeout)
     return fleet.changed(update=extended, finishing=fleet.intent.finishing and not part.in_place)
 
@@ -253,9 +265,18 @@ def participants(fleet: Snapshot) -> dict[str, Report]:
     return {id: report for id, report in fleet.reports.items() if id in update.members}
 
 
-def _new_update(fleet: Snapshot, timeout: int) -> Update:
-    if fleet.intent.update:
-        raise Refused(409, f"update {fleet.intent.update.id} is in progress")
+def takes_buckets(fleet: Snapshot) -> bool:
+    return all(each.update_format >= UPDATE_FORMAT for each in participants(fleet).values())
+
+
+def _new_update(fleet: Snapshot, timeout: int, lease: int | None = None) -> Update:
+    other = fleet.intent.update
+    if other:
+        message = (
+            f"update {other.id} is in progress; if its trainer has died, roll it back with "
+            "POST /cancel_weight_update or `tidegate update --cancel`"
+        )
+        raise Refused(409, message, "update_leased" if other.lease_until else None)
     if not fleet.reports or not fleet.intent.model:
         raise Refused(503, "the fleet has no workers")
     return Update(
@@ -263,11 +284,15 @@ def _new_update(fleet: Snapshot, timeout: int) -> Update:
         members=tuple(sorted(fleet.reports)),
         timeout=timeout,
         deadline=fleet.now + timeout,
+        lease_until=fleet.now + lease if lease else 0,
     )
 
 
 def _open_update(fleet: Snapshot, update_id: int | None) -> Update:
     update = fleet.intent.update
+    outcome = fleet.intent.outcome
+    if not update and outcome and outcome.update == update_id and outcome.result != "committed":
+        raise Refused(409, f"update {update_id} was rolled back: {outcome.message}")
     if not update:
         raise Refused(409, "no update is open; call /start_weight_update first")
     if update_id not in (None, update.id):

@@ -4,13 +4,16 @@ Times are Redis's, in milliseconds. Two releases share these records during an u
 record may gain a field with a default, but never a new value for an existing `Literal`.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
 
 import orjson
 from pydantic import TypeAdapter, model_validator
 
 FORMAT = 1
+# What a worker can take in an update. In 1, the intent lists the tensors of each broadcast. In 2,
+# the list may be stored apart, and a trainer may send buckets, which need none.
+UPDATE_FORMAT = 2
 
 PauseMode = Literal["abort", "wait", "keep"]
 Role = Literal["both", "prefill", "decode"]
@@ -79,6 +82,7 @@ class Part(Record):
     path: str | None = None
     tensors: tuple[Announced, ...] = ()
     raw: str | None = None  # for a broadcast in the backend's own format: its description, as JSON
+    in_buckets: bool = False  # the trainer names the tensors as it sends them
 
     @property
     def is_broadcast(self) -> bool:
@@ -88,6 +92,10 @@ class Part(Record):
     def in_place(self) -> bool:
         """Whether it overwrites the live weights, where others are staged beside them."""
         return bool(self.raw)
+
+    def without_list(self) -> "Part":
+        """What stands in the intent for a part that is stored apart."""
+        return replace(self, tensors=(), raw=self.raw and "{}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,6 +108,9 @@ class Update(Record):
     commit: bool = False  # its trainer has sent every part
     partial: bool = False
     version: str | None = None
+    # Its trainer has promised to call again by then, or 0. If an older release erases this, a dead
+    # trainer's update only stays open for longer.
+    lease_until: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -190,6 +201,7 @@ class Report(Record):
     unreachable: bool = False  # by every gateway. Its state is then "stale", for older releases.
     traits: dict[str, str] = field(default_factory=dict)  # what decides answers besides the weights
     arrived_at: int = 0  # when it first read the fleet
+    update_format: int = 1
 
     @property
     def in_place_ranks(self) -> int:
@@ -207,6 +219,7 @@ class Report(Record):
 
 _INTENT = TypeAdapter(Intent)
 _REPORT = TypeAdapter(Report)
+_PART = TypeAdapter(Part)
 
 
 def parse_intent(fields: dict[str, Any]) -> Intent:
@@ -221,6 +234,10 @@ def parse_report(fields: dict[str, Any]) -> Report:
     if fields.get("state") not in get_args(WorkerState):
         fields = {**fields, "state": "stale"}
     return _REPORT.validate_python(fields)
+
+
+def parse_part(stored: bytes) -> Part:
+    return _PART.validate_python(orjson.loads(stored))
 
 
 def as_json(record: Record) -> bytes:

@@ -93,6 +93,7 @@ def end_update(fleet: Snapshot) -> Intent | None:
         _failure(update, reports, progress)
         or _result_of_staging(update, reports, progress)
         or _timeout(update, progress, fleet.now)
+        or _lost_trainer(update, fleet.now)
         or _broken_broadcast(fleet, update, progress)
     )
     if not outcome:
@@ -146,6 +147,13 @@ def _timeout(update: Update, progress: dict[str, UpdateProgress], now: int) -> O
     return Outcome(update.id, "timed_out", f"it made no progress for {update.timeout / 1000:g} s")
 
 
+def _lost_trainer(update: Update, now: int) -> Outcome | None:
+    """Once a commit has been asked for, the update needs its trainer no more."""
+    if update.commit or not update.lease_until or now <= update.lease_until:
+        return None
+    return Outcome(update.id, "timed_out", "its trainer stopped renewing it")
+
+
 def _broken_broadcast(
     fleet: Snapshot, update: Update, progress: dict[str, UpdateProgress]
 ) -> Outcome | None:
@@ -189,6 +197,7 @@ class Write:
 
     revision: str
     intent: Intent | None = None
+    whole_part: bytes = b""  # the intent's last part with its list of tensors, to store apart
     recovering_until: int = 0
     # A member's report is written whatever the revision; a new member's only if it may join.
     report: Report | None = None

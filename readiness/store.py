@@ -4,10 +4,12 @@ tidegate:<fleet>:state    hash: intent (JSON), epoch, revision, recovering_until
 tidegate:<fleet>:reports  hash: worker id -> report (JSON)
 tidegate:<fleet>:leases   sorted set: worker id, by the end of its lease
 tidegate:<fleet>:ready    exists only while the fleet is ready, and holds its own expiry
+tidegate:<fleet>:parts    hash: "<update id>:<index>" -> a part of the open update, with its list
 """
 
 import secrets
 from collections.abc import AsyncGenerator, Iterable
+from typing import cast
 
 import orjson
 from redis.asyncio import Redis
@@ -28,7 +30,7 @@ _ACL_WORDS = ("permission", "The user executing the script")
 _ACL_RULES = "~tidegate:* &tidegate:* +@all -@dangerous -@admin"
 
 _PRELUDE = """
-local state, reports, leases, ready = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
+local state, reports, leases, ready, parts = unpack(KEYS)
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 local stored = redis.call('HMGET', state, 'epoch', 'revision', 'recovering_until')
@@ -60,10 +62,12 @@ _WRITE = """
 local revision_read, fresh, channel = ARGV[1], ARGV[2], ARGV[3]
 local intent, epoch, recovering = ARGV[4], ARGV[5], ARGV[6]
 local lease_until, ready_until, own = ARGV[7], ARGV[8], ARGV[9] == '1'
+local last_part, whole_part = ARGV[10], ARGV[11]
 local current = revision_now == revision_read
 if intent ~= '' then
   if not current then return 0 end
-  redis.call('DEL', ready)
+  if whole_part ~= '' then redis.call('HSET', parts, last_part, whole_part) end
+  if last_part == '' then redis.call('DEL', ready, parts) else redis.call('DEL', ready) end
   redis.call('HSET', state, 'intent', intent, 'epoch', epoch, 'revision', fresh)
   if recovering ~= '0' then redis.call('HSET', state, 'recovering_until', recovering) end
   redis.call('PUBLISH', channel .. 'intent', epoch)
@@ -71,7 +75,7 @@ if intent ~= '' then
 end
 -- Only a worker itself knows that its report is the newest, whatever has changed since it read.
 if not current and not own then return 0 end
-for at = 10, #ARGV, 5 do
+for at = 12, #ARGV, 5 do
   local id, report, applied = ARGV[at], ARGV[at + 1], tonumber(ARGV[at + 2])
   local may_join, decodes = ARGV[at + 3] == '1', ARGV[at + 4] == '1'
   local member = tonumber(redis.call('ZSCORE', leases, id) or 0) > now
@@ -114,7 +118,8 @@ class Store:
         self.redis = redis
         self._brief = brief
         prefix = f"tidegate:{fleet}:"
-        self._keys = [prefix + name for name in ("state", "reports", "leases", "ready")]
+        self._keys = [prefix + name for name in ("state", "reports", "leases", "ready", "parts")]
+        self._parts_key = prefix + "parts"
         # A server's databases share its channels, so two fleets of one name would hear each other.
         database = redis.connection_pool.connection_kwargs.get("db", 0)
         self._channel_prefix = f"{prefix}{database}:"
@@ -174,12 +179,17 @@ class Store:
             arguments += [""] * 3
         arguments += [write.lease_until, "" if write.ready_until is None else write.ready_until]
         arguments.append(int(write.report is not None))
+        arguments += [_last_part_field(write.intent), write.whole_part]
         own = [Renewal(write.report, write.may_join)] if write.report else []
         for renewal in own or write.renewals:
             report = renewal.report
             arguments += [report.id, as_json(report), report.epoch]
             arguments += [int(renewal.may_join), int(can_decode(report))]
         return bool(await self._write(self._keys, arguments))
+
+    async def read_part(self, update: int, index: int) -> bytes | None:
+        """A part that is stored apart from the intent. None if Redis has lost it."""
+        return cast("bytes | None", await self.redis.hget(self._parts_key, f"{update}:{index}"))
 
     async def count_gateways(self) -> int:
         """Counting those who hear a message would also count an operator who only watches."""
@@ -239,6 +249,12 @@ def explain(error: Exception) -> str:
     if isinstance(error, ResponseError) and any(word in cause for word in _ACL_WORDS):
         return f"{cause}; Redis's user needs the rules {_ACL_RULES}"
     return cause
+
+
+def _last_part_field(intent: Intent | None) -> str:
+    """Empty if no update is open. The stored parts are then of no more use."""
+    update = intent.update if intent else None
+    return f"{update.id}:{len(update.parts) - 1}" if update else ""
 
 
 def _new_revision() -> str:

@@ -123,7 +123,7 @@ class FleetView:
             self._rival = intent
             self.wake()
 
-    async def record(self, change: Callable[[Snapshot], Intent]) -> Intent:
+    async def record(self, change: Callable[[Snapshot], Intent], whole_part: bytes = b"") -> Intent:
         """Record a change by compare-and-set, at once or not at all."""
         try:
             while True:
@@ -131,10 +131,11 @@ class FleetView:
                 fleet = await self.store.read()
                 if not self._trust.covers(fleet, known):
                     waiting = "waiting one lease for every worker to report to Redis"
-                    raise Refused(503, self._with_cause(waiting))
+                    raise Refused(503, self._with_cause(waiting), "starting")
                 intent = change(fleet)
                 unchanged = intent is fleet.intent
-                if unchanged or await self.store.write(rules.Write(fleet.revision, intent)):
+                write = rules.Write(fleet.revision, intent, whole_part)
+                if unchanged or await self.store.write(write):
                     self.offer(intent)
                     return intent
         except REDIS_ERRORS as error:

@@ -1,8 +1,8 @@
 """Finding and reading safetensors checkpoints. Nothing here can unpickle."""
 
+import contextlib
 import re
 from collections.abc import Iterator
-from io import BufferedReader
 from pathlib import Path
 from typing import IO, Any
 
@@ -12,7 +12,12 @@ from safetensors import SafetensorError, safe_open
 
 from engine_worker.checkpoints.identity import unchanged
 from engine_worker.checkpoints.spec import CheckpointSpec
-from engine_worker.checkpoints.tensor import RawTensor, WeightsError, byte_count
+from engine_worker.checkpoints.tensor import (
+    PIECE_BYTES,
+    Bytes,
+    IncomingTensor,
+    WeightsError,
+)
 from engine_worker.checkpoints.tokenizer import TEXT_FILES
 
 CONFIG_FILES = ["config.json"]
@@ -45,10 +50,11 @@ def locate(source: str, files: list[str], revision: str | None = None) -> Path:
         ) from error
 
 
-def read_update(
+@contextlib.contextmanager
+def open_checkpoint(
     source: str, spec: CheckpointSpec, root: Path | None, *, committed: bool
-) -> Iterator[RawTensor]:
-    """The tensors of a checkpoint that is to replace those of the model.
+) -> Iterator[list[IncomingTensor]]:
+    """The tensors of a checkpoint that is to replace those of the model. Read them in the block.
 
     One that the fleet has `committed` already is needed whatever it says of text.
     """
@@ -58,24 +64,28 @@ def read_update(
             raise WeightsError(f"{source!r} is not a folder under --weights-root")
     else:
         folder = locate(source, CONFIG_FILES + TEXT_FILES + TENSOR_FILES)
-    try:
-        with unchanged(folder):
+    with unchanged(folder):
+        try:
             if (folder / "config.json").exists():
                 _confined(folder / "config.json", root)
                 spec.check_config(folder)
             if not committed and _may_read_text(folder, root):
                 spec.check_text(folder)
-            yield from read_tensors(folder, root)
-    except OSError as error:
-        raise WeightsError(f"can't read {folder}: {error}") from error
+            tensors = list_tensors(folder, root)
+        except OSError as error:
+            raise WeightsError(f"can't read {folder}: {error}") from error
+        yield tensors
 
 
-def read_tensors(folder: Path, root: Path | None = None) -> Iterator[RawTensor]:
+def list_tensors(folder: Path, root: Path | None = None) -> list[IncomingTensor]:
+    """Only the headers are read so far. The tensors may be read in any order, on any threads."""
+    tensors = []
     for path in tensor_files(folder, root):
         try:
-            yield from _read_file(_confined(path, root))
+            tensors += _list_file(_confined(path, root))
         except (OSError, SafetensorError, ValueError, KeyError) as error:
             raise WeightsError(f"{path} is not a readable safetensors file: {error}") from error
+    return tensors
 
 
 def tensor_files(folder: Path, root: Path | None = None) -> list[Path]:
@@ -105,17 +115,26 @@ def read_header(file: IO[bytes]) -> tuple[int, dict[str, Any]]:
     return _SIZE_FIELD_BYTES + header_size, dict(entries)
 
 
-def read_entry(file: BufferedReader, start: int, name: str, entry: dict[str, Any]) -> RawTensor:
-    """One tensor. `start` and `entry` come from `read_header`."""
+def stored_tensor(path: Path, start: int, name: str, entry: dict[str, Any]) -> IncomingTensor:
+    """`start` and `entry` come from `read_header`."""
     if entry["dtype"] not in DTYPES:
         raise WeightsError(f"tensor {name} has type {entry['dtype']}; expected {', '.join(DTYPES)}")
-    dtype = DTYPES[entry["dtype"]]
-    shape = tuple(entry["shape"])
-    data = np.empty(byte_count(dtype, shape), np.uint8)
-    file.seek(start + entry["data_offsets"][0])
-    if file.readinto(data.data) != len(data):
-        raise WeightsError(f"{file.name} ends inside tensor {name}")
-    return RawTensor(name, dtype, shape, data)
+    begin, end = entry["data_offsets"]
+    pieces = _read_pieces(path, name, start + begin, start + end)
+    return IncomingTensor(name, DTYPES[entry["dtype"]], tuple(entry["shape"]), pieces)
+
+
+def _read_pieces(path: Path, name: str, begin: int, end: int) -> Iterator[Bytes]:
+    try:
+        with path.open("rb") as file:
+            file.seek(begin)
+            for position in range(begin, end, PIECE_BYTES):
+                piece = np.empty(min(PIECE_BYTES, end - position), np.uint8)
+                if file.readinto(piece.data) != len(piece):
+                    raise WeightsError(f"{path} ends inside tensor {name}")
+                yield piece
+    except OSError as error:
+        raise WeightsError(f"can't read tensor {name} from {path}: {error}") from error
 
 
 def _check_no_shards_beside(single_file: Path, index: Path, root: Path | None) -> None:
@@ -144,14 +163,13 @@ def _read_shard_index(index: Path, root: Path | None) -> list[Path]:
         raise WeightsError(f"{index} is not a readable index of shards: {error!r}") from error
 
 
-def _read_file(path: Path) -> Iterator[RawTensor]:
+def _list_file(path: Path) -> list[IncomingTensor]:
     # The safetensors library can't give bfloat16 without torch. It also maps the file, so a trainer
     # that rewrote the file during a read would kill the worker with SIGBUS. So `safe_open` only
     # checks the header against the file, and the data comes from ordinary reads.
     with path.open("rb") as file, safe_open(path, framework="numpy"):
         start, header = read_header(file)
-        for name, entry in header.items():
-            yield read_entry(file, start, name, entry)
+    return [stored_tensor(path, start, name, entry) for name, entry in header.items()]
 
 
 def _may_read_text(folder: Path, root: Path | None) -> bool:

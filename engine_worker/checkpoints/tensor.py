@@ -1,11 +1,14 @@
-"""A tensor as bytes in host memory, so that sources and checks need no torch."""
+"""Tensors as bytes in host memory, so that sources and checks need no torch."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
+
+Bytes = npt.NDArray[np.uint8]  # flat, writable, row-major and little-endian
 
 
 class FloatType(NamedTuple):
@@ -19,8 +22,8 @@ FLOAT_TYPES = {
     "float16": FloatType(width=2, exponent_mask=0x7C00),
     "bfloat16": FloatType(width=2, exponent_mask=0x7F80),
 }
-# Masking a whole tensor at once would make a temporary array as large as the tensor.
-_VALUES_PER_SLICE = 1 << 20
+# Large enough to make each read and each copy cheap, and small enough to stay in the CPU's cache.
+PIECE_BYTES = 4 << 20
 
 
 class WeightsError(Exception):
@@ -28,21 +31,38 @@ class WeightsError(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class RawTensor:
+class TensorInfo:
     name: str  # as in a Hugging Face checkpoint
-    dtype: str  # a key of FLOAT_TYPES
+    dtype: str  # a key of FLOAT_TYPES, once it has been checked
     shape: tuple[int, ...]
-    data: npt.NDArray[np.uint8]  # flat, writable, row-major and little-endian
 
-    def is_finite(self) -> bool:
-        width, exponent_mask = FLOAT_TYPES[self.dtype]
-        bits = self.data.view(f"<u{width}")
-        for start in range(0, len(bits), _VALUES_PER_SLICE):
-            exponents = bits[start : start + _VALUES_PER_SLICE] & exponent_mask
-            if exponents.max() == exponent_mask:
-                return False
-        return True
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return FLOAT_TYPES[self.dtype].width * math.prod(self.shape)
 
 
-def byte_count(dtype: str, shape: tuple[int, ...]) -> int:
-    return FLOAT_TYPES[dtype].width * math.prod(shape)
+@dataclass(frozen=True, slots=True)
+class IncomingTensor(TensorInfo):
+    pieces: Iterable[Bytes]  # each is read as it is asked for, and holds whole values
+
+
+@dataclass(frozen=True, slots=True)
+class RawTensor(TensorInfo):
+    data: Bytes
+
+    def incoming(self) -> IncomingTensor:
+        starts = range(0, len(self.data), PIECE_BYTES)
+        pieces = [self.data[start : start + PIECE_BYTES] for start in starts]
+        return IncomingTensor(self.name, self.dtype, self.shape, pieces)
+
+
+def check_finite(tensor: TensorInfo, piece: Bytes) -> None:
+    width, exponent_mask = FLOAT_TYPES[tensor.dtype]
+    exponents = piece.view(f"<u{width}") & exponent_mask
+    if exponents.max(initial=0) == exponent_mask:
+        raise not_finite(tensor.name)
+
+
+def not_finite(name: str) -> WeightsError:
+    return WeightsError(f"tensor {name} holds NaN or infinity")

@@ -4,7 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Protocol
 
-from engine_worker.checkpoints.tensor import RawTensor
+from engine_worker.checkpoints.tensor import RawTensor, TensorInfo
+from engine_worker.engines.buffers import Buffer
 from engine_worker.scheduling.step import Chunk, Result
 from tidegate.protocol.model import LogprobsMode
 
@@ -24,23 +25,24 @@ class EngineOptions:
     gpu_memory_utilization: float = 0.9
     logprobs_mode: LogprobsMode = "raw_logprobs"
     threads: int | None = None
+    staging: str = "auto"
 
 
 class StagedWeights(Protocol):
-    """New tensors in host memory, beside the live ones. Dropping the object frees them.
+    """Buffers for new tensors, beside the live ones. Dropping the object gives them back.
 
-    `add` and `prepare` run while steps do, and touch nothing that a step reads.
+    An engine may lend the same memory again after the next `stage`, so the caller must see to it
+    that nothing writes to these buffers from then on. `lend` and `prepare` run while steps do.
     """
 
-    def add(self, tensor: RawTensor) -> None:
-        """Keep a tensor, in place of any that was added under the same name.
-
-        The caller has checked its name and shape, and that its values are finite. Raises
-        WeightsError if the engine's own type can't hold those values.
-        """
+    def lend(self, tensor: TensorInfo) -> Buffer:
+        """Where a tensor is to go. The caller has checked its name and shape, and asks once."""
 
     def prepare(self) -> None:
-        """Do all the slow work that `commit` needs. Tensors never added keep their live values."""
+        """Once every buffer is full, do all the slow work that `commit` needs.
+
+        Tensors for which none was lent keep their live values.
+        """
 
     def commit(self) -> None:
         """Make the tensors live, quickly. Called on the steps' thread, between two steps."""
@@ -53,7 +55,8 @@ class WeightHolder(Protocol):
     # The tensors that `export` can give, which are all that a peer needs.
     exported: Collection[str]
 
-    def stage(self) -> StagedWeights: ...
+    def stage(self) -> StagedWeights:
+        """Returns at once."""
 
     def export(self, name: str) -> RawTensor:
         """A copy of a live tensor, for a peer. May run while steps do."""

@@ -5,6 +5,7 @@ each token, and the version that it is labelled with, by calling `next_token`.
 """
 
 import math
+import os
 import time
 from collections.abc import Collection
 
@@ -13,10 +14,12 @@ import xxhash
 from tokenizers import Tokenizer
 
 from engine_worker.checkpoints.config import FINAL_NORM, ModelConfig
-from engine_worker.checkpoints.tensor import FLOAT_TYPES, RawTensor
+from engine_worker.checkpoints.tensor import FLOAT_TYPES, RawTensor, TensorInfo
+from engine_worker.engines.buffers import Buffer, Discard, FileBuffer
 from engine_worker.engines.interface import EngineOptions
 from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, Result
 from tidegate.protocol.sampling import Score
+from tidegate.transfer.handles import MemoryFile
 
 _DEFAULT_BLOCKS = 1 << 20
 _CANDIDATE_TOKENS = 2048
@@ -151,15 +154,21 @@ class _Staged:
 
     def __init__(self, engine: SimulatedEngine) -> None:
         self._engine = engine
-        self._norm: RawTensor | None = None
+        self._norm = engine.norm
+        self._lent: tuple[TensorInfo, MemoryFile] | None = None
 
-    def add(self, tensor: RawTensor) -> None:
-        if tensor.name == FINAL_NORM:
-            self._norm = tensor
+    def lend(self, tensor: TensorInfo) -> Buffer:
+        if tensor.name != FINAL_NORM:
+            return Discard(tensor)
+        file = MemoryFile(tensor.size)
+        self._lent = (tensor, file)
+        return FileBuffer(tensor, file.handle, offset=0)
 
     def prepare(self) -> None:
-        self._norm = self._norm or self._engine.norm
+        if self._lent:
+            tensor, file = self._lent
+            data = np.frombuffer(bytearray(os.pread(file.descriptor, tensor.size, 0)), np.uint8)
+            self._norm = RawTensor(tensor.name, tensor.dtype, tensor.shape, data)
 
     def commit(self) -> None:
-        assert self._norm
         self._engine.norm = self._norm

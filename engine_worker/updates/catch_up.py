@@ -2,15 +2,13 @@
 
 import asyncio
 import random
-from collections.abc import Iterator
 
-from engine_worker.checkpoints.tensor import RawTensor, WeightsError
+from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.updates.job import Job, describe
 from engine_worker.updates.offer import Offer
 from engine_worker.updates.target import UpdateTarget
 from readiness.records import Report
 from readiness.view import FleetView
-from tidegate.runtime.threads import in_thread
 from tidegate.runtime.wakeup import Signal
 
 _PEERS_TO_TRY = 2
@@ -68,27 +66,18 @@ class CatchUp:
 
     async def _from_peer(self, peer: Report) -> Offer:
         checker = self._target.new_checker()
-        await self._job.fill(checker, self._target.read_peer(peer, self.weights))
-        await self._job.run(in_thread(checker.staged.prepare))
+        await self._job.run_in_thread(self._target.stage_from_peer, checker, peer, self.weights)
+        await self._job.run_in_thread(checker.staged.prepare)
         self.peer = peer.id
         return Offer(self.weights, checker.staged)
-
-    def _last_of_each_tensor(self, paths: tuple[str, ...]) -> Iterator[RawTensor]:
-        """A retried part is listed twice, and 0.1.0 let a later part replace an earlier tensor."""
-        seen: set[str] = set()
-        for path in dict.fromkeys(reversed(paths)):
-            for tensor in self._target.read_checkpoint(path, committed=True):
-                if tensor.name not in seen:
-                    seen.add(tensor.name)
-                    yield tensor
 
     async def _from_checkpoints(self) -> Offer:
         paths = self.weights.sources
         if not paths:
             raise WeightsError("they did not come from a complete checkpoint")
         checker = self._target.new_checker()
-        await self._job.fill(checker, self._last_of_each_tensor(paths))
+        await self._job.run_in_thread(self._target.stage_committed_checkpoints, checker, paths)
         if checker.seal(partial=False) != self.weights.fingerprint:
             raise WeightsError(f"{', '.join(paths)} has changed since the update")
-        await self._job.run(in_thread(checker.staged.prepare))
+        await self._job.run_in_thread(checker.staged.prepare)
         return Offer(self.weights, checker.staged)

@@ -1,12 +1,10 @@
 """Slow work that lasts only as long as the intent wants it."""
 
 import asyncio
-import threading
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from engine_worker.checkpoints.tensor import RawTensor, WeightsError
-from engine_worker.updates.checker import UpdateChecker
+from engine_worker.checkpoints.tensor import WeightsError
 from tidegate.runtime.threads import in_thread, return_freed_memory
 from tidegate.runtime.wakeup import Signal
 
@@ -34,31 +32,8 @@ class Job:
         future.add_done_callback(_discard)
         raise Superseded
 
-    async def fill(
-        self,
-        checker: UpdateChecker,
-        tensors: Iterable[RawTensor],
-        on_tensor: Callable[[], None] | None = None,
-    ) -> None:
-        """Read, check and stage `tensors` on a thread. `on_tensor` runs on the event loop."""
-        loop = asyncio.get_running_loop()
-        stopped = threading.Event()
-
-        def tell() -> None:
-            if on_tensor and not stopped.is_set():
-                on_tensor()
-
-        def add_each() -> None:
-            for tensor in tensors:
-                if stopped.is_set():
-                    return
-                checker.add(tensor)
-                loop.call_soon_threadsafe(tell)
-
-        try:
-            await self.run(in_thread(add_each))
-        finally:
-            stopped.set()
+    async def run_in_thread(self, work: Callable[..., T], *arguments: Any) -> T:
+        return await self.run(in_thread(lambda: work(*arguments)))
 
 
 def describe(error: Exception) -> str:

@@ -1,17 +1,20 @@
 """The worker whose weights are to be replaced, as an update sees it."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from engine_worker.checkpoints.files import read_update
+from engine_worker.checkpoints.files import open_checkpoint
 from engine_worker.checkpoints.spec import CheckpointSpec
-from engine_worker.checkpoints.tensor import RawTensor
+from engine_worker.checkpoints.tensor import IncomingTensor
 from engine_worker.engines.interface import WeightHolder
 from engine_worker.updates.checker import UpdateChecker
+from engine_worker.updates.copying import stage_in_any_order, stage_in_order
 from engine_worker.updates.sources.in_place import InPlace
-from engine_worker.updates.sources.peer import read_peer
+from engine_worker.updates.sources.peer import open_peer
+from engine_worker.updates.writers import Writers
 from readiness.records import Intent, Report, Update, WeightsId
 from tidegate.runtime.worker_settings import WorkerSettings
 
@@ -39,6 +42,7 @@ class UpdateTarget:
     spec: CheckpointSpec
     in_place: InPlace | None
     settings: WorkerSettings
+    writers: Writers = field(default_factory=Writers)
 
     def open_update(self) -> Update | None:
         """The open update, unless it began without this worker."""
@@ -46,12 +50,28 @@ class UpdateTarget:
         return update if update and self.worker_id in update.members else None
 
     def new_checker(self) -> UpdateChecker:
-        return UpdateChecker(self.holder, self.spec)
+        return UpdateChecker(self.holder, self.spec, self.writers)
 
-    def read_checkpoint(self, path: str, *, committed: bool = False) -> Iterator[RawTensor]:
-        root = self.settings.weights_root
-        return read_update(path, self.spec, Path(root) if root else None, committed=committed)
+    # Each of these blocks, and raises WeightsError.
 
-    def read_peer(self, peer: Report, weights: WeightsId) -> Iterator[RawTensor]:
+    def stage_checkpoint(self, checker: UpdateChecker, path: str) -> None:
+        with open_checkpoint(path, self.spec, self._weights_root(), committed=False) as tensors:
+            stage_in_any_order(checker, tensors)
+
+    def stage_committed_checkpoints(self, checker: UpdateChecker, paths: Sequence[str]) -> None:
+        """A retried part is listed twice, and 0.1.0 let a later part replace an earlier tensor."""
+        with contextlib.ExitStack() as opened:
+            latest: dict[str, IncomingTensor] = {}
+            for path in paths:
+                checkpoint = open_checkpoint(path, self.spec, self._weights_root(), committed=True)
+                latest |= {tensor.name: tensor for tensor in opened.enter_context(checkpoint)}
+            stage_in_any_order(checker, latest.values())
+
+    def stage_from_peer(self, checker: UpdateChecker, peer: Report, weights: WeightsId) -> None:
         names = self.holder.exported or self.spec.shapes
-        return read_peer(peer.url, self.settings.worker_key, weights, names)
+        with open_peer(peer.url, self.settings.worker_key, weights, names) as tensors:
+            stage_in_order(checker, tensors)
+
+    def _weights_root(self) -> Path | None:
+        root = self.settings.weights_root
+        return Path(root) if root else None

@@ -1,20 +1,22 @@
 """One worker's part in one update: stage each part as the intent lists it, then make an offer."""
 
-from collections.abc import Callable, Iterable
+import asyncio
+from collections.abc import Callable
 from dataclasses import replace
 
 import orjson
 
-from engine_worker.checkpoints.tensor import RawTensor, WeightsError
+from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.engines.interface import StagedWeights
 from engine_worker.updates.checker import UpdateChecker
 from engine_worker.updates.job import Job, Superseded, describe
 from engine_worker.updates.offer import Offer
 from engine_worker.updates.sources.broadcast import BroadcastGroup
+from engine_worker.updates.sources.receiver.process import TransferBroken
 from engine_worker.updates.target import UpdateTarget
-from readiness.records import Part, Update, UpdateProgress, WeightsId
+from readiness.records import Announced, Part, Update, UpdateProgress, WeightsId, parse_part
+from readiness.store import REDIS_ERRORS
 from readiness.view import FleetView
-from tidegate.runtime.threads import in_thread
 from tidegate.runtime.wakeup import Signal
 
 
@@ -56,8 +58,9 @@ class Transaction:
             done = self.progress.parts
             if done < len(update.parts):
                 part = update.parts[done]
-                checker.expects_repeats = done > 0 and part == update.parts[done - 1]
-                await self._stage_part(checker, part, first=done == 0)
+                is_repeat = done > 0 and part == update.parts[done - 1]
+                checker.expects_repeats = is_repeat and not part.is_broadcast
+                await self._stage_part(checker, part, index=done)
                 self.progress = replace(self.progress, parts=done + 1, tensors=checker.count)
                 on_part()
             elif update.commit:
@@ -66,35 +69,68 @@ class Transaction:
                 await self._job.changed.wait()
         raise Superseded
 
-    async def _stage_part(self, checker: UpdateChecker, part: Part, first: bool) -> None:
-        if part.path is not None:
-            await self._fill(checker, self._target.read_checkpoint(part.path))
-            return
+    async def _stage_part(self, checker: UpdateChecker, part: Part, index: int) -> None:
+        counting = asyncio.create_task(self._count_tensors(checker))
         try:
-            await self._receive_broadcast(checker, part, first)
+            if part.path is not None:
+                await self._job.run_in_thread(self._target.stage_checkpoint, checker, part.path)
+            elif part.in_place:
+                await self._write_in_place(checker, await self._listed(part, index), index)
+            else:
+                await self._receive(checker, part, index)
         except (Exception, Superseded):
-            self._group.abandon()
+            if part.is_broadcast:
+                self._group.abandon()
             raise
+        finally:
+            counting.cancel()
 
-    async def _receive_broadcast(self, checker: UpdateChecker, part: Part, first: bool) -> None:
-        checker.check_new(tensor.name for tensor in part.tensors)
-        for tensor in part.tensors:
-            checker.check_shape(tensor.name, tensor.shape)
+    async def _count_tensors(self, checker: UpdateChecker) -> None:
+        """This is not announced: the next heartbeat carries it."""
+        while True:
+            await asyncio.sleep(self._view.beat / 2)
+            if checker.count != self.progress.tensors:
+                now = self._view.snapshot.now
+                self.progress = replace(self.progress, tensors=checker.count, progressed_at=now)
+
+    async def _receive(self, checker: UpdateChecker, part: Part, index: int) -> None:
+        receiver = self._group.receiver()
+        if part.in_buckets and not receiver.takes_buckets:
+            raise WeightsError("the group was not formed for buckets")
+        if part.in_buckets:
+            await self._job.run_in_thread(receiver.receive, checker, ())
+            return
+        tensors = (await self._listed(part, index)).tensors
+        await self._job.run_in_thread(_check_list, checker, tensors, checker.own_name)
+        if receiver.takes_buckets:
+            raise WeightsError("the group was formed for buckets, not for a list of tensors")
+        try:
+            await self._job.run_in_thread(receiver.receive, checker, tensors)
+        except TransferBroken as error:
+            # gloo aborts a receiver that is sent too much, so the list may be to blame.
+            raise WeightsError(f"the transfer broke off: {error}") from error
+
+    async def _write_in_place(self, checker: UpdateChecker, part: Part, index: int) -> None:
         in_place = self._target.in_place
-        if part.raw and in_place:
-            await self._job.run(in_place.write(orjson.loads(part.raw), first=first))
-            for tensor in part.tensors:
-                checker.count_unseen(tensor.name, self._id)
-        else:
-            await self._fill(checker, self._group.receive(part.tensors))
+        assert in_place and part.raw
+        # The backend is given the names as they are, so they must be the model's own.
+        await self._job.run_in_thread(_check_list, checker, part.tensors, str)
+        await self._job.run(in_place.write(orjson.loads(part.raw), first=index == 0))
+        for tensor in part.tensors:
+            checker.count_unseen(tensor.name, self._id)
 
-    async def _fill(self, checker: UpdateChecker, tensors: Iterable[RawTensor]) -> None:
-        def count_tensor() -> None:
-            # This is not announced: the next heartbeat carries it.
-            now = self._view.snapshot.now
-            self.progress = replace(self.progress, tensors=checker.count, progressed_at=now)
-
-        await self._job.fill(checker, tensors, count_tensor)
+    async def _listed(self, part: Part, index: int) -> Part:
+        """The part with its list of tensors, which the intent may have left out."""
+        while not part.tensors:
+            try:
+                stored = await self._job.run(self._view.store.read_part(self._id, index))
+            except REDIS_ERRORS:
+                await self._job.run(self._view.next_cycle())
+                continue
+            if not stored:
+                raise TransferBroken("Redis has lost the list of its tensors")
+            part = await self._job.run_in_thread(parse_part, stored)
+        return part
 
     async def _make_offer(self, checker: UpdateChecker, update: Update) -> Offer | None:
         written_in_place = any(part.in_place for part in update.parts)
@@ -104,7 +140,7 @@ class Transaction:
         if in_place:
             staged = await self._job.run(in_place.finish())
         elif self._target.member.current or not checker.missing():
-            await self._job.run(in_thread(checker.staged.prepare))
+            await self._job.run_in_thread(checker.staged.prepare)
             staged = checker.staged
         else:
             # Part of a model is no use on top of the wrong weights. This worker agrees to the
@@ -112,3 +148,12 @@ class Transaction:
             staged = None
         self.progress = replace(self.progress, fingerprint=fingerprint)
         return Offer(WeightsId(self._id, fingerprint=fingerprint), staged) if staged else None
+
+
+def _check_list(
+    checker: UpdateChecker, tensors: tuple[Announced, ...], own_name: Callable[[str], str]
+) -> None:
+    """A list that is wrong is refused before anything is waited for."""
+    checker.check_new(own_name(tensor.name) for tensor in tensors)
+    for tensor in tensors:
+        checker.check_shape(own_name(tensor.name), tensor.shape)

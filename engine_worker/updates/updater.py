@@ -19,7 +19,7 @@ from engine_worker.updates.sources import tensor_stream
 from engine_worker.updates.sources.broadcast import BroadcastGroup
 from engine_worker.updates.target import UpdateTarget
 from engine_worker.updates.transaction import Transaction
-from readiness.records import Report, WeightsId
+from readiness.records import UPDATE_FORMAT, Report, WeightsId
 from readiness.view import FleetView
 from tidegate.runtime.threads import in_thread, return_freed_memory
 from tidegate.runtime.wakeup import Signal
@@ -55,6 +55,7 @@ class Updater:
     def add_to(self, report: Report) -> Report:
         return replace(
             report,
+            update_format=UPDATE_FORMAT,
             staging=self._transaction.progress if self._transaction else None,
             group=self._group.id,
             group_error=self._group.error,
@@ -74,6 +75,7 @@ class Updater:
                     await self._take_part_in(update.id)
                 else:
                     await self._catch_up()
+            self._target.writers.next_turn()  # stops the threads of a job that was cut short
             self._transaction = None
             self._offer = None
             self._on_change()

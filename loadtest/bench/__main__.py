@@ -34,7 +34,19 @@ def _fleet(flags: argparse.Namespace) -> list[Figure]:
     return fleet_size.measure()
 
 
-_BENCHMARKS = {"gateway": _gateway, "serving": _serving, "split": _split, "fleet": _fleet}
+def _updates(flags: argparse.Namespace) -> list[Figure]:
+    from loadtest.bench import updates  # it imports torch, whose threads the others can do without
+
+    return updates.measure(flags.rounds)
+
+
+_BENCHMARKS = {
+    "gateway": _gateway,
+    "serving": _serving,
+    "split": _split,
+    "fleet": _fleet,
+    "updates": _updates,
+}
 
 
 def _parser() -> argparse.ArgumentParser:

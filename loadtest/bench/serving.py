@@ -1,7 +1,7 @@
 """The whole stack on the real model: its speed beside other servers, and the cost of an update."""
 
 import asyncio
-import statistics
+import itertools
 import time
 from collections.abc import Mapping
 from functools import partial
@@ -10,11 +10,11 @@ import httpx
 import orjson
 import uvloop
 
-from loadtest.bench.client import Client, completion, fresh_prompt
+from loadtest.bench.client import completion, fresh_prompt
 from loadtest.bench.figures import Figure, medians_in_turns
+from loadtest.bench.gaps import gap_figure
 from loadtest.bench.stacks import new_fleet
 from loadtest.harness.checkpoints import REAL_BASE_MODEL, REAL_MODEL
-from loadtest.harness.fleet import Fleet
 
 _PROMPT_TOKENS = 128
 _OUTPUT_TOKENS = 64
@@ -35,11 +35,14 @@ def measure(peers: Mapping[str, str], rounds: int) -> list[Figure]:
             rates = medians_in_turns(servers, rounds, partial(_run, streams=streams))
             figures.append(Figure(f"{streams} at a time", "output tokens/s", rates))
 
-        figures.append(_update_figure(fleet, rounds))
+        # The fleet starts on REAL_MODEL, so alternating makes every update change the weights.
+        models = itertools.cycle([REAL_BASE_MODEL, REAL_MODEL])
+
+        def update() -> None:
+            fleet.gateway.call("/update_weights_from_disk", {"model_path": next(models)})
+
+        figures.append(gap_figure("A stream across an update", fleet, update, rounds))
         return figures
-
-
-# Speed
 
 
 def _run(url: str, streams: int) -> float:
@@ -69,34 +72,3 @@ def _completion_tokens(stream: bytes) -> int:
     last_event = orjson.loads(events[-1].removeprefix(b"data: "))
     tokens: int = last_event["usage"]["completion_tokens"]
     return tokens
-
-
-# A stream across an update
-
-
-def _update_figure(fleet: Fleet, rounds: int) -> Figure:
-    usual_gaps = []
-    longest_gaps = []
-    for index in range(rounds):
-        # The fleet starts on REAL_MODEL, so alternating makes every update change the weights.
-        model = REAL_BASE_MODEL if index % 2 == 0 else REAL_MODEL
-        usual, longest = uvloop.run(_gaps_across_update(fleet, model))
-        usual_gaps.append(usual)
-        longest_gaps.append(longest)
-    gaps = {"longest": max(longest_gaps), "usual": statistics.median(usual_gaps)}
-    return Figure("A stream across an update", "ms between tokens", gaps)
-
-
-async def _gaps_across_update(fleet: Fleet, model: str) -> tuple[float, float]:
-    """The usual gap between two tokens before the update, and the longest across it, in ms."""
-    client = await Client.connect(fleet.gateway.port)
-    client.time_every_event = True
-    client.send(completion(8000))
-    await asyncio.sleep(1.5)
-    usual = statistics.median(client.seconds_between_tokens())
-
-    await asyncio.to_thread(fleet.gateway.call, "/update_weights_from_disk", {"model_path": model})
-    await asyncio.sleep(1)
-    client.close()
-    longest = max(client.seconds_between_tokens())
-    return usual * 1000, longest * 1000

@@ -46,6 +46,18 @@ def write_checkpoint(
 ) -> Path:
     """Write a model with its tokenizer. `overrides` are entries of its config.json."""
     folder = Path(folder)
+    config = write_config_and_tokenizer(folder, family, chat_template, **overrides)
+    _save_tensors(_random_tensors(config, seed), folder)
+    return folder
+
+
+def write_config_and_tokenizer(
+    folder: Path,
+    family: str = "llama",
+    chat_template: str | None = CHAT_TEMPLATE,
+    **overrides: Any,
+) -> dict[str, Any]:
+    """Returns the config."""
     folder.mkdir(parents=True, exist_ok=True)
     config = {
         "architectures": [ARCHITECTURES[family]],
@@ -63,12 +75,11 @@ def write_checkpoint(
         "tie_word_embeddings": False,
         **overrides,
     }
-    _save_tensors(_random_tensors(config, seed), folder)
     (folder / "config.json").write_text(json.dumps(config))
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     tokenizer_config = {"chat_template": chat_template, "eos_token": SPECIAL_TOKENS[EOS]}
     (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_config))
-    return folder
+    return config
 
 
 def edited_checkpoint(

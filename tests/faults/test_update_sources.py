@@ -146,23 +146,23 @@ def test_folder_saved_over_during_an_update_or_a_catch_up_is_refused(
     fleet.common["lease"] = 2
     gateway = fleet.start(**gates.settings).gateway
     source = write_shards(checkpoints["v1"], tmp_path / "source")
-    arrivals = gates.arrivals("add")
-    gates.shut("add")
+    arrivals = gates.arrivals("lend")
+    gates.shut("lend")
     update = Call(gateway, FROM_DISK, from_disk(source, "mixed"))
-    wait_for(lambda: gates.arrivals("add") > arrivals)
+    wait_for(lambda: gates.arrivals("lend") > arrivals)
     write_shards(checkpoints["v2"], source)
-    gates.open("add")
+    gates.open("lend")
     assert update.response.status == 400
     assert "changed while" in update.json()["error"]["message"]
     assert_serves(fleet, "default", checkpoints)
 
     gateway.call(FROM_DISK, from_disk(source, "v2"))
     fleet.workers[0].kill()
-    gates.allow("add", 1)  # for the boot weights
+    gates.allow("lend", 1)  # for the boot weights
     late = fleet.add_worker(**gates.settings)
-    wait_for(lambda: gates.arrivals("add") == 2)
+    wait_for(lambda: gates.arrivals("lend") == 2)
     write_shards(checkpoints["v1"], source)
-    gates.open("add")
+    gates.open("lend")
     assert "changed while" in wait_for(lambda: late.events("stale"))[0]["reason"]
 
 
@@ -170,12 +170,12 @@ def test_folder_saved_over_during_a_boot_is_refused(fleet, gates, checkpoints, t
     source = shutil.copytree(checkpoints["v1"], tmp_path / "source")
     tensors = source / "model.safetensors"
     before = tensors.stat()
-    gates.shut("add")
+    gates.shut("lend")
     worker = fleet.add_worker(source, **gates.settings)
-    wait_for(lambda: gates.arrivals("add"))
+    wait_for(lambda: gates.arrivals("lend"))
     tensors.write_bytes((checkpoints["v2"] / "model.safetensors").read_bytes())
     os.utime(tensors, ns=(before.st_atime_ns, before.st_mtime_ns))
-    gates.open("add")
+    gates.open("lend")
     assert worker.popen.wait(30) == 2 and "changed while" in worker.output()
 
 

@@ -68,6 +68,6 @@ if __name__ == "__main__":
         setattr(
             simulated.SimulatedEngine, name, _gated(name, getattr(simulated.SimulatedEngine, name))
         )
-    for name in ("add", "prepare", "commit"):
+    for name in ("lend", "prepare", "commit"):
         setattr(simulated._Staged, name, _gated(name, getattr(simulated._Staged, name)))
     main.main()

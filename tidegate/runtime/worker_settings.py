@@ -63,6 +63,11 @@ class WorkerSettings(ProcessSettings):
     gpu_memory_utilization: float = setting(
         0.9, "share of the GPU's memory to fill", number(float, 0.01, 1)
     )
+    staging: str = setting(
+        "auto",
+        "where new weights wait for their commit; auto is a GPU's own memory if there is room",
+        choices=("auto", "device", "host"),
+    )
     logprobs_mode: str = setting(
         "raw_logprobs",
         "whether logprobs precede or follow penalties, temperature and top-k/p",

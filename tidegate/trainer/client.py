@@ -1,29 +1,34 @@
 """For trainers: push a model's tensors to a fleet, straight from memory, in one call."""
 
-import contextlib
-from collections.abc import Iterable, Mapping
+import functools
 from types import TracebackType
 from typing import Literal, Self
 
+import tenacity
 import torch
 
 from tidegate.trainer.control import ControlClient, FleetError
-from tidegate.trainer.sender import BroadcastSender
+from tidegate.trainer.lease import post_when_free
+from tidegate.trainer.pusher import Pusher, Transport
+from tidegate.trainer.ranks import push_together
+from tidegate.trainer.sources import Source, Tensors
 
 __all__ = ["FleetError", "Tensors", "TrainerClient"]
 
-Tensors = Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
-
-_ATTEMPTS = 3
+# A killed worker spoils one attempt, and stays a member for long enough to spoil the next.
+_ATTEMPTS = 4
 # A worker joined or left during the push. Another attempt forms a group with the new members.
 _RETRIED_CODES = ("group_changed", "world_size_mismatch")
 
 
 class TrainerClient:
-    """Use it from one thread of one rank. It leaves the trainer's own process groups alone.
+    """Use it from one thread. It leaves the trainer's own process groups alone.
 
     `master_address` is where the workers reach this process; by default, its address on the route
-    to the gateway. `backend` is by default NCCL when both sides are on CUDA, and otherwise gloo.
+    to the gateway. By default, a worker on the trainer's own GPU or host reads its memory, and the
+    others get broadcasts by NCCL or gloo. With a `backend`, all get broadcasts by that one.
+    A push takes two buckets of `bucket_size` bytes. While no gateway answers, a call is tried again
+    for `retry_seconds`.
     """
 
     def __init__(
@@ -34,49 +39,65 @@ class TrainerClient:
         master_address: str | None = None,
         master_port: int = 0,
         backend: Literal["gloo", "nccl"] | None = None,
+        bucket_size: int | None = None,
+        retry_seconds: float = 30,
     ) -> None:
-        self._control = ControlClient(url, admin_key)
-        self._sender = BroadcastSender(
-            self._control, address=master_address, port=master_port, backend=backend
-        )
+        if bucket_size is not None and bucket_size < 1:
+            raise ValueError(f"bucket_size is {bucket_size}; it must be a positive number of bytes")
+        self._control = ControlClient(url, admin_key, retry_seconds)
+        transport = Transport(master_address, master_port, backend, bucket_size)
+        self._pusher = Pusher(self._control, transport)
 
-    def push(self, tensors: Tensors, version: str | None = None, *, partial: bool = False) -> str:
+    def push(
+        self,
+        tensors: Tensors,
+        version: str | None = None,
+        *,
+        partial: bool = False,
+        ranks: "torch.distributed.ProcessGroup | None" = None,
+    ) -> str:
         """Replace the fleet's weights, and return their label once every worker has committed.
 
-        `tensors` is a `state_dict()` or `named_parameters()`, with a Hugging Face checkpoint's
-        names. They must not change until this returns. A FleetError with a 4xx status means that
-        the old weights serve on.
+        `tensors` is a module, a function that returns an iterator of named tensors, or a mapping or
+        iterable of them, with a Hugging Face checkpoint's names. What a function yields need last
+        only until its next tensor is asked for, and it is called again if the push must start over.
+
+        If the tensors are sharded, every rank calls this: those of `ranks`, or else of the default
+        group. A FleetError with a 4xx status means that the old weights serve on.
         """
-        named = dict(tensors)
-        if not named:
-            raise ValueError("there are no tensors to push")
-        for _ in range(_ATTEMPTS - 1):
-            try:
-                return self._push_once(named, version, partial)
-            except FleetError as error:
-                if error.code not in _RETRIED_CODES:
-                    raise
-        return self._push_once(named, version, partial)
+        source = Source(tensors)
+
+        def attempt() -> str:
+            each = source.start(on_every_rank=ranks is not None)
+            push = functools.partial(self._pusher.push, each, version, partial)
+            return push_together(ranks, each, push) if each.on_every_rank else push()
+
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(_workers_changed),
+            stop=tenacity.stop_after_attempt(_ATTEMPTS),
+            reraise=True,
+        )
+        return retrying(attempt)
 
     def update_from_disk(self, path: str, version: str | None = None) -> str:
         body = {"model_path": path, "weight_version": version}
-        reply = self._control.post("/update_weights_from_disk", body)
+        reply = post_when_free(self._control, "/update_weights_from_disk", body)
         return str(reply["weight_version"])
 
     def cancel(self) -> None:
         """Roll back the open update, such as one that an earlier run left behind."""
-        self._control.post("/cancel_weight_update")
+        self._control.post("/cancel_weight_update", repeatable=True)
 
     def pause(
         self, mode: Literal["abort", "wait", "keep"] = "abort", *, clear_cache: bool = True
     ) -> None:
-        self._control.post(f"/pause?mode={mode}&clear_cache={clear_cache}")
+        self._control.post(f"/pause?mode={mode}&clear_cache={clear_cache}", repeatable=True)
 
     def resume(self) -> None:
-        self._control.post("/resume")
+        self._control.post("/resume", repeatable=True)
 
     def close(self) -> None:
-        self._sender.leave_group()
+        self._pusher.leave_group()
         self._control.close()
 
     def __enter__(self) -> Self:
@@ -85,21 +106,6 @@ class TrainerClient:
     def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
         self.close()
 
-    def _push_once(self, named: dict[str, torch.Tensor], version: str | None, partial: bool) -> str:
-        started = self._control.post("/start_weight_update")
-        update_id = started["update_id"]
-        try:
-            if not self._sender.is_in_group(started["group_id"]):
-                first_tensor = next(iter(named.values()))
-                self._sender.form_group(update_id, started["workers"], first_tensor.device)
-            self._sender.send(update_id, named)
-            body = {"update_id": update_id, "weight_version": version, "partial": partial}
-            finished = self._control.post("/finish_weight_update", body)
-            return str(finished["weight_version"])
-        except BaseException:
-            # An update that is left open holds up the fleet until it times out, so it is rolled
-            # back even on Ctrl-C.
-            with contextlib.suppress(FleetError):
-                self._control.post("/cancel_weight_update", {"update_id": update_id})
-            self._sender.leave_group()
-            raise
+
+def _workers_changed(error: BaseException) -> bool:
+    return isinstance(error, FleetError) and error.code in _RETRIED_CODES

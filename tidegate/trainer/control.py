@@ -3,8 +3,12 @@
 from typing import Any
 
 import httpx
+import tenacity
 
 from tidegate.runtime.keys import bearer
+
+# The gateway has done nothing, and another one or a later moment may do better.
+_RETRIED_CODES = ("draining", "starting")
 
 
 class FleetError(Exception):
@@ -15,32 +19,54 @@ class FleetError(Exception):
         self.status = status
         self.code = code
 
+    def __reduce__(self) -> tuple[type["FleetError"], tuple[str, int | None, str | None]]:
+        return FleetError, (str(self), self.status, self.code)
+
 
 class ControlClient:
-    """Each call returns the reply's JSON, or raises FleetError."""
+    """Each call returns the reply's JSON, or raises FleetError. Threads may share it."""
 
-    def __init__(self, url: str, admin_key: str | None) -> None:
+    def __init__(self, url: str, admin_key: str | None, retry_seconds: float) -> None:
         self._http = httpx.Client(
             base_url=url.rstrip("/").removesuffix("/v1"),
             headers=bearer(admin_key),
             # An update can take minutes, and the fleet has its own deadline for it.
-            timeout=httpx.Timeout(30, read=None),
+            timeout=httpx.Timeout(30, connect=5, read=None),
             trust_env=False,
         )
         self.url = self._http.base_url
+        self._retry_seconds = retry_seconds
 
     def get(self, path: str) -> dict[str, Any]:
-        return self._call("GET", path)
+        return self._call_with_retries("GET", path, None, repeatable=True)
 
-    def post(self, path: str, body: object = None) -> dict[str, Any]:
-        return self._call("POST", path, body)
+    def post(self, path: str, body: object = None, *, repeatable: bool = False) -> dict[str, Any]:
+        """A `repeatable` call is made again even if it may have had its effect."""
+        return self._call_with_retries("POST", path, body, repeatable)
+
+    def post_once(self, path: str, body: object, seconds: float) -> None:
+        self._call("POST", path, body, timeout=seconds)
 
     def close(self) -> None:
         self._http.close()
 
-    def _call(self, method: str, path: str, body: object = None) -> dict[str, Any]:
+    def _call_with_retries(
+        self, method: str, path: str, body: object, repeatable: bool
+    ) -> dict[str, Any]:
+        def may_retry(error: BaseException) -> bool:
+            return _had_no_effect(error) or (repeatable and _lost_its_gateway(error))
+
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(may_retry),
+            stop=tenacity.stop_after_delay(self._retry_seconds),
+            wait=tenacity.wait_exponential(multiplier=0.05, max=1),
+            reraise=True,
+        )
+        return retrying(self._call, method, path, body)
+
+    def _call(self, method: str, path: str, body: object, **options: Any) -> dict[str, Any]:
         try:
-            response = self._http.request(method, path, json=body)
+            response = self._http.request(method, path, json=body, **options)
         except httpx.HTTPError as error:
             raise FleetError(f"{path} got no answer: {error!r}") from error
         status = response.status_code
@@ -49,6 +75,19 @@ class ControlClient:
             if response.is_error:
                 refusal = content["error"]
                 raise FleetError(refusal["message"], status, refusal["code"])
-        except (ValueError, KeyError):
+        except (ValueError, KeyError, TypeError):
             raise FleetError(f"{path} answered {status}: {response.text[:200]}", status) from None
         return content
+
+
+def _had_no_effect(error: BaseException) -> bool:
+    if isinstance(error.__cause__, httpx.ConnectError | httpx.ConnectTimeout):
+        return True
+    return isinstance(error, FleetError) and error.code in _RETRIED_CODES
+
+
+def _lost_its_gateway(error: BaseException) -> bool:
+    """The connection broke, or a load balancer says that its own did."""
+    if isinstance(error.__cause__, httpx.NetworkError | httpx.RemoteProtocolError):
+        return True
+    return isinstance(error, FleetError) and error.status in (502, 503) and not error.code

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -13,10 +13,10 @@ from engine_worker.backends.grammar import GrammarCompiler
 from engine_worker.backends.model_card import EngineFacts, make_card
 from engine_worker.backends.stepped.backend import SteppedBackend
 from engine_worker.checkpoints.config import ModelConfig, read_config
-from engine_worker.checkpoints.files import CONFIG_FILES, TENSOR_FILES, locate, read_tensors
+from engine_worker.checkpoints.files import CONFIG_FILES, TENSOR_FILES, list_tensors, locate
 from engine_worker.checkpoints.identity import unchanged
 from engine_worker.checkpoints.spec import CheckpointSpec
-from engine_worker.checkpoints.tensor import RawTensor
+from engine_worker.checkpoints.tensor import IncomingTensor
 from engine_worker.checkpoints.tokenizer import TEXT_FILES, TextSettings, read_text_settings
 from engine_worker.engines.interface import Engine, EngineOptions, StartupError
 from engine_worker.engines.simulated import SimulatedEngine, boot_tensor
@@ -24,6 +24,8 @@ from engine_worker.membership.backend import LoadedBackend
 from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.scheduling.step import BLOCK_SIZE
 from engine_worker.updates.checker import UpdateChecker
+from engine_worker.updates.copying import stage_in_any_order
+from engine_worker.updates.writers import Writers
 from tidegate.protocol.model import ModelCard, TokenizerFiles
 from tidegate.runtime.worker_settings import WorkerSettings
 
@@ -87,7 +89,7 @@ def load_engine(source: str, settings: WorkerSettings) -> LoadedEngine:
         text = read_text_settings(folder)
         engine = _make_engine(config, options, text, settings)
         spec = CheckpointSpec(config.tensor_shapes(), config, text)
-        tensors = [boot_tensor(config)] if simulated else read_tensors(folder)
+        tensors = [boot_tensor(config).incoming()] if simulated else list_tensors(folder)
         fingerprint = _load_weights(engine, spec, tensors, partial=simulated)
     blocks = engine.start()
 
@@ -133,17 +135,21 @@ def _make_engine(
 
 
 def _load_weights(
-    engine: Engine, spec: CheckpointSpec, tensors: Iterable[RawTensor], *, partial: bool
+    engine: Engine, spec: CheckpointSpec, tensors: Iterable[IncomingTensor], *, partial: bool
 ) -> str:
     """The boot weights go in as any update does. Returns their fingerprint."""
-    checker = UpdateChecker(engine, spec)
-    logged_at = 0.0
-    for tensor in tensors:
-        if time.monotonic() - logged_at > _LOG_EVERY_SECONDS:
-            logged_at = time.monotonic()
-            fields = {"tensors": checker.count, "of": len(spec.shapes)}
-            log.info("loading weights", extra={"fields": fields})
-        checker.add(tensor)
+    checker = UpdateChecker(engine, spec, Writers())
+
+    def with_progress() -> Iterator[IncomingTensor]:
+        logged_at = 0.0
+        for tensor in tensors:
+            if time.monotonic() - logged_at > _LOG_EVERY_SECONDS:
+                logged_at = time.monotonic()
+                fields = {"tensors": checker.count, "of": len(spec.shapes)}
+                log.info("loading weights", extra={"fields": fields})
+            yield tensor
+
+    stage_in_any_order(checker, with_progress())
     fingerprint = checker.seal(partial=partial)
     checker.staged.prepare()
     checker.staged.commit()

@@ -19,9 +19,17 @@ import orjson
 import xxhash
 from safetensors import SafetensorError, safe_open
 
-from engine_worker.checkpoints.files import DTYPES, read_entry, read_header, tensor_files
-from engine_worker.checkpoints.tensor import RawTensor, WeightsError
+from engine_worker.checkpoints.files import DTYPES, read_header, stored_tensor, tensor_files
+from engine_worker.checkpoints.tensor import (
+    Bytes,
+    IncomingTensor,
+    RawTensor,
+    TensorInfo,
+    WeightsError,
+)
+from engine_worker.engines.buffers import Buffer, FileBuffer
 from tidegate.runtime.threads import start_thread
+from tidegate.transfer.handles import FileHandle
 
 _SAMPLES = 3
 _SAMPLE_BYTES = 4096
@@ -52,16 +60,16 @@ class Files:
         except OSError:
             return False
 
-    def read(self, name: str) -> RawTensor:
+    def open(self, name: str) -> IncomingTensor:
         stored = self.tensors[name]
-        try:
-            with stored.path.open("rb") as file:
-                tensor = read_entry(file, stored.start, name, stored.entry)
-        except OSError as error:
-            raise WeightsError(f"can't read the live tensor {name}: {error}") from error
+        return stored_tensor(stored.path, stored.start, name, stored.entry)
+
+    def read(self, name: str) -> RawTensor:
+        tensor = self.open(name)
+        data = np.concatenate([np.empty(0, np.uint8), *tensor.pieces])
         if not self.is_intact():
             raise WeightsError(f"{self.folder} has changed since vLLM loaded it")
-        return tensor
+        return RawTensor(name, tensor.dtype, tensor.shape, data)
 
 
 def _stamp(path: Path) -> tuple[int, ...]:
@@ -134,23 +142,27 @@ class Spooled(Files):
         self._spool = spool
         weakref.finalize(self, start_thread, lambda: shutil.rmtree(folder, ignore_errors=True))
 
-    def add(self, tensor: RawTensor) -> None:
-        if self._spool.dtype == "float16" and _overflows_float16(tensor):
-            raise WeightsError(f"tensor {tensor.name} holds values beyond the range of float16")
+    def lend(self, tensor: TensorInfo) -> Buffer:
         entry = {
             "dtype": _CODES[tensor.dtype],
             "shape": tensor.shape,
-            "data_offsets": [0, len(tensor.data)],
+            "data_offsets": [0, tensor.size],
         }
         header = orjson.dumps({"__metadata__": {"format": "pt"}, tensor.name: entry})
         header += b" " * (-len(header) % 8)
         path = self._path(tensor.name)
+        start = 8 + len(header)
         with path.open("wb") as file:
             file.write(len(header).to_bytes(8, "little") + header)
-            file.write(tensor.data.data)
-        self.tensors[tensor.name] = Stored(path, 8 + len(header), entry)
+            # The receiving child maps the file, and on a full disk it would only be killed.
+            os.posix_fallocate(file.fileno(), 0, start + tensor.size)
+        self.tensors[tensor.name] = Stored(path, start, entry)
+        return FileBuffer(tensor, FileHandle(str(path)), offset=start)
 
     def prepare(self) -> None:
+        if self._spool.dtype == "float16":
+            for name in self.tensors:
+                _check_fits_float16(self.open(name))
         live = self._spool.live
         for name in self._spool.numbers.keys() - self.tensors.keys():
             if not live:
@@ -162,7 +174,8 @@ class Spooled(Files):
                 os.link(live.tensors[name].path, path)
                 self.tensors[name] = replace(live.tensors[name], path=path)
             else:
-                self.add(live.read(name))
+                tensor = live.read(name)
+                self.lend(tensor).write(0, tensor.data)
 
     def commit(self) -> None:
         self._spool.hold(self)
@@ -172,11 +185,16 @@ class Spooled(Files):
         return self.folder / f"{self._spool.numbers[name]:06}.safetensors"
 
 
-def _overflows_float16(tensor: RawTensor) -> bool:
+def _check_fits_float16(tensor: IncomingTensor) -> None:
     if tensor.dtype == "float16":
-        return False
+        return
+    if any(_overflows_float16(tensor.dtype, piece) for piece in tensor.pieces):
+        raise WeightsError(f"tensor {tensor.name} holds values beyond the range of float16")
+
+
+def _overflows_float16(dtype: str, piece: Bytes) -> bool:
     # The high half of a float32 is a bfloat16, and magnitudes sort as their bits do.
     limit = int(np.float32(_FLOAT16_OVERFLOW).view("<u4"))
-    if tensor.dtype == "bfloat16":
-        return int((tensor.data.view("<u2") & 0x7FFF).max(initial=0)) << 16 >= limit
-    return int((tensor.data.view("<u4") & 0x7FFF_FFFF).max(initial=0)) >= limit
+    if dtype == "bfloat16":
+        return int((piece.view("<u2") & 0x7FFF).max()) << 16 >= limit
+    return int((piece.view("<u4") & 0x7FFF_FFFF).max()) >= limit

@@ -7,7 +7,8 @@ from typing import Any
 
 from engine_worker.backends.vllm.spool import Spool
 from engine_worker.backends.vllm.upstream import Upstream, UpstreamError
-from engine_worker.checkpoints.tensor import RawTensor, WeightsError
+from engine_worker.checkpoints.tensor import TensorInfo, WeightsError
+from engine_worker.engines.buffers import Buffer
 
 
 class Transfer:
@@ -77,7 +78,7 @@ class _Written:
     def __init__(self, spool: Spool) -> None:
         self._spool = spool
 
-    def add(self, tensor: RawTensor) -> None:
+    def lend(self, tensor: TensorInfo) -> Buffer:
         raise WeightsError("an update can't mix vLLM's own transfer with other parts")
 
     def prepare(self) -> None:

@@ -15,7 +15,9 @@ from engine_worker.engines.interface import EngineOptions, StartupError
 from engine_worker.engines.torch.batch import Batch, blocks_for
 from engine_worker.engines.torch.families.llama import Executor, Llama
 from engine_worker.engines.torch.kernels.plain import PlainExecutor
-from engine_worker.engines.torch.pool import allocate_pool, device_budget
+from engine_worker.engines.torch.parameters.arena import reserve_arena
+from engine_worker.engines.torch.parameters.in_place import InPlaceParameters
+from engine_worker.engines.torch.pool import allocate_pool, device_budget, device_room
 from engine_worker.engines.torch.sampling.cutoffs import find_cutoffs
 from engine_worker.engines.torch.sampling.sampler import FindCutoffs, Sampler
 from engine_worker.scheduling.step import BLOCK_SIZE, Chunk
@@ -44,7 +46,9 @@ class CudaSetup(NamedTuple):
     pool: Tensor
 
 
-def start_on_cuda(model: Llama, options: EngineOptions, batched_tokens: int) -> CudaSetup:
+def start_on_cuda(
+    model: Llama, parameters: InPlaceParameters, options: EngineOptions, batched_tokens: int
+) -> CudaSetup:
     torch.cuda.set_device(model.device)
     path = choose_path(model)
     sampler = Sampler(
@@ -62,6 +66,8 @@ def start_on_cuda(model: Llama, options: EngineOptions, batched_tokens: int) -> 
             f"the GPU has no memory for a step of {batched_tokens} tokens; "
             "lower --max-num-batched-tokens or --max-num-seqs"
         ) from error
+    room = device_room(model, options)
+    parameters.arena = reserve_arena(parameters.size, model.device, options.staging, room)
     pool = allocate_pool(model, _pool_budget(model, options, path))
 
     if path is not PLAIN:

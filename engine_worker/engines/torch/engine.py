@@ -14,15 +14,17 @@ from engine_worker.engines.torch.device import GIB, choose_device, choose_dtype,
 from engine_worker.engines.torch.families.llama import Executor, Llama
 from engine_worker.engines.torch.kernels.cpu.executor import CpuExecutor
 from engine_worker.engines.torch.kernels.plain import PlainExecutor
-from engine_worker.engines.torch.parameters.base import Parameters, dtype_name
+from engine_worker.engines.torch.parameters.arena import log_staging, reserve_arena
+from engine_worker.engines.torch.parameters.base import Parameters
 from engine_worker.engines.torch.parameters.in_place import InPlaceParameters
 from engine_worker.engines.torch.parameters.packed import packing_works
 from engine_worker.engines.torch.parameters.swapped import SwappedParameters
-from engine_worker.engines.torch.pool import allocate_pool, host_budget
+from engine_worker.engines.torch.pool import allocate_pool, host_budget, host_room
 from engine_worker.engines.torch.sampling.sampler import Sampler
 from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, Result
 from tidegate.protocol.sampling import Sampling
 from tidegate.runtime.threads import return_freed_memory
+from tidegate.transfer.group import dtype_name
 
 # Running streams and aborts wait for the step to end, and on the CPU a larger step is no more
 # efficient. So the CPU's steps are kept small.
@@ -47,7 +49,7 @@ class TorchEngine:
         self.max_num_batched_tokens = options.max_num_batched_tokens or _BATCHED_TOKENS[self.device]
         self.exported: Collection[str] = tuple(config.tensor_shapes())
         self._options = options
-        self._parameters = _empty_parameters(config, device, dtype, pack=options.dtype == "auto")
+        self._parameters = _empty_parameters(config, device, dtype, options)
         self._model = Llama(config, self._parameters, device)
 
     def stage(self) -> StagedWeights:
@@ -96,7 +98,10 @@ class TorchEngine:
 
     def _start_on_cuda(self) -> torch.Tensor:
         """Set the path, the executor and the sampler, and return the pool."""
-        setup = start_on_cuda(self._model, self._options, self.max_num_batched_tokens)
+        assert isinstance(self._parameters, InPlaceParameters)
+        setup = start_on_cuda(
+            self._model, self._parameters, self._options, self.max_num_batched_tokens
+        )
         self.path = setup.path_name
         self._executor = setup.executor
         self._sampler = setup.sampler
@@ -105,6 +110,12 @@ class TorchEngine:
     def _start_on_cpu(self) -> torch.Tensor:
         """Set the path, the executor and the sampler, and return the pool."""
         model = self._model
+        parameters = self._parameters
+        if isinstance(parameters, InPlaceParameters):
+            room = host_room(model, self._options)
+            parameters.arena = reserve_arena(parameters.size, model.device, "device", room)
+        else:
+            log_staging("host", reserved_bytes=0, kv_tokens_lost=0)
         budget = self._options.kv_cache_memory
         if budget is None:
             budget = host_budget(model, self._options)
@@ -134,10 +145,15 @@ class TorchEngine:
 
 
 def _empty_parameters(
-    config: ModelConfig, device: torch.device, dtype: torch.dtype, pack: bool
+    config: ModelConfig, device: torch.device, dtype: torch.dtype, options: EngineOptions
 ) -> Parameters:
-    if device.type == "cpu":
+    pack = device.type == "cpu" and options.dtype == "auto"
+    if device.type == "cpu" and options.staging != "device":
         return SwappedParameters(config, dtype, pack=pack and packing_works())
+    if pack:
+        raise StartupError(
+            "on the CPU, --staging device needs another --dtype than auto, which packs matrices"
+        )
     try:
         return InPlaceParameters(config, dtype, device)
     except RuntimeError as error:

@@ -9,6 +9,7 @@ from engine_worker.engines.interface import EngineOptions, StartupError
 from engine_worker.engines.torch.batch import blocks_for
 from engine_worker.engines.torch.device import GIB, host_memory
 from engine_worker.engines.torch.families.llama import Llama
+from engine_worker.engines.torch.parameters.arena import Room
 from engine_worker.scheduling.step import BLOCK_SIZE
 
 _HOST_LIMIT = 4 * GIB
@@ -23,24 +24,44 @@ def host_budget(model: Llama, options: EngineOptions) -> int:
     return min(_full_contexts_bytes(model, options), _HOST_LIMIT, host_memory() // 4)
 
 
-def device_budget(model: Llama, options: EngineOptions) -> int:
-    """The bytes for a pool on a GPU.
+def host_room(model: Llama, options: EngineOptions) -> Room:
+    """On the CPU, an arena takes nothing from the pool."""
+    pool = host_budget(model, options)
+    return Room(host_memory(), pool, pool, _block_bytes(model) // BLOCK_SIZE)
 
-    Call it after the largest step, while torch still holds the memory that the step needed.
-    """
+
+def device_room(model: Llama, options: EngineOptions) -> Room:
+    """Call it after the largest step, while torch still holds the memory that the step needed."""
     free, total = torch.cuda.mem_get_info(model.device)
     share = int(total * options.gpu_memory_utilization)
     unused_share = share - torch.cuda.memory_reserved(model.device)
-    budget = min(unused_share, free) - _CONTEXT_BYTES - _GRAPH_BYTES
-    if budget < _block_bytes(model):
-        raise StartupError(
-            "no memory is left for a KV pool: "
-            f"{free / GIB:.1f} of the GPU's {total / GIB:.1f} GiB are free "
-            f"and --gpu-memory-utilization is {options.gpu_memory_utilization}"
-        )
+    spare = min(unused_share, free) - _CONTEXT_BYTES - _GRAPH_BYTES
     # Without a limit, a small model would get millions of blocks. Four times what the running
     # sequences can fill still leaves room for cached prefixes.
-    return min(budget, 4 * _full_contexts_bytes(model, options))
+    largest_pool = 4 * _full_contexts_bytes(model, options)
+    one_context = blocks_for(options.max_model_len) * _block_bytes(model)
+    least_pool = min(max(spare // 3, one_context), largest_pool)
+    asked = options.kv_cache_memory
+    return Room(
+        total=spare,
+        least_pool=asked or least_pool,
+        largest_pool=asked or largest_pool,
+        bytes_per_token=_block_bytes(model) // BLOCK_SIZE,
+    )
+
+
+def device_budget(model: Llama, options: EngineOptions) -> int:
+    """The bytes for a pool on a GPU, once everything else has been allocated."""
+    room = device_room(model, options)
+    if room.total < _block_bytes(model):
+        free, total = torch.cuda.mem_get_info(model.device)
+        raise StartupError(
+            "no memory is left for a KV pool: "
+            f"{free / GIB:.1f} of the GPU's {total / GIB:.1f} GiB are free, "
+            f"--gpu-memory-utilization is {options.gpu_memory_utilization} "
+            f"and --staging is {options.staging}"
+        )
+    return min(room.total, room.largest_pool)
 
 
 def allocate_pool(model: Llama, budget: int) -> Tensor:

@@ -1,68 +1,18 @@
 """A worker's place in a trainer's broadcast group."""
 
 import asyncio
-import contextlib
-import os
-import subprocess
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import orjson
 
-from engine_worker.checkpoints.tensor import RawTensor, WeightsError
+from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.updates.sources.in_place import InPlace
-from engine_worker.updates.sources.tensor_stream import read_notice, read_tensor
-from readiness.records import Announced, Group
+from engine_worker.updates.sources.receiver.process import Receiver, TransferBroken
+from readiness.records import Group
 from tidegate.runtime.tasks import run_in_background
 from tidegate.runtime.threads import in_thread
 
 _JOIN_SECONDS = 60
-
-
-class Receiver:
-    """The child process that holds the place (receiver.py). All but `kill` block."""
-
-    def __init__(self, group: Group, worker: str, device: str) -> None:
-        self.group_id = group.id
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "engine_worker.updates.sources.receiver"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            # A trainer's exit is routine here, and torch would log a stack trace for it.
-            env={"TORCH_CPP_LOG_LEVEL": "ERROR", **os.environ},
-        )
-        assert self._process.stdin and self._process.stdout
-        self._orders = self._process.stdin
-        self._tensors = self._process.stdout
-        place = {
-            "host": group.master_address,
-            "port": group.master_port,
-            "rank": group.rank_offset + group.members.index(worker),
-            "world_size": group.world_size,
-            "backend": group.backend,
-            "device": device,
-        }
-        self._order(place)
-
-    def join(self) -> None:
-        read_notice(self._tensors)
-
-    def receive(self, tensors: tuple[Announced, ...]) -> Iterator[RawTensor]:
-        for tensor in tensors:
-            self._order(tensor)
-            yield read_tensor(self._tensors, tensor.name)
-
-    def wait(self) -> None:
-        self._process.wait()
-
-    def kill(self) -> None:
-        """Also ends any read in progress, however hung the transfer is."""
-        self._process.kill()
-
-    def _order(self, message: object) -> None:
-        line = orjson.dumps(message, option=orjson.OPT_APPEND_NEWLINE)
-        with contextlib.suppress(OSError):  # if the child has gone, the next read tells
-            os.write(self._orders.fileno(), line)
 
 
 class BroadcastGroup:
@@ -95,10 +45,10 @@ class BroadcastGroup:
         elif self._in_place:
             run_in_background(self._join_in_place(group, self._in_place))
 
-    def receive(self, tensors: tuple[Announced, ...]) -> Iterator[RawTensor]:
+    def receiver(self) -> Receiver:
         if not self._receiver or self.id != self._receiver.group_id or self.error:
-            raise WeightsError(f"it is in no broadcast group: {self.error or 'none was set up'}")
-        return self._receiver.receive(tensors)
+            raise TransferBroken(f"it is in no broadcast group: {self.error or 'none was set up'}")
+        return self._receiver
 
     def abandon(self) -> None:
         """After a broadcast was cut short, nobody knows how far the other ranks have come."""
@@ -112,7 +62,7 @@ class BroadcastGroup:
         error = None
         try:
             await in_thread(receiver.join)
-        except WeightsError as failure:
+        except TransferBroken as failure:
             error = f"could not join the group within {_JOIN_SECONDS} s: {failure}"
         deadline.cancel()
         self._set(receiver.group_id, error)

@@ -1,12 +1,13 @@
 """Copying the fleet's weights from a worker that holds them."""
 
+import contextlib
 import io
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import httpx
 
-from engine_worker.checkpoints.tensor import RawTensor, WeightsError
+from engine_worker.checkpoints.tensor import IncomingTensor, WeightsError
 from engine_worker.updates.sources.tensor_stream import read_tensor
 from readiness.records import WeightsId
 from tidegate.runtime.keys import bearer
@@ -17,22 +18,24 @@ _SILENCE_SECONDS = 30
 class _BodyAsFile(io.RawIOBase):
     def __init__(self, pieces: Iterator[bytes]) -> None:
         self._pieces = pieces
-        self._rest = b""
+        self._rest = memoryview(b"")
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        piece = self._rest or next(self._pieces, b"")
+        piece = self._rest or memoryview(next(self._pieces, b""))
         count = min(len(buffer), len(piece))
         buffer[:count] = piece[:count]
         self._rest = piece[count:]
         return count
 
 
-def read_peer(
+@contextlib.contextmanager
+def open_peer(
     url: str, key: str | None, weights: WeightsId, names: Iterable[str]
-) -> Iterator[RawTensor]:
+) -> Iterator[Iterator[IncomingTensor]]:
+    """Read the tensors in the block, and in order."""
     request = httpx.stream(
         "GET",
         f"{url}/weights/{weights.generation}/{weights.fingerprint}",
@@ -45,7 +48,6 @@ def read_peer(
             if response.status_code != 200:
                 raise WeightsError(f"it answered {response.status_code}")
             stream = io.BufferedReader(_BodyAsFile(response.iter_raw()))
-            for name in sorted(names):
-                yield read_tensor(stream, name)
+            yield (read_tensor(stream, name) for name in sorted(names))
     except httpx.HTTPError as error:
         raise WeightsError(f"the connection failed: {error!r}") from error

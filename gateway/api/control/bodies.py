@@ -11,6 +11,7 @@ from gateway.settings import GatewaySettings
 B = TypeVar("B", bound=Body)
 
 Label = Annotated[str, Field(min_length=1, max_length=256)]
+Lease = Annotated[float, Field(ge=1, le=3600)]  # seconds
 Location = Annotated[str, Field(min_length=1, max_length=4096, pattern="^[^\\x00]*$")]
 
 

@@ -14,7 +14,7 @@ from gateway.api.control.aborts import AbortChannel
 from gateway.dispatch.workers import Workers
 from readiness import changes
 from readiness.changes import GroupRequest, Refused, Snapshot
-from readiness.records import Intent, Part, PauseMode, Report
+from readiness.records import Intent, Part, PauseMode, Report, as_json
 from tidegate.protocol.model import ModelCard
 
 
@@ -23,6 +23,7 @@ class OpenUpdate:
     id: int
     group_id: int | None  # of the group that can carry it, if there is one
     workers: int
+    takes_buckets: bool
 
 
 class ControlService:
@@ -99,9 +100,11 @@ class ControlService:
         await self._until(partial(conditions.group_has_formed, recorded))
         return recorded.epoch
 
-    async def start_update(self) -> OpenUpdate:
+    async def start_update(self, lease: float | None) -> OpenUpdate:
+        """With a `lease`, the update is rolled back if it goes unrenewed for that long."""
         timeout = self._update_timeout_ms
-        recorded = await self._apply(lambda fleet: changes.start_update(fleet, timeout))
+        lease_ms = round(lease * 1000) if lease else None
+        recorded = await self._apply(lambda fleet: changes.start_update(fleet, timeout, lease_ms))
         assert recorded.update
         fleet = self._view.snapshot
         group = changes.whole_group(fleet)
@@ -109,11 +112,17 @@ class ControlService:
             id=recorded.update.id,
             group_id=group.id if group else None,
             workers=len(changes.participants(fleet)),
+            takes_buckets=changes.takes_buckets(fleet),
         )
 
+    async def renew_update(self, update_id: int, lease: float) -> None:
+        lease_ms = round(lease * 1000)
+        await self._view.record(lambda fleet: changes.renew_update(fleet, update_id, lease_ms))
+
     async def add_part(self, update_id: int | None, part: Part, group_id: int | None) -> None:
+        whole_part = await asyncio.to_thread(as_json, part) if part.tensors else b""
         recorded = await self._view.record(
-            lambda fleet: changes.add_part(fleet, update_id, part, group_id)
+            lambda fleet: changes.add_part(fleet, update_id, part, group_id), whole_part
         )
         assert recorded.update
         try:

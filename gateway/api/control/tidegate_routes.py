@@ -1,13 +1,15 @@
 """The control routes that vLLM lacks, for the `tidegate` command and `TrainerClient`."""
 
+from typing import Annotated
+
 from starlette.requests import Request
 from starlette.responses import Response
 
-from gateway.api.control.bodies import Label, Location, UpdateCall, read_body
+from gateway.api.control.bodies import Label, Lease, Location, UpdateCall, read_body
 from gateway.api.control.replies import commit_reply
 from gateway.api.control.service import ControlService
 from gateway.api.endpoint import Endpoint
-from gateway.api.validation.bodies import Body
+from gateway.api.validation.bodies import Body, Whole
 from gateway.settings import GatewaySettings
 from tidegate.runtime.errors import json_response
 
@@ -17,11 +19,21 @@ class DiskUpdateRequest(Body):
     weight_version: Label | None = None
 
 
+class RenewRequest(Body):
+    update_id: Annotated[int, Whole]
+    lease: Lease
+
+
 def tidegate_routes(control: ControlService, settings: GatewaySettings) -> list[Endpoint]:
     async def update_from_disk(request: Request) -> Response:
         body = read_body(request, DiskUpdateRequest, settings)
         version = await control.update_from_disk(body.model_path, body.weight_version)
         return json_response({"success": True, **commit_reply(version)})
+
+    async def renew_update(request: Request) -> Response:
+        body = read_body(request, RenewRequest, settings)
+        await control.renew_update(body.update_id, body.lease)
+        return json_response({"message": "the update is open"})
 
     async def cancel_update(request: Request) -> Response:
         await control.cancel_update(read_body(request, UpdateCall, settings).update_id)
@@ -29,5 +41,6 @@ def tidegate_routes(control: ControlService, settings: GatewaySettings) -> list[
 
     return [
         Endpoint("POST", "/update_weights_from_disk", update_from_disk, body=DiskUpdateRequest),
+        Endpoint("POST", "/renew_weight_update", renew_update, body=RenewRequest),
         Endpoint("POST", "/cancel_weight_update", cancel_update, body=UpdateCall),
     ]

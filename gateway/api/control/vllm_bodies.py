@@ -2,15 +2,16 @@
 
 from typing import Annotated, Literal, cast, get_args
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
-from gateway.api.control.bodies import Label, Location, UpdateCall
+from gateway.api.control.bodies import Label, Lease, Location, UpdateCall
 from gateway.api.validation.bodies import Body, FailFast, Int64, Positive, Whole, bad
 from readiness.changes import GroupRequest
 from readiness.records import Announced, Part, PauseMode
 from tidegate.runtime.settings import switch
 
 _FLOAT_TYPES = ("float32", "float16", "bfloat16")
+_LEASE = TypeAdapter(Lease)
 
 Dimension = Annotated[int, Field(ge=0, lt=2**31), Whole]
 
@@ -41,6 +42,7 @@ class UpdateInfo(Body):
     dtype_names: Annotated[list[str], FailFast] | None = None
     shapes: Annotated[list[list[Dimension]], FailFast] | None = None
     checksums: Annotated[list[Int64], FailFast] | None = None
+    buckets: bool | None = None  # TrainerClient's format, which needs no list
 
 
 class PartRequest(UpdateCall):
@@ -64,6 +66,13 @@ def pause_mode(given: dict[str, object]) -> PauseMode:
     if mode not in get_args(PauseMode):
         raise bad("mode", "expected abort, wait or keep")
     return cast(PauseMode, mode)
+
+
+def lease(given: dict[str, str]) -> float | None:
+    try:
+        return _LEASE.validate_python(given["lease"]) if "lease" in given else None
+    except ValidationError as error:
+        raise bad("lease", error.errors()[0]["msg"]) from None
 
 
 def flag(given: dict[str, object], name: str, default: bool) -> bool:
@@ -92,6 +101,8 @@ def as_group_request(info: InitInfo, workers_backend: str, *, in_place: bool) ->
 
 def as_part(info: UpdateInfo, *, in_place: bool) -> Part:
     """`in_place` says whether the fleet's group is in vLLM's own format."""
+    if info.buckets and info.path is None and info.names is None:
+        return Part(in_buckets=True)
     if (info.path is None) == (info.names is None):
         raise bad("update_info", "give either path, or names, dtype_names and shapes")
     if info.path is not None:

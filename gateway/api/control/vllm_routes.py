@@ -1,5 +1,6 @@
 """The control routes as vLLM spells them."""
 
+import asyncio
 from importlib.metadata import version
 from typing import get_args
 
@@ -80,19 +81,22 @@ def _update_routes(control: ControlService, settings: GatewaySettings) -> list[E
         return json_response({"message": "the workers have joined the group", "group_id": group_id})
 
     async def start(request: Request) -> Response:
-        update = await control.start_update()
+        update = await control.start_update(bodies.lease(dict(request.query_params)))
         reply = {
             "message": "the update is open",
             "update_id": update.id,
             "group_id": update.group_id,
             "workers": update.workers,
+            "takes_buckets": update.takes_buckets,
         }
         return json_response(reply)
 
     async def add_part(request: Request) -> Response:
-        body = read_body(request, bodies.PartRequest, settings)
+        # A list may have tens of thousands of tensors, and tokens must flow while it is read.
+        body = await asyncio.to_thread(read_body, request, bodies.PartRequest, settings)
         group = (await control.intent()).group
-        part = bodies.as_part(body.update_info, in_place=group is not None and group.in_place)
+        in_place = group is not None and group.in_place
+        part = await asyncio.to_thread(bodies.as_part, body.update_info, in_place=in_place)
         await control.add_part(body.update_id, part, body.group_id)
         return json_response({"message": "every worker has staged the tensors"})
 
@@ -108,9 +112,10 @@ def _update_routes(control: ControlService, settings: GatewaySettings) -> list[E
         await control.relabel(label)
         return json_response({"success": True, "new_version": label})
 
+    lease_parameter = query_parameter("lease", type="number", minimum=1, maximum=3600)
     return [
         Endpoint("POST", "/init_weight_transfer_engine", init, body=bodies.InitTransferRequest),
-        Endpoint("POST", "/start_weight_update", start),
+        Endpoint("POST", "/start_weight_update", start, parameters=[lease_parameter]),
         Endpoint("POST", "/update_weights", add_part, body=bodies.PartRequest),
         Endpoint("POST", "/finish_weight_update", finish, body=bodies.FinishRequest),
         Endpoint("POST", "/update_weight_version", relabel, body=bodies.RelabelRequest),

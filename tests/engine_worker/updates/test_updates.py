@@ -278,7 +278,7 @@ def test_update_ends_whole_whoever_leaves_at_whichever_phase(fleet, gates, check
     assert_serves(fleet, "default", checkpoints)
 
     for caller, phase, version in zip(
-        callers[1:], ("add", "prepare", "commit"), ("v1", "v2", "v1"), strict=True
+        callers[1:], ("lend", "prepare", "commit"), ("v1", "v2", "v1"), strict=True
     ):
         arrivals = gates.arrivals(phase)
         gates.shut(phase)
@@ -294,7 +294,7 @@ def test_update_ends_whole_whoever_leaves_at_whichever_phase(fleet, gates, check
 def test_hung_staging_keeps_the_lease_and_can_be_cancelled(fleet, gates, checkpoints):
     fleet.common["lease"] = 1
     fleet.start(**gates.settings)
-    gates.shut("add")
+    gates.shut("lend")
     update = Call(fleet.gateway, FROM_DISK, from_disk(checkpoints["v1"], "v1"))
     wait_for(lambda: fleet.gateway.reason() == "updating")
     hold(lambda: fleet.workers[0].get("/live").is_success and complete(fleet.gateway), 3)

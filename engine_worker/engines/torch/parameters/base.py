@@ -4,6 +4,7 @@ Projections that share an input are fused: their checkpoint tensors are runs of 
 How a commit replaces the live tensors depends on the device: see swapped.py and in_place.py.
 """
 
+import math
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
@@ -11,8 +12,10 @@ import torch
 from torch import Tensor
 
 from engine_worker.checkpoints.config import ModelConfig
-from engine_worker.checkpoints.tensor import RawTensor, WeightsError
+from engine_worker.checkpoints.tensor import RawTensor
+from engine_worker.engines.interface import StagedWeights
 from engine_worker.engines.torch.parameters.packed import PackedMatrix
+from tidegate.transfer.group import dtype_name
 
 Parameter = Tensor | PackedMatrix
 _FUSED_INTO = {
@@ -45,11 +48,20 @@ class Parameters(ABC):
             self.shapes[fused_name] = (end_row, *shape[1:])
 
     @abstractmethod
-    def stage(self) -> "StagedParameters": ...
+    def stage(self) -> StagedWeights: ...
 
     @abstractmethod
     def read(self, name: str) -> Tensor:
         """A host copy of the checkpoint tensor `name`."""
+
+    def bytes_of(self, fused_name: str) -> int:
+        return math.prod(self.shapes[fused_name]) * self.dtype.itemsize
+
+    def span_of(self, name: str) -> slice:
+        """Which of its live tensor's bytes hold the checkpoint tensor `name`."""
+        fused_name, rows = self.locations[name]
+        row_bytes = self.bytes_of(fused_name) // self.shapes[fused_name][0]
+        return slice(rows.start * row_bytes, rows.stop * row_bytes)
 
     def export(self, name: str) -> RawTensor:
         tensor = self.read(name)
@@ -59,37 +71,6 @@ class Parameters(ABC):
             shape=tuple(tensor.shape),
             data=tensor.reshape(-1).view(torch.uint8).numpy(),
         )
-
-
-class StagedParameters(ABC):
-    """The torch engine's `StagedWeights`."""
-
-    def __init__(self, dtype: torch.dtype | None) -> None:
-        """Added tensors are converted to `dtype`, or keep their own if that is None."""
-        self._dtype = dtype
-        self._added: dict[str, Tensor] = {}  # by checkpoint name
-
-    def add(self, tensor: RawTensor) -> None:
-        given_dtype = getattr(torch, tensor.dtype)
-        given = torch.from_numpy(tensor.data).view(given_dtype).view(tensor.shape)
-        # The source may reuse its buffer, or have mapped a file that then changes. So the tensor
-        # is copied even when its type stays the same.
-        kept = given.to(self._dtype or given_dtype, copy=True)
-
-        narrowed = torch.finfo(kept.dtype).max < torch.finfo(given_dtype).max
-        if narrowed and not all(extreme.isfinite() for extreme in kept.aminmax()):
-            raise WeightsError(f"{tensor.name} has values too large for {dtype_name(kept.dtype)}")
-        self._added[tensor.name] = kept
-
-    @abstractmethod
-    def prepare(self) -> None: ...
-
-    @abstractmethod
-    def commit(self) -> None: ...
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _fused_name(name: str) -> str:

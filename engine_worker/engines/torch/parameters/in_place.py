@@ -1,54 +1,102 @@
-"""Parameters on a GPU, where a commit copies the staged tensors into the live ones.
+"""Parameters that never move, because CUDA graphs hold their addresses.
 
-The device has no room for a second set of tensors, and CUDA graphs hold the addresses of the first.
-So the live tensors are allocated once and never move.
+The live tensors lie in one block of memory. New ones are staged in an arena with the same layout,
+so the commit of a whole model is one copy. The first weights have nothing to replace, and go
+straight into the live block.
 """
 
+import itertools
 import threading
+from collections.abc import Collection
 
 import torch
 from torch import Tensor
 
 from engine_worker.checkpoints.config import EMBEDDING, LM_HEAD, ModelConfig
-from engine_worker.engines.torch.parameters.base import Parameters, StagedParameters
+from engine_worker.checkpoints.tensor import TensorInfo
+from engine_worker.engines.buffers import Address, Buffer
+from engine_worker.engines.interface import StagedWeights
+from engine_worker.engines.torch.parameters.base import Parameters
+from engine_worker.engines.torch.parameters.filling import TensorBuffer
+from tidegate.transfer.group import dtype_name
+from tidegate.transfer.memory import SharedMemory
+
+_ALIGNMENT = 512  # as that of a tensor which torch allocates by itself
 
 
 class InPlaceParameters(Parameters):
     def __init__(self, config: ModelConfig, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(config, dtype)
+        self.arena: SharedMemory | None = None  # set when the engine starts
+        self.size = 0
+        self._offsets: dict[str, int] = {}  # by fused name
+        for fused_name in self.shapes:
+            self._offsets[fused_name] = self.size
+            self.size += self.bytes_of(fused_name)
+            self.size += -self.size % _ALIGNMENT
         # Without it, a read for a peer could see a tensor that a commit has half written.
         self._lock = threading.Lock()
-        self._tensors = {
-            fused_name: torch.empty(shape, dtype=dtype, device=device)
-            for fused_name, shape in self.shapes.items()
-        }
-        self.live.update(self._tensors)
+        self.memory = torch.empty(self.size, dtype=torch.uint8, device=device)
+
+        for fused_name, offset in self._offsets.items():
+            data = self.memory[offset : offset + self.bytes_of(fused_name)]
+            self.live[fused_name] = data.view(dtype).view(self.shapes[fused_name])
         if config.tie_word_embeddings:
             self.live[LM_HEAD] = self.live[EMBEDDING]
 
-    def stage(self) -> StagedParameters:
+    def stage(self) -> StagedWeights:
         return _StagedForCopy(self)
 
     def read(self, name: str) -> Tensor:
-        fused_name, rows = self.locations[name]
         with self._lock:
-            return self._tensors[fused_name][rows].to("cpu", copy=True)
+            data = self.memory[self.place_of(name)].to("cpu", copy=True)
+        row_shape = self.shapes[self.locations[name].fused_name][1:]
+        return data.view(self.dtype).view(-1, *row_shape)
 
-    def write(self, tensors: dict[str, Tensor]) -> None:
+    def place_of(self, name: str) -> slice:
+        """The bytes of a checkpoint tensor, in the live block and in the arena alike."""
+        offset = self._offsets[self.locations[name].fused_name]
+        span = self.span_of(name)
+        return slice(offset + span.start, offset + span.stop)
+
+    def runs_of(self, names: Collection[str]) -> list[slice]:
+        """The fewest slices that cover these tensors and no other."""
+        in_order = sorted(self.locations, key=lambda name: self.place_of(name).start)
+        runs = []
+        for is_wanted, neighbours in itertools.groupby(in_order, names.__contains__):
+            if is_wanted:
+                places = [self.place_of(name) for name in neighbours]
+                runs.append(slice(places[0].start, places[-1].stop))
+        return runs
+
+    def copy_from(self, arena: Tensor, runs: list[slice]) -> None:
         with self._lock:
-            for name, tensor in tensors.items():
-                fused_name, rows = self.locations[name]
-                self._tensors[fused_name][rows].copy_(tensor)
+            for run in runs:
+                self.memory[run].copy_(arena[run])
+            # Once the commit is reported, the next update may write to the arena.
+            if self.memory.is_cuda:
+                torch.cuda.current_stream(self.memory.device).synchronize()
 
 
-class _StagedForCopy(StagedParameters):
+class _StagedForCopy:
     def __init__(self, parameters: InPlaceParameters) -> None:
-        super().__init__(parameters.dtype)
         self._parameters = parameters
+        self._arena = parameters.arena
+        self._lent: set[str] = set()
+        self._runs: list[slice] = []
+
+    def lend(self, tensor: TensorInfo) -> Buffer:
+        self._lent.add(tensor.name)
+        dtype = self._parameters.dtype
+        place = self._parameters.place_of(tensor.name)
+        if not self._arena:
+            return TensorBuffer(tensor, self._parameters.memory[place].view(dtype), address=None)
+        address = Address(self._arena.handle, place.start, dtype_name(dtype))
+        return TensorBuffer(tensor, self._arena.data[place].view(dtype), address)
 
     def prepare(self) -> None:
-        """`add` has left each tensor ready to copy."""
+        self._runs = self._parameters.runs_of(self._lent)
 
     def commit(self) -> None:
-        self._parameters.write(self._added)
-        self._added.clear()
+        if self._arena:
+            self._parameters.copy_from(self._arena.data, self._runs)

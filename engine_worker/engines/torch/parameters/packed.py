@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 # The largest rounding error that packing may cause, as a share of the matrix's largest value.
-# Float16 and bfloat16 checkpoints stay far below it, because only their tiniest values are rounded.
-# Matrices that use float32's precision are 16 times above it.
+# Bfloat16 checkpoints stay far below it, because only their tiniest values are rounded.
 _ROUNDING_ALLOWED = 2.0**-16
 _VALUES_PER_SLICE = 2**18
 
@@ -32,6 +31,11 @@ class PackedMatrix:
 
 
 def fits_float16(weight: Tensor) -> bool:
+    """Whether the matrix has no more than a 16-bit checkpoint's precision, and float16's range.
+
+    A training step in float32 may move each value by far less than float16 can tell. So such a
+    matrix is never packed, however little it would be rounded.
+    """
     if weight.dtype == torch.float16:
         return True
     largest_value = 0.0
@@ -40,6 +44,8 @@ def fits_float16(weight: Tensor) -> bool:
     for rows in weight.chunk(slice_count):
         exact = rows.float()
         errors = (exact.half() - exact).abs_()
+        if rows.dtype == torch.float32 and errors[exact.bfloat16() != exact].any():
+            return False
         largest_value = max(largest_value, float(exact.abs().max()))
         largest_error = max(largest_error, float(errors.max()))
     return largest_error <= largest_value * _ROUNDING_ALLOWED

@@ -1,31 +1,23 @@
-"""Parameters on the CPU, where a commit swaps references to tensors that were built beforehand."""
+"""Parameters on the CPU, where a commit swaps references to tensors that were built beforehand.
 
-import contextlib
-from collections.abc import Iterator
+Each update is staged in fresh shared memory. Unless it is packed, a tensor goes live there.
+"""
 
 import torch
 from torch import Tensor
 
 from engine_worker.checkpoints.config import EMBEDDING, LM_HEAD, ModelConfig
-from engine_worker.checkpoints.tensor import RawTensor, WeightsError
-from engine_worker.engines.torch.parameters.base import Parameter, Parameters, StagedParameters
+from engine_worker.checkpoints.tensor import TensorInfo, WeightsError
+from engine_worker.engines.buffers import Address, Buffer
+from engine_worker.engines.interface import StagedWeights
+from engine_worker.engines.torch.parameters.base import Parameter, Parameters
+from engine_worker.engines.torch.parameters.filling import TensorBuffer, beside_the_steps
 from engine_worker.engines.torch.parameters.packed import PackedMatrix, fits_float16
-from tidegate.runtime.threads import return_freed_memory
+from engine_worker.engines.torch.parameters.regions import Region, Regions
+from tidegate.runtime.threads import return_freed_memory, start_thread
+from tidegate.transfer.group import dtype_name
 
-
-@contextlib.contextmanager
-def _one_core() -> Iterator[None]:
-    """Keep the calling thread's torch operators on one core.
-
-    Staging runs beside the steps, and two teams of spinning threads would stall each other. The
-    setting is per thread, so the steps keep theirs.
-    """
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
+_CPU = torch.device("cpu")
 
 
 class SwappedParameters(Parameters):
@@ -35,43 +27,64 @@ class SwappedParameters(Parameters):
         super().__init__(config, dtype)
         self.pack = pack
         self.tied_embeddings = config.tie_word_embeddings
+        self.names_in: dict[str, list[str]] = {}  # the checkpoint tensors, by fused name
+        for name, location in self.locations.items():
+            self.names_in.setdefault(location.fused_name, []).append(name)
 
-    def stage(self) -> StagedParameters:
+    def stage(self) -> StagedWeights:
         return _StagedForSwap(self)
 
     def read(self, name: str) -> Tensor:
         fused_name, rows = self.locations[name]
-        with _one_core():
+        with beside_the_steps(_CPU):
             return _unpacked(self.live[fused_name])[rows].clone()
 
 
-class _StagedForSwap(StagedParameters):
+class _StagedForSwap:
     def __init__(self, parameters: SwappedParameters) -> None:
-        # Whether a matrix can be packed depends on the values that it came with. So with packing,
-        # a tensor keeps its own type until it is built.
-        super().__init__(dtype=None if parameters.pack else parameters.dtype)
         self._parameters = parameters
+        total_size = sum(map(parameters.bytes_of, parameters.shapes))
+        self._regions = Regions(total_size, count=len(parameters.locations))
+        self._fused: dict[str, Region] = {}  # by fused name; only without packing
+        self._lent: dict[str, Tensor] = {}  # by checkpoint name
         self._built: dict[str, Parameter] = {}  # by fused name
 
-    @_one_core()
-    def add(self, tensor: RawTensor) -> None:
-        super().add(tensor)
+    def lend(self, tensor: TensorInfo) -> Buffer:
+        if self._parameters.pack:
+            # Whether a matrix can be packed depends on the values that it came with. So a tensor
+            # keeps its own type until it is built.
+            dtype = getattr(torch, tensor.dtype)
+            offset, data = self._regions.allocate(tensor.size)
+        else:
+            dtype = self._parameters.dtype
+            offset, data = self._rows_of_fused(tensor.name)
+        target = data.view(dtype)
+        self._lent[tensor.name] = target.view(tensor.shape)
+        address = Address(self._regions.handle, offset, dtype_name(dtype))
+        return TensorBuffer(tensor, target, address)
 
-    @_one_core()
     def prepare(self) -> None:
-        part_names: dict[str, list[str]] = {}  # by fused name
-        for name, location in self._parameters.locations.items():
-            part_names.setdefault(location.fused_name, []).append(name)
-        for fused_name, names in part_names.items():
-            if any(name in self._added for name in names):
-                self._build(fused_name, names)
-        return_freed_memory()
+        with beside_the_steps(_CPU):
+            for fused_name, names in self._parameters.names_in.items():
+                if any(name in self._lent for name in names):
+                    self._build(fused_name, names)
+        if self._parameters.pack:
+            return_freed_memory()
 
     def commit(self) -> None:
-        if self._added:
-            self.prepare()
-        self._parameters.live.update(self._built)
+        live = self._parameters.live
+        replaced = dict(live)
+        live.update(self._built)
         self._built.clear()
+        start_thread(replaced.clear)  # freeing a model takes longer than a step
+
+    def _rows_of_fused(self, name: str) -> Region:
+        fused_name = self._parameters.locations[name].fused_name
+        if fused_name not in self._fused:
+            self._fused[fused_name] = self._regions.allocate(self._parameters.bytes_of(fused_name))
+        offset, data = self._fused[fused_name]
+        span = self._parameters.span_of(name)
+        return Region(offset + span.start, data[span])
 
     def _build(self, fused_name: str, names: list[str]) -> None:
         fused = self._fuse(fused_name, names)
@@ -85,27 +98,29 @@ class _StagedForSwap(StagedParameters):
             self._built[LM_HEAD] = self._for_arithmetic(fused)
 
     def _fuse(self, fused_name: str, names: list[str]) -> Tensor:
-        """Join the checkpoint tensors `names`. Those that weren't added keep their last values."""
-        # If the added tensors stayed until the commit, the whole update would be in memory twice.
+        """Join the checkpoint tensors `names`. Those that weren't given keep their live values."""
+        parameters = self._parameters
+        # If the given tensors stayed until the commit, a packed update would be in memory twice.
         # They are popped, so only the matrix that is being built is.
-        parts = {name: self._added.pop(name) for name in names if name in self._added}
-        missing = [name for name in names if name not in parts]
-        if missing:
-            previous = self._latest(fused_name)
-            for name in missing:
-                parts[name] = previous[self._parameters.locations[name].rows]
+        given = {name: self._lent.pop(name) for name in names if name in self._lent}
+        kept = self._live_values(fused_name, [name for name in names if name not in given])
 
-        if len(names) == 1:
-            return parts[names[0]]
-        return torch.cat([parts[name] for name in names])
+        if fused_name in self._fused:
+            data = self._fused.pop(fused_name).data
+            fused = data.view(parameters.dtype).view(parameters.shapes[fused_name])
+            for name, values in kept.items():
+                fused[parameters.locations[name].rows] = values
+            return fused
+        parts = given | kept
+        return parts[names[0]] if len(names) == 1 else torch.cat([parts[name] for name in names])
 
-    def _latest(self, fused_name: str) -> Tensor:
-        """What an earlier `prepare` built, or else the live tensor."""
-        if fused_name in self._built:
-            return _unpacked(self._built[fused_name])
-        if fused_name in self._parameters.live:
-            return _unpacked(self._parameters.live[fused_name])
-        raise WeightsError("the first weights must be complete")
+    def _live_values(self, fused_name: str, names: list[str]) -> dict[str, Tensor]:
+        if not names:
+            return {}
+        if fused_name not in self._parameters.live:
+            raise WeightsError("the first weights must be complete")
+        live = _unpacked(self._parameters.live[fused_name])
+        return {name: live[self._parameters.locations[name].rows] for name in names}
 
     def _for_arithmetic(self, tensor: Tensor) -> Parameter:
         if self._parameters.pack and tensor.dim() == 2 and fits_float16(tensor):

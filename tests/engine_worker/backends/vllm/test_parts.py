@@ -9,7 +9,7 @@ from engine_worker.backends.vllm.attaching import attach
 from engine_worker.backends.vllm.spool import Spool, survey
 from engine_worker.backends.vllm.translation import Abilities, generate_body
 from engine_worker.checkpoints.config import FINAL_NORM
-from engine_worker.checkpoints.tensor import RawTensor, WeightsError
+from engine_worker.checkpoints.tensor import TensorInfo, WeightsError
 from engine_worker.engines.interface import StartupError
 from engine_worker.scheduling.sequence import Sequence
 from loadtest.harness.checkpoints import edited_checkpoint, write_checkpoint
@@ -63,16 +63,19 @@ def test_the_boot_fingerprint_follows_the_values(tmp_path):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_float16_server_gets_no_value_that_would_become_infinite(tmp_path, dtype):
-    def tensor(value):
-        data = np.array([value], "<f4").view(np.uint8)
-        return RawTensor(FINAL_NORM, dtype, (1,), data if dtype == "float32" else data[2:])
+    boot, _ = survey(write_checkpoint(tmp_path / "model"))
+    spool = Spool(tmp_path, boot, [FINAL_NORM], "float16")
 
-    staged = Spool(
-        tmp_path, survey(write_checkpoint(tmp_path / "model"))[0], [FINAL_NORM], "float16"
-    ).stage()
-    staged.add(tensor(-65504))
+    def stage(value):
+        data = np.array([value], "<f4").view(np.uint8)
+        staged = spool.stage()
+        buffer = staged.lend(TensorInfo(FINAL_NORM, dtype, (1,)))
+        buffer.write(0, data if dtype == "float32" else data[2:])
+        staged.prepare()
+
+    stage(-65504)
     with pytest.raises(WeightsError, match="float16"):
-        staged.add(tensor(-65536))
+        stage(-65536)
 
 
 @pytest.mark.parametrize(

@@ -51,10 +51,14 @@ def tensors_of(folder):
     return load_file(folder / "model.safetensors")
 
 
+def fill(staged, tensor):
+    staged.lend(tensor).write(0, tensor.data)
+
+
 def stage(target, tensors):
     staged = target.stage()
     for name, tensor in tensors.items():
-        staged.add(raw(name, tensor))
+        fill(staged, raw(name, tensor))
     staged.prepare()
     return staged
 

@@ -13,10 +13,11 @@ import torch.distributed
 # Its classes differ between builds and releases of torch, and so do their type stubs.
 dist: Any = torch.distributed
 
-# The update has its own deadline, which ends whoever waits on the group. So gloo needs none.
-_NEVER = timedelta(days=1)
+# The update has its own deadline, which ends whoever waits on the group or on its store.
+NEVER = timedelta(days=1)
+_CONNECT_TIMEOUT = timedelta(seconds=120)
 # Summing widens each element to 64 bits, so a large tensor is summed in pieces.
-_CHECKSUM_PIECE_ELEMENTS = 1 << 22
+_CHECKSUM_PIECE_ELEMENTS = 1 << 20
 
 
 def address_towards(host: str, port: int) -> str:
@@ -30,6 +31,31 @@ def address_towards(host: str, port: int) -> str:
         return str(probe.getsockname()[0])
 
 
+def host_store(address: str, port: int, world_size: int) -> Any:
+    """The store through which the ranks find each other. It listens until it is dropped."""
+    # Left to itself the store would listen on every interface, so it is given a bound socket.
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    listener = socket.create_server((address, port), family=family)
+    return dist.TCPStore(
+        address,
+        listener.getsockname()[1],
+        world_size,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+
+
+def connect(host: str, port: int, world_size: int | None = None) -> Any:
+    """A connection to the trainer's store. A call that waits on it holds up every other.
+
+    With `world_size`, the store counts this connection as that of a rank, which it may wait for.
+    """
+    store = dist.TCPStore(host, port, world_size, is_master=False, timeout=_CONNECT_TIMEOUT)
+    store.set_timeout(NEVER)
+    return store
+
+
 def join(store: Any, rank: int, size: int, backend: str, address: str) -> Any:
     """Blocks until every rank has joined. `address` is where the others reach this process."""
     if backend == "nccl":
@@ -38,8 +64,12 @@ def join(store: Any, rank: int, size: int, backend: str, address: str) -> Any:
     options = gloo._Options()
     # By default gloo listens wherever the host's name resolves, which the others may not reach.
     options._devices = [gloo.create_device(hostname=address)]
-    options._timeout = _NEVER
+    options._timeout = NEVER
     return gloo(store, rank, size, options)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -56,6 +86,6 @@ def broadcast(group: Any, data: torch.Tensor) -> None:
 
 
 def checksum(data: torch.Tensor) -> int:
-    """The sum of a tensor's bytes read as int16, which is quick on the device that holds them."""
+    """Of a tensor that was announced by name: the sum of its bytes, read as int16."""
     pieces = torch.split(data.view(torch.int16), _CHECKSUM_PIECE_ELEMENTS)
     return int(sum(piece.sum(dtype=torch.int64) for piece in pieces))

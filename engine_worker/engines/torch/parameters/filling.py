@@ -1,0 +1,65 @@
+"""Copying a source's values into a staging buffer, and checking them on the buffer's device."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from engine_worker.checkpoints.tensor import Bytes, TensorInfo, WeightsError, not_finite
+from engine_worker.engines.buffers import Address
+from tidegate.transfer.group import dtype_name
+
+
+@dataclass(frozen=True, slots=True)
+class TensorBuffer:
+    """The torch engine's `Buffer`."""
+
+    tensor: TensorInfo
+    target: Tensor  # flat
+    address: Address | None
+
+    def write(self, start: int, piece: Bytes) -> None:
+        values = torch.from_numpy(piece).view(getattr(torch, self.tensor.dtype))
+        with beside_the_steps(self.target.device):
+            low, high = copy_values(values, self.target, start).tolist()
+        check_range(self.tensor.name, low, high, self.target.dtype)
+
+
+def copy_values(values: Tensor, target: Tensor | None, start: int) -> Tensor:
+    """Copy the values that begin at byte `start` of their source, converting them if need be.
+
+    Returns the lowest and the highest, without waiting for a GPU. A NaN makes both NaN.
+    """
+    if target is not None:
+        if target.is_cuda and not values.is_cuda:
+            values = values.pin_memory().to(target.device, non_blocking=True)
+        first = start // values.itemsize
+        target[first : first + len(values)].copy_(values)
+    return torch.stack(values.aminmax()).float()
+
+
+def check_range(name: str, low: float, high: float, dtype: torch.dtype) -> None:
+    if not (math.isfinite(low) and math.isfinite(high)):
+        raise not_finite(name)
+    if not torch.tensor([low, high]).to(dtype).isfinite().all():
+        raise WeightsError(f"{name} has values too large for {dtype_name(dtype)}")
+
+
+@contextlib.contextmanager
+def beside_the_steps(device: torch.device) -> Iterator[None]:
+    """Keep the calling thread's operators on one core, and on a CUDA stream of their own.
+
+    Two teams of spinning threads would stall each other, and on the steps' stream a step would
+    wait for every copy. Both settings are per thread, so the steps keep theirs.
+    """
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+    try:
+        with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
+            yield
+    finally:
+        torch.set_num_threads(threads)

@@ -1,0 +1,95 @@
+"""The receiving child, as its worker sees it."""
+
+import contextlib
+import os
+import subprocess
+import sys
+
+import orjson
+from pydantic import TypeAdapter
+
+from engine_worker.checkpoints.tensor import WeightsError
+from engine_worker.updates.checker import UpdateChecker
+from engine_worker.updates.sources.receiver.messages import ListedTensor, News, Order, Place
+from readiness.records import Announced, Group
+
+_NEWS = TypeAdapter(News)
+
+
+class TransferBroken(Exception):
+    """Nothing is known to be wrong with the tensors, so the trainer may try again."""
+
+
+class Receiver:
+    """All but `kill` block."""
+
+    def __init__(self, group: Group, worker: str, device: str) -> None:
+        self.group_id = group.id
+        self.takes_buckets = False
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __package__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            # A trainer's exit is routine here, and torch would log a stack trace for it.
+            env={"TORCH_CPP_LOG_LEVEL": "ERROR", **os.environ},
+        )
+        assert self._process.stdin and self._process.stdout
+        self._orders = self._process.stdin
+        self._news = self._process.stdout
+        place = Place(
+            host=group.master_address,
+            port=group.master_port,
+            rank=group.rank_offset + group.members.index(worker),
+            world_size=group.world_size,
+            backend=group.backend,
+            device=device,
+        )
+        self._send(place)
+
+    def join(self) -> None:
+        """Raises TransferBroken."""
+        self.takes_buckets = self._read().takes_buckets
+
+    def receive(self, checker: UpdateChecker, tensors: tuple[Announced, ...]) -> None:
+        """Stage one part. Raises WeightsError or TransferBroken."""
+        listed = [
+            ListedTensor(each.name, each.dtype, each.shape, each.checksum) for each in tensors
+        ]
+        with checker.writing():
+            try:
+                self._send(Order(tuple(listed)))
+                self._lend_until_done(checker)
+            except BaseException:
+                # It may be in the middle of a write, so the buffers are in use until it is dead.
+                self.kill()
+                self.wait()
+                raise
+
+    def wait(self) -> None:
+        self._process.wait()
+
+    def kill(self) -> None:
+        """Also ends any read in progress, however hung the transfer is."""
+        self._process.kill()
+
+    def _lend_until_done(self, checker: UpdateChecker) -> None:
+        while not (news := self._read()).done:
+            for filled in news.filled:
+                checker.end(filled.tensor, bytes.fromhex(filled.digest))
+            if news.wants:
+                self._send([checker.begin(tensor).address for tensor in news.wants])
+
+    def _send(self, message: object) -> None:
+        line = memoryview(orjson.dumps(message, option=orjson.OPT_APPEND_NEWLINE))
+        with contextlib.suppress(OSError):  # if the child has gone, the next read tells
+            while line:
+                line = line[os.write(self._orders.fileno(), line) :]
+
+    def _read(self) -> News:
+        line = self._news.readline()
+        if not line.endswith(b"\n"):
+            raise TransferBroken("the sender died or sent another size, or the receiver was killed")
+        news = _NEWS.validate_json(line)
+        if news.error:
+            raise WeightsError(news.error) if news.refused else TransferBroken(news.error)
+        return news

@@ -1,0 +1,57 @@
+"""Copying tensors into buckets as they come, so that none has to outlive its turn."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from tidegate.transfer import buckets, group
+from tidegate.transfer.buckets import Contents, Piece
+
+# Each piece costs a few operators and a description, and a store's messages are limited to 8 MB.
+_MOST_PIECES = 2048
+
+
+@dataclass(slots=True)
+class _Outgoing:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    unpacked: Tensor  # its remaining bytes
+
+
+class Packer:
+    def __init__(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        """There must be at least one tensor."""
+        self._tensors = iter(tensors)
+        self._current = self._next_tensor()
+
+    def pack(self, bucket: Tensor) -> Contents:
+        """Fill `bucket` with the next bytes. They are all in it on return, on a GPU too."""
+        pieces: list[Piece] = []
+        used = 0
+        while self._current and used < len(bucket) and len(pieces) < _MOST_PIECES:
+            piece = _pack_piece(self._current, bucket, used)
+            pieces.append(piece)
+            used = piece.padded_end
+            if not len(self._current.unpacked):
+                self._current = None  # a gathered or merged tensor goes before the next is made
+                self._current = self._next_tensor()
+        checksums = buckets.checksums(bucket, tuple(pieces))
+        return Contents(tuple(pieces), checksums, last=self._current is None)
+
+    def _next_tensor(self) -> _Outgoing | None:
+        for name, tensor in self._tensors:
+            dtype = group.dtype_name(tensor.dtype)
+            return _Outgoing(name, dtype, tuple(tensor.shape), group.as_bytes(tensor))
+        return None
+
+
+def _pack_piece(tensor: _Outgoing, bucket: Tensor, offset: int) -> Piece:
+    size = min(len(tensor.unpacked), len(bucket) - offset)
+    piece = Piece(tensor.name, tensor.dtype, tensor.shape, offset, size)
+    bucket[offset : offset + size].copy_(tensor.unpacked[:size])
+    if piece.padded_end > offset + size:
+        bucket[offset + size : piece.padded_end].zero_()
+    tensor.unpacked = tensor.unpacked[size:]
+    return piece

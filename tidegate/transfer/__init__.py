@@ -1,0 +1,1 @@
+"""What a trainer and a worker share in order to move tensors from one to the other."""
