@@ -52,6 +52,4 @@ class FileBuffer:
 
     def write(self, start: int, piece: Bytes) -> None:
         check_finite(self.tensor, piece)
-        with open(self.file.path, "r+b") as file:
-            file.seek(self.offset + start)
-            file.write(piece.data)
+        self.file.write(self.offset + start, piece.data)

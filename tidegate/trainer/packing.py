@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numpy as np
 from torch import Tensor
 
 from tidegate.transfer import buckets, group
@@ -50,8 +51,15 @@ class Packer:
 def _pack_piece(tensor: _Outgoing, bucket: Tensor, offset: int) -> Piece:
     size = min(len(tensor.unpacked), len(bucket) - offset)
     piece = Piece(tensor.name, tensor.dtype, tensor.shape, offset, size)
-    bucket[offset : offset + size].copy_(tensor.unpacked[:size])
+    _copy(tensor.unpacked[:size], piece.within(bucket))
     if piece.padded_end > offset + size:
         bucket[offset + size : piece.padded_end].zero_()
     tensor.unpacked = tensor.unpacked[size:]
     return piece
+
+
+def _copy(data: Tensor, target: Tensor) -> None:
+    if data.is_cpu and target.is_cpu:
+        np.copyto(target.numpy(), data.numpy())  # on one core, for the same reason as a checksum
+    else:
+        target.copy_(data)

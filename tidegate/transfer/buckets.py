@@ -80,6 +80,9 @@ class Piece:
     def padded_end(self) -> int:
         return self.offset + self.size + -self.size % ALIGNMENT
 
+    def within(self, bucket: Tensor) -> Tensor:
+        return bucket[self.offset : self.offset + self.size]
+
 
 @dataclass(frozen=True, slots=True)
 class Contents:
@@ -97,5 +100,8 @@ def checksums(bucket: Tensor, pieces: tuple[Piece, ...]) -> tuple[int, ...]:
 
     Reading the result waits for the GPU, so whatever was queued before has then ended too.
     """
-    sums = [bucket[piece.offset : piece.padded_end].view(torch.int64).sum() for piece in pieces]
-    return tuple(torch.stack(sums).tolist())
+    words = [bucket[piece.offset : piece.padded_end].view(torch.int64) for piece in pieces]
+    if bucket.is_cuda:
+        return tuple(torch.stack([each.sum() for each in words]).tolist())
+    # Torch's threads would gain nothing here, and would spin on the cores that the workers need.
+    return tuple(int(each.numpy().sum()) for each in words)

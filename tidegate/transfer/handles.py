@@ -14,6 +14,11 @@ _MEMORY_FILE_NAME = "tidegate"
 class FileHandle:
     path: str
 
+    def write(self, offset: int, data: memoryview) -> None:
+        with open(self.path, "r+b") as file:
+            file.seek(offset)
+            file.write(data)
+
     def is_memory_file(self) -> bool:
         """A path from another machine or container may lead to any file here, or to none."""
         try:

@@ -152,10 +152,7 @@ class Spooled(Files):
         header += b" " * (-len(header) % 8)
         path = self._path(tensor.name)
         start = 8 + len(header)
-        with path.open("wb") as file:
-            file.write(len(header).to_bytes(8, "little") + header)
-            # The receiving child maps the file, and on a full disk it would only be killed.
-            os.posix_fallocate(file.fileno(), 0, start + tensor.size)
+        path.write_bytes(len(header).to_bytes(8, "little") + header)
         self.tensors[tensor.name] = Stored(path, start, entry)
         return FileBuffer(tensor, FileHandle(str(path)), offset=start)
 

@@ -23,28 +23,32 @@ class TensorBuffer:
 
     def write(self, start: int, piece: Bytes) -> None:
         values = torch.from_numpy(piece).view(getattr(torch, self.tensor.dtype))
-        with beside_the_steps(self.target.device):
-            low, high = copy_values(values, self.target, start).tolist()
-        check_range(self.tensor.name, low, high, self.target.dtype)
-
-
-def copy_values(values: Tensor, target: Tensor | None, start: int) -> Tensor:
-    """Copy the values that begin at byte `start` of their source, converting them if need be.
-
-    Returns the lowest and the highest, without waiting for a GPU. A NaN makes both NaN.
-    """
-    if target is not None:
-        if target.is_cuda and not values.is_cuda:
-            values = values.pin_memory().to(target.device, non_blocking=True)
         first = start // values.itemsize
-        target[first : first + len(values)].copy_(values)
+        target = self.target[first : first + len(values)]
+        with beside_the_steps(target.device):
+            low, high = copy_values(values, target).tolist()
+        check_range(self.tensor.name, low, high, target.dtype)
+
+
+def copy_values(values: Tensor, target: Tensor) -> Tensor:
+    """Converts them if need be, and returns their `extremes` without waiting for a GPU."""
+    if target.is_cuda and not values.is_cuda:
+        values = values.pin_memory().to(target.device, non_blocking=True)
+    target.copy_(values)
+    return extremes(values)
+
+
+def extremes(values: Tensor) -> Tensor:
+    """The lowest and the highest. A NaN makes both NaN."""
     return torch.stack(values.aminmax()).float()
 
 
 def check_range(name: str, low: float, high: float, dtype: torch.dtype) -> None:
     if not (math.isfinite(low) and math.isfinite(high)):
         raise not_finite(name)
-    if not torch.tensor([low, high]).to(dtype).isfinite().all():
+    # A value a little beyond the type's largest is still rounded down to that.
+    is_beyond = max(-low, high) > torch.finfo(dtype).max
+    if is_beyond and torch.tensor([low, high]).to(dtype).isinf().any():
         raise WeightsError(f"{name} has values too large for {dtype_name(dtype)}")
 
 

@@ -25,7 +25,6 @@ def main() -> None:
         parent.tell(News(takes_buckets=isinstance(receiver, BucketReceiver)))
         while True:
             receiver.receive(parent.next_order())
-            parent.give_back()
             parent.tell(News(done=True))
     except WeightsError as error:
         parent.tell(News(error=str(error), refused=True))

@@ -3,7 +3,8 @@
 import itertools
 import queue
 import threading
-from dataclasses import dataclass, replace
+from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 import orjson
@@ -12,9 +13,9 @@ from pydantic import TypeAdapter
 from torch import Tensor
 
 from engine_worker.checkpoints.tensor import TensorInfo, WeightsError
-from engine_worker.engines.torch.parameters.filling import check_range, copy_values
 from engine_worker.updates.sources.receiver.messages import Filled, News, Order
 from engine_worker.updates.sources.receiver.parent import Parent
+from engine_worker.updates.sources.receiver.targets import Target
 from tidegate.transfer import buckets, group
 from tidegate.transfer.buckets import Contents, Invitation, Piece, Route
 from tidegate.transfer.handles import FileHandle
@@ -24,22 +25,14 @@ from tidegate.transfer.routes import describe_device
 _CONTENTS = TypeAdapter(Contents)
 
 
-@dataclass(slots=True)
-class _Arriving:
-    """A tensor whose last piece is still to come."""
-
-    tensor: TensorInfo
-    target: Tensor | None
-    received: int = 0
-    checksum: int = 0
-
-
 class BucketReceiver:
     def __init__(self, parent: Parent, store: Any) -> None:
         self._parent = parent
         self._store = store
         self._group: Any = None
-        self._arriving: dict[str, _Arriving] = {}
+        # Of the tensors whose last piece is still to come.
+        self._targets: dict[str, Target] = {}
+        self._sums: Counter[str] = Counter()
         self._arrived: queue.SimpleQueue[Contents | Exception] = queue.SimpleQueue()
         self._numbers = itertools.count()
 
@@ -70,7 +63,6 @@ class BucketReceiver:
             self._store.add(buckets.staged_key(number), 1)
             if contents.last:
                 break
-        self._arriving.clear()  # the worker knows if one was left unfinished
 
     def _join(self, route: Route, device: torch.device) -> None:
         place = self._parent.place
@@ -104,38 +96,31 @@ class BucketReceiver:
         self._borrow_for(pieces)
         # Each wait for a GPU that is shared with the steps costs a time slice. So all the work is
         # queued first, and the checks follow. A failed one rolls back whatever was copied.
-        extremes = torch.stack([self._copy(bucket, piece) for piece in pieces]).tolist()
+        extremes = [self._targets[piece.name].append(piece.within(bucket)) for piece in pieces]
+        ranges = torch.stack(extremes).tolist()
         checksums = buckets.checksums(bucket, pieces)
 
-        filled = []
-        for piece, sent, found, (low, high) in zip(
-            pieces, contents.checksums, checksums, extremes, strict=True
-        ):
+        for piece, sent, found in zip(pieces, contents.checksums, checksums, strict=True):
             if sent != found:
                 raise WeightsError(f"tensor {piece.name} was damaged on its way")
-            arriving = self._arriving[piece.name]
-            stored = (
-                getattr(torch, piece.dtype) if arriving.target is None else arriving.target.dtype
-            )
-            check_range(piece.name, low, high, stored)
-            arriving.received += piece.size
-            arriving.checksum = (arriving.checksum + found) % 2**64
-            if arriving.received == arriving.tensor.size:
-                del self._arriving[piece.name]
-                filled.append(Filled(arriving.tensor, f"{arriving.checksum:016x}"))
-        self._parent.tell(News(filled=tuple(filled)))
+            self._sums[piece.name] += found
+        for piece, (low, high) in zip(pieces, ranges, strict=True):
+            self._targets[piece.name].check(low, high)
+        self._report_filled()
 
     def _borrow_for(self, pieces: tuple[Piece, ...]) -> None:
         """Only a bucket's first piece can go on with a tensor that has begun."""
-        new = pieces[1:] if pieces[0].name in self._arriving else pieces
+        new = pieces[1:] if pieces[0].name in self._targets else pieces
         tensors = [TensorInfo(piece.name, piece.dtype, piece.shape) for piece in new]
-        for tensor, target in zip(tensors, self._parent.borrow(tensors), strict=True):
-            self._arriving[tensor.name] = _Arriving(tensor, target)
+        self._targets |= {target.tensor.name: target for target in self._parent.borrow(tensors)}
 
-    def _copy(self, bucket: Tensor, piece: Piece) -> Tensor:
-        arriving = self._arriving[piece.name]
-        values = bucket[piece.offset : piece.offset + piece.size].view(getattr(torch, piece.dtype))
-        return copy_values(values, arriving.target, arriving.received)
+    def _report_filled(self) -> None:
+        filled = []
+        for name, target in list(self._targets.items()):
+            if target.written == target.tensor.size:
+                del self._targets[name]
+                filled.append(Filled(target.tensor, f"{self._sums.pop(name) % 2**64:016x}"))
+        self._parent.tell(News(filled=tuple(filled)))
 
 
 def _open_trainers_memory(invitation: Invitation, device: torch.device) -> Tensor | None:
