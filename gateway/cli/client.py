@@ -108,8 +108,20 @@ def update(path: str | None, settings: UpdateSettings) -> None:
     if path:
         _update_from(path, settings)
     else:
-        reply = _call(settings, "POST", "/cancel_weight_update")
-        print(reply["message"])
+        _cancel_update(settings)
+
+
+def _cancel_update(settings: ClientSettings) -> None:
+    # The call's reply is the same whatever it did, so the status has to tell.
+    before = _get_status(settings)
+    _call(settings, "POST", "/cancel_weight_update")
+    outcome = _get_status(settings)["last_update"]
+    if outcome == before["last_update"]:
+        print("no update was open, so nothing was cancelled")
+    elif outcome["result"] == "cancelled":
+        print(f"cancelled update {outcome['update']}")
+    else:
+        print(f"update {outcome['update']} ended before it was cancelled: {outcome['result']}")
 
 
 def _update_from(path: str, settings: UpdateSettings) -> None:
