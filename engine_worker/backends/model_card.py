@@ -1,11 +1,12 @@
 """The card that a worker shows for its model, whichever backend runs it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import orjson
 import xxhash
 
-from engine_worker.checkpoints.spec import CheckpointSpec
+from engine_worker.checkpoints.config import ModelConfig
 from engine_worker.checkpoints.tokenizer import TextSettings
 from tidegate.protocol.model import LogprobsMode, ModelCard
 from tidegate.runtime.worker_settings import WorkerSettings
@@ -26,13 +27,13 @@ class EngineFacts:
 
 def make_card(
     source: str,
-    spec: CheckpointSpec,
+    config: ModelConfig | dict[str, Any],
     text: TextSettings,
     facts: EngineFacts,
     settings: WorkerSettings,
 ) -> ModelCard:
     # A worker whose digest differs from the fleet's exits, so what goes in must never change.
-    identity = [spec.config, text.files.tokenizer_json, settings.engine == "simulated"]
+    identity = [config, text.files.tokenizer_json, settings.engine == "simulated"]
     return ModelCard(
         name=settings.served_model_name or source,
         digest=xxhash.xxh3_64_hexdigest(orjson.dumps(identity, option=orjson.OPT_SORT_KEYS)),

@@ -1,9 +1,12 @@
 """A checkpoint's config.json, reduced to what decides the arithmetic. No torch here."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from engine_worker.checkpoints.json_files import ConfigError as ConfigError
+from engine_worker.checkpoints.json_files import read_json
+from engine_worker.checkpoints.rope import TRAINED_LENGTH, parse_rope, stated_rope
 
 ARCHITECTURES = {
     "llama": "LlamaForCausalLM",
@@ -11,14 +14,20 @@ ARCHITECTURES = {
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
 }
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+# Mistral with a window in only some of its layers, which transformers takes for a family.
+MINISTRAL = "ministral"
+# What transformers assumes where a config is silent.
+_DEFAULT_POSITIONS = {
+    "llama": 2048,
+    "mistral": 131072,
+    MINISTRAL: 131072,
+    "qwen2": 32768,
+    "qwen3": 32768,
+}
+WRONG_VALUE_ERRORS = (ValueError, TypeError, AttributeError, ZeroDivisionError)
 EMBEDDING = "model.embed_tokens.weight"
 LM_HEAD = "lm_head.weight"
 FINAL_NORM = "model.norm.weight"
-
-
-class ConfigError(Exception):
-    """The config is unreadable, or describes a model that Tidegate can't run."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,18 +97,51 @@ class ModelConfig:
 def read_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
     try:
-        return parse_config(json.loads(path.read_bytes()))
+        return parse_config(read_json(path))
     except KeyError as error:
         raise ConfigError(f"{path} lacks {error}") from error
-    except (OSError, ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
+    except WRONG_VALUE_ERRORS as error:
         raise ConfigError(f"can't read {path}: {error}") from error
 
 
 def parse_config(raw: dict[str, Any]) -> ModelConfig:
+    return parse_literally(as_transformers_reads(raw))
+
+
+def as_transformers_reads(raw: dict[str, Any]) -> dict[str, Any]:
+    """A copy of a config of any family, with one spelling for what has several."""
+    config = dict(raw)
+    family = config.get("model_type")
+    if family in _DEFAULT_POSITIONS:
+        config.setdefault("max_position_embeddings", _DEFAULT_POSITIONS[family])
+    if family == "mistral" and "layer_types" in config:
+        config["model_type"] = MINISTRAL
+    if config.get("architectures"):
+        config["architectures"] = [_plain_architecture(name) for name in config["architectures"]]
+    if config.get("hidden_act") == "swish":
+        config["hidden_act"] = "silu"
+
+    rope = stated_rope(config)
+    rope_type = rope.get("rope_type", rope.get("type"))
+    if rope_type in ("llama3", "yarn", "longrope") and config.get(TRAINED_LENGTH):
+        stated_length = rope.get(TRAINED_LENGTH, config.get("max_position_embeddings"))
+        if stated_length != config[TRAINED_LENGTH]:
+            config["rope_scaling"] = rope | {TRAINED_LENGTH: config[TRAINED_LENGTH]}
+    return config
+
+
+def _plain_architecture(name: str) -> str:
+    # FSDP2 renames the class of a model that it shards, and the first Llamas said "LLaMA".
+    name = name.removeprefix("FSDP").replace("LLaMA", "Llama")
+    return ARCHITECTURES["mistral"] if name == "MinistralForCausalLM" else name
+
+
+def parse_literally(raw: dict[str, Any]) -> ModelConfig:
+    """The sidecar's digest covers the result, so a new spelling belongs in the function above."""
     _check_supported(raw)
     family = raw["model_type"]
     heads = int(raw["num_attention_heads"])
-    rope_theta, rope_scaling = _parse_rope(raw)
+    rope_theta, rope_scaling = parse_rope(raw)
     attention_bias = family in ("llama", "qwen3") and bool(raw.get("attention_bias"))
     return ModelConfig(
         vocab_size=int(raw["vocab_size"]),
@@ -124,6 +166,8 @@ def parse_config(raw: dict[str, Any]) -> ModelConfig:
 
 def _check_supported(raw: dict[str, Any]) -> None:
     family = raw.get("model_type", "")
+    if family == MINISTRAL:
+        family = "mistral"
     architectures = raw.get("architectures") or [ARCHITECTURES.get(family, family)]
     architecture = architectures[0]
     if architecture != ARCHITECTURES.get(family):
@@ -145,35 +189,21 @@ def _parse_head_dim(raw: dict[str, Any], heads: int) -> int:
     return int(raw["hidden_size"] // heads)
 
 
-def _parse_rope(raw: dict[str, Any]) -> tuple[float, dict[str, Any]]:
-    """The values of `ModelConfig.rope_theta` and `ModelConfig.rope_scaling`."""
-    # transformers 4 wrote `rope_scaling` with `rope_theta` beside it. transformers 5 writes
-    # `rope_parameters` with `rope_theta` inside it.
-    scaling = dict(raw.get("rope_scaling") or raw.get("rope_parameters") or {})
-    outer_theta = raw.get("rope_theta", 10_000)
-    theta = float(scaling.pop("rope_theta", outer_theta))
-
-    # Older configs say "type" for "rope_type".
-    legacy_type = scaling.pop("type", "default")
-    rope_type = scaling.setdefault("rope_type", legacy_type)
-    if rope_type not in ROPE_TYPES:
-        supported = ", ".join(ROPE_TYPES)
-        raise ConfigError(f"RoPE scaling {rope_type!r} is not supported; these are: {supported}")
-    if rope_type == "default":
-        return theta, {}
-    return theta, scaling
-
-
 def _parse_sliding_windows(raw: dict[str, Any]) -> tuple[int | None, ...]:
     layers = range(raw["num_hidden_layers"])
     window = raw.get("sliding_window", 4096)
-    if raw["model_type"] == "mistral":
+    layer_types = raw.get("layer_types")
+    family = raw["model_type"]
+    if family == "mistral" or (family == MINISTRAL and not layer_types):
         return tuple(window for _ in layers)
-    if raw["model_type"] == "llama" or not raw.get("use_sliding_window"):
+    if family == "llama" or not (family == MINISTRAL or raw.get("use_sliding_window")):
         return tuple(None for _ in layers)
 
-    layer_types = raw.get("layer_types")
     if layer_types:
+        if len(layer_types) != len(layers):
+            raise ConfigError(
+                f"layer_types has {len(layer_types)} entries for {len(layers)} layers"
+            )
         return tuple(window if kind == "sliding_attention" else None for kind in layer_types)
     first_sliding_layer = raw.get("max_window_layers", 28)
     return tuple(window if layer >= first_sliding_layer else None for layer in layers)

@@ -10,7 +10,9 @@ import numpy as np
 import orjson
 from safetensors import SafetensorError, safe_open
 
+from engine_worker.checkpoints.access import explaining_denials
 from engine_worker.checkpoints.identity import unchanged
+from engine_worker.checkpoints.json_files import parse_json
 from engine_worker.checkpoints.spec import CheckpointSpec
 from engine_worker.checkpoints.tensor import RawTensor, WeightsError, byte_count
 from engine_worker.checkpoints.tokenizer import TEXT_FILES
@@ -27,8 +29,9 @@ def locate(source: str, files: list[str], revision: str | None = None) -> Path:
     """The folder that `source` names. For a hub id, `files` are downloaded first."""
     try:
         folder = Path(source).expanduser()
-        if folder.is_dir():
-            return folder
+        with explaining_denials():
+            if folder.is_dir():
+                return folder
     except (OSError, RuntimeError) as error:
         raise WeightsError(f"can't open {source!r}: {error}") from error
     if not _HUB_ID.fullmatch(source) or folder.exists():
@@ -36,13 +39,7 @@ def locate(source: str, files: list[str], revision: str | None = None) -> Path:
     # The hub's client is slow to import, and a folder doesn't need it.
     from engine_worker.checkpoints.hub import download
 
-    try:
-        return download(source, files, revision)
-    except Exception as error:  # the hub client's errors share no base class
-        first_line = str(error).strip().partition("\n")[0]
-        raise WeightsError(
-            f"{source!r} is neither a folder nor a model that the hub gives: {first_line[:200]}"
-        ) from error
+    return download(source, files, revision)
 
 
 def read_update(
@@ -88,7 +85,7 @@ def tensor_files(folder: Path, root: Path | None = None) -> list[Path]:
     if index.exists():
         return _read_shard_index(index, root)
 
-    files = sorted(folder.glob("*.safetensors"))
+    files = sorted(path for path in folder.iterdir() if path.suffix == ".safetensors")
     if not files:
         raise WeightsError(
             f"{folder} has no .safetensors file; pickled checkpoints are never loaded"
@@ -137,7 +134,7 @@ def _check_no_shards_beside(single_file: Path, index: Path, root: Path | None) -
 
 def _read_shard_index(index: Path, root: Path | None) -> list[Path]:
     try:
-        contents = orjson.loads(_confined(index, root).read_bytes())
+        contents = parse_json(_confined(index, root).read_bytes())
         shard_names = set(contents["weight_map"].values())
         return [index.parent / name for name in sorted(shard_names)]
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:

@@ -4,15 +4,56 @@ import sys
 from pathlib import Path
 
 from huggingface_hub import constants, snapshot_download
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RevisionNotFoundError
 from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
+
+from engine_worker.checkpoints.tensor import WeightsError
+
+_LONGEST_CAUSE = 400
 
 
 def download(model_id: str, files: list[str], revision: str | None) -> Path:
-    """The cache's folder for the model, once it has the files that match the patterns `files`."""
-    # The client draws progress bars on standard error, even when it has nothing to download. They
-    # would break up the JSON log, so they are shown only to someone who is waiting at a terminal.
-    _show_progress_bars(sys.stderr.isatty() and not _is_cached(model_id, files, revision))
-    return Path(snapshot_download(model_id, revision=revision, allow_patterns=files))
+    """The cache's folder for the model, once it has the files that match the patterns `files`.
+
+    Raises WeightsError.
+    """
+    try:
+        # The client draws progress bars on standard error, even when it has nothing to download.
+        # They would break up the JSON log, so they are shown only to someone at a terminal.
+        _show_progress_bars(sys.stderr.isatty() and not _is_cached(model_id, files, revision))
+        return Path(snapshot_download(model_id, revision=revision, allow_patterns=files))
+    except Exception as error:  # the client's errors share no base class
+        raise WeightsError(
+            f"{model_id!r} is neither a folder nor a model that the hub gives: {_explain(error)}"
+        ) from error
+
+
+def _explain(error: Exception) -> str:
+    # The client reports some of the hub's refusals as a file that is missing from its cache.
+    refusal = error if isinstance(error, HfHubHTTPError) else error.__cause__
+    if not isinstance(refusal, HfHubHTTPError):
+        return _one_line(str(error))
+    status = refusal.response.status_code
+    words = _one_line(refusal.server_message or refusal.response.reason_phrase)
+    answer = f'the hub answered {status}, "{words}"'
+    if isinstance(refusal, GatedRepoError):
+        return (
+            f"{answer}; the model is gated, so ask for access on its page, "
+            "and give the workers that account's token in HF_TOKEN"
+        )
+    if isinstance(refusal, RevisionNotFoundError):
+        return f"{answer}; check --revision"
+    if status in (401, 403, 404):
+        # The hub doesn't tell a stranger whether a private model exists.
+        return (
+            f"{answer}; check the spelling, and if the model is private or gated, "
+            "give the workers a token that may read it in HF_TOKEN"
+        )
+    return answer
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())[:_LONGEST_CAUSE]
 
 
 def _is_cached(model_id: str, files: list[str], revision: str | None) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from engine_worker.checkpoints.access import explaining_denials
 from engine_worker.checkpoints.config import ConfigError
 from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.checkpoints.tokenizer import TEXT_FILES
@@ -16,10 +17,14 @@ _Stamps = dict[Path, tuple[int, ...]]
 
 @contextlib.contextmanager
 def unchanged(folder: Path) -> Iterator[None]:
-    """Raises WeightsError if a model's file is written, replaced, added or removed in the block."""
+    """Raises WeightsError if a model's file is written, replaced, added or removed in the block.
+
+    It does so too if the block lacks the permission to read one.
+    """
     before = _stamps(folder)
     try:
-        yield
+        with explaining_denials():
+            yield
     except (WeightsError, ConfigError):
         # A file that is half written looks damaged, but the save is the cause to report.
         _check_stamps(folder, before)

@@ -1,33 +1,24 @@
 """What an update must match: the model's tensors by name and shape, its config and its traits."""
 
+import contextlib
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import orjson
+from safetensors import SafetensorError, safe_open
 
-from engine_worker.checkpoints.config import ConfigError, ModelConfig, read_config
+from engine_worker.checkpoints.config import (
+    EMBEDDING,
+    LM_HEAD,
+    ConfigError,
+    ModelConfig,
+    read_config,
+)
+from engine_worker.checkpoints.raw_config import UNKNOWN, comparable_settings, read_raw_config
+from engine_worker.checkpoints.rope import comparable_rope
 from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.checkpoints.tokenizer import TextSettings, text_differences
-
-# Keys of a config.json that say how it was saved or trained, and decide no arithmetic.
-_INCIDENTAL_KEYS = frozenset(
-    {
-        "_name_or_path",
-        "attention_dropout",
-        "bos_token_id",
-        "dtype",
-        "eos_token_id",
-        "initializer_range",
-        "output_router_logits",
-        "pad_token_id",
-        "router_aux_loss_coef",
-        "torch_dtype",
-        "transformers_version",
-        "use_cache",
-    }
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,10 +34,6 @@ class CheckpointSpec:
             difference = text_differences(folder, self.text)
         except ConfigError as error:
             raise WeightsError(str(error)) from error
-        except (ValueError, KeyError, TypeError) as error:
-            raise WeightsError(
-                f"can't read the tokenizer's files in {folder}: {error!r}"
-            ) from error
         if difference:
             raise WeightsError(f"{folder} has {difference}; an update replaces tensors only")
 
@@ -57,40 +44,44 @@ class CheckpointSpec:
         except ConfigError as error:
             raise WeightsError(str(error)) from error
         for name in live | offered:
-            if offered.get(name) != live.get(name):
-                raise WeightsError(
-                    f"{folder / 'config.json'} has {name} {offered.get(name)}, but the model has "
-                    f"{live.get(name)}; an update replaces tensors only"
-                )
+            theirs = offered.get(name)
+            ours = live.get(name)
+            if theirs == ours or UNKNOWN in (theirs, ours):
+                continue
+            if name == "tie_word_embeddings" and theirs and self._has_own_head(folder):
+                continue
+            raise WeightsError(
+                f"{folder / 'config.json'} has {name} {theirs}, but the model has "
+                f"{ours}; an update replaces tensors only"
+            )
 
     def _comparable_configs(self, folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-        live = self.config
-        if isinstance(live, dict):
-            return read_raw_config(folder), live
+        if isinstance(self.config, ModelConfig):
+            return _comparable_fields(read_config(folder)), _comparable_fields(self.config)
+        return comparable_settings(read_raw_config(folder)), comparable_settings(self.config)
 
-        offered = read_config(folder)
-        # Only YaRN computes with the length of the context. Without it, a checkpoint that states
-        # another length is still the same model.
-        if live.rope_scaling.get("rope_type") != "yarn":
-            live_length = live.max_position_embeddings
-            offered = dataclasses.replace(offered, max_position_embeddings=live_length)
-        return dataclasses.asdict(offered), dataclasses.asdict(live)
-
-
-def read_raw_config(folder: Path) -> dict[str, Any]:
-    """The config.json of any architecture, without the keys that are null or incidental."""
-    path = folder / "config.json"
-    try:
-        config = dict(orjson.loads(path.read_bytes()))
-        return _essential_keys(config)
-    except (OSError, ValueError, TypeError) as error:
-        raise ConfigError(f"can't read {path}: {error}") from error
+    def _has_own_head(self, folder: Path) -> bool:
+        """Whether a folder whose config says "tied" holds an untied model, or a part of one."""
+        if EMBEDDING not in self.shapes:
+            return False
+        names = _tensor_names(folder)
+        return LM_HEAD in names or EMBEDDING not in names
 
 
-def _essential_keys(config: dict[str, Any]) -> dict[str, Any]:
-    essential = {}
-    for name, value in config.items():
-        if name in _INCIDENTAL_KEYS or value is None:
-            continue
-        essential[name] = _essential_keys(value) if isinstance(value, dict) else value
-    return essential
+def _comparable_fields(config: ModelConfig) -> dict[str, Any]:
+    fields = dataclasses.asdict(config)
+    fields["rope_scaling"] = comparable_rope(config.rope_scaling, config.max_position_embeddings)
+    # Only YaRN computes with the length of the context. Without it, a checkpoint that states
+    # another length is still the same model.
+    if config.rope_scaling.get("rope_type") != "yarn":
+        fields["max_position_embeddings"] = UNKNOWN
+    return fields
+
+
+def _tensor_names(folder: Path) -> set[str]:
+    names: set[str] = set()
+    for path in filter(Path.is_file, folder.glob("*.safetensors")):
+        # Whoever reads the tensors reports a file that is damaged.
+        with contextlib.suppress(OSError, SafetensorError), safe_open(path, "numpy") as file:
+            names.update(file.keys())
+    return names

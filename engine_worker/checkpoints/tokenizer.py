@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import orjson
 from tokenizers import Tokenizer
 
 from engine_worker.checkpoints import traits
-from engine_worker.checkpoints.config import ConfigError
+from engine_worker.checkpoints.added_tokens import add_tokens
+from engine_worker.checkpoints.json_files import ConfigError, read_json
+from engine_worker.checkpoints.tokenizer_config import TokenizerConfig, read_tokenizer_config
 from tidegate.protocol.model import TokenizerFiles
 
 log = logging.getLogger("tidegate.worker")
@@ -18,6 +19,7 @@ TEXT_FILES = [
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "generation_config.json",
     "*.jinja",
     "additional_chat_templates/*.jinja",
@@ -40,40 +42,48 @@ class TextSettings:
     tokenizer: Tokenizer
     eos_token_ids: list[int]
     sampling_defaults: dict[str, float]
+    stored_json: str  # tokenizer.json, before the files beside it have added their tokens
+    vocab_size: int | None  # the model's, if its config says
 
 
 def read_text_settings(folder: Path) -> TextSettings:
     """Raises ConfigError."""
-    files = _read_tokenizer_files(folder)
+    path = folder / "tokenizer.json"
+    if not path.is_file():
+        raise ConfigError(f"{folder} has no tokenizer.json")
+    config = read_tokenizer_config(folder)
+    vocab_size = _vocab_size(folder)
     try:
-        tokenizer = Tokenizer.from_str(files.tokenizer_json)
+        stored_json = path.read_text("utf-8")
+        tokenizer_json = add_tokens(stored_json, config.token_lists, vocab_size)
+        tokenizer = Tokenizer.from_str(tokenizer_json)
     except Exception as error:  # the library raises nothing narrower
-        raise ConfigError(f"can't read {folder / 'tokenizer.json'}: {error}") from error
-    generation = _read_json(folder / "generation_config.json")
+        raise ConfigError(f"can't read {path}: {error}") from error
     return TextSettings(
-        files=files,
+        files=TokenizerFiles(tokenizer_json, config.chat_templates, config.special_tokens),
         tokenizer=tokenizer,
-        eos_token_ids=_end_tokens(folder, tokenizer, files.special_tokens),
-        sampling_defaults=_sampling_defaults(generation),
+        eos_token_ids=_end_tokens(folder, tokenizer, config.special_tokens),
+        sampling_defaults=_sampling_defaults(folder),
+        stored_json=stored_json,
+        vocab_size=vocab_size,
     )
 
 
 def text_differences(folder: Path, live: TextSettings) -> str:
     """How what an update's folder says of text differs from `live`. Raises ConfigError."""
     offered = {}
-    config = _read_tokenizer_config(folder)
-    templates = _chat_templates(folder, config)
+    config = read_tokenizer_config(folder)
+    templates = config.chat_templates
     # A base model has end tokens and defaults too, but the fleet's template goes with the fleet's.
     if templates:
-        special_tokens = live.files.special_tokens | _special_tokens(config)
+        special_tokens = live.files.special_tokens | config.special_tokens
         end_tokens = _end_tokens(folder, live.tokenizer, special_tokens)
         offered["chat template"] = traits.describe_templates(templates, special_tokens)
         offered["end tokens"] = traits.describe_end_tokens(end_tokens)
-    generation_path = folder / "generation_config.json"
-    if templates and generation_path.exists():
-        defaults = _sampling_defaults(_read_json(generation_path))
+    if templates and (folder / "generation_config.json").exists():
+        defaults = _sampling_defaults(folder)
         offered["sampling defaults"] = traits.describe_sampling_defaults(defaults)
-    if _gives_other_ids(folder / "tokenizer.json", live.files.tokenizer_json):
+    if _gives_other_ids(folder / "tokenizer.json", config, live):
         return "a tokenizer.json that gives other ids"
     held = text_traits(live.files, live.eos_token_ids, live.sampling_defaults)
     return traits.differences(offered, held)
@@ -89,56 +99,30 @@ def text_traits(
     }
 
 
-def _gives_other_ids(path: Path, live_json: str) -> bool:
+def _gives_other_ids(path: Path, config: TokenizerConfig, live: TextSettings) -> bool:
     if not path.exists():
         return False
+    # A trainer may copy tokenizer.json without the files that add tokens to it.
+    accepted = (live.files.tokenizer_json, live.stored_json)
     try:
-        offered_json = path.read_text("utf-8")
-        if offered_json == live_json:
+        offered_json = add_tokens(path.read_text("utf-8"), config.token_lists, live.vocab_size)
+        if offered_json in accepted:
             return False
-        return traits.describe_tokenizer(offered_json) != traits.describe_tokenizer(live_json)
+        offered = traits.describe_tokenizer(offered_json, live.vocab_size)
+        return all(offered != traits.describe_tokenizer(each, live.vocab_size) for each in accepted)
     except Exception as error:  # the library raises nothing narrower
         raise ConfigError(f"can't read {path}: {error}") from error
 
 
-def _read_tokenizer_files(folder: Path) -> TokenizerFiles:
-    path = folder / "tokenizer.json"
-    if not path.is_file():
-        raise ConfigError(f"{folder} has no tokenizer.json")
-    config = _read_tokenizer_config(folder)
-    templates = _chat_templates(folder, config)
-    return TokenizerFiles(path.read_text("utf-8"), templates, _special_tokens(config))
-
-
-def _read_tokenizer_config(folder: Path) -> dict[str, Any]:
-    config = _read_json(folder / "special_tokens_map.json")
-    return config | _read_json(folder / "tokenizer_config.json")
-
-
-def _special_tokens(config: dict[str, Any]) -> dict[str, str]:
-    return {
-        name: value if isinstance(value, str) else value["content"]
-        for name, value in config.items()
-        if name.endswith("_token") and isinstance(value, str | dict)
-    }
-
-
-def _chat_templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
-    """By name. A template in a file of its own wins over one in the config."""
-    listed = config.get("chat_template") or []
-    if isinstance(listed, str):
-        templates = {"default": listed}
-    else:
-        templates = {entry["name"]: entry["template"] for entry in listed}
-    for path in folder.glob("chat_template.jinja"):
-        templates["default"] = path.read_text("utf-8")
-    for path in folder.glob("additional_chat_templates/*.jinja"):
-        templates[path.stem] = path.read_text("utf-8")
-    return templates
+def _vocab_size(folder: Path) -> int | None:
+    config = read_json(folder / "config.json", optional=True)
+    size: int | None = (config.get("text_config") or config).get("vocab_size")
+    return size
 
 
 def _end_tokens(folder: Path, tokenizer: Tokenizer, special_tokens: dict[str, str]) -> list[int]:
-    configs = [_read_json(folder / name) for name in ("generation_config.json", "config.json")]
+    names = ("generation_config.json", "config.json")
+    configs = [read_json(folder / name, optional=True) for name in names]
     ends = [tokenizer.token_to_id(special_tokens.get("eos_token", "")), *_named_end_tokens(configs)]
     return [token for token in dict.fromkeys(ends) if token is not None]
 
@@ -155,7 +139,11 @@ def _named_end_tokens(configs: list[dict[str, Any]]) -> list[int]:
     return []
 
 
-def _sampling_defaults(generation: dict[str, Any]) -> dict[str, float]:
+def _sampling_defaults(folder: Path) -> dict[str, float]:
+    path = folder / "generation_config.json"
+    if not path.exists():
+        path = folder / "config.json"  # where transformers kept them at first, and still looks
+    generation = read_json(path, optional=True)
     defaults = {}
     for name in _SAMPLING_DEFAULTS:
         value = generation.get(name)
@@ -163,13 +151,5 @@ def _sampling_defaults(generation: dict[str, Any]) -> dict[str, float]:
             defaults[name] = value
         elif value is not None:
             fields = {"field": name, "value": value}
-            log.warning("ignoring a default in generation_config.json", extra={"fields": fields})
+            log.warning(f"ignoring a default in {path.name}", extra={"fields": fields})
     return defaults
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    """Empty if the file is not there."""
-    try:
-        return dict(orjson.loads(path.read_bytes())) if path.exists() else {}
-    except (OSError, ValueError, TypeError) as error:
-        raise ConfigError(f"can't read {path}: {error}") from error

@@ -42,14 +42,18 @@ def describe_sampling_defaults(defaults: Mapping[str, float]) -> str:
     return str({name: float(defaults[name]) for name in names})
 
 
-@functools.lru_cache(maxsize=2)  # the fleet's, and the one that its trainer saves at every step
-def describe_tokenizer(tokenizer_json: str) -> str:
-    """The same for two files that give the same ids. Raises whatever the library does."""
+# The fleet's, with and without the tokens of other files, and the one that its trainer saves.
+@functools.lru_cache(maxsize=3)
+def describe_tokenizer(tokenizer_json: str, vocab_size: int | None) -> str:
+    """The same for two files that give a model the same ids. Raises whatever the library does."""
     tokenizer = Tokenizer.from_str(tokenizer_json)
     tokenizer.no_padding()
     tokenizer.no_truncation()
     merges = orjson.loads(tokenizer.to_str())["model"].get("merges")
-    return _hash([tokenizer.get_vocab(), merges, tokenizer.encode(_PROBE).ids])
+    vocabulary = tokenizer.get_vocab()
+    if vocab_size:
+        vocabulary = {piece: id for piece, id in vocabulary.items() if id < vocab_size}
+    return _hash([vocabulary, merges, tokenizer.encode(_PROBE).ids])
 
 
 def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:

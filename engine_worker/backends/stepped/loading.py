@@ -15,8 +15,10 @@ from engine_worker.backends.stepped.backend import SteppedBackend
 from engine_worker.checkpoints.config import ModelConfig, read_config
 from engine_worker.checkpoints.files import CONFIG_FILES, TENSOR_FILES, locate, read_tensors
 from engine_worker.checkpoints.identity import unchanged
+from engine_worker.checkpoints.rope import longest_context
 from engine_worker.checkpoints.spec import CheckpointSpec
 from engine_worker.checkpoints.tensor import RawTensor
+from engine_worker.checkpoints.tied import has_distinct_head
 from engine_worker.checkpoints.tokenizer import TEXT_FILES, TextSettings, read_text_settings
 from engine_worker.engines.interface import Engine, EngineOptions, StartupError
 from engine_worker.engines.simulated import SimulatedEngine, boot_tensor
@@ -83,6 +85,8 @@ def load_engine(source: str, settings: WorkerSettings) -> LoadedEngine:
 
     with unchanged(folder):
         config = read_config(folder)
+        if config.tie_word_embeddings and not simulated and has_distinct_head(folder):
+            config = dataclasses.replace(config, tie_word_embeddings=False)
         options = _engine_options(config, settings)
         text = read_text_settings(folder)
         engine = _make_engine(config, options, text, settings)
@@ -99,7 +103,7 @@ def load_engine(source: str, settings: WorkerSettings) -> LoadedEngine:
         logprobs_mode=options.logprobs_mode,
         max_num_seqs=settings.max_num_seqs,
     )
-    card = make_card(source, spec, text, facts, settings)
+    card = make_card(source, config, text, facts, settings)
     fields = {
         "device": engine.device,
         "dtype": engine.dtype,
@@ -113,8 +117,9 @@ def load_engine(source: str, settings: WorkerSettings) -> LoadedEngine:
 def _engine_options(config: ModelConfig, settings: WorkerSettings) -> EngineOptions:
     positions = config.max_position_embeddings
     max_model_len = settings.max_model_len or positions
-    if max_model_len > positions * config.rope_scaling.get("factor", 1):
-        raise StartupError(f"--max-model-len is beyond the model's {positions} positions")
+    longest = longest_context(config.rope_scaling, positions)
+    if max_model_len > longest:
+        raise StartupError(f"--max-model-len is beyond the model's {longest} positions")
     # Each option has a setting of the same name.
     names = [field.name for field in dataclasses.fields(EngineOptions)]
     given = {name: getattr(settings, name) for name in names}

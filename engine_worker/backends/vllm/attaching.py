@@ -14,7 +14,7 @@ import shutil
 import signal
 import socket
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -23,13 +23,16 @@ import xxhash
 from engine_worker.backends.grammar import GrammarCompiler
 from engine_worker.backends.model_card import EngineFacts, make_card
 from engine_worker.backends.vllm.backend import VllmBackend
+from engine_worker.backends.vllm.released_config import released_config
 from engine_worker.backends.vllm.spool import Files, Spool, survey
 from engine_worker.backends.vllm.translation import Abilities
 from engine_worker.backends.vllm.upstream import Upstream, UpstreamError
 from engine_worker.checkpoints.config import EMBEDDING, LM_HEAD, ConfigError, read_config
 from engine_worker.checkpoints.files import CONFIG_FILES, TENSOR_FILES, locate
 from engine_worker.checkpoints.identity import unchanged
-from engine_worker.checkpoints.spec import CheckpointSpec, read_raw_config
+from engine_worker.checkpoints.raw_config import read_raw_config
+from engine_worker.checkpoints.spec import CheckpointSpec
+from engine_worker.checkpoints.tied import has_distinct_head
 from engine_worker.checkpoints.tokenizer import TEXT_FILES, TextSettings, read_text_settings
 from engine_worker.engines.interface import StartupError
 from engine_worker.membership.backend import LoadedBackend
@@ -72,11 +75,12 @@ async def attach(
     with unchanged(folder):
         boot, fingerprint = await in_thread(lambda: survey(folder))
         text = await in_thread(lambda: read_text_settings(folder))
-        spec, vocab_size = _read_spec(folder, boot, text)
+        spec = await in_thread(lambda: read_spec(folder, boot, text))
+        config = released_config(read_raw_config(folder))
     server = await _wait_for_server(upstream)
 
-    facts = _engine_facts(server, vocab_size or text.tokenizer.get_vocab_size(), settings)
-    card = make_card(source, spec, text, facts, settings)
+    facts = _engine_facts(server, text.vocab_size or text.tokenizer.get_vocab_size(), settings)
+    card = make_card(source, config, text, facts, settings)
     spool = Spool(_spool_folder(settings, cleanup), boot, spec.shapes, facts.dtype)
     fields = {"model": server.model["root"], "ranks": server.ranks}
     log.info("attached to vLLM", extra={"fields": fields})
@@ -99,22 +103,24 @@ async def attach(
     )
 
 
-def _read_spec(folder: Path, boot: Files, text: TextSettings) -> tuple[CheckpointSpec, int | None]:
-    """Also gives the vocabulary's size, if the config has it."""
+def read_spec(folder: Path, boot: Files, text: TextSettings) -> CheckpointSpec:
+    raw = read_raw_config(folder)
+    if raw.get("tie_word_embeddings") and has_distinct_head(folder):
+        raw["tie_word_embeddings"] = False
+    tied = bool(raw.get("tie_word_embeddings"))
     with contextlib.suppress(ConfigError):
-        config = read_config(folder)
-        return CheckpointSpec(config.tensor_shapes(), config, text), config.vocab_size
+        config = replace(read_config(folder), tie_word_embeddings=tied)
+        return CheckpointSpec(config.tensor_shapes(), config, text)
 
     # Only vLLM knows this architecture, so an update must have the boot files' tensors.
-    raw = read_raw_config(folder)
     shapes = {
         name: tuple(stored.entry["shape"])
         for name, stored in boot.tensors.items()
         if not is_derived(name)
     }
-    if raw.get("tie_word_embeddings") and EMBEDDING in shapes:
+    if tied and EMBEDDING in shapes:
         shapes.pop(LM_HEAD, None)
-    return CheckpointSpec(shapes, raw, text), raw.get("text_config", raw).get("vocab_size")
+    return CheckpointSpec(shapes, raw, text)
 
 
 async def _wait_for_server(upstream: Upstream) -> _Server:
