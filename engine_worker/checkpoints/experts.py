@@ -1,0 +1,121 @@
+"""Giving a mixture's experts the layout that the model was started with.
+
+transformers 5 holds a layer's experts in two fused tensors, and saves either those or three tensors
+for each expert. A fused tensor's bytes are those of its parts, one after another.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+
+from engine_worker.checkpoints.stored import Extent, StoredTensor
+from engine_worker.checkpoints.tensor import WeightsError
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+_APART = re.compile(r"(.+)\.experts\.(\d+)\.(gate_proj|up_proj|down_proj|w1|w2|w3)\.weight")
+# For each matrix of an expert, the fused tensor that holds it, and its place within the expert.
+_PLACES = {
+    "gate_proj": ("gate_up_proj", 0),
+    "up_proj": ("gate_up_proj", 1),
+    "down_proj": ("down_proj", 0),
+    "w1": ("gate_up_proj", 0),
+    "w3": ("gate_up_proj", 1),
+    "w2": ("down_proj", 0),
+}
+_MATRICES_PER_EXPERT = {"gate_up_proj": 2, "down_proj": 1}
+
+
+def arrange_experts(tensors: Iterable[StoredTensor], shapes: Shapes) -> Iterator[StoredTensor]:
+    """`tensors`, with experts split or fused as `shapes` has them. Raises WeightsError."""
+    names = {_plain(name): name for name in shapes}
+    parts: dict[str, dict[int, str]] = {}  # of the fused tensors that the model holds apart
+    for name in shapes:
+        if place := _place(name):
+            parts.setdefault(place[0], {})[place[1]] = name
+
+    waiting: dict[str, dict[int, StoredTensor]] = {}  # parts of those that it holds fused
+    for tensor in tensors:
+        name = _plain(tensor.name)
+        place = _place(name)
+        if name in names:
+            yield replace(tensor, name=names[name])
+        elif name in parts:
+            yield from _split(tensor, parts[name], shapes)
+        elif place and place[0] in names:
+            fused_name = names[place[0]]
+            arrived = waiting.setdefault(fused_name, {})
+            _check_part(tensor, place[1], arrived, fused_name, shapes[fused_name])
+            arrived[place[1]] = tensor
+            if len(arrived) == _part_count(fused_name, shapes[fused_name]):
+                yield _fuse(fused_name, shapes[fused_name], waiting.pop(fused_name))
+        else:
+            yield tensor
+    if waiting:
+        raise WeightsError(f"only some of the experts of {', '.join(waiting)} were given")
+
+
+def _plain(name: str) -> str:
+    """transformers renames Mixtral's layers of experts when it loads them."""
+    return name.replace(".block_sparse_moe.", ".mlp.")
+
+
+def _place(name: str) -> tuple[str, int] | None:
+    """For one matrix of one expert: its fused tensor, and how many matrices precede it there."""
+    match = _APART.fullmatch(_plain(name))
+    if not match:
+        return None
+    layer, expert, matrix = match.groups()
+    kind, place = _PLACES[matrix]
+    return f"{layer}.experts.{kind}", int(expert) * _MATRICES_PER_EXPERT[kind] + place
+
+
+def _matrices_per_expert(fused_name: str) -> int:
+    return _MATRICES_PER_EXPERT[fused_name.rpartition(".")[2]]
+
+
+def _part_count(fused_name: str, shape: tuple[int, ...]) -> int:
+    return shape[0] * _matrices_per_expert(fused_name)
+
+
+def _split(fused: StoredTensor, parts: dict[int, str], shapes: Shapes) -> Iterator[StoredTensor]:
+    names = [parts[place] for place in sorted(parts)]
+    rows, *columns = shapes[names[0]]
+    per_expert = _matrices_per_expert(fused.name)
+    expected = (len(names) // per_expert, rows * per_expert, *columns)
+    _check_shape(fused, expected)
+    ((path, begin, end),) = fused.extents
+    size = (end - begin) // len(names)
+    for place, name in enumerate(names):
+        start = begin + place * size
+        yield StoredTensor(name, fused.dtype, shapes[name], (Extent(path, start, start + size),))
+
+
+def _check_part(
+    part: StoredTensor,
+    place: int,
+    arrived: dict[int, StoredTensor],
+    fused_name: str,
+    fused_shape: tuple[int, ...],
+) -> None:
+    if place >= _part_count(fused_name, fused_shape):
+        raise WeightsError(f"the model has no tensor {part.name}")
+    if place in arrived:
+        raise WeightsError(f"tensor {part.name} was given twice")
+    _, rows, *columns = fused_shape
+    _check_shape(part, (rows // _matrices_per_expert(fused_name), *columns))
+    first = next(iter(arrived.values()), part)
+    if part.dtype != first.dtype:
+        raise WeightsError(f"tensor {part.name} is {part.dtype}, but {first.name} is {first.dtype}")
+
+
+def _check_shape(tensor: StoredTensor, expected: tuple[int, ...]) -> None:
+    if tensor.shape != expected:
+        raise WeightsError(
+            f"tensor {tensor.name} has shape {list(tensor.shape)}; the model's has {list(expected)}"
+        )
+
+
+def _fuse(name: str, shape: tuple[int, ...], parts: dict[int, StoredTensor]) -> StoredTensor:
+    extents = tuple(extent for place in sorted(parts) for extent in parts[place].extents)
+    return StoredTensor(name, parts[0].dtype, shape, extents)
