@@ -197,7 +197,6 @@ class Write:
 
     revision: str
     intent: Intent | None = None
-    whole_part: bytes = b""  # the intent's last part with its list of tensors, to store apart
     recovering_until: int = 0
     # A member's report is written whatever the revision; a new member's only if it may join.
     report: Report | None = None
@@ -206,6 +205,7 @@ class Write:
     renewals: tuple[Renewal, ...] = ()  # written only if the revision is current
     # If the revision is current: the ready key's new expiry, 0 to delete it, None to leave it.
     ready_until: int | None = None
+    whole_part: bytes = b""  # the intent's last part with its list of tensors, to store apart
 
 
 def next_write(

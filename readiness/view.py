@@ -134,7 +134,7 @@ class FleetView:
                     raise Refused(503, self._with_cause(waiting), "starting")
                 intent = change(fleet)
                 unchanged = intent is fleet.intent
-                write = rules.Write(fleet.revision, intent, whole_part)
+                write = rules.Write(fleet.revision, intent, whole_part=whole_part)
                 if unchanged or await self.store.write(write):
                     self.offer(intent)
                     return intent

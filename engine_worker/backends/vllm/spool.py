@@ -10,16 +10,22 @@ import os
 import shutil
 import weakref
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 import orjson
 import xxhash
-from safetensors import SafetensorError, safe_open
 
-from engine_worker.checkpoints.files import DTYPES, read_header, stored_tensor, tensor_files
+from engine_worker.checkpoints.files import tensor_files
+from engine_worker.checkpoints.stored import (
+    DTYPES,
+    SIZE_FIELD_BYTES,
+    Extent,
+    StoredTensor,
+    tensors_in,
+)
 from engine_worker.checkpoints.tensor import (
     Bytes,
     IncomingTensor,
@@ -37,21 +43,12 @@ _FLOAT16_OVERFLOW = 65520
 _CODES = {name: code for code, name in DTYPES.items()}
 
 
-@dataclass(frozen=True, slots=True)
-class Stored:
-    """Where one tensor lies."""
-
-    path: Path
-    start: int
-    entry: dict[str, Any]
-
-
 class Files:
     """A folder that vLLM can load."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.tensors: dict[str, Stored] = {}
+        self.tensors: dict[str, StoredTensor] = {}
         self.stamps: dict[Path, tuple[int, ...]] = {}  # of files that others can write
 
     def is_intact(self) -> bool:
@@ -60,12 +57,8 @@ class Files:
         except OSError:
             return False
 
-    def open(self, name: str) -> IncomingTensor:
-        stored = self.tensors[name]
-        return stored_tensor(stored.path, stored.start, name, stored.entry)
-
     def read(self, name: str) -> RawTensor:
-        tensor = self.open(name)
+        tensor = self.tensors[name].incoming()
         data = np.concatenate([np.empty(0, np.uint8), *tensor.pieces])
         if not self.is_intact():
             raise WeightsError(f"{self.folder} has changed since vLLM loaded it")
@@ -84,24 +77,23 @@ def survey(folder: Path) -> tuple[Files, str]:
     for path in tensor_files(files.folder):
         try:
             files.stamps[path] = _stamp(path)
-            with path.open("rb") as file, safe_open(path, framework="numpy"):
-                start, header = read_header(file)
-                for name, entry in header.items():
-                    files.tensors[name] = Stored(path, start, entry)
-                    hashes[name] = _hash_of_samples(file, name, files.tensors[name])
-        except (OSError, SafetensorError, ValueError, KeyError) as error:
+            with path.open("rb") as file:
+                for stored in tensors_in(path):
+                    files.tensors[stored.name] = stored
+                    hashes[stored.name] = _hash_of_samples(file, stored)
+        except OSError as error:
             raise WeightsError(f"{path} is not a readable safetensors file: {error}") from error
     return files, xxhash.xxh3_128_hexdigest(b"".join(hashes[name] for name in sorted(hashes)))
 
 
-def _hash_of_samples(file: IO[bytes], name: str, stored: Stored) -> bytes:
+def _hash_of_samples(file: IO[bytes], stored: StoredTensor) -> bytes:
     """A checkpoint may be huge, so its start, middle and end stand for each tensor."""
-    digest = xxhash.xxh3_128(orjson.dumps([name, stored.entry["dtype"], stored.entry["shape"]]))
-    begin, end = stored.entry["data_offsets"]
+    digest = xxhash.xxh3_128(orjson.dumps([stored.name, stored.dtype, stored.shape]))
+    ((_, begin, end),) = stored.extents
     size = min(_SAMPLE_BYTES, end - begin)
     for sample in range(_SAMPLES):
         offset = (end - begin - size) * sample // (_SAMPLES - 1)
-        file.seek(stored.start + begin + offset)
+        file.seek(begin + offset)
         digest.update(file.read(size))
     return digest.digest()
 
@@ -143,23 +135,21 @@ class Spooled(Files):
         weakref.finalize(self, start_thread, lambda: shutil.rmtree(folder, ignore_errors=True))
 
     def lend(self, tensor: TensorInfo) -> Buffer:
-        entry = {
-            "dtype": _CODES[tensor.dtype],
-            "shape": tensor.shape,
-            "data_offsets": [0, tensor.size],
-        }
+        code = _CODES[tensor.dtype]
+        entry = {"dtype": code, "shape": tensor.shape, "data_offsets": [0, tensor.size]}
         header = orjson.dumps({"__metadata__": {"format": "pt"}, tensor.name: entry})
         header += b" " * (-len(header) % 8)
         path = self._path(tensor.name)
-        start = 8 + len(header)
-        path.write_bytes(len(header).to_bytes(8, "little") + header)
-        self.tensors[tensor.name] = Stored(path, start, entry)
+        start = SIZE_FIELD_BYTES + len(header)
+        path.write_bytes(len(header).to_bytes(SIZE_FIELD_BYTES, "little") + header)
+        extent = Extent(path, start, start + tensor.size)
+        self.tensors[tensor.name] = StoredTensor(tensor.name, code, tensor.shape, (extent,))
         return FileBuffer(tensor, FileHandle(str(path)), offset=start)
 
     def prepare(self) -> None:
         if self._spool.dtype == "float16":
-            for name in self.tensors:
-                _check_fits_float16(self.open(name))
+            for stored in self.tensors.values():
+                _check_fits_float16(stored.incoming())
         live = self._spool.live
         for name in self._spool.numbers.keys() - self.tensors.keys():
             if not live:
@@ -167,9 +157,10 @@ class Spooled(Files):
                     "only vLLM holds the live weights, so an update must cover every tensor"
                 )
             if isinstance(live, Spooled):
-                path = self._path(name)
-                os.link(live.tensors[name].path, path)
-                self.tensors[name] = replace(live.tensors[name], path=path)
+                (extent,) = live.tensors[name].extents
+                linked = extent._replace(path=self._path(name))
+                os.link(extent.path, linked.path)
+                self.tensors[name] = replace(live.tensors[name], extents=(linked,))
             else:
                 tensor = live.read(name)
                 self.lend(tensor).write(0, tensor.data)

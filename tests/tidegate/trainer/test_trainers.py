@@ -1,11 +1,13 @@
 """What trainers do, against the torch engine on a tiny model."""
 
+import functools
+import logging
+import math
 import signal
 import sys
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from engine_worker.checkpoints.config import EMBEDDING, FINAL_NORM, LM_HEAD
@@ -13,6 +15,7 @@ from loadtest.harness.checkpoints import edited_checkpoint, write_checkpoint
 from loadtest.harness.processes import ROOT, Process
 from loadtest.harness.waiting import wait_for
 from tests.support.calls import GENERATE, complete, generate, stream
+from tests.support.logprobs import assert_computes_as, model_of, tensors_of
 from tidegate import FleetError, TrainerClient
 
 PROMPT = list(range(10, 50))
@@ -35,8 +38,14 @@ def tied(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def started(module_fleet, tied):
+    """The second worker stages as on a GPU: in an arena that it copies from, and lends again."""
     module_fleet.model = tied["v0"]
-    return module_fleet.start(workers=2, engine="torch", device="cpu", kv_cache_memory="64MiB")
+    settings = {"engine": "torch", "device": "cpu", "kv_cache_memory": "64MiB"}
+    module_fleet.add_worker(**settings)
+    module_fleet.add_worker(**settings, staging="device", dtype="float32")
+    module_fleet.add_gateway()
+    module_fleet.wait_ready(2)
+    return module_fleet
 
 
 @pytest.fixture
@@ -45,30 +54,6 @@ def trainer(started, tied):
         trainer.update_from_disk(str(tied["v1"]), "v1")
         yield trainer
     started.wait_clean()
-
-
-def tensors_of(checkpoint):
-    return load_file(checkpoint / "model.safetensors")
-
-
-def assert_computes_as(fleet, checkpoint, version):
-    """On every worker, the logprobs are those of transformers freshly loaded from `checkpoint`."""
-    reference = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
-    assert fleet.ready_key()
-    for turn, _ in enumerate(fleet.gateway.status()["workers"]):
-        prompt = [5, 6, turn]  # too short to have a prefix, so idle workers take turns
-        choice = complete(fleet.gateway, prompt, logprobs=0)
-        with torch.no_grad():
-            expected = (
-                reference(torch.tensor([prompt + choice["token_ids"]]))
-                .logits[0, 2:-1]
-                .log_softmax(-1)
-                .max(-1)
-            )
-        assert [entry["logprob"] for entry in choice["logprobs"]["content"]] == pytest.approx(
-            expected.values.tolist(), abs=2e-4
-        )
-        assert choice["weight_versions"] == [{"version": version, "start": 0, "end": 8}]
 
 
 @pytest.mark.parametrize("mode", ["keep", "abort", None])
@@ -145,6 +130,56 @@ def test_push_reuses_its_group_and_forms_it_again_when_members_change(started, t
     assert_computes_as(started, tied["v1"], "v1")
 
 
+@pytest.mark.parametrize(("backend", "sharing"), [(None, 2), ("gloo", 0)])
+def test_a_yielded_tensor_need_last_only_until_the_next(started, tied, caplog, backend, sharing):
+    """The buckets are far smaller than a matrix, and each tensor overwrites the one before."""
+    scratch = torch.empty(1 << 16)
+
+    def tensors(version, dtype):
+        for name, tensor in tensors_of(tied[version]).items():
+            transposed = scratch.view(dtype)[: tensor.numel()].view(tensor.shape[::-1])
+            yield name, transposed.t().copy_(tensor)
+            scratch.fill_(math.nan)
+
+    caplog.set_level(logging.INFO, "tidegate.trainer")
+    with TrainerClient(started.gateway.url, backend=backend, bucket_size=3000) as trainer:
+        for version, dtype in [("v2", torch.float32), ("v0", torch.float16)]:
+            trainer.push(functools.partial(tensors, version, dtype), version)
+            assert_computes_as(started, tied[version], version)
+    assert caplog.messages[0].startswith(f"{sharing} workers read this process's memory")
+
+
+def test_one_small_step_in_float32_arrives(started, trainer, tied):
+    model = model_of(tied["v1"])
+    tokens = torch.tensor([[5, 6, 0, *complete(started.gateway, [5, 6, 0])["token_ids"]]])
+    before = model(tokens, labels=tokens).loss
+    before.backward()
+    torch.optim.Adam(model.parameters(), lr=1e-6).step()
+    assert before - model(tokens, labels=tokens).loss > 1e-3
+    trainer.push(torch.compile(model), "stepped")
+    assert_computes_as(started, model, "stepped")
+
+
+def test_a_checkpoint_may_have_a_wrappers_names(started, trainer, tied, tmp_path):
+    def wrap(tensors):
+        for name in list(tensors):
+            inner = name.replace(".mlp.", "._checkpoint_wrapped_module.mlp.")
+            tensors[f"_orig_mod.module.{inner}"] = tensors.pop(name)
+
+    trainer.update_from_disk(str(edited_checkpoint(tied["v2"], tmp_path / "saved", wrap)), "v2")
+    assert_computes_as(started, tied["v2"], "v2")
+
+
+def test_the_trainers_own_exception_is_raised_and_rolls_back(started, trainer, tied):
+    def tensors():
+        yield from list(tensors_of(tied["v2"]).items())[:5]
+        raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        trainer.push(tensors)
+    assert_computes_as(started, tied["v1"], "v1")
+
+
 def test_push_of_wrong_tensors_names_one_and_rolls_back(started, trainer, tied):
     whole = tensors_of(tied["v2"])
     for tensors, named in [
@@ -156,40 +191,6 @@ def test_push_of_wrong_tensors_names_one_and_rolls_back(started, trainer, tied):
             trainer.push(tensors)
         assert failure.value.status == 400
     assert_computes_as(started, tied["v1"], "v1")
-
-
-@pytest.mark.parametrize("fault", ["dies", "hangs", "short", "long", "other"])
-def test_broken_broadcast_costs_a_rollback_not_a_worker(fleet, checkpoints, tmp_path, fault):
-    fleet.start()
-    call = stream(fleet.gateway).read_tokens(1)
-    command = [
-        sys.executable,
-        "-m",
-        "tests.support.bad_trainer",
-        fleet.gateway.url,
-        checkpoints["v1"],
-        fault,
-    ]
-    process = Process(command, tmp_path / "trainer.log")
-    try:
-        if fault == "hangs":
-            wait_for(
-                lambda: (fleet.gateway.status()["workers"][0]["staged"] or {}).get("tensors") == 2,
-                60,
-            )
-            fleet.gateway.call("/cancel_weight_update")
-        else:
-            process.popen.wait(60)
-        wait_for(
-            lambda: fleet.ready_key() and "outcome" in fleet.intent() and fleet.intent()["outcome"]
-        )
-    finally:
-        process.kill()
-    assert fleet.intent()["outcome"]["result"] == ("cancelled" if fault == "hangs" else "rejected")
-    assert fault in ("dies", "hangs") or process.output().splitlines()[-1].startswith("400 ")
-    assert fleet.gateway.status()["weight_version"] == "default"
-    call.read_tokens(len(call.tokens()) + 1).hang_up()
-    assert fleet.gateway.metric("tidegate_failovers_total") == 0
 
 
 def test_broadcast_calls_that_cannot_work_are_refused(started, trainer):

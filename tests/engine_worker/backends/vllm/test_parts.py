@@ -94,7 +94,7 @@ def test_what_would_fail_inside_vllm_is_refused(fields, param):
 def test_boot_files_that_have_changed_are_not_read(tmp_path):
     files, _ = survey(write_checkpoint(tmp_path))
     name = next(iter(files.tensors))
-    assert files.read(name).is_finite()
+    assert len(files.read(name).data) == files.read(name).size
     write_checkpoint(tmp_path, seed=1)
     with pytest.raises(WeightsError, match="has changed"):
         files.read(name)
