@@ -82,7 +82,7 @@ def main() -> None:
         httpx.Client(base_url=flags.url, timeout=300, trust_env=False) as http,
     ):
         for step in range(flags.steps):
-            version = fleet.push(policy.named_parameters(), f"step-{step}")
+            version = fleet.push(policy, f"step-{step}")
             tokens, sampled_logprobs = sample(http, prompt, seed=step, version=version)
 
             rewards = torch.tensor([reward(tokenizer, rollout) for rollout in tokens])

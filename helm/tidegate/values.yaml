@@ -131,7 +131,7 @@ worker:
     # Long enough for the queue that a `keep` pause leaves behind to clear.
     scaleUpSeconds: 60
     scaleDownSeconds: 600
-  # An update is staged in host memory, so allow for one copy of the weights there.
+  # An update may be staged in host memory, so allow for one copy of the weights there.
   resources:
     requests: {cpu: "2", memory: 8Gi}
   # Size of /dev/shm, which NCCL uses. What is used counts as the container's memory.

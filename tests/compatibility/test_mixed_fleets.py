@@ -229,6 +229,19 @@ def test_a_worker_copies_weights_from_a_peer_of_the_other_release(
     )
 
 
+def test_a_push_reaches_workers_of_both_releases_through_either_gateway(mixed, checkpoints):
+    from safetensors.torch import load_file
+
+    from tidegate import TrainerClient
+
+    for gateway, version in zip(mixed.gateways, ("v1", "v2"), strict=True):
+        with TrainerClient(gateway.url, bucket_size=100_000) as trainer:
+            trainer.push(load_file(checkpoints[version] / "model.safetensors").items, version)
+        spans = [{"version": version, "start": 0, "end": 8}]
+        for _ in mixed.workers:
+            assert complete(gateway)["token_ids"] == expected_tokens(PROMPT, spans, checkpoints)
+
+
 PUSH = """
 import json, sys
 from safetensors.torch import load_file

@@ -104,7 +104,7 @@ def test_a_slow_trainer_keeps_its_update(shared, checkpoints):
     [("forming", ""), ("sending", ""), ("sending", "gloo"), ("staged", ""), ("finishing", "")],
 )
 @pytest.mark.parametrize("victim", ["child", "worker"])
-def test_a_push_outlives_a_killed_receiver(shared, checkpoints, tmp_path, victim, phase, backend):
+def test_a_killed_receiver_leaves_no_mix(shared, checkpoints, tmp_path, victim, phase, backend):
     worker = shared.workers[0 if victim == "child" else 1]
     with halted_push(shared, checkpoints, tmp_path, phase, backend) as trainer:
         if victim == "child":
@@ -118,7 +118,13 @@ def test_a_push_outlives_a_killed_receiver(shared, checkpoints, tmp_path, victim
         shared.add_worker(**TORCH)
         shared.workers[1], shared.workers[-1] = shared.workers[-1], worker
     shared.wait_ready(2)
-    assert assert_is_whole(shared, checkpoints) == trainer.output().splitlines()[-1] == "v2"
+    printed = trainer.output().splitlines()[-1]
+    if (victim, phase) == ("child", "forming"):
+        # A worker that can't join is no reason to try again, as its causes are seldom passing.
+        assert printed.startswith("400 ") and "child was killed" in printed
+        assert assert_is_whole(shared, checkpoints) == "v1"
+    else:
+        assert assert_is_whole(shared, checkpoints) == printed == "v2"
 
 
 def test_a_frozen_child_is_dead_before_its_arena_is_lent_again(shared, checkpoints, tmp_path):

@@ -18,13 +18,14 @@ pytestmark = [
 ]
 
 PUSH = """
-import sys
+import logging, sys
 from safetensors.torch import load_file
 from tidegate import TrainerClient
+logging.basicConfig(level=logging.INFO)
 url, backend, *folders = sys.argv[1:]
-with TrainerClient(url, backend=backend) as fleet:
+with TrainerClient(url, backend=backend or None) as fleet:
     for folder in folders:
-        fleet.push(load_file(folder + "/model.safetensors", device="cuda"), backend)
+        fleet.push(load_file(folder + "/model.safetensors", device="cuda"))
 """
 
 
@@ -48,8 +49,8 @@ def fleet(tmp_path_factory, checkpoints):
             "kv_cache_memory": "256MiB",
             "max_num_seqs": 8,
         }
-        for role in ("prefill", "decode"):
-            fleet.add_worker(role=role, environment=own_host(role), **settings)
+        for role, staging in [("prefill", "host"), ("decode", "device")]:
+            fleet.add_worker(role=role, staging=staging, environment=own_host(role), **settings)
         fleet.add_gateway()
         fleet.wait_ready(2)
         yield fleet
@@ -77,13 +78,21 @@ def test_split_fleet_serves_and_frees_its_blocks(fleet, checkpoints):
     fleet.wait_clean()
 
 
+def test_each_worker_stages_where_it_was_told_to(fleet):
+    assert [worker.events("staging")[0]["where"] for worker in fleet.workers] == ["host", "device"]
+    assert "Staging in" not in fleet.logs()
+
+
 def test_update_from_disk(fleet, checkpoints):
     fleet.gateway.call("/update_weights_from_disk", {"model_path": str(checkpoints[1])})
     assert_computes_as(fleet, checkpoints[1])
 
 
-@pytest.mark.parametrize(("backend", "last"), [("gloo", 2), ("nccl", 3)])
-def test_push_from_gpu_memory(fleet, checkpoints, tmp_path, backend, last):
+@pytest.mark.parametrize(
+    ("backend", "last", "route"),
+    [("gloo", 2, "2 get gloo"), ("nccl", 3, "2 get nccl"), ("", 1, "2 workers read")],
+)
+def test_push_from_gpu_memory(fleet, checkpoints, tmp_path, backend, last, route):
     command = [
         sys.executable,
         "-c",
@@ -98,5 +107,5 @@ def test_push_from_gpu_memory(fleet, checkpoints, tmp_path, backend, last):
         assert trainer.popen.wait(90) == 0, trainer.output()
     finally:
         trainer.kill()
-    assert fleet.intent()["group"]["backend"] == backend
+    assert route in trainer.output()
     assert_computes_as(fleet, checkpoints[last])

@@ -58,13 +58,14 @@ class BroadcastGroup:
 
     async def _watch(self, receiver: Receiver) -> None:
         # torch's own timeouts add up to minutes, and don't cover a trainer that never joins.
-        deadline = asyncio.get_running_loop().call_later(_JOIN_SECONDS, receiver.kill)
         error = None
         try:
-            await in_thread(receiver.join)
+            await asyncio.wait_for(in_thread(receiver.join), _JOIN_SECONDS)
         except TransferBroken as failure:
-            error = f"could not join the group within {_JOIN_SECONDS} s: {failure}"
-        deadline.cancel()
+            error = f"could not join the group: {failure}"
+        except TimeoutError:
+            receiver.kill()
+            error = f"could not join the group within {_JOIN_SECONDS} s; see master_address"
         self._set(receiver.group_id, error)
         await in_thread(receiver.wait)
         self._set(receiver.group_id, self.error or "the trainer has left the group")

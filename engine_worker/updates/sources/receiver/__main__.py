@@ -11,7 +11,7 @@ import torch
 from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.updates.sources.receiver.bucketed import BucketReceiver
 from engine_worker.updates.sources.receiver.listed import ListedReceiver
-from engine_worker.updates.sources.receiver.messages import News
+from engine_worker.updates.sources.receiver.messages import TRAINER_GONE, News
 from engine_worker.updates.sources.receiver.parent import Parent
 from tidegate.transfer import buckets, group
 
@@ -52,7 +52,7 @@ def _follow_trainer(store: Any) -> None:
             store.num_keys()
             time.sleep(0.5)
     except RuntimeError:
-        os._exit(1)
+        os._exit(TRAINER_GONE)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from engine_worker.checkpoints.tensor import TensorInfo
 from engine_worker.engines.buffers import Address
 
 Addresses = list[Address | None]
+TRAINER_GONE = 3  # an exit status of the child
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 
@@ -10,10 +11,22 @@ from pydantic import TypeAdapter
 
 from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.updates.checker import UpdateChecker
-from engine_worker.updates.sources.receiver.messages import ListedTensor, News, Order, Place
+from engine_worker.updates.sources.receiver.messages import (
+    TRAINER_GONE,
+    ListedTensor,
+    News,
+    Order,
+    Place,
+)
 from readiness.records import Announced, Group
 
 _NEWS = TypeAdapter(News)
+# By the child's exit status.
+_ENDINGS = {
+    TRAINER_GONE: "the trainer has gone",
+    -signal.SIGKILL: "the receiving child was killed",
+    -signal.SIGABRT: "the receiving child aborted, as it does when it is sent too many bytes",
+}
 
 
 class TransferBroken(Exception):
@@ -88,7 +101,8 @@ class Receiver:
     def _read(self) -> News:
         line = self._news.readline()
         if not line.endswith(b"\n"):
-            raise TransferBroken("the sender died or sent another size, or the receiver was killed")
+            status = self._process.wait()
+            raise TransferBroken(_ENDINGS.get(status, f"the receiving child exited with {status}"))
         news = _NEWS.validate_json(line)
         if news.error:
             raise WeightsError(news.error) if news.refused else TransferBroken(news.error)
