@@ -11,7 +11,7 @@ from tidegate.trainer.control import ControlClient, FleetError
 from tidegate.trainer.lease import post_when_free
 from tidegate.trainer.pusher import Pusher, Transport
 from tidegate.trainer.ranks import push_together
-from tidegate.trainer.sources import Source, Tensors
+from tidegate.trainer.sources import Pushable, Source, Tensors
 
 __all__ = ["FleetError", "Tensors", "TrainerClient"]
 
@@ -50,7 +50,7 @@ class TrainerClient:
 
     def push(
         self,
-        tensors: Tensors,
+        tensors: Pushable,
         version: str | None = None,
         *,
         partial: bool = False,

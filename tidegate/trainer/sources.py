@@ -12,12 +12,13 @@ from tidegate.trainer.sharding import is_sharded, whole
 from tidegate.transfer.names import without_wrappers
 
 NamedTensors = Iterable[tuple[str, Tensor]]
-Tensors = Mapping[str, Tensor] | NamedTensors | nn.Module | Callable[[], NamedTensors]
+Tensors = Mapping[str, Tensor] | NamedTensors
+Pushable = Tensors | nn.Module | Callable[[], Tensors]
 
 
 class Source:
-    def __init__(self, tensors: Tensors) -> None:
-        self._make: Callable[[], NamedTensors]
+    def __init__(self, tensors: Pushable) -> None:
+        self._make: Callable[[], Tensors]
         self._sharded = False
         if isinstance(tensors, nn.Module):
             self._make = partial(tensors_of, tensors)
@@ -36,7 +37,7 @@ class Source:
 class Pass:
     """One pass through the tensors. Each is whole, and has its name in a checkpoint."""
 
-    def __init__(self, tensors: NamedTensors, *, on_every_rank: bool) -> None:
+    def __init__(self, tensors: Tensors, *, on_every_rank: bool) -> None:
         self._rest = iter(tensors.items() if isinstance(tensors, Mapping) else tensors)
         self.has_raised = False
         self._first = next(self._rest, None)
