@@ -39,6 +39,10 @@ class UpdateChecker:
     def count(self) -> int:
         return len(self._hashes)
 
+    @property
+    def tied_names(self) -> tuple[str, ...]:
+        return (EMBEDDING, LM_HEAD) if self._is_tied_head(LM_HEAD) else ()
+
     def missing(self) -> list[str]:
         return [name for name in self._shapes if name not in self._hashes]
 

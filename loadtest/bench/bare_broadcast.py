@@ -37,7 +37,8 @@ def bare_broadcast(size: int) -> Iterator[Callable[[], None]]:
 
 
 def _receive(port: int, size: int) -> None:
-    members = group.join(group.host_store(_HOST, port, world_size=2), 1, 2, "gloo", _HOST)
+    store = group.host_store(group.listen(_HOST, port), world_size=2)
+    members = group.join(store, 1, 2, "gloo", _HOST)
     data = torch.zeros(size, dtype=torch.uint8)
     while True:
         group.broadcast(members, data)

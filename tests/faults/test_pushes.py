@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import multiprocessing
 import signal
 import sys
 import time
@@ -139,10 +140,14 @@ def test_a_frozen_child_is_dead_before_its_arena_is_lent_again(shared, checkpoin
 
 
 @pytest.mark.parametrize("backend", [None, "gloo"])
-def test_a_refused_push_names_its_tensor_and_frees_its_port(shared, checkpoints, backend):
+def test_a_refused_push_names_its_tensor_and_frees_its_port(shared, checkpoints, request, backend):
     good = tensors_of(checkpoints["v2"])
     settings = {"backend": backend, "master_port": free_port(), "bucket_size": 10_000}
     with TrainerClient(shared.gateway.url, **settings) as trainer:
+        trainer.push(tensors_of(checkpoints["v1"]), "v1")
+        loader = multiprocessing.get_context("fork").Process(target=signal.pause, daemon=True)
+        loader.start()  # as a data loader does, which keeps the trainer's sockets open
+        request.addfinalizer(loader.kill)
         failures = []
         for norm in (torch.full([64], math.nan), torch.ones(64, dtype=torch.float64)):
             with pytest.raises(FleetError, match=FINAL_NORM) as failure:

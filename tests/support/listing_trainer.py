@@ -18,7 +18,7 @@ HOST = "127.0.0.1"
 
 
 def form_group(http):
-    store = group.host_store(HOST, 0, world_size=2)
+    store = group.host_store(group.listen(HOST), world_size=2)
     info = {"master_address": HOST, "master_port": store.port, "rank_offset": 1, "world_size": 2}
     call = start_thread(lambda: http.post("/init_weight_transfer_engine", json={"init_info": info}))
     members = group.join(store, 0, 2, "gloo", HOST)

@@ -60,6 +60,8 @@ def main(rank, meeting, url, checkpoint):
         assert fleet.push(model.state_dict(), "mapping") == "mapping"
         assert_fleet_computes_as(model, url, "mapping")
         assert fleet.push(model, "module") == "module"  # the forward pass has left it gathered
+        assert_fleet_computes_as(model, url, "module")
+        assert fleet.push(model.named_parameters, "module") == "module"
 
         def misnamed():
             for name, tensor in model.state_dict().items():

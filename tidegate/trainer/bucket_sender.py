@@ -5,50 +5,20 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 
 import orjson
-import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
+from tidegate.trainer.bucket_memory import Buckets
 from tidegate.trainer.control import FleetError
 from tidegate.trainer.packing import Packer
 from tidegate.trainer.session import Call, Session
 from tidegate.transfer import buckets
-from tidegate.transfer.buckets import Answer, Backend, Invitation, Route
-from tidegate.transfer.memory import SharedMemory, write_mark
+from tidegate.transfer.buckets import Answer, Backend, Route
 from tidegate.transfer.routes import NoRoute, choose_route, describe_device
 
 log = logging.getLogger("tidegate.trainer")
 
 _ANSWER = TypeAdapter(Answer)
-
-
-class Buckets:
-    """They outlive a group, since torch can't free CUDA memory that a killed process had open."""
-
-    def __init__(self, size: int, device: torch.device, *, share: bool) -> None:
-        self.size = size + -size % buckets.ALIGNMENT
-        self.device = device
-        total = buckets.BUCKETS * self.size
-        self._shared = _shared_memory(total, device) if share else None
-        if self._shared:
-            self._memory = self._shared.data
-        else:
-            self._memory = torch.empty(total, dtype=torch.uint8, device=device)
-
-    def __getitem__(self, number: int) -> Tensor:
-        return torch.split(self._memory, self.size)[number % buckets.BUCKETS]
-
-    def invitation(self) -> Invitation:
-        handle = self._shared.handle if self._shared else None
-        return Invitation(self.size, handle, write_mark(self._memory))
-
-
-def _shared_memory(size: int, device: torch.device) -> SharedMemory | None:
-    try:
-        return SharedMemory(size, device)
-    except (OSError, RuntimeError, AttributeError) as error:  # the last, on systems but Linux
-        log.warning("Broadcasting, since memory on %s can't be shared: %s", device, repr(error))
-        return None
 
 
 class BucketSender:

@@ -42,8 +42,8 @@ class TrainerClient:
         bucket_size: int | None = None,
         retry_seconds: float = 30,
     ) -> None:
-        if bucket_size is not None and bucket_size < 1:
-            raise ValueError(f"bucket_size is {bucket_size}; it must be a positive number of bytes")
+        if bucket_size is not None and (not isinstance(bucket_size, int) or bucket_size < 1):
+            raise ValueError(f"bucket_size is {bucket_size}; it must be a positive int, in bytes")
         self._control = ControlClient(url, admin_key, retry_seconds)
         transport = Transport(master_address, master_port, backend, bucket_size)
         self._pusher = Pusher(self._control, transport)
@@ -65,12 +65,14 @@ class TrainerClient:
         If the tensors are sharded, every rank calls this: those of `ranks`, or else of the default
         group. A FleetError with a 4xx status means that the old weights serve on.
         """
+        if version is not None and not isinstance(version, str):
+            raise FleetError(f"version must be a string, not {version!r}", 400)
         source = Source(tensors)
 
         def attempt() -> str:
-            each = source.start(on_every_rank=ranks is not None)
-            push = functools.partial(self._pusher.push, each, version, partial)
-            return push_together(ranks, each, push) if each.on_every_rank else push()
+            with source.one_pass(on_every_rank=ranks is not None) as each:
+                push = functools.partial(self._pusher.push, each, version, partial)
+                return push_together(ranks, each, push) if each.on_every_rank else push()
 
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(_workers_changed),
@@ -97,7 +99,7 @@ class TrainerClient:
         self._control.post("/resume", repeatable=True)
 
     def close(self) -> None:
-        self._pusher.leave_group()
+        self._pusher.close()
         self._control.close()
 
     def __enter__(self) -> Self:

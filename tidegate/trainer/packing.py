@@ -59,7 +59,9 @@ def _pack_piece(tensor: _Outgoing, bucket: Tensor, offset: int) -> Piece:
 
 
 def _copy(data: Tensor, target: Tensor) -> None:
-    if data.is_cpu and target.is_cpu:
-        np.copyto(target.numpy(), data.numpy())  # on one core, for the same reason as a checksum
+    if data.is_cpu and target.is_cpu and type(data) is Tensor:
+        # Numpy copies on one core, where torch's threads would spin on those that the workers need.
+        # `data.numpy()` would forbid resizing the trainer's storage, which FSDP2 does at each step.
+        np.copyto(target.numpy(), np.from_dlpack(data))
     else:
         target.copy_(data)

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from tidegate.trainer.bucket_sender import Buckets, BucketSender
+from tidegate.trainer.bucket_memory import Buckets
+from tidegate.trainer.bucket_sender import BucketSender
 from tidegate.trainer.control import ControlClient, FleetError
 from tidegate.trainer.lease import LEASE_SECONDS, post_when_free, renewing
 from tidegate.trainer.list_sender import ListSender
@@ -54,10 +55,19 @@ class Pusher:
                 control.post_once(
                     "/cancel_weight_update", {"update_id": update_id}, _CANCEL_SECONDS
                 )
-            self.leave_group()
+            self._leave_group()
             raise
 
-    def leave_group(self) -> None:
+    def close(self) -> None:
+        self._leave_group()
+        self._give_back_buckets()
+
+    def _give_back_buckets(self) -> None:
+        if self._buckets:
+            self._buckets.give_back()
+        self._buckets = None
+
+    def _leave_group(self) -> None:
         if self._sender:
             self._sender.session.close()
         self._sender = None
@@ -66,7 +76,7 @@ class Pusher:
         update_id = started["update_id"]
         group_id = started["group_id"]
         if not self._sender or group_id is None or self._sender.session.group_id != group_id:
-            self.leave_group()
+            self._leave_group()
             self._sender = self._new_sender(started, tensors.device)
             self._sender.form_group(update_id)
         try:
@@ -93,7 +103,8 @@ class Pusher:
             return ListSender(self._new_session(started), backend, device, size)
 
         if not self._buckets or self._buckets.device != device:
-            self._buckets = Buckets(size, device, share=transport.backend is None)
+            self._give_back_buckets()
+            self._buckets = Buckets.take(size, device, share=transport.backend is None)
         return BucketSender(self._new_session(started), self._buckets, transport.backend)
 
     def _new_session(self, started: dict[str, Any]) -> Session:

@@ -5,6 +5,7 @@ a thread, while the trainer's own thread watches both it and the call that makes
 """
 
 import contextlib
+import socket
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any, TypeVar
@@ -39,8 +40,9 @@ class Session:
         self._threads: list[Future[Any]] = []
         self._group: Any = None
         self._backend: Backend = "gloo"
-        # Nothing else may hold this. Dropping it frees the port, and ends every rank's waiting.
-        self.store: Any = group.host_store(self._address, port, workers + 1)
+        self._listener = group.listen(self._address, port)
+        # Nothing else may hold this, since dropping it ends every rank's waiting.
+        self.store: Any = group.host_store(self._listener, workers + 1)
         self._port: int = self.store.port
 
     def invite(self, update_id: int, backend: Backend) -> Call:
@@ -111,6 +113,9 @@ class Session:
             self._group.abort()
         self.store = None
         self._group = None
+        # A forked data loader has the listener open too, so closing alone would not free the port.
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
         # The workers see the store go and leave, which fails our collectives. A thread that came
         # back from one only while Python was exiting would abort the process.
         wait(self._threads, _CLOSE_SECONDS)

@@ -1,7 +1,8 @@
 """Whatever `push` is given, as something that can be gone through more than once."""
 
+import contextlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from functools import partial
 
 import torch
@@ -11,49 +12,61 @@ from tidegate.trainer.modules import is_sharded_module, tensors_of
 from tidegate.trainer.sharding import is_sharded, whole
 from tidegate.transfer.names import without_wrappers
 
-NamedTensors = Iterable[tuple[str, Tensor]]
-Tensors = Mapping[str, Tensor] | NamedTensors
+Tensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 Pushable = Tensors | nn.Module | Callable[[], Tensors]
 
 
 class Source:
     def __init__(self, tensors: Pushable) -> None:
         self._make: Callable[[], Tensors]
-        self._sharded = False
         if isinstance(tensors, nn.Module):
             self._make = partial(tensors_of, tensors)
             self._sharded = is_sharded_module(tensors)
         elif callable(tensors):
             self._make = tensors
+            owner = getattr(tensors, "__self__", None)  # as of `model.named_parameters`
+            self._sharded = isinstance(owner, nn.Module) and is_sharded_module(owner)
+        elif isinstance(tensors, str):
+            raise TypeError("`push` takes tensors; for a path, call `update_from_disk`")
         else:
             named = dict(tensors)  # an iterator could not start over
             self._make = named.items
             self._sharded = any(is_sharded(tensor) for tensor in named.values())
 
-    def start(self, *, on_every_rank: bool) -> "Pass":
-        return Pass(self._make(), on_every_rank=on_every_rank or self._sharded)
+    @contextlib.contextmanager
+    def one_pass(self, *, on_every_rank: bool) -> Iterator["Pass"]:
+        made = self._make()
+        tensors = iter(made.items() if isinstance(made, Mapping) else made)
+        try:
+            yield Pass(tensors, on_every_rank=on_every_rank or self._sharded)
+        finally:
+            # A generator may change its model and undo that at its end. Left to the collector,
+            # the undoing could come in the middle of the next pass.
+            if isinstance(tensors, Generator):
+                tensors.close()
 
 
 class Pass:
     """One pass through the tensors. Each is whole, and has its name in a checkpoint."""
 
-    def __init__(self, tensors: Tensors, *, on_every_rank: bool) -> None:
-        self._rest = iter(tensors.items() if isinstance(tensors, Mapping) else tensors)
+    def __init__(self, tensors: Iterator[tuple[str, Tensor]], *, on_every_rank: bool) -> None:
         self.has_raised = False
-        self._first = next(self._rest, None)
-        if not self._first:
+        self._rest = tensors
+        first = next(tensors, None)
+        if not first:
             raise ValueError("there are no tensors to push")
-        name, tensor = self._first
-        self.on_every_rank = on_every_rank or is_sharded(tensor)
-        self._first = (name, whole(tensor))
+        self.on_every_rank = on_every_rank or is_sharded(first[1])
+        self._first: tuple[str, Tensor] | None = self._prepare(*first)
         self.device: torch.device = self._first[1].device
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
         return self
 
     def __next__(self) -> tuple[str, Tensor]:
+        first = self._first
+        self._first = None
         try:
-            return self._next_whole()
+            return first or self._prepare(*next(self._rest))
         except Exception as error:
             self.has_raised |= not isinstance(error, StopIteration)
             raise
@@ -61,9 +74,9 @@ class Pass:
     def skip_the_rest(self) -> None:
         deque(self, maxlen=0)
 
-    def _next_whole(self) -> tuple[str, Tensor]:
-        name, tensor = self._first or next(self._rest)
-        self._first = None
+    def _prepare(self, name: str, tensor: Tensor) -> tuple[str, Tensor]:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} is a {type(tensor).__name__}, not a torch tensor")
         if is_sharded(tensor) and not self.on_every_rank:
             raise ValueError(
                 f"{name} is sharded, but the first tensor was not; pass `ranks` to `push`, "

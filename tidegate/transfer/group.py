@@ -31,18 +31,22 @@ def address_towards(host: str, port: int) -> str:
         return str(probe.getsockname()[0])
 
 
-def host_store(address: str, port: int, world_size: int) -> Any:
-    """The store through which the ranks find each other. It listens until it is dropped."""
-    # Left to itself the store would listen on every interface, so it is given a bound socket.
+def listen(address: str, port: int = 0) -> socket.socket:
+    """For a store, which left to itself would listen on every interface."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    listener = socket.create_server((address, port), family=family)
+    return socket.create_server((address, port), family=family)
+
+
+def host_store(listener: socket.socket, world_size: int) -> Any:
+    """The store through which the ranks find each other. It serves until it is dropped."""
+    address, port = listener.getsockname()[:2]
     return dist.TCPStore(
         address,
-        listener.getsockname()[1],
+        port,
         world_size,
         is_master=True,
         wait_for_workers=False,
-        master_listen_fd=listener.detach(),
+        master_listen_fd=listener.dup().detach(),
     )
 
 
@@ -80,9 +84,15 @@ def broadcast(group: Any, data: torch.Tensor) -> None:
     """From rank 0, the trainer."""
     options = dist.BroadcastOptions()
     options.rootRank = 0
-    group.broadcast([data], options).wait()
-    if data.is_cuda:
-        torch.cuda.synchronize(data.device)
+    if not data.is_cuda:
+        group.broadcast([data], options).wait()
+        return
+    # On the default stream, a broadcast that hangs would hold up every thread's work on the GPU.
+    stream = torch.cuda.Stream(data.device)  # type: ignore[no-untyped-call]
+    stream.wait_stream(torch.cuda.current_stream(data.device))
+    with torch.cuda.stream(stream):
+        group.broadcast([data], options).wait()
+    stream.synchronize()
 
 
 def checksum(data: torch.Tensor) -> int:

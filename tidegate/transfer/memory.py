@@ -14,6 +14,7 @@ _MARK_BYTES = 16
 class SharedMemory:
     """The owner's side. Raises RuntimeError or OSError if the memory can't be had or shared."""
 
+    @torch.inference_mode(False)  # or only threads in that mode could write to it
     def __init__(self, size: int, device: torch.device) -> None:
         self.handle: Handle
         if device.type == "cuda":

@@ -25,7 +25,8 @@ ADAPTERS = {
 
 
 def pushed(tensors):
-    return dict(Source(tensors).start(on_every_rank=False))
+    with Source(tensors).one_pass(on_every_rank=False) as each:
+        return dict(each)
 
 
 def assert_same(found, expected):
@@ -86,3 +87,21 @@ def test_a_learned_prompt_is_refused(tiny):
 def test_nothing_to_push_is_an_error(nothing):
     with pytest.raises(ValueError, match="no tensors"):
         pushed(nothing)
+
+
+@pytest.mark.parametrize(
+    ("given", "words"), [("a/path", "update_from_disk"), ({"w": [1.0]}, "w is a list")]
+)
+def test_what_is_no_tensor_is_named(given, words):
+    with pytest.raises(TypeError, match=words):
+        pushed(given)
+
+
+def test_an_unfinished_generator_is_closed_with_its_pass(tiny):
+    def tensors():
+        with torch.no_grad():
+            yield from tensors_of(tiny).items()
+
+    with Source(tensors).one_pass(on_every_rank=False) as unfinished:
+        assert not torch.is_grad_enabled()
+    assert torch.is_grad_enabled() and len(list(unfinished)) == 1

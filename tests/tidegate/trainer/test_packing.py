@@ -3,6 +3,7 @@ import weakref
 import pytest
 import torch
 
+from tidegate.trainer.bucket_memory import Buckets
 from tidegate.trainer.packing import Packer
 from tidegate.transfer import buckets, group
 
@@ -41,3 +42,16 @@ def test_a_tensor_is_dropped_before_the_next_is_made():
     while not packer.pack(torch.empty(BUCKET, dtype=torch.uint8)).last:
         pass
     assert len(made) == 4
+
+
+def test_a_packed_tensor_can_still_be_resized_as_fsdp2_does():
+    tensor = torch.ones(10)
+    Packer([("a", tensor)]).pack(torch.empty(BUCKET, dtype=torch.uint8))
+    assert tensor.untyped_storage().resizable()
+
+
+@pytest.mark.parametrize("share", [True, False])
+def test_buckets_that_were_made_in_inference_mode_serve_outside_it(share):
+    with torch.inference_mode():
+        memory = Buckets.take(BUCKET, torch.device("cpu"), share=share)
+    assert Packer([("padded", torch.ones(3))]).pack(memory[0]).last

@@ -38,14 +38,8 @@ def tied(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def started(module_fleet, tied):
-    """The second worker stages as on a GPU: in an arena that it copies from, and lends again."""
     module_fleet.model = tied["v0"]
-    settings = {"engine": "torch", "device": "cpu", "kv_cache_memory": "64MiB"}
-    module_fleet.add_worker(**settings)
-    module_fleet.add_worker(**settings, staging="device", dtype="float32")
-    module_fleet.add_gateway()
-    module_fleet.wait_ready(2)
-    return module_fleet
+    return module_fleet.start(workers=2, engine="torch", device="cpu", kv_cache_memory="64MiB")
 
 
 @pytest.fixture
@@ -184,7 +178,7 @@ def test_push_of_wrong_tensors_names_one_and_rolls_back(started, trainer, tied):
     whole = tensors_of(tied["v2"])
     for tensors, named in [
         ({FINAL_NORM: whole[FINAL_NORM]}, EMBEDDING),
-        (whole | {LM_HEAD: whole[EMBEDDING] + 1}, LM_HEAD),
+        (whole | {LM_HEAD: whole[EMBEDDING].flip(0)}, LM_HEAD),
         (whole | {FINAL_NORM: torch.ones(3)}, FINAL_NORM),
     ]:
         with pytest.raises(FleetError, match=named) as failure:

@@ -18,6 +18,7 @@ from tidegate.transfer.memory import SharedMemory, open_memory, read_mark, write
 log = logging.getLogger("tidegate.worker")
 
 _PROOF_SECONDS = 120
+_TRIAL_BYTES = 4 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +45,6 @@ def reserve_arena(size: int, device: torch.device, staging: str, room: Room) -> 
     if arena:
         log_staging("device", size, room.tokens_lost_to(size))
         return arena
-    torch.cuda.empty_cache()  # of an arena that could not be shared
     log_staging("host", size, kv_tokens_lost=0)
     return _on_host(size, device)
 
@@ -56,8 +56,9 @@ def log_staging(where: str, reserved_bytes: int, kv_tokens_lost: int) -> None:
 
 def _on_device(size: int, device: torch.device) -> SharedMemory | None:
     try:
-        arena = SharedMemory(size, device)
-        _prove_shared(arena)
+        # Torch can't free shared memory that nobody has opened, so the trial is on a little.
+        _prove_shared(SharedMemory(_TRIAL_BYTES, device))
+        return SharedMemory(size, device)
     except torch.OutOfMemoryError as error:
         raise StartupError(
             f"{device} has no room to stage {size / GIB:.1f} GiB of weights; use --staging host"
@@ -68,18 +69,17 @@ def _on_device(size: int, device: torch.device) -> SharedMemory | None:
             repr(error),
         )
         return None
-    return arena
 
 
-def _prove_shared(arena: SharedMemory) -> None:
-    """A child writes to the arena, as the one that receives a trainer's tensors will."""
-    command = [sys.executable, "-P", "-m", __name__, str(arena.data.device)]
+def _prove_shared(trial: SharedMemory) -> None:
+    """A child writes to the memory, as the one that receives a trainer's tensors will."""
+    command = [sys.executable, "-P", "-m", __name__, str(trial.data.device)]
     child = subprocess.run(
-        command, input=orjson.dumps(arena.handle), capture_output=True, timeout=_PROOF_SECONDS
+        command, input=orjson.dumps(trial.handle), capture_output=True, timeout=_PROOF_SECONDS
     )
     if child.returncode:
         raise RuntimeError(child.stderr.decode(errors="replace").strip()[-300:])
-    if read_mark(arena.data).encode() not in child.stdout:
+    if read_mark(trial.data).encode() not in child.stdout:
         raise RuntimeError("what another process wrote did not arrive")
 
 

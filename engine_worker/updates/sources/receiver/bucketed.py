@@ -3,12 +3,12 @@
 import itertools
 import queue
 import threading
-from collections import Counter
 from dataclasses import replace
 from typing import Any
 
 import orjson
 import torch
+import xxhash
 from pydantic import TypeAdapter
 from torch import Tensor
 
@@ -25,6 +25,22 @@ from tidegate.transfer.routes import describe_device
 _CONTENTS = TypeAdapter(Contents)
 
 
+class _Digest:
+    """Of one tensor. A sum can't see values change places, but a hash needs them on the host."""
+
+    def __init__(self, *, exact: bool) -> None:
+        self._hash = xxhash.xxh3_128() if exact else None
+        self._sum = 0
+
+    def add(self, data: Tensor, checksum: int) -> None:
+        self._sum = (self._sum + checksum) % 2**64
+        if self._hash:
+            self._hash.update(data.cpu().numpy().data)
+
+    def hex(self) -> str:
+        return self._hash.hexdigest() if self._hash else f"{self._sum:016x}"
+
+
 class BucketReceiver:
     def __init__(self, parent: Parent, store: Any) -> None:
         self._parent = parent
@@ -32,7 +48,7 @@ class BucketReceiver:
         self._group: Any = None
         # Of the tensors whose last piece is still to come.
         self._targets: dict[str, Target] = {}
-        self._sums: Counter[str] = Counter()
+        self._digests: dict[str, _Digest] = {}
         self._arrived: queue.SimpleQueue[Contents | Exception] = queue.SimpleQueue()
         self._numbers = itertools.count()
 
@@ -59,6 +75,7 @@ class BucketReceiver:
             contents = self._arrived.get()
             if isinstance(contents, Exception):
                 raise contents
+            self._borrow_for(contents.pieces, order)
             self._stage(self._bucket(number), contents)
             self._store.add(buckets.staged_key(number), 1)
             if contents.last:
@@ -93,7 +110,6 @@ class BucketReceiver:
 
     def _stage(self, bucket: Tensor, contents: Contents) -> None:
         pieces = contents.pieces
-        self._borrow_for(pieces)
         # Each wait for a GPU that is shared with the steps costs a time slice. So all the work is
         # queued first, and the checks follow. A failed one rolls back whatever was copied.
         extremes = [self._targets[piece.name].append(piece.within(bucket)) for piece in pieces]
@@ -103,23 +119,24 @@ class BucketReceiver:
         for piece, sent, found in zip(pieces, contents.checksums, checksums, strict=True):
             if sent != found:
                 raise WeightsError(f"tensor {piece.name} was damaged on its way")
-            self._sums[piece.name] += found
+            self._digests[piece.name].add(piece.within(bucket), found)
         for piece, (low, high) in zip(pieces, ranges, strict=True):
             self._targets[piece.name].check(low, high)
         self._report_filled()
 
-    def _borrow_for(self, pieces: tuple[Piece, ...]) -> None:
+    def _borrow_for(self, pieces: tuple[Piece, ...], order: Order) -> None:
         """Only a bucket's first piece can go on with a tensor that has begun."""
         new = pieces[1:] if pieces[0].name in self._targets else pieces
         tensors = [TensorInfo(piece.name, piece.dtype, piece.shape) for piece in new]
         self._targets |= {target.tensor.name: target for target in self._parent.borrow(tensors)}
+        self._digests |= {each.name: _Digest(exact=each.name in order.compared) for each in new}
 
     def _report_filled(self) -> None:
         filled = []
         for name, target in list(self._targets.items()):
             if target.written == target.tensor.size:
                 del self._targets[name]
-                filled.append(Filled(target.tensor, f"{self._sums.pop(name) % 2**64:016x}"))
+                filled.append(Filled(target.tensor, self._digests.pop(name).hex()))
         self._parent.tell(News(filled=tuple(filled)))
 
 

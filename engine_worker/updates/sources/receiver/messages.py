@@ -32,6 +32,7 @@ class ListedTensor(TensorInfo):
 @dataclass(frozen=True, slots=True)
 class Order:
     tensors: tuple[ListedTensor, ...]  # one broadcast for each; none if the trainer sends buckets
+    compared: tuple[str, ...]  # tensors whose digests must tell any difference between them
 
 
 @dataclass(frozen=True, slots=True)

@@ -70,7 +70,7 @@ class Receiver:
         ]
         with checker.writing():
             try:
-                self._send(Order(tuple(listed)))
+                self._send(Order(tuple(listed), checker.tied_names))
                 self._lend_until_done(checker)
             except BaseException:
                 # It may be in the middle of a write, so the buffers are in use until it is dead.

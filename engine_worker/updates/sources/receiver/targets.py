@@ -26,7 +26,7 @@ class Target:
         self._dtype: torch.dtype = getattr(torch, address.dtype if address else tensor.dtype)
 
     def append(self, data: Tensor) -> Tensor:
-        """Store the source's next bytes. Returns what `check` needs, without waiting for a GPU."""
+        """Store the source's next bytes. Returns what `check` needs, on the device of `data`."""
         values = data.view(self._given_dtype)
         offset = self.written // values.itemsize * self._dtype.itemsize
         self.written += len(data)
@@ -43,7 +43,7 @@ class Target:
         arena = _open_arena(address.memory, self._device)
         start = address.offset + offset
         target = arena[start : start + len(values) * self._dtype.itemsize].view(self._dtype)
-        return copy_values(values, target)
+        return copy_values(values, target).to(data.device)
 
     def check(self, low: float, high: float) -> None:
         check_range(self.tensor.name, low, high, self._dtype)
