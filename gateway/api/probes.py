@@ -87,6 +87,7 @@ def status_route(gateway: Gateway) -> Endpoint:
             "last_update": orjson.Fragment(as_json(intent.outcome)) if intent.outcome else None,
             "redis_up": gateway.view.redis_up,
             "redis_error": gateway.view.redis_error,
+            "process_index": gateway.settings.process_index,
             "gateway_requests": len(gateway.requests),
             "workers": await asyncio.gather(*describing),
         }

@@ -15,7 +15,9 @@ from tidegate.runtime.settings import as_environment, variable
 
 
 def run_gateways(settings: GatewaySettings) -> None:
-    configure_logs("gateway", settings.log_level, settings.log_format)
+    # Siblings write to one log, so each says which of them it is.
+    process_index = settings.process_index if settings.siblings_lock else None
+    configure_logs("gateway", settings.log_level, settings.log_format, process_index)
     if settings.processes > 1:
         _supervise(settings)
     else:
@@ -25,7 +27,7 @@ def run_gateways(settings: GatewaySettings) -> None:
 def _supervise(settings: GatewaySettings) -> None:
     # With a bad --redis, every child would fail and be restarted for ever. This fails once instead.
     open_store(settings)
-    listener = listen(settings.host, settings.port)
+    listener = listen(settings.host, settings.port, settings.listen_fd)
     with contextlib.closing(Supervisor()) as supervisor:
         children = start_gateways(supervisor, settings, listener)
         with contextlib.suppress(Terminated):

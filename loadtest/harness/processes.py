@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+import psutil
 import redis
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
@@ -96,12 +97,15 @@ class Process:
     def output(self) -> str:
         return self.log.read_text(errors="replace")
 
-    def events(self, name: str) -> list[dict[str, Any]]:
-        """The JSON log records whose event is `name`."""
+    def records(self) -> list[dict[str, Any]]:
+        """The log's JSON lines."""
         # The process may be in the middle of a line, so what follows the last newline is left out.
         whole_lines = self.output().split("\n")[:-1]
-        records = [json.loads(line) for line in whole_lines if line.startswith('{"time"')]
-        return [record for record in records if record["event"] == name]
+        return [json.loads(line) for line in whole_lines if line.startswith('{"time"')]
+
+    def events(self, name: str) -> list[dict[str, Any]]:
+        """The records whose event is `name`."""
+        return [record for record in self.records() if record["event"] == name]
 
 
 class RedisServer:
@@ -157,6 +161,17 @@ class Server(Process):
     def close(self) -> None:
         self.kill()
         self.http.close()
+
+    def gateway_children(self) -> dict[int, psutil.Process]:
+        """The live children of a gateway with --processes, by their index."""
+        children = {}
+        for child in psutil.Process(self.pid).children():
+            # One that has just been killed has no environment any more.
+            with contextlib.suppress(psutil.Error):
+                index = child.environ().get("TIDEGATE_PROCESS_INDEX")
+                if index:
+                    children[int(index)] = child
+        return children
 
     def get(self, path: str, **options: Any) -> httpx.Response:
         return self.http.get(path, **options)

@@ -62,36 +62,35 @@ def test_control_call_is_drained_too(fleet, gates):
 
 def test_restarted_child_takes_no_request_and_stops_no_sibling(fleet):
     fleet.add_worker()
-    port = free_port()
-    flags = as_flags(fleet.common | {"processes": 2, "port": port})
-    command = [sys.executable, "-m", "gateway.cli.main", "gateway", *flags]
-    supervisor = Process(command, fleet.folder / "supervisor.log")
+    supervisor = fleet.add_gateway(processes=2)
+    port = supervisor.port
     request = post(generate(max_tokens=1))
 
-    def children():
-        everyone = psutil.Process(supervisor.pid).children()
-        return [child for child in everyone if "gateway" in child.cmdline()]
+    wait_for(lambda: len(supervisor.events("listening")) == 2, seconds=60)
+    victim, survivor = supervisor.gateway_children().values()
+    victim.suspend()
+    wait_for(lambda: status_on_new_connection(port, request) == 200)
+    # Without Redis, the new child never learns of the worker.
+    fleet.redis.kill()
+    victim.kill()
 
-    try:
-        wait_for(lambda: len(supervisor.events("listening")) == 2, seconds=60)
-        victim, survivor = children()
-        victim.suspend()
-        wait_for(lambda: status_on_new_connection(port, request) == 200)
-        # Without Redis, the new child never learns of the worker.
-        fleet.redis.kill()
-        victim.kill()
+    def restarted():
+        assert not listener_blocks(survivor)
+        return len(supervisor.events("listening")) == 3
 
-        def restarted():
-            assert not listener_blocks(survivor)
-            return len(supervisor.events("listening")) == 3
+    wait_for(restarted, seconds=60)
+    assert {status_on_new_connection(port, request) for _ in range(100)} == {200}
 
-        wait_for(restarted, seconds=60)
-        assert {status_on_new_connection(port, request) for _ in range(100)} == {200}
+    survivor.kill()
+    assert status_on_new_connection(port, LIVE) == 200
 
-        survivor.kill()
-        assert status_on_new_connection(port, LIVE) == 200
-    finally:
-        supervisor.kill()
+
+def test_child_says_which_one_it_is_in_its_log_and_its_status(fleet):
+    supervisor = fleet.add_gateway(processes=2)
+    wait_for(lambda: len(supervisor.events("listening")) == 2, seconds=60)
+    assert {event["process_index"] for event in supervisor.events("listening")} == {0, 1}
+    supervisor.gateway_children()[0].suspend()
+    assert supervisor.status()["process_index"] == 1
 
 
 def listener_blocks(child):

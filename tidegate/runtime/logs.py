@@ -14,13 +14,16 @@ from tidegate.runtime.stderr import stderr
 
 
 class _Formatter(logging.Formatter):
-    def __init__(self, process: str, as_json: bool) -> None:
+    def __init__(self, process: str, as_json: bool, process_index: int | None) -> None:
         super().__init__()
         self._process = process
+        self._process_index = process_index
         self._as_json = as_json
 
     def format(self, record: logging.LogRecord) -> str:
         fields: dict[str, Any] = getattr(record, "fields", {})
+        if self._process_index is not None:
+            fields = {"process_index": self._process_index, **fields}
         trace = self.formatException(record.exc_info) if record.exc_info else None
         level = record.levelname.lower()
         event = record.getMessage()
@@ -74,10 +77,10 @@ def _quote(value: object) -> str:
     return orjson.dumps(value, default=str).decode()
 
 
-def configure_logs(process: str, level: str, format: str) -> None:
+def configure_logs(process: str, level: str, format: str, process_index: int | None = None) -> None:
     as_json = format == "json" or (format == "auto" and not sys.stderr.isatty())
     handler = _Handler()
-    handler.setFormatter(_Formatter(process, as_json))
+    handler.setFormatter(_Formatter(process, as_json, process_index))
     stderr.on_recovery = handler.report_drops
     # Python would write a library's warnings to standard error itself, and wait for the reader.
     logging.captureWarnings(True)
