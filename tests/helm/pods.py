@@ -95,8 +95,9 @@ class Pod:
         )
         return f"{found[1]}{ADDRESS}:{port_of(self._manifests.container(pod), target)}"
 
-    def start(self):
+    def start(self, *extra_flags):
         command = [self._local(word) for word in self.container["command"] + self.container["args"]]
+        command += extra_flags
         self.process = Process(command, self._folder / f"{self.name}.log", self._environment)
         return self
 

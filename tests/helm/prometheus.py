@@ -1,5 +1,7 @@
 """A real Prometheus on loopback, given the ServiceMonitors and rules as the operator would."""
 
+import copy
+
 import httpx
 import yaml
 
@@ -8,6 +10,8 @@ from loadtest.harness.waiting import wait_for
 from tests.helm.chart import selects
 from tests.helm.pods import ADDRESS, port_of
 from tests.helm.programs import program
+
+ALERT_DELAY = "2s"
 
 
 def _scrape_config(manifests, monitor):
@@ -34,10 +38,15 @@ def _scrape_config(manifests, monitor):
 
 
 class Prometheus:
+    """An alert fires here after `ALERT_DELAY`, where the chart's rules wait for minutes."""
+
     def __init__(self, manifests, folder):
-        (folder / "rules.yaml").write_text(
-            yaml.safe_dump(manifests.one("PrometheusRule", "tidegate")["spec"])
-        )
+        rules = copy.deepcopy(manifests.one("PrometheusRule", "tidegate")["spec"])
+        for group in rules["groups"]:
+            for rule in group["rules"]:
+                if "for" in rule:
+                    rule["for"] = ALERT_DELAY
+        (folder / "rules.yaml").write_text(yaml.safe_dump(rules))
         config = {
             "global": {"scrape_interval": "500ms", "evaluation_interval": "500ms"},
             "rule_files": ["rules.yaml"],
@@ -77,6 +86,10 @@ class Prometheus:
             alert["labels"]["alertname"]
             for alert in self._http.get("/api/v1/alerts").json()["data"]["alerts"]
         }
+
+    def firing_alerts(self):
+        alerts = self._http.get("/api/v1/alerts").json()["data"]["alerts"]
+        return {alert["labels"]["alertname"] for alert in alerts if alert["state"] == "firing"}
 
     def close(self):
         self._process.kill()

@@ -6,8 +6,11 @@ import re
 
 import pytest
 
+from loadtest.harness.processes import free_port
+from loadtest.harness.proxy import Proxy
 from loadtest.harness.waiting import wait_for
 from tests.helm.chart import MONITORED
+from tests.helm.pods import Pod
 from tests.helm.prometheus import Prometheus
 
 SELECTOR = r"[\w:]+\{[^}]*\}"
@@ -110,3 +113,25 @@ def test_a_queue_without_a_pause_asks_for_more_workers(release, prometheus):
         wait_for(lambda: prometheus.values(scaler["query"]) == [queued])
         wait_for(lambda: "TidegateQueueBacklog" in prometheus.active_alerts())
     assert queued > int(scaler["threshold"])
+
+
+def test_alert_fires_while_no_gateway_can_reach_a_worker(release, prometheus):
+    # A proxy without a target closes every connection.
+    with contextlib.closing(Proxy()) as proxy:
+        port = free_port()
+        flags = [f"--port={port}", f"--advertise=http://{proxy.address}"]
+        worker = Pod(release.manifests, "worker", release.folder).start(*flags).process
+        try:
+            wait_for(
+                lambda: "TidegateUnreachableWorkers" in prometheus.firing_alerts(),
+                60,
+                prometheus.active_alerts,
+            )
+            # It counts as stale too, but that alert would send the operator after its weights.
+            assert "TidegateStaleWorkers" not in prometheus.active_alerts()
+
+            proxy.target_port = port
+            wait_for(lambda: "TidegateUnreachableWorkers" not in prometheus.active_alerts())
+        finally:
+            worker.kill()
+    wait_for(lambda: len(release.status()["workers"]) == 1)
