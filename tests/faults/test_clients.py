@@ -6,8 +6,11 @@ import os
 import resource
 import socket
 import struct
+import subprocess
+import sys
 import time
 
+import psutil
 import pytest
 
 from loadtest.harness.processes import ROOT
@@ -30,6 +33,22 @@ def sockets():
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     with contextlib.ExitStack() as stack:
         yield stack
+
+
+@contextlib.contextmanager
+def on_half_a_core(server):
+    """Pin the server to one core, beside a program that takes every turn that it is given."""
+    core = {min(os.sched_getaffinity(0))}
+    # The loop ends by itself if this process is killed.
+    spin = f"import os\nwhile os.getppid() == {os.getpid()}: pass"
+    with subprocess.Popen([sys.executable, "-c", spin]) as rival:
+        try:
+            os.sched_setaffinity(rival.pid, core)
+            for thread in psutil.Process(server.pid).threads():
+                os.sched_setaffinity(thread.id, core)
+            yield
+        finally:
+            rival.kill()
 
 
 def start_endless(fleet, connection, *, stream):
@@ -127,17 +146,18 @@ def test_idle_connections_make_room_at_the_limit_on_open_files(fleet, sockets):
     assert complete(gateway)
 
 
-def test_burst_is_served_and_a_running_stream_keeps_going(fleet, sockets):
+def test_burst_is_served_on_half_a_core_and_a_running_stream_keeps_going(fleet, sockets):
     gateway = fleet.start(max_waiting=40_000, step_ms=2).gateway
     connections = [sockets.enter_context(connect(gateway.port)) for _ in range(4096)]
     request = post(generate(n=8, max_tokens=1))
-    with stream(gateway) as running:
+    with on_half_a_core(gateway), stream(gateway) as running:
         running.read_tokens(1)
         connections[-1].sendall(LIVE)
         assert read_status(connections[-1]) == 200
         with gateway.frozen():
             for connection in connections:
                 connection.sendall(request)
+        cpu_seconds_before = cpu_seconds(gateway)
         began = time.monotonic()
         last_token_at = began
         longest_gap = 0
@@ -146,10 +166,18 @@ def test_burst_is_served_and_a_running_stream_keeps_going(fleet, sockets):
             running.read_event()
             longest_gap = max(longest_gap, time.monotonic() - last_token_at)
             last_token_at = time.monotonic()
+        share_of_core = (cpu_seconds(gateway) - cpu_seconds_before) / (last_token_at - began)
     connections[-1].settimeout(30)
     assert {read_status(connection) for connection in connections} == {200}
     print(f"longest gap {longest_gap:.2f} s of {last_token_at - began:.2f} s")
+    print(f"the gateway had {share_of_core:.2f} of a core")
+    assert share_of_core < 0.65
     assert longest_gap < (last_token_at - began) / 4
+
+
+def cpu_seconds(server):
+    times = psutil.Process(server.pid).cpu_times()
+    return times.user + times.system
 
 
 def has_input(connection):
