@@ -1,10 +1,12 @@
 """Judges the fleet: its readiness during pauses and updates, and its processes' logs."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
 
 from loadtest.chaos.history import Breach, History, Period, Probe
-from loadtest.chaos.stack import GATEWAYS, Stack
+from loadtest.chaos.logs import lives_of
+from loadtest.harness.processes import Server
 
 
 def check_readiness(
@@ -32,45 +34,29 @@ def check_readiness(
 def _first_awake(history: History, gateway: str, since: float) -> float:
     """`since` itself, or if the gateway was frozen then, the end of that freeze."""
     awake_at = since
-    for freeze in history.fault_periods("freeze-gateway", gateway):
+    for fault in history.faults_of("freeze-gateway", gateway):
+        freeze = fault.period
         if freeze.began <= since <= freeze.ended:
             awake_at = max(awake_at, freeze.ended)
     return awake_at
 
 
-def check_logs(stack: Stack) -> Iterator[Breach]:
-    for _, server in stack.launched:
+def check_logs(history: History, launched: list[tuple[str, Server]]) -> Iterator[Breach]:
+    """`launched` has every server that ran, with its name."""
+    restarts: Counter[str] = Counter()
+    for name, server in launched:
         log = server.log.name
         if "Traceback" in server.output():
             yield Breach("no crash", f"{log} has a traceback")
-        epochs = [record["epoch"] for record in server.events("intent")]
-        for earlier, later in pairwise(epochs):
-            if later < earlier:
-                yield Breach("invariant 3", f"{log} went from epoch {earlier} to {later}")
+        for life in lives_of(server):
+            restarts[name] += life.was_restarted
+            epochs = [record["epoch"] for record in life.events("intent")]
+            for earlier, later in pairwise(epochs):
+                if later < earlier:
+                    yield Breach("invariant 3", f"{log} went from epoch {earlier} to {later}")
 
-
-def periods_without_redis(stack: Stack, history: History) -> dict[str, list[Period]]:
-    """When each gateway could not reach Redis, by its own logs."""
-    periods: dict[str, list[Period]] = {name: [] for name in GATEWAYS}
-    for name, server in stack.launched:
-        if name not in GATEWAYS:
-            continue
-        failures = server.events("Redis is unreachable") + server.events("Redis is unusable")
-        losses = [record["time"] for record in failures]
-        recoveries = [record["time"] for record in server.events("Redis is reachable again")]
-        for lost_at in losses:
-            later = [recovered_at for recovered_at in recoveries if recovered_at >= lost_at]
-            # A gateway may end before Redis is back. Its outage then lasts as long as its log.
-            until = later[0] if later else server.log.stat().st_mtime
-            outage = Period(history.from_wall_clock(lost_at), history.from_wall_clock(until))
-            periods[name].append(outage)
-    return periods
-
-
-def moves_by_request(stack: Stack) -> dict[str, int]:
-    """How often each request changed workers, by its id."""
-    moves = {}
-    for _, server in stack.launched:
-        for record in server.events("request"):
-            moves[record["request_id"]] = record["moves"]
-    return moves
+    # A supervisor hides the exit of a child from everything but its log.
+    for name, count in restarts.items():
+        kills = len(history.faults_of("kill-gateway-child", name))
+        if count > kills:
+            yield Breach("no crash", f"{name} restarted {count} children after {kills} kills")

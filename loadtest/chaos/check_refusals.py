@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import orjson
 
-from loadtest.chaos.history import Breach, Exchange, Fault, History, Period
+from loadtest.chaos.history import Breach, Exchange, History
 
 _PAUSES = {"pause-abort", "pause-wait", "pause-keep", "pause-and-leave", "update-paused"}
 _UPDATES = {
@@ -14,7 +14,10 @@ _UPDATES = {
     "update-cancelled",
     "update-bad",
     "update-two-trainers",
+    "update-push",
+    "update-push-killed",
 }
+# A killed child is not among these, since its sibling takes every new request.
 _GATEWAY_OUTAGES = {"kill-gateway", "term-gateway", "freeze-gateway"}
 
 # The faults that explain a gateway's 503, by its code. No queue can fill at this load, and some
@@ -35,14 +38,9 @@ def check_refusals(history: History, lease: float) -> Iterator[Breach]:
             continue
         reasons = _possible_reasons(exchange)
         faults = (fault for fault in history.faults if fault.kind in reasons)
-        if not any(_felt(fault, lease).overlaps(exchange.period) for fault in faults):
+        if not any(fault.felt(lease).overlaps(exchange.period) for fault in faults):
             where = f"{exchange.id} on {exchange.gateway}, {exchange.period}"
             yield Breach("no needless 503", f"{where}: {exchange.detail!r}")
-
-
-def _felt(fault: Fault, lease: float) -> Period:
-    """A gateway may take a lease to hear that it is over, and a replacement longer to start."""
-    return Period(fault.period.began, max(fault.period.ended + lease, fault.recovered_at))
 
 
 def _possible_reasons(exchange: Exchange) -> set[str]:

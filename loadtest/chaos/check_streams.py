@@ -1,35 +1,46 @@
 """Judges each exchange: how it ended, and every token and label of its choices."""
 
-from collections.abc import Iterator, Mapping
-from itertools import groupby
+from collections.abc import Iterator
+from typing import Protocol
 
-from loadtest.chaos.history import Breach, Exchange, History, Json, Output, WeightVersion
+from loadtest.chaos.history import Breach, Exchange, History, Json, Output
+from loadtest.chaos.spans import labels_of, spans_of
 from loadtest.harness.checkpoints import byte_tokenizer
-from loadtest.harness.simulation import expected_tokens
 
 _TOKENIZER = byte_tokenizer()
+# The bytes 0x80 and 0xBF. Whatever character has been begun, one of the two can come next in it.
+_CONTINUATION_TOKENS = [_TOKENIZER.encode(character).ids[-1] for character in "\x80\xbf"]
 
 
-def check_streams(history: History, moves: Mapping[str, int]) -> Iterator[Breach]:
-    """`moves` says how often each request changed workers, by its id."""
+class Reference(Protocol):
+    """Knows what an engine must give. Its methods say what is wrong with a choice, if anything."""
+
+    tokens_checked: int
+
+    def flaw_in_labelled(self, exchange: Exchange, index: int, spans: list[Json]) -> str | None: ...
+
+    def flaw_in_unlabelled(self, exchange: Exchange, index: int) -> str | None: ...
+
+
+def check_streams(history: History, reference: Reference) -> Iterator[Breach]:
     for exchange in history.exchanges:
         if exchange.ending is None:
             continue  # the run itself was broken off
         where = f"{exchange.id} on {exchange.gateway}, {exchange.period}"
-        for breach in _check_exchange(history, exchange, moves.get(exchange.id, 0)):
+        for breach in _check_exchange(history, reference, exchange):
             yield Breach(breach.promise, f"{where}: {breach.detail}")
 
 
-def _check_exchange(history: History, exchange: Exchange, moves: int) -> Iterator[Breach]:
+def _check_exchange(history: History, reference: Reference, exchange: Exchange) -> Iterator[Breach]:
     yield from _check_ending(history, exchange)
     if exchange.ending == "complete":
-        yield from _check_usage(exchange, moves)
+        yield from _check_usage(exchange)
     for output in exchange.outputs:
         yield from _check_one_result(exchange, output)
         if output.finishes:
             yield from _check_result(history, exchange, output)
     for index in range(len(exchange.outputs)):
-        yield from _check_tokens(history, exchange, index)
+        yield from _check_tokens(history, reference, exchange, index)
 
 
 # How it ended
@@ -37,17 +48,26 @@ def _check_exchange(history: History, exchange: Exchange, moves: int) -> Iterato
 
 def _check_ending(history: History, exchange: Exchange) -> Iterator[Breach]:
     ending = exchange.ending
-    kills = history.fault_periods("kill-gateway", exchange.gateway)
-    gateway_was_killed = any(kill.overlaps(exchange.period) for kill in kills)
     if ending == "quiet":
         yield Breach("no quiet end", "the stream ended cleanly without [DONE]")
     elif ending == "stuck" and exchange.must_abort:
         yield Breach("invariant 5", "it went on after an abort that named it had returned")
-    elif ending in ("error", "stuck") or (ending == "cut" and not gateway_was_killed):
+    elif ending in ("error", "stuck") or (
+        ending == "cut" and not _was_on_a_killed_process(history, exchange)
+    ):
         yield Breach("no lost stream", f"{ending}, status {exchange.status}: {exchange.detail}")
 
 
-def _check_usage(exchange: Exchange, moves: int) -> Iterator[Breach]:
+def _was_on_a_killed_process(history: History, exchange: Exchange) -> bool:
+    kills = history.faults_of("kill-gateway", exchange.gateway)
+    for kill in history.faults_of("kill-gateway-child", exchange.gateway):
+        # A sibling of the victim lives to log its requests, so one that nobody logged is not its.
+        if exchange.child in (None, kill.child):
+            kills.append(kill)
+    return any(kill.period.overlaps(exchange.period) for kill in kills)
+
+
+def _check_usage(exchange: Exchange) -> Iterator[Breach]:
     usage = exchange.usage
     received = sum(len(output.tokens) for output in exchange.outputs)
     if not usage or usage["completion_tokens"] != received:
@@ -55,7 +75,7 @@ def _check_usage(exchange: Exchange, moves: int) -> Iterator[Breach]:
         return
     # A request that changed workers may have come back to blocks that it had computed itself, so
     # its cached tokens prove nothing.
-    if exchange.must_miss_cache and not moves:
+    if exchange.must_miss_cache and not exchange.moves:
         cached = usage["prompt_tokens_details"]["cached_tokens"]
         if cached:
             detail = f"it reused the KV of {cached} tokens from before a commit"
@@ -75,7 +95,7 @@ def _check_result(history: History, exchange: Exchange, output: Output) -> Itera
     finish = output.finishes[0]
     count = len(output.tokens)
 
-    expected_text = _TOKENIZER.decode(output.tokens)
+    expected_text = _text_of(output.tokens)
     text_after_stop = ""
     if request.stop and request.stop in expected_text:
         expected_finish = "stop"
@@ -95,6 +115,15 @@ def _check_result(history: History, exchange: Exchange, output: Output) -> Itera
         yield Breach("right tokens", detail)
 
 
+def _text_of(tokens: list[int]) -> str:
+    """A reply leaves out a last character that its tokens have only begun."""
+    text: str = _TOKENIZER.decode(tokens)
+    for token in _CONTINUATION_TOKENS:
+        if len(_TOKENIZER.decode([*tokens, token])) == len(text):
+            return text[:-1]
+    return text
+
+
 def _may_be_aborted(history: History, exchange: Exchange) -> bool:
     if exchange.must_abort:
         return True
@@ -104,41 +133,47 @@ def _may_be_aborted(history: History, exchange: Exchange) -> bool:
 # Its tokens and their labels
 
 
-def _check_tokens(history: History, exchange: Exchange, index: int) -> Iterator[Breach]:
+def _check_tokens(
+    history: History, reference: Reference, exchange: Exchange, index: int
+) -> Iterator[Breach]:
     output = exchange.outputs[index]
     if output.finishes:
         # A choice's spans come with its finish reason.
         spans = output.spans or []
-        labels = _labels_of(spans)
-        if output.spans != _spans_of(labels) or len(labels) != len(output.tokens):
+        labels = labels_of(spans)
+        if output.spans != spans_of(labels) or len(labels) != len(output.tokens):
             detail = f"the spans {output.spans} don't tile {len(output.tokens)} tokens"
             yield Breach("invariant 7", detail)
             return
         if output.labels and output.labels != labels:
-            detail = f"the chunks said {_spans_of(output.labels)}, and the spans say {spans}"
+            detail = f"the chunks said {spans_of(output.labels)}, and the spans say {spans}"
             yield Breach("invariant 7", detail)
         if labels:
-            yield from _check_labels(history, exchange, index, labels)
+            yield from _check_labels(history, reference, exchange, index, labels)
     elif output.labels:
-        yield from _check_labels(history, exchange, index, output.labels)
+        yield from _check_labels(history, reference, exchange, index, output.labels)
     else:
-        yield from _check_unlabelled(history, exchange, index)
+        # The generate route labels tokens only at the end, so a broken-off stream has no labels.
+        flaw = reference.flaw_in_unlabelled(exchange, index)
+        if flaw:
+            yield Breach("right tokens", flaw)
 
 
 def _check_labels(
-    history: History, exchange: Exchange, index: int, labels: list[str]
+    history: History, reference: Reference, exchange: Exchange, index: int, labels: list[str]
 ) -> Iterator[Breach]:
     """`labels` has the weight version that the fleet gave for each of the choice's tokens."""
-    versions = _servable_versions(history)
+    versions = history.servable_versions()
     unknown = set(labels) - set(versions)
     if unknown:
         detail = f"{sorted(unknown)} sampled tokens without ever being committed"
         yield Breach("invariant 7", detail)
         return
 
-    spans = _spans_of(labels)
-    if _predict(versions, exchange, index, spans) != exchange.outputs[index].tokens:
-        yield Breach("invariant 7", f"the tokens are not those of their labels, {spans}")
+    spans = spans_of(labels)
+    flaw = reference.flaw_in_labelled(exchange, index, spans)
+    if flaw:
+        yield Breach("invariant 7", flaw)
 
     oldest_first = list(versions)
     positions = [oldest_first.index(span["version"]) for span in spans]
@@ -149,61 +184,3 @@ def _check_labels(
         if versions[newer].committed_by < exchange.period.began:
             detail = f"it began on {labels[0]} after the commit of {newer} had returned"
             yield Breach("invariant 8", detail)
-
-
-def _check_unlabelled(history: History, exchange: Exchange, index: int) -> Iterator[Breach]:
-    """The generate route labels tokens only at the end, so a broken-off stream has no labels.
-
-    Its tokens may then come from any versions, so long as they never go back to an older one.
-    """
-    versions = _servable_versions(history)
-    tokens = exchange.outputs[index].tokens
-    candidates = list(versions)
-    for position, token in enumerate(tokens):
-        while candidates:
-            one_token = _spans_of([candidates[0]])
-            if _predict(versions, exchange, index, one_token, skip=position) == [token]:
-                break
-            del candidates[0]
-        if not candidates:
-            yield Breach("right tokens", f"no weights give token {position}")
-            return
-
-
-def _servable_versions(history: History) -> dict[str, WeightVersion]:
-    return {label: version for label, version in history.versions.items() if version.may_serve}
-
-
-def _predict(
-    versions: Mapping[str, WeightVersion],
-    exchange: Exchange,
-    index: int,
-    spans: list[Json],
-    skip: int = 0,
-) -> list[int]:
-    """The tokens that `spans` must hold, if they follow the choice's first `skip` tokens."""
-    seed = exchange.request.seed
-    return expected_tokens(
-        prompt=[*exchange.prompt, *exchange.outputs[index].tokens[:skip]],
-        spans=spans,
-        checkpoints={label: version.checkpoint for label, version in versions.items()},
-        seed=seed,
-        choice=index if seed else 0,  # greedy choices are all alike
-    )
-
-
-def _spans_of(labels: list[str]) -> list[Json]:
-    spans = []
-    start = 0
-    for label, run in groupby(labels):
-        end = start + len(list(run))
-        spans.append({"version": label, "start": start, "end": end})
-        start = end
-    return spans
-
-
-def _labels_of(spans: list[Json]) -> list[str]:
-    labels = []
-    for span in spans:
-        labels += [span["version"]] * (span["end"] - span["start"])
-    return labels

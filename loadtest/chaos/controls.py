@@ -3,20 +3,18 @@
 import asyncio
 import contextlib
 import random
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from functools import partial
-from pathlib import Path
 
 from loadtest.chaos import http_client
-from loadtest.chaos.history import Fault, History, Json, Period, Request, WeightVersion
+from loadtest.chaos.control_calls import UPDATE_FROM_DISK, ControlCalls
+from loadtest.chaos.history import Fault, History, Json, Period, Request
 from loadtest.chaos.outages import Injector
-from loadtest.chaos.stack import Stack
 from loadtest.chaos.traffic import Traffic
-from loadtest.chaos.watch import WAIT_SECONDS, Snapshot, Stalled, Watcher
+from loadtest.chaos.watch import Snapshot, Watcher
 from loadtest.chaos.workload import ENDLESS_TOKENS, random_prompt
-from loadtest.harness.checkpoints import Tensors, edited_checkpoint, write_checkpoint
+from loadtest.harness.checkpoints import Tensors, edited_checkpoint
 
-_UPDATE_FROM_DISK = "/update_weights_from_disk"
 _PAUSE_MODES = ("abort", "wait", "keep")
 _SPOILED_TENSOR = "model.layers.1.mlp.up_proj.weight"
 
@@ -37,10 +35,12 @@ _DEFECTS = (_remove_tensor, _insert_nan, _transpose_tensor)
 
 
 class Controls:
-    def __init__(self, stack: Stack, history: History, watcher: Watcher, traffic: Traffic) -> None:
-        self._stack = stack
+    def __init__(
+        self, history: History, watcher: Watcher, calls: ControlCalls, traffic: Traffic
+    ) -> None:
         self._history = history
         self._watcher = watcher
+        self._calls = calls
         self._traffic = traffic
 
     def faults(self) -> dict[str, Injector]:
@@ -73,14 +73,16 @@ class Controls:
             await asyncio.sleep(0.01)
         await asyncio.sleep(rng.uniform(0, 0.2))
 
-        await self._call("/abort_requests", {"request_ids": [victim.id for victim in victims]})
+        await self._calls.call(
+            "/abort_requests", {"request_ids": [victim.id for victim in victims]}
+        )
         for victim in victims:
             victim.must_abort = True
         await sending
 
     async def _abort_all(self, fault: Fault, rng: random.Random) -> None:
         self._history.abort_periods.append(fault.period)
-        await self._call("/abort_requests")
+        await self._calls.call("/abort_requests")
 
     # Pauses
 
@@ -95,9 +97,9 @@ class Controls:
         def is_complete(snapshot: Snapshot) -> bool:
             return bool(snapshot.members) and all(member["frozen"] for member in snapshot.members)
 
-        await self._call_and_hang_up("/pause?mode=wait", {}, is_recorded)
+        await self._calls.call_and_hang_up("/pause?mode=wait", {}, is_recorded)
         await self._watcher.until(is_complete, "a pause to complete without its caller")
-        await self._call("/resume")
+        await self._calls.call("/resume")
 
     @contextlib.asynccontextmanager
     async def _paused(self, fault: Fault, rng: random.Random, mode: str) -> AsyncIterator[None]:
@@ -105,7 +107,7 @@ class Controls:
         if mode == "abort":
             self._history.abort_periods.append(fault.period)
         clear_cache = rng.choice(("true", "false"))
-        await self._call(f"/pause?mode={mode}&clear_cache={clear_cache}")
+        await self._calls.call(f"/pause?mode={mode}&clear_cache={clear_cache}")
         unready = self._begin_unready_period(f"a {mode} pause")
         counts_before = await self._sampled_tokens()
 
@@ -117,14 +119,14 @@ class Controls:
             if sampled:
                 self._history.breach("invariant 2", f"{member} sampled {sampled} tokens in a pause")
         unready.ended = self._history.now()
-        await self._call("/resume")
+        await self._calls.call("/resume")
 
     async def _sampled_tokens(self) -> dict[str, int]:
         """How many tokens each member has sampled, by its id, for the members that answer.
 
         A gateway could hold tokens back while a worker goes on sampling, so the workers are asked.
         """
-        members = await self._known_members()
+        members = await self._calls.known_members()
         calls = []
         for member in members:
             _, _, port = member["url"].rpartition(":")
@@ -141,7 +143,7 @@ class Controls:
 
     async def _update(self, fault: Fault, rng: random.Random) -> None:
         """Send the same prompts before and after, to show that the old weights' KV is dropped."""
-        label, checkpoint = await self._new_version()
+        label, checkpoint = await self._calls.new_version()
         requests = [
             Request("generate", random_prompt(rng, 48), max_tokens=1, stream=False, trainer=True)
             for _ in range(6)
@@ -149,7 +151,7 @@ class Controls:
         originals = [self._traffic.new_exchange(request) for request in requests]
         await asyncio.gather(*map(self._traffic.send, originals))
 
-        await self._commit(label, _UPDATE_FROM_DISK, {"model_path": str(checkpoint)})
+        await self._commit(label, UPDATE_FROM_DISK, {"model_path": str(checkpoint)})
 
         repeats = [self._traffic.new_exchange(request) for request in requests]
         for repeat in repeats:
@@ -157,25 +159,27 @@ class Controls:
         await asyncio.gather(*map(self._traffic.send, repeats))
 
     async def _update_paused(self, fault: Fault, rng: random.Random) -> None:
-        label, checkpoint = await self._new_version()
+        label, checkpoint = await self._calls.new_version()
         async with self._paused(fault, rng, mode=rng.choice(_PAUSE_MODES)):
-            await self._commit(label, _UPDATE_FROM_DISK, {"model_path": str(checkpoint)})
+            await self._commit(label, UPDATE_FROM_DISK, {"model_path": str(checkpoint)})
 
     async def _update_in_steps(self, fault: Fault, rng: random.Random, commit: bool) -> None:
-        label, checkpoint = await self._new_version(may_serve=commit)
-        started = await self._call("/start_weight_update")
+        label, checkpoint = await self._calls.new_version(may_serve=commit)
+        started = await self._calls.call("/start_weight_update")
         update = {"update_id": started["update_id"]}
         unready = self._begin_unready_period("an open update")
-        await self._call("/update_weights", update | {"update_info": {"path": str(checkpoint)}})
+        await self._calls.call(
+            "/update_weights", update | {"update_info": {"path": str(checkpoint)}}
+        )
         await asyncio.sleep(rng.uniform(0.2, 0.6))
         unready.ended = self._history.now()
         if commit:
             await self._commit(label, "/finish_weight_update", update)
         else:
-            await self._call("/cancel_weight_update", update)
+            await self._calls.call("/cancel_weight_update", update)
 
     async def _update_and_leave(self, fault: Fault, rng: random.Random) -> None:
-        label, checkpoint = await self._new_version()
+        label, checkpoint = await self._calls.new_version()
 
         def is_committed(snapshot: Snapshot) -> bool:
             return bool(snapshot.intent) and snapshot.intent["weights"]["version"] == label
@@ -184,84 +188,37 @@ class Controls:
             return bool(snapshot.intent.get("update")) or is_committed(snapshot)
 
         body = {"model_path": str(checkpoint), "weight_version": label}
-        await self._call_and_hang_up(_UPDATE_FROM_DISK, body, is_recorded)
+        await self._calls.call_and_hang_up(UPDATE_FROM_DISK, body, is_recorded)
         await self._watcher.until(is_committed, "an update to complete without its caller")
 
     async def _update_bad(self, fault: Fault, rng: random.Random) -> None:
-        label, checkpoint = await self._new_version(may_serve=False)
+        label, checkpoint = await self._calls.new_version(may_serve=False)
         defect = rng.choice(_DEFECTS)
         bad = await asyncio.to_thread(edited_checkpoint, checkpoint, f"{checkpoint}-bad", defect)
         body = {"model_path": str(bad), "weight_version": label}
-        await self._call(_UPDATE_FROM_DISK, body, expect=400)
+        await self._calls.call(UPDATE_FROM_DISK, body, expect=400)
 
     async def _two_trainers(self, fault: Fault, rng: random.Random) -> None:
         """The second starts before the first has sent anything, which must shut the first out."""
-        _, first_checkpoint = await self._new_version(may_serve=False)
-        label, checkpoint = await self._new_version()
-        first = {"update_id": (await self._call("/start_weight_update"))["update_id"]}
-        second = {"update_id": (await self._call("/start_weight_update"))["update_id"]}
+        _, first_checkpoint = await self._calls.new_version(may_serve=False)
+        label, checkpoint = await self._calls.new_version()
+        first = {"update_id": (await self._calls.call("/start_weight_update"))["update_id"]}
+        second = {"update_id": (await self._calls.call("/start_weight_update"))["update_id"]}
         first_part = first | {"update_info": {"path": str(first_checkpoint)}}
-        await self._call("/update_weights", first_part, expect=409)
-        await self._call("/update_weights", second | {"update_info": {"path": str(checkpoint)}})
+        await self._calls.call("/update_weights", first_part, expect=409)
+        await self._calls.call(
+            "/update_weights", second | {"update_info": {"path": str(checkpoint)}}
+        )
         await self._commit(label, "/finish_weight_update", second)
 
-    async def _new_version(self, may_serve: bool = True) -> tuple[str, Path]:
-        """A label and its checkpoint. No two share weights, so a token shows which one made it."""
-        number = len(self._history.versions)
-        label = f"v{number}"
-        folder = self._stack.folder / label
-        checkpoint = await asyncio.to_thread(write_checkpoint, folder, seed=number)
-        self._history.versions[label] = WeightVersion(checkpoint, may_serve)
-        return label, checkpoint
-
     async def _commit(self, label: str, path: str, body: Json) -> None:
-        """Make the call that commits `label`, and check that the members then serve it."""
-        await self._call(path, body | {"weight_version": label})
-        self._history.versions[label].committed_by = self._history.now()
-        for member in await self._known_members():
-            if member["state"] != "stale" and member["version"] != label:
-                detail = f"{member['id']} serves {member['version']}, not {label}"
-                self._history.breach("invariant 8", detail)
+        """Make the call that commits `label`."""
+        await self._calls.call(path, body | {"weight_version": label})
+        await self._calls.check_commit(label)
 
     # What the faults share
-
-    async def _known_members(self) -> list[Json]:
-        """The members' reports, or none while Redis is down or can't be trusted."""
-        snapshot = await self._watcher.read()
-        if snapshot is None or snapshot.recovering:
-            return []
-        return snapshot.members
 
     def _begin_unready_period(self, cause: str) -> Period:
         period = Period(began=self._history.now())
         self._history.unready_periods[f"{cause} that returned at {period.began:.2f} s"] = period
         return period
-
-    async def _call(self, path: str, body: Json | None = None, expect: int = 200) -> Json:
-        """POST through HAProxy, and try again after a 5xx or a lost reply."""
-        port = self._stack.control_port
-        deadline = self._history.now() + WAIT_SECONDS
-        is_retry = False
-        while True:
-            status, reply = await http_client.fetch(port, path, body or {}, seconds=WAIT_SECONDS)
-            if status == expect:
-                return reply
-            # An attempt whose reply was lost may have opened the update that is now in the way.
-            blocked_by_own_update = status == 409 and is_retry and path == _UPDATE_FROM_DISK
-            may_retry = status == http_client.NO_REPLY or status >= 500 or blocked_by_own_update
-            if not may_retry or self._history.now() > deadline:
-                raise Stalled(f"{path} answered {status}, not {expect}: {reply}")
-            is_retry = True
-            await asyncio.sleep(0.1)
-
-    async def _call_and_hang_up(
-        self, path: str, body: Json, is_recorded: Callable[[Snapshot], bool]
-    ) -> None:
-        """Hang up once Redis shows the call. Any sooner, and it need not take effect at all."""
-        call = asyncio.create_task(self._call(path, body))
-        try:
-            await self._watcher.until(is_recorded, f"{path} to be recorded")
-        finally:
-            call.cancel()
-            with contextlib.suppress(asyncio.CancelledError):
-                await call

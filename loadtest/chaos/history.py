@@ -55,6 +55,7 @@ class Output:
     """One choice, as its client saw it."""
 
     tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)  # if they were asked for
     text: str = ""
     # Each token's weight version, from the system_fingerprint of its chunk.
     labels: list[str] = field(default_factory=list)
@@ -79,6 +80,9 @@ class Exchange:
     usage: Json | None = None
     must_abort: bool = False  # an abort that named it has returned
     must_miss_cache: bool = False  # only older weights have seen its prompt
+    # From its gateway's log, which has nothing on the requests that a killed process held.
+    moves: int = 0  # how often it changed workers
+    child: int | None = None  # the index of the gateway's process that served it
 
 
 @dataclass(slots=True)
@@ -87,6 +91,11 @@ class Fault:
     period: Period
     target: str = ""
     recovered_at: float = math.inf  # when its victim, or the replacement, was back
+    child: int | None = None  # the victim's index, if it was one of the target's children
+
+    def felt(self, lease: float) -> Period:
+        """A gateway may take a lease to hear that it is over, and a replacement longer to start."""
+        return Period(self.period.began, max(self.period.ended + lease, self.recovered_at))
 
 
 @dataclass(slots=True)
@@ -126,6 +135,9 @@ class History:
     # Periods in which any request may be aborted.
     abort_periods: list[Period] = field(default_factory=list)
     audits: list[Period] = field(default_factory=list)
+    # Each process's memory in MiB, at every audit of its life.
+    memory: dict[str, list[float]] = field(default_factory=dict)
+    failed_pushes: list[str] = field(default_factory=list)
     # How many tokens the clients received in each tenth of a second.
     arrivals: Counter[int] = field(default_factory=Counter)
     # When Redis first showed each new weight version, and its label.
@@ -150,6 +162,8 @@ class History:
     def duration(self) -> float:
         return max(probe.period.ended for probe in self.probes)
 
-    def fault_periods(self, kind: str, target: str | None) -> list[Period]:
-        faults = [fault for fault in self.faults if fault.kind == kind]
-        return [fault.period for fault in faults if fault.target == target]
+    def servable_versions(self) -> dict[str, WeightVersion]:
+        return {label: version for label, version in self.versions.items() if version.may_serve}
+
+    def faults_of(self, kind: str, target: str | None) -> list[Fault]:
+        return [fault for fault in self.faults if fault.kind == kind and fault.target == target]

@@ -1,14 +1,15 @@
 """A run's figures and breaches, for a file and for the terminal."""
 
 from collections import Counter
-from collections.abc import Mapping
 
+from loadtest.chaos.check_memory import long_lived
 from loadtest.chaos.history import Breach, Fault, History, Json
 
 _EXAMPLES_SHOWN = 5
+_LISTS = ("fault log", "failed pushes", "memory in MiB", "breaches")
 
 
-def summarise(history: History, moves: Mapping[str, int], breaches: list[Breach]) -> Json:
+def summarise(history: History, tokens_checked: int, breaches: list[Breach]) -> Json:
     outputs = []
     for exchange in history.exchanges:
         outputs += exchange.outputs
@@ -23,15 +24,19 @@ def summarise(history: History, moves: Mapping[str, int], breaches: list[Breach]
         "requests accepted": history.accepted(),
         "endings": dict(endings),
         "finish reasons": dict(finish_reasons),
-        "tokens checked": sum(len(output.tokens) for output in outputs),
-        "requests that changed workers": sum(count > 0 for count in moves.values()),
+        "tokens received": sum(len(output.tokens) for output in outputs),
+        "tokens checked": tokens_checked,
+        "requests that changed workers": sum(each.moves > 0 for each in history.exchanges),
         "choices that crossed a commit": sum(len(output.spans or ()) > 1 for output in outputs),
         "readiness probes": len(history.probes),
         "probes within a pause or update": _probes_while_unready(history),
         "audits": len(history.audits),
+        "processes checked for growth": len(long_lived(history)),
         "faults": len(history.faults),
         "faults by kind": dict(sorted(fault_kinds.items())),
         "fault log": [_describe(fault) for fault in history.faults],
+        "failed pushes": history.failed_pushes,
+        "memory in MiB": history.memory,
         "breaches": _details_by_promise(breaches),
     }
 
@@ -59,7 +64,7 @@ def show(summary: Json) -> None:
     for name, value in summary.items():
         if isinstance(value, int):
             print(f"{name}: {value:,}")
-        elif name not in ("fault log", "breaches"):
+        elif name not in _LISTS:
             counts = ", ".join(f"{key} {count:,}" for key, count in value.items())
             print(f"{name}: {counts}")
     for promise, details in summary["breaches"].items():

@@ -10,12 +10,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from loadtest.chaos.audit import audit
+from loadtest.chaos.control_calls import ControlCalls
 from loadtest.chaos.controls import Controls
 from loadtest.chaos.history import Exchange, Fault, History, Period
 from loadtest.chaos.network import NetworkFaults
 from loadtest.chaos.outages import Injector, Outages
+from loadtest.chaos.pushes import Pushes
 from loadtest.chaos.stack import GATEWAYS, Stack
 from loadtest.chaos.traffic import Traffic
+from loadtest.chaos.trainer import Trainer
 from loadtest.chaos.watch import Stalled, Watcher
 
 # An abort pause or a kill also ends requests whose cancellation was lost, which would hide them
@@ -32,6 +35,7 @@ class RunSettings:
     rest: float  # the most seconds between two control faults
     max_seconds: float
     only: tuple[str, ...]  # kinds of fault; empty for all
+    skip: tuple[str, ...]  # kinds to leave out, if `only` is empty
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,12 +52,15 @@ class Rounds:
         self._watcher = Watcher(stack, history)
         self._traffic = Traffic(stack, history)
         self._outages = Outages(stack, history, self._watcher)
-        controls = Controls(stack, history, self._watcher, self._traffic)
+        self._calls = ControlCalls(stack, history, self._watcher)
+        self._trainer = Trainer(stack)
+        controls = Controls(history, self._watcher, self._calls, self._traffic)
+        pushes = Pushes(stack, history, self._watcher, self._calls, self._trainer)
         network = NetworkFaults(stack, history, self._watcher)
         of_workers = self._outages.of_workers() | network.of_links()
         # The faults of workers are fewer, so they rest longer.
         self._lanes = [
-            _Lane(controls.faults(), rest=settings.rest),
+            _Lane(controls.faults() | pushes.faults(), rest=settings.rest),
             _Lane(of_workers | {"burst": self._traffic.burst}, rest=3 * settings.rest),
             _Lane(self._outages.of_gateways() | network.of_redis(), rest=settings.rest),
         ]
@@ -77,6 +84,7 @@ class Rounds:
             history.breach("recovery", "the run has not reached its size within --max-seconds")
         finally:
             watcher.stopped = True
+            await self._trainer.kill()
             await watching
 
     def _has_run_enough(self) -> bool:
@@ -88,6 +96,10 @@ class Rounds:
 
     async def _run_round(self, seed: str) -> None:
         history = self._history
+        # Caches that filled from round to round would look like a leak.
+        await self._calls.call("/reset_prefix_cache")
+        await self._until_fleet_is_ready()
+
         stop = asyncio.Event()
         async with asyncio.TaskGroup() as clients:
             for index in range(self._settings.clients):
@@ -99,7 +111,7 @@ class Rounds:
             stop.set()
 
         began = history.now()
-        await audit(self._stack, history)
+        await audit(self._stack, history, self._watcher)
         history.audits.append(Period(began, history.now()))
         progress = f"{history.accepted():,} requests, {len(history.faults)} faults"
         print(f"{began:6.0f} s: {progress}", flush=True)
@@ -113,7 +125,7 @@ class Rounds:
     async def _run_lane(self, lane: _Lane, rng: random.Random) -> None:
         """Inject each of the lane's faults once, in a random order."""
         history = self._history
-        wanted = self._settings.only or self.kinds
+        wanted = self._settings.only or set(self.kinds) - set(self._settings.skip)
         kinds = [kind for kind in lane.injectors if kind in wanted]
         for kind in rng.sample(kinds, len(kinds)):
             await asyncio.sleep(rng.uniform(0, lane.rest))

@@ -6,12 +6,16 @@ Run as a module in place of the gateway's, with the name of a sabotage ahead of 
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 from unittest.mock import patch
 
 from gateway.cli.main import main
 from gateway.dispatch.link import WorkerLink
+from gateway.dispatch.request import LiveRequest
 from readiness import rules
 from tidegate.protocol.commands import Command, End
+
+_LEAKED_BYTES = 32 << 10
 
 
 def _drop_aborts() -> None:
@@ -35,7 +39,23 @@ def _stay_ready() -> None:
     ).start()
 
 
-SABOTAGES: dict[str, Callable[[], None]] = {"aborts": _drop_aborts, "withdrawal": _stay_ready}
+def _leak_memory() -> None:
+    """Each request leaves something behind."""
+    begin = LiveRequest.begin
+    leaked = []
+
+    def begin_and_leak(*arguments: Any, **options: Any) -> None:
+        leaked.append(b"x" * _LEAKED_BYTES)
+        begin(*arguments, **options)
+
+    patch.object(LiveRequest, "begin", begin_and_leak).start()
+
+
+SABOTAGES: dict[str, Callable[[], None]] = {
+    "aborts": _drop_aborts,
+    "withdrawal": _stay_ready,
+    "memory": _leak_memory,
+}
 
 if __name__ == "__main__":
     SABOTAGES[sys.argv.pop(1)]()

@@ -5,13 +5,14 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+import psutil
+
 from loadtest.harness.checkpoints import write_checkpoint
 from loadtest.harness.processes import ROOT, Process, RedisServer, Server, as_flags, port_of
 from loadtest.harness.proxy import Proxy
 from loadtest.harness.versions import CHECKOUT, Version
 
 EVERY_WORKER: dict[str, object] = {
-    "engine": "simulated",
     "step_ms": 10,
     "threads": 1,
     "served_model_name": "tiny",
@@ -19,7 +20,18 @@ EVERY_WORKER: dict[str, object] = {
     # Shorter than the longer streams, so that a SIGTERM finishes some and moves the others.
     "drain_timeout": 0.3,
 }
-# Each worker's settings on top of EVERY_WORKER. A replacement keeps the name and the settings.
+# On top of EVERY_WORKER, by engine.
+ENGINES: dict[str, dict[str, object]] = {
+    "simulated": {},
+    "torch": {
+        # The pool is real memory here. This much still holds the longest request.
+        "kv_cache_memory": "32MiB",
+        # Every prompt then takes one step. If a commit could split one, the reference would have
+        # to try every split.
+        "max_num_batched_tokens": 65_536,
+    },
+}
+# Each worker's settings on top of those. A replacement keeps the name and the settings.
 WORKERS: dict[str, dict[str, object]] = {
     "worker-1": {},
     "worker-2": {},
@@ -32,16 +44,25 @@ PROXIED_WORKER = "worker-3"
 # The gateways are named as in examples/haproxy.cfg.
 _HANDOFF_ORDERS = {"gateway-1": "context-first", "gateway-2": "generation-first"}
 GATEWAYS = tuple(_HANDOFF_ORDERS)
+# This gateway is a supervisor, with two children that share its port.
+SUPERVISED_GATEWAY = "gateway-2"
 NAMES = (*WORKERS, *GATEWAYS)
 
 
 class Stack:
     def __init__(
-        self, folder: Path, lease: float, sabotage: str | None, versions: Mapping[str, Version]
+        self,
+        folder: Path,
+        lease: float,
+        engine: str,
+        sabotage: str | None,
+        versions: Mapping[str, Version],
     ) -> None:
         """`versions` is by name, for the processes that don't run this checkout."""
         self.folder = folder
         self.lease = lease
+        self.engine = engine
+        self.model = write_checkpoint(folder / "model")
         self.servers: dict[str, Server] = {}  # the newest of each name
         self.launched: list[tuple[str, Server]] = []  # all that ever ran, with their names
         # HAProxy's listeners. The first follows the gateways' readiness, and the second ignores it.
@@ -49,9 +70,9 @@ class Stack:
         self.control_port = 0
         self._sabotage = sabotage
         self._versions = versions
-        self._model = write_checkpoint(folder / "model")
         self._haproxy: Process | None = None
         self.link_proxy = Proxy()
+        self.trainer_proxy = Proxy()  # to the control listener
         self.workers_to_redis = Proxy()
         self.gateways_to_redis = Proxy()
         self.redis_proxies = (self.workers_to_redis, self.gateways_to_redis)
@@ -67,6 +88,16 @@ class Stack:
         if name == PROXIED_WORKER:
             return f"http://{self.link_proxy.address}"
         return self.servers[name].url
+
+    def process_count(self, gateway: str) -> int:
+        # A supervisor starts its children unpatched, and 0.1.0's can't inherit a socket.
+        is_this_checkout = not self._sabotage and gateway not in self._versions
+        return 2 if gateway == SUPERVISED_GATEWAY and is_this_checkout else 1
+
+    def processes(self, name: str) -> list[psutil.Process]:
+        """The live processes of a worker or a gateway: itself, and any that it supervises."""
+        server = self.servers[name]
+        return [psutil.Process(server.pid), *server.gateway_children().values()]
 
     def start(self) -> None:
         for name in NAMES:
@@ -85,12 +116,14 @@ class Stack:
         }
         port = 0
         if name in WORKERS:
-            program = ["engine_worker.main", str(self._model)]
-            settings |= EVERY_WORKER | WORKERS[name]
+            program = ["engine_worker.main", str(self.model)]
+            settings["engine"] = self.engine
+            settings |= EVERY_WORKER | ENGINES[self.engine] | WORKERS[name]
             if name == PROXIED_WORKER:
                 settings["advertise"] = self.advertised_url(name)
         else:
             program = self._gateway_program()
+            settings["processes"] = self.process_count(name)
             settings["drain_delay"] = self.lease
             settings["handoff_order"] = _HANDOFF_ORDERS[name]
             if previous:
@@ -114,7 +147,7 @@ class Stack:
         for _, server in self.launched:
             server.close()
         self.redis.kill()
-        for proxy in (self.link_proxy, *self.redis_proxies):
+        for proxy in (self.link_proxy, self.trainer_proxy, *self.redis_proxies):
             proxy.close()
 
     def _gateway_program(self) -> list[str]:
@@ -126,6 +159,7 @@ class Stack:
         with _listener() as inference, _listener() as control:
             self.inference_port = port_of(inference)
             self.control_port = port_of(control)
+            self.trainer_proxy.target_port = self.control_port
             environment = {
                 "INFERENCE_BIND": f"fd@{inference.fileno()}",
                 "CONTROL_BIND": f"fd@{control.fileno()}",

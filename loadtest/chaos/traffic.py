@@ -51,11 +51,12 @@ class Traffic:
         request = exchange.request
         port = self._stack.control_port if request.trainer else self._stack.inference_port
         path = PATHS[request.route]
+        body = body_of(request, with_logprobs=self._stack.engine == "torch")
         seconds = _STUCK_SECONDS if request.hang_up_after is None else request.hang_up_after
         try:
             async with (
                 asyncio.timeout(seconds),
-                http_client.request(port, path, body_of(request), exchange.id) as response,
+                http_client.request(port, path, body, exchange.id) as response,
             ):
                 exchange.status = response.status
                 exchange.gateway = response.headers.get("x-gateway")
@@ -109,6 +110,7 @@ class Traffic:
             if output.finishes:
                 output.chunks_after_finish += 1
             output.tokens += tokens
+            output.logprobs += _logprobs_of(choice)
             output.text += _text_of(choice)
             if exchange.request.stream and "system_fingerprint" in event:
                 output.labels += [event["system_fingerprint"]] * len(tokens)
@@ -122,6 +124,13 @@ class Traffic:
 def _text_of(choice: Json) -> str:
     message = choice.get("delta") or choice.get("message") or {}
     return choice.get("text") or message.get("content") or ""
+
+
+def _logprobs_of(choice: Json) -> list[float]:
+    logprobs = choice.get("logprobs") or {}
+    if "token_logprobs" in logprobs:
+        return list(logprobs["token_logprobs"])
+    return [entry["logprob"] for entry in logprobs.get("content") or []]
 
 
 def _ending_of_failure(status: int, body: bytes) -> Ending:

@@ -103,6 +103,23 @@ class Watcher:
                 raise Stalled(f"waited {WAIT_SECONDS} s for {what}, which says {(status, body)}")
             await asyncio.sleep(0.05)
 
+    async def statuses(self, gateway: str) -> list[Json]:
+        """/status of each of the gateway's processes. Any may answer, so it asks until all have."""
+        port = self._stack.servers[gateway].port
+        count = self._stack.process_count(gateway)
+        deadline = self._history.now() + WAIT_SECONDS
+        by_index = {}
+        while True:
+            status, reply = await http_client.fetch(port, "/status", seconds=10)
+            if status == 200:
+                by_index[reply.get("process_index", 0)] = reply
+            if len(by_index) == count:
+                return list(by_index.values())
+            if self._history.now() > deadline:
+                answered = f"{len(by_index)} of its {count} processes"
+                raise Stalled(f"waited {WAIT_SECONDS} s for {gateway}; {answered} have answered")
+            await asyncio.sleep(0.02)
+
     # Sampling
 
     async def follow_gateway(self, name: str) -> None:

@@ -56,18 +56,21 @@ def random_request(rng: random.Random) -> Request:
     )
 
 
-def body_of(request: Request) -> Json:
+def body_of(request: Request, with_logprobs: bool) -> Json:
     body: Json = {
         "stream": request.stream,
         "stream_options": {"include_usage": True} if request.stream else None,
     }
-    sampling = {
+    sampling: Json = {
         "max_tokens": request.max_tokens,
         "n": request.n,
         "temperature": 1 if request.seed else 0,
         "seed": request.seed,
         "ignore_eos": True,
     }
+    if with_logprobs:
+        # The other routes take the number of alternatives.
+        sampling["logprobs"] = True if request.route == "chat" else 0
     if request.route == "generate":
         body["token_ids"] = request.prompt
         body["sampling_params"] = sampling

@@ -9,6 +9,9 @@ from typing import Any
 
 from loadtest.harness.processes import ROOT, clean_environment
 
+# The last release, which is 0.1.0.
+RELEASE_COMMIT = "c9fa9bec6d545507660224e8ca6a6e763b035f54"
+
 
 class UnknownCommit(Exception):
     """The git history lacks the commit, perhaps because the clone is shallow."""

@@ -1,12 +1,15 @@
 """Short chaos runs: the fleet passes one, and a sabotaged fleet fails for the right promise."""
 
+import contextlib
 import json
 import subprocess
 import sys
 
-from loadtest.chaos.check_refusals import check_refusals
-from loadtest.chaos.history import Exchange, Fault, History, Period, Request
-from loadtest.harness.processes import clean_environment
+from loadtest.chaos.check_memory import AUDITS_NEEDED
+from loadtest.chaos.stack import Stack
+from loadtest.harness.processes import ROOT, clean_environment
+from loadtest.harness.versions import Version
+from tests.compatibility.release import require_release
 
 ONE_ROUND = (
     "--seed=7",
@@ -33,29 +36,55 @@ def test_fleet_keeps_its_promises_through_overlapping_faults(tmp_path):
     faults = ["abort-ids", "pause-abort", "pause-keep", "update", "update-in-steps", "update-bad"]
     faults += ["kill-worker", "freeze-worker", "kill-gateway", "restart-redis"]
     faults += ["restore-redis", "full-redis", "one-way-link", "burst", "update-two-trainers"]
+    faults += ["kill-gateway-child", "freeze-gateway"]
     status, report = chaos(tmp_path, "--only", *faults)
     assert report["breaches"] == {}
     assert status == 0
     assert report["faults by kind"] == dict.fromkeys(faults, 1)
-    assert report["tokens checked"]
+    assert report["tokens checked"] == report["tokens received"] > 0
     assert report["probes within a pause or update"]
     assert report["audits"]
     assert (tmp_path / "timeline.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_only_a_fault_that_could_cause_a_503_explains_it():
-    def breaches(kind, refused_at):
-        request = Request("generate", (5,), max_tokens=1)
-        period = Period(refused_at, refused_at + 0.1)
-        body = json.dumps({"error": {"code": "paused"}})
-        refused = Exchange("r0", request, period, (5,), [], ending="refused", detail=body)
-        history = History(
-            exchanges=[refused], faults=[Fault(kind, Period(10, 11), recovered_at=11)]
-        )
-        return len(list(check_refusals(history, lease=2)))
+def test_torch_engine_gives_the_logprobs_of_the_weights_that_it_names(tmp_path):
+    faults = ["update", "update-paused", "update-push", "update-push-killed", "kill-worker"]
+    status, report = chaos(tmp_path, "--engine=torch", "--only", *faults)
+    assert report["breaches"] == {}
+    assert status == 0
+    assert report["faults by kind"] == dict.fromkeys(faults, 1)
+    assert report["tokens checked"] > report["tokens received"] / 2
+    assert report["choices that crossed a commit"]
 
-    assert [breaches("pause-abort", moment) for moment in (9, 10.5, 12, 14)] == [1, 0, 0, 1]
-    assert breaches("full-redis", 10.5) == 1
+
+def test_fleet_of_two_releases_keeps_its_promises(tmp_path):
+    require_release()
+    faults = ["abort-ids", "pause-abort", "pause-wait", "pause-keep", "update", "update-in-steps"]
+    faults += ["kill-worker", "term-worker", "term-gateway", "restart-redis"]
+    status, report = chaos(tmp_path, "--two-releases", "--only", *faults)
+    assert report["breaches"] == {}
+    assert status == 0
+    assert report["faults by kind"] == dict.fromkeys(faults, 1)
+
+
+def test_only_the_named_processes_run_the_baseline(tmp_path):
+    packages = tmp_path / "packages"
+    packages.symlink_to(ROOT)
+    versions = dict.fromkeys(["worker-1", "gateway-2"], Version(ROOT, packages))
+    with contextlib.closing(Stack(tmp_path, 2, "simulated", None, versions)) as stack:
+        stack.start()
+        paths = {name: stack.processes(name)[0].environ()["PYTHONPATH"] for name in stack.servers}
+    assert {name for name, path in paths.items() if path == str(packages)} == set(versions)
+
+
+def test_run_fails_when_memory_grows_below_the_limit(tmp_path):
+    rounds = f"--faults={AUDITS_NEEDED}"
+    status, report = chaos(tmp_path, "--sabotage=memory", rounds, "--only", "abort-all")
+    assert list(report["breaches"]) == ["no leak"]
+    assert status == 1
+    leaks = sorted(report["breaches"]["no leak"])
+    assert [leak.partition(",")[0] for leak in leaks] == ["gateway-1", "gateway-2"]
+    assert all("grew steadily" in leak for leak in leaks)
 
 
 def test_run_fails_when_aborts_do_not_reach_the_engine(tmp_path):

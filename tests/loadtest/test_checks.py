@@ -1,8 +1,14 @@
 """The chaos run's checks, on made-up histories: each notices the one thing that is wrong."""
 
+import json
+import sys
+from dataclasses import replace
+
 import pytest
 
-from loadtest.chaos.check_fleet import check_readiness
+from loadtest.chaos.check_fleet import check_logs, check_readiness
+from loadtest.chaos.check_memory import check_memory
+from loadtest.chaos.check_refusals import check_refusals
 from loadtest.chaos.check_streams import check_streams
 from loadtest.chaos.history import (
     Exchange,
@@ -14,7 +20,10 @@ from loadtest.chaos.history import (
     Request,
     WeightVersion,
 )
-from loadtest.harness.checkpoints import write_checkpoint
+from loadtest.chaos.logs import lives_of, redis_outages
+from loadtest.chaos.simulated_reference import SimulatedReference
+from loadtest.harness.checkpoints import byte_tokenizer, write_checkpoint
+from loadtest.harness.processes import Process
 from loadtest.harness.simulation import expected_tokens
 
 PROMPT = (5, 6, 7)
@@ -50,7 +59,7 @@ def history_of(checkpoint, runs=(("default", 0, 10), ("v1", 10, 20))):
 
 
 def broken_promises(history):
-    return {breach.promise for breach in check_streams(history, {})}
+    return {breach.promise for breach in check_streams(history, SimulatedReference(history))}
 
 
 @pytest.mark.parametrize(
@@ -107,6 +116,48 @@ def test_only_a_kill_of_its_own_gateway_excuses_a_cut(checkpoint):
     assert not broken_promises(history)
 
 
+@pytest.mark.parametrize(
+    ("logged_by", "promises"), [(None, set()), (1, set()), (0, {"no lost stream"})]
+)
+def test_a_killed_child_excuses_no_cut_on_its_sibling(checkpoint, logged_by, promises):
+    history = history_of(checkpoint)
+    history.exchanges[0].ending = "cut"
+    history.exchanges[0].child = logged_by
+    history.faults.append(Fault("kill-gateway-child", Period(2, 2.1), "gateway-1", child=1))
+    assert broken_promises(history) == promises
+
+
+class AnyTokens:
+    def flaw_in_labelled(self, exchange, index, spans):
+        return None
+
+
+@pytest.mark.parametrize(
+    ("bytes_kept", "text", "is_right"),
+    [
+        (slice(0, 4), "a€", True),
+        (slice(0, 4), "a", False),
+        (slice(0, 3), "a", True),
+        (slice(0, 3), "a\ufffd", False),
+        (slice(2, 3), "\ufffd", True),
+        (slice(2, 3), "", False),
+    ],
+)
+def test_text_leaves_out_only_an_unfinished_character(checkpoint, bytes_kept, text, is_right):
+    tokens = byte_tokenizer().encode("a€").ids[bytes_kept]
+    count = len(tokens)
+    output = Output(tokens, text=text, finishes=["length"], spans=spans(("default", 0, count)))
+    history = history_of(checkpoint)
+    history.exchanges[0] = replace(
+        history.exchanges[0],
+        request=Request("completions", PROMPT, max_tokens=count),
+        outputs=[output],
+        usage={"completion_tokens": count},
+    )
+    promises = [breach.promise for breach in check_streams(history, AnyTokens())]
+    assert promises == ([] if is_right else ["right tokens"])
+
+
 def test_gateway_may_lag_only_without_redis_and_only_for_a_lease():
     def breaches(ready_at, without_redis):
         probe = Probe("gateway-1", Period(ready_at, ready_at + 0.1), ready=True)
@@ -118,3 +169,79 @@ def test_gateway_may_lag_only_without_redis_and_only_for_a_lease():
     assert breaches(ready_at=11, without_redis=[]) == 1
     assert breaches(ready_at=11, without_redis=outage) == 0
     assert breaches(ready_at=13, without_redis=outage) == 1
+
+
+def test_only_a_fault_that_could_cause_a_503_explains_it():
+    def breaches(kind, refused_at):
+        request = Request("generate", (5,), max_tokens=1)
+        period = Period(refused_at, refused_at + 0.1)
+        body = json.dumps({"error": {"code": "paused"}})
+        refused = Exchange("r0", request, period, (5,), [], ending="refused", detail=body)
+        history = History(
+            exchanges=[refused], faults=[Fault(kind, Period(10, 11), recovered_at=11)]
+        )
+        return len(list(check_refusals(history, lease=2)))
+
+    assert [breaches("pause-abort", moment) for moment in (9, 10.5, 12, 14)] == [1, 0, 0, 1]
+    assert breaches("full-redis", 10.5) == 1
+
+
+def logging_process(folder, *records):
+    """A process that has logged these records, one in each second from 0, and has exited."""
+    lines = [json.dumps({"time": second, **record}) for second, record in enumerate(records)]
+    process = Process([sys.executable, "-c", f"print(*{lines}, sep='\\n')"], folder / "gateway.log")
+    assert process.popen.wait() == 0
+    return process
+
+
+def test_epochs_are_judged_for_each_child_and_only_a_kill_explains_a_restart(tmp_path):
+    gateway = logging_process(
+        tmp_path,
+        {"event": "intent", "epoch": 5, "process_index": 0},
+        {"event": "restarting gateway-0"},
+        {"event": "intent", "epoch": 4, "process_index": 0},
+        {"event": "restarting gateway-1"},
+        {"event": "intent", "epoch": 3, "process_index": 0},
+    )
+
+    def details(kills):
+        history = History(faults=[Fault("kill-gateway-child", Period(1, 1), "gateway-2")] * kills)
+        return [breach.detail for breach in check_logs(history, [("gateway-2", gateway)])]
+
+    assert details(kills=2) == ["gateway.log went from epoch 4 to 3"]
+    assert details(kills=1)[1:] == ["gateway-2 restarted 2 children after 1 kills"]
+
+
+def test_a_child_is_without_redis_until_it_has_it_again_or_dies(tmp_path):
+    gateway = logging_process(
+        tmp_path,
+        {"event": "Redis is unreachable", "process_index": 0},
+        {"event": "Redis is unusable", "process_index": 1},
+        {"event": "Redis is reachable again", "process_index": 0},
+        {"event": "restarting gateway-1"},
+    )
+    history = History(_wall_origin=0)
+    outages = [list(redis_outages(life, history)) for life in lives_of(gateway)]
+    assert outages[:2] == [[Period(1, 3)], [Period(0, 2)]]
+
+
+AUDITS = range(24)
+
+
+@pytest.mark.parametrize(
+    ("mebibytes", "is_leak"),
+    [
+        pytest.param([85 + 0.25 * audit for audit in AUDITS], True, id="slow leak"),
+        pytest.param([85 + 0.5 * audit + 9 * (audit % 3) for audit in AUDITS], True, id="noisy"),
+        pytest.param([85 + 4 * (audit // 5) for audit in AUDITS], True, id="leak in steps"),
+        pytest.param([110 - 25 * 0.7**audit for audit in AUDITS], False, id="warm-up"),
+        pytest.param(
+            [85 + 9 * (audit > 8) + 9 * (audit > 15) for audit in AUDITS], False, id="two peaks"
+        ),
+        pytest.param([85 + 3 * (audit % 7) for audit in AUDITS], False, id="collections"),
+        pytest.param([85 + audit for audit in range(10)], False, id="too young to tell"),
+    ],
+)
+def test_only_memory_that_keeps_growing_is_a_leak(mebibytes, is_leak):
+    history = History(memory={"worker-1": mebibytes})
+    assert [breach.promise for breach in check_memory(history)] == ["no leak"] * is_leak
