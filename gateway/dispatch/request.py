@@ -145,7 +145,11 @@ class LiveRequest:
     def close(self) -> None:
         if self.open:
             self._end()
+        # Each of these refers back to the request, which would then wait for a garbage collection.
         self._show = None
+        self._prefill = None
+        if self.error:
+            self.error.__traceback__ = None
 
     # From the decode worker's link
 

@@ -30,6 +30,14 @@ class Http1Server(TCPServer):
         self._idleness = _Idleness(connection)
         self.idle_task = cast(Any, self._idleness)
 
+    async def run(self) -> None:
+        try:
+            await super().run()
+        finally:
+            # The protocol refers back to this handler. Left as a cycle, a closed connection would
+            # wait for a garbage collection, and those are rare here.
+            vars(self).pop("protocol", None)
+
     async def protocol_send(self, event: Event) -> None:
         if isinstance(event, RawData) and self._connection.corked is not None:
             self._connection.corked.append(event.data)

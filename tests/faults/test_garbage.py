@@ -1,0 +1,79 @@
+"""What has ended is freed at once.
+
+Servers collect garbage rarely, and old objects hardly ever. So if an ended request or a closed
+connection were part of a cycle, memory would grow with every burst.
+"""
+
+import os
+import signal
+
+import pytest
+
+from loadtest.harness.processes import ROOT
+from loadtest.harness.waiting import wait_for
+from tests.support.calls import ENDLESS, GENERATE, Call, generate, stream
+
+LONG_ENOUGH_TO_HAND_OFF = range(3, 40)
+COUNTING_PROGRAM = """
+import gc, json, os, signal
+
+def count(*_):
+    kinds = [type(each).__name__ for each in gc.get_objects()]
+    held = {kind: kinds.count(kind) for kind in ("LiveRequest", "Http1Server")}
+    os.write(2, json.dumps({"time": 0, "event": "counted", "held": held}).encode() + b"\\n")
+
+gc.disable()
+signal.signal(signal.SIGUSR1, count)
+"""
+
+
+@pytest.fixture(scope="module")
+def counted(module_fleet):
+    """A fleet whose gateway never collects garbage, and counts its objects on SIGUSR1."""
+    site = module_fleet.folder / "site"
+    site.mkdir()
+    (site / "sitecustomize.py").write_text(COUNTING_PROGRAM)
+    module_fleet.add_worker()
+    module_fleet.add_worker(role="prefill")
+    module_fleet.add_gateway(environment={"PYTHONPATH": f"{site}{os.pathsep}{ROOT}"})
+    module_fleet.wait_ready(workers=2)
+    return module_fleet
+
+
+def held_by(gateway):
+    earlier = len(gateway.events("counted"))
+    gateway.signal(signal.SIGUSR1)
+    return wait_for(lambda: gateway.events("counted")[earlier:])[0]["held"]
+
+
+def handed_off(fleet):
+    stream(fleet.gateway, LONG_ENOUGH_TO_HAND_OFF, max_tokens=2).finish()
+
+
+def hung_up_on_a_stream(fleet):
+    stream(fleet.gateway).read_tokens(1).hang_up()
+
+
+def hung_up_on_a_whole_reply(fleet):
+    with Call(fleet.gateway, GENERATE, generate(max_tokens=ENDLESS)):
+        fleet.busy_worker()
+
+
+def refused(fleet):
+    fleet.gateway.call("/pause")
+    assert Call(fleet.gateway, GENERATE, generate()).json()["error"]["code"] == "paused"
+    fleet.gateway.call("/resume")
+
+
+@pytest.mark.parametrize(
+    "make_request", [handed_off, hung_up_on_a_stream, hung_up_on_a_whole_reply, refused]
+)
+def test_request_and_its_connection_are_freed_without_a_collection(counted, make_request):
+    before = held_by(counted.gateway)
+    make_request(counted)
+
+    def nothing_more_is_held():
+        held = held_by(counted.gateway)
+        return all(held[kind] <= before[kind] for kind in held)
+
+    wait_for(nothing_more_is_held, 10, lambda: (before, held_by(counted.gateway)))
