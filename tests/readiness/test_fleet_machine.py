@@ -11,7 +11,6 @@ import types
 from dataclasses import replace
 from functools import partial
 
-from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
@@ -21,6 +20,7 @@ from gateway.api.control import conditions
 from readiness import changes, rules
 from readiness.records import Intent, Model, Part, Report, UpdateProgress, WeightsId
 from readiness.view import Bystander, FleetView, Trust
+from tests.support.machines import machine_settings
 from tests.support.model_store import ModelStore
 from tidegate.protocol.commands import ChoiceStart, Submit
 from tidegate.protocol.sampling import Sampling
@@ -399,11 +399,4 @@ class FleetMachine(RuleBasedStateMachine):
 
 
 TestFleet = FleetMachine.TestCase
-TestFleet.settings = settings(
-    max_examples=150,
-    phases=[Phase.generate],
-    stateful_step_count=50,
-    derandomize=True,
-    deadline=None,
-    database=None,
-)
+TestFleet.settings = machine_settings(examples=150, steps=50)

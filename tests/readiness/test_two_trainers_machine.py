@@ -6,13 +6,13 @@ The changes and the rules are the real ones. Each trainer sends its update's id,
 import contextlib
 from dataclasses import dataclass, replace
 
-from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from readiness import changes, rules
 from readiness.changes import GroupRequest, Refused, Snapshot
 from readiness.records import Announced, Intent, Model, Part, Report, UpdateProgress
+from tests.support.machines import machine_settings
 
 TIMEOUT = 1000
 HALVES = ("first", "second")
@@ -119,6 +119,4 @@ class TwoTrainers(RuleBasedStateMachine):
 
 
 TestTwoTrainers = TwoTrainers.TestCase
-TestTwoTrainers.settings = settings(
-    max_examples=150, stateful_step_count=30, derandomize=True, deadline=None, database=None
-)
+TestTwoTrainers.settings = machine_settings(examples=150, steps=30)

@@ -3,7 +3,6 @@
 from collections import Counter
 from dataclasses import replace
 
-from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
@@ -12,6 +11,7 @@ from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.scheduling.step import BLOCK_SIZE
 from readiness import changes
 from readiness.records import Intent, Model, WeightsId
+from tests.support.machines import machine_settings
 from tests.support.toy_engine import ToyEngine, token_after
 from tidegate.protocol.commands import ChoiceStart, Submit
 from tidegate.protocol.sampling import Sampling
@@ -157,11 +157,4 @@ class WorkerMachine(RuleBasedStateMachine):
 
 
 TestWorker = WorkerMachine.TestCase
-TestWorker.settings = settings(
-    max_examples=150,
-    phases=[Phase.generate],
-    stateful_step_count=40,
-    derandomize=True,
-    deadline=None,
-    database=None,
-)
+TestWorker.settings = machine_settings(examples=150, steps=40)

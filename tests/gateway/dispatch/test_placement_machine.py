@@ -10,8 +10,6 @@ from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from hypothesis import Phase as HypothesisPhase
-from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
@@ -22,6 +20,7 @@ from gateway.dispatch.workers import ServedModel, Workers
 from gateway.valid_request import ValidRequest
 from readiness import changes
 from readiness.records import Intent, Model, Report
+from tests.support.machines import machine_settings
 from tidegate.protocol import messages
 from tidegate.protocol.commands import End, Source, Submit
 from tidegate.protocol.messages import Refusal
@@ -335,11 +334,4 @@ class PlacementMachine(RuleBasedStateMachine):
 
 
 TestPlacement = PlacementMachine.TestCase
-TestPlacement.settings = settings(
-    max_examples=400,
-    phases=[HypothesisPhase.generate],
-    stateful_step_count=25,
-    derandomize=True,
-    deadline=None,
-    database=None,
-)
+TestPlacement.settings = machine_settings(examples=400, steps=25)
