@@ -14,7 +14,7 @@ _TWO_RELEASES_DEFAULTS = {
     "baseline": RELEASE_COMMIT,
     # Each kind of gateway then meets each kind of worker, and hand-offs cross the releases.
     "baseline_for": ("gateway-1", "worker-1", "worker-2"),
-    # 0.1.0 breaks promises under these by itself, so they would say nothing about the mix.
+    # 0.1.0 was not built for these, so a breach under them would say nothing about the mix.
     "skip": (
         "update-two-trainers",
         "slow-link",

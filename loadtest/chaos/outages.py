@@ -56,8 +56,9 @@ class Outages:
             await self._watcher.until(lambda snapshot: snapshot.is_serving(url), what)
         else:
             await self._watcher.until_ok(server.port, "/health")
-            # While one child can serve, a sibling answers nothing until it can too.
-            await self._watcher.statuses(name)
+            if self._stack.process_count(name) > 1:
+                # While one child can serve, a sibling answers nothing until it can too.
+                await self._watcher.statuses(name)
 
     async def _replace(
         self, names: tuple[str, ...], signal_number: int, fault: Fault, rng: random.Random
