@@ -6,16 +6,16 @@ Run as a module in place of the gateway's, with the name of a sabotage ahead of 
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 from unittest.mock import patch
 
+from gateway.api.state import Gateway
 from gateway.cli.main import main
 from gateway.dispatch.link import WorkerLink
-from gateway.dispatch.request import LiveRequest
 from readiness import rules
+from readiness.records import Intent
 from tidegate.protocol.commands import Command, End
 
-_LEAKED_BYTES = 32 << 10
+_LEAKED_BYTES = 2 << 20
 
 
 def _drop_aborts() -> None:
@@ -40,15 +40,15 @@ def _stay_ready() -> None:
 
 
 def _leak_memory() -> None:
-    """Each request leaves something behind."""
-    begin = LiveRequest.begin
+    """Each change of the intent leaves something behind. Every round has at least one."""
+    on_intent = Gateway.on_intent
     leaked = []
 
-    def begin_and_leak(*arguments: Any, **options: Any) -> None:
+    def leak_on_intent(gateway: Gateway, intent: Intent) -> None:
         leaked.append(b"x" * _LEAKED_BYTES)
-        begin(*arguments, **options)
+        on_intent(gateway, intent)
 
-    patch.object(LiveRequest, "begin", begin_and_leak).start()
+    patch.object(Gateway, "on_intent", leak_on_intent).start()
 
 
 SABOTAGES: dict[str, Callable[[], None]] = {

@@ -231,15 +231,16 @@ AUDITS = range(24)
 @pytest.mark.parametrize(
     ("mebibytes", "is_leak"),
     [
-        pytest.param([85 + 0.25 * audit for audit in AUDITS], True, id="slow leak"),
-        pytest.param([85 + 0.5 * audit + 9 * (audit % 3) for audit in AUDITS], True, id="noisy"),
+        pytest.param([85 + 0.75 * audit for audit in AUDITS], True, id="slow leak"),
+        pytest.param([85 + audit + 9 * (audit % 3) for audit in AUDITS], True, id="noisy"),
         pytest.param([85 + 4 * (audit // 5) for audit in AUDITS], True, id="leak in steps"),
         pytest.param([110 - 25 * 0.7**audit for audit in AUDITS], False, id="warm-up"),
         pytest.param(
             [85 + 9 * (audit > 8) + 9 * (audit > 15) for audit in AUDITS], False, id="two peaks"
         ),
         pytest.param([85 + 3 * (audit % 7) for audit in AUDITS], False, id="collections"),
-        pytest.param([85 + audit for audit in range(10)], False, id="too young to tell"),
+        pytest.param([85 + 0.4 * audit for audit in AUDITS], False, id="creep"),
+        pytest.param([85 + 3 * audit for audit in range(10)], False, id="too young to tell"),
     ],
 )
 def test_only_memory_that_keeps_growing_is_a_leak(mebibytes, is_leak):
