@@ -137,6 +137,8 @@ class History:
     audits: list[Period] = field(default_factory=list)
     # Each process's memory in MiB, at every audit of its life.
     memory: dict[str, list[float]] = field(default_factory=dict)
+    # When the run's own process stood still. Its proxies then cut the fleet off from Redis.
+    own_stalls: list[Period] = field(default_factory=list)
     failed_pushes: list[str] = field(default_factory=list)
     # How many tokens the clients received in each tenth of a second.
     arrivals: Counter[int] = field(default_factory=Counter)

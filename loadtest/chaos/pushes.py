@@ -103,8 +103,10 @@ class Pushes:
     def _judge_failure(self, label: str, answer: Json, attempt: Period) -> None:
         history = self._history
         history.failed_pushes.append(f"{attempt}: {label}, {answer}")
-        outages = [fault for fault in history.faults if fault.kind in _OUTAGES]
-        if not any(fault.felt(self._stack.lease).overlaps(attempt) for fault in outages):
+        lease = self._stack.lease
+        outages = [fault.felt(lease) for fault in history.faults if fault.kind in _OUTAGES]
+        outages += [Period(stall.began, stall.ended + lease) for stall in history.own_stalls]
+        if not any(outage.overlaps(attempt) for outage in outages):
             history.breach("recovery", f"no outage explains why the push of {label} gave {answer}")
         # The client promises that after a 4xx the old weights serve on.
         if 400 <= (answer.get("status") or 0) < 500:

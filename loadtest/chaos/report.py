@@ -6,7 +6,7 @@ from loadtest.chaos.check_memory import long_lived
 from loadtest.chaos.history import Breach, Fault, History, Json
 
 _EXAMPLES_SHOWN = 5
-_LISTS = ("fault log", "failed pushes", "memory in MiB", "breaches")
+_LISTS = ("fault log", "own stalls", "failed pushes", "memory in MiB", "breaches")
 
 
 def summarise(history: History, tokens_checked: int, breaches: list[Breach]) -> Json:
@@ -35,6 +35,7 @@ def summarise(history: History, tokens_checked: int, breaches: list[Breach]) -> 
         "faults": len(history.faults),
         "faults by kind": dict(sorted(fault_kinds.items())),
         "fault log": [_describe(fault) for fault in history.faults],
+        "own stalls": [str(stall) for stall in history.own_stalls],
         "failed pushes": history.failed_pushes,
         "memory in MiB": history.memory,
         "breaches": _details_by_promise(breaches),

@@ -5,6 +5,7 @@ empty Redis. Within a lane they come one at a time, so some worker and some gate
 """
 
 import asyncio
+import gc
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -71,7 +72,11 @@ class Rounds:
     async def run(self) -> None:
         history = self._history
         watcher = self._watcher
-        watching = asyncio.gather(watcher.follow_redis(), *map(watcher.follow_gateway, GATEWAYS))
+        watching = asyncio.gather(
+            watcher.follow_redis(),
+            watcher.follow_own_stalls(),
+            *map(watcher.follow_gateway, GATEWAYS),
+        )
         try:
             async with asyncio.timeout(self._settings.max_seconds):
                 await self._until_fleet_is_ready()
@@ -96,6 +101,9 @@ class Rounds:
 
     async def _run_round(self, seed: str) -> None:
         history = self._history
+        # A collection would scan the whole history, and stop the proxies for as long.
+        gc.collect()
+        gc.freeze()
         # Caches that filled from round to round would look like a leak.
         await self._calls.call("/reset_prefix_cache")
         await self._until_fleet_is_ready()

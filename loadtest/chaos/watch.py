@@ -132,6 +132,14 @@ class Watcher:
             history.probes.append(Probe(name, period, ready))
             await asyncio.sleep(0.05)
 
+    async def follow_own_stalls(self) -> None:
+        history = self._history
+        while not self.stopped:
+            began = history.now()
+            await asyncio.sleep(0.05)
+            if history.now() - began > self._stack.lease / 2:
+                history.own_stalls.append(Period(began, history.now()))
+
     async def follow_redis(self) -> None:
         history = self._history
         while not self.stopped:
