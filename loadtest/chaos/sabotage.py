@@ -8,10 +8,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from unittest.mock import patch
 
+from gateway.api.state import Gateway
 from gateway.cli.main import main
 from gateway.dispatch.link import WorkerLink
 from readiness import rules
+from readiness.records import Intent
 from tidegate.protocol.commands import Command, End
+
+_LEAKED_BYTES = 2 << 20
 
 
 def _drop_aborts() -> None:
@@ -35,7 +39,23 @@ def _stay_ready() -> None:
     ).start()
 
 
-SABOTAGES: dict[str, Callable[[], None]] = {"aborts": _drop_aborts, "withdrawal": _stay_ready}
+def _leak_memory() -> None:
+    """Each change of the intent leaves something behind. Every round has at least one."""
+    on_intent = Gateway.on_intent
+    leaked = []
+
+    def leak_on_intent(gateway: Gateway, intent: Intent) -> None:
+        leaked.append(b"x" * _LEAKED_BYTES)
+        on_intent(gateway, intent)
+
+    patch.object(Gateway, "on_intent", leak_on_intent).start()
+
+
+SABOTAGES: dict[str, Callable[[], None]] = {
+    "aborts": _drop_aborts,
+    "withdrawal": _stay_ready,
+    "memory": _leak_memory,
+}
 
 if __name__ == "__main__":
     SABOTAGES[sys.argv.pop(1)]()
