@@ -1,4 +1,4 @@
-"""The least that a push over gloo could cost: one broadcast, between buffers that exist already.
+"""Broadcasts by gloo with nothing else to them, for a push to be compared with.
 
 Run as a module, this is the receiving process.
 """
@@ -8,27 +8,34 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 
+import orjson
 import torch
 
 from loadtest.harness.processes import clean_environment, free_port
+from tidegate.runtime.threads import return_freed_memory
 from tidegate.transfer import group
 
 _HOST = "127.0.0.1"
 
 
 @contextlib.contextmanager
-def bare_broadcast(size: int) -> Iterator[Callable[[], None]]:
-    """Yields a function that sends `size` bytes, and returns when they have arrived."""
+def bare_broadcast(sizes: list[int], *, reuse: bool) -> Iterator[Callable[[], None]]:
+    """Yields a function that sends tensors of these many bytes, and waits until they have arrived.
+
+    With `reuse`, the receiver overwrites the same tensors each time. Without, it takes new memory
+    for them, as it must if its old weights are to serve meanwhile.
+    """
     port = free_port()
-    command = [sys.executable, "-m", __name__, str(port), str(size)]
+    command = [sys.executable, "-m", __name__, orjson.dumps([port, sizes, reuse]).decode()]
     with subprocess.Popen(command, env=clean_environment(), stdout=subprocess.PIPE) as receiver:
         try:
             members = group.join(group.connect(_HOST, port), 0, 2, "gloo", _HOST)
-            data = torch.ones(size, dtype=torch.uint8)
+            tensors = [torch.ones(size, dtype=torch.uint8) for size in sizes]
 
             def send() -> None:
                 assert receiver.stdout
-                group.broadcast(members, data)
+                for data in tensors:
+                    group.broadcast(members, data)
                 receiver.stdout.readline()
 
             yield send
@@ -36,14 +43,19 @@ def bare_broadcast(size: int) -> Iterator[Callable[[], None]]:
             receiver.kill()
 
 
-def _receive(port: int, size: int) -> None:
+def _receive(port: int, sizes: list[int], reuse: bool) -> None:
     store = group.host_store(group.listen(_HOST, port), world_size=2)
     members = group.join(store, 1, 2, "gloo", _HOST)
-    data = torch.zeros(size, dtype=torch.uint8)
+    tensors: list[torch.Tensor] = []
     while True:
-        group.broadcast(members, data)
+        tensors = tensors or [torch.empty(size, dtype=torch.uint8) for size in sizes]
+        for data in tensors:
+            group.broadcast(members, data)
         print(flush=True)
+        if not reuse:
+            tensors.clear()
+            return_freed_memory()
 
 
 if __name__ == "__main__":
-    _receive(port=int(sys.argv[1]), size=int(sys.argv[2]))
+    _receive(*orjson.loads(sys.argv[1]))

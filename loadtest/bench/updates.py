@@ -5,6 +5,7 @@ and the trainer shares the worker's device.
 """
 
 import contextlib
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -25,6 +26,7 @@ from loadtest.bench.gaps import gap_figure
 from loadtest.bench.stacks import new_fleet
 from loadtest.harness.checkpoints import write_config_and_tokenizer
 from loadtest.harness.fleet import Fleet
+from loadtest.harness.memory import memory_of
 from tidegate import TrainerClient
 from tidegate.runtime.threads import return_freed_memory, start_thread
 
@@ -33,6 +35,8 @@ Weights = dict[str, torch.Tensor]
 _MIB = 1 << 20
 # Each turn is short, so a median of a few would be mostly noise.
 _TURNS_PER_ROUND = 5
+# A worker frees its old weights after the commit, which is no cost of the next turn.
+_SETTLE_SECONDS = 0.2
 _LLAMA_8B: dict[str, Any] = {
     "vocab_size": 128256,
     "hidden_size": 4096,
@@ -48,7 +52,8 @@ _LLAMA_8B: dict[str, Any] = {
 def measure(rounds: int) -> list[Figure]:
     with new_fleet() as fleet, contextlib.ExitStack() as cleanup:
         weights = _random_8b(fleet) if torch.cuda.is_available() else _real_weights(fleet)
-        size = sum(tensor.nbytes for tensor in weights.values())
+        sizes = [tensor.nbytes for tensor in weights.values()]
+        size = sum(sizes)
         fleet.start(
             engine="torch",
             dtype="bfloat16",
@@ -58,15 +63,22 @@ def measure(rounds: int) -> list[Figure]:
         )
         sharing = cleanup.enter_context(TrainerClient(fleet.gateway.url))
         gloo = cleanup.enter_context(TrainerClient(fleet.gateway.url, backend="gloo"))
-        bare = cleanup.enter_context(bare_broadcast(size))
+        bare = {
+            "bare, by tensor into new memory": cleanup.enter_context(
+                bare_broadcast(sizes, reuse=False)
+            ),
+            "bare, at once into used memory": cleanup.enter_context(
+                bare_broadcast([size], reuse=True)
+            ),
+        }
         turns = rounds * _TURNS_PER_ROUND
 
         # A fleet has one group, so the two clients can't take turns without forming it each time.
         figures = []
         for name, trainer in [("over gloo", gloo), ("through shared memory", sharing)]:
             push = partial(trainer.push, weights)
-            trainer_memory = _peak_growth([psutil.Process()], push)  # this one forms the group
-            subjects: dict[str, Callable[[], object]] = {"push": push, "bare gloo broadcast": bare}
+            trainer_memory = _peak_growth([os.getpid()], push)  # this one forms the group
+            subjects: dict[str, Callable[[], object]] = {"push": push, **bare}
             figures += [
                 Figure(f"A push {name}", "ms", medians_in_turns(subjects, turns, _milliseconds)),
                 _worker_memory_figure(f"A worker during a push {name}", fleet, push, size),
@@ -101,7 +113,7 @@ def _random_8b(fleet: Fleet) -> Weights:
 
 
 def _milliseconds(work: Callable[[], object]) -> float:
-    time.sleep(0.2)  # a worker frees its old weights after the commit, which is no cost of the next
+    time.sleep(_SETTLE_SECONDS)
     began = time.perf_counter()
     work()
     return (time.perf_counter() - began) * 1000
@@ -113,9 +125,10 @@ def _milliseconds(work: Callable[[], object]) -> float:
 def _worker_memory_figure(load: str, fleet: Fleet, push: Callable[[], object], size: int) -> Figure:
     fleet.gateway.call("/v1/completions", completion(2, [1, 2]) | {"stream": False})
     worker = psutil.Process(fleet.workers[0].pid)
-    processes = [worker, *worker.children()]
-    usual = _memory_of(processes)
-    peak = usual + _peak_growth(processes, push)
+    pids = [process.pid for process in (worker, *worker.children())]
+    time.sleep(_SETTLE_SECONDS)
+    usual = memory_of(pids)
+    peak = usual + _peak_growth(pids, push)
     return Figure(load, "MiB", {"peak": peak / _MIB, "usual plus a copy": (usual + size) / _MIB})
 
 
@@ -124,15 +137,15 @@ def _trainer_memory_figure(load: str, growth: int, weights: Weights) -> Figure:
     return Figure(load, "MiB", {"extra": growth / _MIB, "largest tensor twice": 2 * largest / _MIB})
 
 
-def _peak_growth(processes: list[psutil.Process], work: Callable[[], object]) -> int:
+def _peak_growth(pids: list[int], work: Callable[[], object]) -> int:
     return_freed_memory()
-    before = _memory_of(processes)
+    before = memory_of(pids)
     ended = threading.Event()
 
     def watch() -> int:
         peak = before
         while not ended.wait(0.002):
-            peak = max(peak, _memory_of(processes))
+            peak = max(peak, memory_of(pids))
         return peak
 
     watching = start_thread(watch)
@@ -141,8 +154,3 @@ def _peak_growth(processes: list[psutil.Process], work: Callable[[], object]) ->
     finally:
         ended.set()
     return watching.result() - before
-
-
-def _memory_of(processes: list[psutil.Process]) -> int:
-    """Of the host. A page that several processes map is divided between them."""
-    return sum(process.memory_full_info().pss for process in processes)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from tidegate.transfer import buckets, group
@@ -30,16 +31,18 @@ class Packer:
     def pack(self, bucket: Tensor) -> Contents:
         """Fill `bucket` with the next bytes. They are all in it on return, on a GPU too."""
         pieces: list[Piece] = []
+        checksums = []
         used = 0
         while self._current and used < len(bucket) and len(pieces) < _MOST_PIECES:
             piece = _pack_piece(self._current, bucket, used)
             pieces.append(piece)
+            checksums.append(buckets.checksum(bucket, piece))
             used = piece.padded_end
             if not len(self._current.unpacked):
                 self._current = None  # a gathered or merged tensor goes before the next is made
                 self._current = self._next_tensor()
-        checksums = buckets.checksums(bucket, tuple(pieces))
-        return Contents(tuple(pieces), checksums, last=self._current is None)
+        sums = torch.stack(checksums).tolist()  # the one wait for a GPU
+        return Contents(tuple(pieces), tuple(sums), last=self._current is None)
 
     def _next_tensor(self) -> _Outgoing | None:
         for name, tensor in self._tensors:

@@ -22,7 +22,7 @@ Call = Future[dict[str, Any]]
 
 # Once a call or its collective has ended, how long to wait for the other one's outcome.
 _OUTCOME_SECONDS = 15
-_POLL_SECONDS = 0.0005
+_POLL_SECONDS = 0.001
 _CLOSE_SECONDS = 5
 
 

@@ -95,13 +95,13 @@ class Contents:
         return self.pieces[-1].padded_end
 
 
-def checksums(bucket: Tensor, pieces: tuple[Piece, ...]) -> tuple[int, ...]:
-    """The sum of each piece's 64-bit words, which a GPU computes as fast as it can read them.
+def checksum(bucket: Tensor, piece: Piece) -> Tensor:
+    """The sum of the piece's 64-bit words, which a GPU computes as fast as it can read them.
 
-    Reading the result waits for the GPU, so whatever was queued before has then ended too.
+    On the CPU it is quickest straight after another use of the piece, which is then in the cache.
     """
-    words = [bucket[piece.offset : piece.padded_end].view(torch.int64) for piece in pieces]
-    if bucket.is_cuda:
-        return tuple(torch.stack([each.sum() for each in words]).tolist())
+    words = bucket[piece.offset : piece.padded_end].view(torch.int64)
+    if words.is_cuda:
+        return words.sum()
     # Torch's threads would gain nothing here, and would spin on the cores that the workers need.
-    return tuple(int(each.numpy().sum()) for each in words)
+    return torch.scalar_tensor(int(words.numpy().sum()), dtype=torch.int64)

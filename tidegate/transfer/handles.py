@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _CLOSE_ON_EXEC = 1
+_PUNCH_HOLE_AND_KEEP_SIZE = 3
 _MEMORY_FILE_NAME = "tidegate"
 
 
@@ -59,3 +60,9 @@ class MemoryFile:
         weakref.finalize(self, os.close, self.descriptor)
         os.ftruncate(self.descriptor, size)
         self.handle = FileHandle(f"/proc/{os.getpid()}/fd/{self.descriptor}")
+
+    def free(self, offset: int, size: int) -> None:
+        """Give these pages back. In a sandbox that can't, they go with the whole file."""
+        # `mmap.madvise` could do this too, but would hold up every other thread meanwhile.
+        span = (ctypes.c_int64(offset), ctypes.c_int64(size))
+        _LIBC.fallocate(self.descriptor, _PUNCH_HOLE_AND_KEEP_SIZE, *span)

@@ -20,8 +20,8 @@ def test_every_byte_arrives_and_a_checksum_ignores_where_a_tensor_was_cut(size):
     while not last:
         bucket = torch.full([BUCKET], 7, dtype=torch.uint8)
         contents = packer.pack(bucket)
-        assert buckets.checksums(bucket, contents.pieces) == contents.checksums
         for piece, checksum in zip(contents.pieces, contents.checksums, strict=True):
+            assert buckets.checksum(bucket, piece) == checksum
             received[piece.name].append(piece.within(bucket))
             sums[piece.name] = (sums[piece.name] + checksum) % 2**64
         last = contents.last

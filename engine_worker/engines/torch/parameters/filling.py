@@ -26,16 +26,17 @@ class TensorBuffer:
         first = start // values.itemsize
         target = self.target[first : first + len(values)]
         with beside_the_steps(target.device):
-            low, high = copy_values(values, target).tolist()
+            values = to_device(values, target.device)
+            target.copy_(values)
+            low, high = extremes(values).tolist()  # which waits for a GPU's copy too
         check_range(self.tensor.name, low, high, target.dtype)
 
 
-def copy_values(values: Tensor, target: Tensor) -> Tensor:
-    """Converts them if need be, and returns their `extremes` without waiting for a GPU."""
-    if target.is_cuda and not values.is_cuda:
-        values = values.pin_memory().to(target.device, non_blocking=True)
-    target.copy_(values)
-    return extremes(values)
+def to_device(values: Tensor, device: torch.device) -> Tensor:
+    """Without waiting for a GPU."""
+    if device.type == "cuda" and not values.is_cuda:
+        return values.pin_memory().to(device, non_blocking=True)
+    return values
 
 
 def extremes(values: Tensor) -> Tensor:

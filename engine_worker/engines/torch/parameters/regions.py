@@ -1,6 +1,5 @@
 """Shared host memory for one update, handed out in regions that are freed one by one."""
 
-import contextlib
 import mmap
 import weakref
 from typing import NamedTuple
@@ -37,11 +36,5 @@ class Regions:
         whole_pages = size + -size % mmap.PAGESIZE
         self._used += whole_pages
         array = np.frombuffer(self._mapping, np.uint8, size, offset)
-        weakref.finalize(array, _free, self._mapping, offset, whole_pages).atexit = False
+        weakref.finalize(array, self._file.free, offset, whole_pages).atexit = False
         return Region(offset, torch.from_numpy(array))
-
-
-def _free(mapping: mmap.mmap, offset: int, size: int) -> None:
-    # Some sandboxes can't free part of a file. The pages then go with the last region.
-    with contextlib.suppress(OSError):
-        mapping.madvise(mmap.MADV_REMOVE, offset, size)

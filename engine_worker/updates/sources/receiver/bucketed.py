@@ -3,6 +3,7 @@
 import itertools
 import queue
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch import Tensor
 from engine_worker.checkpoints.tensor import TensorInfo, WeightsError
 from engine_worker.updates.sources.receiver.messages import Filled, News, Order
 from engine_worker.updates.sources.receiver.parent import Parent
-from engine_worker.updates.sources.receiver.targets import Target
+from engine_worker.updates.sources.receiver.targets import Target, wait_for_copies
 from tidegate.transfer import buckets, group
 from tidegate.transfer.buckets import Contents, Invitation, Piece, Route
 from tidegate.transfer.handles import FileHandle
@@ -51,6 +52,9 @@ class BucketReceiver:
         self._digests: dict[str, _Digest] = {}
         self._arrived: queue.SimpleQueue[Contents | Exception] = queue.SimpleQueue()
         self._numbers = itertools.count()
+        self._checking_thread = ThreadPoolExecutor(
+            1, initializer=torch.set_num_threads, initargs=(1,)
+        )
 
         invitation = TypeAdapter(Invitation).validate_json(store.get(buckets.INVITATION_KEY))
         memory = None
@@ -109,12 +113,24 @@ class BucketReceiver:
             self._arrived.put(error)
 
     def _stage(self, bucket: Tensor, contents: Contents) -> None:
+        """The checks run beside the copying. One that fails rolls back whatever was copied."""
+        checking = self._checking_thread.submit(self._check, bucket, contents)
+        for piece in contents.pieces:
+            self._targets[piece.name].append(piece.within(bucket))
+        wait_for_copies(self._parent.device)
+        checking.result()
+        self._report_filled()
+
+    def _check(self, bucket: Tensor, contents: Contents) -> None:
         pieces = contents.pieces
-        # Each wait for a GPU that is shared with the steps costs a time slice. So all the work is
-        # queued first, and the checks follow. A failed one rolls back whatever was copied.
-        extremes = [self._targets[piece.name].append(piece.within(bucket)) for piece in pieces]
+        extremes = []
+        sums = []
+        for piece in pieces:
+            sums.append(buckets.checksum(bucket, piece))
+            extremes.append(self._targets[piece.name].measure(piece.within(bucket)))
+        # Each wait for a GPU that is shared with the steps costs a time slice, so there are few.
         ranges = torch.stack(extremes).tolist()
-        checksums = buckets.checksums(bucket, pieces)
+        checksums = torch.stack(sums).tolist()
 
         for piece, sent, found in zip(pieces, contents.checksums, checksums, strict=True):
             if sent != found:
@@ -122,7 +138,6 @@ class BucketReceiver:
             self._digests[piece.name].add(piece.within(bucket), found)
         for piece, (low, high) in zip(pieces, ranges, strict=True):
             self._targets[piece.name].check(low, high)
-        self._report_filled()
 
     def _borrow_for(self, pieces: tuple[Piece, ...], order: Order) -> None:
         """Only a bucket's first piece can go on with a tensor that has begun."""

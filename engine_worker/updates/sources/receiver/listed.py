@@ -9,6 +9,7 @@ from torch import Tensor
 from engine_worker.checkpoints.tensor import FLOAT_TYPES, TensorInfo, WeightsError
 from engine_worker.updates.sources.receiver.messages import Filled, ListedTensor, News, Order
 from engine_worker.updates.sources.receiver.parent import Parent
+from engine_worker.updates.sources.receiver.targets import wait_for_copies
 from tidegate.transfer import group
 
 
@@ -24,7 +25,9 @@ class ListedReceiver:
         tensors = [TensorInfo(each.name, each.dtype, each.shape) for each in order.tensors]
         for listed, target in zip(order.tensors, self._parent.borrow(tensors), strict=True):
             data = self._receive_tensor(listed)
-            target.check(*target.append(data).tolist())
+            target.check(*target.measure(data).tolist())
+            target.append(data)
+            wait_for_copies(self._parent.device)
             digest = xxhash.xxh3_128_hexdigest(data.cpu().numpy().data)
             self._parent.tell(News(filled=(Filled(target.tensor, digest),)))
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from engine_worker.checkpoints.tensor import TensorInfo, WeightsError
 from engine_worker.engines.buffers import Address
-from engine_worker.engines.torch.parameters.filling import check_range, copy_values, extremes
+from engine_worker.engines.torch.parameters.filling import check_range, extremes, to_device
 from tidegate.transfer.handles import FileHandle
 from tidegate.transfer.memory import open_memory
 
@@ -25,25 +25,33 @@ class Target:
         self._given_dtype: torch.dtype = getattr(torch, tensor.dtype)
         self._dtype: torch.dtype = getattr(torch, address.dtype if address else tensor.dtype)
 
-    def append(self, data: Tensor) -> Tensor:
-        """Store the source's next bytes. Returns what `check` needs, on the device of `data`."""
+    def measure(self, data: Tensor) -> Tensor:
+        """What `check` needs to know of some of the source's bytes. It doesn't wait for a GPU."""
+        return extremes(data.view(self._given_dtype))
+
+    def check(self, low: float, high: float) -> None:
+        check_range(self.tensor.name, low, high, self._dtype)
+
+    def append(self, data: Tensor) -> None:
+        """Store the source's next bytes. A GPU may not have done so until `wait_for_copies`."""
         values = data.view(self._given_dtype)
         offset = self.written // values.itemsize * self._dtype.itemsize
         self.written += len(data)
         if self.written > self.tensor.size:
             raise WeightsError(f"tensor {self.tensor.name} has more bytes than its shape holds")
-        address = self._address
-        if not address:
-            return extremes(values)
-        if isinstance(address.memory, FileHandle):
+        if not self._address:
+            return
+        memory = self._address.memory
+        start = self._address.offset + offset
+        if isinstance(memory, FileHandle):
             # Through a mapping, each new page would cost a fault and be zeroed first.
-            converted = values.to(self._dtype).cpu().view(torch.uint8)
-            address.memory.write(address.offset + offset, converted.numpy().data)
-            return extremes(values)
-        arena = _open_arena(address.memory, self._device)
-        start = address.offset + offset
-        target = arena[start : start + len(values) * self._dtype.itemsize].view(self._dtype)
-        return copy_values(values, target).to(data.device)
+            memory.write(start, values.to(self._dtype).cpu().view(torch.uint8).numpy().data)
+        else:
+            end = start + len(values) * self._dtype.itemsize
+            target = _open_arena(memory, self._device)[start:end].view(self._dtype)
+            target.copy_(to_device(values, self._device))
 
-    def check(self, low: float, high: float) -> None:
-        check_range(self.tensor.name, low, high, self._dtype)
+
+def wait_for_copies(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
