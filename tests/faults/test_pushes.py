@@ -12,8 +12,11 @@ import pytest
 import torch
 
 from engine_worker.checkpoints.config import FINAL_NORM
+from loadtest.harness.checkpoints import write_checkpoint
+from loadtest.harness.memory import memory_of
 from loadtest.harness.processes import Process, free_port
 from loadtest.harness.waiting import wait_for
+from tests.support.calls import complete
 from tests.support.halting_trainer import PHASES
 from tests.support.logprobs import assert_computes_as, tensors_of
 from tidegate import FleetError, TrainerClient
@@ -180,3 +183,16 @@ def test_two_ranks_of_fsdp2_push_together(shared, checkpoints, tmp_path):
     ):
         assert first.popen.wait(150) == 0, first.output() + second.output()
         assert second.popen.wait(30) == 0, second.output()
+
+
+@pytest.mark.parametrize("dtype", ["auto", "bfloat16"])
+def test_old_weights_are_given_back(fleet, tmp_path, dtype):
+    shape = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 12}
+    fleet.model = write_checkpoint(tmp_path / "model", **shape)
+    pids = [fleet.start(**TORCH, dtype=dtype).workers[0].pid]
+    half_a_copy = (fleet.model / "model.safetensors").stat().st_size // 4
+    complete(fleet.gateway)
+    usual = memory_of(pids)
+    for _ in range(4):
+        fleet.gateway.call("/update_weights_from_disk", {"model_path": str(fleet.model)})
+        wait_for(lambda: memory_of(pids) < usual + half_a_copy, 10)

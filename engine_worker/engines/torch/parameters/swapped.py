@@ -76,7 +76,7 @@ class _StagedForSwap:
         replaced = dict(live)
         live.update(self._built)
         self._built.clear()
-        start_thread(replaced.clear)  # freeing a model takes longer than a step
+        start_thread(lambda: _free(replaced))  # freeing a model takes longer than a step
 
     def _rows_of_fused(self, name: str) -> Region:
         fused_name = self._parameters.locations[name].fused_name
@@ -126,6 +126,11 @@ class _StagedForSwap:
         if self._parameters.pack and tensor.dim() == 2 and fits_float16(tensor):
             return PackedMatrix(tensor)
         return tensor.to(self._parameters.dtype)
+
+
+def _free(parameters: dict[str, Parameter]) -> None:
+    parameters.clear()
+    return_freed_memory()
 
 
 def _unpacked(parameter: Parameter) -> Tensor:
