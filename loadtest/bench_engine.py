@@ -15,6 +15,7 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -26,7 +27,7 @@ from engine_worker.engines.torch.engine import TorchEngine
 from engine_worker.scheduling.step import BLOCK_SIZE, Chunk
 from tidegate.protocol.sampling import Sampling
 
-SHAPES = {
+SHAPES: dict[str, dict[str, Any]] = {
     # Llama 3.1 8B
     "8b": {
         "model_type": "llama",

@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
@@ -24,6 +23,7 @@ from loadtest.bench.client import completion
 from loadtest.bench.figures import Figure, medians_in_turns
 from loadtest.bench.gaps import gap_figure
 from loadtest.bench.stacks import new_fleet
+from loadtest.bench_engine import SHAPES
 from loadtest.harness.checkpoints import write_config_and_tokenizer
 from loadtest.harness.fleet import Fleet
 from loadtest.harness.memory import memory_of
@@ -37,16 +37,6 @@ _MIB = 1 << 20
 _TURNS_PER_ROUND = 5
 # A worker frees its old weights after the commit, which is no cost of the next turn.
 _SETTLE_SECONDS = 0.2
-_LLAMA_8B: dict[str, Any] = {
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "max_position_embeddings": 8192,
-}
 
 
 def measure(rounds: int) -> list[Figure]:
@@ -58,6 +48,7 @@ def measure(rounds: int) -> list[Figure]:
             engine="torch",
             dtype="bfloat16",
             threads=None,
+            max_model_len=8192,
             gpu_memory_utilization=0.7,  # the trainer's copy needs room too
             served_model_name="bench",
         )
@@ -102,7 +93,7 @@ def _real_weights(fleet: Fleet) -> Weights:
 
 def _random_8b(fleet: Fleet) -> Weights:
     folder = Path(fleet.folder, "model")
-    write_config_and_tokenizer(folder, **_LLAMA_8B)
+    write_config_and_tokenizer(folder, **SHAPES["8b"], head_dim=128)
     weights = {}
     for name, shape in read_config(folder).tensor_shapes().items():
         values = torch.empty(shape, dtype=torch.bfloat16, device="cuda")
