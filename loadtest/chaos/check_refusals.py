@@ -1,10 +1,11 @@
 """Judges each 503: some fault of that moment must be a reason for it."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import orjson
 
 from loadtest.chaos.history import Breach, Exchange, History
+from loadtest.chaos.stack import GATEWAYS
 
 _PAUSES = {"pause-abort", "pause-wait", "pause-keep", "pause-and-leave", "update-paused"}
 _UPDATES = {
@@ -18,7 +19,8 @@ _UPDATES = {
     "update-push-killed",
 }
 # A killed child is not among these, since its sibling takes every new request.
-_GATEWAY_OUTAGES = {"kill-gateway", "term-gateway", "freeze-gateway"}
+_RESTARTS = {"kill-gateway", "term-gateway"}
+_FREEZE = {"freeze-gateway"}
 
 # The faults that explain a gateway's 503, by its code. No queue can fill at this load, and some
 # worker is always left, so "overloaded" has none and the outage of a worker explains nothing.
@@ -27,28 +29,39 @@ _REASONS_BY_CODE = {
     "paused": _PAUSES,
     "resuming": _PAUSES,
     "draining": {"term-gateway"},
-    "no_workers": _GATEWAY_OUTAGES,  # a gateway that was just started or thawed has no links yet
-    "updating": _GATEWAY_OUTAGES,  # the same, while an update is open; an update alone refuses none
+    "no_workers": _RESTARTS,  # a gateway that was just started has no links yet
+    "updating": _RESTARTS,  # the same, while an update is open; an update alone refuses none
 }
 
 
-def check_refusals(history: History, lease: float) -> Iterator[Breach]:
+def check_refusals(
+    history: History, lease: float, earlier_release: Collection[str] = ()
+) -> Iterator[Breach]:
+    """A gateway of an `earlier_release` also refuses after a freeze, until it has links."""
+
+    def explains(kinds: set[str], gateway: str | None, exchange: Exchange) -> bool:
+        """A fault of one gateway says nothing of the other."""
+        return any(
+            fault.kind in kinds
+            and (fault.target not in GATEWAYS or fault.target == gateway)
+            and fault.felt(lease).overlaps(exchange.period)
+            for fault in history.faults
+        )
+
+    def is_explained(exchange: Exchange) -> bool:
+        is_from_gateway = exchange.detail.startswith("{")
+        if is_from_gateway:
+            kinds = _REASONS_BY_CODE.get(orjson.loads(exchange.detail)["error"]["code"], set())
+            if kinds is _RESTARTS and exchange.gateway in earlier_release:
+                kinds = kinds | _FREEZE
+            return explains(kinds, exchange.gateway, exchange)
+        # HAProxy has found no gateway. Only the clients' listener follows the fleet's readiness.
+        kinds = _RESTARTS | _FREEZE
+        if not exchange.request.trainer:
+            kinds |= _PAUSES | _UPDATES
+        return all(explains(kinds, gateway, exchange) for gateway in GATEWAYS)
+
     for exchange in history.exchanges:
-        if exchange.ending != "refused":
-            continue
-        reasons = _possible_reasons(exchange)
-        faults = (fault for fault in history.faults if fault.kind in reasons)
-        if not any(fault.felt(lease).overlaps(exchange.period) for fault in faults):
+        if exchange.ending == "refused" and not is_explained(exchange):
             where = f"{exchange.id} on {exchange.gateway}, {exchange.period}"
             yield Breach("no needless 503", f"{where}: {exchange.detail!r}")
-
-
-def _possible_reasons(exchange: Exchange) -> set[str]:
-    is_from_gateway = exchange.detail.startswith("{")
-    if is_from_gateway:
-        code = orjson.loads(exchange.detail)["error"]["code"]
-        return _REASONS_BY_CODE.get(code, set())
-    # HAProxy has found no gateway. Only the clients' listener follows the fleet's readiness.
-    if exchange.request.trainer:
-        return _GATEWAY_OUTAGES
-    return _GATEWAY_OUTAGES | _PAUSES | _UPDATES

@@ -10,6 +10,7 @@ from loadtest.chaos import http_client
 from loadtest.chaos.control_calls import UPDATE_FROM_DISK, ControlCalls
 from loadtest.chaos.history import Fault, History, Json, Period, Request
 from loadtest.chaos.outages import Injector
+from loadtest.chaos.stack import WORKERS, Stack
 from loadtest.chaos.traffic import Traffic
 from loadtest.chaos.watch import Snapshot, Watcher
 from loadtest.chaos.workload import ENDLESS_TOKENS, random_prompt
@@ -36,8 +37,14 @@ _DEFECTS = (_remove_tensor, _insert_nan, _transpose_tensor)
 
 class Controls:
     def __init__(
-        self, history: History, watcher: Watcher, calls: ControlCalls, traffic: Traffic
+        self,
+        stack: Stack,
+        history: History,
+        watcher: Watcher,
+        calls: ControlCalls,
+        traffic: Traffic,
     ) -> None:
+        self._stack = stack
         self._history = history
         self._watcher = watcher
         self._calls = calls
@@ -109,35 +116,41 @@ class Controls:
         clear_cache = rng.choice(("true", "false"))
         await self._calls.call(f"/pause?mode={mode}&clear_cache={clear_cache}")
         unready = self._begin_unready_period(f"a {mode} pause")
+        members_before = await self._calls.known_members()
         counts_before = await self._sampled_tokens()
 
         yield
 
         counts_after = await self._sampled_tokens()
-        for member, count in counts_after.items():
-            sampled = count - counts_before.get(member, count)
-            if sampled:
-                self._history.breach("invariant 2", f"{member} sampled {sampled} tokens in a pause")
+        members_after = await self._calls.known_members()
+        ids_before = {member["id"] for member in members_before}
+        urls = {member["url"] for member in members_after if member["id"] in ids_before}
+        for (name, pid), count in counts_after.items():
+            sampled = count - counts_before.get((name, pid), count)
+            # While Redis can't say who is a member, any worker that has had no fault must be one.
+            is_member = self._stack.advertised_url(name) in urls
+            if sampled and (is_member or not self._was_disturbed(name, fault.period)):
+                self._history.breach("invariant 2", f"{name} sampled {sampled} tokens in a pause")
         unready.ended = self._history.now()
         await self._calls.call("/resume")
 
-    async def _sampled_tokens(self) -> dict[str, int]:
-        """How many tokens each member has sampled, by its id, for the members that answer.
+    def _was_disturbed(self, worker: str, period: Period) -> bool:
+        faults = [fault for fault in self._history.faults if fault.target == worker]
+        return any(fault.felt(self._stack.lease).overlaps(period) for fault in faults)
+
+    async def _sampled_tokens(self) -> dict[tuple[str, int], int]:
+        """How many tokens each worker that answers has sampled, by its name and process id.
 
         A gateway could hold tokens back while a worker goes on sampling, so the workers are asked.
         """
-        members = await self._calls.known_members()
-        calls = []
-        for member in members:
-            _, _, port = member["url"].rpartition(":")
-            calls.append(http_client.fetch(int(port), "/stats", seconds=0.5))
+        servers = {name: self._stack.servers[name] for name in WORKERS}
+        calls = [http_client.fetch(each.port, "/stats", seconds=0.5) for each in servers.values()]
         replies = await asyncio.gather(*calls)
-
-        counts = {}
-        for member, (status, stats) in zip(members, replies, strict=True):
-            if status == 200:
-                counts[member["id"]] = stats["generated_tokens"]
-        return counts
+        return {
+            (name, server.pid): stats["generated_tokens"]
+            for (name, server), (status, stats) in zip(servers.items(), replies, strict=True)
+            if status == 200
+        }
 
     # Updates
 

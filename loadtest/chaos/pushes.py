@@ -85,6 +85,9 @@ class Pushes:
             push.cancel()
             with contextlib.suppress(asyncio.CancelledError):
                 await push
+        if not push.cancelled() and "error" in push.result():
+            attempt = Period(fault.period.began, self._history.now())
+            self._judge_failure(label, push.result(), attempt)
         await self._trainer.kill()
         self._stack.trainer_proxy.reply_delay = 0
 
@@ -106,7 +109,9 @@ class Pushes:
         lease = self._stack.lease
         outages = [fault.felt(lease) for fault in history.faults if fault.kind in _OUTAGES]
         outages += [Period(stall.began, stall.ended + lease) for stall in history.own_stalls]
-        if not any(outage.overlaps(attempt) for outage in outages):
+        is_explained = any(outage.overlaps(attempt) for outage in outages)
+        # The weights are sound, and no outage makes them look otherwise.
+        if not is_explained or answer.get("code") == "rejected":
             history.breach("recovery", f"no outage explains why the push of {label} gave {answer}")
         # The client promises that after a 4xx the old weights serve on.
         if 400 <= (answer.get("status") or 0) < 500:

@@ -55,7 +55,7 @@ class Rounds:
         self._outages = Outages(stack, history, self._watcher)
         self._calls = ControlCalls(stack, history, self._watcher)
         self._trainer = Trainer(stack)
-        controls = Controls(history, self._watcher, self._calls, self._traffic)
+        controls = Controls(stack, history, self._watcher, self._calls, self._traffic)
         pushes = Pushes(stack, history, self._watcher, self._calls, self._trainer)
         network = NetworkFaults(stack, history, self._watcher)
         of_workers = self._outages.of_workers() | network.of_links()

@@ -69,7 +69,7 @@ class Stack:
         self.inference_port = 0
         self.control_port = 0
         self._sabotage = sabotage
-        self._versions = versions
+        self.versions = versions
         self._haproxy: Process | None = None
         self.link_proxy = Proxy()
         self.trainer_proxy = Proxy()  # to the control listener
@@ -91,7 +91,7 @@ class Stack:
 
     def process_count(self, gateway: str) -> int:
         # A supervisor starts its children unpatched, and 0.1.0's can't inherit a socket.
-        is_this_checkout = not self._sabotage and gateway not in self._versions
+        is_this_checkout = not self._sabotage and gateway not in self.versions
         return 2 if gateway == SUPERVISED_GATEWAY and is_this_checkout else 1
 
     def processes(self, name: str) -> list[psutil.Process]:
@@ -134,7 +134,7 @@ class Stack:
             [sys.executable, "-m", *program, *as_flags(settings)],
             log=self.folder / f"{name}.{predecessors}.log",
             port=port,
-            environment=self._versions.get(name, CHECKOUT).environment,
+            environment=self.versions.get(name, CHECKOUT).environment,
         )
         if name == PROXIED_WORKER:
             self.link_proxy.target_port = server.port

@@ -27,7 +27,7 @@ def main() -> None:
             try:
                 answer = {"label": fleet.push(tensors, order["label"])}
             except FleetError as error:
-                answer = {"error": str(error), "status": error.status}
+                answer = {"error": str(error), "status": error.status, "code": error.code}
             print(json.dumps(answer), file=answers)
 
 

@@ -37,6 +37,7 @@ def test_fleet_keeps_its_promises_through_overlapping_faults(tmp_path):
     faults += ["kill-worker", "freeze-worker", "kill-gateway", "restart-redis"]
     faults += ["restore-redis", "full-redis", "one-way-link", "burst", "update-two-trainers"]
     faults += ["kill-gateway-child", "freeze-gateway"]
+    faults += ["slow-redis", "failover-redis", "cut-workers-off", "slow-link"]
     status, report = chaos(tmp_path, "--only", *faults)
     assert report["breaches"] == {}
     assert status == 0

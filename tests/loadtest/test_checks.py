@@ -186,6 +186,24 @@ def test_only_a_fault_that_could_cause_a_503_explains_it():
     assert breaches("full-redis", 10.5) == 1
 
 
+@pytest.mark.parametrize(
+    ("code", "faults", "is_breach"),
+    [
+        ("no_workers", [("kill-gateway", "gateway-1")], False),
+        ("no_workers", [("kill-gateway", "gateway-2")], True),
+        ("updating", [("freeze-gateway", "gateway-1")], True),
+        (None, [("kill-gateway", "gateway-1")], True),
+        (None, [("kill-gateway", "gateway-1"), ("freeze-gateway", "gateway-2")], False),
+    ],
+)
+def test_one_gateways_outage_explains_no_503_of_the_other_or_of_haproxy(code, faults, is_breach):
+    body = json.dumps({"error": {"code": code}}) if code else "<html>"
+    request = Request("generate", (5,), max_tokens=1, trainer=True)
+    refused = Exchange("r0", request, Period(1, 2), (5,), [], 503, "gateway-1", "refused", body)
+    history = History([refused], [Fault(kind, Period(0, 3), target) for kind, target in faults])
+    assert len(list(check_refusals(history, lease=2))) == is_breach
+
+
 def logging_process(folder, *records):
     """A process that has logged these records, one in each second from 0, and has exited."""
     lines = [json.dumps({"time": second, **record}) for second, record in enumerate(records)]

@@ -35,7 +35,8 @@ def test_the_tightest_limit_holds(tmp_path, groups, files, cores):
     assert usable_cores(tmp_path) == cores
 
 
-def test_workers_share_the_usable_cores():
+def test_workers_share_the_quota(tmp_path, monkeypatch):
+    (tmp_path / "cpu.max").write_text("600000 100000\n")
+    monkeypatch.setattr("tidegate.runtime.cores._cgroup_folders", lambda root: [tmp_path])
     environments = worker_environments(WorkerSettings(device="cpu"), ["both", "both"])
-    share = str(max(1, usable_cores() // 2))
-    assert [each["TIDEGATE_THREADS"] for each in environments] == [share, share]
+    assert [each["TIDEGATE_THREADS"] for each in environments] == ["3", "3"]
