@@ -14,6 +14,7 @@ from gateway.dispatch.routing import PrefixAffinity
 from gateway.dispatch.worker_client import LINK_ERRORS, LinkBroken, WorkerClient
 from gateway.text.choice import Choice
 from readiness.records import Report
+from readiness.rules import can_decode
 from readiness.view import BEATS_PER_LEASE, FleetView
 from tidegate.protocol import messages
 from tidegate.protocol.commands import HEARTBEAT, Command, End, Submit, encode_call
@@ -62,6 +63,7 @@ class WorkerLink:
         self.card: ModelCard | None = None
         self.report: Report | None = None  # the worker's latest; None while the link is down
         self.error: str | None = None  # why it is down
+        self.is_reopening = False  # it was up until just now, and no attempt to open it has failed
         self.epoch = 0  # of the newest intent that the worker has sent
         self.affinity = PrefixAffinity()
         self.last_chosen = 0
@@ -215,6 +217,7 @@ class WorkerLink:
 
     def _lose(self) -> None:
         self._flush()
+        self.is_reopening = self.report is not None and can_decode(self.report)
         self.report = None
         self._unsent = []
         self._call_in_flight = False
@@ -279,6 +282,7 @@ class WorkerLink:
             raise LinkBroken("another worker has taken its address")
         changed = beat.report != self.report
         self.report = beat.report
+        self.is_reopening = False
         self.error = None
         self._others_load = max(0, beat.choices_held - len(self._choices))
         if changed:

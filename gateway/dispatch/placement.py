@@ -74,6 +74,7 @@ class Situation:
     can_prefill: bool  # a prefill worker serves, and the request has something to hand off
     decode_room: int  # in choices, less what is promised; needed only if `can_prefill`
     why_unready: str | None  # needed only if no decoder takes it
+    expects_link: bool = False  # a decoder's link has just closed, and is being opened again
 
 
 # Actions
@@ -149,12 +150,15 @@ def _nobody_takes_it(state: Placement, situation: Situation, policy: Policy) -> 
         message = f"no worker can continue the request: {refusals[0].message}"
         return end(state), Fail(502, message, "worker_lost")
 
-    # A new request is turned away at once, except that a `keep` pause makes it wait.
+    # A new request is turned away at once, except that a `keep` pause makes it wait. So does a link
+    # that is on its way back: workers close theirs to a gateway that has stood still for a lease.
     if not state.accepted:
         for refusal in refusals:
             if refusal.code == "overloaded":
                 return end(state), Fail(503, refusal.message, "overloaded")
-        if situation.intent.pause != "keep":
+        pause = situation.intent.pause
+        waits = pause == "keep" or (situation.expects_link and not pause)
+        if not waits:
             reason = situation.why_unready or "no_workers"
             return end(state), Fail(503, f"no worker can serve: {reason}", reason)
 

@@ -284,6 +284,7 @@ class LiveRequest:
             can_prefill=can_prefill,
             decode_room=workers.room(decoders) if can_prefill else 0,
             why_unready=workers.why_unready() if all_refused else None,
+            expects_link=all_refused and any(link.is_reopening for link in workers.links.values()),
         )
 
     def _follow(self, transition: Transition) -> None:

@@ -55,6 +55,14 @@ def test_with_no_worker_a_new_request_waits_only_under_keep(pause, waits):
     assert (action == placement.WaitForWorker()) == waits
 
 
+def test_a_new_request_waits_for_a_link_only_while_that_is_expected():
+    state, action = placement.place(Placement(), replace(EMPTY, expects_link=True), POLICY)
+    assert action == placement.WaitForWorker()
+    assert placement.place(state, EMPTY, POLICY)[1].code == "no_workers"
+    paused = replace(EMPTY, expects_link=True, intent=Intent(pause="abort"), why_unready="paused")
+    assert placement.place(state, paused, POLICY)[1].code == "paused"
+
+
 def test_a_pause_stops_the_failover_clock():
     state, _ = placement.place(ACCEPTED, EMPTY, POLICY)
     paused = replace(EMPTY, now=1000, intent=Intent(pause="wait"))
