@@ -27,7 +27,12 @@ class Job:
         future.add_done_callback(lambda _: self.changed.notify())
         while self.wanted():
             if future.done():
-                return future.result()
+                try:
+                    return future.result()
+                finally:
+                    # An error refers to this frame. If the frame led back to the error, the staged
+                    # weights would stay until a full collection.
+                    del future, work
             await self.changed.wait()
         future.add_done_callback(_discard)
         raise Superseded

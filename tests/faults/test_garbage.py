@@ -6,10 +6,15 @@ connection were part of a cycle, memory would grow with every burst.
 
 import os
 import signal
+import socket
+from pathlib import Path
 
+import numpy as np
+import psutil
 import pytest
 
-from loadtest.harness.processes import ROOT
+from loadtest.harness.checkpoints import edited_checkpoint
+from loadtest.harness.processes import ROOT, port_of
 from loadtest.harness.waiting import wait_for
 from tests.support.calls import ENDLESS, GENERATE, Call, generate, stream
 
@@ -77,3 +82,41 @@ def test_request_and_its_connection_are_freed_without_a_collection(counted, make
         return all(held[kind] <= before[kind] for kind in held)
 
     wait_for(nothing_more_is_held, 10, lambda: (before, held_by(counted.gateway)))
+
+
+@pytest.fixture
+def never_collecting(fleet):
+    """A worker in which even a collection that is asked for does nothing."""
+    site = fleet.folder / "site"
+    site.mkdir()
+    (site / "sitecustomize.py").write_text("import gc\ngc.disable()\ngc.collect = lambda **_: 0\n")
+    return fleet.start(environment={"PYTHONPATH": f"{site}{os.pathsep}{ROOT}"}).workers[0]
+
+
+def count_files(worker, kind):
+    links = [os.path.realpath(link) for link in Path(f"/proc/{worker.pid}/fd").iterdir()]
+    return sum(kind in link for link in links)
+
+
+def test_a_child_that_never_joined_leaves_no_pipes(fleet, never_collecting):
+    before = count_files(never_collecting, "pipe:")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        info = {"master_address": "127.0.0.1", "master_port": port_of(silent)}
+        body = {"init_info": info | {"rank_offset": 1, "world_size": 2}}
+        for _ in range(4):
+            call = Call(fleet.gateway, "/init_weight_transfer_engine", body)
+            (child,) = wait_for(psutil.Process(never_collecting.pid).children)
+            child.kill()
+            assert call.response.status == 400
+            wait_for(lambda: not psutil.Process(never_collecting.pid).children())
+    # The last child's are kept until the next group forms.
+    wait_for(lambda: count_files(never_collecting, "pipe:") == before + 2, 5)
+
+
+def test_a_refused_update_gives_its_buffers_back(fleet, never_collecting, tiny, tmp_path):
+    bad = edited_checkpoint(
+        tiny, tmp_path / "bad", lambda tensors: tensors.update(z=np.ones(1, "f4"))
+    )
+    refused = fleet.gateway.post("/update_weights_from_disk", {"model_path": str(bad)})
+    assert refused.status_code == 400
+    wait_for(lambda: count_files(never_collecting, "memfd:") == 0, 5)

@@ -60,7 +60,9 @@ class BroadcastGroup:
         # torch's own timeouts add up to minutes, and don't cover a trainer that never joins.
         error = None
         try:
-            await asyncio.wait_for(in_thread(receiver.join), _JOIN_SECONDS)
+            # Unlike `wait_for`, this leaves no cycle with the error that would keep the pipes open.
+            async with asyncio.timeout(_JOIN_SECONDS):
+                await in_thread(receiver.join)
         except TransferBroken as failure:
             error = f"could not join the group: {failure}"
         except TimeoutError:
