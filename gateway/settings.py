@@ -10,6 +10,7 @@ from tidegate.runtime.settings import (
     seconds,
     setting,
     size,
+    switch,
     timeout,
 )
 
@@ -39,6 +40,14 @@ class GatewaySettings(ProcessSettings):
         "whether the decode worker is chosen after the prefill, or reserved first",
         choices=("context-first", "generation-first"),
     )
+    generation_config: str = setting(
+        "auto",
+        "auto takes sampling defaults from the model's files; vllm takes neutral ones",
+        choices=("auto", "vllm"),
+    )
+    return_sampling_mask: bool = setting(
+        False, "have /inference/v1/generate list the tokens that each token was drawn from", switch
+    )
     max_body_size: int = setting(32 << 20, "largest request body, in bytes or as 32MiB", size)
     body_timeout: float = setting(
         60.0, "seconds in which a request's head must arrive, and then its body", timeout
@@ -55,6 +64,7 @@ class GatewaySettings(ProcessSettings):
         1_000_000, "most logprobs that a request's prompts may come to", count
     )
     max_output_scores: int = setting(10_000_000, "most logprobs in an unstreamed output", count)
+    max_mask_ids: int = setting(50_000_000, "most ids in an unstreamed output's masks", count)
     max_grammar_size: int = setting(256 << 10, "largest schema, regex or list of choices", size)
     max_unsent_size: int = setting(4 << 20, "unsent output at which a client is dropped", size)
     unsent_timeout: float = setting(

@@ -40,6 +40,7 @@ class ValidRequest(NamedTuple):
     prompt_param: str
     grammar_param: str | None
     score_limit: ScoreLimit | None = None  # None when no scores will be held
+    mask_limit: int | None = None  # how many ids its sampling masks may hold, unless it is streamed
 
     @property
     def prompt_tokens(self) -> int:

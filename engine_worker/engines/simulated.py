@@ -18,6 +18,7 @@ from engine_worker.checkpoints.tensor import FLOAT_TYPES, RawTensor, TensorInfo
 from engine_worker.engines.buffers import Buffer, Discard, FileBuffer
 from engine_worker.engines.interface import EngineOptions
 from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, Result
+from tidegate.protocol.masks import encode_mask
 from tidegate.protocol.sampling import Score
 from tidegate.transfer.handles import MemoryFile
 
@@ -128,6 +129,8 @@ class SimulatedEngine:
             position=chunk.end,
             previous=chunk.tokens[-1],
         )
+        if sampling.masks:
+            result.mask = encode_mask(candidates)
         if sampling.logprobs is not None:
             result.score = self._score(result.token, sampling.logprobs)
         return result

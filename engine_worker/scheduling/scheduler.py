@@ -296,6 +296,8 @@ class Scheduler:
             sequence.tokens.append(result.token)
         if result.score:
             extra["score"] = result.score
+        if result.mask:
+            extra["mask"] = result.mask
         length = len(sequence.tokens)
         output_is_full = length - sequence.prompt_len >= sequence.sampling.max_tokens
         if result.token in sequence.sampling.stop_token_ids:

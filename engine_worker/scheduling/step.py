@@ -47,6 +47,7 @@ class Chunk:
 class Result:
     token: int | None = None
     score: Score | None = None
+    mask: str | None = None  # encoded
     prompt_scores: list[Score] | None = None
     # Why this chunk's choice can't go on, such as NaN logits. Its neighbours are unaffected.
     error: str | None = None

@@ -45,7 +45,7 @@ def _rendering_cost(request: LiveRequest) -> int:
     """In logprobs."""
     valid = request.valid
     scores_per_token = valid.score_limit.per_token if valid.score_limit else 0
-    cost = valid.prompt_scores
+    cost = valid.prompt_scores + request.mask_ids // _TOKENS_PER_SCORE
     for choice in request.choices:
         output = len(choice.tokens)
         prompt = len(valid.prompts[choice.prompt])  # which each choice may repeat

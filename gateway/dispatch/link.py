@@ -16,7 +16,7 @@ from gateway.text.choice import Choice
 from readiness.records import Report
 from readiness.rules import can_decode
 from readiness.view import BEATS_PER_LEASE, FleetView
-from tidegate.protocol import messages
+from tidegate.protocol import messages, versions
 from tidegate.protocol.commands import HEARTBEAT, Command, End, Submit, encode_call
 from tidegate.protocol.malformed import Malformed
 from tidegate.protocol.messages import Message, Refusal, Step
@@ -114,6 +114,11 @@ class WorkerLink:
         for start, choice in zip(submit.choices, choices, strict=True):
             self._choices[start.key] = (listener, choice)
         self.last_chosen = submit.key
+        if submit.sampling.masks and self.client.link_version < versions.WITH_MASKS:
+            refusal = Refusal("unavailable", "a worker of an older release has no sampling masks")
+            refused = messages.Refused(submit.key, refusal)
+            asyncio.get_running_loop().call_soon(self._on_message, refused)
+            return
         self.affinity.add(submit.prefix_hashes)
         self.send(submit)
 

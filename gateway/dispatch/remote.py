@@ -41,11 +41,13 @@ class Origin:
     ) -> Submit:
         request = self.request
         sampling = request.sampling
+        if handoff == "give":
+            sampling = replace(sampling, max_tokens=0, masks=False)
         return Submit(
             key=_new_key(),
             prompts=request.prompts,
             choices=starts,
-            sampling=replace(sampling, max_tokens=0) if handoff == "give" else sampling,
+            sampling=sampling,
             priority=request.priority,
             cache_salt=request.cache_salt,
             continuation=self.accepted,

@@ -23,6 +23,7 @@ from gateway.dispatch.remote import Origin, RemoteDecode, RemotePrefill, can_han
 from gateway.dispatch.workers import ServedModel, Workers
 from gateway.text.choice import Choice
 from gateway.valid_request import ValidRequest
+from tidegate.protocol.masks import decode_mask
 from tidegate.protocol.messages import Refusal, Step
 from tidegate.protocol.sampling import EndReason, Extra
 from tidegate.runtime.errors import ApiError
@@ -64,6 +65,7 @@ class LiveRequest:
         self._show: Show | None = None
         self._open_choices = 0
         self._scored_tokens = 0
+        self.mask_ids = 0
         self._unshown: dict[Choice, None] = {}  # an ordered set
         self._decode: RemoteDecode | None = None
         self._prefill: RemotePrefill | None = None
@@ -225,10 +227,25 @@ class LiveRequest:
             if self._scored_tokens > self.valid.score_limit.tokens:
                 self.fail(self.valid.score_limit.error(self._scored_tokens))
                 return False
+        if "mask" in extra and not self._keep_mask(choice, extra["mask"]):
+            return False
         if token is None:
             choice.note_prompt_version(step.version)
         choice.push_with(token, extra, self.model.card.eos_token_ids)
         return True
+
+    def _keep_mask(self, choice: Choice, encoded: str) -> bool:
+        mask = decode_mask(encoded)
+        choice.push_mask(mask)
+        self.mask_ids += len(mask)
+        limit = self.valid.mask_limit
+        if limit and self.mask_ids > limit:
+            message = (
+                f"the sampling masks are over the limit of {limit} ids for an unstreamed reply "
+                "(--max-mask-ids); stream it, or set top_k"
+            )
+            self.fail(ApiError(400, message, "sampling_params.top_k"))
+        return self.open
 
     def _cut_short(self, choice: Choice, reason: EndReason) -> None:
         # A commit may come before the reply is rendered, so the label is settled now.

@@ -12,6 +12,7 @@ from gateway.text.events import Delta, Event, Finish, Span
 from gateway.text.scores import pack_score
 from gateway.text.stop import StopMatcher
 from gateway.text.tool_calls import CallDelta, CallFormat, ToolParser
+from tidegate.protocol.masks import Mask
 from tidegate.protocol.sampling import Extra, Score
 
 
@@ -37,6 +38,7 @@ class Choice:
     __slots__ = (
         "_called_tools",
         "_detokenizer",
+        "_masks",
         "_options",
         "_packed_scores",
         "_prompt_scores",
@@ -77,6 +79,7 @@ class Choice:
         self._options = options
         # Scores are kept only until a delta takes them.
         self._packed_scores = bytearray()
+        self._masks: list[Mask] | None = None
         self._prompt_scores: list[Score] | None = None
         self._span_starts: list[tuple[str, int]] = []
         self._text: list[str] = []  # safe to show, and not yet taken
@@ -133,6 +136,12 @@ class Choice:
                 self.stop_reason = token
             self.end(reason)
 
+    def push_mask(self, mask: Mask) -> None:
+        """Of the token that is pushed next."""
+        if self._masks is None:
+            self._masks = []
+        self._masks.append(mask)
+
     def note_prompt_facts(self, extra: Extra) -> None:
         self.cached_tokens = max(self.cached_tokens, extra.get("cached_tokens", 0))
         self._prompt_scores = extra.get("prompt_scores", self._prompt_scores)
@@ -184,10 +193,12 @@ class Choice:
             events=events,
             tokens=self.tokens[start:],
             packed_scores=self._packed_scores,
+            masks=self._masks or (),
             prompt_scores=self._prompt_scores,
             finish=self._finish(),
         )
         self._packed_scores = bytearray()
+        self._masks = None
         self._prompt_scores = None
         return delta
 

@@ -1,10 +1,11 @@
 """A choice's output in no dialect. A dialect renders these, and needs to know nothing else."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from gateway.text.scores import unpack_scores
 from gateway.text.tool_calls import CallDelta
+from tidegate.protocol.masks import Mask
 from tidegate.protocol.sampling import Score
 
 # A piece of the answer's text, or a piece of a tool call.
@@ -39,6 +40,7 @@ class Delta:
     events: list[Event]
     tokens: list[int]
     packed_scores: bytearray  # one for each token, if they were asked for
+    masks: Sequence[Mask]  # likewise
     prompt_scores: list[Score] | None  # only in the first
     finish: Finish | None
 
@@ -53,4 +55,5 @@ class Delta:
         self.events += later.events
         self.tokens += later.tokens
         self.packed_scores += later.packed_scores
+        self.masks = [*self.masks, *later.masks]
         self.finish = later.finish

@@ -229,6 +229,20 @@ def test_a_worker_copies_weights_from_a_peer_of_the_other_release(
     )
 
 
+def test_a_request_for_masks_passes_over_the_releases_workers(fleet, versions):
+    settings = {"logprobs_mode": "processed_logprobs"}
+    gateway = {"return_sampling_mask": True}
+    fleet.start(environment=versions["old"].environment, gateway=gateway, **settings)
+    body = generate(temperature=1, top_k=5)
+    refused = fleet.gateway.post(GENERATE, body)
+    assert refused.status_code == 503 and "older release" in refused.text
+    fleet.add_worker(**settings)
+    fleet.wait_ready(2)
+    for _ in fleet.workers:
+        assert len(fleet.gateway.call(GENERATE, body)["choices"][0]["sampling_mask"]) == 8
+    fleet.wait_clean()
+
+
 def test_a_push_reaches_workers_of_both_releases_through_either_gateway(mixed, checkpoints):
     from safetensors.torch import load_file
 

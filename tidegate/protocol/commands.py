@@ -129,11 +129,14 @@ def _encode(command: Command) -> tuple[str, object]:
 
 
 def _encode_submit(submit: Submit) -> dict[str, object]:
+    sampling = {name: getattr(submit.sampling, name) for name in _SAMPLING_FIELDS}
+    if submit.sampling.masks:  # the link has checked that its worker knows of them
+        sampling["masks"] = True
     return {
         "key": submit.key,
         "prompts": submit.prompts,
         "choices": submit.choices,
-        "sampling": {name: getattr(submit.sampling, name) for name in _SAMPLING_FIELDS},
+        "sampling": sampling,
         "priority": submit.priority,
         "cache_salt": submit.cache_salt,
         "continuation": submit.continuation,

@@ -41,12 +41,15 @@ class Sampling:
     logprobs: Count | None = None
     prompt_logprobs: Count | None = None
     grammar: GrammarSource | None = None
+    # Whether each token comes with its sampling mask. Only in link version 2, and not when greedy.
+    masks: bool = False
 
 
 class Extra(TypedDict, total=False):
     """What a step adds to a token."""
 
     score: Score
+    mask: str  # see masks.py
     cached_tokens: int
     # For each prompt token but the first. There may be a million, and checking them would stall
     # every stream. A flaw in them shows when the reply is rendered, and fails only that request.

@@ -8,7 +8,8 @@ this version lacks, not even a null field. The first release sends no header, an
 from collections.abc import Mapping
 
 HEADER = "tidegate-link-version"
-SPOKEN = (1,)
+WITH_MASKS = 2  # adds `Sampling.masks` and `Extra.mask`
+SPOKEN = (1, WITH_MASKS)
 
 
 class NoCommonVersion(Exception):

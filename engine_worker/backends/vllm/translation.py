@@ -16,6 +16,9 @@ from tidegate.protocol.sampling import LOGPROB_FLOOR, Sampling, Score
 # Past these, vLLM's GPU sampler raises and takes the engine down.
 _MAX_BIASES = 1024
 _MAX_MASKED_STOPS = 120  # leaves room for vLLM's own end tokens
+# It refuses these by default, but only once the response has begun.
+_MAX_STOPS = 128
+_PRIORITIES = range(-(2**31), 2**31)
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +43,12 @@ class Abilities:
             yield "max_tokens", "the vllm engine must generate at least one token"
         if submit.priority and not self.priorities:
             yield "priority", "vLLM runs without --scheduling-policy priority"
+        if submit.priority not in _PRIORITIES:
+            yield "priority", "vLLM takes only a 32-bit integer"
+        if sampling.masks:
+            yield "sampling_params", "the vllm engine gives no masks for --return-sampling-mask"
+        if len(sampling.stop_token_ids) > _MAX_STOPS:
+            yield "stop_token_ids", f"vLLM takes at most {_MAX_STOPS}, with the model's end tokens"
         if len(sampling.logit_bias) > _MAX_BIASES:
             yield "logit_bias", f"vLLM takes at most {_MAX_BIASES} entries"
         if sampling.min_tokens and len(sampling.stop_token_ids) > _MAX_MASKED_STOPS:

@@ -46,7 +46,8 @@ class UpdateInfo(Body):
 
 
 class PartRequest(UpdateCall):
-    update_info: UpdateInfo
+    update_info: UpdateInfo | None = None
+    weight_dir: Location | None = None  # prime-rl's: a whole update, with no start or finish
     group_id: Annotated[int, Whole] | None = None  # of the group that its sender broadcasts in
 
 

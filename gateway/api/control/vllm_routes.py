@@ -12,7 +12,7 @@ from gateway.api.control.bodies import read_body
 from gateway.api.control.replies import commit_reply
 from gateway.api.control.service import ControlService
 from gateway.api.endpoint import Endpoint, query_parameter
-from gateway.api.validation.bodies import Body
+from gateway.api.validation.bodies import Body, bad
 from gateway.settings import GatewaySettings
 from readiness.records import PauseMode
 from tidegate.runtime.errors import json_response
@@ -25,7 +25,7 @@ def vllm_routes(control: ControlService, settings: GatewaySettings) -> list[Endp
     return [
         *_pause_routes(control, settings),
         *_update_routes(control, settings),
-        *_information_routes(control),
+        *_information_routes(control, settings),
     ]
 
 
@@ -94,6 +94,11 @@ def _update_routes(control: ControlService, settings: GatewaySettings) -> list[E
     async def add_part(request: Request) -> Response:
         # A list may have tens of thousands of tensors, and tokens must flow while it is read.
         body = await asyncio.to_thread(read_body, request, bodies.PartRequest, settings)
+        if body.weight_dir and not body.update_info:
+            label = await control.update_from_disk(body.weight_dir, version=None)
+            return json_response({"status": "ok", **commit_reply(label)})
+        if body.weight_dir or not body.update_info:
+            raise bad("update_info", "give either this or weight_dir")
         group = (await control.intent()).group
         in_place = group is not None and group.in_place
         part = await asyncio.to_thread(bodies.as_part, body.update_info, in_place=in_place)
@@ -122,7 +127,7 @@ def _update_routes(control: ControlService, settings: GatewaySettings) -> list[E
     ]
 
 
-def _information_routes(control: ControlService) -> list[Endpoint]:
+def _information_routes(control: ControlService, settings: GatewaySettings) -> list[Endpoint]:
     async def versions(request: Request) -> Response:
         return json_response({"version": VLLM_VERSION, "tidegate_version": version("tidegate")})
 
@@ -143,7 +148,7 @@ def _information_routes(control: ControlService) -> list[Endpoint]:
                 "dtype": f"torch.{card.dtype}",
                 "max_model_len": card.max_model_len,
                 "logprobs_mode": card.logprobs_mode,
-                "return_sampling_mask": False,
+                "return_sampling_mask": settings.return_sampling_mask,
             },
             "parallel_config": {"data_parallel_size": len(control.known_members())},
             "lora_config": None,

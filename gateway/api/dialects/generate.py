@@ -1,17 +1,19 @@
 """vLLM's /inference/v1/generate: token ids in, token ids out."""
 
+from dataclasses import replace
 from functools import partial
+from typing import Literal
 
-from gateway.api.dialect import Dialect, ParsedBody
+from gateway.api.dialect import Dialect, ParsedBody, ReplyContext
 from gateway.api.dialects.choices_reply import ChoicesReply, Json, ReplyOptions, finish_reason
-from gateway.api.dialects.lazy_json import lazy_if_long
+from gateway.api.dialects.lazy_json import LazyList, lazy_if_long
 from gateway.api.validation import constraints
 from gateway.api.validation.bodies import Count, bad, validate
 from gateway.api.validation.fields import Envelope, SamplingFields, TokenIds
 from gateway.api.validation.unknown_fields import check_unknown_fields
 from gateway.api.validation.validator import Validator, check_at_most, text_options
 from gateway.text.events import Delta
-from tidegate.protocol.sampling import Score
+from tidegate.protocol.sampling import Sampling, Score
 
 # Fields of OpenAI's routes, and what stands for them here.
 _SPELLED_OTHERWISE = {
@@ -27,6 +29,8 @@ class GenerateSampling(SamplingFields):
 class GenerateRequest(Envelope):
     token_ids: TokenIds
     sampling_params: GenerateSampling | None = None
+    return_token_ids: bool | None = None  # those of the prompt
+    output_mode: Literal["tokens"] | None = None
 
 
 def parse(body: bytes, validator: Validator) -> ParsedBody:
@@ -36,9 +40,13 @@ def parse(body: bytes, validator: Validator) -> ParsedBody:
     _refuse_misplaced_fields(fields, params)
     check_at_most("sampling_params.logprobs", params.logprobs, validator.settings.max_top_logprobs)
     constraint = constraints.of_format(None, params.structured_outputs)
+    # A trainer takes its rollouts for samples of the model itself, unless it has asked otherwise.
     sampling = validator.sampling(
-        params, constraint, max_tokens=params.max_tokens, logprobs=params.logprobs
+        params, constraint, max_tokens=params.max_tokens, logprobs=params.logprobs, neutral=True
     )
+    if validator.settings.return_sampling_mask and _drops_tokens(params, sampling):
+        _check_masks_fit_logprobs(validator)
+        sampling = replace(sampling, masks=True)
     request = validator.request(
         fields,
         params,
@@ -55,8 +63,21 @@ def parse(body: bytes, validator: Validator) -> ParsedBody:
         prompt_logprobs=params.prompt_logprobs,
         token_ids=True,
     )
-    make_reply = partial(GenerateReply, options)
+    make_reply = partial(GenerateReply, options, bool(fields.return_token_ids))
     return ParsedBody(request, options.stream, make_reply, fields.request_id, ignored)
+
+
+def _drops_tokens(params: GenerateSampling, sampling: Sampling) -> bool:
+    """Otherwise each mask would be the whole vocabulary, or of no use as the choice is greedy."""
+    asks_top_k = (params.top_k or 0) > 0 or sampling.top_k  # even one beyond the vocabulary
+    drops = asks_top_k or sampling.top_p < 1 or sampling.min_p or sampling.grammar
+    return bool(drops and sampling.temperature)
+
+
+def _check_masks_fit_logprobs(validator: Validator) -> None:
+    if validator.card.logprobs_mode != "processed_logprobs":
+        problem = "--return-sampling-mask needs workers with --logprobs-mode processed_logprobs"
+        raise bad("sampling_params", problem)
 
 
 def _refuse_misplaced_fields(fields: GenerateRequest, params: GenerateSampling) -> None:
@@ -70,6 +91,10 @@ def _refuse_misplaced_fields(fields: GenerateRequest, params: GenerateSampling) 
 
 
 class GenerateReply(ChoicesReply):
+    def __init__(self, options: ReplyOptions, shows_prompt: bool, context: ReplyContext) -> None:
+        super().__init__(options, context)
+        self._shows_prompt = shows_prompt
+
     def envelope(self, version: str) -> Json:
         return {"request_id": self.context.id}
 
@@ -78,27 +103,41 @@ class GenerateReply(ChoicesReply):
         if self.has_logprobs:
             content = map(_scored_token, delta.tokens, delta.scores())
             logprobs = {"content": lazy_if_long(content, len(delta.tokens))}
-        return {
+        entry = {
             "index": delta.index,
             "token_ids": delta.tokens,
             "logprobs": logprobs,
             "finish_reason": finish_reason(delta),
             "stop_reason": None,
+            "sampling_mask": None,
         }
+        if self.request.sampling.masks:
+            masks = (mask.tolist() for mask in delta.masks)
+            entry["sampling_mask"] = LazyList(masks, items_per_piece=1)
+        return entry
 
     def about_prompt(self, delta: Delta) -> Json:
-        if self.options.prompt_logprobs is None:
-            return {}
-        return {"prompt_logprobs": self.prompt_logprobs(delta)}
+        about: Json = {}
+        if self._shows_prompt:
+            about["prompt_token_ids"] = self.request.prompts[0]
+        if self.options.prompt_logprobs is not None:
+            about["prompt_logprobs"] = self.prompt_logprobs(delta)
+        return about
 
 
 def _scored_token(token: int, score: Score) -> Json:
+    """Its alternatives begin with the token itself, whatever its rank."""
     logprob, rank, alternatives = score
-    top = [
-        {"token_id": id, "logprob": value, "rank": place}
-        for place, (id, value) in enumerate(alternatives, 1)
-    ]
-    return {"token_id": token, "logprob": logprob, "rank": rank, "top_logprobs": top}
+    top = [_ranked_token(token, logprob, rank)]
+    for place, (other, value) in enumerate(alternatives, 1):
+        if other != token:
+            top.append(_ranked_token(other, value, place))
+    return top[0] | {"top_logprobs": top}
+
+
+def _ranked_token(token: int, logprob: float, rank: int) -> Json:
+    """vLLM has `token_id` since 0.32, and had `token` before. Trainers read either."""
+    return {"token_id": token, "token": f"token_id:{token}", "logprob": logprob, "rank": rank}
 
 
 DIALECT = Dialect("/inference/v1/generate", id_prefix="gen-", body=GenerateRequest, parse=parse)

@@ -84,6 +84,11 @@ class SamplingFields(Body):
     def gives_max_tokens(self) -> bool:
         return self.max_tokens is not None
 
+    @property
+    def fixed_seed(self) -> int | None:
+        """To vLLM and llama.cpp, -1 asks for a random one."""
+        return None if self.seed == -1 else self.seed
+
 
 class Envelope(Body):
     model: str | None = None

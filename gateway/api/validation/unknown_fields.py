@@ -10,6 +10,7 @@ _UNSUPPORTED = {
     "audio": "this server gives text only",
     "bad_words": "use logit_bias",
     "chat_template": "the model's own template is used",
+    "content_parts": "this server takes text only",
     "documents": "put them in a message",
     "echo": "it is for /v1/completions",
     "features": "this server takes text only",
@@ -37,6 +38,7 @@ _HARMLESS = {
     "prompt_cache_key",
     "detokenize",
     "output_kind",
+    "routed_experts_prompt_start",
 }
 
 

@@ -59,8 +59,12 @@ class Validator:
         *,
         max_tokens: int | None,
         logprobs: int | None,
+        neutral: bool = False,
     ) -> Sampling:
-        """The dialects spell the last two differently, so they give them apart from `fields`."""
+        """The dialects spell `max_tokens` and `logprobs` differently, so they give those apart.
+
+        With `neutral`, the model's own defaults don't shape the distribution.
+        """
         self._check_limits(fields, max_tokens)
         logit_bias = self._logit_bias(fields.logit_bias or {})
         stop_token_ids = fields.stop_token_ids or []
@@ -70,8 +74,10 @@ class Validator:
             stop_token_ids = stop_token_ids + self.card.eos_token_ids
 
         context = self.card.max_model_len
-        defaults = self.card.sampling_defaults
+        defaults = self.card.sampling_defaults if self.settings.generation_config == "auto" else {}
         max_tokens = or_default(max_tokens, int(defaults.get("max_new_tokens", context)))
+        if neutral:
+            defaults = {}
         temperature = or_default(fields.temperature, defaults.get("temperature", 1.0))
         top_p = or_default(fields.top_p, defaults.get("top_p", 1.0))
         top_k = or_default(fields.top_k, int(defaults.get("top_k", 0)))
@@ -81,7 +87,7 @@ class Validator:
         repetition_penalty = defaults.get("repetition_penalty", 1.0)
         return Sampling(
             max_tokens=min(max_tokens, context),
-            seed=or_default(fields.seed, random.getrandbits(63)),
+            seed=or_default(fields.fixed_seed, random.getrandbits(63)),
             temperature=temperature if temperature >= _GREEDY_BELOW else 0.0,
             top_k=top_k if 0 < top_k < self.card.vocab_size else 0,
             top_p=top_p,
@@ -130,7 +136,7 @@ class Validator:
             prompts=prompts,
             n=n,
             sampling=sampling,
-            seeded=fields.seed is not None,
+            seeded=fields.fixed_seed is not None,
             text=text,
             priority=envelope.priority or 0,
             cache_salt=salt,
@@ -138,6 +144,7 @@ class Validator:
             prompt_param=prompt_param,
             grammar_param=constraint.param,
             score_limit=score_limit,
+            mask_limit=None if envelope.stream else limits.max_mask_ids,
         )
         if request.prompt_scores > limits.max_prompt_scores:
             raise bad(

@@ -223,8 +223,11 @@ def test_lists_of_prompts_are_prompt_major(gateway):
 
 
 def test_defaults_come_from_the_generation_config(gateway):
-    choice = gateway.call(GENERATE, {"token_ids": [5]})["choices"][0]
-    assert choice["token_ids"] == expected_tokens([5], 2000)
+    choice = gateway.call(COMPLETIONS, {"prompt": [5], "return_token_ids": True})["choices"][0]
+    assert choice["token_ids"] == expected_tokens([5], 16)
+    # The generate route takes only the length from there.
+    greedy = {"token_ids": [5], "sampling_params": {"temperature": 0}}
+    assert gateway.call(GENERATE, greedy)["choices"][0]["token_ids"] == expected_tokens([5], 2000)
 
 
 def test_echo_and_logprobs_in_each_routes_shape(gateway):
@@ -250,7 +253,7 @@ def test_echo_and_logprobs_in_each_routes_shape(gateway):
     }
     entry = gateway.call(GENERATE, generate(logprobs=2))["choices"][0]["logprobs"]["content"][0]
     assert (
-        entry.keys() == {"token_id", "logprob", "rank", "top_logprobs"}
+        entry.keys() == {"token_id", "token", "logprob", "rank", "top_logprobs"}
         and len(entry["top_logprobs"]) == 2
     )
 

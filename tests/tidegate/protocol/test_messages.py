@@ -53,7 +53,9 @@ def test_commands_arrive_as_they_were_sent():
 
 
 def test_no_field_of_a_submit_is_left_behind():
-    _, fields = wire_submit()
+    assert "masks" not in wire_submit()[1]["sampling"]  # version 1 lacks it
+    submit = dataclasses.replace(SUBMIT, sampling=dataclasses.replace(SUBMIT.sampling, masks=True))
+    ((_, fields),) = json.loads(encode_call(1, None, [submit]))["commands"]
     assert len(fields) == len(dataclasses.fields(Submit))
     assert list(fields["sampling"]) == [field.name for field in dataclasses.fields(Sampling)]
 
@@ -115,6 +117,6 @@ def test_a_malformed_command_leaves_its_neighbours_alone(command, keys):
     assert isinstance(malformed, Malformed) and malformed.keys == keys
 
 
-@pytest.mark.parametrize("listed", [None, "1", "1, 2", "7,1"])
-def test_the_ends_agree_on_the_newest_common_version(listed):
-    assert versions.agree({versions.HEADER: listed} if listed else {}) == 1
+@pytest.mark.parametrize(("listed", "agreed"), [(None, 1), ("1", 1), ("1, 2, 3", 2), ("7,1", 1)])
+def test_the_ends_agree_on_the_newest_common_version(listed, agreed):
+    assert versions.agree({versions.HEADER: listed} if listed else {}) == agreed

@@ -19,6 +19,7 @@ from engine_worker.engines.torch.sampling.noise import draw
 from engine_worker.engines.torch.sampling.scores import Scores
 from engine_worker.engines.torch.transfer import download, upload, wait
 from engine_worker.scheduling.step import Chunk, Result
+from tidegate.protocol.masks import encode_mask
 from tidegate.protocol.model import LogprobsMode
 from tidegate.protocol.sampling import Score
 
@@ -40,12 +41,17 @@ class _PendingSamples:
     grammar_errors: dict[int, str]  # by row
     scored_rows: list[int]
     scores: Scores | None  # those of `scored_rows`
+    masked_rows: list[int]
+    kept: Tensor | None  # [masked_rows, vocab_size]: whether each token could be drawn
 
     def read(self) -> list[Result]:
         results = [Result(token) for token in self.tokens.tolist()]
         if self.scores is not None:
             for row, score in zip(self.scored_rows, self.scores.read(), strict=True):
                 results[row].score = score
+        if self.kept is not None:
+            for row, kept in zip(self.masked_rows, self.kept.numpy(), strict=True):
+                results[row].mask = encode_mask(np.flatnonzero(kept))
         for row, error in self.grammar_errors.items():
             results[row] = Result(error=error)
         for row, is_finite in enumerate(self.is_finite.tolist()):
@@ -108,16 +114,18 @@ class Sampler:
                 alternatives.append(chunk.sampling.logprobs)
         scores_raw = bool(scored_rows) and self._raw_logprobs
         scores_processed = bool(scored_rows) and not self._raw_logprobs
+        masked_rows = [row for row, chunk in enumerate(chunks) if chunk.sampling.masks]
+        rewrites = scores_processed or bool(masked_rows)
+        adjusts = any(needs_adjusting(chunk) for chunk in chunks)
 
-        logits = raw_logits
-        grammar_errors = {}
-        if any(needs_adjusting(chunk) for chunk in chunks):
-            # Adjusting works in place, which would spoil the logits that raw logprobs come from.
-            if scores_raw:
-                logits = raw_logits.clone()
-            grammar_errors = adjust(logits, chunks)
-        tokens = self._choose_tokens(logits, chunks, rewrite_logits=scores_processed)
+        # Both work in place, which would spoil the logits that raw logprobs come from.
+        logits = raw_logits.clone() if scores_raw and (adjusts or rewrites) else raw_logits
+        grammar_errors = adjust(logits, chunks) if adjusts else {}
+        tokens = self._choose_tokens(logits, chunks, rewrite_logits=rewrites)
 
+        kept = None
+        if masked_rows:
+            kept = download(logits[_row_index(masked_rows, logits)] > -torch.inf)
         scores = None
         if scored_rows:
             scored_logits = raw_logits if scores_raw else logits
@@ -129,6 +137,8 @@ class Sampler:
             grammar_errors=grammar_errors,
             scored_rows=scored_rows,
             scores=scores,
+            masked_rows=masked_rows,
+            kept=kept,
         )
 
     def _choose_tokens(self, logits: Tensor, chunks: list[Chunk], rewrite_logits: bool) -> Tensor:

@@ -91,6 +91,22 @@ def test_what_would_fail_inside_vllm_is_refused(fields, param):
     assert Abilities(20, False, speculative=param == "min_p").refusal(submit).param == param
 
 
+@pytest.mark.parametrize(
+    ("fields", "priority", "param"),
+    [
+        ({"stop_token_ids": list(range(128))}, 2**31 - 1, None),
+        ({"stop_token_ids": list(range(129))}, 0, "stop_token_ids"),
+        ({}, 2**31, "priority"),
+        ({}, -(2**31) - 1, "priority"),
+        ({"masks": True}, 0, "sampling_params"),
+    ],
+)
+def test_what_vllm_refuses_too_late_is_refused_first(fields, priority, param):
+    submit = Submit(0, [[1]], [ChoiceStart(0, 0, 0, [])], Sampling(8, **fields), priority)
+    refusal = Abilities(20, priorities=True).refusal(submit)
+    assert (refusal and refusal.param) == param
+
+
 def test_boot_files_that_have_changed_are_not_read(tmp_path):
     files, _ = survey(write_checkpoint(tmp_path))
     name = next(iter(files.tensors))

@@ -8,6 +8,7 @@ from engine_worker.engines.torch.sampling import sampler
 from engine_worker.engines.torch.sampling.cutoffs import find_cutoffs
 from engine_worker.engines.torch.sampling.sampler import NOT_FINITE, Sampler
 from engine_worker.scheduling.step import Chunk
+from tidegate.protocol.masks import decode_mask
 from tidegate.protocol.sampling import LOGPROB_FLOOR, Sampling
 
 FIVE = torch.tensor([0.1, 0.4, 0.05, 0.25, 0.2]).log()
@@ -230,3 +231,21 @@ def assert_same_survivors(probabilities, cutoffs, expected):
 def test_cutoffs_equal_those_of_a_full_sort():
     probabilities, top_k, top_p, expected = cutoff_cases(6000)
     assert_same_survivors(probabilities, find_cutoffs(probabilities, top_k, top_p), expected)
+
+
+@pytest.mark.parametrize("mode", ["processed_logprobs", "raw_logprobs"])
+def test_a_mask_lists_what_its_row_could_draw_and_changes_nothing(mode):
+    rows = [
+        ({"top_k": 2}, [1, 3]),
+        ({"top_p": 0.8}, [1, 3, 4]),
+        ({"min_p": 0.2}, [0, 1, 3, 4]),
+        ({"constraint": FixedGrammar(bytes([0b10101, 0, 0, 0])), "top_k": 2}, [0, 4]),
+    ]
+    plain = sample(FIVE, [row(logprobs=5, **fields) for fields, _ in rows], mode)
+    chunks = [row(logprobs=5, masks=True, **fields) for fields, _ in rows]
+    unasked, *masked = sample(FIVE, [row(top_k=1), *chunks], mode)
+    assert unasked.mask is None
+    assert [decode_mask(result.mask).tolist() for result in masked] == [mask for _, mask in rows]
+    assert [(each.token, each.score) for each in masked] == [
+        (each.token, each.score) for each in plain
+    ]
