@@ -159,9 +159,8 @@ def test_a_step_waits_for_the_device_once(folder, start):
 
 
 def test_nan_logits_fail_one_row(folder):
-    tensors = tensors_of(folder)
-    tensors[EMBEDDING][0] = torch.nan
-    engine = boot(folder, tensors, device="cuda", dtype="float32")
+    engine = boot(folder, device="cuda", dtype="float32")
+    engine._parameters.live[EMBEDDING][0] = torch.nan  # staging would refuse it
     sampling = Sampling(max_tokens=1, top_p=0.9, top_k=9, logprobs=2)
     results = engine.step([chunk([token], [token], sampling=sampling) for token in range(3)])
     assert [result.error for result in results] == [NOT_FINITE, None, None]

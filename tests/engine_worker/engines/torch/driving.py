@@ -71,12 +71,12 @@ def boot(folder, tensors=None, **options):
     return engine
 
 
-def boot_on_path(folder, path, tensors=None):
+def boot_on_path(folder, path):
     """Float32 on the "fast" path, or on the "plain" one that other types and fallbacks use."""
     if path == "fast":
-        return boot(folder, tensors)
+        return boot(folder)
     with mock.patch("engine_worker.engines.torch.engine.CpuExecutor", PlainExecutor):
-        return boot(folder, tensors, dtype="float32")
+        return boot(folder, dtype="float32")
 
 
 def prompt(length, seed=0):

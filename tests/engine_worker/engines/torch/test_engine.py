@@ -54,9 +54,8 @@ def test_the_pool_is_as_large_as_asked_or_as_can_be_used(folder, memory, blocks)
 
 @pytest.mark.parametrize("path", ["fast", "plain"])
 def test_nans_stay_in_their_own_sequence_and_out_of_recycled_blocks(folder, path):
-    tensors = tensors_of(folder)
-    tensors[EMBEDDING][0] = math.nan
-    engine, clean = boot_on_path(folder, path, tensors), boot_on_path(folder, path)
+    engine, clean = boot_on_path(folder, path), boot_on_path(folder, path)
+    engine._parameters.live[EMBEDDING][0] = math.nan  # staging would refuse it
     first, second = ([token or 1 for token in prompt(length)] for length in (18, 29))
     steps = [
         [chunk(first, [0, 1], 0, 17), chunk(second, [2, 3], 0, 28), chunk([0] * 20, [4, 5], 0, 19)],
