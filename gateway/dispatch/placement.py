@@ -160,7 +160,8 @@ def _nobody_takes_it(state: Placement, situation: Situation, policy: Policy) -> 
         waits = pause == "keep" or (situation.expects_link and not pause)
         if not waits:
             reason = situation.why_unready or "no_workers"
-            return end(state), Fail(503, f"no worker can serve: {reason}", reason)
+            cause = f" ({refusals[0].message})" if refusals else ""
+            return end(state), Fail(503, f"no worker can serve: {reason}{cause}", reason)
 
     # A pause may last for any time, so it restarts the clock.
     if situation.intent.pause or state.waiting_since is None:

@@ -46,9 +46,14 @@ class UpdateInfo(Body):
 
 
 class PartRequest(UpdateCall):
-    update_info: UpdateInfo | None = None
-    weight_dir: Location | None = None  # prime-rl's: a whole update, with no start or finish
+    update_info: UpdateInfo
     group_id: Annotated[int, Whole] | None = None  # of the group that its sender broadcasts in
+
+
+class WeightDirRequest(Body):
+    """prime-rl's body for the same route: a whole update, with no start or finish."""
+
+    weight_dir: Location
 
 
 class FinishRequest(UpdateCall):

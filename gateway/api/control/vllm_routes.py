@@ -12,7 +12,7 @@ from gateway.api.control.bodies import read_body
 from gateway.api.control.replies import commit_reply
 from gateway.api.control.service import ControlService
 from gateway.api.endpoint import Endpoint, query_parameter
-from gateway.api.validation.bodies import Body, bad
+from gateway.api.validation.bodies import Body, validate
 from gateway.settings import GatewaySettings
 from readiness.records import PauseMode
 from tidegate.runtime.errors import json_response
@@ -93,12 +93,12 @@ def _update_routes(control: ControlService, settings: GatewaySettings) -> list[E
 
     async def add_part(request: Request) -> Response:
         # A list may have tens of thousands of tensors, and tokens must flow while it is read.
-        body = await asyncio.to_thread(read_body, request, bodies.PartRequest, settings)
-        if body.weight_dir and not body.update_info:
-            label = await control.update_from_disk(body.weight_dir, version=None)
+        given = (await asyncio.to_thread(read_body, request, Body, settings)).other_fields
+        if "weight_dir" in given and "update_info" not in given:
+            folder = validate(bodies.WeightDirRequest, given).weight_dir
+            label = await control.update_from_disk(folder, version=None)
             return json_response({"status": "ok", **commit_reply(label)})
-        if body.weight_dir or not body.update_info:
-            raise bad("update_info", "give either this or weight_dir")
+        body = await asyncio.to_thread(validate, bodies.PartRequest, given)
         group = (await control.intent()).group
         in_place = group is not None and group.in_place
         part = await asyncio.to_thread(bodies.as_part, body.update_info, in_place=in_place)
