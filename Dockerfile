@@ -41,5 +41,5 @@ ENV PATH=/opt/tidegate/bin:$PATH \
 USER 10001:10001
 WORKDIR /home/tidegate
 EXPOSE 8000
-# Beyond loopback the control routes stay off until there is an admin key.
+# Beyond loopback it needs a key: docker run -e TIDEGATE_API_KEY -p 8000:8000 IMAGE. Without one it says so and exits.
 CMD ["tidegate", "serve", "--host", "0.0.0.0"]

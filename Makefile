@@ -9,7 +9,7 @@ debian = for program in $(1); do command -v $$program >/dev/null && exit 0; done
 		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq $(firstword $(1)) >/dev/null; \
 	fi || echo "could not install $(firstword $(1))" >&2
 
-.PHONY: run test test-programs test-faults test-compatibility test-trainers test-agents test-families test-sharing test-deterministic test-deploy lint chaos bench test-gpu test-vllm redis haproxy openssl
+.PHONY: run test test-programs test-faults test-compatibility test-trainers test-agents test-families test-sharing test-deterministic test-deploy test-dependencies test-lowest test-newest test-newest-trainers lint chaos bench test-gpu test-vllm redis haproxy openssl
 
 # After Ctrl-C the server exits with 130, which make would report as an error. So a shell waits for
 # it and exits with 0 instead. make sends SIGTERM only to that shell, which has to pass it on.
@@ -23,7 +23,7 @@ run: .venv/runtime redis
 PROGRAM_TESTS := tests/gateway/cli tests/tidegate/trainer tests/engine_worker/backends/vllm
 
 test: .venv/dev redis openssl
-	$(BIN)/pytest $(addprefix --ignore tests/,agents compatibility deterministic families faults helm loadtest sharing trainers) \
+	$(BIN)/pytest $(addprefix --ignore tests/,agents compatibility dependencies deterministic families faults helm loadtest sharing trainers) \
 		$(addprefix --ignore ,$(PROGRAM_TESTS)) $(ARGS)
 
 # The `tidegate` command, the trainer's client and the vLLM sidecar, which start many processes.
@@ -61,6 +61,22 @@ test-deterministic: .venv/dev redis
 # The chart and the load tests, which need more programs.
 test-deploy: .venv/dev redis haproxy
 	$(BIN)/pytest tests/helm tests/loadtest $(ARGS)
+
+# A short run on the lowest dependencies that pyproject.toml allows, and one on the newest. Both borrow
+# .venv's torch, unless OWN_TORCH=1 has them download theirs.
+test-dependencies: test-lowest test-newest
+
+test-lowest test-newest: test-%: .venv/dev redis
+	$(BIN)/python -m tests.dependencies.environment $* .venv/$* $(if $(OWN_TORCH),--own-torch)
+	.venv/$*/bin/pytest tests/dependencies tests/tidegate/runtime/test_server.py $(ARGS)
+
+# The trainers' recipes on the newest releases of TRL and verifiers, where test-trainers has the pinned ones.
+NEWEST_TRAINER_TESTS := tests/trainers/test_trl*.py tests/trainers/test_verifiers.py
+test-newest-trainers: .venv/dev redis
+	rm -rf .venv/newest-trl
+	$(BIN)/pip install --quiet --no-deps --target .venv/newest-trl trl
+	PYTHONPATH=$(CURDIR)/.venv/newest-trl NEWEST_VERIFIERS=1 \
+		$(BIN)/pytest $(NEWEST_TRAINER_TESTS) $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

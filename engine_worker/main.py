@@ -42,6 +42,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         prog="tidegate-worker",
         description="Run one engine worker. Each flag is also a variable, TIDEGATE_<FLAG>.",
+        usage="%(prog)s [FLAGS] MODEL",
         allow_abbrev=False,
     )
     parser.add_argument(
@@ -83,9 +84,7 @@ async def _run(source: str, settings: WorkerSettings) -> None:
                     worker.agreement.run(),
                     worker.reporter.keep_links(),
                     worker.reporter.watch_for_gateways(),
-                    claim_fleet(
-                        worker.view, worker.member, loaded.boot_fingerprint, settings.fleet
-                    ),
+                    claim_fleet(worker.view, worker.member, loaded, settings.fleet),
                 ],
                 lambda: drain(worker, settings.drain_timeout),
             )

@@ -38,19 +38,17 @@ def sample(
         "logprobs": 0,
         "seed": seed,
     }
-    body = {"token_ids": prompt, "sampling_params": sampling}
+    # With `weight_version`, the fleet answers 409 if anyone else has updated it since our push.
+    body = {"token_ids": prompt, "sampling_params": sampling, "weight_version": version}
     reply = http.post("/inference/v1/generate", json=body).raise_for_status()
 
     tokens = []
     logprobs = []
-    versions = set()
     for rollout in reply.json()["choices"]:
+        if rollout["finish_reason"] == "abort":
+            raise RuntimeError("a pause or an abort cut a rollout short")
         tokens.append(rollout["token_ids"])
         logprobs.append([entry["logprob"] for entry in rollout["logprobs"]["content"]])
-        versions.update(span["version"] for span in rollout["weight_versions"])
-    # Nothing else updates this fleet, so every token is on-policy. An asynchronous trainer would
-    # weigh or drop tokens by their spans here.
-    assert versions == {version}
     return torch.tensor(tokens), torch.tensor(logprobs)
 
 

@@ -14,7 +14,7 @@ from gateway.settings import GatewaySettings
 from gateway.text.prefixes import salted
 from gateway.valid_request import ValidRequest
 from tidegate.protocol.commands import SOLE_CALLER, Caller
-from tidegate.runtime.keys import Headers, shown_keys
+from tidegate.runtime.keys import Headers, is_loopback, shown_keys
 from tidegate.runtime.lifetime import Fatal
 
 log = logging.getLogger("tidegate.keys")
@@ -68,11 +68,18 @@ class KeysError(Exception):
 
 class Keys:
     def __init__(self, settings: GatewaySettings) -> None:
-        """Raises Fatal if the file is broken."""
+        """Raises Fatal if the file is broken, or if the gateway would be open by accident."""
         self._settings = settings
         self._path = Path(settings.keys_file) if settings.keys_file else None
         self.guards_inference = bool(settings.api_key or self._path)
+        self.open_to_the_network = not (self.guards_inference or is_loopback(settings.host))
+        if self.open_to_the_network and not settings.insecure:
+            raise Fatal(
+                f"on {settings.host}, anyone who reaches this machine could use the model: "
+                "give --api-key (TIDEGATE_API_KEY) or --keys-file, or allow that with --insecure"
+            )
         self._last_seen = ""  # the file's text, or why it couldn't be read
+        self.file_error: str | None = None  # why the keys in force are not the file's
         try:
             self._take(self._read())
         except KeysError as error:
@@ -98,7 +105,9 @@ class Keys:
                 if text != self._last_seen:
                     self._take(text)
                     log.info("read the keys file again")
+                    self.file_error = None
             except KeysError as error:
+                self.file_error = str(error)
                 seen = str(error) if text is None else text
                 if seen != self._last_seen:
                     self._last_seen = seen

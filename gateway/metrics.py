@@ -40,6 +40,7 @@ class FleetGauges:
     reason: Reason | None
     paused: bool
     redis_up: bool
+    keys_file_error: bool
     version: str
     workers: list[str]  # each one's state
     unreachable_workers: int
@@ -49,6 +50,11 @@ class FleetGauges:
         yield GaugeMetricFamily("tidegate_paused", "Whether a pause is recorded.", self.paused)
         yield GaugeMetricFamily(
             "tidegate_redis_up", "Whether this gateway reaches Redis.", self.redis_up
+        )
+        yield GaugeMetricFamily(
+            "tidegate_keys_file_error",
+            "Whether the keys file can't be used, so that its last good keys are still in force.",
+            self.keys_file_error,
         )
         yield GaugeMetricFamily(
             "tidegate_unreachable_workers",

@@ -24,8 +24,8 @@ _POLL_SECONDS = 0.05
 
 async def run_gateway(settings: GatewaySettings) -> None:
     store = open_store(settings)
-    listener = listen(settings.host, settings.port, settings.listen_fd)
     gateway = Gateway(settings, store)
+    listener = listen(settings.host, settings.port, settings.listen_fd)
     app = build_app(gateway)
     siblings = None
     if settings.siblings_lock:
@@ -40,6 +40,9 @@ async def run_gateway(settings: GatewaySettings) -> None:
     ) as clients:
         url = url_of(settings.host, listener.getsockname()[1])
         log.info("listening", extra={"fields": {"url": url}})
+        if gateway.keys.open_to_the_network:
+            routes = "inference" if gateway.keys.has_admin else "inference and control"
+            log.warning("open to the network without a key", extra={"fields": {"routes": routes}})
         loops: list[Awaitable[None]] = [
             gateway.follow_fleet(),
             gateway.workers.wake_waiting_each_beat(),

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from typing import ClassVar
 
 from gateway.text.formats import REASONING_PARSERS, TOOL_PARSERS
 from tidegate.runtime.settings import (
@@ -40,9 +41,10 @@ def _http_url(text: str) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class GatewaySettings(ProcessSettings):
+class _Address:
+    heading: ClassVar[str] = "address and keys"
+
     port: int = setting(8000, "port to listen on", number(int, 0, 65535))
-    processes: int = setting(1, "gateway processes that share the port", count)
     api_key: tuple[str, ...] = setting((), "key for inference; each one given is a caller", keys)
     admin_key: tuple[str, ...] = setting(
         (), "key for control and /status, and for inference too; it may repeat", keys
@@ -50,30 +52,18 @@ class GatewaySettings(ProcessSettings):
     keys_file: str | None = setting(
         None, "TOML file of callers, with their keys and shares; it is read again when it changes"
     )
-    otlp_traces_endpoint: str | None = setting(
-        None, "URL to send traces to, by OTLP over HTTP; the OTEL_ variables work too", _http_url
-    )
     allowed_origins: tuple[str, ...] | None = setting(
         None, "sites whose pages may call the inference routes, with commas between, or *", _origins
     )
-    served_model_name: tuple[str, ...] | None = setting(
-        None,
-        "the model's name in the API, or a JSON list of that name and its aliases (default: MODEL)",
-        names,
-    )
-    pause_as_error: bool = setting(
-        False, "have a pause end requests under /v1 with a 503, not with partial output", switch
-    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Fleet:
+    heading: ClassVar[str] = "the fleet"
+
+    processes: int = setting(1, "gateway processes that share the port", count)
     drain_delay: float = setting(
         5.0, "seconds to serve on after SIGTERM, while /ready fails", seconds
-    )
-    update_timeout: float = setting(
-        600.0, "seconds without progress before an update rolls back", timeout
-    )
-    packed_layout: str = setting(
-        "0.35",
-        "how trainers pack NCCL broadcasts: as vLLM does from 0.35 on, or from 0.28 to 0.34",
-        choices=("0.35", "0.28"),
     )
     max_moves: int = setting(
         3, "lost workers that one request may survive; 0 is no failover", number(int, 0)
@@ -85,6 +75,26 @@ class GatewaySettings(ProcessSettings):
         "context-first",
         "whether the decode worker is chosen after the prefill, or reserved first",
         choices=("context-first", "generation-first"),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Logs:
+    heading: ClassVar[str] = "logs and traces"
+
+    otlp_traces_endpoint: str | None = setting(
+        None, "URL to send traces to, by OTLP over HTTP; the OTEL_ variables work too", _http_url
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Model:
+    heading: ClassVar[str] = "the model"
+
+    served_model_name: tuple[str, ...] | None = setting(
+        None,
+        "the model's name in the API, or a JSON list of that name and its aliases (default: MODEL)",
+        names,
     )
     generation_config: str = setting(
         "auto",
@@ -102,12 +112,41 @@ class GatewaySettings(ProcessSettings):
         "leaves thinking in the answer",
         choices=("auto", "none", *REASONING_PARSERS),
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Training:
+    heading: ClassVar[str] = "training and updates"
+
     return_sampling_mask: bool = setting(
         False, "have /inference/v1/generate list the tokens that each token was drawn from", switch
     )
+    pause_as_error: bool = setting(
+        False,
+        "under /v1, fail even a request for token ids or spans that a pause cuts short",
+        switch,
+    )
+    update_timeout: float = setting(
+        600.0, "seconds without progress before an update rolls back", timeout
+    )
+    packed_layout: str | None = setting(
+        None,
+        "how trainers pack NCCL broadcasts: as vLLM does from 0.35 on, or from 0.28 to 0.34; "
+        "without it, a transfer in which the two differ is refused",
+        choices=("0.35", "0.28"),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Limits:
+    heading: ClassVar[str] = "limits on requests"
+
     max_body_size: int = setting(32 << 20, "largest request body, in bytes or as 32MiB", size)
     body_timeout: float = setting(
         60.0, "seconds in which a request's head must arrive, and then its body", timeout
+    )
+    parse_timeout: float = setting(
+        30.0, "processor seconds for parsing, rendering and tokenising one body", timeout
     )
     max_json_depth: int = setting(64, "deepest nesting in a body", number(int, 4, 200))
     max_n: int = setting(128, "largest n", count)
@@ -130,5 +169,12 @@ class GatewaySettings(ProcessSettings):
     keepalive_interval: float = setting(
         10.0, "seconds of silence before a stream gets a comment", timeout
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatewaySettings(_Limits, _Training, _Model, _Logs, _Fleet, _Address, ProcessSettings):
+    """Each base class is one group of flags in the help. A supervisor sets the rest."""
+
     process_index: int = setting(0, None, number(int, 0))
+    state_file: str | None = setting(None, None)
     siblings_lock: str | None = setting(None, None)

@@ -43,6 +43,9 @@ class ValidRequest(NamedTuple):
     score_limit: ScoreLimit | None = None  # None when no scores will be held
     mask_limit: int | None = None  # how many ids its sampling masks may hold, unless it is streamed
     caller: Caller = SOLE_CALLER
+    model_name: str | None = None  # as the caller wrote it
+    weight_version: str | None = None  # the only one that may serve it
+    is_trainers: bool = False  # its caller knows an aborted choice from a whole one
 
     @property
     def prompt_tokens(self) -> int:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from readiness.changes import Snapshot
-from readiness.records import Intent, PastUpdate, Preparation
+from readiness.records import Intent, PastUpdate, Preparation, WeightsId
 
 
 def ended_update(fleet: Snapshot, intent: Intent) -> PastUpdate | None:
@@ -19,8 +19,42 @@ def ended_update(fleet: Snapshot, intent: Intent) -> PastUpdate | None:
         version=intent.weights.version if outcome.result == "committed" else update.version,
         sources=tuple(part.path for part in update.parts if part.path),
         updating_ms=max(0, fleet.now - update.id),
+        sent_by=update.sent_by,
     )
+    if outcome.result == "committed":
+        entry = _with_weights(entry, fleet.intent.weights, intent.weights)
     return _with_preparation(entry, update.preparation) if update.preparation else entry
+
+
+def replaced_boot_weights(fleet: Snapshot, intent: Intent) -> PastUpdate | None:
+    weights = intent.weights
+    if not intent.is_as_booted or weights.generation == fleet.intent.weights.generation:
+        return None
+    entry = PastUpdate(
+        began_at=weights.generation,
+        result="committed",
+        message="a worker started on other files, and no worker held the weights before",
+        version=weights.version,
+        sources=weights.sources,
+    )
+    return _with_weights(entry, fleet.intent.weights, weights)
+
+
+def new_label(fleet: Snapshot, intent: Intent, sender: str) -> PastUpdate | None:
+    """If `intent` gives the live weights one."""
+    before, after = fleet.intent.weights, intent.weights
+    if not before.same_tensors(after) or before.version == after.version:
+        return None
+    entry = PastUpdate(
+        began_at=fleet.now,
+        result="relabelled",
+        message=f"they were {before.version!r}",
+        version=after.version,
+        sources=after.sources,
+        revision=after.revision,
+        sent_by=sender,
+    )
+    return _with_weights(entry, before, after)
 
 
 def ended_preparation(fleet: Snapshot, preparation: Preparation) -> PastUpdate | None:
@@ -31,8 +65,13 @@ def ended_preparation(fleet: Snapshot, preparation: Preparation) -> PastUpdate |
         result=preparation.result,
         message=preparation.message,
         sources=preparation.paths,
+        sent_by=preparation.sent_by,
     )
     return _with_preparation(entry, preparation)
+
+
+def _with_weights(entry: PastUpdate, before: WeightsId, after: WeightsId) -> PastUpdate:
+    return replace(entry, fingerprint=after.fingerprint, replaced=replace(before, shard_stamps=()))
 
 
 def _with_preparation(entry: PastUpdate, preparation: Preparation) -> PastUpdate:

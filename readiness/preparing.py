@@ -22,6 +22,7 @@ def begin(
     paths: tuple[str, ...],
     revision: str | None = None,
     fingerprint: str | None = None,
+    sender: str = "",
 ) -> Preparation:
     """It takes the place of any other. A call that is repeated joins the work under way."""
     _check_possible(fleet)
@@ -38,6 +39,7 @@ def begin(
         revision=revision,
         asked_revision=revision,
         fingerprint=fingerprint,
+        sent_by=sender,
     )
 
 
@@ -46,7 +48,7 @@ def previous_weights(intent: Intent) -> WeightsId:
     previous = intent.previous_weights
     if not previous:
         cause = "the fleet has had no update"
-        if intent.weights.generation:
+        if intent.weights.generation and not intent.is_as_booted:
             cause = "an older release has erased the record of the previous weights"
         raise Refused(409, f"there is nothing to roll back to: {cause}", "no_previous_weights")
     if not sources_of(previous):
@@ -59,7 +61,7 @@ def previous_weights(intent: Intent) -> WeightsId:
 
 
 def sources_of(weights: WeightsId) -> tuple[str, ...]:
-    return weights.sources if weights.generation else (BOOT_WEIGHTS,)
+    return weights.sources if weights.generation or weights.sources else (BOOT_WEIGHTS,)
 
 
 def cancel(fleet: Snapshot) -> Preparation | None:
@@ -111,7 +113,7 @@ def advance(fleet: Snapshot) -> Preparation | None:
 
 def is_complete(fleet: Snapshot, preparation: Preparation) -> bool:
     """Whether an update would wait for no worker that could have prepared."""
-    done = _fingerprints(fleet, preparation)
+    done = prepared_fingerprints(fleet, preparation)
     waiting = [report for id, report in fleet.reports.items() if id not in done]
     # Workers that are cut off can't hear of it. Others must be there to serve while they catch up.
     if any(fleet.reports[id].role != "prefill" for id in done):
@@ -155,7 +157,7 @@ def _progress_by_worker(fleet: Snapshot, preparation: Preparation) -> dict[str, 
     }
 
 
-def _fingerprints(fleet: Snapshot, preparation: Preparation) -> dict[str, str]:
+def prepared_fingerprints(fleet: Snapshot, preparation: Preparation) -> dict[str, str]:
     """Of the workers that have finished."""
     progress = _progress_by_worker(fleet, preparation)
     return {id: each.fingerprint for id, each in progress.items() if each.fingerprint}
@@ -167,7 +169,9 @@ def _fingerprints(fleet: Snapshot, preparation: Preparation) -> dict[str, str]:
 def changes_nothing(fleet: Snapshot, preparation: Preparation, version: str | None) -> bool:
     """Whether the fleet has the prepared tensors already, from that source and under that label."""
     live = fleet.intent.weights
-    same_tensors = set(_fingerprints(fleet, preparation).values()) == {live.fingerprint}
+    same_tensors = set(prepared_fingerprints(fleet, preparation).values()) == {
+        live.source_fingerprint
+    }
     return same_tensors and _came_from(live, preparation) and version in (None, live.version)
 
 
@@ -198,5 +202,5 @@ def commit(fleet: Snapshot, timeout: int, preparation: Preparation, version: str
     if is_lost(fleet, preparation) or not is_complete(fleet, current):
         return fleet.intent
     update = prepared_update(fleet, timeout, current, version)
-    prepared = tuple(_fingerprints(fleet, current))
+    prepared = tuple(prepared_fingerprints(fleet, current))
     return fleet.changed(update=replace(update, members=prepared or update.members))

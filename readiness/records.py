@@ -20,6 +20,8 @@ UPDATE_FORMAT = 2
 _LEFT_OUT = "{}"
 # In place of a path, this stands for the checkpoint that each worker started with.
 BOOT_WEIGHTS = "(boot weights)"
+# Among a report's features: it can write the live weights to a folder.
+SAVES = "save"
 
 PauseMode = Literal["abort", "wait", "keep"]
 Role = Literal["both", "prefill", "decode"]
@@ -65,7 +67,26 @@ class WeightsId(Record):
     version: str = "default"  # the user's label
     fingerprint: str = ""
     sources: tuple[str, ...] = ()  # checkpoints that rebuild them; empty when only a peer can
-    revision: str | None = None  # the commit of a source on the hub, if it was prepared
+    revision: str | None = None  # the commit of a source on the hub
+    # Of the shards that they were read from. If an older release erases this, only a worker that
+    # read them itself notices a save over them that stands half done.
+    shard_stamps: tuple[str, ...] = ()
+    # Of the files that they were saved to, which may hold the same values in another type.
+    saved_fingerprint: str | None = None
+    # Where they came from before the first save, for when the saved folder has gone.
+    earlier_sources: tuple[str, ...] = ()
+    earlier_revision: str | None = None
+
+    def before_any_save(self) -> "WeightsId":
+        if not self.saved_fingerprint:
+            return self
+        sources, revision = self.earlier_sources, self.earlier_revision
+        return replace(self, sources=sources, revision=revision, saved_fingerprint=None)
+
+    @property
+    def source_fingerprint(self) -> str:
+        """What reading `sources` must give."""
+        return self.saved_fingerprint or self.fingerprint
 
     def same_tensors(self, other: "WeightsId") -> bool:
         """The label is left out, since it can change without an update."""
@@ -130,6 +151,16 @@ class Preparation(Record):
     fingerprint: str | None = None  # for a rollback: what the tensors must be
     result: str | None = None  # once it has ended: rejected, failed, cancelled or unchanged
     message: str = ""
+    sent_by: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Rival(Record):
+    """A start that timed out, or whose place a later one took. Its trainer may still send parts."""
+
+    update: int
+    until: int
+    sent_by: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,6 +180,10 @@ class Update(Record):
     is_training_step: bool = False
     # That of its parts. If an older release erases this, the workers only read them again.
     preparation: Preparation | None = None
+    sent_by: str = ""
+    label_fingerprints: tuple[str, ...] = ()  # of the weights that its label names already
+    rival: Rival | None = None  # the intent's, when it began
+    has_part_without_id: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -159,11 +194,12 @@ class Outcome(Record):
     result: UpdateResult
     message: str = ""
     lost_a_training_step: bool = False
+    version_taken: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class PastUpdate(Record):
-    """An entry of the history: an update, or a preparation that ended before its update began."""
+    """An entry of the history: an update, a new label, or a preparation that led to no update."""
 
     began_at: int
     result: str
@@ -174,6 +210,10 @@ class PastUpdate(Record):
     is_rollback: bool = False
     preparing_ms: int = 0
     updating_ms: int = 0  # for which readiness was withdrawn
+    fingerprint: str | None = None  # of the weights that it left under `version`
+    sent_by: str = ""
+    # The weights before it. The first ones have no entry of their own, and nor has a save.
+    replaced: WeightsId | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -185,6 +225,7 @@ class TransferProtocol(Record):
     layout: str | None = None  # of every part, if the group settles that
     buffer_size: int = 0
     unique_id: str | None = None  # NCCL's, in base64, in place of an address
+    layout_is_unknown: bool = False  # `layout` holds only where vLLM's two packed ones agree
 
 
 @dataclass(frozen=True, slots=True)
@@ -244,6 +285,16 @@ class Sleep(Record):
 
 
 @dataclass(frozen=True, slots=True)
+class PauseHold(Record):
+    """One caller's wish that the fleet be paused."""
+
+    id: int  # the epoch, and so the time, at which it asked
+    sent_by: str = ""
+    lease_until: int = 0  # 0 if it lasts until a resume
+    is_sleep: bool = False  # it lasts until a wake
+
+
+@dataclass(frozen=True, slots=True)
 class Intent(Record):
     """What the fleet's operators want. Epoch 0 is a fleet with nothing recorded yet."""
 
@@ -272,11 +323,23 @@ class Intent(Record):
     previous_weights: WeightsId | None = None
     # Workers that are out of routing. If an older release erases this, they return to it.
     drained: tuple[str, ...] = ()
+    # Who wants the pause. They count only while `holds_epoch` is the `pause_epoch`, since an older
+    # release pauses and resumes without touching them.
+    holds: tuple[PauseHold, ...] = ()
+    holds_epoch: int = 0
+    rival: Rival | None = None
 
     def group_named(self, name: str | None) -> Group | None:
         if name is None:
             return self.group
         return next((group for group in self.named_groups if group.name == name), None)
+
+    @property
+    def is_as_booted(self) -> bool:
+        """Whether the weights are only what a worker started with, and nobody has chosen them."""
+        if self.weights.generation:
+            return self.weights.sources == (BOOT_WEIGHTS,) and not self.previous_weights
+        return not self.weights.sources
 
     @property
     def last_update(self) -> int:
@@ -303,8 +366,9 @@ class UpdateProgress(Record):
     error: str | None = None
     rejected: bool = False  # the error is in the weights on offer, not in the worker
     keeps_receiving: bool = False  # despite the error, so that its group stays in step
-    # Once it has looked a preparation's source up: the hub's commit, or "" for a folder.
+    # Once it has looked a source up: the hub's commit, or "" for a preparation's folder.
     revision: str | None = None
+    shard_stamps: tuple[str, ...] = ()  # of the folders that it has read, beside `fingerprint`
 
 
 @dataclass(frozen=True, slots=True)
@@ -352,6 +416,8 @@ class Report(Record):
     can_drain: bool = False
     can_prepare: bool = False
     preparing: UpdateProgress | None = None
+    # What it can do that 0.1.0 couldn't. A request or a call that needs more is not sent to it.
+    features: tuple[str, ...] = ()
 
     @property
     def in_place_ranks(self) -> int:

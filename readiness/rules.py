@@ -8,8 +8,16 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from readiness.changes import Snapshot, is_behind, participants, restore, roll_back
-from readiness.history import ended_preparation, ended_update
+from readiness.changes import (
+    Snapshot,
+    end_pause_leases,
+    is_behind,
+    participants,
+    restore,
+    roll_back,
+)
+from readiness.history import ended_preparation, ended_update, new_label, replaced_boot_weights
+from readiness.labels import may_take_label, why_taken
 from readiness.preparing import advance
 from readiness.records import (
     Intent,
@@ -23,6 +31,10 @@ from readiness.records import (
 )
 from readiness.sleep import end_wake, is_waking
 
+WAYS_OUT_OF_STALE = (
+    "Unless a worker is still catching up, push the weights again, "
+    "or run `tidegate rollout SOURCE` or `tidegate rollout --boot`."
+)
 _EARLIER = "; before that, in this pause: "
 
 Reason = Literal[
@@ -185,6 +197,8 @@ def _result_of_staging(
     if not complete and all(report.state == "stale" for report in reports.values()):
         message = "every worker is stale, so it must cover every tensor"
         return Outcome(update.id, "rejected", message)
+    if not may_take_label(fingerprints.values(), update.label_fingerprints):
+        return Outcome(update.id, "rejected", why_taken(update.version), version_taken=True)
     return Outcome(update.id, "committed")
 
 
@@ -224,8 +238,17 @@ def _new_weights(update: Update, progress: dict[str, UpdateProgress]) -> Weights
         version=update.version or f"update-{update.id}",
         fingerprint=fingerprint,
         sources=paths if rebuildable else (),
-        revision=update.preparation.revision if update.preparation else None,
+        revision=_commit_on_the_hub(update, progress),
+        shard_stamps=max(staged.shard_stamps for staged in progress.values()),
     )
+
+
+def _commit_on_the_hub(update: Update, progress: dict[str, UpdateProgress]) -> str | None:
+    """A restart must find these very files after their branch has moved."""
+    if update.preparation:
+        return update.preparation.revision
+    commits = [staged.revision for staged in progress.values() if staged.revision]
+    return min(commits) if commits and len(set(update.parts)) == 1 else None
 
 
 # What to write
@@ -259,8 +282,14 @@ class Write:
     for_history: PastUpdate | None = None  # goes with an intent or a preparation
 
 
-def write_intent(fleet: Snapshot, intent: Intent, whole_part: bytes = b"") -> Write:
-    ended = ended_update(fleet, intent)
+def write_intent(
+    fleet: Snapshot, intent: Intent, whole_part: bytes = b"", sender: str = ""
+) -> Write:
+    ended = (
+        ended_update(fleet, intent)
+        or replaced_boot_weights(fleet, intent)
+        or new_label(fleet, intent, sender)
+    )
     return Write(fleet.revision, intent, whole_part=whole_part, for_history=ended)
 
 
@@ -292,7 +321,7 @@ def next_write(
 
     # A worker's news may change how the update ends, so that is written first.
     if trusted and not any(fleet.reports.get(each.id) != each for each in reports):
-        ended = end_update(fleet) or end_wake(fleet)
+        ended = end_update(fleet) or end_wake(fleet) or end_pause_leases(fleet)
         if ended:
             return write_intent(fleet, ended)
         if preparation := advance(fleet):

@@ -9,12 +9,15 @@ from dataclasses import replace
 
 from readiness import changes
 from readiness.changes import Refused, Snapshot
-from readiness.records import Depth, Intent, PauseMode, Report, Sleep
+from readiness.changes.pauses import begin_pause, holds_of, with_holds
+from readiness.records import Depth, Intent, PauseHold, PauseMode, Report, Sleep
 
 # Changes
 
 
-def fall_asleep(fleet: Snapshot, mode: PauseMode | None, kv_cache: bool, level: int) -> Intent:
+def fall_asleep(
+    fleet: Snapshot, mode: PauseMode | None, kv_cache: bool, level: int, sender: str = ""
+) -> Intent:
     """`level` is that of the weights. Without a `mode`, requests fare as the fleet's pause says."""
     intent = fleet.intent
     _check_members_can_sleep(fleet.reports.values())
@@ -22,8 +25,11 @@ def fall_asleep(fleet: Snapshot, mode: PauseMode | None, kv_cache: bool, level: 
         raise Refused(409, f"update {intent.update.id} is in progress; finish or cancel it first")
     before = intent.sleep or Sleep(paused=bool(intent.pause))
     sleep = replace(before, kv_cache=before.kv_cache or kv_cache, level=max(before.level, level))
-    paused = changes.pause(fleet, mode or intent.pause or "keep", clear_cache=True)
-    return replace(paused, sleep=sleep)
+    paused = begin_pause(fleet, mode or intent.pause or "keep", clear_cache=True)
+    holds = holds_of(intent)
+    if not intent.sleep:
+        holds = (*holds, PauseHold(fleet.next_epoch, sender, is_sleep=True))
+    return with_holds(replace(paused, sleep=sleep), holds)
 
 
 def wake_up(fleet: Snapshot, *, kv_cache: bool, weights: bool, resumes: bool) -> Intent:
@@ -37,7 +43,8 @@ def wake_up(fleet: Snapshot, *, kv_cache: bool, weights: bool, resumes: bool) ->
         sleep = replace(sleep, level=0)
     if resumes and sleep.depth == Depth.AWAKE:
         sleep = replace(sleep, paused=False)
-    return fleet.changed(sleep=sleep, pause_epoch=fleet.next_epoch)
+    holds = tuple(hold for hold in holds_of(fleet.intent) if hold.is_sleep or sleep.paused)
+    return with_holds(fleet.changed(sleep=sleep, pause_epoch=fleet.next_epoch), holds)
 
 
 def _check_members_can_sleep(reports: Collection[Report]) -> None:
@@ -88,6 +95,7 @@ def end_wake(fleet: Snapshot) -> Intent | None:
     catching_up = any(report.state == "stale" and not report.error for report in awake)
     if catching_up and not intent.update:
         return None
+    woken = fleet.changed(sleep=None, pause_epoch=fleet.next_epoch)
     if intent.sleep.paused:
-        return fleet.changed(sleep=None, pause_epoch=fleet.next_epoch)
-    return fleet.changed(sleep=None, pause_epoch=fleet.next_epoch, pause=None, finishing=False)
+        return with_holds(woken, tuple(hold for hold in holds_of(intent) if not hold.is_sleep))
+    return replace(woken, pause=None, finishing=False, holds=())

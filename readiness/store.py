@@ -42,7 +42,9 @@ _ACL_WORDS = ("permission", "The user executing the script")
 _ACL_RULES = "~tidegate:* &tidegate:* +@all -@dangerous -@admin"
 _KEYS = ("state", "reports", "leases", "ready", "parts", "preparation", "history")
 
-_PRELUDE = """
+HISTORY_LENGTH = 100
+
+_PRELUDE = f"""
 local state, reports, leases, ready, parts, preparation, history = unpack(KEYS)
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
@@ -51,7 +53,7 @@ local epoch_now, revision_now = stored[1] or '', stored[2] or ''
 local function remember(entry)
   if entry == '' then return end
   redis.call('LPUSH', history, entry)
-  redis.call('LTRIM', history, 0, 99)
+  redis.call('LTRIM', history, 0, {HISTORY_LENGTH - 1})
 end
 """
 
@@ -136,6 +138,13 @@ redis.call('PUBLISH', channel .. 'intent', epoch_now)
 return 1
 """
 
+_RESTORE_HISTORY = """
+if redis.call('LLEN', history) ~= tonumber(ARGV[1]) then return 0 end
+redis.call('DEL', history)
+redis.call('RPUSH', history, unpack(ARGV, 2))
+return 1
+"""
+
 _LEAVE = """
 redis.call('ZREM', leases, ARGV[1])
 redis.call('HDEL', reports, ARGV[1])
@@ -162,6 +171,7 @@ class Store:
         self._read = redis.register_script(_PRELUDE + _READ)
         self._write = redis.register_script(_PRELUDE + _WRITE)
         self._prepare = redis.register_script(_PRELUDE + _PREPARE)
+        self._restore_history = redis.register_script(_PRELUDE + _RESTORE_HISTORY)
         self._leave = redis.register_script(_PRELUDE + _LEAVE)
         self._last_intent = Intent()
         self._last_members: tuple[bytes, dict[str, Report], Preparation | None] = (b"", {}, None)
@@ -239,6 +249,11 @@ class Store:
         """The newest first."""
         entries = cast("list[bytes]", await self.redis.lrange(self._history_key, 0, -1))
         return [parse_past_update(entry) for entry in entries]
+
+    async def restore_history(self, entries: Iterable[PastUpdate], stored_length: int) -> bool:
+        """False if the stored history has grown since it was read."""
+        arguments: list[int | bytes] = [stored_length, *map(as_json, entries)]
+        return bool(await self._restore_history(self._keys, arguments))
 
     async def count_gateways(self) -> int:
         """Counting those who hear a message would also count an operator who only watches."""

@@ -11,7 +11,8 @@ from typing import Protocol
 from redis.exceptions import ResponseError
 
 from readiness import rules
-from readiness.changes import Refused, Snapshot, is_behind, is_fuller_copy, undoes
+from readiness.changes import Refused, Snapshot, is_behind, is_fuller_copy, undoes, with_sender
+from readiness.keeper import Keeper
 from readiness.records import FormatError, Intent, Preparation, Report
 from readiness.store import REDIS_ERRORS, Store, explain, is_from_cluster, is_from_replica
 
@@ -85,8 +86,11 @@ class Trust:
 class FleetView:
     """The newest intent that this process has seen, and its last snapshot of Redis."""
 
-    def __init__(self, store: Store, trust: Trust, listener: FleetListener) -> None:
+    def __init__(
+        self, store: Store, trust: Trust, listener: FleetListener, keeper: Keeper | None = None
+    ) -> None:
         self.store = store
+        self.keeper = keeper
         self.lease = trust.lease
         self.beat = trust.lease / BEATS_PER_LEASE
         self.intent = Intent()
@@ -127,14 +131,16 @@ class FleetView:
             self._rival = intent
             self.wake()
 
-    async def record(self, change: Callable[[Snapshot], Intent], whole_part: bytes = b"") -> Intent:
+    async def record(
+        self, change: Callable[[Snapshot], Intent], whole_part: bytes = b"", sender: str = ""
+    ) -> Intent:
         """Record a change by compare-and-set, at once or not at all."""
         with self._refusing_without_redis():
             while True:
                 fleet = await self._read_every_member()
-                intent = change(fleet)
+                intent = with_sender(fleet, change(fleet), sender)
                 unchanged = intent is fleet.intent
-                write = rules.write_intent(fleet, intent, whole_part)
+                write = rules.write_intent(fleet, intent, whole_part, sender)
                 if unchanged or await self.store.write(write):
                     self._note_own(fleet.intent, intent)
                     self.offer(intent)
@@ -195,6 +201,12 @@ class FleetView:
                 raise Refused(503, self._with_cause(message))
             await self.next_cycle()
         return self.snapshot
+
+    def check_kept(self) -> None:
+        """For the end of a call whose change must outlast a restart."""
+        if self.keeper and self.keeper.error:
+            message = f"the change has been made, but a restart would undo it: {self.keeper.error}"
+            raise Refused(500, message, "state_not_kept")
 
     async def refresh(self) -> None:
         """Wait for a cycle that begins after this call. Concurrent callers share it."""
@@ -285,6 +297,8 @@ class FleetView:
         )
         if write and not await self._write(write, fleet):
             return False
+        if self.keeper:  # before a waiter can tell its caller that a change has been made
+            await self.keeper.keep(fleet)
 
         self._has_answered = True
         self._regain_redis("commands")

@@ -8,27 +8,48 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+import numpy.typing as npt
 import orjson
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from engine_worker.backends.grammar_tokens import grammar_tokenizer
-from engine_worker.backends.grammar_trial import TRIAL_STACK_BYTES, check_survivable
+from engine_worker.backends.grammar_trial import TRIAL_STACK_BYTES, check_survivable, needs_trial
 from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.scheduling.sequence import Sequence
 from tidegate.protocol.lark import NO_FORCING, as_expression
 from tidegate.protocol.messages import Refusal
 from tidegate.protocol.model import ModelCard, TokenizerFiles
-from tidegate.protocol.sampling import GrammarSource
+from tidegate.protocol.sampling import NEEDS_STOP_TOKEN, GrammarSource
 
 T = TypeVar("T")
 
+_LONGEST_WITH_FORCING = 8 << 10
+_REPEAT = re.compile(r'\{\d|"minItems":\s*(?![01]\D)')
+
+
+class _Vocabulary(NamedTuple):
+    tokenizer: LLTokenizer
+    added_tokens: list[str]
+
+
+class _Compiled(NamedTuple):
+    """What the choices of a request share."""
+
+    start: LLMatcher  # before any output
+    stop_mask: npt.NDArray[np.uint8]  # laid out as the matcher's masks
+
 
 class Matcher:
-    """Follows a choice's output, so a continued or recomputed sequence needs no other state."""
+    """Follows a choice's output, so a continued or recomputed sequence needs no other state.
 
-    def __init__(self, matcher: LLMatcher, stop_tokens: list[int]) -> None:
-        self._matcher = matcher
-        self._stop_tokens = stop_tokens
+    llguidance's matcher grows with its grammar, so a choice has a copy only while it runs.
+    """
+
+    def __init__(self, compiled: _Compiled, *, is_shared: bool) -> None:
+        self._compiled = compiled
+        self._is_shared = is_shared
+        self._matcher = None if is_shared else compiled.start
         self._consumed = 0
 
     def allowed(self, output: list[int]) -> bytes:
@@ -37,32 +58,28 @@ class Matcher:
         except ValueError as error:
             raise ValueError(f"the grammar can't go on: {_cause(str(error))}") from None
 
+    def release(self) -> None:
+        if self._is_shared:
+            self._matcher = None
+            self._consumed = 0
+
     def _next_mask(self, output: list[int]) -> bytes:
+        if self._matcher is None:
+            self._matcher = self._compiled.start.deep_copy()
         self._matcher.consume_tokens(output[self._consumed :])
         self._consumed = len(output)
-        mask = self._matcher.compute_bitmask()
-        if self._matcher.is_error():
-            raise ValueError(self._matcher.get_error())
-        return self._with_stop_tokens(mask)
-
-    def _with_stop_tokens(self, mask: bytes) -> bytes:
-        """A stop token is allowed only where the output may end, even if it is ordinary text."""
-        may_end = self._matcher.is_accepting()
-        bits = bytearray(mask)
-        for token in self._stop_tokens:
-            bit = 1 << (token % 8)
-            if may_end:
-                bits[token // 8] |= bit
-            else:
-                bits[token // 8] &= ~bit
-        if bits.count(0) == len(bits):
-            raise ValueError("it needs a token that is among stop_token_ids")
-        return bytes(bits)
+        return _mask_of(self._matcher, self._compiled.stop_mask)
 
 
-class _Vocabulary(NamedTuple):
-    tokenizer: LLTokenizer
-    added_tokens: list[str]
+def _mask_of(matcher: LLMatcher, stop_mask: npt.NDArray[np.uint8]) -> bytes:
+    """A stop token is allowed only where the output may end, even if it is ordinary text."""
+    mask = np.frombuffer(matcher.compute_bitmask(), np.uint8)[: len(stop_mask)]
+    if matcher.is_error():
+        raise ValueError(matcher.get_error())
+    mask = mask | stop_mask if matcher.is_accepting() else mask & ~stop_mask
+    if not mask.any():
+        raise ValueError(NEEDS_STOP_TOKEN)
+    return mask.tobytes()
 
 
 class GrammarCompiler:
@@ -73,59 +90,72 @@ class GrammarCompiler:
         threading.stack_size(2 * TRIAL_STACK_BYTES)
         # Compiling is slow, so it runs neither on the event loop nor on the steps' thread.
         self._threads = ThreadPoolExecutor(2, "grammar")
+        # One of these may take many seconds, and mustn't keep small ones waiting.
+        self._threads_for_large = ThreadPoolExecutor(2, "large-grammar")
 
     async def constrain(
         self, scheduler: Scheduler, sequences: list[Sequence], grammar: GrammarSource
     ) -> Refusal | None:
         """Give each sequence a matcher, or say why the grammar is unusable."""
-        loop = asyncio.get_running_loop()
+        _, text = grammar
+        threads = self._threads_for_large if needs_trial(text) else self._threads
         try:
-            matchers = await loop.run_in_executor(
-                self._threads, _raising_value_error, self._matchers, sequences, grammar
+            compiled = await asyncio.get_running_loop().run_in_executor(
+                threads, _raising_value_error, self._compile, sequences, grammar
             )
         except ValueError as error:
             return Refusal("invalid", f"the grammar is unusable: {_cause(str(error))}", "grammar")
-        for sequence, matcher in zip(sequences, matchers, strict=False):
-            scheduler.constrain(sequence, matcher)
+        if compiled:
+            for sequence in sequences:
+                scheduler.constrain(sequence, Matcher(compiled, is_shared=len(sequences) > 1))
         return None
 
-    def _matchers(self, sequences: list[Sequence], grammar: GrammarSource) -> list[Matcher]:
-        if all(sequence.state == "finished" for sequence in sequences):
-            return []  # its caller left while it waited for a thread
-        stop_tokens = sequences[0].sampling.stop_token_ids
-        stop_tokens = [token for token in stop_tokens if 0 <= token < self._card.vocab_size]
-        lark = self._as_lark(grammar, stop_tokens)
-        check_survivable(lark)
+    def _compile(self, sequences: list[Sequence], grammar: GrammarSource) -> _Compiled | None:
+        """None if its caller has left."""
+
+        def is_wanted() -> bool:
+            return any(sequence.state != "finished" for sequence in sequences)
+
+        if not is_wanted():
+            return None
+        lark = self._as_lark(grammar, sequences[0].sampling.stop_token_ids)
+        check_survivable(lark, is_wanted)
+        if not is_wanted():
+            return None
         matcher = LLMatcher(
             self._vocabulary.tokenizer,
             LLMatcher.grammar_from_lark(lark),
             log_level=0,
             limits=LLParserLimits(verbose_errors=False),
         )
-        if not matcher.is_error():
-            matcher.compute_bitmask()  # finds a grammar that nothing satisfies
         if matcher.is_error():
             raise ValueError(matcher.get_error())
-        return [Matcher(matcher.deep_copy(), stop_tokens) for _ in sequences]
+        is_stop = np.isin(np.arange(self._card.vocab_size), sequences[0].sampling.stop_token_ids)
+        stop_mask = np.packbits(is_stop, bitorder="little")
+        _mask_of(matcher, stop_mask)  # finds a grammar that no output can begin
+        return _Compiled(matcher, stop_mask)
 
     def _as_lark(self, grammar: GrammarSource, stop_tokens: list[int]) -> str:
+        """With forcing, text that the grammar dictates is spelled as the tokenizer spells it."""
         kind, text = grammar
         if kind == "grammar":
-            return text
+            return NO_FORCING + text.removeprefix(NO_FORCING)
         start = f"start: {as_expression(grammar)}"
         spelled = text.replace("\\", "")
         spells_added_token = any(token in spelled for token in self._vocabulary.added_tokens)
         # A forced token is the only one allowed, and it might be one of the caller's stop tokens.
         may_force_stop = not set(stop_tokens).issubset(self._card.eos_token_ids)
-        return NO_FORCING + start if spells_added_token or may_force_stop else start
+        # llguidance tokenises all of the dictated text again for each mask.
+        may_dictate_much = len(text) > _LONGEST_WITH_FORCING or _REPEAT.search(text)
+        if spells_added_token or may_force_stop or may_dictate_much:
+            return NO_FORCING + start
+        return start
 
     @functools.cached_property
     def _vocabulary(self) -> _Vocabulary:
         parts = orjson.loads(self._tokenizer_json)
-        return _Vocabulary(
-            grammar_tokenizer(self._tokenizer_json, parts.get("decoder"), self._card),
-            [token["content"] for token in parts.get("added_tokens") or ()],
-        )
+        added_tokens = [token["content"] for token in parts.get("added_tokens") or ()]
+        return _Vocabulary(grammar_tokenizer(parts, self._card), added_tokens)
 
 
 def _raising_value_error(work: Callable[..., T], *arguments: Any) -> T:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import orjson
 from llguidance import LLTokenizer, TokenizerWrapper
 from tokenizers import Tokenizer
 
@@ -10,14 +11,19 @@ from tidegate.protocol.model import ModelCard
 from tidegate.protocol.token_bytes import bytes_by_decoding
 
 
-def grammar_tokenizer(tokenizer_json: str, decoder: Any, card: ModelCard) -> LLTokenizer:
-    """`decoder` is that entry of tokenizer.json."""
-    ends = card.eos_token_ids or None
+def grammar_tokenizer(parts: dict[str, Any], card: ModelCard) -> LLTokenizer:
+    """`parts` is tokenizer.json. Tokens that the model has no logit for are left out."""
+    added = [token for token in parts.get("added_tokens") or () if token["id"] < card.vocab_size]
+    tokenizer_json = orjson.dumps(parts | {"added_tokens": added}).decode()
+    ends = [token for token in card.eos_token_ids if token < card.vocab_size]
+    decoder = parts.get("decoder")
     steps = {step["type"] for step in decoder.get("decoders", [decoder])} if decoder else set()
     # It refuses most other decoders, and takes no notice of a Metaspace beside a ByteFallback.
-    if "ByteLevel" in steps or steps >= {"Replace", "ByteFallback"}:
-        return LLTokenizer(tokenizer_json, card.vocab_size, ends)
-    return LLTokenizer(TokenizerWrapper(_SpelledOut(tokenizer_json, card)), eos_token=ends)
+    knows_decoder = "ByteLevel" in steps or steps >= {"Replace", "ByteFallback"}
+    if knows_decoder and len(parts["model"]["vocab"]) <= card.vocab_size:
+        return LLTokenizer(tokenizer_json, card.vocab_size, ends or None)
+    spelled_out = _SpelledOut(tokenizer_json, card.vocab_size, ends)
+    return LLTokenizer(TokenizerWrapper(spelled_out), eos_token=ends or None)
 
 
 class _SpelledOut:
@@ -25,10 +31,10 @@ class _SpelledOut:
 
     bos_token_id = None
 
-    def __init__(self, tokenizer_json: str, card: ModelCard) -> None:
+    def __init__(self, tokenizer_json: str, vocab_size: int, ends: list[int]) -> None:
         self._tokenizer = Tokenizer.from_str(tokenizer_json)
-        self.eos_token_id = card.eos_token_ids[0] if card.eos_token_ids else None
-        self.tokens = [self._bytes(token) for token in range(card.vocab_size)]
+        self.eos_token_id = ends[0] if ends else None
+        self.tokens = [self._bytes(token) for token in range(vocab_size)]
         self.special_token_ids = [
             id
             for id, token in self._tokenizer.get_added_tokens_decoder().items()

@@ -1,11 +1,14 @@
 """Finding and reading safetensors checkpoints. Nothing here can unpickle."""
 
 import contextlib
+import glob
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from engine_worker.checkpoints.access import explaining_denials
+from engine_worker.checkpoints.adapters import ADAPTER_CONFIG, is_adapter, not_a_model
 from engine_worker.checkpoints.identity import unchanged
 from engine_worker.checkpoints.json_files import parse_json
 from engine_worker.checkpoints.layout import in_layout
@@ -17,19 +20,49 @@ from engine_worker.checkpoints.tensor import (
 )
 from engine_worker.checkpoints.tokenizer import TEXT_FILES
 
-CONFIG_FILES = ["config.json"]
-TENSOR_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+_SINGLE_FILE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+CONFIG_FILES = ["config.json", ADAPTER_CONFIG]
+TENSOR_FILES = ["model*.safetensors", _INDEX]  # and whichever shards the index names
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def locate(source: str, files: list[str], revision: str | None = None) -> Path:
-    """The folder that `source` names. For a hub id, `files` are downloaded first."""
-    if not _is_on_the_hub(source):
-        return Path(source).expanduser()
-    # The hub's client is slow to import, and a folder doesn't need it.
-    from engine_worker.checkpoints.hub import download
+def locate(
+    source: str, files: list[str], revision: str | None = None, *, current: bool = False
+) -> Path:
+    """The folder that `source` names. For a hub id, `files` are downloaded first.
 
-    return download(source, files, revision)
+    Unless the commit must be the `current` one, the cache will do when the hub fails.
+    """
+    if _is_on_the_hub(source):
+        folder = _download(source, files, revision, current=current)
+    else:
+        folder = Path(source).expanduser()
+    # Before its tensors are downloaded, only a model's config tells it from an adapter.
+    if is_adapter(folder) and (_INDEX in files or not (folder / "config.json").exists()):
+        raise not_a_model(source, folder / ADAPTER_CONFIG)
+    return folder
+
+
+def _download(model_id: str, files: list[str], revision: str | None, *, current: bool) -> Path:
+    # The hub's client is slow to import, and a folder doesn't need it.
+    from engine_worker.checkpoints.hub import download, download_current
+
+    folder = (download_current if current else download)(model_id, files, revision)
+    if _INDEX in files and (folder / _INDEX).exists() and not (folder / _SINGLE_FILE).exists():
+        missing = [
+            glob.escape(name)
+            for name in _shard_names(folder / _INDEX)
+            if name.endswith(".safetensors") and not (folder / name).exists()
+        ]
+        if missing:
+            download(model_id, missing, revision=folder.name)
+    return folder
+
+
+def is_hub_snapshot(folder: Path) -> bool:
+    """Whether this is where the hub's cache keeps one commit."""
+    return folder.match("models--*/snapshots/*")
 
 
 def _is_on_the_hub(source: str) -> bool:
@@ -53,7 +86,7 @@ def hub_commit(source: str, root: Path | None, revision: str | None) -> str | No
             raise WeightsError(f"{source!r} is a folder, so it has no revision {revision!r}")
         return None
     # The hub's cache keeps a commit's files in a folder of that name.
-    return locate(source, CONFIG_FILES, revision).name
+    return locate(source, CONFIG_FILES, revision, current=True).name
 
 
 def fetch_checkpoint(source: str, root: Path | None, revision: str | None = None) -> Path:
@@ -64,7 +97,16 @@ def fetch_checkpoint(source: str, root: Path | None, revision: str | None = None
     with explaining_denials():
         if not folder.is_dir():
             raise WeightsError(f"{source!r} is not a folder under --weights-root")
+    if is_adapter(folder):
+        raise not_a_model(source, _confined(folder / ADAPTER_CONFIG, root))
     return folder
+
+
+def folder_to_write(path: str, root: Path | None) -> Path:
+    """Where a checkpoint is saved. Later updates must be able to read it there."""
+    if root:
+        return _confined(root / path, root).absolute()
+    return Path(os.path.expanduser(path)).absolute()
 
 
 @contextlib.contextmanager
@@ -103,8 +145,8 @@ def stored_tensors(folder: Path, root: Path | None = None) -> list[StoredTensor]
 
 
 def tensor_files(folder: Path, root: Path | None = None) -> list[Path]:
-    single_file = folder / "model.safetensors"
-    index = folder / "model.safetensors.index.json"
+    single_file = folder / _SINGLE_FILE
+    index = folder / _INDEX
     if single_file.exists():
         _check_no_shards_beside(single_file, index, root)
         return [single_file]
@@ -138,10 +180,13 @@ def _check_no_shards_beside(single_file: Path, index: Path, root: Path | None) -
 
 
 def _read_shard_index(index: Path, root: Path | None) -> list[Path]:
+    return [index.parent / name for name in _shard_names(_confined(index, root))]
+
+
+def _shard_names(index: Path) -> list[str]:
     try:
-        contents = parse_json(_confined(index, root).read_bytes())
-        shard_names = set(contents["weight_map"].values())
-        return [index.parent / name for name in sorted(shard_names)]
+        contents = parse_json(index.read_bytes())
+        return sorted(map(os.fspath, set(contents["weight_map"].values())))
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise WeightsError(f"{index} is not a readable index of shards: {error!r}") from error
 

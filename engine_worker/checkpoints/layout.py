@@ -13,7 +13,7 @@ def in_layout(
 ) -> list[StoredTensor]:
     """`shapes` has the model's tensors. Reads no file. Raises WeightsError."""
     renamed = (replace(tensor, name=naming.rename(tensor.name)) for tensor in stored)
-    used = (tensor for tensor in renamed if not naming.is_unused(tensor.name))
+    used = (each for each in renamed if each.name in shapes or not naming.is_unused(each.name))
     tensors = list(arrange_experts(used, shapes))
     missing = shapes.keys() - {tensor.name for tensor in tensors}
     if naming.head in shapes or missing != {naming.embedding}:

@@ -16,6 +16,12 @@ from engine_worker.checkpoints.rope import comparable_rope
 from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.checkpoints.tokenizer import TextSettings, text_differences
 
+_TEXT_ADVICE = (
+    "an update replaces tensors only. To serve these tensors with the fleet's tokenizer, template "
+    "and defaults, give a folder with only the safetensors and config.json. To serve them with "
+    "their own, start workers on this checkpoint: `tidegate serve --fresh`, or another --fleet"
+)
+
 
 @dataclass(frozen=True, slots=True)
 class CheckpointSpec:
@@ -33,7 +39,7 @@ class CheckpointSpec:
         except ConfigError as error:
             raise WeightsError(str(error)) from error
         if difference:
-            raise WeightsError(f"{folder} has {difference}; an update replaces tensors only")
+            raise WeightsError(f"{folder} has {difference}; {_TEXT_ADVICE}")
 
     def check_config(self, folder: Path) -> None:
         """Raises WeightsError if the config in `folder` describes another model."""

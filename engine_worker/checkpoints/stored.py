@@ -29,8 +29,12 @@ class StoredTensor:
     shape: tuple[int, ...]
     extents: tuple[Extent, ...]  # one, unless the tensor is put together from several
 
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in DTYPES
+
     def incoming(self) -> IncomingTensor:
-        if self.dtype not in DTYPES:
+        if not self.is_float:
             expected = ", ".join(DTYPES)
             raise WeightsError(f"tensor {self.name} has type {self.dtype}; expected {expected}")
         return IncomingTensor(self.name, DTYPES[self.dtype], self.shape, self.pieces())

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ TEXT_FILES = [
     "*.jinja",
     "additional_chat_templates/*.jinja",
 ]
+_EXCERPT_MARGIN = 30  # characters on each side of a difference
 _SAMPLING_DEFAULTS = (
     "temperature",
     "top_k",
@@ -91,15 +93,47 @@ def text_differences(folder: Path, live: TextSettings) -> str:
     if _gives_other_ids(folder / "tokenizer.json", config, live):
         return "a tokenizer.json that gives other ids"
     held = text_traits(live.files, live.eos_token_ids, live.sampling_defaults)
+    if templates and offered["chat template"] != held["chat template"]:
+        return _template_difference(config, live.files)
     return traits.differences(offered, held)
+
+
+def _template_difference(offered: TokenizerConfig, live: TokenizerFiles) -> str:
+    ours = _prompt_templates(live)
+    theirs = offered.chat_templates
+    if not ours:
+        return "a chat template, and the fleet's model has none"
+    if theirs.keys() != ours.keys():
+        return f"the chat templates {sorted(theirs)}, where the fleet has {sorted(ours)}"
+    for name in ours:
+        if theirs[name] != ours[name]:
+            return f"another chat template: {_first_difference(theirs[name], ours[name])}"
+    changes = [
+        f"{name} is {token!r}, not {live.special_tokens.get(name)!r}"
+        for name, token in offered.special_tokens.items()
+        if token != live.special_tokens.get(name)
+    ]
+    return f"other special tokens for its chat template: {', '.join(changes)}"
+
+
+def _first_difference(theirs: str, ours: str) -> str:
+    same = os.path.commonprefix([theirs, ours])  # noqa: RUF071 (these are texts, not paths)
+    line = same.count("\n") + 1
+    excerpt = slice(max(len(same) - _EXCERPT_MARGIN, 0), len(same) + _EXCERPT_MARGIN)
+    return f"line {line} has {theirs[excerpt]!r}, where the fleet's has {ours[excerpt]!r}"
+
+
+def _prompt_templates(files: TokenizerFiles) -> dict[str, str]:
+    """A response template changes no token, and TRL adds one to the tokenizers that it saves."""
+    templates = dict(files.chat_templates)
+    templates.pop(RESPONSE_TEMPLATE, None)
+    return templates
 
 
 def text_traits(
     files: TokenizerFiles, end_tokens: list[int], sampling_defaults: dict[str, float]
 ) -> dict[str, str]:
-    # A response template changes no token, and TRL adds one to the tokenizers that it saves.
-    templates = dict(files.chat_templates)
-    templates.pop(RESPONSE_TEMPLATE, None)
+    templates = _prompt_templates(files)
     return {
         "chat template": traits.describe_templates(templates, files.special_tokens),
         "end tokens": traits.describe_end_tokens(end_tokens),

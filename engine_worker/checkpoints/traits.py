@@ -59,10 +59,16 @@ def describe_tokenizer(tokenizer_json: str, vocab_size: int | None) -> str:
 def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
     """Empty if the traits that both state are the same."""
     return "; ".join(
-        f"{name} {ours[name]}, not {theirs[name]}"
+        _difference(name, ours[name], theirs[name])
         for name in ours
         if name in theirs and ours[name] != theirs[name]
     )
+
+
+def _difference(name: str, ours: str, theirs: str) -> str:
+    if name == "chat template" and "none" not in (ours, theirs):
+        return f"another chat template, or other special tokens in it (hash {ours}, not {theirs})"
+    return f"{name} {ours}, not {theirs}"
 
 
 def _hash(value: object) -> str:

@@ -1,7 +1,7 @@
 """What the worker needs of an engine. Any method may block, so it is called from a thread."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from engine_worker.checkpoints.tensor import RawTensor, TensorInfo
@@ -42,6 +42,17 @@ class EngineOptions:
     staging: str = "auto"
     deterministic: bool = False
     overlap: str = "auto"
+    require_fast_paths: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class EngineStatus:
+    """How an engine runs, for its operator. What a backend can't know of its engine is None."""
+
+    path: str | None = None  # which operators compute a step
+    overlap: bool | None = None
+    staging: str | None = None  # where new weights wait for their commit
+    fallbacks: Mapping[str, str] = field(default_factory=dict)  # the cause, by the part that failed
 
 
 class LaunchedStep(Protocol):
@@ -57,7 +68,10 @@ class StagedWeights(Protocol):
     """
 
     def lend(self, tensor: TensorInfo) -> Buffer:
-        """Where a tensor is to go. The caller has checked its name and shape, and asks once."""
+        """Where a tensor is to go. The caller has checked its name and shape, and asks once.
+
+        Raises MemoryError if the host has no room for it.
+        """
 
     def prepare(self) -> None:
         """Once every buffer is full, do all the slow work that `commit` needs.
@@ -97,6 +111,9 @@ class Engine(WeightHolder, Protocol):
 
     def start(self) -> int:
         """Allocate the KV pool and warm up, on the steps' thread. Returns the number of blocks."""
+
+    def status(self) -> EngineStatus:
+        """Returns at once. Only after `start`."""
 
     def launch(self, chunks: list[Chunk]) -> LaunchedStep:
         """Queue one forward pass on the device, behind the others. Called on the steps' thread."""

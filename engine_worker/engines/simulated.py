@@ -20,7 +20,7 @@ from tokenizers import Tokenizer
 from engine_worker.checkpoints.config import FINAL_NORM, ModelConfig
 from engine_worker.checkpoints.tensor import FLOAT_TYPES, RawTensor, TensorInfo
 from engine_worker.engines.buffers import Buffer, Discard, FileBuffer
-from engine_worker.engines.interface import EngineOptions
+from engine_worker.engines.interface import EngineOptions, EngineStatus
 from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, Result
 from tidegate.protocol.masks import encode_mask
 from tidegate.protocol.sampling import Score
@@ -96,6 +96,9 @@ class SimulatedEngine:
     def start(self) -> int:
         return self._block_count
 
+    def status(self) -> EngineStatus:
+        return EngineStatus(path="simulated", overlap=self.overlaps, staging="host")
+
     def launch(self, chunks: list[Chunk]) -> "_Step":
         if not self._has_pool or not self.norm.data.size:
             raise RuntimeError("a step was asked of an engine that sleeps")
@@ -162,7 +165,9 @@ class SimulatedEngine:
         if sampling.masks:
             result.mask = encode_mask(candidates)
         if sampling.logprobs is not None:
-            result.score = self._score(result.token, sampling.logprobs)
+            logprob, rank, likeliest = self._score(result.token, sampling.logprobs)
+            named = [(token, logprob) for token in sampling.logprob_token_ids]
+            result.score = logprob, rank, named or likeliest
         return result
 
     def _last_token(self, chunk: Chunk) -> int:

@@ -22,6 +22,8 @@ class Agreement:
         self._traits = text_traits(loaded.tokenizer, card.eos_token_ids, card.sampling_defaults)
         self._traits["--logprobs-mode"] = card.logprobs_mode
         self._traits["--deterministic"] = "on" if settings.deterministic else "off"
+        if loaded.quantization:
+            self._traits["quantization"] = loaded.quantization
         if settings.deterministic:
             # On the CPU, "auto" packs the matrices, and so is not the same as float32.
             packs = card.device == "cpu" and settings.dtype == "auto"
@@ -54,7 +56,9 @@ class Agreement:
 
     def _check_against(self, member: Report, arrived_at: int) -> None:
         came_earlier = (member.arrived_at, member.id) < (arrived_at, self._worker_id)
-        if not came_earlier or member.state == "draining":
+        # One that an operator has drained may return. One that is exiting can't.
+        is_exiting = member.state == "draining" and member.id not in self._view.intent.drained
+        if not came_earlier or is_exiting:
             return
         difference = differences(self._traits, member.traits)
         if difference:

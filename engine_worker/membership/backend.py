@@ -8,10 +8,12 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Protocol
 
+from engine_worker.checkpoints.shards import ShardStamps
 from engine_worker.checkpoints.spec import CheckpointSpec
-from engine_worker.engines.interface import WeightHolder
+from engine_worker.engines.interface import EngineStatus, WeightHolder
 from engine_worker.scheduling.scheduler import Output, Scheduler
 from engine_worker.scheduling.sequence import Sequence, SequenceId
 from engine_worker.updates.checker import UpdateChecker
@@ -46,6 +48,7 @@ class Backend(Protocol):
 
     scheduler: Scheduler
     handoff_counts: HandoffCounts
+    features: tuple[str, ...]  # for its worker's report
 
     @property
     def in_place(self) -> InPlace | None:
@@ -143,7 +146,11 @@ class LoadedBackend:
     spec: CheckpointSpec
     weight_holder: WeightHolder
     boot_fingerprint: str
+    boot_folder: Path
     # Stages the boot weights again. It blocks, and raises WeightsError if their files have changed.
     stage_boot_weights: Callable[[UpdateChecker], None]
     make_backend: Callable[[Membership], Backend]
     sleep_obstacle: str | None = None  # why it can't give memory back
+    engine_status: Callable[[], EngineStatus] = EngineStatus
+    boot_shard_stamps: ShardStamps = ()
+    quantization: str | None = None  # vLLM's name for the method

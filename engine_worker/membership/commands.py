@@ -11,6 +11,7 @@ from engine_worker.scheduling.sequence import Sequence, SequenceId
 from tidegate.protocol.commands import Command, End, GiveBack, Source, Submit
 from tidegate.protocol.malformed import Malformed
 from tidegate.protocol.messages import Accepted, Ended, PrefixesSeen, Refusal, Refused
+from tidegate.protocol.prompts import UnreadPrompt
 from tidegate.protocol.sampling import GrammarSource
 from tidegate.runtime.tasks import run_in_background
 
@@ -64,15 +65,21 @@ class CommandHandler:
             self._accept(link, submit, sequences)
 
     def _flaw(self, link: Link, submit: Submit) -> str | None:
-        """What no gateway should send. Left alone, it would fail a step, and every stream in it."""
+        """What no gateway should send. Left alone, it could break the device for good."""
         ids = set(_ids(link, [choice.key for choice in submit.choices]))
         if len(ids) < len(submit.choices) or any(
             id in self._member.scheduler.sequences for id in ids
         ):
             return "a choice's key is taken"
+        prompts = []
+        for prompt in submit.prompts:
+            if isinstance(prompt, UnreadPrompt):
+                prompt.vocab_size = self._vocab_size  # it is checked when it is read
+            else:
+                prompts.append(prompt)
         biased = [token for token, _ in submit.sampling.logit_bias]
         outputs = (choice.output for choice in submit.choices)
-        for tokens in chain(submit.prompts, outputs, [biased]):
+        for tokens in chain(prompts, outputs, [biased, submit.sampling.logprob_token_ids]):
             if tokens and (min(tokens) < 0 or max(tokens) >= self._vocab_size):
                 return f"a token is outside the vocabulary of {self._vocab_size}"
         return None

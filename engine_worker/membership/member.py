@@ -17,6 +17,7 @@ from readiness.changes import Snapshot
 from readiness.records import Depth, Intent, Model, Report, WeightsId, WorkerState
 from tidegate.protocol.commands import Submit
 from tidegate.protocol.messages import Refusal
+from tidegate.protocol.prompts import UnreadPrompt
 from tidegate.protocol.sampling import EndReason
 
 
@@ -104,6 +105,14 @@ class Member:
         return self.may_sample and self.current and self.memory.next_depth(self.intent) is None
 
     @property
+    def keeps_kv(self) -> bool:
+        """Whether it is frozen by a `keep` pause whose caller asked not to clear the cache."""
+        intent = self.intent
+        asked = intent.pause == "keep" and intent.recompute_epoch < intent.pause_epoch
+        # A commit that it hears of together with the pause was made before that returned.
+        return asked and self.frozen and self.applied >= intent.pause_epoch
+
+    @property
     def room(self) -> int:
         """As `Scheduler.room`, for a worker that may take no requests."""
         if self.intent.pause or self._stale:
@@ -130,9 +139,13 @@ class Member:
         return self.memory.note_time(fleet.now) or not stored or self._thaw is _Thaw.READ_BACK
 
     def committed(self, weights: WeightsId) -> None:
-        """The engine's tensors have been replaced, so no KV from before may be reused."""
+        """The engine's tensors have been replaced, so running sequences are computed again."""
         self.weights = weights
-        self.scheduler.pool.clear_cache()
+        if self.keeps_kv:
+            self.scheduler.pool.clear_cache()
+            self.scheduler.restart_scoring()
+        else:
+            self.scheduler.drop_all_kv()
         self.scheduler.forget_handoffs()
 
     def settle(self, *, can_report: bool = True) -> None:
@@ -262,9 +275,11 @@ class Member:
         prompt_hashes: list[list[bytes]] = [[] for _ in submit.prompts]
         for start in submit.choices:
             prompt = submit.prompts[start.prompt]
+            tokens, unread = _tokens_or_unread(prompt, start.output)
             sequence = Sequence(
                 id=(link, start.key),
-                tokens=prompt + start.output if start.output else prompt,
+                tokens=tokens,
+                unread=unread,
                 prompt_len=len(prompt),
                 sampling=submit.sampling,
                 choice=start.choice,
@@ -316,3 +331,13 @@ class Member:
                 self._to_finish.discard(id)
                 self.scheduler.finish(id)
                 self._on_end(sequence, reason, stage)
+
+
+def _tokens_or_unread(
+    prompt: list[int] | UnreadPrompt, output: list[int]
+) -> tuple[list[int], UnreadPrompt | None]:
+    if isinstance(prompt, UnreadPrompt):
+        if not output:
+            return [], prompt
+        prompt = prompt.read()
+    return (prompt + output if output else prompt), None

@@ -3,8 +3,10 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from itertools import accumulate
 
+from prometheus_client import generate_latest
 from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
@@ -12,6 +14,7 @@ from prometheus_client.core import (
     Metric,
 )
 
+from engine_worker.engines.interface import EngineStatus
 from engine_worker.membership.backend import HandoffCounts
 from engine_worker.scheduling.scheduler import Output, Scheduler
 from engine_worker.scheduling.sequence import Sequence
@@ -40,6 +43,14 @@ class _Histogram:
     def observe(self, seconds: float) -> None:
         self.counts[bisect_left(_BOUNDS, seconds)] += 1
         self.sum += seconds
+
+
+@dataclass(frozen=True, slots=True)
+class _Page:
+    families: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.families
 
 
 class WorkerMetrics:
@@ -87,11 +98,31 @@ class WorkerMetrics:
             self._phases["prefill"].observe(sequence.first_output_at - started_at)
             self._phases["decode"].observe(ended_at - sequence.first_output_at)
 
+    def page(self, engine_name: str, status: EngineStatus) -> bytes:
+        return generate_latest(_Page([*self.collect(), *self._engine(engine_name, status)]))
+
     def collect(self) -> Iterator[Metric]:
         yield from self._load()
         yield from self._totals()
         yield from self._handoff_metrics()
         yield from self._latencies()
+
+    def _engine(self, name: str, status: EngineStatus) -> Iterator[Metric]:
+        yield self._gauge(
+            "tidegate_engine_info",
+            "How the engine runs.",
+            1,
+            kind=name,
+            path=status.path or "",
+            overlap={True: "on", False: "off", None: ""}[status.overlap],
+            staging=status.staging or "",
+        )
+        help = "A fast path that the engine does without."
+        labels = [*self._labels, "part", "cause"]
+        fallbacks = GaugeMetricFamily("tidegate_engine_fallback", help, labels=labels)
+        for part, cause in status.fallbacks.items():
+            fallbacks.add_metric([*self._labels.values(), part, cause], 1)
+        yield fallbacks
 
     def _load(self) -> Iterator[Metric]:
         scheduler = self._scheduler

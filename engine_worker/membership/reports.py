@@ -31,7 +31,7 @@ class Reporter:
         view: FleetView,
         agreement: Agreement,
     ) -> None:
-        self._identity = identity
+        self._identity = replace(identity, features=identity.features + backend.features)
         self._member = member
         self._updater = updater
         self._backend = backend

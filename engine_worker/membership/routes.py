@@ -1,14 +1,17 @@
 """A worker's HTTP routes. All but the probes and /metrics are for gateways and peers."""
 
 import os
+from dataclasses import asdict
 from functools import partial
 
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+import orjson
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.membership.backend import BlockRequest
 from engine_worker.membership.calls import TakeUpload, take_call
 from engine_worker.membership.worker import Worker
@@ -19,16 +22,18 @@ from tidegate.runtime.connection import connection_of
 from tidegate.runtime.errors import ApiError, json_response
 from tidegate.runtime.guard import BodyLimits, Guard
 from tidegate.runtime.keys import Headers, from_another_site, is_loopback, shows_key
+from tidegate.runtime.threads import in_thread
 from tidegate.runtime.worker_settings import WorkerSettings
 
 _OPEN_PATHS = ("/live", "/health", "/ready", "/metrics")
+_UPLOAD = "/links/{id}/upload"
 # One call of commands may carry many large requests, over a slow link.
 _LIMITS = BodyLimits(max_bytes=2 << 30, seconds=3600)
 
 
 def build_app(worker: Worker, settings: WorkerSettings) -> Guard:
-    def check_access(path: str, headers: Headers) -> None:
-        if path in _OPEN_PATHS:
+    def check_access(route: str, headers: Headers) -> None:
+        if route in _OPEN_PATHS:
             return
         if settings.worker_key and not shows_key(headers, settings.worker_key):
             worker.reporter.note_wrong_key()
@@ -36,12 +41,12 @@ def build_app(worker: Worker, settings: WorkerSettings) -> Guard:
         if not settings.worker_key and from_another_site(headers, is_loopback(settings.host)):
             raise ApiError(403, "a server without a key refuses requests from other sites")
 
-    routes = [*_gateway_routes(worker), *_peer_routes(worker), *_probe_routes(worker, settings)]
-    return Guard(routes, check_access, _LIMITS, reads_own_body=_is_upload)
-
-
-def _is_upload(path: str) -> bool:
-    return path.startswith("/links/") and path.endswith("/upload") and path.count("/") == 3
+    routes = [
+        *_gateway_routes(worker, settings),
+        *_peer_routes(worker),
+        *_probe_routes(worker, settings),
+    ]
+    return Guard(routes, check_access, _LIMITS, reads_own_body=lambda route: route == _UPLOAD)
 
 
 class _OpenLink:
@@ -73,12 +78,15 @@ class _OpenLink:
             await link.closed.wait()
 
 
-def _gateway_routes(worker: Worker) -> list[Route]:
+def _gateway_routes(worker: Worker, settings: WorkerSettings) -> list[Route]:
     async def model(request: Request) -> Response:
         return json_response(worker.loaded.card)
 
     async def tokenizer(request: Request) -> Response:
         return json_response(worker.loaded.tokenizer)
+
+    async def config(request: Request) -> Response:
+        return json_response(worker.boot_config)
 
     async def stats(request: Request) -> Response:
         scheduler = worker.scheduler
@@ -91,27 +99,42 @@ def _gateway_routes(worker: Worker) -> list[Route]:
             "kv_blocks": scheduler.pool.size,
             "prefilled_tokens": scheduler.totals.prefilled_tokens,
             "generated_tokens": scheduler.totals.generated_tokens,
+            "engine": {"name": settings.engine, **asdict(worker.loaded.engine_status())},
         }
         return json_response(counts)
 
     return [
         Route("/links/{id}/commands", partial(take_call, worker), methods=["POST"]),
-        Route("/links/{id}/upload", TakeUpload(worker, _LIMITS), methods=["POST"]),
+        Route(_UPLOAD, TakeUpload(worker, _LIMITS), methods=["POST"]),
         Route("/links/{id}", _OpenLink(worker), methods=["POST"]),
         Route("/model", model),
         Route("/tokenizer", tokenizer),
+        Route("/config", config),
         Route("/stats", stats),
     ]
 
 
 def _peer_routes(worker: Worker) -> list[Route]:
-    async def weights(request: Request) -> Response:
+    def held_weights(request: Request) -> WeightsId:
         path = request.path_params
         wanted = WeightsId(path["generation"], fingerprint=path["fingerprint"])
         if not worker.updater.can_export(wanted):
-            raise ApiError(409, "this worker holds other weights")
-        pieces = worker.updater.export(wanted)
+            raise ApiError(409, "this worker holds other weights, or can't read its engine's")
+        return wanted
+
+    async def weights(request: Request) -> Response:
+        pieces = worker.updater.export(held_weights(request))
         return StreamingResponse(pieces, media_type="application/octet-stream")
+
+    async def save(request: Request) -> Response:
+        wanted = held_weights(request)
+        path = orjson.loads(request.state.body)["path"]
+        try:
+            saved = await in_thread(lambda: worker.updater.save(wanted, path))
+        except WeightsError as error:
+            status = 400 if worker.updater.can_export(wanted) else 409
+            raise ApiError(status, str(error)) from error
+        return json_response(saved)
 
     async def blocks(request: Request) -> Response:
         query = request.query_params
@@ -133,6 +156,7 @@ def _peer_routes(worker: Worker) -> list[Route]:
     return [
         Route("/links/{id}/blocks/{key:int}", blocks),
         Route("/weights/{generation:int}/{fingerprint}", weights),
+        Route("/weights/{generation:int}/{fingerprint}/save", save, methods=["POST"]),
     ]
 
 
@@ -155,7 +179,8 @@ def _probe_routes(worker: Worker, settings: WorkerSettings) -> list[Route]:
         return json_response({"ready": serving, "state": state}, 200 if serving else 503)
 
     async def metrics(request: Request) -> Response:
-        return Response(generate_latest(worker.metrics), media_type=CONTENT_TYPE_LATEST)
+        page = worker.metrics.page(settings.engine, worker.loaded.engine_status())
+        return Response(page, media_type=CONTENT_TYPE_LATEST)
 
     return [
         Route("/live", live),

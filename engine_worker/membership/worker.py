@@ -4,7 +4,9 @@ import logging
 import time
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 
+from engine_worker.checkpoints.raw_config import read_raw_config
 from engine_worker.membership.agreement import Agreement
 from engine_worker.membership.backend import LoadedBackend
 from engine_worker.membership.commands import CommandHandler
@@ -43,6 +45,7 @@ class Worker:
         card = loaded.card
         self.id = id
         self.loaded = loaded
+        self.boot_config = read_raw_config(loaded.boot_folder)
         self.view = FleetView(store, trust, listener=self)
         self.backend = loaded.make_backend(self)
         self.scheduler = self.backend.scheduler
@@ -61,7 +64,12 @@ class Worker:
 
         in_place = self.backend.in_place
         device = loaded.weight_holder.device if settings.device == "auto" else settings.device
-        boot = BootWeights(loaded.boot_fingerprint, loaded.stage_boot_weights)
+        boot = BootWeights(
+            loaded.boot_fingerprint,
+            loaded.stage_boot_weights,
+            loaded.boot_folder,
+            loaded.boot_shard_stamps,
+        )
         target = UpdateTarget(
             id, self.member, loaded.weight_holder, loaded.spec, in_place, settings, boot
         )
@@ -96,6 +104,8 @@ class Worker:
         # This goes first. Otherwise a gateway could see the effects of an intent that it lacks.
         self.links.broadcast(NewIntent(intent))
         self.member.drained = self.id in intent.drained
+        if intent.is_as_booted and intent.weights.fingerprint == self.weights.fingerprint:
+            self.member.weights = replace(self.weights, generation=intent.weights.generation)
         self.member.adopt(intent)
         self.updater.on_intent()
         self.backend.wake()

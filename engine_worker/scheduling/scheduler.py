@@ -4,8 +4,11 @@ A step lets computed tokens catch up with known tokens, which covers prefill, de
 alike. Between `schedule` and `complete` a step is in flight, and one more may be scheduled behind
 it. Sequences may still be added and finished then: steps run in order, so whoever gets a freed
 block writes to it after they have. None may be preempted, and the cache may not be cleared.
+
+What raises on behalf of one sequence is put in `faults`, and the other sequences go on.
 """
 
+import contextlib
 import math
 from bisect import bisect_left, insort
 from collections import deque
@@ -14,7 +17,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from engine_worker.scheduling.blocks import BlockPool
-from engine_worker.scheduling.sequence import Sequence, SequenceId, State
+from engine_worker.scheduling.sequence import Sequence, SequenceId, Siblings, State
 from engine_worker.scheduling.shares import Shares
 from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, Grammar, Result
 from tidegate.protocol.sampling import Extra
@@ -57,6 +60,8 @@ class Scheduler:
         self.retained: list[Sequence] = []
         self.totals = Totals()
         self.shares = Shares()
+        # The backend ends these sequences' requests, and clears this, before it schedules again.
+        self.faults: dict[Sequence, Exception] = {}
         self._clock = clock
         self._short_of_blocks = False  # in the last step
         self._max_num_seqs = max_num_seqs
@@ -112,6 +117,7 @@ class Scheduler:
         if sequence:
             self._move(sequence, "finished")
             self._free(sequence)
+            sequence.grammar = None
             self.stop_pulling(sequence)
             if not self.sequences:
                 self.shares.by_caller.clear()
@@ -122,6 +128,8 @@ class Scheduler:
         assert not self._in_flight
         self._move(sequence, "waiting")
         self._free(sequence)
+        if sequence.grammar:
+            sequence.grammar.release()
 
     def drop_all_kv(self) -> None:
         for sequence in self.running[::-1]:
@@ -137,8 +145,11 @@ class Scheduler:
 
     # Steps
 
-    def schedule(self) -> list[Chunk]:
-        """The next step. It is empty if there is no work, or if a step in flight must end first."""
+    def schedule(self, only: set[Siblings] | None = None) -> list[Chunk]:
+        """The next step. It is empty if there is no work, or if a step in flight must end first.
+
+        With `only`, it has none but those requests' running sequences.
+        """
         awaiting = self._awaiting_a_token()
         full = [
             each
@@ -158,6 +169,8 @@ class Scheduler:
         for sequence in self.running:
             if sequence.source:
                 continue  # its KV is still being pulled
+            if only and sequence.siblings not in only:
+                continue
             uncomputed = len(sequence.tokens) - sequence.computed
             if uncomputed > 1:
                 prefilling.append(sequence)
@@ -167,21 +180,10 @@ class Scheduler:
             if budget:
                 budget -= self._add_chunk(step, sequence, budget)
 
-        started_blocks = 0
         self._short_of_blocks = preempted
         # After a preemption, a newcomer would only take the blocks that the others are short of.
-        while budget and self.can_start and not (preempted and self.running):
-            if started_blocks >= _BLOCKS_STARTED_PER_STEP:
-                break
-            sequence = self.shares.next_to_start()
-            if not self._start(sequence):
-                self._short_of_blocks = True
-                break
-            started_blocks += len(sequence.blocks)
-            if sequence.source:
-                self._to_pull.append(sequence)
-            else:
-                budget -= self._add_chunk(step, sequence, budget)
+        if not only and not (preempted and self.running):
+            self._add_newcomers(step, budget)
         if step:
             self._in_flight.append(step)
         return [chunk for _, chunk in step]
@@ -200,19 +202,48 @@ class Scheduler:
                 self.totals.generated_tokens += 1
             if sequence.state != "running":
                 continue  # it was finished while the step was in flight
-            if chunk.follows is not None and chunk.end % BLOCK_SIZE == 0:
-                self._publish(sequence, chunk.end // BLOCK_SIZE)  # its last token is known by now
-            if result.prompt_scores:
-                sequence.prompt_scores[chunk.start :] = result.prompt_scores
-            if result.error or chunk.end == len(sequence.tokens):
-                outputs.append(self._advance(sequence, result))
+            try:
+                if chunk.follows is not None and chunk.end % BLOCK_SIZE == 0:
+                    self._publish(sequence, chunk.end // BLOCK_SIZE)  # its last token is known now
+                if result.prompt_scores:
+                    sequence.prompt_scores[chunk.start :] = result.prompt_scores
+                if result.error or chunk.end == len(sequence.tokens):
+                    outputs.append(self._advance(sequence, result))
+            except Exception as error:
+                self.faults[sequence] = error
         return outputs
+
+    def abandon_steps(self) -> list[Siblings]:
+        """Take back the steps in flight, which have failed. Returns the requests in them."""
+        requests: dict[Siblings, None] = {}  # an ordered set
+        unwritten: set[int] = set()
+        while self._in_flight:
+            for sequence, chunk in self._in_flight.pop():
+                last_block = (chunk.end - 1) // BLOCK_SIZE
+                unwritten.update(chunk.blocks[chunk.start // BLOCK_SIZE : last_block + 1])
+                if sequence.state == "running":
+                    sequence.computed = chunk.start
+                    requests[sequence.siblings] = None
+        # Those blocks were published ahead of their steps, and newcomers may have taken them.
+        self.pool.clear_cache()
+        for sequence in self.running[::-1]:
+            if not unwritten.isdisjoint(sequence.blocks[: sequence.computed // BLOCK_SIZE]):
+                self.preempt(sequence)
+        return list(requests)
+
+    def take_spare_block(self) -> int:
+        """Only with no step in flight. The caller gives it back to the pool."""
+        while not (blocks := self.pool.take([], 1)):
+            self.preempt(max(self.running, key=self.shares.claim))
+        return blocks[0]
 
     # In place of steps, for a backend whose server holds the KV
 
     def start_without_blocks(self) -> Sequence:
         """Run the next waiting sequence. Only while `can_start`."""
         sequence = self.shares.next_to_start()
+        with contextlib.suppress(ValueError):  # its prompt stays empty, which the server refuses
+            sequence.read_prompt()
         self._move(sequence, "running")
         self.stop_pulling(sequence)
         if sequence.cached_tokens is None:
@@ -293,8 +324,27 @@ class Scheduler:
                 preempted = True
         return preempted
 
+    def _add_newcomers(self, step: _Step, budget: int) -> None:
+        started_blocks = 0
+        while budget and self.can_start and started_blocks < _BLOCKS_STARTED_PER_STEP:
+            sequence = self.shares.next_to_start()
+            try:
+                has_started = self._start(sequence)
+            except Exception as error:
+                self.faults[sequence] = error
+                return
+            if not has_started:
+                self._short_of_blocks = True
+                return
+            started_blocks += len(sequence.blocks)
+            if sequence.source:
+                self._to_pull.append(sequence)
+            else:
+                budget -= self._add_chunk(step, sequence, budget)
+
     def _start(self, sequence: Sequence) -> bool:
         """False if the pool lacks the blocks."""
+        sequence.read_prompt()
         # Sampling needs the last token's logits, and scoring a prompt needs those of every token.
         reusable = 0 if sequence.scores_prompt else (len(sequence.tokens) - 1) // BLOCK_SIZE
         cached = self.pool.lookup(sequence.hashes(0, reusable))
@@ -343,7 +393,10 @@ class Scheduler:
         # A step always runs to its end, so its blocks can be published before it does. That is how
         # the choices of a prompt, which start in one step, share its prefill.
         if not follows and end // BLOCK_SIZE > sequence.published:
-            self._publish(sequence, end // BLOCK_SIZE)
+            try:
+                self._publish(sequence, end // BLOCK_SIZE)
+            except Exception as error:
+                self.faults[sequence] = error
         return end - start
 
     def _charge(self, sequence: Sequence, tokens: int) -> None:
@@ -381,7 +434,7 @@ class Scheduler:
             extra["score"] = result.score
         if result.mask:
             extra["mask"] = result.mask
-        if result.token in sequence.sampling.stop_token_ids:
+        if result.token in sequence.sampling.stop_set:
             extra["finish"] = "stop"
         elif len(sequence.tokens) >= self._longest(sequence):
             extra["finish"] = "length"

@@ -7,6 +7,7 @@ from typing import Literal
 
 from engine_worker.scheduling.step import BLOCK_SIZE, Grammar, has_penalty
 from tidegate.protocol.commands import SOLE_CALLER, Caller
+from tidegate.protocol.prompts import UnreadPrompt
 from tidegate.protocol.sampling import Sampling, Score
 
 # The link's id, and the gateway's key for the choice.
@@ -47,6 +48,7 @@ class Sequence:
     prefill_only: bool = False  # it is retained once its prompt is computed
     # Of the prompt's full blocks, as far as they are known. The choices of a prompt share the list.
     prompt_hashes: list[bytes] = field(default_factory=list)
+    unread: UnreadPrompt | None = None  # its prompt, while `tokens` is still empty
 
     state: State = "held"
     order: tuple[int, int, int] = (0, 0, 0)  # the two priorities, then arrival
@@ -70,7 +72,7 @@ class Sequence:
 
     @property
     def output_len(self) -> int:
-        return len(self.tokens) - self.prompt_len
+        return 0 if self.unread else len(self.tokens) - self.prompt_len
 
     @property
     def scores_prompt(self) -> bool:
@@ -79,7 +81,7 @@ class Sequence:
 
     @property
     def has_stopped(self) -> bool:
-        return self.output_len > 0 and self.tokens[-1] in self.sampling.stop_token_ids
+        return self.output_len > 0 and self.tokens[-1] in self.sampling.stop_set
 
     @property
     def needs_history(self) -> bool:
@@ -97,6 +99,11 @@ class Sequence:
             return "transfer"
         caught_up = self.computed >= len(self.tokens) - 1
         return "decode" if self.output_len and caught_up else "prefill"
+
+    def read_prompt(self) -> None:
+        if self.unread:
+            self.tokens = self.unread.read()
+            self.unread = None
 
     def hashes(self, start: int, end: int) -> list[bytes]:
         """For each of these full blocks, a hash of the salt and of every token up to its end."""

@@ -23,6 +23,9 @@ class Grammar(Protocol):
         Raises ValueError when the grammar can't go on, which fails that choice alone.
         """
 
+    def release(self) -> None:
+        """Its choice is back in the queue, so give up what `allowed` can make again."""
+
 
 @dataclass(slots=True)
 class Chunk:

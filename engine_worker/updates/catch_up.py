@@ -7,7 +7,7 @@ from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.updates.job import Job, describe
 from engine_worker.updates.offer import Offer
 from engine_worker.updates.target import UpdateTarget
-from readiness.records import BOOT_WEIGHTS, Report
+from readiness.records import BOOT_WEIGHTS, Report, WeightsId
 from readiness.view import FleetView
 from tidegate.runtime.wakeup import Signal
 
@@ -43,10 +43,14 @@ class CatchUp:
                 return await self._from_peer(peer)
             except Exception as error:
                 failures.append(f"peer {peer.id}: {describe(error)}")
-        try:
-            return await self._from_checkpoints()
-        except Exception as error:
-            failures.append(f"their source: {describe(error)}")
+        sources = {"their source": self.weights}
+        if self.weights.saved_fingerprint:
+            sources["their source before the save"] = self.weights.before_any_save()
+        for name, source in sources.items():
+            try:
+                return await self._from_checkpoints(source)
+            except Exception as error:
+                failures.append(f"{name}: {describe(error)}")
         raise WeightsError("; ".join(failures))
 
     async def back_off(self, failures: int) -> None:
@@ -78,20 +82,20 @@ class CatchUp:
         await self._job.run_in_thread(checker.staged.prepare)
         return Offer(self.weights, checker.staged)
 
-    async def _from_checkpoints(self) -> Offer:
-        paths = self.weights.sources
+    async def _from_checkpoints(self, source: WeightsId) -> Offer:
+        paths = source.sources
         names_no_files = paths in ((), (BOOT_WEIGHTS,))
-        if names_no_files and self.weights.fingerprint == self._target.boot.fingerprint:
+        if names_no_files and source.fingerprint == self._target.boot.fingerprint:
             return await self._from_boot_files()
         if paths == (BOOT_WEIGHTS,):
             raise WeightsError("this worker started with other weights than the fleet did")
         if not paths:
             raise WeightsError("they did not come from a complete checkpoint")
-        revision = self.weights.revision
+        revision = source.revision
         folders = await self._job.run_in_thread(self._target.fetch_checkpoints, paths, revision)
         checker = self._target.new_checker()
         await self._job.run_in_thread(self._target.stage_committed_checkpoints, checker, folders)
-        if checker.seal(partial=False) != self.weights.fingerprint:
+        if checker.seal(partial=False) != source.source_fingerprint:
             raise WeightsError(f"{', '.join(paths)} has changed since the update")
         await self._job.run_in_thread(checker.staged.prepare)
         return Offer(self.weights, checker.staged)

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 
 import xxhash
 
+from engine_worker.checkpoints.adapters import is_adapter_tensor
 from engine_worker.checkpoints.experts import ExpertMatrix, find_expert_matrix
 from engine_worker.checkpoints.spec import CheckpointSpec
 from engine_worker.checkpoints.tensor import FLOAT_TYPES, TensorInfo, WeightsError
@@ -56,7 +57,7 @@ class UpdateChecker:
     def check_shape(self, name: str, shape: tuple[int, ...]) -> None:
         expected = self._shape_of(name)
         if expected is None and not self._naming.is_unused(name):
-            raise WeightsError(f"the model has no tensor {name}")
+            raise _unknown(name)
         if expected is not None and shape != expected:
             message = f"tensor {name} has shape {list(shape)}; the model's has {list(expected)}"
             raise WeightsError(message)
@@ -101,17 +102,17 @@ class UpdateChecker:
     def end(self, tensor: TensorInfo, digest: bytes) -> None:
         """`digest` is of the source's bytes."""
         name = self.own_name(tensor.name)
-        tensor_hash = tensor.dtype.encode() + digest
+        new_hash = tensor_hash(tensor, digest)
         with self._lock:
-            if self._hash_of(name) not in (None, tensor_hash):
+            if self._hash_of(name) not in (None, new_hash):
                 raise _given_twice(name)
             self._unfinished.remove(name)
             if name in self._shapes:
-                self._hashes[name] = tensor_hash
+                self._hashes[name] = new_hash
             elif self._is_tied_head(name):
-                self._tied_head_hash = tensor_hash
+                self._tied_head_hash = new_hash
             elif matrix := find_expert_matrix(name, self._shapes):
-                self._end_matrix(matrix, tensor_hash)
+                self._end_matrix(matrix, new_hash)
 
     def count_unseen(self, name: str, update: int) -> None:
         """For a tensor that went straight into the engine, so that only its name is known."""
@@ -137,9 +138,7 @@ class UpdateChecker:
             raise WeightsError(
                 f"tensor {head} differs from {embedding}, to which the model ties it"
             )
-        # Workers of two releases compare fingerprints, so this must never change.
-        entries = [name.encode() + self._hashes[name] for name in sorted(self._hashes)]
-        return xxhash.xxh3_128_hexdigest(b"".join(entries))
+        return fingerprint_of(self._hashes)
 
     def _lend(self, tensor: TensorInfo) -> Buffer:
         if tensor.name in self._sent_apart:
@@ -180,6 +179,26 @@ class UpdateChecker:
         if matrix and matrix.fused_name in self._sent_apart:
             return self._sent_apart[matrix.fused_name].hashes.get(matrix.place)
         return self._hashes.get(name)
+
+
+def tensor_hash(tensor: TensorInfo, digest: bytes) -> bytes:
+    return tensor.dtype.encode() + digest
+
+
+def fingerprint_of(hashes: dict[str, bytes]) -> str:
+    """Workers of two releases compare fingerprints, so this must never change."""
+    entries = [name.encode() + hashes[name] for name in sorted(hashes)]
+    return xxhash.xxh3_128_hexdigest(b"".join(entries))
+
+
+def _unknown(name: str) -> WeightsError:
+    message = f"the model has no tensor {name}"
+    if is_adapter_tensor(name):
+        message += (
+            "; that is a name from a PEFT model, so merge its adapter first, "
+            "or give the model itself to TrainerClient.push"
+        )
+    return WeightsError(message)
 
 
 def _given_twice(name: str) -> WeightsError:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from engine_worker.checkpoints.identity import Stamps, stamps_of
+from engine_worker.checkpoints.shards import ShardStamps, stamp_shards
 from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.engines.interface import StagedWeights
 from engine_worker.updates.checker import UpdateChecker
@@ -21,6 +22,7 @@ class Prepared:
     stamps: list[Stamps]  # of the folders' files, from before they were read
     fingerprint: str
     staged: StagedWeights
+    shard_stamps: ShardStamps
 
     def will_do_for(self, wanted: Preparation) -> bool:
         """It looks at the files, so it may block."""
@@ -72,12 +74,14 @@ class Shelf:
         )
         stamps = _stamps(folders)
         if is_boot:
+            shard_stamps = target.boot.shard_stamps
             target.boot.stage(checker)
         elif preparation.fingerprint:
+            shard_stamps = tuple(stamp for each in folders for stamp in stamp_shards(Path(each)))
             target.stage_committed_checkpoints(checker, folders)
         else:
             (folder,) = folders
-            target.stage_checkpoint(checker, folder)
+            shard_stamps = target.stage_checkpoint(checker, folder)
 
         fingerprint = target.boot.fingerprint if is_boot else checker.seal(partial=False)
         if preparation.fingerprint not in (None, fingerprint):
@@ -85,7 +89,7 @@ class Shelf:
                 raise WeightsError("it started with other weights than the fleet did")
             raise WeightsError(f"{', '.join(preparation.paths)} has changed since its update")
         checker.staged.prepare()
-        return Prepared(preparation, folders, stamps, fingerprint, checker.staged)
+        return Prepared(preparation, folders, stamps, fingerprint, checker.staged, shard_stamps)
 
 
 def _stamps(folders: list[str]) -> list[Stamps]:

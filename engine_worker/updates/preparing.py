@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from engine_worker.checkpoints.shards import ShardStamps
 from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.updates.job import Job, Superseded, describe
 from engine_worker.updates.prepared import Shelf
@@ -26,6 +27,7 @@ class Preparing:
         self, preparation: Preparation, target: UpdateTarget, view: FleetView, changed: Signal
     ) -> None:
         self.progress = UpdateProgress(preparation.id, total=len(target.spec.shapes))
+        self.shard_stamps: ShardStamps = ()
         self._id = preparation.id
         self._target = target
         self._view = view
@@ -46,6 +48,7 @@ class Preparing:
             return
         total = self.progress.total
         self.progress = replace(self.progress, tensors=total, fingerprint=prepared.fingerprint)
+        self.shard_stamps = prepared.shard_stamps
 
     async def _pinned(self, on_news: Callable[[], None]) -> Preparation:
         while (preparation := due_preparation(self._target, self._view)) and self.is_wanted():

@@ -96,6 +96,7 @@ class Transaction:
             parts=len(preparation.paths),
             tensors=self.progress.total,
             fingerprint=prepared.fingerprint,
+            shard_stamps=prepared.shard_stamps,
         )
         return Offer(WeightsId(self._id, fingerprint=prepared.fingerprint), prepared.staged)
 
@@ -113,7 +114,7 @@ class Transaction:
         counting = counting_tensors(checker, self._view.beat, self._note_count)
         try:
             if part.path is not None:
-                await self._job.run_in_thread(self._target.stage_checkpoint, checker, part.path)
+                await self._read_checkpoint(checker, part.path)
             elif part.in_place:
                 await self._write_in_place(checker, await self._listed(part, index), index)
             else:
@@ -127,6 +128,14 @@ class Transaction:
             raise
         finally:
             counting.cancel()
+
+    async def _read_checkpoint(self, checker: UpdateChecker, path: str) -> None:
+        target = self._target
+        commit = await self._job.run_in_thread(target.hub_commit, path, None)
+        (folder,) = await self._job.run_in_thread(target.fetch_checkpoints, [path], commit)
+        stamps = await self._job.run_in_thread(target.stage_checkpoint, checker, folder)
+        shard_stamps = self.progress.shard_stamps + stamps
+        self.progress = replace(self.progress, revision=commit, shard_stamps=shard_stamps)
 
     def _note_count(self, tensors: int) -> None:
         now = self._view.snapshot.now

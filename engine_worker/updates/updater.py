@@ -11,7 +11,7 @@ import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from engine_worker.checkpoints.tensor import WeightsError
+from engine_worker.checkpoints.tensor import RawTensor, WeightsError
 from engine_worker.updates.catch_up import CatchUp
 from engine_worker.updates.job import Superseded
 from engine_worker.updates.offer import Offer
@@ -21,7 +21,8 @@ from engine_worker.updates.sources import tensor_stream
 from engine_worker.updates.sources.broadcast import BroadcastGroups
 from engine_worker.updates.target import UpdateTarget
 from engine_worker.updates.transaction import Transaction
-from readiness.records import UPDATE_FORMAT, Preparation, Report, WeightsId
+from readiness.changes import SavedFolder
+from readiness.records import SAVES, UPDATE_FORMAT, Preparation, Report, WeightsId
 from readiness.view import FleetView
 from tidegate.runtime.threads import in_thread, return_freed_memory
 from tidegate.runtime.wakeup import Signal
@@ -74,6 +75,7 @@ class Updater:
             update_format=UPDATE_FORMAT,
             staging=self._transaction.progress if self._transaction else None,
             can_prepare=True,
+            features=(*report.features, SAVES),
             preparing=self._preparing.progress if self._preparing else None,
             error=self._why_stale if report.state == "stale" else None,
         )
@@ -122,6 +124,8 @@ class Updater:
         self._on_change()
         while transaction.is_open():
             await self._changed.wait()
+        if self._member.intent.weights.generation == update_id:
+            self._target.known_folders.remember(transaction.progress.shard_stamps)
         await self._wait_for_commit()
 
     async def _prepare(self, preparation: Preparation) -> None:
@@ -130,6 +134,9 @@ class Updater:
         self._on_change()
         while self._preparing.is_wanted():
             await self._changed.wait()
+        latest = self._view.snapshot.preparation
+        if not (latest and latest.id == preparation.id and latest.result == "rejected"):
+            self._target.known_folders.remember(self._preparing.shard_stamps)
 
     async def _catch_up(self) -> None:
         attempt = CatchUp(self._target, self._view, self._changed)
@@ -189,13 +196,24 @@ class Updater:
         wanted = self._member.intent.weights
         return self._offer is not None and self._offer.weights.same_tensors(wanted)
 
-    # Giving the live weights to a peer
+    # Giving the live weights to a peer, or to a folder
 
     def can_export(self, weights: WeightsId) -> bool:
         return self._holds(weights) and bool(self._target.holder.exported)
 
     def export(self, weights: WeightsId) -> Iterator[bytes]:
         """Runs on a thread."""
+        try:
+            for tensor in self._live_tensors(weights):
+                yield from tensor_stream.pieces(tensor)
+        except WeightsError as error:
+            yield tensor_stream.notice(str(error))
+
+    def save(self, weights: WeightsId, path: str) -> SavedFolder:
+        """Runs on a thread, and raises WeightsError."""
+        return self._target.save(path, self._live_tensors(weights))
+
+    def _live_tensors(self, weights: WeightsId) -> Iterator[RawTensor]:
         holder = self._target.holder
         for name in sorted(holder.exported):
             try:
@@ -205,9 +223,8 @@ class Updater:
                     raise
             # A commit may have begun at any point of the copy, so this is checked after it.
             if not self._holds(weights):
-                yield tensor_stream.notice("the peer's weights changed")
-                return
-            yield from tensor_stream.pieces(tensor)
+                raise WeightsError("the worker's weights changed meanwhile")
+            yield tensor
 
     def _holds(self, weights: WeightsId) -> bool:
         # From another thread, the other order could miss a commit that ends between the two.

@@ -7,6 +7,7 @@ from starlette.types import Scope
 
 from gateway.api.state import Gateway
 from gateway.dispatch.request import LiveRequest
+from gateway.dispatch.totals import cached_tokens, versions
 from tidegate.runtime.logs import log_often
 
 log = logging.getLogger("tidegate.request")
@@ -41,8 +42,10 @@ def account(
         **failure,
         "finish": sorted({choice.finish_reason for choice in choices if choice.finish_reason}),
         "prompt_tokens": prompt_tokens,
+        "cached_tokens": cached_tokens(request),
         "completion_tokens": completion_tokens,
         "version": (choices[0].label or None) if choices else None,
+        "versions": versions(request),
         "worker": timeline.last_decoder,
         "workers": list(dict.fromkeys(timeline.workers)),
         "moves": len(causes) - causes.count("requeued"),

@@ -9,13 +9,15 @@ from starlette.types import Scope
 
 from gateway.api.control.rollout_routes import rollout_routes
 from gateway.api.control.routes import control_routes
+from gateway.api.control.save_route import save_route
 from gateway.api.cors import Cors
 from gateway.api.inference import inference_routes
 from gateway.api.model_routes import model_routes
 from gateway.api.openapi import describe
-from gateway.api.probes import probe_routes, status_route
+from gateway.api.probes import probe_routes
 from gateway.api.refusals import answer_error
 from gateway.api.state import Gateway
+from gateway.api.status import status_route
 from gateway.callers import Access
 from tidegate.runtime.errors import ApiError, json_response
 from tidegate.runtime.guard import BodyLimits, Guard, RawHeaders
@@ -31,6 +33,7 @@ def build_app(gateway: Gateway) -> Guard:
             status_route(gateway),
             *control_routes(gateway.control, settings),
             *rollout_routes(gateway.rollouts, settings),
+            save_route(gateway.workers, settings),
         ],
     }
     probe_paths = {route.path for route in groups["probes"]}
@@ -38,24 +41,23 @@ def build_app(gateway: Gateway) -> Guard:
     on_loopback = is_loopback(settings.host)
     keys = gateway.keys
     keyless = Access()
-    control_needs_no_key = not keys.guards_inference and (on_loopback or settings.insecure)
     cors = Cors(settings.allowed_origins or [], groups["inference"])
 
-    def check_access(path: str, headers: Headers) -> Access:
-        """Judges the very path that the router matches. One in no group needs an API key."""
+    def check_access(route: str, headers: Headers) -> Access:
+        """A route in no group needs an API key, and so does the lack of a route."""
         access = keys.access_of(headers)
-        if path in probe_paths or (access and access.is_admin):
+        if route in probe_paths or (access and access.is_admin):
             return access or keyless
-        if path in control_paths and keys.has_admin:
+        if route in control_paths and keys.has_admin:
             raise ApiError(401, "this route needs the admin key", code="invalid_api_key")
         if keys.guards_inference and not access:
             message = "this route needs a key, as a Bearer token or in x-api-key"
             raise ApiError(401, message, code="invalid_api_key")
-        if path in control_paths and not control_needs_no_key:
+        if route in control_paths and keys.guards_inference:
             raise ApiError(403, "control routes are off until the gateway is given an --admin-key")
         if (
             not access
-            and not cors.allows(path, headers)
+            and not cors.allows(route, headers)
             and from_another_site(headers, on_loopback)
         ):
             message = "a server without a key refuses requests from other sites"
@@ -63,7 +65,7 @@ def build_app(gateway: Gateway) -> Guard:
         return access or keyless
 
     def more_headers(scope: Scope, headers: Headers) -> RawHeaders:
-        added = cors.headers(scope["path"], headers)
+        added = cors.headers(scope["state"]["route"], headers)
         if b"anthropic-version" in headers:  # Anthropic's SDKs look for the id under this name
             added.append((b"request-id", scope["state"]["request_id"].encode()))
         return added

@@ -10,13 +10,16 @@ from gateway.api.accounting import account
 from gateway.api.dialect import Dialect, ParsedBody, Reply, ReplyContext
 from gateway.api.dialects import DIALECTS
 from gateway.api.endpoint import Endpoint
-from gateway.api.offload import INLINE_BYTES
+from gateway.api.headers import naming_ignored_fields, with_version_of_header
 from gateway.api.refusals import LOGGED, log_fields
 from gateway.api.state import Gateway
 from gateway.api.streaming import EventStream, ThreadedEventStream
+from gateway.api.validation.bodies import bad
 from gateway.api.whole_reply import INLINE_SCORES, send_whole
 from gateway.dispatch.request import LiveRequest
 from gateway.dispatch.workers import ServedModel
+from tidegate.protocol.commands import Caller
+from tidegate.protocol.sampling import LOGPROB_TOKEN_IDS
 from tidegate.runtime.connection import connection_of
 from tidegate.runtime.errors import ApiError
 
@@ -50,7 +53,7 @@ class _Inference:
         gateway.requests.add(request)
 
         def on_client_left() -> None:
-            if request.open:
+            if request.open or not request.choices:  # an aborted one may still be being parsed
                 request.fail(ApiError(CLIENT_LEFT, "the client left"))
 
         connection = connection_of(scope)
@@ -92,9 +95,12 @@ class _Inference:
         if gateway.closing:
             raise ApiError(503, "this gateway is shutting down", code="draining")
         model = gateway.workers.served_model()
+        access = scope["state"]["access"]
         # The body is taken out of the scope, so that it isn't kept for as long as the stream lasts.
-        parsed = await self._parse(request, scope["state"].pop("body"), model)
-        self._log_ignored(parsed.ignored_fields)
+        parsed = await self._parse(request, scope["state"].pop("body"), model, access.caller)
+        if parsed.ignored_fields:
+            self._log_ignored(parsed.ignored_fields)
+            send = naming_ignored_fields(send, parsed.ignored_fields)
         if parsed.reply_id:
             request.ids[-1] = parsed.reply_id
         context = ReplyContext(
@@ -104,7 +110,14 @@ class _Inference:
             codec=model.codec,
         )
         reply = parsed.make_reply(context)
-        valid = scope["state"]["access"].apply_to(parsed.request)
+        valid = with_version_of_header(access.apply_to(parsed.request), scope["headers"])
+        if valid.sampling.logprob_token_ids and gateway.workers.all_lack(
+            LOGPROB_TOKEN_IDS, model.card
+        ):
+            problem = "not supported by the vllm engine, or by workers of an older release"
+            raise bad("logprob_token_ids", problem, "unsupported_parameter")
+        if valid.weight_version not in (None, gateway.view.intent.weights.version):
+            await gateway.workers.refresh()  # its commit may have just returned on another gateway
         if not parsed.stream:
             request.begin(valid, model, show=None)
             await request.until_ended()
@@ -118,12 +131,12 @@ class _Inference:
         await _send_stream(request, reply, stream, scope, send)
         return None
 
-    async def _parse(self, request: LiveRequest, body: bytes, model: ServedModel) -> ParsedBody:
-        offload = self._gateway.offload
-        if len(body) <= INLINE_BYTES:
-            return offload.run_inline(self._dialect.parse, body, model)
-        parsing = offload.start(self._dialect.parse, body, model)
-        await request.unless_failed(parsing)
+    async def _parse(
+        self, request: LiveRequest, body: bytes, model: ServedModel, caller: Caller
+    ) -> ParsedBody:
+        parsing = self._gateway.offload.start(self._dialect.parse, body, model, caller)
+        if not parsing.done():
+            await request.unless_failed(parsing)
         return parsing.result()
 
     def _log_ignored(self, names: list[str]) -> None:

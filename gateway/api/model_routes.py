@@ -12,7 +12,7 @@ from starlette.responses import Response
 from gateway.api.dialects.messages.request import MessagesRequest, count_tokens
 from gateway.api.endpoint import Endpoint
 from gateway.api.inference import CLIENT_LEFT
-from gateway.api.offload import Job
+from gateway.api.parsing_child import Job
 from gateway.api.state import Gateway
 from gateway.api.validation.bodies import Body, bad, validate
 from gateway.api.validation.chat_messages import ConversationFields, Messages, as_conversation
@@ -31,6 +31,7 @@ class TokenizeRequest(ConversationFields):
     prompt: str | None = None
     messages: Messages | None = None
     return_token_strs: bool | None = None
+    weight_version: str | None = None  # every version has the same tokenizer
 
 
 class DetokenizeRequest(Body):
@@ -66,9 +67,22 @@ def model_routes(gateway: Gateway) -> list[Endpoint]:
         Validator(served.card, served.codec, gateway.settings).check_model(name)
         return json_response(describe(name or served.card.name))
 
+    async def tokenizer_info(request: Request) -> Response:
+        """In vLLM's shape, which lm-eval reads."""
+        served = gateway.workers.served_model()
+        info = {
+            "eos_token": None,  # lm-eval looks for this key
+            **served.files.special_tokens,
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "model_max_length": served.card.max_model_len,
+            "chat_template": served.files.chat_templates.get("default"),
+        }
+        return json_response(info)
+
     return [
         Endpoint("GET", "/v1/models", models),
         Endpoint("GET", "/v1/models/{id:path}", model, parameters=[_ID_PARAMETER]),
+        Endpoint("GET", "/tokenizer_info", tokenizer_info),
         Endpoint("POST", "/tokenize", _offloaded(gateway, _tokenize), body=TokenizeRequest),
         Endpoint("POST", "/detokenize", _offloaded(gateway, _detokenize), body=DetokenizeRequest),
         Endpoint(
@@ -82,7 +96,8 @@ def model_routes(gateway: Gateway) -> list[Endpoint]:
 
 def _offloaded(gateway: Gateway, job: Job[bytes]) -> Callable[[Request], Awaitable[Response]]:
     async def answer(request: Request) -> Response:
-        work = gateway.offload.start(job, request.state.body, gateway.workers.served_model())
+        model = gateway.workers.served_model()
+        work = gateway.offload.start(job, request.state.body, model, request.state.access.caller)
         connection = connection_of(request.scope)
         connection.on_close = work.cancel
         if connection.closed:

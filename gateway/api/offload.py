@@ -1,107 +1,84 @@
-"""Where a body is parsed, so that no body stalls other streams or the probes.
+"""Where a body is parsed, so that no body stalls other streams, other bodies or the probes.
 
 A small one is parsed on the event loop, which is cheaper than a hand-over. A middling one goes to a
 thread, since the tokenizer releases the interpreter. A large one goes to a child process, since the
 JSON parser and the validator don't.
+
+Size is only a guess at cost: a template may be quadratic in the messages. So the loop and the
+threads give a job a little processor time, after which it starts again in the next place.
 """
 
 import asyncio
 import contextlib
-import pickle
-import signal
-import subprocess
-import sys
-import traceback
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar, cast
+from dataclasses import replace
+from typing import TypeVar
 
+from gateway.api.fair_slots import FairSlots
+from gateway.api.parsing_child import Job, ParsingChild, run_job
 from gateway.api.validation.validator import Validator
 from gateway.dispatch.workers import ServedModel
 from gateway.settings import GatewaySettings
-from gateway.text.codec import Codec
-from tidegate.runtime.errors import ApiError
+from gateway.text.interruption import Budget, Interrupted
+from tidegate.protocol.commands import Caller
+from tidegate.runtime.idle_memory import keep_thread_heaps_small
 
 T = TypeVar("T")
-# A module's own function, so that it can be pickled. It raises ApiError.
-Job = Callable[[bytes, Validator], T]
 
-INLINE_BYTES = 2 << 10
+_INLINE_BYTES = 2 << 10
+_INLINE_SECONDS = 0.01
+_ORDINARY_BYTES = 64 << 10
 _THREAD_BYTES = 512 << 10
+_THREAD_SECONDS = 0.5
+_THREADS = 2
 
 
 class Offload:
     def __init__(self, settings: GatewaySettings) -> None:
+        keep_thread_heaps_small()
         self._settings = settings
-        self._threads = ThreadPoolExecutor(2, "parsing")
-        # The child takes one body at a time, which bounds the memory that large ones need. A
-        # ProcessPoolExecutor would start it on the event loop, and leave it behind if we're killed.
-        self._child_thread = ThreadPoolExecutor(1, "parsing-child")
-        self._child: subprocess.Popen[bytes] | None = None
-        self._child_codec: Codec | None = None
+        self._threads = ThreadPoolExecutor(_THREADS, "parsing")
+        self._thread_slots = FairSlots(_THREADS)
+        self._child = ParsingChild(settings)
+        self._child_slot = FairSlots(1)  # which bounds the memory that large bodies need
 
-    def run_inline(self, job: Job[T], body: bytes, model: ServedModel) -> T:
-        return _run(job, body, Validator(model.card, model.codec, self._settings))
+    def start(
+        self, job: Job[T], body: bytes, model: ServedModel, caller: Caller
+    ) -> asyncio.Future[T]:
+        """Cancelling the future stops the job. A small body's is done already, or this raises."""
+        if len(body) <= _INLINE_BYTES:
+            with contextlib.suppress(Interrupted):
+                result = self._run_within(Budget(_INLINE_SECONDS), job, body, model)
+                done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+                done.set_result(result)
+                return done
+        return asyncio.create_task(self._run_off_the_loop(job, body, model, caller))
 
-    def start(self, job: Job[T], body: bytes, model: ServedModel) -> asyncio.Future[T]:
-        loop = asyncio.get_running_loop()
+    async def _run_off_the_loop(
+        self, job: Job[T], body: bytes, model: ServedModel, caller: Caller
+    ) -> T:
+        if len(body) <= _ORDINARY_BYTES:
+            # Clients that share a key, or have none, are one caller. So these queue by themselves.
+            caller = replace(caller, name=f"ordinary bodies of {caller.name}")
         if len(body) <= _THREAD_BYTES:
-            return loop.run_in_executor(self._threads, self.run_inline, job, body, model)
-        return loop.run_in_executor(self._child_thread, self._run_in_child, job, body, model)
+            with contextlib.suppress(Interrupted):
+                async with self._thread_slots.taken_by(caller):
+                    return await self._run_on_thread(job, body, model)
+        async with self._child_slot.taken_by(caller):
+            return await self._child.run(job, body, model)
 
-    def _run_in_child(self, job: Job[T], body: bytes, model: ServedModel) -> T:
-        child = self._live_child()
-        assert child.stdin and child.stdout
-        new_tokenizer = None if model.codec is self._child_codec else model.files
-        self._child_codec = model.codec
+    async def _run_on_thread(self, job: Job[T], body: bytes, model: ServedModel) -> T:
+        budget = Budget(min(_THREAD_SECONDS, self._settings.parse_timeout))
+        loop = asyncio.get_running_loop()
+        work = loop.run_in_executor(self._threads, self._run_within, budget, job, body, model)
         try:
-            pickle.dump((job, body, model.card, self._settings, new_tokenizer), child.stdin)
-            child.stdin.flush()
-            result = pickle.load(child.stdout)
-        except Exception:  # half a message may be left in a pipe, and would reach the next caller
-            child.kill()
-            child.wait()
-            raise ApiError(500, "the process that reads large bodies died") from None
-        if isinstance(result, Exception):
-            raise result
-        return cast(T, result)
+            return await asyncio.shield(work)
+        except asyncio.CancelledError:
+            budget.withdrawn = True
+            # The slot is free, and its time is counted, only once the thread has stopped.
+            await asyncio.gather(work, return_exceptions=True)
+            raise
 
-    def _live_child(self) -> subprocess.Popen[bytes]:
-        if not self._child or self._child.poll() is not None:
-            command = [sys.executable, "-P", "-m", __name__]
-            self._child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-            self._child_codec = None
-        return self._child
-
-
-def _run(job: Job[T], body: bytes, validator: Validator) -> T:
-    try:
-        return job(body, validator)
-    except (Exception, KeyboardInterrupt):
-        raise
-    except BaseException as error:
-        # A panic in the tokenizer's Rust is no `Exception`, so nothing would answer the caller.
-        raise RuntimeError("parsing a body panicked") from error
-
-
-def _serve_parent() -> None:
-    """Ends when the parent does, since that closes the pipe."""
-    while True:
-        job, body, card, settings, new_tokenizer = pickle.load(sys.stdin.buffer)
-        if new_tokenizer:
-            codec = Codec(new_tokenizer)
-        try:
-            result = _run(job, body, Validator(card, codec, settings))
-        except ApiError as error:
-            result = error.with_traceback(None)
-        except Exception:  # it is sent as text, since not every exception pickles
-            result = RuntimeError(traceback.format_exc())
-        pickle.dump(result, sys.stdout.buffer)
-        sys.stdout.buffer.flush()
-        del body, result  # or they would stay in memory until the next large body
-
-
-if __name__ == "__main__":
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # as its parent does
-    with contextlib.suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
-        _serve_parent()
+    def _run_within(self, budget: Budget, job: Job[T], body: bytes, model: ServedModel) -> T:
+        with budget.applied():
+            return run_job(job, body, Validator(model.card, model.codec, self._settings))

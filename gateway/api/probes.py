@@ -1,26 +1,20 @@
-"""Routes that only look: the probes, /metrics and /status."""
+"""The probes and /metrics."""
 
 import asyncio
-from dataclasses import replace
-from typing import Any
+import time
 
-import orjson
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.requests import Request
 from starlette.responses import Response
 
-from gateway.api.control.rollout_routes import describe_preparation
 from gateway.api.endpoint import Endpoint, query_parameter
 from gateway.api.state import Gateway
-from gateway.api.worker_metrics import merge_pages, total_pages
-from gateway.dispatch.link import WorkerLink
+from gateway.api.worker_metrics import WorkerTotals, merge_pages
 from gateway.metrics import FleetGauges
-from readiness.records import Depth, MemoryReport, Report, UpdateProgress, as_json
 from tidegate.runtime.errors import ApiError, json_response
 
 _WORKER_SECONDS = 1.5  # how long a worker gets to answer
-_WORKER_COUNTS = ("running", "waiting", "kv_blocks_used", "prefilled_tokens", "generated_tokens")
-_DEPTH_NAMES = {depth.value: depth.name.lower() for depth in Depth}
+_TOTALS_SECONDS = 1  # how long a page of totals is served again
 
 
 def probe_routes(gateway: Gateway) -> list[Endpoint]:
@@ -40,28 +34,16 @@ def probe_routes(gateway: Gateway) -> list[Endpoint]:
         reason = await gateway.why_unready()
         return json_response({"ready": not reason, "reason": reason}, 503 if reason else 200)
 
-    async def metrics(request: Request, scope: str | None = None) -> Response:
-        scope = scope or request.query_params.get("scope")
-        reason = await gateway.why_unready()
-        gauges = FleetGauges(
-            reason=reason,
-            paused=bool(gateway.view.intent.pause),
-            redis_up=gateway.view.redis_up,
-            version=gateway.view.intent.weights.version,
-            workers=[member.state for member in workers.members()],
-            unreachable_workers=sum(member.unreachable for member in workers.members()),
-        )
-        page = gateway.metrics.page(gauges)
-        if scope != "gateway":
-            clients = [link.client for link in workers.links.values() if link.report]
-            asking = [client.try_get("/metrics", _WORKER_SECONDS) for client in clients]
-            answers = [answer for answer in await asyncio.gather(*asking) if answer]
-            page += total_pages(answers) if scope == "totals" else merge_pages(answers)
-        return Response(page, media_type=CONTENT_TYPE_LATEST)
+    pages = _MetricsPages(gateway)
+
+    async def metrics(request: Request) -> Response:
+        by_scope = {"gateway": pages.gateway, "totals": pages.totals}
+        page = by_scope.get(request.query_params.get("scope", ""), pages.fleet)
+        return Response(await page(), media_type=CONTENT_TYPE_LATEST)
 
     async def totals(request: Request) -> Response:
         """For a scraper that can be given a path, but no query."""
-        return await metrics(request, "totals")
+        return Response(await pages.totals(), media_type=CONTENT_TYPE_LATEST)
 
     scope = query_parameter("scope", enum=["fleet", "gateway", "totals"], default="fleet")
     return [
@@ -76,67 +58,54 @@ def probe_routes(gateway: Gateway) -> list[Endpoint]:
     ]
 
 
-def status_route(gateway: Gateway) -> Endpoint:
-    async def status(request: Request) -> Response:
+class _MetricsPages:
+    """What /metrics gives for each scope."""
+
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._last_pages: dict[str, bytes] = {}  # by worker
+        self._worker_totals = WorkerTotals()
+        self._totals_page = b""
+        self._totals_expire_at = 0.0
+        self._totalling = asyncio.Lock()
+
+    async def gateway(self) -> bytes:
+        gateway = self._gateway
         reason = await gateway.why_unready()
-        intent = gateway.view.intent
-        previous = intent.previous_weights
-        update = None
-        if intent.update:
-            update = {
-                "id": intent.update.id,
-                "parts": len(intent.update.parts),
-                "committing": intent.update.commit,
-            }
-        members = sorted(gateway.workers.members(), key=lambda member: member.id)
-        describing = [_describe(each, gateway.workers.links.get(each.id)) for each in members]
-        reply = {
-            "ready": not reason,
-            "reason": reason,
-            "epoch": intent.epoch,
-            "model": intent.model.name if intent.model else None,
-            "pause": intent.pause,
-            "sleep": orjson.Fragment(as_json(intent.sleep)) if intent.sleep else None,
-            "weight_version": intent.weights.version,
-            "previous_weight_version": previous.version if previous else None,
-            "update": update,
-            "preparation": describe_preparation(replace(gateway.view.snapshot, intent=intent)),
-            "last_update": orjson.Fragment(as_json(intent.outcome)) if intent.outcome else None,
-            "redis_up": gateway.view.redis_up,
-            "redis_error": gateway.view.redis_error,
-            "process_index": gateway.settings.process_index,
-            "gateway_requests": len(gateway.requests),
-            "workers": await asyncio.gather(*describing),
-        }
-        return json_response(reply)
+        members = gateway.workers.members()
+        gauges = FleetGauges(
+            reason=reason,
+            paused=bool(gateway.view.intent.pause),
+            redis_up=gateway.view.redis_up,
+            keys_file_error=gateway.keys.file_error is not None,
+            version=gateway.view.intent.weights.version,
+            workers=[member.state for member in members],
+            unreachable_workers=sum(member.unreachable for member in members),
+        )
+        return gateway.metrics.page(gauges)
 
-    return Endpoint("GET", "/status", status)
+    async def fleet(self) -> bytes:
+        return await self.gateway() + merge_pages((await self._ask_workers()).values())
 
+    async def totals(self) -> bytes:
+        """Kept for a moment, since an endpoint picker asks for it every 50 ms."""
+        async with self._totalling:
+            if time.monotonic() >= self._totals_expire_at:
+                own = await self.gateway()
+                self._totals_page = own + self._worker_totals.page(await self._ask_workers())
+                self._totals_expire_at = time.monotonic() + _TOTALS_SECONDS
+            return self._totals_page
 
-async def _describe(member: Report, link: WorkerLink | None) -> dict[str, Any]:
-    stats = await link.client.try_get("/stats", _WORKER_SECONDS) if link else None
-    counts = orjson.loads(stats) if stats else dict.fromkeys(_WORKER_COUNTS)
-    memory = member.memory or MemoryReport()
-    causes = (member.error, memory.error, link.error if link else None)
-    errors = [error for error in causes if error]
-    return {
-        "id": member.id,
-        "url": member.url,
-        "role": member.role,
-        "state": member.state,
-        "weight_version": member.version,
-        "epoch": member.epoch,
-        "frozen": member.frozen,
-        "memory": _DEPTH_NAMES.get(memory.depth),
-        "error": "; ".join(errors) or None,
-        "staged": _describe_progress(member.staging),
-        "prepared": _describe_progress(member.preparing),
-        **counts,
-    }
+    async def _ask_workers(self) -> dict[str, bytes]:
+        """A linked worker that doesn't answer keeps its last page, so that no sum falls."""
+        links = {id: link for id, link in self._gateway.workers.links.items() if link.report}
 
+        async def ask(id: str) -> None:
+            page = await links[id].client.try_get("/metrics", _WORKER_SECONDS)
+            if page:
+                self._last_pages[id] = page
 
-def _describe_progress(progress: UpdateProgress | None) -> dict[str, Any] | None:
-    if not progress:
-        return None
-    done = bool(progress.fingerprint)
-    return {"tensors": progress.tensors, "total": progress.total, "done": done}
+        await asyncio.gather(*map(ask, links))
+        still_linked = self._gateway.workers.links
+        self._last_pages = {id: page for id, page in self._last_pages.items() if id in still_linked}
+        return {id: page for id, page in self._last_pages.items() if id in links}

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from pathlib import Path
 
 from gateway.api.control.aborts import AbortChannel
 from gateway.api.control.rollouts import Rollouts
@@ -18,6 +19,7 @@ from gateway.dispatch.workers import Workers
 from gateway.metrics import GatewayMetrics
 from gateway.settings import GatewaySettings
 from gateway.tracing import start_tracing
+from readiness.keeper import Keeper
 from readiness.records import Intent, Report
 from readiness.rules import Reason
 from readiness.store import Store
@@ -36,7 +38,8 @@ class Gateway:
         self.tracing = start_tracing(settings)
         self.pauses = Pauses()
         trust = Trust(settings.lease, fresh_redis=settings.fresh_redis)
-        self.view = FleetView(store, trust, listener=self)
+        self.keeper = Keeper(store, Path(settings.state_file) if settings.state_file else None)
+        self.view = FleetView(store, trust, listener=self, keeper=self.keeper)
         self.workers = Workers(self.view, settings.worker_key)
         self.policy = Policy(
             context_first=settings.handoff_order == "context-first",
@@ -76,6 +79,9 @@ class Gateway:
 
     def on_intent(self, intent: Intent) -> None:
         self.workers.on_intent(intent)
+        if intent.weights != self._previous_intent.weights:
+            for request in self.requests:
+                request.check_fleets_weights()
         # Until a `wait` pause has returned, requests go on.
         self.pauses.note(bool(intent.pause) and not intent.finishing, time.monotonic())
         self._trace(intent, self._previous_intent)

@@ -39,12 +39,16 @@ class StreamClock:
     async def comment_on_silence(self) -> None:
         while True:
             await asyncio.sleep(self._keepalive_interval / _CHECKS_PER_INTERVAL)
-            for number, stream in enumerate(list(self._open), start=1):
-                if number % _CHECKS_PER_TURN == 0:
-                    await asyncio.sleep(0)
-                stream.silent_checks += 1
-                if stream.silent_checks >= _CHECKS_PER_INTERVAL and stream in self._open:
-                    stream.send_comment()
+            await self._check_streams()
+
+    async def _check_streams(self) -> None:
+        """Apart from the endless loop, where `stream` would keep an ended request's prompts."""
+        for number, stream in enumerate(list(self._open), start=1):
+            if number % _CHECKS_PER_TURN == 0:
+                await asyncio.sleep(0)
+            stream.silent_checks += 1
+            if stream.silent_checks >= _CHECKS_PER_INTERVAL and stream in self._open:
+                stream.send_comment()
 
     def _release_heads(self) -> None:
         self._release_is_due = False

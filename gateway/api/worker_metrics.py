@@ -1,7 +1,7 @@
 """One page of Prometheus metrics from those of several workers."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from prometheus_client import generate_latest
@@ -11,6 +11,11 @@ from prometheus_client.samples import Sample
 
 _USAGE = "vllm:kv_cache_usage_perc"
 _POOL = "vllm:cache_config_info"
+_COUNTING_TYPES = ("counter", "histogram")
+# A worker that was frozen or cut off comes back with its counts, which must not be added twice.
+_ABSENT_WORKERS_KEPT = 256
+
+_Series = tuple[str, frozenset[tuple[str, str]]]
 
 
 def merge_pages(pages: Iterable[bytes]) -> bytes:
@@ -30,10 +35,53 @@ def merge_pages(pages: Iterable[bytes]) -> bytes:
     return b"".join(b"\n".join(lines) + b"\n" for lines in families.values())
 
 
-def total_pages(pages: Iterable[bytes]) -> bytes:
-    """The workers as if they were one, for a reader that takes a single series of each metric."""
-    text = merge_pages(pages).decode()
-    families = {family.name: family for family in text_string_to_metric_families(text)}
+class WorkerTotals:
+    """The workers as if they were one, for a reader that takes a single series of each metric.
+
+    Gauges are those of the present workers. Counters and histograms also have the last counts of
+    the workers that have gone, since a reader takes any fall for a restart from zero.
+    """
+
+    def __init__(self) -> None:
+        self._counted: dict[str, Metric] = {}  # each family of counts, summed so far
+        self._last_counts: dict[str, dict[_Series, float]] = {}  # by worker, the latest seen last
+
+    def page(self, pages: Mapping[str, bytes]) -> bytes:
+        """`pages` are by worker."""
+        gauges: dict[str, Metric] = {}
+        for worker, page in pages.items():
+            families = list(text_string_to_metric_families(page.decode()))
+            self._count(worker, [each for each in families if each.type in _COUNTING_TYPES])
+            for family in families:
+                if family.type not in _COUNTING_TYPES:
+                    _like(family, gauges).samples += family.samples
+        while len(self._last_counts) > len(pages) + _ABSENT_WORKERS_KEPT:
+            del self._last_counts[next(iter(self._last_counts))]
+        for family in self._counted.values():
+            family.samples = _summed(family.samples)
+        _total_gauges(gauges)
+        return generate_latest(_Page([*gauges.values(), *self._counted.values()]))
+
+    def _count(self, worker: str, families: list[Metric]) -> None:
+        """Add what the worker has counted since it was last seen."""
+        last = self._last_counts.pop(worker, {})
+        for family in families:
+            total = _like(family, self._counted)
+            for sample in family.samples:
+                series = _series(sample)
+                total.samples.append(sample._replace(value=sample.value - last.get(series, 0)))
+                last[series] = sample.value
+        self._last_counts[worker] = last
+
+
+def _like(family: Metric, families: dict[str, Metric]) -> Metric:
+    """The one of the same name in `families`, to which an empty one is added if need be."""
+    if family.name not in families:
+        families[family.name] = Metric(family.name, family.documentation, family.type)
+    return families[family.name]
+
+
+def _total_gauges(families: dict[str, Metric]) -> None:
     pools = families[_POOL].samples if _POOL in families else []
     for name, family in families.items():
         if name == _POOL:
@@ -42,7 +90,6 @@ def total_pages(pages: Iterable[bytes]) -> bytes:
             family.samples = _summed(_weighted_by_pool(family.samples, pools))
         else:
             family.samples = _summed(family.samples)
-    return generate_latest(_Page(families.values()))
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,10 +101,14 @@ class _Page:
 
 
 def _summed(samples: Iterable[Sample]) -> list[Sample]:
-    sums: dict[tuple[str, frozenset[tuple[str, str]]], float] = defaultdict(float)
+    sums: dict[_Series, float] = defaultdict(float)
     for sample in samples:
-        sums[sample.name, frozenset(_without_engine(sample).items())] += sample.value
+        sums[_series(sample)] += sample.value
     return [Sample(name, dict(labels), value) for (name, labels), value in sums.items()]
+
+
+def _series(sample: Sample) -> _Series:
+    return sample.name, frozenset(_without_engine(sample).items())
 
 
 def _weighted_by_pool(shares: list[Sample], pools: list[Sample]) -> list[Sample]:

@@ -1,10 +1,13 @@
 """Calling a gateway from the command line."""
 
 import contextlib
+import os
+import socket
 from concurrent.futures import wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import httpx
 
@@ -68,6 +71,12 @@ def get_status(settings: ClientSettings) -> dict[str, Any]:
     return call_gateway(settings, "GET", "/status")
 
 
+def _who() -> str:
+    """For the fleet's record of a pause or an update."""
+    user = os.environ.get("USER") or os.getuid()
+    return quote(f"tidegate command of {user}@{socket.gethostname()}", safe=" @")
+
+
 def call_gateway(
     settings: ClientSettings, method: str, path: str, body: object = None
 ) -> dict[str, Any]:
@@ -82,7 +91,7 @@ def call_gateway(
             method,
             base_url + path,
             json=body,
-            headers=bearer(settings.admin_key),
+            headers=bearer(settings.admin_key) | {"X-Tidegate-Client": _who()},
             timeout=httpx.Timeout(10, read=read_timeout),
             trust_env=False,
         )

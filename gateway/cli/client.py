@@ -130,7 +130,11 @@ def _cancel_update(settings: ClientSettings) -> None:
 
 
 def _update_from(path: str, settings: UpdateSettings) -> None:
-    body = {"model_path": as_workers_see(path), "weight_version": settings.version}
+    body = {
+        "model_path": as_workers_see(path),
+        "weight_version": settings.version,
+        "reuse_version": False,
+    }
     try:
         reply = post_with_progress(settings, "/update_weights_from_disk", body)
     except KeyboardInterrupt:

@@ -28,6 +28,7 @@ _COMMANDS: dict[str, tuple[str, tuple[type, ...]]] = {
     "update": ("update the fleet's weights from a checkpoint", (client.UpdateSettings,)),
     "rollout": ("prepare new weights under traffic, then commit", (rollouts.RolloutSettings,)),
     "rollback": ("return to the previous weights in the same way", (ClientSettings,)),
+    "save": ("write the live weights to a folder, as their source", (ClientSettings,)),
     "history": ("list the last updates", (rollouts.HistorySettings,)),
 }
 
@@ -57,6 +58,7 @@ def _add_commands(parser: argparse.ArgumentParser) -> dict[str, argparse.Argumen
             help=summary,
             description=f"{sentence}. Each flag is also a variable, TIDEGATE_<FLAG>.",
             allow_abbrev=False,
+            usage="%(prog)s [FLAGS] [MODEL]" if name == "serve" else None,
         )
         add_flags(commands[name], *settings_classes)
     commands["serve"].add_argument(
@@ -70,6 +72,9 @@ def _add_commands(parser: argparse.ArgumentParser) -> dict[str, argparse.Argumen
     source = "a hub id, or a folder that the workers can read"
     commands["update"].add_argument("path", nargs="?", metavar="PATH", help=source)
     commands["rollout"].add_argument("source", nargs="?", metavar="SOURCE", help=source)
+    commands["save"].add_argument(
+        "folder", metavar="FOLDER", help="a new or empty one that the workers can write to"
+    )
     return commands
 
 
@@ -96,6 +101,8 @@ def _run_command(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> 
             rollouts.rollout(flags.source, read(rollouts.RolloutSettings))
         case "rollback":
             rollouts.rollback(read(ClientSettings))
+        case "save":
+            rollouts.save(flags.folder, read(ClientSettings))
         case "history":
             rollouts.history(read(rollouts.HistorySettings))
 

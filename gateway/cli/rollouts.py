@@ -1,5 +1,6 @@
-"""The commands that change weights under traffic: rollout, rollback and history."""
+"""The commands that change weights under traffic: rollout, rollback, save and history."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,6 +63,12 @@ def rollout(source: str | None, settings: RolloutSettings) -> None:
 
 def rollback(settings: ClientSettings) -> None:
     _print_result(settings, _post(settings, "/roll_back_weights"), "rolled back to")
+
+
+def save(folder: str, settings: ClientSettings) -> None:
+    body = {"path": os.path.abspath(os.path.expanduser(folder))}
+    reply = call_gateway(settings, "POST", "/save_weights", body)
+    print(f"{reply['worker']} saved {reply['weight_version']} to {reply['path']}")
 
 
 def history(settings: HistorySettings) -> None:

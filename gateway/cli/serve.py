@@ -4,29 +4,34 @@ import asyncio
 import contextlib
 import re
 import secrets
-import shlex
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import httpx
-import orjson
 
 from gateway.callers import Keys
+from gateway.cli.banner import banner
 from gateway.cli.devices import worker_environments
 from gateway.cli.gateways import start_gateways
 from gateway.cli.private_redis import start_private_redis
+from gateway.cli.state_folder import StateFolder, state_folder
 from gateway.cli.supervisor import Child, Supervisor, Terminated, python_module
 from gateway.settings import GatewaySettings
 from gateway.tracing import check_tracing
-from readiness.store import REDIS_ERRORS
+from readiness.changes import Snapshot
+from readiness.records import Intent
+from readiness.rules import Write
+from readiness.store import REDIS_ERRORS, Store
 from tidegate.runtime.keys import is_loopback
 from tidegate.runtime.lifetime import Fatal
 from tidegate.runtime.listener import listen, url_of
 from tidegate.runtime.logs import configure_logs
 from tidegate.runtime.redis_client import open_store, without_password
-from tidegate.runtime.settings import ProcessSettings, count, number, setting
+from tidegate.runtime.settings import ProcessSettings, count, number, setting, switch
 from tidegate.runtime.worker_settings import WorkerSettings
 
+T = TypeVar("T")
 Settings = TypeVar("Settings", bound=ProcessSettings)
 
 _LOOPBACK = "127.0.0.1"
@@ -37,24 +42,41 @@ _WORKER_COUNTS = re.compile(r"^tidegate_workers\S* (\S+)", re.MULTILINE)
 class ServeSettings:
     workers: int = setting(1, "workers to start", count)
     prefill_workers: int = setting(0, "more workers that only compute prompts", number(int, 0))
+    state_dir: str | None = setting(
+        None,
+        "folder that keeps the fleet's pause, history and choice of weights over a restart "
+        "(default: one for each model and port, under XDG_STATE_HOME)",
+    )
+    fresh: bool = setting(False, "forget that state, and start from MODEL", switch)
 
 
 def serve(
-    model: str, counts: ServeSettings, gateway: GatewaySettings, worker: WorkerSettings
+    model: str, settings: ServeSettings, gateway: GatewaySettings, worker: WorkerSettings
 ) -> None:
     configure_logs("serve", gateway.log_level, gateway.log_format)
     # A broken keys file or OTEL_ variable fails now, before a model is loaded.
-    has_key = Keys(gateway).guards_inference
+    keys = Keys(gateway)
     check_tracing(gateway)
+    if gateway.redis and (settings.state_dir or settings.fresh):
+        raise Fatal("with --redis the state is kept there; use another --fleet to start afresh")
     listener = listen(gateway.host, gateway.port)
-    url = _local_url(gateway.host, listener.getsockname()[1])
+    port = listener.getsockname()[1]
+    url = _local_url(gateway.host, port)
+    model_name = worker.served_model_name or model
     # Workers stay on loopback unless --advertise says how other machines reach them.
     if not worker.advertise or is_loopback(worker.host):
         worker = replace(worker, host=_LOOPBACK)
 
     gateways: list[Child] = []
     workers: list[Child] = []
-    with contextlib.closing(Supervisor()) as supervisor:
+    with contextlib.ExitStack() as stack:
+        folder = saved = None
+        if not gateway.redis:
+            folder = state_folder(settings.state_dir, model, worker, port)
+            stack.enter_context(folder.in_use())
+            saved = _saved_intent(folder, model_name, fresh=settings.fresh)
+            gateway = replace(gateway, state_file=str(folder.file))
+        supervisor = stack.enter_context(contextlib.closing(Supervisor()))
         try:
             if gateway.redis:
                 _require_redis(gateway)
@@ -64,14 +86,17 @@ def serve(
                 gateway = _with_private_redis(gateway, redis_url, worker_key)
                 worker = _with_private_redis(worker, redis_url, worker_key)
                 supervisor.wait_until(lambda: not _redis_error(gateway))
+            if saved:  # before any worker can name its boot weights as the fleet's
+                _ask_redis(gateway, lambda store: store.write(Write(revision="", intent=saved)))
 
-            workers = _start_workers(supervisor, model, counts, worker)
+            workers = _start_workers(supervisor, model, settings, worker)
             gateways = start_gateways(supervisor, gateway, listener)
             worker_urls = [_local_url(worker.host, child.port) for child in workers]
             _wait_for_fleet(supervisor, url, worker_urls)
+            fleet = _wait_for_weights(supervisor, gateway)
 
-            model_name = worker.served_model_name or model
-            print(_welcome(url, model_name, has_key=has_key), flush=True)
+            restored_from = folder.path if folder and saved else None
+            print(banner(url, model_name, fleet, keys, restored_from), flush=True)
             supervisor.keep_alive()
         except Terminated:
             # The gateways' streams need the workers in order to finish, so the workers go last.
@@ -83,6 +108,12 @@ def _local_url(host: str, port: int) -> str:
     """Where this machine reaches a server that listens on `host`."""
     listens_everywhere = host in ("0.0.0.0", "::")
     return url_of(_LOOPBACK if listens_everywhere else host, port)
+
+
+def _saved_intent(folder: StateFolder, model_name: str, *, fresh: bool) -> Intent | None:
+    if fresh:
+        folder.forget()
+    return folder.saved_intent(model_name)
 
 
 def _with_private_redis(settings: Settings, url: str, worker_key: str) -> Settings:
@@ -99,15 +130,20 @@ def _require_redis(settings: ProcessSettings) -> None:
 
 
 def _redis_error(settings: ProcessSettings) -> Exception | None:
-    async def ping() -> None:
-        async with open_store(settings).redis as redis:
-            await redis.ping()
-
     try:
-        asyncio.run(ping())
+        _ask_redis(settings, lambda store: store.redis.ping())
     except REDIS_ERRORS as error:
         return error
     return None
+
+
+def _ask_redis(settings: ProcessSettings, question: Callable[[Store], Awaitable[T]]) -> T:
+    async def ask() -> T:
+        store = open_store(settings)
+        async with store.redis:
+            return await question(store)
+
+    return asyncio.run(ask())
 
 
 def _start_workers(
@@ -139,7 +175,7 @@ def _wait_for_fleet(supervisor: Supervisor, url: str, worker_urls: list[str]) ->
 
 
 def _workers_have_joined(client: httpx.Client, url: str, expected: int) -> bool:
-    # A fleet on the user's own Redis may be paused, so waiting for /ready to pass could take for
+    # The fleet may have been paused before this start, so waiting for /ready to pass could take for
     # ever. The members are counted instead.
     ready = _get(client, f"{url}/ready")
     metrics = _get(client, f"{url}/metrics?scope=gateway")
@@ -151,21 +187,26 @@ def _workers_have_joined(client: httpx.Client, url: str, expected: int) -> bool:
     return joined >= expected
 
 
+def _wait_for_weights(supervisor: Supervisor, settings: ProcessSettings) -> Snapshot:
+    """Until every worker has the fleet's weights, or has said why it can't get them."""
+    fleet = Snapshot(Intent(), {}, 0)
+
+    def has_settled() -> bool:
+        nonlocal fleet
+        try:
+            fleet = _ask_redis(settings, Store.read)
+        except REDIS_ERRORS:
+            return False
+        stale = [report for report in fleet.reports.values() if report.state == "stale"]
+        is_fetching = any(not report.error for report in stale)
+        return not is_fetching or fleet.intent.sleep is not None
+
+    supervisor.wait_until(has_settled)
+    return fleet
+
+
 def _get(client: httpx.Client, url: str) -> httpx.Response | None:
     try:
         return client.get(url)
     except httpx.TransportError:
         return None
-
-
-def _welcome(url: str, model: str, *, has_key: bool) -> str:
-    body = {
-        "messages": [{"role": "user", "content": "Why are there tides?"}],
-        "max_tokens": 64,
-        "stream": True,
-    }
-    curl = f"curl -N {url}/v1/chat/completions -H 'Content-Type: application/json'"
-    if has_key:
-        curl += ' -H "Authorization: Bearer $TIDEGATE_API_KEY"'
-    curl += f" -d {shlex.quote(orjson.dumps(body).decode())}"
-    return f"\nServing {model} at {url}/v1\n\n  {curl}\n"

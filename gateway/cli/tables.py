@@ -3,14 +3,23 @@
 rich would read a version such as "[b]v1" as markup, so every string is wrapped in Text.
 """
 
+from datetime import UTC, datetime
 from typing import Any
 
 from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
+from readiness.rules import WAYS_OUT_OF_STALE
+
 # Each column's heading, and its key in a worker's entry.
-_TEXT_COLUMNS = {"worker": "id", "role": "role", "state": "state", "version": "weight_version"}
+_TEXT_COLUMNS = {
+    "worker": "id",
+    "role": "role",
+    "state": "state",
+    "version": "weight_version",
+    "path": "path",
+}
 _NUMBER_COLUMNS = {
     "running": "running",
     "waiting": "waiting",
@@ -18,6 +27,7 @@ _NUMBER_COLUMNS = {
     "prefilled": "prefilled_tokens",
     "generated": "generated_tokens",
 }
+_HISTORY_COLUMNS = ("began", "version", "tensors", "from", "by", "preparing", "updating", "result")
 
 
 def table_console() -> Console:
@@ -29,11 +39,15 @@ def table_console() -> Console:
 
 
 def status_table(status: dict[str, Any]) -> Group:
-    notes = _preparation_lines(status) + progress_lines(status)
+    notes = _fleet_lines(status) + _preparation_lines(status) + progress_lines(status)
     for worker in status["workers"]:
         if worker["error"]:
             notes.append(f"{worker['id']}: {worker['error']}")
-    note_lines = [Text(_printable(note)) for note in notes]
+        for part, cause in worker.get("engine", {}).get("fallbacks", {}).items():
+            notes.append(f"{worker['id']} runs without {part}: {cause}")
+    if status["reason"] == "stale_weights":
+        notes.append(WAYS_OUT_OF_STALE)
+    note_lines = [Text(printable(note)) for note in notes]
     return Group(_headline(status), _worker_table(status["workers"]), *note_lines)
 
 
@@ -51,35 +65,54 @@ def progress_lines(status: dict[str, Any]) -> list[str]:
 
 def history_table(updates: list[dict[str, Any]]) -> Group:
     table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0))
-    for heading in ("began", "version", "from", "preparing", "updating", "result"):
+    for heading in _HISTORY_COLUMNS:
         table.add_column(heading, overflow="fold")
     causes = []
     for update in updates:
         cells = [
             update["began_at"],
             update["weight_version"],
-            _source(update) or "a push",
+            (update.get("fingerprint") or "-")[:8],
+            _source(update["sources"], update["revision"]) or "a push",
+            update.get("sent_by"),
             f"{update['preparing_seconds']:.2f} s",
             f"{update['updating_seconds']:.2f} s",
             update["result"] + (" (rollback)" if update["rollback"] else ""),
         ]
-        table.add_row(*(Text(_printable(cell)) for cell in cells))
+        table.add_row(*(Text(printable(cell)) for cell in cells))
         if update["message"]:
-            causes.append(Text(_printable(f"{update['began_at']}: {update['message']}")))
+            causes.append(Text(printable(f"{update['began_at']}: {update['message']}")))
     return Group(table, *causes)
+
+
+def _fleet_lines(status: dict[str, Any]) -> list[str]:
+    """A gateway of an older release gives none of these."""
+    lines = []
+    if "weight_sources" in status:
+        source = _source(status["weight_sources"], status["weight_revision"])
+        lines.append(f"the weights are from {source or 'a push, and only in memory'}")
+    if status.get("paused_at"):
+        since = datetime.fromtimestamp(status["paused_at"], UTC).isoformat(timespec="seconds")
+        lines.append(f"paused by {status['paused_by'] or 'an unnamed caller'} at {since}")
+    if status.get("keys_error"):
+        lines.append(f"the last good keys are still in force; keys file: {status['keys_error']}")
+    if status.get("state_error"):
+        lines.append(f"a restart would undo changes: {status['state_error']}")
+    return lines
 
 
 def _preparation_lines(status: dict[str, Any]) -> list[str]:
     preparation = status.get("preparation")
     if not preparation:
         return []
-    facts = [f"preparation of {_source(preparation)}", preparation["state"], preparation["message"]]
+    source = _source(preparation["sources"], preparation["revision"])
+    facts = [f"preparation of {source}", preparation["state"], preparation["message"]]
     return [": ".join(filter(None, facts))]
 
 
-def _source(entry: dict[str, Any]) -> str:
-    paths = ", ".join(entry["sources"])
-    return f"{paths}@{entry['revision'][:12]}" if entry["revision"] else paths
+def _source(paths: list[str], revision: str | None) -> str:
+    joined = ", ".join(paths)
+    return f"{joined}@{revision[:12]}" if revision else joined
 
 
 def _headline(status: dict[str, Any]) -> Text:
@@ -87,7 +120,7 @@ def _headline(status: dict[str, Any]) -> Text:
         verdict = ("ready", "bold green")
     else:
         verdict = (f"not ready: {status['reason']}", "bold red")
-    facts = [f"model {status['model'] or '-'}", f"weights {_printable(status['weight_version'])}"]
+    facts = [f"model {status['model'] or '-'}", f"weights {printable(status['weight_version'])}"]
     if status["pause"]:
         facts.append(f"pause {status['pause']}")
     if not status["redis_up"]:
@@ -103,11 +136,13 @@ def _worker_table(workers: list[dict[str, Any]]) -> Table:
         table.add_column(heading, justify="right")
     keys = [*_TEXT_COLUMNS.values(), *_NUMBER_COLUMNS.values()]
     for worker in workers:
-        cells = [Text(_printable(worker[key])) for key in keys]
+        engine = worker.get("engine", {})
+        entry = worker | {"path": engine.get("path") or engine.get("name")}
+        cells = [Text(printable(entry[key])) for key in keys]
         table.add_row(*cells)
     return table
 
 
-def _printable(value: object) -> str:
+def printable(value: object) -> str:
     text = "-" if value is None else str(value)
     return text if text.isprintable() else repr(text)

@@ -22,7 +22,7 @@ from tidegate.protocol.commands import Command, End, Submit
 from tidegate.protocol.malformed import Malformed
 from tidegate.protocol.messages import Message, Refusal, Step
 from tidegate.protocol.model import ModelCard
-from tidegate.protocol.sampling import EndReason, Extra
+from tidegate.protocol.sampling import LOGPROB_TOKEN_IDS, EndReason, Extra
 from tidegate.runtime.tasks import run_in_background
 
 log = logging.getLogger("tidegate.link")
@@ -98,6 +98,9 @@ class WorkerLink:
         """Whether its worker has been heard within about two beats."""
         return self._silent_checks <= 2 * _CHECKS_PER_LEASE // BEATS_PER_LEASE
 
+    def has_feature(self, feature: str) -> bool:
+        return self.report is not None and feature in self.report.features
+
     def blocks_url(self, key: int) -> str:
         return f"{self.client.link_url}/blocks/{key}"
 
@@ -113,6 +116,8 @@ class WorkerLink:
             self._choices[start.key] = (listener, choice)
         self.last_chosen = submit.key
         fitted = versions.fit(submit, self.client.link_version)
+        if submit.sampling.logprob_token_ids and not self.has_feature(LOGPROB_TOKEN_IDS):
+            fitted = Refusal("unavailable", "a worker lacks logprob_token_ids")
         if isinstance(fitted, Refusal):
             refused = messages.Refused(submit.key, fitted)
             asyncio.get_running_loop().call_soon(self._on_message, refused)

@@ -32,10 +32,11 @@ class Whole(Protocol):
     workers: Workers
     policy: Policy
     timeline: Timeline
-    pause_as_error: bool
     unshown: dict[Choice, None]  # an ordered set of the choices that have new output
 
+    def accepts_weights(self, generation: int, version: str) -> bool: ...
     def push_with(self, choice: Choice, step: Step, token: int | None, extra: Extra) -> bool: ...
+    def may_be_partial_at_pause(self, choice: Choice) -> bool: ...
     def cut_short(self, choice: Choice, reason: EndReason) -> None: ...
     def flush(self) -> None: ...
     def wake(self) -> None: ...
@@ -43,7 +44,7 @@ class Whole(Protocol):
     def on_part_finished(self) -> None: ...
     def on_paused(self) -> None: ...
     def fail(self, error: ApiError) -> None: ...
-    def fail_after_output(self, message: str) -> None: ...
+    def fail_after_output(self, error: ApiError) -> None: ...
     def fail_unexpectedly(self) -> None: ...
 
 
@@ -86,6 +87,9 @@ class Part:
     def on_paused(self) -> None:
         self._whole.on_paused()
 
+    def accepts_step(self, step: Step) -> bool:
+        return self._whole.accepts_weights(step.generation, step.version)
+
     def fail_unexpectedly(self) -> None:
         self._whole.fail_unexpectedly()
 
@@ -113,6 +117,8 @@ class Part:
     def on_output(self, choice: Choice, step: Step, token: int | None, extra: Extra | None) -> None:
         """Runs for every token."""
         try:
+            if self._valid.weight_version and not self.accepts_step(step):
+                return
             self._generation = step.generation
             if extra and "prefill_seconds" in extra:
                 self._note_first_output(extra["prefill_seconds"])
@@ -138,8 +144,9 @@ class Part:
             self._move_on("requeued")
             self._follow(placement.decoder_gave_back(self.placement))
         elif reason == "error":
-            self._whole.fail_after_output("the worker could not read a command about this request")
-        elif reason == "abort" and self._whole.pause_as_error:
+            message = "the worker failed on this request; its log has the cause"
+            self._whole.fail_after_output(ApiError(500, message))
+        elif reason == "abort" and not self._whole.may_be_partial_at_pause(choice):
             self.on_paused()  # only a pause makes a worker abort unasked
         else:
             self._whole.cut_short(choice, reason)
@@ -153,7 +160,7 @@ class Part:
 
     def on_malformed(self, cause: str) -> None:
         message = f"the worker's message about this request is malformed: {cause}"
-        self._whole.fail_after_output(message)
+        self._whole.fail_after_output(ApiError(500, message))
 
     def _note_first_output(self, prefill_seconds: float) -> None:
         assert self._decode

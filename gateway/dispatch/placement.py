@@ -25,6 +25,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from readiness.records import Intent
+from readiness.rules import WAYS_OUT_OF_STALE
 from tidegate.protocol.messages import Refusal
 
 
@@ -105,7 +106,7 @@ class WaitForWorker:
 
 @dataclass(frozen=True, slots=True)
 class Abort:
-    """End each open choice with its partial output."""
+    """A pause has ended the request."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,7 +165,8 @@ def _nobody_takes_it(state: Placement, situation: Situation, policy: Policy) -> 
         if not waits:
             reason = situation.why_unready or "no_workers"
             cause = f" ({refusals[0].message})" if refusals else ""
-            return end(state), Fail(503, f"no worker can serve: {reason}{cause}", reason)
+            advice = f". {WAYS_OUT_OF_STALE}" if reason == "stale_weights" else ""
+            return end(state), Fail(503, f"no worker can serve: {reason}{cause}{advice}", reason)
 
     # A pause may last for any time, so it restarts the clock.
     if situation.intent.pause or state.waiting_since is None:

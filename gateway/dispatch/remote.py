@@ -43,7 +43,7 @@ class Origin:
         request = self.request
         sampling = request.sampling
         if handoff == "give":
-            sampling = replace(sampling, max_tokens=0, masks=False)
+            sampling = replace(sampling, max_tokens=0, masks=False, logprob_token_ids=[])
         return Submit(
             key=_new_key(),
             prompts=request.prompts,
@@ -100,6 +100,7 @@ class PrefillListener(Protocol):
     def on_prefill_timed(self, seconds: float, worker: str) -> None: ...
     def on_prefill_ended(self) -> None: ...
     def on_paused(self) -> None: ...
+    def accepts_step(self, step: Step) -> bool: ...
 
 
 class RemotePrefill:
@@ -134,6 +135,8 @@ class RemotePrefill:
     def on_output(self, choice: Choice, step: Step, token: int | None, extra: Extra | None) -> None:
         if not extra or "error" in extra:
             self.on_lost()
+            return
+        if not self._listener.accepts_step(step):
             return
         for each in self._choices:
             each.note_prompt_facts(extra)

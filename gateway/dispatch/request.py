@@ -17,12 +17,13 @@ from gateway.dispatch.link import WorkerLink
 from gateway.dispatch.part import Part
 from gateway.dispatch.placement import Policy
 from gateway.dispatch.timeline import Timeline
+from gateway.dispatch.version_demand import VersionDemand
 from gateway.dispatch.workers import ServedModel, Workers
 from gateway.text.choice import Choice
 from gateway.valid_request import ValidRequest
 from tidegate.protocol.masks import decode_mask
 from tidegate.protocol.messages import Step
-from tidegate.protocol.sampling import EndReason, Extra
+from tidegate.protocol.sampling import NEEDS_STOP_TOKEN, EndReason, Extra
 from tidegate.runtime.errors import ApiError
 
 log = logging.getLogger("tidegate.request")
@@ -46,9 +47,10 @@ class LiveRequest:
         self.timeline = Timeline(arrived_at=time.monotonic())
         self.workers = workers
         self.policy = policy
-        self.pause_as_error = pause_as_error
+        self.demand: VersionDemand | None = None
         self.mask_ids = 0
         self.unshown: dict[Choice, None] = {}
+        self._pause_as_error = pause_as_error
         self._show: Show | None = None
         self._scored_tokens = 0
         self._accepted_parts = 0
@@ -67,7 +69,7 @@ class LiveRequest:
     # For the request's own task
 
     async def unless_failed(self, work: asyncio.Future[Any]) -> None:
-        """Wait for `work`, or raise if the request fails first. Queued work then never runs."""
+        """Wait for `work`, or raise if the request fails first. The work is then cancelled."""
         work.add_done_callback(lambda _: self.wake())
         while not work.done() and not self.error:
             await self._sleep()
@@ -79,6 +81,9 @@ class LiveRequest:
         self.valid = valid
         self.model = model
         self._show = show
+        if valid.weight_version:
+            self.demand = VersionDemand(valid.weight_version)
+            self.check_fleets_weights()
         for prompt, tokens in enumerate(valid.prompts):
             for _ in range(valid.n):
                 choice = Choice(len(self.choices), prompt, tokens, valid.text, model.codec)
@@ -139,18 +144,24 @@ class LiveRequest:
 
     @failing_alone
     def abort(self) -> None:
-        """End every open choice with its partial output."""
-        self._end()
-        for choice in self.choices:
-            if not choice.finish_reason:
-                self.cut_short(choice, "abort")
+        """For /abort_requests. SDKs would send the request again after a 409 or any 5xx."""
+        if all(map(self._may_be_partial, self.choices)):
+            self._cut_all_short()
+        else:
+            message = "/abort_requests ended the request before it had finished"
+            self.fail_after_output(ApiError(410, message, code="aborted"))
 
     def on_paused(self) -> None:
-        if not self.pause_as_error:
-            self.abort()
-            return
-        self.flush()
-        self.fail(ApiError(503, "a pause ended the request before it had finished", code="paused"))
+        if all(map(self.may_be_partial_at_pause, self.choices)):
+            self._cut_all_short()
+        else:
+            message = "a pause ended the request before it had finished"
+            self.fail_after_output(ApiError(503, message, code="paused"))
+
+    def check_fleets_weights(self) -> None:
+        weights = self.workers.view.intent.weights
+        if self.open:
+            self.accepts_weights(weights.generation, weights.version)
 
     def fail(self, error: ApiError) -> None:
         self.error = self.error or error
@@ -174,6 +185,8 @@ class LiveRequest:
 
     def on_part_accepted(self) -> None:
         self._accepted_parts += 1
+        if self.demand and self.demand.generation is None:
+            self.demand.generation = self.workers.view.intent.weights.generation
         if self._show and self.accepted:  # the stream can open
             self.wake()
 
@@ -192,10 +205,17 @@ class LiveRequest:
                 self.fail_unexpectedly()
         self.unshown.clear()
 
+    def accepts_weights(self, generation: int, version: str) -> bool:
+        """If not, the request has failed."""
+        if not self.demand or self.demand.is_met_by(generation, version):
+            return True
+        self.fail_after_output(self.demand.error(self.workers.view.intent.weights.version))
+        return False
+
     def push_with(self, choice: Choice, step: Step, token: int | None, extra: Extra) -> bool:
         """False if that has failed the request."""
         if "error" in extra:
-            self.fail_after_output(f"the engine failed this request: {extra['error']}")
+            self.fail_after_output(_engines_error(extra["error"]))
             return False
         if "score" in extra and self.valid.score_limit:
             self._scored_tokens += 1
@@ -222,15 +242,31 @@ class LiveRequest:
             self.fail(ApiError(400, message, "sampling_params.top_k"))
         return self.open
 
+    def may_be_partial_at_pause(self, choice: Choice) -> bool:
+        return not self._pause_as_error and self._may_be_partial(choice)
+
+    def _may_be_partial(self, choice: Choice) -> bool:
+        """Other clients take any reply for a whole one, and anyone sums missing scores to 0."""
+        lacks_scores = (
+            self.valid.sampling.prompt_logprobs is not None and not choice.is_prompt_scored
+        )
+        return self.valid.is_trainers and not lacks_scores
+
+    def _cut_all_short(self) -> None:
+        self._end()
+        for choice in self.choices:
+            if not choice.finish_reason:
+                self.cut_short(choice, "abort")
+
     def cut_short(self, choice: Choice, reason: EndReason) -> None:
         # A commit may come before the reply is rendered, so the label is settled now.
         choice.label = choice.label or self.workers.view.intent.weights.version
         choice.end(reason)
         self.unshown[choice] = None
 
-    def fail_after_output(self, message: str) -> None:
+    def fail_after_output(self, error: ApiError) -> None:
         self.flush()
-        self.fail(ApiError(500, message))
+        self.fail(error)
 
     def wake(self) -> None:
         if self._wakeup and not self._wakeup.done():
@@ -246,3 +282,9 @@ class LiveRequest:
     def _sleep(self) -> asyncio.Future[None]:
         self._wakeup = asyncio.get_running_loop().create_future()
         return self._wakeup
+
+
+def _engines_error(cause: str) -> ApiError:
+    if cause.endswith(NEEDS_STOP_TOKEN):
+        return ApiError(400, f"stop_token_ids: {cause}", "stop_token_ids")
+    return ApiError(500, f"the engine failed this request: {cause}")

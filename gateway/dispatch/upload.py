@@ -1,11 +1,13 @@
 """Sends a link's calls as the lines of one endless request. The link brings the answers."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 
 import anyio
 
 from gateway.dispatch.outbox import Outbox
 from gateway.dispatch.worker_route import CONNECTION_ERRORS, LinkBroken, WorkerRoute
+
+_PIECE_BYTES = 1 << 20
 
 
 async def upload_calls(outbox: Outbox, route: WorkerRoute, beat: float) -> None:
@@ -63,9 +65,18 @@ class _Upload:
         outbox = self._outbox
         # An earlier upload may have lost these. The worker skips those that it has seen.
         for body in [call.body for call in outbox.unacknowledged]:
-            yield body + b"\n"
+            for piece in _line_in_pieces(body):
+                yield piece
         while True:
             await outbox.call_wanted.wait()
             if self._is_over:
                 return
-            yield outbox.next_call().body + b"\n"
+            for piece in _line_in_pieces(outbox.next_call().body):
+                yield piece
+
+
+def _line_in_pieces(body: bytes) -> Iterator[bytes]:
+    """Each layer below copies what it is given, and a large call would stall the event loop."""
+    for start in range(0, len(body), _PIECE_BYTES):
+        end = start + _PIECE_BYTES
+        yield body[start:end] if end < len(body) else body[start:] + b"\n"

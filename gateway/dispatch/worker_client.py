@@ -14,6 +14,7 @@ from gateway.dispatch.outbox import Outbox
 from gateway.dispatch.posting import post_calls
 from gateway.dispatch.upload import upload_calls
 from gateway.dispatch.worker_route import CONNECTION_ERRORS, LinkBroken, WorkerRoute
+from readiness.records import WeightsId
 from tidegate.protocol import versions
 from tidegate.protocol.lines import LineSplitter
 from tidegate.protocol.malformed import describe
@@ -63,6 +64,12 @@ class WorkerClient:
         with anyio.move_on_after(seconds), contextlib.suppress(httpx.HTTPError, RuntimeError):
             return await self._get(path)
         return None
+
+    async def save(self, weights: WeightsId, path: str) -> httpx.Response:
+        """It takes as long as the disk does, and fails when the worker's link is closed."""
+        route = f"/weights/{weights.generation}/{weights.fingerprint}/save"
+        timeout = httpx.Timeout(self._timeout, read=None)
+        return await self._http.post(route, json={"path": path}, timeout=timeout)
 
     @contextlib.asynccontextmanager
     async def open_link(self) -> AsyncIterator[AsyncIterator[list[bytes]]]:

@@ -62,6 +62,11 @@ class Workers:
             and link.card.digest == card.digest
         ]
 
+    def all_lack(self, feature: str, card: ModelCard) -> bool:
+        """False if none serves, since one that has it may yet come."""
+        decoders = self.serving(card)
+        return bool(decoders) and not any(link.has_feature(feature) for link in decoders)
+
     def room(self, links: list[WorkerLink]) -> int:
         """How many more choices these workers can hold."""
         free = sum(max(0, link.card.capacity - link.load) for link in links if link.card)

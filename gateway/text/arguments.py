@@ -6,6 +6,7 @@ from typing import Any
 import orjson
 
 from gateway.text.errors import TextError
+from gateway.text.interruption import stop_if_asked
 from gateway.text.parsing.options import WRITTEN_AS_JSON, Types
 from gateway.text.tool_schema import ANNOTATIONS, Schema, Tool, arguments_schema
 
@@ -106,6 +107,7 @@ def _unenforceable(tool: Tool, keyword: str) -> TextError:
 
 def _resolved(schema: Schema, document: Schema) -> Schema:
     """The definition that `schema` stands for, if it is nothing but a reference to one."""
+    stop_if_asked()
     reference = schema.get("$ref")
     neutral = {"$ref", "$defs", "definitions", "type"} if schema is document else {"$ref"}
     if not isinstance(reference, str) or schema.keys() - neutral - ANNOTATIONS:

@@ -9,6 +9,7 @@ from jinja2 import Template, TemplateError
 
 from gateway.text import past_turns
 from gateway.text.errors import TextError
+from gateway.text.json_size import excess_of
 from gateway.text.sandbox import compile_template
 from gateway.text.special_tokens import SpecialTokenGuard
 from gateway.text.template_samples import Message, take_samples
@@ -65,6 +66,7 @@ class ChatTemplate:
                 raise TextError(f"chat_template_kwargs can't set '{name}'.", "chat_template_kwargs")
         if not messages:
             raise TextError("A conversation needs at least one message.")
+        _check_size_of_arguments(messages)
         variables = self._variables(tools, add_generation_prompt, template_kwargs)
         turns = past_turns.fitted([self._turn(message) for message in messages], self.samples)
         if not continue_final_message:
@@ -187,6 +189,15 @@ def _with_defaults(tool: dict[str, Any]) -> dict[str, Any]:
     function = tool["function"]
     missing = {name: value for name, value in _TOOL_DEFAULTS.items() if function.get(name) is None}
     return tool | {"function": function | missing}
+
+
+def _check_size_of_arguments(messages: list[Message]) -> None:
+    """They come as strings, so the body's own limits have not counted what is in them."""
+    calls = [call for message in messages for call in message.get("tool_calls") or ()]
+    given = [call["function"].get("arguments") for call in calls]
+    texts = [text.encode(errors="replace") for text in given if isinstance(text, str)]
+    if excess := excess_of(*texts):
+        raise TextError(f"The arguments of its tool calls have {excess}.")
 
 
 def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:

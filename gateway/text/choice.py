@@ -65,6 +65,7 @@ class Choice:
         "cached_tokens",
         "finish_reason",
         "index",
+        "is_prompt_scored",
         "label",
         "prompt",
         "stop_reason",
@@ -91,6 +92,7 @@ class Choice:
         self.finish_reason: str | None = None
         self.stop_reason: str | int | None = None
         self.cached_tokens = 0
+        self.is_prompt_scored = False
         self._options = options
         # Scores are kept only until a delta takes them.
         self._packed_scores = bytearray()
@@ -190,7 +192,9 @@ class Choice:
 
     def note_prompt_facts(self, extra: Extra) -> None:
         self.cached_tokens = max(self.cached_tokens, extra.get("cached_tokens", 0))
-        self._prompt_scores = extra.get("prompt_scores", self._prompt_scores)
+        if "prompt_scores" in extra:
+            self._prompt_scores = extra["prompt_scores"]
+            self.is_prompt_scored = True
 
     def note_prompt_version(self, version: str) -> None:
         """`version` has computed its prompt."""

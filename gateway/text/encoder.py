@@ -3,6 +3,7 @@
 from tokenizers import AddedToken, Tokenizer
 
 from gateway.text.errors import TextError, TooLong
+from gateway.text.interruption import stop_if_asked
 from gateway.text.special_tokens import SpecialTokenGuard
 
 _CHUNK_CHARS = 32_768
@@ -78,6 +79,7 @@ class Encoder:
 
 
 def _ids(tokenizer: Tokenizer, text: str) -> list[int]:
+    stop_if_asked()
     try:
         # `encode` holds the GIL, so a long prompt would stall every other thread. This releases it,
         # and a batch of one still runs on the calling thread.

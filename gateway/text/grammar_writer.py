@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 from gateway.text.errors import TextError
+from gateway.text.interruption import stop_if_asked
 from gateway.text.tool_schema import Schema
 from tidegate.protocol.lark import NO_FORCING, as_expression, json_grammar, quoted
 
@@ -31,6 +32,7 @@ class GrammarWriter:
 
     def rule(self, body: str, options: str = "") -> str:
         """Raises TextError as soon as the grammar is too long."""
+        stop_if_asked()
         self._length += 0 if (options, body) in self._rules else len(body)
         if self._length > self._max_length:
             raise TextError(f"the grammar is longer than the limit of {self._max_length}")

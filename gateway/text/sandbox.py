@@ -5,10 +5,13 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import Any, NoReturn
 
-from jinja2 import Template, TemplateError, nodes
+from jinja2 import Template, TemplateError, nodes, pass_context
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from gateway.text.interruption import stop_if_asked
 
 _SEARCHES = frozenset(
     {"split", "rsplit", "partition", "rpartition", "replace", "startswith", "endswith"}
@@ -47,6 +50,20 @@ def _strftime_now(format: str) -> str:
     return datetime.now().strftime(format)
 
 
+@pass_context  # or Jinja would call it once, while compiling
+def _stop_if_asked(context: Context, value: None) -> None:
+    stop_if_asked()
+
+
+def _make_interruptible(tree: nodes.Template) -> None:
+    """A template repeats only by loops and macros, so each of their rounds begins with a check."""
+    repeated: list[nodes.For | nodes.Macro] = [*tree.find_all(nodes.For)]
+    repeated += tree.find_all(nodes.Macro)
+    for node in repeated:
+        check = nodes.Filter(nodes.Const(None), "stop_if_asked", [], [], None, None)
+        node.body.insert(0, nodes.ExprStmt(check).set_lineno(node.lineno))
+
+
 def _search_terms(tree: nodes.Template) -> set[int]:
     """The identities of the nodes that a template looks for in a string, and so doesn't print."""
     terms = set()
@@ -64,7 +81,7 @@ def compile_template(source: str, rewrite: Callable[[str], str]) -> Template:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
-    environment.filters["tojson"] = _tojson
+    environment.filters.update(tojson=_tojson, stop_if_asked=_stop_if_asked)
     environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
     tree = environment.parse(source)
     for data in tree.find_all(nodes.TemplateData):
@@ -74,4 +91,5 @@ def compile_template(source: str, rewrite: Callable[[str], str]) -> Template:
     for constant in tree.find_all(nodes.Const):
         if isinstance(constant.value, str) and id(constant) not in search_terms:
             constant.value = rewrite(constant.value)
+    _make_interruptible(tree)
     return environment.from_string(tree)

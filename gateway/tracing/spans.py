@@ -15,6 +15,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from gateway.dispatch.request import LiveRequest
 from gateway.dispatch.timeline import Pauses, Stretch, Timeline
+from gateway.dispatch.totals import cached_tokens, versions
 from readiness.records import Intent
 from tidegate.runtime.threads import in_thread
 
@@ -48,7 +49,7 @@ class Tracing:
 
         operation = "chat" if scope["path"] in _CHAT_PATHS else "text_completion"
         span = self._tracer.start_span(
-            f"{operation} {request.model.card.name}" if request.choices else operation,
+            f"{operation} {_model_asked_for(request)}" if request.choices else operation,
             context=_callers_context(scope),
             kind=SpanKind.SERVER,
             start_time=nanoseconds(request.timeline.arrived_at),
@@ -122,12 +123,16 @@ def _callers_context(scope: Mapping[str, Any]) -> Context:
     return TraceContextTextMapPropagator().extract(headers)
 
 
+def _model_asked_for(request: LiveRequest) -> str:
+    """It may be an alias."""
+    return request.valid.model_name or request.model.card.name
+
+
 def _generation(request: LiveRequest) -> Attributes:
     sampling = request.valid.sampling
     choices = request.choices
-    versions = (version for choice in choices for version in choice.versions)
     return {
-        "gen_ai.request.model": request.model.card.name,
+        "gen_ai.request.model": _model_asked_for(request),
         "gen_ai.request.max_tokens": sampling.max_tokens,
         "gen_ai.request.temperature": sampling.temperature,
         "gen_ai.request.top_p": sampling.top_p,
@@ -138,8 +143,10 @@ def _generation(request: LiveRequest) -> Attributes:
             each.finish_reason for each in choices if each.finish_reason
         ],
         "gen_ai.usage.input_tokens": request.valid.prompt_tokens,
+        "gen_ai.usage.cache_read.input_tokens": cached_tokens(request),
         "gen_ai.usage.output_tokens": sum(len(choice.tokens) for choice in choices),
-        "tidegate.weight_versions": list(dict.fromkeys(versions)),
+        "gen_ai.usage.reasoning.output_tokens": sum(choice.reasoning_tokens for choice in choices),
+        "tidegate.weight_versions": versions(request),
         "tidegate.workers": list(dict.fromkeys(request.timeline.workers)),
     }
 

@@ -13,7 +13,8 @@ image:
 
 # A hub id, or a folder on a volume that the workers mount.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-# Branch, tag or commit of a hub model. Name a commit, or a later pod may fetch other weights.
+# Branch, tag or commit of a hub model. Name a commit: if a branch moves, a later pod has to copy the fleet's weights
+# from a peer, and with no peer left the fleet goes on with the new ones, under a new label.
 revision: ""
 # The model's name in the API, or a list of that name and its aliases. Default: `model`.
 servedModelName: ""
@@ -114,10 +115,10 @@ worker:
   # Ignored with autoscaling.
   replicas: 1
   port: 8001
-  # More flags of `tidegate-worker`, without their dashes, such as {max-model-len: 8192}.
+  # More flags of `tidegate-worker`, without their dashes, such as {max-model-len: 8192, deterministic: true}.
   settings: {}
   gpu:
-    # The torch engine uses one, and vLLM splits the model over all. With 0 the worker runs on the CPU.
+    # Only vLLM takes more than one, and splits the model over them. With 0 the worker runs on the CPU.
     count: 1
     # Also tolerated as a taint.
     resource: nvidia.com/gpu
@@ -149,8 +150,9 @@ worker:
     # Long enough for the queue that a `keep` pause leaves behind to clear.
     scaleUpSeconds: 60
     scaleDownSeconds: 600
-  # An update may be staged in host memory, so allow for one copy of the weights there. Without
-  # modelCache.existingClaim, the model and each update from the hub are downloaded to ephemeral storage.
+  # A GPU without room for a second copy of the weights stages updates in host memory, and a level 1 sleep keeps
+  # the weights there. If you use either, add the weights' size to the request: 16Gi for an 8B model.
+  # Without modelCache.existingClaim, the model and each update from the hub are downloaded to ephemeral storage.
   resources:
     requests: {cpu: "2", memory: 8Gi, ephemeral-storage: 10Gi}
   # Size of /dev/shm, which NCCL uses. What is used counts as the container's memory.
@@ -187,7 +189,7 @@ checkpoints:
 
 # Naming either replaces the chart's own Redis.
 externalRedis:
-  # redis://, rediss:// or redis+sentinel://, with no password: that is secrets.redisPassword.
+  # redis://, rediss:// or redis+sentinel:// (or valkey for redis), with no password: that is secrets.redisPassword.
   url: ""
   # A Secret with the whole URL, which may hold passwords.
   existingSecret: ""
@@ -232,7 +234,7 @@ ingress:
   className: ""
   host: ""
   # For httpRoute too. Inference only: /metrics needs no key, and control belongs on the control Service.
-  paths: [/v1, /inference, /tokenize, /detokenize]
+  paths: [/v1, /inference, /tokenize, /detokenize, /tokenizer_info]
   # Name of a TLS Secret for the host.
   tlsSecret: ""
   # What streams need from ingress-nginx. Give another controller its own equivalents, or use httpRoute.

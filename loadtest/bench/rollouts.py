@@ -70,8 +70,9 @@ async def _under_traffic(fleet: Fleet, haproxy: HAProxy, source: str, commits: i
             clients.create_task(keep_streaming())
         for commit in range(commits):
             path = "/roll_back_weights" if commit % 2 else "/roll_out_weights"
+            body = {} if commit % 2 else {"model_path": source}
             began = time.perf_counter()
-            call = asyncio.create_task(control.post(path, json={"model_path": source}))
+            call = asyncio.create_task(control.post(path, json=body))
             absence = await asyncio.to_thread(_absence_of_the_ready_key, fleet, call)
             (await call).raise_for_status()
             if not absence:

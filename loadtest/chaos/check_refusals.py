@@ -21,6 +21,14 @@ _UPDATES = {
 # A killed child is not among these, since its sibling takes every new request.
 _RESTARTS = {"kill-gateway", "term-gateway"}
 _FREEZE = {"freeze-gateway"}
+# HAProxy rides out a rollout's commit, unless one of these holds that up for a lease.
+_DELAYS_OF_A_COMMIT = {
+    "kill-worker",
+    "freeze-worker",
+    "restart-redis",
+    "restore-redis",
+    "failover-redis",
+}
 
 # The faults that explain a gateway's 503, by its code. No queue can fill at this load, and some
 # worker is always left, so "overloaded" has none and the outage of a worker explains nothing.
@@ -59,6 +67,8 @@ def check_refusals(
         kinds = _RESTARTS | _FREEZE
         if not exchange.request.trainer:
             kinds |= _PAUSES | _UPDATES
+            if explains(_DELAYS_OF_A_COMMIT, None, exchange):
+                kinds |= {"rollout"}
         return all(explains(kinds, gateway, exchange) for gateway in GATEWAYS)
 
     for exchange in history.exchanges:

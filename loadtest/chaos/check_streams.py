@@ -52,6 +52,9 @@ def _check_ending(history: History, exchange: Exchange) -> Iterator[Breach]:
         yield Breach("no quiet end", "the stream ended cleanly without [DONE]")
     elif ending == "stuck" and exchange.must_abort:
         yield Breach("invariant 5", "it went on after an abort that named it had returned")
+    elif ending == "interrupted":
+        if not (exchange.request.text_only and _may_be_aborted(history, exchange)):
+            yield Breach("no lost stream", f"it had no reason to fail: {exchange.detail}")
     elif ending in ("error", "stuck") or (
         ending == "cut" and not _was_on_a_killed_process(history, exchange)
     ):
@@ -108,6 +111,8 @@ def _check_result(history: History, exchange: Exchange, output: Output) -> Itera
     if finish != expected_finish or text_after_stop or count > request.max_tokens:
         length = f"{count} of {request.max_tokens} tokens"
         yield Breach("invariant 4", f"{finish!r} after {length}, with stop {request.stop!r}")
+    elif finish == "abort" and request.text_only:
+        yield Breach("no quiet end", f"a caller that is no trainer got {count} tokens and no error")
     elif finish == "abort" and not _may_be_aborted(history, exchange):
         yield Breach("no lost stream", "it was aborted, and nobody had asked for that")
     if request.route != "generate" and output.text != expected_text:
@@ -137,7 +142,7 @@ def _check_tokens(
     history: History, reference: Reference, exchange: Exchange, index: int
 ) -> Iterator[Breach]:
     output = exchange.outputs[index]
-    if output.finishes:
+    if output.finishes and not exchange.request.text_only:
         # A choice's spans come with its finish reason.
         spans = output.spans or []
         labels = labels_of(spans)
@@ -154,6 +159,7 @@ def _check_tokens(
         yield from _check_labels(history, reference, exchange, index, output.labels)
     else:
         # The generate route labels tokens only at the end, so a broken-off stream has no labels.
+        # Nor has an unstreamed reply of text only.
         flaw = reference.flaw_in_unlabelled(exchange, index)
         if flaw:
             yield Breach("right tokens", flaw)

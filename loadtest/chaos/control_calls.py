@@ -7,9 +7,8 @@ from pathlib import Path
 
 from loadtest.chaos import http_client
 from loadtest.chaos.history import History, Json, WeightVersion
-from loadtest.chaos.stack import Stack
+from loadtest.chaos.stack import Stack, write_model
 from loadtest.chaos.watch import WAIT_SECONDS, Snapshot, Stalled, Watcher
-from loadtest.harness.checkpoints import write_checkpoint
 
 UPDATE_FROM_DISK = "/update_weights_from_disk"
 ROLL_OUT = "/roll_out_weights"
@@ -52,8 +51,9 @@ class ControlCalls:
         number = len(self._history.versions)
         label = f"v{number}"
         folder = self._stack.folder / label
-        checkpoint = await asyncio.to_thread(write_checkpoint, folder, seed=number)
-        self._history.versions[label] = WeightVersion(checkpoint, may_serve)
+        checkpoint = await asyncio.to_thread(write_model, folder, seed=number)
+        keeps_kv = bool(self._stack.versions)  # as an earlier release's workers do
+        self._history.versions[label] = WeightVersion(checkpoint, may_serve, keeps_kv=keeps_kv)
         return label, checkpoint
 
     async def check_commit(self, label: str) -> None:

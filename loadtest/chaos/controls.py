@@ -94,7 +94,7 @@ class Controls:
     # Pauses
 
     async def _pause(self, fault: Fault, rng: random.Random, mode: str) -> None:
-        async with self._paused(fault, rng, mode):
+        async with self._paused(fault, mode, clear_cache=rng.choice((True, False))):
             await asyncio.sleep(rng.uniform(0.3, 0.8))
 
     async def _pause_and_leave(self, fault: Fault, rng: random.Random) -> None:
@@ -109,12 +109,11 @@ class Controls:
         await self._calls.call("/resume")
 
     @contextlib.asynccontextmanager
-    async def _paused(self, fault: Fault, rng: random.Random, mode: str) -> AsyncIterator[None]:
+    async def _paused(self, fault: Fault, mode: str, clear_cache: bool) -> AsyncIterator[None]:
         """Pause the fleet for the block, and check that no member samples meanwhile."""
         if mode == "abort":
             self._history.abort_periods.append(fault.period)
-        clear_cache = rng.choice(("true", "false"))
-        await self._calls.call(f"/pause?mode={mode}&clear_cache={clear_cache}")
+        await self._calls.call(f"/pause?mode={mode}&clear_cache={str(clear_cache).lower()}")
         unready = self._begin_unready_period(f"a {mode} pause")
         members_before = await self._calls.known_members()
         counts_before = await self._sampled_tokens()
@@ -173,7 +172,11 @@ class Controls:
 
     async def _update_paused(self, fault: Fault, rng: random.Random) -> None:
         label, checkpoint = await self._calls.new_version()
-        async with self._paused(fault, rng, mode=rng.choice(_PAUSE_MODES)):
+        mode = rng.choice(_PAUSE_MODES)
+        clear_cache = rng.choice((True, False))
+        if mode == "keep" and not clear_cache:
+            self._history.versions[label].keeps_kv = True
+        async with self._paused(fault, mode, clear_cache):
             await self._commit(label, UPDATE_FROM_DISK, {"model_path": str(checkpoint)})
 
     async def _update_in_steps(self, fault: Fault, rng: random.Random, commit: bool) -> None:

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from loadtest.chaos.hostile import HOSTILE_REQUESTS
 from loadtest.chaos.sabotage import SABOTAGES
 from loadtest.chaos.stack import ENGINES, NAMES
 from loadtest.harness.versions import RELEASE_COMMIT
@@ -19,6 +20,7 @@ _TWO_RELEASES_DEFAULTS = {
         "update-two-trainers",
         "rollout",
         "rollout-bad",
+        "rollout-taken",
         "slow-link",
         "one-way-link",
         "burst",
@@ -27,6 +29,7 @@ _TWO_RELEASES_DEFAULTS = {
         "slow-redis",
         "full-redis",
         "cut-workers-off",
+        *HOSTILE_REQUESTS,
     ),
 }
 

@@ -13,6 +13,7 @@ Ending = Literal[
     "complete",
     "hung up",  # the client left, as it had planned to
     "refused",  # with a 503
+    "interrupted",  # by the error which says that a pause or an abort ended it
     "cut",  # the connection broke, which a client notices
     "quiet",  # the stream ended cleanly without [DONE], which a client may not notice
     "error",
@@ -48,6 +49,7 @@ class Request:
     stop: str | None = None
     hang_up_after: float | None = None  # in seconds
     trainer: bool = False  # a trainer uses HAProxy's listener that ignores readiness
+    text_only: bool = False  # it asks for no token ids or spans, so it must get no partial output
 
 
 @dataclass(slots=True)
@@ -104,6 +106,7 @@ class WeightVersion:
     checkpoint: Path | None  # None for the boot weights
     may_serve: bool = True  # False if its update is meant to fail or to be cancelled
     committed_by: float = math.inf  # when the call that committed it returned
+    keeps_kv: bool = False  # choices that run at its commit may go on from older weights' KV
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,6 +144,8 @@ class History:
     # When the run's own process stood still. Its proxies then cut the fleet off from Redis.
     own_stalls: list[Period] = field(default_factory=list)
     failed_pushes: list[str] = field(default_factory=list)
+    # How the hostile caller's requests ended: by a status, "hung up" or "cut".
+    hostile_endings: Counter[str] = field(default_factory=Counter)
     # How many tokens the clients received in each tenth of a second.
     arrivals: Counter[int] = field(default_factory=Counter)
     # When Redis first showed each new weight version, and its label.

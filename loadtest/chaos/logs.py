@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from loadtest.chaos.history import History, Json, Period
+from loadtest.chaos.hostile import HOSTILE_ID
 from loadtest.chaos.stack import GATEWAYS, Stack
 from loadtest.harness.processes import Process
 
@@ -43,6 +44,8 @@ def complete_exchanges(stack: Stack, history: History) -> None:
     exchanges = {exchange.id: exchange for exchange in history.exchanges}
     for _, server in stack.launched:
         for record in server.events("request"):
+            if record["request_id"] == HOSTILE_ID:
+                continue
             exchange = exchanges[record["request_id"]]
             exchange.moves = record["moves"]
             exchange.requeues = record.get("requeues", 0)  # 0.1.0 has none

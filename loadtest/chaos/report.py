@@ -23,6 +23,7 @@ def summarise(history: History, tokens_checked: int, breaches: list[Breach]) -> 
         "requests sent": len(history.exchanges),
         "requests accepted": history.accepted(),
         "endings": dict(endings),
+        "hostile requests": dict(history.hostile_endings),
         "finish reasons": dict(finish_reasons),
         "tokens received": sum(len(output.tokens) for output in outputs),
         "tokens checked": tokens_checked,

@@ -1,4 +1,4 @@
-"""Faults that prepare weights. Unlike an update, none of them excuses a 503 from HAProxy."""
+"""Faults that prepare weights. Unlike an update, none alone excuses a 503 from HAProxy."""
 
 import asyncio
 import random
@@ -15,7 +15,11 @@ class Rollouts:
         self._calls = calls
 
     def faults(self) -> dict[str, Injector]:
-        return {"rollout": self._roll_out, "rollout-bad": self._roll_out_bad}
+        return {
+            "rollout": self._roll_out,
+            "rollout-bad": self._roll_out_bad,
+            "rollout-taken": self._roll_out_under_taken_label,
+        }
 
     async def _roll_out(self, fault: Fault, rng: random.Random) -> None:
         """The weights stay prepared for long enough to meet the faults of the other lanes."""
@@ -25,6 +29,12 @@ class Rollouts:
         await asyncio.sleep(rng.uniform(0.5, 2))
         await self._calls.call(ROLL_OUT, source | {"weight_version": label})
         await self._calls.check_commit(label)
+
+    async def _roll_out_under_taken_label(self, fault: Fault, rng: random.Random) -> None:
+        """If these weights were committed, their tokens would not be those of their label."""
+        _, checkpoint = await self._calls.new_version(may_serve=False)
+        body = {"model_path": str(checkpoint), "weight_version": await self._calls.fleet_label()}
+        await self._calls.call(ROLL_OUT, body, expect=409)
 
     async def _roll_out_bad(self, fault: Fault, rng: random.Random) -> None:
         label, checkpoint = await self._calls.new_version(may_serve=False)

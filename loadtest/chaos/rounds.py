@@ -1,6 +1,6 @@
 """The run itself: rounds of faults under load, each followed by an audit of the idle fleet.
 
-Faults come in three lanes that run side by side, so that a pause can meet a frozen worker and an
+Faults come in lanes that run side by side, so that a pause can meet a frozen worker and an
 empty Redis. Within a lane they come one at a time, so some worker and some gateway are always left.
 """
 
@@ -14,9 +14,11 @@ from loadtest.chaos.audit import audit
 from loadtest.chaos.control_calls import ControlCalls
 from loadtest.chaos.controls import Controls
 from loadtest.chaos.history import Exchange, Fault, History, Period
+from loadtest.chaos.hostile import HostileCaller
 from loadtest.chaos.network import NetworkFaults
 from loadtest.chaos.outages import Injector, Outages
 from loadtest.chaos.pushes import Pushes
+from loadtest.chaos.restarts import Restarts
 from loadtest.chaos.rollouts import Rollouts
 from loadtest.chaos.stack import GATEWAYS, Stack
 from loadtest.chaos.traffic import Traffic
@@ -66,6 +68,8 @@ class Rounds:
             _Lane(of_control, rest=settings.rest),
             _Lane(of_workers | {"burst": self._traffic.burst}, rest=3 * settings.rest),
             _Lane(self._outages.of_gateways() | network.of_redis(), rest=settings.rest),
+            _Lane(HostileCaller(stack, history).faults(), rest=3 * settings.rest),
+            _Lane(Restarts(stack.folder, stack.model, history).faults(), rest=3 * settings.rest),
         ]
         self.kinds: list[str] = []
         for lane in self._lanes:

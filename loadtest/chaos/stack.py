@@ -1,12 +1,13 @@
 """The processes under test: Redis, workers, gateways and HAProxy, all on loopback."""
 
+import resource
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 
 import psutil
 
-from loadtest.harness.checkpoints import write_checkpoint
+from loadtest.harness.checkpoints import CHAT_TEMPLATE, write_checkpoint
 from loadtest.harness.haproxy import HAProxy
 from loadtest.harness.processes import RedisServer, Server, as_flags
 from loadtest.harness.proxy import Proxy
@@ -48,6 +49,14 @@ GATEWAYS = tuple(_HANDOFF_ORDERS)
 # This gateway is a supervisor, with two children that share its port.
 SUPERVISED_GATEWAY = "gateway-2"
 NAMES = (*WORKERS, *GATEWAYS)
+# For each process and each of its children. One that a request makes ask for more fails.
+_MEMORY_CAP = 2 << 30
+# Like some published ones, it takes time with the square of the number of messages.
+_TEMPLATE = "{% for a in messages %}{% for b in messages %}{% endfor %}{% endfor %}" + CHAT_TEMPLATE
+
+
+def write_model(folder: Path, seed: int = 0) -> Path:
+    return write_checkpoint(folder, seed=seed, chat_template=_TEMPLATE)
 
 
 class Stack:
@@ -64,7 +73,7 @@ class Stack:
         self.folder = folder
         self.lease = lease
         self.engine = engine
-        self.model = write_checkpoint(folder / "model")
+        self.model = write_model(folder / "model")
         self.servers: dict[str, Server] = {}  # the newest of each name
         self.launched: list[tuple[str, Server]] = []  # all that ever ran, with their names
         # HAProxy's listeners. The first follows the gateways' readiness, and the second ignores it.
@@ -140,6 +149,7 @@ class Stack:
             port=port,
             environment=self.versions.get(name, CHECKOUT).environment,
         )
+        resource.prlimit(server.pid, resource.RLIMIT_DATA, (_MEMORY_CAP, _MEMORY_CAP))
         if name == PROXIED_WORKER:
             self.link_proxy.target_port = server.port
         self.servers[name] = server

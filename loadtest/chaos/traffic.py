@@ -9,7 +9,9 @@ from loadtest.chaos import http_client
 from loadtest.chaos.history import Ending, Exchange, Fault, History, Json, Output, Period, Request
 from loadtest.chaos.stack import Stack
 from loadtest.chaos.workload import PATHS, body_of, random_prompt, random_request
+from loadtest.harness.checkpoints import byte_tokenizer
 
+_TOKENIZER = byte_tokenizer()
 _STUCK_SECONDS = 90
 # Its choices all fit in one worker's queue, and its sockets under a limit of 1,024 open files.
 _BURST_REQUESTS = 400
@@ -21,8 +23,10 @@ class Traffic:
         self._history = history
 
     async def run_client(self, rng: random.Random, stop: asyncio.Event) -> None:
+        # Only the simulated engine's text gives its tokens, and an earlier release cuts it short.
+        may_be_text_only = self._stack.engine == "simulated" and not self._stack.versions
         while not stop.is_set():
-            exchange = self.new_exchange(random_request(rng))
+            exchange = self.new_exchange(random_request(rng, may_be_text_only))
             await self.send(exchange)
             longest_rest = 1 if exchange.ending == "refused" else 0.05
             await asyncio.sleep(rng.uniform(0, longest_rest))
@@ -91,7 +95,7 @@ class Traffic:
                 elif not event.startswith(b":"):  # a colon begins a comment
                     self._record_event(exchange, orjson.loads(event.removeprefix(b"data: ")))
         if exchange.detail:
-            return "error"
+            return "interrupted" if done and _is_interruption(exchange.detail) else "error"
         return "complete" if done else "quiet"
 
     def _record_event(self, exchange: Exchange, event: Json) -> None:
@@ -107,6 +111,8 @@ class Traffic:
         for choice in event["choices"]:
             output = exchange.outputs[choice["index"]]
             tokens = choice.get("token_ids") or []
+            if exchange.request.text_only:
+                tokens = _TOKENIZER.encode(_text_of(choice)).ids
             if output.finishes:
                 output.chunks_after_finish += 1
             output.tokens += tokens
@@ -133,7 +139,14 @@ def _logprobs_of(choice: Json) -> list[float]:
     return [entry["logprob"] for entry in logprobs.get("content") or []]
 
 
+def _is_interruption(error: str) -> bool:
+    """A refusal during a pause has the same code, so the message tells the two apart."""
+    return "ended the request before it had finished" in error
+
+
 def _ending_of_failure(status: int, body: bytes) -> Ending:
+    if _is_interruption(body.decode()):
+        return "interrupted"
     # When a gateway breaks off before its reply, HAProxy answers 502 with a page that is not JSON.
     if status == 502 and not body.startswith(b"{"):
         return "cut"

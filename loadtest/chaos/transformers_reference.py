@@ -1,9 +1,9 @@
 """The reference for the torch engine: each token's logprob, as transformers computes it.
 
-A logprob depends on the weights and on the KV of the tokens before it. A choice that crosses a
-commit keeps its older KV, until a move, a preemption or a pause has it computed again with the
-weights of that moment. A client can't see that happen, so each possible KV is followed as a
-candidate, until a logprob rules it out. A token that fits no candidate is wrong.
+A logprob depends on the weights and on the KV of the tokens before it. A commit has that KV
+computed again, unless it was asked to keep it. Kept KV lasts until a move, a preemption or a pause.
+A client can't see those happen, so each possible KV is followed as a candidate, until a logprob
+rules it out. A token that fits no candidate is wrong.
 """
 
 import math
@@ -50,6 +50,8 @@ class TransformersReference:
             tokens = [*exchange.prompt, *output.tokens[: span["end"]]]
             count = span["end"] - span["start"]
             recomputed = self._compute(label, tokens, count, kv=None)
+            if not self._versions[label].keeps_kv:
+                candidates = []
             candidates = [self._compute(label, tokens, count, each.kv) for each in candidates]
             for offset, logprob in enumerate(output.logprobs[span["start"] : span["end"]]):
                 # The KV may be computed again before any token, but older KV never comes back.

@@ -24,7 +24,7 @@ def random_prompt(rng: random.Random, length: int) -> tuple[int, ...]:
     return tuple(rng.choices(_LETTER_TOKENS, k=length))
 
 
-def random_request(rng: random.Random) -> Request:
+def random_request(rng: random.Random, may_be_text_only: bool) -> Request:
     route = rng.choice(list(PATHS))
     prefix_rng = random.Random(rng.randrange(_SHARED_PREFIXES))
     prefix = random_prompt(prefix_rng, length=rng.choice((0, 32, 64)))
@@ -43,6 +43,8 @@ def random_request(rng: random.Random) -> Request:
         max_tokens = 100
         stop = rng.choice(string.ascii_letters)
 
+    # Its tokens can be checked only if its prompt is known, and no stop string hides any.
+    shows_every_token = route == "completions" and not stop
     return Request(
         route=route,
         prompt=prefix + random_prompt(rng, length=rng.randint(1, 20)),
@@ -53,6 +55,7 @@ def random_request(rng: random.Random) -> Request:
         stop=stop,
         hang_up_after=hang_up_after,
         trainer=rng.random() < 0.4,
+        text_only=may_be_text_only and shows_every_token and rng.random() < 0.5,
     )
 
 
@@ -78,8 +81,8 @@ def body_of(request: Request, with_logprobs: bool) -> Json:
 
     body |= sampling
     body["stop"] = request.stop
-    body["return_token_ids"] = True
-    body["return_weight_versions"] = True
+    body["return_token_ids"] = not request.text_only
+    body["return_weight_versions"] = not request.text_only
     if request.route == "completions":
         body["prompt"] = request.prompt
     else:

@@ -9,12 +9,17 @@ from readiness.changes.groups import GroupRequest, leave_group, set_group, whole
 from readiness.changes.pauses import (
     abort_and_pause,
     close_wait_pause,
+    end_pause_leases,
+    holds_of,
     pause,
+    release_pause,
+    renew_pause,
     reset_prefix_cache,
     resume,
 )
 from readiness.changes.recovery import is_behind, is_fuller_copy, restore, undoes
 from readiness.changes.rollback import miss_part, roll_back
+from readiness.changes.saves import SavedFolder, record_save, savers
 from readiness.changes.snapshot import (
     Refused,
     Snapshot,
@@ -35,11 +40,13 @@ from readiness.changes.updates import (
     start_update,
     update_from_broadcast,
     update_from_disk,
+    with_sender,
 )
 
 __all__ = [
     "GroupRequest",
     "Refused",
+    "SavedFolder",
     "Snapshot",
     "abort_and_pause",
     "add_part",
@@ -49,7 +56,9 @@ __all__ = [
     "claim_fleet",
     "close_wait_pause",
     "drain_worker",
+    "end_pause_leases",
     "finish_update",
+    "holds_of",
     "is_behind",
     "is_fuller_copy",
     "leave_group",
@@ -57,12 +66,16 @@ __all__ = [
     "open_preparation",
     "participants",
     "pause",
+    "record_save",
     "relabel",
+    "release_pause",
+    "renew_pause",
     "renew_update",
     "reset_prefix_cache",
     "restore",
     "resume",
     "roll_back",
+    "savers",
     "set_group",
     "start_training_step",
     "start_update",
@@ -73,4 +86,5 @@ __all__ = [
     "update_from_disk",
     "whole_group",
     "why_broken",
+    "with_sender",
 ]

@@ -10,12 +10,7 @@ def drain_worker(fleet: Snapshot, worker: str) -> Intent:
         return fleet.intent
     if not fleet.reports[worker].can_drain:
         raise Refused(409, f"worker {worker} is of an older release; send it SIGTERM instead")
-    decoders = {
-        id
-        for id, report in fleet.reports.items()
-        if report.state == "serving" and report.role != "prefill" and id not in fleet.intent.drained
-    }
-    if decoders == {worker}:
+    if _is_last_decoder(fleet, worker):
         raise Refused(409, f"worker {worker} is the last that serves; pause the fleet instead")
     still_there = [id for id in fleet.intent.drained if id in fleet.reports]
     return fleet.changed(drained=(*still_there, worker))
@@ -26,6 +21,19 @@ def undrain_worker(fleet: Snapshot, worker: str) -> Intent:
         _check_member(fleet, worker)
         return fleet.intent
     return fleet.changed(drained=tuple(id for id in fleet.intent.drained if id != worker))
+
+
+def _is_last_decoder(fleet: Snapshot, worker: str) -> bool:
+    """A stale worker counts while none serves, as after a sleep: it will once it has weights."""
+    in_routing = [
+        report
+        for id, report in fleet.reports.items()
+        if report.role != "prefill"
+        and report.state != "draining"
+        and id not in fleet.intent.drained
+    ]
+    serving = [report for report in in_routing if report.state == "serving"]
+    return [report.id for report in serving or in_routing] == [worker]
 
 
 def _check_member(fleet: Snapshot, worker: str) -> None:

@@ -41,7 +41,10 @@ def set_group(fleet: Snapshot, request: GroupRequest, update_id: int | None = No
         # A trainer whose update was superseded would take the workers out of its successor's group.
         open_update(fleet, update_id)
     name = request.protocol.name if request.protocol else None
-    if request.protocol:
+    update = fleet.intent.update
+    # Parts with no id that came through the old group and the new one could be two trainers'.
+    may_mix = update and update.has_part_without_id and (update_id is None or update.rival)
+    if request.protocol or may_mix:
         fleet = _without_update_from(fleet, name)
     reports = participants(fleet)
     members = tuple(sorted(reports))
@@ -136,7 +139,8 @@ def _without_update_from(fleet: Snapshot, group_name: str | None) -> Snapshot:
     update = fleet.intent.update
     if not update or update.commit:
         return fleet
-    if not any(part.layout and part.group_name == group_name for part in update.parts):
+    sent = [part for part in update.parts if part.is_broadcast and part.group_name == group_name]
+    if not any(part.layout or update.has_part_without_id for part in sent):
         return fleet
     outcome = Outcome(update.id, "cancelled", "its trainer formed a new group")
     return replace(fleet, intent=roll_back(fleet, outcome))

@@ -23,9 +23,11 @@ def undoes(intent: Intent, other: Intent) -> bool:
 
 def is_fuller_copy(intent: Intent, other: Intent) -> bool:
     """Whether `other` is `intent` as a 0.1.0 process passes it on, without the newer fields."""
-    if intent.sleep and not other.sleep and intent.epoch == other.epoch:
+    if intent.epoch != other.epoch:
+        return False
+    if intent.sleep and not other.sleep:
         return True
-    return intent.finishing and replace(intent, finishing=False) == other
+    return intent.finishing and not other.finishing
 
 
 def is_behind(intent: Intent, known: Intent) -> bool:
@@ -54,6 +56,8 @@ def restore(fleet: Snapshot, known: Intent) -> Intent:
         pause_epoch=of_pause.pause_epoch,
         finishing=of_pause.finishing,
         sleep=of_pause.sleep,
+        holds=of_pause.holds,
+        holds_epoch=of_pause.holds_epoch,
         update=newer.update if newer.update and newer.update.id > last_ended else None,
         outcome=outcome,
         abort_epoch=max(newer.abort_epoch, older.abort_epoch),

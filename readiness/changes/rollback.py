@@ -7,7 +7,7 @@ were left unread, every later part would get the tensors of the part before it. 
 from dataclasses import replace
 
 from readiness.changes.snapshot import Snapshot, participants
-from readiness.records import Group, Intent, Outcome, Update
+from readiness.records import Group, Intent, Outcome, Rival, Update
 
 
 def roll_back(fleet: Snapshot, outcome: Outcome) -> Intent:
@@ -15,6 +15,10 @@ def roll_back(fleet: Snapshot, outcome: Outcome) -> Intent:
     assert update
     outcome = replace(outcome, lost_a_training_step=update.is_training_step)
     intent = fleet.changed(update=None, outcome=outcome)
+    if outcome.result == "timed_out" and not update.commit:
+        # Its trainer may only be slow, and hears nothing of this until its next call.
+        rival = Rival(update.id, fleet.now + update.timeout, update.sent_by)
+        intent = replace(intent, rival=rival)
     for part in update.parts[_parts_received(fleet, update) :]:
         if part.is_broadcast:
             cause = f"a broadcast was cut short: {outcome.message}"

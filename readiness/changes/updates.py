@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from readiness.changes.groups import check_group_can_carry
+from readiness.changes.rivals import check_finish, check_part, live_rival, with_rival
 from readiness.changes.rollback import roll_back
 from readiness.changes.snapshot import (
     Refused,
@@ -14,6 +15,7 @@ from readiness.changes.snapshot import (
     takes_buckets,
 )
 from readiness.records import (
+    BOOT_WEIGHTS,
     Group,
     Intent,
     Model,
@@ -25,7 +27,9 @@ from readiness.records import (
 )
 
 
-def claim_fleet(fleet: Snapshot, model: Model, fingerprint: str) -> Intent:
+def claim_fleet(
+    fleet: Snapshot, model: Model, fingerprint: str, shard_stamps: tuple[str, ...] = ()
+) -> Intent:
     """A starting worker names the fleet's model and boot weights, if that displaces nothing."""
     intent = fleet.intent
     if intent.model == model and intent.weights.fingerprint == fingerprint:
@@ -33,9 +37,25 @@ def claim_fleet(fleet: Snapshot, model: Model, fingerprint: str) -> Intent:
     generation = intent.weights.generation
     held_by_a_member = any(report.generation == generation for report in fleet.reports.values())
     dropped_for_a_sleep = intent.sleep and fleet.reports
-    if held_by_a_member or dropped_for_a_sleep or generation > 0 or intent.update:
+    if held_by_a_member or dropped_for_a_sleep or not intent.is_as_booted or intent.update:
         return intent
-    return fleet.changed(model=model, weights=WeightsId(fingerprint=fingerprint))
+    if intent.weights.fingerprint == fingerprint:
+        return fleet.changed(model=model)
+    weights = WeightsId(fingerprint=fingerprint, shard_stamps=shard_stamps)
+    if intent.model:
+        # Tokens of the weights before may have gone out, and their streams may go on with these.
+        version = f"boot-{fingerprint[:8]}"
+        weights = replace(
+            weights, generation=fleet.next_epoch, version=version, sources=(BOOT_WEIGHTS,)
+        )
+    return fleet.changed(model=model, weights=weights)
+
+
+def with_sender(fleet: Snapshot, intent: Intent, sender: str) -> Intent:
+    """If `intent` begins an update, say whose it is."""
+    if not intent.update or intent.update.id == fleet.intent.last_update:
+        return intent
+    return replace(intent, update=replace(intent.update, sent_by=sender))
 
 
 def relabel(fleet: Snapshot, version: str) -> Intent:
@@ -62,8 +82,8 @@ def start_update(fleet: Snapshot, timeout: int, lease: int | None = None) -> Int
     if not update or update.parts or update.commit:
         return fleet.changed(update=_new_update(fleet, timeout, lease))
     outcome = Outcome(update.id, "cancelled", "a later start took its place")
-    emptied = _with_update(fleet, None)
-    return fleet.changed(update=_new_update(emptied, timeout, lease), outcome=outcome)
+    emptied = _with_update(replace(fleet, intent=with_rival(fleet.intent, update)), None)
+    return emptied.changed(update=_new_update(emptied, timeout, lease), outcome=outcome)
 
 
 def renew_update(fleet: Snapshot, update_id: int, lease: int) -> Intent:
@@ -126,6 +146,9 @@ def add_part(
     update = open_update(fleet, update_id)
     if update.commit:
         raise Refused(409, f"update {update.id} is already being committed")
+    check_part(fleet, update, part, has_id=update_id is not None)
+    if update_id is None:
+        update = replace(update, has_part_without_id=True)
     if part.layout and not update.parts:
         update = _without_newcomers(update, fleet.intent.group_named(part.group_name))
         fleet = _with_update(fleet, update)
@@ -158,6 +181,7 @@ def finish_update(
     if update.commit:
         _check_same_label(update.version, version)
         return intent
+    check_finish(update, has_id=update_id is not None, partial=partial)
     deadline = fleet.now + update.timeout
     version = version or update.version
     # After a rollback, the later buckets of a step open another, which lacks the earlier ones.
@@ -167,10 +191,13 @@ def finish_update(
 
 
 def cancel_update(fleet: Snapshot, update_id: int | None) -> Intent:
+    """With no id, its caller says that every trainer that has started is gone."""
+    rival = None if update_id is None else fleet.intent.rival
     if not fleet.intent.update:
-        return fleet.intent
+        return fleet.intent if rival == fleet.intent.rival else fleet.changed(rival=rival)
     update = open_update(fleet, update_id)
-    return roll_back(fleet, Outcome(update.id, "cancelled", "it was cancelled"))
+    cancelled = roll_back(fleet, Outcome(update.id, "cancelled", "it was cancelled"))
+    return replace(cancelled, rival=rival)
 
 
 def _new_update(fleet: Snapshot, timeout: int, lease: int | None = None) -> Update:
@@ -191,6 +218,7 @@ def _new_update(fleet: Snapshot, timeout: int, lease: int | None = None) -> Upda
         timeout=timeout,
         deadline=fleet.now + timeout,
         lease_until=fleet.now + lease if lease else 0,
+        rival=live_rival(fleet),
     )
 
 

@@ -18,7 +18,7 @@ def gateway(tmp_path_factory):
     model = write_checkpoint(folder / "model", chat_template=template)
     fleet = Fleet(folder, model, served_model_name='["tiny", "gpt-5", "claude-tide"]')
     try:
-        fleet.add_gateway(api_key=KEY, admin_key="admin-key", pause_as_error=True)
+        fleet.add_gateway(api_key=KEY, admin_key="admin-key")
         yield fleet.start(gateways=0, module="tests.agents.scripted_worker", step_ms=0.5).gateway
     finally:
         fleet.close()

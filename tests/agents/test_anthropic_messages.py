@@ -220,6 +220,7 @@ def user_says(block):
         ({"tools": TOOLS, "tool_choice": {"type": "tool", "name": "f"}}, "not among the tools"),
         ({"mcp_servers": [{"name": "a"}]}, "mcp_servers: not supported"),
         ({"thread": {"type": "create"}}, "thread: not supported; nothing is stored"),
+        ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "not supported"),
         ({"compaction": {"type": "summarize"}}, "compaction: not supported"),
         ({"stop": ["a"]}, "use stop_sequences"),
         (

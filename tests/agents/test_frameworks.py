@@ -1,7 +1,5 @@
 """Agent frameworks complete a tool loop with a typed result, and understand our errors."""
 
-import asyncio
-
 import agents
 import pydantic_ai
 import pytest
@@ -11,7 +9,7 @@ from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 from pydantic_ai.providers.anthropic import AnthropicProvider
 from pydantic_ai.providers.openai import OpenAIProvider
 
-from loadtest.harness.waiting import wait_for
+from tests.agents.interruptions import LONG_ANSWER, LONG_TEXT, in_mid_answer
 from tests.agents.scripted_worker import script
 from tests.agents.tides import REPORT, TWO_TURNS, Report, forced_call, thinking
 
@@ -86,16 +84,24 @@ async def test_pydantic_ai_knows_a_prompt_past_the_context(model):
         await pydantic_ai.Agent(model).run("x" * 40_000)
 
 
-async def test_with_pause_as_error_pydantic_ai_gets_the_whole_answer_after_a_pause(gateway, model):
-    def pause_and_resume():
-        wait_for(lambda: gateway.metric("vllm:num_requests_running"))
-        gateway.call("/pause")
-        gateway.call("/resume")
+@streamed_and_not
+async def test_pydantic_ai_takes_no_aborted_answer_for_a_whole_one(gateway, model, streaming):
+    async def ask():
+        agent = pydantic_ai.Agent(model)
+        if not streaming:
+            return await agent.run(LONG_ANSWER)
+        async with agent.run_stream(LONG_ANSWER) as result:
+            return await result.get_output()
 
     model.client.max_retries = 2
-    answer = "High tide." * 200
+    with in_mid_answer(gateway, "/abort_requests"), pytest.raises(Exception, match="ended the"):
+        await ask()
+
+
+async def test_pydantic_ai_gets_the_whole_answer_after_a_pause(gateway, model):
+    model.client.max_retries = 2
     before = gateway.metric("tidegate_refusals_total", cause="paused")
-    pausing = asyncio.to_thread(pause_and_resume)
-    result, _ = await asyncio.gather(pydantic_ai.Agent(model).run(script(answer)), pausing)
-    assert result.output == answer
+    with in_mid_answer(gateway, "/pause", "/resume"):
+        result = await pydantic_ai.Agent(model).run(LONG_ANSWER)
+    assert result.output == LONG_TEXT
     assert gateway.metric("tidegate_refusals_total", cause="paused") > before

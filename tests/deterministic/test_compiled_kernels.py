@@ -16,35 +16,12 @@ from engine_worker.engines.torch.kernels.cuda.fixed_order import (  # noqa: E402
     product,
     reductions,
 )
+from tests.support.compiling import compile_for  # noqa: E402
 
 H100 = 90
 # Of the GPUs since Ampere, those of this kind let a program have the least shared memory.
 RTX_3090 = 86
 LEAST_SHARED_MEMORY = 99 * 1024
-
-
-@pytest.fixture
-def compile_for(monkeypatch):
-    """Makes each launch only compile its kernel, and returns the list that those are added to."""
-    from triton.backends.compiler import GPUTarget
-
-    launch = triton.JITFunction.run
-    kernels = []
-
-    def only_compile(*arguments, warmup, **options):
-        kernels.append(launch(*arguments, warmup=True, **options))
-
-    def choose(capability):
-        driver = SimpleNamespace(
-            get_current_device=lambda: capability,  # Triton keeps its kernels by device
-            get_current_stream=lambda device: None,
-            get_current_target=lambda: GPUTarget("cuda", capability, 32),
-        )
-        monkeypatch.setattr("triton.runtime.jit.driver", SimpleNamespace(active=driver))
-        monkeypatch.setattr(triton.JITFunction, "run", only_compile)
-        return kernels
-
-    return choose
 
 
 def attend(lengths, head_dim, dtype, window=None):
@@ -62,8 +39,8 @@ def multiply(row_count, outputs, dtype, bias=None):
     product.multiply(rows, torch.empty(outputs, 512, dtype=dtype), bias, torch.float32)
 
 
-def test_an_h100_runs_the_same_code_for_every_batch(compile_for):
-    kernels = compile_for(H100)
+def test_an_h100_runs_the_same_code_for_every_batch(monkeypatch):
+    kernels = compile_for(H100, monkeypatch)
     for lengths in ([1], [16], [1] * 16, [5, 1, 1], [16] * 9):
         rows = sum(lengths)
         attend(lengths, 128, torch.bfloat16)
@@ -75,8 +52,8 @@ def test_an_h100_runs_the_same_code_for_every_batch(compile_for):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_the_largest_tiles_fit_a_small_gpu_and_use_no_tf32(compile_for, dtype):
-    kernels = compile_for(RTX_3090)
+def test_the_largest_tiles_fit_a_small_gpu_and_use_no_tf32(monkeypatch, dtype):
+    kernels = compile_for(RTX_3090, monkeypatch)
     attend([2], 256, dtype, window=4096)
     multiply(1, 16_384, dtype)
     reductions.softmax(torch.empty(1, 151_936))

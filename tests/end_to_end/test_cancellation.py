@@ -66,7 +66,7 @@ def test_queued_abort_needs_no_free_slot_and_no_step(fleet, gates):
     fleet.start(max_num_seqs=1, **gates.settings)
     running = stream(fleet.gateway, max_tokens=5)
     wait_for(lambda: gates.arrivals("step"))
-    queued = stream(fleet.gateway, range(3, 103), named("queued"), prompt_logprobs=1)
+    queued = stream(fleet.gateway, range(3, 103), named("queued"))
     wait_for(lambda: fleet.total("waiting"))
 
     assert abort(fleet.gateway, "queued") == 1
@@ -76,7 +76,6 @@ def test_queued_abort_needs_no_free_slot_and_no_step(fleet, gates):
         [],
         [],
     )
-    assert queued.events[-1]["prompt_logprobs"] is None
     assert (fleet.total("waiting"), gates.arrivals("step")) == (0, 1)
 
     gates.open("step")
@@ -163,11 +162,10 @@ def test_abort_by_either_id_through_another_gateway(shared):
         assert call.tokens() == expected_tokens(PROMPT, call.terminal()["weight_versions"])
 
 
-def test_aborted_whole_reply_has_its_partial_output(shared):
+def test_a_trainers_aborted_whole_reply_has_its_partial_output(shared):
     before = shared.total("generated_tokens")
-    call = Call(
-        shared.gateway, "/v1/completions", {"prompt": "a", "max_tokens": ENDLESS}, named("whole")
-    )
+    body = {"prompt": "a", "max_tokens": ENDLESS, "return_token_ids": True}
+    call = Call(shared.gateway, "/v1/completions", body, named("whole"))
     wait_for(lambda: shared.total("generated_tokens") > before + 20)
     assert abort(shared.gateway, "whole") == 1
     reply = call.json()

@@ -71,21 +71,37 @@ def test_hanging_up_ends_the_engines_work(shared, dialect, streaming):
 
 @every_dialect
 @pytest.mark.parametrize("pause_as_error", [False, True])
-def test_an_abort_by_the_replys_id_gives_the_partial_output(shared, dialect, pause_as_error):
+def test_an_abort_by_the_replys_id_gives_a_trainer_the_partial_output(
+    shared, dialect, pause_as_error
+):
     asking = dialect.ask(shared.gateways[pause_as_error], stream=True).read_some_text()
     aborted = shared.gateway.call("/abort_requests", {"request_ids": [asking.answer.id]})
     assert aborted["aborted"] == 1
     assert_sound(asking.finish(), "abort")
 
 
-def test_an_abort_pause_gives_the_partial_output(shared):
+def test_an_abort_pause_gives_a_trainer_the_partial_output(shared):
     askings = ask_every_way(shared, shared.gateway)
     shared.gateway.call("/pause")
     for asking in askings:
         assert_sound(asking.finish(), "abort")
 
 
-def test_pause_as_error_gives_a_retryable_error_except_to_trainers(shared):
+@pytest.mark.parametrize(
+    ("path", "status", "code"),
+    [("/pause", 503, "paused"), ("/sleep", 503, "paused"), ("/abort_requests", 410, "aborted")],
+)
+def test_anyone_else_gets_an_error_and_no_answer(shared, path, status, code):
+    askings = ask_every_way(
+        shared, shared.gateway, return_token_ids=False, return_weight_versions=False
+    )
+    shared.gateway.call(path)
+    assert {asking.finish().error["code"] for asking in askings} == {code}
+    assert [asking.call.response.status for asking in askings] == [200, status] * len(DIALECTS)
+    shared.gateway.call("/wake_up")
+
+
+def test_pause_as_error_spares_only_the_generate_routes(shared):
     gateway = shared.gateways[1]
     askings = ask_every_way(shared, gateway)
     rollout = stream(gateway).read_tokens(1)

@@ -108,7 +108,11 @@ def test_cancel_at_each_stage_reaches_both_sides(split, order, stage, how):
         assert gateway.call("/abort_requests", {"request_ids": ["it"]})["aborted"] == 1
     else:
         pause = Call(gateway, "/pause")
-    if how != "hang up":  # the gates are still shut: the results wait for nothing
+    # The gates are still shut: the results wait for nothing.
+    if how != "hang up" and stage in STAGES[:2]:  # the prompt has no scores yet
+        code = "aborted" if how == "abort" else "paused"
+        assert call.finish().events[-1]["error"]["code"] == code
+    elif how != "hang up":
         assert [call.finish().terminal(index)["finish_reason"] for index in range(2)] == [
             "abort"
         ] * 2

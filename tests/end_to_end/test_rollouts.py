@@ -18,7 +18,7 @@ READ = "read_checkpoint"
 
 
 def source(path, version=None):
-    return {"model_path": str(path), "weight_version": version}
+    return {"model_path": str(path)} | ({"weight_version": version} if version else {})
 
 
 def assert_serves(fleet, version, weights):
@@ -90,7 +90,7 @@ def test_preparing_outlives_its_caller_changes_nothing_and_spares_the_update_its
     shared, gates, checkpoints
 ):
     epoch = shared.intent()["epoch"]
-    body = source(checkpoints["v2"], "v2")
+    body = source(checkpoints["v2"])
     stopped_in_a_read(gates, lambda: Call(shared.gateway, "/prepare_weights", body)).hang_up()
     assert state(shared) == "preparing"
     assert_serves(shared, "v1", checkpoints)
@@ -103,7 +103,7 @@ def test_preparing_outlives_its_caller_changes_nothing_and_spares_the_update_its
 
     gates.shut(READ)
     shared.gateways[1].call("/prepare_weights", body)
-    shared.gateways[1].call("/update_weights_from_disk", body)
+    shared.gateways[1].call("/update_weights_from_disk", body | {"weight_version": "v2"})
     assert_serves(shared, "v2", checkpoints)
     assert state(shared) is None
 
@@ -130,7 +130,9 @@ def test_a_rollout_gives_way(shared, gates, checkpoints, in_background, route, b
     rollout = stopped_in_a_read(
         gates, lambda: in_background(shared.gateway.post, "/roll_out_weights", wanted)
     )
-    other = in_background(shared.gateways[1].call, route, body and source(checkpoints[body], body))
+    version = None if route == "/prepare_weights" else body
+    other_body = body and source(checkpoints[body], version)
+    other = in_background(shared.gateways[1].call, route, other_body)
     assert refusal(rollout.result())[:2] == (409, code)
     gates.open(READ)
     other.result()
@@ -146,8 +148,9 @@ def test_a_call_that_is_repeated_while_it_prepares_shares_its_one_update(
     wanted = source(checkpoints["v2"], "v2")
     shared.gateway.call("/update_weights_from_disk", wanted)
     shared.gateway.call("/update_weights_from_disk", source(checkpoints["v1"], "v1"))
-    first = stopped_in_a_read(gates, lambda: in_background(shared.gateway.call, route, wanted))
-    second = in_background(shared.gateways[1].call, route, wanted)
+    body = wanted if route == "/roll_out_weights" else None
+    first = stopped_in_a_read(gates, lambda: in_background(shared.gateway.call, route, body))
+    second = in_background(shared.gateways[1].call, route, body)
     hold(lambda: not first.done() and not second.done(), 0.5)
     gates.open(READ)
     assert first.result()["weight_version"] == second.result()["weight_version"] == "v2"

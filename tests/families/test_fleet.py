@@ -79,7 +79,7 @@ def default_group(monkeypatch):
 @pytest.mark.usefixtures("default_group")
 def test_experts_in_the_formats_of_vllm_and_sglang(fleet, tmp_path):
     fleet.model = save_family(tmp_path / "model", "qwen3_moe")
-    fleet.start(**TORCH)
+    fleet.start(gateway={"packed_layout": "0.35"}, **TORCH)
     saved = save_family(tmp_path / "saved", "qwen3_moe", seed=1)
     held = tiny_model("qwen3_moe", seed=2)
     updates = {"apart": (tensors_of(saved), saved), "fused": (held.state_dict(), held)}

@@ -12,7 +12,7 @@ from transformers.models.granite import modeling_granite
 from engine_worker.checkpoints.json_files import ConfigError
 from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.engines.interface import StartupError
-from engine_worker.engines.torch.device import host_memory
+from engine_worker.engines.torch.host_memory import host_memory
 from loadtest.harness.checkpoints import write_checkpoint
 from tests.engine_worker.checkpoints.folders import (
     assert_computes_as_transformers,

@@ -67,7 +67,8 @@ def test_an_abort_keeps_the_label_of_the_prefill_workers_scores(fleet, gates, ch
     fleet.wait_ready(2)
     commit(fleet, checkpoints, "v1").json()
     arrived = hold_next_step(gates)
-    call = Call(fleet.gateway, COMPLETIONS, SCORING | {"prompt": [5] * 50, "max_tokens": 4})
+    body = SCORING | {"prompt": [5] * 50, "max_tokens": 4, "return_token_ids": True}
+    call = Call(fleet.gateway, COMPLETIONS, body)
     arrived()
     with commit(fleet, checkpoints, "v2"):
         wait_for(lambda: fleet_version(fleet) == "v2")

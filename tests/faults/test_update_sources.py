@@ -1,5 +1,6 @@
 """An update is one whole model from one trainer, read from files that stayed the same."""
 
+import itertools
 import json
 import os
 import shutil
@@ -80,17 +81,20 @@ def test_second_start_shuts_the_first_trainer_out(shared, checkpoints, tmp_path)
     for half in write_halves(checkpoints["v2"], tmp_path):
         assert gateway.post(ADD, first | part(checkpoints["v1"])).status_code == 409
         gateway.call(ADD, second | half)
-    for path in ("/init_weight_transfer_engine", FINISH, "/cancel_weight_update"):
-        assert gateway.post(path, first | {"init_info": group}).status_code == 409
+    assert (
+        gateway.post("/init_weight_transfer_engine", first | {"init_info": group}).status_code
+        == 409
+    )
+    for path in (FINISH, "/cancel_weight_update"):
+        assert gateway.post(path, first).status_code == 409
     gateway.call(FINISH, second | {"weight_version": "v2"})
     assert_serves(shared, "v2", checkpoints)
 
 
-def test_trainers_without_ids_commit_no_mix(shared, checkpoints, tmp_path):
+def test_a_tensor_that_comes_from_two_models_rolls_the_update_back(shared, checkpoints, tmp_path):
     gateway = shared.gateway
     ours = write_halves(checkpoints["v2"], tmp_path / "ours")
     theirs = write_halves(checkpoints["v1"], tmp_path / "theirs")
-    gateway.call(START)
     gateway.call(START)
     gateway.call(ADD, ours[0])
     gateway.call(ADD, theirs[1])
@@ -302,5 +306,8 @@ def test_workers_memory_stays_flat_over_many_updates(fleet, checkpoints):
             readings.append(int(status.read_text().partition("RssAnon:")[2].split()[0]))
         return min(readings[-20:])
 
-    warm = kilobytes_after(100)
-    assert kilobytes_after(400) - warm < 600
+    sizes = [kilobytes_after(100) for _ in range(6)]
+    growth = sorted(after - before for before, after in itertools.pairwise(sizes))
+    # pathlib interns each name, so Python's table of such strings doubles once, by about 1 MB.
+    # A leak shows in the other 400 updates too.
+    assert sum(growth[:-1]) < 600

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from engine_worker.engines.fallbacks import Fallbacks
 from engine_worker.engines.interface import EngineOptions, StartupError
 from engine_worker.engines.torch import cuda_startup
 from engine_worker.engines.torch import engine as engine_module
@@ -289,7 +290,7 @@ def test_a_worker_whose_product_varies_does_not_start(tmp_path, monkeypatch):
     def varying(rows, *arguments):
         return product.multiply(rows, *arguments) * (1 + 1e-6 * (len(rows) == 1))
 
-    monkeypatch.setattr(checks.checks, "check_kernels", lambda *_: None)  # slow, and it passes
+    monkeypatch.setattr(checks.checks, "kernel_checks", lambda *_: {})  # slow, and they pass
     monkeypatch.setattr(checks, "multiply", varying)
     with pytest.raises(StartupError, match="for 1 of the rows, gives a row other bits"):
         boot_with_flag(write_checkpoint(tmp_path))
@@ -309,7 +310,9 @@ def test_graphs_that_are_right_but_for_the_bits_are_dropped(tmp_path, monkeypatc
     model = load(tmp_path, "smallest")
     path = cuda_startup.ExecutionPath("kernels", FixedOrderExecutor, reductions=None)
     options = EngineOptions(max_model_len=16, max_num_seqs=1, deterministic=True)
-    name, executor = cuda_startup._executor(model, path, True, options, poisoned_pool(model, 1))
+    name, executor = cuda_startup._executor(
+        model, path, True, options, Fallbacks(), poisoned_pool(model, 1)
+    )
     assert name == "kernels"
     assert isinstance(executor, FixedOrderExecutor)
     assert "a graph of 1 decodes gives a row other bits" in caplog.text

@@ -2,16 +2,21 @@
 
 import dataclasses
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from engine_worker.backends.stepped.sleep import go_to_depth
 from engine_worker.checkpoints.config import EMBEDDING, read_config
 from engine_worker.engines.interface import EngineOptions, StartupError
-from engine_worker.engines.torch import cuda_startup
+from engine_worker.engines.torch import host_memory
 from engine_worker.engines.torch.engine import TorchEngine
+from engine_worker.engines.torch.families.model import LayerAttention
+from engine_worker.engines.torch.kernels.prefill import Prefill
 from engine_worker.engines.torch.sampling.sampler import NOT_FINITE
 from loadtest.harness.checkpoints import write_checkpoint
+from readiness.records import Depth
 from tests.engine_worker.engines.torch.driving import (
     VARIANTS,
     boot,
@@ -24,6 +29,7 @@ from tests.engine_worker.engines.torch.driving import (
     tensors_of,
 )
 from tests.engine_worker.engines.torch.test_sampler import FixedGrammar
+from tests.support.contained_worker import limit_container
 from tests.support.families import save_family
 from tidegate.protocol.sampling import Sampling
 
@@ -136,9 +142,17 @@ def test_grouped_products_in_bfloat16_decode_in_graphs(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("broken", "path"), [("check_kernels", "plain"), ("check_graphs", "kernels")]
+    ("broken", "part", "path"),
+    [
+        ("_run_attention", "attention", "plain"),
+        ("_run_product", "product", "graphs"),
+        ("_run_norm", "norm", "graphs"),
+        ("_run_activation", "activation", "graphs"),
+        ("_check_cutoffs", "cutoffs", "graphs"),
+        ("check_graphs", "graphs", "kernels"),
+    ],
 )
-def test_each_fallback_warns_and_is_right(folder, monkeypatch, caplog, broken, path):
+def test_each_fallback_is_reported_and_is_right(folder, monkeypatch, broken, part, path):
     from engine_worker.engines.torch.kernels.cuda import checks
 
     def fail(*_):
@@ -147,9 +161,52 @@ def test_each_fallback_warns_and_is_right(folder, monkeypatch, caplog, broken, p
     monkeypatch.setattr(checks, broken, fail)
     engine = boot(folder, device="cuda")
     assert engine.path == path
-    records = [record for record in caplog.records if record.name == cuda_startup.log.name]
-    assert [record.levelname for record in records] == ["WARNING"]
+    assert engine.status().fallbacks == {part: "MismatchError('planted')"}
     assert_matches(engine, folder, "auto")
+    assert_matches_alone(engine, folder, "auto")
+    with pytest.raises(StartupError, match="--require-fast-paths rules out"):
+        boot(folder, device="cuda", require_fast_paths=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize(("context", "window"), [(8192, None), (20_001, None), (9001, 4096)])
+def test_plain_attention_to_a_long_chunk_holds_no_scores(dtype, context, window):
+    rows = 8192
+    queries = torch.randn(rows, 32, 128, dtype=dtype, device="cuda")
+    keys, values = (
+        torch.randn(context, 16, 128, dtype=dtype, device="cuda").transpose(0, 1).chunk(2)
+    )
+    prefill = Prefill(
+        SimpleNamespace(device=keys.device, dtype=dtype), slice(0, rows), context, window
+    )
+    layer = LayerAttention(128**-0.5, window)
+
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    last_row = prefill.attend_to(queries, keys, values, layer, sinks=None)[-1]
+    assert torch.cuda.max_memory_allocated() - before < 2**30  # the scores would be 8 GiB or more
+
+    seen = slice(-(window or context), None)
+    weights = (queries[-1].view(8, 4, 128) @ keys[:, seen].mT * layer.scale).softmax(2)
+    expected = (weights @ values[:, seen]).flatten(0, 1)
+    torch.testing.assert_close(last_row, expected, atol=2e-3, rtol=0)
+
+
+def test_host_memory_is_pinned_by_the_first_update(folder, tmp_path):
+    engine = boot(folder, device="cuda", dtype="float32", staging="host", require_fast_paths=True)
+    new = write_checkpoint(tmp_path, seed=1)
+    stage(engine, tensors_of(new)).commit()
+    assert engine._parameters.arena.memory().data.is_pinned()
+    assert_matches(engine, new, "float32")
+
+
+def test_a_sleep_that_the_host_has_no_room_for_keeps_the_weights(folder, tmp_path, monkeypatch):
+    engine = boot(folder, device="cuda", dtype="float32")
+    limit_container(tmp_path, limit=1 << 30, used=1 << 30)
+    monkeypatch.setattr(host_memory, "_ROOT", tmp_path)
+    assert "level 1 sleep needs" in go_to_depth(engine, Depth.WEIGHTS_ON_HOST)
+    assert go_to_depth(engine, Depth.AWAKE) is None
+    assert_matches(engine, folder, "float32")
 
 
 def test_graphs_compute_with_committed_weights_and_export_them(folder, tmp_path):

@@ -1,8 +1,10 @@
 """The whole stack on CUDA: serving, hand-off, and weights from each source."""
 
 import contextlib
+import signal
 import sys
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -11,6 +13,7 @@ from transformers import AutoModelForCausalLM
 from loadtest.harness.checkpoints import write_checkpoint
 from loadtest.harness.fleet import Fleet
 from loadtest.harness.processes import Process
+from loadtest.harness.waiting import wait_for
 from tests.support.calls import complete, stream
 from tidegate import TrainerClient
 
@@ -28,6 +31,31 @@ url, backend, *folders = sys.argv[1:]
 with TrainerClient(url, backend=backend or None) as fleet:
     for folder in folders:
         fleet.push(load_file(folder + "/model.safetensors", device="cuda"))
+"""
+
+# It stops itself once, with some buckets sent. It then outlives the minute for which torch's
+# watchdog would wait before ending it, and uses an NCCL group of its own.
+HALTING_PUSH = """
+import os, signal, sys, time
+import torch, torch.distributed as dist
+from safetensors.torch import load_file
+from tidegate import TrainerClient
+url, folder = sys.argv[1:]
+dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+attempts = 0
+def tensors():
+    global attempts
+    attempts += 1
+    for number, item in enumerate(load_file(folder + "/model.safetensors", device="cuda").items()):
+        if (attempts, number) == (1, 12):
+            os.kill(os.getpid(), signal.SIGSTOP)
+        yield item
+with TrainerClient(url, backend="nccl", bucket_size=20_000) as fleet:
+    fleet.push(tensors)
+assert attempts > 1 and "TORCH_NCCL_BLOCKING_WAIT" not in os.environ
+time.sleep(75)
+dist.all_reduce(torch.ones(1, device="cuda"))
+dist.destroy_process_group()
 """
 
 
@@ -53,7 +81,7 @@ def fleet(tmp_path_factory, checkpoints):
         }
         for role, staging in [("prefill", "host"), ("decode", "device")]:
             fleet.add_worker(role=role, staging=staging, environment=own_host(role), **settings)
-        fleet.add_gateway()
+        fleet.add_gateway(packed_layout="0.35")
         fleet.add_gateway(packed_layout="0.28")
         fleet.wait_ready(2)
         yield fleet
@@ -134,6 +162,22 @@ def test_push_from_gpu_memory(fleet, checkpoints, tmp_path, backend, last, route
         trainer.kill()
     assert route in trainer.output()
     assert_computes_as(fleet, checkpoints[last])
+
+
+@pytest.mark.timeout(300)
+def test_an_nccl_push_starts_over_when_a_receiver_is_killed(fleet, checkpoints, tmp_path):
+    command = [sys.executable, "-c", HALTING_PUSH, fleet.gateway.url, checkpoints[0]]
+    trainer = Process(command, tmp_path / "trainer.log", own_host("trainer"))
+    try:
+        process = psutil.Process(trainer.pid)
+        wait_for(lambda: process.status() == psutil.STATUS_STOPPED, 90, trainer.output)
+        (receiver,) = psutil.Process(fleet.workers[1].pid).children()
+        receiver.kill()
+        trainer.signal(signal.SIGCONT)
+        assert trainer.popen.wait(180) == 0, trainer.output()
+    finally:
+        trainer.kill()
+    assert_computes_as(fleet, checkpoints[0])
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from engine_worker.engines.fallbacks import Fallbacks
 from engine_worker.engines.torch.batch import Batch, Sampled
 from engine_worker.engines.torch.cuda_startup import PLAIN, choose_path
 from engine_worker.engines.torch.families.choice import check_model, holdings_of, make_model
@@ -27,15 +28,19 @@ from tidegate.protocol.sampling import Sampling
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
 GREEDY = Sampling(max_tokens=1, temperature=0)
+ROW_KERNELS = {"project", "add_norm", "activate"}
 
 pytestmark = pytest.mark.gpu
 if not (INTERPRETED or torch.cuda.is_available()):
     pytest.skip("needs CUDA", allow_module_level=True)
 
 from engine_worker.engines.torch.kernels.cuda import (  # noqa: E402 (they import Triton)
+    checks,
     cutoff_kernels,
     fused,
     graphs,
+    row_kernels,
+    tiling,
 )
 
 
@@ -154,15 +159,53 @@ def test_cutoffs_equal_those_of_a_full_sort():
 @torch.inference_mode()
 def test_a_model_from_transformers_passes_its_start_up_checks_on_the_kernels(tmp_path):
     model = load(tmp_path, "gpt_oss")
-    path = choose_path(model)
+    path = choose_path(model, Fallbacks(are_fatal=True))
     assert path.name == "kernels"
     check_model(model, lambda pool: path.make_executor(model, pool))
 
 
 def test_a_wrong_kernel_is_caught_at_start_up(tmp_path, monkeypatch, caplog):
     model = load(tmp_path)
-    assert choose_path(model).name == "kernels"
     right = fused.FusedKernels.attend
     monkeypatch.setattr(fused.FusedKernels, "attend", lambda *arguments: right(*arguments) * 1.01)
-    assert choose_path(model) is PLAIN
+    fallbacks = Fallbacks()
+    path = choose_path(model, fallbacks)
+    assert (path.name, list(fallbacks.causes)) == ("plain", ["attention"])
     assert "attention in layer 0 is off by 0.01" in caplog.text
+    assert path.reductions.find_cutoffs is cutoff_kernels.find_cutoffs
+    assert kernels_of_a_right_decode(model, path, monkeypatch) == ROW_KERNELS
+
+
+def test_kernels_that_fail_are_dropped_and_the_others_stay(tmp_path, monkeypatch):
+    model = load(tmp_path)
+    monkeypatch.setattr(row_kernels, "add_norm", None)
+    monkeypatch.setattr(cutoff_kernels, "find_cutoffs", None)
+    fallbacks = Fallbacks()
+    path = choose_path(model, fallbacks)
+    assert (path.name, list(fallbacks.causes)) == ("kernels", ["norm", "cutoffs"])
+    assert path.reductions == PLAIN.reductions
+    expected = {"project", "activate", "rotate_and_store", "attend", "merge"}
+    assert kernels_of_a_right_decode(model, path, monkeypatch) == expected
+
+
+def kernels_of_a_right_decode(model, path, monkeypatch):
+    """The names of those that were launched."""
+    launched = set()
+    kernel_class = type(row_kernels.activate)
+    launch = kernel_class.run
+
+    def note_and_launch(kernel, *arguments, **options):
+        launched.add(kernel.fn.__name__)
+        return launch(kernel, *arguments, **options)
+
+    monkeypatch.setattr(kernel_class, "run", note_and_launch)
+    decode = batch((1, [0]))
+    found = path.make_executor(model, poisoned_pool(model, 1)).run(decode)
+    assert_close(found, PlainExecutor(model, poisoned_pool(model, 1)).run(decode))
+    return launched
+
+
+@pytest.mark.parametrize("tile", [(64, 32), (16, 16)], ids=str)
+def test_the_tiles_of_a_small_gpu_are_right(tmp_path, monkeypatch, tile):
+    monkeypatch.setattr(tiling, "choose_tiling", lambda *_: tiling.Tiling(*tile))
+    checks.kernel_checks(load(tmp_path, "qwen2"))["attention"]()

@@ -14,11 +14,16 @@ from tests.helm.pods import Pod
 from tests.helm.prometheus import Prometheus
 
 SELECTOR = r"[\w:]+\{[^}]*\}"
+KEYS = '[callers.ann]\nkeys = ["ann-secret"]\n'
+FALLBACK = "tidegate_engine_fallback"  # it has no series while all is well
 
 
 @pytest.fixture(scope="module")
 def release(run_locally):
-    return run_locally(MONITORED)
+    release = run_locally(MONITORED, {"keysFile": {"existingSecret": "callers"}})
+    (release.folder / "callers").mkdir()
+    (release.folder / "callers/keys.toml").write_text(KEYS)
+    return release
 
 
 @pytest.fixture(scope="module")
@@ -69,6 +74,9 @@ def test_every_query_runs_and_every_series_that_it_names_exists(release, prometh
         selectors = re.findall(SELECTOR, query)
         assert selectors, query
         for selector in selectors:
+            if selector.startswith(f"{FALLBACK}{{"):
+                assert f"# TYPE {FALLBACK} gauge" in release.control.get("/metrics").text
+                continue
             wait_for(lambda: prometheus.values(selector), 5, lambda: selector)  # noqa: B023
             for label in re.findall(r"by \((\w+)\)", query):
                 assert prometheus.values(selector.replace("{", f'{{{label}!="",')), (
@@ -114,6 +122,16 @@ def test_a_queue_without_a_pause_asks_for_more_workers(release, prometheus):
         wait_for(lambda: prometheus.values(scaler["query"]) == [queued])
         wait_for(lambda: "TidegateQueueBacklog" in prometheus.active_alerts())
     assert queued > int(scaler["threshold"])
+
+
+def test_alert_fires_while_the_keys_file_is_broken(release, prometheus):
+    keys_file = release.folder / "callers/keys.toml"
+    keys_file.write_text("[callers.ann")
+    try:
+        wait_for(lambda: "TidegateKeysFileBroken" in prometheus.firing_alerts())
+    finally:
+        keys_file.write_text(KEYS)
+    wait_for(lambda: "TidegateKeysFileBroken" not in prometheus.active_alerts())
 
 
 def test_alert_fires_while_no_gateway_can_reach_a_worker(release, prometheus):

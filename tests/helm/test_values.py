@@ -1,5 +1,7 @@
 """What the chart makes of its values, and which it refuses."""
 
+import argparse
+
 import pytest
 
 from tests.helm.chart import (
@@ -12,6 +14,9 @@ from tests.helm.chart import (
     merged,
     selects,
 )
+from tests.helm.flags import FILE, flags_file
+from tidegate.runtime.settings import add_flags, read_settings
+from tidegate.runtime.worker_settings import WorkerSettings
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +55,16 @@ def test_strict_lint_passes(helm, variant):
         ({"worker": {"replica": 2}}, "replica"),
         ({"worker": {"settings": {"fleet": "shared"}}}, "fleet"),
         ({"gateway": {"settings": {"api-key": "in-plain-sight"}}}, "api-key"),
+        ({"worker": {"settings": {"max-num-seq": 4}}}, "worker.settings.max-num-seq is no flag"),
+        ({"gateway": {"settings": {"deterministic": True}}}, "no flag of a gateway"),
+        ({"prefill": {"replicas": 1, "settings": {"max-n": 4}}}, "prefill.settings.max-n is no"),
+        ({"worker": {"settings": {"listen-fd": 3}}}, "listen-fd is no flag"),
+        ({"worker": {"engine": "vllm", "settings": {"deterministic": True}}}, "the torch engine"),
+        ({"worker": {"settings": {"deterministic": "sure"}}}, "must be true or false"),
+        ({"worker": {"settings": {"max-num-seqs": True}}}, "is no switch"),
+        ({"gateway": {"settings": {"log-level": "verbose"}}}, "must be one of debug, info"),
+        ({"worker": {"gpu": {"count": 2}}}, "worker.gpu.count is 2"),
+        ({"prefill": {"replicas": 1, "gpu": {"count": 2}}}, "prefill.gpu.count is 2"),
         ({"gateway": {"budget": {"maxUnavailable": 0}}}, "maxUnavailable"),
         ({"gateway": {"autoscaling": {"enabled": True, "minReplicas": 9}}}, "above maxReplicas"),
         ({"worker": {"autoscaling": {"enabled": True}}}, "prometheusAddress"),
@@ -64,6 +79,25 @@ def test_bad_values_are_refused_by_name(helm, values, words):
     done = helm.attempt("template", "tidegate", CHART, values=merged(IMAGE, values))
     assert done.returncode != 0
     assert words in done.stderr
+
+
+def test_the_charts_list_of_flags_is_that_of_the_commands():
+    assert FILE.read_text() == flags_file(), "run `python -m tests.helm.flags`"
+
+
+def test_switches_and_choices_reach_a_worker_as_its_command_takes_them(helm):
+    manifests = helm.render(
+        {
+            "worker": {"settings": {"deterministic": True, "overlap": False}},
+            "prefill": {"replicas": 1, "settings": {"deterministic": False, "overlap": "on"}},
+        }
+    )
+    parser = argparse.ArgumentParser()
+    add_flags(parser, WorkerSettings)
+    for pool, expected in [("worker", (True, "off")), ("prefill", (False, "on"))]:
+        _model, *flags = manifests.container(pool)["args"]
+        settings = read_settings(WorkerSettings, parser, parser.parse_args(flags))
+        assert (settings.deterministic, settings.overlap) == expected
 
 
 def test_no_pod_gets_service_links_or_a_token(default):
@@ -198,7 +232,7 @@ def test_the_route_has_no_time_limit_and_exposes_inference_only(helm, everything
     assert rule["timeouts"] == {"request": "0s"}
     assert rule["backendRefs"] == [{"name": "tidegate", "port": 8000}]
     paths = [match["path"]["value"] for match in rule["matches"]]
-    assert paths == ["/v1", "/inference", "/tokenize", "/detokenize"]
+    assert paths == ["/v1", "/inference", "/tokenize", "/detokenize", "/tokenizer_info"]
 
     check = everything.one("HealthCheckPolicy", "tidegate")["spec"]["default"]
     assert check["config"]["httpHealthCheck"]["requestPath"] == "/ready"
@@ -253,6 +287,7 @@ def test_vllm_gets_the_gpus_and_listens_on_loopback_only(helm):
         vllm["args"][-2:] == ["--host=127.0.0.1", "--port=8002"]
         and "--tensor-parallel-size=4" in vllm["args"]
     )
+    assert "--structured-outputs-config.backend=guidance" in vllm["args"]
     assert manifests.flag("worker", "upstream") == "http://127.0.0.1:8002"
     assert (
         vllm["resources"]["limits"] == {"nvidia.com/gpu": 4}

@@ -46,5 +46,8 @@ def test_it_waits_for_the_fleet_and_follows_each_revision(helm, run_locally, val
     assert (status, version) == (2, ODD_LABEL)
     assert "is not a folder" in output
 
+    status, version, output = run_job(revision("v1", ODD_LABEL))
+    assert (status, version) == (2, ODD_LABEL), "a label was given to other weights"
+
     assert run_job(revision())[:2] == (0, ODD_LABEL)
     assert run_job(revision(), live=first)[:2] == (0, "default")

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 from loadtest.chaos.check_memory import AUDITS_NEEDED
+from loadtest.chaos.hostile import HOSTILE_REQUESTS
 from loadtest.chaos.stack import Stack
 from loadtest.harness.processes import ROOT, clean_environment
 from loadtest.harness.versions import Version
@@ -36,7 +37,7 @@ def test_fleet_keeps_its_promises_through_overlapping_faults(tmp_path):
     faults = ["abort-ids", "pause-abort", "pause-keep", "update", "update-in-steps", "update-bad"]
     faults += ["kill-worker", "freeze-worker", "kill-gateway", "restart-redis"]
     faults += ["restore-redis", "full-redis", "one-way-link", "burst", "update-two-trainers"]
-    faults += ["kill-gateway-child", "freeze-gateway", "rollout", "rollout-bad"]
+    faults += ["kill-gateway-child", "freeze-gateway", "rollout", "rollout-bad", "rollout-taken"]
     faults += ["slow-redis", "failover-redis", "cut-workers-off", "slow-link"]
     status, report = chaos(tmp_path, "--only", *faults)
     assert report["breaches"] == {}
@@ -46,6 +47,23 @@ def test_fleet_keeps_its_promises_through_overlapping_faults(tmp_path):
     assert report["probes within a pause or update"]
     assert report["audits"]
     assert (tmp_path / "timeline.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_hostile_caller_kills_no_process_and_spoils_no_stream(tmp_path):
+    faults = [*HOSTILE_REQUESTS, "pause-abort", "update"]
+    status, report = chaos(tmp_path, "--clients=8", "--only", *faults)
+    assert report["breaches"] == {}
+    assert status == 0
+    assert report["faults by kind"] == dict.fromkeys(faults, 1)
+    assert report["tokens checked"] == report["tokens received"] > 0
+    assert {"hostile-items 400", "hostile-biases 200"} <= report["hostile requests"].keys()
+
+
+def test_commits_outlast_restarts_of_serve(tmp_path):
+    status, report = chaos(tmp_path, "--faults=2", "--only", "restart-serve")
+    assert report["breaches"] == {}
+    assert status == 0
+    assert report["faults by kind"] == {"restart-serve": 2}
 
 
 def test_torch_engine_gives_the_logprobs_of_the_weights_that_it_names(tmp_path):

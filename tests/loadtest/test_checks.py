@@ -103,6 +103,27 @@ def test_abort_needs_a_cause(checkpoint):
     assert not broken_promises(history)
 
 
+@pytest.mark.parametrize(
+    ("text_only", "ending", "finishes", "was_paused", "promises"),
+    [
+        (True, "interrupted", [], True, set()),
+        (True, "interrupted", [], False, {"no lost stream"}),
+        (False, "interrupted", [], True, {"no lost stream"}),
+        (True, "complete", ["abort"], True, {"no quiet end"}),
+    ],
+)
+def test_a_pause_gives_an_error_to_all_but_trainers(
+    checkpoint, text_only, ending, finishes, was_paused, promises
+):
+    history = history_of(checkpoint)
+    (exchange,) = history.exchanges
+    exchange.request = replace(exchange.request, max_tokens=100, text_only=text_only)
+    exchange.ending = ending
+    exchange.outputs[0].finishes = finishes
+    history.abort_periods = [Period(2, 4)] * was_paused
+    assert broken_promises(history) == promises
+
+
 def test_only_a_kill_of_its_own_gateway_excuses_a_cut(checkpoint):
     history = history_of(checkpoint)
     history.exchanges[0].ending = "cut"
@@ -264,3 +285,12 @@ AUDITS = range(24)
 def test_only_memory_that_keeps_growing_is_a_leak(mebibytes, is_leak):
     history = History(memory={"worker-1": mebibytes})
     assert [breach.promise for breach in check_memory(history)] == ["no leak"] * is_leak
+
+
+@pytest.mark.parametrize("kinds", [["rollout"], ["kill-worker"], ["rollout", "kill-worker"]])
+def test_a_rollout_excuses_haproxys_503_only_if_its_commit_was_held_up(checkpoint, kinds):
+    history = history_of(checkpoint)
+    history.exchanges[0].ending = "refused"
+    history.exchanges[0].detail = "<html>"
+    history.faults = [Fault(kind, Period(1, 2)) for kind in kinds]
+    assert bool(list(check_refusals(history, lease=2))) == (len(kinds) == 1)

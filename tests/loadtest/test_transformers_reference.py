@@ -28,7 +28,9 @@ def sound(module_fleet, checkpoints):
     call = stream(gateway, PROMPT, temperature=1, seed=SEED, logprobs=0)
     let_it_sample()
     update = {"model_path": str(checkpoints["v1"]), "weight_version": "v1"}
+    gateway.call("/pause", mode="keep", clear_cache=False)
     gateway.call("/update_weights_from_disk", update)
+    gateway.call("/resume")
     let_it_sample()
     gateway.call("/pause", mode="keep", clear_cache=True)
     gateway.call("/resume")
@@ -45,12 +47,12 @@ def sound(module_fleet, checkpoints):
 
 @pytest.fixture
 def breaches(tiny, checkpoints):
-    def check(output, prompt=PROMPT, seed=SEED):
+    def check(output, prompt=PROMPT, seed=SEED, keeps_kv=True):
         request = Request("generate", prompt, max_tokens=ENDLESS, seed=seed)
         exchange = Exchange("r0", request, Period(1, 2), prompt, [output], ending="hung up")
         history = History(exchanges=[exchange], abort_periods=[Period(1, 2)])
         for label, checkpoint in checkpoints.items():
-            history.versions[label] = WeightVersion(checkpoint)
+            history.versions[label] = WeightVersion(checkpoint, keeps_kv=keeps_kv)
         return list(check_streams(history, TransformersReference(history, tiny)))
 
     return check
@@ -69,6 +71,10 @@ def relabelled(output, commit_at, label="v1"):
 
 def test_sound_choice_passes(sound, breaches):
     assert breaches(sound) == []
+
+
+def test_older_kv_that_nobody_asked_to_keep_is_caught(sound, breaches):
+    assert_wrong_token(breaches(sound, keeps_kv=False), position=sound.spans[1]["start"])
 
 
 def test_label_of_other_weights_is_caught(sound, breaches):

@@ -68,7 +68,7 @@ class Chat(Dialect):
         for choice in reply["choices"]:
             answer.prompt = answer.prompt or choice.get("prompt_token_ids")
             answer.text += self.text_of(choice)
-            answer.tokens += choice["token_ids"]
+            answer.tokens += choice.get("token_ids", [])
             answer.finish = choice["finish_reason"]
             answer.spans = choice.get("weight_versions")
         if reply["usage"]:

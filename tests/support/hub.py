@@ -7,20 +7,31 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
+
+HANG_UP = "no answer"
 
 
 @contextlib.contextmanager
-def serving_hub(commits):
-    """`commits` has a folder for each commit's hash. Gives the hub's URL."""
-    branch = itertools.cycle(commits)
+def serving_hub(commits, branch=None, refusal=lambda: None):
+    """`commits` has a folder for each commit's hash. Gives the hub's URL.
+
+    `branch` yields the commit for each look-up. `refusal` gives a status with which to answer every
+    call, or HANG_UP.
+    """
+    branch = branch or itertools.cycle(commits)
 
     class Hub(BaseHTTPRequestHandler):
         def do_GET(self):
+            if status := refusal():
+                if status != HANG_UP:
+                    self.send_error(status)
+                return
             named = re.search("[0-9a-f]{40}", self.path)
             commit = named[0] if named else next(branch)
             files = {path.name: path.read_bytes() for path in commits[commit].iterdir()}
             if "/resolve/" in self.path:
-                self.reply(commit, files[self.path.rpartition("/")[2]])
+                self.reply(commit, files[unquote(self.path.rpartition("/")[2])])
             elif "/tree/" in self.path:
                 entries = [
                     {"type": "file", "path": name, "size": len(data), "oid": hash_of(data)}

@@ -26,7 +26,7 @@ class _PanickingMatcher:
 
 def _plant_bugs():
     admit = Member.admit
-    matchers = grammar.GrammarCompiler._matchers
+    compile_grammar = grammar.GrammarCompiler._compile
     send_step = Links.send_step
 
     def admit_or_raise(member, sequences, **options):
@@ -34,12 +34,13 @@ def _plant_bugs():
             raise KeyError("a bug")
         admit(member, sequences, **options)
 
-    def matchers_or_panic(compiler, sequences, source):
+    def compile_or_panic(compiler, sequences, source):
         if source[1] == PANICS_WHEN_COMPILED:
             raise Panic("index out of bounds")
+        compiled = compile_grammar(compiler, sequences, source)
         if source[1] == PANICS_IN_A_STEP:
-            return [grammar.Matcher(_PanickingMatcher(), []) for _ in sequences]
-        return matchers(compiler, sequences, source)
+            return compiled._replace(start=_PanickingMatcher())
+        return compiled
 
     def send_flawed_step(links, weights, outputs):
         for sequence, _, extra in outputs:
@@ -50,7 +51,7 @@ def _plant_bugs():
         send_step(links, weights, outputs)
 
     Member.admit = admit_or_raise
-    grammar.GrammarCompiler._matchers = matchers_or_panic
+    grammar.GrammarCompiler._compile = compile_or_panic
     Links.send_step = send_flawed_step
 
 

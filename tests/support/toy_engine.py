@@ -33,6 +33,12 @@ class ToyEngine:
         self.last_results = results
         return results, generations
 
+    def spoil(self, chunks):
+        """As if their step had failed."""
+        for chunk in chunks:
+            for position in range(chunk.start, chunk.end):
+                self.slots[_slot(chunk, position)] = None, None
+
     def _with_its_token(self, chunk):
         if chunk.follows is None:
             return chunk

@@ -57,7 +57,7 @@ def started(module_fleet):
     module_fleet.model = write_odd_checkpoint(folder / "model")
     paths = [*files_as_gpu.__path__, str(Path(__file__).parents[2])]
     environment = {"PYTHONPATH": os.pathsep.join(paths), "NCCL_STAND_IN": str(folder / "nccl.so")}
-    module_fleet.add_gateway(environment=environment)
+    module_fleet.add_gateway(environment=environment, packed_layout="0.35")
     return module_fleet.start(workers=2, gateways=0, environment=environment, **TORCH)
 
 

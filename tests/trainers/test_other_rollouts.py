@@ -15,6 +15,7 @@ from tests.trainers.conftest import TORCH
 
 PROMPT = [5, 6, 7, 8]
 SAMPLING = {"temperature": 0.8, "top_p": 0.9, "top_k": 6, "ignore_eos": True}
+SUPPORT = {"return_sampling_mask": True, "sampling_logprobs_mode": "support"}
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +59,28 @@ def test_slimes_rollout_has_ids_logprobs_masks_and_spans(gateway, expected, tiny
     assert info["finish_reason"] == {"type": "length", "length": 8}
     assert info["weight_versions"] == [{"version": "default", "start": 0, "end": 8}]
     assert (info["prompt_tokens"], info["completion_tokens"]) == (4, 8)
+
+
+def test_a_mask_comes_with_its_tokens_logprob_or_with_all_of_its_own(gateway, expected):
+    info = gateway.call("/generate", sglang({"return_sampling_mask": True}))["meta_info"]
+    assert info["output_token_sampling_logprobs"] == expected["values"]
+    assert "output_token_logprobs" not in info
+
+    body = sglang(SUPPORT | {"return_logprob": True, "top_logprobs_num": 2})
+    info = gateway.call("/generate", body)["meta_info"]
+    assert {len(top) for top in info["output_top_logprobs"]} == {2}
+    masks = info["output_token_sampling_mask"]
+    rows = info["output_token_sampling_logprobs"]
+    assert [np.exp(row).sum() for row in rows] == pytest.approx([1] * 8, 1e-5)
+    positions = zip(expected["token_ids"], masks, rows, strict=True)
+    assert [row[mask.index(token)] for token, mask, row in positions] == expected["values"]
+
+
+def test_a_greedy_tokens_mask_is_the_token_itself(gateway):
+    reply = gateway.call("/generate", sglang({"return_sampling_mask": True}, temperature=0))
+    info = reply["meta_info"]
+    assert info["output_token_sampling_mask"] == [[token] for token in reply["output_ids"]]
+    assert info["output_token_sampling_logprobs"] == [0] * 8
 
 
 @pytest.mark.parametrize("start", [0, 2])
@@ -109,7 +132,9 @@ def test_each_event_of_a_stream_has_all_the_output_so_far(gateway, expected):
         (sglang({"max_new_tokens": 5}), "max_new_tokens"),
         (sglang({"text": "both"}), "input_ids"),
         (sglang({"stream": True, "return_logprob": True}), "stream"),
-        (sglang({"return_sampling_mask": True}, temperature=0), "return_sampling_mask"),
+        (sglang({"return_sampling_mask": True}, top_k=-1, top_p=1), "return_sampling_mask"),
+        (sglang({"sampling_logprobs_mode": "support"}), "sampling_logprobs_mode"),
+        (sglang(SUPPORT, top_k=21), "sampling_logprobs_mode"),
         (sglang(max_tokens=5), "sampling_params.max_tokens"),
         (sglang(max_new_tokens=-1), "sampling_params.max_new_tokens"),
         (sglang(ebnf="root ::= a"), "sampling_params.ebnf"),

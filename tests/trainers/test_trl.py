@@ -1,7 +1,8 @@
-"""TRL's own trainers, with the plug-in, against two workers."""
+"""TRL's own trainers, with the plug-in, as programs of their own."""
 
 import contextlib
 import json
+import re
 import sys
 
 import psutil
@@ -9,23 +10,26 @@ import pytest
 import torch
 from transformers import DynamicCache
 
-from loadtest.harness.processes import Process
+from loadtest.harness.processes import Process, free_port
 from loadtest.harness.waiting import wait_for
 from tests.support.logprobs import model_of
-from tests.trainers.conftest import OFFLINE
+from tests.trainers.conftest import OFFLINE, TORCH
+from tests.trainers.trl_async import STEP_BEGINS
 from tests.trainers.trl_program import LEARNING_STEPS, STILL_STEPS, TOP_K
+from tidegate import TrainerClient
 
 pytestmark = pytest.mark.timeout(400)
 
 
 @contextlib.contextmanager
-def training(kind, fleet):
+def training(kind, fleet, *, exit_status=0, rank=0, environment=OFFLINE):
     url = fleet.gateway.url.replace("//", "//trl:secret@")
     command = [sys.executable, "-m", "tests.trainers.trl_program", kind, url, fleet.model]
-    trainer = Process([*command, fleet.folder / "output"], fleet.folder / "trainer.log", OFFLINE)
+    log = fleet.folder / f"trainer-{rank}.log"
+    trainer = Process([*command, fleet.folder / "output"], log, environment)
     try:
         yield trainer
-        assert trainer.popen.wait(240) == 0, trainer.output()
+        assert trainer.popen.wait(240) == exit_status, trainer.output()
     finally:
         with contextlib.suppress(psutil.Error):  # the asynchronous one has children
             for child in psutil.Process(trainer.pid).children():
@@ -68,6 +72,46 @@ def test_grpo_learns_on_policy_under_top_p_and_outlives_a_worker(two_workers):
         assert_on_policy(step)
 
 
+@pytest.fixture
+def one_worker(fleet):
+    fleet.common["lease"] = 3
+    fleet.add_gateway(return_sampling_mask=True, admin_key="secret")
+    add_worker(fleet)
+    fleet.wait_ready(1)
+    return fleet
+
+
+def add_worker(fleet):
+    fleet.add_worker(served_model_name=fleet.model, max_model_len=256, **TORCH)
+
+
+def replace_the_worker_while_it_samples(fleet):
+    fleet.busy_worker().kill()
+    add_worker(fleet)
+
+
+def as_rank(rank, port):
+    group = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_PORT": str(port)}
+    place = {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+    loopback = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    return {"rank": rank, "environment": OFFLINE | group | place | loopback}
+
+
+def test_two_ranks_push_again_together_when_the_only_worker_is_killed(one_worker):
+    port = free_port()
+    with (
+        training("grpo", one_worker, **as_rank(1, port)),
+        training("grpo", one_worker, **as_rank(0, port)) as trainer,
+    ):
+        wait_for(lambda: steps_of(trainer), 120, trainer.output)
+        replace_the_worker_while_it_samples(one_worker)
+    assert "Pushing again" in trainer.output()
+    steps = steps_of(trainer)
+    assert len(steps) == LEARNING_STEPS
+    for step in steps:
+        assert_on_policy(step)
+
+
 @torch.no_grad()
 def logprobs_by_spans(rollout, models):
     """Each token's logprob within its mask, under the weights that its span names.
@@ -86,6 +130,15 @@ def logprobs_by_spans(rollout, models):
         float(row[mask].log_softmax(-1)[mask.index(token)])
         for token, row, mask in zip(tokens, rows, rollout["sampling_mask"], strict=True)
     ]
+
+
+def rollouts_in(output):
+    return [json.loads(line) for line in (output / "rollouts.jsonl").read_text().splitlines()]
+
+
+def assert_logprobs_are_exact(rollout, models):
+    logprobs = [entry["logprob"] for entry in rollout["logprobs"]["content"]]
+    assert logprobs == pytest.approx(logprobs_by_spans(rollout, models), abs=1e-4)
 
 
 def saved_models(folder, checkpoint):
@@ -111,10 +164,49 @@ def test_the_asynchronous_trainer_learns_from_exact_logprobs_under_top_p(two_wor
 
     output = two_workers.folder / "output"
     models = saved_models(output, two_workers.model)
-    rollouts = [json.loads(line) for line in (output / "rollouts.jsonl").read_text().splitlines()]
+    rollouts = rollouts_in(output)
     for rollout in rollouts:
-        logprobs = [entry["logprob"] for entry in rollout["logprobs"]["content"]]
-        assert logprobs == pytest.approx(logprobs_by_spans(rollout, models), abs=1e-4)
+        assert_logprobs_are_exact(rollout, models)
         assert all(len(mask) < TOP_K for mask in rollout["sampling_mask"])  # top-p did cut
     labels = {span["version"] for rollout in rollouts for span in rollout["weight_versions"]}
     assert len(labels) >= LEARNING_STEPS
+
+
+def test_the_asynchronous_trainer_outlives_its_worker_and_stops_at_anothers_update(
+    one_worker, checkpoints
+):
+    with training("async", one_worker, exit_status=1) as trainer:
+        wait_for(lambda: steps_of(trainer), 120, trainer.output)
+        one_worker.gateway.call("/pause", mode="keep")  # so that the trainer runs out of rollouts
+        wait_for(lambda: "'keep' pause" in trainer.output(), 60, trainer.output)
+        assert one_worker.gateway.call("/abort_requests", {})["aborted"]
+        one_worker.workers[0].kill()
+        add_worker(one_worker)
+        one_worker.gateway.call("/resume")
+        later = len(steps_of(trainer)) + 2
+        wait_for(lambda: len(steps_of(trainer)) >= later, 120, trainer.output)
+        with (
+            between_pushes(trainer),
+            TrainerClient(one_worker.gateway.url, admin_key="secret", name="another") as other,
+        ):
+            other.update_from_disk(str(checkpoints["v1"]), "theirs")
+    assert "Pushing again" in trainer.output()
+    assert re.search("FleetError: .* with 'theirs', sent by another", trainer.output())
+
+    output = one_worker.folder / "output"
+    models = saved_models(output, one_worker.model)
+    for rollout in rollouts_in(output):
+        assert rollout["finish_reason"] != "abort"
+        assert "theirs" not in {span["version"] for span in rollout["weight_versions"]}
+        # One that crossed a push may have had its KV computed again since, by the new worker.
+        if len(rollout["weight_versions"]) == 1:
+            assert_logprobs_are_exact(rollout, models)
+
+
+@contextlib.contextmanager
+def between_pushes(trainer):
+    """The trainer stands still at the start of a step. Its child goes on sampling."""
+    begun = trainer.output().count(STEP_BEGINS)
+    wait_for(lambda: trainer.output().count(STEP_BEGINS) > begun, 60, trainer.output)
+    with trainer.frozen():
+        yield

@@ -1,6 +1,7 @@
 """verifiers, unmodified, against two workers."""
 
 import json
+import os
 import subprocess
 import sys
 import venv
@@ -30,8 +31,11 @@ def python_with_verifiers(tmp_path_factory):
     venv.create(folder, symlinks=True)
     python = folder / "bin" / "python"
     pip_install = [sys.executable, "-m", "pip", "--python", python, "install", "--quiet"]
-    pip_install += ["--no-deps", "--no-compile", "--only-binary", ":all:"]
-    subprocess.run([*pip_install, "-r", HERE / "verifiers_requirements.txt"], check=True)
+    pip_install += ["--no-compile", "--only-binary", ":all:"]
+    pinned = ["--no-deps", "-r", HERE / "verifiers_requirements.txt"]
+    newest = ["verifiers", "transformers"]  # its renderers load a tokenizer with the second
+    wanted = newest if os.environ.get("NEWEST_VERIFIERS") else pinned
+    subprocess.run([*pip_install, *wanted], check=True)
     return python
 
 

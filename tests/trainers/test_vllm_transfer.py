@@ -31,7 +31,7 @@ pytestmark = pytest.mark.usefixtures("resumed_afterwards")
 @pytest.fixture(scope="module")
 def started(module_fleet):
     module_fleet.model = write_odd_checkpoint(module_fleet.folder / "model")
-    module_fleet.add_gateway()
+    module_fleet.add_gateway(packed_layout="0.35")
     module_fleet.add_gateway(packed_layout="0.28")
     paths = [*files_as_gpu.__path__, str(Path(__file__).parents[2])]
     environment = {"PYTHONPATH": os.pathsep.join(paths)}
@@ -58,10 +58,14 @@ def test_each_layout_arrives_exactly_and_an_empty_list_repeats_the_last(started,
     assert_holds(started, new_weights(started, 2), "second")
 
 
-def test_the_default_layout_is_that_of_the_release_that_the_gateway_names(started):
-    release, _ = started.gateway.get("/version").json()["version"].rsplit(".", 1)
-    VllmTrainer(started.gateway, f"vllm-{release}", BUFFER).push(new_weights(started, 10), release)
-    assert_holds(started, new_weights(started, 10), release)
+def test_a_gateway_that_was_told_no_layout_does_not_guess(started):
+    gateway = started.gateways[2]
+    trainer = VllmTrainer(gateway, "vllm-0.28", BUFFER)
+    gateway.call("/start_weight_update")
+    reply = gateway.post("/update_weights", {"update_info": listing(new_weights(started, 10))})
+    assert "--packed-layout" in refusal(reply)
+    assert "--packed-layout" in gateway.status()["last_update"]["message"]
+    del trainer  # until here, it kept the group whole
 
 
 def test_trainers_are_told_to_merge_their_adapters(started):

@@ -3,6 +3,7 @@
 The output folder gets `rollouts.jsonl`, and `<label>.pt` for each version of the weights.
 """
 
+import functools
 import json
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,11 +14,15 @@ import torch.nn.functional as F
 from transformers import TrainerCallback
 from trl.trainer import async_grpo_trainer
 
+from tidegate.trainer.trl_plugin.keys import with_key
+
+STEP_BEGINS = "a step begins"
+
 
 def run_on_the_cpu():
     """The trainer needs a GPU for these two, whatever its server is."""
     async_grpo_trainer.get_peak_flops_per_device = lambda *_: None
-    async_grpo_trainer._flash_attn = lambda: SimpleNamespace(flash_attn_varlen_func=_attend)
+    async_grpo_trainer._flash_attn = lambda *_: SimpleNamespace(flash_attn_varlen_func=_attend)
 
 
 def _attend(query, key, value, *, cu_seqlens_q, cu_seqlens_k, softmax_scale, **_):
@@ -39,8 +44,12 @@ def _attend(query, key, value, *, cu_seqlens_q, cu_seqlens_k, softmax_scale, **_
 class RecordingLoop(async_grpo_trainer.AsyncRolloutLoop):
     """Runs in TRL's child process. TRL itself doesn't read a reply's spans."""
 
-    async def _post(self, path, payload, *arguments):
-        reply = await super()._post(path, payload, *arguments)
+    async def setup(self):
+        """By now the plug-in has wrapped `_post`, so this sees what the plug-in lets through."""
+        self._post = functools.partial(self._post_and_record, self._post)
+
+    async def _post_and_record(self, post, path, payload, *arguments):
+        reply = await post(path, payload, *arguments)
         (choice,) = reply["choices"]
         with Path(self.config.output_dir, "rollouts.jsonl").open("a") as file:
             print(json.dumps({"prompt": payload["token_ids"], **choice}), file=file)
@@ -51,9 +60,10 @@ class SaveWeights(TrainerCallback):
     """At these two moments, TRL has just sent its weights to the fleet."""
 
     def on_step_begin(self, args, state, control, model=None, **_):
-        info = httpx.get(f"{args.vllm_server_base_url}/weight_info", trust_env=False)
+        info = httpx.get(f"{with_key(args.vllm_server_base_url)}/weight_info", trust_env=False)
         label = info.json()["weight_version"]
         torch.save(model.state_dict(), Path(args.output_dir, f"{label}.pt"))
+        print(STEP_BEGINS, flush=True)
 
     on_train_end = on_step_begin
 

@@ -11,15 +11,21 @@ On the wire, in version 1, the commands are:
 Version 4 adds ["give_back", choices].
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 import orjson
-from pydantic import ConfigDict, Field, TypeAdapter, with_config
+from pydantic import ConfigDict, Field, GetPydanticSchema, TypeAdapter, with_config
 
 from readiness.records import Intent, as_json, parse_intent
 from tidegate.protocol.malformed import Malformed, describe, readable_keys
+from tidegate.protocol.prompts import UnreadPrompt, set_prompts_aside
 from tidegate.protocol.sampling import Count, Sampling
+
+# The prompts of a call with more bytes than this are parsed one by one, as each starts.
+_LARGE_CALL = 1 << 20
+_PromptsOnTheWire = list[Annotated[list[int], Field(min_length=1)]]
 
 
 @dataclass(slots=True)
@@ -53,7 +59,10 @@ class Submit:
     """A request's unfinished choices, admitted all or none."""
 
     key: int
-    prompts: list[Annotated[list[int], Field(min_length=1)]]
+    prompts: Annotated[
+        Sequence[list[int] | UnreadPrompt],
+        GetPydanticSchema(lambda _, schema_of: schema_of(_PromptsOnTheWire)),
+    ]
     choices: Annotated[list[ChoiceStart], Field(min_length=1)]
     sampling: Sampling
     priority: int = 0
@@ -165,6 +174,8 @@ def _encode_submit(submit: Submit) -> dict[str, object]:
         sampling["masks"] = True
     if submit.sampling.fallback:  # likewise
         sampling["fallback"] = submit.sampling.fallback
+    if submit.sampling.logprob_token_ids:  # its worker reports the feature
+        sampling["logprob_token_ids"] = submit.sampling.logprob_token_ids
     fields: dict[str, object] = {
         "key": submit.key,
         "prompts": submit.prompts,
@@ -193,27 +204,27 @@ _SOURCE = TypeAdapter(tuple[list[int], str | None, int])
 
 def decode_call(body: bytes) -> Call:
     """Raises ValueError if the call as a whole is unreadable."""
+    set_aside: list[list[UnreadPrompt]] = []
+    if len(body) > _LARGE_CALL:
+        body, set_aside = set_prompts_aside(body)
     match orjson.loads(body):
         case {"number": int(number), "intent": dict() | None as intent, "commands": list(items)}:
-            commands = [_decode_or_describe(item) for item in items]
+            commands = [_decode_or_describe(item, set_aside) for item in items]
             return Call(number, parse_intent(intent) if intent else None, commands)
     raise ValueError("expected an object with number, intent and commands")
 
 
-def _decode_or_describe(command: Any) -> Command | Malformed:
+def _decode_or_describe(command: Any, set_aside: list[list[UnreadPrompt]]) -> Command | Malformed:
     try:
-        return _decode(command)
+        return _decode(command, set_aside)
     except ValueError as error:
         return Malformed(_keys_in(command), describe(error))
 
 
-def _decode(command: Any) -> Command:
+def _decode(command: Any, set_aside: list[list[UnreadPrompt]]) -> Command:
     match command:
         case ["submit", fields]:
-            submit = _SUBMIT.validate_python(fields)
-            if any(choice.prompt >= len(submit.prompts) for choice in submit.choices):
-                raise ValueError("a choice names a prompt that is not there")
-            return submit
+            return _decode_submit(fields, set_aside)
         case ["abort", keys]:
             return End(_KEYS.validate_python(keys), "abort")
         case ["stop", keys]:
@@ -223,6 +234,18 @@ def _decode(command: Any) -> Command:
         case ["give_back", int(choices)]:
             return GiveBack(choices)
     raise ValueError("there is no such command")
+
+
+def _decode_submit(fields: Any, set_aside: list[list[UnreadPrompt]]) -> Submit:
+    match fields:
+        case {"prompts": int(number)} if 0 <= number < len(set_aside):
+            submit = _SUBMIT.validate_python(fields | {"prompts": []})
+            submit.prompts = set_aside[number]
+        case _:
+            submit = _SUBMIT.validate_python(fields)
+    if any(choice.prompt >= len(submit.prompts) for choice in submit.choices):
+        raise ValueError("a choice names a prompt that is not there")
+    return submit
 
 
 def _keys_in(command: Any) -> list[int]:

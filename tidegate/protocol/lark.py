@@ -7,8 +7,9 @@ from llguidance import regex_to_lark
 
 from tidegate.protocol.sampling import GrammarSource
 
-# Where a grammar forces a special token's text, llguidance tokenises that as the special token,
-# and then forbids it. This line prevents that.
+# Without this line, llguidance tokenises all the text that a grammar forces next, for each choice
+# in each step: 100 ms for a long constant. It then allows only that spelling, which may be a
+# special token that it forbids, or one of the caller's stop tokens.
 NO_FORCING = '%llguidance {"no_forcing": true}\n'
 
 _OPTIONS_KEY = "x-guidance"

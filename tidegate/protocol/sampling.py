@@ -1,12 +1,17 @@
 """How a choice's tokens are sampled, and what comes back with them."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Annotated, Literal
 
 from pydantic import Field, SkipValidation
 from typing_extensions import TypedDict  # pydantic can't read typing's before Python 3.12
 
 LOGPROB_FLOOR = -9999.0
+# Among the features in a worker's report, if it honours the field of this name.
+LOGPROB_TOKEN_IDS = "logprob_token_ids"
+# A choice's `error` ends with this when its caller's stop tokens leave its grammar no way on.
+NEEDS_STOP_TOKEN = "it needs a token that is among stop_token_ids"
 
 # `moved` hands a choice back to its gateway, which continues it elsewhere; clients never see it.
 # `requeued` does so for one that hasn't started, when the gateway has asked.
@@ -16,7 +21,8 @@ EndReason = Literal["stop", "length", "abort", "error", "moved", "requeued"]
 # ("grammar", llguidance's Lark). The names are vLLM's.
 GrammarSource = tuple[Literal["json", "regex", "choice", "grammar"], str]
 
-# A token's logprob, its rank (1 is the likeliest), and the likeliest (token, logprob) pairs.
+# A token's logprob, its rank (1 is the likeliest), and (token, logprob) pairs: the likeliest, or
+# those of `Sampling.logprob_token_ids`.
 Score = tuple[float, int, list[tuple[int, float]]]
 
 Count = Annotated[int, Field(ge=0)]
@@ -29,7 +35,7 @@ class Fallback:
     grammar: GrammarSource | None
 
 
-@dataclass(slots=True)
+@dataclass
 class Sampling:
     """How to choose tokens and when to stop.
 
@@ -57,6 +63,14 @@ class Sampling:
     # Whether each token comes with its sampling mask. Only in link version 2, and not when greedy.
     masks: bool = False
     fallback: Fallback | None = None  # only beside a Lark grammar, and from link version 3
+    # With `logprobs`, each sampled token's score lists these, in order, in place of the likeliest.
+    # Prompt tokens' scores don't. Only for a worker that reports the feature.
+    logprob_token_ids: list[int] = field(default_factory=list)
+
+    @cached_property
+    def stop_set(self) -> frozenset[int]:
+        """Every token is looked up in `stop_token_ids`, which may be long."""
+        return frozenset(self.stop_token_ids)
 
     @property
     def has_lark(self) -> bool:

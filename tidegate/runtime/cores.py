@@ -12,12 +12,12 @@ def usable_cores(root: Path = Path("/")) -> int:
         cores = len(os.sched_getaffinity(0))
     else:
         cores = os.cpu_count() or 1
-    for folder in _cgroup_folders(root):
+    for folder in cgroup_folders("cpu", root):
         cores = min(cores, _quota(folder) or cores)
     return cores
 
 
-def _cgroup_folders(root: Path) -> Iterator[Path]:
+def cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
     """Those of this process's groups and of their ancestors, since any of them may set a quota."""
     try:
         lines = (root / "proc/self/cgroup").read_text().splitlines()
@@ -27,8 +27,8 @@ def _cgroup_folders(root: Path) -> Iterator[Path]:
         _, controllers, path = line.split(":", 2)
         if not controllers:  # cgroups v2
             mount = root / "sys/fs/cgroup"
-        elif "cpu" in controllers.split(","):
-            mount = root / "sys/fs/cgroup/cpu"
+        elif controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / controller
         else:
             continue
         group = PurePosixPath(path.lstrip("/"))

@@ -1,6 +1,7 @@
 """Hypercorn's handler of a connection's requests and replies, held to HTTP/1.1."""
 
 import asyncio
+import re
 from typing import Any, cast
 
 import h11
@@ -11,6 +12,24 @@ from hypercorn.protocol.http_stream import ASGIHTTPState, HTTPStream
 from tidegate.runtime import framing
 from tidegate.runtime.connection import Connection
 
+_BLANK_LINES = re.compile(rb"[\r\n]*")
+_BETWEEN_REQUESTS = (h11.IDLE, h11.DONE, h11.MUST_CLOSE)
+
+
+class RequestParser(h11.Connection):
+    """Skips blank lines between requests, as RFC 9112 asks. Some clients end a body with one."""
+
+    def __init__(self, max_head_bytes: int) -> None:
+        super().__init__(h11.SERVER, max_head_bytes)
+
+    def next_event(self) -> h11.Event | type[h11.NEED_DATA] | type[h11.PAUSED]:
+        unparsed = self._receive_buffer
+        if unparsed and self.their_state in _BETWEEN_REQUESTS:
+            blank = _BLANK_LINES.match(unparsed._data)
+            if blank and blank.end():
+                unparsed.maybe_extract_at_most(blank.end())
+        return super().next_event()
+
 
 class Exchanges(H11Protocol):
     """h11 parses every request. It frames every reply too, except a plain 200 to a POST."""
@@ -20,6 +39,7 @@ class Exchanges(H11Protocol):
     def __init__(self, peer: Connection, usual: H11Protocol) -> None:
         """Takes the place of `usual`, which has read nothing yet."""
         vars(self).update(vars(usual))
+        self.connection = RequestParser(self.config.h11_max_incomplete_size)
         self.can_read = cast(Any, _ReplyEnded(peer))
         self.peer = peer
 
@@ -32,7 +52,7 @@ class Exchanges(H11Protocol):
         """The parser knows nothing of that reply and still waits for one, so it is replaced."""
         await self._close_stream()
         pipelined, _closed = self.connection.trailing_data
-        self.connection = h11.Connection(h11.SERVER, self.config.h11_max_incomplete_size)
+        self.connection = RequestParser(self.config.h11_max_incomplete_size)
         if pipelined:
             self.connection.receive_data(pipelined)
         await self.can_read.set()
@@ -45,22 +65,21 @@ class Exchanges(H11Protocol):
         """
 
     async def _create_stream(self, request: h11.Request) -> None:
+        """Hypercorn's own would begin a WebSocket, and leave its connection open if refused."""
         self.peer.has_whole_request = False
-        if request.method != b"POST":
-            await super()._create_stream(request)
-            return
+        method = request.method.decode().upper()
         headers = [(name.lower(), value) for name, value in request.headers.raw_items()]
         version = request.http_version.decode()
-        self.stream = _Post(self)
+        self.stream = _Exchange(self, is_post=method == "POST")
         await self.stream.handle(
-            Request(STREAM_ID, headers, version, "POST", request.target, self.connection_state)
+            Request(STREAM_ID, headers, version, method, request.target, self.connection_state)
         )
 
 
-class _Post(HTTPStream):
-    """Writes a plain 200 straight to the connection, and leaves any other reply to Hypercorn."""
+class _Exchange(HTTPStream):
+    """Writes a plain 200 to a POST straight to the connection. Hypercorn writes any other reply."""
 
-    def __init__(self, owner: Exchanges) -> None:
+    def __init__(self, owner: Exchanges, *, is_post: bool) -> None:
         super().__init__(
             owner.app,
             owner.config,
@@ -73,6 +92,7 @@ class _Post(HTTPStream):
             STREAM_ID,
         )
         self._owner = owner
+        self._is_post = is_post
         self._plain_head: framing.Head | None = None
 
     async def app_send(self, message: Any) -> None:
@@ -86,7 +106,7 @@ class _Post(HTTPStream):
 
     def _begin_plain_reply(self, message: Any) -> bool:
         # Only a whole request, on an HTTP/1.1 connection that stays open, leaves h11 in this state.
-        is_usual_request = self._owner.connection.their_state is h11.DONE
+        is_usual_request = self._is_post and self._owner.connection.their_state is h11.DONE
         if self.state is ASGIHTTPState.REQUEST and is_usual_request and message["status"] == 200:
             head = framing.plain_head(message["headers"])
             if head:

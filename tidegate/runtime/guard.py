@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
-from starlette.routing import BaseRoute, Router
+from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
 from readiness.changes import Refused
@@ -46,29 +46,33 @@ class BodyLimits:
 
 
 class Guard:
-    """Routes find `body`, `request_id` and `access` in `scope["state"]`.
+    """Routes find `body`, `request_id`, `route` and `access` in `scope["state"]`.
 
     They may raise ApiError or Refused.
 
-    `check_access` gets each request's path and headers, and gives its `access`, or raises ApiError.
+    A request is matched once. Each check then gets its `route`: the path that the matched route
+    declares, such as "/links/{id}", or "" if there is none. No check sees the client's own path,
+    which it might read otherwise than the match did.
+
+    `check_access` gets the route and the headers, and gives the `access`, or raises ApiError.
     `answer_error` makes the response to any failure. `more_headers` gives headers for any response.
     `answer_preflight` takes the place of both the check and the route for a browser's preflight,
-    which never has a key. A route whose path meets `reads_own_body` gets no `body`, and must keep
-    limits of its own.
+    which never has a key. A route that meets `reads_own_body` gets no `body`, and must keep limits
+    of its own.
     """
 
     def __init__(
         self,
-        routes: Sequence[BaseRoute],
+        routes: Sequence[Route],
         check_access: Callable[[str, Headers], object],
         limits: BodyLimits,
         *,
         answer_error: Callable[[ApiError, Scope], Response] = lambda error, _: error.response(),
         answer_preflight: Callable[[str, Headers], Response] | None = None,
         more_headers: Callable[[Scope, Headers], RawHeaders] = lambda *_: (),
-        reads_own_body: Callable[[str], bool] = lambda path: False,
+        reads_own_body: Callable[[str], bool] = lambda route: False,
     ) -> None:
-        self._router = Router(routes, redirect_slashes=False)
+        self._routes = routes
         self._check_access = check_access
         self._limits = limits
         self._answer_error = answer_error
@@ -83,11 +87,8 @@ class Guard:
         return any(not connection.closed for connection in self._posting)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            await send({"type": "websocket.close"})
-            return
-        # Without an app in the scope, the router would send its own 404 and 405 in plain text.
-        # With one it raises them, and they get the same shape as our other errors.
+        # Without an app in the scope, a route would send its own 405 in plain text.
+        # With one it raises that, and it gets the same shape as our other errors.
         scope["app"] = self
         if not scope["raw_path"].startswith(b"/"):
             _remove_scheme_and_host(scope)
@@ -97,6 +98,8 @@ class Guard:
         if not _PRINTABLE_ID.fullmatch(request_id):
             request_id = os.urandom(16).hex().encode()
         scope["state"]["request_id"] = request_id.decode()
+        route = _match(self._routes, scope)
+        declared_path = scope["state"]["route"] = route.path if route else ""
         reply_started = False
         reply_ended = False
         body = None
@@ -115,20 +118,24 @@ class Guard:
                 reply_ended = not message.get("more_body")
 
         try:
+            if headers.get(b"upgrade", b"").lower() == b"websocket":
+                raise _no_websockets()
             if self._answer_preflight and _is_preflight(scope, headers):
-                response = self._answer_preflight(scope["path"], headers)
+                response = self._answer_preflight(declared_path, headers)
                 await self._send_early(
                     response, scope, receive, send_with_headers, body_unread=True
                 )
                 return
-            scope["state"]["access"] = self._check_access(scope["path"], headers)
-            if self._reads_own_body(scope["path"]):
-                await self._route(connection, scope, receive, send_with_headers)
+            scope["state"]["access"] = self._check_access(declared_path, headers)
+            if not route:
+                raise HTTPException(404)
+            if self._reads_own_body(declared_path):
+                await self._handle(route, connection, scope, receive, send_with_headers)
                 return
             body = await self._read_body(connection, headers, receive)
             scope["state"]["body"] = body
             if body is not None:
-                await self._route(connection, scope, receive, send_with_headers)
+                await self._handle(route, connection, scope, receive, send_with_headers)
         except BaseException as error:
             # A panic in a Rust library is no Exception, nor is the cancellation of something that
             # the route awaited. Both are the route's failures.
@@ -147,13 +154,13 @@ class Guard:
             if not reply_ended:
                 connection.drop()
 
-    async def _route(
-        self, connection: Connection, scope: Scope, receive: Receive, send: Send
+    async def _handle(
+        self, route: Route, connection: Connection, scope: Scope, receive: Receive, send: Send
     ) -> None:
         if scope["method"] == "POST":
             self._posting.add(connection)
         try:
-            await self._router(scope, receive, send)
+            await route.handle(scope, receive, send)
         finally:
             self._posting.discard(connection)
 
@@ -202,6 +209,27 @@ class Guard:
         if body_unread:
             await _discard_body(scope, receive, seconds=0 if timed_out else self._limits.seconds)
         await send({"type": "http.response.body"})
+
+
+def _match(routes: Sequence[Route], scope: Scope) -> Route | None:
+    """The route for this path and method, or else one for this path, which will answer 405."""
+    for_other_methods = None
+    for route in routes:
+        # Up to 1.11.0, Starlette's own match also takes the path with a newline after it.
+        if not route.path_regex.fullmatch(scope["path"]):
+            continue
+        if not route.methods or scope["method"] in route.methods:
+            _, parameters = route.matches(scope)
+            scope.update(parameters)
+            return route
+        for_other_methods = for_other_methods or route
+    return for_other_methods
+
+
+def _no_websockets() -> ApiError:
+    refusal = ApiError(403, "no route speaks WebSocket; use plain HTTP")
+    refusal.headers["connection"] = "close"
+    return refusal
 
 
 def _is_preflight(scope: Scope, headers: Headers) -> bool:

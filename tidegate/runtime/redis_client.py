@@ -1,9 +1,11 @@
 """A Redis client from a URL.
 
-The schemes are redis://, rediss://, unix://, redis+sentinel:// and rediss+sentinel://.
+The schemes are redis://, rediss://, unix://, redis+sentinel:// and rediss+sentinel://. Each may say
+valkey for redis, as hosted Valkey services write their URLs.
 """
 
-from typing import Any
+import re
+from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from redis.asyncio import BlockingConnectionPool, Redis
@@ -43,6 +45,7 @@ def connect(url: str, timeout: float, password: str | None = None) -> Redis:
         "retry": Retry(NoBackoff(), 0),
         "protocol": 2,
     }
+    url = re.sub("^valkey", "redis", url, flags=re.IGNORECASE)
     if urlsplit(url).scheme in ("redis+sentinel", "rediss+sentinel"):
         return _through_sentinel(url, password, options)
     # The default pool raises when all of its connections are in use. This one waits for a free one.
@@ -60,6 +63,11 @@ class _BlockingSentinelPool(SentinelConnectionPool, BlockingConnectionPool):  # 
     """Finds the primary through Sentinel, and waits when all of its connections are in use."""
 
 
+class _Login(NamedTuple):
+    username: str | None = None
+    password: str | None = None
+
+
 def _through_sentinel(url: str, password: str | None, options: dict[str, Any]) -> Redis:
     parts = urlsplit(url)
     credentials, _, hosts = parts.netloc.rpartition("@")
@@ -67,7 +75,8 @@ def _through_sentinel(url: str, password: str | None, options: dict[str, Any]) -
     service, _, database = parts.path.strip("/").partition("/")
     if not hosts or not service:
         raise ValueError(
-            "a Sentinel URL is redis+sentinel://[:password@]host[:port][,host[:port]]/service[/db]"
+            "a Sentinel URL is "
+            "redis+sentinel://[[user]:password@]host[:port][,host[:port]]/service[/db]"
         )
     query = dict(parse_qsl(parts.query))
     if parts.scheme.startswith("rediss"):
@@ -76,18 +85,33 @@ def _through_sentinel(url: str, password: str | None, options: dict[str, Any]) -
         tls_options = {name: value for name, value in typed.items() if name.startswith("ssl_")}
         options = {**options, "ssl": True, **tls_options}
     addresses = [_sentinel_address(host) for host in hosts.split(",")]
-    sentinel_options = {**options, "password": query.get("sentinel_password")}
-    sentinel = Sentinel(addresses, sentinel_kwargs=sentinel_options)
+    login = _Login(unquote(user) or None, unquote(url_password) or password)
+    sentinel = Sentinel([])
+    # It asks these in turn, and begins next time with the one that answered.
+    sentinel.sentinels = [
+        Redis(host=host, port=port, **sentinel_login._asdict(), **options)
+        for sentinel_login in _sentinel_logins(query, login)
+        for host, port in addresses
+    ]
     master: Redis = sentinel.master_for(
         service,
         connection_pool_class=_BlockingSentinelPool,
         timeout=options["socket_timeout"],
-        username=unquote(user) or None,
-        password=unquote(url_password) or password,
+        **login._asdict(),
         db=int(database or 0),
         **options,
     )
     return master
+
+
+def _sentinel_logins(query: dict[str, str], primary: _Login) -> list[_Login]:
+    """Sentinels have users of their own. Unless the URL names one, none or the primary's may do."""
+    username = query.get("sentinel_username")
+    password = query.get("sentinel_password")
+    if username:
+        return [_Login(username, password or primary.password)]
+    logins = [_Login(None, password), _Login(primary.username, password or primary.password)]
+    return list(dict.fromkeys(logins))
 
 
 def _sentinel_address(host: str) -> tuple[str, int]:

@@ -15,6 +15,7 @@ from tidegate.runtime.clients import Clients, Deadlines
 from tidegate.runtime.connection import Connection, ConnectionContext
 from tidegate.runtime.delivery import probe_silent_peers
 from tidegate.runtime.http1 import Http1Server, check_private_names, hypercorn_config
+from tidegate.runtime.idle_memory import return_memory_when_idle
 from tidegate.runtime.pacing import Pacer
 
 
@@ -71,10 +72,12 @@ async def serving(
     probe_silent_peers(listener, max_stall_seconds)
     acceptor = Acceptor(listener, lambda: Connection(serve_one, shared), clients, may_accept)
     enforcing = asyncio.create_task(clients.enforce_deadlines())
+    returning_memory = asyncio.create_task(return_memory_when_idle())
     try:
         yield clients
     finally:
         enforcing.cancel()
+        returning_memory.cancel()
         acceptor.close()
         for connection in list(clients.open):
             connection.transport.close()

@@ -3,13 +3,14 @@
 import argparse
 import contextlib
 import dataclasses
+import inspect
 import json
 import math
 import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 T = TypeVar("T")
 Parser = Callable[[str], Any]
@@ -101,12 +102,22 @@ timeout = number(float, 0.05)
 
 
 @dataclass(frozen=True, kw_only=True)
-class ProcessSettings:
-    """What gateways and workers have in common."""
+class _Address:
+    heading: ClassVar[str] = "address and keys"
 
     host: str = setting("127.0.0.1", "address to listen on")
+    worker_key: str | None = setting(None, "key that gateways and workers show to workers", key)
+    insecure: bool = setting(
+        False, "serve beyond loopback without a key, to anyone who can connect", switch
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Fleet:
+    heading: ClassVar[str] = "the fleet"
+
     redis: str | None = setting(
-        None, "Redis URL: redis://, rediss://, unix:// or redis+sentinel://", str.strip
+        None, "Redis URL: redis://, valkey://, either with TLS or +sentinel, or unix://", str.strip
     )
     # Not stripped: a Redis that reads the same Secret, as the chart's does, keeps its newline too.
     redis_password: str | None = setting(None, "Redis password, where the URL has none")
@@ -114,19 +125,27 @@ class ProcessSettings:
     lease: float = setting(
         5.0, "seconds of silence after which a process counts as gone", number(float, 0.2)
     )
-    worker_key: str | None = setting(None, "key that gateways and workers show to workers", key)
-    insecure: bool = setting(
-        False, "allow control and worker routes without a key beyond loopback", switch
-    )
     drain_timeout: float = setting(
         300.0, "seconds that requests get to finish after SIGTERM", seconds
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Logs:
+    heading: ClassVar[str] = "logs and traces"
+
     log_level: str = setting(
         "info", "least level to log", choices=("debug", "info", "warning", "error")
     )
     log_format: str = setting(
         "auto", "auto is text on a terminal, else JSON", choices=("auto", "json", "text")
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessSettings(_Logs, _Fleet, _Address):
+    """What gateways and workers have in common."""
+
     listen_fd: int | None = setting(None, None, count)
     fresh_redis: bool = setting(False, None, switch)
 
@@ -140,16 +159,29 @@ def _flag(name: str) -> str:
 
 
 def add_flags(parser: argparse.ArgumentParser, *classes: Any) -> None:
-    """Give `parser` a flag for each setting. Where classes share a name, the first one's holds."""
-    fields = {}
-    for cls in reversed(classes):
+    """Give `parser` a flag for each setting. Where classes share a name, the first one's holds.
+
+    The help lists a flag under the `heading` of the class that declares it, if that has one.
+    """
+    groups: dict[str | None, argparse._ActionsContainer] = {None: parser}
+    added = set()
+    for cls in classes:
         for field in dataclasses.fields(cls):
-            fields[field.name] = field
-    for field in fields.values():
-        _add_flag(parser, field)
+            if field.name in added:
+                continue
+            added.add(field.name)
+            heading = _heading_of(field.name, cls)
+            if heading not in groups:
+                groups[heading] = parser.add_argument_group(heading)
+            _add_flag(groups[heading], field)
 
 
-def _add_flag(parser: argparse.ArgumentParser, field: dataclasses.Field[Any]) -> None:
+def _heading_of(name: str, cls: type) -> str | None:
+    declaring = next(base for base in cls.__mro__ if name in inspect.get_annotations(base))
+    return vars(declaring).get("heading")
+
+
+def _add_flag(parser: argparse._ActionsContainer, field: dataclasses.Field[Any]) -> None:
     flag = _flag(field.name)
     help = field.metadata["help"]
     if not help:

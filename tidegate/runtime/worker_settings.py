@@ -4,6 +4,7 @@
 """
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from tidegate.runtime.settings import (
     ProcessSettings,
@@ -19,20 +20,19 @@ from tidegate.runtime.settings import (
 
 
 @dataclass(frozen=True, kw_only=True)
-class WorkerSettings(ProcessSettings):
+class _Address:
+    heading: ClassVar[str] = "address and keys"
+
     port: int = setting(0, "port to listen on; 0 takes a free one", number(int, 0, 65535))
     advertise: str | None = setting(
         None, "URL, or just the host, at which gateways reach this worker"
     )
-    engine: str = setting(
-        "torch",
-        "simulated does no model arithmetic; vllm drives the server at --upstream",
-        choices=("torch", "simulated", "vllm"),
-    )
-    upstream: str | None = setting(None, "URL of the vLLM server, which no one else may use")
-    spool_dir: str | None = setting(
-        None, "folder for updates, which vLLM sees at the same path (default: a temporary one)"
-    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Fleet:
+    heading: ClassVar[str] = "the fleet"
+
     role: str = setting(
         "both",
         "a prefill worker only computes prompts, for the others",
@@ -41,15 +41,51 @@ class WorkerSettings(ProcessSettings):
     handoff_timeout: float = setting(
         60.0, "seconds that a prefill worker keeps blocks which nobody pulls", timeout
     )
-    step_ms: float = setting(
-        20.0, "milliseconds that a step of the simulated engine takes", seconds
-    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Model:
+    heading: ClassVar[str] = "the model"
+
     served_model_name: str | None = setting(
         None,
         "the model's name in the API; of a JSON list, a worker takes the first (default: MODEL)",
         lambda text: names(text)[0] if text else None,
     )
     revision: str | None = setting(None, "branch, tag or commit of a hub model")
+    max_model_len: int | None = setting(
+        None, "context length in tokens (default: the model's)", number(int, 2)
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Training:
+    heading: ClassVar[str] = "training and updates"
+
+    logprobs_mode: str = setting(
+        "raw_logprobs",
+        "whether logprobs precede or follow penalties, temperature and top-k/p",
+        choices=("raw_logprobs", "processed_logprobs"),
+    )
+    staging: str = setting(
+        "auto",
+        "where new weights wait for their commit; auto is a GPU's own memory if there is room",
+        choices=("auto", "device", "host"),
+    )
+    weights_root: str | None = setting(
+        None, "folder outside which no update is read; rules out hub ids"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Engine:
+    heading: ClassVar[str] = "the engine"
+
+    engine: str = setting(
+        "torch",
+        "simulated does no model arithmetic; vllm drives the server at --upstream",
+        choices=("torch", "simulated", "vllm"),
+    )
     model_impl: str = setting(
         "auto",
         "whose code runs the model; auto is Tidegate's where it has some, and else transformers'",
@@ -59,30 +95,6 @@ class WorkerSettings(ProcessSettings):
     dtype: str = setting("auto", "auto is float32 arithmetic on the CPU and bfloat16 on CUDA")
     threads: int | None = setting(
         None, "CPU threads for the model (default: the cores available)", count
-    )
-    max_model_len: int | None = setting(
-        None, "context length in tokens (default: the model's)", number(int, 2)
-    )
-    max_num_seqs: int = setting(256, "choices that run at once", count)
-    max_num_batched_tokens: int | None = setting(
-        None, "tokens per step (default: by device)", count
-    )
-    max_waiting: int = setting(8192, "choices that may wait in a worker's queue", count)
-    kv_cache_memory: int | None = setting(
-        None, "size of the KV pool, such as 4GiB (default: by device)", size
-    )
-    gpu_memory_utilization: float = setting(
-        0.9, "share of the GPU's memory to fill", number(float, 0.01, 1)
-    )
-    staging: str = setting(
-        "auto",
-        "where new weights wait for their commit; auto is a GPU's own memory if there is room",
-        choices=("auto", "device", "host"),
-    )
-    logprobs_mode: str = setting(
-        "raw_logprobs",
-        "whether logprobs precede or follow penalties, temperature and top-k/p",
-        choices=("raw_logprobs", "processed_logprobs"),
     )
     deterministic: bool = setting(
         False,
@@ -95,9 +107,41 @@ class WorkerSettings(ProcessSettings):
         "launch each step before the last has ended; auto is off for a real model on the CPU",
         choices=("auto", "on", "off"),
     )
-    weights_root: str | None = setting(
-        None, "folder outside which no update is read; rules out hub ids"
+    require_fast_paths: bool = setting(
+        False,
+        "exit if a kernel, CUDA graphs, the overlap or another fast path fails, and don't fall "
+        "back on a slower one",
+        switch,
     )
     step_timeout: float = setting(
         120.0, "seconds after which one step counts as a stuck engine", timeout
     )
+    upstream: str | None = setting(None, "URL of the vLLM server, which no one else may use")
+    spool_dir: str | None = setting(
+        None, "folder for updates, which vLLM sees at the same path (default: a temporary one)"
+    )
+    step_ms: float = setting(
+        20.0, "milliseconds that a step of the simulated engine takes", seconds
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Capacity:
+    heading: ClassVar[str] = "memory and batches"
+
+    max_num_seqs: int = setting(256, "choices that run at once", count)
+    max_num_batched_tokens: int | None = setting(
+        None, "tokens per step (default: by device)", count
+    )
+    max_waiting: int = setting(8192, "choices that may wait in a worker's queue", count)
+    kv_cache_memory: int | None = setting(
+        None, "size of the KV pool, such as 4GiB (default: by device)", size
+    )
+    gpu_memory_utilization: float = setting(
+        0.9, "share of the GPU's memory to fill", number(float, 0.01, 1)
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings(_Capacity, _Engine, _Training, _Model, _Fleet, _Address, ProcessSettings):
+    """Each base class is one group of flags in the help."""

@@ -1,14 +1,18 @@
 """For trainers: push a model's tensors to a fleet, straight from memory, in one call."""
 
 import functools
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import Any, Literal, Self
 
 import tenacity
 import torch
 
+from tidegate.trainer.configs import check_config, config_of
 from tidegate.trainer.control import ControlClient, FleetError
-from tidegate.trainer.lease import post_when_free
+from tidegate.trainer.lease import holding_pause, post_when_free
 from tidegate.trainer.pusher import Pusher, Transport
 from tidegate.trainer.ranks import push_together
 from tidegate.trainer.sources import Pushable, Source, Tensors
@@ -28,7 +32,7 @@ class TrainerClient:
     to the gateway. By default, a worker on the trainer's own GPU or host reads its memory, and the
     others get broadcasts by NCCL or gloo. With a `backend`, all get broadcasts by that one.
     A push takes two buckets of `bucket_size` bytes. While no gateway answers, a call is tried again
-    for `retry_seconds`.
+    for `retry_seconds`. The fleet's status and history show `name` as who paused or updated it.
     """
 
     def __init__(
@@ -41,10 +45,11 @@ class TrainerClient:
         backend: Literal["gloo", "nccl"] | None = None,
         bucket_size: int | None = None,
         retry_seconds: float = 30,
+        name: str | None = None,
     ) -> None:
         if bucket_size is not None and (not isinstance(bucket_size, int) or bucket_size < 1):
             raise ValueError(f"bucket_size is {bucket_size}; it must be a positive int, in bytes")
-        self._control = ControlClient(url, admin_key, retry_seconds)
+        self._control = ControlClient(url, admin_key, retry_seconds, name)
         transport = Transport(master_address, master_port, backend, bucket_size)
         self._pusher = Pusher(self._control, transport)
 
@@ -55,6 +60,7 @@ class TrainerClient:
         *,
         partial: bool = False,
         ranks: "torch.distributed.ProcessGroup | None" = None,
+        check: Callable[[], None] | None = None,
     ) -> str:
         """Replace the fleet's weights, and return their label once every worker has committed.
 
@@ -64,14 +70,22 @@ class TrainerClient:
 
         If the tensors are sharded, every rank calls this: those of `ranks`, or else of the default
         group. A FleetError with a 4xx status means that the old weights serve on.
+
+        `check` is called once the update is open, so that no other can commit. It may raise.
         """
         if version is not None and not isinstance(version, str):
             raise FleetError(f"version must be a string, not {version!r}", 400)
         source = Source(tensors)
 
+        def check_all() -> None:
+            if config := config_of(tensors):
+                check_config(config, self._control.get("/server_info"))
+            if check:
+                check()
+
         def attempt() -> str:
             with source.one_pass(on_every_rank=ranks is not None) as each:
-                push = functools.partial(self._pusher.push, each, version, partial)
+                push = functools.partial(self._pusher.push, each, version, partial, check_all)
                 return push_together(ranks, each, push) if each.on_every_rank else push()
 
         retrying = tenacity.Retrying(
@@ -107,6 +121,10 @@ class TrainerClient:
         """Return to the weights before the last commit, and to their label, which is returned."""
         return str(self._control.post("/roll_back_weights")["weight_version"])
 
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Have a worker write the live weights as a checkpoint, in a folder of its own machine."""
+        self._control.post("/save_weights", {"path": os.fspath(folder)})
+
     def history(self) -> list[dict[str, Any]]:
         """The last updates, the newest first."""
         updates: list[dict[str, Any]] = self._control.get("/weight_history")["updates"]
@@ -119,7 +137,14 @@ class TrainerClient:
     def pause(
         self, mode: Literal["abort", "wait", "keep"] = "abort", *, clear_cache: bool = True
     ) -> None:
+        """It lasts until a resume, even if this process dies. See `paused`."""
         self._control.post(f"/pause?mode={mode}&clear_cache={clear_cache}", repeatable=True)
+
+    def paused(
+        self, mode: Literal["abort", "wait", "keep"] = "abort", *, clear_cache: bool = True
+    ) -> AbstractContextManager[None]:
+        """A pause for the length of a `with` block. It ends by itself if this process dies."""
+        return holding_pause(self._control, mode, clear_cache)
 
     def resume(self) -> None:
         self._control.post("/resume", repeatable=True)

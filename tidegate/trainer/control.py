@@ -1,5 +1,9 @@
 """A trainer's HTTP calls to a gateway's control routes."""
 
+import os
+import socket
+import sys
+from pathlib import Path
 from typing import Any
 
 import httpx
@@ -9,6 +13,7 @@ from tidegate.runtime.keys import bearer
 
 # The gateway has done nothing, and another one or a later moment may do better.
 _RETRIED_CODES = ("draining", "starting")
+_LONGEST_NAME = 80  # the gateway keeps 200 characters of the header
 
 
 class FleetError(Exception):
@@ -23,13 +28,24 @@ class FleetError(Exception):
         return FleetError, (str(self), self.status, self.code)
 
 
+def _describe_client(name: str | None) -> bytes:
+    """Who is calling, as the fleet's status and history show it. By default, this program."""
+    name = (name or Path(sys.argv[0]).name or "python")[:_LONGEST_NAME]
+    described = f"{name} (process {os.getpid()} on {socket.gethostname()})"
+    printable = "".join(letter if letter.isprintable() else " " for letter in described)
+    return printable.strip().encode()
+
+
 class ControlClient:
     """Each call returns the reply's JSON, or raises FleetError. Threads may share it."""
 
-    def __init__(self, url: str, admin_key: str | None, retry_seconds: float) -> None:
+    def __init__(
+        self, url: str, admin_key: str | None, retry_seconds: float, name: str | None = None
+    ) -> None:
+        key = httpx.Headers(bearer(admin_key)).raw
         self._http = httpx.Client(
             base_url=url.rstrip("/").removesuffix("/v1"),
-            headers=bearer(admin_key),
+            headers=[*key, (b"x-tidegate-client", _describe_client(name))],
             # An update can take minutes, and the fleet has its own deadline for it.
             timeout=httpx.Timeout(30, connect=5, read=None),
             trust_env=False,
@@ -43,6 +59,9 @@ class ControlClient:
     def post(self, path: str, body: object = None, *, repeatable: bool = False) -> dict[str, Any]:
         """A `repeatable` call is made again even if it may have had its effect."""
         return self._call_with_retries("POST", path, body, repeatable)
+
+    def get_once(self, path: str, seconds: float) -> dict[str, Any]:
+        return self._call("GET", path, None, timeout=seconds)
 
     def post_once(self, path: str, body: object, seconds: float) -> None:
         self._call("POST", path, body, timeout=seconds)

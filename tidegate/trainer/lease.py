@@ -1,8 +1,10 @@
-"""Keeping an update open only for as long as its trainer lives."""
+"""Keeping an update open, or a fleet paused, only for as long as its trainer lives."""
 
 import contextlib
+import logging
 import threading
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import tenacity
@@ -10,22 +12,49 @@ import tenacity
 from tidegate.runtime.threads import start_thread
 from tidegate.trainer.control import ControlClient, FleetError
 
+log = logging.getLogger("tidegate.trainer")
+
 LEASE_SECONDS = 10
 _RENEWALS_PER_LEASE = 5
 
 
+def renewing(control: ControlClient, update_id: int) -> AbstractContextManager[None]:
+    """If the update has gone, the push's own next call says why."""
+    body = {"update_id": update_id, "lease": LEASE_SECONDS}
+    return _repeating(control, "/renew_weight_update", body)
+
+
 @contextlib.contextmanager
-def renewing(control: ControlClient, update_id: int) -> Iterator[None]:
+def holding_pause(control: ControlClient, mode: str, clear_cache: bool) -> Iterator[None]:
+    """Its end leaves in force any pause that someone else has asked for."""
+    pause = f"/pause?mode={mode}&clear_cache={clear_cache}&lease={LEASE_SECONDS}"
+    pause_id = control.post(pause, repeatable=True).get("pause_id")
+    if pause_id is None:  # a gateway of the last release has paused, with no lease
+        try:
+            yield
+        finally:
+            control.post("/resume", repeatable=True)
+        return
+    try:
+        with _repeating(control, f"/pause?lease={LEASE_SECONDS}&pause_id={pause_id}"):
+            yield
+    finally:
+        control.post(f"/resume?pause_id={pause_id}", repeatable=True)
+
+
+@contextlib.contextmanager
+def _repeating(control: ControlClient, path: str, body: object = None) -> Iterator[None]:
     ended = threading.Event()
     interval = LEASE_SECONDS / _RENEWALS_PER_LEASE
-    body = {"update_id": update_id, "lease": LEASE_SECONDS}
 
     def renew_until_ended() -> None:
         while not ended.wait(interval):
-            # If the update has gone, the push's own next call says why. A 0.1.0 gateway has no
-            # such route, and no lease to renew.
-            with contextlib.suppress(FleetError):
-                control.post_once("/renew_weight_update", body, seconds=interval)
+            try:
+                control.post_once(path, body, seconds=interval)
+            except FleetError as error:
+                if error.code == "pause_ended" and not ended.is_set():
+                    log.warning("The fleet may be sampling again: %s", error)
+                    return
 
     start_thread(renew_until_ended)
     try:

@@ -1,6 +1,7 @@
 """One attempt at a push: open an update, send its tensors in a format that suits, and commit."""
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,12 +40,15 @@ class Pusher:
         self._buckets: Buckets | None = None
         self._old_gateway_refused_buckets = False
 
-    def push(self, tensors: Pass, version: str | None, partial: bool) -> str:
+    def push(
+        self, tensors: Pass, version: str | None, partial: bool, check: Callable[[], None]
+    ) -> str:
         control = self._control
         started = post_when_free(control, f"/start_weight_update?lease={LEASE_SECONDS}")
         update_id = started["update_id"]
         try:
             with renewing(control, update_id):
+                check()
                 self._send(started, tensors)
                 body = {"update_id": update_id, "weight_version": version, "partial": partial}
                 finished = control.post("/finish_weight_update", body, repeatable=True)
@@ -81,6 +85,7 @@ class Pusher:
             self._sender.form_group(update_id)
         try:
             self._sender.send(update_id, tensors)
+            self._sender.session.admit_nobody_else()
         except FleetError as error:
             # A 0.1.0 gateway beside the one that opened the update. The fleet's own refusals have
             # a code.

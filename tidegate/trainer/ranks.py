@@ -6,11 +6,13 @@ gather. The first rank then tells the others how the attempt ended.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from tidegate.trainer.control import FleetError
 from tidegate.trainer.sources import Pass
 from tidegate.transfer.group import dist
+
+T = TypeVar("T")
 
 
 def push_together(ranks: Any, tensors: Pass, push: Callable[[], str]) -> str:
@@ -35,7 +37,23 @@ def push_together(ranks: Any, tensors: Pass, push: Callable[[], str]) -> str:
     return label
 
 
-def _share(ranks: Any, outcome: str | FleetError | None) -> object:
+def on_first_rank(ranks: Any, work: Callable[[], T]) -> T:
+    """Every rank returns its result or raises its FleetError. `ranks` is None for one process."""
+    if ranks is None:
+        return work()
+    outcome: T | FleetError | None = None
+    if dist.get_rank(ranks) == 0:
+        try:
+            outcome = work()
+        except FleetError as error:
+            outcome = error
+    shared = _share(ranks, outcome)
+    if isinstance(shared, FleetError):
+        raise shared
+    return cast(T, shared)
+
+
+def _share(ranks: Any, outcome: object) -> object:
     holder = [outcome]
     dist.broadcast_object_list(holder, group=ranks, group_src=0)
     return holder[0]

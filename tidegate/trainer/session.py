@@ -108,9 +108,15 @@ class Session:
                 call.result()
                 raise FleetError("a worker has left the group", code="group_changed")
 
+    def admit_nobody_else(self) -> None:
+        """For when every worker has made all its connections to the store."""
+        # Some sandboxes have no packet filters.
+        with contextlib.suppress(OSError):
+            group.admit_nobody_else(self._listener)
+
     def close(self) -> None:
         if self._group is not None and self._backend == "nccl":
-            self._group.abort()
+            self._start(self._group.abort)  # NCCL can hang in this too
         self.store = None
         self._group = None
         # A forked data loader has the listener open too, so closing alone would not free the port.

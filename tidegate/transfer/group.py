@@ -3,7 +3,13 @@
 It is built from torch's own classes, so that it never touches the trainer's default group.
 """
 
+import contextlib
+import ctypes
+import os
 import socket
+import struct
+import sys
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -18,6 +24,9 @@ NEVER = timedelta(days=1)
 _CONNECT_TIMEOUT = timedelta(seconds=120)
 # Summing widens each element to 64 bits, so a large tensor is summed in pieces.
 _CHECKSUM_PIECE_ELEMENTS = 1 << 20
+# Linux's socket option, and a filter of one instruction: keep 0 bytes of the packet.
+_SO_ATTACH_FILTER = 26
+_DROP_EVERY_PACKET = struct.pack("HBBI", 0x06, 0, 0, 0)
 
 
 def address_towards(host: str, port: int) -> str:
@@ -35,6 +44,17 @@ def listen(address: str, port: int = 0) -> socket.socket:
     """For a store, which left to itself would listen on every interface."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     return socket.create_server((address, port), family=family)
+
+
+def admit_nobody_else(listener: socket.socket) -> None:
+    """The connections that it has accepted go on. Does nothing on systems but Linux.
+
+    A store has no authentication, and goes on accepting from its copy of a socket that we close.
+    """
+    if sys.platform == "linux":
+        instruction = ctypes.create_string_buffer(_DROP_EVERY_PACKET)
+        program = struct.pack("HP", 1, ctypes.addressof(instruction))
+        listener.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, program)
 
 
 def host_store(listener: socket.socket, world_size: int) -> Any:
@@ -63,13 +83,38 @@ def connect(host: str, port: int, world_size: int | None = None) -> Any:
 def join(store: Any, rank: int, size: int, backend: str, address: str) -> Any:
     """Blocks until every rank has joined. `address` is where the others reach this process."""
     if backend == "nccl":
-        return dist.ProcessGroupNCCL(store, rank, size, dist.ProcessGroupNCCL.Options())
+        return _join_nccl(store, rank, size)
     gloo = dist.ProcessGroupGloo
     options = gloo._Options()
     # By default gloo listens wherever the host's name resolves, which the others may not reach.
     options._devices = [gloo.create_device(hostname=address)]
     options._timeout = NEVER
     return gloo(store, rank, size, options)
+
+
+def _join_nccl(store: Any, rank: int, size: int) -> Any:
+    """When a rank dies, this group raises in `broadcast`.
+
+    By default, torch gives each group a watchdog thread that ends the whole process instead. Only
+    a variable turns that off, and each group reads it once, when it is made.
+    """
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = NEVER
+    with _environment_variable("TORCH_NCCL_BLOCKING_WAIT", "1"):
+        return dist.ProcessGroupNCCL(store, rank, size, options)
+
+
+@contextlib.contextmanager
+def _environment_variable(name: str, value: str) -> Iterator[None]:
+    before = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before
 
 
 def dtype_name(dtype: torch.dtype) -> str:

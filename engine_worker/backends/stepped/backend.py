@@ -3,9 +3,13 @@
 If the engine overlaps, each step is launched before the one before it is collected. So the device
 has work while the host sends tokens and schedules. Whatever else changes the engine or the batch
 waits until no step is in flight.
+
+A step that raises is taken back, and its requests are tried in smaller groups until the culprit is
+found. If the engine can't even compute a request of our own, the worker exits.
 """
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -14,21 +18,26 @@ from typing import Any, TypeVar
 from engine_worker.backends.grammar import GrammarCompiler
 from engine_worker.backends.stepped.handoff import HandoffPuller, HandoffSender
 from engine_worker.backends.stepped.sleep import go_to_depth
-from engine_worker.engines.interface import Engine, LaunchedStep
+from engine_worker.backends.stepped.steps import StepFailed, Steps
+from engine_worker.engines.interface import Engine
 from engine_worker.membership.backend import BlockRequest, Membership
 from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.scheduling.sequence import Sequence, SequenceId
-from engine_worker.scheduling.step import Chunk, Result
+from engine_worker.scheduling.step import Chunk
+from engine_worker.scheduling.suspects import Suspects
 from tidegate.protocol.commands import Submit
 from tidegate.protocol.messages import Refusal
-from tidegate.protocol.sampling import GrammarSource
+from tidegate.protocol.sampling import LOGPROB_TOKEN_IDS, GrammarSource
 from tidegate.runtime.worker_settings import WorkerSettings
+
+log = logging.getLogger("tidegate.worker")
 
 T = TypeVar("T")
 
 
 class SteppedBackend:
     in_place = None
+    features: tuple[str, ...] = (LOGPROB_TOKEN_IDS,)
 
     def __init__(
         self,
@@ -47,7 +56,8 @@ class SteppedBackend:
         self._grammars = grammars
         self._step_timeout = settings.step_timeout
         self._work = asyncio.Event()
-        self._in_flight: LaunchedStep | None = None  # between two calls on the steps' thread
+        self._steps = Steps(engine)
+        self._suspects = Suspects()
         self._busy_since: float | None = None
         self._sender = HandoffSender(membership, scheduler, engine, settings)
         self._puller = HandoffPuller(scheduler, engine, thread, settings, on_end=self.wake)
@@ -82,7 +92,7 @@ class SteppedBackend:
     async def _loop(self) -> None:
         membership = self._membership
         while True:
-            if self._in_flight and not membership.is_steady:
+            if self._steps.in_flight and not membership.is_steady:
                 await self._step([])
             if await self._commit_if_due():
                 continue  # the intent may have moved on meanwhile
@@ -92,28 +102,47 @@ class SteppedBackend:
             if depth is not None:
                 membership.depth_changed(await self._on_thread(go_to_depth, self._engine, depth))
                 continue
-            chunks = self.scheduler.schedule() if membership.may_sample else []
+            on_trial = self._suspects.take_group() if membership.may_sample else None
+            chunks = self.scheduler.schedule(on_trial) if membership.may_sample else []
             for sequence in self.scheduler.take_started_pulls():
                 self._puller.start(sequence, membership.weights.generation)
-            if chunks or self._in_flight:
-                await self._step(chunks)
-            else:
+            self._end_faulty_requests()
+            if chunks or self._steps.in_flight:
+                await self._step(chunks, is_trial=bool(on_trial))
+            elif not on_trial:
                 await self._work.wait()
 
-    async def _step(self, chunks: list[Chunk]) -> None:
+    async def _step(self, chunks: list[Chunk], *, is_trial: bool = False) -> None:
         """Launch `chunks`, if there are any, and send the tokens of the step that ends next."""
         weights = self._membership.weights
-        results = await self._on_thread(self._launch_and_collect, chunks)
+        try:
+            results = await self._on_thread(self._steps.advance, chunks, not is_trial)
+        except StepFailed as failure:
+            await self._recover(failure, was_trial=is_trial)
+            return
         if results:
             self._membership.emit(weights, self.scheduler.complete(results))
+            self._end_faulty_requests()
             self._sender.note_retained()
 
-    def _launch_and_collect(self, chunks: list[Chunk]) -> list[Result]:
-        if not self._engine.overlaps:
-            return self._engine.launch(chunks).collect()
-        previous = self._in_flight
-        self._in_flight = self._engine.launch(chunks) if chunks else None
-        return previous.collect() if previous else []
+    async def _recover(self, failure: StepFailed, *, was_trial: bool) -> None:
+        requests = self.scheduler.abandon_steps()
+        if not was_trial:
+            log.warning("a step failed", exc_info=failure.__cause__)
+        block = self.scheduler.take_spare_block()
+        await self._on_thread(self._steps.check_engine, block)
+        self.scheduler.pool.free([block])
+        culprit = self._suspects.note_failure(requests, was_trial=was_trial)
+        if culprit:
+            log.error("a request fails its steps", exc_info=failure.__cause__)
+            self._membership.end(culprit.ids, "error")
+
+    def _end_faulty_requests(self) -> None:
+        while self.scheduler.faults:
+            sequence, error = self.scheduler.faults.popitem()
+            if sequence.state != "finished":
+                log.error("a request can't be scheduled", exc_info=error)
+                self._membership.end(sequence.siblings.ids, "error")
 
     async def _commit_if_due(self) -> bool:
         offer = self._membership.take_due_offer()
@@ -121,14 +150,14 @@ class SteppedBackend:
             return False
         await self._on_thread(offer.staged.commit)
         self._membership.committed(offer)
-        self.scheduler.restart_scoring()
         return True
 
     async def _on_thread(self, call: Callable[..., T], *arguments: Any) -> T:
         self._busy_since = time.monotonic()
-        result = await asyncio.get_running_loop().run_in_executor(self._thread, call, *arguments)
-        self._busy_since = None
-        return result
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, call, *arguments)
+        finally:
+            self._busy_since = None
 
     async def _exit_when_hung(self) -> None:
         """Where no liveness probe restarts a stuck worker, its exit lets a supervisor do so."""

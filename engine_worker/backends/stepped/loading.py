@@ -17,11 +17,17 @@ from engine_worker.backends.stepped.backend import SteppedBackend
 from engine_worker.checkpoints.config import ModelConfig
 from engine_worker.checkpoints.files import CONFIG_FILES, TENSOR_FILES, list_tensors, locate
 from engine_worker.checkpoints.identity import unchanged
+from engine_worker.checkpoints.shards import ShardStamps, stamp_shards
 from engine_worker.checkpoints.spec import CheckpointSpec
 from engine_worker.checkpoints.tensor import IncomingTensor, WeightsError
 from engine_worker.checkpoints.tied import has_distinct_head
 from engine_worker.checkpoints.tokenizer import TEXT_FILES, TextSettings, read_text_settings
-from engine_worker.engines.interface import Context, Engine, EngineOptions, StartupError
+from engine_worker.engines.interface import (
+    Context,
+    Engine,
+    EngineOptions,
+    StartupError,
+)
 from engine_worker.engines.simulated import SimulatedEngine, boot_tensor
 from engine_worker.membership.backend import LoadedBackend
 from engine_worker.scheduling.scheduler import Scheduler
@@ -44,7 +50,9 @@ class LoadedEngine:
     card: ModelCard
     tokenizer: TokenizerFiles
     spec: CheckpointSpec
+    folder: Path
     fingerprint: str
+    shard_stamps: ShardStamps
     stage_again: Callable[[UpdateChecker], None]
 
 
@@ -68,7 +76,10 @@ async def load_stepped_backend(source: str, settings: WorkerSettings) -> LoadedB
         spec=loaded.spec,
         weight_holder=loaded.engine,
         boot_fingerprint=loaded.fingerprint,
+        boot_folder=loaded.folder,
+        boot_shard_stamps=loaded.shard_stamps,
         stage_boot_weights=loaded.stage_again,
+        engine_status=loaded.engine.status,
         make_backend=functools.partial(
             SteppedBackend,
             engine=loaded.engine,
@@ -100,6 +111,7 @@ def load_engine(source: str, settings: WorkerSettings) -> LoadedEngine:
         spec = architecture.spec(text)
         tensors = _boot_tensors(folder, spec, simulated)
         fingerprint = _load_weights(engine, spec, tensors, partial=simulated)
+        shard_stamps = _boot_shard_stamps(folder, simulated)
     blocks = engine.start()
     if architecture.context.reason and not settings.max_model_len:
         log.warning(f"the context is limited to {_described(architecture.context)}")
@@ -126,7 +138,9 @@ def load_engine(source: str, settings: WorkerSettings) -> LoadedEngine:
         "seconds": round(time.monotonic() - began, 1),
     }
     log.info("model loaded", extra={"fields": fields})
-    return LoadedEngine(engine, blocks, card, text.files, spec, fingerprint, stage_again)
+    return LoadedEngine(
+        engine, blocks, card, text.files, spec, folder, fingerprint, shard_stamps, stage_again
+    )
 
 
 def _check_runnable(folder: Path, settings: WorkerSettings) -> None:
@@ -175,6 +189,15 @@ def _boot_tensors(folder: Path, spec: CheckpointSpec, simulated: bool) -> list[I
         return list_tensors(folder, spec)
     assert isinstance(spec.config, ModelConfig)
     return [boot_tensor(spec.config).incoming()]
+
+
+def _boot_shard_stamps(folder: Path, simulated: bool) -> ShardStamps:
+    try:
+        return stamp_shards(folder)
+    except WeightsError:
+        if simulated:  # whose folder needs no tensors
+            return ()
+        raise
 
 
 def _load_weights(

@@ -15,9 +15,9 @@ import signal
 import socket
 import tempfile
 import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 import xxhash
 
@@ -25,19 +25,20 @@ from engine_worker.backends.grammar import GrammarCompiler
 from engine_worker.backends.model_card import EngineFacts, make_card
 from engine_worker.backends.released_config import released_config
 from engine_worker.backends.vllm.backend import VllmBackend
+from engine_worker.backends.vllm.server import Server, ask_server
 from engine_worker.backends.vllm.spool import Files, Spool, survey
-from engine_worker.backends.vllm.translation import Abilities
 from engine_worker.backends.vllm.upstream import Upstream, UpstreamError
 from engine_worker.checkpoints.config import EMBEDDING, LM_HEAD, ConfigError, read_config
 from engine_worker.checkpoints.files import CONFIG_FILES, TENSOR_FILES, list_tensors, locate
 from engine_worker.checkpoints.identity import unchanged
 from engine_worker.checkpoints.naming import is_derived
 from engine_worker.checkpoints.raw_config import read_raw_config
+from engine_worker.checkpoints.shards import stamp_shards
 from engine_worker.checkpoints.spec import CheckpointSpec
 from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.checkpoints.tied import has_distinct_head
 from engine_worker.checkpoints.tokenizer import TEXT_FILES, TextSettings, read_text_settings
-from engine_worker.engines.interface import StartupError
+from engine_worker.engines.interface import EngineStatus, StartupError
 from engine_worker.membership.backend import LoadedBackend
 from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.scheduling.step import BLOCK_SIZE
@@ -53,19 +54,6 @@ log = logging.getLogger("tidegate.vllm")
 _URL = re.compile(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?(/\S*)?")
 _RETRY_SECONDS = 0.25
 _RETRIES_PER_LOG_LINE = 120
-
-
-@dataclass(frozen=True, slots=True)
-class _Server:
-    """What vLLM says about itself."""
-
-    model: dict[str, Any]  # its entry in /v1/models
-    config: dict[str, Any]
-    ranks: int
-
-    @property
-    def can_sleep(self) -> bool:
-        return bool(self.config["model_config"].get("enable_sleep_mode"))
 
 
 async def attach(
@@ -87,6 +75,7 @@ async def attach(
         text = await in_thread(lambda: read_text_settings(folder))
         spec = await in_thread(lambda: read_spec(folder, boot, text))
         config = released_config(read_raw_config(folder))
+        shard_stamps = await in_thread(lambda: stamp_shards(folder))
     server = await _wait_for_server(upstream)
 
     facts = _engine_facts(server, text.vocab_size or text.tokenizer.get_vocab_size(), settings)
@@ -100,14 +89,19 @@ async def attach(
         spec=spec,
         weight_holder=spool,
         boot_fingerprint=fingerprint,
+        boot_folder=folder,
+        boot_shard_stamps=shard_stamps,
+        quantization=server.quantization,
         stage_boot_weights=functools.partial(_stage_boot_files, boot, spec),
+        engine_status=functools.partial(EngineStatus, staging="spool"),
         sleep_obstacle=None if server.can_sleep else "its vLLM lacks --enable-sleep-mode",
         make_backend=functools.partial(
             VllmBackend,
             upstream=upstream,
             scheduler=_scheduler(server, facts),
             spool=spool,
-            abilities=_abilities(server),
+            server=server,
+            end_tokens=card.eos_token_ids,
             grammars=GrammarCompiler(card, text.files),
             boot_fingerprint=fingerprint,
             settings=settings,
@@ -138,14 +132,15 @@ def _stage_boot_files(boot: Files, spec: CheckpointSpec, checker: UpdateChecker)
     checker.seal(partial=False)
 
 
-async def _wait_for_server(upstream: Upstream) -> _Server:
+async def _wait_for_server(upstream: Upstream) -> Server:
     """vLLM listens only once it has loaded its model, which may take many minutes."""
     retries = 0
     while True:
         try:
-            return await _ask_server(upstream)
-        except (LookupError, TypeError, ValueError) as error:
-            raise StartupError(f"--upstream does not answer as vLLM does: {error!r}") from error
+            server = await ask_server(upstream)
+            if server.can_sleep:
+                await upstream.post("/wake_up")  # an earlier sidecar may have left it asleep
+            return server
         except UpstreamError as error:
             if error.status and error.status < 500:
                 raise StartupError(
@@ -158,20 +153,7 @@ async def _wait_for_server(upstream: Upstream) -> _Server:
         await asyncio.sleep(_RETRY_SECONDS)
 
 
-async def _ask_server(upstream: Upstream) -> _Server:
-    models = await upstream.get("/v1/models")
-    model = models["data"][0]
-    info = await upstream.get("/server_info?config_format=json")
-    if "scheduler_config" not in info["vllm_config"]:
-        raise KeyError("scheduler_config")
-    world = await upstream.get("/get_world_size")
-    server = _Server(model, info["vllm_config"], world["world_size"])
-    if server.can_sleep:
-        await upstream.post("/wake_up")  # an earlier sidecar may have left it asleep
-    return server
-
-
-def _engine_facts(server: _Server, vocab_size: int, settings: WorkerSettings) -> EngineFacts:
+def _engine_facts(server: Server, vocab_size: int, settings: WorkerSettings) -> EngineFacts:
     config = server.config
     logprobs_mode = config["model_config"]["logprobs_mode"]
     if logprobs_mode not in get_args(LogprobsMode):
@@ -185,22 +167,11 @@ def _engine_facts(server: _Server, vocab_size: int, settings: WorkerSettings) ->
         device=Spool.device,
         logprobs_mode=logprobs_mode,
         max_num_seqs=config["scheduler_config"]["max_num_seqs"] * replicas,
-        vllm_backend=(config.get("weight_transfer_config") or {}).get("backend"),
+        vllm_backend=server.transfer_backend,
     )
 
 
-def _abilities(server: _Server) -> Abilities:
-    return Abilities(
-        max_logprobs=server.config["model_config"]["max_logprobs"],
-        priorities=server.config["scheduler_config"]["policy"] == "priority",
-        speculative=bool(server.config.get("speculative_config")),
-        ranks=server.ranks,
-        masks=bool(server.config["model_config"].get("return_sampling_mask")),
-        lark=(server.config.get("structured_outputs_config") or {}).get("backend") == "guidance",
-    )
-
-
-def _scheduler(server: _Server, facts: EngineFacts) -> Scheduler:
+def _scheduler(server: Server, facts: EngineFacts) -> Scheduler:
     """It only queues, and never takes a block. Its pool has vLLM's size, for the metrics."""
     cache = server.config["cache_config"]
     kv_tokens = (cache["num_gpu_blocks"] or 0) * (cache["block_size"] or 0)

@@ -8,12 +8,13 @@ from collections.abc import AsyncIterator
 from engine_worker.backends.grammar import GrammarCompiler
 from engine_worker.backends.vllm.controls import Controls
 from engine_worker.backends.vllm.health import Health
+from engine_worker.backends.vllm.server import Server, ask_server
 from engine_worker.backends.vllm.spool import Spool
 from engine_worker.backends.vllm.streams import Streams
 from engine_worker.backends.vllm.transfer import Transfer
-from engine_worker.backends.vllm.translation import Abilities
 from engine_worker.backends.vllm.upstream import Upstream, UpstreamError
 from engine_worker.backends.vllm.weights import LiveWeights, tag_of
+from engine_worker.engines.interface import StartupError
 from engine_worker.membership.backend import BlockRequest, HandoffCounts, Membership
 from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.scheduling.sequence import Sequence, SequenceId
@@ -22,10 +23,13 @@ from readiness.view import BEATS_PER_LEASE
 from tidegate.protocol.commands import Submit
 from tidegate.protocol.messages import Refusal
 from tidegate.protocol.sampling import GrammarSource
+from tidegate.runtime.lifetime import Fatal
 from tidegate.runtime.worker_settings import WorkerSettings
 
 
 class VllmBackend:
+    features: tuple[str, ...] = ()
+
     def __init__(
         self,
         membership: Membership,
@@ -33,16 +37,19 @@ class VllmBackend:
         upstream: Upstream,
         scheduler: Scheduler,
         spool: Spool,
-        abilities: Abilities,
+        server: Server,
+        end_tokens: list[int],
         grammars: GrammarCompiler,
         boot_fingerprint: str,
         settings: WorkerSettings,
     ) -> None:
         self.scheduler = scheduler
         self.handoff_counts = HandoffCounts()
-        self.in_place = Transfer(upstream, spool, abilities.ranks, self._giving_up_weights)
+        self.in_place = Transfer(upstream, spool, server.ranks, self._giving_up_weights)
         self._membership = membership
-        self._abilities = abilities
+        self._upstream = upstream
+        self._server = server
+        self._abilities = server.abilities()
         self._grammars = grammars
         self._health = Health(upstream, settings.step_timeout)
         self._controls = Controls(upstream, self._health, scheduler.pool.cache_epoch)
@@ -50,7 +57,7 @@ class VllmBackend:
             upstream,
             scheduler,
             tag=tag_of(0, boot_fingerprint),
-            lark=abilities.lark,
+            end_tokens=end_tokens,
             on_outputs=membership.emit,
             on_token=self._health.heard,
             on_change=self.wake,
@@ -148,10 +155,22 @@ class VllmBackend:
         if seen != expected:
             self._give_up(UpstreamError(f"vLLM holds weights tagged {seen!r}, not {expected!r}"))
             self._health.heard()  # the reload has the whole timeout
+            await self._read_flags_again()
             if not self._controls.has_pool:
                 self._membership.lost_depth("vLLM has restarted")
                 await self._controls.go_to_depth(Depth.AWAKE)  # a reload needs its memory
-            await self._weights.restore(seen)
+            await self._weights.restore(seen, self._server)
+
+    async def _read_flags_again(self) -> None:
+        """vLLM may have restarted with others. Raises Fatal if the fleet relies on the old ones."""
+        try:
+            server = await ask_server(self._upstream)
+        except StartupError as error:
+            raise Fatal(error) from error
+        if changes := server.changes_since(self._server):
+            raise Fatal(f"vLLM has restarted with {'; '.join(changes)}; start this worker again")
+        self._server = server
+        self._abilities = server.abilities()
 
     async def _follow_intent(self) -> None:
         membership = self._membership

@@ -20,8 +20,6 @@ import xxhash
 
 from engine_worker.checkpoints.files import tensor_files
 from engine_worker.checkpoints.stored import (
-    DTYPES,
-    SIZE_FIELD_BYTES,
     Extent,
     StoredTensor,
     tensors_in,
@@ -33,6 +31,7 @@ from engine_worker.checkpoints.tensor import (
     TensorInfo,
     WeightsError,
 )
+from engine_worker.checkpoints.writing import DTYPE_CODES, file_header
 from engine_worker.engines.buffers import Buffer, FileBuffer
 from tidegate.runtime.threads import start_thread
 from tidegate.transfer.handles import FileHandle
@@ -40,7 +39,6 @@ from tidegate.transfer.handles import FileHandle
 _SAMPLES = 3
 _SAMPLE_BYTES = 4096
 _FLOAT16_OVERFLOW = 65520
-_CODES = {name: code for code, name in DTYPES.items()}
 
 
 class Files:
@@ -135,13 +133,9 @@ class Spooled(Files):
         weakref.finalize(self, start_thread, lambda: shutil.rmtree(folder, ignore_errors=True))
 
     def lend(self, tensor: TensorInfo) -> Buffer:
-        code = _CODES[tensor.dtype]
-        entry = {"dtype": code, "shape": tensor.shape, "data_offsets": [0, tensor.size]}
-        header = orjson.dumps({"__metadata__": {"format": "pt"}, tensor.name: entry})
-        header += b" " * (-len(header) % 8)
         path = self._path(tensor.name)
-        start = SIZE_FIELD_BYTES + len(header)
-        path.write_bytes(len(header).to_bytes(SIZE_FIELD_BYTES, "little") + header)
+        start = path.write_bytes(file_header([tensor]))
+        code = DTYPE_CODES[tensor.dtype]
         extent = Extent(path, start, start + tensor.size)
         self.tensors[tensor.name] = StoredTensor(tensor.name, code, tensor.shape, (extent,))
         return FileBuffer(tensor, FileHandle(str(path)), offset=start)

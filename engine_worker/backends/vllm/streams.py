@@ -2,7 +2,8 @@
 
 vLLM says which weights sampled a token only in a stream's last chunk. So where we can, a stream is
 closed at a commit, and another goes on from the tokens already passed on. A stream that vLLM could
-not take up again stays open, and its tokens wait for that last chunk.
+not take up again stays open, and its tokens wait for that last chunk. vLLM computes its KV
+again, since a commit resets the cache of running requests too.
 """
 
 import asyncio
@@ -39,7 +40,7 @@ class Streams:
         upstream: Upstream,
         scheduler: Scheduler,
         tag: str,
-        lark: bool,
+        end_tokens: list[int],
         on_outputs: Callable[[WeightsId, list[Output]], None],
         on_token: Callable[[], None],
         on_change: Callable[[], None],
@@ -52,7 +53,7 @@ class Streams:
         self.broken: dict[SequenceId, str] = {}
         self._upstream = upstream
         self._scheduler = scheduler
-        self._lark = lark
+        self._end_tokens = end_tokens
         self._on_outputs = on_outputs
         self._on_token = on_token
         self._on_change = on_change
@@ -66,7 +67,7 @@ class Streams:
             stream = _Stream(sequence, from_start=not sequence.output_len)
             stream.call = BackgroundCall(
                 self._upstream,
-                generate_body(sequence, self._scheduler.max_model_len, lark=self._lark),
+                generate_body(sequence, self._scheduler.max_model_len, self._end_tokens),
                 on_event=partial(self._guarded, self._on_event, stream),
                 on_end=partial(self._guarded, self._on_end, stream),
             )

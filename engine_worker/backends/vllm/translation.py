@@ -1,6 +1,7 @@
 """A sequence in vLLM's terms, and what can't be put in them."""
 
 import hashlib
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,8 @@ _MAX_MASKED_STOPS = 120  # leaves room for vLLM's own end tokens
 # It refuses these by default, but only once the response has begun.
 _MAX_STOPS = 128
 _PRIORITIES = range(-(2**31), 2**31)
+_GRAMMARS = "--structured-outputs-config"
+_START_RULE = re.compile("^start: (.*)$", re.MULTILINE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,9 +33,10 @@ class Abilities:
     max_logprobs: int  # -1 is no limit
     priorities: bool
     speculative: bool = False
-    ranks: int = 1
     masks: bool = False  # it then gives them to every request
     lark: bool = False  # only its guidance back end reads llguidance's Lark
+    # A reasoning parser holds a grammar back until it has seen a thought end, which may be never.
+    delays_grammars: bool = False
 
     def refusal(self, submit: Submit) -> Refusal | None:
         for param, problem in self._problems(submit):
@@ -43,6 +47,8 @@ class Abilities:
         sampling = submit.sampling
         if sampling.prompt_logprobs is not None:
             yield "prompt_logprobs", "the vllm engine doesn't score prompts"
+        if sampling.logprob_token_ids:
+            yield "logprob_token_ids", "the vllm engine scores only the likeliest tokens"
         if not sampling.max_tokens:
             yield "max_tokens", "the vllm engine must generate at least one token"
         priority = submit.priority if submit.caller.may_jump else 0  # else vLLM never sees it
@@ -69,9 +75,12 @@ class Abilities:
         if 0 <= self.max_logprobs < (_logprobs_to_ask(sampling) or 0):
             room = max(self.max_logprobs - 1, 0)
             yield "logprobs", f"vLLM's --max-logprobs leaves room for {room} alternatives"
-        if sampling.has_lark and not (self.lark or sampling.fallback):
-            needs = "vLLM must run with --structured-outputs-config.backend guidance"
-            yield "response_format", f"for a format after a thought or beside tools, {needs}"
+        if sampling.has_lark and not self.lark:
+            cases = "strict tools, a format beside tools, or a grammar after a thought"
+            yield "grammar", f"for {cases}, vLLM must run with {_GRAMMARS}.backend guidance"
+        if sampling.grammar and self.delays_grammars:
+            needs = f"it must run with {_GRAMMARS}.enable_in_reasoning true"
+            yield "grammar", f"vLLM's reasoning parser would hold the grammar back; {needs}"
         stateful = stateful_field(sampling)
         if stateful and any(choice.output for choice in submit.choices):
             yield stateful, "vLLM can't take up such a request in the middle"
@@ -85,7 +94,7 @@ def stateful_field(sampling: Sampling) -> str | None:
     return None
 
 
-def generate_body(sequence: Sequence, max_model_len: int, *, lark: bool) -> dict[str, Any]:
+def generate_body(sequence: Sequence, max_model_len: int, end_tokens: list[int]) -> dict[str, Any]:
     sampling = sequence.sampling
     done = sequence.output_len
     salt = sequence.cache_salt.encode()
@@ -108,9 +117,11 @@ def generate_body(sequence: Sequence, max_model_len: int, *, lark: bool) -> dict
         "logprobs": _logprobs_to_ask(sampling),
         "detokenize": False,
     }
-    grammar = sampling.fallback.grammar if sampling.fallback and not lark else sampling.grammar
-    if grammar:
-        kind, text = grammar
+    if sampling.grammar:
+        kind, text = sampling.grammar
+        if sampling.has_lark:
+            ends = [token for token in end_tokens if token in sampling.stop_token_ids]
+            text = _ending_in(text, ends)
         params["structured_outputs"] = {kind: orjson.loads(text) if kind == "choice" else text}
     return {
         "token_ids": sequence.tokens,
@@ -121,6 +132,14 @@ def generate_body(sequence: Sequence, max_model_len: int, *, lark: bool) -> dict
         "stream": True,
         "stream_options": {"include_usage": True},
     }
+
+
+def _ending_in(lark: str, end_tokens: list[int]) -> str:
+    """vLLM lets only the tokenizer's end token follow a grammar, but a turn may end in another."""
+    if not end_tokens:
+        return lark
+    ends = " | ".join(f"<[{token}]>" for token in end_tokens)
+    return _START_RULE.sub(lambda rule: f"start: ({rule[1]}) ({ends})?", lark, count=1)
 
 
 def result_at(position: int, choice: dict[str, Any], sampling: Sampling) -> Result:

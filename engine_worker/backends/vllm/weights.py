@@ -8,12 +8,14 @@ the sidecar dies meanwhile and another one takes over.
 import logging
 
 from engine_worker.backends.vllm.controls import Controls
+from engine_worker.backends.vllm.server import Server
 from engine_worker.backends.vllm.spool import Files, Spool
 from engine_worker.backends.vllm.streams import Streams
 from engine_worker.backends.vllm.transfer import Transfer
 from engine_worker.backends.vllm.upstream import UpstreamError
 from engine_worker.membership.backend import Membership
 from engine_worker.updates.offer import Offer
+from tidegate.runtime.threads import in_thread
 
 log = logging.getLogger("tidegate.vllm")
 
@@ -58,7 +60,7 @@ class LiveWeights:
         self._streams.tag = tag
         self._membership.committed(offer)
 
-    async def restore(self, seen_tag: str) -> None:
+    async def restore(self, seen_tag: str, server: Server) -> None:
         """vLLM has another tag than ours. Give it the live weights again, or count them lost."""
         files = self._spool.live
         if seen_tag == _WRITING:
@@ -70,7 +72,7 @@ class LiveWeights:
         elif not files.is_intact():
             self.lose(f"{files.folder} has changed, so vLLM may have started on other weights")
             await self.mark_as_writing()
-        elif files is self._spool.boot and seen_tag == _JUST_STARTED:
+        elif seen_tag == _JUST_STARTED and await self._started_on(files, server):
             await self._controls.set_tag(self._streams.tag)
         else:
             try:
@@ -79,6 +81,9 @@ class LiveWeights:
                 if error.status is None:
                     raise  # vLLM is down again, which says nothing of the files
                 self.lose(str(error))
+
+    async def _started_on(self, files: Files, server: Server) -> bool:
+        return files is self._spool.boot and await in_thread(lambda: server.started_on(files))
 
     def lose(self, cause: str) -> None:
         log.warning("vLLM's weights are unknown", extra={"fields": {"cause": cause}})

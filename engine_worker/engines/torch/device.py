@@ -1,18 +1,16 @@
 """Turns the operator's options into a device, a type and a thread count."""
 
-import logging
 import math
-import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
 import torch
 
+from engine_worker.engines.fallbacks import Fallbacks
 from engine_worker.engines.interface import EngineOptions, StartupError, needs_sidecar
+from engine_worker.engines.torch.host_memory import host_memory
 from tidegate.runtime.cores import usable_cores
-
-log = logging.getLogger("tidegate.worker")
 
 GIB = 1 << 30
 _DRIVER_FILE = Path("/proc/driver/nvidia/version")
@@ -30,8 +28,6 @@ _DTYPES = {
 def choose_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
-        if name == "cpu" and (problem := _driver_problem()):
-            log.warning(f"running on the CPU: {problem}")
     if name == "cpu":
         return torch.device("cpu")
 
@@ -44,6 +40,12 @@ def choose_device(name: str) -> torch.device:
         found = f"--device {name}: torch {torch.__version__} finds {count} CUDA devices"
         raise StartupError("; ".join(filter(None, [found, _driver_problem()])))
     return torch.device("cuda", index)
+
+
+def note_unusable_gpu(name: str, fallbacks: Fallbacks) -> None:
+    """`--device auto` takes the CPU on a machine whose GPU torch can't use."""
+    if name == "auto" and not torch.cuda.is_available() and (problem := _driver_problem()):
+        fallbacks.take("device", "running on the CPU", problem)
 
 
 def _driver_problem() -> str | None:
@@ -99,13 +101,3 @@ def check_weights_fit(
 def default_threads() -> int:
     """Torch's own choice within the container's CPU quota, which torch doesn't see."""
     return min(torch.get_num_threads(), usable_cores())
-
-
-def host_memory() -> int:
-    """The bytes of the machine, or of the container if that has a limit."""
-    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    try:
-        container = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        return min(machine, container)
-    except (OSError, ValueError):
-        return machine

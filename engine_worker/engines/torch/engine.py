@@ -10,7 +10,8 @@ import torch
 
 from engine_worker.checkpoints.config import ModelConfig
 from engine_worker.checkpoints.tensor import RawTensor
-from engine_worker.engines.interface import EngineOptions, StagedWeights, StartupError
+from engine_worker.engines.fallbacks import Fallbacks
+from engine_worker.engines.interface import EngineOptions, EngineStatus, StagedWeights, StartupError
 from engine_worker.engines.torch.batch import Batch, Sampled
 from engine_worker.engines.torch.cuda_startup import start_on_cuda
 from engine_worker.engines.torch.deterministic.check import check_same_bits, source_of_bits
@@ -19,7 +20,13 @@ from engine_worker.engines.torch.deterministic.model import (
     DeterministicExecutor,
     DeterministicLlama,
 )
-from engine_worker.engines.torch.device import GIB, choose_device, choose_dtype, default_threads
+from engine_worker.engines.torch.device import (
+    GIB,
+    choose_device,
+    choose_dtype,
+    default_threads,
+    note_unusable_gpu,
+)
 from engine_worker.engines.torch.families.choice import check_model, holdings_of, make_model
 from engine_worker.engines.torch.families.model import Executor, Model
 from engine_worker.engines.torch.kernels.cpu.executor import CpuExecutor
@@ -64,6 +71,8 @@ class TorchEngine:
     _last_sampled: Sampled | None = None
 
     def __init__(self, config: "ModelConfig | Blueprint", options: EngineOptions) -> None:
+        self._fallbacks = Fallbacks(are_fatal=options.require_fast_paths)
+        note_unusable_gpu(options.device, self._fallbacks)
         device = choose_device(options.device)
         dtype = choose_dtype(options.dtype, device)
         self.device = device.type
@@ -73,7 +82,8 @@ class TorchEngine:
         self._options = options
         self._pool_release = Release(device)
         self._weights_release = Release(device)
-        self._parameters = _empty_parameters(holdings_of(config, dtype), device, options)
+        holdings = holdings_of(config, dtype)
+        self._parameters = _empty_parameters(holdings, device, options, self._fallbacks)
         self._make_model = functools.partial(_model, config, self._parameters, device, options)
         if self.device == "cuda":
             self._read_stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
@@ -103,8 +113,12 @@ class TorchEngine:
         # The CPU computes a step within `launch`, so there an overlap would only delay tokens.
         overlap = self._options.overlap
         wants_overlap = overlap == "on" or (overlap == "auto" and self.device == "cuda")
-        self.overlaps = wants_overlap and overlap_works(self.launch, block_count)
+        self.overlaps = wants_overlap and overlap_works(self.launch, block_count, self._fallbacks)
         return block_count
+
+    def status(self) -> EngineStatus:
+        staging = self._parameters.staging
+        return EngineStatus(self.path, self.overlaps, staging, self._fallbacks.causes)
 
     @torch.inference_mode()
     def launch(self, chunks: list[Chunk]) -> PendingResults:
@@ -172,7 +186,11 @@ class TorchEngine:
         """Choose the executor and the sampler, and return the pool."""
         assert isinstance(self._parameters, InPlaceParameters)
         setup = start_on_cuda(
-            self._model, self._parameters, self._options, self.max_num_batched_tokens
+            self._model,
+            self._parameters,
+            self._options,
+            self.max_num_batched_tokens,
+            self._fallbacks,
         )
         self._make_executor = setup.make_executor
         self._sampler = setup.sampler
@@ -190,7 +208,9 @@ class TorchEngine:
         parameters = self._parameters
         if isinstance(parameters, InPlaceParameters):
             room = host_room(model, self._options)
-            parameters.arena = reserve_arena(parameters.size, model.device, "device", room)
+            parameters.arena = reserve_arena(
+                parameters.size, model.device, "device", room, self._fallbacks
+            )
         else:
             log_staging("host", reserved_bytes=0, kv_tokens_lost=0)
         budget = self._options.kv_cache_memory
@@ -234,11 +254,15 @@ def _cpu_executor(model: Model, options: EngineOptions, pool: torch.Tensor) -> t
 
 
 def _empty_parameters(
-    holdings: Holdings, device: torch.device, options: EngineOptions
+    holdings: Holdings, device: torch.device, options: EngineOptions, fallbacks: Fallbacks
 ) -> Parameters:
     pack = holdings.for_native_code and device.type == "cpu" and options.dtype == "auto"
     if device.type == "cpu" and options.staging != "device":
-        return SwappedParameters(holdings, pack=pack and packing_works())
+        if pack and not packing_works():
+            cause = "torch's packed product is missing, or is wrong on this CPU"
+            fallbacks.take("packing", "keeping matrices in float32", cause)
+            pack = False
+        return SwappedParameters(holdings, pack=pack)
     if pack:
         raise StartupError(
             "on the CPU, --staging device needs another --dtype than auto, which packs matrices"

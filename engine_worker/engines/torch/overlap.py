@@ -1,35 +1,34 @@
 """The start-up check that steps give the same results when they overlap."""
 
-import logging
 import math
 from collections.abc import Callable
 
+from engine_worker.engines.fallbacks import Fallbacks
 from engine_worker.engines.interface import LaunchedStep
 from engine_worker.scheduling.step import Chunk, Result
 from tidegate.protocol.sampling import Sampling
 
-log = logging.getLogger(__name__)
-
 Launch = Callable[[list[Chunk]], LaunchedStep]
 
+_IN_TURN = "running steps in turn, with no overlap"
 _STEPS = 4
 _SAMPLING = Sampling(max_tokens=_STEPS, temperature=0, logprobs=0)
 # Both runs have the same batches, but a sparse model may sum its experts in any order.
 _TOLERANCE = 0.05
 
 
-def overlap_works(launch: Launch, block_count: int) -> bool:
+def overlap_works(launch: Launch, block_count: int, fallbacks: Fallbacks) -> bool:
     """Overwrites the pool's first blocks."""
     sequences = min(3, block_count)
     try:
         overlapped = _run_overlapped(launch, sequences)
         in_turn = _run_in_turn(launch, overlapped)
     except RuntimeError as error:
-        log.warning("Steps won't overlap, which is slower. A trial failed: %r", error)
+        fallbacks.take("overlap", _IN_TURN, f"a trial failed: {error!r}")
         return False
     for found, expected in zip(overlapped, in_turn, strict=True):
         if not all(map(_agree, found, expected)):
-            log.warning("Steps won't overlap, which is slower. A trial gave other results")
+            fallbacks.take("overlap", _IN_TURN, "a trial gave other results")
             return False
     return True
 

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from engine_worker.engines.interface import EngineOptions, StartupError
 from engine_worker.engines.torch.batch import blocks_for
-from engine_worker.engines.torch.device import GIB, host_memory
+from engine_worker.engines.torch.device import GIB
 from engine_worker.engines.torch.families.model import Model
+from engine_worker.engines.torch.host_memory import host_memory
 from engine_worker.engines.torch.parameters.arena import Room
 from engine_worker.scheduling.step import BLOCK_SIZE
 

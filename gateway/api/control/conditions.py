@@ -79,6 +79,8 @@ def update_has_committed(update_id: int, fleet: Snapshot) -> bool:
     if all_are_stale(fleet):
         effect = "every worker is stale until it holds complete weights"
     message = f"the update was rolled back, and {effect}: {outcome.message}"
+    if outcome.version_taken:
+        raise RolledBack(409, message, "version_taken")
     raise RolledBack(_ROLLBACK_STATUS[outcome.result], message, outcome.result)
 
 

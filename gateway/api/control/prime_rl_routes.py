@@ -5,11 +5,19 @@ from typing import Literal
 from starlette.requests import Request
 from starlette.responses import Response
 
-from gateway.api.control.bodies import Host, Label, Location, Port, check_backend, read_body
+from gateway.api.control.bodies import (
+    ControlBody,
+    Host,
+    Label,
+    Location,
+    Port,
+    check_backend,
+    read_body,
+)
 from gateway.api.control.replies import commit_reply
 from gateway.api.control.service import ControlService
 from gateway.api.endpoint import Endpoint
-from gateway.api.validation.bodies import Body, Count, Positive, bad, validate
+from gateway.api.validation.bodies import Count, Positive, bad, validate
 from gateway.settings import GatewaySettings
 from readiness.changes import GroupRequest, Refused
 from readiness.records import Part, TransferProtocol
@@ -19,8 +27,10 @@ from tidegate.transfer import layouts
 _KIND = "prime-rl"
 
 
-class BroadcasterRequest(Body):
+class BroadcasterRequest(ControlBody):
     """Its ranks leave the trainer out."""
+
+    harmless = ("timeout",)  # --update-timeout applies
 
     host: Host
     port: Port
@@ -31,7 +41,7 @@ class BroadcasterRequest(Body):
     backend: Literal["gloo", "nccl"] = "nccl"  # ours: prime-rl has only NCCL
 
 
-class WeightDirRequest(Body):
+class WeightDirRequest(ControlBody):
     weight_dir: Location | None
     weight_version: Label | None = None  # ours
 
@@ -58,7 +68,9 @@ def prime_rl_routes(control: ControlService, settings: GatewaySettings) -> list[
     return [Endpoint("POST", "/init_broadcaster", init_broadcaster, body=BroadcasterRequest)]
 
 
-async def update_in_one_call(control: ControlService, given: dict[str, object]) -> Response:
+async def update_in_one_call(
+    control: ControlService, given: dict[str, object], sender: str
+) -> Response:
     """prime-rl's use of /update_weights. It names a folder even when it broadcasts."""
     group = (await control.intent()).group
     hint = ""
@@ -68,13 +80,13 @@ async def update_in_one_call(control: ControlService, given: dict[str, object]) 
             async with control.expecting_broadcast(group_name=None):
                 label = validate(WeightDirRequest, given).weight_version
                 part = Part(layout=layouts.FLAT, needs_no_list=True)
-                return _reply(await control.update_from_broadcast(part, group.id, label))
+                return _reply(await control.update_from_broadcast(part, group.id, label, sender))
         hint = f" (the folder was read because the broadcaster's group has broken: {cause})"
     body = validate(WeightDirRequest, given)
     if not body.weight_dir:
         raise bad("weight_dir", f"expected a checkpoint's folder{hint}")
     try:
-        return _reply(await control.update_from_disk(body.weight_dir, body.weight_version))
+        return _reply(await control.update_from_disk(body.weight_dir, body.weight_version, sender))
     except Refused as error:
         raise Refused(error.status, error.message + hint, error.code) from None
 

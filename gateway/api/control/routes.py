@@ -1,5 +1,8 @@
 """Every control route. Each family of trainers has a table of its own."""
 
+from gateway.api.control.fields import (
+    refusing_other_fields,
+)
 from gateway.api.control.prime_rl_routes import prime_rl_routes
 from gateway.api.control.service import ControlService
 from gateway.api.control.sglang_routes import sglang_routes
@@ -18,9 +21,10 @@ _TABLES = (
     skyrl_routes,
     tidegate_routes,
     sleep_routes,
-    unsupported_routes,
 )
 
 
 def control_routes(control: ControlService, settings: GatewaySettings) -> list[Endpoint]:
-    return [route for table in _TABLES for route in table(control, settings)]
+    routes = [route for table in _TABLES for route in table(control, settings)]
+    checked = [refusing_other_fields(route, settings) for route in routes]
+    return [*checked, *unsupported_routes()]

@@ -4,49 +4,54 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
-from gateway.api.control.bodies import Host, Label, Location, Rank, check_backend, read_body
-from gateway.api.control.replies import commit_reply
+from gateway.api.control.bodies import (
+    ControlBody,
+    Host,
+    Label,
+    Rank,
+    check_backend,
+    read_body,
+)
+from gateway.api.control.fields import (
+    harmless,
+)
+from gateway.api.control.replies import Json, commit_reply, with_success
+from gateway.api.control.senders import sender_of
 from gateway.api.control.service import ControlService
 from gateway.api.control.tensor_lists import Names, Shapes, announced_tensors
 from gateway.api.endpoint import Endpoint
 from gateway.api.validation.bodies import Body, Positive, bad, validate
 from gateway.settings import GatewaySettings
-from readiness.changes import GroupRequest, Refused
+from readiness.changes import GroupRequest
 from readiness.records import Part, TransferProtocol
-from tidegate.runtime.errors import ApiError, json_response
+from tidegate.runtime.errors import json_response
 from tidegate.transfer import layouts
 
-Json = dict[str, object]
 
+class PauseRequest(ControlBody):
+    harmless = ("control_id",)
 
-class PauseRequest(Body):
     mode: Literal["abort", "retract", "in_place"] = "abort"
 
 
-class AbortOneRequest(Body):
-    model_config = ConfigDict(extra="forbid")  # so that a misspelt field isn't taken for success
+class AbortOneRequest(ControlBody):
+    harmless = ("abort_message",)
+
     rid: str | None = None
     abort_all: bool | None = None
 
 
-class DiskUpdateRequest(Body):
-    model_path: Location
-    weight_version: Label | None = None
-    abort_all_requests: bool | None = None
-    load_format: Literal["auto", "safetensors"] | None = None
-    keep_pause: Literal[False] | None = None
-    is_async: Literal[False] | None = None
-
-
-class GroupName(Body):
+class GroupName(ControlBody):
     group_name: Label = "weight_update_group"
 
 
 class InitGroupRequest(GroupName):
+    harmless = ("pp_rank",)  # AReaL's. Each worker holds every stage, so it joins every group.
+
     master_address: Host
     master_port: Annotated[int, Field(ge=1, le=65535, strict=False)]  # AReaL sends a string
     rank_offset: Rank
@@ -54,11 +59,13 @@ class InitGroupRequest(GroupName):
     backend: Literal["gloo", "nccl"] = "nccl"
 
 
-class BeginRequest(Body):
+class BeginRequest(ControlBody):
     selector: Literal["all", "target"] = "all"  # there is no draft model
 
 
 class BucketRequest(GroupName, BeginRequest):
+    harmless = ("flush_cache", "torch_empty_cache")  # a commit always empties the prefix cache
+
     names: Names
     dtypes: Names
     shapes: Shapes
@@ -79,16 +86,17 @@ def _pause_routes(control: ControlService, settings: GatewaySettings) -> list[En
     async def pause(request: Request) -> Response:
         mode = read_body(request, PauseRequest, settings).mode
         if mode == "abort":
-            await control.abort_and_pause()
+            await control.abort_and_pause(sender_of(request))
         else:
-            await control.pause("keep", clear_cache=mode == "retract")
+            await control.pause("keep", sender_of(request), clear_cache=mode == "retract")
         return json_response({"status": "ok", "message": "the fleet is paused"})
 
     async def resume(request: Request) -> Json:
         try:
             await control.finish_training_step()
         finally:
-            resumed = await control.resume()  # after a rollback, with the old weights
+            state = await control.resume()  # after a rollback, with the old weights
+        resumed = state == "resumed"
         message = "the fleet has resumed" if resumed else "the fleet resumes when it is woken"
         return {"status": "ok", "message": message}
 
@@ -106,26 +114,18 @@ def _pause_routes(control: ControlService, settings: GatewaySettings) -> list[En
 
     return [
         Endpoint("POST", "/pause_generation", pause, body=PauseRequest),
-        Endpoint("POST", "/continue_generation", _with_success(resume)),
+        Endpoint(
+            "POST",
+            "/continue_generation",
+            with_success(resume),
+            parameters=harmless("control_id", "torch_empty_cache"),
+        ),
         Endpoint("POST", "/abort_request", abort, body=AbortOneRequest),
-        Endpoint("GET POST", "/flush_cache", flush_cache),
+        Endpoint("GET POST", "/flush_cache", flush_cache, parameters=harmless("timeout")),
     ]
 
 
 def _update_routes(control: ControlService, settings: GatewaySettings) -> list[Endpoint]:
-    async def abort_running() -> None:
-        """After a pause that aborted them, the only requests are new ones, which wait on."""
-        intent = await control.intent()
-        if not intent.pause or intent.abort_epoch < intent.pause_epoch:
-            await control.abort([])
-
-    async def from_disk(request: Request) -> Json:
-        body = read_body(request, DiskUpdateRequest, settings)
-        if body.abort_all_requests:
-            await abort_running()
-        version = await control.update_from_disk(body.model_path, body.weight_version)
-        return {"message": "the update is committed", **commit_reply(version)}
-
     async def init_group(request: Request) -> Json:
         body = read_body(request, InitGroupRequest, settings)
         check_backend("backend", body.backend, control.broadcast_backend())
@@ -146,32 +146,32 @@ def _update_routes(control: ControlService, settings: GatewaySettings) -> list[E
 
     async def begin(request: Request) -> Json:
         read_body(request, BeginRequest, settings)
-        await control.start_training_step()
+        await control.start_training_step(sender_of(request))
         return {"message": "the update is open"}
 
     async def add_bucket(request: Request) -> Json:
         given = (await asyncio.to_thread(read_body, request, Body, settings)).other_fields
-        async with control.expecting_broadcast(validate(GroupName, given).group_name):
+        named = {name: given[name] for name in GroupName.model_fields if name in given}
+        async with control.expecting_broadcast(validate(GroupName, named).group_name):
             body = await asyncio.to_thread(validate, BucketRequest, given)
             part = await asyncio.to_thread(_as_part, body)
             if body.abort_all_requests:
-                await abort_running()
-            await control.add_to_training_step(part, body.weight_version)
+                await control.abort_running()
+            await control.add_to_training_step(part, body.weight_version, sender_of(request))
         return {"message": "every worker has staged the tensors"}
 
     async def end(request: Request) -> Json:
         version = await control.finish_update(None, None, is_partial=False)
         return {"message": "the update is committed", **commit_reply(version)}
 
-    routes: list[tuple[str, Callable[[Request], Awaitable[Json]], type[Body]]] = [
-        ("/update_weights_from_disk", from_disk, DiskUpdateRequest),
+    routes: list[tuple[str, Callable[[Request], Awaitable[Json]], type[Body] | None]] = [
         ("/init_weights_update_group", init_group, InitGroupRequest),
         ("/destroy_weights_update_group", destroy_group, GroupName),
         ("/begin_weight_update", begin, BeginRequest),
         ("/update_weights_from_distributed", add_bucket, BucketRequest),
-        ("/end_weight_update", end, Body),
+        ("/end_weight_update", end, None),
     ]
-    return [Endpoint("POST", path, _with_success(call), body=body) for path, call, body in routes]
+    return [Endpoint("POST", path, with_success(call), body=body) for path, call, body in routes]
 
 
 def _information_routes(control: ControlService) -> list[Endpoint]:
@@ -194,7 +194,7 @@ def _information_routes(control: ControlService) -> list[Endpoint]:
     model_paths = ("/model_info", "/get_model_info", "/get_weight_version")
     return [
         *(Endpoint("GET", path, model_info) for path in model_paths),
-        Endpoint("GET", "/v1/loads", loads),
+        Endpoint("GET", "/v1/loads", loads, parameters=harmless("include")),
     ]
 
 
@@ -222,26 +222,3 @@ def _as_part(body: BucketRequest) -> Part:
         layout=layouts.FLAT if body.load_format else layouts.APART,
         group_name=body.group_name,
     )
-
-
-def _with_success(
-    call: Callable[[Request], Awaitable[Json]],
-) -> Callable[[Request], Awaitable[Response]]:
-    """SGLang's replies say whether they succeeded, and so do its errors."""
-
-    async def handler(request: Request) -> Response:
-        try:
-            return json_response({"success": True, **await call(request)})
-        except Refused as refusal:
-            raise _Failure(refusal.status, refusal.message, code=refusal.code) from None
-        except ApiError as error:
-            raise _Failure(error.status, error.message, error.param, error.code) from None
-
-    return handler
-
-
-class _Failure(ApiError):
-    def response(self) -> Response:
-        details = self.details()
-        body = {"success": False, "message": details["message"], "error": details}
-        return json_response(body, self.status, self.headers)

@@ -3,6 +3,9 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
+from gateway.api.control.fields import (
+    harmless,
+)
 from gateway.api.control.service import ControlService
 from gateway.api.endpoint import Endpoint
 from gateway.settings import GatewaySettings
@@ -14,4 +17,4 @@ def skyrl_routes(control: ControlService, settings: GatewaySettings) -> list[End
         """SkyRL's router pins a session to a worker. Ours follows prefixes, so holds nothing."""
         return json_response({"status": "ok"})
 
-    return [Endpoint("POST", "/finish_session", finish_session)]
+    return [Endpoint("POST", "/finish_session", finish_session, parameters=harmless("session_id"))]

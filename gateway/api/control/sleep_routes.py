@@ -6,11 +6,16 @@ from typing import Annotated, Literal, get_args
 from starlette.requests import Request
 from starlette.responses import Response
 
-from gateway.api.control.bodies import read_body
+from gateway.api.control.bodies import ControlBody, read_body
+from gateway.api.control.fields import (
+    harmless,
+    read_parameters,
+)
+from gateway.api.control.senders import sender_of
 from gateway.api.control.service import ControlService, Woken
 from gateway.api.control.vllm_bodies import pause_mode
 from gateway.api.endpoint import Endpoint, query_parameter
-from gateway.api.validation.bodies import Body, FailFast, bad, validate
+from gateway.api.validation.bodies import FailFast, bad, validate
 from gateway.settings import GatewaySettings
 from readiness.records import PauseMode
 from tidegate.runtime.errors import json_response
@@ -21,11 +26,11 @@ SglangTag = Literal["weights", "kv_cache", "cuda_graph"]
 _LEVELS = (0, 1, 2)
 
 
-class WakeRequest(Body):
+class WakeRequest(ControlBody):
     tags: Annotated[list[VllmTag], FailFast] | None = None
 
 
-class MemoryOccupationRequest(Body):
+class MemoryOccupationRequest(ControlBody):
     tags: Annotated[list[SglangTag], FailFast] | None = None
 
 
@@ -34,28 +39,27 @@ def sleep_routes(control: ControlService, settings: GatewaySettings) -> list[End
 
 
 def _vllm_routes(control: ControlService, settings: GatewaySettings) -> list[Endpoint]:
-    # vLLM reads only the query. If we did too, a level or tags in the body would be ignored, and
-    # the defaults would do something else than the caller meant.
     async def sleep(request: Request) -> Response:
-        given = read_body(request, Body, settings).other_fields | dict(request.query_params)
+        given = read_parameters(request, settings)
         level = _level(given)
         mode = pause_mode(given)
         if level:
-            await control.sleep(mode, kv_cache=True, level=level)
+            await control.sleep(mode, sender_of(request), kv_cache=True, level=level)
         else:
-            await control.pause(mode, clear_cache=False)
+            await control.pause(mode, sender_of(request), clear_cache=True)
         return json_response({"status": "sleeping", "level": level})
 
     async def release_kv_cache(request: Request) -> Response:
-        await control.sleep(mode=None, kv_cache=True, level=0)
+        await control.sleep(None, sender_of(request), kv_cache=True, level=0)
         return json_response({"status": "kv_cache_released"})
 
     async def wake_up(request: Request) -> Response:
-        for name in request.query_params.keys() - {"tags"}:  # it must not read as "everything"
-            raise bad(name[:40], "expected only tags")
         tags = read_body(request, WakeRequest, settings).tags or None
         if "tags" in request.query_params:
-            tags = validate(WakeRequest, {"tags": request.query_params.getlist("tags")}).tags
+            in_query = validate(WakeRequest, {"tags": request.query_params.getlist("tags")}).tags
+            if tags not in (None, in_query):
+                raise bad("tags", "differs between the query and the body")
+            tags = in_query
         woken = await control.wake_up(
             kv_cache=_covers(tags, "kv_cache"), weights=_covers(tags, "weights"), resumes=True
         )
@@ -67,15 +71,17 @@ def _vllm_routes(control: ControlService, settings: GatewaySettings) -> list[End
         intent = await control.intent()
         return json_response({"is_sleeping": bool(intent.pause)})
 
+    connector = harmless("reset_connector")  # there is no cache outside the workers
     sleep_parameters = [
         query_parameter("level", enum=_LEVELS, default=1),
         query_parameter("mode", enum=get_args(PauseMode), default="abort"),
+        *connector,
     ]
     tags_parameter = query_parameter("tags", type="array", items={"enum": get_args(VllmTag)})
     return [
         Endpoint("POST", "/sleep", sleep, parameters=sleep_parameters),
-        Endpoint("POST", "/release_kv_cache_memory", release_kv_cache),
-        Endpoint("POST", "/wake_up", wake_up, parameters=[tags_parameter]),
+        Endpoint("POST", "/release_kv_cache_memory", release_kv_cache, parameters=connector),
+        Endpoint("POST", "/wake_up", wake_up, body=WakeRequest, parameters=[tags_parameter]),
         Endpoint("GET", "/is_sleeping", is_sleeping),
     ]
 
@@ -87,7 +93,7 @@ def _sglang_routes(control: ControlService, settings: GatewaySettings) -> list[E
         weights = _covers(tags, "weights")
         if not kv_cache and not weights:
             raise bad("tags", "cuda_graph is released only together with kv_cache or weights")
-        await control.sleep(mode=None, kv_cache=kv_cache, level=2 if weights else 0)
+        await control.sleep(None, sender_of(request), kv_cache=kv_cache, level=2 if weights else 0)
         return json_response({"success": True})
 
     async def resume(request: Request) -> Response:

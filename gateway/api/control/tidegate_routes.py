@@ -5,20 +5,20 @@ from typing import Annotated
 from starlette.requests import Request
 from starlette.responses import Response
 
-from gateway.api.control.bodies import Label, Lease, UpdateCall, read_body
+from gateway.api.control.bodies import ControlBody, Label, Lease, UpdateCall, read_body
 from gateway.api.control.service import ControlService
 from gateway.api.endpoint import Endpoint
-from gateway.api.validation.bodies import Body, Whole
+from gateway.api.validation.bodies import Whole
 from gateway.settings import GatewaySettings
 from tidegate.runtime.errors import json_response
 
 
-class RenewRequest(Body):
+class RenewRequest(ControlBody):
     update_id: Annotated[int, Whole]
     lease: Lease
 
 
-class DrainRequest(Body):
+class DrainRequest(ControlBody):
     worker: Label
     undo: bool = False
 

@@ -5,9 +5,7 @@ from functools import partial
 from starlette.requests import Request
 from starlette.responses import Response
 
-from gateway.api.control.service import ControlService
 from gateway.api.endpoint import Endpoint
-from gateway.settings import GatewaySettings
 from tidegate.runtime.errors import ApiError
 
 _MERGE = "merge the adapter into the weights"
@@ -24,7 +22,7 @@ _ADVICE = {
 }
 
 
-def unsupported_routes(control: ControlService, settings: GatewaySettings) -> list[Endpoint]:
+def unsupported_routes() -> list[Endpoint]:
     return [Endpoint("POST", path, partial(_refuse, path)) for path in _ADVICE]
 
 

@@ -1,10 +1,11 @@
 """The bodies of vLLM's control calls, and what they mean in our terms."""
 
-from typing import Annotated, Literal, cast, get_args
+from typing import Annotated, Literal, TypeVar, cast, get_args
 
-from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from gateway.api.control.bodies import (
+    ControlBody,
     Host,
     Label,
     Lease,
@@ -14,22 +15,29 @@ from gateway.api.control.bodies import (
     UpdateCall,
     check_backend,
 )
+from gateway.api.control.fields import (
+    refuse_unknown,
+)
 from gateway.api.control.tensor_lists import Names, Shapes, announced_tensors
 from gateway.api.validation.bodies import Body, FailFast, Int64, Positive, Whole, bad
 from readiness.changes import GroupRequest
 from readiness.records import Part, PauseMode
 from tidegate.runtime.settings import switch
 
+T = TypeVar("T")
+
+_FORMAT = "is_checkpoint_format"
 _LEASE = TypeAdapter(Lease)
+_ID = TypeAdapter(Int64)
 
 
-class AbortRequest(Body):
-    # A misspelt field must not read as "abort everything".
-    model_config = ConfigDict(extra="forbid")
+class AbortRequest(ControlBody):
     request_ids: Annotated[list[str], FailFast] | None = None
 
 
 class InitInfo(Body):
+    """For a transfer in place, vLLM is given any other field, and judges it."""
+
     master_address: Host
     master_port: Port
     rank_offset: Rank
@@ -44,6 +52,8 @@ class InitTransferRequest(UpdateCall):
 
 
 class UpdateInfo(Body):
+    """Like `InitInfo`, it may have fields for vLLM."""
+
     path: Location | None = None
     names: Names | None = None
     dtype_names: Names | None = None
@@ -60,10 +70,12 @@ class PartRequest(UpdateCall):
 class FinishRequest(UpdateCall):
     weight_version: Label | None = None
     partial: bool | None = None
+    baseline: object = None  # vLLM's, which is refused
 
 
-class RelabelRequest(Body):
+class RelabelRequest(ControlBody):
     new_version: Label
+    abort_all_requests: bool | None = None  # SGLang's
 
 
 def pause_mode(given: dict[str, object]) -> PauseMode:
@@ -75,11 +87,19 @@ def pause_mode(given: dict[str, object]) -> PauseMode:
     return cast(PauseMode, mode)
 
 
-def lease(given: dict[str, str]) -> float | None:
+def lease(given: dict[str, object]) -> float | None:
+    return _parameter(given, "lease", _LEASE)
+
+
+def pause_id(given: dict[str, object]) -> int | None:
+    return _parameter(given, "pause_id", _ID)
+
+
+def _parameter(given: dict[str, object], name: str, kind: TypeAdapter[T]) -> T | None:
     try:
-        return _LEASE.validate_python(given["lease"]) if "lease" in given else None
+        return None if given.get(name) is None else kind.validate_python(given[name])
     except ValidationError as error:
-        raise bad("lease", error.errors()[0]["msg"]) from None
+        raise bad(name, error.errors()[0]["msg"]) from None
 
 
 def flag(given: dict[str, object], name: str, default: bool) -> bool:
@@ -91,13 +111,14 @@ def flag(given: dict[str, object], name: str, default: bool) -> bool:
         raise bad(name, str(error)) from None
 
 
-def check_checkpoint_format(body: Body) -> None:
-    if body.other_fields.get("is_checkpoint_format") is False:
-        raise bad("is_checkpoint_format", "tensors must have the checkpoint's names and layout")
+def check_checkpoint_format(given: dict[str, object]) -> None:
+    if not flag(given, _FORMAT, True):
+        raise bad(_FORMAT, "tensors must have the checkpoint's names and layout")
 
 
 def as_group_request(info: InitInfo, workers_backend: str, *, in_place: bool) -> GroupRequest:
     if not in_place:
+        refuse_unknown(info.other_fields, InitInfo.model_fields, within="init_info")
         check_backend("init_info.backend", info.backend, workers_backend)
     return GroupRequest(
         master_address=info.master_address,
@@ -112,11 +133,15 @@ def as_group_request(info: InitInfo, workers_backend: str, *, in_place: bool) ->
 def as_part(info: UpdateInfo, *, in_place: bool) -> Part:
     """`in_place` says whether the fleet's group is in vLLM's own format."""
     if info.buckets and info.path is None and info.names is None:
+        _check_stands_alone(info, "buckets")
         return Part(in_buckets=True)
     if (info.path is None) == (info.names is None):
         raise bad("update_info", "give either path, or names, dtype_names and shapes")
     if info.path is not None:
+        _check_stands_alone(info, "path")
         return Part(info.path)
+    if info.buckets:
+        raise bad("update_info.buckets", "can't be combined with names")
     tensors = announced_tensors(
         info.names or [],
         info.dtype_names or [],
@@ -126,9 +151,16 @@ def as_part(info: UpdateInfo, *, in_place: bool) -> Part:
     )
     if in_place:
         return Part(tensors=tensors, raw=info.model_dump_json(exclude_unset=True))
-    check_checkpoint_format(info)
+    check_checkpoint_format(info.other_fields)
     for name in ("packed", "ipc_handles_pickled"):
         if name in info.other_fields:
             problem = "needs a group whose init_info has `packed`, as it has since vLLM 0.28"
             raise bad(f"update_info.{name}", problem)
+    refuse_unknown(info.other_fields, [*UpdateInfo.model_fields, _FORMAT], within="update_info")
     return Part(tensors=tensors)
+
+
+def _check_stands_alone(info: UpdateInfo, field: str) -> None:
+    check_checkpoint_format(info.other_fields)
+    given = [name for name in UpdateInfo.model_fields if getattr(info, name)]
+    refuse_unknown([*given, *info.other_fields], [field, _FORMAT], within="update_info")

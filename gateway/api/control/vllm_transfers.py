@@ -1,16 +1,17 @@
 """vLLM's own ways to send weights, by NCCL and by CUDA IPC, for workers that stage them."""
 
 import base64
+from itertools import zip_longest
 from typing import Annotated, Literal
 
 import orjson
 from pydantic import Base64Bytes, Field
 
 from gateway.api.control import ipc_handles
-from gateway.api.control.bodies import Host, Port, Rank, check_backend
+from gateway.api.control.bodies import ControlBody, Host, Port, Rank, UpdateCall, check_backend
 from gateway.api.control.tensor_lists import Names, Shapes, announced_tensors
 from gateway.api.control.vllm_bodies import check_checkpoint_format
-from gateway.api.validation.bodies import Body, Count, FailFast, Positive, Whole, bad, validate
+from gateway.api.validation.bodies import Count, FailFast, Positive, Whole, bad
 from readiness.changes import GroupRequest
 from readiness.records import Announced, Group, Part, TransferProtocol
 from tidegate.transfer import layouts
@@ -20,7 +21,10 @@ BufferSize = Annotated[int, Field(ge=layouts.ALIGNMENT, lt=2**63), Whole]
 UniqueId = Annotated[Base64Bytes, Field(strict=False, min_length=128, max_length=128)]
 
 
-class InitInfo(Body):
+class InitInfo(ControlBody):
+    # They say how vLLM would receive and load the bytes, not which bytes are sent.
+    harmless = ("packed_num_buffers", "use_load_plan", "metadata")
+
     packed: bool = False
     packed_buffer_size_bytes: BufferSize = 2**30
     master_address: Host | None = None
@@ -31,11 +35,13 @@ class InitInfo(Body):
     backend: Literal["gloo", "nccl"] = "nccl"  # ours: vLLM has only NCCL
 
 
-class InitRequest(Body):
+class InitRequest(UpdateCall):
     init_info: InitInfo
 
 
-class UpdateInfo(Body):
+class UpdateInfo(ControlBody):
+    harmless = ("packed_num_buffers", "last")
+
     names: Names = Field(default_factory=list)
     dtype_names: Names = Field(default_factory=list)
     shapes: Shapes = Field(default_factory=list)
@@ -43,9 +49,16 @@ class UpdateInfo(Body):
     ipc_handles_pickled: Annotated[Base64Bytes, Field(strict=False)] | None = None
     chunk_capacity: BufferSize | None = None
     tensor_sizes: Annotated[list[Count], FailFast] | None = None
+    # The rest are only checked.
+    is_checkpoint_format: bool | None = None
+    packed: bool | None = None
+    packed_buffer_size_bytes: BufferSize | None = None
+    num_updates_list: object = None
+    wire_batch_bytes: object = None
+    ipc_handles: None = None
 
 
-class PartRequest(Body):
+class PartRequest(UpdateCall):
     update_info: UpdateInfo
 
 
@@ -55,9 +68,9 @@ def is_vllms_own(init_info: object) -> bool:
 
 
 def as_group_request(
-    info: InitInfo, workers: int, workers_backend: str, packed_layout: str
+    info: InitInfo, workers: int, workers_backend: str, packed_layout: str | None
 ) -> GroupRequest:
-    layout = packed_layout if info.packed else layouts.APART
+    layout = (packed_layout or layouts.VLLM_CUT) if info.packed else layouts.APART
     if {"master_address", "nccl_unique_id_b64", "world_size"}.isdisjoint(info.model_fields_set):
         if workers_backend != "nccl":
             raise bad(
@@ -87,6 +100,7 @@ def as_group_request(
         layout=layout,
         buffer_size=info.packed_buffer_size_bytes,
         unique_id=base64.b64encode(unique_id).decode() if unique_id else None,
+        layout_is_unknown=info.packed and not packed_layout,
     )
     return GroupRequest(
         master_address=info.master_address or "",
@@ -106,16 +120,17 @@ def is_part_for(group: Group, given: dict[str, object]) -> bool:
     return not (isinstance(info, dict) and (info.get("path") or info.get("buckets")))
 
 
-def read_part(given: dict[str, object], group: Group) -> Part:
+def as_part(info: UpdateInfo, group: Group) -> Part:
     assert group.protocol
-    info = validate(PartRequest, given).update_info
-    check_checkpoint_format(info)
+    check_checkpoint_format({"is_checkpoint_format": info.is_checkpoint_format})
     layout = group.protocol.layout
-    if "num_updates_list" in info.other_fields:
+    if info.num_updates_list is not None or info.wire_batch_bytes is not None:
         raise bad("update_info.num_updates_list", "sparse updates are not supported")
     is_packed = layout != layouts.APART
-    if info.other_fields.get("packed", is_packed) != is_packed:
+    if info.packed not in (None, is_packed):
         raise bad("update_info.packed", "differs from init_info.packed")
+    if info.packed_buffer_size_bytes not in (None, group.protocol.buffer_size):
+        raise bad("update_info.packed_buffer_size_bytes", "differs from that of init_info")
     tensors: tuple[Announced, ...] = ()
     if info.names or info.dtype_names or info.shapes:
         param = "update_info.dtype_names"
@@ -127,7 +142,23 @@ def read_part(given: dict[str, object], group: Group) -> Part:
         return _shared_part(info, info.ipc_handles_pickled, tensors, is_packed=is_packed)
     if info.src >= group.rank_offset:
         raise bad("update_info.src", f"must be a trainer's rank, below {group.rank_offset}")
+    if group.protocol.layout_is_unknown:
+        _check_layouts_agree(tensors, group.protocol.buffer_size)
     return Part(tensors=tensors, layout=layout, sender=info.src, needs_no_list=not tensors)
+
+
+def _check_layouts_agree(tensors: tuple[Announced, ...], buffer_size: int) -> None:
+    """NCCL doesn't compare sizes, so with the wrong layout, misplaced bytes pass for weights."""
+    sizes = [ipc_handles.size_of(tensor) for tensor in tensors]
+    whole = layouts.chunks(layouts.VLLM_WHOLE, sizes, buffer_size)
+    cut = layouts.chunks(layouts.VLLM_CUT, sizes, buffer_size)
+    if any(one != other for one, other in zip_longest(whole, cut)):
+        problem = (
+            "vLLM's releases pack these tensors in two ways, and no call says which; start the "
+            "gateways with --packed-layout 0.35 if the trainer has vLLM 0.35 or later, or with "
+            "--packed-layout 0.28 if it has an earlier one, as SkyRL 0.5 does"
+        )
+        raise bad("update_info", problem, "packed_layout_unknown")
 
 
 def _shared_part(

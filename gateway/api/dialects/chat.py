@@ -15,10 +15,27 @@ from gateway.api.validation.bodies import Count, Positive, bad, validate
 from gateway.api.validation.chat_messages import ConversationFields, Messages, as_conversation
 from gateway.api.validation.conversation import conversation_request
 from gateway.api.validation.fields import OpenAIFields
+from gateway.api.validation.unsupported_fields import (
+    ANYWHERE,
+    IN_CONVERSATIONS,
+    Unsupported,
+    UnsupportedFields,
+    all_of,
+)
 from gateway.api.validation.validator import Validator, check_at_most, or_default
 from gateway.text.event_buffer import ANSWER, THOUGHT
 from gateway.text.events import CallDelta, Delta
 from tidegate.protocol.sampling import Score
+
+_UNSUPPORTED: UnsupportedFields = {
+    **ANYWHERE,
+    **IN_CONVERSATIONS,
+    **all_of("reasoning thinking", "use reasoning_effort"),
+    **all_of("instructions system", "send a system message"),
+    "output_config": Unsupported("use response_format and reasoning_effort"),
+    "messages[].prefix": Unsupported("use continue_final_message"),
+    "messages[].tools": Unsupported("put them in the request's tools"),
+}
 
 
 def _as_tool_choice(value: Any) -> str | dict[str, str]:
@@ -53,7 +70,7 @@ class ChatRequest(OpenAIFields, ConversationFields):
 def parse(body: bytes, validator: Validator) -> ParsedBody:
     as_sent = validator.load(body)
     fields = validate(ChatRequest, as_sent)
-    ignored = validator.check_envelope(fields)
+    ignored = validator.check_envelope(fields, _UNSUPPORTED)
     if fields.top_logprobs and not fields.logprobs:
         raise bad("top_logprobs", "needs logprobs to be true")
     check_at_most("top_logprobs", fields.top_logprobs, validator.settings.max_top_logprobs)
@@ -71,13 +88,15 @@ def parse(body: bytes, validator: Validator) -> ParsedBody:
         validator,
         max_tokens=fields.max_completion_tokens or fields.max_tokens,
         logprobs=(fields.top_logprobs or 0) if fields.logprobs else None,
+        logprob_token_ids=fields.logprob_token_ids,
     )
     options = ReplyOptions.of(fields)
     parsing = request.text.parsing if request.text else None
     if parsing and parsing.thoughts and not parsing.shows_reasoning:
         # The tokens would give the thought away, so vLLM leaves them out too.
         options = replace(options, token_ids=False)
-        request = request._replace(sampling=replace(request.sampling, logprobs=None))
+        unscored = replace(request.sampling, logprobs=None, logprob_token_ids=[])
+        request = request._replace(sampling=unscored)
     make_reply = partial(ChatReply, options)
     return ParsedBody(request, bool(fields.stream), make_reply, fields.request_id, ignored)
 
@@ -132,6 +151,8 @@ class ChatReply(ChoicesReply):
 
     def _scored_token(self, token: int, score: Score) -> Json:
         logprob, _, alternatives = score
+        if self.request.sampling.logprob_token_ids:
+            alternatives = [(token, logprob), *(each for each in alternatives if each[0] != token)]
         top = [self._token(id, value) for id, value in alternatives]
         return self._token(token, logprob) | {"top_logprobs": top}
 

@@ -13,6 +13,10 @@ from gateway.api.dialects.lazy_json import lazy_if_long
 from gateway.api.validation import constraints
 from gateway.api.validation.bodies import Count, bad, validate
 from gateway.api.validation.fields import OpenAIFields, as_token_ids
+from gateway.api.validation.named_tokens import with_named_tokens
+from gateway.api.validation.unsupported_fields import (
+    ANYWHERE,
+)
 from gateway.api.validation.validator import (
     Validator,
     blaming,
@@ -64,11 +68,12 @@ class _Echo:
     text: str
     offsets: list[int] = field(default_factory=list)
     names: list[str] = field(default_factory=list)
+    alternatives: int = 0  # to show for each token; `prompt_logprobs` may have asked for more
 
 
 def parse(body: bytes, validator: Validator) -> ParsedBody:
     fields = validate(CompletionRequest, validator.load(body))
-    ignored = validator.check_envelope(fields)
+    ignored = validator.check_envelope(fields, ANYWHERE)
     limits = validator.settings
     check_at_most("logprobs", fields.logprobs, limits.max_top_logprobs)
     # This is checked before tokenising, which takes long for many prompts.
@@ -82,6 +87,7 @@ def parse(body: bytes, validator: Validator) -> ParsedBody:
     sampling = validator.sampling(
         fields, constraint, max_tokens=max_tokens, logprobs=fields.logprobs
     )
+    sampling = with_named_tokens(sampling, fields.logprob_token_ids, validator)
     if fields.echo and fields.logprobs is not None:
         alternatives = max(fields.logprobs, fields.prompt_logprobs or 0)
         sampling = replace(sampling, prompt_logprobs=alternatives)
@@ -138,7 +144,7 @@ def _echo(
             name = token_name(codec, token)
         offsets.append(offset)
         names.append(name)
-    return _Echo("".join(pieces), offsets, names)
+    return _Echo("".join(pieces), offsets, names, fields.logprobs)
 
 
 def _written_by_caller(
@@ -196,6 +202,10 @@ class CompletionReply(ChoicesReply):
             offsets = echo.offsets + offsets
             names = echo.names + names
             echoed = [None, *delta.prompt_scores]  # nothing predicts the first token
+            if echo.alternatives != self.request.sampling.prompt_logprobs:
+                echoed = [
+                    each and (each[0], each[1], each[2][: echo.alternatives]) for each in echoed
+                ]
         if self.options.tokens_as_ids:
             names = list(map(self.token_name, tokens))
         logprobs = (score[0] if score else None for score in chain(echoed, delta.scores()))
@@ -209,10 +219,10 @@ class CompletionReply(ChoicesReply):
         }
 
     def _top(self, token: int, name: str, score: Score) -> dict[str, float]:
-        """The likeliest tokens and the chosen one, which wins over another that reads alike."""
+        """The alternatives and the chosen token, which wins over another that reads alike."""
         logprob, _, alternatives = score
         top: dict[str, float] = {}
-        for id, value in alternatives[: self.request.sampling.logprobs]:
+        for id, value in alternatives:
             top.setdefault(name if id == token else self._alternative_name(id), value)
         top[name] = logprob
         return top

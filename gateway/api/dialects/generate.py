@@ -10,21 +10,23 @@ from gateway.api.validation import constraints
 from gateway.api.validation.bodies import Count, bad, validate
 from gateway.api.validation.fields import Envelope, SamplingFields, TokenIds
 from gateway.api.validation.masks import drops_tokens, with_masks
-from gateway.api.validation.unknown_fields import check_unknown_fields
+from gateway.api.validation.named_tokens import with_named_tokens
+from gateway.api.validation.unknown_fields import refuse_misplaced_fields
+from gateway.api.validation.unsupported_fields import (
+    ANYWHERE,
+    ON_GENERATE_ROUTES,
+)
 from gateway.api.validation.validator import Validator, check_at_most, text_options
 from gateway.text.events import Delta
 from gateway.valid_request import ValidRequest
 from tidegate.protocol.sampling import Score
 
-# Fields of OpenAI's routes, and what stands for them here.
-_SPELLED_OTHERWISE = {
-    "response_format": "structured_outputs",
-    "max_completion_tokens": "max_tokens",
-}
+_UNSUPPORTED = {**ANYWHERE, **ON_GENERATE_ROUTES}
 
 
 class GenerateSampling(SamplingFields):
     logprobs: Count | None = None
+    logprob_token_ids: TokenIds | None = None
 
 
 class GenerateRequest(Envelope):
@@ -47,6 +49,7 @@ def parse(body: bytes, validator: Validator) -> ParsedBody:
         spans=True,
         prompt_logprobs=params.prompt_logprobs,
         token_ids=True,
+        continuous_usage=fields.continuous_usage,
     )
     make_reply = partial(GenerateReply, options, bool(fields.return_token_ids))
     return ParsedBody(request, options.stream, make_reply, fields.request_id, ignored)
@@ -56,13 +59,19 @@ def valid_request(
     fields: GenerateRequest, params: GenerateSampling, validator: Validator
 ) -> tuple[ValidRequest, list[str]]:
     """Also returns the names of the fields that are ignored."""
-    ignored = validator.check_envelope(fields) + check_unknown_fields(params, "sampling_params.")
-    _refuse_misplaced_fields(fields, params)
-    check_at_most("sampling_params.logprobs", params.logprobs, validator.settings.max_top_logprobs)
+    refuse_misplaced_fields(fields, GenerateSampling)
+    ignored = validator.check_envelope(fields, _UNSUPPORTED)
     constraint = constraints.of_format(None, params.structured_outputs)
     # A trainer takes its rollouts for samples of the model itself, unless it has asked otherwise.
     sampling = validator.sampling(
-        params, constraint, max_tokens=params.max_tokens, logprobs=params.logprobs, neutral=True
+        params,
+        constraint,
+        max_tokens=params.max_tokens,
+        logprobs=_alternatives(params, validator),
+        neutral=True,
+    )
+    sampling = with_named_tokens(
+        sampling, params.logprob_token_ids, validator, "sampling_params.logprob_token_ids"
     )
     request = validator.request(
         fields,
@@ -76,14 +85,14 @@ def valid_request(
     return request, ignored
 
 
-def _refuse_misplaced_fields(fields: GenerateRequest, params: GenerateSampling) -> None:
-    """Ignored as unknown, these would quietly change the answer."""
-    for name in GenerateSampling.model_fields:
-        if fields.other_fields.get(name) is not None:
-            raise bad(name, "belongs in sampling_params")
-    for name, instead in _SPELLED_OTHERWISE.items():
-        if params.other_fields.get(name) or fields.other_fields.get(name):
-            raise bad(name, f"not supported on this route; use sampling_params.{instead}")
+def _alternatives(params: GenerateSampling, validator: Validator) -> int | None:
+    param = "sampling_params.logprobs"
+    if not params.logprob_token_ids:
+        check_at_most(param, params.logprobs, validator.settings.max_top_logprobs)
+        return params.logprobs
+    if params.logprobs not in (None, len(params.logprob_token_ids)):
+        raise bad(param, "must be the number of logprob_token_ids, or be left out")
+    return len(params.logprob_token_ids)
 
 
 class GenerateReply(ChoicesReply):
@@ -97,7 +106,7 @@ class GenerateReply(ChoicesReply):
     def entry(self, delta: Delta) -> Json:
         logprobs = None
         if self.has_logprobs:
-            content = map(_scored_token, delta.tokens, delta.scores())
+            content = map(self._scored_token, delta.tokens, delta.scores())
             logprobs = {"content": lazy_if_long(content, len(delta.tokens))}
         entry = {
             "index": delta.index,
@@ -120,18 +129,18 @@ class GenerateReply(ChoicesReply):
             about["prompt_logprobs"] = self.prompt_logprobs(delta)
         return about
 
+    def _scored_token(self, token: int, score: Score) -> Json:
+        """Its alternatives begin with the token itself, whatever its rank."""
+        logprob, rank, alternatives = score
+        are_ranked = not self.request.sampling.logprob_token_ids
+        top = [_ranked_token(token, logprob, rank)]
+        for place, (other, value) in enumerate(alternatives, 1):
+            if other != token:
+                top.append(_ranked_token(other, value, place if are_ranked else None))
+        return top[0] | {"top_logprobs": top}
 
-def _scored_token(token: int, score: Score) -> Json:
-    """Its alternatives begin with the token itself, whatever its rank."""
-    logprob, rank, alternatives = score
-    top = [_ranked_token(token, logprob, rank)]
-    for place, (other, value) in enumerate(alternatives, 1):
-        if other != token:
-            top.append(_ranked_token(other, value, place))
-    return top[0] | {"top_logprobs": top}
 
-
-def _ranked_token(token: int, logprob: float, rank: int) -> Json:
+def _ranked_token(token: int, logprob: float, rank: int | None) -> Json:
     """vLLM has `token_id` since 0.32, and had `token` before. Trainers read either."""
     return {"token_id": token, "token": f"token_id:{token}", "logprob": logprob, "rank": rank}
 

@@ -1,7 +1,8 @@
 """SGLang's /generate: its body, and what that asks for. sglang_reply.py has the reply."""
 
+from dataclasses import replace
 from functools import partial
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import ConfigDict, Field, PlainValidator
 
@@ -17,35 +18,26 @@ from gateway.api.validation.fields import (
     as_token_ids,
 )
 from gateway.api.validation.masks import drops_tokens, with_masks
-from gateway.api.validation.unknown_fields import check_unknown_fields
+from gateway.api.validation.unknown_fields import refuse_misplaced_fields
+from gateway.api.validation.unsupported_fields import (
+    ANYWHERE,
+    ON_GENERATE_ROUTES,
+    Unsupported,
+    UnsupportedFields,
+)
 from gateway.api.validation.validator import Validator, blaming, check_at_most, text_options
 from tidegate.protocol.sampling import Sampling
 
-_TEXT_ONLY = "this server takes text only"
-_UNSUPPORTED = {
-    "image_data": _TEXT_ONLY,
-    "video_data": _TEXT_ONLY,
-    "audio_data": _TEXT_ONLY,
-    "input_embeds": "send text or token ids",
-    "lora_path": "merge the adapter into the weights",
-    "custom_logit_processor": "this server runs no code of a caller's",
-    "session_params": "send the whole prompt",
-    "token_ids_logprob": "use top_logprobs_num",
-    "max_thinking_tokens": "use max_new_tokens",
-    "return_routed_experts": "leave it out",
-    "return_hidden_states": "leave it out",
-    "return_entropy": "leave it out",
-    "return_flat_raw_sampling_mask": "use return_sampling_mask alone",
-    "return_flat_raw_top_logprobs": "use top_logprobs_num alone",
-}
-_UNSUPPORTED_SAMPLING = {
-    "ebnf": "use json_schema or regex",
-    "stop_regex": "use stop",
-    "beam_width": "this server only samples",
-    "max_tokens": "use max_new_tokens",
-    "min_tokens": "use min_new_tokens",
-    "seed": "use sampling_seed",
-    "include_stop_str_in_output": "use no_stop_trim",
+_UNSUPPORTED: UnsupportedFields = {
+    **ANYWHERE,
+    **ON_GENERATE_ROUTES,
+    "require_reasoning": Unsupported("this route parses no thinking; use /v1/chat/completions"),
+    # vLLM's names
+    "include_stop_str_in_output": Unsupported("use sampling_params.no_stop_trim"),
+    "logprobs": Unsupported("use return_logprob and top_logprobs_num", ()),
+    "max_tokens": Unsupported("use sampling_params.max_new_tokens", ()),
+    "min_tokens": Unsupported("use sampling_params.min_new_tokens"),
+    "seed": Unsupported("use sampling_params.sampling_seed", ()),
 }
 
 
@@ -76,7 +68,6 @@ class SglangSampling(SamplingFields):
     json_schema: str | None = None
     regex: str | None = None
     custom_params: CustomParams | None = None
-    spaces_between_special_tokens: bool | None = None  # the tokenizer alone decides this
 
 
 class SglangRequest(Envelope):
@@ -89,14 +80,19 @@ class SglangRequest(Envelope):
     top_logprobs_num: Count | None = None
     return_text_in_logprobs: bool | None = None
     return_sampling_mask: bool | None = None
+    sampling_logprobs_mode: Literal["selected", "support"] | None = None
     extra_key: str | None = None  # like cache_salt
 
 
 def parse(body: bytes, validator: Validator) -> ParsedBody:
     fields = validate(SglangRequest, validator.load(body))
     params = fields.sampling_params or SglangSampling.model_validate({})
-    _refuse_unsupported(fields, params)
-    ignored = validator.check_envelope(fields) + check_unknown_fields(params, "sampling_params.")
+    refuse_misplaced_fields(fields, SglangSampling)
+    ignored = validator.check_envelope(fields, _UNSUPPORTED)
+    if params.prompt_logprobs is not None:
+        raise bad("sampling_params.prompt_logprobs", "use return_logprob and logprob_start_len")
+    if params.structured_outputs and (params.json_schema or params.regex):
+        raise bad("sampling_params.structured_outputs", "give only one grammar")
     if fields.extra_key:
         fields.cache_salt = repr((fields.cache_salt, fields.extra_key))
 
@@ -115,8 +111,10 @@ def parse(body: bytes, validator: Validator) -> ParsedBody:
         neutral=True,
     )
     shown = _what_to_show(fields, params, sampling)
-    if shown.masks or shown.flat_masks:
+    if (shown.masks or shown.flat_masks) and sampling.temperature:
         sampling = with_masks(sampling, validator.card, "return_sampling_mask")
+        if shown.masks:
+            sampling = _with_masks_logprobs(sampling, shown, validator)
     request = validator.request(
         fields,
         params,
@@ -130,39 +128,38 @@ def parse(body: bytes, validator: Validator) -> ParsedBody:
     return ParsedBody(request, bool(fields.stream), make_reply, fields.request_id, ignored)
 
 
-def _refuse_unsupported(fields: SglangRequest, params: SglangSampling) -> None:
-    _refuse(fields, _UNSUPPORTED, prefix="")
-    _refuse(params, _UNSUPPORTED_SAMPLING, prefix="sampling_params.")
-    for name, field in SglangSampling.model_fields.items():
-        if fields.other_fields.get(field.alias or name) is not None:
-            raise bad(field.alias or name, "belongs in sampling_params")
-
-
-def _refuse(body: Body, advice: dict[str, str], prefix: str) -> None:
-    """Null, false and an empty list ask for nothing."""
-    for name, instead in advice.items():
-        if body.other_fields.get(name):
-            raise bad(prefix + name, f"not supported; {instead}", "unsupported_parameter")
-
-
 def _what_to_show(fields: SglangRequest, params: SglangSampling, sampling: Sampling) -> Shown:
-    if fields.return_sampling_mask and not drops_tokens(params, sampling):
-        problem = "needs a temperature above 0, and top_k, top_p, min_p or a grammar"
-        raise bad("return_sampling_mask", problem)
+    if fields.return_sampling_mask and sampling.temperature and not drops_tokens(params, sampling):
+        raise bad("return_sampling_mask", "needs top_k, top_p, min_p or a grammar")
+    if fields.sampling_logprobs_mode and not fields.return_sampling_mask:
+        raise bad("sampling_logprobs_mode", "needs return_sampling_mask")
     # slime asks for these in all its requests, even in greedy ones.
     asks_flat_masks = params.custom_params and params.custom_params.return_top_p_token_ids
     is_batch = fields.input_ids.is_batch if fields.input_ids else isinstance(fields.text, list)
     shown = Shown(
         as_list=is_batch or (params.n or 1) > 1,
+        alternatives=sampling.logprobs,
         prompt_scores_from=fields.logprob_start_len or 0,
         token_texts=bool(fields.return_text_in_logprobs),
         masks=bool(fields.return_sampling_mask),
+        scores_whole_masks=fields.sampling_logprobs_mode == "support",
         flat_masks=bool(asks_flat_masks and drops_tokens(params, sampling)),
     )
     # Each event of a stream repeats all the output so far, which is too much work for these.
     if fields.stream and (fields.return_logprob or shown.masks or shown.flat_masks):
         raise bad("stream", "can't be combined with logprobs or sampling masks on this route")
     return shown
+
+
+def _with_masks_logprobs(sampling: Sampling, shown: Shown, validator: Validator) -> Sampling:
+    alternatives = sampling.logprobs or 0
+    if shown.scores_whole_masks:
+        limit = validator.settings.max_top_logprobs
+        if not 0 < sampling.top_k <= limit:
+            problem = f'"support" needs a top_k from 1 to --max-top-logprobs, which is {limit}'
+            raise bad("sampling_logprobs_mode", problem)
+        alternatives = max(alternatives, sampling.top_k)
+    return replace(sampling, logprobs=alternatives)
 
 
 def _prompts(fields: SglangRequest, validator: Validator) -> list[list[int]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from gateway.api.dialect import ReplyContext
 from gateway.api.dialects.lazy_json import LazyList, encode, encode_in_pieces
 from gateway.text.choice import Choice
 from gateway.text.events import Delta
-from tidegate.protocol.masks import encode_mask
+from tidegate.protocol.masks import Mask, encode_mask
 from tidegate.protocol.sampling import Score
 from tidegate.runtime.errors import ApiError
 
@@ -22,9 +23,11 @@ Row = tuple[float | None, int, str | None]  # a logprob, its token, and perhaps 
 @dataclass(frozen=True, slots=True)
 class Shown:
     as_list: bool
+    alternatives: int | None  # None shows no logprobs
     prompt_scores_from: int
     token_texts: bool
     masks: bool
+    scores_whole_masks: bool  # rather than the sampled token alone
     flat_masks: bool
 
 
@@ -88,7 +91,7 @@ class SglangReply:
         }
         if delta.finish:
             info["weight_versions"] = delta.finish.spans
-        if self._request.sampling.logprobs is not None:
+        if self._shown.alternatives is not None:
             info |= self._logprobs(delta)
         info |= self._masks(delta)
         return {"text": output.text, "output_ids": output.tokens, "meta_info": info}
@@ -106,7 +109,7 @@ class SglangReply:
             "input_token_logprobs": LazyList(map(self._row, tokens, scores)),
             "output_token_logprobs": LazyList(map(self._row, delta.tokens, delta.scores())),
         }
-        if self._request.sampling.logprobs:
+        if self._shown.alternatives:
             info["input_top_logprobs"] = self._top_rows(scores)
             info["output_top_logprobs"] = self._top_rows(delta.scores())
         return info
@@ -118,7 +121,7 @@ class SglangReply:
         return LazyList(score and self._alternatives(score) for score in scores)
 
     def _alternatives(self, score: Score) -> list[Row]:
-        _, _, alternatives = score
+        alternatives = score[2][: self._shown.alternatives]
         return [(logprob, token, self._text_of(token)) for token, logprob in alternatives]
 
     def _text_of(self, token: int) -> str | None:
@@ -127,15 +130,34 @@ class SglangReply:
     def _masks(self, delta: Delta) -> Json:
         info: Json = {}
         if self._shown.masks:
-            masks = (mask.tolist() for mask in delta.masks)
+            masks, logprobs = self._masks_and_logprobs(delta)
             info["output_token_sampling_mask"] = LazyList(masks, items_per_piece=1)
-            info["output_token_sampling_mask_length"] = len(delta.masks)
+            info["output_token_sampling_logprobs"] = LazyList(logprobs)
+            info["output_token_sampling_mask_length"] = len(delta.tokens)
         if self._shown.flat_masks:
             info["top_p_token_ids"] = encode_mask(
                 np.concatenate(delta.masks) if delta.masks else []
             )
             info["top_p_token_offsets"] = encode_mask(np.cumsum([0, *map(len, delta.masks)]))
         return info
+
+    def _masks_and_logprobs(self, delta: Delta) -> tuple[Iterator[list[int]], Iterator[object]]:
+        whole = self._shown.scores_whole_masks
+        if not self._request.sampling.temperature:  # a greedy token is certain
+            masks = ([token] for token in delta.tokens)
+            return masks, repeat([0.0] if whole else 0.0, len(delta.tokens))
+        masks = (mask.tolist() for mask in delta.masks)
+        if whole:
+            return masks, map(_logprobs_of_mask, delta.masks, delta.scores())
+        return masks, (logprob for logprob, _, _ in delta.scores())
+
+
+def _logprobs_of_mask(mask: Mask, score: Score) -> list[float]:
+    """The score has the top k. A mask has more only where they tie with the last of those."""
+    _, _, alternatives = score
+    _, last = alternatives[-1]
+    by_token = dict(alternatives)
+    return [by_token.get(token, last) for token in mask.tolist()]
 
 
 def _finish_reason(delta: Delta, tokens: list[int]) -> Json | None:

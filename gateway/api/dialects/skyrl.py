@@ -39,6 +39,8 @@ def parse(body: bytes, validator: Validator) -> ParsedBody:
     if fields.return_sample_support_logprobs and not fields.return_sample_support:
         raise bad("return_sample_support_logprobs", "needs return_sample_support")
     params = fields.sampling_params or generate.GenerateSampling()
+    if params.logprob_token_ids:
+        raise bad("sampling_params.logprob_token_ids", "not supported; use /inference/v1/generate")
     top_k = 0
     if fields.return_sample_support:
         top_k = params.top_k or 0

@@ -4,11 +4,31 @@ import codecs
 from typing import Annotated, Any, TypeVar
 
 import orjson
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetCoreSchemaHandler,
+    ValidationError,
+)
+from pydantic_core import CoreSchema
 
+from gateway.text.json_size import excess_of
 from tidegate.runtime.errors import ApiError
 
 M = TypeVar("M", bound=BaseModel)
+
+
+def _stop_at_first_error(schema: object) -> None:
+    """In every list and dict, since an error for each of a million items takes a gigabyte."""
+    if isinstance(schema, dict):
+        if schema.get("type") in ("list", "dict"):
+            schema["fail_fast"] = True
+        schema = list(schema.values())
+    if isinstance(schema, list | tuple):
+        for inner in schema:
+            _stop_at_first_error(inner)
 
 
 class Body(BaseModel):
@@ -18,6 +38,14 @@ class Body(BaseModel):
     @property
     def other_fields(self) -> dict[str, Any]:
         return self.model_extra or {}
+
+    @classmethod
+    def __get_pydantic_core_schema__(
+        cls, source: type[BaseModel], handler: GetCoreSchemaHandler, /
+    ) -> CoreSchema:
+        schema = handler(source)
+        _stop_at_first_error(handler.resolve_ref_schema(schema))
+        return schema
 
 
 def as_int_if_whole(value: object) -> object:
@@ -42,6 +70,8 @@ def load_json(body: bytes, max_depth: int) -> dict[str, Any]:
         # Windows PowerShell saves text as UTF-16.
         if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             body = body.decode("utf-16").encode()
+        if excess := excess_of(body):
+            raise bad(None, f"the body has {excess}")
         value = orjson.loads(body.removeprefix(codecs.BOM_UTF8))
     except ValueError as error:
         raise bad(None, _why_not_json(body, error)) from None
@@ -69,7 +99,9 @@ def _is_deeper_than(value: object, depth: int) -> bool:
         below = []
         for node in level:
             items = node.values() if isinstance(node, dict) else node
-            below += [item for item in items if isinstance(item, dict | list)]
+            # Most long lists are of token ids, which their set of types rules out quickly.
+            if not {dict, list}.isdisjoint(map(type, items)):
+                below += [item for item in items if isinstance(item, dict | list)]
         level = below
     return bool(level)
 

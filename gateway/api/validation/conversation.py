@@ -6,6 +6,7 @@ from typing import Any
 
 from gateway.api.validation.constraints import Constraint
 from gateway.api.validation.fields import Envelope, SamplingFields
+from gateway.api.validation.named_tokens import with_named_tokens
 from gateway.api.validation.turn_constraints import Offer, of_turn, offer_of
 from gateway.api.validation.validator import Validator, blaming, or_default, text_options
 from gateway.text.formats import HARMONY, ThoughtFormat
@@ -63,6 +64,7 @@ def conversation_request(
     *,
     max_tokens: int | None,
     logprobs: int | None = None,
+    logprob_token_ids: list[int] | None = None,
 ) -> ValidRequest:
     """Raises ApiError."""
     offer = _offer(conversation, validator)
@@ -70,6 +72,7 @@ def conversation_request(
     thinking = _thinking(conversation, prompt, validator)
     constraint = of_turn(thinking, offer, conversation.format, validator)
     sampling = validator.sampling(fields, constraint, max_tokens=max_tokens, logprobs=logprobs)
+    sampling = with_named_tokens(sampling, logprob_token_ids, validator)
     if constraint.fallback:
         sampling = replace(sampling, fallback=constraint.fallback)
     return validator.request(

@@ -14,6 +14,8 @@ from gateway.api.validation.bodies import (
     as_int_if_whole,
 )
 
+LONGEST_VERSION = 256
+
 
 def as_token_ids(value: object) -> list[int]:
     """A list may have millions of items, so they are checked by their set of types."""
@@ -100,6 +102,12 @@ class Envelope(Body):
     cache_salt: str | None = None
     priority: Int64 | None = None
     request_id: Annotated[str, Field(max_length=512)] | None = None
+    weight_version: Annotated[str, Field(min_length=1, max_length=LONGEST_VERSION)] | None = None
+
+    @property
+    def is_trainers(self) -> bool:
+        """Only trainers use the routes outside /v1."""
+        return True
 
     @property
     def include_usage(self) -> bool:
@@ -110,14 +118,28 @@ class Envelope(Body):
         return bool(self.stream_options and self.stream_options.continuous_usage_stats)
 
 
-class OpenAIFields(SamplingFields, Envelope):
+class V1Fields(SamplingFields, Envelope):
+    """What every route under /v1 takes."""
+
+    return_token_ids: bool | None = None
+    return_weight_versions: bool | None = None
+
+    @property
+    def is_trainers(self) -> bool:
+        return bool(self.return_token_ids or self.return_weight_versions)
+
+
+class OpenAIFields(V1Fields):
     max_completion_tokens: Positive | None = None
     response_format: ResponseFormat | None = None
     add_special_tokens: bool | None = None
-    return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
-    return_weight_versions: bool | None = None
+    logprob_token_ids: TokenIds | None = None
     user: str | None = None
+
+    @property
+    def is_trainers(self) -> bool:
+        return super().is_trainers or bool(self.return_tokens_as_token_ids)
 
     @property
     def gives_max_tokens(self) -> bool:

@@ -1,6 +1,5 @@
 """What the bodies of /v1/responses and /v1/messages share. Both ask for one answer, as items."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -8,27 +7,30 @@ from gateway.api.validation import constraints
 from gateway.api.validation.bodies import bad
 from gateway.api.validation.constraints import Constraint
 from gateway.api.validation.conversation import PastCall, Turn
-from gateway.api.validation.fields import Envelope, SamplingFields
+from gateway.api.validation.fields import V1Fields
+from gateway.api.validation.unsupported_fields import (
+    ANYWHERE,
+    IN_CONVERSATIONS,
+    UnsupportedFields,
+    all_of,
+)
 from tidegate.runtime.errors import ApiError
 
 T = TypeVar("T")
 
 _ONLY_ON_CHAT = "use /v1/chat/completions"
-_CHATS_FIELDS = dict.fromkeys(
-    ("add_generation_prompt", "continue_final_message", "logprobs", "top_logprobs"), _ONLY_ON_CHAT
-)
+UNSUPPORTED_WITH_ITEMS: UnsupportedFields = {
+    **ANYWHERE,
+    **IN_CONVERSATIONS,
+    **all_of("add_special_tokens continue_final_message logprobs top_logprobs", _ONLY_ON_CHAT),
+    **all_of("add_generation_prompt include_reasoning", _ONLY_ON_CHAT, (True,)),
+}
 
 
-class ItemFields(SamplingFields, Envelope):
+class ItemFields(V1Fields):
     chat_template_kwargs: dict[str, Any] | None = None
-    return_token_ids: bool | None = None
-    return_weight_versions: bool | None = None
 
-    def refuse_unsupported(self, advice: Mapping[str, str]) -> None:
-        """`advice` says what to send instead of each field that the dialect can't honour."""
-        for name, instead in {**_CHATS_FIELDS, **advice}.items():
-            if self.other_fields.get(name):
-                raise unsupported(name, instead)
+    def refuse_chats_fields(self) -> None:
         if self.n not in (None, 1):
             raise unsupported("n", _ONLY_ON_CHAT)
         if self.prompt_logprobs is not None:

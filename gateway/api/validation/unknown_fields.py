@@ -1,67 +1,56 @@
-"""Fields that a body's model doesn't declare: which are refused, and which are ignored."""
+"""Fields that a body does not declare, at any depth: each is refused, or named as ignored."""
+
+from collections.abc import Iterator
 
 from gateway.api.validation.bodies import Body, bad
+from gateway.api.validation.unsupported_fields import ANYWHERE, UnsupportedFields
 
-_MOST_TO_LOG = 16
-
-# Fields of OpenAI's or vLLM's that would change the answer, and that we therefore can't ignore.
-_UNSUPPORTED = {
-    "allowed_token_ids": "use logit_bias or structured_outputs",
-    "audio": "this server gives text only",
-    "bad_words": "use logit_bias",
-    "chat_template": "the model's own template is used",
-    "content_parts": "this server takes text only",
-    "documents": "put them in a message",
-    "echo": "it is for /v1/completions",
-    "features": "this server takes text only",
-    "function_call": "use tool_choice",
-    "functions": "use tools",
-    "kv_transfer_params": "the gateway places requests itself",
-    "logits_processors": "this server runs no code of a caller's",
-    "logprob_token_ids": "use the top logprobs",
-    "lora_request": "merge the adapter into the weights",
-    "prompt_embeds": "send text or token ids",
-    "repetition_detection": "use the penalties or max_tokens",
-    "structural_tag": "use structured_outputs",
-    "suffix": "write the model's own fill-in-the-middle prompt",
-    "thinking_token_budget": "use max_tokens",
-    "truncate_prompt_tokens": "shorten the prompt",
-    "use_beam_search": "this server only samples",
-    "web_search_options": "use tools",
-}
-# Fields that change nothing in the answer, and need no line in the log.
-_HARMLESS = {
-    "metadata",
-    "store",
-    "service_tier",
-    "safety_identifier",
-    "prompt_cache_key",
-    "detokenize",
-    "output_kind",
-    "routed_experts_prompt_start",
-}
+_MOST_IGNORED = 32
+_LONGEST_NAME = 80
+_SAMPLING_PARAMS = "sampling_params."
+# In a list's items, these are our own reply sent back, or ask for the caching that all prompts get.
+_SAY_NOTHING = {"annotations", "cache_control", "id", "index", "logprobs", "signature", "status"}
 
 
-def check_unknown_fields(body: Body, prefix: str = "") -> list[str]:
-    """The names of the fields to ignore and log. Raises for one that is not supported."""
-    ignored: list[str] = []
-    for name, value in body.other_fields.items():
-        advice = _advice(body, name, value)
-        # Null, false or an empty list asks for nothing, but a budget of 0 does.
-        asks_for_something = value or (name == "thinking_token_budget" and value == 0)
-        if advice and asks_for_something:
-            raise bad(prefix + name, f"not supported; {advice}", "unsupported_parameter")
-        if not advice and name not in _HARMLESS and len(ignored) < _MOST_TO_LOG:
-            ignored.append(prefix + name[:80])
-    return ignored
+def check_unknown_fields(body: Body, unsupported: UnsupportedFields = ANYWHERE) -> list[str]:
+    """The paths of the first fields that are ignored. Raises for any that is not supported."""
+    ignored: dict[str, None] = {}  # an ordered set
+    for prefix, holder in _objects_in(body, ""):
+        for name, value in holder.other_fields.items():
+            path = prefix + name[:_LONGEST_NAME]
+            known = unsupported.get(path) or unsupported.get(path.removeprefix(_SAMPLING_PARAMS))
+            if name == "best_of" and prefix in ("", _SAMPLING_PARAMS):
+                _check_best_of(path, value, holder)
+            elif known and known.refuses(value):
+                raise bad(path, f"not supported; {known.advice}", "unsupported_parameter")
+            elif not known and len(ignored) < _MOST_IGNORED and _says_something(path, name, value):
+                ignored[path] = None
+    return list(ignored)
 
 
-def _advice(body: Body, name: str, value: object) -> str | None:
-    """What to do instead, if the field is not supported."""
-    if name.startswith("guided_"):
-        return "use structured_outputs"
-    if name == "best_of" and value not in (1, getattr(body, "n", None)):
-        return "ask for n choices with logprobs"
-    if name == "modalities" and value != ["text"]:
-        return "this server gives text only"
-    return _UNSUPPORTED.get(name)
+def refuse_misplaced_fields(body: Body, sampling_params: type[Body]) -> None:
+    for name, field in sampling_params.model_fields.items():
+        if body.other_fields.get(field.alias or name) is not None:
+            raise bad(field.alias or name, "belongs in sampling_params")
+
+
+def _objects_in(body: Body, prefix: str) -> Iterator[tuple[str, Body]]:
+    """The body and each object within it, with what its fields' paths begin with."""
+    yield prefix, body
+    given = vars(body)
+    for name in sorted(body.model_fields_set & given.keys()):
+        value = given[name]
+        if isinstance(value, Body):
+            yield from _objects_in(value, f"{prefix}{name}.")
+        elif isinstance(value, list) and value and isinstance(value[0], Body):
+            for item in value:
+                yield from _objects_in(item, f"{prefix}{name}[].")
+
+
+def _says_something(path: str, name: str, value: object) -> bool:
+    return value is not None and not ("[]." in path and name in _SAY_NOTHING)
+
+
+def _check_best_of(path: str, value: object, holder: Body) -> None:
+    if value and value not in (1, getattr(holder, "n", None)):
+        raise bad(path, "not supported; ask for n choices with logprobs", "unsupported_parameter")

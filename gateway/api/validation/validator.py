@@ -11,6 +11,9 @@ from gateway.api.validation.bodies import bad, load_json
 from gateway.api.validation.constraints import Constraint
 from gateway.api.validation.fields import Envelope, SamplingFields
 from gateway.api.validation.unknown_fields import check_unknown_fields
+from gateway.api.validation.unsupported_fields import (
+    UnsupportedFields,
+)
 from gateway.settings import GatewaySettings
 from gateway.text.choice import TextOptions
 from gateway.text.codec import Codec
@@ -43,13 +46,10 @@ class Validator:
     def load(self, body: bytes) -> dict[str, Any]:
         return load_json(body, self.settings.max_json_depth)
 
-    def check_envelope(self, envelope: Envelope) -> list[str]:
-        """Returns the names of the fields that will be ignored."""
+    def check_envelope(self, envelope: Envelope, unsupported: UnsupportedFields) -> list[str]:
+        """Returns the paths of the fields that will be ignored."""
         self.check_model(envelope.model)
-        ignored = check_unknown_fields(envelope)
-        if envelope.stream_options:
-            ignored += check_unknown_fields(envelope.stream_options, "stream_options.")
-        return ignored
+        return check_unknown_fields(envelope, unsupported)
 
     def check_model(self, name: str | None) -> None:
         if not name or name == self.card.name:
@@ -162,6 +162,9 @@ class Validator:
             grammar_param=constraint.param,
             score_limit=score_limit,
             mask_limit=None if envelope.stream else limits.max_mask_ids,
+            model_name=envelope.model,
+            weight_version=envelope.weight_version,
+            is_trainers=envelope.is_trainers,
         )
         if request.prompt_scores > limits.max_prompt_scores:
             raise bad(

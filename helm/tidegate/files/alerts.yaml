@@ -16,13 +16,19 @@
   expr: max(tidegate_paused{GATEWAYS}) == 1
   for: "{{ .Values.monitoring.alerts.longestPause }}"
   labels: {severity: warning}
-  annotations: {summary: "The fleet is still paused. If its trainer is gone, POST /resume to the control Service."}
+  annotations: {summary: "The fleet is still paused. /status says who asked. If that trainer is gone, POST /resume to the control Service."}
 
 - alert: TidegateRedisDown
   expr: min(tidegate_redis_up{GATEWAYS}) == 0
   for: 2m
   labels: {severity: warning}
   annotations: {summary: "A gateway can't use Redis. Requests go on, but control calls fail. /status has the cause."}
+
+- alert: TidegateKeysFileBroken
+  expr: max(tidegate_keys_file_error{GATEWAYS}) == 1
+  for: 1m
+  labels: {severity: critical}
+  annotations: {summary: "A gateway can't use the keys file, so a key that was removed still works, and no new gateway can start. /status has the cause."}
 
 - alert: TidegateStaleWorkers
   expr: max(tidegate_workers{GATEWAYS,state="stale"}) > max(tidegate_unreachable_workers{GATEWAYS} or vector(0))
@@ -35,6 +41,13 @@
   for: 2m
   labels: {severity: warning}
   annotations: {summary: "No gateway can reach a worker. Check its key and its address; /status has the cause."}
+
+- alert: TidegateEngineFallback
+  expr: tidegate_engine_fallback{WORKERS} > 0
+  for: 5m
+  labels: {severity: warning}
+  annotations:
+    summary: '{{ "Worker {{ $labels.engine }} is slower, since it runs without {{ $labels.part }}: {{ $labels.cause }}" }}'
 
 - alert: TidegateUpdateRolledBack
   expr: >-

@@ -27,6 +27,9 @@
 {{- if .Values.prefill.replicas -}}
 {{- fail "The vllm engine can't hand off KV, so prefill.replicas must be 0." -}}
 {{- end -}}
+{{- if has (lower (toString (get (.Values.worker.settings | default dict) "deterministic"))) (list "true" "1" "yes" "on") -}}
+{{- fail "worker.settings.deterministic needs the torch engine." -}}
+{{- end -}}
 {{- if eq (int .Values.worker.port) (int .Values.worker.vllm.port) -}}
 {{- fail "worker.vllm.port must differ from worker.port." -}}
 {{- end -}}

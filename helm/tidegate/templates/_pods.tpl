@@ -46,16 +46,47 @@ imagePullSecrets:
 {{- end }}
 {{- end }}
 
-{{/* The flags that gateways and workers share, then the component's settings. Takes root and values. */}}
+{{/* The flags that gateways and workers share, then the component's settings. Takes root, component and values. */}}
 {{- define "tidegate.flags" -}}
 - {{ printf "--host=%s" .root.Values.listenAddress | quote }}
 - --port={{ .values.port }}
 - --fleet={{ include "tidegate.fleet" .root }}
 - --drain-timeout={{ toJson .values.drainTimeout }}
+{{- $known := get (.root.Files.Get "files/flags.yaml" | fromYaml) .component }}
 {{- range $flag, $value := .values.settings }}
-{{- /* Printed plainly, a large number would come out as 1e+06. */}}
-- {{ printf "--%s=%s" $flag (include "tidegate.text" $value) | quote }}
+{{- $place := printf "%s.settings.%s" ($.pool | default $.component) $flag }}
+{{- if not (hasKey $known $flag) }}
+{{- fail (printf "%s is no flag of a %s. The chart's files/flags.yaml lists them." $place $.component) }}
 {{- end }}
+{{- with include "tidegate.argument" (dict "place" $place "flag" $flag "value" $value "takes" (get $known $flag)) }}
+- {{ quote . }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* One setting as an argument, or nothing for a switch that is off. Takes place, flag, value and takes. */}}
+{{- define "tidegate.argument" -}}
+{{- /* Printed plainly, a large number would come out as 1e+06. */ -}}
+{{- $text := include "tidegate.text" .value -}}
+{{- if kindIs "slice" .takes -}}
+  {{- /* YAML reads a bare on or off as a boolean. */ -}}
+  {{- if and (kindIs "bool" .value) (has "on" .takes) -}}
+    {{- $text = ternary "on" "off" .value -}}
+  {{- end -}}
+  {{- if not (has $text .takes) -}}
+    {{- fail (printf "%s is %s, and must be one of %s." .place $text (join ", " .takes)) -}}
+  {{- end -}}
+  --{{ .flag }}={{ $text }}
+{{- else if eq .takes "switch" -}}
+  {{- if not (has $text (list "true" "false")) -}}
+    {{- fail (printf "%s is %s, and must be true or false." .place $text) -}}
+  {{- end -}}
+  {{- if eq $text "true" }}--{{ .flag }}{{ end -}}
+{{- else if kindIs "bool" .value -}}
+  {{- fail (printf "%s is no switch, and needs a value." .place) -}}
+{{- else -}}
+  --{{ .flag }}={{ $text }}
+{{- end -}}
 {{- end }}
 
 {{- define "tidegate.redisEnv" -}}

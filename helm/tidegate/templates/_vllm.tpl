@@ -23,6 +23,9 @@ An init container that restarts is started before the worker and stopped after i
     - --enable-scale-out
     - --enable-prompt-tokens-details
     - --max-logprobs=21
+    {{- /* Strict tools need this backend, and a grammar that no reasoning parser holds back. */}}
+    - --structured-outputs-config.backend=guidance
+    - --structured-outputs-config.enable_in_reasoning=true
     {{- range $vllm.args }}
     - {{ quote . }}
     {{- end }}

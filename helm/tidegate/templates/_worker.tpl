@@ -8,6 +8,9 @@ Every pool has the component "worker", so the workers' Service, monitor and poli
 {{- define "tidegate.workerPool" -}}
 {{- $values := deepCopy .values }}
 {{- include "tidegate.checkLifetime" (dict "name" .pool "values" $values "drain" $values.drainTimeout) }}
+{{- if and (gt (int $values.gpu.count) 1) (ne $values.engine "vllm") }}
+{{- fail (printf "%s.gpu.count is %v, but the %s engine uses one GPU at most. Raise %s.replicas, or set worker.engine=vllm to split a model." .pool $values.gpu.count $values.engine .pool) }}
+{{- end }}
 {{- if $values.gpu.count }}
 {{- $_ := set $values "tolerations" (append $values.tolerations (dict "key" $values.gpu.resource "operator" "Exists" "effect" "NoSchedule")) }}
 {{- $_ := set $values "resources" (merge (dict "limits" (dict $values.gpu.resource $values.gpu.count)) $values.resources) }}

@@ -97,7 +97,7 @@ def test_a_command_that_the_worker_cannot_read_is_an_error_to_the_client(fleet):
     fleet.add_gateway()
     fleet.wait_ready(2)
     reply = fleet.gateway.post(GENERATE, generate([5] * 100))
-    assert reply.status_code == 500 and "could not read" in reply.text
+    assert reply.status_code == 500 and "failed on this request" in reply.text
     fleet.wait_clean()
 
 

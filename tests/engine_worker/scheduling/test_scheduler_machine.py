@@ -42,7 +42,8 @@ class WorkerMachine(RuleBasedStateMachine):
         self.member.settle()
         self.engine = ToyEngine()
         self.open = {}  # the tokens of each accepted choice that has had no terminal result
-        self.born_in = {}
+        self.oldest_kv = {}  # the oldest generation whose KV each choice may read
+        self.asked_to_keep_kv = False
         self.keys = 0
         self.in_flight = deque()
         self.most_in_flight = 1
@@ -80,7 +81,7 @@ class WorkerMachine(RuleBasedStateMachine):
             sequences = self.member.hold("link", submit, 0)
             self.member.admit(sequences)
             for sequence in sequences:
-                self.open[sequence.id], self.born_in[sequence.id] = (
+                self.open[sequence.id], self.oldest_kv[sequence.id] = (
                     list(prompt),
                     self.member.weights.generation,
                 )
@@ -113,6 +114,7 @@ class WorkerMachine(RuleBasedStateMachine):
     @rule(mode=st.sampled_from(["abort", "wait", "keep"]), clear_cache=st.booleans())
     def pause(self, mode, clear_cache):
         self.record(lambda fleet: changes.pause(fleet, mode, clear_cache))
+        self.asked_to_keep_kv = mode == "keep" and not clear_cache
         assert mode != "abort" or not self.open
 
     @precondition(lambda self: self.member.intent.pause)
@@ -124,6 +126,14 @@ class WorkerMachine(RuleBasedStateMachine):
     @rule()
     def commit(self):
         self.record(lambda fleet: fleet.changed(weights=WeightsId(fleet.next_epoch)))
+
+    @precondition(lambda self: self.in_flight)
+    @rule()
+    def steps_fail(self):
+        for _, _, chunks in self.in_flight:
+            self.engine.spoil(chunks)
+        self.in_flight.clear()
+        self.scheduler.abandon_steps()
 
     @rule(half_steps=st.sampled_from([1, 2, 5, 30, 400]))
     def run(self, half_steps):
@@ -140,6 +150,8 @@ class WorkerMachine(RuleBasedStateMachine):
         member = self.member
         chunks = []
         if not member.current:
+            if not (self.pause_returned and self.asked_to_keep_kv):
+                self.oldest_kv = dict.fromkeys(self.oldest_kv, member.intent.weights.generation)
             member.committed(replace(member.intent.weights))
         member.settle()
         if member.may_sample:
@@ -161,10 +173,10 @@ class WorkerMachine(RuleBasedStateMachine):
         owners = {id(sequence.tokens): sequence for sequence in self.scheduler.sequences.values()}
         weights = self.member.weights
         results, generations = self.engine.step(chunks, weights.generation)
-        self.in_flight.append((weights, results))
+        self.in_flight.append((weights, results, chunks))
         for chunk, read in zip(chunks, generations, strict=True):
             sequence = owners[id(chunk.tokens)]
-            assert min(read) >= self.born_in[sequence.id]
+            assert min(read) >= self.oldest_kv[sequence.id]
             assert chunk.end <= sequence.prompt_len + max(sequence.sampling.max_tokens - 1, 0)
             caller = sequence.caller
             self.served[caller.name] += (chunk.end - chunk.start) / caller.weight
@@ -200,7 +212,7 @@ class WorkerMachine(RuleBasedStateMachine):
         assert counted == Counter(sequence.caller.name for sequence in queued)
 
     def end_step(self):
-        weights, results = self.in_flight.popleft()
+        weights, results, _ = self.in_flight.popleft()
         assert weights == self.member.weights
         for sequence, token, extra in self.scheduler.complete(results):
             tokens = self.open[sequence.id]  # fails for output after the terminal result

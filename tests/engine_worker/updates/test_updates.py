@@ -151,6 +151,7 @@ def test_steps_of_an_update_and_their_repeats(shared, checkpoints):
         "new_version": "v2",
     }
     assert_serves(shared, "v2", checkpoints)
+    first.call("/cancel_weight_update")  # so the fleet forgets the start that was superseded
 
 
 def test_finish_after_a_trainers_failure_rolls_back_unless_partial(shared, checkpoints, tmp_path):

@@ -106,6 +106,17 @@ def test_the_api_key_in_x_api_key_opens_no_control_route(stranger):
     assert stranger.get("/status", headers=KEY).status_code == 401
 
 
+@pytest.mark.parametrize("path", ["/pause%0A", "/pause%0D%0A", "/pause/", "//pause", "/pause%00"])
+def test_a_path_that_is_nearly_a_control_routes_is_no_route(started, stranger, path):
+    assert stranger.post(f"{started.gateway.url}{path}", headers=KEY).status_code == 404
+    assert started.gateway.status()["pause"] is None
+
+
+def test_a_path_that_is_nearly_an_open_routes_is_not_open(stranger):
+    assert stranger.get("/metrics%0A").status_code == 401
+    assert preflight(stranger, f"{CHAT}%0A", SITE).status_code == 403
+
+
 @every_dialect
 def test_an_allowed_site_passes_its_preflight_and_reads_streams_and_errors(stranger, dialect):
     passed = preflight(stranger, dialect.path, SITE)

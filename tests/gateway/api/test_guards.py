@@ -223,7 +223,7 @@ def test_probes_are_answered_while_a_large_body_is_read(fleet):
     began = time.monotonic()
     longest = 0
     with (
-        Call(gateway, COMPLETIONS, {"prompt": "a", "padding": [[]] * 5_000_000}) as call,
+        Call(gateway, COMPLETIONS, {"prompt": "a", "padding": [0.5] * 5_000_000}) as call,
         ThreadPoolExecutor() as pool,
     ):
         status = pool.submit(lambda: call.response.status)
@@ -282,7 +282,7 @@ def test_each_key_opens_its_own_routes(fleet):
     ("settings", "status"),
     [
         ({"api_key": "a"}, 403),
-        ({"host": "0.0.0.0"}, 403),
+        ({"host": "0.0.0.0", "api_key": "a", "insecure": True}, 403),
         ({"host": "0.0.0.0", "insecure": True}, 200),
     ],
 )

@@ -1,4 +1,4 @@
-"""Whatever parsing a body raises, its caller gets an exception that is answered with a 500."""
+"""Where bodies are parsed: in what order, and with what answer if parsing raises."""
 
 import asyncio
 import os
@@ -10,6 +10,7 @@ from gateway.api.offload import Offload
 from gateway.settings import GatewaySettings
 from loadtest.harness.checkpoints import byte_tokenizer
 from loadtest.harness.processes import ROOT
+from tidegate.protocol.commands import SOLE_CALLER
 from tidegate.protocol.model import TokenizerFiles
 
 
@@ -25,7 +26,7 @@ def process_id(body, validator):
     return os.getpid()
 
 
-@pytest.mark.parametrize("size", [10, 1 << 20], ids=["on a thread", "in the child"])
+@pytest.mark.parametrize("size", [1 << 12, 1 << 20], ids=["on a thread", "in the child"])
 def test_a_panic_in_parsing_fails_only_its_request(size, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     files = TokenizerFiles(byte_tokenizer().to_str(), chat_templates={}, special_tokens={})
@@ -33,13 +34,28 @@ def test_a_panic_in_parsing_fails_only_its_request(size, monkeypatch):
     offload = Offload(GatewaySettings())
 
     async def parse_in_turn():
-        parser = await offload.start(process_id, bytes(size), model)
+        parser = await offload.start(process_id, bytes(size), model, SOLE_CALLER)
         with pytest.raises(RuntimeError, match="panicked"):
-            await offload.start(panic, bytes(size), model)
-        assert await offload.start(process_id, bytes(size), model) == parser
+            await offload.start(panic, bytes(size), model, SOLE_CALLER)
+        assert await offload.start(process_id, bytes(size), model, SOLE_CALLER) == parser
 
     try:
         asyncio.run(parse_in_turn())
     finally:
-        if offload._child:
-            offload._child.communicate()  # it ends when its input does
+        if offload._child._process:
+            offload._child._process.communicate()  # it ends when its input does
+
+
+async def test_an_ordinary_body_passes_its_own_callers_large_ones():
+    model = SimpleNamespace(card=None, codec=object())
+    offload = Offload(GatewaySettings())
+    started = []
+
+    def note_size(body, validator):
+        started.append(len(body))
+
+    sizes = [1 << 18] * 10 + [1 << 12]
+    await asyncio.gather(
+        *(offload.start(note_size, bytes(size), model, SOLE_CALLER) for size in sizes)
+    )
+    assert started.index(1 << 12) < 6

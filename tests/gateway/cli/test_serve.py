@@ -6,53 +6,17 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 from pathlib import Path
 
 import httpx
 import psutil
 import pytest
 
-from loadtest.harness.processes import ROOT, Process, clean_environment, free_port
+from loadtest.harness.processes import ROOT, clean_environment, free_port
 from loadtest.harness.simulation import expected_tokens
 from loadtest.harness.waiting import wait_for
+from tests.gateway.cli.serving import TIDEGATE, assert_one_clear_line, tidegate
 from tests.support.calls import GENERATE, generate
-
-TIDEGATE = str(Path(sys.executable).with_name("tidegate"))
-
-
-def tidegate(*arguments, **environment):
-    command = [TIDEGATE, *map(str, arguments)]
-    return subprocess.run(
-        command, capture_output=True, text=True, timeout=60, env=clean_environment(**environment)
-    )
-
-
-@pytest.fixture
-def serve(tmp_path, tiny):
-    started = []
-
-    def start(*flags, **environment):
-        port = free_port()
-        command = [
-            TIDEGATE,
-            "serve",
-            str(tiny),
-            "--engine=simulated",
-            "--step-ms=1",
-            f"--port={port}",
-            *flags,
-        ]
-        process = Process(command, tmp_path / "serve.log", environment)
-        started.append(process)
-        wait_for(lambda: "curl" in process.output(), describe=process.output)
-        process.url = f"http://127.0.0.1:{port}"
-        process.http = httpx.Client(base_url=process.url, trust_env=False, verify=False, timeout=30)
-        return process
-
-    yield start
-    for process in started:
-        process.kill()
 
 
 def wait_until_gone(processes):
@@ -145,14 +109,11 @@ def test_make_run_fails_when_the_server_does(make_run):
 def test_commands_control_a_fleet_on_the_embedded_redis(serve, checkpoints):
     server = serve(PATH="")
     assert "embedded" in server.output()
-
-    def run(*arguments):
-        done = tidegate(*arguments, TIDEGATE_URL=server.url)
-        assert done.returncode == 0, done.stderr
-        return done.stdout
-
+    run = server.run
     assert run("pause", "--mode=keep") == "paused\n"
-    assert "not ready: paused" in run("status")
+    status = run("status")
+    assert "not ready: paused" in status and "paused by tidegate command of" in status
+    assert "the weights are from (boot weights)" in status
     updated = run("update", os.path.relpath(checkpoints["v1"]), "--version=[b]v1")
     assert updated.endswith("committed as [b]v1\n")
     assert run("resume") == "resumed\n"
@@ -162,6 +123,8 @@ def test_commands_control_a_fleet_on_the_embedded_redis(serve, checkpoints):
     assert choice["token_ids"] == expected_tokens(
         [5, 6, 7], choice["weight_versions"], {"[b]v1": checkpoints["v1"]}
     )
+    taken = tidegate("update", checkpoints["v2"], "--version=[b]v1", "--url", server.url)
+    assert taken.returncode and "already names other weights" in taken.stderr
     refused = tidegate("update", "/no/such/folder", "--url", server.url)
     assert refused.returncode and "'/no/such/folder' is not a folder" in refused.stderr
 
@@ -194,11 +157,6 @@ def test_processes_share_a_port_and_their_counts(serve):
     assert [complete() for _ in range(20)] == [200] * 20
     counted = f'tidegate_requests_total{{route="{GENERATE}",status="200"}} 20.0'
     wait_for(lambda: counted in server.http.get("/metrics").text)
-
-
-def assert_one_clear_line(done, words):
-    said = [line for line in done.stderr.splitlines() if not line.startswith('{"time"')]
-    assert done.returncode and len(said) == 1 and words in said[0], done.stderr
 
 
 def test_taken_port(tiny):
@@ -236,3 +194,11 @@ def test_worker_of_another_model_is_turned_away(fleet):
     stranger = fleet.add_worker(served_model_name="other")
     assert stranger.popen.wait(30) == 2 and "choose another --fleet" in stranger.output()
     assert len(fleet.gateway.status()["workers"]) == 1
+
+
+def test_help_lists_the_flags_in_groups():
+    sections = tidegate("serve", "--help").stdout.split("\n\n")
+    flags_under = {section.partition(":")[0]: section.split("\n  --")[1:] for section in sections}
+    assert any(flag.startswith("api-key") for flag in flags_under["address and keys"])
+    assert any(flag.startswith("dtype") for flag in flags_under["the engine"])
+    assert max(map(len, flags_under.values())) <= 20

@@ -115,8 +115,9 @@ class PlacementMachine(RuleBasedStateMachine):
         prompt_length=st.sampled_from([4, 40, 40]),
         capacity=st.sampled_from([1, 100]),
         paused=st.booleans(),
+        is_trainers=st.booleans(),
     )
-    def arrive(self, context_first, n, prompt_length, capacity, paused):
+    def arrive(self, context_first, n, prompt_length, capacity, paused, is_trainers):
         intent = Intent(epoch=1, model=Model("m", "d"), pause="keep" if paused else None)
         self.view = SimpleNamespace(
             intent=intent,
@@ -139,7 +140,7 @@ class PlacementMachine(RuleBasedStateMachine):
         self.placed_at = 0  # when a decode worker last had it
         valid = ValidRequest(
             [[5] * prompt_length], n, Sampling(MAX_TOKENS), False, None, 0, "", [], "prompt", None
-        )
+        )._replace(is_trainers=is_trainers)
 
         def begin():
             for id in ROLES:
@@ -165,6 +166,7 @@ class PlacementMachine(RuleBasedStateMachine):
             assert delta.index not in self.finished, "output followed a terminal result"
             self.shown[delta.index] += delta.tokens
             if delta.finish:
+                assert delta.finish.reason != "abort" or self.request.valid.is_trainers
                 self.finished[delta.index] = delta.finish.reason
 
     def links(self, prefill=None):
@@ -295,7 +297,8 @@ class PlacementMachine(RuleBasedStateMachine):
     def an_accepted_request_is_never_turned_away(self):
         error = self.request.error
         if self.was_accepted and error:
-            assert error.status == 499 or error.code in ("worker_lost", "no_workers")
+            cut_short = () if self.request.valid.is_trainers else ("paused", "aborted")
+            assert error.status == 499 or error.code in ("worker_lost", "no_workers", *cut_short)
         if self.was_accepted and error and error.code == "no_workers":
             assert self.now - self.placed_at >= FAILOVER_TIMEOUT
         self.was_accepted |= self.request.parts[0].placement.accepted

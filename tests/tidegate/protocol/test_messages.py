@@ -70,7 +70,8 @@ def test_commands_arrive_as_they_were_sent():
 
 def test_no_field_of_a_submit_is_left_behind():
     assert "masks" not in wire_submit()[1]["sampling"]  # version 1 lacks it
-    sampling = Sampling(4, masks=True, fallback=Fallback(("regex", "a")))
+    assert "logprob_token_ids" not in wire_submit()[1]["sampling"]
+    sampling = Sampling(4, masks=True, fallback=Fallback(("regex", "a")), logprob_token_ids=[7])
     submit = dataclasses.replace(SUBMIT, sampling=sampling, caller=Caller("a", 2, 5), stays=True)
     assert decode_call(encode_call(1, None, [submit])).commands == [submit]
     ((_, fields),) = json.loads(encode_call(1, None, [submit]))["commands"]

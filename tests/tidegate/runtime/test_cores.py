@@ -37,6 +37,6 @@ def test_the_tightest_limit_holds(tmp_path, groups, files, cores):
 
 def test_workers_share_the_quota(tmp_path, monkeypatch):
     (tmp_path / "cpu.max").write_text("600000 100000\n")
-    monkeypatch.setattr("tidegate.runtime.cores._cgroup_folders", lambda root: [tmp_path])
+    monkeypatch.setattr("tidegate.runtime.cores.cgroup_folders", lambda *_: [tmp_path])
     environments = worker_environments(WorkerSettings(device="cpu"), ["both", "both"])
     assert [each["TIDEGATE_THREADS"] for each in environments] == ["3", "3"]

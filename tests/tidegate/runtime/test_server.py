@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import re
 import socket
 
 import httpx
 import pytest
 import uvloop
+from starlette import routing
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
@@ -30,8 +32,8 @@ async def ok(request):
     return Response(b"ok")
 
 
-def check_access(path, headers):
-    if path == "/private":
+def check_access(route, headers):
+    if route == "/private":
         raise ApiError(401, "this route needs a key")
 
 
@@ -69,8 +71,58 @@ def reply_to(request, handler=ok):
         (b"/private%0A", b"404"),
     ],
 )
-def test_access_check_and_router_see_the_same_path(target, status):
+def test_access_is_that_of_the_route_that_matched(target, status):
     assert reply_to(LIVE.replace(b"/live", target)).split()[1] == status
+
+
+def test_a_newline_after_a_path_is_no_route_though_starlette_would_match_it(monkeypatch):
+    def compile_as_in_starlette_1_0(path):
+        return re.compile(f"^{path}$"), path, {}
+
+    monkeypatch.setattr(routing, "compile_path", compile_as_in_starlette_1_0)
+    assert reply_to(LIVE.replace(b"/live", b"/private%0A")).split()[1] == b"404"
+
+
+@pytest.mark.parametrize("status", [200, 400])
+@pytest.mark.parametrize("blank", [b"\r\n", b"\n", b"\r\n\r\n"])
+def test_blank_lines_around_a_request_are_ignored(status, blank):
+    async def echo(request):
+        return Response(request.state.body, status)
+
+    def client(port):
+        statuses = []
+        with connect(port) as connection:
+            for request in (post({}, "/") + blank, blank + post({}, "/"), LIVE + blank, LIVE):
+                connection.sendall(request)
+                statuses.append(read_status(connection))
+        return statuses
+
+    assert run(echo, client) == [status, status, 200, 200]
+    assert reply_to(post([1], "/") + blank, echo).endswith(b"\r\n\r\n[1]")
+
+
+def test_blank_lines_within_a_body_are_kept():
+    async def echo(request):
+        return Response(b"<%b>" % request.state.body)
+
+    request = b"POST / HTTP/1.1\r\nhost: a\r\ncontent-length: 4\r\n\r\n\r\n\r\n"
+    assert reply_to(request, echo).endswith(b"<\r\n\r\n>")
+
+
+@pytest.mark.parametrize(
+    "headers", [b"", b"sec-websocket-version: 13\r\nsec-websocket-key: %b==\r\n" % (b"A" * 22)]
+)
+def test_a_websocket_handshake_is_refused_and_its_connection_closed(headers):
+    upgrade = b"connection: Upgrade\r\nupgrade: WebSocket\r\n%bhost: a" % headers
+
+    def client(port):
+        with connect(port) as connection:
+            connection.sendall(LIVE.replace(b"host: a", upgrade))
+            return read_until_closed(connection)
+
+    reply = run(ok, client)
+    assert reply.startswith(b"HTTP/1.1 403")
+    assert b"no route speaks WebSocket" in reply
 
 
 async def panics(request):

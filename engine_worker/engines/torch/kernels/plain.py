@@ -11,12 +11,20 @@ from torch import Tensor
 
 from engine_worker.engines.torch.batch import Batch, Indices, context_slots
 from engine_worker.engines.torch.families.model import Kernels, LayerAttention, Model, Rotation
-from engine_worker.engines.torch.kernels.operators import Prefill, RowOperators, attend_in_steps
+from engine_worker.engines.torch.kernels.operators import (
+    PLAIN_ROW_KERNELS,
+    RowKernels,
+    RowOperators,
+)
+from engine_worker.engines.torch.kernels.prefill import Prefill, attend_in_steps
 from engine_worker.engines.torch.transfer import upload
 
 
 class PlainExecutor:
-    def __init__(self, model: Model, pool: Tensor) -> None:
+    def __init__(
+        self, model: Model, pool: Tensor, row_kernels: RowKernels = PLAIN_ROW_KERNELS
+    ) -> None:
+        self._row_kernels = row_kernels
         self._model = model
         self._pool = pool.unbind()
 
@@ -26,12 +34,14 @@ class PlainExecutor:
         return self._model.forward(tokens, outputs, self.kernels(batch))
 
     def kernels(self, batch: Batch) -> Kernels:
-        return _PlainKernels(self._model, self._pool, batch)
+        return _PlainKernels(self._model, self._pool, batch, self._row_kernels)
 
 
 class _PlainKernels(RowOperators):
-    def __init__(self, model: Model, pool: tuple[Tensor, ...], batch: Batch) -> None:
-        super().__init__(model, batch)
+    def __init__(
+        self, model: Model, pool: tuple[Tensor, ...], batch: Batch, row_kernels: RowKernels
+    ) -> None:
+        super().__init__(model, batch, row_kernels)
         self._pool = pool
         self._slots = upload(batch.slots, model.device)
         windows = model.attention.windows

@@ -2,21 +2,29 @@
 
 import contextlib
 import logging
+import mmap
 import subprocess
 import sys
+import threading
 from dataclasses import dataclass, replace
+from typing import Any
 
 import orjson
 import torch
 from pydantic import TypeAdapter
+from torch import Tensor
 
+from engine_worker.engines.fallbacks import Fallbacks
 from engine_worker.engines.interface import StartupError
 from engine_worker.engines.torch.device import GIB
+from engine_worker.engines.torch.host_memory import tightest_limit
+from engine_worker.engines.torch.parameters.filling import beside_the_steps
 from tidegate.transfer.handles import CudaHandle, Handle
 from tidegate.transfer.memory import SharedMemory, open_memory, read_mark, write_mark
 
 log = logging.getLogger("tidegate.worker")
 
+_CPU = torch.device("cpu")
 _PROOF_SECONDS = 120
 _TRIAL_BYTES = 4 << 20
 _NO_COUNTER = b"/tidegate-no-such-counter".hex()
@@ -40,25 +48,69 @@ class Room:
         return (without - beside) // self.bytes_per_token
 
 
-def reserve_arena(size: int, device: torch.device, staging: str, room: Room) -> SharedMemory:
+class Arena:
+    """Room for a second copy of the weights on `device`, from a start or a wake until a sleep.
+
+    On the device it is taken at once, or the KV pool would take it. Host memory is taken by the
+    first update, since many workers never see one.
+    """
+
+    def __init__(self, size: int, device: torch.device, where: str, fallbacks: Fallbacks) -> None:
+        self.where = where  # "device" or "host"
+        self._size = size
+        self._device = device
+        self._fallbacks = fallbacks
+        self._lock = threading.Lock()
+        self._memory = _uncounted(size, device) if where == "device" else None
+        self._is_pinned = False
+        self.is_released = False
+
+    @property
+    def bytes_on_gpu(self) -> int:
+        return self._size if self._memory and self._memory.data.is_cuda else 0
+
+    def memory(self) -> SharedMemory:
+        """The first call may take seconds. Raises MemoryError if the host has no room."""
+        with self._lock:
+            if self.is_released:
+                raise RuntimeError("a sleep has taken the staging buffers")
+            self._memory = self._memory or self._take_host_memory()
+            return self._memory
+
+    def release(self) -> None:
+        with self._lock:
+            if self._memory and self._is_pinned:
+                # Pinned memory stays in use, whatever becomes of its mapping.
+                _cuda_runtime().cudaHostUnregister(self._memory.data.data_ptr())
+            self._memory = None
+            self.is_released = True
+
+    def renewed(self) -> "Arena":
+        """Another in the same place, for after a sleep."""
+        return Arena(self._size, self._device, self.where, self._fallbacks)
+
+    def _take_host_memory(self) -> SharedMemory:
+        tightest_limit().check(self._size, "staging an update")
+        memory = SharedMemory(self._size, _CPU)
+        if self._device.type == "cuda":
+            self._is_pinned = _pin(memory.data, self._device, self._fallbacks)
+        return memory
+
+
+def reserve_arena(
+    size: int, device: torch.device, staging: str, room: Room, fallbacks: Fallbacks
+) -> Arena:
     wants_device = staging == "device" or (staging == "auto" and room.holds(size))
-    arena = _on_device(size, device) if wants_device else None
+    arena = _on_device(size, device, fallbacks) if wants_device else None
     if arena:
         log_staging("device", size, room.tokens_lost_to(size))
         return arena
-    log_staging("host", size, kv_tokens_lost=0)
-    return _on_host(size, device)
-
-
-def allocate_arena(size: int, where: torch.device, device: torch.device) -> SharedMemory:
-    """After a sleep, in the place that `reserve_arena` chose for weights on `device`."""
-    return _uncounted(size, where) if where.type == "cuda" else _on_host(size, device)
-
-
-def release_arena(arena: SharedMemory, device: torch.device) -> None:
-    """Pinned memory stays in use, whatever becomes of its mapping."""
-    if device.type == "cuda" and not arena.data.is_cuda and arena.data.is_pinned():
-        torch.cuda.cudart().cudaHostUnregister(arena.data.data_ptr())  # type: ignore[no-untyped-call]
+    log_staging("host", reserved_bytes=0, kv_tokens_lost=0)
+    try:
+        tightest_limit().check(size, "staging an update")
+    except MemoryError as error:
+        log.warning("Updates will be refused: %s", error)
+    return Arena(size, device, "host", fallbacks)
 
 
 def log_staging(where: str, reserved_bytes: int, kv_tokens_lost: int) -> None:
@@ -66,19 +118,17 @@ def log_staging(where: str, reserved_bytes: int, kv_tokens_lost: int) -> None:
     log.info("staging", extra={"fields": fields})
 
 
-def _on_device(size: int, device: torch.device) -> SharedMemory | None:
+def _on_device(size: int, device: torch.device, fallbacks: Fallbacks) -> Arena | None:
     try:
         _prove_shared(_uncounted(_TRIAL_BYTES, device))
-        return _uncounted(size, device)
+        return Arena(size, device, "device", fallbacks)
     except torch.OutOfMemoryError as error:
         raise StartupError(
             f"{device} has no room to stage {size / GIB:.1f} GiB of weights; use --staging host"
         ) from error
     except Exception as error:  # CUDA IPC is missing under WSL, and in some containers
-        log.warning(
-            "Staging in host memory, which makes commits slower. Sharing the device's failed: %s",
-            repr(error),
-        )
+        cause = f"sharing the device's memory failed: {error!r}"
+        fallbacks.take("staging", "staging in host memory", cause)
         return None
 
 
@@ -110,18 +160,25 @@ def _prove_shared(trial: SharedMemory) -> None:
         raise RuntimeError("what another process wrote did not arrive")
 
 
-def _on_host(size: int, device: torch.device) -> SharedMemory:
+def _pin(data: Tensor, device: torch.device, fallbacks: Fallbacks) -> bool:
     """A GPU reads pinned memory several times faster than memory that the kernel may move."""
-    arena = SharedMemory(size, torch.device("cpu"))
-    if device.type != "cuda":
-        return arena
-    status = int(torch.cuda.cudart().cudaHostRegister(arena.data.data_ptr(), size, 0))  # type: ignore[no-untyped-call]
-    if status:
-        log.warning("Staging in unpinned memory, which makes commits slower: CUDA error %d", status)
+    # Steps may have to wait while the driver pins, so the slow part is done first: mapping pages.
+    with beside_the_steps(_CPU):
+        data[:: mmap.PAGESIZE].zero_()
+    with torch.cuda.device(device):  # or this thread would open a context on the first GPU
+        status = int(_cuda_runtime().cudaHostRegister(data.data_ptr(), data.nbytes, 0))
+        if not status:
+            fallbacks.clear("pinning")
+            return True
         # CUDA reports the error once more, to the next kernel.
         with contextlib.suppress(RuntimeError):
             torch.ones(1, device=device)
-    return arena
+    fallbacks.take("pinning", "staging in unpinned memory", f"pinning gave CUDA error {status}")
+    return False
+
+
+def _cuda_runtime() -> Any:
+    return torch.cuda.cudart()  # type: ignore[no-untyped-call]
 
 
 if __name__ == "__main__":

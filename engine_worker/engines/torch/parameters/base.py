@@ -70,6 +70,11 @@ class Parameters(ABC):
             self.locations[name] = TensorLocation(fused_name, values)
             self.shapes[fused_name] = (earlier[0] + shape[0], *shape[1:]) if earlier else shape
 
+    @property
+    def staging(self) -> str:
+        """Where new tensors wait, by the names of `--staging`."""
+        return "host"
+
     @abstractmethod
     def stage(self) -> StagedWeights: ...
 

@@ -17,7 +17,8 @@ from engine_worker.checkpoints.config import EMBEDDING, LM_HEAD
 from engine_worker.checkpoints.tensor import TensorInfo
 from engine_worker.engines.buffers import Address, Buffer
 from engine_worker.engines.interface import StagedWeights
-from engine_worker.engines.torch.parameters.arena import allocate_arena, release_arena
+from engine_worker.engines.torch.host_memory import tightest_limit
+from engine_worker.engines.torch.parameters.arena import Arena
 from engine_worker.engines.torch.parameters.base import Holdings, Parameters
 from engine_worker.engines.torch.parameters.filling import TensorBuffer
 from tidegate.transfer.group import dtype_name
@@ -29,7 +30,7 @@ _ALIGNMENT = 512  # as that of a tensor which torch allocates by itself
 class InPlaceParameters(Parameters):
     def __init__(self, holdings: Holdings, device: torch.device) -> None:
         super().__init__(holdings)
-        self.arena: SharedMemory | None = None  # set when the engine starts
+        self.arena: Arena | None = None  # set when the engine starts
         self.size = 0
         self._offsets: dict[str, int] = {}  # by fused name
         for fused_name in self.shapes:
@@ -39,7 +40,6 @@ class InPlaceParameters(Parameters):
         # Without it, a read for a peer could see a tensor that a commit has half written.
         self._lock = threading.Lock()
         self._device = device
-        self._arena_device = device  # where it was before a sleep
         self._live_in(torch.empty(self.size, dtype=torch.uint8, device=device))
 
     def _live_in(self, memory: Tensor) -> None:
@@ -51,6 +51,11 @@ class InPlaceParameters(Parameters):
         if self.holdings.head_is_embedding:
             self.live[LM_HEAD] = self.live[EMBEDDING]
 
+    @property
+    def staging(self) -> str:
+        assert self.arena
+        return self.arena.where
+
     def stage(self) -> StagedWeights:
         return _StagedForCopy(self)
 
@@ -61,12 +66,12 @@ class InPlaceParameters(Parameters):
 
     def release(self, *, keep_on_host: bool) -> None:
         if self.arena:
-            self._arena_device = self.arena.data.device
-            release_arena(self.arena, self._device)
-            self.arena = None
+            self.arena.release()
+        if keep_on_host and not self.memory.is_cpu:
+            tightest_limit().check(self.size, "keeping the weights through a level 1 sleep")
         with self._lock:
-            self.live.clear()
             self.memory = self.memory.cpu() if keep_on_host else torch.empty(0, dtype=torch.uint8)
+            self.live.clear()
 
     def restore(self) -> None:
         with self._lock:
@@ -77,12 +82,12 @@ class InPlaceParameters(Parameters):
                 self._live_in(torch.empty(self.size, dtype=torch.uint8, device=self._device))
                 for tensor in self.live.values():
                     cast("Tensor", tensor).normal_(std=0.02)
-        if not self.arena:
-            self.arena = allocate_arena(self.size, self._arena_device, self._device)
+        if self.arena and self.arena.is_released:
+            self.arena = self.arena.renewed()
 
     def bytes_on_gpu(self) -> int:
-        blocks = [self.memory, self.arena.data] if self.arena else [self.memory]
-        return sum(block.nbytes for block in blocks if block.is_cuda)
+        live_bytes = self.memory.nbytes if self.memory.is_cuda else 0
+        return live_bytes + (self.arena.bytes_on_gpu if self.arena else 0)
 
     def place_of(self, name: str) -> slice:
         """The bytes of a checkpoint tensor, in the live block and in the arena alike."""
@@ -113,6 +118,7 @@ class _StagedForCopy:
     def __init__(self, parameters: InPlaceParameters) -> None:
         self._parameters = parameters
         self._arena = parameters.arena
+        self._memory: SharedMemory | None = None  # the arena's, once a tensor is lent from it
         self._lent: set[str] = set()
         self._runs: list[slice] = []
 
@@ -122,12 +128,13 @@ class _StagedForCopy:
         place = self._parameters.place_of(tensor.name)
         if not self._arena:
             return TensorBuffer(tensor, self._parameters.memory[place].view(dtype), address=None)
-        address = Address(self._arena.handle, place.start, dtype_name(dtype))
-        return TensorBuffer(tensor, self._arena.data[place].view(dtype), address)
+        self._memory = self._arena.memory()
+        address = Address(self._memory.handle, place.start, dtype_name(dtype))
+        return TensorBuffer(tensor, self._memory.data[place].view(dtype), address)
 
     def prepare(self) -> None:
         self._runs = self._parameters.runs_of(self._lent)
 
     def commit(self) -> None:
-        if self._arena:
-            self._parameters.copy_from(self._arena.data, self._runs)
+        if self._memory:
+            self._parameters.copy_from(self._memory.data, self._runs)

@@ -10,6 +10,7 @@ from engine_worker.checkpoints.config import EMBEDDING, LM_HEAD
 from engine_worker.checkpoints.tensor import TensorInfo, WeightsError
 from engine_worker.engines.buffers import Address, Buffer
 from engine_worker.engines.interface import StagedWeights
+from engine_worker.engines.torch.host_memory import HostLimit, tightest_limit
 from engine_worker.engines.torch.parameters.base import Holdings, Parameter, Parameters
 from engine_worker.engines.torch.parameters.filling import TensorBuffer, beside_the_steps
 from engine_worker.engines.torch.parameters.packed import PackedMatrix, fits_float16
@@ -58,13 +59,15 @@ class _StagedForSwap:
         self._fused: dict[str, Region] = {}  # by fused name; only without packing
         self._lent: dict[str, Tensor] = {}  # by checkpoint name
         self._built: dict[str, Parameter] = {}  # by fused name
+        self._host_limit: HostLimit | None = None  # as the first tensor found it
+        self._taken_bytes = 0
 
     def lend(self, tensor: TensorInfo) -> Buffer:
         if self._parameters.pack:
             # Whether a matrix can be packed depends on the values that it came with. So a tensor
             # keeps its own type until it is built.
             dtype = getattr(torch, tensor.dtype)
-            offset, data = self._regions.allocate(tensor.size)
+            offset, data = self._allocate(tensor.size)
         else:
             dtype = self._parameters.dtype_of(tensor.name)
             offset, data = self._rows_of_fused(tensor.name)
@@ -88,10 +91,18 @@ class _StagedForSwap:
         self._built.clear()
         start_thread(lambda: _free(replaced))  # freeing a model takes longer than a step
 
+    def _allocate(self, size: int) -> Region:
+        """Raises MemoryError, if that saves weights that are live."""
+        self._taken_bytes += size
+        if self._parameters.live:
+            self._host_limit = self._host_limit or tightest_limit()
+            self._host_limit.check(self._taken_bytes, "staging this much of an update")
+        return self._regions.allocate(size)
+
     def _rows_of_fused(self, name: str) -> Region:
         fused_name = self._parameters.locations[name].fused_name
         if fused_name not in self._fused:
-            self._fused[fused_name] = self._regions.allocate(self._parameters.bytes_of(fused_name))
+            self._fused[fused_name] = self._allocate(self._parameters.bytes_of(fused_name))
         offset, data = self._fused[fused_name]
         span = self._parameters.span_of(name)
         return Region(offset + span.start, data[span])

@@ -7,40 +7,35 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from engine_worker.engines.torch.sampling.tables import LARGEST, TableCache, add_offsets
 from engine_worker.engines.torch.transfer import upload
 from engine_worker.scheduling.step import Chunk, has_penalty
-
-# An extreme bias or penalty could overflow to infinity, and only a mask may make a token
-# impossible. So values are limited to this, where sums and differences stay finite in float32.
-LARGEST = 1e30
 
 
 def needs_adjusting(chunk: Chunk) -> bool:
     return bool(
         chunk.sampling.logit_bias
         or has_penalty(chunk.sampling)
-        or _forbidden_stop_tokens(chunk)
+        or _may_not_stop(chunk)
         or chunk.grammar
     )
 
 
-def adjust(logits: Tensor, chunks: list[Chunk]) -> dict[int, str]:
+def adjust(logits: Tensor, chunks: list[Chunk], tables: TableCache) -> dict[int, str]:
     """Change `logits`, [chunks, vocab_size], in place.
 
     Returns the reason for each row whose grammar can't go on.
     """
-    _add_bias(logits, chunks)
+    _add_bias(logits, chunks, tables)
     _penalise(logits, chunks)
-    _forbid_stopping(logits, chunks)
-    return _apply_grammars(logits, chunks)
+    _forbid_stopping(logits, chunks, tables)
+    return _apply_grammars(logits, chunks, tables)
 
 
-def _forbidden_stop_tokens(chunk: Chunk) -> list[int]:
-    """The stop tokens while the output is shorter than `min_tokens`, and none after that."""
+def _may_not_stop(chunk: Chunk) -> bool:
+    """Whether it has stop tokens, and its output is still shorter than `min_tokens`."""
     output_length = chunk.end - chunk.prompt_len
-    if output_length < chunk.sampling.min_tokens:
-        return chunk.sampling.stop_token_ids
-    return []
+    return output_length < chunk.sampling.min_tokens and bool(chunk.sampling.stop_token_ids)
 
 
 def _upload_clipped(values: npt.ArrayLike, device: torch.device) -> Tensor:
@@ -48,18 +43,13 @@ def _upload_clipped(values: npt.ArrayLike, device: torch.device) -> Tensor:
     return upload(clipped.astype(np.float32), device)
 
 
-def _add_bias(logits: Tensor, chunks: list[Chunk]) -> None:
-    vocab_size = logits.shape[1]
-    biases: dict[int, float] = {}  # by index in the flattened logits
-    for row, chunk in enumerate(chunks):
-        for token, bias in chunk.sampling.logit_bias:
-            if 0 <= token < vocab_size:
-                biases[row * vocab_size + token] = bias
-    if not biases:
-        return
-    indices = upload(np.array(list(biases)), logits.device)
-    amounts = _upload_clipped(list(biases.values()), logits.device)
-    logits.view(-1).index_add_(0, indices, amounts)
+def _add_bias(logits: Tensor, chunks: list[Chunk], tables: TableCache) -> None:
+    biases = {
+        row: tables.of(chunk.sampling, logits.device).bias
+        for row, chunk in enumerate(chunks)
+        if chunk.sampling.logit_bias
+    }
+    add_offsets(logits, biases)
 
 
 def _penalise(logits: Tensor, chunks: list[Chunk]) -> None:
@@ -105,22 +95,17 @@ def _penalties(
     return tokens, factors, costs
 
 
-def _forbid_stopping(logits: Tensor, chunks: list[Chunk]) -> None:
-    vocab_size = logits.shape[1]
-    indices: list[int] = []
-    for row, chunk in enumerate(chunks):
-        # A grammar may allow nothing but a stop token, so `_fit_mask` decides for its row.
-        if chunk.grammar is not None:
-            continue
-        stop_tokens = {token for token in _forbidden_stop_tokens(chunk) if 0 <= token < vocab_size}
-        # If every token is a stop token, masking them would leave nothing to draw.
-        if len(stop_tokens) < vocab_size:
-            indices += (row * vocab_size + token for token in stop_tokens)
-    if indices:
-        logits.view(-1).index_fill_(0, upload(np.array(indices), logits.device), -torch.inf)
+def _forbid_stopping(logits: Tensor, chunks: list[Chunk], tables: TableCache) -> None:
+    # A grammar may allow nothing but a stop token, so `_apply_grammars` decides for its row.
+    forbidden = {
+        row: tables.of(chunk.sampling, logits.device).no_stop
+        for row, chunk in enumerate(chunks)
+        if chunk.grammar is None and _may_not_stop(chunk)
+    }
+    add_offsets(logits, forbidden)
 
 
-def _apply_grammars(logits: Tensor, chunks: list[Chunk]) -> dict[int, str]:
+def _apply_grammars(logits: Tensor, chunks: list[Chunk], tables: TableCache) -> dict[int, str]:
     vocab_size = logits.shape[1]
     masks = {}
     errors = {}
@@ -129,10 +114,14 @@ def _apply_grammars(logits: Tensor, chunks: list[Chunk]) -> dict[int, str]:
             continue
         output = chunk.tokens[chunk.prompt_len : chunk.end]
         try:
-            allowed = chunk.grammar.allowed(output)
-            masks[row] = _fit_mask(allowed, _forbidden_stop_tokens(chunk), vocab_size)
+            masks[row] = _fit_mask(chunk.grammar.allowed(output), vocab_size)
         except ValueError as error:
             errors[row] = str(error) or "the grammar can't go on"
+            continue
+        if _may_not_stop(chunk):
+            narrowed = masks[row] & tables.of(chunk.sampling, logits.device).no_stop_mask
+            if narrowed.any():
+                masks[row] = narrowed
 
     if masks:
         device = logits.device
@@ -146,8 +135,8 @@ def _apply_grammars(logits: Tensor, chunks: list[Chunk]) -> dict[int, str]:
     return errors
 
 
-def _fit_mask(allowed: bytes, stop_tokens: list[int], vocab_size: int) -> npt.NDArray[np.uint8]:
-    """The grammar's bits for exactly this vocabulary, without `stop_tokens` if that leaves any."""
+def _fit_mask(allowed: bytes, vocab_size: int) -> npt.NDArray[np.uint8]:
+    """The grammar's bits for exactly this vocabulary."""
     size = math.ceil(vocab_size / 8)
     resized = allowed[:size].ljust(size, b"\0")
     mask = np.frombuffer(resized, np.uint8).copy()
@@ -155,10 +144,4 @@ def _fit_mask(allowed: bytes, stop_tokens: list[int], vocab_size: int) -> npt.ND
     mask[-1] &= 0xFF >> spare_bits
     if not mask.any():
         raise ValueError("the grammar allows no token")
-
-    narrowed = mask.copy()
-    for token in stop_tokens:
-        if 0 <= token < vocab_size:
-            bit = 1 << (token % 8)
-            narrowed[token // 8] &= 0xFF ^ bit
-    return narrowed if narrowed.any() else mask
+    return mask

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from engine_worker.engines.torch.batch import Sampled, scored_tokens
-from engine_worker.engines.torch.sampling.adjustments import LARGEST, adjust, needs_adjusting
+from engine_worker.engines.torch.sampling.adjustments import adjust, needs_adjusting
 from engine_worker.engines.torch.sampling.noise import draw
 from engine_worker.engines.torch.sampling.reductions import PLAIN_REDUCTIONS, Reductions
 from engine_worker.engines.torch.sampling.scores import Scores
+from engine_worker.engines.torch.sampling.tables import LARGEST, TableCache
 from engine_worker.engines.torch.transfer import Mark, download, upload
 from engine_worker.scheduling.step import Chunk, Result
 from tidegate.protocol.masks import encode_mask
@@ -104,6 +105,7 @@ class Sampler:
         self._vocab_size = vocab_size
         self._raw_logprobs = mode == "raw_logprobs"
         self._reductions = reductions
+        self._tables = TableCache(vocab_size)
 
     def results(self, hidden: Tensor, chunks: list[Chunk]) -> list[Result]:
         return self.launch(hidden, chunks).collect()
@@ -128,10 +130,13 @@ class Sampler:
 
         scored_rows = []
         alternatives = []
+        named_tokens = []
         for row, chunk in enumerate(chunks):
             if chunk.sampling.logprobs is not None:
                 scored_rows.append(row)
-                alternatives.append(chunk.sampling.logprobs)
+                named = chunk.sampling.logprob_token_ids
+                named_tokens.append(named)
+                alternatives.append(0 if named else chunk.sampling.logprobs)
         scores_raw = bool(scored_rows) and self._raw_logprobs
         scores_processed = bool(scored_rows) and not self._raw_logprobs
         masked_rows = [row for row, chunk in enumerate(chunks) if chunk.sampling.masks]
@@ -140,7 +145,7 @@ class Sampler:
 
         # Both work in place, which would spoil the logits that raw logprobs come from.
         logits = raw_logits.clone() if scores_raw and (adjusts or rewrites) else raw_logits
-        grammar_errors = adjust(logits, chunks) if adjusts else {}
+        grammar_errors = adjust(logits, chunks, self._tables) if adjusts else {}
         tokens = self._choose_tokens(logits, chunks, rewrite_logits=rewrites)
 
         kept = None
@@ -150,7 +155,9 @@ class Sampler:
         if scored_rows:
             scored_logits = raw_logits if scores_raw else logits
             rows = _row_index(scored_rows, logits)
-            scores = Scores(scored_logits[rows], tokens[rows], alternatives, self._reductions)
+            scores = Scores(
+                scored_logits[rows], tokens[rows], alternatives, self._reductions, named_tokens
+            )
         return _PendingSamples(
             on_device=tokens,
             tokens=download(tokens),

@@ -1,10 +1,14 @@
 """Logprobs, ranks and likeliest alternatives."""
 
+from collections.abc import Sequence
+
+import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
 from engine_worker.engines.torch.sampling.reductions import Reductions
-from engine_worker.engines.torch.transfer import download
+from engine_worker.engines.torch.transfer import download, upload
 from tidegate.protocol.sampling import LOGPROB_FLOOR, Score
 
 
@@ -15,9 +19,18 @@ class Scores:
     """
 
     def __init__(
-        self, logits: Tensor, tokens: Tensor, alternatives: list[int], reductions: Reductions
+        self,
+        logits: Tensor,
+        tokens: Tensor,
+        alternatives: list[int],
+        reductions: Reductions,
+        named_tokens: Sequence[list[int]] = (),
     ) -> None:
-        """Each row of `logits` has a token to score, and a number of alternatives to list."""
+        """Each row of `logits` has a token to score, and a number of alternatives to list.
+
+        A row that has `named_tokens` lists those instead.
+        """
+        self._named_tokens = named_tokens
         self._alternatives = alternatives
         logprobs = reductions.log_softmax(logits)
         token_logprobs = logprobs.gather(1, tokens[:, None])  # [rows, 1]
@@ -28,6 +41,10 @@ class Scores:
         self._ranks = download(ranks)
         self._top_tokens = download(top_tokens)
         self._top_logprobs = download(top_logprobs.clamp(min=LOGPROB_FLOOR))
+        self._named_logprobs = None
+        if any(named_tokens):
+            named_logprobs = logprobs.gather(1, upload(_padded(named_tokens), logits.device))
+            self._named_logprobs = download(named_logprobs.clamp(min=LOGPROB_FLOOR))
 
     def finite(self) -> list[bool]:
         return self._logprobs.isfinite().tolist()
@@ -45,4 +62,17 @@ class Scores:
         for logprob, rank, count, top_tokens, top_logprobs in rows:
             top = list(zip(top_tokens[:count], top_logprobs, strict=False))
             scores.append((logprob, rank, top))
+        if self._named_logprobs is not None:
+            for row, logprobs in enumerate(self._named_logprobs.tolist()):
+                if self._named_tokens[row]:
+                    logprob, rank, _ = scores[row]
+                    named = list(zip(self._named_tokens[row], logprobs, strict=False))
+                    scores[row] = (logprob, rank, named)
         return scores
+
+
+def _padded(rows: Sequence[list[int]]) -> npt.NDArray[np.int64]:
+    padded = np.zeros((len(rows), max(map(len, rows))), np.int64)
+    for index, row in enumerate(rows):
+        padded[index, : len(row)] = row
+    return padded

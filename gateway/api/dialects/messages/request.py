@@ -19,20 +19,41 @@ from gateway.api.validation.conversation import (
     conversation_request,
 )
 from gateway.api.validation.fields import Strings
-from gateway.api.validation.item_fields import ItemFields, function_tool, required, unsupported
+from gateway.api.validation.item_fields import (
+    UNSUPPORTED_WITH_ITEMS,
+    ItemFields,
+    function_tool,
+    required,
+    unsupported,
+)
+from gateway.api.validation.unsupported_fields import (
+    Unsupported,
+    UnsupportedFields,
+    all_of,
+)
 from gateway.api.validation.validator import Validator
 
 _OWN_TOOLS = "this server runs no tools, so send tools with an input_schema and run them yourself"
-_UNSUPPORTED = {
-    "compaction": "ask the model for a summary, and send that in place of the messages",
-    "container": _OWN_TOOLS,
-    "mcp_servers": _OWN_TOOLS,
-    "thread": "nothing is stored, so send the whole conversation in messages",
-    "max_completion_tokens": "use max_tokens",
-    "parallel_tool_calls": "use tool_choice.disable_parallel_tool_use",
-    "reasoning_effort": "use output_config.effort",
-    "response_format": "use output_config.format",
-    "stop": "use stop_sequences",
+_UNSUPPORTED: UnsupportedFields = {
+    **UNSUPPORTED_WITH_ITEMS,
+    **all_of("container mcp_servers", _OWN_TOOLS),
+    "compaction": Unsupported(
+        "ask the model for a summary, and send that in place of the messages"
+    ),
+    "resumption": Unsupported(
+        "send a cut answer back as the last message", ({}, {"type": "disabled"})
+    ),
+    "thread": Unsupported("nothing is stored, so send the whole conversation in messages"),
+    "output_config.task_budget": Unsupported("use max_tokens"),
+    "tools[].allowed_callers": Unsupported(_OWN_TOOLS, ([], ["direct"])),
+    "tools[].input_examples": Unsupported("put them in the tool's description"),
+    # OpenAI's names
+    "instructions": Unsupported("use system"),
+    "max_completion_tokens": Unsupported("use max_tokens"),
+    "parallel_tool_calls": Unsupported("use tool_choice.disable_parallel_tool_use", (True,)),
+    **all_of("reasoning reasoning_effort", "use output_config.effort"),
+    "response_format": Unsupported("use output_config.format"),
+    **all_of("stop stop_regex", "use stop_sequences"),
 }
 
 
@@ -79,8 +100,9 @@ class MessagesRequest(ItemFields):
 
 def parse(body: bytes, validator: Validator) -> ParsedBody:
     fields = validate(MessagesRequest, validator.load(body))
-    fields.refuse_unsupported(_UNSUPPORTED)
-    ignored = validator.check_envelope(fields)
+    ignored = validator.check_envelope(fields, _UNSUPPORTED)
+    fields.refuse_chats_fields()
+    _refuse_compaction(fields.other_fields.get("context_management"))
     request = conversation_request(
         _conversation(fields), fields, fields, validator, max_tokens=fields.max_tokens
     )
@@ -88,10 +110,18 @@ def parse(body: bytes, validator: Validator) -> ParsedBody:
     return ParsedBody(request, bool(fields.stream), make_reply, fields.request_id, ignored)
 
 
+def _refuse_compaction(context_management: object) -> None:
+    """Its other edits only drop old thoughts and results, and Claude Code sends them unasked."""
+    edits = context_management.get("edits") if isinstance(context_management, dict) else None
+    for edit in edits if isinstance(edits, list) else ():
+        if isinstance(edit, dict) and str(edit.get("type")).startswith("compact"):
+            raise unsupported("context_management", _UNSUPPORTED["compaction"].advice)
+
+
 def count_tokens(body: bytes, validator: Validator) -> bytes:
     fields = validate(MessagesRequest, validator.load(body))
-    fields.refuse_unsupported(_UNSUPPORTED)
-    validator.check_envelope(fields)
+    validator.check_envelope(fields, _UNSUPPORTED)
+    fields.refuse_chats_fields()
     prompt = conversation_prompt(_conversation(fields), validator, validator.counting_limit)
     return orjson.dumps({"input_tokens": len(prompt)})
 

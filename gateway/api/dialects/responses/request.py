@@ -14,22 +14,38 @@ from gateway.api.validation import constraints
 from gateway.api.validation.bodies import Body, FailFast, Positive, bad, validate
 from gateway.api.validation.constraints import Constraint
 from gateway.api.validation.conversation import Conversation, conversation_request
-from gateway.api.validation.item_fields import ItemFields, function_tool, required, unsupported
+from gateway.api.validation.item_fields import (
+    UNSUPPORTED_WITH_ITEMS,
+    ItemFields,
+    function_tool,
+    required,
+    unsupported,
+)
+from gateway.api.validation.unsupported_fields import (
+    Unsupported,
+    UnsupportedFields,
+    all_of,
+)
 from gateway.api.validation.validator import Validator, or_default
 
 _SEND_IT_ALL = "nothing is stored, so send the whole conversation in input"
-_UNSUPPORTED = {
-    "previous_response_id": _SEND_IT_ALL,
-    "conversation": _SEND_IT_ALL,
-    "background": "nothing is stored, so use stream and keep the connection open",
-    "prompt": "nothing is stored, so send the prompt's text in instructions",
-    "moderation": "this server has no moderation model",
-    "max_tokens": "use max_output_tokens",
-    "max_completion_tokens": "use max_output_tokens",
-    "reasoning_effort": "use reasoning.effort",
-    "response_format": "use text.format",
-}
 _ONLY_FUNCTIONS = "this server runs no tools, so send tools of type function and run them yourself"
+_UNSUPPORTED: UnsupportedFields = {
+    **UNSUPPORTED_WITH_ITEMS,
+    **all_of("conversation previous_input_messages previous_response_id", _SEND_IT_ALL),
+    "background": Unsupported("nothing is stored, so use stream and keep the connection open"),
+    "context_management": Unsupported("ask the model for a summary, and send that as the input"),
+    "enable_response_messages": Unsupported("use return_token_ids"),
+    "prompt": Unsupported("nothing is stored, so send the prompt's text in instructions"),
+    "reasoning.mode": Unsupported("use reasoning.effort", ("standard",)),
+    "tools[].allowed_callers": Unsupported(_ONLY_FUNCTIONS, ([], ["direct"])),
+    "tools[].async": Unsupported("send each call's result before the next turn"),
+    # Other routes' names
+    **all_of("max_completion_tokens max_tokens", "use max_output_tokens", ()),
+    **all_of("reasoning_effort thinking", "use reasoning.effort"),
+    **all_of("output_config response_format", "use text.format"),
+    "system": Unsupported("use instructions"),
+}
 
 Metadata = Annotated[
     dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]],
@@ -97,10 +113,14 @@ class ResponsesRequest(ItemFields):
 
 def parse(body: bytes, validator: Validator) -> ParsedBody:
     fields = validate(ResponsesRequest, validator.load(body))
-    fields.refuse_unsupported(_UNSUPPORTED)
-    ignored = validator.check_envelope(fields)
+    ignored = validator.check_envelope(fields, _UNSUPPORTED)
+    fields.refuse_chats_fields()
     if "message.output_text.logprobs" in (fields.include or ()):
         raise unsupported("include", "for logprobs, use /v1/chat/completions")
+    if fields.include:
+        ignored.append("include")
+    if fields.truncation == "auto":
+        ignored.append("truncation")
     tools = _functions(fields.tools or [], "tools")
     choice = fields.tool_choice or ResponsesToolChoice(type="auto")
     format = (fields.text and fields.text.format) or TextFormat(type="text", schema=None)

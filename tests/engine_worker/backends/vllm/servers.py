@@ -131,6 +131,10 @@ class Vllm:
             finally:
                 self._start()
 
+    def restart(self, command, model=None):
+        with self.down():
+            self._command, self._model = command, model or self._model
+
     @contextlib.contextmanager
     def hung(self):
         self._process.send_signal(signal.SIGSTOP)

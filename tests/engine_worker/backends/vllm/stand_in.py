@@ -2,13 +2,15 @@
 
 A token is a function of every tensor and of the sequence so far. Like vLLM, it loads whatever it is
 given, names the weights only in a stream's last chunk, and aborts a request whose connection
-closes. vLLM lacks `GET /transfers`, which lists the transfer calls that it has had, and
-`GET /asleep`, which lists the memory that it has given back.
+closes. vLLM lacks `GET /transfers`, which lists the transfer calls that it has had, `GET /seen`,
+which has its grammars and counts its reloads, and `GET /asleep`, which lists the memory that it has
+given back.
 """
 
 import argparse
 import asyncio
 import itertools
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
@@ -30,6 +32,7 @@ class Request:
     usage: bool
     cached: int
     versions: list = field(default_factory=list)  # one for each token of the output
+    kv_salt: int | None = None  # of the weights that computed its prompt
 
     def send(self, event):
         line = b"data: %b\n\n" % (event if isinstance(event, bytes) else orjson.dumps(event))
@@ -52,6 +55,8 @@ class StandIn:
         self.requests, self.cache, self.tensors = {}, set(), {}
         self.transfers, self.updating = [], False
         self.asleep = set()  # of vLLM's tags
+        self.started = time.time_ns()
+        self.grammars, self.reloads = [], 0
         self.load(flags.model)
 
     def load(self, folder):
@@ -72,7 +77,8 @@ class StandIn:
         assert not self.asleep, "an illegal memory access"
         params, tokens = request.params, request.tokens
         seed = params.get("seed", 0) if params.get("temperature", 1) else 0
-        draw = hash((salt, seed, len(tokens), tokens[-1]))
+        request.kv_salt = request.kv_salt or salt
+        draw = hash((salt, request.kv_salt, seed, len(tokens), tokens[-1]))
         ranked = [_TOKENS[(draw + rank) % len(_TOKENS)] for rank in range(len(_TOKENS))]
         kept = ranked[: params.get("top_k") or None]
         token = kept[-1 if seed else 0]
@@ -129,6 +135,7 @@ class StandIn:
             request.send(_error(refusal, 400))
             request.end()
         else:
+            self.grammars += request.params.get("structured_outputs", {}).items()
             self.cache.add(key)
             self.requests[writer] = request
 
@@ -177,11 +184,16 @@ class StandIn:
             case "/reset_prefix_cache":
                 if success := not self.requests or query.get("reset_running_requests") == "true":
                     self.cache.clear()
+                    for request in self.requests.values():
+                        request.kv_salt = None
                 return {"success": success}
             case "/collective_rpc":
                 assert body["method"] == "reload_weights"
                 self.load(body["kwargs"]["weights_path"])
+                self.reloads += 1
                 return {"results": [None]}
+            case "/seen":
+                return {"grammars": self.grammars, "reloads": self.reloads}
             case "/transfers":
                 return self.transfers
         return self.transfer(path, body)
@@ -219,6 +231,12 @@ class StandIn:
     def config(self):
         masks = self.flags.return_sampling_mask
         return {
+            "instance_id": str(self.started),
+            "structured_outputs_config": {
+                "backend": self.flags.grammar_backend,
+                "reasoning_parser": self.flags.reasoning_parser,
+                "enable_in_reasoning": self.flags.enable_in_reasoning == "true",
+            },
             "model_config": {
                 "dtype": "torch.float32",
                 "logprobs_mode": "processed_logprobs" if masks else "raw_logprobs",
@@ -267,6 +285,10 @@ async def main():
     parser.add_argument("--enable-sleep-mode", action="store_true")
     parser.add_argument("--step-ms", type=float, default=5)
     parser.add_argument("--return-sampling-mask", action="store_true")
+    parser.add_argument("--reasoning-parser", default="")
+    grammars = "--structured-outputs-config"
+    parser.add_argument(f"{grammars}.backend", dest="grammar_backend", default="auto")
+    parser.add_argument(f"{grammars}.enable_in_reasoning", dest="enable_in_reasoning")
     stand_in = StandIn(flags := parser.parse_args())
     async with await asyncio.start_server(stand_in.serve, flags.host, flags.port, backlog=2048):
         await stand_in.step_forever()

@@ -108,7 +108,7 @@ def test_a_rollout_spools_ahead_and_can_return_to_the_boot_weights(fleet, models
     fleet.gateway.call("/roll_out_weights", {"boot": True})
     boot = greedy(fleet)
     body = {"model_path": str(models[1]), "weight_version": next(_labels)}
-    fleet.gateway.call("/prepare_weights", body)
+    fleet.gateway.call("/prepare_weights", {"model_path": str(models[1])})
     assert spooled()
     assert not differ(greedy(fleet), boot)
     fleet.gateway.call("/cancel_prepare_weights")

@@ -14,7 +14,7 @@ from engine_worker.engines.interface import StartupError
 from engine_worker.scheduling.sequence import Sequence
 from loadtest.harness.checkpoints import edited_checkpoint, write_checkpoint
 from tidegate.protocol.commands import Caller, ChoiceStart, Submit
-from tidegate.protocol.sampling import Fallback, Sampling
+from tidegate.protocol.sampling import Sampling
 from tidegate.runtime.worker_settings import WorkerSettings
 
 
@@ -41,29 +41,9 @@ def test_a_stateful_request_is_taken_only_from_its_start(field):
     assert (refusal([5]).code, refusal([5]).param) == ("invalid", *field)
 
 
-@pytest.mark.parametrize(
-    ("lark", "fallback", "sent"),
-    [
-        (True, None, {"grammar": 'start: "a"'}),
-        (True, Fallback(("regex", "a")), {"grammar": 'start: "a"'}),
-        (False, Fallback(("regex", "a")), {"regex": "a"}),
-        (False, Fallback(None), None),
-        (False, None, "refused"),
-    ],
-)
-def test_a_lark_grammar_reaches_only_the_guidance_back_end(lark, fallback, sent):
-    sampling = Sampling(8, grammar=("grammar", 'start: "a"'), fallback=fallback)
-    refusal = Abilities(20, False, lark=lark).refusal(Submit(0, [[1]], [], sampling))
-    if sent == "refused":
-        assert "--structured-outputs-config.backend guidance" in refusal.message
-    else:
-        body = generate_body(Sequence(("link", 0), [1], 1, sampling), 100, lark=lark)
-        assert (refusal, body["sampling_params"].get("structured_outputs")) == (None, sent)
-
-
 def test_a_continuation_asks_for_the_rest_with_new_random_numbers():
     start, later = (
-        generate_body(Sequence(("link", 0), tokens, 1, Sampling(8, min_tokens=5)), 100, lark=False)[
+        generate_body(Sequence(("link", 0), tokens, 1, Sampling(8, min_tokens=5)), 100, [])[
             "sampling_params"
         ]
         for tokens in ([1], [1, 2, 3])

@@ -26,7 +26,7 @@ def test_an_exception_in_following_a_stream_breaks_it(event):
     async def follow():
         changed = asyncio.Event()
         upstream = SimpleNamespace(generate=generate)
-        streams = Streams(upstream, scheduler, "tag", False, None, lambda: None, changed.set)
+        streams = Streams(upstream, scheduler, "tag", [], None, lambda: None, changed.set)
         streams.open_waiting()
         await asyncio.wait_for(changed.wait(), 10)
         assert "makes no sense" in streams.broken[sequence.id]

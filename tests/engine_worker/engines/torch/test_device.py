@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from engine_worker.engines.fallbacks import Fallbacks
 from engine_worker.engines.interface import StartupError
 from engine_worker.engines.torch import device
 
@@ -26,4 +27,7 @@ def test_an_old_driver_is_named(tmp_path, monkeypatch, caplog, line, driver, cud
         device.choose_device("cuda")
     assert (advice in str(caught.value)) == is_too_old
     assert device.choose_device("auto").type == "cpu"
+    fallbacks = Fallbacks()
+    device.note_unusable_gpu("auto", fallbacks)
     assert (advice in caplog.text) == is_too_old
+    assert (advice in fallbacks.causes.get("device", "")) == is_too_old

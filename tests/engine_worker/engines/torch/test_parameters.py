@@ -8,6 +8,7 @@ import torch
 
 from engine_worker.checkpoints.config import EMBEDDING, LM_HEAD, read_config
 from engine_worker.checkpoints.tensor import WeightsError
+from engine_worker.engines.fallbacks import Fallbacks
 from engine_worker.engines.torch import engine as torch_engine
 from engine_worker.engines.torch.parameters import arena, swapped
 from engine_worker.engines.torch.parameters.base import Holdings
@@ -27,7 +28,6 @@ from tests.engine_worker.engines.torch.driving import (
     stage,
     tensors_of,
 )
-from tidegate.transfer.memory import SharedMemory
 
 CPU = torch.device("cpu")
 KEYS = "model.layers.0.self_attn.k_proj.weight"
@@ -156,7 +156,7 @@ def test_a_torch_without_the_packed_product_uses_float32(folder, monkeypatch):
 
 def test_a_commit_in_place_is_one_copy_and_moves_no_tensor(folder, new):
     parameters = InPlaceParameters(Holdings.native(read_config(folder), torch.float32), CPU)
-    parameters.arena = SharedMemory(parameters.size, CPU)
+    parameters.arena = arena.Arena(parameters.size, CPU, "device", Fallbacks())
     addresses = {name: tensor.data_ptr() for name, tensor in parameters.live.items()}
     staged = stage(parameters, new)
     with torch.profiler.profile() as profile:
@@ -169,10 +169,12 @@ def test_a_commit_in_place_is_one_copy_and_moves_no_tensor(folder, new):
 def test_an_arena_that_no_child_can_open_gives_way_to_host_memory(monkeypatch, caplog):
     monkeypatch.setattr(sys, "executable", "false")
     caplog.set_level(logging.INFO, "tidegate")
-    reserved = arena.reserve_arena(4096, CPU, "device", arena.Room(1 << 20, 0, 0, 1))
+    fallbacks = Fallbacks()
+    reserved = arena.reserve_arena(4096, CPU, "device", arena.Room(1 << 20, 0, 0, 1), fallbacks)
     warning, staging = caplog.records
     assert warning.levelname == "WARNING" and "Staging in host memory" in warning.message
-    assert (staging.fields["where"], len(reserved.data)) == ("host", 4096)
+    assert (staging.fields["where"], len(reserved.memory().data)) == ("host", 4096)
+    assert list(fallbacks.causes) == ["staging"]
 
 
 @pytest.mark.parametrize(
@@ -191,9 +193,14 @@ def test_the_log_says_where_the_arena_is_and_what_it_costs(
     monkeypatch.setattr(arena, "_prove_shared", lambda arena: None)
     caplog.set_level(logging.INFO, "tidegate")
     room = arena.Room(total, least_pool=3000, largest_pool=6000, bytes_per_token=10)
-    arena.reserve_arena(4096, CPU, staging, room)
+    arena.reserve_arena(4096, CPU, staging, room, Fallbacks())
     (record,) = caplog.records
-    assert record.fields == {"where": where, "reserved_bytes": 4096, "kv_tokens_lost": tokens_lost}
+    reserved = 4096 if where == "device" else 0
+    assert record.fields == {
+        "where": where,
+        "reserved_bytes": reserved,
+        "kv_tokens_lost": tokens_lost,
+    }
 
 
 def test_a_region_is_freed_with_its_last_view():

@@ -13,7 +13,7 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
-from engine_worker.checkpoints.naming import Naming, is_derived
+from engine_worker.checkpoints.naming import Naming, is_never_used
 from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.engines.interface import USE_THE_SIDECAR
 from engine_worker.engines.torch.families.from_transformers.modules import Modules
@@ -69,7 +69,7 @@ class _Names:
         return name not in self._used and (
             name.startswith(self._unused_prefixes)
             or name in self._known
-            or is_derived(name)
+            or is_never_used(name)
             or any(re.search(pattern, name) for pattern in self._ignored_patterns)
         )
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from engine_worker.engines.torch.batch import Indices, context_blocks
 from engine_worker.engines.torch.families.model import AttentionShape, LayerAttention, Model
-from engine_worker.engines.torch.kernels.operators import Prefill
+from engine_worker.engines.torch.kernels.prefill import Prefill
 from engine_worker.scheduling.step import BLOCK_SIZE, Chunk
 
 Floats = npt.NDArray[np.float32]

@@ -1,5 +1,9 @@
 """Start-up checks that the fast path agrees with the plain one, for this GPU and this model."""
 
+import functools
+from collections.abc import Callable
+from typing import cast
+
 import torch
 from torch import Tensor
 
@@ -18,34 +22,30 @@ from tidegate.protocol.sampling import Sampling
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 _POOL_BLOCKS = 16
 
+# Runs one kernel, and returns its results by the name that an error would give each.
+_Trial = Callable[[Model, Kernels], dict[str, Tensor]]
+
 
 class MismatchError(Exception):
     """The fast path computes something other than the plain one does."""
 
 
-def check_kernels(model: Model, executor_class: type[FusedExecutor] = FusedExecutor) -> None:
-    """Compare each Triton kernel with its plain counterpart.
+def kernel_checks(
+    model: Model, executor_class: type[FusedExecutor] = FusedExecutor
+) -> dict[str, Callable[[], None]]:
+    """For each Triton kernel that the model uses, by its name, a comparison with the plain path.
 
     In a pass through the real layers, rounding errors would grow large enough to hide a fault. So
     each kernel is run by itself, on random inputs.
     """
-    pool_shape = model.attention.pool_shape(_POOL_BLOCKS * BLOCK_SIZE)
-    fast_pool = random_values(model, *pool_shape)
-    plain_pool = random_values(model, *pool_shape)
-
-    new_prompt = sample_chunk(model, start=0, end=19, blocks=[3, 1])
-    continued_prompt = sample_chunk(model, start=30, end=67, blocks=[9, 0, 7, 2, 4])
-    long_decode = sample_chunk(model, start=139, end=140, blocks=[9, 8, 15, 10, 14, 11, 13, 12, 5])
-    short_decode = sample_chunk(model, start=2, end=3, blocks=[6])
-    batch = Batch.of([new_prompt, continued_prompt, long_decode, short_decode])
-    rows = len(batch.tokens)
-
-    found = _run_each_kernel(model, executor_class(model, fast_pool).kernels(batch), rows)
-    expected = _run_each_kernel(model, PlainExecutor(model, plain_pool).kernels(batch), rows)
-    for name in expected:
-        compare(name, found[name], expected[name])
-    compare("the KV pool", fast_pool, plain_pool)
-    _check_cutoffs(model)
+    trials: dict[str, _Trial] = {"attention": _run_attention}
+    if isinstance(model, Llama):
+        trials |= {"product": _run_product, "norm": _run_norm, "activation": _run_activation}
+    checks: dict[str, Callable[[], None]] = {
+        name: functools.partial(_check, model, executor_class, trial)
+        for name, trial in trials.items()
+    }
+    return checks | {"cutoffs": functools.partial(_check_cutoffs, model)}
 
 
 def check_graphs(model: Model, graphs: Executor, eager: Executor) -> None:
@@ -56,17 +56,34 @@ def check_graphs(model: Model, graphs: Executor, eager: Executor) -> None:
     compare("a graph's output", graphs.run(decode), eager.run(decode))
 
 
-def _run_each_kernel(model: Model, kernels: Kernels, rows: int) -> dict[str, Tensor]:
-    """The results of those that the model uses, by the name that an error would give each."""
-    results = {}
+def _check(model: Model, executor_class: type[FusedExecutor], trial: _Trial) -> None:
+    pool_shape = model.attention.pool_shape(_POOL_BLOCKS * BLOCK_SIZE)
+    fast_pool = random_values(model, *pool_shape)
+    plain_pool = random_values(model, *pool_shape)
+
+    new_prompt = sample_chunk(model, start=0, end=19, blocks=[3, 1])
+    continued_prompt = sample_chunk(model, start=30, end=67, blocks=[9, 0, 7, 2, 4])
+    long_decode = sample_chunk(model, start=139, end=140, blocks=[9, 8, 15, 10, 14, 11, 13, 12, 5])
+    short_decode = sample_chunk(model, start=2, end=3, blocks=[6])
+    batch = Batch.of([new_prompt, continued_prompt, long_decode, short_decode])
+
+    found = trial(model, executor_class(model, fast_pool).kernels(batch))
+    expected = trial(model, PlainExecutor(model, plain_pool).kernels(batch))
+    for name in expected:
+        compare(name, found[name], expected[name])
+    compare("the KV pool", fast_pool, plain_pool)
+
+
+def _run_attention(model: Model, kernels: Kernels) -> dict[str, Tensor]:
     rotation = None
     if isinstance(model, Llama):
-        results = _run_row_kernels(model, kernels, rows)
         query_norm, key_norm = random_values(model, 2, model.config.head_dim) / 4 + 1
         head_norms = (query_norm, key_norm) if model.config.qk_norm else None
         angles = model.angles(kernels.positions)
         rotation = Rotation(angles, head_norms, model.config.rms_norm_eps)
 
+    results = {}
+    rows = len(kernels.positions)
     shape = model.attention
     for attention in dict.fromkeys(shape.layers):
         layer = shape.layers.index(attention)
@@ -78,20 +95,28 @@ def _run_each_kernel(model: Model, kernels: Kernels, rows: int) -> dict[str, Ten
     return results
 
 
-def _run_row_kernels(model: Llama, kernels: Kernels, rows: int) -> dict[str, Tensor]:
-    config = model.config
-    residual, update = random_values(model, 2, rows, config.hidden_size)
-    vector = random_values(model, config.hidden_size)  # serves as a bias and as a norm's weight
-    matrix = random_values(model, config.hidden_size, config.intermediate_size)
+def _run_product(model: Model, kernels: Kernels) -> dict[str, Tensor]:
+    config = cast("Llama", model).config
     one_row = random_values(model, 1, config.intermediate_size)
-    gate_up = random_values(model, rows, 2 * config.intermediate_size)
+    matrix = random_values(model, config.hidden_size, config.intermediate_size)
+    bias = random_values(model, config.hidden_size)
+    return {"one row's product": kernels.project(one_row, matrix, bias)}
+
+
+def _run_norm(model: Model, kernels: Kernels) -> dict[str, Tensor]:
+    config = cast("Llama", model).config
+    residual, update = random_values(model, 2, len(kernels.positions), config.hidden_size)
+    weight = random_values(model, config.hidden_size)
     return {
-        "one row's product": kernels.project(one_row, matrix, vector),
-        "the norm": kernels.add_norm(residual, None, vector, config.rms_norm_eps),
-        "the norm of a sum": kernels.add_norm(residual, update, vector, config.rms_norm_eps),
+        "the norm": kernels.add_norm(residual, None, weight, config.rms_norm_eps),
+        "the norm of a sum": kernels.add_norm(residual, update, weight, config.rms_norm_eps),
         "the residual": residual,
-        "the activation": kernels.activate(gate_up),
     }
+
+
+def _run_activation(model: Model, kernels: Kernels) -> dict[str, Tensor]:
+    width = 2 * cast("Llama", model).config.intermediate_size
+    return {"the activation": kernels.activate(random_values(model, len(kernels.positions), width))}
 
 
 def _check_cutoffs(model: Model) -> None:

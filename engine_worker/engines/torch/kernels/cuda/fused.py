@@ -14,7 +14,7 @@ from torch import Tensor
 
 from engine_worker.engines.torch.batch import Batch
 from engine_worker.engines.torch.families.model import Model, Rotation
-from engine_worker.engines.torch.kernels.cuda import attention_kernels, row_kernels
+from engine_worker.engines.torch.kernels.cuda import attention_kernels, row_kernels, tiling
 from engine_worker.engines.torch.kernels.cuda.kernel_batch import (
     MERGE_FIELDS,
     TILE_FIELDS,
@@ -22,24 +22,78 @@ from engine_worker.engines.torch.kernels.cuda.kernel_batch import (
     Layout,
     pack,
 )
+from engine_worker.engines.torch.kernels.operators import RowKernels, WithRowKernels
 from engine_worker.engines.torch.transfer import upload
 
 
+def _project(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if rows.shape[0] != 1:
+        return F.linear(rows, weight, bias)
+    outputs, width = weight.shape
+    out = rows.new_empty((1, outputs))
+    # A large matrix streams fastest with two outputs to a program, which keeps the most loads
+    # in flight. A small one gains nothing from so many programs.
+    per_program = 2 if width >= 512 else 64
+    grid = (math.ceil(outputs / per_program),)
+    row_kernels.project[grid](
+        row=rows,
+        weight=weight,
+        bias=bias,
+        out=out,
+        OUTPUTS=outputs,
+        WIDTH=width,
+        PER_PROGRAM=per_program,
+        SPAN=min(2048, triton.next_power_of_2(width)),
+    )
+    return out
+
+
+def _add_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+    rows, width = residual.shape
+    out = torch.empty_like(residual)
+    row_kernels.add_norm[(rows,)](
+        residual=residual,
+        update=update,
+        weight=weight,
+        out=out,
+        EPS=eps,
+        WIDTH=width,
+        PADDED_WIDTH=triton.next_power_of_2(width),
+        num_warps=8,
+    )
+    return out
+
+
+def _activate(gate_up: Tensor) -> Tensor:
+    rows = gate_up.shape[0]
+    width = gate_up.shape[1] // 2
+    out = gate_up.new_empty((rows, width))
+    columns_per_program = 1024
+    grid = (rows, math.ceil(width / columns_per_program))
+    row_kernels.activate[grid](gate_up, out, WIDTH=width, SPAN=columns_per_program)
+    return out
+
+
+TRITON_ROW_KERNELS = RowKernels(_project, _add_norm, _activate)
+
+
 class FusedExecutor:
-    def __init__(self, model: Model, pool: Tensor) -> None:
+    def __init__(
+        self, model: Model, pool: Tensor, for_rows: RowKernels = TRITON_ROW_KERNELS
+    ) -> None:
         self.model = model
         self.pool = pool.unbind()
+        self.row_kernels = for_rows
 
-        # Triton's tensors have sides that are powers of two, and `tl.dot` needs at least 16.
+        # Triton's tensors have sides that are powers of two.
         shape = model.attention
         heads_per_kv_head = shape.heads // shape.kv_heads
-        self.padded_dim = max(16, triton.next_power_of_2(shape.head_dim))
-        self.decode_queries = max(16, triton.next_power_of_2(heads_per_kv_head))
+        self.padded_dim = max(tiling.SHORTEST_SIDE, triton.next_power_of_2(shape.head_dim))
+        self.decode_queries = max(tiling.SHORTEST_SIDE, triton.next_power_of_2(heads_per_kv_head))
 
-        # A large tile of wide heads would not fit in shared memory, so those get small tiles.
-        wide_heads = self.padded_dim * model.dtype.itemsize > 256
-        self.keys_per_pass = 32 if wide_heads else 64
-        self.prefill_queries = max(32 if wide_heads else 128, self.decode_queries)
+        self.prefill_queries, self.keys_per_pass = tiling.choose_tiling(
+            tiling.gpu_of(model.device), self.padded_dim, model.dtype, self.decode_queries
+        )
         self.tile_rows: int = self.prefill_queries // heads_per_kv_head
 
     def run(self, batch: Batch) -> Tensor:
@@ -62,8 +116,9 @@ class FusedExecutor:
         return FusedKernels(self, batch)
 
 
-class FusedKernels:
+class FusedKernels(WithRowKernels):
     def __init__(self, executor: FusedExecutor, batch: KernelBatch) -> None:
+        super().__init__(executor.row_kernels)
         shape = executor.model.attention
         self.batch = batch
         self.positions = batch.positions
@@ -75,53 +130,6 @@ class FusedKernels:
         empty = functools.partial(torch.empty, dtype=torch.float32, device=executor.model.device)
         self._log_masses = empty(tile_count, shape.heads)
         self._partials = empty(tile_count, shape.heads, shape.head_dim)
-
-    def project(self, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if rows.shape[0] != 1:
-            return F.linear(rows, weight, bias)
-        outputs, width = weight.shape
-        out = rows.new_empty((1, outputs))
-        # A large matrix streams fastest with two outputs to a program, which keeps the most loads
-        # in flight. A small one gains nothing from so many programs.
-        per_program = 2 if width >= 512 else 64
-        grid = (math.ceil(outputs / per_program),)
-        row_kernels.project[grid](
-            row=rows,
-            weight=weight,
-            bias=bias,
-            out=out,
-            OUTPUTS=outputs,
-            WIDTH=width,
-            PER_PROGRAM=per_program,
-            SPAN=min(2048, triton.next_power_of_2(width)),
-        )
-        return out
-
-    def add_norm(
-        self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
-    ) -> Tensor:
-        rows, width = residual.shape
-        out = torch.empty_like(residual)
-        row_kernels.add_norm[(rows,)](
-            residual=residual,
-            update=update,
-            weight=weight,
-            out=out,
-            EPS=eps,
-            WIDTH=width,
-            PADDED_WIDTH=triton.next_power_of_2(width),
-            num_warps=8,
-        )
-        return out
-
-    def activate(self, gate_up: Tensor) -> Tensor:
-        rows = gate_up.shape[0]
-        width = gate_up.shape[1] // 2
-        out = gate_up.new_empty((rows, width))
-        columns_per_program = 1024
-        grid = (rows, math.ceil(width / columns_per_program))
-        row_kernels.activate[grid](gate_up, out, WIDTH=width, SPAN=columns_per_program)
-        return out
 
     def attend(
         self, layer: int, qkv: Tensor, rotation: Rotation | None = None, sinks: Tensor | None = None

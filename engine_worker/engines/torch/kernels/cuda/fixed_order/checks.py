@@ -34,7 +34,8 @@ _PRODUCT_ROWS = 70  # more than a tile
 
 def check_kernels(model: Llama) -> None:
     """Raises MismatchError, or whatever Triton does."""
-    checks.check_kernels(model, FixedOrderExecutor)
+    for check in checks.kernel_checks(model, FixedOrderExecutor).values():
+        check()
     _check_products(model)
     _check_reductions(model)
     layers = model.attention.layers

@@ -1,0 +1,52 @@
+"""An engine's steps in flight. Every method blocks, and is called on the steps' thread."""
+
+import contextlib
+from collections import deque
+
+from engine_worker.engines.interface import Engine, LaunchedStep
+from engine_worker.scheduling.step import Chunk, Result
+from tidegate.protocol.sampling import Sampling
+
+
+class StepFailed(Exception):
+    """No step is in flight any more, and the KV that they were to write is unusable."""
+
+
+class Steps:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._launched: deque[LaunchedStep] = deque()  # the oldest first
+
+    @property
+    def in_flight(self) -> bool:
+        return bool(self._launched)
+
+    def advance(self, chunks: list[Chunk], may_overlap: bool) -> list[Result]:
+        """Launch `chunks`, if there are any, and collect the step that is due, if one is."""
+        overlaps = may_overlap and self._engine.overlaps
+        left_in_flight = 1 if chunks and overlaps else 0
+        try:
+            if chunks:
+                self._launched.append(self._engine.launch(chunks))
+            if len(self._launched) > left_in_flight:
+                return self._launched.popleft().collect()
+            return []
+        except BaseException as error:  # a Rust library's panic is no `Exception`
+            self._wait_for_the_rest()
+            raise StepFailed from error
+
+    def check_engine(self, block: int) -> None:
+        """Raises unless it can prefill and decode a request of our own. Overwrites `block`."""
+        tokens = [0, 0, 0]
+        sampling = Sampling(max_tokens=2)
+        for start, end in ((0, 2), (2, 3)):
+            chunk = Chunk(tokens[:end], 2, start, end, [block], sampling, choice=0, samples=True)
+            try:
+                self._engine.launch([chunk]).collect()
+            except BaseException as error:
+                raise RuntimeError(f"the engine fails even a trivial step: {error!r}") from error
+
+    def _wait_for_the_rest(self) -> None:
+        while self._launched:
+            with contextlib.suppress(BaseException):
+                self._launched.popleft().collect()

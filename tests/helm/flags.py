@@ -1,0 +1,36 @@
+"""The chart's list of flags, from the settings. `python -m tests.helm.flags` writes it again."""
+
+import dataclasses
+
+import yaml
+
+from gateway.settings import GatewaySettings
+from tests.helm.chart import CHART
+from tidegate.runtime.settings import switch
+from tidegate.runtime.worker_settings import WorkerSettings
+
+FILE = CHART / "files/flags.yaml"
+_HEADING = """\
+# What each flag takes: a value, nothing (a switch), or one of a list.
+# Written by `python -m tests.helm.flags`.
+"""
+
+
+def _takes(field):
+    if field.metadata["parse"] is switch:
+        return "switch"
+    return list(field.metadata["choices"]) or "value"
+
+
+def _flags(settings_class):
+    public = [field for field in dataclasses.fields(settings_class) if field.metadata["help"]]
+    return {field.name.replace("_", "-"): _takes(field) for field in public}
+
+
+def flags_file():
+    flags = {"gateway": _flags(GatewaySettings), "worker": _flags(WorkerSettings)}
+    return _HEADING + yaml.safe_dump(flags, default_flow_style=None, width=120)
+
+
+if __name__ == "__main__":
+    FILE.write_text(flags_file())
