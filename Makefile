@@ -1,6 +1,8 @@
 # Every target sets up what it needs. Pass flags with ARGS, as in `make run ARGS="--workers 2"`.
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
+# The tests start thousands of processes, and each would otherwise compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
 # $(call debian,PROGRAM...): install the first one's Debian package if none is on PATH and we may.
@@ -32,7 +34,7 @@ test-programs: .venv/dev redis
 
 # Bursts, slow links and a failing Redis, which take their time.
 test-faults: .venv/dev redis
-	$(BIN)/pytest tests/faults $(ARGS)
+	$(BIN)/pytest tests/end_to_end/faults $(ARGS)
 
 # This code beside the last release, which is installed from the git history.
 test-compatibility: .venv/dev redis
@@ -48,7 +50,7 @@ test-agents: .venv/dev redis
 
 # The model families that run on transformers' code.
 test-families: .venv/dev redis
-	$(BIN)/pytest tests/families $(ARGS)
+	$(BIN)/pytest tests/engine_worker/torch_engine/families $(ARGS)
 
 # Several callers on one fleet: keys, shares, moves, timings and traces.
 test-sharing: .venv/dev redis
@@ -56,7 +58,7 @@ test-sharing: .venv/dev redis
 
 # --deterministic: the same bits in every batch, and on every worker.
 test-deterministic: .venv/dev redis
-	$(BIN)/pytest tests/deterministic $(ARGS)
+	$(BIN)/pytest tests/engine_worker/torch_engine/deterministic $(ARGS)
 
 # The chart and the load tests, which need more programs.
 test-deploy: .venv/dev redis haproxy

@@ -24,9 +24,9 @@ import torch
 from engine_worker.checkpoints.config import EMBEDDING, ModelConfig, parse_config
 from engine_worker.checkpoints.tensor import TensorInfo
 from engine_worker.engines.interface import EngineOptions, StagedWeights
-from engine_worker.engines.torch.batch import blocks_for
-from engine_worker.engines.torch.engine import TorchEngine
 from engine_worker.scheduling.step import BLOCK_SIZE, Chunk
+from engine_worker.torch_engine.batch import blocks_for
+from engine_worker.torch_engine.engine import TorchEngine
 from tidegate.protocol.sampling import Sampling
 
 SHAPES: dict[str, dict[str, Any]] = {

@@ -12,8 +12,8 @@ from engine_worker.updates.job import Job, Superseded, describe
 from engine_worker.updates.offer import Offer
 from engine_worker.updates.prepared import Shelf
 from engine_worker.updates.progress import counting_tensors
+from engine_worker.updates.receiver.process import PartRefused, TransferBroken
 from engine_worker.updates.sources.broadcast import BroadcastGroups
-from engine_worker.updates.sources.receiver.process import PartRefused, TransferBroken
 from engine_worker.updates.target import UpdateTarget
 from readiness.records import (
     Announced,

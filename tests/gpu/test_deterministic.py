@@ -12,22 +12,22 @@ import torch.nn.functional as F
 
 from engine_worker.engines.fallbacks import Fallbacks
 from engine_worker.engines.interface import EngineOptions, StartupError
-from engine_worker.engines.torch import cuda_startup
-from engine_worker.engines.torch import engine as engine_module
-from engine_worker.engines.torch.deterministic import check as prompt_check
-from engine_worker.engines.torch.deterministic.model import DeterministicCudaLlama
-from engine_worker.engines.torch.families.model import AttentionShape, LayerAttention
-from engine_worker.engines.torch.kernels.plain import PlainExecutor
-from engine_worker.engines.torch.pool import host_room
 from engine_worker.scheduling.step import BLOCK_SIZE
+from engine_worker.torch_engine import cuda_startup
+from engine_worker.torch_engine import engine as engine_module
+from engine_worker.torch_engine.deterministic import check as prompt_check
+from engine_worker.torch_engine.deterministic.model import DeterministicCudaLlama
+from engine_worker.torch_engine.families.model import AttentionShape, LayerAttention
+from engine_worker.torch_engine.kernels.plain import PlainExecutor
+from engine_worker.torch_engine.pool import host_room
 from loadtest.harness.checkpoints import VOCAB_SIZE, write_checkpoint
-from tests.deterministic.test_engine import (
+from tests.engine_worker.torch_engine.deterministic.test_engine import (
     REQUESTS,
     assert_goes_on_elsewhere,
     assert_scored_as_sampled,
     run,
 )
-from tests.engine_worker.engines.torch.driving import VARIANTS, boot, prompt
+from tests.engine_worker.torch_engine.driving import VARIANTS, boot, prompt
 from tests.gpu.test_engine import assert_matches, varied_chunks
 from tests.gpu.test_kernels import (  # without a device, this skips the module
     DEVICE,
@@ -39,15 +39,15 @@ from tests.gpu.test_kernels import (  # without a device, this skips the module
 )
 
 # isort: split
-from engine_worker.engines.torch.kernels.cuda import fused, graphs
-from engine_worker.engines.torch.kernels.cuda.checks import MismatchError
-from engine_worker.engines.torch.kernels.cuda.fixed_order import (
+from engine_worker.torch_engine.kernels.cuda import fused, graphs
+from engine_worker.torch_engine.kernels.cuda.checks import MismatchError
+from engine_worker.torch_engine.kernels.fixed_order import (
     attention,
     checks,
     product,
     reductions,
 )
-from engine_worker.engines.torch.kernels.cuda.fixed_order.executor import FixedOrderExecutor
+from engine_worker.torch_engine.kernels.fixed_order.executor import FixedOrderExecutor
 
 pytestmark = pytest.mark.gpu
 needs_a_gpu = pytest.mark.skipif(INTERPRETED, reason="needs CUDA")

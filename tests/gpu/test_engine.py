@@ -10,14 +10,14 @@ import torch
 from engine_worker.backends.stepped.sleep import go_to_depth
 from engine_worker.checkpoints.config import EMBEDDING, read_config
 from engine_worker.engines.interface import EngineOptions, StartupError
-from engine_worker.engines.torch import host_memory
-from engine_worker.engines.torch.engine import TorchEngine
-from engine_worker.engines.torch.families.model import LayerAttention
-from engine_worker.engines.torch.kernels.prefill import Prefill
-from engine_worker.engines.torch.sampling.sampler import NOT_FINITE
+from engine_worker.torch_engine import host_memory
+from engine_worker.torch_engine.engine import TorchEngine
+from engine_worker.torch_engine.families.model import LayerAttention
+from engine_worker.torch_engine.kernels.prefill import Prefill
+from engine_worker.torch_engine.sampling.sampler import NOT_FINITE
 from loadtest.harness.checkpoints import write_checkpoint
 from readiness.records import Depth
-from tests.engine_worker.engines.torch.driving import (
+from tests.engine_worker.torch_engine.driving import (
     VARIANTS,
     boot,
     chunk,
@@ -28,7 +28,7 @@ from tests.engine_worker.engines.torch.driving import (
     stage_files,
     tensors_of,
 )
-from tests.engine_worker.engines.torch.test_sampler import FixedGrammar
+from tests.engine_worker.torch_engine.test_sampler import FixedGrammar
 from tests.support.contained_worker import limit_container
 from tests.support.families import save_family
 from tidegate.protocol.sampling import Sampling
@@ -153,7 +153,7 @@ def test_grouped_products_in_bfloat16_decode_in_graphs(tmp_path):
     ],
 )
 def test_each_fallback_is_reported_and_is_right(folder, monkeypatch, broken, part, path):
-    from engine_worker.engines.torch.kernels.cuda import checks
+    from engine_worker.torch_engine.kernels.cuda import checks
 
     def fail(*_):
         raise checks.MismatchError("planted")

@@ -8,20 +8,20 @@ import pytest
 import torch
 
 from engine_worker.engines.fallbacks import Fallbacks
-from engine_worker.engines.torch.batch import Batch, Sampled
-from engine_worker.engines.torch.cuda_startup import PLAIN, choose_path
-from engine_worker.engines.torch.families.choice import check_model, holdings_of, make_model
-from engine_worker.engines.torch.kernels.plain import PlainExecutor
-from engine_worker.engines.torch.parameters.in_place import InPlaceParameters
+from engine_worker.torch_engine.batch import Batch, Sampled
+from engine_worker.torch_engine.cuda_startup import PLAIN, choose_path
+from engine_worker.torch_engine.families.choice import check_model, holdings_of, make_model
+from engine_worker.torch_engine.kernels.plain import PlainExecutor
+from engine_worker.torch_engine.parameters.in_place import InPlaceParameters
 from loadtest.harness.checkpoints import write_checkpoint
-from tests.engine_worker.engines.torch.driving import (
+from tests.engine_worker.torch_engine.driving import (
     VARIANTS,
     chunk,
     engine_config,
     prompt,
     stage_files,
 )
-from tests.engine_worker.engines.torch.test_sampler import assert_same_survivors, cutoff_cases
+from tests.engine_worker.torch_engine.test_sampler import assert_same_survivors, cutoff_cases
 from tests.support.families import FAMILIES, save_family
 from tidegate.protocol.sampling import Sampling
 
@@ -34,7 +34,7 @@ pytestmark = pytest.mark.gpu
 if not (INTERPRETED or torch.cuda.is_available()):
     pytest.skip("needs CUDA", allow_module_level=True)
 
-from engine_worker.engines.torch.kernels.cuda import (  # noqa: E402 (they import Triton)
+from engine_worker.torch_engine.kernels.cuda import (  # noqa: E402 (they import Triton)
     checks,
     cutoff_kernels,
     fused,

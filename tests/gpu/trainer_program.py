@@ -14,7 +14,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 from torch.multiprocessing.reductions import reduce_tensor
 
-from engine_worker.updates.sources.receiver import nccl
+from engine_worker.updates.receiver import nccl
 from tests.support.sglang_trainer import Stage
 from tests.support.vllm_trainer import IpcTrainer, PrimeRlTrainer, VllmTrainer
 from tests.trainers.weights import with_nan

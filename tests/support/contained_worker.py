@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from engine_worker import main
-from engine_worker.engines.torch import host_memory
+from engine_worker.torch_engine import host_memory
 
 
 def write_files(root, files):

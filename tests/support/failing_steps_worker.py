@@ -1,10 +1,10 @@
 """A torch worker whose steps raise for some seeds. Run as a module in place of the worker's."""
 
 from engine_worker import main
-from engine_worker.engines.torch.batch import Batch
-from engine_worker.engines.torch.kernels.cpu.executor import CpuExecutor
-from engine_worker.engines.torch.sampling.sampler import PendingResults, Sampler
 from engine_worker.scheduling.scheduler import Scheduler
+from engine_worker.torch_engine.batch import Batch
+from engine_worker.torch_engine.kernels.cpu.executor import CpuExecutor
+from engine_worker.torch_engine.sampling.sampler import PendingResults, Sampler
 from tests.support.raising_worker import Panic
 
 # The seed for which each stage raises. With LATE added, it does so only after a few tokens.

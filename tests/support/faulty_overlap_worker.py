@@ -1,7 +1,7 @@
 """A worker whose steps can't overlap, with a cause that a page of metrics must escape."""
 
 from engine_worker import main
-from engine_worker.engines.torch.batch import Batch
+from engine_worker.torch_engine.batch import Batch
 
 
 def fail_to_carry(batch, tokens):

@@ -17,7 +17,7 @@ from engine_worker.engines.interface import Context
 from tidegate.runtime.worker_settings import WorkerSettings
 
 if TYPE_CHECKING:
-    from engine_worker.engines.torch.families.from_transformers.blueprint import Blueprint
+    from engine_worker.torch_engine.families.from_transformers.blueprint import Blueprint
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +46,7 @@ class Architecture:
         if isinstance(config, ModelConfig):
             return CheckpointSpec(shapes, config, text, self.naming)
 
-        from engine_worker.engines.torch.families.from_transformers.config import read_spelled_out
+        from engine_worker.torch_engine.families.from_transformers.config import read_spelled_out
 
         return CheckpointSpec(shapes, config.spelled_out, text, self.naming, read_spelled_out)
 
@@ -63,7 +63,7 @@ def read_architecture(
         context = Context(positions, longest_context(native.rope_scaling, positions))
         return Architecture(native, native, USUAL_NAMING, context)
 
-    from engine_worker.engines.torch.families.from_transformers.blueprint import Blueprint
+    from engine_worker.torch_engine.families.from_transformers.blueprint import Blueprint
 
     blueprint = Blueprint(read_raw_config(folder), untie=untie)
     return Architecture(blueprint, native, blueprint.naming, blueprint.context)

@@ -147,8 +147,8 @@ def _check_runnable(folder: Path, settings: WorkerSettings) -> None:
     architecture = read_architecture(folder, settings)
     options = _engine_options(architecture.context, settings)
     if settings.engine != "simulated":
-        from engine_worker.engines.torch.deterministic.check import check_supported
-        from engine_worker.engines.torch.device import check_weights_fit
+        from engine_worker.torch_engine.deterministic.check import check_supported
+        from engine_worker.torch_engine.device import check_weights_fit
 
         is_native = architecture.implementation == "native"
         if options.deterministic:
@@ -179,7 +179,7 @@ def _make_engine(
     if settings.engine == "simulated":
         assert isinstance(config, ModelConfig)
         return SimulatedEngine(config, options, text.tokenizer, settings.step_ms)
-    from engine_worker.engines.torch.engine import TorchEngine  # torch takes seconds to import
+    from engine_worker.torch_engine.engine import TorchEngine  # torch takes seconds to import
 
     return TorchEngine(config, options)
 

@@ -8,8 +8,8 @@ from functools import partial
 import orjson
 
 from engine_worker.checkpoints.tensor import WeightsError
+from engine_worker.updates.receiver.process import Receiver, TransferBroken
 from engine_worker.updates.sources.in_place import InPlace
-from engine_worker.updates.sources.receiver.process import Receiver, TransferBroken
 from readiness.records import Group, Intent, Joined, Report
 from tidegate.runtime.tasks import run_in_background
 from tidegate.runtime.threads import in_thread

@@ -10,7 +10,7 @@ from engine_worker.backends.vllm.attaching import read_spec
 from engine_worker.backends.vllm.spool import survey
 from engine_worker.checkpoints.stored import tensors_in
 from engine_worker.checkpoints.tokenizer import read_text_settings
-from tests.engine_worker.engines.torch.driving import chunk, logprobs, prompt, reference
+from tests.engine_worker.torch_engine.driving import chunk, logprobs, prompt, reference
 from tidegate.runtime.worker_settings import WorkerSettings
 
 

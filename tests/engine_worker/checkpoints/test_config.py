@@ -20,7 +20,7 @@ from tests.engine_worker.checkpoints.folders import (
     sidecar_spec,
     with_config,
 )
-from tests.engine_worker.engines.torch.driving import LLAMA3, YARN
+from tests.engine_worker.torch_engine.driving import LLAMA3, YARN
 
 INFINITIES = [math.inf, {"__float__": "Infinity"}]
 ALTERNATING = {"sliding_window": 7, "layer_types": ["full_attention", "sliding_attention"]}

@@ -8,8 +8,8 @@ from safetensors.numpy import save_file
 
 from engine_worker.checkpoints.shards import KnownFolders, stamp_shards
 from loadtest.harness.waiting import wait_for
+from tests.end_to_end.faults.test_update_sources import halves_of, write_shards
 from tests.engine_worker.updates.test_updates import FROM_DISK, assert_serves, from_disk
-from tests.faults.test_update_sources import halves_of, write_shards
 
 ROLL_OUT = "/roll_out_weights"
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]

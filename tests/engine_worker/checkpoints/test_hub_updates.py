@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.end_to_end.faults.test_update_sources import INDEX, write_shards
 from tests.engine_worker.updates.test_updates import FROM_DISK, assert_serves, from_disk
-from tests.faults.test_update_sources import INDEX, write_shards
 from tests.support.hub import HANG_UP, serving_hub
 
 MODEL = "org/model"

@@ -19,7 +19,7 @@ from tests.engine_worker.checkpoints.folders import (
     stored_in,
     with_config,
 )
-from tests.engine_worker.engines.torch.driving import VARIANTS, YARN
+from tests.engine_worker.torch_engine.driving import VARIANTS, YARN
 
 VERSION_4 = {"rope_theta": 500000.0, "rope_scaling": None, "torch_dtype": "bfloat16"}
 UNUSED_WINDOW = {"sliding_window": 32768, "use_sliding_window": False}

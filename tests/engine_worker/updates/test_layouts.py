@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from engine_worker.engines.buffers import Address
-from engine_worker.updates.sources.receiver import collectives
-from engine_worker.updates.sources.receiver.listed import ListedReceiver
-from engine_worker.updates.sources.receiver.messages import ListedTensor, Order, Place
-from engine_worker.updates.sources.receiver.targets import Target
+from engine_worker.updates.receiver import collectives
+from engine_worker.updates.receiver.listed import ListedReceiver
+from engine_worker.updates.receiver.messages import ListedTensor, Order, Place
+from engine_worker.updates.receiver.targets import Target
 from readiness.records import TransferProtocol
 from tests.support.packing import PACKERS
 from tests.support.vllm_trainer import HOST, GlooSender

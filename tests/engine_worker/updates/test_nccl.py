@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from engine_worker.updates.sources.receiver import nccl
+from engine_worker.updates.receiver import nccl
 
 STAND_IN = """
 #include <stdio.h>

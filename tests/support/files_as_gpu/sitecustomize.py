@@ -12,8 +12,8 @@ if "gateway.cli.main" in sys.orig_argv:
 
     ControlService.broadcast_backend = lambda self: "nccl"
 
-if "engine_worker.updates.sources.receiver" in sys.orig_argv:
-    from engine_worker.updates.sources.receiver import nccl
+if "engine_worker.updates.receiver" in sys.orig_argv:
+    from engine_worker.updates.receiver import nccl
     from tidegate.transfer import memory
     from tidegate.transfer.handles import FileHandle
 

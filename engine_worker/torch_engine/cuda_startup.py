@@ -1,0 +1,250 @@
+"""Start-up on CUDA: take each fast path that proves right, and give the pool the spare memory.
+
+Torch's builds for the CPU come without Triton, so the modules that need it are imported late.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine_worker.engines.fallbacks import Fallbacks
+from engine_worker.engines.interface import EngineOptions, StartupError
+from engine_worker.scheduling.step import BLOCK_SIZE, Chunk
+from engine_worker.torch_engine.batch import Batch, blocks_for
+from engine_worker.torch_engine.deterministic.check import check_same_bits
+from engine_worker.torch_engine.families.choice import check_model
+from engine_worker.torch_engine.families.llama import Llama
+from engine_worker.torch_engine.families.model import Executor, Model
+from engine_worker.torch_engine.kernels.operators import PLAIN_ROW_KERNELS, RowKernels
+from engine_worker.torch_engine.kernels.plain import PlainExecutor
+from engine_worker.torch_engine.parameters.arena import reserve_arena
+from engine_worker.torch_engine.parameters.in_place import InPlaceParameters
+from engine_worker.torch_engine.pool import allocate_pool, device_budget, device_room
+from engine_worker.torch_engine.sampling.reductions import PLAIN_REDUCTIONS, Reductions
+from engine_worker.torch_engine.sampling.sampler import Sampler
+from tidegate.protocol.sampling import Sampling
+
+_WITHOUT_GRAPHS = "decoding without CUDA graphs"
+
+
+class ExecutionPath(NamedTuple):
+    """The operators for the model and the sampler. It is named for those of attention."""
+
+    name: str
+    make_executor: Callable[[Model, Tensor], Executor]  # takes the model and its pool
+    reductions: Reductions
+
+    @property
+    def has_plain_attention(self) -> bool:
+        return self.name == "plain"
+
+
+PLAIN = ExecutionPath("plain", PlainExecutor, PLAIN_REDUCTIONS)
+
+
+class CudaSetup(NamedTuple):
+    """What start-up has chosen, and the pool that it had room for."""
+
+    make_executor: Callable[[Tensor], tuple[str, Executor]]  # for a pool, with its path's name
+    sampler: Sampler
+    pool: Tensor
+
+
+def start_on_cuda(
+    model: Model,
+    parameters: InPlaceParameters,
+    options: EngineOptions,
+    batched_tokens: int,
+    fallbacks: Fallbacks,
+) -> CudaSetup:
+    torch.cuda.set_device(model.device)
+    path = deterministic_path(model) if options.deterministic else choose_path(model, fallbacks)
+    check_model(model, functools.partial(path.make_executor, model))
+    wants_graphs = not path.has_plain_attention and _can_be_captured(model, fallbacks)
+    sampler = Sampler(
+        compute_logits=model.logits,
+        vocab_size=model.vocab_size,
+        mode=options.logprobs_mode,
+        reductions=path.reductions,
+    )
+    if options.deterministic:
+        check_same_bits(model, functools.partial(path.make_executor, model), sampler)
+
+    torch.cuda.empty_cache()
+    try:
+        _run_largest_steps(model, path, sampler, options, batched_tokens)
+    except torch.OutOfMemoryError as error:
+        raise StartupError(
+            f"the GPU has no memory for a step of {batched_tokens} tokens; "
+            "lower --max-num-batched-tokens or --max-num-seqs"
+        ) from error
+    room = device_room(model, options)
+    parameters.arena = reserve_arena(
+        parameters.size, model.device, options.staging, room, fallbacks
+    )
+    pool = allocate_pool(model, _pool_budget(model, options, path))
+    make_executor = functools.partial(_executor, model, path, wants_graphs, options, fallbacks)
+    return CudaSetup(make_executor, sampler, pool)
+
+
+def _executor(
+    model: Model,
+    path: ExecutionPath,
+    wants_graphs: bool,
+    options: EngineOptions,
+    fallbacks: Fallbacks,
+    pool: Tensor,
+) -> tuple[str, Executor]:
+    """With its path's name. Graphs hold addresses, so each new pool gets new, checked ones."""
+    if wants_graphs:
+        graph_executor = _capture_graphs(model, path.make_executor(model, pool), options, fallbacks)
+        if graph_executor is not None:
+            return "graphs", graph_executor
+    return path.name, path.make_executor(model, pool)
+
+
+def choose_path(model: Model, fallbacks: Fallbacks) -> ExecutionPath:
+    """Each Triton kernel that fails gives way to torch's operators, and the others stay."""
+    try:
+        from engine_worker.torch_engine.kernels.cuda import checks, cutoff_kernels, fused
+    except Exception as error:
+        fallbacks.take("triton", "using no Triton kernel", repr(error))
+        return PLAIN
+
+    failed = set()
+    for name, check in checks.kernel_checks(model).items():
+        try:
+            check()
+        except Exception as error:  # Triton fails in many ways: no C compiler, an old GPU
+            fallbacks.take(name, f"using torch's operators for the {name}", repr(error))
+            failed.add(name)
+
+    fast, plain = fused.TRITON_ROW_KERNELS, PLAIN_ROW_KERNELS
+    row_kernels = RowKernels(
+        project=plain.project if "product" in failed else fast.project,
+        add_norm=plain.add_norm if "norm" in failed else fast.add_norm,
+        activate=plain.activate if "activation" in failed else fast.activate,
+    )
+    reductions = PLAIN_REDUCTIONS
+    if "cutoffs" not in failed:
+        reductions = reductions._replace(find_cutoffs=cutoff_kernels.find_cutoffs)
+    executor_class = PlainExecutor if "attention" in failed else fused.FusedExecutor
+    return ExecutionPath(
+        name="plain" if "attention" in failed else "kernels",
+        make_executor=lambda model, pool: executor_class(model, pool, row_kernels),
+        reductions=reductions,
+    )
+
+
+def deterministic_path(model: Model) -> ExecutionPath:
+    """Raises StartupError. No other path repeats its bits, so there is none to fall back on."""
+    from engine_worker.torch_engine.kernels.fixed_order import checks, executor, reductions
+
+    assert isinstance(model, Llama)
+    try:
+        checks.check_kernels(model)
+    except Exception as error:
+        raise StartupError(
+            f"--deterministic can't be kept on this GPU. Its Triton kernels failed: {error!r}"
+        ) from error
+    return ExecutionPath("kernels", executor.FixedOrderExecutor, reductions.FIXED_ORDER_REDUCTIONS)
+
+
+def _run_largest_steps(
+    model: Model,
+    path: ExecutionPath,
+    sampler: Sampler,
+    options: EngineOptions,
+    batched_tokens: int,
+) -> None:
+    """Run as many rows as a step may have: in the most chunks, and in the longest.
+
+    Torch keeps the memory that this takes, so the pool's budget will leave room for it.
+    """
+    most_chunks = min(options.max_num_seqs, batched_tokens)
+    longest = min(batched_tokens, options.max_model_len)
+    shortest = min(math.ceil(batched_tokens / most_chunks), longest)
+    steps = [_costly_chunks(most_chunks, start=0, end=shortest)]
+    if longest > shortest:
+        steps.append(_costly_chunks(batched_tokens // longest, start=0, end=longest))
+    if path.has_plain_attention and longest > 1:
+        # A chunk that continues a prompt needs a mask.
+        steps.append(_costly_chunks(1, start=1, end=longest))
+
+    # Torch would keep this pool's memory too, so all chunks and all layers share theirs.
+    pool_shape = model.attention.pool_shape(blocks_for(longest) * BLOCK_SIZE)
+    one_layer = torch.zeros(pool_shape[1:], dtype=model.dtype, device=model.device)
+    executor = path.make_executor(model, one_layer.expand(pool_shape))
+    for chunks in steps:
+        sampler.results(executor.run(Batch.of(chunks)), chunks)
+
+
+def _costly_chunks(count: int, start: int, end: int) -> list[Chunk]:
+    """With the sampling settings that take the most memory."""
+    sampling = Sampling(
+        max_tokens=1, top_p=0.9, repetition_penalty=1.1, logprobs=20, prompt_logprobs=1
+    )
+    return [
+        Chunk(
+            tokens=[0] * end,
+            prompt_len=end,
+            start=start,
+            end=end,
+            blocks=list(range(blocks_for(end))),
+            sampling=sampling,
+            choice=choice,
+            samples=True,
+            scores_prompt=True,
+        )
+        for choice in range(count)
+    ]
+
+
+def _pool_budget(model: Model, options: EngineOptions, path: ExecutionPath) -> int:
+    if options.kv_cache_memory is not None:
+        return options.kv_cache_memory
+    budget = device_budget(model, options)
+    if not path.has_plain_attention:
+        return budget
+    # Plain attention copies one layer's contexts out of the pool, padded to at most twice their
+    # size. To leave room for such copies, the budget is shared as if there were four more layers.
+    layers = len(model.attention.layers)
+    return budget * layers // (layers + 4)
+
+
+def _can_be_captured(model: Model, fallbacks: Fallbacks) -> bool:
+    from engine_worker.torch_engine.kernels.cuda import graphs
+
+    if isinstance(model, Llama) or not graphs.waits_for_the_gpu(model):
+        return True
+    fallbacks.take("graphs", _WITHOUT_GRAPHS, "the model's code waits for the GPU")
+    return False
+
+
+def _capture_graphs(
+    model: Model, eager: Executor, options: EngineOptions, fallbacks: Fallbacks
+) -> Executor | None:
+    from engine_worker.torch_engine.kernels.cuda import checks, fused, graphs
+
+    assert isinstance(eager, fused.FusedExecutor)
+    try:
+        executor = graphs.GraphExecutor(
+            eager,
+            max_num_seqs=options.max_num_seqs,
+            max_model_len=options.max_model_len,
+            capture=graphs.CudaCapture(),
+        )
+        checks.check_graphs(model, executor, eager)
+        if options.deterministic:
+            from engine_worker.torch_engine.kernels.fixed_order.checks import check_graph_bits
+
+            check_graph_bits(model, executor, eager, options.max_num_seqs)
+    except (RuntimeError, checks.MismatchError) as error:
+        fallbacks.take("graphs", _WITHOUT_GRAPHS, repr(error))
+        return None
+    fallbacks.clear("graphs")
+    return executor

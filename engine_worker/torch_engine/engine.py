@@ -1,0 +1,277 @@
+"""The real engine: a model and our sampler, on torch."""
+
+import functools
+import math
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from engine_worker.checkpoints.config import ModelConfig
+from engine_worker.checkpoints.tensor import RawTensor
+from engine_worker.engines.fallbacks import Fallbacks
+from engine_worker.engines.interface import EngineOptions, EngineStatus, StagedWeights, StartupError
+from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, Result
+from engine_worker.torch_engine.batch import Batch, Sampled
+from engine_worker.torch_engine.cuda_startup import start_on_cuda
+from engine_worker.torch_engine.deterministic.check import check_same_bits, source_of_bits
+from engine_worker.torch_engine.deterministic.model import (
+    DeterministicCudaLlama,
+    DeterministicExecutor,
+    DeterministicLlama,
+)
+from engine_worker.torch_engine.device import (
+    GIB,
+    choose_device,
+    choose_dtype,
+    default_threads,
+    note_unusable_gpu,
+)
+from engine_worker.torch_engine.families.choice import check_model, holdings_of, make_model
+from engine_worker.torch_engine.families.model import Executor, Model
+from engine_worker.torch_engine.kernels.cpu.executor import CpuExecutor
+from engine_worker.torch_engine.kernels.plain import PlainExecutor
+from engine_worker.torch_engine.overlap import overlap_works
+from engine_worker.torch_engine.parameters.arena import log_staging, reserve_arena
+from engine_worker.torch_engine.parameters.base import Holdings, Parameters
+from engine_worker.torch_engine.parameters.in_place import InPlaceParameters
+from engine_worker.torch_engine.parameters.packed import packing_works
+from engine_worker.torch_engine.parameters.swapped import SwappedParameters
+from engine_worker.torch_engine.pool import allocate_pool, host_budget, host_room
+from engine_worker.torch_engine.releasing import Release
+from engine_worker.torch_engine.sampling.sampler import PendingResults, Sampler
+from engine_worker.torch_engine.transfer import upload
+from tidegate.protocol.sampling import Sampling
+from tidegate.runtime.threads import return_freed_memory
+from tidegate.transfer.group import dtype_name
+
+if TYPE_CHECKING:
+    from engine_worker.torch_engine.families.from_transformers.blueprint import Blueprint
+
+# Running streams and aborts wait for the step to end, and on the CPU a larger step is no more
+# efficient. So the CPU's steps are kept small.
+_BATCHED_TOKENS = {"cpu": 512, "cuda": 8192}
+
+
+class TorchEngine:
+    # `start` sets all of these. The path is "graphs" or "kernels" (Triton without graphs) on CUDA,
+    # "paged" or "deterministic" on the CPU, or "plain" on either.
+    path: str
+    block_bytes: int
+    block_layout: str
+    overlaps: bool
+    _model: Model
+    _sampler: Sampler
+    _pool_shape: torch.Size
+    _make_executor: Callable[[torch.Tensor], tuple[str, Executor]]  # for a pool, with its path
+    # A sleep takes these two away.
+    _blocks: torch.Tensor | None  # the pool as [layers, blocks, bytes]
+    _executor: Executor | None
+    _last_sampled: Sampled | None = None
+
+    def __init__(self, config: "ModelConfig | Blueprint", options: EngineOptions) -> None:
+        self._fallbacks = Fallbacks(are_fatal=options.require_fast_paths)
+        note_unusable_gpu(options.device, self._fallbacks)
+        device = choose_device(options.device)
+        dtype = choose_dtype(options.dtype, device)
+        self.device = device.type
+        self.dtype = dtype_name(dtype)
+        self.max_num_batched_tokens = options.max_num_batched_tokens or _BATCHED_TOKENS[self.device]
+        self.exported: Collection[str] = tuple(config.tensor_shapes())
+        self._options = options
+        self._pool_release = Release(device)
+        self._weights_release = Release(device)
+        holdings = holdings_of(config, dtype)
+        self._parameters = _empty_parameters(holdings, device, options, self._fallbacks)
+        self._make_model = functools.partial(_model, config, self._parameters, device, options)
+        if self.device == "cuda":
+            self._read_stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+    def stage(self) -> StagedWeights:
+        return self._parameters.stage()
+
+    def export(self, name: str) -> RawTensor:
+        return self._parameters.export(name)
+
+    @torch.inference_mode()
+    def start(self) -> int:
+        torch.set_num_threads(self._options.threads or default_threads())
+        self._model = self._make_model()
+        pool = self._start_on_cuda() if self.device == "cuda" else self._start_on_cpu()
+        self._use_pool(pool)
+        self._warm_up()
+        return_freed_memory()  # staging the first weights left it behind
+
+        self._pool_shape = pool.shape
+        block_count = pool.shape[1] // BLOCK_SIZE
+        self.block_bytes = pool.nbytes // block_count
+        # Graphs replay the same kernels, so workers with and without them can exchange blocks.
+        self.block_layout = "kernels" if self.path == "graphs" else self.path
+        if self._options.deterministic:
+            self.block_layout = f"deterministic on {source_of_bits(self._model.device)}"
+        # The CPU computes a step within `launch`, so there an overlap would only delay tokens.
+        overlap = self._options.overlap
+        wants_overlap = overlap == "on" or (overlap == "auto" and self.device == "cuda")
+        self.overlaps = wants_overlap and overlap_works(self.launch, block_count, self._fallbacks)
+        return block_count
+
+    def status(self) -> EngineStatus:
+        staging = self._parameters.staging
+        return EngineStatus(self.path, self.overlaps, staging, self._fallbacks.causes)
+
+    @torch.inference_mode()
+    def launch(self, chunks: list[Chunk]) -> PendingResults:
+        assert self._executor
+        hidden = self._executor.run(Batch.of(chunks, self._last_sampled))
+        pending = self._sampler.launch(hidden, chunks)
+        self._last_sampled = pending.sampled
+        return pending
+
+    def step(self, chunks: list[Chunk]) -> list[Result]:
+        return self.launch(chunks).collect() if chunks else []
+
+    @torch.inference_mode()
+    def read_blocks(self, blocks: list[int]) -> bytes:
+        """The bytes are ordered by block, then by layer."""
+        pool = self._blocks
+        if pool is None:
+            return b""  # a sleep has overtaken the call, and ended its sequence
+        if self.device == "cuda":
+            # On the steps' stream, each piece would wait for every step that is queued.
+            with torch.cuda.stream(self._read_stream):
+                selected = pool.transpose(0, 1)[blocks]
+                return selected.cpu().numpy().tobytes()
+        # This runs beside the steps, and torch would start a second team of threads for the copy.
+        # Numpy copies on the calling thread.
+        return pool.numpy().transpose(1, 0, 2)[blocks].tobytes()
+
+    @torch.inference_mode()
+    def write_blocks(self, blocks: list[int], data: bytearray) -> None:
+        pool = self._blocks
+        assert pool is not None
+        targets = upload(np.array(blocks, np.int64), pool.device)
+        received = upload(np.frombuffer(data, np.uint8), pool.device)
+        layers = pool.shape[0]
+        pool[:, targets] = received.view(len(blocks), layers, -1).transpose(0, 1)
+
+    def release_pool(self) -> None:
+        pool_bytes = 0 if self._blocks is None else self._blocks.nbytes
+        with self._pool_release.giving_back(pool_bytes):
+            self._executor = None
+            self._blocks = None
+            self._last_sampled = None
+
+    def release_weights(self, *, keep_on_host: bool) -> None:
+        with self._weights_release.giving_back(self._parameters.bytes_on_gpu()):
+            self._parameters.release(keep_on_host=keep_on_host)
+
+    def restore_weights(self) -> None:
+        self._weights_release.forget()
+        self._parameters.restore()
+
+    @torch.inference_mode()
+    def restore_pool(self) -> None:
+        self._pool_release.forget()
+        if self._blocks is None:
+            model = self._model
+            self._use_pool(torch.empty(self._pool_shape, dtype=model.dtype, device=model.device))
+
+    def _use_pool(self, pool: torch.Tensor) -> None:
+        self.path, self._executor = self._make_executor(pool)
+        layers, slots = pool.shape[:2]
+        self._blocks = pool.view(torch.uint8).view(layers, slots // BLOCK_SIZE, -1)
+
+    def _start_on_cuda(self) -> torch.Tensor:
+        """Choose the executor and the sampler, and return the pool."""
+        assert isinstance(self._parameters, InPlaceParameters)
+        setup = start_on_cuda(
+            self._model,
+            self._parameters,
+            self._options,
+            self.max_num_batched_tokens,
+            self._fallbacks,
+        )
+        self._make_executor = setup.make_executor
+        self._sampler = setup.sampler
+        return setup.pool
+
+    def _start_on_cpu(self) -> torch.Tensor:
+        """Choose the executor and the sampler, and return the pool."""
+        model = self._model
+        self._make_executor = functools.partial(_cpu_executor, model, self._options)
+        self._sampler = Sampler(model.logits, model.vocab_size, self._options.logprobs_mode)
+        check_model(model, lambda pool: self._make_executor(pool)[1])
+        if self._options.deterministic:
+            check_same_bits(model, lambda pool: self._make_executor(pool)[1], self._sampler)
+
+        parameters = self._parameters
+        if isinstance(parameters, InPlaceParameters):
+            room = host_room(model, self._options)
+            parameters.arena = reserve_arena(
+                parameters.size, model.device, "device", room, self._fallbacks
+            )
+        else:
+            log_staging("host", reserved_bytes=0, kv_tokens_lost=0)
+        budget = self._options.kv_cache_memory
+        if budget is None:
+            budget = host_budget(model, self._options)
+        return allocate_pool(model, budget)
+
+    def _warm_up(self) -> None:
+        chunk = Chunk(
+            tokens=[0, 0],
+            prompt_len=2,
+            start=0,
+            end=2,
+            blocks=[0],
+            sampling=Sampling(max_tokens=1),
+            choice=0,
+            samples=True,
+        )
+        self.step([chunk])
+
+
+def _model(
+    config: "ModelConfig | Blueprint",
+    parameters: Parameters,
+    device: torch.device,
+    options: EngineOptions,
+) -> Model:
+    if options.deterministic:
+        assert isinstance(config, ModelConfig)  # `check_supported` has seen to that
+        model_class = DeterministicCudaLlama if device.type == "cuda" else DeterministicLlama
+        return model_class(config, parameters, device)
+    return make_model(config, parameters, device)
+
+
+def _cpu_executor(model: Model, options: EngineOptions, pool: torch.Tensor) -> tuple[str, Executor]:
+    if options.deterministic:
+        return "deterministic", DeterministicExecutor(model, pool)
+    if model.dtype == torch.float32:
+        return "paged", CpuExecutor(model, pool)
+    return "plain", PlainExecutor(model, pool)
+
+
+def _empty_parameters(
+    holdings: Holdings, device: torch.device, options: EngineOptions, fallbacks: Fallbacks
+) -> Parameters:
+    pack = holdings.for_native_code and device.type == "cpu" and options.dtype == "auto"
+    if device.type == "cpu" and options.staging != "device":
+        if pack and not packing_works():
+            cause = "torch's packed product is missing, or is wrong on this CPU"
+            fallbacks.take("packing", "keeping matrices in float32", cause)
+            pack = False
+        return SwappedParameters(holdings, pack=pack)
+    if pack:
+        raise StartupError(
+            "on the CPU, --staging device needs another --dtype than auto, which packs matrices"
+        )
+    try:
+        return InPlaceParameters(holdings, device)
+    except RuntimeError as error:
+        values = sum(math.prod(shape) for shape in holdings.shapes.values())
+        size = values * holdings.dtype.itemsize / GIB
+        first_sentence = str(error).partition(". ")[0]
+        reason = first_sentence.partition("\n")[0]
+        raise StartupError(f"can't put {size:.1f} GiB of weights on {device}: {reason}") from error

@@ -1,0 +1,43 @@
+"""The few steps of start-up that differ between our own model code and transformers'."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from engine_worker.checkpoints.config import ModelConfig
+from engine_worker.torch_engine.families.llama import Llama
+from engine_worker.torch_engine.families.model import Executor, Model
+from engine_worker.torch_engine.parameters.base import Holdings, Parameters
+
+if TYPE_CHECKING:
+    from engine_worker.torch_engine.families.from_transformers.blueprint import Blueprint
+
+
+def holdings_of(config: "ModelConfig | Blueprint", dtype: torch.dtype) -> Holdings:
+    if isinstance(config, ModelConfig):
+        return Holdings.native(config, dtype)
+    return config.holdings(dtype)
+
+
+def make_model(
+    config: "ModelConfig | Blueprint", parameters: Parameters, device: torch.device
+) -> Model:
+    """The parameters must have their first values. Raises StartupError."""
+    if isinstance(config, ModelConfig):
+        return Llama(config, parameters, device)
+    from engine_worker.torch_engine.families.from_transformers.model import TransformersModel
+
+    return TransformersModel(config, parameters, device)
+
+
+def check_model(model: Model, make_executor: Callable[[Tensor], Executor]) -> None:
+    """Tests cover our own code. transformers has too many families, so each proves itself."""
+    if isinstance(model, Llama):
+        return
+    from engine_worker.torch_engine.families.from_transformers.comparison import compare_with_eager
+    from engine_worker.torch_engine.families.from_transformers.model import TransformersModel
+
+    assert isinstance(model, TransformersModel)
+    compare_with_eager(model, make_executor)

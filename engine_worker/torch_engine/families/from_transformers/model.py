@@ -1,0 +1,104 @@
+"""A transformers model as the executors see it."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from engine_worker.torch_engine.families.from_transformers.attention import PAGED, attending_with
+from engine_worker.torch_engine.families.from_transformers.blueprint import Blueprint, as_refusal
+from engine_worker.torch_engine.families.from_transformers.survey import survey
+from engine_worker.torch_engine.families.model import Kernels, float32_logits
+from engine_worker.torch_engine.parameters.base import Parameters
+
+
+class TransformersModel:
+    """A step's rows go through the decoder as one sequence, each row with its own position."""
+
+    def __init__(self, blueprint: Blueprint, parameters: Parameters, device: torch.device) -> None:
+        """The parameters must have their first values. Raises StartupError."""
+        self.device = device
+        self.dtype = parameters.dtype
+        self.vocab_size = blueprint.vocab_size
+        with as_refusal("the model's code in transformers fails on paged attention"):
+            modules = blueprint.build(self.dtype)
+            modules.compute_buffers(device)
+            modules.empty_the_rest(device)
+            modules.read_from(parameters.live)
+            self._whole = modules.whole
+            self._decoder = modules.decoder
+            _use_grouped_products(self._decoder)
+            self.attention = survey(self._decoder, device)
+        self._decoder.set_attn_implementation(PAGED)
+        if type(modules.head) is nn.Linear:
+            modules.head.forward = functools.partial(_project_in_float32, modules.head)  # type: ignore[method-assign]
+
+    def forward(self, tokens: Tensor, outputs: Tensor | None, kernels: Kernels) -> Tensor:
+        with attending_with(kernels, self.attention):
+            decoded = self._decoder(
+                input_ids=tokens[None], position_ids=kernels.positions[None], use_cache=False
+            )
+        hidden: Tensor = decoded.last_hidden_state[0]
+        return hidden if outputs is None else hidden[outputs]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Families scale or cap their logits in the forward pass of the whole model.
+
+        So that is run, with the work of its decoder already done.
+        """
+        tokens = torch.zeros(1, len(hidden), dtype=torch.int64, device=self.device)
+        with _answering([self._decoder, self._whole.base_model], _Decoded(hidden[None])):
+            logits: Tensor = self._whole(input_ids=tokens, use_cache=False).logits[0]
+        return logits.float()
+
+    def eager_logits(self, tokens: Tensor) -> Tensor:
+        """Of one whole sequence, by transformers' own attention."""
+        self._decoder.set_attn_implementation("eager")
+        try:
+            logits: Tensor = self._whole(input_ids=tokens[None], use_cache=False).logits[0]
+        finally:
+            self._decoder.set_attn_implementation(PAGED)
+        return logits.float()
+
+
+class _Decoded:
+    """What a decoder returns, with nothing but its hidden states."""
+
+    def __init__(self, hidden: Tensor) -> None:
+        self.last_hidden_state = hidden
+
+    def __getitem__(self, index: int) -> Tensor:
+        return [self.last_hidden_state][index]
+
+    def __getattr__(self, name: str) -> None:
+        return None
+
+
+@contextlib.contextmanager
+def _answering(modules: list[nn.Module], answer: _Decoded) -> Iterator[None]:
+    """Calls of `modules` return `answer`, and compute nothing."""
+
+    def forward(*arguments: Any, **named_arguments: Any) -> _Decoded:
+        return answer
+
+    for module in modules:
+        vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        for module in modules:
+            vars(module).pop("forward", None)
+
+
+def _use_grouped_products(decoder: Any) -> None:
+    """transformers' default sometimes copies an expert's matrices for each row that uses it."""
+    if decoder.config._experts_implementation == "auto":
+        decoder.set_experts_implementation("grouped_mm")
+
+
+def _project_in_float32(head: nn.Linear, hidden: Tensor) -> Tensor:
+    logits = float32_logits(hidden[0], head.weight)[None]
+    return logits if head.bias is None else logits + head.bias

@@ -1,0 +1,102 @@
+"""The parts of a transformers model that text needs, and how they come by their tensors."""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from engine_worker.torch_engine.parameters.base import Parameter
+
+
+class Modules:
+    def __init__(self, whole: PreTrainedModel) -> None:
+        self.whole = whole  # with its vision tower, if it has one
+        self.head: nn.Module = whole.get_output_embeddings()
+        self.decoder: PreTrainedModel = whole.get_decoder()
+        if self.decoder.get_output_embeddings() is self.head:
+            self.decoder = self.decoder.get_decoder()
+        self.paths = {module: path for path, module in whole.named_modules()}
+
+        # A wrapper's other children are for images or sound. A text model's belong to its head.
+        is_wrapper = self.decoder.config is not whole.config
+        roots = [self.decoder, self.head] if is_wrapper else [self.decoder, whole]
+        self.for_text = list(dict.fromkeys(inner for root in roots for inner in root.modules()))
+
+        # Tied tensors are one object, which goes by the first of its names.
+        self._names: dict[int, str] = {}
+        self.tensors: dict[str, Tensor] = {}
+        for module in self.for_text:
+            for attribute, tensor in _stored_tensors(module).items():
+                name = f"{self.paths[module]}.{attribute}".removeprefix(".")
+                self.tensors[self._names.setdefault(id(tensor), name)] = tensor
+
+    def paths_beside_text(self) -> Iterator[str]:
+        """Those of the outermost modules that text needs nothing of."""
+        for_text = set(self.for_text)
+        waiting: list[nn.Module] = [self.whole]
+        while waiting:
+            module = waiting.pop()
+            if for_text.isdisjoint(module.modules()):
+                yield self.paths[module]
+            elif module not in for_text:
+                waiting += module.children()
+
+    def compute_buffers(self, device: torch.device) -> None:
+        """Those that follow from the config, such as RoPE's frequencies."""
+        for module in self.for_text:
+            for attribute in module._non_persistent_buffers_set:
+                if (buffer := module._buffers.get(attribute)) is not None:
+                    module._buffers[attribute] = torch.zeros_like(buffer, device=device)
+        self.whole.initialize_weights()
+
+    def empty_the_rest(self, device: torch.device) -> None:
+        """A wrapper takes its device to be that of its first tensor, which may be for images."""
+        for module in self.paths.keys() - self.for_text:
+            for attribute, tensor in module._parameters.items():
+                if tensor is not None:
+                    empty = torch.empty(0, dtype=tensor.dtype, device=device)
+                    module._parameters[attribute] = nn.Parameter(empty, requires_grad=False)
+
+    def read_from(self, live: Mapping[str, Parameter]) -> None:
+        """From now on, the modules look up each tensor in `live` whenever they use it."""
+        for module in self.for_text:
+            stored = _stored_tensors(module)
+            names: dict[str, str | None] = dict.fromkeys(module._parameters)
+            for attribute, tensor in stored.items():
+                names[attribute] = self._names[id(tensor)]
+                module._buffers.pop(attribute, None)
+            module._parameters = _LiveTensors(names, live)
+
+
+class _LiveTensors(Mapping[str, Parameter | None]):
+    """Stands in for a module's own parameters.
+
+    It keeps no tensor, so a commit or a sleep that changes `live` has nothing else to change.
+    """
+
+    def __init__(self, names: dict[str, str | None], live: Mapping[str, Parameter]) -> None:
+        self._names = names  # by attribute; None is one that the module leaves out, such as a bias
+        self._live = live
+
+    def __getitem__(self, attribute: str) -> Parameter | None:
+        name = self._names[attribute]
+        return None if name is None else self._live[name]
+
+    def __contains__(self, attribute: object) -> bool:
+        return attribute in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def _stored_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """The module's own tensors that a checkpoint has, by attribute."""
+    return {
+        attribute: tensor
+        for attribute, tensor in (module._parameters | module._buffers).items()
+        if tensor is not None and attribute not in module._non_persistent_buffers_set
+    }

@@ -1,0 +1,99 @@
+"""The Llama-family decoder: Llama, Mistral, Qwen2 and Qwen3 differ only in their config."""
+
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from engine_worker.checkpoints.config import EMBEDDING, FINAL_NORM, LM_HEAD, ModelConfig
+from engine_worker.torch_engine.families.model import (
+    Angles,
+    AttentionShape,
+    Kernels,
+    LayerAttention,
+    Rotation,
+    float32_logits,
+)
+from engine_worker.torch_engine.families.rope import Rope
+from engine_worker.torch_engine.parameters.base import Parameters
+from engine_worker.torch_engine.parameters.packed import PackedMatrix
+
+
+class Llama:
+    def __init__(self, config: ModelConfig, parameters: Parameters, device: torch.device) -> None:
+        self.config = config
+        self.device = device
+        self.dtype = parameters.dtype
+        self.vocab_size = config.vocab_size
+        scale = config.head_dim**-0.5
+        self.attention = AttentionShape(
+            heads=config.num_attention_heads,
+            kv_heads=config.num_key_value_heads,
+            head_dim=config.head_dim,
+            layers=tuple(LayerAttention(scale, window) for window in config.sliding_windows),
+        )
+        self._rope = Rope(config, device)
+        self._live = parameters.live
+
+    def forward(self, tokens: Tensor, outputs: Tensor | None, kernels: Kernels) -> Tensor:
+        eps = self.config.rms_norm_eps
+        angles = self.angles(kernels.positions)
+        last_layer = self.config.num_hidden_layers - 1
+        residual = F.embedding(tokens, self._tensor(EMBEDDING)).to(self.dtype)  # [rows, hidden]
+        # The output of the last attention or MLP, which the next norm adds to the residual.
+        update = None
+        for layer in range(self.config.num_hidden_layers):
+            prefix = f"model.layers.{layer}."
+
+            attention_norm = self._tensor(prefix + "input_layernorm.weight")
+            hidden = kernels.add_norm(residual, update, attention_norm, eps)
+            qkv = self._project(kernels, hidden, prefix + "self_attn.qkv_proj")
+            attended = kernels.attend(layer, qkv, Rotation(angles, self._head_norms(prefix), eps))
+            if outputs is not None and layer == last_layer:
+                # All of the KV is stored by now, so only the output rows need the remaining work.
+                attended = attended[outputs]
+                residual = residual[outputs]
+                if len(outputs) == 0:
+                    return residual
+            update = self._project(kernels, attended, prefix + "self_attn.o_proj")
+
+            mlp_norm = self._tensor(prefix + "post_attention_layernorm.weight")
+            hidden = kernels.add_norm(residual, update, mlp_norm, eps)
+            # A name for the product, the widest tensor of a step, would keep it in memory longer.
+            activated = kernels.activate(
+                self._project(kernels, hidden, prefix + "mlp.gate_up_proj")
+            )
+            update = self._project(kernels, activated, prefix + "mlp.down_proj")
+        return kernels.add_norm(residual, update, self._tensor(FINAL_NORM), eps)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        head = self._live[LM_HEAD]
+        if isinstance(head, PackedMatrix):
+            return head.project(hidden)
+        return float32_logits(hidden, head)
+
+    def angles(self, positions: Tensor) -> Angles:
+        cos, sin = self._rope.cos_sin(positions)
+        return Angles(cos, sin, self.dtype)
+
+    def _project(self, kernels: Kernels, rows: Tensor, name: str) -> Tensor:
+        weight = self._live[name + ".weight"]
+        bias = cast("Tensor | None", self._live.get(name + ".bias"))
+        if not isinstance(weight, PackedMatrix):
+            return kernels.project(rows, weight, bias)
+        product = weight.project(rows)
+        if bias is not None:
+            product.add_(bias)
+        return product
+
+    def _head_norms(self, prefix: str) -> tuple[Tensor, Tensor] | None:
+        if not self.config.qk_norm:
+            return None
+        query_norm = self._tensor(prefix + "self_attn.q_norm.weight")
+        key_norm = self._tensor(prefix + "self_attn.k_norm.weight")
+        return query_norm, key_norm
+
+    def _tensor(self, name: str) -> Tensor:
+        """A parameter that is never packed."""
+        return cast("Tensor", self._live[name])

@@ -1,0 +1,133 @@
+"""Decode steps as CUDA graphs, which launch a whole forward pass at once.
+
+A graph reads the same addresses at every replay. The parameters never move, because a commit copies
+in place, and neither does the pool. Each step's batch is padded to the next size that has a graph,
+and copied into one static array.
+"""
+
+import functools
+from bisect import bisect_left
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from engine_worker.scheduling.step import BLOCK_SIZE
+from engine_worker.torch_engine.batch import Batch, blocks_for
+from engine_worker.torch_engine.families.model import Model
+from engine_worker.torch_engine.kernels.cuda.fused import FusedExecutor
+from engine_worker.torch_engine.kernels.cuda.kernel_batch import Layout, pack
+from engine_worker.torch_engine.transfer import upload
+
+# With more rows than this, a step's arithmetic takes longer than launching its kernels one by one,
+# so a graph would gain nothing.
+_MOST_ROWS = 512
+
+Forward = Callable[[], Tensor]
+
+
+class GraphExecutor:
+    def __init__(
+        self,
+        eager: FusedExecutor,
+        max_num_seqs: int,
+        max_model_len: int,
+        capture: Callable[[Forward], Forward],
+    ) -> None:
+        self._eager = eager
+        largest = min(max_num_seqs, _MOST_ROWS)
+        self._sizes = _graph_sizes(largest)
+
+        largest_layout = Layout(rows=largest, decodes=largest, prefill_tiles=0)
+        blocks_start = largest_layout.fields[-1].start
+        length = blocks_start + largest * blocks_for(max_model_len)
+        self._static_array = torch.zeros(length, dtype=torch.int64, device=eager.model.device)
+
+        # The largest graph is captured first, so that the others fit in the memory that it used.
+        self._replays: dict[int, Forward] = {}
+        for size in reversed(self._sizes):
+            # Capturing runs the model. A batch of nothing but padding leaves the pool untouched.
+            layout, padding = pack(Batch.of([]), eager.tile_rows, pad_to=size)
+            self._static_array[: len(padding)] = torch.from_numpy(padding)
+            forward = functools.partial(eager.run_all_rows, layout, self._static_array)
+            self._replays[size] = capture(forward)
+
+    def run(self, batch: Batch) -> Tensor:
+        rows = len(batch.tokens)
+        has_prefill = rows > len(batch.chunks)
+        if has_prefill or rows > self._sizes[-1]:
+            return self._eager.run(batch)
+
+        size = self._sizes[bisect_left(self._sizes, rows)]
+        layout, array = pack(batch, self._eager.tile_rows, pad_to=size)
+        if len(array) > len(self._static_array):
+            return self._eager.run(batch)
+
+        device = self._eager.model.device
+        self._static_array[: len(array)] = upload(array, device)
+        batch.carry_into(layout.view(self._static_array).tokens)
+        hidden = self._replays[size]()  # [size, hidden]
+        # Usually every row samples and none scores a prompt. Then the outputs are the first rows,
+        # in order, and a slice saves uploading their indices.
+        if all(chunk.samples for chunk in batch.chunks) and len(batch.outputs) == rows:
+            return hidden[:rows]
+        return hidden[upload(batch.outputs, device)]
+
+
+def waits_for_the_gpu(model: Model) -> bool:
+    """Whether a decode does, which no graph can hold. A capture that fails may leave memory behind.
+
+    The test is a setting of the whole process, so no other thread may use the GPU meanwhile.
+    """
+    pool_shape = model.attention.pool_shape(BLOCK_SIZE)
+    eager = FusedExecutor(model, torch.zeros(pool_shape, dtype=model.dtype, device=model.device))
+    layout, padding = pack(Batch.of([]), eager.tile_rows, pad_to=2)
+    forward = functools.partial(eager.run_all_rows, layout, upload(padding, model.device))
+    forward()  # a first run may wait while it sets things up
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        forward()
+    except RuntimeError:
+        return True
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return False
+
+
+def _graph_sizes(largest: int) -> list[int]:
+    """The numbers of rows that get a graph, in ascending order."""
+    candidates = [1, 2, 4, 8, 16, 24, *range(32, largest, 16)]
+    smaller = [size for size in candidates if size < largest]
+    return [*smaller, largest]
+
+
+class CudaCapture:
+    """Captures a forward pass as a graph, and returns a function that replays it.
+
+    All the graphs share their working memory, so a result lasts only until the next replay of any.
+    """
+
+    def __init__(self) -> None:
+        self._memory = torch.cuda.graph_pool_handle()
+        # Torch hands out a few streams in turn. After a sleep, an update may be staging on those
+        # of the usual priority.
+        self._stream = torch.cuda.Stream(priority=-1)  # type: ignore[no-untyped-call]
+
+    def __call__(self, forward: Forward) -> Forward:
+        graph = torch.cuda.CUDAGraph()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            # Compiling a kernel and setting up cuBLAS can't be captured, so a first run does them.
+            forward()
+            self._stream.synchronize()
+            graph.capture_begin(self._memory, capture_error_mode="thread_local")
+            try:
+                result = forward()
+            finally:
+                graph.capture_end()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay

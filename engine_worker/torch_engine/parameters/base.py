@@ -1,0 +1,120 @@
+"""The model's live tensors, and staged ones that are waiting to replace them.
+
+For our own model code, projections that share an input are fused: their checkpoint tensors are runs
+of rows in one matrix.
+How a commit replaces the live tensors depends on the device: see swapped.py and in_place.py.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine_worker.checkpoints.config import ModelConfig
+from engine_worker.checkpoints.tensor import RawTensor
+from engine_worker.engines.interface import StagedWeights
+from engine_worker.torch_engine.parameters.packed import PackedMatrix
+from tidegate.transfer.group import dtype_name
+
+Parameter = Tensor | PackedMatrix
+_FUSED_INTO = {
+    "q_proj": "qkv_proj",
+    "k_proj": "qkv_proj",
+    "v_proj": "qkv_proj",
+    "gate_proj": "gate_up_proj",
+    "up_proj": "gate_up_proj",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Holdings:
+    """Which tensors a model has, and in what form its code wants them."""
+
+    shapes: Mapping[str, tuple[int, ...]]  # by checkpoint name
+    dtype: torch.dtype
+    for_native_code: bool = False  # which takes fused and packed matrices
+    head_is_embedding: bool = False  # whether `Parameters.live` has the embedding as LM_HEAD too
+    in_float32: Collection[str] = ()  # whatever `dtype` is
+
+    @classmethod
+    def native(cls, config: ModelConfig, dtype: torch.dtype) -> "Holdings":
+        shapes = config.tensor_shapes()
+        return cls(
+            shapes, dtype, for_native_code=True, head_is_embedding=config.tie_word_embeddings
+        )
+
+
+class TensorLocation(NamedTuple):
+    """Which values of which live tensor, flattened, hold a checkpoint tensor."""
+
+    fused_name: str
+    values: slice
+
+
+class Parameters(ABC):
+    def __init__(self, holdings: Holdings) -> None:
+        self.holdings = holdings
+        self.dtype = holdings.dtype
+        self.live: dict[str, Parameter] = {}  # by fused name
+        self.shapes: dict[str, tuple[int, ...]] = {}  # by fused name
+        self.locations: dict[str, TensorLocation] = {}  # by checkpoint name
+        for name, shape in holdings.shapes.items():
+            fused_name = _fused_name(name) if holdings.for_native_code else name
+            earlier = self.shapes.get(fused_name)
+            first_value = math.prod(earlier) if earlier else 0
+            values = slice(first_value, first_value + math.prod(shape))
+            self.locations[name] = TensorLocation(fused_name, values)
+            self.shapes[fused_name] = (earlier[0] + shape[0], *shape[1:]) if earlier else shape
+
+    @property
+    def staging(self) -> str:
+        """Where new tensors wait, by the names of `--staging`."""
+        return "host"
+
+    @abstractmethod
+    def stage(self) -> StagedWeights: ...
+
+    @abstractmethod
+    def read(self, name: str) -> Tensor:
+        """A host copy of the checkpoint tensor `name`."""
+
+    @abstractmethod
+    def release(self, *, keep_on_host: bool) -> None:
+        """Give back the staging buffers, and the live tensors unless they are kept on the host."""
+
+    @abstractmethod
+    def restore(self) -> None:
+        """Undo `release`, as far as the memory goes."""
+
+    def bytes_on_gpu(self) -> int:
+        return 0
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        return torch.float32 if name in self.holdings.in_float32 else self.dtype
+
+    def bytes_of(self, fused_name: str) -> int:
+        return math.prod(self.shapes[fused_name]) * self.dtype_of(fused_name).itemsize
+
+    def span_of(self, name: str) -> slice:
+        """Which of its live tensor's bytes hold the checkpoint tensor `name`."""
+        values = self.locations[name].values
+        width = self.dtype_of(name).itemsize
+        return slice(values.start * width, values.stop * width)
+
+    def export(self, name: str) -> RawTensor:
+        tensor = self.read(name)
+        return RawTensor(
+            name=name,
+            dtype=dtype_name(tensor.dtype),
+            shape=tuple(tensor.shape),
+            data=tensor.reshape(-1).view(torch.uint8).numpy(),
+        )
+
+
+def _fused_name(name: str) -> str:
+    """The name of the live tensor. A tensor that is fused with no other keeps its own."""
+    return ".".join(_FUSED_INTO.get(word, word) for word in name.split("."))
