@@ -9,8 +9,8 @@ from typing import Any
 
 from loadtest.harness.processes import ROOT, clean_environment
 
-# The last release, which is 0.1.0.
-RELEASE_COMMIT = "c9fa9bec6d545507660224e8ca6a6e763b035f54"
+# The last release.
+RELEASE_COMMIT = "2a532b979ac2e9c10d06d7dce2dadc17d9f71775"
 
 
 class UnknownCommit(Exception):
