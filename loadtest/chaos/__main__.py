@@ -39,7 +39,7 @@ def _all_breaches(stack: Stack, history: History, reference: Reference) -> list[
     return [
         *history.breaches,
         *check_streams(history, reference),
-        *check_refusals(history, stack.lease, stack.versions),
+        *check_refusals(history, stack.lease),
         *check_fleet.check_readiness(history, without_redis, stack.lease),
         *check_fleet.check_logs(history, stack.launched),
         *check_memory(history),

@@ -1,6 +1,6 @@
 """Judges each 503: some fault of that moment must be a reason for it."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 import orjson
 
@@ -42,11 +42,7 @@ _REASONS_BY_CODE = {
 }
 
 
-def check_refusals(
-    history: History, lease: float, earlier_release: Collection[str] = ()
-) -> Iterator[Breach]:
-    """A gateway of an `earlier_release` also refuses after a freeze, until it has links."""
-
+def check_refusals(history: History, lease: float) -> Iterator[Breach]:
     def explains(kinds: set[str], gateway: str | None, exchange: Exchange) -> bool:
         """A fault of one gateway says nothing of the other."""
         return any(
@@ -60,8 +56,6 @@ def check_refusals(
         is_from_gateway = exchange.detail.startswith("{")
         if is_from_gateway:
             kinds = _REASONS_BY_CODE.get(orjson.loads(exchange.detail)["error"]["code"], set())
-            if kinds is _RESTARTS and exchange.gateway in earlier_release:
-                kinds = kinds | _FREEZE
             return explains(kinds, exchange.gateway, exchange)
         # HAProxy has found no gateway. Only the clients' listener follows the fleet's readiness.
         kinds = _RESTARTS | _FREEZE

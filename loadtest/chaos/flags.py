@@ -15,22 +15,8 @@ _TWO_RELEASES_DEFAULTS = {
     "baseline": RELEASE_COMMIT,
     # Each kind of gateway then meets each kind of worker, and hand-offs cross the releases.
     "baseline_for": ("gateway-1", "worker-1", "worker-2"),
-    # 0.1.0 was not built for these, so a breach under them would say nothing about the mix.
-    "skip": (
-        "update-two-trainers",
-        "rollout",
-        "rollout-bad",
-        "rollout-taken",
-        "slow-link",
-        "one-way-link",
-        "burst",
-        "restore-redis",
-        "failover-redis",
-        "slow-redis",
-        "full-redis",
-        "cut-workers-off",
-        *HOSTILE_REQUESTS,
-    ),
+    # The last release has no defence against these, so a breach would say nothing about the mix.
+    "skip": tuple(HOSTILE_REQUESTS),
 }
 
 

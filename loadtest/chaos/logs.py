@@ -48,7 +48,7 @@ def complete_exchanges(stack: Stack, history: History) -> None:
                 continue
             exchange = exchanges[record["request_id"]]
             exchange.moves = record["moves"]
-            exchange.requeues = record.get("requeues", 0)  # 0.1.0 has none
+            exchange.requeues = record["requeues"]
             exchange.child = record.get("process_index")
 
 

@@ -102,9 +102,8 @@ class Stack:
         return self.servers[name].url
 
     def process_count(self, gateway: str) -> int:
-        # A supervisor starts its children unpatched, and 0.1.0's can't inherit a socket.
-        is_this_checkout = not self._sabotage and gateway not in self.versions
-        return 2 if gateway == SUPERVISED_GATEWAY and is_this_checkout else 1
+        # A supervisor would start its children without the sabotage.
+        return 2 if gateway == SUPERVISED_GATEWAY and not self._sabotage else 1
 
     def processes(self, name: str) -> list[psutil.Process]:
         """The live processes of a worker or a gateway: itself, and any that it supervises."""

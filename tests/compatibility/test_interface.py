@@ -14,7 +14,16 @@ from tests.helm.chart import CHART, IMAGE, Helm, merged
 from tests.support.calls import generate
 
 COMMANDS = [
-    *(f"tidegate {name}" for name in ("serve", "gateway", "status", "pause", "resume", "update")),
+    "tidegate serve",
+    "tidegate gateway",
+    "tidegate status",
+    "tidegate pause",
+    "tidegate resume",
+    "tidegate drain worker-1",
+    "tidegate update",
+    "tidegate rollout",
+    "tidegate rollback",
+    "tidegate history",
     "tidegate-worker",
 ]
 
@@ -36,7 +45,7 @@ pkgutil.resolve_name(scripts[sys.argv[0]])()
 
 DESCRIBE_TRAINER = """
 import inspect, json
-import engine_worker.trainer as module
+import tidegate as module
 
 def parameters(function):
     found = inspect.signature(function).parameters.values()
@@ -48,7 +57,7 @@ for name in ("TrainerClient", "FleetError"):
         if member.startswith("__") or not member.startswith("_"):
             described[f"{name}.{member}"] = parameters(function)
 error = module.FleetError("why", 409, "code")
-print(json.dumps([described, [str(error), error.status, error.code], repr(module.Tensors)]))
+print(json.dumps([described, [str(error), error.status, error.code]]))
 """
 
 

@@ -48,7 +48,7 @@ def mixed(running):
 
 
 def one_stream_per_worker(fleet, gateway):
-    """Two requests in a row go to two workers, once a beat has told the gateway that both idle."""
+    """Two requests in a row go to two workers, once heartbeats have said that both idle."""
 
     def try_to_spread():
         calls = [stream(gateway).read_tokens(1) for _ in fleet.workers]
@@ -72,66 +72,32 @@ print(json.dumps(gateway.__path__ + engine_worker.__path__))
     ]
 
 
-def test_a_rollout_needs_new_workers_and_passes_an_old_gateway(fleet, versions, checkpoints):
-    fleet.common["lease"] = 1.5
-    gateway = fleet.start().gateway
-    old = versions["old"].environment
-    worker = fleet.add_worker(environment=old)
-    old_gateway = fleet.add_gateway(environment=old)
+@pytest.mark.parametrize(("first", "second"), [("old", "new"), ("new", "old")])
+def test_one_release_rolls_back_what_the_other_rolled_out(
+    fleet, versions, checkpoints, first, second
+):
+    for name in (first, second):
+        fleet.add_worker(environment=versions[name].environment)
+        fleet.add_gateway(environment=versions[name].environment)
     fleet.wait_ready(2)
-    body = {"model_path": str(checkpoints["v1"]), "weight_version": "v1"}
-    assert gateway.post("/roll_out_weights", body).json()["error"]["code"] == "older_release"
-
-    worker.kill()
-    wait_for(lambda: len(gateway.status()["workers"]) == 1)
-    gateway.call("/roll_out_weights", body)
-    choice = complete(old_gateway)
-    assert choice["token_ids"] == expected_tokens(PROMPT, choice["weight_versions"], checkpoints)
-
-    old_gateway.call("/reset_prefix_cache")
-    assert "an older release has erased" in gateway.post("/roll_back_weights").text
+    one, other = fleet.gateways
+    for version in ("v1", "v2"):
+        body = {"model_path": str(checkpoints[version]), "weight_version": version}
+        one.call("/roll_out_weights", body)
+    other.call("/roll_back_weights")
+    spans = [{"version": "v1", "start": 0, "end": 8}]
+    for gateway in fleet.gateways:
+        assert complete(gateway)["token_ids"] == expected_tokens(PROMPT, spans, checkpoints)
 
 
-def test_a_sleep_is_refused_while_an_old_process_would_spoil_it(fleet, versions):
-    fleet.common["lease"] = 1.5
-    gateway = fleet.start().gateway
-    old = versions["old"].environment
-
-    worker = fleet.add_worker(environment=old)
-    fleet.wait_ready(2)
-    refused = gateway.post("/sleep")
-    assert refused.status_code == 409
-    assert "is of an older release" in refused.text
-    worker.kill()
-    fleet.wait_ready(1)
-
-    fleet.add_gateway(environment=old)
-    fleet.wait_ready(1)
-    gateway.call("/reset_prefix_cache")  # returns with a fresh report
-    refused = gateway.post("/sleep")
-    assert refused.status_code == 409
-    assert "a gateway of an older release" in refused.text
-    assert gateway.reason() is None
-
-
-def test_an_old_gateway_that_joins_a_sleeping_fleet_sees_a_pause(fleet, versions, checkpoints):
-    fleet.common["lease"] = 1.5
-    gateway = fleet.start().gateway
-    gateway.call("/sleep", level=2)
-    old = fleet.add_gateway(environment=versions["old"].environment)
-    wait_for(lambda: old.reason() == "paused", describe=fleet.logs)
-
-    # Its writes erase the sleep, and the newer processes put it back.
-    old.call("/reset_prefix_cache")
-    wait_for(lambda: fleet.intent().get("sleep"))
-    update = {"model_path": str(checkpoints["v1"])}
-    wait_for(lambda: "asleep" in old.post("/update_weights_from_disk", update).text)
-    assert [each["depth"] for each in fleet.workers[0].events("memory")] == ["no_weights"]
-
-    # Its resume ends the sleep, and the worker serves only once it has its weights again.
-    wait_for(lambda: old.post("/resume").is_success)
-    fleet.wait_ready(1)
-    choice = complete(old)
+@pytest.mark.parametrize("index", [0, 1])
+def test_either_gateway_wakes_the_workers_that_the_other_put_to_sleep(mixed, checkpoints, index):
+    sleeping, waking = mixed.gateways[index], mixed.gateways[1 - index]
+    sleeping.call("/sleep", level=1)
+    assert waking.get("/is_sleeping").json()["is_sleeping"]
+    waking.call("/wake_up")
+    mixed.wait_ready(2)
+    choice = complete(sleeping)
     assert choice["token_ids"] == expected_tokens(PROMPT, choice["weight_versions"], checkpoints)
 
 
@@ -151,7 +117,7 @@ def test_every_gateway_streams_from_every_worker(mixed, checkpoints, gateway_ind
         assert sum(generated) == 80
         return generated
 
-    # A worker looks busy for up to a beat after the other gateway has used it.
+    # A worker looks busy for up to a heartbeat after the other gateway has used it.
     wait_for(lambda: tokens_by_worker() == [40, 40])
 
 
@@ -192,7 +158,7 @@ def test_every_sampling_field_and_a_refusal_cross_every_link(mixed):
 
 
 def test_a_forced_call_that_needs_a_lark_grammar_crosses_every_link(mixed):
-    """Tools of which only some are strict need one. 0.1.0's worker gets a schema instead."""
+    """Tools of which only some are strict need one."""
     tools = [{"function": {"name": "ebb", "strict": True}}, {"function": {"name": "flow"}}]
     body = {"messages": [{"role": "user", "content": "Now?"}], "max_tokens": 500, "tools": tools}
     body |= {"tool_choice": "required", "parallel_tool_calls": False}
@@ -331,17 +297,28 @@ def test_a_worker_copies_weights_from_a_peer_of_the_other_release(
     )
 
 
-def test_a_request_for_masks_passes_over_the_releases_workers(fleet, versions):
-    settings = {"logprobs_mode": "processed_logprobs"}
-    gateway = {"return_sampling_mask": True}
-    fleet.start(environment=versions["old"].environment, gateway=gateway, **settings)
-    body = generate(temperature=1, top_k=5)
-    refused = fleet.gateway.post(GENERATE, body)
-    assert refused.status_code == 503 and "older release" in refused.text
-    fleet.add_worker(**settings)
+@pytest.mark.parametrize(("gateway", "worker"), [("old", "new"), ("new", "old")])
+def test_sampling_masks_cross_a_link_between_releases(fleet, versions, gateway, worker):
+    fleet.start(
+        environment=versions[worker].environment,
+        logprobs_mode="processed_logprobs",
+        gateway={"return_sampling_mask": True, "environment": versions[gateway].environment},
+    )
+    assert len(complete(fleet.gateway, temperature=1, top_k=5)["sampling_mask"]) == 8
+
+
+def test_a_request_that_needs_a_new_feature_passes_over_the_releases_workers(fleet, versions):
+    fleet.start(environment=versions["old"].environment)
+    body = {"prompt": "abc", "max_tokens": 2, "logprobs": 1, "logprob_token_ids": [9]}
+    refused = fleet.gateway.post("/v1/completions", body)
+    assert refused.is_error
+    assert "logprob_token_ids" in refused.text
+
+    new = fleet.add_worker()
     fleet.wait_ready(2)
     for _ in fleet.workers:
-        assert len(fleet.gateway.call(GENERATE, body)["choices"][0]["sampling_mask"]) == 8
+        fleet.gateway.call("/v1/completions", body)
+    assert new.stats()["generated_tokens"] == 4
     fleet.wait_clean()
 
 
@@ -361,7 +338,7 @@ def test_a_push_reaches_workers_of_both_releases_through_either_gateway(mixed, c
 PUSH = """
 import json, sys
 from safetensors.torch import load_file
-from engine_worker.trainer import TrainerClient
+from tidegate import TrainerClient
 
 url, checkpoint = sys.argv[1:]
 with TrainerClient(url) as fleet:

@@ -12,8 +12,7 @@ import sys
 import gateway.cli.main, tidegate
 assert "torch" not in sys.modules
 from tidegate import FleetError, TrainerClient
-import engine_worker.trainer as released
-assert (released.TrainerClient, released.FleetError) == (TrainerClient, FleetError)
+assert "torch" in sys.modules
 """
     done = subprocess.run(
         [sys.executable, "-c", script], env=clean_environment(), capture_output=True

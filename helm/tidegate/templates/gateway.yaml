@@ -37,7 +37,7 @@ spec:
             {{- if $keysFile.existingSecret }}
             - --keys-file=/keys/keys.toml
             {{- end }}
-            {{- /* A lone name is left out, since 0.1.0's gateways lack the flag. */}}
+            {{- /* A gateway learns a lone name from its workers. */}}
             {{- if and (kindIs "slice" .Values.servedModelName) (gt (len .Values.servedModelName) 1) }}
             - {{ printf "--served-model-name=%s" (toJson .Values.servedModelName) | quote }}
             {{- end }}
