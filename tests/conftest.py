@@ -50,6 +50,21 @@ def module_fleet(tmp_path_factory, tiny):
     yield from _fleet(tmp_path_factory.mktemp("fleet"), tiny)
 
 
+@pytest.fixture(scope="session")
+def _session_fleet(tmp_path_factory, tiny):
+    for fleet in _fleet(tmp_path_factory.mktemp("shared"), tiny):
+        yield fleet.start()
+
+
+@pytest.fixture
+def shared_fleet(_session_fleet):
+    """A gateway and a simulated worker with default settings, for tests that only send requests."""
+    intent = _session_fleet.intent()
+    yield _session_fleet
+    _session_fleet.wait_clean()
+    assert _session_fleet.intent() == intent, "a test that changes the fleet needs its own"
+
+
 @pytest.fixture
 def gates(tmp_path):
     return Gates(tmp_path / "gates")
