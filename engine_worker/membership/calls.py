@@ -1,9 +1,8 @@
-"""Taking in a gateway's calls, each as a request of its own or as a line of an upload."""
+"""Taking in a gateway's calls, which are the lines of one endless upload."""
 
 import asyncio
 import time
 
-from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -13,17 +12,9 @@ from tidegate.protocol.commands import decode_call
 from tidegate.protocol.lines import LineSplitter
 from tidegate.protocol.malformed import describe
 from tidegate.protocol.messages import Acknowledged
-from tidegate.protocol.versions import WITH_UPLOAD
 from tidegate.runtime.connection import connection_of
 from tidegate.runtime.errors import ApiError
 from tidegate.runtime.guard import BodyLimits
-
-
-async def take_call(worker: Worker, request: Request) -> Response:
-    link = _link_named_by(request.scope, worker)
-    link.silent_beats = 0
-    _carry_out(request.state.body, link, worker)
-    return Response(status_code=204)
 
 
 class TakeUpload:
@@ -34,9 +25,9 @@ class TakeUpload:
         self._limits = limits
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        link = _link_named_by(scope, self._worker)
-        if link.version < WITH_UPLOAD:
-            raise ApiError(409, f"link version {link.version} has no upload")
+        link = self._worker.links.get(scope["path_params"]["id"])
+        if not link:
+            raise ApiError(404, "no such link")
         link.replace_upload(connection_of(scope))
         splitter = LineSplitter()
         call_began = 0.0
@@ -61,13 +52,6 @@ class TakeUpload:
             _carry_out(lines.pop(0), link, self._worker)
             link.send(Acknowledged(link.last_call))
             await asyncio.sleep(0)  # calls that have piled up must not hold up the steps
-
-
-def _link_named_by(scope: Scope, worker: Worker) -> Link:
-    link = worker.links.get(scope["path_params"]["id"])
-    if not link:
-        raise ApiError(404, "no such link")
-    return link
 
 
 def _carry_out(body: bytes, link: Link, worker: Worker) -> None:

@@ -7,14 +7,12 @@ from engine_worker.scheduling.scheduler import Output
 from readiness.records import WeightsId
 from tidegate.protocol import messages
 from tidegate.protocol.messages import Message, Step
-from tidegate.protocol.versions import WITH_CALLERS
 from tidegate.runtime.connection import Connection
 
 
 class Link:
-    def __init__(self, id: str, version: int, connection: Connection) -> None:
+    def __init__(self, id: str, connection: Connection) -> None:
         self.id = id
-        self.version = version  # of the protocol, as agreed with its gateway
         self.connection = connection
         self.silent_beats = 0
         self.last_call = 0  # the number of the last call whose commands were carried out
@@ -54,8 +52,8 @@ class Links:
     def get(self, id: str) -> Link | None:
         return self._by_id.get(id)
 
-    def open(self, id: str, version: int, connection: Connection) -> Link:
-        link = Link(id, version, connection)
+    def open(self, id: str, connection: Connection) -> Link:
+        link = Link(id, connection)
         self._by_id[id] = link
         connection.on_close = lambda: self.close(link)
         return link
@@ -82,8 +80,6 @@ class Links:
         by_link: dict[str, list[messages.Output]] = {id: [] for id in self._by_id}
         for sequence, token, extra in outputs:
             link_id, key = sequence.id
-            if extra and self._by_id[link_id].version < WITH_CALLERS:
-                extra.pop("prefill_seconds", None)
             if extra or token is None:
                 by_link[link_id].append((key, token, extra or {}))
             else:

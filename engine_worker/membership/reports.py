@@ -15,7 +15,6 @@ from readiness.records import Report
 from readiness.store import REDIS_ERRORS
 from readiness.view import BEATS_PER_LEASE, FleetView
 from tidegate.protocol.messages import Beat
-from tidegate.protocol.versions import RELEASED
 
 log = logging.getLogger("tidegate.worker")
 
@@ -51,8 +50,6 @@ class Reporter:
         content = self._updater.add_to(self._withheld or self._member.report(self._identity))
         content = self._agreement.add_to(content)
         content = replace(content, cut_off=self._view.redis_error is not None)
-        if any(link.version == RELEASED for link in self._links):
-            content = replace(content, old_gateway=True)
         if self._left:
             content = replace(content, state="draining")
         elif content.state == "serving" and self._gateways_lack_us and not self._links:

@@ -5,7 +5,6 @@ import asyncio
 from engine_worker.membership.links import Links
 from engine_worker.membership.member import Member
 from tidegate.protocol.messages import Room
-from tidegate.protocol.versions import WITH_CALLERS
 
 # Changes within this time make one message.
 _GATHER_SECONDS = 0.025
@@ -26,9 +25,7 @@ class RoomReporter:
 
     def send(self) -> None:
         self._sent = self._member.room
-        for link in self._links:
-            if link.version >= WITH_CALLERS:
-                link.send(Room(self._sent))
+        self._links.broadcast(Room(self._sent))
 
     def _send_if_changed(self) -> None:
         self._is_due = False

@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import asdict
-from functools import partial
 
 import orjson
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -13,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.membership.backend import BlockRequest
-from engine_worker.membership.calls import TakeUpload, take_call
+from engine_worker.membership.calls import TakeUpload
 from engine_worker.membership.worker import Worker
 from readiness.records import WeightsId
 from tidegate.protocol import versions
@@ -70,7 +69,7 @@ class _OpenLink:
         await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
         connection = connection_of(scope)
         if not connection.closed:
-            link = worker.links.open(id, version, connection)
+            link = worker.links.open(id, connection)
             link.send(NewIntent(worker.member.intent))
             link.send(worker.reporter.beat())
             worker.room.send()
@@ -104,7 +103,6 @@ def _gateway_routes(worker: Worker, settings: WorkerSettings) -> list[Route]:
         return json_response(counts)
 
     return [
-        Route("/links/{id}/commands", partial(take_call, worker), methods=["POST"]),
         Route(_UPLOAD, TakeUpload(worker, _LIMITS), methods=["POST"]),
         Route("/links/{id}", _OpenLink(worker), methods=["POST"]),
         Route("/model", model),

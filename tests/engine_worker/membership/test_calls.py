@@ -17,19 +17,18 @@ from tidegate.protocol.commands import ChoiceStart, End, Submit, encode_call
 from tidegate.protocol.sampling import Sampling
 
 PROMPT = [5, 6, 7]
-OFFER = versions.as_header(*versions.SPOKEN)
+VERSION = {versions.HEADER: "5"}
 
 
 class Relay:
     """Cuts a connection the first time that it carries each call with `word` in it."""
 
-    def __init__(self, listener, worker, version):
+    def __init__(self, listener, worker):
         self.word = None
         self.delivers = False  # whether that call still reaches the worker
         self.refuses_uploads = False
         self.cut = []
         self._worker = worker
-        self._offer = versions.as_header(version)[versions.HEADER].encode()
         threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
 
     def _accept(self, listener):
@@ -49,7 +48,7 @@ class Relay:
                     near.shutdown(socket.SHUT_RDWR)
                     far.sendall(data if self.delivers else b"")
                     return  # the worker doesn't learn of the cut
-                far.sendall(data.replace(OFFER[versions.HEADER].encode(), self._offer))
+                far.sendall(data)
             near.shutdown(socket.SHUT_RDWR)
             far.shutdown(socket.SHUT_RDWR)
 
@@ -70,20 +69,19 @@ class Relay:
 
 
 @contextlib.contextmanager
-def relayed(fleet, version):
+def relayed(fleet):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         worker = fleet.add_worker(advertise=f"http://127.0.0.1:{listener.getsockname()[1]}")
-        relay = Relay(listener, worker, version)
+        relay = Relay(listener, worker)
         fleet.add_gateway()
         fleet.wait_ready(1)
         yield relay
 
 
-@pytest.mark.parametrize("version", [versions.WITH_CALLERS, versions.WITH_UPLOAD])
-def test_a_cut_connection_loses_no_command_and_repeats_none(fleet, version):
+def test_a_cut_connection_loses_no_command_and_repeats_none(fleet):
     # With this lease, no heartbeat comes in time to reveal a cut.
     fleet.common["lease"] = 600
-    with relayed(fleet, version) as relay:
+    with relayed(fleet) as relay:
         relay.word = b'"submit"'
         for relay.delivers in (True, False, True, False):
             assert complete(fleet.gateway)["token_ids"] == expected_tokens(PROMPT, 8)
@@ -99,7 +97,7 @@ def test_a_cut_connection_loses_no_command_and_repeats_none(fleet, version):
 
 def test_an_upload_that_stays_broken_closes_the_link_which_aborts(fleet):
     fleet.common["lease"] = 600
-    with relayed(fleet, versions.WITH_UPLOAD) as relay:
+    with relayed(fleet) as relay:
         relay.word = b'"abort"'
         call = stream(fleet.gateway).read_tokens(1)
         relay.refuses_uploads = True
@@ -117,7 +115,7 @@ def worker(module_fleet):
 
 @pytest.fixture
 def link(worker, request):
-    with Call(worker, f"/links/{id(request)}", headers=OFFER) as link:
+    with Call(worker, f"/links/{id(request)}", headers=VERSION) as link:
         assert link.response.status == 200
         link.id = id(request)
         yield link
@@ -183,7 +181,7 @@ def test_the_limit_on_time_holds_for_each_call(worker, link):
             return upload.recv(12) == b"HTTP/1.1 408"
         return False
 
-    other = Call(worker, "/links/other", headers=OFFER)
+    other = Call(worker, "/links/other", headers=VERSION)
     assert other.response.status == 200
     with other, open_upload(worker, link.id) as healthy, open_upload(worker, "other") as slow:
         send(healthy, line(1))
@@ -195,13 +193,66 @@ def test_the_limit_on_time_holds_for_each_call(worker, link):
         assert answers_until_ack(link, 2) == [["accepted", 1]]
 
 
-def test_an_upload_is_refused_like_a_call(worker, link):
+def test_an_upload_needs_a_link_and_readable_calls(worker, link):
     with open_upload(worker, "unknown") as upload:
         assert read_status(upload) == 404
     with open_upload(worker, link.id) as upload:
         send(upload, b'{"number": 1}\n')
         assert read_status(upload) == 400
-    with Call(worker, "/links/older") as older:
-        assert older.response.status == 200
-        with open_upload(worker, "older") as upload:
-            assert read_status(upload) == 409
+
+
+def read_messages(link, until):
+    """A link's lines up to the first for which `until` holds."""
+    lines = [json.loads(link.response.readline())]
+    while not until(lines[-1]):
+        lines.append(json.loads(link.response.readline()))
+    return lines
+
+
+def test_repeated_commands_and_unknown_aborts_are_harmless(worker, link):
+    generated = worker.get("/stats").json()["generated_tokens"]
+    greedy = Submit(1, [PROMPT], [ChoiceStart(2, 0, 0, [])], Sampling(4, temperature=0))
+    with open_upload(worker, link.id) as upload:
+        send(upload, line(1, End([2, 99], "abort"), greedy) * 2)
+        lines = read_messages(link, until=lambda line: line[0] == "step" and "finish" in str(line))
+    answers = [line[:2] for line in lines if line[0] in ("ack", "accepted", "refused")]
+    assert answers == [["accepted", 1], ["ack", 1], ["ack", 1]]
+    tokens = [output[1] for line in lines if line[0] == "step" for output in line[3]]
+    assert tokens == expected_tokens(PROMPT, 4)
+    assert worker.get("/stats").json()["generated_tokens"] == generated + 4
+    link.hang_up()
+    wait_for(lambda: worker.post(f"/links/{link.id}/upload").status_code == 404)
+
+
+def test_a_malformed_command_fails_only_its_own_request(fleet):
+    worker = fleet.start().workers[0]
+    bystander = stream(fleet.gateway).read_tokens(1)
+
+    def submit(key, prompt=PROMPT, **more):
+        start = {"key": key + 100, "prompt": 0, "choice": 0, "output": []}
+        fields = {"key": key, "prompts": [prompt], "choices": [start], **more}
+        return ["submit", fields | {"sampling": {"max_tokens": 1, "temperature": 0}}]
+
+    commands = [submit(1, novelty=None), submit(2, [10**6]), ["dance"], submit(3), submit(3)]
+    with Call(worker, "/links/mine", headers=VERSION) as link:
+        assert link.response.status == 200
+        with open_upload(worker, "mine") as upload:
+            call = {"number": 1, "intent": None, "commands": commands}
+            send(upload, json.dumps(call).encode() + b"\n")
+            lines = read_messages(link, until=lambda line: line[0] == "step")
+            send(upload, b'{"number": 2}\n')
+            assert read_status(upload) == 400
+    answers = [line[:2] for line in lines if line[0] in ("accepted", "refused")]
+    assert answers == [["refused", 1], ["refused", 2], ["accepted", 3], ["refused", 3]]
+    assert "novelty" in next(line for line in lines if line[0] == "refused")[2][1]
+    assert lines[-1][3][0][:2] == [103, *expected_tokens(PROMPT, 1)]
+    with bystander:
+        bystander.read_tokens(len(bystander.tokens()) + 50)
+    assert fleet.gateway.metric("tidegate_failovers_total") == 0
+
+
+def test_a_link_opens_on_a_common_version_or_names_the_difference(worker):
+    with Call(worker, "/links/newer", headers={versions.HEADER: "1, 5, 99"}) as link:
+        assert (link.response.status, link.response.getheader(versions.HEADER)) == (200, "5")
+    refused = worker.post("/links/too-new", headers={versions.HEADER: "99"})
+    assert refused.status_code == 409 and "'99'" in refused.json()["error"]["message"]
