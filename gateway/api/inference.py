@@ -19,7 +19,6 @@ from gateway.api.whole_reply import INLINE_SCORES, send_whole
 from gateway.dispatch.request import LiveRequest
 from gateway.dispatch.workers import ServedModel
 from tidegate.protocol.commands import Caller
-from tidegate.protocol.sampling import LOGPROB_TOKEN_IDS
 from tidegate.runtime.connection import connection_of
 from tidegate.runtime.errors import ApiError
 
@@ -111,11 +110,11 @@ class _Inference:
         )
         reply = parsed.make_reply(context)
         valid = with_version_of_header(access.apply_to(parsed.request), scope["headers"])
-        if valid.sampling.logprob_token_ids and gateway.workers.all_lack(
-            LOGPROB_TOKEN_IDS, model.card
-        ):
-            problem = "not supported by the vllm engine, or by workers of an older release"
-            raise bad("logprob_token_ids", problem, "unsupported_parameter")
+        if valid.sampling.needed_features:
+            feature = gateway.workers.missing_feature(valid.sampling, model.card)
+            if feature:
+                problem = "not supported by the vllm engine, or by workers of an older release"
+                raise bad(feature, problem, "unsupported_parameter")
         if valid.weight_version not in (None, gateway.view.intent.weights.version):
             await gateway.workers.refresh()  # its commit may have just returned on another gateway
         if not parsed.stream:

@@ -17,12 +17,12 @@ from gateway.text.choice import Choice
 from readiness.records import Intent, Report
 from readiness.rules import can_decode
 from readiness.view import BEATS_PER_LEASE, FleetView
-from tidegate.protocol import messages, versions
+from tidegate.protocol import messages
 from tidegate.protocol.commands import Command, End, Submit
-from tidegate.protocol.malformed import Malformed
 from tidegate.protocol.messages import Message, Refusal, Step
 from tidegate.protocol.model import ModelCard
-from tidegate.protocol.sampling import LOGPROB_TOKEN_IDS, EndReason, Extra
+from tidegate.protocol.sampling import EndReason, Extra, Sampling
+from tidegate.protocol.wire import Malformed
 from tidegate.runtime.tasks import run_in_background
 
 log = logging.getLogger("tidegate.link")
@@ -98,8 +98,12 @@ class WorkerLink:
         """Whether its worker has been heard within about two beats."""
         return self._silent_checks <= 2 * _CHECKS_PER_LEASE // BEATS_PER_LEASE
 
-    def has_feature(self, feature: str) -> bool:
-        return self.report is not None and feature in self.report.features
+    def missing_feature(self, sampling: Sampling) -> str | None:
+        """What a request needs that its worker doesn't report."""
+        for feature in sampling.needed_features:
+            if not self.report or feature not in self.report.features:
+                return feature
+        return None
 
     def blocks_url(self, key: int) -> str:
         return f"{self.client.link_url}/blocks/{key}"
@@ -115,18 +119,16 @@ class WorkerLink:
         for start, choice in zip(submit.choices, choices, strict=True):
             self._choices[start.key] = (listener, choice)
         self.last_chosen = submit.key
-        fitted = versions.fit(submit, self.client.link_version)
-        if submit.sampling.logprob_token_ids and not self.has_feature(LOGPROB_TOKEN_IDS):
-            fitted = Refusal("unavailable", "a worker lacks logprob_token_ids")
-        if isinstance(fitted, Refusal):
-            refused = messages.Refused(submit.key, fitted)
+        if feature := self.missing_feature(submit.sampling):
+            refusal = Refusal("unavailable", f"a worker lacks {feature}")
+            refused = messages.SubmitRefused(submit.key, refusal)
             asyncio.get_running_loop().call_soon(self._on_message, refused)
             return
         self.affinity.add(submit.prefix_hashes)
         if self.room is not None:
             self.room -= len(choices)
             self._unanswered[submit.key] = len(choices)
-        self.send(fitted)
+        self.send(submit)
 
     def end_choices(self, keys: list[int], reason: Literal["abort", "stop"] | None) -> None:
         """Drop whatever still comes for them. With no reason, the worker knows already."""
@@ -249,7 +251,7 @@ class WorkerLink:
                 self._submits[key].on_accepted()
             case messages.Acknowledged(number):
                 self._outbox.acknowledge(number)
-            case messages.Refused(key, refusal) if key in self._submits:
+            case messages.SubmitRefused(key, refusal) if key in self._submits:
                 self._submits[key].on_refused(refusal)
             case messages.Ended(key, reason) if key in self._choices:
                 listener, choice = self._choices[key]
@@ -262,12 +264,12 @@ class WorkerLink:
             case messages.NewIntent(intent):
                 self.epoch = intent.epoch
                 self._view.offer(intent)
-            case messages.Beat():
+            case messages.Heartbeat():
                 self._on_beat(message)
             case Malformed():
                 self._on_malformed(message)
 
-    def _on_beat(self, beat: messages.Beat) -> None:
+    def _on_beat(self, beat: messages.Heartbeat) -> None:
         if beat.report.id != self.id:
             raise LinkBroken("another worker has taken its address")
         changed = beat.report != self.report

@@ -12,7 +12,7 @@ from gateway.dispatch import routing
 from gateway.dispatch.link import LinkListener, WorkerLink
 from gateway.text.choice import Choice
 from gateway.valid_request import ValidRequest
-from tidegate.protocol.commands import ChoiceStart, Source, Submit
+from tidegate.protocol.commands import ChoiceStart, HandOff, Submit
 from tidegate.protocol.messages import Refusal, Step
 from tidegate.protocol.sampling import EndReason, Extra
 
@@ -56,7 +56,7 @@ class Origin:
             prefix_hashes=[prefix.hash for prefix in request.prefixes],
             handoff=handoff,
             caller=request.caller,
-            stays=self.stays,
+            no_requeue=self.stays,
         )
 
 
@@ -83,9 +83,9 @@ class RemoteDecode:
     def give_source(self, prefill: "RemotePrefill | None") -> None:
         keys = list(self._keys.values())
         if prefill:
-            self.link.send(Source(keys, prefill.source, prefill.generation))
+            self.link.send(HandOff(keys, prefill.source, prefill.generation))
         else:
-            self.link.send(Source(keys, None, 0))
+            self.link.send(HandOff(keys, None, 0))
 
     def finish(self, choice: Choice, *, tell_worker: bool) -> None:
         self.link.end_choices([self._keys.pop(choice)], "stop" if tell_worker else None)

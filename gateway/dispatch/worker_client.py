@@ -11,25 +11,21 @@ import httpx
 import orjson
 
 from gateway.dispatch.outbox import Outbox
-from gateway.dispatch.posting import post_calls
 from gateway.dispatch.upload import upload_calls
 from gateway.dispatch.worker_route import CONNECTION_ERRORS, LinkBroken, WorkerRoute
 from readiness.records import WeightsId
-from tidegate.protocol import versions
-from tidegate.protocol.lines import LineSplitter
-from tidegate.protocol.malformed import describe
+from tidegate.protocol import wire
 from tidegate.protocol.model import ModelCard, TokenizerFiles, parse_card, parse_tokenizer_files
 from tidegate.runtime.keys import bearer
 
 # What is to be expected of a worker or the network, and needs no traceback.
-LINK_ERRORS = (httpx.HTTPError, *CONNECTION_ERRORS, LinkBroken, versions.NoCommonVersion)
+LINK_ERRORS = (httpx.HTTPError, *CONNECTION_ERRORS, LinkBroken, wire.NoCommonVersion)
 
 
 class WorkerClient:
     def __init__(self, url: str, key: str | None, timeout: float) -> None:
         self.url = url
-        self.link_url = ""  # of the link that was opened last, as is its version
-        self.link_version = 0
+        self.link_url = ""  # of the link that was opened last
         self._key = key
         self._timeout = timeout
         # Loading certificates would stall every stream, so it is done only where it is needed.
@@ -54,7 +50,7 @@ class WorkerClient:
         try:
             return parse_card(await self._get("/model"))
         except ValueError as error:
-            raise LinkBroken(f"the worker's /model is malformed: {describe(error)}") from None
+            raise LinkBroken(f"the worker's /model is malformed: {wire.describe(error)}") from None
 
     async def tokenizer_files(self) -> TokenizerFiles:
         return parse_tokenizer_files(await self._get("/tokenizer"))
@@ -75,7 +71,7 @@ class WorkerClient:
     async def open_link(self) -> AsyncIterator[AsyncIterator[list[bytes]]]:
         """Gives the endless response's lines as they arrive. The caller watches for silence."""
         self.link_url = f"{self.url}/links/{secrets.token_hex(8)}"
-        route = self._route(self.link_url, versions.as_header(*versions.SPOKEN))
+        route = self._route(self.link_url, {wire.VERSION_HEADER: wire.VERSION})
         async with (
             route.new_connection() as connection,
             connection.stream("POST", route.url, headers=route.headers) as response,
@@ -84,17 +80,13 @@ class WorkerClient:
                 raise LinkBroken(orjson.loads(await response.aread())["error"]["message"])
             if response.status != 200:
                 raise LinkBroken(f"the worker answered {response.status} to a new link")
-            self.link_version = versions.agree(httpx.Headers(response.headers))
+            wire.check_version(httpx.Headers(response.headers))
             async with contextlib.aclosing(_lines_of(response)) as batches:
                 yield batches
 
     async def send_calls(self, outbox: Outbox, beat: float) -> None:
         """For the link that is open, and with a heartbeat every `beat`. Ends only by raising."""
-        if self.link_version >= versions.WITH_UPLOAD:
-            await upload_calls(outbox, self._route(f"{self.link_url}/upload", {}), beat)
-        else:
-            route = self._route(f"{self.link_url}/commands", {})
-            await post_calls(outbox, route, beat, lease=self._timeout)
+        await upload_calls(outbox, self._route(f"{self.link_url}/upload", {}), beat)
 
     def _route(self, url: str, headers: dict[str, str]) -> WorkerRoute:
         return WorkerRoute(url, bearer(self._key) | headers, self._tls)
@@ -105,6 +97,6 @@ class WorkerClient:
 
 
 async def _lines_of(response: httpcore.Response) -> AsyncGenerator[list[bytes], None]:
-    splitter = LineSplitter()
+    splitter = wire.LineSplitter()
     async for data in response.aiter_stream():
         yield splitter.push(data)  # even if none, since a long line's bytes are a sign of life

@@ -16,6 +16,7 @@ from readiness.changes import Snapshot
 from readiness.records import Intent, Model, Report
 from readiness.view import FleetView
 from tidegate.protocol.model import ModelCard, TokenizerFiles
+from tidegate.protocol.sampling import Sampling
 from tidegate.runtime.errors import ApiError
 from tidegate.runtime.redis_client import redis_timeout
 
@@ -62,10 +63,10 @@ class Workers:
             and link.card.digest == card.digest
         ]
 
-    def all_lack(self, feature: str, card: ModelCard) -> bool:
-        """False if none serves, since one that has it may yet come."""
-        decoders = self.serving(card)
-        return bool(decoders) and not any(link.has_feature(feature) for link in decoders)
+    def missing_feature(self, sampling: Sampling, card: ModelCard) -> str | None:
+        """Why no worker can take a request. None if none serves, since an able one may yet come."""
+        missing = [link.missing_feature(sampling) for link in self.serving(card)]
+        return missing[0] if missing and all(missing) else None
 
     def room(self, links: list[WorkerLink]) -> int:
         """How many more choices these workers can hold."""

@@ -6,23 +6,13 @@ from dataclasses import dataclass
 
 import orjson
 
-from tidegate.protocol import versions
-
-_OFFER = f"{versions.HEADER}: {versions.RELEASED}, {versions.WITH_UPLOAD}"
-_AGREED_ON_UPLOAD = f"{versions.HEADER}: {versions.WITH_UPLOAD}".encode()
+from tidegate.protocol.wire import VERSION, VERSION_HEADER
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
 @dataclass(frozen=True)
 class BareLink:
-    """It uploads its calls if the worker allows that, as the worker's own gateway does.
-
-    Otherwise what an upload saves the worker would be counted in the gateway's favour.
-    """
-
-    path: str
-    uploads: bool
     messages: Streams
     commands: Streams
 
@@ -32,28 +22,21 @@ class BareLink:
         commands = await asyncio.open_connection("127.0.0.1", port)
         path = f"/links/{time.time_ns()}"
         reader, writer = messages
-        writer.write(_head(path, _OFFER))
-        uploads = _AGREED_ON_UPLOAD in await reader.readuntil(b'"beat"')
-        if uploads:
-            _, writer = commands
-            writer.write(_head(f"{path}/upload", "transfer-encoding: chunked"))
-        return cls(path, uploads, messages, commands)
+        writer.write(_head(path, f"{VERSION_HEADER}: {VERSION}"))
+        await reader.readuntil(b'"beat"')
+        _, writer = commands
+        writer.write(_head(f"{path}/upload", "transfer-encoding: chunked"))
+        return cls(messages, commands)
 
     async def seconds_to_first_token(self, key: int) -> float:
-        message_reader, _ = self.messages
-        command_reader, command_writer = self.commands
+        reader, _ = self.messages
+        _, writer = self.commands
         body = orjson.dumps(_submit_body(key))
-        if self.uploads:
-            call = b"%x\r\n%b\n\r\n" % (len(body) + 1, body)
-        else:
-            call = _head(f"{self.path}/commands", f"content-length: {len(body)}") + body
+        call = b"%x\r\n%b\n\r\n" % (len(body) + 1, body)
         began = time.perf_counter()
-        command_writer.write(call)
-        await message_reader.readuntil(b'"step"')
-        seconds = time.perf_counter() - began
-        if not self.uploads:
-            await command_reader.readuntil(b"\r\n\r\n")
-        return seconds
+        writer.write(call)
+        await reader.readuntil(b'"step"')
+        return time.perf_counter() - began
 
     def close(self) -> None:
         for _, writer in (self.messages, self.commands):
@@ -65,7 +48,7 @@ def _head(path: str, header: str) -> bytes:
 
 
 def _submit_body(key: int) -> dict[str, object]:
-    """A command that asks for one token, in version 1 of the link's protocol.
+    """A command that asks for one token.
 
     The worker may be a baseline's, which refuses any field that it doesn't know. So the body is
     written out here, and doesn't follow this checkout's dataclasses.

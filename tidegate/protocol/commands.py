@@ -2,13 +2,12 @@
 
 Each call carries `{"number", "intent", "commands"}`, and calls arrive in order. A worker ignores a
 number that it has seen, so a retry is harmless. A call without commands is the gateway's heartbeat.
-On the wire, in version 1, the commands are:
+On the wire, the commands are:
 
     ["submit", Submit]
     ["abort", choice keys] and ["stop", choice keys]
     ["source", [choice keys, URL, generation]]
-
-Version 4 adds ["give_back", choices].
+    ["give_back", choices]
 """
 
 from collections.abc import Sequence
@@ -19,9 +18,9 @@ import orjson
 from pydantic import ConfigDict, Field, GetPydanticSchema, TypeAdapter, with_config
 
 from readiness.records import Intent, as_json, parse_intent
-from tidegate.protocol.malformed import Malformed, describe, readable_keys
 from tidegate.protocol.prompts import UnreadPrompt, set_prompts_aside
 from tidegate.protocol.sampling import Count, Sampling
+from tidegate.protocol.wire import Malformed, describe, readable_keys
 
 # The prompts of a call with more bytes than this are parsed one by one, as each starts.
 _LARGE_CALL = 1 << 20
@@ -73,11 +72,15 @@ class Submit:
     generation: int = 0
     # The worker passes these on to the other gateways, for their routing.
     prefix_hashes: Annotated[list[int], Field(alias="marks")] = field(default_factory=list)
-    # "give" computes the prompt and retains its blocks. "take" waits for a `Source`.
+    # "give" computes the prompt and retains its blocks. "take" waits for a `HandOff`.
     handoff: Literal["give", "take"] | None = None
-    # These two are from version 4 on.
     caller: Caller = SOLE_CALLER
-    stays: bool = False  # it has changed queues often enough
+    # It has changed queues often enough, so a `GiveBack` passes it over.
+    no_requeue: Annotated[bool, Field(alias="stays")] = False
+
+    @property
+    def stays(self) -> bool:
+        return self.no_requeue
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +92,7 @@ class End:
 
 
 @dataclass(frozen=True, slots=True)
-class Source:
+class HandOff:
     """Lets choices that wait for a hand-off go on.
 
     They pull their prompt's KV from `url`. If there is none, or the KV is of another generation
@@ -111,7 +114,8 @@ class GiveBack:
     choices: int
 
 
-Command = Submit | End | Source | GiveBack
+Source = HandOff
+Command = Submit | End | HandOff | GiveBack
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,17 +156,13 @@ def encode_call(number: int, intent: Intent | None, commands: list[Command]) -> 
     return orjson.dumps(call)
 
 
-# Its number counts as seen already, so it may go on any connection, at any time.
-HEARTBEAT = encode_call(0, None, [])
-
-
 def _encode(command: Command) -> tuple[str, object]:
     match command:
         case Submit():
             return "submit", _encode_submit(command)
         case End():
             return command.reason, command.keys
-        case Source():
+        case HandOff():
             return "source", (command.keys, command.url, command.generation)
         case GiveBack():
             return "give_back", command.choices
@@ -170,11 +170,12 @@ def _encode(command: Command) -> tuple[str, object]:
 
 def _encode_submit(submit: Submit) -> dict[str, object]:
     sampling = {name: getattr(submit.sampling, name) for name in _SAMPLING_FIELDS}
-    if submit.sampling.masks:  # the link has checked that its worker knows of them
+    # A worker refuses a field that it doesn't know, so these go only when they are used.
+    if submit.sampling.masks:
         sampling["masks"] = True
-    if submit.sampling.fallback:  # likewise
+    if submit.sampling.fallback:
         sampling["fallback"] = submit.sampling.fallback
-    if submit.sampling.logprob_token_ids:  # its worker reports the feature
+    if submit.sampling.logprob_token_ids:
         sampling["logprob_token_ids"] = submit.sampling.logprob_token_ids
     fields: dict[str, object] = {
         "key": submit.key,
@@ -188,9 +189,9 @@ def _encode_submit(submit: Submit) -> dict[str, object]:
         "marks": submit.prefix_hashes,
         "handoff": submit.handoff,
     }
-    if submit.caller is not SOLE_CALLER:  # likewise
+    if submit.caller is not SOLE_CALLER:
         fields["caller"] = submit.caller
-    if submit.stays:
+    if submit.no_requeue:
         fields["stays"] = True
     return fields
 
@@ -230,7 +231,7 @@ def _decode(command: Any, set_aside: list[list[UnreadPrompt]]) -> Command:
         case ["stop", keys]:
             return End(_KEYS.validate_python(keys), "stop")
         case ["source", fields]:
-            return Source(*_SOURCE.validate_python(fields))
+            return HandOff(*_SOURCE.validate_python(fields))
         case ["give_back", int(choices)]:
             return GiveBack(choices)
     raise ValueError("there is no such command")

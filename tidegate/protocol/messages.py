@@ -1,6 +1,6 @@
 """What a worker sends on a link: one JSON array per line.
 
-On the wire, in version 1, the messages are:
+On the wire, the messages are:
 
     ["intent", Intent]
     ["beat", Report, choices held]
@@ -8,8 +8,8 @@ On the wire, in version 1, the messages are:
     ["step", generation, version, outputs]
     ["end", choice key, reason]
     ["warm", prefix hashes]
-
-Version 4 adds ["room", choices], and version 5 ["ack", the number of a call].
+    ["room", choices]
+    ["ack", the number of a call]
 """
 
 from dataclasses import dataclass
@@ -19,8 +19,8 @@ import orjson
 from pydantic import Field, TypeAdapter, ValidationError
 
 from readiness.records import Intent, Report, as_json, parse_intent, parse_report
-from tidegate.protocol.malformed import Malformed, describe, readable_keys
 from tidegate.protocol.sampling import EndReason, Extra
+from tidegate.protocol.wire import Malformed, describe, readable_keys
 
 
 class Refusal(NamedTuple):
@@ -45,8 +45,8 @@ class NewIntent:
 
 
 @dataclass(frozen=True, slots=True)
-class Beat:
-    """Sent on every heartbeat, and whenever the report changes."""
+class Heartbeat:
+    """Sent at intervals, and whenever the report changes."""
 
     report: Report
     choices_held: int
@@ -60,7 +60,7 @@ class Accepted:
 
 
 @dataclass(frozen=True, slots=True)
-class Refused:
+class SubmitRefused:
     """A submit was not admitted at all."""
 
     key: int
@@ -105,7 +105,19 @@ class Acknowledged:
     number: int
 
 
-Message = NewIntent | Beat | Accepted | Refused | Step | Ended | PrefixesSeen | Room | Acknowledged
+Beat = Heartbeat
+Refused = SubmitRefused
+Message = (
+    NewIntent
+    | Heartbeat
+    | Accepted
+    | SubmitRefused
+    | Step
+    | Ended
+    | PrefixesSeen
+    | Room
+    | Acknowledged
+)
 
 
 # Sending
@@ -123,7 +135,7 @@ def _as_array(message: Message) -> tuple[object, ...]:
             return "accepted", message.key
         case Acknowledged():
             return "ack", message.number
-        case Refused():
+        case SubmitRefused():
             return "refused", message.key, tuple(message.refusal)
         case Ended():
             return "end", message.key, message.reason
@@ -131,7 +143,7 @@ def _as_array(message: Message) -> tuple[object, ...]:
             return "warm", message.prefix_hashes
         case Room():
             return "room", message.choices
-        case Beat():
+        case Heartbeat():
             return "beat", orjson.Fragment(as_json(message.report)), message.choices_held
         case NewIntent():
             return "intent", orjson.Fragment(as_json(message.intent))
@@ -139,6 +151,8 @@ def _as_array(message: Message) -> tuple[object, ...]:
 
 # Receiving
 
+# A line of any other kind may be dropped, and no stream loses by it.
+_ESSENTIAL_KINDS = ("step", "accepted", "refused", "end", "beat", "intent")
 _OUTPUTS = TypeAdapter(list[Output]).validator
 _LONG_OUTPUT = TypeAdapter(tuple[int, int | None, Extra])
 _SHORT_OUTPUT = TypeAdapter(tuple[int, int])
@@ -148,7 +162,7 @@ _HASHES = TypeAdapter(list[int])
 
 
 def decode(line: bytes, known: Intent) -> list[Message | Malformed]:
-    """The line's message, and a `Malformed` for each part of it that can't be read.
+    """The line's message, and a `Malformed` for each piece of it that can't be read.
 
     `known` is the reader's newest intent. Raises if a line can't be traced to any request, since
     every stream on the link might then have lost a token.
@@ -164,7 +178,7 @@ def decode(line: bytes, known: Intent) -> list[Message | Malformed]:
         case ["refused" | "end" | "accepted", int(key), *_]:
             return [_decode_ending(key, array)]
         case ["beat", dict(report), int(choices_held)]:
-            return [Beat(parse_report(report), choices_held)]
+            return [Heartbeat(parse_report(report), choices_held)]
         case ["intent", {"epoch": known.epoch}]:
             return [NewIntent(known)]  # every worker repeats it, and it may list many tensors
         case ["intent", dict(intent)]:
@@ -173,14 +187,7 @@ def decode(line: bytes, known: Intent) -> list[Message | Malformed]:
             return [Room(choices)]
         case ["warm", hashes]:
             return [_decode_prefixes(hashes)]
-        case [str(kind), *_] if kind not in (
-            "step",
-            "accepted",
-            "refused",
-            "end",
-            "beat",
-            "intent",
-        ):
+        case [str(kind), *_] if kind not in _ESSENTIAL_KINDS:
             return [Malformed([], f"there is no message {kind[:40]!r}")]
     raise ValueError("a message is malformed, and names no request")
 
@@ -206,7 +213,7 @@ def _decode_ending(key: int, array: list[Any]) -> Message | Malformed:
     try:
         match array:
             case ["refused", _, refusal]:
-                return Refused(key, _REFUSAL.validate_python(refusal))
+                return SubmitRefused(key, _REFUSAL.validate_python(refusal))
             case ["end", _, reason]:
                 return Ended(key, _END_REASON.validate_python(reason))
         return Malformed([key], f"{array[0]!r} has the wrong number of fields")

@@ -1,7 +1,7 @@
 """The prompts of a large call, left as text until each is about to run.
 
 Parsing millions of tokens takes seconds, during which no other thread runs. Finding where each
-prompt ends takes a small part of that, and a prompt is smaller as text than as Python's integers.
+prompt ends takes a fraction of that, and a prompt is smaller as text than as Python's integers.
 """
 
 from typing import Annotated
@@ -10,7 +10,7 @@ import numpy as np
 import orjson
 from pydantic import Field, StrictInt, TypeAdapter
 
-# This can't be part of a JSON string, in which every quote follows a backslash.
+# This can't be within a JSON string, in which every quote follows a backslash.
 _OPENING = b',"prompts":[['
 _TOKENS: TypeAdapter[list[int]] = TypeAdapter(Annotated[list[StrictInt], Field(min_length=1)])
 

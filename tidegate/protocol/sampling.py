@@ -17,7 +17,7 @@ NEEDS_STOP_TOKEN = "it needs a token that is among stop_token_ids"
 # `requeued` does so for one that hasn't started, when the gateway has asked.
 EndReason = Literal["stop", "length", "abort", "error", "moved", "requeued"]
 
-# ("json", schema), ("regex", pattern), ("choice", JSON list of strings), or from link version 3
+# ("json", schema), ("regex", pattern), ("choice", JSON list of strings), or
 # ("grammar", llguidance's Lark). The names are vLLM's.
 GrammarSource = tuple[Literal["json", "regex", "choice", "grammar"], str]
 
@@ -30,7 +30,7 @@ Count = Annotated[int, Field(ge=0)]
 
 @dataclass(frozen=True, slots=True)
 class Fallback:
-    """What stands in for a Lark grammar where a worker or its engine can't follow one."""
+    """What stands in for a Lark grammar where a worker's backend can't follow one."""
 
     grammar: GrammarSource | None
 
@@ -60,17 +60,22 @@ class Sampling:
     logprobs: Count | None = None
     prompt_logprobs: Count | None = None
     grammar: GrammarSource | None = None
-    # Whether each token comes with its sampling mask. Only in link version 2, and not when greedy.
+    # Whether each token comes with its sampling mask. Not when greedy.
     masks: bool = False
-    fallback: Fallback | None = None  # only beside a Lark grammar, and from link version 3
+    fallback: Fallback | None = None  # only beside a Lark grammar
     # With `logprobs`, each sampled token's score lists these, in order, in place of the likeliest.
-    # Prompt tokens' scores don't. Only for a worker that reports the feature.
+    # Prompt tokens' scores don't.
     logprob_token_ids: list[int] = field(default_factory=list)
 
     @cached_property
     def stop_set(self) -> frozenset[int]:
         """Every token is looked up in `stop_token_ids`, which may be long."""
         return frozenset(self.stop_token_ids)
+
+    @property
+    def needed_features(self) -> tuple[str, ...]:
+        """A worker gets the request only if its report lists all of these among its `features`."""
+        return (LOGPROB_TOKEN_IDS,) if self.logprob_token_ids else ()
 
     @property
     def has_lark(self) -> bool:
@@ -83,7 +88,7 @@ class Extra(TypedDict, total=False):
     score: Score
     mask: str  # see masks.py
     cached_tokens: int
-    prefill_seconds: float  # with a choice's first output on a worker; from link version 4
+    prefill_seconds: float  # with a choice's first output on a worker
     # For each prompt token but the first. There may be a million, and checking them would stall
     # every stream. A flaw in them shows when the reply is rendered, and fails only that request.
     prompt_scores: SkipValidation[list[Score]]

@@ -6,10 +6,6 @@ this version lacks, not even a null field. The first release sends no header, an
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
-
-from tidegate.protocol.commands import SOLE_CALLER, Submit
-from tidegate.protocol.messages import Refusal
 
 HEADER = "tidegate-link-version"
 RELEASED = 1  # 0.1.0's
@@ -37,21 +33,3 @@ def agree(peer_headers: Mapping[str, str]) -> int:
         ours = as_header(*SPOKEN)[HEADER]
         raise NoCommonVersion(f"one end speaks link version {listed[:40]!r}, the other {ours!r}")
     return max(common)
-
-
-def fit(submit: Submit, version: int) -> Submit | Refusal:
-    """The submit as a link of this version can carry it, or why it can't."""
-    if version >= WITH_CALLERS:
-        return submit
-    priority = submit.priority if submit.caller.may_jump else 0
-    submit = replace(submit, priority=priority, caller=SOLE_CALLER, stays=False)
-    if submit.sampling.masks and version < WITH_MASKS:
-        return Refusal("unavailable", "a worker of an older release has no sampling masks")
-    sampling = submit.sampling
-    if version >= WITH_LARK or not sampling.has_lark:
-        return submit
-    fallback = sampling.fallback
-    # Output from a newer worker may begin with a thought, which the plain grammar has no room for.
-    if not fallback or (fallback.grammar and any(choice.output for choice in submit.choices)):
-        return Refusal("unavailable", "a worker of an older release can't follow this grammar")
-    return replace(submit, sampling=replace(sampling, grammar=fallback.grammar, fallback=None))

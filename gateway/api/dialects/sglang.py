@@ -9,7 +9,7 @@ from pydantic import ConfigDict, Field, PlainValidator
 from gateway.api.dialect import Dialect, ParsedBody
 from gateway.api.dialects.sglang_reply import SglangReply, Shown
 from gateway.api.validation import constraints
-from gateway.api.validation.bodies import Body, Count, Whole, bad, validate
+from gateway.api.validation.bodies import AllowsFloat, Body, Count, bad, validate
 from gateway.api.validation.fields import (
     Envelope,
     SamplingFields,
@@ -76,7 +76,7 @@ class SglangRequest(Envelope):
     input_ids: Annotated[TokenPrompts, _ONE_OR_MORE] | None = None
     sampling_params: SglangSampling | None = None
     return_logprob: bool | None = None
-    logprob_start_len: Annotated[int, Field(ge=-1), Whole] | None = None
+    logprob_start_len: Annotated[int, Field(ge=-1), AllowsFloat] | None = None
     top_logprobs_num: Count | None = None
     return_text_in_logprobs: bool | None = None
     return_sampling_mask: bool | None = None

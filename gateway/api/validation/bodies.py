@@ -53,10 +53,11 @@ def as_int_if_whole(value: object) -> object:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-Whole = BeforeValidator(as_int_if_whole)
-Count = Annotated[int, Field(ge=0), Whole]
-Positive = Annotated[int, Field(ge=1), Whole]
-Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63), Whole]
+AllowsFloat = BeforeValidator(as_int_if_whole)
+Whole = AllowsFloat
+Count = Annotated[int, Field(ge=0), AllowsFloat]
+Positive = Annotated[int, Field(ge=1), AllowsFloat]
+Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63), AllowsFloat]
 # Only the first bad item is reported, so that a long bad list costs no more than a good one.
 FailFast = Field(fail_fast=True)
 

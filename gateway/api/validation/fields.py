@@ -5,12 +5,12 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PlainValidator
 
 from gateway.api.validation.bodies import (
+    AllowsFloat,
     Body,
     Count,
     FailFast,
     Int64,
     Positive,
-    Whole,
     as_int_if_whole,
 )
 
@@ -37,7 +37,7 @@ def _as_strings(value: object) -> list[str]:
 TokenIds = Annotated[list[int], PlainValidator(as_token_ids, json_schema_input_type=list[int])]
 Strings = Annotated[list[str], PlainValidator(_as_strings, json_schema_input_type=str | list[str])]
 Share = Annotated[float, Field(ge=0, le=1)]
-Seed = Annotated[int, Field(ge=-(2**63), le=2**64 - 1), Whole]
+Seed = Annotated[int, Field(ge=-(2**63), le=2**64 - 1), AllowsFloat]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 
@@ -69,7 +69,7 @@ class SamplingFields(Body):
     max_tokens: Count | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Share | None = None
-    top_k: Annotated[int, Field(ge=-1), Whole] | None = None
+    top_k: Annotated[int, Field(ge=-1), AllowsFloat] | None = None
     min_p: Share | None = None
     seed: Seed | None = None
     presence_penalty: Penalty | None = None

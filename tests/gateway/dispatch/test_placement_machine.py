@@ -22,7 +22,7 @@ from readiness import changes
 from readiness.records import Intent, Model, Report
 from tests.support.machines import machine_settings
 from tidegate.protocol import messages
-from tidegate.protocol.commands import End, Source, Submit
+from tidegate.protocol.commands import End, HandOff, Submit
 from tidegate.protocol.messages import Refusal
 from tidegate.protocol.model import ModelCard
 from tidegate.protocol.sampling import Sampling
@@ -55,7 +55,7 @@ class PlayedWorker(WorkerLink):
 
     def come_up(self):
         self.say(messages.NewIntent(self._view.intent))
-        self.say(messages.Beat(Report(self.id, "", ROLES[self.id], "serving"), 0))
+        self.say(messages.Heartbeat(Report(self.id, "", ROLES[self.id], "serving"), 0))
 
     def go_down(self):
         self.unanswered.clear()
@@ -76,7 +76,7 @@ class PlayedWorker(WorkerLink):
                 self.held |= {start.key: list(start.output) for start in command.choices}
                 if command.handoff == "take":
                     self.awaiting_source |= {start.key for start in command.choices}
-            case Source():
+            case HandOff():
                 assert set(command.keys) <= self.awaiting_source, "a source came twice, or unasked"
                 self.awaiting_source -= set(command.keys)
             case End():
@@ -188,7 +188,7 @@ class PlacementMachine(RuleBasedStateMachine):
             return
         for start in submit.choices:
             link.held.pop(start.key, None)
-        link.say(messages.Refused(submit.key, Refusal(code, "no", "prompt")))
+        link.say(messages.SubmitRefused(submit.key, Refusal(code, "no", "prompt")))
 
     @rule(first_only=st.booleans())
     def decoders_step(self, first_only):

@@ -1,4 +1,4 @@
-"""Link messages and commands: their bytes in version 1, and what becomes of malformed ones."""
+"""Link messages and commands: their bytes, and what becomes of malformed ones."""
 
 import dataclasses
 import json
@@ -6,20 +6,20 @@ import json
 import pytest
 
 from readiness.records import Intent, Report
-from tidegate.protocol import messages, versions
+from tidegate.protocol import messages, wire
 from tidegate.protocol.commands import (
     Caller,
     ChoiceStart,
     End,
     GiveBack,
-    Source,
+    HandOff,
     Submit,
     decode_call,
     encode_call,
 )
-from tidegate.protocol.malformed import Malformed
 from tidegate.protocol.messages import Refusal, Step
 from tidegate.protocol.sampling import Fallback, Sampling
+from tidegate.protocol.wire import Malformed
 
 SUBMIT = Submit(1, [[5, 6]], [ChoiceStart(2, 0, 0, [7])], Sampling(4), prefix_hashes=[2**64 - 1])
 SCORE = (-0.5, 1, [(7, -0.5)])
@@ -43,9 +43,9 @@ def wire_submit(**changes):
     "message",
     [
         messages.NewIntent(Intent(epoch=3, pause="keep")),
-        messages.Beat(Report("w", "http://w", state="serving"), 4),
+        messages.Heartbeat(Report("w", "http://w", state="serving"), 4),
         messages.Accepted(1),
-        messages.Refused(1, Refusal("invalid", "too long", "prompt")),
+        messages.SubmitRefused(1, Refusal("invalid", "too long", "prompt")),
         Step(3, "v\u2028", [(2, 7), (3, 7, {"score": SCORE}), (4, None, {"finish": "length"})]),
         messages.Ended(2, "moved"),
         messages.PrefixesSeen([2**64 - 1]),
@@ -61,7 +61,7 @@ def test_commands_arrive_as_they_were_sent():
         SUBMIT,
         End([2], "abort"),
         End([2], "stop"),
-        Source([2], "http://w", 3),
+        HandOff([2], "http://w", 3),
         GiveBack(2),
     ]
     call = decode_call(encode_call(9, Intent(epoch=3), commands))
@@ -69,38 +69,17 @@ def test_commands_arrive_as_they_were_sent():
 
 
 def test_no_field_of_a_submit_is_left_behind():
-    assert "masks" not in wire_submit()[1]["sampling"]  # version 1 lacks it
+    assert "masks" not in wire_submit()[1]["sampling"]
     assert "logprob_token_ids" not in wire_submit()[1]["sampling"]
     sampling = Sampling(4, masks=True, fallback=Fallback(("regex", "a")), logprob_token_ids=[7])
-    submit = dataclasses.replace(SUBMIT, sampling=sampling, caller=Caller("a", 2, 5), stays=True)
+    submit = dataclasses.replace(
+        SUBMIT, sampling=sampling, caller=Caller("a", 2, 5), no_requeue=True
+    )
     assert decode_call(encode_call(1, None, [submit])).commands == [submit]
     ((_, fields),) = json.loads(encode_call(1, None, [submit]))["commands"]
+    assert fields["stays"] is True
     assert len(fields) == len(dataclasses.fields(Submit))
     assert list(fields["sampling"]) == [field.name for field in dataclasses.fields(Sampling)]
-
-
-SCHEMA = ("json", "{}")
-LARK = ("grammar", 'start: "a"')
-
-
-@pytest.mark.parametrize(
-    ("fallback", "output", "on_older_link"),
-    [
-        (Fallback(SCHEMA), [], SCHEMA),
-        (Fallback(None), [7], None),
-        (Fallback(SCHEMA), [7], "unavailable"),
-        (None, [], "unavailable"),
-    ],
-)
-def test_a_lark_grammar_never_reaches_an_older_worker(fallback, output, on_older_link):
-    sampling = Sampling(4, grammar=LARK, fallback=fallback)
-    submit = Submit(1, [[5]], [ChoiceStart(2, 0, 0, output)], sampling)
-    assert versions.fit(submit, versions.WITH_LARK) == submit
-    for version in (1, 2):
-        fitted = versions.fit(submit, version)
-        sent = fitted.code if isinstance(fitted, Refusal) else fitted.sampling.grammar
-        assert sent == on_older_link
-        assert isinstance(fitted, Refusal) or b"fallback" not in encode_call(1, None, [fitted])
 
 
 def test_a_malformed_output_names_its_flaw():
@@ -160,6 +139,12 @@ def test_a_malformed_command_leaves_its_neighbours_alone(command, keys):
     assert isinstance(malformed, Malformed) and malformed.keys == keys
 
 
-@pytest.mark.parametrize(("listed", "agreed"), [(None, 1), ("1", 1), ("1, 2, 99", 2), ("7,1", 1)])
-def test_the_ends_agree_on_the_newest_common_version(listed, agreed):
-    assert versions.agree({versions.HEADER: listed} if listed else {}) == agreed
+@pytest.mark.parametrize("listed", ["5", "1, 2, 3, 4, 5", "99,5"])
+def test_a_link_opens_to_a_peer_that_lists_our_version(listed):
+    wire.check_version({"tidegate-link-version": listed})
+
+
+@pytest.mark.parametrize("listed", [None, "1, 2, 3, 4", "55"])
+def test_a_link_to_any_other_peer_is_refused(listed):
+    with pytest.raises(wire.NoCommonVersion):
+        wire.check_version({"tidegate-link-version": listed} if listed else {})
