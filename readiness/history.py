@@ -17,7 +17,7 @@ def ended_update(fleet: Snapshot, intent: Intent) -> PastUpdate | None:
         result=outcome.result,
         message=outcome.message,
         version=intent.weights.version if outcome.result == "committed" else update.version,
-        sources=tuple(part.path for part in update.parts if part.path),
+        sources=update.paths,
         updating_ms=max(0, fleet.now - update.id),
         sent_by=update.sent_by,
     )

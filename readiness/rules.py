@@ -20,6 +20,7 @@ from readiness.history import ended_preparation, ended_update, new_label, replac
 from readiness.labels import may_take_label, why_taken
 from readiness.preparing import advance
 from readiness.records import (
+    ForeignPart,
     Intent,
     Outcome,
     PastUpdate,
@@ -109,7 +110,7 @@ def why_unready(intent: Intent, reports: Collection[Report]) -> Reason | None:
 def _a_backend_is_joining(intent: Intent, reports: Collection[Report]) -> bool:
     """A backend that joins a broadcast group itself generates nothing until the group is whole."""
     group = intent.group
-    if not group or not group.in_place:
+    if not group or not group.is_passthrough:
         return False
     return any(report.id in group.members and report.group != group.id for report in reports)
 
@@ -180,7 +181,8 @@ def _failure(
 def _stays_in_step(update: Update, staged: UpdateProgress) -> bool:
     """Whether a worker with an error still reads all that another server's trainer sends."""
     has_read_all = staged.parts == len(update.parts)
-    return staged.keeps_receiving or (has_read_all and any(part.layout for part in update.parts))
+    is_foreign = any(isinstance(part, ForeignPart) for part in update.parts)
+    return staged.keeps_receiving or (has_read_all and is_foreign)
 
 
 def _result_of_staging(
@@ -221,7 +223,7 @@ def _broken_broadcast(
 ) -> Outcome | None:
     """A broadcast needs every rank, so without one the others would wait until the deadline."""
     staged_everywhere = min(staged.parts for staged in progress.values())
-    names = {part.group_name for part in update.parts[staged_everywhere:] if part.is_broadcast}
+    names = {part.group_name for part in update.broadcasts(first=staged_everywhere)}
     groups = filter(None, map(fleet.intent.group_named, names))
     gone = [id for group in groups for id in group.members if id not in fleet.reports]
     if not gone:
@@ -231,13 +233,12 @@ def _broken_broadcast(
 
 def _new_weights(update: Update, progress: dict[str, UpdateProgress]) -> WeightsId:
     (fingerprint,) = {staged.fingerprint for staged in progress.values() if staged.fingerprint}
-    paths = tuple(part.path for part in update.parts if part.path)
-    rebuildable = len(paths) == len(update.parts) and not update.partial
+    rebuildable = not update.broadcasts() and not update.partial
     return WeightsId(
         generation=update.id,
         version=update.version or f"update-{update.id}",
         fingerprint=fingerprint,
-        sources=paths if rebuildable else (),
+        sources=update.paths if rebuildable else (),
         revision=_commit_on_the_hub(update, progress),
         shard_stamps=max(staged.shard_stamps for staged in progress.values()),
     )

@@ -10,7 +10,7 @@ from dataclasses import replace
 from readiness import changes
 from readiness.changes import Refused, Snapshot
 from readiness.changes.pauses import begin_pause, holds_of, with_holds
-from readiness.records import Depth, Intent, PauseHold, PauseMode, Report, Sleep
+from readiness.records import Intent, MemoryState, PauseHold, PauseMode, Report, Sleep
 
 # Changes
 
@@ -41,7 +41,7 @@ def wake_up(fleet: Snapshot, *, kv_cache: bool, weights: bool, resumes: bool) ->
         sleep = replace(sleep, kv_cache=False)
     if weights:
         sleep = replace(sleep, level=0)
-    if resumes and sleep.depth == Depth.AWAKE:
+    if resumes and sleep.memory == MemoryState.AWAKE:
         sleep = replace(sleep, paused=False)
     holds = tuple(hold for hold in holds_of(fleet.intent) if hold.is_sleep or sleep.paused)
     return with_holds(fleet.changed(sleep=sleep, pause_epoch=fleet.next_epoch), holds)
@@ -66,7 +66,7 @@ def _check_members_can_sleep(reports: Collection[Report]) -> None:
 
 
 def is_waking(intent: Intent) -> bool:
-    return intent.sleep is not None and intent.depth == Depth.AWAKE
+    return intent.sleep is not None and intent.memory == MemoryState.AWAKE
 
 
 def has_followed(intent: Intent, report: Report) -> bool:
@@ -78,7 +78,7 @@ def has_followed(intent: Intent, report: Report) -> bool:
         return True
     if memory.error:
         return memory.failed_epoch >= intent.pause_epoch
-    return memory.depth == intent.depth
+    return memory.depth == intent.memory
 
 
 def end_wake(fleet: Snapshot) -> Intent | None:

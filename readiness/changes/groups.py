@@ -4,18 +4,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from readiness.changes.rollback import roll_back
-from readiness.changes.snapshot import (
-    Refused,
-    Snapshot,
-    open_update,
-    participants,
-)
+from readiness.changes.snapshot import Refused, Snapshot, open_update, participants
 from readiness.records import (
     UPDATE_FORMAT,
+    Broadcast,
+    ForeignPart,
     Group,
     Intent,
     Outcome,
-    Part,
+    PassthroughPart,
     Report,
     TransferProtocol,
 )
@@ -54,7 +51,7 @@ def set_group(fleet: Snapshot, request: GroupRequest, update_id: int | None = No
         _check_none_is_older(reports.values())
     ranks: tuple[int, ...] = ()
     if request.raw:
-        ranks = tuple(reports[id].in_place_ranks for id in members)
+        ranks = tuple(reports[id].vllm_ranks for id in members)
         if not all(ranks):
             message = "a worker that can't take a transfer in place has joined the fleet"
             raise Refused(409, message, "group_changed")
@@ -112,7 +109,7 @@ def why_broken(fleet: Snapshot, group: Group) -> str | None:
     return None
 
 
-def check_group_can_carry(fleet: Snapshot, part: Part, group_id: int | None) -> None:
+def check_group_can_carry(fleet: Snapshot, part: Broadcast, group_id: int | None) -> None:
     group = whole_group(fleet, part.group_name)
     if not group:
         broken = fleet.intent.group_named(part.group_name)
@@ -123,7 +120,8 @@ def check_group_can_carry(fleet: Snapshot, part: Part, group_id: int | None) -> 
         raise Refused(409, f"{message}; call {route}", "group_changed")
     if group_id not in (None, group.id):
         raise Refused(409, f"group {group.id} took the place of {group_id}", "group_changed")
-    if part.in_place != group.in_place or bool(part.layout) != bool(group.protocol):
+    part_format = (isinstance(part, PassthroughPart), isinstance(part, ForeignPart))
+    if part_format != (group.is_passthrough, group.protocol is not None):
         raise Refused(409, "a group of another format took this one's place", "group_changed")
 
 
@@ -139,8 +137,8 @@ def _without_update_from(fleet: Snapshot, group_name: str | None) -> Snapshot:
     update = fleet.intent.update
     if not update or update.commit:
         return fleet
-    sent = [part for part in update.parts if part.is_broadcast and part.group_name == group_name]
-    if not any(part.layout or update.has_part_without_id for part in sent):
+    sent = [part for part in update.broadcasts() if part.group_name == group_name]
+    if not any(isinstance(part, ForeignPart) or update.has_part_without_id for part in sent):
         return fleet
     outcome = Outcome(update.id, "cancelled", "its trainer formed a new group")
     return replace(fleet, intent=roll_back(fleet, outcome))

@@ -8,9 +8,7 @@ highest epoch, but would undo what the fleet has done since.
 from dataclasses import replace
 
 from readiness.changes.snapshot import Snapshot
-from readiness.records import (
-    Intent,
-)
+from readiness.records import Intent
 
 
 def undoes(intent: Intent, other: Intent) -> bool:

@@ -8,7 +8,7 @@ until its own update would have timed out, calls with no id must prove to have o
 from dataclasses import replace
 
 from readiness.changes.snapshot import Refused, Snapshot
-from readiness.records import Intent, Part, Rival, Update
+from readiness.records import Broadcast, CheckpointPart, Intent, Part, Rival, Update
 
 
 def with_rival(intent: Intent, displaced: Update) -> Intent:
@@ -38,9 +38,9 @@ def check_finish(update: Update, *, has_id: bool, partial: bool) -> None:
 
 def _have_one_source(fleet: Snapshot, rival: Rival, parts: tuple[Part, ...]) -> bool:
     """A group carries only its own trainer's tensors, and forming it anew ends the update."""
-    if not all(part.is_broadcast for part in parts):
-        return len({part.path for part in parts}) == 1
-    names = {part.group_name for part in parts}
+    if any(isinstance(part, CheckpointPart) for part in parts):
+        return len(set(parts)) == 1
+    names = {part.group_name for part in parts if isinstance(part, Broadcast)}
     if len(names) == 1:
         return True
     # A trainer with a group for each pipeline stage forms them all before it starts.

@@ -19,10 +19,9 @@ def roll_back(fleet: Snapshot, outcome: Outcome) -> Intent:
         # Its trainer may only be slow, and hears nothing of this until its next call.
         rival = Rival(update.id, fleet.now + update.timeout, update.sent_by)
         intent = replace(intent, rival=rival)
-    for part in update.parts[_parts_received(fleet, update) :]:
-        if part.is_broadcast:
-            cause = f"a broadcast was cut short: {outcome.message}"
-            intent = _with_broken_group(intent, part.group_name, cause)
+    for part in update.broadcasts(first=_parts_received(fleet, update)):
+        cause = f"a broadcast was cut short: {outcome.message}"
+        intent = _with_broken_group(intent, part.group_name, cause)
     return intent
 
 

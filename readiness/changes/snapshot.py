@@ -4,13 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from readiness.records import (
-    UPDATE_FORMAT,
-    Intent,
-    Preparation,
-    Report,
-    Update,
-)
+from readiness.records import UPDATE_FORMAT, Intent, Preparation, Report, Update
 
 
 @dataclass(frozen=True, slots=True)

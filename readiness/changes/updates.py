@@ -12,18 +12,22 @@ from readiness.changes.snapshot import (
     open_preparation,
     open_update,
     participants,
-    takes_buckets,
 )
 from readiness.records import (
     BOOT_WEIGHTS,
+    Broadcast,
+    CheckpointPart,
+    ForeignPart,
     Group,
     Intent,
     Model,
     Outcome,
     Part,
+    PassthroughPart,
     Preparation,
     Update,
     WeightsId,
+    without_list,
 )
 
 
@@ -99,13 +103,15 @@ def update_from_disk(fleet: Snapshot, timeout: int, path: str, version: str | No
     if preparation and is_fresh and preparation.paths == (path,):
         return fleet.changed(update=prepared_update(fleet, timeout, preparation, version))
     update = _new_update(fleet, timeout)
-    return fleet.changed(update=replace(update, parts=(Part(path),), commit=True, version=version))
+    return fleet.changed(
+        update=replace(update, parts=(CheckpointPart(path),), commit=True, version=version)
+    )
 
 
 def prepared_update(
     fleet: Snapshot, timeout: int, preparation: Preparation, version: str | None
 ) -> Update:
-    parts = tuple(Part(path) for path in preparation.paths)
+    parts = tuple(CheckpointPart(path) for path in preparation.paths)
     update = _new_update(fleet, timeout)
     return replace(update, parts=parts, commit=True, version=version, preparation=preparation)
 
@@ -149,22 +155,21 @@ def add_part(
     check_part(fleet, update, part, has_id=update_id is not None)
     if update_id is None:
         update = replace(update, has_part_without_id=True)
-    if part.layout and not update.parts:
+    if isinstance(part, ForeignPart) and not update.parts:
         update = _without_newcomers(update, fleet.intent.group_named(part.group_name))
         fleet = _with_update(fleet, update)
-    if part.is_broadcast:
+    if isinstance(part, Broadcast):
         check_group_can_carry(fleet, part, group_id)
-    if any(earlier.in_place != part.in_place for earlier in update.parts):
+    is_passthrough = isinstance(part, PassthroughPart)
+    if any(isinstance(earlier, PassthroughPart) != is_passthrough for earlier in update.parts):
         raise Refused(409, "an update can't mix a transfer in place with other parts")
-    if part.in_place and not (fleet.intent.pause and all_frozen(fleet)):
+    if is_passthrough and not (fleet.intent.pause and all_frozen(fleet)):
         raise Refused(409, "this transfer writes the live weights in place; call /pause first")
-    if part.in_buckets and not takes_buckets(fleet):
-        raise Refused(409, "a worker of an older release can't take buckets", "group_changed")
-    if takes_buckets(fleet) and not any(each.cut_off for each in participants(fleet).values()):
+    if not any(each.cut_off for each in participants(fleet).values()):
         # Every process parses the intent at each change, on the loop that carries its tokens.
-        part = part.placeholder()
+        part = without_list(part)
     extended = replace(update, parts=(*update.parts, part), deadline=fleet.now + update.timeout)
-    return fleet.changed(update=extended, finishing=fleet.intent.finishing and not part.in_place)
+    return fleet.changed(update=extended, finishing=fleet.intent.finishing and not is_passthrough)
 
 
 def finish_update(

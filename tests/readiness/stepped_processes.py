@@ -7,7 +7,7 @@ from dataclasses import replace
 from engine_worker.membership.member import Member
 from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.updates.preparing import due_preparation
-from readiness.records import Depth, Model, Report, WeightsId
+from readiness.records import MemoryState, Model, Report, WeightsId
 from readiness.view import Bystander, FleetView, Trust
 
 LEASE = 1000
@@ -105,7 +105,7 @@ class Worker(Process):
         # which it hears the news.
         self.rejoining = False
         # What its engine really has.
-        self.depth = Depth.AWAKE
+        self.depth = MemoryState.AWAKE
         self.holds_weights = True
         self.gpu_is_full = False
         self.member = Member(Scheduler(8, 100, 4, 8), MODEL, "boot", 4, lambda *_: None)
@@ -153,7 +153,7 @@ class Worker(Process):
             self.go_to_depth(depth)
 
     def commit(self, weights):
-        assert self.depth <= Depth.NO_KV_CACHE
+        assert self.depth <= MemoryState.NO_KV_CACHE
         self.holds_weights = True
         self.member.committed(weights)
 
@@ -163,5 +163,5 @@ class Worker(Process):
             self.member.memory.end_change("out of memory")
             return
         self.depth = depth
-        self.holds_weights &= depth != Depth.NO_WEIGHTS
+        self.holds_weights &= depth != MemoryState.NO_WEIGHTS
         self.member.memory.end_change(None)

@@ -15,7 +15,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from gateway.api.control import conditions
 from readiness import changes, preparing, rules, sleep
-from readiness.records import Depth, Intent, Part, UpdateProgress, WeightsId
+from readiness.records import CheckpointPart, Intent, MemoryState, UpdateProgress, WeightsId
 from tests.readiness.stepped_processes import LEASE, MODEL, Gateway, Worker
 from tests.support.machines import machine_settings
 from tests.support.model_store import ModelStore
@@ -30,7 +30,7 @@ CHANGES = {
     "resume": changes.resume,
     "update": lambda fleet: changes.update_from_disk(fleet, TIMEOUT, "path", None),
     "start": lambda fleet: changes.start_update(fleet, TIMEOUT),
-    "part": lambda fleet: changes.add_part(fleet, None, Part("path")),
+    "part": lambda fleet: changes.add_part(fleet, None, CheckpointPart("path")),
     "finish": lambda fleet: changes.finish_update(fleet, None, None, False),
     "cancel": lambda fleet: changes.cancel_update(fleet, None),
     "release": lambda fleet: sleep.fall_asleep(fleet, None, True, 0),
@@ -362,9 +362,9 @@ class FleetMachine(RuleBasedStateMachine):
     def sleep_gives_memory_back_and_nothing_runs_without_it(self):
         assert self.truth.pause or not self.truth.sleep
         for worker in self.workers:
-            assert worker.depth >= self.gave_back.get(worker.id, Depth.AWAKE)
+            assert worker.depth >= self.gave_back.get(worker.id, MemoryState.AWAKE)
             if worker.member.may_sample:
-                assert worker.depth == Depth.AWAKE
+                assert worker.depth == MemoryState.AWAKE
             if worker.own_report().state == "serving":
                 assert worker.holds_weights
 

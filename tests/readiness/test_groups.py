@@ -9,16 +9,16 @@ from readiness.changes import GroupRequest, Refused, Snapshot
 from readiness.records import (
     UPDATE_FORMAT,
     Announced,
+    ForeignPart,
     Intent,
     Joined,
     Model,
-    Part,
     Report,
     TransferProtocol,
     UpdateProgress,
 )
 
-BUCKET = Part(tensors=(Announced("w", "float32", (1,)),), layout="apart", group_name="stage")
+BUCKET = ForeignPart(tensors=(Announced("w", "float32", (1,)),), layout="apart", group_name="stage")
 
 
 def request(name):

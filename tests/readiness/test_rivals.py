@@ -6,7 +6,17 @@ import pytest
 
 from readiness import changes, rules
 from readiness.changes import GroupRequest, Refused, Snapshot
-from readiness.records import Announced, Intent, Joined, Model, Part, Report, TransferProtocol
+from readiness.records import (
+    Announced,
+    CheckpointPart,
+    ForeignPart,
+    Intent,
+    Joined,
+    ListedPart,
+    Model,
+    Report,
+    TransferProtocol,
+)
 
 TIMEOUT = 1000
 TENSORS = (Announced("w", "float32", (1,)),)
@@ -40,7 +50,7 @@ class Fleet:
         return self.record(changes.add_part, None, part)
 
     def broadcast(self, name=None):
-        return self.send(Part(tensors=TENSORS, layout=name and "apart", group_name=name))
+        return self.send(ForeignPart("apart", TENSORS, name) if name else ListedPart(TENSORS))
 
 
 @pytest.mark.parametrize("groups", [[None, None], ["stage 0", "stage 1"]])
@@ -63,9 +73,9 @@ def test_a_trainer_whose_update_timed_out_may_still_send_its_half():
     fleet.snapshot = replace(fleet.snapshot, now=fleet.snapshot.now + 2 * TIMEOUT)
     assert fleet.record(rules.end_update).outcome.result == "timed_out"
     fleet.start()
-    fleet.send(Part("/half-of-one"))
+    fleet.send(CheckpointPart("/half-of-one"))
     with pytest.raises(Refused, match="update_id"):
-        fleet.send(Part("/half-of-another"))
+        fleet.send(CheckpointPart("/half-of-another"))
 
 
 def test_a_second_trainers_group_ends_the_update_that_the_first_has_half_sent():
@@ -87,7 +97,7 @@ def test_two_trainers_groups_and_folders_share_no_update():
     with pytest.raises(Refused, match="update_id"):
         fleet.broadcast("B")
     with pytest.raises(Refused, match="update_id"):
-        fleet.send(Part("folder"))
+        fleet.send(CheckpointPart("folder"))
 
 
 def test_a_rival_is_forgotten_when_its_own_update_would_have_timed_out():
@@ -97,5 +107,5 @@ def test_a_rival_is_forgotten_when_its_own_update_would_have_timed_out():
     fleet.snapshot = replace(fleet.snapshot, now=fleet.snapshot.now + TIMEOUT)
     fleet.record(changes.cancel_update, fleet.snapshot.intent.update.id)
     fleet.start()
-    fleet.send(Part("first"))
-    assert len(fleet.send(Part("second")).update.parts) == 2
+    fleet.send(CheckpointPart("first"))
+    assert len(fleet.send(CheckpointPart("second")).update.parts) == 2

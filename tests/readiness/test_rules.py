@@ -4,9 +4,19 @@ import pytest
 
 from readiness import rules
 from readiness.changes import Snapshot
-from readiness.records import Announced, Group, Intent, Model, Part, Report, Update, UpdateProgress
+from readiness.records import (
+    Announced,
+    CheckpointPart,
+    Group,
+    Intent,
+    ListedPart,
+    Model,
+    Report,
+    Update,
+    UpdateProgress,
+)
 
-BROADCAST = Part(tensors=(Announced("w", "float32", (1,)),))
+BROADCAST = ListedPart((Announced("w", "float32", (1,)),))
 
 
 def outcome(part, stagings, *, commit=False, state="serving", now=10):
@@ -22,7 +32,7 @@ def outcome(part, stagings, *, commit=False, state="serving", now=10):
 
 @pytest.mark.parametrize(
     ("part", "staged", "result"),
-    [(BROADCAST, 0, "failed"), (BROADCAST, 1, None), (Part("path"), 0, None)],
+    [(BROADCAST, 0, "failed"), (BROADCAST, 1, None), (CheckpointPart("path"), 0, None)],
 )
 def test_losing_a_worker_ends_only_a_broadcast_in_progress(part, staged, result):
     assert outcome(part, {"a": UpdateProgress(5, parts=staged)}) == result
@@ -31,7 +41,9 @@ def test_losing_a_worker_ends_only_a_broadcast_in_progress(part, staged, result)
 def test_workers_that_read_different_bytes_roll_back():
     assert (
         outcome(
-            Part("path"), {id: UpdateProgress(5, 1, fingerprint=id) for id in "ab"}, commit=True
+            CheckpointPart("path"),
+            {id: UpdateProgress(5, 1, fingerprint=id) for id in "ab"},
+            commit=True,
         )
         == "rejected"
     )
@@ -40,12 +52,15 @@ def test_workers_that_read_different_bytes_roll_back():
 def test_stale_workers_take_only_a_complete_update():
     for tensors, result in ((1, "rejected"), (2, "committed")):
         stagings = {id: UpdateProgress(5, 1, tensors, 2, fingerprint="f") for id in "ab"}
-        assert outcome(Part("path"), stagings, commit=True, state="stale") == result
+        assert outcome(CheckpointPart("path"), stagings, commit=True, state="stale") == result
 
 
 def test_progress_within_a_part_moves_the_deadline():
     stagings = {"a": UpdateProgress(5), "b": UpdateProgress(5, progressed_at=90)}
-    assert [outcome(Part("path"), stagings, now=now) for now in (150, 191)] == [None, "timed_out"]
+    assert [outcome(CheckpointPart("path"), stagings, now=now) for now in (150, 191)] == [
+        None,
+        "timed_out",
+    ]
 
 
 def test_only_a_process_that_trusts_redis_sets_the_ready_key():

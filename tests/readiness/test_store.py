@@ -7,11 +7,11 @@ import pytest
 
 from loadtest.harness.processes import RedisServer
 from readiness.records import (
+    CheckpointPart,
     FormatError,
     Intent,
     Model,
     Outcome,
-    Part,
     PastUpdate,
     Preparation,
     Report,
@@ -138,7 +138,7 @@ async def test_records_of_format_1_open_whole(server, store):
     server.client.hset("tidegate:f:reports", "w", report)
     server.client.zadd("tidegate:f:leases", {"w": 2**45})
     fleet = await store.read()
-    update = Update(8, ("w",), 600_000, 70, (Part("/b"),), True, False, "v8")
+    update = Update(8, ("w",), 600_000, 70, (CheckpointPart("/b"),), True, False, "v8")
     weights = WeightsId(5, "v5", "f", ("/a",))
     assert fleet.intent == Intent(
         1, 9, Model("m", "d"), "keep", weights, update, Outcome(5, "committed"), None, 7, 2, 3, 4

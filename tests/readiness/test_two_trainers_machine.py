@@ -11,7 +11,15 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from readiness import changes, rules
 from readiness.changes import GroupRequest, Refused, Snapshot
-from readiness.records import Announced, Intent, Model, Part, Report, UpdateProgress
+from readiness.records import (
+    Announced,
+    CheckpointPart,
+    Intent,
+    ListedPart,
+    Model,
+    Report,
+    UpdateProgress,
+)
 from tests.support.machines import machine_settings
 
 TIMEOUT = 1000
@@ -44,7 +52,10 @@ class TwoTrainers(RuleBasedStateMachine):
             staged = self.staged.setdefault(update.id, [])
             for part in update.parts[len(staged) :]:
                 # A broadcast brings the tensors of whoever leads the group.
-                sent = part.path or f"{intent.group.master_address}/{part.tensors[0].name}"
+                if isinstance(part, CheckpointPart):
+                    sent = part.path
+                else:
+                    sent = f"{intent.group.master_address}/{part.tensors[0].name}"
                 staged.append(tuple(sent.split("/")))
             fingerprint = "f" if update.commit else None
             progress = UpdateProgress(update.id, len(staged), fingerprint=fingerprint)
@@ -73,9 +84,9 @@ class TwoTrainers(RuleBasedStateMachine):
             self.form_group(trainer, trainer.update_id)
         else:
             half = HALVES[trainer.halves_sent]
-            part = Part(f"{trainer.name}/{half}")
+            part = CheckpointPart(f"{trainer.name}/{half}")
             if broadcasts:
-                part = Part(tensors=(Announced(half, "float32", (1,)),))
+                part = ListedPart((Announced(half, "float32", (1,)),))
             self.record(changes.add_part, trainer.update_id, part, trainer.group_id)
             trainer.halves_sent += broadcasts or not reply_lost
 

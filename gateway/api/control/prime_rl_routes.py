@@ -20,7 +20,7 @@ from gateway.api.endpoint import Endpoint
 from gateway.api.validation.bodies import Count, Positive, bad, validate
 from gateway.settings import GatewaySettings
 from readiness.changes import GroupRequest, Refused
-from readiness.records import Part, TransferProtocol
+from readiness.records import ForeignPart, TransferProtocol
 from tidegate.runtime.errors import json_response
 from tidegate.transfer import layouts
 
@@ -79,7 +79,7 @@ async def update_in_one_call(
         if not cause:
             async with control.expecting_broadcast(group_name=None):
                 label = validate(WeightDirRequest, given).weight_version
-                part = Part(layout=layouts.FLAT, needs_no_list=True)
+                part = ForeignPart(layouts.FLAT, needs_no_list=True)
                 return _reply(await control.update_from_broadcast(part, group.id, label, sender))
         hint = f" (the folder was read because the broadcaster's group has broken: {cause})"
     body = validate(WeightDirRequest, given)

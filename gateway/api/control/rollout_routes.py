@@ -7,9 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from gateway.api.control.bodies import ControlBody, Label, Location, read_body
-from gateway.api.control.fields import (
-    refusing_other_fields,
-)
+from gateway.api.control.fields import refusing_other_fields
 from gateway.api.control.replies import Json, commit_reply, with_success
 from gateway.api.control.rollouts import RolledOut, Rollouts
 from gateway.api.control.senders import sender_of

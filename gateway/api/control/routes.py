@@ -1,8 +1,6 @@
 """Every control route. Each family of trainers has a table of its own."""
 
-from gateway.api.control.fields import (
-    refusing_other_fields,
-)
+from gateway.api.control.fields import refusing_other_fields
 from gateway.api.control.prime_rl_routes import prime_rl_routes
 from gateway.api.control.service import ControlService
 from gateway.api.control.sglang_routes import sglang_routes

@@ -18,7 +18,17 @@ from gateway.api.control.aborts import AbortChannel
 from gateway.dispatch.workers import Workers
 from readiness import changes, labels, sleep
 from readiness.changes import GroupRequest, Refused, Snapshot
-from readiness.records import Group, Intent, Part, PastUpdate, PauseMode, Report, as_json
+from readiness.records import (
+    Broadcast,
+    Group,
+    Intent,
+    Part,
+    PastUpdate,
+    PauseMode,
+    Report,
+    as_json,
+    without_list,
+)
 from readiness.store import REDIS_ERRORS, explain
 from tidegate.protocol.model import ModelCard
 from tidegate.runtime.errors import ApiError
@@ -185,11 +195,11 @@ class ControlService:
         recorded = await self._view.record(
             partial(sleep.wake_up, kv_cache=kv_cache, weights=weights, resumes=resumes)
         )
-        if recorded.finishing and recorded.depth:
+        if recorded.finishing and recorded.memory:
             await self._wait_for_pause(recorded)  # until it ends, no worker gives anything back
         fleet = await self._until(partial(conditions.sleep_or_wake_holds, recorded))
         self._view.check_kept()
-        if recorded.depth:
+        if recorded.memory:
             return Woken(fully=False, why_stale=None)
         causes = (report.error for report in fleet.reports.values() if report.error)
         why_stale = next(causes, None) if conditions.all_are_stale(fleet) else None
@@ -279,7 +289,8 @@ class ControlService:
     async def _stage(
         self, part: Part, change: Callable[[Snapshot], Intent], sender: str = ""
     ) -> None:
-        whole_part = await asyncio.to_thread(as_json, part) if part.tensors else b""
+        has_list = without_list(part) is not part
+        whole_part = await asyncio.to_thread(as_json, part) if has_list else b""
         recorded = await self._view.record(change, whole_part, sender)
         assert recorded.update
         with _never_repeated(part):
@@ -350,6 +361,6 @@ def _never_repeated(part: Part) -> Iterator[None]:
     try:
         yield
     except Refused as error:
-        if part.is_broadcast and error.status >= 500:
+        if isinstance(part, Broadcast) and error.status >= 500:
             raise Refused(409, error.message, "group_changed") from None
         raise

@@ -8,17 +8,8 @@ from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
-from gateway.api.control.bodies import (
-    ControlBody,
-    Host,
-    Label,
-    Rank,
-    check_backend,
-    read_body,
-)
-from gateway.api.control.fields import (
-    harmless,
-)
+from gateway.api.control.bodies import ControlBody, Host, Label, Rank, check_backend, read_body
+from gateway.api.control.fields import harmless
 from gateway.api.control.replies import Json, commit_reply, with_success
 from gateway.api.control.senders import sender_of
 from gateway.api.control.service import ControlService
@@ -27,7 +18,7 @@ from gateway.api.endpoint import Endpoint
 from gateway.api.validation.bodies import Body, Positive, bad, validate
 from gateway.settings import GatewaySettings
 from readiness.changes import GroupRequest
-from readiness.records import Part, TransferProtocol
+from readiness.records import ForeignPart, Part, TransferProtocol
 from tidegate.runtime.errors import json_response
 from tidegate.transfer import layouts
 
@@ -217,7 +208,7 @@ def server_fields(control: ControlService) -> Json:
 
 
 def _as_part(body: BucketRequest) -> Part:
-    return Part(
+    return ForeignPart(
         tensors=announced_tensors(body.names, body.dtypes, body.shapes, dtypes_param="dtypes"),
         layout=layouts.FLAT if body.load_format else layouts.APART,
         group_name=body.group_name,

@@ -3,9 +3,7 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from gateway.api.control.fields import (
-    harmless,
-)
+from gateway.api.control.fields import harmless
 from gateway.api.control.service import ControlService
 from gateway.api.endpoint import Endpoint
 from gateway.settings import GatewaySettings

@@ -7,10 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from gateway.api.control.bodies import ControlBody, read_body
-from gateway.api.control.fields import (
-    harmless,
-    read_parameters,
-)
+from gateway.api.control.fields import harmless, read_parameters
 from gateway.api.control.senders import sender_of
 from gateway.api.control.service import ControlService, Woken
 from gateway.api.control.vllm_bodies import pause_mode

@@ -15,13 +15,18 @@ from gateway.api.control.bodies import (
     UpdateCall,
     check_backend,
 )
-from gateway.api.control.fields import (
-    refuse_unknown,
-)
+from gateway.api.control.fields import refuse_unknown
 from gateway.api.control.tensor_lists import Names, Shapes, announced_tensors
 from gateway.api.validation.bodies import Body, FailFast, Int64, Positive, Whole, bad
 from readiness.changes import GroupRequest
-from readiness.records import Part, PauseMode
+from readiness.records import (
+    BucketPart,
+    CheckpointPart,
+    ListedPart,
+    Part,
+    PassthroughPart,
+    PauseMode,
+)
 from tidegate.runtime.settings import switch
 
 T = TypeVar("T")
@@ -36,7 +41,7 @@ class AbortRequest(ControlBody):
 
 
 class InitInfo(Body):
-    """For a transfer in place, vLLM is given any other field, and judges it."""
+    """For a passthrough, vLLM is given any other field, and judges it."""
 
     master_address: Host
     master_port: Port
@@ -116,8 +121,8 @@ def check_checkpoint_format(given: dict[str, object]) -> None:
         raise bad(_FORMAT, "tensors must have the checkpoint's names and layout")
 
 
-def as_group_request(info: InitInfo, workers_backend: str, *, in_place: bool) -> GroupRequest:
-    if not in_place:
+def as_group_request(info: InitInfo, workers_backend: str, *, passthrough: bool) -> GroupRequest:
+    if not passthrough:
         refuse_unknown(info.other_fields, InitInfo.model_fields, within="init_info")
         check_backend("init_info.backend", info.backend, workers_backend)
     return GroupRequest(
@@ -126,20 +131,20 @@ def as_group_request(info: InitInfo, workers_backend: str, *, in_place: bool) ->
         rank_offset=info.rank_offset,
         world_size=info.world_size,
         backend=info.backend or workers_backend,
-        raw=info.model_dump_json(exclude_unset=True) if in_place else None,
+        raw=info.model_dump_json(exclude_unset=True) if passthrough else None,
     )
 
 
-def as_part(info: UpdateInfo, *, in_place: bool) -> Part:
-    """`in_place` says whether the fleet's group is in vLLM's own format."""
+def as_part(info: UpdateInfo, *, passthrough: bool) -> Part:
+    """`passthrough` says whether the fleet's group is in vLLM's own format."""
     if info.buckets and info.path is None and info.names is None:
         _check_stands_alone(info, "buckets")
-        return Part(in_buckets=True)
+        return BucketPart()
     if (info.path is None) == (info.names is None):
         raise bad("update_info", "give either path, or names, dtype_names and shapes")
     if info.path is not None:
         _check_stands_alone(info, "path")
-        return Part(info.path)
+        return CheckpointPart(info.path)
     if info.buckets:
         raise bad("update_info.buckets", "can't be combined with names")
     tensors = announced_tensors(
@@ -149,15 +154,15 @@ def as_part(info: UpdateInfo, *, in_place: bool) -> Part:
         info.checksums,
         dtypes_param="update_info.dtype_names",
     )
-    if in_place:
-        return Part(tensors=tensors, raw=info.model_dump_json(exclude_unset=True))
+    if passthrough:
+        return PassthroughPart(info.model_dump_json(exclude_unset=True), tensors)
     check_checkpoint_format(info.other_fields)
     for name in ("packed", "ipc_handles_pickled"):
         if name in info.other_fields:
             problem = "needs a group whose init_info has `packed`, as it has since vLLM 0.28"
             raise bad(f"update_info.{name}", problem)
     refuse_unknown(info.other_fields, [*UpdateInfo.model_fields, _FORMAT], within="update_info")
-    return Part(tensors=tensors)
+    return ListedPart(tensors)
 
 
 def _check_stands_alone(info: UpdateInfo, field: str) -> None:

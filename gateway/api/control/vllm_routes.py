@@ -10,10 +10,7 @@ from starlette.responses import Response
 from gateway.api.control import prime_rl_routes, sglang_routes, vllm_transfers
 from gateway.api.control import vllm_bodies as bodies
 from gateway.api.control.bodies import read_body
-from gateway.api.control.fields import (
-    harmless,
-    read_parameters,
-)
+from gateway.api.control.fields import harmless, read_parameters
 from gateway.api.control.replies import commit_reply
 from gateway.api.control.senders import sender_of
 from gateway.api.control.service import ControlService
@@ -106,7 +103,7 @@ def _update_routes(control: ControlService, settings: GatewaySettings) -> list[E
     async def init(request: Request) -> Response:
         given = (await asyncio.to_thread(read_body, request, Body, settings)).other_fields
         members = await control.members()
-        all_run_vllm = bool(members) and all(member.in_place_ranks for member in members)
+        all_run_vllm = bool(members) and all(member.vllm_ranks for member in members)
         backend = control.broadcast_backend()
         if vllm_transfers.is_vllms_own(given.get("init_info")) and not all_run_vllm:
             own = validate(vllm_transfers.InitRequest, given)
@@ -116,8 +113,8 @@ def _update_routes(control: ControlService, settings: GatewaySettings) -> list[E
         else:
             body = validate(bodies.InitTransferRequest, given)
             info, update_id = body.init_info, body.update_id
-            in_place = all_run_vllm and not info.format
-            group = bodies.as_group_request(info, backend, in_place=in_place)
+            passthrough = all_run_vllm and not info.format
+            group = bodies.as_group_request(info, backend, passthrough=passthrough)
         group_id = await control.form_group(group, update_id)
         return json_response({"message": "the workers have joined the group", "group_id": group_id})
 
@@ -151,8 +148,10 @@ def _update_routes(control: ControlService, settings: GatewaySettings) -> list[E
                 await control.add_part(own.update_id, part, group.id)
         else:
             body = await asyncio.to_thread(validate, bodies.PartRequest, given)
-            in_place = bool(group and group.in_place)
-            part = await asyncio.to_thread(bodies.as_part, body.update_info, in_place=in_place)
+            passthrough = bool(group and group.is_passthrough)
+            part = await asyncio.to_thread(
+                bodies.as_part, body.update_info, passthrough=passthrough
+            )
             await control.add_part(body.update_id, part, body.group_id)
         return json_response({"message": "every worker has staged the tensors"})
 
@@ -195,7 +194,7 @@ def _information_routes(control: ControlService, settings: GatewaySettings) -> l
         return json_response({"weight_version": intent.weights.version})
 
     async def world_size(request: Request) -> Response:
-        ranks = [member.in_place_ranks or 1 for member in await control.members()]
+        ranks = [member.vllm_ranks or 1 for member in await control.members()]
         of_all = bodies.flag(read_parameters(request, settings), "include_dp", True)
         return json_response({"world_size": sum(ranks) if of_all else max(ranks, default=0)})
 

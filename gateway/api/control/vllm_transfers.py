@@ -13,7 +13,14 @@ from gateway.api.control.tensor_lists import Names, Shapes, announced_tensors
 from gateway.api.control.vllm_bodies import check_checkpoint_format
 from gateway.api.validation.bodies import Count, FailFast, Positive, Whole, bad
 from readiness.changes import GroupRequest
-from readiness.records import Announced, Group, Part, TransferProtocol
+from readiness.records import (
+    Announced,
+    ForeignPart,
+    Group,
+    Part,
+    SharedMemoryPart,
+    TransferProtocol,
+)
 from tidegate.transfer import layouts
 from tidegate.transfer.handles import SharedChunks
 
@@ -121,7 +128,7 @@ def is_part_for(group: Group, given: dict[str, object]) -> bool:
 
 
 def as_part(info: UpdateInfo, group: Group) -> Part:
-    assert group.protocol
+    assert group.protocol and group.protocol.layout
     check_checkpoint_format({"is_checkpoint_format": info.is_checkpoint_format})
     layout = group.protocol.layout
     if info.num_updates_list is not None or info.wire_batch_bytes is not None:
@@ -144,7 +151,7 @@ def as_part(info: UpdateInfo, group: Group) -> Part:
         raise bad("update_info.src", f"must be a trainer's rank, below {group.rank_offset}")
     if group.protocol.layout_is_unknown:
         _check_layouts_agree(tensors, group.protocol.buffer_size)
-    return Part(tensors=tensors, layout=layout, sender=info.src, needs_no_list=not tensors)
+    return ForeignPart(layout, tensors, sender=info.src, needs_no_list=not tensors)
 
 
 def _check_layouts_agree(tensors: tuple[Announced, ...], buffer_size: int) -> None:
@@ -177,4 +184,4 @@ def _shared_part(
     else:
         raise bad("update_info.tensor_sizes", "are not the sizes of the listed tensors")
     described = orjson.dumps(shared).decode()
-    return Part(tensors=tensors, layout=layout, needs_no_list=not tensors, shared=described)
+    return SharedMemoryPart(layout, tensors, needs_no_list=not tensors, shared=described)

@@ -1,0 +1,106 @@
+"""What a worker says about itself."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
+
+from pydantic import TypeAdapter
+
+from readiness.records.base import Record
+from readiness.records.intent import Group
+
+UPDATE_FORMAT = 2  # TRANSITION
+# Among a report's features: it can write the live weights to a folder.
+SAVES = "save"
+
+Role = Literal["both", "prefill", "decode"]
+WorkerState = Literal["serving", "stale", "draining"]
+
+
+@dataclass(frozen=True, slots=True)
+class UpdateProgress(Record):
+    """How far a worker has come with an update, or with a preparation."""
+
+    update: int
+    parts: int = 0
+    tensors: int = 0
+    total: int = 0
+    progressed_at: int = 0
+    fingerprint: str | None = None  # set once it could commit
+    error: str | None = None
+    rejected: bool = False  # the error is in the new weights, not in the worker
+    keeps_receiving: bool = False  # despite the error, so that its group stays in step
+    # Once it has looked a source up: the hub's commit, or "" for a preparation's folder.
+    revision: str | None = None
+    shard_stamps: tuple[str, ...] = ()  # of the folders that it has read, beside `fingerprint`
+
+
+@dataclass(frozen=True, slots=True)
+class Joined(Record):
+    """A worker has tried to join a group. With an error it has failed, or has left since."""
+
+    group: int
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class MemoryReport(Record):
+    """How far a worker has followed the fleet's sleep."""
+
+    depth: int = 0  # a `MemoryState`
+    error: str | None = None  # why its last change of that state failed
+    failed_epoch: int = 0  # the `pause_epoch` that it was following then
+    obstacle: str | None = None  # why its backend can't sleep at all
+
+
+@dataclass(frozen=True, slots=True)
+class Report(Record):
+    id: str
+    url: str
+    role: Role = "both"
+    state: WorkerState = "stale"
+    epoch: int = 0  # the newest that it has applied
+    frozen: bool = False
+    generation: int | None = None  # None for weights that the fleet never had
+    version: str | None = None
+    staging: UpdateProgress | None = None
+    group: int | None = None  # the last group that it tried to join
+    group_error: str | None = None
+    error: str | None = None
+    vllm_ranks: int = 0  # how many its backend takes in a passthrough group; 0 if it can't join one
+    serial: int = 0  # grows whenever anything else here changes
+    cut_off: bool = False  # from Redis, so its gateways must store its reports for it
+    unreachable: bool = False  # by every gateway. Its state is then "stale".
+    traits: dict[str, str] = field(default_factory=dict)  # what decides answers besides the weights
+    arrived_at: int = 0  # when it first read the fleet
+    update_format: int = 1
+    named_groups: tuple[Joined, ...] = ()
+    memory: MemoryReport | None = None  # None from a release that can't sleep
+    old_gateway: bool = False  # it has a link to a gateway that erases newer fields of the intent
+    can_drain: bool = False
+    can_prepare: bool = False
+    preparing: UpdateProgress | None = None
+    # What it can do that 0.1.0 couldn't. A request or a call that needs more is not sent to it.
+    features: tuple[str, ...] = ()
+
+    def is_newer_than(self, other: "Report") -> bool:
+        return (self.epoch, self.serial) > (other.epoch, other.serial)
+
+    def joined(self, group: Group) -> Joined | None:
+        if self.group == group.id:
+            return Joined(group.id, self.group_error)
+        return next((each for each in self.named_groups if each.group == group.id), None)
+
+    def progress_of(self, update: int) -> UpdateProgress | None:
+        if self.staging and self.staging.update == update:
+            return self.staging
+        return None
+
+
+_REPORT = TypeAdapter(Report)
+
+
+def parse_report(fields: dict[str, Any]) -> Report:
+    # Whatever a later release means by a state that we don't know, it isn't "serving".
+    if fields.get("state") not in get_args(WorkerState):
+        fields = {**fields, "state": "stale"}
+    return _REPORT.validate_python(fields)
