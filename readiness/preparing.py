@@ -77,14 +77,6 @@ def _check_possible(fleet: Snapshot) -> None:
         raise Refused(409, "the weights are asleep; call /wake_up?tags=weights first", "sleeping")
     if not fleet.reports or not intent.model:
         raise Refused(503, "the fleet has no workers", "no_workers")
-    _check_releases(fleet)
-
-
-def _check_releases(fleet: Snapshot) -> None:
-    for id, report in fleet.reports.items():
-        if not report.can_prepare:
-            message = f"worker {id} is of an older release, which can update but can't prepare"
-            raise Refused(409, message, "older_release")
 
 
 # Following the workers
@@ -140,7 +132,6 @@ def as_it_stands(fleet: Snapshot, preparation: Preparation) -> Preparation:
     if stored.result:
         message = f"the weights were not prepared, and nothing has changed: {stored.message}"
         raise Refused(_STATUS.get(stored.result, 409), message, stored.result)
-    _check_releases(fleet)
     return stored
 
 

@@ -49,17 +49,8 @@ def wake_up(fleet: Snapshot, *, kv_cache: bool, weights: bool, resumes: bool) ->
 
 def _check_members_can_sleep(reports: Collection[Report]) -> None:
     for report in reports:
-        memory = report.memory
-        if not memory:
-            raise Refused(409, f"worker {report.id} is of an older release, which can't sleep")
-        if memory.obstacle:
-            raise Refused(400, f"worker {report.id} can't sleep: {memory.obstacle}")
-        if report.old_gateway:
-            message = (
-                f"worker {report.id} is linked to a gateway of an older release, "
-                "whose pause or resume would wake the fleet"
-            )
-            raise Refused(409, message)
+        if report.memory.obstacle:
+            raise Refused(400, f"worker {report.id} can't sleep: {report.memory.obstacle}")
 
 
 # Rules
@@ -74,7 +65,7 @@ def has_followed(intent: Intent, report: Report) -> bool:
     if report.epoch < intent.pause_epoch:
         return False
     memory = report.memory
-    if not memory or memory.obstacle:
+    if memory.obstacle:
         return True
     if memory.error:
         return memory.failed_epoch >= intent.pause_epoch
@@ -89,7 +80,7 @@ def end_wake(fleet: Snapshot) -> Intent | None:
         return None
     if not all(has_followed(intent, report) for report in reports):
         return None
-    awake = [report for report in reports if not (report.memory and report.memory.error)]
+    awake = [report for report in reports if not report.memory.error]
     if reports and not awake:
         return None
     catching_up = any(report.state == "stale" and not report.error for report in awake)

@@ -11,14 +11,15 @@ from typing import Protocol
 from redis.exceptions import ResponseError
 
 from readiness import rules
-from readiness.changes import Refused, Snapshot, is_behind, is_fuller_copy, undoes, with_sender
+from readiness.changes import Refused, Snapshot, is_behind, undoes, with_sender
 from readiness.keeper import Keeper
 from readiness.records import FormatError, Intent, Preparation, Report
 from readiness.store import REDIS_ERRORS, Store, explain, is_from_cluster, is_from_replica
 
 log = logging.getLogger("tidegate.fleet")
 
-BEATS_PER_LEASE = 5
+HEARTBEATS_PER_LEASE = 5
+BEATS_PER_LEASE = HEARTBEATS_PER_LEASE  # TRANSITION
 
 Channels = Mapping[str, Callable[[bytes], None]]
 
@@ -92,7 +93,8 @@ class FleetView:
         self.store = store
         self.keeper = keeper
         self.lease = trust.lease
-        self.beat = trust.lease / BEATS_PER_LEASE
+        self.heartbeat = trust.lease / HEARTBEATS_PER_LEASE  # seconds from one to the next
+        self.beat = self.heartbeat  # TRANSITION
         self.intent = Intent()
         self.snapshot = Snapshot(self.intent, {}, 0)
         self.trusted = False  # whether `snapshot` lists every member
@@ -105,7 +107,7 @@ class FleetView:
         # What is wrong with Redis, for "commands" and for the "subscription".
         self._problems: dict[str, str] = {}
         # An intent with a commit or a pause that ours lacks, but which can't simply replace ours.
-        self._rival: Intent | None = None
+        self._diverged: Intent | None = None
         self._cycle_wanted = asyncio.Event()
         self._cycle_ended = asyncio.Event()
         self._cycles_begun = 0
@@ -120,16 +122,17 @@ class FleetView:
     def redis_error(self) -> str | None:
         return next(iter(self._problems.values()), None)
 
-    def offer(self, intent: Intent) -> None:
+    def learn(self, intent: Intent) -> None:
         """The only way in for an intent, so no process goes back on what it has seen."""
-        is_news = intent.epoch > self.intent.epoch or is_fuller_copy(intent, self.intent)
-        if is_news and not undoes(intent, self.intent):
+        if intent.epoch > self.intent.epoch and not undoes(intent, self.intent):
             self.intent = intent
             self._listener.on_intent(intent)
             self.wake()
-        elif undoes(self.intent, intent) and intent != self._rival:
-            self._rival = intent
+        elif undoes(self.intent, intent) and intent != self._diverged:
+            self._diverged = intent
             self.wake()
+
+    offer = learn  # TRANSITION
 
     async def record(
         self, change: Callable[[Snapshot], Intent], whole_part: bytes = b"", sender: str = ""
@@ -143,7 +146,7 @@ class FleetView:
                 write = rules.write_intent(fleet, intent, whole_part, sender)
                 if unchanged or await self.store.write(write):
                     self._note_own(fleet.intent, intent)
-                    self.offer(intent)
+                    self.learn(intent)
                     return intent
 
     def _note_own(self, before: Intent, recorded: Intent) -> None:
@@ -220,7 +223,7 @@ class FleetView:
         await self._cycle_ended.wait()
 
     def wake(self) -> None:
-        """Run the next cycle now, rather than at the next beat."""
+        """Run the next cycle now, rather than at the next heartbeat."""
         self._cycle_wanted.set()
 
     # The loop
@@ -228,12 +231,12 @@ class FleetView:
     async def run(self, channels: Channels) -> None:
         """Cycle until stopped, and pass each message on `channels` to its handler."""
         listening = self._listen({"intent": lambda _: self.wake(), **channels})
-        await asyncio.gather(self._cycle_each_beat(), listening)
+        await asyncio.gather(self._cycle_each_heartbeat(), listening)
 
-    async def _cycle_each_beat(self) -> None:
+    async def _cycle_each_heartbeat(self) -> None:
         while not self._stopped:
             # Timed from the cycle's start, so that a slow Redis costs no more than it must.
-            timer = asyncio.get_running_loop().call_later(self.beat, self.wake)
+            timer = asyncio.get_running_loop().call_later(self.heartbeat, self.wake)
             self._cycle_wanted.clear()
             self._cycles_begun += 1
             await self.cycle()
@@ -244,7 +247,7 @@ class FleetView:
             timer.cancel()
 
     def stop(self) -> None:
-        """Makes `run` return within a beat. redis-py can swallow a cancellation."""
+        """Makes `run` return within a heartbeat. redis-py can swallow a cancellation."""
         self._stopped = True
         self.wake()
 
@@ -262,18 +265,18 @@ class FleetView:
                 with contextlib.suppress(*REDIS_ERRORS):
                     await self.store.reconnect()
 
-    def lose_redis(self, error: Exception, part: str = "commands") -> None:
+    def lose_redis(self, error: Exception, connection: str = "commands") -> None:
         cause = explain(error)
         if not self._problems:
             refuses = isinstance(error, ResponseError)
             event = "Redis is unusable" if refuses else "Redis is unreachable"
             log.warning(event, extra={"fields": {"error": cause}})
-        self._problems[part] = cause
+        self._problems[connection] = cause
         self.trusted = False
         self._trust.redis_lost()
 
-    def _regain_redis(self, part: str) -> None:
-        if self._problems.pop(part, None) and not self._problems:
+    def _regain_redis(self, connection: str) -> None:
+        if self._problems.pop(connection, None) and not self._problems:
             log.info("Redis is reachable again")
             self.wake()
 
@@ -281,11 +284,11 @@ class FleetView:
         """False if the fleet has changed since the read, by this write or by another's."""
         known = self.intent
         fleet = await self.store.read()
-        self.offer(fleet.intent)
-        if self._rival and not undoes(self.intent, self._rival):
-            self._rival = None
-        if self._rival and not is_behind(fleet.intent, known):
-            known = self._rival
+        self.learn(fleet.intent)
+        if self._diverged and not undoes(self.intent, self._diverged):
+            self._diverged = None
+        if self._diverged and not is_behind(fleet.intent, known):
+            known = self._diverged
         trusted = self._trust.covers(fleet, known)
         write = rules.next_write(
             fleet,
@@ -331,9 +334,9 @@ class FleetView:
         return written and not changed
 
     async def _listen(self, channels: Channels) -> None:
-        """News of an intent or a report only hastens a cycle, so losing it costs one beat."""
+        """A message about a change only hastens a cycle, so losing it costs one heartbeat."""
         while not self._stopped:
-            messages = self.store.listen(channels, self.beat, patience=BEATS_PER_LEASE)
+            messages = self.store.listen(channels, self.heartbeat, patience=HEARTBEATS_PER_LEASE)
             try:
                 async with contextlib.aclosing(messages):
                     async for message in messages:
@@ -347,4 +350,4 @@ class FleetView:
                 # The pool reconnects without a word, so this may be the only sign of a restart.
                 self.lose_redis(error, "subscription")
                 self.wake()
-                await asyncio.sleep(self.beat / 2)
+                await asyncio.sleep(self.heartbeat / 2)

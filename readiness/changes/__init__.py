@@ -17,17 +17,10 @@ from readiness.changes.pauses import (
     reset_prefix_cache,
     resume,
 )
-from readiness.changes.recovery import is_behind, is_fuller_copy, restore, undoes
+from readiness.changes.recovery import is_behind, restore, undoes
 from readiness.changes.rollback import miss_part, roll_back
 from readiness.changes.saves import SavedFolder, record_save, savers
-from readiness.changes.snapshot import (
-    Refused,
-    Snapshot,
-    all_frozen,
-    open_preparation,
-    participants,
-    takes_buckets,
-)
+from readiness.changes.snapshot import Refused, Snapshot, all_frozen, open_preparation, participants
 from readiness.changes.updates import (
     add_part,
     add_to_training_step,
@@ -60,7 +53,6 @@ __all__ = [
     "finish_update",
     "holds_of",
     "is_behind",
-    "is_fuller_copy",
     "leave_group",
     "miss_part",
     "open_preparation",
@@ -79,7 +71,6 @@ __all__ = [
     "set_group",
     "start_training_step",
     "start_update",
-    "takes_buckets",
     "undoes",
     "undrain_worker",
     "update_from_broadcast",

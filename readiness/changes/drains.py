@@ -8,8 +8,6 @@ def drain_worker(fleet: Snapshot, worker: str) -> Intent:
     _check_member(fleet, worker)
     if worker in fleet.intent.drained:
         return fleet.intent
-    if not fleet.reports[worker].can_drain:
-        raise Refused(409, f"worker {worker} is of an older release; send it SIGTERM instead")
     if _is_last_decoder(fleet, worker):
         raise Refused(409, f"worker {worker} is the last that serves; pause the fleet instead")
     still_there = [id for id in fleet.intent.drained if id in fleet.reports]

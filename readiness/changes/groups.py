@@ -1,19 +1,16 @@
 """The broadcast groups through which trainers send weights."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from readiness.changes.rollback import roll_back
 from readiness.changes.snapshot import Refused, Snapshot, open_update, participants
 from readiness.records import (
-    UPDATE_FORMAT,
     Broadcast,
     ForeignPart,
     Group,
     Intent,
     Outcome,
     PassthroughPart,
-    Report,
     TransferProtocol,
 )
 
@@ -47,8 +44,6 @@ def set_group(fleet: Snapshot, request: GroupRequest, update_id: int | None = No
     members = tuple(sorted(reports))
     if not members:
         raise Refused(503, "the fleet has no workers")
-    if request.protocol:
-        _check_none_is_older(reports.values())
     ranks: tuple[int, ...] = ()
     if request.raw:
         ranks = tuple(reports[id].vllm_ranks for id in members)
@@ -142,19 +137,6 @@ def _without_update_from(fleet: Snapshot, group_name: str | None) -> Snapshot:
         return fleet
     outcome = Outcome(update.id, "cancelled", "its trainer formed a new group")
     return replace(fleet, intent=roll_back(fleet, outcome))
-
-
-def _check_none_is_older(reports: Iterable[Report]) -> None:
-    for report in reports:
-        if report.update_format < UPDATE_FORMAT:
-            message = f"worker {report.id} is of an older release, which lacks this protocol"
-            raise Refused(409, message)
-        if report.old_gateway:
-            message = (
-                f"worker {report.id} is linked to a gateway of an older release, "
-                "which would erase this protocol's group"
-            )
-            raise Refused(409, message)
 
 
 def _check_world_size(request: GroupRequest, count: int, unit: str) -> None:

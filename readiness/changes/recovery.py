@@ -13,19 +13,8 @@ from readiness.records import Intent
 
 def undoes(intent: Intent, other: Intent) -> bool:
     """Whether `intent` lacks the model, a commit, a pause or a resume that `other` has."""
-    if is_fuller_copy(intent, other):
-        return False
     older_weights = _weights_order(intent) < _weights_order(other)
     return older_weights or _pause_order(intent) < _pause_order(other)
-
-
-def is_fuller_copy(intent: Intent, other: Intent) -> bool:
-    """Whether `other` is `intent` as a 0.1.0 process passes it on, without the newer fields."""
-    if intent.epoch != other.epoch:
-        return False
-    if intent.sleep and not other.sleep:
-        return True
-    return intent.finishing and not other.finishing
 
 
 def is_behind(intent: Intent, known: Intent) -> bool:
@@ -68,6 +57,5 @@ def _weights_order(intent: Intent) -> tuple[int, bool]:
     return intent.weights.generation, intent.model is not None
 
 
-def _pause_order(intent: Intent) -> tuple[int, bool, bool]:
-    # A sleep ends only under a new `pause_epoch`. If it is gone without one, 0.1.0 has erased it.
-    return intent.pause_epoch, not intent.finishing, intent.sleep is not None
+def _pause_order(intent: Intent) -> tuple[int, bool]:
+    return intent.pause_epoch, not intent.finishing

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from readiness.records import UPDATE_FORMAT, Intent, Preparation, Report, Update
+from readiness.records import Intent, Preparation, Report, Update
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,10 +51,6 @@ def participants(fleet: Snapshot) -> dict[str, Report]:
     if not update:
         return dict(fleet.reports)
     return {id: report for id, report in fleet.reports.items() if id in update.members}
-
-
-def takes_buckets(fleet: Snapshot) -> bool:
-    return all(each.update_format >= UPDATE_FORMAT for each in participants(fleet).values())
 
 
 def all_frozen(fleet: Snapshot) -> bool:

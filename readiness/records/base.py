@@ -18,15 +18,19 @@ class Record:
     unknown: dict[str, Any] = field(default_factory=dict, kw_only=True, compare=False, repr=False)
 
     def stored_fields(self) -> dict[str, Any]:
-        # `__match_args__` has a dataclass's fields, less the keyword-only `unknown`.
-        return {name: getattr(self, name) for name in self.__match_args__}
+        return {name: getattr(self, name) for name in self._known_fields()}
+
+    @classmethod
+    def _known_fields(cls) -> tuple[str, ...]:
+        return cls.__match_args__  # a dataclass's fields, less the keyword-only `unknown`
 
     @model_validator(mode="before")
     @classmethod
     def _set_unknown_fields_aside(cls, stored: Any) -> Any:
         if not isinstance(stored, dict):
             return stored
-        unknown = {name: value for name, value in stored.items() if name not in cls.__match_args__}
+        known = cls._known_fields()
+        unknown = {name: value for name, value in stored.items() if name not in known}
         return {**stored, "unknown": unknown}
 
 

@@ -72,14 +72,13 @@ class Report(Record):
     unreachable: bool = False  # by every gateway. Its state is then "stale".
     traits: dict[str, str] = field(default_factory=dict)  # what decides answers besides the weights
     arrived_at: int = 0  # when it first read the fleet
-    update_format: int = 1
+    update_format: int = 2  # only 2a532b9 reads this, and the two `can_` fields
     named_groups: tuple[Joined, ...] = ()
-    memory: MemoryReport | None = None  # None from a release that can't sleep
-    old_gateway: bool = False  # it has a link to a gateway that erases newer fields of the intent
-    can_drain: bool = False
-    can_prepare: bool = False
+    memory: MemoryReport = field(default_factory=MemoryReport)
+    can_drain: bool = True
+    can_prepare: bool = True
     preparing: UpdateProgress | None = None
-    # What it can do that 0.1.0 couldn't. A request or a call that needs more is not sent to it.
+    # What it can do beyond the basics. A request or a call that needs more is not sent to it.
     features: tuple[str, ...] = ()
 
     def is_newer_than(self, other: "Report") -> bool:
@@ -103,4 +102,6 @@ def parse_report(fields: dict[str, Any]) -> Report:
     # Whatever a later release means by a state that we don't know, it isn't "serving".
     if fields.get("state") not in get_args(WorkerState):
         fields = {**fields, "state": "stale"}
+    if not fields.get("memory"):  # null in some stored reports
+        fields = {**fields, "memory": {}}
     return _REPORT.validate_python(fields)

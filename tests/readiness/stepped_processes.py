@@ -111,7 +111,7 @@ class Worker(Process):
         self.member = Member(Scheduler(8, 100, 4, 8), MODEL, "boot", 4, lambda *_: None)
 
     def own_report(self):
-        report = self.member.report(Report(self.id, "", cut_off=self.cut_off, can_prepare=True))
+        report = self.member.report(Report(self.id, "", cut_off=self.cut_off))
         report = replace(
             report, staging=self.staging, preparing=self.preparing, serial=self.last_report.serial
         )

@@ -7,7 +7,6 @@ the real server.
 
 import contextlib
 import copy
-from dataclasses import replace
 from functools import partial
 
 from hypothesis import strategies as st
@@ -78,7 +77,7 @@ class FleetMachine(RuleBasedStateMachine):
         elif written and write.intent and write.intent.epoch > self.truth.epoch:
             self.truth = write.intent
         self.pause_returned &= self.truth.pause is not None
-        self.gave_back = {id: min(depth, self.truth.depth) for id, depth in self.gave_back.items()}
+        self.gave_back = {id: min(depth, self.truth.memory) for id, depth in self.gave_back.items()}
         self.ready_key_is_never_a_lie()  # also between the writes of one rule
         return written
 
@@ -109,12 +108,12 @@ class FleetMachine(RuleBasedStateMachine):
 
     def has_fallen_asleep(self, recorded):
         view = self.gateways[0].view
-        if not recorded.depth:
+        if not recorded.memory:
             return True
         if not view.meets(partial(conditions.sleep_or_wake_holds, recorded)):
             return False
         if view.snapshot.intent == self.truth:
-            self.gave_back = dict.fromkeys(view.snapshot.reports, recorded.depth)
+            self.gave_back = dict.fromkeys(view.snapshot.reports, recorded.memory)
         return True
 
     @rule(index=some)
@@ -125,16 +124,16 @@ class FleetMachine(RuleBasedStateMachine):
         name=st.sampled_from(sorted(CHANGES)),
         gateway=st.integers(0, 1),
         caller_leaves=st.booleans(),
-        beats=st.integers(0, 3),
+        heartbeats=st.integers(0, 3),
     )
-    def control_call(self, name, gateway, caller_leaves, beats=0):
+    def control_call(self, name, gateway, caller_leaves, heartbeats=0):
         self.redis.now += 1
         before = self.truth
         with contextlib.suppress(changes.Refused):
             recorded = self.gateways[gateway].record(CHANGES[name])
             if recorded != before and not caller_leaves:
                 self.callers.append(recorded)
-        self.time_passes(beats, engines_run=True)
+        self.time_passes(heartbeats, engines_run=True)
 
     @precondition(lambda self: self.workers)
     @rule(index=some, fails=st.sampled_from([False] * 5 + [True]))
@@ -169,12 +168,12 @@ class FleetMachine(RuleBasedStateMachine):
                 error="bad" if fails else None,
             )
 
-    @rule(path=st.sampled_from(["path", "other"]), beats=st.integers(0, 3))
-    def a_rollout_begins(self, path, beats=0):
+    @rule(path=st.sampled_from(["path", "other"]), heartbeats=st.integers(0, 3))
+    def a_rollout_begins(self, path, heartbeats=0):
         with contextlib.suppress(changes.Refused):
             begin = partial(preparing.begin, paths=(path,))
             self.rollout = self.gateways[0].record_preparation(begin)
-        self.time_passes(beats, engines_run=True)
+        self.time_passes(heartbeats, engines_run=True)
 
     @precondition(lambda self: self.rollout)
     @rule()
@@ -217,20 +216,6 @@ class FleetMachine(RuleBasedStateMachine):
         worker = self.pick(index, self.workers)
         worker.gpu_is_full = not worker.gpu_is_full
 
-    @precondition(lambda self: self.truth.sleep and not self.truth.finishing)
-    @rule()
-    def an_older_release_erases_the_sleep(self):
-        fleet = self.redis.read()
-        if fleet.intent != self.truth:
-            return
-        asleep = self.truth
-        for process in self.workers + self.gateways:
-            process.view.offer(asleep)
-        erased = replace(changes.reset_prefix_cache(fleet), sleep=None)
-        self.redis.write(rules.Write(fleet.revision, erased))
-        self.time_passes(1, engines_run=False)
-        assert self.redis.intent.sleep == asleep.sleep
-
     @precondition(lambda self: self.workers)
     @rule(index=some, busy=st.booleans(), moved=st.booleans())
     def engine_runs(self, index, busy, moved=False):
@@ -267,7 +252,7 @@ class FleetMachine(RuleBasedStateMachine):
         links.pop(worker.id, None)
         # A worker that hears nothing from a gateway closes the link, so the two share an intent.
         if alive and worker.view.intent == self.truth:
-            self.gateways[gateway].view.offer(worker.view.intent)
+            self.gateways[gateway].view.learn(worker.view.intent)
             links[worker.id] = worker.own_report()
 
     @precondition(lambda self: self.workers)
@@ -278,12 +263,12 @@ class FleetMachine(RuleBasedStateMachine):
 
     @rule(a=some, b=some)
     def link_carries_the_intent(self, a, b):
-        self.pick(a).view.offer(self.pick(b).view.intent)
+        self.pick(a).view.learn(self.pick(b).view.intent)
 
     @rule()
     def redis_loses_its_data(self):
         # This stays within the stated limit: a change survives if a reachable process holds it.
-        self.gateways[1].view.offer(self.truth)
+        self.gateways[1].view.learn(self.truth)
         self.redis = ModelStore(self.redis.now)
         self.everyone_loses_redis()
 
@@ -301,7 +286,7 @@ class FleetMachine(RuleBasedStateMachine):
     @rule(newcomer_reads_first=st.booleans(), change=st.sampled_from(["cancel", "reset"]))
     def redis_goes_back_in_time(self, newcomer_reads_first, change):
         for process in self.workers + self.gateways[1:]:
-            process.view.offer(self.truth)
+            process.view.learn(self.truth)
         now = self.redis.now
         self.redis = copy.deepcopy(self.saved)
         self.redis.now = now + LEASE  # it was down for so long, and its leases have run out
@@ -320,9 +305,9 @@ class FleetMachine(RuleBasedStateMachine):
         restored = self.redis.intent
         assert (restored.weights.generation, (restored.pause, restored.sleep)) == (weights, pause)
 
-    @rule(beats=st.sampled_from([1, 2, 6]), engines_run=st.booleans())
-    def time_passes(self, beats, engines_run):
-        for _ in range(beats):
+    @rule(heartbeats=st.sampled_from([1, 2, 6]), engines_run=st.booleans())
+    def time_passes(self, heartbeats, engines_run):
+        for _ in range(heartbeats):
             self.redis.now += LEASE // 5
             for index, worker in enumerate(self.workers):
                 if engines_run:
@@ -385,7 +370,7 @@ class FleetMachine(RuleBasedStateMachine):
 
     def a_rollout_outlasts_a_death_a_newcomer_and_the_loss_of_redis(self):
         generation = self.truth.weights.generation
-        self.a_rollout_begins("last", beats=1)
+        self.a_rollout_begins("last", heartbeats=1)
         assert self.redis.read().ready_until
         self.worker_dies(0)
         self.worker_joins()

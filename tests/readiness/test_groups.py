@@ -7,7 +7,6 @@ import pytest
 from readiness import changes, rules
 from readiness.changes import GroupRequest, Refused, Snapshot
 from readiness.records import (
-    UPDATE_FORMAT,
     Announced,
     ForeignPart,
     Intent,
@@ -32,7 +31,7 @@ def with_reports(fleet, ids="ab", **fields):
 
 @pytest.fixture
 def paused():
-    reports = {id: Report(id, "", "both", "serving", update_format=UPDATE_FORMAT) for id in "ab"}
+    reports = {id: Report(id, "", "both", "serving") for id in "ab"}
     return Snapshot(Intent(epoch=1, model=Model("m", "d"), pause="keep"), reports, now=10)
 
 
@@ -77,13 +76,6 @@ def test_a_bucket_never_joins_another_trainers_update(paused):
     fleet = replace(paused, intent=changes.start_update(paused, 100))
     with pytest.raises(Refused, match="is in progress"):
         changes.add_to_training_step(fleet, 100, BUCKET, None)
-
-
-def test_an_older_worker_or_gateway_is_named(paused):
-    with pytest.raises(Refused, match="worker b is of an older release"):
-        changes.set_group(with_reports(paused, "b", update_format=1), request("stage"))
-    with pytest.raises(Refused, match="worker b is linked to a gateway of an older release"):
-        changes.set_group(with_reports(paused, "b", old_gateway=True), request("stage"))
 
 
 def test_only_groups_that_still_work_count_against_the_limit(paused):

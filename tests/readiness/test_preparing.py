@@ -9,9 +9,7 @@ from readiness.changes import Snapshot
 from readiness.records import Intent, Model, Report, UpdateProgress
 
 PATHS = ("org/model",)
-FLEET = Snapshot(
-    Intent(epoch=1, model=Model("m", "d")), {"w": Report("w", "", can_prepare=True)}, 5
-)
+FLEET = Snapshot(Intent(epoch=1, model=Model("m", "d")), {"w": Report("w", "")}, 5)
 
 
 @pytest.mark.parametrize("first", [None, "experiment"])

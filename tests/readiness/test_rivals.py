@@ -26,7 +26,7 @@ class Fleet:
     """Its one worker joins every group at once."""
 
     def __init__(self):
-        worker = Report("w", "", state="serving", update_format=2)
+        worker = Report("w", "", state="serving")
         self.snapshot = Snapshot(Intent(epoch=1, model=Model("m", "d")), {"w": worker}, now=10)
 
     def record(self, change, *arguments):

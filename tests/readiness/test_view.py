@@ -57,5 +57,5 @@ async def test_a_snapshot_older_than_the_intent_meets_no_condition():
     view = view_of(redis)
     await view.cycle()
     assert view.meets(lambda fleet: True)
-    view.offer(Intent(epoch=2))
+    view.learn(Intent(epoch=2))
     assert not view.meets(lambda fleet: True)

@@ -28,12 +28,12 @@ def pause_or_resume_holds(recorded: Intent, fleet: Snapshot) -> bool:
 
 def sleep_or_wake_holds(recorded: Intent, fleet: Snapshot) -> bool:
     intent = fleet.intent
-    if intent.depth != recorded.depth:
+    if intent.memory != recorded.memory:
         raise Refused(409, "a later sleep or wake took this one's place")
     if not all(sleep.has_followed(intent, report) for report in fleet.reports.values()):
         return False
     for id, report in fleet.reports.items():
-        if report.memory and report.memory.error:
+        if report.memory.error:
             message = f"worker {id} could not follow, and keeps trying: {report.memory.error}"
             raise Refused(500, message)
     return not sleep.is_waking(intent)

@@ -42,7 +42,6 @@ class OpenUpdate:
     id: int
     group_id: int | None  # of the group that can carry it, if there is one
     workers: int
-    takes_buckets: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,7 +145,7 @@ class ControlService:
             if members - set(fleet.reports):
                 # A worker has just gone. Its requests need a moment to reach another one.
                 members = set(fleet.reports)
-                await asyncio.sleep(self._view.beat)
+                await asyncio.sleep(self._view.heartbeat)
             else:
                 await self._view.record(changes.close_wait_pause)
 
@@ -276,7 +275,6 @@ class ControlService:
             id=recorded.update.id,
             group_id=group.id if group else None,
             workers=len(changes.participants(fleet)),
-            takes_buckets=changes.takes_buckets(fleet),
         )
 
     async def renew_update(self, update_id: int, lease: float) -> None:

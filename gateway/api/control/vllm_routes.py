@@ -131,7 +131,7 @@ def _update_routes(control: ControlService, settings: GatewaySettings) -> list[E
             "update_id": update.id,
             "group_id": update.group_id,
             "workers": update.workers,
-            "takes_buckets": update.takes_buckets,
+            "takes_buckets": True,  # without this, 2a532b9's TrainerClient would send lists
         }
         return json_response(reply)
 
