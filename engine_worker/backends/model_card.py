@@ -11,6 +11,27 @@ from engine_worker.checkpoints.tokenizer import TextSettings
 from tidegate.protocol.model import LogprobsMode, ModelCard
 from tidegate.runtime.worker_settings import WorkerSettings
 
+# In the order in which they are hashed. A new field of `ModelConfig` stays out of the digest.
+_DIGESTED_FIELDS = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "rms_norm_eps",
+    "max_position_embeddings",
+    "rope_theta",
+    "rope_scaling",
+    "sliding_windows",
+    "qkv_bias",
+    "output_bias",
+    "mlp_bias",
+    "qk_norm",
+    "tie_word_embeddings",
+)
+
 
 @dataclass(frozen=True, slots=True)
 class EngineFacts:
@@ -32,11 +53,9 @@ def make_card(
     facts: EngineFacts,
     settings: WorkerSettings,
 ) -> ModelCard:
-    # A worker whose digest differs from the fleet's exits, so what goes in must never change.
-    identity = [config, text.files.tokenizer_json, settings.engine == "simulated"]
     return ModelCard(
         name=settings.served_model_name or source,
-        digest=xxhash.xxh3_64_hexdigest(orjson.dumps(identity, option=orjson.OPT_SORT_KEYS)),
+        digest=model_digest(config, text.files.tokenizer_json, settings.engine),
         max_model_len=facts.max_model_len,
         vocab_size=facts.vocab_size,
         dtype=facts.dtype,
@@ -47,3 +66,17 @@ def make_card(
         capacity=facts.max_num_seqs + settings.max_waiting,
         vllm_backend=facts.vllm_backend,
     )
+
+
+def model_digest(config: ModelConfig | dict[str, Any], tokenizer_json: str, engine: str) -> str:
+    """A worker whose digest differs from the fleet's exits, so what goes in must never change."""
+    if isinstance(config, ModelConfig):
+        described: object = {name: _sorted(getattr(config, name)) for name in _DIGESTED_FIELDS}
+    else:
+        described = _sorted(config)
+    identity = [described, tokenizer_json, engine == "simulated"]
+    return xxhash.xxh3_64_hexdigest(orjson.dumps(identity))
+
+
+def _sorted(value: object) -> orjson.Fragment:
+    return orjson.Fragment(orjson.dumps(value, option=orjson.OPT_SORT_KEYS))

@@ -94,6 +94,11 @@ class ModelConfig:
         return shapes
 
 
+def read_raw_config(folder: Path) -> dict[str, Any]:
+    """The config.json of any architecture. Raises ConfigError."""
+    return read_json(folder / "config.json")
+
+
 def read_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
     try:

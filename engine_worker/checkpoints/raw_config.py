@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from engine_worker.checkpoints.config import WRONG_VALUE_ERRORS, as_transformers_reads
+from engine_worker.checkpoints.config import read_raw_config as read_raw_config
 from engine_worker.checkpoints.json_files import ConfigError, read_json
 from engine_worker.checkpoints.rope import comparable_rope, stated_rope
 
@@ -63,11 +64,6 @@ class _Family:
     aliases: dict[str, str] = field(default_factory=dict)
     rope: dict[str, Any] = field(default_factory=dict)
     sections: dict[str, str] = field(default_factory=dict)  # the family of `text_config` and so on
-
-
-def read_raw_config(folder: Path) -> dict[str, Any]:
-    """The config.json of any architecture. Raises ConfigError."""
-    return read_json(folder / "config.json")
 
 
 def comparable_settings(raw: dict[str, Any]) -> dict[str, Any]:

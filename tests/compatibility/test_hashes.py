@@ -5,14 +5,24 @@ A worker with another digest exits, and an update with two fingerprints is rolle
 
 import json
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from engine_worker.backends.model_card import model_digest
+from engine_worker.backends.released_config import released_config
+from engine_worker.backends.stepped.architecture import read_architecture
 from engine_worker.backends.vllm.spool import survey
-from engine_worker.checkpoints.config import ARCHITECTURES, parse_config
+from engine_worker.checkpoints.config import ARCHITECTURES, parse_config, read_raw_config
+from engine_worker.checkpoints.tokenizer import read_text_settings
 from loadtest.harness.waiting import wait_for
+from tests.compatibility.golden_hashes import CHECKPOINTS, write_files
+from tidegate.runtime.worker_settings import WorkerSettings
+
+# Computed by 2a532b9's code. No later code may write this file.
+GOLDEN_DIGESTS = json.loads(Path(__file__).with_name("golden_hashes.json").read_text())
 
 # The digest covers this file's very text, so no library may write it.
 TOKENIZER = (
@@ -81,3 +91,22 @@ def test_a_worker_records_the_released_hashes(fleet, engine, family, digest, fin
 def test_the_vllm_sidecar_gives_boot_files_the_released_fingerprint(tmp_path):
     _, fingerprint = survey(write_fixed_checkpoint(tmp_path / "model", "llama"))
     assert fingerprint == "63b652965618724908ca4f2512963767"
+
+
+def digest_of(folder, worker):
+    tokenizer_json = read_text_settings(folder).files.tokenizer_json
+    if worker == "vllm":
+        return model_digest(released_config(read_raw_config(folder)), tokenizer_json, "vllm")
+    settings = WorkerSettings(
+        engine="simulated" if worker == "simulated" else "torch",
+        model_impl="transformers" if worker == "transformers" else "auto",
+    )
+    architecture = read_architecture(folder, settings, untie=worker == "untied")
+    return model_digest(architecture.for_digest, tokenizer_json, settings.engine)
+
+
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_each_kind_of_worker_gives_a_checkpoint_its_released_digest(tmp_path, name):
+    write_files(tmp_path, CHECKPOINTS[name])
+    golden = GOLDEN_DIGESTS[name]
+    assert {worker: digest_of(tmp_path, worker) for worker in golden} == golden
