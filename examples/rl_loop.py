@@ -1,9 +1,11 @@
 """A small policy-gradient loop that teaches a served model to answer in digits.
 
-Start `tidegate serve`, then run this beside it. It needs transformers, which the `dev` extra has.
+Start `tidegate serve`, then run this beside it. If the server has an admin key, put it in
+TIDEGATE_ADMIN_KEY. A rollout here is one sampled answer.
 """
 
 import argparse
+import os
 
 import httpx
 import torch
@@ -75,9 +77,11 @@ def main() -> None:
     optimizer = torch.optim.Adam(policy.parameters(), lr=flags.learning_rate)
     prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"]
 
+    key = os.environ.get("TIDEGATE_ADMIN_KEY")
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
     with (
-        TrainerClient(flags.url) as fleet,
-        httpx.Client(base_url=flags.url, timeout=300, trust_env=False) as http,
+        TrainerClient(flags.url, admin_key=key) as fleet,
+        httpx.Client(base_url=flags.url, headers=headers, timeout=300, trust_env=False) as http,
     ):
         for step in range(flags.steps):
             version = fleet.push(policy, f"step-{step}")

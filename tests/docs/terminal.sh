@@ -36,5 +36,6 @@ curl() {
 }
 
 # The tests' own environment has all that the pages install.
+source() { [ "$*" = .venv/bin/activate ]; }
 pip() { [ "$1" = install ]; }
 make() { [ "$*" = run ] && tidegate serve; }
