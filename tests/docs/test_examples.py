@@ -18,6 +18,7 @@ import contextlib
 import itertools
 import os
 import re
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -114,6 +115,8 @@ def as_case(page):
 def test_the_examples_run_as_written(page, request, tmp_path):
     script = script_of(page)
     assert "0.0.0.0" not in script, "an example that runs must stay on loopback"
+    if re.search(r"^helm ", script, re.MULTILINE) and not shutil.which("helm"):
+        pytest.skip("helm is not installed")
     shared = can_share_a_server(script)
     port = as_new(request.getfixturevalue("plain_server")).base_url.port if shared else free_port()
 

@@ -3,8 +3,12 @@ import pytest
 from loadtest.harness.processes import ROOT
 from tests.docs.pages import PAGES, anchors, examples_of, relative_links
 
-# These are read, not followed.
-WITHOUT_EXAMPLES = {"architecture.md", "compatibility.md", "status.md"}
+WITHOUT_EXAMPLES = {
+    "architecture.md",
+    "compatibility.md",
+    "status.md",
+    "vllm.md",  # its example needs vLLM
+}
 FIRST_SCREEN_LINES = 30
 
 
