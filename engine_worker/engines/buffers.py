@@ -1,4 +1,4 @@
-"""The places that an engine lends for new tensors."""
+"""The buffers that an engine lends for new tensors."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -17,7 +17,7 @@ class Address:
 
 
 class Buffer(Protocol):
-    """Room for one tensor. Whoever fills it checks the values."""
+    """Memory for one tensor. Whoever fills it checks the values."""
 
     @property
     def address(self) -> Address | None:
@@ -40,7 +40,7 @@ class Discard:
 
 @dataclass(frozen=True, slots=True)
 class FileBuffer:
-    """A part of a file, which takes the source's bytes as they are."""
+    """A range of a file, which takes the source's bytes as they are."""
 
     tensor: TensorInfo
     file: FileHandle

@@ -4,15 +4,19 @@ import asyncio
 import random
 
 from engine_worker.checkpoints.tensor import WeightsError
+from engine_worker.engines.interface import StagedWeights
+from engine_worker.updates.checker import UpdateChecker
+from engine_worker.updates.copying import stage_in_order
 from engine_worker.updates.job import Job, describe
-from engine_worker.updates.offer import Offer
+from engine_worker.updates.peer import open_peer
+from engine_worker.updates.staging import Source, stage_source
 from engine_worker.updates.target import UpdateTarget
 from readiness.records import BOOT_WEIGHTS, Report, WeightsId
 from readiness.view import FleetView
 from tidegate.runtime.wakeup import Signal
 
 _PEERS_TO_TRY = 2
-_LONGEST_BACKOFF_BEATS = 64
+_LONGEST_BACKOFF_HEARTBEATS = 64
 
 
 class CatchUp:
@@ -31,8 +35,8 @@ class CatchUp:
         unchanged = member.intent.weights.same_tensors(self.weights)
         return unchanged and member.may_catch_up and not self._target.open_update()
 
-    async def fetch(self) -> Offer:
-        """Raises WeightsError, with the cause for each place that was tried."""
+    async def fetch(self) -> StagedWeights:
+        """Raises WeightsError, with the cause for each source that was tried."""
         await self._view.refresh()
         peers = self._peers()
         self._known_peers = {peer.id for peer in peers}
@@ -46,17 +50,17 @@ class CatchUp:
         sources = {"their source": self.weights}
         if self.weights.saved_fingerprint:
             sources["their source before the save"] = self.weights.before_any_save()
-        for name, source in sources.items():
+        for name, weights in sources.items():
             try:
-                return await self._from_checkpoints(source)
+                return await self._from_checkpoints(weights)
             except Exception as error:
                 failures.append(f"{name}: {describe(error)}")
         raise WeightsError("; ".join(failures))
 
     async def back_off(self, failures: int) -> None:
         """Reading a checkpoint again is costly, so wait longer each time, or for a new peer."""
-        for _ in range(min(2**failures, _LONGEST_BACKOFF_BEATS)):
-            await self._job.run(asyncio.sleep(self._view.beat))
+        for _ in range(min(2**failures, _LONGEST_BACKOFF_HEARTBEATS)):
+            await self._job.run(asyncio.sleep(self._view.heartbeat))
             if any(peer.id not in self._known_peers for peer in self._peers()):
                 return
 
@@ -69,33 +73,24 @@ class CatchUp:
             and report.generation == self.weights.generation
         ]
 
-    async def _from_peer(self, peer: Report) -> Offer:
+    async def _from_peer(self, peer: Report) -> StagedWeights:
         checker = self._target.new_checker()
-        await self._job.run_in_thread(self._target.stage_from_peer, checker, peer, self.weights)
+        await self._job.run_in_thread(self._copy_from, peer, checker)
         await self._job.run_in_thread(checker.staged.prepare)
         self.peer = peer.id
-        return Offer(self.weights, checker.staged)
+        return checker.staged
 
-    async def _from_boot_files(self) -> Offer:
-        checker = self._target.new_checker()
-        await self._job.run_in_thread(self._target.boot.stage, checker)
-        await self._job.run_in_thread(checker.staged.prepare)
-        return Offer(self.weights, checker.staged)
+    def _copy_from(self, peer: Report, checker: UpdateChecker) -> None:
+        target = self._target
+        names = target.holder.exported or target.spec.shapes
+        with open_peer(peer.url, target.settings.worker_key, self.weights, names) as tensors:
+            stage_in_order(checker, tensors)
 
-    async def _from_checkpoints(self, source: WeightsId) -> Offer:
-        paths = source.sources
-        names_no_files = paths in ((), (BOOT_WEIGHTS,))
-        if names_no_files and source.fingerprint == self._target.boot.fingerprint:
-            return await self._from_boot_files()
-        if paths == (BOOT_WEIGHTS,):
-            raise WeightsError("this worker started with other weights than the fleet did")
-        if not paths:
+    async def _from_checkpoints(self, weights: WeightsId) -> StagedWeights:
+        target = self._target
+        if not weights.sources and weights.fingerprint != target.boot.fingerprint:
             raise WeightsError("they did not come from a complete checkpoint")
-        revision = source.revision
-        folders = await self._job.run_in_thread(self._target.fetch_checkpoints, paths, revision)
-        checker = self._target.new_checker()
-        await self._job.run_in_thread(self._target.stage_committed_checkpoints, checker, folders)
-        if checker.seal(partial=False) != source.source_fingerprint:
-            raise WeightsError(f"{', '.join(paths)} has changed since the update")
-        await self._job.run_in_thread(checker.staged.prepare)
-        return Offer(self.weights, checker.staged)
+        paths = weights.sources or (BOOT_WEIGHTS,)
+        source = Source(paths, weights.revision, weights.source_fingerprint)
+        result = await self._job.run_in_thread(stage_source, target, target.new_checker(), source)
+        return result.staged

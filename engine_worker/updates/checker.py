@@ -1,24 +1,25 @@
 """New tensors on their way in: which may come, which have come, and their fingerprint."""
 
+import math
 import threading
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 
 import xxhash
 
 from engine_worker.checkpoints.adapters import is_adapter_tensor
 from engine_worker.checkpoints.experts import ExpertMatrix, find_expert_matrix
 from engine_worker.checkpoints.spec import CheckpointSpec
-from engine_worker.checkpoints.tensor import FLOAT_TYPES, TensorInfo, WeightsError
-from engine_worker.engines.buffers import Buffer, Discard
+from engine_worker.checkpoints.tensor import FLOAT_TYPES, Bytes, TensorInfo, WeightsError
+from engine_worker.engines.buffers import Address, Buffer, Discard
 from engine_worker.engines.interface import WeightHolder
-from engine_worker.updates.experts_apart import FusedTensor
 from engine_worker.updates.writers import Writers
 from tidegate.transfer.names import without_wrappers
 
 
 class UpdateChecker:
-    """A source calls `begin` for a tensor, fills the buffer inside `writing`, and calls `end`.
+    """A reader calls `begin` for a tensor, fills the buffer inside `writing`, and calls `end`.
 
     Several threads may do so at once. The methods raise WeightsError, naming the tensor.
     """
@@ -27,12 +28,13 @@ class UpdateChecker:
         self._writers = writers
         self._turn = writers.next_turn()
         self.staged = holder.stage()
+        self.spec = spec
         self._shapes = spec.shapes
         self._naming = spec.naming
         self._lock = threading.Lock()
         self._unfinished: set[str] = set()
         self._hashes: dict[str, bytes] = {}
-        self._sent_apart: dict[str, FusedTensor] = {}  # by the fused tensor's name
+        self._sent_apart: dict[str, _FusedTensor] = {}  # by the fused tensor's name
         # A model with tied embeddings has no head of its own, but a trainer may still send one.
         self._tied_head_hash: bytes | None = None
         # A trainer whose reply was lost sends its last part again. While this is set, a tensor may
@@ -62,7 +64,7 @@ class UpdateChecker:
             message = f"tensor {name} has shape {list(shape)}; the model's has {list(expected)}"
             raise WeightsError(message)
 
-    def check_whole(self, name: str) -> None:
+    def check_needs_no_fusing(self, name: str) -> None:
         """For a tensor that goes straight into the engine, where nothing can be put together."""
         if matrix := find_expert_matrix(name, self._shapes):
             raise WeightsError(f"the model has no tensor {name}; send {matrix.fused_name} whole")
@@ -152,15 +154,15 @@ class UpdateChecker:
         if name not in self._sent_apart:
             if name in self._unfinished or name in self._hashes:
                 raise _given_twice(name)
-            whole = TensorInfo(name, tensor.dtype, self._shapes[name])
-            self._sent_apart[name] = FusedTensor(whole, self.staged.lend(whole))
+            fused = TensorInfo(name, tensor.dtype, self._shapes[name])
+            self._sent_apart[name] = _FusedTensor(fused, self.staged.lend(fused))
         return self._sent_apart[name].lend(tensor, matrix)
 
     def _end_matrix(self, matrix: ExpertMatrix, matrix_hash: bytes) -> None:
         fused = self._sent_apart[matrix.fused_name]
         fused.hashes[matrix.place] = matrix_hash
         if len(fused.hashes) == matrix.total:
-            self._hashes[matrix.fused_name] = fused.whole_hash()
+            self._hashes[matrix.fused_name] = fused.joint_hash()
 
     def _is_tied_head(self, name: str) -> bool:
         return name == self._naming.head and name not in self._shapes
@@ -179,6 +181,48 @@ class UpdateChecker:
         if matrix and matrix.fused_name in self._sent_apart:
             return self._sent_apart[matrix.fused_name].hashes.get(matrix.place)
         return self._hashes.get(name)
+
+
+class _FusedTensor:
+    """The buffer of experts that the model holds fused, and a trainer sends a matrix at a time."""
+
+    def __init__(self, tensor: TensorInfo, buffer: Buffer) -> None:
+        self._tensor = tensor
+        self._buffer = buffer
+        self.hashes: dict[int, bytes] = {}  # of those that have arrived, by `ExpertMatrix.place`
+
+    def lend(self, tensor: TensorInfo, matrix: ExpertMatrix) -> Buffer:
+        if tensor.dtype != self._tensor.dtype:
+            raise WeightsError(
+                f"tensor {tensor.name} is {tensor.dtype}, but other experts of "
+                f"{self._tensor.name} are {self._tensor.dtype}"
+            )
+        return _Section(self._buffer, tensor, first_value=matrix.place * math.prod(tensor.shape))
+
+    def joint_hash(self) -> bytes:
+        return xxhash.xxh3_128_digest(b"".join(self.hashes[place] for place in sorted(self.hashes)))
+
+
+@dataclass(frozen=True, slots=True)
+class _Section:
+    """The `Buffer` of one matrix, within that of the fused tensor."""
+
+    fused: Buffer
+    tensor: TensorInfo
+    first_value: int
+
+    @property
+    def address(self) -> Address | None:
+        address = self.fused.address
+        if not address:
+            return None
+        return replace(address, offset=address.offset + self._start_as(address.dtype))
+
+    def write(self, start: int, piece: Bytes) -> None:
+        self.fused.write(self._start_as(self.tensor.dtype) + start, piece)
+
+    def _start_as(self, dtype: str) -> int:
+        return self.first_value * FLOAT_TYPES[dtype].width
 
 
 def tensor_hash(tensor: TensorInfo, digest: bytes) -> bytes:

@@ -1,10 +1,12 @@
 """Slow work that lasts only as long as the intent wants it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeVar
 
 from engine_worker.checkpoints.tensor import WeightsError
+from engine_worker.updates.checker import UpdateChecker
 from tidegate.runtime.threads import in_thread, return_freed_memory
 from tidegate.runtime.wakeup import Signal
 
@@ -39,6 +41,27 @@ class Job:
 
     async def run_in_thread(self, work: Callable[..., T], *arguments: Any) -> T:
         return await self.run(in_thread(lambda: work(*arguments)))
+
+
+@contextlib.contextmanager
+def counting_tensors(
+    checker: UpdateChecker, heartbeat: float, on_count: Callable[[int], None]
+) -> Iterator[None]:
+    """A new count needs no announcing: the next heartbeat carries it."""
+
+    async def follow() -> None:
+        counted = checker.count
+        while True:
+            await asyncio.sleep(heartbeat / 2)
+            if checker.count != counted:
+                counted = checker.count
+                on_count(counted)
+
+    following = asyncio.create_task(follow())
+    try:
+        yield
+    finally:
+        following.cancel()
 
 
 def describe(error: Exception) -> str:

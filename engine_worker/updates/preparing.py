@@ -1,14 +1,15 @@
-"""One worker's part in a preparation: look its source up, wait for the pin, and stage it."""
+"""One worker's side of a preparation: look its source up, wait for the pin, and stage it."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
+from engine_worker.checkpoints.files import hub_commit
 from engine_worker.checkpoints.shards import ShardStamps
 from engine_worker.checkpoints.tensor import WeightsError
-from engine_worker.updates.job import Job, Superseded, describe
-from engine_worker.updates.prepared import Shelf
+from engine_worker.updates.job import Job, Superseded, counting_tensors, describe
+from engine_worker.updates.staging import Source, StagedSource, stage_source
 from engine_worker.updates.target import UpdateTarget
-from readiness.changes import open_preparation
+from readiness.changes.snapshot import open_preparation
 from readiness.records import BOOT_WEIGHTS, Preparation, UpdateProgress
 from readiness.view import FleetView
 from tidegate.runtime.wakeup import Signal
@@ -20,6 +21,37 @@ def due_preparation(target: UpdateTarget, view: FleetView) -> Preparation | None
     if member.needs_weights or not member.has_staging:
         return None
     return open_preparation(view.snapshot.preparation, member.intent)
+
+
+class PreparedWeights:
+    """Kept from a preparation until its update. Clear them before anything else is staged."""
+
+    def __init__(self, target: UpdateTarget, heartbeat: float) -> None:
+        self._target = target
+        self._heartbeat = heartbeat
+        self._kept: StagedSource | None = None
+
+    def clear(self) -> None:
+        self._kept = None
+
+    async def stage(
+        self, preparation: Preparation, job: Job, on_count: Callable[[int], None]
+    ) -> StagedSource:
+        """Reads the checkpoints unless they are staged. Raises WeightsError or Superseded."""
+        source = Source(preparation.paths, preparation.revision, preparation.fingerprint)
+        if await job.run_in_thread(self._are_from, source):
+            assert self._kept
+            return self._kept
+        self.clear()
+        checker = self._target.new_checker()
+        with counting_tensors(checker, self._heartbeat, on_count):
+            self._kept = await job.run_in_thread(stage_source, self._target, checker, source)
+        return self._kept
+
+    def _are_from(self, source: Source) -> bool:
+        """It looks at the files, so it may block."""
+        kept = self._kept
+        return kept is not None and kept.source == source and kept.files.are_unchanged()
 
 
 class Preparing:
@@ -37,26 +69,26 @@ class Preparing:
         due = due_preparation(self._target, self._view)
         return due is not None and due.id == self._id
 
-    async def stage(self, shelf: Shelf, on_news: Callable[[], None]) -> None:
+    async def stage(self, prepared: PreparedWeights, on_progress: Callable[[], None]) -> None:
         """Returns once `progress` has a fingerprint or an error. Raises Superseded."""
         try:
-            preparation = await self._pinned(on_news)
-            prepared = await shelf.stage(preparation, self._job, self._note_count)
+            preparation = await self._pinned(on_progress)
+            result = await prepared.stage(preparation, self._job, self._note_count)
         except Exception as error:
             rejected = isinstance(error, WeightsError)
             self.progress = replace(self.progress, error=describe(error), rejected=rejected)
             return
         total = self.progress.total
-        self.progress = replace(self.progress, tensors=total, fingerprint=prepared.fingerprint)
-        self.shard_stamps = prepared.shard_stamps
+        self.progress = replace(self.progress, tensors=total, fingerprint=result.fingerprint)
+        self.shard_stamps = result.files.shard_stamps
 
-    async def _pinned(self, on_news: Callable[[], None]) -> Preparation:
+    async def _pinned(self, on_progress: Callable[[], None]) -> Preparation:
         while (preparation := due_preparation(self._target, self._view)) and self.is_wanted():
             if self.progress.revision is None:
                 # If Redis loses the pin, this worker's report restores it.
                 revision = await self._look_up(preparation)
                 self.progress = replace(self.progress, revision=revision or "")
-                on_news()
+                on_progress()
             elif preparation.pinned:
                 return preparation
             else:
@@ -69,7 +101,8 @@ class Preparing:
         if preparation.pinned or is_known:
             return preparation.revision
         (path,) = preparation.paths
-        return await self._job.run_in_thread(self._target.hub_commit, path, preparation.revision)
+        root = self._target.weights_root
+        return await self._job.run_in_thread(hub_commit, path, root, preparation.revision)
 
     def _note_count(self, tensors: int) -> None:
         self.progress = replace(self.progress, tensors=tensors)

@@ -41,7 +41,7 @@ def save_checkpoint(
             yield tensor
         yield from _tensors_beside_text(boot_folder, spec)
 
-    with _filling(folder):
+    with _writing_to(folder):
         _copy_text_files(boot_folder, folder)
         spec.check_text(folder)
         config = parse_json((boot_folder / "config.json").read_bytes())
@@ -55,7 +55,7 @@ def save_checkpoint(
 
 
 @contextlib.contextmanager
-def _filling(folder: Path) -> Iterator[None]:
+def _writing_to(folder: Path) -> Iterator[None]:
     """The folder must be new or empty. If the block fails, it is left empty."""
     folder.mkdir(parents=True, exist_ok=True)
     if any(folder.iterdir()):

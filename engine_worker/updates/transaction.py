@@ -1,23 +1,29 @@
-"""One worker's part in one update: stage each part as the intent lists it, then make an offer."""
+"""One worker's side of one update: stage each part as the intent lists it, then check them all."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
 import orjson
 
+from engine_worker.checkpoints.files import hub_commit
 from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.engines.interface import StagedWeights
 from engine_worker.updates.checker import UpdateChecker
-from engine_worker.updates.job import Job, Superseded, describe
-from engine_worker.updates.offer import Offer
-from engine_worker.updates.prepared import Shelf
-from engine_worker.updates.progress import counting_tensors
+from engine_worker.updates.groups import BroadcastGroups
+from engine_worker.updates.job import Job, Superseded, counting_tensors, describe
+from engine_worker.updates.preparing import PreparedWeights
 from engine_worker.updates.receiver.process import PartRefused, TransferBroken
-from engine_worker.updates.sources.broadcast import BroadcastGroups
-from engine_worker.updates.target import UpdateTarget
+from engine_worker.updates.staging import Source, read_checkpoints
+from engine_worker.updates.target import PendingCommit, UpdateTarget
 from readiness.records import (
     Announced,
+    Broadcast,
+    BucketPart,
+    CheckpointPart,
+    ForeignPart,
+    ListedPart,
     Part,
+    PassthroughPart,
     Preparation,
     Update,
     UpdateProgress,
@@ -35,7 +41,7 @@ class Transaction:
         update_id: int,
         target: UpdateTarget,
         groups: BroadcastGroups,
-        shelf: Shelf,
+        prepared: PreparedWeights,
         view: FleetView,
         changed: Signal,
     ) -> None:
@@ -43,14 +49,14 @@ class Transaction:
         self._id = update_id
         self._target = target
         self._groups = groups
-        self._shelf = shelf
+        self._prepared = prepared
         self._view = view
         self._job = Job(self.is_open, changed)
 
     def is_open(self) -> bool:
         return self._update() is not None
 
-    async def stage(self, on_part: Callable[[], None]) -> Offer | None:
+    async def stage(self, on_part: Callable[[], None]) -> PendingCommit | None:
         """Returns once `progress` has a fingerprint or an error. Raises Superseded."""
         try:
             return await self._stage_parts(on_part)
@@ -67,38 +73,39 @@ class Transaction:
         update = self._target.open_update()
         return update if update and update.id == self._id else None
 
-    async def _stage_parts(self, on_part: Callable[[], None]) -> Offer | None:
+    async def _stage_parts(self, on_part: Callable[[], None]) -> PendingCommit | None:
         await self._wait_for_staging_buffers()
         update = self._update()
         if update and update.preparation:
-            return await self._offer_prepared(update.preparation)
-        self._shelf.clear()
+            return await self._take_prepared(update.preparation)
+        self._prepared.clear()
         checker = self._target.new_checker()
         while update := self._update():
             done = self.progress.parts
             if done < len(update.parts):
                 part = update.parts[done]
                 is_repeat = done > 0 and part == update.parts[done - 1]
-                checker.expects_repeats = is_repeat and not part.is_broadcast
-                await self._stage_part(checker, part, index=done)
+                checker.expects_repeats = is_repeat and isinstance(part, CheckpointPart)
+                with counting_tensors(checker, self._view.heartbeat, self._note_count):
+                    await self._stage_part(checker, part, index=done)
                 self.progress = replace(self.progress, parts=done + 1, tensors=checker.count)
                 on_part()
             elif update.commit and not self.progress.error:
-                return await self._make_offer(checker, update)
+                return await self._finish(checker, update)
             else:
                 await self._job.changed.wait()
         raise Superseded
 
-    async def _offer_prepared(self, preparation: Preparation) -> Offer:
-        prepared = await self._shelf.stage(preparation, self._job, self._note_count)
+    async def _take_prepared(self, preparation: Preparation) -> PendingCommit:
+        prepared = await self._prepared.stage(preparation, self._job, self._note_count)
         self.progress = replace(
             self.progress,
             parts=len(preparation.paths),
             tensors=self.progress.total,
             fingerprint=prepared.fingerprint,
-            shard_stamps=prepared.shard_stamps,
+            shard_stamps=prepared.files.shard_stamps,
         )
-        return Offer(WeightsId(self._id, fingerprint=prepared.fingerprint), prepared.staged)
+        return PendingCommit(WeightsId(self._id, fingerprint=prepared.fingerprint), prepared.staged)
 
     async def _wait_for_staging_buffers(self) -> None:
         """A sleep gives them back, and the wake may still be under way."""
@@ -111,45 +118,46 @@ class Transaction:
             await self._job.changed.wait()
 
     async def _stage_part(self, checker: UpdateChecker, part: Part, index: int) -> None:
-        counting = counting_tensors(checker, self._view.beat, self._note_count)
         try:
-            if part.path is not None:
-                await self._read_checkpoint(checker, part.path)
-            elif part.in_place:
-                await self._write_in_place(checker, await self._listed(part, index), index)
-            else:
-                await self._receive(checker, part, index)
+            match await self._with_list(part, index):
+                case CheckpointPart(path=path):
+                    await self._read_checkpoint(checker, path)
+                case BucketPart() as buckets:
+                    await self._receive_buckets(checker, buckets)
+                case PassthroughPart() as passed:
+                    await self._pass_through(checker, passed, is_first=index == 0)
+                case ListedPart() | ForeignPart() as listed:
+                    await self._receive_list(checker, listed)
         except PartRefused as refusal:
             error = self.progress.error or describe(refusal)
             self.progress = replace(self.progress, error=error, rejected=True, keeps_receiving=True)
         except (Exception, Superseded):
-            if part.is_broadcast:
+            if isinstance(part, Broadcast):
                 self._groups.named(part.group_name).abandon()
             raise
-        finally:
-            counting.cancel()
 
     async def _read_checkpoint(self, checker: UpdateChecker, path: str) -> None:
         target = self._target
-        commit = await self._job.run_in_thread(target.hub_commit, path, None)
-        (folder,) = await self._job.run_in_thread(target.fetch_checkpoints, [path], commit)
-        stamps = await self._job.run_in_thread(target.stage_checkpoint, checker, folder)
-        shard_stamps = self.progress.shard_stamps + stamps
+        commit = await self._job.run_in_thread(hub_commit, path, target.weights_root, None)
+        source = Source((path,), commit)
+        files = await self._job.run_in_thread(read_checkpoints, target, checker, source)
+        shard_stamps = self.progress.shard_stamps + files.shard_stamps
         self.progress = replace(self.progress, revision=commit, shard_stamps=shard_stamps)
 
     def _note_count(self, tensors: int) -> None:
         now = self._view.snapshot.now
         self.progress = replace(self.progress, tensors=tensors, progressed_at=now)
 
-    async def _receive(self, checker: UpdateChecker, part: Part, index: int) -> None:
+    async def _receive_buckets(self, checker: UpdateChecker, part: BucketPart) -> None:
         receiver = self._groups.named(part.group_name).receiver()
-        if part.in_buckets and not receiver.takes_buckets:
+        if not receiver.takes_buckets:
             raise WeightsError("the group was not formed for buckets")
-        if part.in_buckets:
-            await self._job.run_in_thread(receiver.receive, checker, part)
-            return
-        part = await self._listed(part, index)
-        if not part.layout:  # another server's trainer broadcasts whatever we think of its list
+        await self._job.run_in_thread(receiver.receive, checker, part)
+
+    async def _receive_list(self, checker: UpdateChecker, part: ListedPart | ForeignPart) -> None:
+        receiver = self._groups.named(part.group_name).receiver()
+        # Another server's trainer broadcasts whatever we think of its list.
+        if isinstance(part, ListedPart):
             await self._job.run_in_thread(_check_list, checker, part.tensors, checker.own_name)
         if receiver.takes_buckets:
             raise WeightsError("the group was formed for buckets, not for a list of tensors")
@@ -159,20 +167,22 @@ class Transaction:
             # gloo aborts a receiver that is sent too much, so the list may be to blame.
             raise WeightsError(f"the transfer broke off: {error}") from error
 
-    async def _write_in_place(self, checker: UpdateChecker, part: Part, index: int) -> None:
-        in_place = self._target.in_place
-        assert in_place and part.raw
+    async def _pass_through(
+        self, checker: UpdateChecker, part: PassthroughPart, is_first: bool
+    ) -> None:
+        passthrough = self._target.passthrough
+        assert passthrough
         # The backend is given the names as they are, so they must be the model's own.
         await self._job.run_in_thread(_check_list, checker, part.tensors, str)
         for tensor in part.tensors:
-            checker.check_whole(tensor.name)
-        await self._job.run(in_place.write(orjson.loads(part.raw), first=index == 0))
+            checker.check_needs_no_fusing(tensor.name)
+        await self._job.run(passthrough.write(orjson.loads(part.raw), first=is_first))
         for tensor in part.tensors:
             checker.count_unseen(tensor.name, self._id)
 
-    async def _listed(self, part: Part, index: int) -> Part:
+    async def _with_list(self, part: Part, index: int) -> Part:
         """The part with its list of tensors, which the intent may have left out."""
-        while part.list_is_stored_apart:
+        while isinstance(part, Broadcast) and part.list_is_stored_apart:
             try:
                 stored = await self._job.run(self._view.store.read_part(self._id, index))
             except REDIS_ERRORS:
@@ -183,22 +193,23 @@ class Transaction:
             part = await self._job.run_in_thread(parse_part, stored)
         return part
 
-    async def _make_offer(self, checker: UpdateChecker, update: Update) -> Offer | None:
-        written_in_place = any(part.in_place for part in update.parts)
-        in_place = self._target.in_place if written_in_place else None
-        fingerprint = checker.seal(partial=update.partial and not in_place)
+    async def _finish(self, checker: UpdateChecker, update: Update) -> PendingCommit | None:
+        passed_through = any(isinstance(part, PassthroughPart) for part in update.parts)
+        passthrough = self._target.passthrough if passed_through else None
+        fingerprint = checker.seal(partial=update.partial and not passthrough)
         staged: StagedWeights | None
-        if in_place:
-            staged = await self._job.run(in_place.finish())
+        if passthrough:
+            staged = await self._job.run(passthrough.finish())
         elif self._target.member.current or not checker.missing():
             await self._job.run_in_thread(checker.staged.prepare)
             staged = checker.staged
         else:
-            # Part of a model is no use on top of the wrong weights. This worker agrees to the
+            # Some of a model is no use on top of the wrong weights. This worker agrees to the
             # commit, and then copies the result from a peer.
             staged = None
         self.progress = replace(self.progress, fingerprint=fingerprint)
-        return Offer(WeightsId(self._id, fingerprint=fingerprint), staged) if staged else None
+        weights = WeightsId(self._id, fingerprint=fingerprint)
+        return PendingCommit(weights, staged) if staged else None
 
 
 def _check_list(

@@ -1,8 +1,8 @@
 """Brings a worker's weights into line with the intent, one job at a time.
 
 A job is an update (transaction.py), catching up (catch_up.py) or preparing for an update
-(preparing.py). It works beside the live weights. The first two end in an offer, which the backend
-commits with no step in flight. The one exception is a transfer in place: see sources/in_place.py.
+(preparing.py). It works beside the live weights, unless it is passed through to the backend. The
+first two end in a pending commit, which the backend carries out with no step in flight.
 """
 
 import contextlib
@@ -11,18 +11,19 @@ import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from engine_worker.checkpoints.files import folder_to_write
+from engine_worker.checkpoints.shards import stamp_shards
 from engine_worker.checkpoints.tensor import RawTensor, WeightsError
 from engine_worker.updates.catch_up import CatchUp
+from engine_worker.updates.groups import BroadcastGroups
 from engine_worker.updates.job import Superseded
-from engine_worker.updates.offer import Offer
-from engine_worker.updates.prepared import Shelf
-from engine_worker.updates.preparing import Preparing, due_preparation
-from engine_worker.updates.sources import tensor_stream
-from engine_worker.updates.sources.broadcast import BroadcastGroups
-from engine_worker.updates.target import UpdateTarget
+from engine_worker.updates.peer import stream_to_peer
+from engine_worker.updates.preparing import PreparedWeights, Preparing, due_preparation
+from engine_worker.updates.saving import save_checkpoint
+from engine_worker.updates.target import PendingCommit, UpdateTarget
 from engine_worker.updates.transaction import Transaction
-from readiness.changes import SavedFolder
-from readiness.records import SAVES, UPDATE_FORMAT, Preparation, Report, WeightsId
+from readiness.changes.saves import SavedFolder
+from readiness.records import SAVES, Preparation, Report, WeightsId
 from readiness.view import FleetView
 from tidegate.runtime.threads import in_thread, return_freed_memory
 from tidegate.runtime.wakeup import Signal
@@ -38,7 +39,7 @@ class Updater:
         view: FleetView,
         on_change: Callable[[], None],
     ) -> None:
-        """`on_change` is called when there is a new offer, or news for the worker's report."""
+        """`on_change` is called when a commit is pending, or the worker's report has changed."""
         self.has_job = False
         self._target = target
         self._member = target.member
@@ -49,8 +50,8 @@ class Updater:
         self._transaction: Transaction | None = None
         self._preparing: Preparing | None = None
         self._seen_preparation: Preparation | None = None
-        self._shelf = Shelf(target, view.beat)
-        self._offer: Offer | None = None
+        self._prepared = PreparedWeights(target, view.heartbeat)
+        self._pending: PendingCommit | None = None
         self._committing = False
         self._why_stale: str | None = None
         self._failed_catch_ups = 0
@@ -72,9 +73,7 @@ class Updater:
     def add_to(self, report: Report) -> Report:
         return replace(
             self._groups.add_to(report),
-            update_format=UPDATE_FORMAT,
             staging=self._transaction.progress if self._transaction else None,
-            can_prepare=True,
             features=(*report.features, SAVES),
             preparing=self._preparing.progress if self._preparing else None,
             error=self._why_stale if report.state == "stale" else None,
@@ -87,7 +86,7 @@ class Updater:
             update = self._target.open_update()
             preparation = due_preparation(self._target, self._view)
             if not (update or preparation):
-                self._shelf.clear()
+                self._prepared.clear()
             if not (update or preparation or self._member.needs_weights):
                 await self._changed.wait()
                 continue
@@ -103,11 +102,11 @@ class Updater:
             self._groups.end_update()
             self._transaction = None
             self._preparing = None
-            self._offer = None
+            self._pending = None
             if preparation and self._target.open_update():
                 continue  # readiness is withdrawn from now on, so tidying up must wait
             if update or not due_preparation(self._target, self._view):
-                self._shelf.clear()
+                self._prepared.clear()
             self.has_job = False
             self._on_change()
             # A job leaves reference cycles behind. The collector is set to run so rarely that those
@@ -117,10 +116,10 @@ class Updater:
 
     async def _take_part_in(self, update_id: int) -> None:
         transaction = Transaction(
-            update_id, self._target, self._groups, self._shelf, self._view, self._changed
+            update_id, self._target, self._groups, self._prepared, self._view, self._changed
         )
         self._transaction = transaction
-        self._offer = await transaction.stage(on_part=self._on_change)
+        self._pending = await transaction.stage(on_part=self._on_change)
         self._on_change()
         while transaction.is_open():
             await self._changed.wait()
@@ -130,7 +129,7 @@ class Updater:
 
     async def _prepare(self, preparation: Preparation) -> None:
         self._preparing = Preparing(preparation, self._target, self._view, self._changed)
-        await self._preparing.stage(self._shelf, on_news=self._on_change)
+        await self._preparing.stage(self._prepared, on_progress=self._on_change)
         self._on_change()
         while self._preparing.is_wanted():
             await self._changed.wait()
@@ -141,7 +140,7 @@ class Updater:
     async def _catch_up(self) -> None:
         attempt = CatchUp(self._target, self._view, self._changed)
         try:
-            self._offer = await attempt.fetch()
+            self._pending = PendingCommit(attempt.weights, await attempt.fetch())
         except WeightsError as error:
             await self._stay_stale(attempt, str(error))
             return
@@ -163,20 +162,20 @@ class Updater:
         await attempt.back_off(self._failed_catch_ups)
 
     async def _wait_for_commit(self) -> None:
-        while self._committing or self.offer_is_due:
+        while self._committing or self.commit_is_due:
             await self._changed.wait()
 
     # Commits
 
-    def take_due_offer(self) -> Offer | None:
-        if not self.offer_is_due:
+    def take_due_commit(self) -> PendingCommit | None:
+        if not self.commit_is_due:
             return None
         self._committing = True
-        return self._offer
+        return self._pending
 
-    def committed(self, offer: Offer) -> None:
-        self._member.committed(offer.weights)
-        self._offer = None
+    def committed(self, pending: PendingCommit) -> None:
+        self._member.committed(pending.weights)
+        self._pending = None
         self._committing = False
         self._why_stale = None
         self._failed_catch_ups = 0
@@ -186,15 +185,15 @@ class Updater:
         """If a commit was under way, it has failed."""
         self._member.committed(WeightsId(fingerprint="lost"))
         if self._committing:
-            self._offer = None
+            self._pending = None
             self._committing = False
         self._why_stale = cause
         self._changed.notify()
 
     @property
-    def offer_is_due(self) -> bool:
+    def commit_is_due(self) -> bool:
         wanted = self._member.intent.weights
-        return self._offer is not None and self._offer.weights.same_tensors(wanted)
+        return self._pending is not None and self._pending.weights.same_tensors(wanted)
 
     # Giving the live weights to a peer, or to a folder
 
@@ -202,16 +201,21 @@ class Updater:
         return self._holds(weights) and bool(self._target.holder.exported)
 
     def export(self, weights: WeightsId) -> Iterator[bytes]:
-        """Runs on a thread."""
-        try:
-            for tensor in self._live_tensors(weights):
-                yield from tensor_stream.pieces(tensor)
-        except WeightsError as error:
-            yield tensor_stream.notice(str(error))
+        """To be gone through on a thread."""
+        return stream_to_peer(self._live_tensors(weights))
 
     def save(self, weights: WeightsId, path: str) -> SavedFolder:
         """Runs on a thread, and raises WeightsError."""
-        return self._target.save(path, self._live_tensors(weights))
+        target = self._target
+        if len(target.holder.exported) < len(target.spec.shapes):
+            raise WeightsError(f"the {target.settings.engine} engine can't give its tensors")
+        folder = folder_to_write(path, target.weights_root)
+        live = self._live_tensors(weights)
+        try:
+            fingerprint = save_checkpoint(folder, live, target.spec, target.boot.folder)
+        except OSError as error:
+            raise WeightsError(f"can't save to {folder}: {error}") from error
+        return SavedFolder(str(folder), fingerprint, stamp_shards(folder))
 
     def _live_tensors(self, weights: WeightsId) -> Iterator[RawTensor]:
         holder = self._target.holder
@@ -229,3 +233,6 @@ class Updater:
     def _holds(self, weights: WeightsId) -> bool:
         # From another thread, the other order could miss a commit that ends between the two.
         return not self._committing and self._member.weights.same_tensors(weights)
+
+    take_due_offer = take_due_commit  # OLD NAME
+    offer_is_due = commit_is_due  # OLD NAME

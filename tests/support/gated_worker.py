@@ -12,7 +12,7 @@ from pathlib import Path
 
 from engine_worker import main
 from engine_worker.engines import simulated
-from engine_worker.updates import target
+from engine_worker.updates import staging
 
 
 class Gates:
@@ -73,7 +73,7 @@ def _gated(gate, method):
 
 
 if __name__ == "__main__":
-    target.stage_in_any_order = _gated("read_checkpoint", target.stage_in_any_order)
+    staging.stage_in_any_order = _gated("read_checkpoint", staging.stage_in_any_order)
     # At this gate, a step has been launched, and so has the next if it can be.
     simulated._Step.collect = _gated("step", simulated._Step.collect)
     engine = simulated.SimulatedEngine

@@ -12,10 +12,10 @@ import torch
 
 from tidegate.trainer.configs import check_config, config_of
 from tidegate.trainer.control import ControlClient, FleetError
-from tidegate.trainer.lease import holding_pause, post_when_free
 from tidegate.trainer.pusher import Pusher, Transport
 from tidegate.trainer.ranks import push_together
-from tidegate.trainer.sources import Pushable, Source, Tensors
+from tidegate.trainer.renewals import holding_pause, post_when_free
+from tidegate.trainer.tensors import Pushable, RepeatableTensors, Tensors
 
 __all__ = ["FleetError", "Tensors", "TrainerClient"]
 
@@ -75,7 +75,7 @@ class TrainerClient:
         """
         if version is not None and not isinstance(version, str):
             raise FleetError(f"version must be a string, not {version!r}", 400)
-        source = Source(tensors)
+        repeatable = RepeatableTensors(tensors)
 
         def check_all() -> None:
             if config := config_of(tensors):
@@ -84,7 +84,7 @@ class TrainerClient:
                 check()
 
         def attempt() -> str:
-            with source.one_pass(on_every_rank=ranks is not None) as each:
+            with repeatable.one_pass(on_every_rank=ranks is not None) as each:
                 push = functools.partial(self._pusher.push, each, version, partial, check_all)
                 return push_together(ranks, each, push) if each.on_every_rank else push()
 
@@ -109,7 +109,7 @@ class TrainerClient:
         self._control.post("/prepare_weights", body, repeatable=True)
 
     def cancel_prepare(self) -> None:
-        """Drop what is prepared. A rollout that is still preparing fails."""
+        """Drop what is prepared. A `rollout` that is still preparing fails."""
         self._control.post("/cancel_prepare_weights", repeatable=True)
 
     def rollout(self, path: str, version: str | None = None, *, revision: str | None = None) -> str:

@@ -7,9 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tidegate.trainer.sharding import is_sharded, whole
-
 NamedTensors = Iterator[tuple[str, Tensor]]
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """Over the trainer's ranks, as FSDP2's tensors are."""
+    return _is_instance(tensor, "torch.distributed.tensor", "DTensor")
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """If the tensor is sharded, every rank must call this."""
+    if not is_sharded(tensor):
+        return tensor.detach()
+    sharded: Any = tensor.detach()
+    # A shard that is offloaded to the host can be gathered only on its mesh's devices.
+    gathered: Tensor = sharded.to(sharded.device_mesh.device_type).full_tensor()
+    return gathered
 
 
 def is_sharded_module(model: nn.Module) -> bool:

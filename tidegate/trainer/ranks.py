@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from tidegate.trainer.control import FleetError
-from tidegate.trainer.sources import Pass
+from tidegate.trainer.tensors import Pass
 from tidegate.transfer.group import dist
 
 T = TypeVar("T")

@@ -58,9 +58,9 @@ class Session:
         body = {"update_id": update_id, "init_info": init_info}
         return start_thread(lambda: self._control.post("/init_weight_transfer_engine", body))
 
-    def announce(self, update_id: int, update_info: dict[str, Any]) -> Call:
-        """Have the workers receive a part. The call ends once they have staged it."""
-        body = {"update_id": update_id, "group_id": self.group_id, "update_info": update_info}
+    def announce(self, update_id: int) -> Call:
+        """Have the workers receive buckets. The call ends once they have staged the last."""
+        body = {"update_id": update_id, "group_id": self.group_id, "update_info": {"buckets": True}}
         return start_thread(lambda: self._control.post("/update_weights", body))
 
     def join(self, call: Call, size: int, backend: Backend) -> None:
@@ -73,15 +73,10 @@ class Session:
         self._backend = backend
         self._group = self.result_of(self._start(join), call)
 
-    def start_broadcasts(self, tensors: list[torch.Tensor]) -> Future[None]:
+    def start_broadcast(self, data: torch.Tensor) -> Future[None]:
         members = self._group
         on_host = self._backend == "gloo"
-
-        def broadcast() -> None:
-            for data in tensors:
-                group.broadcast(members, data.cpu() if on_host else data)
-
-        return self._start(broadcast)
+        return self._start(lambda: group.broadcast(members, data.cpu() if on_host else data))
 
     def result_of(self, collective: Future[T], call: Call) -> T:
         """Raises the call's FleetError if that fails, since it says more than torch's error."""

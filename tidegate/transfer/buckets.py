@@ -22,6 +22,7 @@ import torch
 from torch import Tensor
 
 from tidegate.transfer.handles import Handle
+from tidegate.transfer.memory import gpu_id
 
 Backend = Literal["gloo", "nccl"]
 
@@ -93,6 +94,12 @@ class Contents:
     @property
     def size(self) -> int:
         return self.pieces[-1].padded_end
+
+
+def describe_device(device: torch.device) -> Answer:
+    has_nccl = device.type == "cuda" and torch.distributed.is_nccl_available()
+    version = ".".join(map(str, torch.cuda.nccl.version())) if has_nccl else None  # type: ignore[no-untyped-call]
+    return Answer(gpu_id(device), version)
 
 
 def checksum(bucket: Tensor, piece: Piece) -> Tensor:

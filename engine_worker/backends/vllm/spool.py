@@ -19,11 +19,7 @@ import orjson
 import xxhash
 
 from engine_worker.checkpoints.files import tensor_files
-from engine_worker.checkpoints.stored import (
-    Extent,
-    StoredTensor,
-    tensors_in,
-)
+from engine_worker.checkpoints.stored import Extent, StoredTensor, tensors_in
 from engine_worker.checkpoints.tensor import (
     Bytes,
     IncomingTensor,
@@ -68,7 +64,7 @@ def _stamp(path: Path) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def survey(folder: Path) -> tuple[Files, str]:
+def index_checkpoint(folder: Path) -> tuple[Files, str]:
     """A boot checkpoint's index and its fingerprint."""
     files = Files(folder.absolute())
     hashes = {}
@@ -180,3 +176,6 @@ def _overflows_float16(dtype: str, piece: Bytes) -> bool:
     if dtype == "bfloat16":
         return int((piece.view("<u2") & 0x7FFF).max()) << 16 >= limit
     return int((piece.view("<u4") & 0x7FFF_FFFF).max()) >= limit
+
+
+survey = index_checkpoint  # OLD NAME

@@ -12,7 +12,7 @@ from engine_worker.engines.buffers import Buffer
 
 
 class Transfer:
-    """Meets `InPlace`."""
+    """Meets `Passthrough`."""
 
     def __init__(
         self,

@@ -14,7 +14,7 @@ from engine_worker.backends.vllm.streams import Streams
 from engine_worker.backends.vllm.transfer import Transfer
 from engine_worker.backends.vllm.upstream import UpstreamError
 from engine_worker.membership.backend import Membership
-from engine_worker.updates.offer import Offer
+from engine_worker.updates.target import PendingCommit
 from tidegate.runtime.threads import in_thread
 
 log = logging.getLogger("tidegate.vllm")
@@ -42,13 +42,13 @@ class LiveWeights:
         self._spool = spool
         self._transfer = transfer
 
-    async def commit(self, offer: Offer) -> None:
-        tag = tag_of(offer.weights.generation, offer.weights.fingerprint)
+    async def commit(self, pending: PendingCommit) -> None:
+        tag = tag_of(pending.weights.generation, pending.weights.fingerprint)
         self._streams.set_flowing(False)
         self._streams.before_commit()
         try:
-            if isinstance(offer.staged, Files):
-                await self._reload(offer.staged, tag)
+            if isinstance(pending.staged, Files):
+                await self._reload(pending.staged, tag)
             elif self._transfer.complete and await self._controls.read_tag() == _WRITING:
                 await self._controls.set_tag(tag)
             else:
@@ -56,9 +56,9 @@ class LiveWeights:
         except UpstreamError as error:
             self.lose(str(error))
             return
-        offer.staged.commit()
+        pending.staged.commit()
         self._streams.tag = tag
-        self._membership.committed(offer)
+        self._membership.committed(pending)
 
     async def restore(self, seen_tag: str, server: Server) -> None:
         """vLLM has another tag than ours. Give it the live weights again, or count them lost."""

@@ -18,7 +18,7 @@ from engine_worker.engines.fallbacks import Fallbacks
 from engine_worker.engines.interface import StartupError
 from engine_worker.torch_engine.device import GIB
 from engine_worker.torch_engine.host_memory import tightest_limit
-from engine_worker.torch_engine.parameters.filling import beside_the_steps
+from engine_worker.torch_engine.parameters.tensor_buffer import beside_the_steps
 from tidegate.transfer.handles import CudaHandle, Handle
 from tidegate.transfer.memory import SharedMemory, open_memory, read_mark, write_mark
 
@@ -31,7 +31,7 @@ _NO_COUNTER = b"/tidegate-no-such-counter".hex()
 
 
 @dataclass(frozen=True, slots=True)
-class Room:
+class SpareMemory:
     """A device's spare bytes, which the arena and the KV pool have between them."""
 
     total: int
@@ -48,8 +48,11 @@ class Room:
         return (without - beside) // self.bytes_per_token
 
 
+Room = SpareMemory  # OLD NAME
+
+
 class Arena:
-    """Room for a second copy of the weights on `device`, from a start or a wake until a sleep.
+    """Memory for a second copy of the weights on `device`, from a start or a wake until a sleep.
 
     On the device it is taken at once, or the KV pool would take it. Host memory is taken by the
     first update, since many workers never see one.
@@ -70,7 +73,7 @@ class Arena:
         return self._size if self._memory and self._memory.data.is_cuda else 0
 
     def memory(self) -> SharedMemory:
-        """The first call may take seconds. Raises MemoryError if the host has no room."""
+        """The first call may take seconds. Raises MemoryError if the host lacks the memory."""
         with self._lock:
             if self.is_released:
                 raise RuntimeError("a sleep has taken the staging buffers")
@@ -98,12 +101,12 @@ class Arena:
 
 
 def reserve_arena(
-    size: int, device: torch.device, staging: str, room: Room, fallbacks: Fallbacks
+    size: int, device: torch.device, staging: str, spare: SpareMemory, fallbacks: Fallbacks
 ) -> Arena:
-    wants_device = staging == "device" or (staging == "auto" and room.holds(size))
+    wants_device = staging == "device" or (staging == "auto" and spare.holds(size))
     arena = _on_device(size, device, fallbacks) if wants_device else None
     if arena:
-        log_staging("device", size, room.tokens_lost_to(size))
+        log_staging("device", size, spare.tokens_lost_to(size))
         return arena
     log_staging("host", reserved_bytes=0, kv_tokens_lost=0)
     try:

@@ -2,7 +2,7 @@
 
 For our own model code, projections that share an input are fused: their checkpoint tensors are runs
 of rows in one matrix.
-How a commit replaces the live tensors depends on the device: see swapped.py and in_place.py.
+How a commit replaces the live tensors depends on the device: see swapped.py and fixed.py.
 """
 
 import math
@@ -31,7 +31,7 @@ _FUSED_INTO = {
 
 
 @dataclass(frozen=True, slots=True)
-class Holdings:
+class ParameterSpec:
     """Which tensors a model has, and in what form its code wants them."""
 
     shapes: Mapping[str, tuple[int, ...]]  # by checkpoint name
@@ -41,7 +41,7 @@ class Holdings:
     in_float32: Collection[str] = ()  # whatever `dtype` is
 
     @classmethod
-    def native(cls, config: ModelConfig, dtype: torch.dtype) -> "Holdings":
+    def native(cls, config: ModelConfig, dtype: torch.dtype) -> "ParameterSpec":
         shapes = config.tensor_shapes()
         return cls(
             shapes, dtype, for_native_code=True, head_is_embedding=config.tie_word_embeddings
@@ -56,14 +56,14 @@ class TensorLocation(NamedTuple):
 
 
 class Parameters(ABC):
-    def __init__(self, holdings: Holdings) -> None:
-        self.holdings = holdings
-        self.dtype = holdings.dtype
+    def __init__(self, spec: ParameterSpec) -> None:
+        self.spec = spec
+        self.dtype = spec.dtype
         self.live: dict[str, Parameter] = {}  # by fused name
         self.shapes: dict[str, tuple[int, ...]] = {}  # by fused name
         self.locations: dict[str, TensorLocation] = {}  # by checkpoint name
-        for name, shape in holdings.shapes.items():
-            fused_name = _fused_name(name) if holdings.for_native_code else name
+        for name, shape in spec.shapes.items():
+            fused_name = _fused_name(name) if spec.for_native_code else name
             earlier = self.shapes.get(fused_name)
             first_value = math.prod(earlier) if earlier else 0
             values = slice(first_value, first_value + math.prod(shape))
@@ -94,7 +94,7 @@ class Parameters(ABC):
         return 0
 
     def dtype_of(self, name: str) -> torch.dtype:
-        return torch.float32 if name in self.holdings.in_float32 else self.dtype
+        return torch.float32 if name in self.spec.in_float32 else self.dtype
 
     def bytes_of(self, fused_name: str) -> int:
         return math.prod(self.shapes[fused_name]) * self.dtype_of(fused_name).itemsize
@@ -118,3 +118,6 @@ class Parameters(ABC):
 def _fused_name(name: str) -> str:
     """The name of the live tensor. A tensor that is fused with no other keeps its own."""
     return ".".join(_FUSED_INTO.get(word, word) for word in name.split("."))
+
+
+Holdings = ParameterSpec  # OLD NAME

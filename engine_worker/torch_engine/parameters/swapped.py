@@ -3,6 +3,11 @@
 Each update is staged in fresh shared memory. Unless it is packed, a tensor goes live there.
 """
 
+import mmap
+import weakref
+from typing import NamedTuple
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,12 +16,12 @@ from engine_worker.checkpoints.tensor import TensorInfo, WeightsError
 from engine_worker.engines.buffers import Address, Buffer
 from engine_worker.engines.interface import StagedWeights
 from engine_worker.torch_engine.host_memory import HostLimit, tightest_limit
-from engine_worker.torch_engine.parameters.base import Holdings, Parameter, Parameters
-from engine_worker.torch_engine.parameters.filling import TensorBuffer, beside_the_steps
+from engine_worker.torch_engine.parameters.base import Parameter, Parameters, ParameterSpec
 from engine_worker.torch_engine.parameters.packed import PackedMatrix, fits_float16
-from engine_worker.torch_engine.parameters.regions import Region, Regions
+from engine_worker.torch_engine.parameters.tensor_buffer import TensorBuffer, beside_the_steps
 from tidegate.runtime.threads import return_freed_memory, start_thread
 from tidegate.transfer.group import dtype_name
+from tidegate.transfer.handles import MemoryFile
 
 _CPU = torch.device("cpu")
 
@@ -24,8 +29,8 @@ _CPU = torch.device("cpu")
 class SwappedParameters(Parameters):
     """A live tensor is never written to, so readers need no lock."""
 
-    def __init__(self, holdings: Holdings, pack: bool) -> None:
-        super().__init__(holdings)
+    def __init__(self, spec: ParameterSpec, pack: bool) -> None:
+        super().__init__(spec)
         self.pack = pack
         self.names_in: dict[str, list[str]] = {}  # the checkpoint tensors, by fused name
         for name, location in self.locations.items():
@@ -37,11 +42,11 @@ class SwappedParameters(Parameters):
     def read(self, name: str) -> Tensor:
         fused_name = self.locations[name].fused_name
         with beside_the_steps(_CPU):
-            return self.part_of(_unpacked(self.live[fused_name]), name).clone()
+            return self.view_of(_unpacked(self.live[fused_name]), name).clone()
 
-    def part_of(self, fused: Tensor, name: str) -> Tensor:
+    def view_of(self, fused: Tensor, name: str) -> Tensor:
         """A view of the checkpoint tensor `name`."""
-        return fused.view(-1)[self.locations[name].values].view(self.holdings.shapes[name])
+        return fused.view(-1)[self.locations[name].values].view(self.spec.shapes[name])
 
     def release(self, *, keep_on_host: bool) -> None:
         if not keep_on_host:
@@ -49,6 +54,35 @@ class SwappedParameters(Parameters):
 
     def restore(self) -> None:
         """Each update brings its own memory."""
+
+
+class Region(NamedTuple):
+    offset: int  # in the file
+    data: Tensor
+
+
+class Regions:
+    """Shared host memory for one update, handed out in regions that are freed one by one.
+
+    A region lives as long as any tensor that is a view of it, and may outlive this object. Without
+    that, one small tensor that a partial update leaves alone would keep a whole model in memory.
+    """
+
+    def __init__(self, total_size: int, count: int) -> None:
+        """The file holds `count` regions, of `total_size` bytes together."""
+        size = total_size + count * mmap.PAGESIZE
+        self._file = MemoryFile(size)
+        self.handle = self._file.handle
+        self._mapping = mmap.mmap(self._file.descriptor, size)
+        self._used = 0
+
+    def allocate(self, size: int) -> Region:
+        offset = self._used
+        whole_pages = size + -size % mmap.PAGESIZE
+        self._used += whole_pages
+        array = np.frombuffer(self._mapping, np.uint8, size, offset)
+        weakref.finalize(array, self._file.free, offset, whole_pages).atexit = False
+        return Region(offset, torch.from_numpy(array))
 
 
 class _StagedForSwap:
@@ -115,7 +149,7 @@ class _StagedForSwap:
         # An embedding's rows are converted as they are looked up, so the table can stay in the
         # type that it came in.
         self._built[EMBEDDING] = fused
-        if self._parameters.holdings.head_is_embedding:
+        if self._parameters.spec.head_is_embedding:
             self._built[LM_HEAD] = self._for_arithmetic(fused)
 
     def _fuse(self, fused_name: str, names: list[str]) -> Tensor:
@@ -130,10 +164,10 @@ class _StagedForSwap:
             data = self._fused.pop(fused_name).data
             fused = data.view(parameters.dtype_of(fused_name)).view(parameters.shapes[fused_name])
             for name, values in kept.items():
-                parameters.part_of(fused, name).copy_(values)
+                parameters.view_of(fused, name).copy_(values)
             return fused
-        parts = given | kept
-        return parts[names[0]] if len(names) == 1 else torch.cat([parts[name] for name in names])
+        every = given | kept
+        return every[names[0]] if len(names) == 1 else torch.cat([every[name] for name in names])
 
     def _live_values(self, fused_name: str, names: list[str]) -> dict[str, Tensor]:
         if not names:
@@ -141,7 +175,7 @@ class _StagedForSwap:
         if fused_name not in self._parameters.live:
             raise WeightsError("the first weights must be complete")
         live = _unpacked(self._parameters.live[fused_name])
-        return {name: self._parameters.part_of(live, name) for name in names}
+        return {name: self._parameters.view_of(live, name) for name in names}
 
     def _for_arithmetic(self, tensor: Tensor) -> Parameter:
         if not self._parameters.pack:

@@ -1,4 +1,4 @@
-"""The receiving child's life: join the trainer's group, then stage each part that is ordered."""
+"""The receiving child's life: join the trainer's group, then stage each part that comes."""
 
 import os
 import signal
@@ -11,17 +11,17 @@ import torch
 from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.updates.receiver import collectives
 from engine_worker.updates.receiver.bucketed import BucketReceiver
+from engine_worker.updates.receiver.chunks import ListedReceiver
+from engine_worker.updates.receiver.destination import let_go_of_gpu_memory
 from engine_worker.updates.receiver.ipc import IpcReceiver
-from engine_worker.updates.receiver.listed import ListedReceiver
-from engine_worker.updates.receiver.messages import TRAINER_GONE, News, Order
+from engine_worker.updates.receiver.messages import TRAINER_GONE, ReceivePart, Reply
 from engine_worker.updates.receiver.parent import Parent
 from engine_worker.updates.receiver.prime_rl import PrimeRlReceiver
-from engine_worker.updates.receiver.targets import let_go_of_gpu_memory
 from tidegate.transfer import buckets, group
 
 
 class PartReceiver(Protocol):
-    def receive(self, order: Order) -> str | None:
+    def receive(self, part: ReceivePart) -> str | None:
         """Returns why the part is refused, if the group can carry another. Otherwise it raises."""
 
     def end_update(self) -> None: ...
@@ -33,39 +33,39 @@ def main() -> None:
     parent = Parent()
     try:
         receiver = _join(parent)
-        parent.tell(News(takes_buckets=isinstance(receiver, BucketReceiver)))
+        parent.tell(Reply(takes_buckets=isinstance(receiver, BucketReceiver)))
         while True:
-            while order := parent.next_order():
-                parent.tell(News(done=True, refusal=receiver.receive(order)))
+            while part := parent.next_part():
+                parent.tell(Reply(done=True, refusal=receiver.receive(part)))
             receiver.end_update()
             let_go_of_gpu_memory()
     except WeightsError as error:
-        parent.tell(News(error=str(error), refused=True))
+        parent.tell(Reply(error=str(error), refused=True))
     except Exception as error:
-        parent.tell(News(error=str(error).partition("\n")[0][:300] or repr(error)))
+        parent.tell(Reply(error=str(error).partition("\n")[0][:300] or repr(error)))
     os._exit(1)
 
 
 def _join(parent: Parent) -> PartReceiver:
-    place = parent.place
-    kind = place.protocol.kind if place.protocol else None
-    store = _connect(parent) if place.host else None
+    setup = parent.setup
+    kind = setup.protocol.kind if setup.protocol else None
+    store = _connect(parent) if setup.host else None
     if parent.device.type == "cuda":
         torch.cuda.set_device(parent.device)
     if kind == "vllm-ipc":
         return IpcReceiver(parent)
     if not kind and store and store.check([buckets.INVITATION_KEY]):
         return BucketReceiver(parent, store)
-    collective = collectives.join(place, store, parent.device)
+    collective = collectives.join(setup, store, parent.device)
     if kind == "prime-rl":
         return PrimeRlReceiver(parent, collective)
     return ListedReceiver(parent, collective)
 
 
 def _connect(parent: Parent) -> Any:
-    place = parent.place
-    store = group.connect(place.host, place.port, place.world_size)
-    watched = group.connect(place.host, place.port)
+    setup = parent.setup
+    store = group.connect(setup.host, setup.port, setup.world_size)
+    watched = group.connect(setup.host, setup.port)
     threading.Thread(target=_follow_trainer, args=(watched,), daemon=True).start()
     return store
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.updates.receiver import nccl
-from engine_worker.updates.receiver.messages import Place
+from engine_worker.updates.receiver.messages import GroupSetup
 from tidegate.transfer import group
 
 # As the last two bytes of a value, this makes a NaN in each of our types, and one that no
@@ -23,14 +23,14 @@ class Collective(Protocol):
         """Blocks until the bytes are in `data`."""
 
 
-def join(place: Place, store: Any, device: torch.device) -> Collective:
-    protocol = place.protocol
+def join(setup: GroupSetup, store: Any, device: torch.device) -> Collective:
+    protocol = setup.protocol
     if protocol and protocol.kind == "sglang":
-        return _TorchGroup(place, _as_torch_names_it(store, place), device)
-    if not protocol or place.backend == "gloo":
-        return _TorchGroup(place, store, device)
+        return _TorchGroup(setup, _as_torch_names_it(store, setup), device)
+    if not protocol or setup.backend == "gloo":
+        return _TorchGroup(setup, store, device)
     unique_id = base64.b64decode(protocol.unique_id) if protocol.unique_id else nccl.read_id(store)
-    return nccl.Communicator(unique_id, place.rank, place.world_size, device)
+    return nccl.Communicator(unique_id, setup.rank, setup.world_size, device)
 
 
 def receive_values(collective: Collective, size: int, sender: int) -> Tensor:
@@ -47,19 +47,19 @@ def receive_values(collective: Collective, size: int, sender: int) -> Tensor:
 
 
 class _TorchGroup:
-    def __init__(self, place: Place, store: Any, device: torch.device) -> None:
-        self.device = device if place.backend == "nccl" else torch.device("cpu")
-        address = group.address_towards(place.host, place.port)
-        self._group = group.join(store, place.rank, place.world_size, place.backend, address)
+    def __init__(self, setup: GroupSetup, store: Any, device: torch.device) -> None:
+        self.device = device if setup.backend == "nccl" else torch.device("cpu")
+        address = group.address_towards(setup.host, setup.port)
+        self._group = group.join(store, setup.rank, setup.world_size, setup.backend, address)
 
     def receive(self, data: Tensor, sender: int) -> None:
         group.broadcast(self._group, data, sender)
 
 
-def _as_torch_names_it(store: Any, place: Place) -> Any:
+def _as_torch_names_it(store: Any, setup: GroupSetup) -> Any:
     """SGLang's trainers prefix their keys with the group's name, and torch adds two more."""
-    assert place.protocol
-    name = place.protocol.name
-    for prefix in (name, f"{name}/", "cuda/" if place.backend == "nccl" else "cpu/"):
+    assert setup.protocol
+    name = setup.protocol.name
+    for prefix in (name, f"{name}/", "cuda/" if setup.backend == "nccl" else "cpu/"):
         store = group.dist.PrefixStore(prefix, store)
     return store

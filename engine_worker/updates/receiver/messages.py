@@ -1,9 +1,9 @@
 """What a worker and its receiving child say to each other, as lines of JSON on two pipes.
 
-The worker sends the `Place`, and the child answers with an empty `News` once it has joined. For
-each part, the worker sends an `Order`. The child then sends `News` until one is `done`, or is its
-last and has an `error`. The worker answers each that `wants` buffers with their addresses, or with
-null if it refuses the part. A null in place of an order says that the update has ended.
+The worker sends a `GroupSetup`, and the child sends a `Reply` once it has joined. For each part,
+the worker sends a `ReceivePart`. The child then sends replies until one is `done`, or is its last
+and has an `error`. The worker answers each that `wants` buffers with their addresses, or with null
+if it refuses the part. A null in place of a `ReceivePart` says that the update has ended.
 """
 
 from dataclasses import dataclass
@@ -11,13 +11,14 @@ from dataclasses import dataclass
 from engine_worker.checkpoints.tensor import TensorInfo
 from engine_worker.engines.buffers import Address
 from readiness.records import TransferProtocol
+from tidegate.transfer import layouts
 
 Addresses = list[Address | None]
 TRAINER_GONE = 3  # an exit status of the child
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
+class GroupSetup:
     host: str
     port: int
     rank: int
@@ -33,13 +34,13 @@ class ListedTensor(TensorInfo):
 
 
 @dataclass(frozen=True, slots=True)
-class Order:
-    tensors: tuple[ListedTensor, ...]  # if the trainer has listed them
+class ReceivePart:
     compared: tuple[str, ...]  # tensors whose digests must tell any difference between them
-    # As in `Part`.
-    layout: str
-    sender: int
-    shared: str | None
+    tensors: tuple[ListedTensor, ...] = ()  # if the trainer has listed them
+    # As in `ForeignPart` and `SharedMemoryPart`.
+    layout: str = layouts.APART
+    sender: int = 0
+    shared: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +50,7 @@ class Filled:
 
 
 @dataclass(frozen=True, slots=True)
-class News:
+class Reply:
     wants: tuple[TensorInfo, ...] = ()
     filled: tuple[Filled, ...] = ()
     done: bool = False

@@ -8,9 +8,9 @@ import torch
 from pydantic import NonNegativeInt, TypeAdapter
 
 from engine_worker.checkpoints.tensor import FLOAT_TYPES, TensorInfo, WeightsError
+from engine_worker.updates.receiver.chunks import ChunkWriter
 from engine_worker.updates.receiver.collectives import Collective, receive_values
-from engine_worker.updates.receiver.filling import Filling
-from engine_worker.updates.receiver.messages import Order
+from engine_worker.updates.receiver.messages import ReceivePart
 from engine_worker.updates.receiver.parent import Parent
 from tidegate.transfer import layouts
 from tidegate.transfer.pickles import plain_values
@@ -27,16 +27,16 @@ class PrimeRlReceiver:
         self._parent = parent
         self._collective = collective
 
-    def receive(self, order: Order) -> str | None:
-        filling = Filling(self._parent)
+    def receive(self, part: ReceivePart) -> str | None:
+        writer = ChunkWriter(self._parent)
         for _ in range(self._receive_number()):
             for tensors in self._receive_lists():
-                filling.expect(tensors, order.compared)
-                for chunk in layouts.chunks(order.layout, [each.size for each in tensors], 0):
+                writer.expect(tensors, part.compared)
+                for chunk in layouts.chunks(part.layout, [each.size for each in tensors], 0):
                     data = receive_values(self._collective, chunk[-1].end, _TRAINER)
-                    filling.fill(tensors, chunk, data)
+                    writer.write(tensors, chunk, data)
                     del data  # before the next chunk is allocated
-        return filling.refusal
+        return writer.refusal
 
     def end_update(self) -> None:
         """Nothing is kept."""

@@ -13,15 +13,21 @@ from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.updates.checker import UpdateChecker
 from engine_worker.updates.receiver.messages import (
     TRAINER_GONE,
+    GroupSetup,
     ListedTensor,
-    News,
-    Order,
-    Place,
+    ReceivePart,
+    Reply,
 )
-from readiness.records import Group, Part
-from tidegate.transfer import layouts
+from readiness.records import (
+    Announced,
+    BucketPart,
+    ForeignPart,
+    Group,
+    ListedPart,
+    SharedMemoryPart,
+)
 
-_NEWS = TypeAdapter(News)
+_REPLY = TypeAdapter(Reply)
 # By the child's exit status.
 _ENDINGS = {
     TRAINER_GONE: "the trainer has gone",
@@ -46,6 +52,22 @@ def _settings_for(group: Group) -> dict[str, str]:
     return settings
 
 
+def _command_for(part: BucketPart | ListedPart | ForeignPart, tied: tuple[str, ...]) -> ReceivePart:
+    match part:
+        case BucketPart():
+            return ReceivePart(tied)
+        case ListedPart():
+            return ReceivePart(tied, _listed(part.tensors))
+        case SharedMemoryPart():
+            return ReceivePart(tied, _listed(part.tensors), part.layout, shared=part.shared)
+        case ForeignPart():
+            return ReceivePart(tied, _listed(part.tensors), part.layout, part.sender)
+
+
+def _listed(tensors: tuple[Announced, ...]) -> tuple[ListedTensor, ...]:
+    return tuple(ListedTensor(each.name, each.dtype, each.shape, each.checksum) for each in tensors)
+
+
 class Receiver:
     """All but `kill` and `end_update` block."""
 
@@ -61,9 +83,9 @@ class Receiver:
             env={**_settings_for(group), **os.environ},
         )
         assert self._process.stdin and self._process.stdout
-        self._orders = self._process.stdin
-        self._news = self._process.stdout
-        place = Place(
+        self._commands = self._process.stdin
+        self._replies = self._process.stdout
+        setup = GroupSetup(
             host=group.master_address,
             port=group.master_port,
             rank=group.rank_offset + group.members.index(worker),
@@ -72,21 +94,18 @@ class Receiver:
             device=device,
             protocol=group.protocol,
         )
-        self._send(place)
+        self._send(setup)
 
     def join(self) -> None:
         """Raises TransferBroken."""
         self.takes_buckets = self._read().takes_buckets
 
-    def receive(self, checker: UpdateChecker, part: Part) -> None:
+    def receive(self, checker: UpdateChecker, part: BucketPart | ListedPart | ForeignPart) -> None:
         """Stage one part. Raises WeightsError or TransferBroken."""
-        listed = tuple(
-            ListedTensor(each.name, each.dtype, each.shape, each.checksum) for each in part.tensors
-        )
-        layout = part.layout or layouts.APART
+        command = _command_for(part, checker.tied_names)
         with checker.writing():
             try:
-                self._send(Order(listed, checker.tied_names, layout, part.sender, part.shared))
+                self._send(command)
                 refusal = self._lend_until_done(checker)
             except BaseException:
                 # It may be in the middle of a write, so the buffers are in use until it is dead.
@@ -110,32 +129,32 @@ class Receiver:
     def _lend_until_done(self, checker: UpdateChecker) -> str | None:
         """Returns why the part is refused, if it is."""
         refusal = None
-        while not (news := self._read()).done:
+        while not (reply := self._read()).done:
             addresses = None
             try:
-                for filled in news.filled:
+                for filled in reply.filled:
                     checker.end(filled.tensor, bytes.fromhex(filled.digest))
-                addresses = [checker.begin(tensor).address for tensor in news.wants]
+                addresses = [checker.begin(tensor).address for tensor in reply.wants]
             except WeightsError as error:
                 if not self._outlasts_refusals:
                     raise
                 refusal = refusal or str(error)
-            if news.wants:
+            if reply.wants:
                 self._send(addresses)
-        return refusal or news.refusal
+        return refusal or reply.refusal
 
     def _send(self, message: object) -> None:
         line = memoryview(orjson.dumps(message, option=orjson.OPT_APPEND_NEWLINE))
         with contextlib.suppress(OSError):  # if the child has gone, the next read tells
             while line:
-                line = line[os.write(self._orders.fileno(), line) :]
+                line = line[os.write(self._commands.fileno(), line) :]
 
-    def _read(self) -> News:
-        line = self._news.readline()
+    def _read(self) -> Reply:
+        line = self._replies.readline()
         if not line.endswith(b"\n"):
             status = self._process.wait()
             raise TransferBroken(_ENDINGS.get(status, f"the receiving child exited with {status}"))
-        news = _NEWS.validate_json(line)
-        if news.error:
-            raise WeightsError(news.error) if news.refused else TransferBroken(news.error)
-        return news
+        reply = _REPLY.validate_json(line)
+        if reply.error:
+            raise WeightsError(reply.error) if reply.refused else TransferBroken(reply.error)
+        return reply

@@ -12,7 +12,7 @@ from tests.support.contained_worker import limit_container, write_files
 
 MIB = 1 << 20
 CPU = torch.device("cpu")
-NO_ROOM_ON_THE_DEVICE = arena.Room(total=0, least_pool=1, largest_pool=1, bytes_per_token=1)
+FULL_DEVICE = arena.SpareMemory(total=0, least_pool=1, largest_pool=1, bytes_per_token=1)
 
 MACHINE = {"proc/meminfo": f"MemFree: 1 kB\nMemAvailable: {900 * 1024} kB\nHugePages_Total: 0\n"}
 V2_UNDER_A_POD = {
@@ -66,7 +66,7 @@ def test_an_8b_model_starts_in_8_gib_and_its_update_is_refused(root, caplog):
     limit_container(root, limit=8192 * MIB, used=3000 * MIB)
     cause = "needs 15,360 MiB of host memory, but the container's limit of 8,192 MiB has 4,936 to"
     before = memory_files()
-    reserved = arena.reserve_arena(15 << 30, CPU, "auto", NO_ROOM_ON_THE_DEVICE, Fallbacks())
+    reserved = arena.reserve_arena(15 << 30, CPU, "auto", FULL_DEVICE, Fallbacks())
     assert cause in caplog.text
     with pytest.raises(MemoryError, match=cause):
         reserved.memory()
@@ -75,7 +75,7 @@ def test_an_8b_model_starts_in_8_gib_and_its_update_is_refused(root, caplog):
 
 def test_host_memory_is_checked_once_between_two_sleeps(root):
     limit_container(root, limit=1024 * MIB, used=0)
-    reserved = arena.reserve_arena(MIB, CPU, "host", NO_ROOM_ON_THE_DEVICE, Fallbacks())
+    reserved = arena.reserve_arena(MIB, CPU, "host", FULL_DEVICE, Fallbacks())
     taken = reserved.memory()
     limit_container(root, limit=1024 * MIB, used=1024 * MIB)
     assert reserved.memory() is taken

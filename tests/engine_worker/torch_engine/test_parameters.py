@@ -11,11 +11,10 @@ from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.engines.fallbacks import Fallbacks
 from engine_worker.torch_engine import engine as torch_engine
 from engine_worker.torch_engine.parameters import arena, swapped
-from engine_worker.torch_engine.parameters.base import Holdings
-from engine_worker.torch_engine.parameters.in_place import InPlaceParameters
+from engine_worker.torch_engine.parameters.base import ParameterSpec
+from engine_worker.torch_engine.parameters.fixed import FixedParameters
 from engine_worker.torch_engine.parameters.packed import PackedMatrix, packing_works
-from engine_worker.torch_engine.parameters.regions import Regions
-from engine_worker.torch_engine.parameters.swapped import SwappedParameters
+from engine_worker.torch_engine.parameters.swapped import Regions, SwappedParameters
 from loadtest.harness.checkpoints import write_checkpoint
 from tests.engine_worker.torch_engine.driving import (
     VARIANTS,
@@ -47,11 +46,11 @@ def new(tmp_path_factory):
     )
 
 
-@pytest.fixture(params=["auto", "float32", "bfloat16", "in place"])
+@pytest.fixture(params=["auto", "float32", "bfloat16", "fixed"])
 def start(request, folder, monkeypatch):
     """Boots engines with each way of storing parameters."""
     options = {"dtype": request.param}
-    if request.param == "in place":
+    if request.param == "fixed":
         options = {"dtype": "float32", "staging": "device"}
         monkeypatch.setattr(arena, "_prove_shared", lambda arena: None)  # which takes seconds
     return lambda tensors=None: boot(folder, tensors, **options)
@@ -139,7 +138,9 @@ def test_values_beyond_the_engines_type_are_refused(folder, new):
 def test_only_matrices_that_float16_can_hold_are_packed(folder, new, change, packs):
     if not packing_works():
         pytest.skip("this torch has no packed float16 product")
-    parameters = SwappedParameters(Holdings.native(read_config(folder), torch.float32), pack=True)
+    parameters = SwappedParameters(
+        ParameterSpec.native(read_config(folder), torch.float32), pack=True
+    )
     stage(parameters, new | {KEYS: change(new[KEYS])}).commit()
     assert isinstance(parameters.live[QKV], PackedMatrix) == packs
     assert isinstance(parameters.live[LM_HEAD], PackedMatrix)
@@ -154,8 +155,8 @@ def test_a_torch_without_the_packed_product_uses_float32(folder, monkeypatch):
     assert answer(boot(folder)).equal(answer(boot(folder, dtype="float32")))
 
 
-def test_a_commit_in_place_is_one_copy_and_moves_no_tensor(folder, new):
-    parameters = InPlaceParameters(Holdings.native(read_config(folder), torch.float32), CPU)
+def test_a_commit_of_fixed_parameters_is_one_copy_and_moves_no_tensor(folder, new):
+    parameters = FixedParameters(ParameterSpec.native(read_config(folder), torch.float32), CPU)
     parameters.arena = arena.Arena(parameters.size, CPU, "device", Fallbacks())
     addresses = {name: tensor.data_ptr() for name, tensor in parameters.live.items()}
     staged = stage(parameters, new)
@@ -170,7 +171,9 @@ def test_an_arena_that_no_child_can_open_gives_way_to_host_memory(monkeypatch, c
     monkeypatch.setattr(sys, "executable", "false")
     caplog.set_level(logging.INFO, "tidegate")
     fallbacks = Fallbacks()
-    reserved = arena.reserve_arena(4096, CPU, "device", arena.Room(1 << 20, 0, 0, 1), fallbacks)
+    reserved = arena.reserve_arena(
+        4096, CPU, "device", arena.SpareMemory(1 << 20, 0, 0, 1), fallbacks
+    )
     warning, staging = caplog.records
     assert warning.levelname == "WARNING" and "Staging in host memory" in warning.message
     assert (staging.fields["where"], len(reserved.memory().data)) == ("host", 4096)
@@ -192,7 +195,7 @@ def test_the_log_says_where_the_arena_is_and_what_it_costs(
 ):
     monkeypatch.setattr(arena, "_prove_shared", lambda arena: None)
     caplog.set_level(logging.INFO, "tidegate")
-    room = arena.Room(total, least_pool=3000, largest_pool=6000, bytes_per_token=10)
+    room = arena.SpareMemory(total, least_pool=3000, largest_pool=6000, bytes_per_token=10)
     arena.reserve_arena(4096, CPU, staging, room, Fallbacks())
     (record,) = caplog.records
     reserved = 4096 if where == "device" else 0

@@ -8,9 +8,9 @@ import torch
 
 from engine_worker.engines.buffers import Address
 from engine_worker.updates.receiver import collectives
-from engine_worker.updates.receiver.listed import ListedReceiver
-from engine_worker.updates.receiver.messages import ListedTensor, Order, Place
-from engine_worker.updates.receiver.targets import Target
+from engine_worker.updates.receiver.chunks import ListedReceiver
+from engine_worker.updates.receiver.destination import Destination
+from engine_worker.updates.receiver.messages import GroupSetup, ListedTensor, ReceivePart
 from readiness.records import TransferProtocol
 from tests.support.packing import PACKERS
 from tests.support.vllm_trainer import HOST, GlooSender
@@ -35,9 +35,9 @@ LISTED = tuple(
 ENDS = list(accumulate(tensor.nbytes for tensor in TENSORS))
 
 
-def place_in(store, layout="", buffer_size=0):
+def setup_for(store, layout="", buffer_size=0):
     protocol = TransferProtocol("vllm", layout=layout, buffer_size=buffer_size)
-    return Place(HOST, store.port, 2, 3, "gloo", "cpu", protocol)
+    return GroupSetup(HOST, store.port, 2, 3, "gloo", "cpu", protocol)
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +48,7 @@ def ranks():
         return start_thread(lambda: GlooSender(group.connect(HOST, store.port), 3, rank))
 
     joining = [join_as_trainer(rank) for rank in range(2)]
-    collective = collectives.join(place_in(store), group.connect(HOST, store.port), CPU)
+    collective = collectives.join(setup_for(store), group.connect(HOST, store.port), CPU)
     return store, [each.result() for each in joining], collective
 
 
@@ -57,15 +57,15 @@ def test_every_byte_lands_in_its_place(ranks, layout):
     store, trainers, collective = ranks
     for buffer_size in range(16, ENDS[-1] + 80):
         memories = [SharedMemory(tensor.nbytes, CPU) for tensor in TENSORS]
-        targets = [
-            Target(tensor, Address(memory.handle, 0, tensor.dtype), CPU)
+        destinations = [
+            Destination(tensor, Address(memory.handle, 0, tensor.dtype), CPU, hashed=False)
             for tensor, memory in zip(LISTED, memories, strict=True)
         ]
         told = []
         parent = SimpleNamespace(
-            place=place_in(store, layout, buffer_size),
+            setup=setup_for(store, layout, buffer_size),
             device=CPU,
-            borrow=lambda tensors, targets=targets: targets,
+            borrow=lambda tensors, hashed, destinations=destinations: destinations,
             tell=told.append,
         )
 
@@ -74,10 +74,10 @@ def test_every_byte_lands_in_its_place(ranks, layout):
                 trainer.send(chunk.clone(), SENDER)
 
         sending = [start_thread(lambda each=each, send=send: send(each)) for each in trainers]
-        order = Order(LISTED, (), layout, SENDER, None)
-        assert ListedReceiver(parent, collective).receive(order) is None
+        part = ReceivePart((), LISTED, layout, SENDER)
+        assert ListedReceiver(parent, collective).receive(part) is None
         for each in sending:
             each.result()
-        assert [filled.tensor for news in told for filled in news.filled] == list(LISTED)
+        assert [filled.tensor for reply in told for filled in reply.filled] == list(LISTED)
         for tensor, memory in zip(TENSORS, memories, strict=True):
             assert memory.data.equal(group.as_bytes(tensor)), buffer_size

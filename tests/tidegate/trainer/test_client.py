@@ -12,13 +12,13 @@ from loadtest.harness.processes import Process, free_port
 from loadtest.harness.waiting import hold, wait_for
 from tests.support.logprobs import assert_computes_as, tensors_of
 from tidegate import TrainerClient
-from tidegate.trainer import lease
+from tidegate.trainer import renewals
 
 PAUSE_FOR_EVER = """
 import sys, threading
 from tidegate import TrainerClient
-from tidegate.trainer import lease
-lease.LEASE_SECONDS = 2
+from tidegate.trainer import renewals
+renewals.DEADLINE_SECONDS = 2
 with TrainerClient(sys.argv[1], name="doomed") as fleet, fleet.paused("keep"):
     threading.Event().wait()
 """
@@ -56,7 +56,7 @@ def test_a_block_that_raises_ends_its_own_pause_and_no_other(started):
 
 
 def test_a_holder_is_told_when_someone_resumes_under_it(started, monkeypatch, caplog):
-    monkeypatch.setattr(lease, "LEASE_SECONDS", 2)
+    monkeypatch.setattr(renewals, "DEADLINE_SECONDS", 2)
     with TrainerClient(started.gateway.url) as trainer, trainer.paused("keep"):
         started.gateway.call("/resume")
         wait_for(lambda: "may be sampling again" in caplog.text)

@@ -11,7 +11,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from engine_worker.checkpoints.config import LM_HEAD
 from loadtest.harness.checkpoints import write_checkpoint
 from tests.support.logprobs import model_of, tensors_of
-from tidegate.trainer.sources import Source
+from tidegate.trainer.tensors import RepeatableTensors
 
 RANDOM = {"init_lora_weights": False}
 ADAPTERS = {
@@ -25,7 +25,7 @@ ADAPTERS = {
 
 
 def pushed(tensors):
-    with Source(tensors).one_pass(on_every_rank=False) as each:
+    with RepeatableTensors(tensors).one_pass(on_every_rank=False) as each:
         return dict(each)
 
 
@@ -102,6 +102,6 @@ def test_an_unfinished_generator_is_closed_with_its_pass(tiny):
         with torch.no_grad():
             yield from tensors_of(tiny).items()
 
-    with Source(tensors).one_pass(on_every_rank=False) as unfinished:
+    with RepeatableTensors(tensors).one_pass(on_every_rank=False) as unfinished:
         assert not torch.is_grad_enabled()
     assert torch.is_grad_enabled() and len(list(unfinished)) == 1

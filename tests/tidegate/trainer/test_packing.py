@@ -3,8 +3,7 @@ import weakref
 import pytest
 import torch
 
-from tidegate.trainer.bucket_memory import Buckets
-from tidegate.trainer.packing import Packer
+from tidegate.trainer.packing import Buckets, Packer
 from tidegate.transfer import buckets, group
 
 BUCKET = 256

@@ -56,6 +56,6 @@ def test_a_failed_broadcast_asks_for_another_attempt_even_if_nccl_hangs(monkeypa
     call = start_thread(dict)
     pushing.join(call, 2, "nccl")
     with pytest.raises(FleetError, match="remote process exited") as failure:
-        pushing.result_of(pushing.start_broadcasts([torch.zeros(1)]), call)
+        pushing.result_of(pushing.start_broadcast(torch.zeros(1)), call)
     assert failure.value.code == "group_changed"
     start_thread(pushing.close).result(30)

@@ -1,4 +1,4 @@
-"""TRL's `AsyncGRPOTrainer`, whose rollouts come from a child process while it trains."""
+"""TRL's `AsyncGRPOTrainer`, whose samples come from a child process while it trains."""
 
 import asyncio
 import contextlib
@@ -8,15 +8,15 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 from tidegate.trainer.control import FleetError
-from tidegate.trainer.sharding import is_sharded
+from tidegate.trainer.modules import NamedTensors, is_sharded
 from tidegate.trainer.trl_plugin import patching
 from tidegate.trainer.trl_plugin.keys import take_key_out_of, with_key
 from tidegate.trainer.trl_plugin.logprobs import LogprobNeeds
-from tidegate.trainer.trl_plugin.run import NamedTensors, Run, all_ranks, name_run
+from tidegate.trainer.trl_plugin.run import Run, all_ranks, name_run
 from tidegate.trainer.trl_plugin.sampling import (
     Json,
     asking_for_spans,
-    asks_for_rollouts,
+    asks_for_samples,
     versions_in,
     was_cut,
 )
@@ -70,7 +70,7 @@ def _push(trainer: Any, ranks: Any) -> None:
 
 
 def _look_after(trainer: Any, check_health: Callable[[float], None], seconds: float) -> None:
-    """TRL calls it on the first rank, between two steps, every 5 s for which no rollout comes."""
+    """TRL calls it on the first rank, between two steps, every 5 s for which no sample comes."""
     watch = trainer.tidegate_run.watch
     try:
         watch.can_sample()
@@ -134,11 +134,11 @@ def _make_checked_loop(
 async def _post_until_good(
     post: Callable[..., Awaitable[Json]], run_name: str, path: str, body: Json, *arguments: Any
 ) -> Json:
-    """Only whole rollouts of this run's own versions go on to the trainer.
+    """Only whole samples of this run's own versions go on to the trainer.
 
     While none does, the trainer's process looks at the fleet, and pushes again or raises.
     """
-    if not asks_for_rollouts(path):
+    if not asks_for_samples(path):
         return await post(path, body, *arguments)
     while True:
         reply = await post(path, asking_for_spans(path, body), *arguments)

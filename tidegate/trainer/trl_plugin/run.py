@@ -5,30 +5,28 @@ import logging
 import secrets
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from tidegate.trainer.client import TrainerClient
 from tidegate.trainer.configs import check_config, config_of
 from tidegate.trainer.control import ControlClient, FleetError
+from tidegate.trainer.modules import NamedTensors
 from tidegate.trainer.ranks import on_first_rank
 from tidegate.trainer.trl_plugin.logprobs import LogprobNeeds
 from tidegate.trainer.trl_plugin.watch import Watch
 
 log = logging.getLogger("tidegate.trainer")
 
-NamedTensors = Iterator[tuple[str, Tensor]]
-
 _ATTEMPTS = 5
 _LONGEST_NAME = 64
 
 
 def name_run(config: Any) -> str:
-    """From TRL's config, if there is one. The random part tells two launches of a script apart."""
+    """From TRL's config, if there is one. The random end tells two launches of a script apart."""
     name = Path(config.run_name or config.output_dir).absolute().name if config else "trl"
     return f"{name[:_LONGEST_NAME]}-{secrets.token_hex(3)}"
 
@@ -46,7 +44,7 @@ class Run:
         self.name = name
         self.timeout = timeout
         self.client = TrainerClient(url, retry_seconds=timeout, name=f"TRL run {name}")
-        # For rollouts and looks at the fleet, which have their own ways of trying again.
+        # For samples and looks at the fleet, which have their own ways of trying again.
         self.control = ControlClient(url, None, retry_seconds=0, name=f"TRL run {name}")
         self.watch = Watch(self.control, name, timeout)
         self._needs = needs

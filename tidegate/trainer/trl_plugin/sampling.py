@@ -15,7 +15,7 @@ Json = dict[str, Any]
 _LOOK_SECONDS = 2
 
 
-def asks_for_rollouts(path: str) -> bool:
+def asks_for_samples(path: str) -> bool:
     return path.endswith(("/completions", "/generate"))
 
 
@@ -31,7 +31,7 @@ def versions_in(reply: Json) -> set[str]:
 
 
 def was_cut(reply: Json) -> bool:
-    """By a pause or an abort. TRL doesn't look, and would train on it as a whole rollout."""
+    """By a pause or an abort. TRL doesn't look, and would train on it as a whole sample."""
     return any(choice["finish_reason"] == "abort" for choice in reply["choices"])
 
 
@@ -71,7 +71,7 @@ def _post_while_watching(run: Run, path: str, body: Json) -> Json:
         raise
     if was_cut(reply):
         raise _AskAgain("a rollout was aborted")
-    # A gateway of an older release ignores `weight_version`.
+    # A gateway of the last release ignores `weight_version`.
     if others := versions_in(reply) - {body["weight_version"]}:
         raise _AskAgain(f"a rollout was sampled by {min(others)!r}")
     return reply

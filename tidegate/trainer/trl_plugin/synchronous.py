@@ -11,14 +11,14 @@ from tidegate.trainer.trl_plugin import patching
 from tidegate.trainer.trl_plugin.keys import take_key_out_of, with_key
 from tidegate.trainer.trl_plugin.logprobs import LogprobNeeds
 from tidegate.trainer.trl_plugin.run import Run, all_ranks, name_run
-from tidegate.trainer.trl_plugin.sampling import Json, asks_for_rollouts, sample
+from tidegate.trainer.trl_plugin.sampling import Json, asks_for_samples, sample
 from tidegate.trainer.trl_plugin.watch import WEIGHTS_LOST
 
 log = logging.getLogger("tidegate.trainer")
 
 _GENERATION = "generation.vllm_generation"
 _CLIENT = "generation.vllm_client"
-_NO_ROLLOUTS: Json = {"prompt_ids": [], "completion_ids": [], "logprobs": None}
+_NO_SAMPLES: Json = {"prompt_ids": [], "completion_ids": [], "logprobs": None}
 
 
 def plug_in() -> None:
@@ -88,8 +88,8 @@ class _Generation:
         if generation.accelerator.is_main_process:
             client = generation.vllm_client
             self._base_url = client.base_url
-            self._ask_for_rollouts = client.generate
-            client.generate = self._rollouts_or_none
+            self._ask_for_samples = client.generate
+            client.generate = self._samples_or_none
             self._post_as_trl_does = client._post
             client._post = self._post
 
@@ -105,36 +105,36 @@ class _Generation:
         while True:
             self._is_generating = True
             try:
-                rollouts = generate()
+                samples = generate()
             finally:
                 self._is_generating = False
             try:
                 on_first_rank(self._ranks, self._raise_failure)
-                return rollouts
+                return samples
             except FleetError as error:
                 if error.code != WEIGHTS_LOST:
                     raise
                 log.warning("Pushing again, because %s", error)
             self.push()
 
-    def _rollouts_or_none(self, *arguments: Any, **options: Any) -> Json:
+    def _samples_or_none(self, *arguments: Any, **options: Any) -> Json:
         """The other ranks wait in a broadcast of the result, so a failure is raised after that."""
         if not self._is_generating:
-            return self._rollouts_for_the_user(*arguments, **options)
+            return self._samples_for_the_user(*arguments, **options)
         try:
-            rollouts: Json = self._ask_for_rollouts(*arguments, **options)
+            samples: Json = self._ask_for_samples(*arguments, **options)
         except FleetError as error:
             self._failure = error
-            return _NO_ROLLOUTS
-        return rollouts
+            return _NO_SAMPLES
+        return samples
 
-    def _rollouts_for_the_user(self, *arguments: Any, **options: Any) -> Json:
+    def _samples_for_the_user(self, *arguments: Any, **options: Any) -> Json:
         """The user's own `rollout_func` has called TRL's client, on this rank alone."""
         while True:
             pushes = self._pushes
             try:
-                rollouts: Json = self._ask_for_rollouts(*arguments, **options)
-                return rollouts
+                samples: Json = self._ask_for_samples(*arguments, **options)
+                return samples
             except FleetError as error:
                 if error.code != WEIGHTS_LOST:
                     raise
@@ -153,7 +153,7 @@ class _Generation:
 
     def _post(self, url: str, **options: Any) -> Json:
         path = url.removeprefix(self._base_url)
-        if self._pushes and asks_for_rollouts(path):
+        if self._pushes and asks_for_samples(path):
             return sample(self._run, path, options["json"])
         reply: Json = self._post_as_trl_does(url, **options)
         return reply

@@ -1,7 +1,8 @@
 import pytest
 
+from tidegate import FleetError
+from tidegate.trainer.bucket_sender import choose_route
 from tidegate.transfer.buckets import Answer, Route
-from tidegate.transfer.routes import NoRoute, choose_route
 
 TRAINER = Answer("gpu 0", "2.28.9")
 BESIDE = Answer("gpu 0", "2.28.9", shares_memory=True)
@@ -27,5 +28,5 @@ def test_the_route_is_the_fastest_that_can_work(caplog, workers, route, warning)
 
 
 def test_nccl_that_is_asked_for_and_cannot_work_names_both_versions():
-    with pytest.raises(NoRoute, match=r"2\.28\.9 and a worker's is 2\.27\.5"):
+    with pytest.raises(FleetError, match=r"2\.28\.9 and a worker's is 2\.27\.5"):
         choose_route(TRAINER, [OTHER_NCCL], asked="nccl")

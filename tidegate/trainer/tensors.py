@@ -8,15 +8,14 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from tidegate.trainer.modules import is_sharded_module, tensors_of
-from tidegate.trainer.sharding import is_sharded, whole
+from tidegate.trainer.modules import is_sharded, is_sharded_module, tensors_of, whole
 from tidegate.transfer.names import without_wrappers
 
 Tensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 Pushable = Tensors | nn.Module | Callable[[], Tensors]
 
 
-class Source:
+class RepeatableTensors:
     def __init__(self, tensors: Pushable) -> None:
         self._make: Callable[[], Tensors]
         if isinstance(tensors, nn.Module):

@@ -14,29 +14,30 @@ from tidegate.trainer.control import ControlClient, FleetError
 
 log = logging.getLogger("tidegate.trainer")
 
-LEASE_SECONDS = 10
-_RENEWALS_PER_LEASE = 5
+# How long the fleet waits for the next renewal. Its routes call this `lease`.
+DEADLINE_SECONDS = 10
+_RENEWALS_PER_DEADLINE = 5
 
 
 def renewing(control: ControlClient, update_id: int) -> AbstractContextManager[None]:
     """If the update has gone, the push's own next call says why."""
-    body = {"update_id": update_id, "lease": LEASE_SECONDS}
+    body = {"update_id": update_id, "lease": DEADLINE_SECONDS}
     return _repeating(control, "/renew_weight_update", body)
 
 
 @contextlib.contextmanager
 def holding_pause(control: ControlClient, mode: str, clear_cache: bool) -> Iterator[None]:
     """Its end leaves in force any pause that someone else has asked for."""
-    pause = f"/pause?mode={mode}&clear_cache={clear_cache}&lease={LEASE_SECONDS}"
+    pause = f"/pause?mode={mode}&clear_cache={clear_cache}&lease={DEADLINE_SECONDS}"
     pause_id = control.post(pause, repeatable=True).get("pause_id")
-    if pause_id is None:  # a gateway of the last release has paused, with no lease
+    if pause_id is None:  # a gateway of the last release has paused, with no deadline
         try:
             yield
         finally:
             control.post("/resume", repeatable=True)
         return
     try:
-        with _repeating(control, f"/pause?lease={LEASE_SECONDS}&pause_id={pause_id}"):
+        with _repeating(control, f"/pause?lease={DEADLINE_SECONDS}&pause_id={pause_id}"):
             yield
     finally:
         control.post(f"/resume?pause_id={pause_id}", repeatable=True)
@@ -45,7 +46,7 @@ def holding_pause(control: ControlClient, mode: str, clear_cache: bool) -> Itera
 @contextlib.contextmanager
 def _repeating(control: ControlClient, path: str, body: object = None) -> Iterator[None]:
     ended = threading.Event()
-    interval = LEASE_SECONDS / _RENEWALS_PER_LEASE
+    interval = DEADLINE_SECONDS / _RENEWALS_PER_DEADLINE
 
     def renew_until_ended() -> None:
         while not ended.wait(interval):
@@ -66,12 +67,12 @@ def _repeating(control: ControlClient, path: str, body: object = None) -> Iterat
 def post_when_free(control: ControlClient, path: str, body: object = None) -> dict[str, Any]:
     """Open an update. If another trainer has one open, wait to see whether that trainer is dead."""
 
-    def is_leased(error: BaseException) -> bool:
+    def is_taken(error: BaseException) -> bool:
         return isinstance(error, FleetError) and error.code == "update_leased"
 
     retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(is_leased),
-        stop=tenacity.stop_after_delay(1.5 * LEASE_SECONDS),
+        retry=tenacity.retry_if_exception(is_taken),
+        stop=tenacity.stop_after_delay(1.5 * DEADLINE_SECONDS),
         wait=tenacity.wait_fixed(0.25),
         reraise=True,
     )

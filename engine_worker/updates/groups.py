@@ -1,0 +1,139 @@
+"""A worker's membership of trainers' broadcast groups."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import orjson
+
+from engine_worker.checkpoints.tensor import WeightsError
+from engine_worker.updates.receiver.process import Receiver, TransferBroken
+from engine_worker.updates.target import Passthrough
+from readiness.records import Group, Intent, Joined, Report
+from tidegate.runtime.tasks import run_in_background
+from tidegate.runtime.threads import in_thread
+
+_JOIN_SECONDS = 60
+
+
+class BroadcastGroups:
+    """Follows the intent's groups, by name. One of them has none."""
+
+    def __init__(
+        self,
+        worker: str,
+        device: str,
+        passthrough: Passthrough | None,
+        on_change: Callable[[], None],
+    ) -> None:
+        self._new_group = partial(BroadcastGroup, worker, device, passthrough, on_change)
+        self._unnamed = self._new_group()
+        self._named: dict[str, BroadcastGroup] = {}
+
+    def named(self, name: str | None) -> "BroadcastGroup":
+        if name is None:
+            return self._unnamed
+        return self._named.get(name) or self._new_group()
+
+    def follow(self, intent: Intent) -> None:
+        self._unnamed.follow(intent.group)
+        wanted = {group.name: group for group in intent.named_groups if group.name}
+        for name in self._named.keys() - wanted.keys():
+            self._named.pop(name).follow(None)
+        for name, group in wanted.items():
+            self._named[name] = self.named(name)
+            self._named[name].follow(group)
+
+    def end_update(self) -> None:
+        for group in (self._unnamed, *self._named.values()):
+            group.end_update()
+
+    def add_to(self, report: Report) -> Report:
+        named = tuple(Joined(each.id, each.error) for each in self._named.values() if each.id)
+        unnamed = self._unnamed
+        return replace(report, group=unnamed.id, group_error=unnamed.error, named_groups=named)
+
+
+class BroadcastGroup:
+    """Follows one group: joins a new one, and knows whether this worker is still in it."""
+
+    def __init__(
+        self,
+        worker: str,
+        device: str,
+        passthrough: Passthrough | None,
+        on_change: Callable[[], None],
+    ) -> None:
+        self.id: int | None = None  # of the last group that it tried to join
+        self.error: str | None = None
+        self._worker = worker
+        self._device = device
+        self._passthrough = passthrough
+        self._on_change = on_change
+        self._following: Group | None = None
+        self._receiver: Receiver | None = None
+
+    def follow(self, group: Group | None) -> None:
+        if group == self._following:
+            return
+        self._following = group
+        if self._receiver:
+            self._receiver.kill()
+            self._receiver = None
+        if not group or group.broken or self._worker not in group.members:
+            return
+        if not group.is_passthrough:
+            self._receiver = Receiver(group, self._worker, self._device)
+            run_in_background(self._watch(self._receiver))
+        elif self._passthrough:
+            run_in_background(self._join_passthrough(group, self._passthrough))
+
+    def receiver(self) -> Receiver:
+        if not self._receiver or self.id != self._receiver.group_id or self.error:
+            raise TransferBroken(f"it is in no broadcast group: {self.error or 'none was set up'}")
+        return self._receiver
+
+    def end_update(self) -> None:
+        if self._receiver:
+            self._receiver.end_update()
+
+    def abandon(self) -> None:
+        """After a broadcast was cut short, nobody knows how far the other ranks have come."""
+        if self._receiver:
+            self._receiver.kill()
+            self._set(self._receiver.group_id, "a broadcast was cut short")
+
+    async def _watch(self, receiver: Receiver) -> None:
+        # torch's own timeouts add up to minutes, and don't cover a trainer that never joins.
+        error = None
+        try:
+            # Unlike `wait_for`, this leaves no cycle with the error that would keep the pipes open.
+            async with asyncio.timeout(_JOIN_SECONDS):
+                await in_thread(receiver.join)
+        except TransferBroken as failure:
+            error = f"could not join the group: {failure}"
+        except TimeoutError:
+            receiver.kill()
+            error = f"could not join the group within {_JOIN_SECONDS} s; see master_address"
+        self._set(receiver.group_id, error)
+        await in_thread(receiver.wait)
+        self._set(receiver.group_id, self.error or "the trainer has left the group")
+
+    async def _join_passthrough(self, group: Group, passthrough: Passthrough) -> None:
+        ranks_before = sum(group.ranks[: group.members.index(self._worker)])
+        init_info = orjson.loads(group.raw or "{}")
+        init_info["rank_offset"] = group.rank_offset + ranks_before
+        error = None
+        try:
+            await passthrough.join(init_info)
+        except WeightsError as failure:
+            error = f"could not join the group: {failure}"
+        self._set(group.id, error)
+
+    def _set(self, group_id: int, error: str | None) -> None:
+        """Does nothing for a group that has been replaced meanwhile."""
+        if self._following and self._following.id == group_id:
+            self.id = group_id
+            self.error = error
+            self._on_change()
