@@ -1,13 +1,46 @@
 import os
+import subprocess
+from pathlib import Path
 
 import pytest
 
 from loadtest.harness.checkpoints import write_checkpoint
 from loadtest.harness.fleet import Fleet
+from loadtest.harness.processes import Process
+from tests.support import fork_server
 from tests.support.gated_worker import Gates
 
 # Tests run beside their servers, and OpenMP's threads spin while they wait for a core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+_SLOW_FOLDERS = [
+    Path(__file__).parent / folder
+    for folder in (
+        "compatibility",
+        "dependencies",
+        "end_to_end/faults",
+        "engine_worker/torch_engine/deterministic",
+        "engine_worker/torch_engine/families",
+        "helm",
+        "loadtest",
+    )
+]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-fork", action="store_true", help="start every process afresh")
+
+
+def pytest_itemcollected(item):
+    if any(item.path.is_relative_to(folder) for folder in _SLOW_FOLDERS):
+        item.add_marker("slow")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    # A fork shares pages with its relatives, which would spoil a measurement of its memory.
+    afresh = item.config.getoption("--no-fork") or item.get_closest_marker("alone")
+    Process.launch = subprocess.Popen if afresh else fork_server.popen
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -6,9 +6,9 @@ import os
 import signal
 import socket
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import httpx
 import psutil
@@ -63,6 +63,9 @@ def clean_environment(**extra: str) -> dict[str, str]:
 class Process:
     """A running program whose output goes to a log file."""
 
+    # The tests put a quicker way to start a program here.
+    launch: ClassVar[Callable[..., subprocess.Popen[bytes]]] = subprocess.Popen
+
     def __init__(
         self,
         command: Sequence[str | Path],
@@ -72,7 +75,7 @@ class Process:
     ) -> None:
         self.log = Path(log)
         with self.log.open("ab") as file:
-            self.popen = subprocess.Popen(
+            self.popen = Process.launch(
                 command,
                 stdout=file,
                 stderr=file,
