@@ -14,9 +14,8 @@ from engine_worker.backends.vllm.attaching import attach
 from engine_worker.checkpoints.config import ConfigError
 from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.engines.interface import StartupError
+from engine_worker.membership.agreement import claim_fleet
 from engine_worker.membership.backend import LoadedBackend
-from engine_worker.membership.claim import claim_fleet
-from engine_worker.membership.draining import drain
 from engine_worker.membership.routes import build_app
 from engine_worker.membership.worker import Worker
 from readiness.records import Role
@@ -86,7 +85,7 @@ async def _run(source: str, settings: WorkerSettings) -> None:
                     worker.reporter.watch_for_gateways(),
                     claim_fleet(worker.view, worker.member, loaded, settings.fleet),
                 ],
-                lambda: drain(worker, settings.drain_timeout),
+                lambda: worker.drain(settings.drain_timeout),
             )
 
 

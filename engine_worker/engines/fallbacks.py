@@ -13,19 +13,19 @@ _LONGEST_CAUSE = 400
 class Fallbacks:
     def __init__(self, *, are_fatal: bool = False) -> None:
         self._are_fatal = are_fatal
-        # By the part that failed. Other threads read it, so it is replaced and never changed.
+        # By the component that failed. Other threads read it, so it is replaced and never changed.
         self.causes: dict[str, str] = {}
 
-    def take(self, part: str, instead: str, cause: str) -> None:
+    def take(self, component: str, instead: str, cause: str) -> None:
         """`instead` says what the engine will do. Raises StartupError if fallbacks are fatal."""
         if self._are_fatal:
             raise StartupError(f"--require-fast-paths rules out {instead}: {_one_line(cause)}")
         log.warning("%s, which is slower: %s", instead[0].upper() + instead[1:], cause)
-        self.causes = self.causes | {part: _one_line(cause)}
+        self.causes = self.causes | {component: _one_line(cause)}
 
-    def clear(self, part: str) -> None:
-        """For a part that is tried again after a sleep."""
-        self.causes = {other: cause for other, cause in self.causes.items() if other != part}
+    def clear(self, component: str) -> None:
+        """For a component that is tried again after a sleep."""
+        self.causes = {other: cause for other, cause in self.causes.items() if other != component}
 
 
 def _one_line(cause: str) -> str:

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from engine_worker.checkpoints.tensor import RawTensor, TensorInfo
 from engine_worker.engines.buffers import Buffer
-from engine_worker.scheduling.step import Chunk, Result
+from engine_worker.scheduling.step import Chunk, Result, SequenceId
 from tidegate.protocol.model import LogprobsMode
 
 USE_THE_SIDECAR = "serve it with the vLLM sidecar (--engine vllm)"
@@ -52,7 +52,7 @@ class EngineStatus:
     path: str | None = None  # which operators compute a step
     overlap: bool | None = None
     staging: str | None = None  # where new weights wait for their commit
-    fallbacks: Mapping[str, str] = field(default_factory=dict)  # the cause, by the part that failed
+    fallbacks: Mapping[str, str] = field(default_factory=dict)  # the cause, by what failed
 
 
 class LaunchedStep(Protocol):
@@ -70,7 +70,7 @@ class StagedWeights(Protocol):
     def lend(self, tensor: TensorInfo) -> Buffer:
         """Where a tensor is to go. The caller has checked its name and shape, and asks once.
 
-        Raises MemoryError if the host has no room for it.
+        Raises MemoryError if the host has no memory for it.
         """
 
     def prepare(self) -> None:
@@ -117,6 +117,13 @@ class Engine(WeightHolder, Protocol):
 
     def launch(self, chunks: list[Chunk]) -> LaunchedStep:
         """Queue one forward pass on the device, behind the others. Called on the steps' thread."""
+
+    def drop_state(self, sequences: list[SequenceId]) -> None:
+        """These have ended, lost their blocks or been in a step that failed.
+
+        Returns at once. It is called on the event loop, between launches, so only steps that are
+        already in flight may still use their state. An id may be one that it has never seen.
+        """
 
     def read_blocks(self, blocks: list[int]) -> bytes:
         """The KV of full blocks, `block_bytes` each, whose steps have been collected.

@@ -21,7 +21,7 @@ from engine_worker.checkpoints.config import FINAL_NORM, ModelConfig
 from engine_worker.checkpoints.tensor import FLOAT_TYPES, RawTensor, TensorInfo
 from engine_worker.engines.buffers import Buffer, Discard, FileBuffer
 from engine_worker.engines.interface import EngineOptions, EngineStatus
-from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, Result
+from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, Result, SequenceId
 from tidegate.protocol.masks import encode_mask
 from tidegate.protocol.sampling import Score
 from tidegate.transfer.handles import MemoryFile
@@ -109,6 +109,9 @@ class SimulatedEngine:
         self.steps_in_flight += 1
         return self._last_step
 
+    def drop_state(self, sequences: list[SequenceId]) -> None:
+        """It keeps none."""
+
     def check_idle(self) -> None:
         """On a real device, what the caller is about to do would spoil a step in flight."""
         if self.steps_in_flight:
@@ -142,8 +145,7 @@ class SimulatedEngine:
         result = Result()
         sampling = chunk.sampling
         if chunk.scores_prompt:
-            scored_end = min(chunk.end + 1, chunk.prompt_len)
-            scored = chunk.tokens[chunk.start + 1 : scored_end]
+            scored = chunk.scored_tokens()
             alternatives = sampling.prompt_logprobs
             result.prompt_scores = [self._score(token, alternatives) for token in scored]
         if not chunk.samples:

@@ -1,14 +1,20 @@
-"""A request may go to any worker, so all of a fleet's workers must have the same traits.
+"""A request may go to any worker, so all of a fleet's workers must answer alike.
 
-Each report states its worker's traits and when it arrived. Of two that differ, the later one exits.
+The first worker names the fleet's model. Each report also lists the settings that shape its
+worker's answers, and when that arrived. Of two workers that differ, the later one exits.
 """
 
+import contextlib
 from dataclasses import replace
 
+from engine_worker.checkpoints.shards import is_mix
 from engine_worker.checkpoints.tokenizer import text_traits
 from engine_worker.checkpoints.traits import differences
 from engine_worker.membership.backend import LoadedBackend
-from readiness.records import Report
+from engine_worker.membership.member import Member
+from readiness import changes
+from readiness.changes import Refused, Snapshot
+from readiness.records import Intent, Report
 from readiness.view import FleetView
 from tidegate.runtime.lifetime import Fatal
 from tidegate.runtime.worker_settings import WorkerSettings
@@ -19,16 +25,16 @@ class Agreement:
         self, worker_id: str, loaded: LoadedBackend, view: FleetView, settings: WorkerSettings
     ) -> None:
         card = loaded.card
-        self._traits = text_traits(loaded.tokenizer, card.eos_token_ids, card.sampling_defaults)
-        self._traits["--logprobs-mode"] = card.logprobs_mode
-        self._traits["--deterministic"] = "on" if settings.deterministic else "off"
+        self._settings = text_traits(loaded.tokenizer, card.eos_token_ids, card.sampling_defaults)
+        self._settings["--logprobs-mode"] = card.logprobs_mode
+        self._settings["--deterministic"] = "on" if settings.deterministic else "off"
         if loaded.quantization:
-            self._traits["quantization"] = loaded.quantization
+            self._settings["quantization"] = loaded.quantization
         if settings.deterministic:
             # On the CPU, "auto" packs the matrices, and so is not the same as float32.
             packs = card.device == "cpu" and settings.dtype == "auto"
             dtype = "auto" if packs else card.dtype
-            self._traits["--dtype"] = f"{dtype} on {card.device}"
+            self._settings["--dtype"] = f"{dtype} on {card.device}"
         self._worker_id = worker_id
         self._view = view
         self._arrived_at = 0
@@ -39,7 +45,7 @@ class Agreement:
         return self._arrived_at > 0
 
     def add_to(self, report: Report) -> Report:
-        return replace(report, traits=self._traits, arrived_at=self._arrived_at)
+        return replace(report, traits=self._settings, arrived_at=self._arrived_at)
 
     async def run(self) -> None:
         """Raises Fatal. It goes on checking, since two workers may join at the same moment."""
@@ -60,9 +66,36 @@ class Agreement:
         is_exiting = member.state == "draining" and member.id not in self._view.intent.drained
         if not came_earlier or is_exiting:
             return
-        difference = differences(self._traits, member.traits)
+        difference = differences(self._settings, member.traits)
         if difference:
             raise Fatal(
                 f"this worker would answer differently from worker {member.id}: it has "
                 f"{difference}; stop the fleet's workers and wait a lease, or use another --fleet"
             )
+
+
+async def claim_fleet(view: FleetView, member: Member, loaded: LoadedBackend, name: str) -> None:
+    """Record this worker's model whenever the fleet has none to keep. Raises if it has another."""
+
+    def claim(fleet: Snapshot) -> Intent:
+        stamps = loaded.boot_shard_stamps
+        claimed = changes.claim_fleet(fleet, member.model, loaded.boot_fingerprint, stamps)
+        replaced = fleet.intent.weights
+        if claimed.weights != replaced and is_mix(stamps, replaced.shard_stamps):
+            raise Fatal(
+                f"{loaded.boot_folder} is half saved: only some of its shards have changed since "
+                "the fleet read it; wait for the save to end, or `touch` every shard"
+            )
+        return claimed
+
+    while True:
+        if view.trusted and not member.current:
+            with contextlib.suppress(Refused):
+                served = (await view.record(claim)).model
+                if served and served != member.model:
+                    raise Fatal(
+                        f"fleet {name!r} serves {served.name!r} ({served.digest}), "
+                        f"not {member.model.name!r} ({member.model.digest}); "
+                        "choose another --fleet, or give `tidegate serve` --fresh"
+                    )
+        await view.next_cycle()

@@ -14,8 +14,9 @@ from typing import Protocol
 from engine_worker.checkpoints.shards import ShardStamps
 from engine_worker.checkpoints.spec import CheckpointSpec
 from engine_worker.engines.interface import EngineStatus, WeightHolder
-from engine_worker.scheduling.scheduler import Output, Scheduler
-from engine_worker.scheduling.sequence import Sequence, SequenceId
+from engine_worker.scheduling.queue import Output, SequenceQueue
+from engine_worker.scheduling.sequence import Sequence
+from engine_worker.scheduling.step import SequenceId
 from engine_worker.updates.checker import UpdateChecker
 from engine_worker.updates.offer import Offer
 from engine_worker.updates.sources.in_place import InPlace
@@ -46,7 +47,7 @@ class HandoffCounts:
 class Backend(Protocol):
     """What a worker needs of its backend."""
 
-    scheduler: Scheduler
+    queue: SequenceQueue
     handoff_counts: HandoffCounts
     features: tuple[str, ...]  # for its worker's report
 
@@ -63,7 +64,7 @@ class Backend(Protocol):
         """While true, the worker's liveness fails too."""
 
     async def run(self) -> None:
-        """Generate for the scheduler's sequences, and commit what is due. Never returns."""
+        """Generate for the queue's sequences, and commit what is due. Never returns."""
 
     def wake(self) -> None:
         """There may be new work, or a new intent to settle."""
@@ -128,7 +129,7 @@ class Membership(Protocol):
     def take_due_depth(self) -> Depth | None:
         """Memory to give back or to take again, right after `settle`. `depth_changed` must follow.
 
-        The scheduler then holds no KV, and at `NO_WEIGHTS` the worker is already stale.
+        The queue then holds no KV, and at `NO_WEIGHTS` the worker is already stale.
         """
 
     def depth_changed(self, error: str | None) -> None: ...

@@ -7,12 +7,13 @@ from itertools import chain
 from engine_worker.membership.backend import Backend
 from engine_worker.membership.links import Link, Links
 from engine_worker.membership.member import Member
-from engine_worker.scheduling.sequence import Sequence, SequenceId
-from tidegate.protocol.commands import Command, End, GiveBack, Source, Submit
-from tidegate.protocol.malformed import Malformed
-from tidegate.protocol.messages import Accepted, Ended, PrefixesSeen, Refusal, Refused
+from engine_worker.scheduling.sequence import Sequence
+from engine_worker.scheduling.step import SequenceId
+from tidegate.protocol.commands import Command, End, GiveBack, HandOff, Submit
+from tidegate.protocol.messages import Accepted, Ended, PrefixesSeen, Refusal, SubmitRefused
 from tidegate.protocol.prompts import UnreadPrompt
 from tidegate.protocol.sampling import GrammarSource
+from tidegate.protocol.wire import Malformed
 from tidegate.runtime.tasks import run_in_background
 
 log = logging.getLogger("tidegate.link")
@@ -40,7 +41,7 @@ class CommandHandler:
                 self._submit(link, command)
             case End():
                 self._member.end(_ids(link, command.keys), command.reason)
-            case Source():
+            case HandOff():
                 self._member.take_over(_ids(link, command.keys), command.url, command.generation)
                 self._backend.wake()
             case GiveBack():
@@ -51,11 +52,11 @@ class CommandHandler:
     def _submit(self, link: Link, submit: Submit) -> None:
         flaw = self._flaw(link, submit)
         if flaw:
-            link.send(Refused(submit.key, _as_refusal(flaw)))
+            link.send(SubmitRefused(submit.key, _as_refusal(flaw)))
             return
         refusal = self._member.refusal(submit) or self._backend.refusal(submit)
         if refusal:
-            link.send(Refused(submit.key, refusal))
+            link.send(SubmitRefused(submit.key, refusal))
             return
         sequences = self._member.hold(link.id, submit, time.monotonic())
         grammar = submit.sampling.grammar
@@ -67,9 +68,7 @@ class CommandHandler:
     def _flaw(self, link: Link, submit: Submit) -> str | None:
         """What no gateway should send. Left alone, it could break the device for good."""
         ids = set(_ids(link, [choice.key for choice in submit.choices]))
-        if len(ids) < len(submit.choices) or any(
-            id in self._member.scheduler.sequences for id in ids
-        ):
+        if len(ids) < len(submit.choices) or any(id in self._member.queue.sequences for id in ids):
             return "a choice's key is taken"
         prompts = []
         for prompt in submit.prompts:
@@ -101,12 +100,12 @@ class CommandHandler:
         if not refusal:
             self._accept(link, submit, sequences)
             return
-        link.send(Refused(submit.key, refusal))
+        link.send(SubmitRefused(submit.key, refusal))
         for sequence in sequences:
-            self._member.scheduler.finish(sequence.id)
+            self._member.queue.finish(sequence.id)
 
     def _accept(self, link: Link, submit: Submit, sequences: list[Sequence]) -> None:
-        if submit.handoff != "take":  # those wait for a Source
+        if submit.handoff != "take":  # those wait for a HandOff
             self._member.admit(sequences, moved=submit.continuation and not submit.handoff)
             self._backend.wake()
         link.send(Accepted(submit.key))
@@ -118,10 +117,10 @@ class CommandHandler:
     def _fail(self, link: Link, command: Malformed) -> None:
         log.warning("a command is malformed", extra={"fields": {"cause": command.cause}})
         for key in command.keys:
-            if (link.id, key) in self._member.scheduler.sequences:
+            if (link.id, key) in self._member.queue.sequences:
                 self._member.end([(link.id, key)], "error")
             else:
-                link.send(Refused(key, _as_refusal(command.cause)))
+                link.send(SubmitRefused(key, _as_refusal(command.cause)))
 
     def _give_up(self, link: Link, command: Command | Malformed) -> None:
         """After an exception, answer the command's request and free what it holds."""
@@ -129,7 +128,7 @@ class CommandHandler:
         if isinstance(command, GiveBack):
             return
         if isinstance(command, Submit):
-            link.send(Refused(command.key, _INTERNAL_ERROR))
+            link.send(SubmitRefused(command.key, _INTERNAL_ERROR))
             keys = [choice.key for choice in command.choices]
         else:
             keys = command.keys

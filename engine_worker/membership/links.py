@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterator
 
-from engine_worker.scheduling.scheduler import Output
+from engine_worker.scheduling.queue import Output
 from readiness.records import WeightsId
 from tidegate.protocol import messages
 from tidegate.protocol.messages import Message, Step
@@ -14,7 +14,7 @@ class Link:
     def __init__(self, id: str, connection: Connection) -> None:
         self.id = id
         self.connection = connection
-        self.silent_beats = 0
+        self.silent_heartbeats = 0
         self.last_call = 0  # the number of the last call whose commands were carried out
         self.closed = asyncio.Event()
         self._upload: Connection | None = None
@@ -65,11 +65,11 @@ class Links:
             link.replace_upload(None)
             self._on_close(link)
 
-    def close_silent(self, most_beats: int) -> None:
-        """Call on each beat. Counting them, our own busy spells aren't blamed on a gateway."""
+    def close_silent(self, most_heartbeats: int) -> None:
+        """Call at each heartbeat. Counting them, we don't blame a gateway for our busy spells."""
         for link in self:
-            link.silent_beats += 1
-            if link.silent_beats > most_beats:
+            link.silent_heartbeats += 1
+            if link.silent_heartbeats > most_heartbeats:
                 self.close(link)
 
     def broadcast(self, message: Message) -> None:

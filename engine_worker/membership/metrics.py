@@ -16,7 +16,7 @@ from prometheus_client.core import (
 
 from engine_worker.engines.interface import EngineStatus
 from engine_worker.membership.backend import HandoffCounts
-from engine_worker.scheduling.scheduler import Output, Scheduler
+from engine_worker.scheduling.queue import Output, SequenceQueue
 from engine_worker.scheduling.sequence import Sequence
 from engine_worker.scheduling.step import BLOCK_SIZE
 from tidegate.protocol.sampling import EndReason
@@ -55,10 +55,10 @@ class _Page:
 
 class WorkerMetrics:
     def __init__(
-        self, worker: str, model_name: str, scheduler: Scheduler, handoffs: HandoffCounts
+        self, worker: str, model_name: str, queue: SequenceQueue, handoffs: HandoffCounts
     ) -> None:
         self._labels = {"model_name": model_name, "engine": worker}
-        self._scheduler = scheduler
+        self._queue = queue
         self._handoffs = handoffs
         self._first_token = _Histogram()
         self._next_token = _Histogram()
@@ -120,29 +120,28 @@ class WorkerMetrics:
         help = "A fast path that the engine does without."
         labels = [*self._labels, "part", "cause"]
         fallbacks = GaugeMetricFamily("tidegate_engine_fallback", help, labels=labels)
-        for part, cause in status.fallbacks.items():
-            fallbacks.add_metric([*self._labels.values(), part, cause], 1)
+        for component, cause in status.fallbacks.items():
+            fallbacks.add_metric([*self._labels.values(), component, cause], 1)
         yield fallbacks
 
     def _load(self) -> Iterator[Metric]:
-        scheduler = self._scheduler
-        pool = scheduler.pool
-        running = len(scheduler.running)
+        queue = self._queue
+        running = len(queue.running)
         yield self._gauge("vllm:num_requests_running", "Choices in the batch.", running)
-        yield self._gauge("vllm:num_requests_waiting", "Choices in the queue.", scheduler.queued)
-        usage = pool.used / pool.size
+        yield self._gauge("vllm:num_requests_waiting", "Choices in the queue.", queue.queued)
+        usage = queue.kv_blocks_used / queue.kv_blocks
         yield self._gauge("vllm:kv_cache_usage_perc", "Share of KV blocks held, 0 to 1.", usage)
         yield self._gauge(
             "vllm:cache_config_info",
             "The KV pool's size.",
             1,
             block_size=str(BLOCK_SIZE),
-            num_gpu_blocks=str(pool.size),
-            kv_cache_size_tokens=str(pool.size * BLOCK_SIZE),
+            num_gpu_blocks=str(queue.kv_blocks),
+            kv_cache_size_tokens=str(queue.kv_blocks * BLOCK_SIZE),
         )
 
     def _totals(self) -> Iterator[Metric]:
-        totals = self._scheduler.totals
+        totals = self._queue.totals
         for name, help, value in (
             ("vllm:prompt_tokens", "Prompt tokens, cached or not.", totals.prompt_tokens),
             ("vllm:generation_tokens", "Tokens sampled.", totals.generated_tokens),
@@ -158,7 +157,7 @@ class WorkerMetrics:
         yield self._counters("tidegate_aborts", help, "stage", self._aborts)
 
     def _handoff_metrics(self) -> Iterator[Metric]:
-        retained = len(self._scheduler.retained)
+        retained = len(self._queue.retained)
         yield self._gauge("tidegate_handoffs_retained", "Prompts that await a pull.", retained)
         blocks = self._handoffs.received_blocks
         yield self._counter("tidegate_handoff_blocks", "KV blocks received.", blocks)

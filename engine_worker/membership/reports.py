@@ -14,9 +14,12 @@ from engine_worker.updates.updater import Updater
 from readiness.records import Report
 from readiness.store import REDIS_ERRORS
 from readiness.view import BEATS_PER_LEASE, FleetView
-from tidegate.protocol.messages import Beat
+from tidegate.protocol.messages import Heartbeat, Room
 
 log = logging.getLogger("tidegate.worker")
+
+# Changes of the room within this time make one message.
+_GATHER_SECONDS = 0.025
 
 
 class Reporter:
@@ -68,15 +71,15 @@ class Reporter:
             return self.report()
         return None
 
-    def beat(self) -> Beat:
-        return Beat(self.report(), len(self._member.scheduler.sequences))
+    def heartbeat(self) -> Heartbeat:
+        return Heartbeat(self.report(), len(self._member.queue.sequences))
 
     def announce(self) -> None:
         """If the report has changed, send it now rather than with the next heartbeat."""
-        beat = self.beat()
-        if beat.report != self._announced:
-            self._announced = beat.report
-            self._links.broadcast(beat)
+        heartbeat = self.heartbeat()
+        if heartbeat.report != self._announced:
+            self._announced = heartbeat.report
+            self._links.broadcast(heartbeat)
             self._view.wake()
 
     @contextlib.contextmanager
@@ -98,12 +101,12 @@ class Reporter:
         while True:
             await asyncio.sleep(self._view.beat)
             self._links.close_silent(BEATS_PER_LEASE if self._backend.healthy else 0)
-            self._links.broadcast(self.beat())
+            self._links.broadcast(self.heartbeat())
 
     # A worker that no gateway can reach serves nobody, and must not pass for ready.
 
     async def watch_for_gateways(self) -> None:
-        beats_unreached = 0
+        heartbeats_unreached = 0
         while True:
             if self._links:
                 self._gateways_lack_us = False
@@ -113,8 +116,8 @@ class Reporter:
                     self._gateways_lack_us = await self._view.store.count_gateways() > 0
                 self.announce()
             unreached = self._gateways_lack_us and not self._links and self._view.redis_up
-            beats_unreached = beats_unreached + 1 if unreached else 0
-            if beats_unreached == BEATS_PER_LEASE:
+            heartbeats_unreached = heartbeats_unreached + 1 if unreached else 0
+            if heartbeats_unreached == BEATS_PER_LEASE:
                 log.warning("unreachable", extra={"fields": {"cause": self._why_no_link()}})
             await asyncio.sleep(self._view.beat)
 
@@ -125,3 +128,28 @@ class Reporter:
         if self._saw_wrong_key:
             return "no gateway has a link to it, and callers show another --worker-key"
         return f"no gateway has a link to it at {self._identity.url}; see --advertise"
+
+
+class RoomReporter:
+    """Tells gateways of free slots and of a backlog, so that work goes where there is room."""
+
+    def __init__(self, member: Member, links: Links) -> None:
+        self._member = member
+        self._links = links
+        self._sent: int | None = None
+        self._is_due = False
+
+    def note_change(self) -> None:
+        """Call it whenever the room may have changed."""
+        if not self._is_due:
+            self._is_due = True
+            asyncio.get_running_loop().call_later(_GATHER_SECONDS, self._send_if_changed)
+
+    def send(self) -> None:
+        self._sent = self._member.room
+        self._links.broadcast(Room(self._sent))
+
+    def _send_if_changed(self) -> None:
+        self._is_due = False
+        if self._member.room != self._sent:
+            self.send()

@@ -1,6 +1,8 @@
 """A worker's HTTP routes. All but the probes and /metrics are for gateways and peers."""
 
+import asyncio
 import os
+import time
 from dataclasses import asdict
 
 import orjson
@@ -12,11 +14,12 @@ from starlette.types import Receive, Scope, Send
 
 from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.membership.backend import BlockRequest
-from engine_worker.membership.calls import TakeUpload
+from engine_worker.membership.links import Link
 from engine_worker.membership.worker import Worker
 from readiness.records import WeightsId
-from tidegate.protocol import versions
-from tidegate.protocol.messages import NewIntent
+from tidegate.protocol import wire
+from tidegate.protocol.commands import decode_call
+from tidegate.protocol.messages import Acknowledged, NewIntent
 from tidegate.runtime.connection import connection_of
 from tidegate.runtime.errors import ApiError, json_response
 from tidegate.runtime.guard import BodyLimits, Guard
@@ -59,22 +62,70 @@ class _OpenLink:
         request = Request(scope)
         id = request.path_params["id"]
         try:
-            version = versions.agree(request.headers)
-        except versions.NoCommonVersion as error:
+            wire.check_version(request.headers)
+        except wire.NoCommonVersion as error:
             raise ApiError(409, str(error)) from None
         if not worker.backend.healthy or worker.links.get(id):
             raise ApiError(503, "the engine is stuck, or the link's id is taken")
-        headers = {"content-type": "application/x-ndjson", **versions.as_header(version)}
+        headers = {"content-type": "application/x-ndjson", wire.VERSION_HEADER: wire.VERSION}
         raw_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
         await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
         connection = connection_of(scope)
         if not connection.closed:
             link = worker.links.open(id, connection)
             link.send(NewIntent(worker.member.intent))
-            link.send(worker.reporter.beat())
+            link.send(worker.reporter.heartbeat())
             worker.room.send()
             worker.reporter.announce()
             await link.closed.wait()
+
+
+class _TakeUpload:
+    """A gateway's calls, each a line of a body that never ends. `_LIMITS` hold for each call."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        link = self._worker.links.get(scope["path_params"]["id"])
+        if not link:
+            raise ApiError(404, "no such link")
+        link.replace_upload(connection_of(scope))
+        splitter = wire.LineSplitter()
+        call_began = 0.0
+        while True:
+            message = await receive()
+            if not message.get("more_body"):
+                break
+            link.silent_heartbeats = 0  # a large call may take longer than a lease
+            if splitter.unfinished_bytes:
+                _LIMITS.check_time(time.monotonic() - call_began)
+            lines = splitter.push(message["body"])
+            if lines or splitter.unfinished_bytes == len(message["body"]):
+                call_began = time.monotonic()
+            await self._take_calls(lines, link)
+            _LIMITS.check_size(splitter.unfinished_bytes)
+        if message["type"] == "http.request":
+            await Response(status_code=204)(scope, receive, send)
+
+    async def _take_calls(self, lines: list[bytes], link: Link) -> None:
+        while lines and not link.closed.is_set():
+            _LIMITS.check_size(len(lines[0]))
+            self._carry_out(lines.pop(0), link)
+            link.send(Acknowledged(link.last_call))
+            await asyncio.sleep(0)  # calls that have piled up must not hold up the steps
+
+    def _carry_out(self, body: bytes, link: Link) -> None:
+        try:
+            call = decode_call(body)
+        except ValueError as error:
+            raise ApiError(400, f"the call is malformed: {wire.describe(error)}") from None
+        if call.number > link.last_call:
+            link.last_call = call.number
+            if call.intent:
+                self._worker.view.offer(call.intent)
+            for command in call.commands:
+                self._worker.commands.handle(link, command)
 
 
 def _gateway_routes(worker: Worker, settings: WorkerSettings) -> list[Route]:
@@ -88,22 +139,22 @@ def _gateway_routes(worker: Worker, settings: WorkerSettings) -> list[Route]:
         return json_response(worker.boot_config)
 
     async def stats(request: Request) -> Response:
-        scheduler = worker.scheduler
+        queue = worker.queue
         counts = {
             "pid": os.getpid(),
-            "running": len(scheduler.running),
-            "waiting": scheduler.queued,
-            "retained": len(scheduler.retained),
-            "kv_blocks_used": scheduler.pool.used,
-            "kv_blocks": scheduler.pool.size,
-            "prefilled_tokens": scheduler.totals.prefilled_tokens,
-            "generated_tokens": scheduler.totals.generated_tokens,
+            "running": len(queue.running),
+            "waiting": queue.queued,
+            "retained": len(queue.retained),
+            "kv_blocks_used": queue.kv_blocks_used,
+            "kv_blocks": queue.kv_blocks,
+            "prefilled_tokens": queue.totals.prefilled_tokens,
+            "generated_tokens": queue.totals.generated_tokens,
             "engine": {"name": settings.engine, **asdict(worker.loaded.engine_status())},
         }
         return json_response(counts)
 
     return [
-        Route(_UPLOAD, TakeUpload(worker, _LIMITS), methods=["POST"]),
+        Route(_UPLOAD, _TakeUpload(worker), methods=["POST"]),
         Route("/links/{id}", _OpenLink(worker), methods=["POST"]),
         Route("/model", model),
         Route("/tokenizer", tokenizer),
@@ -167,7 +218,7 @@ def _probe_routes(worker: Worker, settings: WorkerSettings) -> list[Route]:
     async def ready(request: Request) -> Response:
         """Whether it holds the fleet's weights and gateways reach it, paused or not.
 
-        A rollout waits for this, and so never removes the last copy of the weights.
+        A Kubernetes rolling update waits for this, so it never removes the weights' last copy.
         """
         report = worker.reporter.report()
         state: str = "unreachable" if report.unreachable else report.state

@@ -1,9 +1,10 @@
-"""A worker's parts, wired together. It is its view's listener, and its backend's `Membership`."""
+"""A worker's pieces, wired together. It is its view's listener, and its backend's `Membership`."""
 
+import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from engine_worker.checkpoints.raw_config import read_raw_config
@@ -13,22 +14,24 @@ from engine_worker.membership.commands import CommandHandler
 from engine_worker.membership.links import Link, Links
 from engine_worker.membership.member import Member
 from engine_worker.membership.metrics import WorkerMetrics
-from engine_worker.membership.reports import Reporter
-from engine_worker.membership.room import RoomReporter
-from engine_worker.scheduling.scheduler import Output
-from engine_worker.scheduling.sequence import Sequence, SequenceId
+from engine_worker.membership.reports import Reporter, RoomReporter
+from engine_worker.scheduling.queue import Output
+from engine_worker.scheduling.sequence import Sequence
+from engine_worker.scheduling.step import SequenceId
 from engine_worker.updates.offer import Offer
 from engine_worker.updates.sources.broadcast import BroadcastGroups
 from engine_worker.updates.target import BootWeights, UpdateTarget
 from engine_worker.updates.updater import Updater
 from readiness.records import Depth, Intent, Model, Report, Role, WeightsId
-from readiness.store import Store
+from readiness.store import REDIS_ERRORS, Store
 from readiness.view import FleetView, Trust
 from tidegate.protocol.messages import Ended, NewIntent
 from tidegate.protocol.sampling import EndReason
 from tidegate.runtime.worker_settings import WorkerSettings
 
 log = logging.getLogger("tidegate.worker")
+
+_DRAIN_POLL_SECONDS = 0.05
 
 
 class Worker:
@@ -48,9 +51,9 @@ class Worker:
         self.boot_config = read_raw_config(loaded.boot_folder)
         self.view = FleetView(store, trust, listener=self)
         self.backend = loaded.make_backend(self)
-        self.scheduler = self.backend.scheduler
+        self.queue = self.backend.queue
         self.member = Member(
-            self.scheduler,
+            self.queue,
             Model(card.name, card.digest),
             loaded.boot_fingerprint,
             settings.max_waiting,
@@ -60,7 +63,7 @@ class Worker:
         self.links = Links(on_close=self._on_link_closed)
         self.room = RoomReporter(self.member, self.links)
         self.commands = CommandHandler(self.member, self.backend, self.links, card.vocab_size)
-        self.metrics = WorkerMetrics(id, card.name, self.scheduler, self.backend.handoff_counts)
+        self.metrics = WorkerMetrics(id, card.name, self.queue, self.backend.handoff_counts)
 
         in_place = self.backend.in_place
         device = loaded.weight_holder.device if settings.device == "auto" else settings.device
@@ -88,6 +91,24 @@ class Worker:
         )
         self._last_settled = (0, False, False)
 
+    async def drain(self, timeout: float) -> None:
+        """Leave routing, finish what can be finished in time, and hand the rest back."""
+        sequences = self.queue.sequences
+        log.info("draining", extra={"fields": {"choices": len(sequences)}})
+        self.member.states.handle("exit")
+        self.wake_and_announce()
+        deadline = time.monotonic() + timeout
+        await self.view.refresh()
+        while sequences and time.monotonic() < deadline:
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+        self.member.end(list(sequences), "moved")
+
+        # A renewal that was still on its way would bring the lease back, so wait one more cycle.
+        self.reporter.stop_renewing()
+        await self.view.refresh()
+        with contextlib.suppress(*REDIS_ERRORS):
+            await self.view.store.leave(self.id)
+
     def wake_and_announce(self) -> None:
         self.backend.wake()
         self.reporter.announce()
@@ -103,10 +124,9 @@ class Worker:
     def on_intent(self, intent: Intent) -> None:
         # This goes first. Otherwise a gateway could see the effects of an intent that it lacks.
         self.links.broadcast(NewIntent(intent))
-        self.member.drained = self.id in intent.drained
         if intent.is_as_booted and intent.weights.fingerprint == self.weights.fingerprint:
             self.member.weights = replace(self.weights, generation=intent.weights.generation)
-        self.member.adopt(intent)
+        self.member.adopt(intent, drained=self.id in intent.drained)
         self.updater.on_intent()
         self.backend.wake()
 
@@ -147,7 +167,7 @@ class Worker:
             self._last_settled = settled
             self.reporter.announce()
 
-    def withholding_report(self) -> AbstractContextManager[None]:
+    def withholding_report(self) -> contextlib.AbstractContextManager[None]:
         return self.reporter.withholding()
 
     def health_changed(self) -> None:
@@ -174,11 +194,11 @@ class Worker:
 
     def depth_changed(self, error: str | None) -> None:
         memory = self.member.memory
-        is_news = error != memory.error
+        is_new = error != memory.error
         memory.end_change(error)
         if not error:
             log.info("memory", extra={"fields": {"depth": memory.depth.name.lower()}})
-        elif is_news:
+        elif is_new:
             log.warning("a sleep or a wake failed", extra={"fields": {"cause": error}})
         self.updater.on_intent()
         self.reporter.announce()
@@ -198,4 +218,4 @@ class Worker:
             link.send(Ended(key, reason))
 
     def _on_link_closed(self, link: Link) -> None:
-        self.member.end([id for id in self.scheduler.sequences if id[0] == link.id], "abort")
+        self.member.end([id for id in self.queue.sequences if id[0] == link.id], "abort")

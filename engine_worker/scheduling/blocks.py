@@ -8,9 +8,6 @@ class BlockPool:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        # Counts how often the cache has been cleared. A sequence that began before a clearing may
-        # hold KV of older weights, so its blocks must not enter the cache after it.
-        self.cache_epoch = 0
         self._holders: dict[int, int] = {}  # how many sequences hold each block
         self._never_used = 0  # the first such block
         self._blank: list[int] = []
@@ -67,7 +64,6 @@ class BlockPool:
                 del self._block_of[self._hash_of.pop(block)]
 
     def clear_cache(self) -> None:
-        self.cache_epoch += 1
         self._blank.extend(self._idle)
         self._idle.clear()
         self._block_of.clear()

@@ -1,47 +1,32 @@
-"""The one owner of a worker's sequences and their KV blocks.
+"""A queue that also plans memory: it lends KV blocks to sequences, and fills each step.
 
 A step lets computed tokens catch up with known tokens, which covers prefill, decode and recompute
 alike. Between `schedule` and `complete` a step is in flight, and one more may be scheduled behind
 it. Sequences may still be added and finished then: steps run in order, so whoever gets a freed
 block writes to it after they have. None may be preempted, and the cache may not be cleared.
 
+A sequence gets its memory in `_lend`, more of it in `_grow`, and loses it only in `_free`.
+
 What raises on behalf of one sequence is put in `faults`, and the other sequences go on.
 """
 
-import contextlib
 import math
-from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
-from operator import attrgetter
 
 from engine_worker.scheduling.blocks import BlockPool
-from engine_worker.scheduling.sequence import Sequence, SequenceId, Siblings, State
-from engine_worker.scheduling.shares import Shares
-from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, Grammar, Result
-from tidegate.protocol.sampling import Extra
+from engine_worker.scheduling.queue import Output, SequenceQueue
+from engine_worker.scheduling.sequence import Request, Sequence
+from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, Result, SequenceId
 
-Output = tuple[Sequence, int | None, Extra | None]
 _Step = list[tuple[Sequence, Chunk]]
 
-_ORDER = attrgetter("order")
-_QUEUED = ("held", "waiting")
 # A cached prompt takes almost none of a step's tokens, but each of its blocks costs time on the
 # event loop. So a step starts no more sequences once the newcomers hold this many blocks.
 _BLOCKS_STARTED_PER_STEP = 32_768
 
 
-@dataclass(slots=True)
-class Totals:
-    prefilled_tokens: int = 0  # computed, so without cache hits and with recomputation
-    generated_tokens: int = 0
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    preemptions: int = 0
-
-
-class Scheduler:
+class Scheduler(SequenceQueue):
     def __init__(
         self,
         blocks: int,
@@ -50,102 +35,21 @@ class Scheduler:
         max_batched_tokens: int,
         clock: Callable[[], float] = lambda: 0.0,
     ) -> None:
-        self.pool = BlockPool(blocks)
         # A sequence that didn't fit the pool by itself would block the queue for good.
-        self.max_model_len = min(max_model_len, blocks * BLOCK_SIZE)
-        self.sequences: dict[SequenceId, Sequence] = {}
-        # Each of these is sorted by `Sequence.order`.
-        self.waiting: list[Sequence] = []
-        self.running: list[Sequence] = []
-        self.retained: list[Sequence] = []
-        self.totals = Totals()
-        self.shares = Shares()
-        # The backend ends these sequences' requests, and clears this, before it schedules again.
-        self.faults: dict[Sequence, Exception] = {}
-        self._clock = clock
-        self._short_of_blocks = False  # in the last step
-        self._max_num_seqs = max_num_seqs
+        super().__init__(blocks, min(max_model_len, blocks * BLOCK_SIZE), max_num_seqs, clock)
+        self.pool = BlockPool(blocks)
         self._max_batched_tokens = max_batched_tokens
-        self._arrivals = 0
+        self._short_of_blocks = False  # in the last step
         self._in_flight: deque[_Step] = deque()  # the oldest first
-        self._to_pull: list[Sequence] = []
 
-    @property
-    def queued(self) -> int:
-        """Sequences that are held or waiting."""
-        return len(self.sequences) - len(self.running) - len(self.retained)
-
-    @property
-    def can_start(self) -> bool:
-        """Whether a sequence waits, and the batch has a slot for it."""
-        return bool(self.waiting) and len(self.running) < self._max_num_seqs
-
-    @property
-    def free_slots(self) -> int:
-        """As many as have KV blocks too, if newcomers take as many as the running sequences."""
-        if self._short_of_blocks and self.waiting:
-            return 0
-        slots = self._max_num_seqs - len(self.running)
-        used = self.pool.used
-        if not (used and self.running):
-            return slots
-        return min(slots, (self.pool.size - used) * len(self.running) // used)
-
-    @property
-    def room(self) -> int:
-        """How many more sequences could start at once. Below zero, it is the backlog."""
-        return self.free_slots - self.queued
-
-    # In and out
-
-    def add(self, sequence: Sequence) -> None:
-        self._arrivals += 1
-        sequence.order = (sequence.priority, sequence.own_priority, self._arrivals)
-        self.shares.of(sequence.caller).queued += 1
-        self.sequences[sequence.id] = sequence
-
-    def constrain(self, sequence: Sequence, grammar: Grammar) -> None:
-        sequence.grammar = grammar
-
-    def enqueue(self, sequence: Sequence) -> None:
-        if sequence.state == "held":
-            self._move(sequence, "waiting")
-
-    def finish(self, id: SequenceId) -> None:
-        """The only way out, at any stage. The caller sends the terminal result."""
-        sequence = self.sequences.pop(id, None)
-        if sequence:
-            self._move(sequence, "finished")
-            self._free(sequence)
-            sequence.grammar = None
-            self.stop_pulling(sequence)
-            if not self.sequences:
-                self.shares.by_caller.clear()
-                self._short_of_blocks = False
-
-    def preempt(self, sequence: Sequence) -> None:
-        """Put a running sequence back in the queue. Its KV will be computed again."""
-        assert not self._in_flight
-        self._move(sequence, "waiting")
-        self._free(sequence)
-        if sequence.grammar:
-            sequence.grammar.release()
-
-    def drop_all_kv(self) -> None:
-        for sequence in self.running[::-1]:
-            if sequence.blocks:
-                self.preempt(sequence)
-        self.pool.clear_cache()
-
-    def restart_scoring(self) -> None:
-        """After a commit, a half-scored prompt would get scores of two versions under one label."""
-        for sequence in self.running[::-1]:
-            if sequence.scores_prompt:
-                self.preempt(sequence)
+        # The backend sees to these, and clears them, between `schedule` and its step's launch.
+        self.lost_state: list[SequenceId] = []  # for `Engine.drop_state`
+        self.to_pull: list[Sequence] = []  # their new blocks are to be filled by a hand-off
+        self.faults: dict[Sequence, Exception] = {}  # their requests are to end
 
     # Steps
 
-    def schedule(self, only: set[Siblings] | None = None) -> list[Chunk]:
+    def schedule(self, only: set[Request] | None = None) -> list[Chunk]:
         """The next step. It is empty if there is no work, or if a step in flight must end first.
 
         With `only`, it has none but those requests' running sequences.
@@ -167,9 +71,9 @@ class Scheduler:
         # Decodes go first, so that a long prompt slows running streams but never stops them.
         prefilling = []
         for sequence in self.running:
-            if sequence.source:
+            if sequence.pull_url:
                 continue  # its KV is still being pulled
-            if only and sequence.siblings not in only:
+            if only and sequence.request not in only:
                 continue
             uncomputed = len(sequence.tokens) - sequence.computed
             if uncomputed > 1:
@@ -207,15 +111,18 @@ class Scheduler:
                     self._publish(sequence, chunk.end // BLOCK_SIZE)  # its last token is known now
                 if result.prompt_scores:
                     sequence.prompt_scores[chunk.start :] = result.prompt_scores
-                if result.error or chunk.end == len(sequence.tokens):
-                    outputs.append(self._advance(sequence, result))
+                if result.error:
+                    self.pool.unpublish(sequence.blocks)  # a NaN may have spread to earlier slots
+                    outputs.append(self.add_result(sequence, result))
+                elif chunk.end == len(sequence.tokens):
+                    outputs.append(self.add_result(sequence, result))
             except Exception as error:
                 self.faults[sequence] = error
         return outputs
 
-    def abandon_steps(self) -> list[Siblings]:
+    def abandon_steps(self) -> list[Request]:
         """Take back the steps in flight, which have failed. Returns the requests in them."""
-        requests: dict[Siblings, None] = {}  # an ordered set
+        requests: dict[Request, None] = {}  # an ordered set
         unwritten: set[int] = set()
         while self._in_flight:
             for sequence, chunk in self._in_flight.pop():
@@ -223,79 +130,14 @@ class Scheduler:
                 unwritten.update(chunk.blocks[chunk.start // BLOCK_SIZE : last_block + 1])
                 if sequence.state == "running":
                     sequence.computed = chunk.start
-                    requests[sequence.siblings] = None
+                    self.lost_state.append(sequence.id)  # unlike KV, it can't be cut back
+                    requests[sequence.request] = None
         # Those blocks were published ahead of their steps, and newcomers may have taken them.
-        self.pool.clear_cache()
+        self.clear_cache()
         for sequence in self.running[::-1]:
             if not unwritten.isdisjoint(sequence.blocks[: sequence.computed // BLOCK_SIZE]):
                 self.preempt(sequence)
         return list(requests)
-
-    def take_spare_block(self) -> int:
-        """Only with no step in flight. The caller gives it back to the pool."""
-        while not (blocks := self.pool.take([], 1)):
-            self.preempt(max(self.running, key=self.shares.claim))
-        return blocks[0]
-
-    # In place of steps, for a backend whose server holds the KV
-
-    def start_without_blocks(self) -> Sequence:
-        """Run the next waiting sequence. Only while `can_start`."""
-        sequence = self.shares.next_to_start()
-        with contextlib.suppress(ValueError):  # its prompt stays empty, which the server refuses
-            sequence.read_prompt()
-        self._move(sequence, "running")
-        self.stop_pulling(sequence)
-        if sequence.cached_tokens is None:
-            sequence.tokens = sequence.tokens.copy()  # its output is its own
-            sequence.cached_tokens = 0
-            self.totals.prompt_tokens += sequence.prompt_len
-        self.totals.prefilled_tokens += len(sequence.tokens)
-        self._charge(sequence, len(sequence.tokens))
-        return sequence
-
-    def add_result(self, sequence: Sequence, result: Result) -> Output:
-        sequence.computed = len(sequence.tokens)
-        self._charge(sequence, 1)
-        return self._advance(sequence, result)
-
-    # Hand-offs from a prefill worker
-
-    def expect_handoff(self, sequences: list[Sequence], source: str) -> None:
-        """The first of one prompt's choices pulls its KV. The others follow, and share it."""
-        for sequence in sequences:
-            sequence.prefilled_elsewhere = True
-        first = sequences[0]
-        first.source = source
-        first.followers = sequences[1:]
-
-    def take_started_pulls(self) -> list[Sequence]:
-        """The sequences to which `schedule` has given blocks that are to be filled by a pull."""
-        started = self._to_pull
-        self._to_pull = []
-        return started
-
-    def pulled(self, sequence: Sequence, blocks: int) -> None:
-        """The sequence's next blocks have been filled."""
-        sequence.computed += blocks * BLOCK_SIZE
-
-    def stop_pulling(self, sequence: Sequence) -> None:
-        """Whatever has not arrived by now is computed here."""
-        for follower in sequence.followers:
-            self.enqueue(follower)
-        sequence.followers = []
-        sequence.source = None
-
-    def forget_handoffs(self) -> None:
-        """Compute and score here, after all, each handed-off prompt that has no output yet."""
-        for sequence in self.sequences.values():
-            if sequence.prefilled_elsewhere and not sequence.output_len:
-                sequence.prefilled_elsewhere = False
-                self.stop_pulling(sequence)
-                if sequence.state == "running":
-                    self.preempt(sequence)
-
-    # Inside
 
     def _awaiting_a_token(self) -> set[Sequence]:
         """Those for which the step in flight samples a token, and which may go on after it."""
@@ -307,63 +149,23 @@ class Scheduler:
             and not each.prefill_only
         }
 
-    def _longest(self, sequence: Sequence) -> int:
-        return min(sequence.prompt_len + sequence.sampling.max_tokens, self.max_model_len)
-
-    def _grow(self, full: list[Sequence]) -> bool:
-        """Give each of these a block for its newest token. True if that cost a preemption."""
-        preempted = False
-        for sequence in full:
-            while sequence.state == "running":
-                block = self.pool.take([], 1)
-                if block:
-                    sequence.blocks += block
-                    break
-                self.preempt(max(self.running, key=self.shares.claim))
-                self.totals.preemptions += 1
-                preempted = True
-        return preempted
-
     def _add_newcomers(self, step: _Step, budget: int) -> None:
         started_blocks = 0
         while budget and self.can_start and started_blocks < _BLOCKS_STARTED_PER_STEP:
             sequence = self.shares.next_to_start()
             try:
-                has_started = self._start(sequence)
+                if not self._lend(sequence):
+                    self._short_of_blocks = True
+                    return
+                self.start(sequence)
             except Exception as error:
                 self.faults[sequence] = error
                 return
-            if not has_started:
-                self._short_of_blocks = True
-                return
             started_blocks += len(sequence.blocks)
-            if sequence.source:
-                self._to_pull.append(sequence)
+            if sequence.pull_url:
+                self.to_pull.append(sequence)
             else:
                 budget -= self._add_chunk(step, sequence, budget)
-
-    def _start(self, sequence: Sequence) -> bool:
-        """False if the pool lacks the blocks."""
-        sequence.read_prompt()
-        # Sampling needs the last token's logits, and scoring a prompt needs those of every token.
-        reusable = 0 if sequence.scores_prompt else (len(sequence.tokens) - 1) // BLOCK_SIZE
-        cached = self.pool.lookup(sequence.hashes(0, reusable))
-        needed = math.ceil(len(sequence.tokens) / BLOCK_SIZE)
-        blocks = self.pool.take(cached, needed - len(cached))
-        if blocks is None:
-            return False
-        sequence.blocks = blocks
-        sequence.cache_epoch = self.pool.cache_epoch
-        sequence.published = len(cached)
-        sequence.computed = len(cached) * BLOCK_SIZE
-        if sequence.cached_tokens is None:
-            sequence.tokens = sequence.tokens.copy()  # its output is its own
-            sequence.cached_tokens = min(sequence.computed, sequence.prompt_len)
-            if not sequence.source:  # else the prefill worker has counted this prompt
-                self.totals.prompt_tokens += sequence.prompt_len
-                self.totals.cached_tokens += sequence.cached_tokens
-        self._move(sequence, "running")
-        return True
 
     def _add_chunk(self, step: _Step, sequence: Sequence, budget: int) -> int:
         """Returns how many tokens of the budget it took."""
@@ -385,11 +187,12 @@ class Scheduler:
             not follows and sequence.scores_prompt,
             sequence.grammar,
             sequence.last_chunk if follows else None,
+            sequence.id,
         )
         sequence.last_chunk = len(step)
         step.append((sequence, chunk))
         sequence.computed = end
-        self._charge(sequence, end - start)
+        self.shares.charge(sequence, end - start)
         # A step always runs to its end, so its blocks can be published before it does. That is how
         # the choices of a prompt, which start in one step, share its prefill.
         if not follows and end // BLOCK_SIZE > sequence.published:
@@ -399,69 +202,86 @@ class Scheduler:
                 self.faults[sequence] = error
         return end - start
 
-    def _charge(self, sequence: Sequence, tokens: int) -> None:
-        share = self.shares.by_caller[sequence.caller.name]
-        share.used += tokens / share.weight
+    # Memory
+
+    @property
+    def free_slots(self) -> int:
+        """As many as have KV blocks too, if newcomers take as many as the running sequences."""
+        if self._short_of_blocks and self.waiting:
+            return 0
+        slots = super().free_slots
+        used = self.pool.used
+        if not (used and self.running):
+            return slots
+        return min(slots, (self.pool.size - used) * len(self.running) // used)
+
+    @property
+    def kv_blocks_used(self) -> int:
+        return self.pool.used
+
+    def clear_cache(self) -> None:
+        super().clear_cache()
+        self.pool.clear_cache()
+
+    def drop_all_kv(self) -> None:
+        for sequence in self.running[::-1]:
+            if sequence.blocks:
+                self.preempt(sequence)
+        self.clear_cache()
+
+    def preempt(self, sequence: Sequence) -> None:
+        assert not self._in_flight
+        super().preempt(sequence)
+
+    def take_spare_block(self) -> int:
+        """Only with no step in flight. The caller gives it back to the pool."""
+        while not (blocks := self.pool.take([], 1)):
+            self.preempt(max(self.running, key=self.shares.claim))
+        return blocks[0]
+
+    def _lend(self, sequence: Sequence) -> bool:
+        """Give a sequence the blocks that it needs to start. False if the pool lacks them."""
+        sequence.read_prompt()
+        # Sampling needs the last token's logits, and scoring a prompt needs those of every token.
+        reusable = 0 if sequence.scores_prompt else (len(sequence.tokens) - 1) // BLOCK_SIZE
+        cached = self.pool.lookup(sequence.hashes(0, reusable))
+        needed = math.ceil(len(sequence.tokens) / BLOCK_SIZE)
+        blocks = self.pool.take(cached, needed - len(cached))
+        if blocks is None:
+            return False
+        sequence.blocks = blocks
+        sequence.cache_epoch = self.cache_epoch
+        sequence.published = len(cached)
+        sequence.computed = len(cached) * BLOCK_SIZE
+        return True
+
+    def _grow(self, full: list[Sequence]) -> bool:
+        """Give each of these a block for its newest token. True if that cost a preemption."""
+        preempted = False
+        for sequence in full:
+            while sequence.state == "running":
+                block = self.pool.take([], 1)
+                if block:
+                    sequence.blocks += block
+                    break
+                self.preempt(max(self.running, key=self.shares.claim))
+                self.totals.preemptions += 1
+                preempted = True
+        return preempted
 
     def _publish(self, sequence: Sequence, full_blocks: int) -> None:
-        if sequence.cache_epoch != self.pool.cache_epoch:
+        if sequence.cache_epoch != self.cache_epoch:
             return
         first = sequence.published
         for index, prefix in enumerate(sequence.hashes(first, full_blocks), first):
             self.pool.publish(sequence.blocks[index], prefix)
         sequence.published = full_blocks
 
-    def _advance(self, sequence: Sequence, result: Result) -> Output:
-        if result.error:
-            self.pool.unpublish(sequence.blocks)  # a NaN may have spread to earlier positions
-            self.finish(sequence.id)
-            return sequence, None, {"finish": "error", "error": result.error}
-        extra: Extra = {}
-        if sequence.first_output_at is None:
-            sequence.first_output_at = self._clock()
-            extra["prefill_seconds"] = sequence.first_output_at - (sequence.started_at or 0)
-        if len(sequence.tokens) == sequence.prompt_len:
-            extra["cached_tokens"] = sequence.cached_tokens or 0
-            if sequence.scores_prompt:
-                extra["prompt_scores"] = sequence.prompt_scores
-                sequence.prompt_scores = []
-        if sequence.prefill_only:
-            self._move(sequence, "retained")
-            return sequence, None, extra
-        if result.token is not None:
-            sequence.tokens.append(result.token)
-        if result.score:
-            extra["score"] = result.score
-        if result.mask:
-            extra["mask"] = result.mask
-        if result.token in sequence.sampling.stop_set:
-            extra["finish"] = "stop"
-        elif len(sequence.tokens) >= self._longest(sequence):
-            extra["finish"] = "length"
-        if "finish" in extra:
-            self.finish(sequence.id)
-        return sequence, result.token, extra or None
-
     def _free(self, sequence: Sequence) -> None:
-        self.pool.free(sequence.blocks)
-        sequence.blocks = []  # a new list, since a step in flight may be reading the old one
-        sequence.computed = 0
-
-    def _move(self, sequence: Sequence, state: State) -> None:
-        share = self.shares.by_caller[sequence.caller.name]
-        lists = {
-            "waiting": (self.waiting, share.waiting),
-            "running": (self.running,),
-            "retained": (self.retained,),
-        }
-        for old in lists.get(sequence.state, ()):
-            del old[bisect_left(old, sequence.order, key=_ORDER)]
-        if state == "waiting" and not share.waits_with(sequence.priority):
-            self.shares.begin_waiting(share, sequence.priority)
-        for new in lists.get(state, ()):
-            insort(new, sequence, key=_ORDER)
-        share.queued += (state in _QUEUED) - (sequence.state in _QUEUED)
-        if state == "running" and sequence.started_at is None:
-            sequence.started_at = self._clock()
-            sequence.siblings.started = True
-        sequence.state = state
+        super()._free(sequence)
+        if sequence.blocks:
+            self.lost_state.append(sequence.id)
+            self.pool.free(sequence.blocks)
+            sequence.blocks = []  # a new list, since a step in flight may be reading the old one
+        if not self.sequences:
+            self._short_of_blocks = False

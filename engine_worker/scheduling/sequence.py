@@ -5,13 +5,10 @@ from array import array
 from dataclasses import dataclass, field
 from typing import Literal
 
-from engine_worker.scheduling.step import BLOCK_SIZE, Grammar, has_penalty
+from engine_worker.scheduling.step import BLOCK_SIZE, Grammar, SequenceId, has_penalty
 from tidegate.protocol.commands import SOLE_CALLER, Caller
 from tidegate.protocol.prompts import UnreadPrompt
 from tidegate.protocol.sampling import Sampling, Score
-
-# The link's id, and the gateway's key for the choice.
-SequenceId = tuple[str, int]
 
 # held:     owned, so that an abort finds it, but not yet in the queue
 # waiting:  in the queue
@@ -21,17 +18,17 @@ State = Literal["held", "waiting", "running", "retained", "finished"]
 
 
 @dataclass(slots=True, eq=False)
-class Siblings:
+class Request:
     """The choices of one request, which change queues together or not at all."""
 
     ids: list[SequenceId] = field(default_factory=list)
-    stays: bool = False  # unless the worker drains
+    no_requeue: bool = False  # unless the worker drains
     started: bool = False  # any of them has
 
 
 @dataclass(slots=True, eq=False)
 class Sequence:
-    """Anyone may read a sequence. Once it is made, only the scheduler changes it."""
+    """Anyone may read a sequence. Once it is made, only this package changes it."""
 
     id: SequenceId
     # The prompt, then the output. The choices of a prompt share one list until each first runs.
@@ -42,7 +39,7 @@ class Sequence:
     caller: Caller = SOLE_CALLER
     priority: int = 0  # among all callers' sequences
     own_priority: int = 0  # among its caller's
-    siblings: Siblings = field(default_factory=Siblings)
+    request: Request = field(default_factory=Request)
     cache_salt: str = ""
     arrived_at: float = 0.0
     prefill_only: bool = False  # it is retained once its prompt is computed
@@ -58,14 +55,14 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     computed: int = 0  # tokens with KV, counting those of the steps in flight
     last_chunk: int = 0  # the index of its chunk, in the last step that had one
-    cache_epoch: int = 0  # the pool's, when it took its blocks
-    published: int = 0  # blocks offered to the prefix cache
+    cache_epoch: int = 0  # the queue's, when it took its blocks
+    published: int = 0  # blocks entered in the prefix cache
     cached_tokens: int | None = None  # found in the cache when it first ran
     prompt_scores: list[Score] = field(default_factory=list)
 
     # For a hand-off from a prefill worker
     prefilled_elsewhere: bool = False  # that worker has also scored the prompt
-    source: str | None = None  # where to pull its prompt's KV, until that has been tried
+    pull_url: str | None = None  # of its prompt's KV, until a pull has been tried
     followers: list["Sequence"] = field(default_factory=list)  # held until then, to share that KV
 
     _output_hashes: list[bytes] = field(default_factory=list)  # of the blocks after those
@@ -95,7 +92,7 @@ class Sequence:
             return "retained"
         if self.state != "running":
             return "queued" if self.cached_tokens is None else "preempted"
-        if self.source:
+        if self.pull_url:
             return "transfer"
         caught_up = self.computed >= len(self.tokens) - 1
         return "decode" if self.output_len and caught_up else "prefill"

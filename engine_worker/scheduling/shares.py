@@ -40,9 +40,13 @@ class Shares:
         A queue of a less urgent priority counts as none, since its caller's count stands still.
         """
         shares = self.by_caller.values()
-        rivals = [other.used for other in shares if other.waits_with(priority)]
-        level = min(rivals) if rivals else max(other.used for other in shares)
+        others = [other.used for other in shares if other.waits_with(priority)]
+        level = min(others) if others else max(other.used for other in shares)
         share.used = max(share.used, level)
+
+    def charge(self, sequence: Sequence, tokens: int) -> None:
+        share = self.by_caller[sequence.caller.name]
+        share.used += tokens / share.weight
 
     def next_to_start(self) -> Sequence:
         """Only while a sequence waits."""
@@ -53,7 +57,7 @@ class Shares:
         """The lowest starts first, and the highest is preempted first."""
         return sequence.priority, self.by_caller[sequence.caller.name].used, sequence.order
 
-    def part_of_queue(self, caller: Caller) -> float:
+    def fraction_of_queue(self, caller: Caller) -> float:
         """Of the worker's queue, the fraction that is this caller's by right."""
         others = [
             share.weight

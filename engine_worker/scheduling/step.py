@@ -7,6 +7,9 @@ from tidegate.protocol.sampling import Sampling, Score
 
 BLOCK_SIZE = 16
 
+# The link's id, and the gateway's key for the choice.
+SequenceId = tuple[str, int]
+
 
 def has_penalty(sampling: Sampling) -> bool:
     return bool(
@@ -46,13 +49,19 @@ class Chunk:
     choice: int
     # Whether to sample the token at position `end`.
     samples: bool
-    # Whether to score the prompt tokens that these positions predict: tokens[start + 1 : end + 1],
-    # as far as the prompt goes.
-    scores_prompt: bool = False
+    scores_prompt: bool = False  # whether to score `scored_tokens`
     grammar: Grammar | None = None
     # Set if the step before is still sampling this chunk's one token, which `tokens` therefore
     # lacks. It is the index of the chunk that samples it. Never set with a grammar or a penalty.
     follows: int | None = None
+    # An engine may keep state under this id. Until `Engine.drop_state` names it, each of its chunks
+    # starts where the last one ended. The first may start past 0, after KV that is already there.
+    # None in a chunk that only checks or warms up an engine.
+    sequence: SequenceId | None = None
+
+    def scored_tokens(self) -> list[int]:
+        """The prompt tokens that its positions predict."""
+        return self.tokens[self.start + 1 : min(self.end + 1, self.prompt_len)]
 
 
 @dataclass(slots=True)

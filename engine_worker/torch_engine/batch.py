@@ -72,7 +72,7 @@ class Batch:
             if chunk.samples:
                 sampled_rows.append(end_row - 1)
             if chunk.scores_prompt:
-                scored_rows += range(first_row, first_row + len(scored_tokens(chunk)))
+                scored_rows += range(first_row, first_row + len(chunk.scored_tokens()))
 
         carried = None
         if followed:
@@ -104,12 +104,6 @@ class Batch:
         """Each chunk with its rows."""
         rows = map(slice, self.offsets, self.offsets[1:])
         return zip(self.chunks, rows, strict=True)
-
-
-def scored_tokens(chunk: Chunk) -> list[int]:
-    """The prompt tokens that a chunk's rows predict."""
-    end = min(chunk.end + 1, chunk.prompt_len)
-    return chunk.tokens[chunk.start + 1 : end]
 
 
 def context_blocks(chunk: Chunk, window: int | None) -> tuple[list[int], slice]:

@@ -12,7 +12,7 @@ from engine_worker.checkpoints.config import ModelConfig
 from engine_worker.checkpoints.tensor import RawTensor
 from engine_worker.engines.fallbacks import Fallbacks
 from engine_worker.engines.interface import EngineOptions, EngineStatus, StagedWeights, StartupError
-from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, Result
+from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, Result, SequenceId
 from engine_worker.torch_engine.batch import Batch, Sampled
 from engine_worker.torch_engine.cuda_startup import start_on_cuda
 from engine_worker.torch_engine.deterministic.check import check_same_bits, source_of_bits
@@ -127,6 +127,9 @@ class TorchEngine:
         pending = self._sampler.launch(hidden, chunks)
         self._last_sampled = pending.sampled
         return pending
+
+    def drop_state(self, sequences: list[SequenceId]) -> None:
+        """All that its models keep of a sequence is in the KV blocks."""
 
     def step(self, chunks: list[Chunk]) -> list[Result]:
         return self.launch(chunks).collect() if chunks else []

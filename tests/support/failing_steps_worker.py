@@ -45,9 +45,9 @@ def _before(owner, name, check):
 
 
 if __name__ == "__main__":
-    _before(Scheduler, "_start", lambda _, sequence: _check_sequence("start", sequence))
+    _before(Scheduler, "_lend", lambda _, sequence: _check_sequence("start", sequence))
     _before(Scheduler, "_publish", lambda _, sequence, __: _check_sequence("publish", sequence))
-    _before(Scheduler, "_advance", lambda _, sequence, __: _check_sequence("advance", sequence))
+    _before(Scheduler, "add_result", lambda _, sequence, __: _check_sequence("advance", sequence))
     _before(Batch, "of", lambda chunks, *_: _check_chunks("pack", chunks))
     _before(CpuExecutor, "run", lambda _, batch: _check_chunks("forward", batch.chunks))
     _before(Sampler, "launch", lambda _, __, chunks: _check_chunks("sample", chunks))

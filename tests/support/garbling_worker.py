@@ -5,7 +5,7 @@ If a prompt begins with GARBLED, it sends a word in place of each token. It also
 """
 
 from engine_worker import main
-from engine_worker.membership import calls
+from engine_worker.membership import routes
 from engine_worker.membership.links import Links
 
 GARBLED = 99
@@ -21,6 +21,8 @@ if __name__ == "__main__":
         send_step(links, weights, garbled)
 
     Links.send_step = garble
-    decode_call = calls.decode_call
-    calls.decode_call = lambda body: decode_call(body.replace(b'["source",[[', b'["source",[["x",'))
+    decode_call = routes.decode_call
+    routes.decode_call = lambda body: decode_call(
+        body.replace(b'["source",[[', b'["source",[["x",')
+    )
     main.main()

@@ -1,6 +1,7 @@
 """An engine for state machines.
 
-Each KV slot records what it was computed from, so a wrong read shows.
+Each KV slot records what it was computed from, so a wrong read shows. It also keeps state for each
+sequence, which can be neither cut back nor skipped ahead, as a recurrent layer's can't.
 """
 
 from dataclasses import replace
@@ -16,6 +17,11 @@ class ToyEngine:
     def __init__(self):
         self.slots = {}
         self.last_results = []
+        self.states = {}  # for each sequence, the tokens that it has seen, and its list of blocks
+
+    def drop_state(self, sequences):
+        for id in sequences:
+            self.states.pop(id, None)
 
     def step(self, chunks, generation=0):
         """Results, and for each chunk the generations whose KV it read."""
@@ -23,6 +29,7 @@ class ToyEngine:
         for chunk in chunks:
             for position in range(chunk.start, chunk.end):
                 self.slots[_slot(chunk, position)] = tuple(chunk.tokens[: position + 1]), generation
+            self._advance_state(chunk)
         generations = []
         for chunk in chunks:
             read = [self.slots[_slot(chunk, position)] for position in range(chunk.end)]
@@ -36,8 +43,17 @@ class ToyEngine:
     def spoil(self, chunks):
         """As if their step had failed."""
         for chunk in chunks:
+            if chunk.sequence in self.states:
+                self.states[chunk.sequence] = None, None
             for position in range(chunk.start, chunk.end):
                 self.slots[_slot(chunk, position)] = None, None
+
+    def _advance_state(self, chunk):
+        if chunk.sequence in self.states:
+            seen, blocks = self.states[chunk.sequence]
+            assert seen == chunk.tokens[: chunk.start]
+            assert blocks is chunk.blocks  # a sequence that has lost its memory gets a new list
+        self.states[chunk.sequence] = chunk.tokens[: chunk.end], chunk.blocks
 
     def _with_its_token(self, chunk):
         if chunk.follows is None:

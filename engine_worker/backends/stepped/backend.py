@@ -17,14 +17,15 @@ from typing import Any, TypeVar
 
 from engine_worker.backends.grammar import GrammarCompiler
 from engine_worker.backends.stepped.handoff import HandoffPuller, HandoffSender
-from engine_worker.backends.stepped.sleep import go_to_depth
-from engine_worker.backends.stepped.steps import StepFailed, Steps
+from engine_worker.backends.stepped.steps import StepFailed, Steps, Suspects
 from engine_worker.engines.interface import Engine
 from engine_worker.membership.backend import BlockRequest, Membership
+from engine_worker.scheduling.queue import SequenceQueue
 from engine_worker.scheduling.scheduler import Scheduler
-from engine_worker.scheduling.sequence import Sequence, SequenceId
-from engine_worker.scheduling.step import Chunk
-from engine_worker.scheduling.suspects import Suspects
+from engine_worker.scheduling.sequence import Sequence
+from engine_worker.scheduling.step import Chunk, SequenceId
+from engine_worker.updates.job import describe
+from readiness.records import Depth
 from tidegate.protocol.commands import Submit
 from tidegate.protocol.messages import Refusal
 from tidegate.protocol.sampling import LOGPROB_TOKEN_IDS, GrammarSource
@@ -49,7 +50,8 @@ class SteppedBackend:
         grammars: GrammarCompiler,
         settings: WorkerSettings,
     ) -> None:
-        self.scheduler = scheduler
+        self.queue: SequenceQueue = scheduler
+        self._scheduler = scheduler
         self._membership = membership
         self._engine = engine
         self._thread = thread
@@ -81,7 +83,7 @@ class SteppedBackend:
         return None
 
     async def constrain(self, sequences: list[Sequence], grammar: GrammarSource) -> Refusal | None:
-        return await self._grammars.constrain(self.scheduler, sequences, grammar)
+        return await self._grammars.constrain(self._scheduler, sequences, grammar)
 
     def forget(self, id: SequenceId) -> None:
         self._puller.cancel(id)
@@ -100,12 +102,13 @@ class SteppedBackend:
             self._work.clear()
             depth = membership.take_due_depth()
             if depth is not None:
-                membership.depth_changed(await self._on_thread(go_to_depth, self._engine, depth))
+                self._drop_lost_state()
+                membership.depth_changed(await self._on_thread(_go_to_depth, self._engine, depth))
                 continue
             on_trial = self._suspects.take_group() if membership.may_sample else None
-            chunks = self.scheduler.schedule(on_trial) if membership.may_sample else []
-            for sequence in self.scheduler.take_started_pulls():
-                self._puller.start(sequence, membership.weights.generation)
+            chunks = self._scheduler.schedule(on_trial) if membership.may_sample else []
+            self._drop_lost_state()
+            self._puller.start_due(membership.weights.generation)
             self._end_faulty_requests()
             if chunks or self._steps.in_flight:
                 await self._step(chunks, is_trial=bool(on_trial))
@@ -121,28 +124,34 @@ class SteppedBackend:
             await self._recover(failure, was_trial=is_trial)
             return
         if results:
-            self._membership.emit(weights, self.scheduler.complete(results))
+            self._membership.emit(weights, self._scheduler.complete(results))
             self._end_faulty_requests()
             self._sender.note_retained()
 
     async def _recover(self, failure: StepFailed, *, was_trial: bool) -> None:
-        requests = self.scheduler.abandon_steps()
+        requests = self._scheduler.abandon_steps()
         if not was_trial:
             log.warning("a step failed", exc_info=failure.__cause__)
-        block = self.scheduler.take_spare_block()
+        block = self._scheduler.take_spare_block()
         await self._on_thread(self._steps.check_engine, block)
-        self.scheduler.pool.free([block])
+        self._scheduler.pool.free([block])
         culprit = self._suspects.note_failure(requests, was_trial=was_trial)
         if culprit:
             log.error("a request fails its steps", exc_info=failure.__cause__)
             self._membership.end(culprit.ids, "error")
 
+    def _drop_lost_state(self) -> None:
+        """Before the next launch, in which a sequence that was preempted may start again."""
+        if self._scheduler.lost_state:
+            self._engine.drop_state(self._scheduler.lost_state)
+            self._scheduler.lost_state = []
+
     def _end_faulty_requests(self) -> None:
-        while self.scheduler.faults:
-            sequence, error = self.scheduler.faults.popitem()
+        while self._scheduler.faults:
+            sequence, error = self._scheduler.faults.popitem()
             if sequence.state != "finished":
                 log.error("a request can't be scheduled", exc_info=error)
-                self._membership.end(sequence.siblings.ids, "error")
+                self._membership.end(sequence.request.ids, "error")
 
     async def _commit_if_due(self) -> bool:
         offer = self._membership.take_due_offer()
@@ -167,3 +176,19 @@ class SteppedBackend:
 
     def _busy_for(self) -> float:
         return 0 if self._busy_since is None else time.monotonic() - self._busy_since
+
+
+def _go_to_depth(engine: Engine, depth: Depth) -> str | None:
+    """Runs on the steps' thread. Returns the cause of a failure, such as a GPU that is full."""
+    try:
+        if depth > Depth.AWAKE:
+            engine.release_pool()
+        if depth > Depth.NO_KV_CACHE:
+            engine.release_weights(keep_on_host=depth == Depth.WEIGHTS_ON_HOST)
+        else:
+            engine.restore_weights()
+        if depth == Depth.AWAKE:
+            engine.restore_pool()
+    except Exception as error:  # a worker that exited would lose weights that only it may hold
+        return describe(error)
+    return None

@@ -17,9 +17,10 @@ import httpx
 
 from engine_worker.engines.interface import Engine
 from engine_worker.membership.backend import BlockRequest, HandoffCounts, Membership
+from engine_worker.scheduling.handoffs import give_up_on
 from engine_worker.scheduling.scheduler import Scheduler
-from engine_worker.scheduling.sequence import Sequence, SequenceId
-from engine_worker.scheduling.step import BLOCK_SIZE
+from engine_worker.scheduling.sequence import Sequence
+from engine_worker.scheduling.step import BLOCK_SIZE, SequenceId
 from readiness.view import BEATS_PER_LEASE
 from tidegate.runtime.keys import bearer
 from tidegate.runtime.tasks import run_in_background
@@ -57,7 +58,7 @@ class HandoffSender:
             sequence is not None
             and sequence.state == "retained"
             # A commit clears the cache, so KV of the present cache epoch is of the live weights.
-            and sequence.cache_epoch == self._scheduler.pool.cache_epoch
+            and sequence.cache_epoch == self._scheduler.cache_epoch
             and request.generation == self._membership.weights.generation
             and request.layout == _layout(self._engine)
         )
@@ -117,12 +118,14 @@ class HandoffPuller:
         self._pulls: dict[SequenceId, anyio.CancelScope] = {}
         self._clients: dict[bool, httpx.AsyncClient] = {}
 
-    def start(self, sequence: Sequence, generation: int) -> None:
-        """Fill the blocks that the scheduler has just given to `sequence`."""
-        self.cancel(sequence.id)  # an earlier pull, from before a preemption
-        scope = anyio.CancelScope()
-        self._pulls[sequence.id] = scope
-        run_in_background(self._run(sequence, sequence.blocks, generation, scope))
+    def start_due(self, generation: int) -> None:
+        """Fill the blocks that the scheduler has just lent for hand-offs."""
+        for sequence in self._scheduler.to_pull:
+            self.cancel(sequence.id)  # an earlier pull, from before a preemption
+            scope = anyio.CancelScope()
+            self._pulls[sequence.id] = scope
+            run_in_background(self._run(sequence, sequence.blocks, generation, scope))
+        self._scheduler.to_pull.clear()
 
     def cancel(self, id: SequenceId) -> None:
         if id in self._pulls:
@@ -139,7 +142,7 @@ class HandoffPuller:
             except Exception as error:  # whatever it was, computing the prompt here puts it right
                 outcome = "failed"
                 if isinstance(error, httpx.TimeoutException):
-                    self._give_up_on(str(error.request.url).partition("/links/")[0])
+                    give_up_on(self._scheduler, str(error.request.url).partition("/links/")[0])
                 log.warning("a hand-off failed", extra={"fields": {"cause": repr(error)[:200]}})
         self.counts.outcomes[outcome] += 1
         if self._pulls.get(sequence.id) is scope:
@@ -150,8 +153,8 @@ class HandoffPuller:
 
     async def _pull(self, sequence: Sequence, blocks: list[int], generation: int) -> bool:
         """False if the sequence has lost its blocks meanwhile, by ending or by preemption."""
-        source = sequence.source
-        if not source or sequence.blocks is not blocks:
+        url = sequence.pull_url
+        if not url or sequence.blocks is not blocks:
             return False
         start = sequence.computed // BLOCK_SIZE
         end = (sequence.prompt_len - 1) // BLOCK_SIZE
@@ -160,7 +163,7 @@ class HandoffPuller:
         )
         unfilled = blocks[start:end]
         buffer = bytearray()
-        async with self._client(source).stream("GET", source, params=query) as response:
+        async with self._client(url).stream("GET", url, params=query) as response:
             response.raise_for_status()
             async for data in response.aiter_raw():
                 buffer += data
@@ -190,15 +193,9 @@ class HandoffPuller:
         await loop.run_in_executor(self._steps_thread, self._engine.write_blocks, targets, piece)
         if sequence.blocks is not blocks:
             return False
-        self._scheduler.pulled(sequence, len(targets))
+        self._scheduler.note_computed(sequence, sequence.computed + len(targets) * BLOCK_SIZE)
         self.counts.received_blocks += len(targets)
         return True
-
-    def _give_up_on(self, worker_url: str) -> None:
-        """Each queued hand-off from a frozen worker would hold a slot for a whole timeout."""
-        for sequence in list(self._scheduler.waiting):
-            if sequence.source and sequence.source.startswith(f"{worker_url}/"):
-                self._scheduler.stop_pulling(sequence)
 
     def _client(self, url: str) -> httpx.AsyncClient:
         secure = url.startswith("https")  # loading certificates is slow, so only where needed

@@ -1,9 +1,10 @@
-"""An engine's steps in flight. Every method blocks, and is called on the steps' thread."""
+"""An engine's steps in flight, and finding the request that makes one raise."""
 
 import contextlib
 from collections import deque
 
 from engine_worker.engines.interface import Engine, LaunchedStep
+from engine_worker.scheduling.sequence import Request
 from engine_worker.scheduling.step import Chunk, Result
 from tidegate.protocol.sampling import Sampling
 
@@ -13,6 +14,8 @@ class StepFailed(Exception):
 
 
 class Steps:
+    """Every method blocks, and is called on the steps' thread."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._launched: deque[LaunchedStep] = deque()  # the oldest first
@@ -50,3 +53,25 @@ class Steps:
         while self._launched:
             with contextlib.suppress(BaseException):
                 self._launched.popleft().collect()
+
+
+class Suspects:
+    """Ever smaller groups of requests, each of which is to have a step to itself.
+
+    Such a trial is a real step, so the requests that pass it have made progress. If only a whole
+    batch fails, such as for lack of memory, every trial passes and nobody is blamed.
+    """
+
+    def __init__(self) -> None:
+        self._groups: list[list[Request]] = []
+
+    def take_group(self) -> set[Request] | None:
+        return set(self._groups.pop()) if self._groups else None
+
+    def note_failure(self, requests: list[Request], *, was_trial: bool) -> Request | None:
+        """`requests` were in a step that raised. Returns the culprit, once that is known."""
+        if was_trial and len(requests) == 1:
+            return requests[0]
+        middle = len(requests) // 2
+        self._groups += [half for half in (requests[middle:], requests[:middle]) if half]
+        return None

@@ -16,8 +16,9 @@ from engine_worker.backends.vllm.upstream import Upstream, UpstreamError
 from engine_worker.backends.vllm.weights import LiveWeights, tag_of
 from engine_worker.engines.interface import StartupError
 from engine_worker.membership.backend import BlockRequest, HandoffCounts, Membership
-from engine_worker.scheduling.scheduler import Scheduler
-from engine_worker.scheduling.sequence import Sequence, SequenceId
+from engine_worker.scheduling.queue import SequenceQueue
+from engine_worker.scheduling.sequence import Sequence
+from engine_worker.scheduling.step import SequenceId
 from readiness.records import Depth
 from readiness.view import BEATS_PER_LEASE
 from tidegate.protocol.commands import Submit
@@ -35,7 +36,7 @@ class VllmBackend:
         membership: Membership,
         *,
         upstream: Upstream,
-        scheduler: Scheduler,
+        scheduler: SequenceQueue,
         spool: Spool,
         server: Server,
         end_tokens: list[int],
@@ -43,7 +44,7 @@ class VllmBackend:
         boot_fingerprint: str,
         settings: WorkerSettings,
     ) -> None:
-        self.scheduler = scheduler
+        self.queue = scheduler
         self.handoff_counts = HandoffCounts()
         self.in_place = Transfer(upstream, spool, server.ranks, self._giving_up_weights)
         self._membership = membership
@@ -52,7 +53,7 @@ class VllmBackend:
         self._abilities = server.abilities()
         self._grammars = grammars
         self._health = Health(upstream, settings.step_timeout)
-        self._controls = Controls(upstream, self._health, scheduler.pool.cache_epoch)
+        self._controls = Controls(upstream, self._health, scheduler.cache_epoch)
         self._streams = Streams(
             upstream,
             scheduler,
@@ -65,7 +66,7 @@ class VllmBackend:
         self._weights = LiveWeights(membership, self._controls, self._streams, spool, self.in_place)
         self._work = asyncio.Event()
         self._turn = asyncio.Lock()  # held by whoever is changing vLLM's state
-        self._beat = settings.lease / BEATS_PER_LEASE
+        self._heartbeat_seconds = settings.lease / BEATS_PER_LEASE
         self._checked_at = 0.0
         self._probed_at = 0.0
 
@@ -87,7 +88,7 @@ class VllmBackend:
                     self._give_up(error)
                     self._work.clear()  # or handing the requests back would cause a retry at once
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._work.wait(), self._beat)
+                await asyncio.wait_for(self._work.wait(), self._heartbeat_seconds)
 
     def wake(self) -> None:
         self._work.set()
@@ -99,7 +100,7 @@ class VllmBackend:
 
     async def constrain(self, sequences: list[Sequence], grammar: GrammarSource) -> Refusal | None:
         """vLLM compiles the grammar for itself, but only once the response has begun."""
-        return await self._grammars.constrain(self.scheduler, sequences, grammar)
+        return await self._grammars.constrain(self.queue, sequences, grammar)
 
     def forget(self, id: SequenceId) -> None:
         self._streams.close(id)
@@ -133,19 +134,19 @@ class VllmBackend:
             return
         if self._probe_is_due():
             self._probe()
-        if self.scheduler.can_start and not self._health.fault:
+        if self.queue.can_start and not self._health.fault:
             if checked:
                 self._streams.open_waiting()
             else:
                 self.wake()  # they came during this turn, so check first
 
     def _check_is_due(self) -> bool:
-        """vLLM may have restarted on other weights. Check each beat, and before it samples anew."""
+        """vLLM may have restarted on other weights. Check regularly, and before it samples anew."""
         membership = self._membership
-        opening = self.scheduler.can_start and membership.may_sample
+        opening = self.queue.can_start and membership.may_sample
         resuming = self._controls.paused and not membership.paused and membership.current
         in_doubt = self._health.fault or self._streams.broken
-        overdue = time.monotonic() - self._checked_at >= self._beat
+        overdue = time.monotonic() - self._checked_at >= self._heartbeat_seconds
         return bool(opening or resuming or in_doubt or overdue)
 
     async def _check_weights(self) -> None:
@@ -177,7 +178,7 @@ class VllmBackend:
         with membership.withholding_report():
             membership.settle()
             sampling = membership.may_sample
-            cache_epoch = self.scheduler.pool.cache_epoch
+            cache_epoch = self.queue.cache_epoch
             self._streams.weights = membership.weights
             self._streams.set_flowing(sampling)
             if not sampling:
@@ -188,7 +189,7 @@ class VllmBackend:
 
     async def _go_to_depth(self, depth: Depth) -> None:
         self._health.heard()  # the change has the whole timeout
-        self._membership.end([each.id for each in self.scheduler.running], "moved")
+        self._membership.end([each.id for each in self.queue.running], "moved")
         error = None
         try:
             if depth == Depth.NO_WEIGHTS:
@@ -215,7 +216,7 @@ class VllmBackend:
         if self._streams.broken or (self._health.fault and not self._health.probe_failed):
             return True
         quiet_for = min(self._health.silent_for, time.monotonic() - self._probed_at)
-        return quiet_for >= self._beat
+        return quiet_for >= self._heartbeat_seconds
 
     def _probe(self) -> None:
         """If vLLM can generate, the streams that broke before now were themselves at fault."""
@@ -240,4 +241,4 @@ class VllmBackend:
         """Hand every request back, and assume nothing more about vLLM's state."""
         self._health.failed(str(error))
         self._controls.paused = None
-        self._membership.end(list(self.scheduler.sequences), "moved")
+        self._membership.end(list(self.queue.sequences), "moved")

@@ -53,7 +53,7 @@ class Controls:
         await self.pause()
 
     async def bring_cache_to(self, cache_epoch: int) -> None:
-        """Reset vLLM's prefix cache if the scheduler's has been cleared since the last time."""
+        """Reset vLLM's prefix cache if the queue's has been cleared since the last time."""
         if cache_epoch == self._cache_epoch:
             return
         path = "/reset_prefix_cache?reset_running_requests=true&reset_external=true"

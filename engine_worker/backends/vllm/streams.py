@@ -2,11 +2,12 @@
 
 vLLM says which weights sampled a token only in a stream's last chunk. So where we can, a stream is
 closed at a commit, and another goes on from the tokens already passed on. A stream that vLLM could
-not take up again stays open, and its tokens wait for that last chunk. vLLM computes its KV
+not take up again remains open, and its tokens wait for that last chunk. vLLM computes its KV
 again, since a commit resets the cache of running requests too.
 """
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,9 +15,9 @@ from typing import Any
 
 from engine_worker.backends.vllm.translation import generate_body, result_at, stateful_field
 from engine_worker.backends.vllm.upstream import BackgroundCall, Upstream, UpstreamError
-from engine_worker.scheduling.scheduler import Output, Scheduler
-from engine_worker.scheduling.sequence import Sequence, SequenceId
-from engine_worker.scheduling.step import Result
+from engine_worker.scheduling.queue import Output, SequenceQueue
+from engine_worker.scheduling.sequence import Sequence
+from engine_worker.scheduling.step import Result, SequenceId
 from readiness.records import WeightsId
 
 
@@ -38,7 +39,7 @@ class Streams:
     def __init__(
         self,
         upstream: Upstream,
-        scheduler: Scheduler,
+        queue: SequenceQueue,
         tag: str,
         end_tokens: list[int],
         on_outputs: Callable[[WeightsId, list[Output]], None],
@@ -52,36 +53,47 @@ class Streams:
         # Why each broken stream broke. A probe tells whether its request or vLLM was at fault.
         self.broken: dict[SequenceId, str] = {}
         self._upstream = upstream
-        self._scheduler = scheduler
+        self._queue = queue
         self._end_tokens = end_tokens
         self._on_outputs = on_outputs
         self._on_token = on_token
         self._on_change = on_change
         self._streams: dict[SequenceId, _Stream] = {}
-        self._with_news: dict[SequenceId, _Stream] = {}
+        self._to_flush: dict[SequenceId, _Stream] = {}
         self._flowing = False
 
     def open_waiting(self) -> None:
-        while self._scheduler.can_start:
-            sequence = self._scheduler.start_without_blocks()
+        while self._queue.can_start:
+            sequence = self._start_next()
             stream = _Stream(sequence, from_start=not sequence.output_len)
             stream.call = BackgroundCall(
                 self._upstream,
-                generate_body(sequence, self._scheduler.max_model_len, self._end_tokens),
+                generate_body(sequence, self._queue.max_model_len, self._end_tokens),
                 on_event=partial(self._guarded, self._on_event, stream),
                 on_end=partial(self._guarded, self._on_end, stream),
             )
             self._streams[sequence.id] = stream
 
+    def _start_next(self) -> Sequence:
+        queue = self._queue
+        sequence = queue.shares.next_to_start()
+        with contextlib.suppress(ValueError):  # its prompt is left empty, which vLLM refuses
+            sequence.read_prompt()
+        queue.stop_pulling(sequence)  # vLLM can't take another server's KV
+        queue.start(sequence)
+        queue.totals.prefilled_tokens += len(sequence.tokens)
+        queue.shares.charge(sequence, len(sequence.tokens))
+        return sequence
+
     def close(self, id: SequenceId) -> None:
-        self._with_news.pop(id, None)
+        self._to_flush.pop(id, None)
         self.broken.pop(id, None)
         if id in self._streams:
             self._streams.pop(id).call.cancel()
 
     def fail(self, id: SequenceId, cause: str) -> None:
         self.close(id)
-        output = self._scheduler.add_result(self._scheduler.sequences[id], Result(error=cause))
+        output = self._add_result(self._queue.sequences[id], Result(error=cause))
         self._on_outputs(self.weights, [output])
         self._on_change()
 
@@ -97,14 +109,16 @@ class Streams:
                 stream.outlived[self.tag] = self.weights
             else:
                 self.close(id)
-                self._scheduler.preempt(sequence)
+                self._queue.preempt(sequence)
 
     # From vLLM
 
-    def _guarded(self, handle: Callable[[_Stream, Any], None], stream: _Stream, news: Any) -> None:
+    def _guarded(
+        self, handle: Callable[[_Stream, Any], None], stream: _Stream, argument: Any
+    ) -> None:
         """An exception would end the stream's task unseen, and leave its sequence running."""
         try:
-            handle(stream, news)
+            handle(stream, argument)
         except Exception as error:
             cause = f"vLLM's stream makes no sense: {error!r}"[:300]
             stream.call.cancel()
@@ -121,7 +135,7 @@ class Streams:
         for choice in event["choices"]:
             for position in range(len(choice["token_ids"] or ())):
                 stream.unlabelled.append(result_at(position, choice, stream.sequence.sampling))
-                self._scheduler.totals.generated_tokens += 1
+                self._queue.totals.generated_tokens += 1
             self._on_token()
             if choice["finish_reason"]:
                 stream.last_choice = choice  # its tokens wait for the usage, which comes next
@@ -136,8 +150,8 @@ class Streams:
         elif not error and reason in ("stop", "length") and self._label_the_rest(stream):
             stream.ended = True
             if stream.from_start:
-                self._scheduler.totals.cached_tokens += stream.cached_tokens
-            self._note_news(stream)
+                self._queue.totals.cached_tokens += stream.cached_tokens
+            self._flush_soon(stream)
         else:
             cause = error or f"vLLM ended the stream early or on other weights ({reason})"
             self._break(stream, str(cause))
@@ -156,21 +170,21 @@ class Streams:
         stream.unsent += [(weights, result) for result in stream.unlabelled[:count]]
         stream.labelled += count
         del stream.unlabelled[:count]
-        self._note_news(stream)
+        self._flush_soon(stream)
 
     # To the gateways
 
-    def _note_news(self, stream: _Stream) -> None:
-        if not self._with_news:
+    def _flush_soon(self, stream: _Stream) -> None:
+        if not self._to_flush:
             asyncio.get_running_loop().call_soon(self._flush)
-        self._with_news[stream.sequence.id] = stream
+        self._to_flush[stream.sequence.id] = stream
 
     def _flush(self) -> None:
         """What one turn of the event loop brought is sent as one step for each run of weights."""
         if not self._flowing:
             return
-        streams = list(self._with_news.values())
-        self._with_news.clear()
+        streams = list(self._to_flush.values())
+        self._to_flush.clear()
         steps: list[tuple[WeightsId, list[Output]]] = []
         for stream in streams:
             for weights, output in self._take_outputs(stream):
@@ -184,20 +198,25 @@ class Streams:
                 self.close(stream.sequence.id)
                 self._on_change()
 
+    def _add_result(self, sequence: Sequence, result: Result) -> Output:
+        self._queue.note_computed(sequence, len(sequence.tokens))
+        self._queue.shares.charge(sequence, 1)
+        return self._queue.add_result(sequence, result)
+
     def _take_outputs(self, stream: _Stream) -> list[tuple[WeightsId, Output]]:
         sequence = stream.sequence
         unsent = stream.unsent
         stream.unsent = []
         outputs: list[tuple[WeightsId, Output]] = []
         for weights, result in unsent:
-            _, token, extra = self._scheduler.add_result(sequence, result)
+            _, token, extra = self._add_result(sequence, result)
             outputs.append((weights, (sequence, token, extra)))
             if extra and "finish" in extra:
                 if stream.from_start:
                     extra["cached_tokens"] = stream.cached_tokens
                 return outputs
         if stream.ended:  # by a rule of vLLM's own, such as a grammar that is complete
-            self._scheduler.finish(sequence.id)
+            self._queue.finish(sequence.id)
             reason = stream.last_choice["finish_reason"]
             outputs.append((self.weights, (sequence, None, {"finish": reason})))
         return outputs

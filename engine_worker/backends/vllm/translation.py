@@ -18,7 +18,7 @@ from tidegate.protocol.sampling import LOGPROB_FLOOR, Sampling, Score
 
 # Past these, vLLM's GPU sampler raises and takes the engine down.
 _MAX_BIASES = 1024
-_MAX_MASKED_STOPS = 120  # leaves room for vLLM's own end tokens
+_MAX_MASKED_STOPS = 120  # leaves space for vLLM's own end tokens
 # It refuses these by default, but only once the response has begun.
 _MAX_STOPS = 128
 _PRIORITIES = range(-(2**31), 2**31)
@@ -73,8 +73,8 @@ class Abilities:
         if self.speculative and sampling.logit_bias:
             yield "logit_bias", "vLLM has speculative decoding on"
         if 0 <= self.max_logprobs < (_logprobs_to_ask(sampling) or 0):
-            room = max(self.max_logprobs - 1, 0)
-            yield "logprobs", f"vLLM's --max-logprobs leaves room for {room} alternatives"
+            most = max(self.max_logprobs - 1, 0)
+            yield "logprobs", f"vLLM's --max-logprobs leaves room for {most} alternatives"
         if sampling.has_lark and not self.lark:
             cases = "strict tools, a format beside tools, or a grammar after a thought"
             yield "grammar", f"for {cases}, vLLM must run with {_GRAMMARS}.backend guidance"

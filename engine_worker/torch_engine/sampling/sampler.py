@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from engine_worker.scheduling.step import Chunk, Result
-from engine_worker.torch_engine.batch import Sampled, scored_tokens
+from engine_worker.torch_engine.batch import Sampled
 from engine_worker.torch_engine.sampling.adjustments import adjust, needs_adjusting
 from engine_worker.torch_engine.sampling.noise import draw
 from engine_worker.torch_engine.sampling.reductions import PLAIN_REDUCTIONS, Reductions
@@ -83,7 +83,7 @@ class PendingResults:
         for chunk in self._chunks:
             result = next(samples) if chunk.samples else Result()
             if chunk.scores_prompt:
-                chunk_scores = list(islice(prompt_scores, len(scored_tokens(chunk))))
+                chunk_scores = list(islice(prompt_scores, len(chunk.scored_tokens())))
                 if all(is_finite for _, is_finite in chunk_scores):
                     result.prompt_scores = [score for score, _ in chunk_scores]
                 else:
@@ -232,7 +232,7 @@ class Sampler:
         targets: list[int] = []
         alternatives: list[int] = []
         for chunk in chunks:
-            chunk_targets = scored_tokens(chunk)
+            chunk_targets = chunk.scored_tokens()
             targets += chunk_targets
             alternatives += [chunk.sampling.prompt_logprobs or 0] * len(chunk_targets)
         tokens = upload(np.array(targets, np.int64), hidden.device)

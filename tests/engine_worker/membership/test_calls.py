@@ -12,12 +12,12 @@ from loadtest.harness.waiting import wait_for
 from tests.support.calls import Call, complete, stream
 from tests.support.strict_worker import LIMITS
 from tests.tidegate.runtime.sockets import connect, read_status, read_until_closed
-from tidegate.protocol import versions
 from tidegate.protocol.commands import ChoiceStart, End, Submit, encode_call
 from tidegate.protocol.sampling import Sampling
+from tidegate.protocol.wire import VERSION_HEADER
 
 PROMPT = [5, 6, 7]
-VERSION = {versions.HEADER: "5"}
+VERSION = {VERSION_HEADER: "5"}
 
 
 class Relay:
@@ -252,7 +252,7 @@ def test_a_malformed_command_fails_only_its_own_request(fleet):
 
 
 def test_a_link_opens_on_a_common_version_or_names_the_difference(worker):
-    with Call(worker, "/links/newer", headers={versions.HEADER: "1, 5, 99"}) as link:
-        assert (link.response.status, link.response.getheader(versions.HEADER)) == (200, "5")
-    refused = worker.post("/links/too-new", headers={versions.HEADER: "99"})
+    with Call(worker, "/links/newer", headers={VERSION_HEADER: "1, 5, 99"}) as link:
+        assert (link.response.status, link.response.getheader(VERSION_HEADER)) == (200, "5")
+    refused = worker.post("/links/too-new", headers={VERSION_HEADER: "99"})
     assert refused.status_code == 409 and "'99'" in refused.json()["error"]["message"]

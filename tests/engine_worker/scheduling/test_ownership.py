@@ -1,4 +1,4 @@
-"""The scheduler alone writes a sequence. mypy can't say so, and so this reads the source."""
+"""`scheduling` alone writes a sequence. mypy can't say so, and so this reads the source."""
 
 import ast
 import dataclasses
@@ -30,9 +30,9 @@ def writes_in(path):
 
 
 def test_only_the_scheduler_changes_a_sequence():
-    assert "sequence.tokens" in writes_in(ROOT / "engine_worker/scheduling/scheduler.py")
+    assert "sequence.tokens" in writes_in(ROOT / "engine_worker/scheduling/queue.py")
     paths = [path for name in READERS for path in (ROOT / "engine_worker" / name).rglob("*.py")]
     writes = set().union(*map(writes_in, paths))
-    # These two belong to a stream from vLLM and to the scheduler's totals.
-    others = {"stream.cached_tokens", "self._scheduler.totals.cached_tokens"}
+    # These two belong to a stream from vLLM and to the queue's totals.
+    others = {"stream.cached_tokens", "self._queue.totals.cached_tokens"}
     assert {write for write in writes if write.count(".") > 1 or "self." not in write} == others

@@ -57,7 +57,7 @@ class WorkerMachine(RuleBasedStateMachine):
         self.most_in_flight = 2 if overlaps else 1
 
     def on_end(self, sequence, reason, stage=None):
-        assert reason != "requeued" or sequence.siblings.ids[0] not in self.started
+        assert reason != "requeued" or sequence.request.ids[0] not in self.started
         del self.open[sequence.id]  # fails for a second terminal result
 
     def record(self, change):
@@ -141,8 +141,8 @@ class WorkerMachine(RuleBasedStateMachine):
             if half_steps > 30 and not (self.scheduler.sequences or self.in_flight):
                 return
             may_begin = not self.in_flight or self.member.is_steady
-            has_room = len(self.in_flight) < self.most_in_flight
-            if not (may_begin and has_room and self.begin_step()) and self.in_flight:
+            may_launch = len(self.in_flight) < self.most_in_flight
+            if not (may_begin and may_launch and self.begin_step()) and self.in_flight:
                 self.end_step()
 
     def begin_step(self):
@@ -158,6 +158,7 @@ class WorkerMachine(RuleBasedStateMachine):
             assert not self.pause_returned
             self.no_waiting_caller_falls_far_behind()
             chunks = self.scheduler.schedule()
+            self.drop_lost_state()
             assert sum(chunk.end - chunk.start for chunk in chunks) <= BUDGET
             has_work = self.scheduler.waiting or self.scheduler.running
             assert chunks or self.in_flight or not has_work
@@ -169,18 +170,27 @@ class WorkerMachine(RuleBasedStateMachine):
         assert not (member.frozen and self.in_flight)
         return bool(chunks)
 
+    def drop_lost_state(self):
+        self.engine.drop_state(self.scheduler.lost_state)
+        self.scheduler.lost_state = []
+
+    @invariant()
+    def the_engine_hears_of_each_sequence_that_stops_running(self):
+        running = {sequence.id for sequence in self.scheduler.running}
+        assert self.engine.states.keys() - set(self.scheduler.lost_state) <= running
+
     def launch(self, chunks):
-        owners = {id(sequence.tokens): sequence for sequence in self.scheduler.sequences.values()}
         weights = self.member.weights
         results, generations = self.engine.step(chunks, weights.generation)
         self.in_flight.append((weights, results, chunks))
         for chunk, read in zip(chunks, generations, strict=True):
-            sequence = owners[id(chunk.tokens)]
+            sequence = self.scheduler.sequences[chunk.sequence]
+            assert chunk.tokens is sequence.tokens
             assert min(read) >= self.oldest_kv[sequence.id]
             assert chunk.end <= sequence.prompt_len + max(sequence.sampling.max_tokens - 1, 0)
             caller = sequence.caller
             self.served[caller.name] += (chunk.end - chunk.start) / caller.weight
-            self.started.add(sequence.siblings.ids[0])
+            self.started.add(sequence.request.ids[0])
 
     def no_slot_is_idle_for_fairness(self, chunks):
         has_budget = sum(chunk.end - chunk.start for chunk in chunks) < BUDGET
@@ -250,10 +260,12 @@ class WorkerMachine(RuleBasedStateMachine):
     def teardown(self):
         self.resume()
         self.run(12_000)
+        self.drop_lost_state()
         assert not (
             self.open
             or self.scheduler.sequences
             or self.scheduler.pool.used
+            or self.engine.states
             or self.member._awaiting_resume
         )
 

@@ -41,7 +41,9 @@ class Worker:
         """Gives each caller's tokens."""
         tokens = Counter()
         for _ in range(steps):
-            results, _ = self.engine.step(self.scheduler.schedule(), 0)
+            chunks = self.scheduler.schedule()
+            self.engine.drop_state(self.scheduler.lost_state)
+            results, _ = self.engine.step(chunks, 0)
             tokens.update(each.caller.name for each, _, _ in self.scheduler.complete(results))
         return tokens
 

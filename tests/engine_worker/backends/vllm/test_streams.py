@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from engine_worker.backends.vllm.streams import Streams
-from engine_worker.scheduling.scheduler import Scheduler
+from engine_worker.scheduling.queue import SequenceQueue
 from engine_worker.scheduling.sequence import Sequence
 from tidegate.protocol.sampling import Sampling
 
@@ -15,10 +15,10 @@ LAST_CHOICE = {"token_ids": [5], "finish_reason": "stop", "weight_versions": [{}
 
 @pytest.mark.parametrize("event", [{"usage": "none"}, {"choices": [LAST_CHOICE]}])
 def test_an_exception_in_following_a_stream_breaks_it(event):
-    scheduler = Scheduler(10, 100, 1, 100)
+    queue = SequenceQueue(10, 100, 1)
     sequence = Sequence(("link", 1), [5], 1, Sampling(8))
-    scheduler.add(sequence)
-    scheduler.enqueue(sequence)
+    queue.add(sequence)
+    queue.enqueue(sequence)
 
     async def generate(body, on_event):
         on_event(event)
@@ -26,7 +26,7 @@ def test_an_exception_in_following_a_stream_breaks_it(event):
     async def follow():
         changed = asyncio.Event()
         upstream = SimpleNamespace(generate=generate)
-        streams = Streams(upstream, scheduler, "tag", [], None, lambda: None, changed.set)
+        streams = Streams(upstream, queue, "tag", [], None, lambda: None, changed.set)
         streams.open_waiting()
         await asyncio.wait_for(changed.wait(), 10)
         assert "makes no sense" in streams.broken[sequence.id]

@@ -1,0 +1,97 @@
+"""Who may join a worker's queue, and who may leave it for another's."""
+
+from engine_worker.scheduling.queue import SequenceQueue
+from engine_worker.scheduling.sequence import Request, Sequence
+from engine_worker.scheduling.step import SequenceId
+from tidegate.protocol.commands import Submit
+from tidegate.protocol.messages import Refusal
+from tidegate.protocol.prompts import UnreadPrompt
+
+
+def refusal(
+    queue: SequenceQueue, submit: Submit, max_waiting: int, already_held: int
+) -> Refusal | None:
+    """Why a request doesn't fit the context or the queue."""
+    context = queue.max_model_len
+    longest = max(len(submit.prompts[each.prompt]) + len(each.output) for each in submit.choices)
+    least_output = 1 if submit.sampling.max_tokens else 0
+    if longest + least_output > context:
+        message = f"{longest} tokens leave no room in this worker's context of {context}"
+        return Refusal("invalid", message, "prompt")
+    if submit.continuation:
+        return None
+    return _limit_refusal(queue, submit, max_waiting, already_held)
+
+
+def _limit_refusal(
+    queue: SequenceQueue, submit: Submit, max_waiting: int, already_held: int
+) -> Refusal | None:
+    caller = submit.caller
+    share = queue.shares.by_caller.get(caller.name)
+    own_ahead = (share.queued if share else 0) - already_held
+    # A request with more choices than a limit would be refused at every retry. So a caller with
+    # nothing in the queue may send one of any size.
+    if not own_ahead:
+        return None
+    own_queue = own_ahead + len(submit.choices)
+    if caller.max_waiting is not None and own_queue - queue.free_slots > caller.max_waiting:
+        message = f"caller {caller.name!r} is at its limit of {caller.max_waiting} waiting choices"
+        return Refusal("caller_limit", message)
+    # One caller may fill the whole queue, but that keeps no other from its share of it.
+    is_full = queue.queued - already_held + len(submit.choices) > max_waiting
+    if is_full and own_queue > max_waiting * queue.shares.fraction_of_queue(caller):
+        return Refusal("overloaded", f"the queue is at its limit of {max_waiting} choices")
+    return None
+
+
+def sequences_of(link: str, submit: Submit, now: float) -> list[Sequence]:
+    sequences = []
+    request = Request([(link, start.key) for start in submit.choices], submit.no_requeue)
+    prompt_hashes: list[list[bytes]] = [[] for _ in submit.prompts]
+    for start in submit.choices:
+        prompt = submit.prompts[start.prompt]
+        tokens, unread = _tokens_or_unread(prompt, start.output)
+        sequence = Sequence(
+            id=(link, start.key),
+            tokens=tokens,
+            unread=unread,
+            prompt_len=len(prompt),
+            sampling=submit.sampling,
+            choice=start.choice,
+            caller=submit.caller,
+            priority=submit.priority if submit.caller.may_jump else 0,
+            own_priority=submit.priority,
+            request=request,
+            cache_salt=submit.cache_salt,
+            arrived_at=now,
+            prefill_only=submit.handoff == "give",
+            prompt_hashes=prompt_hashes[start.prompt],
+        )
+        sequences.append(sequence)
+    return sequences
+
+
+def _tokens_or_unread(
+    prompt: list[int] | UnreadPrompt, output: list[int]
+) -> tuple[list[int], UnreadPrompt | None]:
+    if isinstance(prompt, UnreadPrompt):
+        if not output:
+            return [], prompt
+        prompt = prompt.read()
+    return (prompt + output if output else prompt), None
+
+
+def movable(queue: SequenceQueue, link: str, choices: int, *, is_leaving: bool) -> list[SequenceId]:
+    """Whole requests of a link that haven't started, with about that many choices in all.
+
+    They are the ones that would start next, since they are bound for free slots.
+    """
+    chosen: dict[SequenceId, None] = {}  # an ordered set
+    for sequence in sorted(queue.waiting, key=queue.shares.claim):
+        if len(chosen) >= choices:
+            break
+        request = sequence.request
+        pinned = request.started or sequence.prefill_only or (request.no_requeue and not is_leaving)
+        if sequence.id[0] == link and not pinned:
+            chosen |= dict.fromkeys(request.ids)
+    return list(chosen)

@@ -1,0 +1,199 @@
+"""The one owner of a worker's sequences: who waits, who runs, and what each has produced.
+
+It knows nothing of steps or blocks. The sidecar uses it as it is, since vLLM plans its own memory.
+For our engines, `Scheduler` adds that planning.
+"""
+
+from bisect import bisect_left, insort
+from collections.abc import Callable
+from dataclasses import dataclass
+from operator import attrgetter
+
+from engine_worker.scheduling.sequence import Sequence, State
+from engine_worker.scheduling.shares import Shares
+from engine_worker.scheduling.step import Grammar, Result, SequenceId
+from tidegate.protocol.sampling import Extra
+
+Output = tuple[Sequence, int | None, Extra | None]
+
+_ORDER = attrgetter("order")
+_QUEUED = ("held", "waiting")
+
+
+@dataclass(slots=True)
+class Totals:
+    prefilled_tokens: int = 0  # computed, so without cache hits and with recomputation
+    generated_tokens: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    preemptions: int = 0
+
+
+class SequenceQueue:
+    def __init__(
+        self,
+        kv_blocks: int,
+        max_model_len: int,
+        max_num_seqs: int,
+        clock: Callable[[], float] = lambda: 0.0,
+    ) -> None:
+        self.kv_blocks = kv_blocks  # for the metrics
+        self.max_model_len = max_model_len
+        self.sequences: dict[SequenceId, Sequence] = {}
+        # Each of these is sorted by `Sequence.order`.
+        self.waiting: list[Sequence] = []
+        self.running: list[Sequence] = []
+        self.retained: list[Sequence] = []
+        self.totals = Totals()
+        self.shares = Shares()
+        # Counts how often the prefix cache has been cleared. A sequence that began before a
+        # clearing may hold KV of older weights, which must not enter the cache after it.
+        self.cache_epoch = 0
+        self._max_num_seqs = max_num_seqs
+        self._clock = clock
+        self._arrivals = 0
+
+    @property
+    def queued(self) -> int:
+        """Sequences that are held or waiting."""
+        return len(self.sequences) - len(self.running) - len(self.retained)
+
+    @property
+    def can_start(self) -> bool:
+        """Whether a sequence waits, and the batch has a slot for it."""
+        return bool(self.waiting) and len(self.running) < self._max_num_seqs
+
+    @property
+    def room(self) -> int:
+        """How many more sequences could start at once. Below zero, it is the backlog."""
+        return self.free_slots - self.queued
+
+    # A sequence's life, in order
+
+    def add(self, sequence: Sequence) -> None:
+        self._arrivals += 1
+        sequence.order = (sequence.priority, sequence.own_priority, self._arrivals)
+        self.shares.of(sequence.caller).queued += 1
+        self.sequences[sequence.id] = sequence
+
+    def constrain(self, sequence: Sequence, grammar: Grammar) -> None:
+        sequence.grammar = grammar
+
+    def enqueue(self, sequence: Sequence) -> None:
+        if sequence.state == "held":
+            self._move(sequence, "waiting")
+
+    def start(self, sequence: Sequence) -> None:
+        """Run a waiting sequence whose prompt has been read. What is `computed` was cached."""
+        if sequence.cached_tokens is None:
+            sequence.tokens = sequence.tokens.copy()  # its output is its own
+            sequence.cached_tokens = min(sequence.computed, sequence.prompt_len)
+            sequence.started_at = self._clock()
+            sequence.request.started = True
+            if not sequence.pull_url:  # else the prefill worker has counted this prompt
+                self.totals.prompt_tokens += sequence.prompt_len
+                self.totals.cached_tokens += sequence.cached_tokens
+        self._move(sequence, "running")
+
+    def note_computed(self, sequence: Sequence, end: int) -> None:
+        """Another server has computed its KV up to this position."""
+        sequence.computed = end
+
+    def stop_pulling(self, sequence: Sequence) -> None:
+        """Whatever a prefill worker has not handed off by now is computed here."""
+        for follower in sequence.followers:
+            self.enqueue(follower)
+        sequence.followers = []
+        sequence.pull_url = None
+
+    def add_result(self, sequence: Sequence, result: Result) -> Output:
+        """Take in what follows a running sequence's last token, which may finish it."""
+        if result.error:
+            self.finish(sequence.id)
+            return sequence, None, {"finish": "error", "error": result.error}
+        extra: Extra = {}
+        if sequence.first_output_at is None:
+            sequence.first_output_at = self._clock()
+            extra["prefill_seconds"] = sequence.first_output_at - (sequence.started_at or 0)
+        if len(sequence.tokens) == sequence.prompt_len:
+            extra["cached_tokens"] = sequence.cached_tokens or 0
+            if sequence.scores_prompt:
+                extra["prompt_scores"] = sequence.prompt_scores
+                sequence.prompt_scores = []
+        if sequence.prefill_only:
+            self._move(sequence, "retained")
+            return sequence, None, extra
+        if result.token is not None:
+            sequence.tokens.append(result.token)
+        if result.score:
+            extra["score"] = result.score
+        if result.mask:
+            extra["mask"] = result.mask
+        if result.token in sequence.sampling.stop_set:
+            extra["finish"] = "stop"
+        elif len(sequence.tokens) >= self._longest(sequence):
+            extra["finish"] = "length"
+        if "finish" in extra:
+            self.finish(sequence.id)
+        return sequence, result.token, extra or None
+
+    def preempt(self, sequence: Sequence) -> None:
+        """Put a running sequence back in the queue. Its KV will be computed again."""
+        self._move(sequence, "waiting")
+        self._free(sequence)
+        if sequence.grammar:
+            sequence.grammar.release()
+
+    def finish(self, id: SequenceId) -> None:
+        """The only way out, at any stage. The caller sends the terminal result."""
+        sequence = self.sequences.pop(id, None)
+        if sequence:
+            self._move(sequence, "finished")
+            self._free(sequence)
+            sequence.grammar = None
+            self.stop_pulling(sequence)
+            if not self.sequences:
+                self.shares.by_caller.clear()
+
+    # What a planner of memory extends
+
+    @property
+    def free_slots(self) -> int:
+        return self._max_num_seqs - len(self.running)
+
+    @property
+    def kv_blocks_used(self) -> int:
+        return 0
+
+    def clear_cache(self) -> None:
+        """No later sequence may reuse the KV that exists now."""
+        self.cache_epoch += 1
+
+    def drop_all_kv(self) -> None:
+        """Nor may the running ones keep theirs."""
+        self.clear_cache()
+
+    def _free(self, sequence: Sequence) -> None:
+        """The one place where a sequence loses its memory."""
+        sequence.computed = 0
+
+    # Inside
+
+    def _longest(self, sequence: Sequence) -> int:
+        return min(sequence.prompt_len + sequence.sampling.max_tokens, self.max_model_len)
+
+    def _move(self, sequence: Sequence, state: State) -> None:
+        share = self.shares.by_caller[sequence.caller.name]
+        lists = {
+            "waiting": (self.waiting, share.waiting),
+            "running": (self.running,),
+            "retained": (self.retained,),
+        }
+        for old in lists.get(sequence.state, ()):
+            del old[bisect_left(old, sequence.order, key=_ORDER)]
+        if state == "waiting" and not share.waits_with(sequence.priority):
+            self.shares.begin_waiting(share, sequence.priority)
+        for new in lists.get(state, ()):
+            insort(new, sequence, key=_ORDER)
+        share.queued += (state in _QUEUED) - (sequence.state in _QUEUED)
+        sequence.state = state
