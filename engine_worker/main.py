@@ -12,6 +12,7 @@ from typing import cast
 from engine_worker.backends.stepped.loading import load_stepped_backend
 from engine_worker.backends.vllm.attaching import attach
 from engine_worker.checkpoints.config import ConfigError
+from engine_worker.checkpoints.library import hide_torch
 from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.engines.interface import StartupError
 from engine_worker.membership.agreement import claim_fleet
@@ -57,6 +58,8 @@ def main() -> None:
         parser.error("MODEL is required")
     settings = read_settings(WorkerSettings, parser, flags)
     configure_logs("worker", settings.log_level, settings.log_format)
+    if settings.engine != "torch":
+        hide_torch()
     run_process(parser.prog, lambda: _run(flags.model, settings))
 
 

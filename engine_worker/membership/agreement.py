@@ -12,8 +12,7 @@ from engine_worker.checkpoints.tokenizer import text_traits
 from engine_worker.checkpoints.traits import differences
 from engine_worker.membership.backend import LoadedBackend
 from engine_worker.membership.member import Member
-from readiness import changes
-from readiness.changes import Refused, Snapshot
+from readiness.changes import Refused, Snapshot, updates
 from readiness.records import Intent, Report
 from readiness.view import FleetView
 from tidegate.runtime.lifetime import Fatal
@@ -79,7 +78,7 @@ async def claim_fleet(view: FleetView, member: Member, loaded: LoadedBackend, na
 
     def claim(fleet: Snapshot) -> Intent:
         stamps = loaded.boot_shard_stamps
-        claimed = changes.claim_fleet(fleet, member.model, loaded.boot_fingerprint, stamps)
+        claimed = updates.claim_fleet(fleet, member.model, loaded.boot_fingerprint, stamps)
         replaced = fleet.intent.weights
         if claimed.weights != replaced and is_mix(stamps, replaced.shard_stamps):
             raise Fatal(

@@ -20,7 +20,7 @@ from engine_worker.scheduling.step import SequenceId
 from engine_worker.updates.checker import UpdateChecker
 from engine_worker.updates.offer import Offer
 from engine_worker.updates.sources.in_place import InPlace
-from readiness.records import Depth, WeightsId
+from readiness.records import MemoryState, WeightsId
 from tidegate.protocol.commands import Submit
 from tidegate.protocol.messages import Refusal
 from tidegate.protocol.model import ModelCard, TokenizerFiles
@@ -126,15 +126,15 @@ class Membership(Protocol):
     def lost_weights(self, cause: str) -> None:
         """The live weights are no longer any that the fleet knows."""
 
-    def take_due_depth(self) -> Depth | None:
-        """Memory to give back or to take again, right after `settle`. `depth_changed` must follow.
+    def take_due_memory(self) -> MemoryState | None:
+        """Memory to give back or to take again, right after `settle`. `memory_changed` must follow.
 
         The queue then holds no KV, and at `NO_WEIGHTS` the worker is already stale.
         """
 
-    def depth_changed(self, error: str | None) -> None: ...
+    def memory_changed(self, error: str | None) -> None: ...
 
-    def lost_depth(self, cause: str) -> None:
+    def doubt_memory(self, cause: str) -> None:
         """Its memory may no longer be as the last change left it, so that change is due again."""
 
 

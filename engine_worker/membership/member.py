@@ -15,7 +15,7 @@ from engine_worker.scheduling.queue import SequenceQueue
 from engine_worker.scheduling.sequence import Sequence
 from engine_worker.scheduling.step import SequenceId
 from readiness.changes import Snapshot
-from readiness.records import Depth, Intent, Model, Report, WeightsId, WorkerState
+from readiness.records import Intent, MemoryState, Model, Report, WeightsId, WorkerState
 from tidegate.protocol.commands import Submit
 from tidegate.protocol.messages import Refusal
 from tidegate.protocol.sampling import EndReason
@@ -77,12 +77,12 @@ class Member:
 
     @property
     def has_staging(self) -> bool:
-        return max(self.memory.depth, self.memory.wanted(self.intent)) <= Depth.NO_KV_CACHE
+        return max(self.memory.state, self.memory.wanted(self.intent)) <= MemoryState.NO_KV_CACHE
 
     @property
     def why_no_staging(self) -> str | None:
         """None if the staging buffers are there, or on their way back."""
-        if self.memory.wanted(self.intent) > Depth.NO_KV_CACHE:
+        if self.memory.wanted(self.intent) > MemoryState.NO_KV_CACHE:
             return "the weights are asleep"
         if not self.has_staging and self.memory.has_failed_at(self.intent):
             return f"it could not wake: {self.memory.error}"
@@ -91,14 +91,14 @@ class Member:
     @property
     def may_sample(self) -> bool:
         states = self.states
-        return states.pause == "running" and states.weights == "fresh" and not self.memory.depth
+        return states.pause == "running" and states.weights == "fresh" and not self.memory.state
 
     @property
     def is_steady(self) -> bool:
-        """Whether `settle` and `take_due_depth` would leave the batch and the engine alone."""
+        """Whether `settle` and `take_due_memory` would leave the batch and the engine alone."""
         if self.intent is not self._settled_intent or self.intent.pause:
             return False
-        return self.may_sample and self.current and self.memory.next_depth(self.intent) is None
+        return self.may_sample and self.current and self.memory.next_state(self.intent) is None
 
     @property
     def keeps_kv(self) -> bool:
@@ -154,7 +154,7 @@ class Member:
         if current:
             self.weights = self.intent.weights  # takes up the label
         # A sleep can end without this worker's memory, if it failed to get that back.
-        lacks_memory = self.memory.depth > 0 and not self.intent.sleep
+        lacks_memory = self.memory.state > 0 and not self.intent.sleep
         states.handle("caught_up" if current and not lacks_memory else "fell_behind")
 
         event = self._pause_event(can_report)
@@ -226,22 +226,24 @@ class Member:
 
     # Sleep
 
-    def take_due_depth(self, *, staging_in_use: bool) -> Depth | None:
+    def take_due_memory(self, *, staging_in_use: bool) -> MemoryState | None:
         """The next change of memory, right after `settle`. `memory.end_change` must follow."""
-        depth = self.memory.next_depth(self.intent)
-        if depth is None:
+        target = self.memory.next_state(self.intent)
+        if target is None:
             return None
-        if depth > self.memory.depth:
+        if target > self.memory.state:
             may_sample_again = not self.frozen or self.intent.finishing
-            if may_sample_again or (staging_in_use and depth > Depth.NO_KV_CACHE):
+            if may_sample_again or (staging_in_use and target > MemoryState.NO_KV_CACHE):
                 return None
             self.queue.drop_all_kv()
             self.end([each.id for each in self.queue.retained], "moved")
-        if depth == Depth.NO_WEIGHTS:
+        if target == MemoryState.NO_WEIGHTS:
             self.committed(WeightsId(fingerprint="dropped"))
             self.settle()
-        self.memory.begin_change(depth, self.intent)
-        return depth
+        self.memory.begin_change(target, self.intent)
+        return target
+
+    take_due_depth = take_due_memory
 
     # Requests
 

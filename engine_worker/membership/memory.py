@@ -1,6 +1,6 @@
 """How much of its memory a worker has given back, and which change is due next. No I/O."""
 
-from readiness.records import Depth, Intent, MemoryReport
+from readiness.records import Intent, MemoryReport, MemoryState
 
 _RETRY_MILLISECONDS = 1000
 
@@ -10,8 +10,8 @@ class Memory:
         """`obstacle` says why the backend can't give memory back, if it can't."""
         self.error: str | None = None  # why the last change failed
         self._obstacle = obstacle
-        self._depth = Depth.AWAKE
-        self._target: Depth | None = None  # of the change under way
+        self._state = MemoryState.AWAKE
+        self._target: MemoryState | None = None  # of the change under way
         self._tried_epoch = 0
         self._failed_epoch = 0
         self._retry_at = 0  # by Redis's clock; 0 until the first read after a failure
@@ -19,24 +19,26 @@ class Memory:
         self._release_failed = False
 
     @property
-    def depth(self) -> Depth:
+    def state(self) -> MemoryState:
         """Memory counts as gone from the start of its release until the end of its return."""
-        return max(self._depth, self._target or Depth.AWAKE)
+        return max(self._state, self._target or MemoryState.AWAKE)
 
-    def wanted(self, intent: Intent) -> Depth:
-        return Depth.AWAKE if self._obstacle else intent.depth
+    def wanted(self, intent: Intent) -> MemoryState:
+        return MemoryState.AWAKE if self._obstacle else intent.memory
 
-    def next_depth(self, intent: Intent) -> Depth | None:
+    def next_state(self, intent: Intent) -> MemoryState | None:
         wanted = self.wanted(intent)
-        if not self.error and wanted == self._depth:
+        if not self.error and wanted == self._state:
             return None
         if self.has_failed_at(intent) and not self._may_retry:
             return None
         # The weights come back by themselves, so that they are usable even if the pool won't fit.
         # But a pool that can't be freed must not stand in the way of a wake.
-        if wanted < Depth.NO_KV_CACHE < self._depth and not self._release_failed:
-            return Depth.NO_KV_CACHE
+        if wanted < MemoryState.NO_KV_CACHE < self._state and not self._release_failed:
+            return MemoryState.NO_KV_CACHE
         return wanted
+
+    next_depth = next_state
 
     def has_failed_at(self, intent: Intent) -> bool:
         return self.error is not None and self._failed_epoch >= intent.pause_epoch
@@ -49,14 +51,14 @@ class Memory:
         self._may_retry = now >= self._retry_at
         return self._may_retry
 
-    def begin_change(self, target: Depth, intent: Intent) -> None:
+    def begin_change(self, target: MemoryState, intent: Intent) -> None:
         self._target = target
         self._tried_epoch = intent.pause_epoch
 
     def end_change(self, error: str | None) -> None:
         assert self._target is not None
-        self._release_failed = error is not None and self._target >= self._depth
-        self._depth = self.depth if error else self._target
+        self._release_failed = error is not None and self._target >= self._state
+        self._state = self.state if error else self._target
         self._target = None
         self.error = error
         self._failed_epoch = self._tried_epoch if error else 0
@@ -65,13 +67,13 @@ class Memory:
 
     def doubt(self, cause: str) -> None:
         """The last change may have been undone, so it is due again."""
-        if self._depth:
+        if self._state:
             self.error = cause
             self._failed_epoch = 0
 
     def report(self) -> MemoryReport:
         return MemoryReport(
-            depth=int(self._depth),
+            depth=int(self._state),
             error=self.error,
             failed_epoch=self._failed_epoch,
             obstacle=self._obstacle,

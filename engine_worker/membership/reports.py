@@ -13,7 +13,7 @@ from engine_worker.membership.member import Member
 from engine_worker.updates.updater import Updater
 from readiness.records import Report
 from readiness.store import REDIS_ERRORS
-from readiness.view import BEATS_PER_LEASE, FleetView
+from readiness.view import HEARTBEATS_PER_LEASE, FleetView
 from tidegate.protocol.messages import Heartbeat, Room
 
 log = logging.getLogger("tidegate.worker")
@@ -99,8 +99,8 @@ class Reporter:
     async def keep_links(self) -> None:
         """Send heartbeats and drop silent gateways. This needs no Redis, so streams outlast it."""
         while True:
-            await asyncio.sleep(self._view.beat)
-            self._links.close_silent(BEATS_PER_LEASE if self._backend.healthy else 0)
+            await asyncio.sleep(self._view.heartbeat)
+            self._links.close_silent(HEARTBEATS_PER_LEASE if self._backend.healthy else 0)
             self._links.broadcast(self.heartbeat())
 
     # A worker that no gateway can reach serves nobody, and must not pass for ready.
@@ -117,9 +117,9 @@ class Reporter:
                 self.announce()
             unreached = self._gateways_lack_us and not self._links and self._view.redis_up
             heartbeats_unreached = heartbeats_unreached + 1 if unreached else 0
-            if heartbeats_unreached == BEATS_PER_LEASE:
+            if heartbeats_unreached == HEARTBEATS_PER_LEASE:
                 log.warning("unreachable", extra={"fields": {"cause": self._why_no_link()}})
-            await asyncio.sleep(self._view.beat)
+            await asyncio.sleep(self._view.heartbeat)
 
     def note_wrong_key(self) -> None:
         self._saw_wrong_key = True

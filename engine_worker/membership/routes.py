@@ -123,7 +123,7 @@ class _TakeUpload:
         if call.number > link.last_call:
             link.last_call = call.number
             if call.intent:
-                self._worker.view.offer(call.intent)
+                self._worker.view.learn(call.intent)
             for command in call.commands:
                 self._worker.commands.handle(link, command)
 

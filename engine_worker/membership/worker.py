@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import replace
 
-from engine_worker.checkpoints.raw_config import read_raw_config
+from engine_worker.checkpoints.config import read_raw_config
 from engine_worker.membership.agreement import Agreement
 from engine_worker.membership.backend import LoadedBackend
 from engine_worker.membership.commands import CommandHandler
@@ -22,7 +22,7 @@ from engine_worker.updates.offer import Offer
 from engine_worker.updates.sources.broadcast import BroadcastGroups
 from engine_worker.updates.target import BootWeights, UpdateTarget
 from engine_worker.updates.updater import Updater
-from readiness.records import Depth, Intent, Model, Report, Role, WeightsId
+from readiness.records import Intent, MemoryState, Model, Report, Role, WeightsId
 from readiness.store import REDIS_ERRORS, Store
 from readiness.view import FleetView, Trust
 from tidegate.protocol.messages import Ended, NewIntent
@@ -82,9 +82,7 @@ class Worker:
             self.view,
             on_change=self.wake_and_announce,
         )
-        identity = Report(
-            id, url, role, vllm_ranks=in_place.ranks if in_place else 0, can_drain=True
-        )
+        identity = Report(id, url, role, vllm_ranks=in_place.ranks if in_place else 0)
         self.agreement = Agreement(id, loaded, self.view, settings)
         self.reporter = Reporter(
             identity, self.member, self.updater, self.backend, self.links, self.view, self.agreement
@@ -189,21 +187,21 @@ class Worker:
     def lost_weights(self, cause: str) -> None:
         self.updater.lost_weights(cause)
 
-    def take_due_depth(self) -> Depth | None:
-        return self.member.take_due_depth(staging_in_use=self.updater.has_job)
+    def take_due_memory(self) -> MemoryState | None:
+        return self.member.take_due_memory(staging_in_use=self.updater.has_job)
 
-    def depth_changed(self, error: str | None) -> None:
+    def memory_changed(self, error: str | None) -> None:
         memory = self.member.memory
         is_new = error != memory.error
         memory.end_change(error)
         if not error:
-            log.info("memory", extra={"fields": {"depth": memory.depth.name.lower()}})
+            log.info("memory", extra={"fields": {"depth": memory.state.name.lower()}})
         elif is_new:
             log.warning("a sleep or a wake failed", extra={"fields": {"cause": error}})
         self.updater.on_intent()
         self.reporter.announce()
 
-    def lost_depth(self, cause: str) -> None:
+    def doubt_memory(self, cause: str) -> None:
         self.member.memory.doubt(cause)
 
     # Endings

@@ -25,7 +25,7 @@ from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.scheduling.sequence import Sequence
 from engine_worker.scheduling.step import Chunk, SequenceId
 from engine_worker.updates.job import describe
-from readiness.records import Depth
+from readiness.records import MemoryState
 from tidegate.protocol.commands import Submit
 from tidegate.protocol.messages import Refusal
 from tidegate.protocol.sampling import LOGPROB_TOKEN_IDS, GrammarSource
@@ -100,10 +100,12 @@ class SteppedBackend:
                 continue  # the intent may have moved on meanwhile
             membership.settle()
             self._work.clear()
-            depth = membership.take_due_depth()
-            if depth is not None:
+            target = membership.take_due_memory()
+            if target is not None:
                 self._drop_lost_state()
-                membership.depth_changed(await self._on_thread(_go_to_depth, self._engine, depth))
+                membership.memory_changed(
+                    await self._on_thread(change_memory, self._engine, target)
+                )
                 continue
             on_trial = self._suspects.take_group() if membership.may_sample else None
             chunks = self._scheduler.schedule(on_trial) if membership.may_sample else []
@@ -178,16 +180,16 @@ class SteppedBackend:
         return 0 if self._busy_since is None else time.monotonic() - self._busy_since
 
 
-def _go_to_depth(engine: Engine, depth: Depth) -> str | None:
+def change_memory(engine: Engine, target: MemoryState) -> str | None:
     """Runs on the steps' thread. Returns the cause of a failure, such as a GPU that is full."""
     try:
-        if depth > Depth.AWAKE:
+        if target > MemoryState.AWAKE:
             engine.release_pool()
-        if depth > Depth.NO_KV_CACHE:
-            engine.release_weights(keep_on_host=depth == Depth.WEIGHTS_ON_HOST)
+        if target > MemoryState.NO_KV_CACHE:
+            engine.release_weights(keep_on_host=target == MemoryState.WEIGHTS_ON_HOST)
         else:
             engine.restore_weights()
-        if depth == Depth.AWAKE:
+        if target == MemoryState.AWAKE:
             engine.restore_pool()
     except Exception as error:  # a worker that exited would lose weights that only it may hold
         return describe(error)

@@ -21,7 +21,7 @@ from engine_worker.scheduling.handoffs import give_up_on
 from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.scheduling.sequence import Sequence
 from engine_worker.scheduling.step import BLOCK_SIZE, SequenceId
-from readiness.view import BEATS_PER_LEASE
+from readiness.view import HEARTBEATS_PER_LEASE
 from tidegate.runtime.keys import bearer
 from tidegate.runtime.tasks import run_in_background
 from tidegate.runtime.worker_settings import WorkerSettings
@@ -87,7 +87,7 @@ class HandoffSender:
         """Free what nobody pulls. This is a backstop: an abort or a closed link comes first."""
         paused_at = 0.0
         while True:
-            await asyncio.sleep(self._settings.lease / BEATS_PER_LEASE)
+            await asyncio.sleep(self._settings.lease / HEARTBEATS_PER_LEASE)
             self.note_retained()
             now = time.monotonic()
             if self._membership.paused:

@@ -19,8 +19,8 @@ from engine_worker.membership.backend import BlockRequest, HandoffCounts, Member
 from engine_worker.scheduling.queue import SequenceQueue
 from engine_worker.scheduling.sequence import Sequence
 from engine_worker.scheduling.step import SequenceId
-from readiness.records import Depth
-from readiness.view import BEATS_PER_LEASE
+from readiness.records import MemoryState
+from readiness.view import HEARTBEATS_PER_LEASE
 from tidegate.protocol.commands import Submit
 from tidegate.protocol.messages import Refusal
 from tidegate.protocol.sampling import GrammarSource
@@ -66,7 +66,7 @@ class VllmBackend:
         self._weights = LiveWeights(membership, self._controls, self._streams, spool, self.in_place)
         self._work = asyncio.Event()
         self._turn = asyncio.Lock()  # held by whoever is changing vLLM's state
-        self._heartbeat_seconds = settings.lease / BEATS_PER_LEASE
+        self._heartbeat_seconds = settings.lease / HEARTBEATS_PER_LEASE
         self._checked_at = 0.0
         self._probed_at = 0.0
 
@@ -122,9 +122,9 @@ class VllmBackend:
             self._health.heard()  # the reload has the whole timeout
             await self._weights.commit(offer)
         await self._follow_intent()
-        depth = self._membership.take_due_depth()
-        if depth is not None:
-            await self._go_to_depth(depth)
+        target = self._membership.take_due_memory()
+        if target is not None:
+            await self._change_memory(target)
             return
 
         if self._controls.paused:
@@ -158,8 +158,8 @@ class VllmBackend:
             self._health.heard()  # the reload has the whole timeout
             await self._read_flags_again()
             if not self._controls.has_pool:
-                self._membership.lost_depth("vLLM has restarted")
-                await self._controls.go_to_depth(Depth.AWAKE)  # a reload needs its memory
+                self._membership.doubt_memory("vLLM has restarted")
+                await self._controls.change_memory(MemoryState.AWAKE)  # a reload needs its memory
             await self._weights.restore(seen, self._server)
 
     async def _read_flags_again(self) -> None:
@@ -187,18 +187,18 @@ class VllmBackend:
             if sampling:
                 await self._controls.resume()
 
-    async def _go_to_depth(self, depth: Depth) -> None:
+    async def _change_memory(self, target: MemoryState) -> None:
         self._health.heard()  # the change has the whole timeout
         self._membership.end([each.id for each in self.queue.running], "moved")
         error = None
         try:
-            if depth == Depth.NO_WEIGHTS:
+            if target == MemoryState.NO_WEIGHTS:
                 self._weights.forget()
                 await self._weights.mark_as_writing()
-            await self._controls.go_to_depth(depth)
+            await self._controls.change_memory(target)
         except UpstreamError as failure:
             error = str(failure)
-        self._membership.depth_changed(error)
+        self._membership.memory_changed(error)
         self.wake()
 
     @contextlib.asynccontextmanager

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from engine_worker.backends.vllm.health import Health
 from engine_worker.backends.vllm.upstream import Upstream, UpstreamError
-from readiness.records import Depth
+from readiness.records import MemoryState
 
 
 class Controls:
@@ -33,23 +33,23 @@ class Controls:
         self.paused = False
         self._health.heard()
 
-    async def go_to_depth(self, depth: Depth) -> None:
+    async def change_memory(self, target: MemoryState) -> None:
         """vLLM must hold no requests, since it resumes by itself once it is fully awake."""
         self._health.cancel_probe()
         may_have_pool = self.has_pool is not False
         self.has_pool = None
         self.paused = None
-        if depth == Depth.AWAKE:
+        if target == MemoryState.AWAKE:
             await self._upstream.post("/wake_up")
-        elif depth == Depth.NO_KV_CACHE:
+        elif target == MemoryState.NO_KV_CACHE:
             if may_have_pool:
                 # Not every release of vLLM can give back its pool alone.
                 await self._upstream.post("/sleep?level=1&mode=keep")
             await self._upstream.post("/wake_up?tags=weights")
         else:
-            level = 1 if depth == Depth.WEIGHTS_ON_HOST else 2
+            level = 1 if target == MemoryState.WEIGHTS_ON_HOST else 2
             await self._upstream.post(f"/sleep?level={level}&mode=keep")
-        self.has_pool = depth == Depth.AWAKE
+        self.has_pool = target == MemoryState.AWAKE
         await self.pause()
 
     async def bring_cache_to(self, cache_epoch: int) -> None:

@@ -10,7 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from engine_worker.membership.member import Member
 from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.scheduling.step import BLOCK_SIZE
-from readiness import changes
+from readiness.changes import Snapshot, pauses
 from readiness.records import Intent, Model, WeightsId
 from tests.support.machines import machine_settings
 from tests.support.toy_engine import ToyEngine, token_after
@@ -61,7 +61,7 @@ class WorkerMachine(RuleBasedStateMachine):
         del self.open[sequence.id]  # fails for a second terminal result
 
     def record(self, change):
-        self.member.adopt(change(changes.Snapshot(self.member.intent, {}, 0)))
+        self.member.adopt(change(Snapshot(self.member.intent, {}, 0)))
 
     @rule(
         prompt=prompts,
@@ -113,14 +113,14 @@ class WorkerMachine(RuleBasedStateMachine):
 
     @rule(mode=st.sampled_from(["abort", "wait", "keep"]), clear_cache=st.booleans())
     def pause(self, mode, clear_cache):
-        self.record(lambda fleet: changes.pause(fleet, mode, clear_cache))
+        self.record(lambda fleet: pauses.pause(fleet, mode, clear_cache))
         self.asked_to_keep_kv = mode == "keep" and not clear_cache
         assert mode != "abort" or not self.open
 
     @precondition(lambda self: self.member.intent.pause)
     @rule()
     def resume(self):
-        self.record(changes.resume)
+        self.record(pauses.resume)
         self.pause_returned = False
 
     @rule()
