@@ -27,6 +27,15 @@ COMMANDS = [
     "tidegate-worker",
 ]
 
+# The release's schema had these: three bodies without a field, and a field without an effect.
+ACCEPTED_BUT_NOT_LISTED = (
+    "components.schemas.Body",
+    "paths./cancel_prepare_weights.post.requestBody",
+    "paths./end_weight_update.post.requestBody",
+    "paths./roll_back_weights.post.requestBody",
+    "components.schemas.SglangSampling.properties.spaces_between_special_tokens",
+)
+
 # Runs a command as its pyproject.toml declares it, and prints each variable that it asks for.
 RUN_COMMAND = """
 import os, pkgutil, sys, tomllib
@@ -92,9 +101,20 @@ def fleets(tmp_path_factory, tiny, versions):
 
 
 def test_every_route_and_request_field_remains(versions, fleets):
-    assert_nothing_is_gone(
-        versions, lambda version: paths_in(fleets[version].gateway.get("/openapi.json").json())
-    )
+    def documented(version):
+        paths = paths_in(fleets[version].gateway.get("/openapi.json").json())
+        return {path for path in paths if not path.startswith(ACCEPTED_BUT_NOT_LISTED)}
+
+    assert_nothing_is_gone(versions, documented)
+
+
+def test_what_the_schema_no_longer_lists_is_still_accepted(fleet):
+    gateway = fleet.start().gateway
+    sampling = {"max_new_tokens": 1, "spaces_between_special_tokens": False}
+    gateway.call("/generate", {"text": "a", "sampling_params": sampling})
+    gateway.call("/cancel_prepare_weights", {})
+    for path in ("/roll_back_weights", "/end_weight_update"):
+        assert gateway.post(path, {}).status_code == 409  # not 400: there is nothing to act on
 
 
 def test_every_field_of_every_reply_remains(versions, fleets, checkpoints):
@@ -134,8 +154,10 @@ def test_every_field_of_every_reply_remains(versions, fleets, checkpoints):
         gateway, worker = fleets[version].gateway, fleets[version].workers[0]
         replies = {path: gateway.call(path, body) for path, body in posts.items()}
         for path, methods in released_routes.items():
-            if "get" in methods and path != "/metrics":
-                replies[path] = gateway.get(path.format(id="tiny")).raise_for_status().json()
+            if "get" in methods:
+                reply = gateway.get(path.format(id="tiny")).raise_for_status()
+                is_json = reply.headers["content-type"] == "application/json"
+                replies[path] = reply.json() if is_json else None
         for path in ("/live", "/health", "/ready", "/stats", "/model", "/tokenizer"):
             replies[f"worker {path}"] = worker.get(path).raise_for_status().json()
         return paths_in(replies)
