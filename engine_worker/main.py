@@ -7,7 +7,6 @@ import os
 import secrets
 import socket
 from collections.abc import Iterator
-from typing import cast
 
 from engine_worker.backends.stepped.loading import load_stepped_backend
 from engine_worker.backends.vllm.attaching import attach
@@ -19,7 +18,6 @@ from engine_worker.membership.agreement import claim_fleet
 from engine_worker.membership.backend import LoadedBackend
 from engine_worker.membership.routes import build_app
 from engine_worker.membership.worker import Worker
-from readiness.records import Role
 from readiness.store import Store
 from readiness.view import Bystander, FleetView, Trust
 from tidegate.runtime.keys import is_loopback
@@ -74,7 +72,7 @@ async def _run(source: str, settings: WorkerSettings) -> None:
     with contextlib.ExitStack() as cleanup:
         with _watching_redis(store, trust):
             loaded = await _load(source, settings, cleanup)
-        worker = Worker(id, url, cast(Role, settings.role), loaded, store, trust, settings)
+        worker = Worker(id, url, loaded, store, trust, settings)
         app = build_app(worker, settings)
         async with serving(app, listener, max_unsent_bytes=_MAX_UNSENT_BYTES, max_stall_seconds=60):
             log.info("listening", extra={"fields": {"id": id, "url": url}})

@@ -18,8 +18,7 @@ from engine_worker.scheduling.queue import Output, SequenceQueue
 from engine_worker.scheduling.sequence import Sequence
 from engine_worker.scheduling.step import SequenceId
 from engine_worker.updates.checker import UpdateChecker
-from engine_worker.updates.offer import Offer
-from engine_worker.updates.sources.in_place import InPlace
+from engine_worker.updates.target import Passthrough, PendingCommit
 from readiness.records import MemoryState, WeightsId
 from tidegate.protocol.commands import Submit
 from tidegate.protocol.messages import Refusal
@@ -52,7 +51,7 @@ class Backend(Protocol):
     features: tuple[str, ...]  # for its worker's report
 
     @property
-    def in_place(self) -> InPlace | None:
+    def passthrough(self) -> Passthrough | None:
         """How it takes a broadcast straight into its live weights, if it can."""
 
     @property
@@ -118,10 +117,10 @@ class Membership(Protocol):
 
     def end(self, ids: Iterable[SequenceId], reason: EndReason) -> None: ...
 
-    def take_due_offer(self) -> Offer | None:
+    def take_due_commit(self) -> PendingCommit | None:
         """Weights to commit now. `committed` or `lost_weights` must follow."""
 
-    def committed(self, offer: Offer) -> None: ...
+    def committed(self, pending: PendingCommit) -> None: ...
 
     def lost_weights(self, cause: str) -> None:
         """The live weights are no longer any that the fleet knows."""

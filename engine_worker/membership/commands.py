@@ -88,21 +88,16 @@ class CommandHandler:
     ) -> None:
         try:
             refusal = await self._backend.constrain(sequences, grammar)
-            self._accept_or_refuse(link, submit, sequences, refusal)
+            # A pause may have begun while the grammar was being compiled.
+            refusal = refusal or self._member.refusal(submit, already_held=len(sequences))
+            if refusal:
+                link.send(SubmitRefused(submit.key, refusal))
+                for sequence in sequences:
+                    self._member.queue.finish(sequence.id)
+            else:
+                self._accept(link, submit, sequences)
         except Exception:
             self._give_up(link, submit)
-
-    def _accept_or_refuse(
-        self, link: Link, submit: Submit, sequences: list[Sequence], refusal: Refusal | None
-    ) -> None:
-        # A pause may have begun while the grammar was being compiled.
-        refusal = refusal or self._member.refusal(submit, already_held=len(sequences))
-        if not refusal:
-            self._accept(link, submit, sequences)
-            return
-        link.send(SubmitRefused(submit.key, refusal))
-        for sequence in sequences:
-            self._member.queue.finish(sequence.id)
 
     def _accept(self, link: Link, submit: Submit, sequences: list[Sequence]) -> None:
         if submit.handoff != "take":  # those wait for a HandOff

@@ -251,10 +251,8 @@ class Member:
         pause = self.intent.pause
         if pause == "abort" or (pause == "wait" and not submit.continuation):
             return Refusal("paused", "the fleet is paused")
-        if (
-            self._reported_state() != "serving"
-            or submit.generation > self.intent.weights.generation
-        ):
+        is_behind = submit.generation > self.intent.weights.generation
+        if is_behind or self._reported_state() != "serving":
             return Refusal("unavailable", "the worker is stale or draining")
         return admission.refusal(self.queue, submit, self._max_waiting, already_held)
 

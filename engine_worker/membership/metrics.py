@@ -3,10 +3,8 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from itertools import accumulate
 
-from prometheus_client import generate_latest
 from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
@@ -15,8 +13,8 @@ from prometheus_client.core import (
 )
 
 from engine_worker.engines.interface import EngineStatus
-from engine_worker.membership.backend import HandoffCounts
-from engine_worker.scheduling.queue import Output, SequenceQueue
+from engine_worker.membership.backend import Backend, LoadedBackend
+from engine_worker.scheduling.queue import Output
 from engine_worker.scheduling.sequence import Sequence
 from engine_worker.scheduling.step import BLOCK_SIZE
 from tidegate.protocol.sampling import EndReason
@@ -25,11 +23,16 @@ _SUBSECOND_BOUNDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5)
 _BOUNDS = (*_SUBSECOND_BOUNDS, 1, 2.5, 5, 10, 20, 40, 80, 160, 640, 2560)
 _END_REASONS = ("stop", "length", "abort", "error")
 _STAGES = ("queued", "prefill", "retained", "transfer", "decode", "preempted")
-_PHASES = {
-    "queue": "From a choice's arrival to its first step, or to its end if it had none.",
-    "prefill": "From a choice's first step to its first output.",
-    "decode": "From a choice's first output to its end.",
-    "inference": "From a choice's first step to its end.",
+_LATENCIES = {
+    "time_to_first_token": "From a choice's arrival to its first token.",
+    "inter_token_latency": "Between two tokens of a choice.",
+    "e2e_request_latency": "From a choice's arrival to its end.",
+    "request_queue_time": (
+        "From a choice's arrival to its first step, or to its end if it had none."
+    ),
+    "request_prefill_time": "From a choice's first step to its first output.",
+    "request_decode_time": "From a choice's first output to its end.",
+    "request_inference_time": "From a choice's first step to its end.",
 }
 
 
@@ -45,25 +48,17 @@ class _Histogram:
         self.sum += seconds
 
 
-@dataclass(frozen=True, slots=True)
-class _Page:
-    families: list[Metric]
-
-    def collect(self) -> list[Metric]:
-        return self.families
-
-
 class WorkerMetrics:
     def __init__(
-        self, worker: str, model_name: str, queue: SequenceQueue, handoffs: HandoffCounts
+        self, worker: str, loaded: LoadedBackend, backend: Backend, engine_name: str
     ) -> None:
-        self._labels = {"model_name": model_name, "engine": worker}
-        self._queue = queue
-        self._handoffs = handoffs
-        self._first_token = _Histogram()
-        self._next_token = _Histogram()
-        self._whole_choice = _Histogram()
-        self._phases = {phase: _Histogram() for phase in _PHASES}
+        self._labels = {"model_name": loaded.card.name, "engine": worker}
+        self._queue = backend.queue
+        self._handoffs = backend.handoff_counts
+        self._engine_name = engine_name
+        self._engine_status = loaded.engine_status
+        self._latencies = {name: _Histogram() for name in _LATENCIES}
+        self._next_token = self._latencies["inter_token_latency"]
         self._ends: Counter[str] = Counter(dict.fromkeys(_END_REASONS, 0))
         self._aborts: Counter[str] = Counter(dict.fromkeys(_STAGES, 0))
         self._last_token_at: dict[Sequence, float] = {}
@@ -75,7 +70,7 @@ class WorkerMetrics:
                 self._next_token.observe(now - previous)
             # A continuation had its first token elsewhere, and a prefill worker samples none.
             elif extra and "cached_tokens" in extra and not sequence.prefill_only:
-                self._first_token.observe(now - sequence.arrived_at)
+                self._latencies["time_to_first_token"].observe(now - sequence.arrived_at)
             self._last_token_at[sequence] = now
             if extra and "finish" in extra:
                 self.ended(sequence, extra["finish"], now)
@@ -83,36 +78,37 @@ class WorkerMetrics:
     def ended(self, sequence: Sequence, reason: EndReason, now: float, stage: str = "") -> None:
         self._last_token_at.pop(sequence, None)
         if reason not in ("moved", "requeued") and not sequence.prefill_only:
-            self._observe_phases(sequence, now)
+            self._observe_latencies(sequence, now)
             self._ends[reason] += 1
-            self._whole_choice.observe(now - sequence.arrived_at)
         if reason == "abort":
             self._aborts[stage] += 1
 
-    def _observe_phases(self, sequence: Sequence, ended_at: float) -> None:
+    def _observe_latencies(self, sequence: Sequence, ended_at: float) -> None:
+        latencies = self._latencies
+        latencies["e2e_request_latency"].observe(ended_at - sequence.arrived_at)
         started_at = sequence.started_at
-        self._phases["queue"].observe((started_at or ended_at) - sequence.arrived_at)
+        latencies["request_queue_time"].observe((started_at or ended_at) - sequence.arrived_at)
         if started_at:
-            self._phases["inference"].observe(ended_at - started_at)
+            latencies["request_inference_time"].observe(ended_at - started_at)
         if started_at and sequence.first_output_at:
-            self._phases["prefill"].observe(sequence.first_output_at - started_at)
-            self._phases["decode"].observe(ended_at - sequence.first_output_at)
-
-    def page(self, engine_name: str, status: EngineStatus) -> bytes:
-        return generate_latest(_Page([*self.collect(), *self._engine(engine_name, status)]))
+            latencies["request_prefill_time"].observe(sequence.first_output_at - started_at)
+            latencies["request_decode_time"].observe(ended_at - sequence.first_output_at)
 
     def collect(self) -> Iterator[Metric]:
+        """What prometheus_client asks of a collector."""
         yield from self._load()
         yield from self._totals()
         yield from self._handoff_metrics()
-        yield from self._latencies()
+        for name, help in _LATENCIES.items():
+            yield self._histogram(f"vllm:{name}_seconds", help, self._latencies[name])
+        yield from self._engine(self._engine_status())
 
-    def _engine(self, name: str, status: EngineStatus) -> Iterator[Metric]:
+    def _engine(self, status: EngineStatus) -> Iterator[Metric]:
         yield self._gauge(
             "tidegate_engine_info",
             "How the engine runs.",
             1,
-            kind=name,
+            kind=self._engine_name,
             path=status.path or "",
             overlap={True: "on", False: "off", None: ""}[status.overlap],
             staging=status.staging or "",
@@ -163,25 +159,6 @@ class WorkerMetrics:
         yield self._counter("tidegate_handoff_blocks", "KV blocks received.", blocks)
         outcomes = self._handoffs.outcomes
         yield self._counters("tidegate_handoffs", "Pulls of a prompt's KV.", "outcome", outcomes)
-
-    def _latencies(self) -> Iterator[Metric]:
-        yield self._histogram(
-            "vllm:time_to_first_token_seconds",
-            "From a choice's arrival to its first token.",
-            self._first_token,
-        )
-        yield self._histogram(
-            "vllm:inter_token_latency_seconds",
-            "Between two tokens of a choice.",
-            self._next_token,
-        )
-        yield self._histogram(
-            "vllm:e2e_request_latency_seconds",
-            "From a choice's arrival to its end.",
-            self._whole_choice,
-        )
-        for phase, help in _PHASES.items():
-            yield self._histogram(f"vllm:request_{phase}_time_seconds", help, self._phases[phase])
 
     def _gauge(self, name: str, help: str, value: float, **more_labels: str) -> Metric:
         labels = self._labels | more_labels

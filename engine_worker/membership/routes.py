@@ -6,7 +6,7 @@ import time
 from dataclasses import asdict
 
 import orjson
-from prometheus_client import CONTENT_TYPE_LATEST
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
@@ -228,8 +228,7 @@ def _probe_routes(worker: Worker, settings: WorkerSettings) -> list[Route]:
         return json_response({"ready": serving, "state": state}, 200 if serving else 503)
 
     async def metrics(request: Request) -> Response:
-        page = worker.metrics.page(settings.engine, worker.loaded.engine_status())
-        return Response(page, media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(worker.metrics), media_type=CONTENT_TYPE_LATEST)
 
     return [
         Route("/live", live),

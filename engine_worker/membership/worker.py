@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import cast
 
 from engine_worker.checkpoints.config import read_raw_config
 from engine_worker.membership.agreement import Agreement
@@ -18,9 +19,8 @@ from engine_worker.membership.reports import Reporter, RoomReporter
 from engine_worker.scheduling.queue import Output
 from engine_worker.scheduling.sequence import Sequence
 from engine_worker.scheduling.step import SequenceId
-from engine_worker.updates.offer import Offer
-from engine_worker.updates.sources.broadcast import BroadcastGroups
-from engine_worker.updates.target import BootWeights, UpdateTarget
+from engine_worker.updates.groups import BroadcastGroups
+from engine_worker.updates.target import BootWeights, PendingCommit, UpdateTarget
 from engine_worker.updates.updater import Updater
 from readiness.records import Intent, MemoryState, Model, Report, Role, WeightsId
 from readiness.store import REDIS_ERRORS, Store
@@ -39,7 +39,6 @@ class Worker:
         self,
         id: str,
         url: str,
-        role: Role,
         loaded: LoadedBackend,
         store: Store,
         trust: Trust,
@@ -63,9 +62,9 @@ class Worker:
         self.links = Links(on_close=self._on_link_closed)
         self.room = RoomReporter(self.member, self.links)
         self.commands = CommandHandler(self.member, self.backend, self.links, card.vocab_size)
-        self.metrics = WorkerMetrics(id, card.name, self.queue, self.backend.handoff_counts)
+        self.metrics = WorkerMetrics(id, loaded, self.backend, settings.engine)
 
-        in_place = self.backend.in_place
+        passthrough = self.backend.passthrough
         device = loaded.weight_holder.device if settings.device == "auto" else settings.device
         boot = BootWeights(
             loaded.boot_fingerprint,
@@ -74,15 +73,16 @@ class Worker:
             loaded.boot_shard_stamps,
         )
         target = UpdateTarget(
-            id, self.member, loaded.weight_holder, loaded.spec, in_place, settings, boot
+            id, self.member, loaded.weight_holder, loaded.spec, passthrough, settings, boot
         )
         self.updater = Updater(
             target,
-            BroadcastGroups(id, device, in_place, on_change=self.wake_and_announce),
+            BroadcastGroups(id, device, passthrough, on_change=self.wake_and_announce),
             self.view,
             on_change=self.wake_and_announce,
         )
-        identity = Report(id, url, role, vllm_ranks=in_place.ranks if in_place else 0)
+        role = cast(Role, settings.role)
+        identity = Report(id, url, role, vllm_ranks=passthrough.ranks if passthrough else 0)
         self.agreement = Agreement(id, loaded, self.view, settings)
         self.reporter = Reporter(
             identity, self.member, self.updater, self.backend, self.links, self.view, self.agreement
@@ -154,7 +154,7 @@ class Worker:
 
     @property
     def is_steady(self) -> bool:
-        return self.member.is_steady and not self.updater.offer_is_due
+        return self.member.is_steady and not self.updater.commit_is_due
 
     def settle(self) -> None:
         self.member.settle(can_report=self.view.redis_up)
@@ -178,11 +178,11 @@ class Worker:
     def end(self, ids: Iterable[SequenceId], reason: EndReason) -> None:
         self.member.end(ids, reason)
 
-    def take_due_offer(self) -> Offer | None:
-        return self.updater.take_due_offer()
+    def take_due_commit(self) -> PendingCommit | None:
+        return self.updater.take_due_commit()
 
-    def committed(self, offer: Offer) -> None:
-        self.updater.committed(offer)
+    def committed(self, pending: PendingCommit) -> None:
+        self.updater.committed(pending)
 
     def lost_weights(self, cause: str) -> None:
         self.updater.lost_weights(cause)

@@ -34,8 +34,8 @@ from engine_worker.torch_engine.kernels.cpu.executor import CpuExecutor
 from engine_worker.torch_engine.kernels.plain import PlainExecutor
 from engine_worker.torch_engine.overlap import overlap_works
 from engine_worker.torch_engine.parameters.arena import log_staging, reserve_arena
-from engine_worker.torch_engine.parameters.base import Holdings, Parameters
-from engine_worker.torch_engine.parameters.in_place import InPlaceParameters
+from engine_worker.torch_engine.parameters.base import Parameters, ParameterSpec
+from engine_worker.torch_engine.parameters.fixed import FixedParameters
 from engine_worker.torch_engine.parameters.packed import packing_works
 from engine_worker.torch_engine.parameters.swapped import SwappedParameters
 from engine_worker.torch_engine.pool import allocate_pool, host_budget, host_room
@@ -82,8 +82,8 @@ class TorchEngine:
         self._options = options
         self._pool_release = Release(device)
         self._weights_release = Release(device)
-        holdings = holdings_of(config, dtype)
-        self._parameters = _empty_parameters(holdings, device, options, self._fallbacks)
+        spec = holdings_of(config, dtype)
+        self._parameters = _empty_parameters(spec, device, options, self._fallbacks)
         self._make_model = functools.partial(_model, config, self._parameters, device, options)
         if self.device == "cuda":
             self._read_stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
@@ -187,7 +187,7 @@ class TorchEngine:
 
     def _start_on_cuda(self) -> torch.Tensor:
         """Choose the executor and the sampler, and return the pool."""
-        assert isinstance(self._parameters, InPlaceParameters)
+        assert isinstance(self._parameters, FixedParameters)
         setup = start_on_cuda(
             self._model,
             self._parameters,
@@ -209,10 +209,10 @@ class TorchEngine:
             check_same_bits(model, lambda pool: self._make_executor(pool)[1], self._sampler)
 
         parameters = self._parameters
-        if isinstance(parameters, InPlaceParameters):
-            room = host_room(model, self._options)
+        if isinstance(parameters, FixedParameters):
+            spare_bytes = host_room(model, self._options)
             parameters.arena = reserve_arena(
-                parameters.size, model.device, "device", room, self._fallbacks
+                parameters.size, model.device, "device", spare_bytes, self._fallbacks
             )
         else:
             log_staging("host", reserved_bytes=0, kv_tokens_lost=0)
@@ -257,24 +257,24 @@ def _cpu_executor(model: Model, options: EngineOptions, pool: torch.Tensor) -> t
 
 
 def _empty_parameters(
-    holdings: Holdings, device: torch.device, options: EngineOptions, fallbacks: Fallbacks
+    spec: ParameterSpec, device: torch.device, options: EngineOptions, fallbacks: Fallbacks
 ) -> Parameters:
-    pack = holdings.for_native_code and device.type == "cpu" and options.dtype == "auto"
+    pack = spec.for_native_code and device.type == "cpu" and options.dtype == "auto"
     if device.type == "cpu" and options.staging != "device":
         if pack and not packing_works():
             cause = "torch's packed product is missing, or is wrong on this CPU"
             fallbacks.take("packing", "keeping matrices in float32", cause)
             pack = False
-        return SwappedParameters(holdings, pack=pack)
+        return SwappedParameters(spec, pack=pack)
     if pack:
         raise StartupError(
             "on the CPU, --staging device needs another --dtype than auto, which packs matrices"
         )
     try:
-        return InPlaceParameters(holdings, device)
+        return FixedParameters(spec, device)
     except RuntimeError as error:
-        values = sum(math.prod(shape) for shape in holdings.shapes.values())
-        size = values * holdings.dtype.itemsize / GIB
+        values = sum(math.prod(shape) for shape in spec.shapes.values())
+        size = values * spec.dtype.itemsize / GIB
         first_sentence = str(error).partition(". ")[0]
         reason = first_sentence.partition("\n")[0]
         raise StartupError(f"can't put {size:.1f} GiB of weights on {device}: {reason}") from error

@@ -57,7 +57,7 @@ PARSED = (
         'note(text="High", count=7)\n',
     ),
 )
-# A request's seed is the place of its script here.
+# A request's seed is the index of its script here.
 SCRIPTS = (PLAIN, *PARSED)
 
 
@@ -71,10 +71,10 @@ def _compute(engine: SimulatedEngine, chunk: Chunk, salt: int) -> Result:
     if not chunk.samples:
         return Result()
     opening, repeated = _tokens_of(SCRIPTS[chunk.sampling.seed])
-    place = chunk.end - chunk.prompt_len
-    if place < len(opening):
-        return Result(token=opening[place])
-    return Result(token=repeated[(place - len(opening)) % len(repeated)])
+    index = chunk.end - chunk.prompt_len
+    if index < len(opening):
+        return Result(token=opening[index])
+    return Result(token=repeated[(index - len(opening)) % len(repeated)])
 
 
 if __name__ == "__main__":

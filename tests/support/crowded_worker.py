@@ -1,4 +1,4 @@
-"""A worker that has no room for its KV pool while the file $GPU_IS_FULL exists."""
+"""A worker that has no memory for its KV pool while the file $GPU_IS_FULL exists."""
 
 import os
 

@@ -37,7 +37,7 @@ T = TypeVar("T")
 
 
 class SteppedBackend:
-    in_place = None
+    passthrough = None
     features: tuple[str, ...] = (LOGPROB_TOKEN_IDS,)
 
     def __init__(
@@ -156,11 +156,11 @@ class SteppedBackend:
                 self._membership.end(sequence.request.ids, "error")
 
     async def _commit_if_due(self) -> bool:
-        offer = self._membership.take_due_offer()
-        if not offer:
+        pending = self._membership.take_due_commit()
+        if not pending:
             return False
-        await self._on_thread(offer.staged.commit)
-        self._membership.committed(offer)
+        await self._on_thread(pending.staged.commit)
+        self._membership.committed(pending)
         return True
 
     async def _on_thread(self, call: Callable[..., T], *arguments: Any) -> T:

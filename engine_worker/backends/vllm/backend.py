@@ -46,7 +46,7 @@ class VllmBackend:
     ) -> None:
         self.queue = scheduler
         self.handoff_counts = HandoffCounts()
-        self.in_place = Transfer(upstream, spool, server.ranks, self._giving_up_weights)
+        self.passthrough = Transfer(upstream, spool, server.ranks, self._giving_up_weights)
         self._membership = membership
         self._upstream = upstream
         self._server = server
@@ -63,7 +63,9 @@ class VllmBackend:
             on_token=self._health.heard,
             on_change=self.wake,
         )
-        self._weights = LiveWeights(membership, self._controls, self._streams, spool, self.in_place)
+        self._weights = LiveWeights(
+            membership, self._controls, self._streams, spool, self.passthrough
+        )
         self._work = asyncio.Event()
         self._turn = asyncio.Lock()  # held by whoever is changing vLLM's state
         self._heartbeat_seconds = settings.lease / HEARTBEATS_PER_LEASE
@@ -110,17 +112,17 @@ class VllmBackend:
 
     async def _align(self) -> None:
         # A transfer occupies vLLM's engine, which would answer nothing else until it ends.
-        if self.in_place.busy:
+        if self.passthrough.busy:
             self._health.heard()
             await self._follow_intent()
             return
         checked = self._check_is_due()
         if checked:
             await self._check_weights()
-        offer = self._membership.take_due_offer()
-        if offer:
+        pending = self._membership.take_due_commit()
+        if pending:
             self._health.heard()  # the reload has the whole timeout
-            await self._weights.commit(offer)
+            await self._weights.commit(pending)
         await self._follow_intent()
         target = self._membership.take_due_memory()
         if target is not None:
@@ -203,7 +205,7 @@ class VllmBackend:
 
     @contextlib.asynccontextmanager
     async def _giving_up_weights(self) -> AsyncIterator[None]:
-        """Make the worker stale and vLLM still, for a write in place."""
+        """Make the worker stale and vLLM still, for a passthrough's write."""
         async with self._turn:
             self._weights.lose("vLLM's own transfer was begun and not committed")
             await self._follow_intent()

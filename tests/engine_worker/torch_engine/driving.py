@@ -103,7 +103,7 @@ def prompt(length, seed=0):
 
 
 def chunk(tokens, blocks, start=0, end=None, sampling=EVERY_SCORE):
-    """Part of a prompt, scored if `sampling` asks for that, and sampled if it is the last part."""
+    """Some of a prompt, scored if `sampling` asks for that, and sampled if it reaches the end."""
     end = len(tokens) if end is None else end
     return Chunk(
         tokens=tokens,

@@ -8,7 +8,7 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer, grammar_from
 
 from engine_worker.backends.vllm.server import Server
-from engine_worker.backends.vllm.spool import survey
+from engine_worker.backends.vllm.spool import index_checkpoint
 from loadtest.harness.checkpoints import EOS, VOCAB_SIZE, byte_tokenizer, write_checkpoint
 from loadtest.harness.fleet import Fleet
 from loadtest.harness.waiting import wait_for
@@ -114,7 +114,7 @@ def test_a_flag_that_the_fleet_relies_on_ends_the_sidecar(fleet):
 
 def started_on(folder, root, revision=None, at=None):
     config = {"model_config": {"revision": revision}, "instance_id": str(at or time.time_ns())}
-    return Server({"root": str(root)}, config, ranks=1).started_on(survey(folder)[0])
+    return Server({"root": str(root)}, config, ranks=1).started_on(index_checkpoint(folder)[0])
 
 
 def test_a_folder_that_was_saved_over_after_vllm_started_is_not_trusted(tiny):

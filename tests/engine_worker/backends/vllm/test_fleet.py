@@ -230,7 +230,7 @@ def test_spans_are_exact_for_tokens_in_transit(fleet, vllm, models, paused):
     before, new = greedy(fleet, count=LONG), next(_labels)
     fleet.gateway.call("/start_weight_update")
     fleet.gateway.call("/update_weights", {"update_info": {"path": str(models[1])}})
-    # vLLM can't take the second up again, so that one stays open across the commit.
+    # vLLM can't take the second up again, so that one is open across the commit.
     calls = [
         stream(
             fleet.gateway, PROMPT, max_tokens=LONG, logprobs=0, frequency_penalty=penalty

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from engine_worker.backends.vllm.attaching import attach
-from engine_worker.backends.vllm.spool import Spool, survey
+from engine_worker.backends.vllm.spool import Spool, index_checkpoint
 from engine_worker.backends.vllm.translation import Abilities, generate_body
 from engine_worker.checkpoints.config import FINAL_NORM
 from engine_worker.checkpoints.tensor import TensorInfo, WeightsError
@@ -58,12 +58,12 @@ def test_the_boot_fingerprint_follows_the_values(tmp_path):
     other = edited_checkpoint(
         model, tmp_path / "other", lambda tensors: tensors[FINAL_NORM].fill(2)
     )
-    assert survey(model)[1] == survey(same)[1] != survey(other)[1]
+    assert index_checkpoint(model)[1] == index_checkpoint(same)[1] != index_checkpoint(other)[1]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_float16_server_gets_no_value_that_would_become_infinite(tmp_path, dtype):
-    boot, _ = survey(write_checkpoint(tmp_path / "model"))
+    boot, _ = index_checkpoint(write_checkpoint(tmp_path / "model"))
     spool = Spool(tmp_path, boot, [FINAL_NORM], "float16")
 
     def stage(value):
@@ -114,7 +114,7 @@ def test_a_priority_that_only_orders_a_callers_own_queue_needs_nothing_of_vllm()
 
 
 def test_boot_files_that_have_changed_are_not_read(tmp_path):
-    files, _ = survey(write_checkpoint(tmp_path))
+    files, _ = index_checkpoint(write_checkpoint(tmp_path))
     name = next(iter(files.tensors))
     assert len(files.read(name).data) == files.read(name).size
     write_checkpoint(tmp_path, seed=1)
