@@ -18,7 +18,6 @@ import contextlib
 import itertools
 import os
 import re
-import shutil
 import signal
 import sys
 from pathlib import Path
@@ -30,13 +29,14 @@ from loadtest.harness.checkpoints import REAL_BASE_MODEL, REAL_MODEL, write_chec
 from loadtest.harness.processes import ROOT, Process, free_port
 from loadtest.harness.waiting import wait_for
 from tests.docs.pages import PAGES, examples_of, promised_output
+from tests.helm.programs import program
 
 TERMINAL = Path(__file__).with_name("terminal.sh").read_text()
 PORT = re.compile(r"(?:(?<=127\.0\.0\.1:)|(?<=localhost:)|(?<=--port[ =]))\d+")
 STARTS_A_SERVER = re.compile(r"tidegate (?:serve|gateway)[^#\n]*|tidegate-worker|TIDEGATE_\w+=")
 PLAIN_SERVE = ("tidegate serve", f"tidegate serve {REAL_MODEL}")
 ENVIRONMENT = {
-    "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+    "PATH": f"{Path(sys.executable).parent}:{ROOT}/.tools/bin:{os.environ['PATH']}",
     "CUDA_VISIBLE_DEVICES": "",
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -115,8 +115,8 @@ def as_case(page):
 def test_the_examples_run_as_written(page, request, tmp_path):
     script = script_of(page)
     assert "0.0.0.0" not in script, "an example that runs must stay on loopback"
-    if re.search(r"^helm ", script, re.MULTILINE) and not shutil.which("helm"):
-        pytest.skip("helm is not installed")
+    if re.search(r"^helm ", script, re.MULTILINE):
+        program("helm")
     shared = can_share_a_server(script)
     port = as_new(request.getfixturevalue("plain_server")).base_url.port if shared else free_port()
 
