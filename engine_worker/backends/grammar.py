@@ -11,16 +11,17 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import numpy.typing as npt
 import orjson
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from tokenizers import Tokenizer
 
-from engine_worker.backends.grammar_tokens import grammar_tokenizer
 from engine_worker.backends.grammar_trial import TRIAL_STACK_BYTES, check_survivable, needs_trial
-from engine_worker.scheduling.scheduler import Scheduler
+from engine_worker.scheduling.queue import SequenceQueue
 from engine_worker.scheduling.sequence import Sequence
-from tidegate.protocol.lark import NO_FORCING, as_expression
+from tidegate.protocol.lark import NO_FORCING, as_expression, is_control_token
 from tidegate.protocol.messages import Refusal
 from tidegate.protocol.model import ModelCard, TokenizerFiles
 from tidegate.protocol.sampling import NEEDS_STOP_TOKEN, GrammarSource
+from tidegate.protocol.token_bytes import bytes_by_decoding
 
 T = TypeVar("T")
 
@@ -94,7 +95,7 @@ class GrammarCompiler:
         self._threads_for_large = ThreadPoolExecutor(2, "large-grammar")
 
     async def constrain(
-        self, scheduler: Scheduler, sequences: list[Sequence], grammar: GrammarSource
+        self, queue: SequenceQueue, sequences: list[Sequence], grammar: GrammarSource
     ) -> Refusal | None:
         """Give each sequence a matcher, or say why the grammar is unusable."""
         _, text = grammar
@@ -107,7 +108,7 @@ class GrammarCompiler:
             return Refusal("invalid", f"the grammar is unusable: {_cause(str(error))}", "grammar")
         if compiled:
             for sequence in sequences:
-                scheduler.constrain(sequence, Matcher(compiled, is_shared=len(sequences) > 1))
+                queue.constrain(sequence, Matcher(compiled, is_shared=len(sequences) > 1))
         return None
 
     def _compile(self, sequences: list[Sequence], grammar: GrammarSource) -> _Compiled | None:
@@ -153,9 +154,52 @@ class GrammarCompiler:
 
     @functools.cached_property
     def _vocabulary(self) -> _Vocabulary:
-        parts = orjson.loads(self._tokenizer_json)
-        added_tokens = [token["content"] for token in parts.get("added_tokens") or ()]
-        return _Vocabulary(grammar_tokenizer(parts, self._card), added_tokens)
+        document = orjson.loads(self._tokenizer_json)
+        added_tokens = [token["content"] for token in document.get("added_tokens") or ()]
+        return _Vocabulary(grammar_tokenizer(document, self._card), added_tokens)
+
+
+def grammar_tokenizer(document: dict[str, Any], card: ModelCard) -> LLTokenizer:
+    """From tokenizer.json, less the tokens that the model has no logit for."""
+    added = [token for token in document.get("added_tokens") or () if token["id"] < card.vocab_size]
+    tokenizer_json = orjson.dumps(document | {"added_tokens": added}).decode()
+    ends = [token for token in card.eos_token_ids if token < card.vocab_size]
+    decoder = document.get("decoder")
+    steps = {step["type"] for step in decoder.get("decoders", [decoder])} if decoder else set()
+    # It refuses most other decoders, and takes no notice of a Metaspace beside a ByteFallback.
+    knows_decoder = "ByteLevel" in steps or steps >= {"Replace", "ByteFallback"}
+    if knows_decoder and len(document["model"]["vocab"]) <= card.vocab_size:
+        return LLTokenizer(tokenizer_json, card.vocab_size, ends or None)
+    spelled_out = _SpelledOut(tokenizer_json, card.vocab_size, ends)
+    return LLTokenizer(TokenizerWrapper(spelled_out), eos_token=ends or None)
+
+
+class _SpelledOut:
+    """Each token's bytes, under the names that TokenizerWrapper reads."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer_json: str, vocab_size: int, ends: list[int]) -> None:
+        self._tokenizer = Tokenizer.from_str(tokenizer_json)
+        self.eos_token_id = ends[0] if ends else None
+        self.tokens = [self._bytes(token) for token in range(vocab_size)]
+        self.special_token_ids = [
+            id
+            for id, token in self._tokenizer.get_added_tokens_decoder().items()
+            if is_control_token(token.content, special=token.special)
+        ]
+        self._ids = {data: id for id, data in enumerate(self.tokens)}
+
+    def __call__(self, text: bytes) -> list[int]:
+        """llguidance forces no tokens with such a tokenizer, so any spelling will do."""
+        return [self._ids[bytes([byte])] for byte in text if bytes([byte]) in self._ids]
+
+    def _bytes(self, token: int) -> bytes:
+        piece = self._tokenizer.id_to_token(token)
+        return bytes_by_decoding(token, piece, self._decode) if piece else b""
+
+    def _decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=False)
 
 
 def _raising_value_error(work: Callable[..., T], *arguments: Any) -> T:

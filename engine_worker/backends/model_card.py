@@ -1,18 +1,30 @@
-"""The card that a worker shows for its model, whichever backend runs it."""
+"""The card that a worker shows for its model, whichever backend runs it, and the card's digest.
 
+A worker whose digest differs from the fleet's exits, so what goes in must never change. Each config
+therefore enters in a fixed form, and not always as transformers reads it.
+"""
+
+import contextlib
 from dataclasses import dataclass
 from typing import Any
 
 import orjson
 import xxhash
 
-from engine_worker.checkpoints.config import ModelConfig
+from engine_worker.checkpoints.config import (
+    ARCHITECTURES,
+    TRAINED_LENGTH,
+    ConfigError,
+    ModelConfig,
+    parse_config,
+    stated_rope,
+)
 from engine_worker.checkpoints.tokenizer import TextSettings
 from tidegate.protocol.model import LogprobsMode, ModelCard
 from tidegate.runtime.worker_settings import WorkerSettings
 
 # In the order in which they are hashed. A new field of `ModelConfig` stays out of the digest.
-_DIGESTED_FIELDS = (
+_NATIVE_KEYS = (
     "vocab_size",
     "hidden_size",
     "intermediate_size",
@@ -31,6 +43,21 @@ _DIGESTED_FIELDS = (
     "qk_norm",
     "tie_word_embeddings",
 )
+# Any other config enters as it is written, less these and its nulls.
+_LEFT_OUT = {
+    "_name_or_path",
+    "attention_dropout",
+    "bos_token_id",
+    "dtype",
+    "eos_token_id",
+    "initializer_range",
+    "output_router_logits",
+    "pad_token_id",
+    "router_aux_loss_coef",
+    "torch_dtype",
+    "transformers_version",
+    "use_cache",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,14 +75,14 @@ class EngineFacts:
 
 def make_card(
     source: str,
-    config: ModelConfig | dict[str, Any],
+    for_digest: orjson.Fragment,
     text: TextSettings,
     facts: EngineFacts,
     settings: WorkerSettings,
 ) -> ModelCard:
     return ModelCard(
         name=settings.served_model_name or source,
-        digest=model_digest(config, text.files.tokenizer_json, settings.engine),
+        digest=model_digest(for_digest, text.files.tokenizer_json, settings.engine),
         max_model_len=facts.max_model_len,
         vocab_size=facts.vocab_size,
         dtype=facts.dtype,
@@ -68,14 +95,58 @@ def make_card(
     )
 
 
-def model_digest(config: ModelConfig | dict[str, Any], tokenizer_json: str, engine: str) -> str:
-    """A worker whose digest differs from the fleet's exits, so what goes in must never change."""
-    if isinstance(config, ModelConfig):
-        described: object = {name: _sorted(getattr(config, name)) for name in _DIGESTED_FIELDS}
-    else:
-        described = _sorted(config)
-    identity = [described, tokenizer_json, engine == "simulated"]
-    return xxhash.xxh3_64_hexdigest(orjson.dumps(identity))
+def model_digest(config: orjson.Fragment, tokenizer_json: str, engine: str) -> str:
+    """`config` comes from one of the three functions below."""
+    hashed = [config, tokenizer_json, engine == "simulated"]
+    return xxhash.xxh3_64_hexdigest(orjson.dumps(hashed))
+
+
+def native_form(config: ModelConfig, raw: dict[str, Any]) -> orjson.Fragment:
+    """Of a model that native code covers, whichever code runs it. `raw` is its config.json."""
+    values = {name: getattr(config, name) for name in _NATIVE_KEYS}
+    if config.rope_scaling:
+        # The section enters as it is written, without the defaults that transformers adds.
+        rope = values["rope_scaling"] = stated_rope(raw)
+        rope.pop("rope_theta", None)
+        stated_length = rope.get(TRAINED_LENGTH, config.max_position_embeddings)
+        if rope["rope_type"] != "linear" and raw.get(TRAINED_LENGTH) not in (None, stated_length):
+            rope[TRAINED_LENGTH] = raw[TRAINED_LENGTH]
+    return orjson.Fragment(orjson.dumps({name: _sorted(each) for name, each in values.items()}))
+
+
+def transformers_form(raw: dict[str, Any], *, untie: bool) -> orjson.Fragment:
+    """A sidecar holds such a model's tensors under other names, so it can't share our fleet."""
+    overruled = {"tie_word_embeddings": False} if untie else {}
+    return _sorted({"transformers": _essential_keys(raw | overruled)})
+
+
+def sidecar_form(raw: dict[str, Any]) -> orjson.Fragment:
+    """The native one only for a config in its plainest spelling, and two keys don't count then.
+
+    Its answers are right all the same, since vLLM does the arithmetic.
+    """
+    family = raw.get("model_type")
+    is_plain = (
+        family in ARCHITECTURES
+        and all(name == ARCHITECTURES[family] for name in (raw.get("architectures") or [])[:1])
+        and raw.get("hidden_act") != "swish"
+        and raw.get("max_position_embeddings") is not None
+    )
+    if is_plain:
+        ignored = (TRAINED_LENGTH, "layer_types") if family == "mistral" else (TRAINED_LENGTH,)
+        counted = {name: value for name, value in raw.items() if name not in ignored}
+        with contextlib.suppress(ConfigError):
+            return native_form(parse_config(counted), counted)
+    return _sorted(_essential_keys(raw))
+
+
+def _essential_keys(config: dict[str, Any]) -> dict[str, Any]:
+    essential = {}
+    for name, value in config.items():
+        if name in _LEFT_OUT or value is None:
+            continue
+        essential[name] = _essential_keys(value) if isinstance(value, dict) else value
+    return essential
 
 
 def _sorted(value: object) -> orjson.Fragment:

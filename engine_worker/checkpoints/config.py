@@ -1,33 +1,70 @@
-"""A checkpoint's config.json, reduced to what decides the arithmetic. No torch here."""
+"""A checkpoint's config.json as transformers reads it, and what native model code needs of that."""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from engine_worker.checkpoints.json_files import ConfigError as ConfigError
-from engine_worker.checkpoints.json_files import NotNativeError, read_json
-from engine_worker.checkpoints.rope import TRAINED_LENGTH, parse_rope, stated_rope
+from engine_worker.checkpoints.json_files import read_json
+from engine_worker.checkpoints.library import import_transformers, one_line
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+# The families that native code covers.
 ARCHITECTURES = {
     "llama": "LlamaForCausalLM",
     "mistral": "MistralForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
 }
-# Mistral with a window in only some of its layers, which transformers takes for a family.
-MINISTRAL = "ministral"
-# What transformers assumes where a config is silent.
-_DEFAULT_POSITIONS = {
-    "llama": 2048,
-    "mistral": 131072,
-    MINISTRAL: 131072,
-    "qwen2": 32768,
-    "qwen3": 32768,
-}
-WRONG_VALUE_ERRORS = (ValueError, TypeError, AttributeError, ZeroDivisionError)
 EMBEDDING = "model.embed_tokens.weight"
 LM_HEAD = "lm_head.weight"
 FINAL_NORM = "model.norm.weight"
+TRAINED_LENGTH = "original_max_position_embeddings"
+# They say how a model was saved or trained, or how it generates, and decide no arithmetic.
+INCIDENTAL_KEYS = {
+    "attention_dropout",
+    "bos_token_id",
+    "dtype",
+    "eos_token_id",
+    "gradient_checkpointing",
+    "initializer_range",
+    "num_labels",
+    "pad_token_id",
+    "router_aux_loss_coef",
+    "torch_dtype",
+    "use_cache",
+}
+# The first three could name code to download, and the others change what a forward pass returns.
+_WITHHELD_KEYS = {
+    "auto_map",
+    "attn_implementation",
+    "experts_implementation",
+    "output_attentions",
+    "output_hidden_states",
+    "output_router_logits",
+    "return_dict",
+}
+# transformers would fill these in from the family's first model, and the tensors get the blame.
+_REQUIRED_KEYS = (
+    "num_attention_heads",
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+)
+# The types of RoPE that native code computes, and the numbers that each needs.
+_ROPE_NUMBERS = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+    "yarn": (),
+}
+
+
+class NotNativeError(ConfigError):
+    """The config may be sound, but Tidegate's own model code doesn't cover it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +81,7 @@ class ModelConfig:
     rms_norm_eps: float
     max_position_embeddings: int
     rope_theta: float
-    rope_scaling: dict[str, Any]  # with its "rope_type"; empty for plain RoPE
+    rope_scaling: dict[str, Any]  # transformers' `rope_parameters`; empty for plain RoPE
     sliding_windows: tuple[int | None, ...]  # per layer
     qkv_bias: bool
     output_bias: bool
@@ -95,120 +132,160 @@ class ModelConfig:
 
 
 def read_raw_config(folder: Path) -> dict[str, Any]:
-    """The config.json of any architecture. Raises ConfigError."""
+    """The config.json of any architecture, as it is written. Raises ConfigError."""
     return read_json(folder / "config.json")
 
 
 def read_config(folder: Path) -> ModelConfig:
-    path = folder / "config.json"
-    try:
-        return parse_config(read_json(path))
-    except KeyError as error:
-        raise ConfigError(f"{path} lacks {error}") from error
-    except WRONG_VALUE_ERRORS as error:
-        raise ConfigError(f"can't read {path}: {error}") from error
+    """Raises ConfigError, which is a NotNativeError for a model that other code may run."""
+    return parse_config(read_raw_config(folder))
 
 
 def parse_config(raw: dict[str, Any]) -> ModelConfig:
-    return parse_literally(as_transformers_reads(raw))
+    """As `read_config`."""
+    try:
+        _check_native(raw)
+        return _native_config(transformers_config(_native_keys(raw)))
+    except (ValueError, TypeError, AttributeError, LookupError, ZeroDivisionError) as error:
+        raise ConfigError(f"can't read config.json: {error}") from error
 
 
-def as_transformers_reads(raw: dict[str, Any]) -> dict[str, Any]:
-    """A copy of a config of any family, with one spelling for what has several."""
-    config = dict(raw)
-    family = config.get("model_type")
-    if family in _DEFAULT_POSITIONS:
-        config.setdefault("max_position_embeddings", _DEFAULT_POSITIONS[family])
-    if family == "mistral" and "layer_types" in config:
-        config["model_type"] = MINISTRAL
-    if config.get("architectures"):
-        config["architectures"] = [_plain_architecture(name) for name in config["architectures"]]
-    if config.get("hidden_act") == "swish":
-        config["hidden_act"] = "silu"
-
-    rope = stated_rope(config)
-    rope_type = rope.get("rope_type", rope.get("type"))
-    if rope_type in ("llama3", "yarn", "longrope") and config.get(TRAINED_LENGTH):
-        stated_length = rope.get(TRAINED_LENGTH, config.get("max_position_embeddings"))
-        if stated_length != config[TRAINED_LENGTH]:
-            config["rope_scaling"] = rope | {TRAINED_LENGTH: config[TRAINED_LENGTH]}
-    return config
+def transformers_config(raw: dict[str, Any]) -> "PreTrainedConfig":
+    """As `AutoConfig` gives it, but a checkpoint's own code is never run. Raises ConfigError."""
+    classes = import_transformers().CONFIG_MAPPING
+    try:
+        return classes[family_of(raw)].from_dict(without_withheld_keys(raw))
+    except Exception as error:  # each family's class checks its values in its own way
+        raise ConfigError(f"transformers can't read config.json ({one_line(error)})") from error
 
 
-def _plain_architecture(name: str) -> str:
+def without_withheld_keys(value: Any) -> Any:
+    """A deep copy of a config, with Infinity and NaN as floats."""
+    if isinstance(value, list):
+        return [without_withheld_keys(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    if "__float__" in value:
+        return float(value["__float__"])
+    return {
+        name: without_withheld_keys(inner)
+        for name, inner in value.items()
+        if name not in _WITHHELD_KEYS and not name.startswith("_")
+    }
+
+
+def family_of(raw: dict[str, Any]) -> Any:
+    """`AutoConfig` takes a Mistral that lists its layers' types for a family of its own."""
+    family = raw.get("model_type")
+    return "ministral" if family == "mistral" and "layer_types" in raw else family
+
+
+def architecture_of(raw: dict[str, Any]) -> str | None:
+    """The class that the config names, in its usual spelling."""
+    if not raw.get("architectures"):
+        return None
     # FSDP2 renames the class of a model that it shards, and the first Llamas said "LLaMA".
-    name = name.removeprefix("FSDP").replace("LLaMA", "Llama")
+    name: str = raw["architectures"][0].removeprefix("FSDP").replace("LLaMA", "Llama")
     return ARCHITECTURES["mistral"] if name == "MinistralForCausalLM" else name
 
 
-def parse_literally(raw: dict[str, Any]) -> ModelConfig:
-    """The sidecar's digest covers the result, so a new spelling belongs in the function above."""
-    _check_supported(raw)
-    family = raw["model_type"]
-    heads = int(raw["num_attention_heads"])
-    rope_theta, rope_scaling = parse_rope(raw)
-    attention_bias = family in ("llama", "qwen3") and bool(raw.get("attention_bias"))
-    return ModelConfig(
-        vocab_size=int(raw["vocab_size"]),
-        hidden_size=int(raw["hidden_size"]),
-        intermediate_size=int(raw["intermediate_size"]),
-        num_hidden_layers=int(raw["num_hidden_layers"]),
-        num_attention_heads=heads,
-        num_key_value_heads=int(raw.get("num_key_value_heads") or heads),
-        head_dim=_parse_head_dim(raw, heads),
-        rms_norm_eps=float(raw.get("rms_norm_eps", 1e-6)),
-        max_position_embeddings=int(raw["max_position_embeddings"]),
-        rope_theta=rope_theta,
-        rope_scaling=rope_scaling,
-        sliding_windows=_parse_sliding_windows(raw),
-        qkv_bias=attention_bias or family == "qwen2",
-        output_bias=attention_bias,
-        mlp_bias=family == "llama" and bool(raw.get("mlp_bias")),
-        qk_norm=family == "qwen3",
-        tie_word_embeddings=bool(raw.get("tie_word_embeddings")),
-    )
+def stated_rope(raw: dict[str, Any]) -> dict[str, Any]:
+    """A copy of the config's section on RoPE, in either name, with its "rope_type"."""
+    section = dict(raw.get("rope_scaling") or raw.get("rope_parameters") or {})
+    section.setdefault("rope_type", section.pop("type", "default"))
+    return section
 
 
-def _check_supported(raw: dict[str, Any]) -> None:
+def longest_context(rope: dict[str, Any], positions: int) -> int:
+    """How far a model reaches whose `max_position_embeddings` is `positions`."""
+    # llama3's factor slows only some frequencies, and `positions` is the stretched length already.
+    if rope.get("rope_type") not in ("linear", "yarn"):
+        return positions
+    # Some configs state the length before stretching, and others the one after it.
+    trained = rope.get(TRAINED_LENGTH) or positions
+    factor = rope.get("factor") or 1
+    return max(positions, int(trained * factor))
+
+
+def untied(raw: dict[str, Any]) -> dict[str, Any]:
+    """The config of the same model with an output head of its own."""
+    raw = raw | {"tie_word_embeddings": False}
+    if raw.get("text_config"):  # some multimodal families let it overrule the outer config
+        raw["text_config"] = untied(raw["text_config"])
+    return raw
+
+
+def _check_native(raw: dict[str, Any]) -> None:
     family = raw.get("model_type", "")
-    if family == MINISTRAL:
-        family = "mistral"
-    architectures = raw.get("architectures") or [ARCHITECTURES.get(family, family)]
-    architecture = architectures[0]
-    if architecture != ARCHITECTURES.get(family):
+    expected = ARCHITECTURES.get("mistral" if family == "ministral" else family)
+    architecture = architecture_of(raw) or expected or family
+    if expected is None or architecture != expected:
         supported = ", ".join(ARCHITECTURES.values())
         raise NotNativeError(
             f"the architecture {architecture!r} is not supported; these are: {supported}"
         )
     if raw.get("quantization_config"):
         raise NotNativeError("quantised checkpoints are not supported")
-    if raw.get("hidden_act", "silu") != "silu":
+    if raw.get("hidden_act", "silu") not in ("silu", "swish"):
         raise NotNativeError(f"the activation {raw['hidden_act']!r} is not supported")
 
+    rope = stated_rope(raw)
+    rope_type = rope["rope_type"]
+    if rope_type not in _ROPE_NUMBERS:
+        supported = ", ".join(_ROPE_NUMBERS)
+        raise NotNativeError(f"RoPE scaling {rope_type!r} is not supported; these are: {supported}")
+    for name in _ROPE_NUMBERS[rope_type]:
+        if not isinstance(rope.get(name), int | float):
+            raise ConfigError(f"RoPE scaling {rope_type!r} needs a number for {name}")
+    for name in _REQUIRED_KEYS:
+        if raw.get(name) is None:
+            raise ConfigError(f"config.json lacks {name!r}")
 
-def _parse_head_dim(raw: dict[str, Any], heads: int) -> int:
-    if raw.get("head_dim"):
-        return int(raw["head_dim"])
-    if raw["model_type"] == "qwen3":
-        return 128
-    return int(raw["hidden_size"] // heads)
+
+def _native_keys(raw: dict[str, Any]) -> dict[str, Any]:
+    """transformers refuses nulls and odd values even where they decide nothing."""
+    stated = {
+        name: value
+        for name, value in raw.items()
+        if name not in INCIDENTAL_KEYS and (value is not None or name == "sliding_window")
+    }
+    stated["model_type"] = family_of(raw)
+    is_windowed_qwen = stated["model_type"].startswith("qwen") and raw.get("use_sliding_window")
+    if not (is_windowed_qwen or stated["model_type"] == "ministral"):
+        stated.pop("layer_types", None)
+    stated.setdefault("num_key_value_heads", raw["num_attention_heads"])
+    if stated_rope(raw)["rope_type"] == "yarn":
+        stated["rope_scaling"] = {"factor": None} | stated_rope(raw)  # the lengths then give it
+    return stated
 
 
-def _parse_sliding_windows(raw: dict[str, Any]) -> tuple[int | None, ...]:
-    layers = range(raw["num_hidden_layers"])
-    window = raw.get("sliding_window", 4096)
-    layer_types = raw.get("layer_types")
-    family = raw["model_type"]
-    if family == "mistral" or (family == MINISTRAL and not layer_types):
-        return tuple(window for _ in layers)
-    if family == "llama" or not (family == MINISTRAL or raw.get("use_sliding_window")):
-        return tuple(None for _ in layers)
-
-    if layer_types:
-        if len(layer_types) != len(layers):
-            raise ConfigError(
-                f"layer_types has {len(layer_types)} entries for {len(layers)} layers"
-            )
-        return tuple(window if kind == "sliding_attention" else None for kind in layer_types)
-    first_sliding_layer = raw.get("max_window_layers", 28)
-    return tuple(window if layer >= first_sliding_layer else None for layer in layers)
+def _native_config(config: "PreTrainedConfig") -> ModelConfig:
+    family = config.model_type
+    config.standardize_rope_params()  # only now does it see a trained length beside the section
+    rope = dict(config.rope_parameters)
+    rope_theta = float(rope.pop("rope_theta"))
+    heads = config.num_attention_heads
+    # A config has an attribute for any key in its file, even one that its family never reads.
+    window = None if family == "llama" else config.sliding_window
+    layer_types = getattr(config, "layer_types", ["sliding_attention"] * config.num_hidden_layers)
+    windows = [window if kind == "sliding_attention" else None for kind in layer_types]
+    attention_bias = family in ("llama", "qwen3") and config.attention_bias
+    return ModelConfig(
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        intermediate_size=config.intermediate_size,
+        num_hidden_layers=config.num_hidden_layers,
+        num_attention_heads=heads,
+        num_key_value_heads=config.num_key_value_heads,
+        head_dim=int(getattr(config, "head_dim", None) or config.hidden_size // heads),
+        rms_norm_eps=config.rms_norm_eps,
+        max_position_embeddings=config.max_position_embeddings,
+        rope_theta=rope_theta,
+        rope_scaling={} if rope["rope_type"] == "default" else rope,
+        sliding_windows=tuple(windows),
+        qkv_bias=attention_bias or family == "qwen2",
+        output_bias=attention_bias,
+        mlp_bias=family == "llama" and config.mlp_bias,
+        qk_norm=family == "qwen3",
+        tie_word_embeddings=config.tie_word_embeddings,
+    )

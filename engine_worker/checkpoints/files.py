@@ -2,23 +2,25 @@
 
 import contextlib
 import glob
+import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from engine_worker.checkpoints.access import explaining_denials
 from engine_worker.checkpoints.adapters import ADAPTER_CONFIG, is_adapter, not_a_model
+from engine_worker.checkpoints.experts import Shapes, arrange_experts
 from engine_worker.checkpoints.identity import unchanged
 from engine_worker.checkpoints.json_files import parse_json
-from engine_worker.checkpoints.layout import in_layout
+from engine_worker.checkpoints.naming import USUAL_NAMING, Naming
 from engine_worker.checkpoints.spec import CheckpointSpec
 from engine_worker.checkpoints.stored import StoredTensor, tensors_in
-from engine_worker.checkpoints.tensor import (
-    IncomingTensor,
-    WeightsError,
-)
+from engine_worker.checkpoints.tensor import IncomingTensor, WeightsError
 from engine_worker.checkpoints.tokenizer import TEXT_FILES
+
+log = logging.getLogger("tidegate.worker")
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -137,6 +139,47 @@ def list_tensors(
     """Only the headers are read so far. The tensors may be read in any order, on any threads."""
     tensors = in_layout(stored_tensors(folder, root), spec.shapes, spec.naming)
     return [tensor.incoming() for tensor in tensors]
+
+
+def in_layout(
+    stored: Iterable[StoredTensor], shapes: Shapes, naming: Naming = USUAL_NAMING
+) -> list[StoredTensor]:
+    """Under the names that the model has in `shapes`. Reads no file. Raises WeightsError."""
+    renamed = (replace(tensor, name=naming.rename(tensor.name)) for tensor in stored)
+    used = (each for each in renamed if each.name in shapes or not naming.is_unused(each.name))
+    tensors = list(arrange_experts(used, shapes))
+    missing = shapes.keys() - {tensor.name for tensor in tensors}
+    if naming.head in shapes or missing != {naming.embedding}:
+        return tensors
+    # Of two tied tensors, safetensors' own `save_model` keeps the head and drops the embedding.
+    return [
+        replace(tensor, name=naming.embedding) if tensor.name == naming.head else tensor
+        for tensor in tensors
+    ]
+
+
+def has_distinct_head(folder: Path, naming: Naming = USUAL_NAMING) -> bool:
+    """For a config that says "tied": whether a head is stored that differs from the embedding.
+
+    As in transformers, the tensors decide. Raises WeightsError.
+    """
+    stored = {naming.rename(tensor.name): tensor for tensor in stored_tensors(folder)}
+    if naming.head not in stored or naming.embedding not in stored:
+        return False
+    head = _contents(stored[naming.head])
+    embedding = _contents(stored[naming.embedding])
+    if all(ours == theirs for ours, theirs in zip(head, embedding, strict=True)):
+        return False
+    log.warning(
+        f"ignoring tie_word_embeddings, since {naming.head} differs from {naming.embedding}"
+    )
+    return True
+
+
+def _contents(tensor: StoredTensor) -> Iterator[object]:
+    """A tensor's type and shape, and then its bytes, a piece at a time."""
+    yield tensor.dtype, tensor.shape
+    yield from (piece.tobytes() for piece in tensor.pieces())
 
 
 def stored_tensors(folder: Path, root: Path | None = None) -> list[StoredTensor]:

@@ -13,10 +13,6 @@ class ConfigError(Exception):
     """The config is unreadable, or describes a model that Tidegate can't run."""
 
 
-class NotNativeError(ConfigError):
-    """The config is sound, but Tidegate's own model code doesn't cover it."""
-
-
 def parse_json(data: bytes) -> Any:
     """Infinity and NaN come as `{"__float__": "Infinity"}`, however the file spells them.
 

@@ -5,6 +5,8 @@ import os
 import sys
 from typing import Any
 
+_LONGEST_CAUSE = 300
+
 
 def hide_torch() -> None:
     """For a process that computes nothing. From now on, torch looks as if it weren't installed.
@@ -23,3 +25,9 @@ def import_transformers() -> Any:
     transformers.logging.disable_default_handler()
     transformers.logging.enable_propagation()
     return transformers
+
+
+def one_line(error: Exception) -> str:
+    """transformers' errors may have many lines, and an operator gets one."""
+    cause = " ".join(str(error).split())[:_LONGEST_CAUSE]
+    return f"{type(error).__name__}: {cause}"

@@ -1,20 +1,18 @@
-"""What an update must match: the model's tensors by name and shape, its config and its traits."""
+"""What an update must match: the model's tensors by name and shape, its config and its text."""
 
 import contextlib
-import dataclasses
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from engine_worker.checkpoints.config import ConfigError, ModelConfig, read_config
+from engine_worker.checkpoints.config import ConfigError, ModelConfig, read_raw_config
+from engine_worker.checkpoints.config_differences import config_differences
 from engine_worker.checkpoints.naming import USUAL_NAMING, Naming
-from engine_worker.checkpoints.raw_config import UNKNOWN, comparable_settings, read_raw_config
-from engine_worker.checkpoints.rope import comparable_rope
 from engine_worker.checkpoints.tensor import WeightsError
-from engine_worker.checkpoints.tokenizer import TextSettings, text_differences
+from engine_worker.checkpoints.text_differences import text_differences
+from engine_worker.checkpoints.tokenizer import TextSettings
 
 _TEXT_ADVICE = (
     "an update replaces tensors only. To serve these tensors with the fleet's tokenizer, template "
@@ -26,11 +24,9 @@ _TEXT_ADVICE = (
 @dataclass(frozen=True, slots=True)
 class CheckpointSpec:
     shapes: dict[str, tuple[int, ...]]
-    # For an architecture that `read_config` doesn't know, this is what `read_settings` gives.
-    config: ModelConfig | dict[str, Any]
+    config: ModelConfig | dict[str, Any]  # config.json itself, unless native code covers the model
     text: TextSettings
     naming: Naming = USUAL_NAMING
-    read_settings: Callable[[Path], dict[str, Any]] = read_raw_config  # raises ConfigError
 
     def check_text(self, folder: Path) -> None:
         """Raises WeightsError if the weights in `folder` expect other prompts or sampling."""
@@ -44,25 +40,16 @@ class CheckpointSpec:
     def check_config(self, folder: Path) -> None:
         """Raises WeightsError if the config in `folder` describes another model."""
         try:
-            offered, live = self._comparable_configs(folder)
+            differences = config_differences(read_raw_config(folder), self.config)
         except ConfigError as error:
             raise WeightsError(str(error)) from error
-        for name in live | offered:
-            theirs = offered.get(name)
-            ours = live.get(name)
-            if theirs == ours or UNKNOWN in (theirs, ours):
-                continue
+        for name, theirs, ours in differences:
             if name.endswith("tie_word_embeddings") and theirs and self._has_own_head(folder):
                 continue
             raise WeightsError(
                 f"{folder / 'config.json'} has {name} {theirs}, but the model has "
                 f"{ours}; an update replaces tensors only"
             )
-
-    def _comparable_configs(self, folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-        if isinstance(self.config, ModelConfig):
-            return _comparable_fields(read_config(folder)), _comparable_fields(self.config)
-        return comparable_settings(self.read_settings(folder)), comparable_settings(self.config)
 
     def _has_own_head(self, folder: Path) -> bool:
         """Whether a folder whose config says "tied" holds an untied model, or a part of one."""
@@ -71,16 +58,6 @@ class CheckpointSpec:
             return False
         names = set(map(naming.rename, _tensor_names(folder)))
         return naming.head in names or naming.embedding not in names
-
-
-def _comparable_fields(config: ModelConfig) -> dict[str, Any]:
-    fields = dataclasses.asdict(config)
-    fields["rope_scaling"] = comparable_rope(config.rope_scaling, config.max_position_embeddings)
-    # Only YaRN computes with the length of the context. Without it, a checkpoint that states
-    # another length is still the same model.
-    if config.rope_scaling.get("rope_type") != "yarn":
-        fields["max_position_embeddings"] = UNKNOWN
-    return fields
 
 
 def _tensor_names(folder: Path) -> set[str]:

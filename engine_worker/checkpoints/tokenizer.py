@@ -2,17 +2,14 @@
 
 import json
 import logging
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
-from engine_worker.checkpoints import traits
-from engine_worker.checkpoints.added_tokens import add_tokens
 from engine_worker.checkpoints.json_files import ConfigError, read_json
-from engine_worker.checkpoints.tokenizer_config import TokenizerConfig, read_tokenizer_config
+from engine_worker.checkpoints.tokenizer_files import add_tokens, read_tokenizer_config
 from tidegate.protocol.model import RESPONSE_TEMPLATE, TokenizerFiles
 
 log = logging.getLogger("tidegate.worker")
@@ -27,7 +24,6 @@ TEXT_FILES = [
     "*.jinja",
     "additional_chat_templates/*.jinja",
 ]
-_EXCERPT_MARGIN = 30  # characters on each side of a difference
 _SAMPLING_DEFAULTS = (
     "temperature",
     "top_k",
@@ -69,91 +65,11 @@ def read_text_settings(folder: Path) -> TextSettings:
     return TextSettings(
         files=TokenizerFiles(tokenizer_json, templates, config.special_tokens),
         tokenizer=tokenizer,
-        eos_token_ids=_end_tokens(folder, tokenizer, config.special_tokens),
-        sampling_defaults=_sampling_defaults(folder),
+        eos_token_ids=read_end_tokens(folder, tokenizer, config.special_tokens),
+        sampling_defaults=read_sampling_defaults(folder),
         stored_json=stored_json,
         vocab_size=vocab_size,
     )
-
-
-def text_differences(folder: Path, live: TextSettings) -> str:
-    """How what an update's folder says of text differs from `live`. Raises ConfigError."""
-    offered = {}
-    config = read_tokenizer_config(folder)
-    templates = config.chat_templates
-    # A base model has end tokens and defaults too, but the fleet's template goes with the fleet's.
-    if templates:
-        special_tokens = live.files.special_tokens | config.special_tokens
-        end_tokens = _end_tokens(folder, live.tokenizer, special_tokens)
-        offered["chat template"] = traits.describe_templates(templates, special_tokens)
-        offered["end tokens"] = traits.describe_end_tokens(end_tokens)
-    if templates and (folder / "generation_config.json").exists():
-        defaults = _sampling_defaults(folder)
-        offered["sampling defaults"] = traits.describe_sampling_defaults(defaults)
-    if _gives_other_ids(folder / "tokenizer.json", config, live):
-        return "a tokenizer.json that gives other ids"
-    held = text_traits(live.files, live.eos_token_ids, live.sampling_defaults)
-    if templates and offered["chat template"] != held["chat template"]:
-        return _template_difference(config, live.files)
-    return traits.differences(offered, held)
-
-
-def _template_difference(offered: TokenizerConfig, live: TokenizerFiles) -> str:
-    ours = _prompt_templates(live)
-    theirs = offered.chat_templates
-    if not ours:
-        return "a chat template, and the fleet's model has none"
-    if theirs.keys() != ours.keys():
-        return f"the chat templates {sorted(theirs)}, where the fleet has {sorted(ours)}"
-    for name in ours:
-        if theirs[name] != ours[name]:
-            return f"another chat template: {_first_difference(theirs[name], ours[name])}"
-    changes = [
-        f"{name} is {token!r}, not {live.special_tokens.get(name)!r}"
-        for name, token in offered.special_tokens.items()
-        if token != live.special_tokens.get(name)
-    ]
-    return f"other special tokens for its chat template: {', '.join(changes)}"
-
-
-def _first_difference(theirs: str, ours: str) -> str:
-    same = os.path.commonprefix([theirs, ours])  # noqa: RUF071 (these are texts, not paths)
-    line = same.count("\n") + 1
-    excerpt = slice(max(len(same) - _EXCERPT_MARGIN, 0), len(same) + _EXCERPT_MARGIN)
-    return f"line {line} has {theirs[excerpt]!r}, where the fleet's has {ours[excerpt]!r}"
-
-
-def _prompt_templates(files: TokenizerFiles) -> dict[str, str]:
-    """A response template changes no token, and TRL adds one to the tokenizers that it saves."""
-    templates = dict(files.chat_templates)
-    templates.pop(RESPONSE_TEMPLATE, None)
-    return templates
-
-
-def text_traits(
-    files: TokenizerFiles, end_tokens: list[int], sampling_defaults: dict[str, float]
-) -> dict[str, str]:
-    templates = _prompt_templates(files)
-    return {
-        "chat template": traits.describe_templates(templates, files.special_tokens),
-        "end tokens": traits.describe_end_tokens(end_tokens),
-        "sampling defaults": traits.describe_sampling_defaults(sampling_defaults),
-    }
-
-
-def _gives_other_ids(path: Path, config: TokenizerConfig, live: TextSettings) -> bool:
-    if not path.exists():
-        return False
-    # A trainer may copy tokenizer.json without the files that add tokens to it.
-    accepted = (live.files.tokenizer_json, live.stored_json)
-    try:
-        offered_json = add_tokens(path.read_text("utf-8"), config.token_lists, live.vocab_size)
-        if offered_json in accepted:
-            return False
-        offered = traits.describe_tokenizer(offered_json, live.vocab_size)
-        return all(offered != traits.describe_tokenizer(each, live.vocab_size) for each in accepted)
-    except Exception as error:  # the library raises nothing narrower
-        raise ConfigError(f"can't read {path}: {error}") from error
 
 
 def _vocab_size(folder: Path) -> int | None:
@@ -162,7 +78,9 @@ def _vocab_size(folder: Path) -> int | None:
     return size
 
 
-def _end_tokens(folder: Path, tokenizer: Tokenizer, special_tokens: dict[str, str]) -> list[int]:
+def read_end_tokens(
+    folder: Path, tokenizer: Tokenizer, special_tokens: dict[str, str]
+) -> list[int]:
     names = ("generation_config.json", "config.json")
     configs = [read_json(folder / name, optional=True) for name in names]
     configs.append(configs[-1].get("text_config") or {})
@@ -182,7 +100,7 @@ def _named_end_tokens(configs: list[dict[str, Any]]) -> list[int]:
     return []
 
 
-def _sampling_defaults(folder: Path) -> dict[str, float]:
+def read_sampling_defaults(folder: Path) -> dict[str, float]:
     path = folder / "generation_config.json"
     if not path.exists():
         path = folder / "config.json"  # where transformers kept them at first, and still looks
@@ -196,3 +114,9 @@ def _sampling_defaults(folder: Path) -> dict[str, float]:
             fields = {"field": name, "value": value}
             log.warning(f"ignoring a default in {path.name}", extra={"fields": fields})
     return defaults
+
+
+def text_traits(*arguments: Any) -> dict[str, str]:
+    from engine_worker.checkpoints.text_differences import describe_text
+
+    return describe_text(*arguments)

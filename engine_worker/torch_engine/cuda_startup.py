@@ -22,8 +22,8 @@ from engine_worker.torch_engine.families.model import Executor, Model
 from engine_worker.torch_engine.kernels.operators import PLAIN_ROW_KERNELS, RowKernels
 from engine_worker.torch_engine.kernels.plain import PlainExecutor
 from engine_worker.torch_engine.parameters.arena import reserve_arena
-from engine_worker.torch_engine.parameters.in_place import InPlaceParameters
-from engine_worker.torch_engine.pool import allocate_pool, device_budget, device_room
+from engine_worker.torch_engine.parameters.fixed import FixedParameters
+from engine_worker.torch_engine.pool import allocate_pool, device_budget, device_spare_memory
 from engine_worker.torch_engine.sampling.reductions import PLAIN_REDUCTIONS, Reductions
 from engine_worker.torch_engine.sampling.sampler import Sampler
 from tidegate.protocol.sampling import Sampling
@@ -56,7 +56,7 @@ class CudaSetup(NamedTuple):
 
 def start_on_cuda(
     model: Model,
-    parameters: InPlaceParameters,
+    parameters: FixedParameters,
     options: EngineOptions,
     batched_tokens: int,
     fallbacks: Fallbacks,
@@ -82,9 +82,9 @@ def start_on_cuda(
             f"the GPU has no memory for a step of {batched_tokens} tokens; "
             "lower --max-num-batched-tokens or --max-num-seqs"
         ) from error
-    room = device_room(model, options)
+    spare_memory = device_spare_memory(model, options)
     parameters.arena = reserve_arena(
-        parameters.size, model.device, options.staging, room, fallbacks
+        parameters.size, model.device, options.staging, spare_memory, fallbacks
     )
     pool = allocate_pool(model, _pool_budget(model, options, path))
     make_executor = functools.partial(_executor, model, path, wants_graphs, options, fallbacks)

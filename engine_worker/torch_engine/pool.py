@@ -11,7 +11,7 @@ from engine_worker.torch_engine.batch import blocks_for
 from engine_worker.torch_engine.device import GIB
 from engine_worker.torch_engine.families.model import Model
 from engine_worker.torch_engine.host_memory import host_memory
-from engine_worker.torch_engine.parameters.arena import Room
+from engine_worker.torch_engine.parameters.arena import SpareMemory
 
 _HOST_LIMIT = 4 * GIB
 # Torch's allocator doesn't count the CUDA context or the kernels' code.
@@ -25,13 +25,13 @@ def host_budget(model: Model, options: EngineOptions) -> int:
     return min(_full_contexts_bytes(model, options), _HOST_LIMIT, host_memory() // 4)
 
 
-def host_room(model: Model, options: EngineOptions) -> Room:
+def host_spare_memory(model: Model, options: EngineOptions) -> SpareMemory:
     """On the CPU, an arena takes nothing from the pool."""
     pool = host_budget(model, options)
-    return Room(host_memory(), pool, pool, _block_bytes(model) // BLOCK_SIZE)
+    return SpareMemory(host_memory(), pool, pool, _block_bytes(model) // BLOCK_SIZE)
 
 
-def device_room(model: Model, options: EngineOptions) -> Room:
+def device_spare_memory(model: Model, options: EngineOptions) -> SpareMemory:
     """Call it after the largest step, while torch still holds the memory that the step needed."""
     free, total = torch.cuda.mem_get_info(model.device)
     share = int(total * options.gpu_memory_utilization)
@@ -43,7 +43,7 @@ def device_room(model: Model, options: EngineOptions) -> Room:
     one_context = blocks_for(options.max_model_len) * _block_bytes(model)
     least_pool = min(max(spare // 3, one_context), largest_pool)
     asked = options.kv_cache_memory
-    return Room(
+    return SpareMemory(
         total=spare,
         least_pool=asked or least_pool,
         largest_pool=asked or largest_pool,
@@ -53,8 +53,8 @@ def device_room(model: Model, options: EngineOptions) -> Room:
 
 def device_budget(model: Model, options: EngineOptions) -> int:
     """The bytes for a pool on a GPU, once everything else has been allocated."""
-    room = device_room(model, options)
-    if room.total < _block_bytes(model):
+    spare_memory = device_spare_memory(model, options)
+    if spare_memory.total < _block_bytes(model):
         free, total = torch.cuda.mem_get_info(model.device)
         raise StartupError(
             "no memory is left for a KV pool: "
@@ -62,7 +62,7 @@ def device_budget(model: Model, options: EngineOptions) -> int:
             f"--gpu-memory-utilization is {options.gpu_memory_utilization} "
             f"and --staging is {options.staging}"
         )
-    return min(room.total, room.largest_pool)
+    return min(spare_memory.total, spare_memory.largest_pool)
 
 
 def allocate_pool(model: Model, budget: int) -> Tensor:
@@ -90,3 +90,6 @@ def _block_bytes(model: Model) -> int:
 def _full_contexts_bytes(model: Model, options: EngineOptions) -> int:
     """What the most sequences that may run would take, each at its greatest length."""
     return options.max_num_seqs * blocks_for(options.max_model_len) * _block_bytes(model)
+
+
+host_room = host_spare_memory  # OLD NAME

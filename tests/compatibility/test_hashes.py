@@ -11,10 +11,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from engine_worker.backends.model_card import model_digest
-from engine_worker.backends.released_config import released_config
+from engine_worker.backends.model_card import model_digest, sidecar_form
 from engine_worker.backends.stepped.architecture import read_architecture
-from engine_worker.backends.vllm.spool import survey
+from engine_worker.backends.vllm.spool import index_checkpoint
 from engine_worker.checkpoints.config import ARCHITECTURES, parse_config, read_raw_config
 from engine_worker.checkpoints.tokenizer import read_text_settings
 from loadtest.harness.waiting import wait_for
@@ -89,14 +88,14 @@ def test_a_worker_records_the_released_hashes(fleet, engine, family, digest, fin
 
 
 def test_the_vllm_sidecar_gives_boot_files_the_released_fingerprint(tmp_path):
-    _, fingerprint = survey(write_fixed_checkpoint(tmp_path / "model", "llama"))
+    _, fingerprint = index_checkpoint(write_fixed_checkpoint(tmp_path / "model", "llama"))
     assert fingerprint == "63b652965618724908ca4f2512963767"
 
 
 def digest_of(folder, worker):
     tokenizer_json = read_text_settings(folder).files.tokenizer_json
     if worker == "vllm":
-        return model_digest(released_config(read_raw_config(folder)), tokenizer_json, "vllm")
+        return model_digest(sidecar_form(read_raw_config(folder)), tokenizer_json, "vllm")
     settings = WorkerSettings(
         engine="simulated" if worker == "simulated" else "torch",
         model_impl="transformers" if worker == "transformers" else "auto",

@@ -19,7 +19,7 @@ from engine_worker.torch_engine.deterministic import check as prompt_check
 from engine_worker.torch_engine.deterministic.model import DeterministicCudaLlama
 from engine_worker.torch_engine.families.model import AttentionShape, LayerAttention
 from engine_worker.torch_engine.kernels.plain import PlainExecutor
-from engine_worker.torch_engine.pool import host_room
+from engine_worker.torch_engine.pool import host_spare_memory
 from loadtest.harness.checkpoints import VOCAB_SIZE, write_checkpoint
 from tests.engine_worker.torch_engine.deterministic.test_engine import (
     REQUESTS,
@@ -93,7 +93,7 @@ def cpu_in_place_of_a_gpu():
             patch.setattr(engine_class, "_start_on_cpu", engine_class._start_on_cuda)
             patch.setattr(engine_module, "DeterministicLlama", DeterministicCudaLlama)
             patch.setattr(torch.cuda, "set_device", lambda device: None)
-            patch.setattr(cuda_startup, "device_room", host_room)
+            patch.setattr(cuda_startup, "device_spare_memory", host_spare_memory)
             patch.setattr(graphs, "CudaCapture", lambda: lambda forward: forward)
             patch.setattr(np, "matmul", in_one_order)
             patch.setattr(prompt_check, "_LENGTH", 6)

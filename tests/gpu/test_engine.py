@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from engine_worker.backends.stepped.sleep import go_to_depth
+from engine_worker.backends.stepped.backend import change_memory
 from engine_worker.checkpoints.config import EMBEDDING, read_config
 from engine_worker.engines.interface import EngineOptions, StartupError
 from engine_worker.torch_engine import host_memory
@@ -16,7 +16,7 @@ from engine_worker.torch_engine.families.model import LayerAttention
 from engine_worker.torch_engine.kernels.prefill import Prefill
 from engine_worker.torch_engine.sampling.sampler import NOT_FINITE
 from loadtest.harness.checkpoints import write_checkpoint
-from readiness.records import Depth
+from readiness.records import MemoryState
 from tests.engine_worker.torch_engine.driving import (
     VARIANTS,
     boot,
@@ -204,8 +204,8 @@ def test_a_sleep_that_the_host_has_no_room_for_keeps_the_weights(folder, tmp_pat
     engine = boot(folder, device="cuda", dtype="float32")
     limit_container(tmp_path, limit=1 << 30, used=1 << 30)
     monkeypatch.setattr(host_memory, "_ROOT", tmp_path)
-    assert "level 1 sleep needs" in go_to_depth(engine, Depth.WEIGHTS_ON_HOST)
-    assert go_to_depth(engine, Depth.AWAKE) is None
+    assert "level 1 sleep needs" in change_memory(engine, MemoryState.WEIGHTS_ON_HOST)
+    assert change_memory(engine, MemoryState.AWAKE) is None
     assert_matches(engine, folder, "float32")
 
 

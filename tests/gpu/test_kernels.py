@@ -10,9 +10,9 @@ import torch
 from engine_worker.engines.fallbacks import Fallbacks
 from engine_worker.torch_engine.batch import Batch, Sampled
 from engine_worker.torch_engine.cuda_startup import PLAIN, choose_path
-from engine_worker.torch_engine.families.choice import check_model, holdings_of, make_model
+from engine_worker.torch_engine.families.choice import check_model, make_model, parameter_spec_of
 from engine_worker.torch_engine.kernels.plain import PlainExecutor
-from engine_worker.torch_engine.parameters.in_place import InPlaceParameters
+from engine_worker.torch_engine.parameters.fixed import FixedParameters
 from loadtest.harness.checkpoints import write_checkpoint
 from tests.engine_worker.torch_engine.driving import (
     VARIANTS,
@@ -50,7 +50,7 @@ def load(folder, variant="llama"):
     else:
         write_checkpoint(folder, **VARIANTS[variant])
     config = engine_config(folder)
-    parameters = InPlaceParameters(holdings_of(config, torch.float32), DEVICE)
+    parameters = FixedParameters(parameter_spec_of(config, torch.float32), DEVICE)
     stage_files(parameters, folder).commit()
     return make_model(config, parameters, DEVICE)
 

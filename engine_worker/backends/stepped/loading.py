@@ -15,12 +15,17 @@ from engine_worker.backends.model_card import EngineFacts, make_card
 from engine_worker.backends.stepped.architecture import Architecture, read_architecture
 from engine_worker.backends.stepped.backend import SteppedBackend
 from engine_worker.checkpoints.config import ModelConfig
-from engine_worker.checkpoints.files import CONFIG_FILES, TENSOR_FILES, list_tensors, locate
+from engine_worker.checkpoints.files import (
+    CONFIG_FILES,
+    TENSOR_FILES,
+    has_distinct_head,
+    list_tensors,
+    locate,
+)
 from engine_worker.checkpoints.identity import unchanged
 from engine_worker.checkpoints.shards import ShardStamps, stamp_shards
 from engine_worker.checkpoints.spec import CheckpointSpec
 from engine_worker.checkpoints.tensor import IncomingTensor, WeightsError
-from engine_worker.checkpoints.tied import has_distinct_head
 from engine_worker.checkpoints.tokenizer import TEXT_FILES, TextSettings, read_text_settings
 from engine_worker.engines.interface import (
     Context,

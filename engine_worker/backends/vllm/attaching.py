@@ -15,32 +15,41 @@ import signal
 import socket
 import tempfile
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
 import xxhash
 
 from engine_worker.backends.grammar import GrammarCompiler
-from engine_worker.backends.model_card import EngineFacts, make_card
-from engine_worker.backends.released_config import released_config
+from engine_worker.backends.model_card import EngineFacts, make_card, sidecar_form
 from engine_worker.backends.vllm.backend import VllmBackend
 from engine_worker.backends.vllm.server import Server, ask_server
-from engine_worker.backends.vllm.spool import Files, Spool, survey
+from engine_worker.backends.vllm.spool import Files, Spool, index_checkpoint
 from engine_worker.backends.vllm.upstream import Upstream, UpstreamError
-from engine_worker.checkpoints.config import EMBEDDING, LM_HEAD, ConfigError, read_config
-from engine_worker.checkpoints.files import CONFIG_FILES, TENSOR_FILES, list_tensors, locate
+from engine_worker.checkpoints.config import (
+    EMBEDDING,
+    LM_HEAD,
+    ConfigError,
+    parse_config,
+    read_raw_config,
+    untied,
+)
+from engine_worker.checkpoints.files import (
+    CONFIG_FILES,
+    TENSOR_FILES,
+    has_distinct_head,
+    list_tensors,
+    locate,
+)
 from engine_worker.checkpoints.identity import unchanged
 from engine_worker.checkpoints.naming import is_derived
-from engine_worker.checkpoints.raw_config import read_raw_config
 from engine_worker.checkpoints.shards import stamp_shards
 from engine_worker.checkpoints.spec import CheckpointSpec
 from engine_worker.checkpoints.tensor import WeightsError
-from engine_worker.checkpoints.tied import has_distinct_head
 from engine_worker.checkpoints.tokenizer import TEXT_FILES, TextSettings, read_text_settings
 from engine_worker.engines.interface import EngineStatus, StartupError
 from engine_worker.membership.backend import LoadedBackend
-from engine_worker.scheduling.scheduler import Scheduler
+from engine_worker.scheduling.queue import SequenceQueue
 from engine_worker.scheduling.step import BLOCK_SIZE
 from engine_worker.updates.checker import UpdateChecker
 from engine_worker.updates.copying import stage_in_any_order
@@ -71,15 +80,15 @@ async def attach(
     files = CONFIG_FILES + TEXT_FILES + TENSOR_FILES
     folder = await in_thread(lambda: locate(source, files, settings.revision))
     with unchanged(folder):
-        boot, fingerprint = await in_thread(lambda: survey(folder))
+        boot, fingerprint = await in_thread(lambda: index_checkpoint(folder))
         text = await in_thread(lambda: read_text_settings(folder))
         spec = await in_thread(lambda: read_spec(folder, boot, text))
-        config = released_config(read_raw_config(folder))
+        for_digest = await in_thread(lambda: sidecar_form(read_raw_config(folder)))
         shard_stamps = await in_thread(lambda: stamp_shards(folder))
     server = await _wait_for_server(upstream)
 
     facts = _engine_facts(server, text.vocab_size or text.tokenizer.get_vocab_size(), settings)
-    card = make_card(source, config, text, facts, settings)
+    card = make_card(source, for_digest, text, facts, settings)
     spool = Spool(_spool_folder(settings, cleanup), boot, spec.shapes, facts.dtype)
     fields = {"model": server.model["root"], "ranks": server.ranks}
     log.info("attached to vLLM", extra={"fields": fields})
@@ -98,7 +107,7 @@ async def attach(
         make_backend=functools.partial(
             VllmBackend,
             upstream=upstream,
-            scheduler=_scheduler(server, facts),
+            scheduler=_queue(server, facts),
             spool=spool,
             server=server,
             end_tokens=card.eos_token_ids,
@@ -112,15 +121,14 @@ async def attach(
 def read_spec(folder: Path, boot: Files, text: TextSettings) -> CheckpointSpec:
     raw = read_raw_config(folder)
     if raw.get("tie_word_embeddings") and has_distinct_head(folder):
-        raw["tie_word_embeddings"] = False
-    tied = bool(raw.get("tie_word_embeddings"))
+        raw = untied(raw)
     with contextlib.suppress(ConfigError):
-        config = replace(read_config(folder), tie_word_embeddings=tied)
+        config = parse_config(raw)
         return CheckpointSpec(config.tensor_shapes(), config, text)
 
     # Only vLLM knows this architecture, so an update must have the boot files' tensors.
     shapes = {name: stored.shape for name, stored in boot.tensors.items() if not is_derived(name)}
-    if tied and EMBEDDING in shapes:
+    if raw.get("tie_word_embeddings") and EMBEDDING in shapes:
         shapes.pop(LM_HEAD, None)
     return CheckpointSpec(shapes, raw, text)
 
@@ -171,15 +179,14 @@ def _engine_facts(server: Server, vocab_size: int, settings: WorkerSettings) -> 
     )
 
 
-def _scheduler(server: Server, facts: EngineFacts) -> Scheduler:
-    """It only queues, and never takes a block. Its pool has vLLM's size, for the metrics."""
+def _queue(server: Server, facts: EngineFacts) -> SequenceQueue:
+    """It is told the size of vLLM's pool, for the metrics."""
     cache = server.config["cache_config"]
     kv_tokens = (cache["num_gpu_blocks"] or 0) * (cache["block_size"] or 0)
-    return Scheduler(
-        blocks=math.ceil(max(kv_tokens, facts.max_model_len) / BLOCK_SIZE),
+    return SequenceQueue(
+        kv_blocks=math.ceil(max(kv_tokens, facts.max_model_len) / BLOCK_SIZE),
         max_model_len=facts.max_model_len,
         max_num_seqs=facts.max_num_seqs,
-        max_batched_tokens=0,
         clock=time.monotonic,
     )
 

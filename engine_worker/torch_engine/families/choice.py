@@ -9,20 +9,20 @@ from torch import Tensor
 from engine_worker.checkpoints.config import ModelConfig
 from engine_worker.torch_engine.families.llama import Llama
 from engine_worker.torch_engine.families.model import Executor, Model
-from engine_worker.torch_engine.parameters.base import Holdings, Parameters
+from engine_worker.torch_engine.parameters.base import Parameters, ParameterSpec
 
 if TYPE_CHECKING:
-    from engine_worker.torch_engine.families.from_transformers.blueprint import Blueprint
+    from engine_worker.torch_engine.families.from_transformers.empty_model import EmptyModel
 
 
-def holdings_of(config: "ModelConfig | Blueprint", dtype: torch.dtype) -> Holdings:
+def parameter_spec_of(config: "ModelConfig | EmptyModel", dtype: torch.dtype) -> ParameterSpec:
     if isinstance(config, ModelConfig):
-        return Holdings.native(config, dtype)
-    return config.holdings(dtype)
+        return ParameterSpec.native(config, dtype)
+    return config.parameter_spec(dtype)
 
 
 def make_model(
-    config: "ModelConfig | Blueprint", parameters: Parameters, device: torch.device
+    config: "ModelConfig | EmptyModel", parameters: Parameters, device: torch.device
 ) -> Model:
     """The parameters must have their first values. Raises StartupError."""
     if isinstance(config, ModelConfig):
@@ -41,3 +41,6 @@ def check_model(model: Model, make_executor: Callable[[Tensor], Executor]) -> No
 
     assert isinstance(model, TransformersModel)
     compare_with_eager(model, make_executor)
+
+
+holdings_of = parameter_spec_of  # OLD NAME

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from engine_worker.checkpoints.config import EMBEDDING, FINAL_NORM, LM_HEAD, ModelConfig
+from engine_worker.checkpoints.library import import_transformers
 from engine_worker.torch_engine.families.model import (
     Angles,
     AttentionShape,
@@ -15,7 +16,6 @@ from engine_worker.torch_engine.families.model import (
     Rotation,
     float32_logits,
 )
-from engine_worker.torch_engine.families.rope import Rope
 from engine_worker.torch_engine.parameters.base import Parameters
 from engine_worker.torch_engine.parameters.packed import PackedMatrix
 
@@ -33,7 +33,8 @@ class Llama:
             head_dim=config.head_dim,
             layers=tuple(LayerAttention(scale, window) for window in config.sliding_windows),
         )
-        self._rope = Rope(config, device)
+        frequencies, self._rope_gain = rope_frequencies(config)
+        self._frequencies = frequencies.to(device)
         self._live = parameters.live
 
     def forward(self, tokens: Tensor, outputs: Tensor | None, kernels: Kernels) -> Tensor:
@@ -74,8 +75,10 @@ class Llama:
         return float32_logits(hidden, head)
 
     def angles(self, positions: Tensor) -> Angles:
-        cos, sin = self._rope.cos_sin(positions)
-        return Angles(cos, sin, self.dtype)
+        angles = positions[:, None] * self._frequencies
+        if self._rope_gain == 1.0:
+            return Angles(angles.cos(), angles.sin(), self.dtype)
+        return Angles(angles.cos() * self._rope_gain, angles.sin() * self._rope_gain, self.dtype)
 
     def _project(self, kernels: Kernels, rows: Tensor, name: str) -> Tensor:
         weight = self._live[name + ".weight"]
@@ -97,3 +100,23 @@ class Llama:
     def _tensor(self, name: str) -> Tensor:
         """A parameter that is never packed."""
         return cast("Tensor", self._live[name])
+
+
+def rope_frequencies(config: ModelConfig) -> tuple[Tensor, float]:
+    """[head_dim / 2], and the factor by which YaRN scales the cosines and sines.
+
+    They are float32, as in training: more exact angles would differ from those that were learned.
+    """
+    if not config.rope_scaling:
+        exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32) / config.head_dim
+        return 1.0 / config.rope_theta**exponents, 1.0
+    transformers = import_transformers()
+    # These families rotate whole heads, whatever the config says.
+    rope = config.rope_scaling | {"rope_theta": config.rope_theta, "partial_rotary_factor": 1.0}
+    holder = transformers.LlamaConfig(
+        head_dim=config.head_dim,
+        max_position_embeddings=config.max_position_embeddings,
+        rope_parameters=rope,
+    )
+    frequencies, gain = transformers.ROPE_INIT_FUNCTIONS[rope["rope_type"]](holder)
+    return frequencies, float(gain)

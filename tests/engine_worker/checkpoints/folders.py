@@ -7,7 +7,7 @@ import torch
 
 from engine_worker.backends.stepped.loading import load_engine
 from engine_worker.backends.vllm.attaching import read_spec
-from engine_worker.backends.vllm.spool import survey
+from engine_worker.backends.vllm.spool import index_checkpoint
 from engine_worker.checkpoints.stored import tensors_in
 from engine_worker.checkpoints.tokenizer import read_text_settings
 from tests.engine_worker.torch_engine.driving import chunk, logprobs, prompt, reference
@@ -32,7 +32,7 @@ def load(folder, **settings):
 
 
 def sidecar_spec(folder):
-    boot, _ = survey(folder)
+    boot, _ = index_checkpoint(folder)
     return read_spec(folder, boot, read_text_settings(folder))
 
 

@@ -1,14 +1,11 @@
 """A config that transformers loads is loaded, and means the same."""
 
-import json
 import math
 
 import pytest
 
-from engine_worker.backends.released_config import released_config
-from engine_worker.checkpoints.config import ConfigError, read_config
+from engine_worker.checkpoints.config import ConfigError, read_config, read_raw_config
 from engine_worker.checkpoints.files import tensor_files
-from engine_worker.checkpoints.raw_config import read_raw_config
 from engine_worker.checkpoints.tokenizer import read_text_settings
 from engine_worker.engines.interface import StartupError
 from loadtest.harness.checkpoints import write_checkpoint
@@ -58,7 +55,10 @@ def test_a_missing_length_is_transformers_default(tmp_path, family):
     [
         ({"architectures": ["FSDPLlamaForSequenceClassification"]}, "not supported"),
         ({"rope_scaling": {"rope_type": "linear"}}, "needs a number for factor"),
-        ({"model_type": "mistral", "architectures": None, "layer_types": ["a"]}, "for 2 layers"),
+        (MINISTRAL | {"layer_types": ["full_attention"]}, r"layers` \(2\).*layer_types` \(1\)"),
+        ({"hidden_size": "wide"}, "config.json.*hidden_size.*wide"),
+        ({"vocab_size": None}, "config.json lacks 'vocab_size'"),
+        ({"rope_scaling": 3}, "can't read config.json"),
     ],
 )
 def test_a_config_that_cannot_be_computed_is_refused(tiny, tmp_path, changes, words):
@@ -87,16 +87,7 @@ def test_both_spellings_of_infinity_are_one_model_to_the_sidecar(tiny, tmp_path)
         for number, infinity in enumerate(INFINITIES)
     )
     sidecar_spec(bare).check_config(tagged)
-    assert released_config(read_raw_config(bare))["limit"] == [0, {"__float__": "Infinity"}]
-
-
-def test_the_sidecars_digest_reads_a_config_as_the_first_release_did(tiny):
-    raw = json.loads((tiny / "config.json").read_text())
-    mistral = raw | {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
-    assert released_config(mistral | ALTERNATING).sliding_windows == (7, 7)
-    for unparsed in (raw | MINISTRAL, raw | SPELLINGS["fsdp"]):
-        unparsed.pop("eos_token_id")
-        assert released_config(unparsed | {"use_cache": True, "null": None}) == unparsed
+    assert read_raw_config(bare)["limit"] == [0, {"__float__": "Infinity"}]
 
 
 LLAMA_3_1 = LLAMA3 | {"factor": 8.0, "original_max_position_embeddings": 8192}

@@ -6,20 +6,21 @@ from dataclasses import replace
 
 import pytest
 
-from engine_worker.checkpoints.files import open_checkpoint
-from engine_worker.checkpoints.layout import in_layout
-from engine_worker.checkpoints.raw_config import FAMILIES_FILE, read_raw_config
+from engine_worker.checkpoints.config import read_raw_config
+from engine_worker.checkpoints.files import in_layout, open_checkpoint
 from engine_worker.checkpoints.spec import CheckpointSpec
 from engine_worker.checkpoints.tensor import WeightsError
 from loadtest.harness.checkpoints import write_checkpoint
 from tests.engine_worker.checkpoints.folders import (
     contents,
+    load,
     saved_again,
     sidecar_spec,
     stored_in,
     with_config,
 )
 from tests.engine_worker.torch_engine.driving import VARIANTS, YARN
+from tests.support.families import save_family
 
 VERSION_4 = {"rope_theta": 500000.0, "rope_scaling": None, "torch_dtype": "bfloat16"}
 UNUSED_WINDOW = {"sliding_window": 32768, "use_sliding_window": False}
@@ -98,7 +99,9 @@ def test_any_config_matches_its_saved_copy(tmp_path, family, order):
         ("qwen3_moe", {"rope_theta": 1e4}, "rope_theta"),
         ("qwen3_moe", {"rope_scaling": YARN}, "rope_parameters"),
         ("qwen3_moe", {"tie_word_embeddings": True}, "tie_word_embeddings"),
-        ("qwen3_moe", {"a_custom_switch": True}, "a_custom_switch"),
+        ("qwen3_moe", {"is_causal": False}, "is_causal"),
+        ("qwen3_moe", {"quantization_config": {"quant_method": "fp8"}}, "quant_method"),
+        ("phi3", {"original_max_position_embeddings": 2048}, "original_max_position_embeddings"),
         ("glm4_moe", {"norm_topk_prob": False}, "norm_topk_prob"),
         ("glm4_moe", {"partial_rotary_factor": 1.0}, "partial_rotary_factor"),
         ("mixtral", {"sliding_window": 64}, "sliding_window"),
@@ -114,16 +117,48 @@ def test_a_saved_config_that_really_differs_is_refused(tmp_path, family, change,
         check(*[older, config_saved_again(older | change)][::order], tmp_path)
 
 
-def test_an_unknown_family_has_no_defaults(tmp_path):
-    with pytest.raises(WeightsError, match="shares_keys"):
-        check({"model_type": "new"}, {"model_type": "new", "shares_keys": False}, tmp_path)
+ADDED_BY_TOOLS = {
+    "unsloth": {"unsloth_version": "2025.3.19", "unsloth_fixed": True, "model_name": "org/base"},
+    "llama-factory": {"keys_to_ignore_at_inference": ["past_key_values"], "use_cache": False},
+    "notes": {"training_notes": {"run": "a", "step": 7}, "_name_or_path": "out/step-7"},
+    "own-code": {"auto_map": {"AutoConfig": "own.Config"}, "attn_implementation": "sdpa"},
+}
 
 
-def test_the_table_of_defaults_is_that_of_the_installed_transformers():
-    from tests.engine_worker.checkpoints.family_defaults import default_configs, describe
+@pytest.mark.parametrize("tool", ADDED_BY_TOOLS)
+@pytest.mark.parametrize("family", ["gemma3_text", "gemma3", "qwen3_moe"])
+@pytest.mark.parametrize("order", [1, -1], ids=["update", "rollback"])
+def test_a_key_that_transformers_never_reads_is_no_difference(tmp_path, family, tool, order):
+    older = {"model_type": family, **OLDER_CONFIGS[family]}
+    saved = config_saved_again(older) | ADDED_BY_TOOLS[tool]
+    saved.get("text_config", {}).update(ADDED_BY_TOOLS[tool])
+    check(*[older, saved][::order], tmp_path)
 
-    table = json.loads(FAMILIES_FILE.read_text())
-    assert table == {name: describe(config) for name, config in default_configs().items()}
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_a_worker_takes_what_unsloth_saved(tmp_path, family):
+    boot = save_family(tmp_path / "boot", family)
+    update = with_config(boot, tmp_path / "update", **ADDED_BY_TOOLS["unsloth"])
+    load(boot).spec.check_config(update)
+
+
+def test_a_key_counts_if_only_the_models_code_names_it(tmp_path):
+    live = {"model_type": "qwen3_moe", "head_dim": 32}
+    with pytest.raises(WeightsError, match="head_dim 64"):
+        check(live, live | {"head_dim": 64}, tmp_path)
+
+
+@pytest.mark.parametrize("value", [True, False])
+def test_any_key_counts_in_a_family_that_transformers_lacks(tmp_path, value):
+    with pytest.raises(WeightsError, match="a_custom_switch"):
+        check({"model_type": "new"}, {"model_type": "new", "a_custom_switch": value}, tmp_path)
+
+
+def test_a_family_that_transformers_lacks_matches_its_saved_copy(tmp_path):
+    shared = {"model_type": "new", "max_position_embeddings": 64}
+    older = shared | VERSION_4 | {"rope_scaling": {"type": "yarn", "factor": 4.0}, "top_p": 0.9}
+    saved = shared | {"rope_parameters": YARN | {"rope_theta": 500000.0}, "head_dim": 16}
+    check(older, saved | {"dtype": "float32", "transformers_version": "5.0.0"}, tmp_path)
 
 
 @pytest.fixture(scope="module", params=["qwen3_moe", "mixtral"])

@@ -4,9 +4,8 @@ import pytest
 from safetensors.numpy import load_file
 
 from engine_worker.checkpoints.config import EMBEDDING, LM_HEAD
-from engine_worker.checkpoints.layout import in_layout
+from engine_worker.checkpoints.files import has_distinct_head, in_layout
 from engine_worker.checkpoints.tensor import WeightsError
-from engine_worker.checkpoints.tied import has_distinct_head
 from loadtest.harness.checkpoints import edited_checkpoint, write_checkpoint
 from tests.engine_worker.checkpoints.folders import (
     assert_computes_as_transformers,

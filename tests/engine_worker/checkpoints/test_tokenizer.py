@@ -6,7 +6,8 @@ import pytest
 from tokenizers import Tokenizer, models, normalizers
 
 from engine_worker.checkpoints.config import ConfigError
-from engine_worker.checkpoints.tokenizer import read_text_settings, text_differences
+from engine_worker.checkpoints.text_differences import text_differences
+from engine_worker.checkpoints.tokenizer import read_text_settings
 from loadtest.harness.checkpoints import write_checkpoint
 from tests.support.scripted_model import ScriptedModel
 

@@ -6,7 +6,8 @@ import shutil
 import pytest
 
 from engine_worker.checkpoints.config import ConfigError
-from engine_worker.checkpoints.tokenizer import read_text_settings, text_differences
+from engine_worker.checkpoints.text_differences import text_differences
+from engine_worker.checkpoints.tokenizer import read_text_settings
 from gateway.text.codec import Codec
 from loadtest.harness.checkpoints import VOCAB_SIZE, write_checkpoint
 from tests.engine_worker.checkpoints.folders import edit_json, with_config

@@ -5,7 +5,7 @@ import torch
 
 from engine_worker.membership.memory import Memory
 from engine_worker.torch_engine import releasing
-from readiness.records import Depth, Intent
+from readiness.records import Intent, MemoryState
 
 
 def test_a_release_fails_until_the_memory_has_gone(monkeypatch):
@@ -24,6 +24,6 @@ def test_a_release_fails_until_the_memory_has_gone(monkeypatch):
 
 def test_a_worker_that_could_not_free_its_pool_wakes_without_trying_again():
     memory = Memory(obstacle=None)
-    memory.begin_change(Depth.NO_WEIGHTS, Intent(pause_epoch=1))
+    memory.begin_change(MemoryState.NO_WEIGHTS, Intent(pause_epoch=1))
     memory.end_change("it is still in use")
-    assert memory.next_depth(Intent(pause_epoch=2)) == Depth.AWAKE
+    assert memory.next_state(Intent(pause_epoch=2)) == MemoryState.AWAKE

@@ -55,7 +55,7 @@ def _attend(
 ) -> tuple[Tensor, None]:
     """The inputs are [1, heads, rows, head_dim], and the result is [1, rows, heads, head_dim].
 
-    survey.py has read the other arguments at start-up.
+    attention_probe.py has read the other arguments at start-up.
     """
     kernels, shape, layers = _step.get()
     parts = [

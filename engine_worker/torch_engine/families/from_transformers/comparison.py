@@ -8,7 +8,7 @@ from torch import Tensor
 from engine_worker.engines.interface import StartupError, needs_sidecar
 from engine_worker.scheduling.step import BLOCK_SIZE, Chunk
 from engine_worker.torch_engine.batch import Batch
-from engine_worker.torch_engine.families.from_transformers.blueprint import as_refusal
+from engine_worker.torch_engine.families.from_transformers.empty_model import as_refusal
 from engine_worker.torch_engine.families.from_transformers.model import TransformersModel
 from engine_worker.torch_engine.families.model import Executor
 from tidegate.protocol.sampling import Sampling

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from engine_worker.torch_engine.families.from_transformers.attention import PAGED, attending_with
-from engine_worker.torch_engine.families.from_transformers.blueprint import Blueprint, as_refusal
-from engine_worker.torch_engine.families.from_transformers.survey import survey
+from engine_worker.torch_engine.families.from_transformers.attention_probe import probe_attention
+from engine_worker.torch_engine.families.from_transformers.empty_model import EmptyModel, as_refusal
 from engine_worker.torch_engine.families.model import Kernels, float32_logits
 from engine_worker.torch_engine.parameters.base import Parameters
 
@@ -18,20 +18,22 @@ from engine_worker.torch_engine.parameters.base import Parameters
 class TransformersModel:
     """A step's rows go through the decoder as one sequence, each row with its own position."""
 
-    def __init__(self, blueprint: Blueprint, parameters: Parameters, device: torch.device) -> None:
+    def __init__(
+        self, empty_model: EmptyModel, parameters: Parameters, device: torch.device
+    ) -> None:
         """The parameters must have their first values. Raises StartupError."""
         self.device = device
         self.dtype = parameters.dtype
-        self.vocab_size = blueprint.vocab_size
+        self.vocab_size = empty_model.vocab_size
         with as_refusal("the model's code in transformers fails on paged attention"):
-            modules = blueprint.build(self.dtype)
+            modules = empty_model.build(self.dtype)
             modules.compute_buffers(device)
             modules.empty_the_rest(device)
             modules.read_from(parameters.live)
             self._whole = modules.whole
             self._decoder = modules.decoder
             _use_grouped_products(self._decoder)
-            self.attention = survey(self._decoder, device)
+            self.attention = probe_attention(self._decoder, device)
         self._decoder.set_attn_implementation(PAGED)
         if type(modules.head) is nn.Linear:
             modules.head.forward = functools.partial(_project_in_float32, modules.head)  # type: ignore[method-assign]

@@ -44,11 +44,11 @@ def refusal(folder, **settings):
     return str(caught.value)
 
 
-def test_a_native_model_imports_no_transformers(tiny):
+def test_a_native_model_imports_none_of_transformers_model_code(tiny):
     program = (
         "import sys, engine_worker.main; from engine_worker.backends.stepped.loading import *;"
         f"load_engine({str(tiny)!r}, WorkerSettings(max_model_len=64));"
-        "print('transformers' in sys.modules)"
+        "print('transformers.modeling_utils' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
 

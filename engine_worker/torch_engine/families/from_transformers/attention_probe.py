@@ -15,7 +15,7 @@ from engine_worker.torch_engine.families.from_transformers.attention import (
 )
 from engine_worker.torch_engine.families.model import AttentionShape, LayerAttention
 
-_SURVEY = "tidegate_survey"
+_PROBE = "tidegate_probe"
 _HONOURED = {"scaling", "sliding_window", "softcap", "is_causal", *SINK_ARGUMENTS}
 # These pass through attention on their way elsewhere, and decide nothing in it.
 _IRRELEVANT = {"position_ids", "use_cache", "output_attentions", "output_router_logits"}
@@ -29,12 +29,12 @@ class _Call(NamedTuple):
     attention: LayerAttention
 
 
-def survey(decoder: PreTrainedModel, device: torch.device) -> AttentionShape:
+def probe_attention(decoder: PreTrainedModel, device: torch.device) -> AttentionShape:
     """Leaves `decoder` without a working attention. Raises StartupError."""
     notes = _Notes()
-    AttentionInterface.register(_SURVEY, notes.attend)
-    AttentionMaskInterface.register(_SURVEY, notes.make_mask)
-    decoder.set_attn_implementation(_SURVEY)
+    AttentionInterface.register(_PROBE, notes.attend)
+    AttentionMaskInterface.register(_PROBE, notes.make_mask)
+    decoder.set_attn_implementation(_PROBE)
     positions = torch.arange(_ROWS, device=device)[None]
     decoder(input_ids=torch.zeros_like(positions), position_ids=positions, use_cache=False)
 
