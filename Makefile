@@ -11,7 +11,7 @@ debian = for program in $(1); do command -v $$program >/dev/null && exit 0; done
 		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq $(firstword $(1)) >/dev/null; \
 	fi || echo "could not install $(firstword $(1))" >&2
 
-.PHONY: run test test-programs test-faults test-compatibility test-trainers test-agents test-families test-sharing test-deterministic test-deploy test-dependencies test-lowest test-newest test-newest-trainers lint chaos bench test-gpu test-vllm redis haproxy openssl
+.PHONY: run test test-all test-third-party test-gpu lint chaos bench redis curl haproxy openssl
 
 # After Ctrl-C the server exits with 130, which make would report as an error. So a shell waits for
 # it and exits with 0 instead. make sends SIGTERM only to that shell, which has to pass it on.
@@ -22,63 +22,41 @@ run: .venv/runtime redis
 	$(BIN)/tidegate serve $(ARGS) & server=$$!; \
 	wait $$server
 
-PROGRAM_TESTS := tests/gateway/cli tests/tidegate/trainer tests/engine_worker/backends/vllm
+# Most tests wait more than they compute, so there are more pytest processes than cores. A file stays
+# in one of them, since its tests may share a fleet.
+JOBS ?= 4
+PARALLEL = --numprocesses $(JOBS) --dist loadfile
+# Ignored by folder rather than by marker, because their imports take seconds.
+OUR_TESTS = $(BIN)/pytest --ignore tests/third_party --ignore tests/gpu
 
-test: .venv/dev redis openssl
-	$(BIN)/pytest $(addprefix --ignore tests/,agents compatibility dependencies deterministic families faults helm loadtest sharing trainers) \
-		$(addprefix --ignore ,$(PROGRAM_TESTS)) $(ARGS)
+test: .venv/dev redis openssl curl
+	$(OUR_TESTS) $(PARALLEL) -m 'not slow and not alone' --durations 10 $(ARGS)
 
-# The `tidegate` command, the trainer's client and the vLLM sidecar, which start many processes.
-test-programs: .venv/dev redis
-	$(BIN)/pytest $(PROGRAM_TESTS) $(ARGS)
+test-all: .venv/dev redis openssl curl haproxy
+	@failed=; \
+	$(MAKE) --no-print-directory test || failed="$$failed quick"; \
+	$(OUR_TESTS) $(PARALLEL) -m 'slow and not alone' --durations 20 $(ARGS) || failed="$$failed slow"; \
+	$(OUR_TESTS) -m alone --durations 10 $(ARGS) || failed="$$failed alone"; \
+	test -z "$$failed" || { echo "These runs had failures:$$failed" >&2; exit 1; }
 
-# Bursts, slow links and a failing Redis, which take their time.
-test-faults: .venv/dev redis
-	$(BIN)/pytest tests/end_to_end/faults $(ARGS)
-
-# This code beside the last release, which is installed from the git history.
-test-compatibility: .venv/dev redis
-	$(BIN)/pytest tests/compatibility $(ARGS)
-
-# Other people's trainers, against a real fleet.
-test-trainers: .venv/dev redis
-	$(BIN)/pytest tests/trainers $(ARGS)
-
-# The OpenAI and Anthropic SDKs and agent frameworks, against a real fleet.
-test-agents: .venv/dev redis
-	$(BIN)/pytest tests/agents $(ARGS)
-
-# The model families that run on transformers' code.
-test-families: .venv/dev redis
-	$(BIN)/pytest tests/engine_worker/torch_engine/families $(ARGS)
-
-# Several callers on one fleet: keys, shares, moves, timings and traces.
-test-sharing: .venv/dev redis
-	$(BIN)/pytest tests/sharing $(ARGS)
-
-# --deterministic: the same bits in every batch, and on every worker.
-test-deterministic: .venv/dev redis
-	$(BIN)/pytest tests/engine_worker/torch_engine/deterministic $(ARGS)
-
-# The chart and the load tests, which need more programs.
-test-deploy: .venv/dev redis haproxy
-	$(BIN)/pytest tests/helm tests/loadtest $(ARGS)
-
-# A short run on the lowest dependencies that pyproject.toml allows, and one on the newest. Both borrow
-# .venv's torch, unless OWN_TORCH=1 has them download theirs.
-test-dependencies: test-lowest test-newest
-
-test-lowest test-newest: test-%: .venv/dev redis
-	$(BIN)/python -m tests.dependencies.environment $* .venv/$* $(if $(OWN_TORCH),--own-torch)
-	.venv/$*/bin/pytest tests/dependencies tests/tidegate/runtime/test_server.py $(ARGS)
-
-# The trainers' recipes on the newest releases of TRL and verifiers, where test-trainers has the pinned ones.
-NEWEST_TRAINER_TESTS := tests/trainers/test_trl*.py tests/trainers/test_verifiers.py
-test-newest-trainers: .venv/dev redis
+# Other people's programs against a real fleet: the pinned releases, or with NEWEST=1 the newest TRL
+# and verifiers. VLLM_URL, a server that is running, or VLLM_COMMAND, which starts one, runs the
+# sidecar's tests on a real vLLM instead: see docs/status.md.
+test-third-party: .venv/dev redis
+ifneq ($(VLLM_URL)$(VLLM_COMMAND),)
+	$(BIN)/pytest tests/engine_worker/backends/vllm/test_fleet.py --timeout 900 $(ARGS)
+else ifdef NEWEST
 	rm -rf .venv/newest-trl
 	$(BIN)/pip install --quiet --no-deps --target .venv/newest-trl trl
 	PYTHONPATH=$(CURDIR)/.venv/newest-trl NEWEST_VERIFIERS=1 \
-		$(BIN)/pytest $(NEWEST_TRAINER_TESTS) $(ARGS)
+		$(BIN)/pytest $(PARALLEL) tests/third_party/test_trl*.py tests/third_party/test_verifiers.py $(ARGS)
+else
+	$(BIN)/pytest $(PARALLEL) tests/third_party $(ARGS)
+endif
+
+test-gpu: .venv/dev redis
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'there is no CUDA device'"
+	$(BIN)/pytest -m gpu tests/gpu $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -92,23 +70,11 @@ chaos: .venv/dev redis haproxy
 bench: .venv/dev redis haproxy
 	$(BIN)/python -m loadtest.bench $(ARGS)
 
-test-gpu: .venv/dev redis
-	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'there is no CUDA device'"
-	$(BIN)/pytest -m gpu $(ARGS)
-
-# Takes VLLM_URL, a server that is running, or VLLM_COMMAND, which starts one: see docs/vllm.md.
-test-vllm: .venv/dev redis
-	@test -n "$$VLLM_URL$$VLLM_COMMAND" || { echo "set VLLM_URL or VLLM_COMMAND" >&2; exit 2; }
-	$(BIN)/pytest tests/engine_worker/backends/vllm/test_fleet.py --timeout 900 $(ARGS)
-
 redis:
 	@$(call debian,redis-server valkey-server)
 
-haproxy:
-	@$(call debian,haproxy)
-
-openssl:
-	@$(call debian,openssl)
+curl haproxy openssl:
+	@$(call debian,$@)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed; set PYTHON")'

@@ -13,18 +13,18 @@ from tests.support.gated_worker import Gates
 # Tests run beside their servers, and OpenMP's threads spin while they wait for a core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-_SLOW_FOLDERS = [
-    Path(__file__).parent / folder
-    for folder in (
-        "compatibility",
-        "dependencies",
-        "end_to_end/faults",
-        "engine_worker/torch_engine/deterministic",
-        "engine_worker/torch_engine/families",
-        "helm",
-        "loadtest",
-    )
-]
+# Every test in one of these folders has its marker.
+_FOLDER_MARKERS = {
+    "compatibility": "slow",
+    "dependencies": "slow",
+    "end_to_end/faults": "slow",
+    "end_to_end/transfers": "slow",
+    "engine_worker/torch_engine/deterministic": "slow",
+    "engine_worker/torch_engine/families": "slow",
+    "helm": "slow",
+    "loadtest": "slow",
+    "third_party": "third_party",
+}
 
 
 def pytest_addoption(parser):
@@ -32,8 +32,9 @@ def pytest_addoption(parser):
 
 
 def pytest_itemcollected(item):
-    if any(item.path.is_relative_to(folder) for folder in _SLOW_FOLDERS):
-        item.add_marker("slow")
+    for folder, marker in _FOLDER_MARKERS.items():
+        if item.path.is_relative_to(Path(__file__).parent / folder):
+            item.add_marker(marker)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -96,6 +97,14 @@ def shared_fleet(_session_fleet):
     yield _session_fleet
     _session_fleet.wait_clean()
     assert _session_fleet.intent() == intent, "a test that changes the fleet needs its own"
+
+
+@pytest.fixture
+def resumed_afterwards(started):
+    """For a file whose tests share its `started` fleet, which a failure could leave paused."""
+    yield
+    started.gateway.call("/cancel_weight_update")
+    started.gateway.call("/wake_up")
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Sleep and wake, on the simulated engine. tests/trainers/test_sleep.py weighs a real one."""
+"""Sleep and wake, on the simulated engine. test_sleep_memory.py weighs a real one."""
 
 import shutil
 
@@ -159,7 +159,7 @@ def test_weights_that_cant_be_read_again_are_not_served(gateway, checkpoints, tm
     update(gateway, {"v1": folder}, "v1").raise_for_status()
     gateway.call("/sleep", level=2)
     shutil.copytree(checkpoints["v2"], folder, dirs_exist_ok=True)
-    assert "has changed since the update" in gateway.call("/wake_up")["warning"]
+    assert "has changed since its update" in gateway.call("/wake_up")["warning"]
     assert gateway.reason() == "stale_weights"
     assert gateway.post(GENERATE, generate()).status_code == 503
     update(gateway, checkpoints, "v2").raise_for_status()

@@ -14,7 +14,7 @@ def program(name):
     path = shutil.which(name, path=search_path)
     if path:
         return path
-    reason = f"{name} is not installed; docs/kubernetes.md lists what the chart's tests need"
+    reason = f"{name} is not installed; docs/status.md lists what the chart's tests need"
     if os.environ.get("CI") == "true":
         pytest.fail(reason, pytrace=False)
     pytest.skip(reason)

@@ -136,7 +136,7 @@ def test_the_route_and_its_policies_meet_their_real_schemas(helm, release, gke):
     kinds = ["HTTPRoute", "GCPBackendPolicy", "HealthCheckPolicy"] if gke else ["HTTPRoute"]
     definitions = real_definitions()
     if not definitions.keys() >= set(kinds):
-        pytest.skip("set CRDS to a folder with the definitions: see docs/kubernetes.md")
+        pytest.skip("set CRDS to a folder with the definitions: see docs/status.md")
     rendered = helm.render(ROUTED, {"httpRoute": {"gke": gke}}, namespace=release.namespace)
     for kind in kinds:
         manifest = rendered.one(kind, "tidegate")

@@ -8,6 +8,7 @@ Its own children, and all other programs, start in the usual way.
 import contextlib
 import fcntl
 import functools
+import gc
 import importlib
 import json
 import os
@@ -22,9 +23,12 @@ import threading
 import weakref
 from pathlib import Path
 
-_GATEWAY = "gateway.cli.main"
-_WORKER = "engine_worker.main"
-_TORCH = ("torch", "transformers.models.llama.modeling_llama")
+# What a server imports, for each kind of program.
+_CONFIGS = ("transformers.models.auto.configuration_auto", "transformers.tokenization_utils_base")
+_GATEWAY = ("gateway.cli.main",)
+_WORKER_WITHOUT_TORCH = ("engine_worker.main", *_CONFIGS)
+_TRAINER = ("torch", "transformers.models.llama.modeling_llama", *_CONFIGS)
+_TORCH_WORKER = ("engine_worker.main", "engine_worker.torch_engine.engine", *_TRAINER)
 # A fork can't use CUDA if its parent has, and an import may do that.
 _HAS_GPU = Path("/dev/nvidiactl").exists()
 
@@ -46,12 +50,16 @@ def _imports_of(command):
     if command[:2] != [sys.executable, "-m"]:
         return ()
     module = command[2]
-    torch = () if _HAS_GPU else _TORCH
-    if module == _GATEWAY:
-        return (_GATEWAY,)
-    if module == _WORKER or module.endswith("_worker"):
-        return (_WORKER, *torch) if "--engine=torch" in command else (_WORKER,)
-    return torch if module.endswith("_trainer") else ()
+    is_worker = module == "engine_worker.main" or module.endswith("_worker")
+    if module == "gateway.cli.main":
+        return _GATEWAY
+    if is_worker and {"--engine=simulated", "--engine=vllm"} & set(command):
+        return _WORKER_WITHOUT_TORCH
+    if _HAS_GPU:
+        return ()
+    if is_worker:
+        return _TORCH_WORKER
+    return _TRAINER if module.endswith("_trainer") else ()
 
 
 @functools.lru_cache(maxsize=8)
@@ -177,11 +185,22 @@ def _renumber(descriptors, numbers):
         os.close(copy)
 
 
+def _preload(imports):
+    # A release from the git history may lack one of our modules. Its forks import what they need.
+    with contextlib.suppress(ModuleNotFoundError):
+        if imports == _WORKER_WITHOUT_TORCH:
+            importlib.import_module("engine_worker.main")
+            importlib.import_module("engine_worker.checkpoints.library").hide_torch()
+        for name in imports:
+            importlib.import_module(name)
+    # Or each fork's first collection would touch, and so copy, every object.
+    gc.freeze()
+
+
 def _main(requests, *imports):
     if not os.environ.get("PYTHONSAFEPATH"):
         sys.path.insert(0, os.getcwd())  # as `python -m` does
-    for name in imports:
-        importlib.import_module(name)
+    _preload(imports)
     sys.argv = _serve(socket.socket(fileno=int(requests)))
     sys.modules.pop(sys.argv[0], None)  # or runpy would warn
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

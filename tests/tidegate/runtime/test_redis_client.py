@@ -26,7 +26,7 @@ def test_valkeys_schemes_mean_the_same_as_rediss(scheme):
 
 @pytest.fixture(scope="module")
 def primary(tmp_path_factory):
-    """It has the user that docs/operations.md describes, and one for its Sentinel."""
+    """It has the user that docs/security.md describes, and one for its Sentinel."""
     users = [
         "--user default off",
         "--user app on >app-secret ~tidegate:* &tidegate:* +@all -@dangerous -@admin",

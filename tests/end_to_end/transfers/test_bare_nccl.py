@@ -15,11 +15,12 @@ from pathlib import Path
 import pytest
 import torch
 
+from loadtest.harness.processes import ROOT
 from tests.support import files_as_gpu
 from tests.support.packing import listing, pack_cut
+from tests.support.settings import FOR_TRAINERS
 from tests.support.vllm_trainer import HOST
-from tests.trainers.conftest import TORCH
-from tests.trainers.weights import assert_holds, new_weights, write_odd_checkpoint
+from tests.support.weights import assert_holds, new_weights, write_odd_checkpoint
 from tidegate.transfer import group
 
 BUFFER = 20_007
@@ -55,10 +56,10 @@ def started(module_fleet):
     compiler = ["cc", "-shared", "-fPIC", "-x", "c", "-o", folder / "nccl.so", "-"]
     subprocess.run(compiler, input=STAND_IN, text=True, check=True)
     module_fleet.model = write_odd_checkpoint(folder / "model")
-    paths = [*files_as_gpu.__path__, str(Path(__file__).parents[2])]
+    paths = [*files_as_gpu.__path__, str(ROOT)]
     environment = {"PYTHONPATH": os.pathsep.join(paths), "NCCL_STAND_IN": str(folder / "nccl.so")}
     module_fleet.add_gateway(environment=environment, packed_layout="0.35")
-    return module_fleet.start(workers=2, gateways=0, environment=environment, **TORCH)
+    return module_fleet.start(workers=2, gateways=0, environment=environment, **FOR_TRAINERS)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from loadtest.harness.checkpoints import EOS
 from tests.support.calls import GENERATE, Call, generate
 from tests.support.logprobs import tensors_of
-from tests.trainers.conftest import TORCH
+from tests.support.settings import FOR_TRAINERS
 
 PROMPT = [5, 6, 7, 8]
 SAMPLING = {"temperature": 0.8, "top_p": 0.9, "top_k": 6, "ignore_eos": True}
@@ -20,7 +20,7 @@ SUPPORT = {"return_sampling_mask": True, "sampling_logprobs_mode": "support"}
 
 @pytest.fixture(scope="module")
 def gateway(module_fleet):
-    return module_fleet.start(gateway={"return_sampling_mask": True}, **TORCH).gateway
+    return module_fleet.start(gateway={"return_sampling_mask": True}, **FOR_TRAINERS).gateway
 
 
 @pytest.fixture(scope="module")
@@ -190,7 +190,7 @@ def test_skyrls_support_leaves_out_only_tokens_that_tie_with_the_last(fleet, tin
     save_file(tensors, fleet.model / "model.safetensors")
     likeliest = 200
     body = generate(temperature=1, top_k=3, seed=0, logit_bias={str(likeliest): 1})
-    gateway = fleet.start(**TORCH).gateway
+    gateway = fleet.start(**FOR_TRAINERS).gateway
     reply = gateway.call("/skyrl/v1/generate", body | {"return_sample_support": True})
     (choice,) = reply["choices"]
     lengths, ids = np.split(numbers(choice["rollout_sample_support"]["data"]), [8])

@@ -4,7 +4,7 @@ import anthropic
 import openai
 import pytest
 
-from tests.agents.interruptions import LONG_ANSWER, LONG_TEXT, in_mid_answer
+from tests.gateway.api.dialects.answers import LONG_ANSWER, LONG_TEXT, in_mid_answer
 
 MESSAGES = [{"role": "user", "content": LONG_ANSWER}]
 PROMPT = f"{LONG_ANSWER}<|im_start|>assistant"

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 from loadtest.harness.simulation import expected_tokens
 from tests.support.calls import GENERATE, generate, stream
 from tests.support.logprobs import model_of
-from tests.trainers.conftest import TORCH
+from tests.support.settings import FOR_TRAINERS
 
 PROMPT = [5, 6, 7]
 
@@ -25,7 +25,7 @@ def started(module_fleet, tiny):
     (module_fleet.model / "generation_config.json").write_text(json.dumps(defaults))
     module_fleet.add_gateway(return_sampling_mask=True, max_mask_ids=20_000)
     module_fleet.add_gateway(generation_config="vllm")
-    return module_fleet.start(gateways=0, **TORCH)
+    return module_fleet.start(gateways=0, **FOR_TRAINERS)
 
 
 def logits_of(checkpoint, prompt, tokens):

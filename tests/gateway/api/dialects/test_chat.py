@@ -2,7 +2,7 @@
 
 import openai
 
-from tests.agents.tides import ARGUMENTS, REPORT, THOUGHT, TWO_TURNS, Port, Report
+from tests.gateway.api.dialects.answers import ARGUMENTS, REPORT, THOUGHT, TWO_TURNS, Port, Report
 
 TOOLS = [openai.pydantic_function_tool(Port, name="tide")]
 QUESTION = {"role": "user", "content": TWO_TURNS}

@@ -2,7 +2,7 @@
 
 import torch
 
-from engine_worker.updates.sources.peer import open_peer
+from engine_worker.updates.peer import open_peer
 from loadtest.harness.checkpoints import write_checkpoint
 from readiness.records import parse_intent
 from tests.support.logprobs import tensors_of

@@ -6,8 +6,17 @@ import anthropic
 import pytest
 from anthropic.types import ErrorResponse
 
-from tests.agents.scripted_worker import FAILURE, script
-from tests.agents.tides import ARGUMENTS, REPORT, THOUGHT, TWO_TURNS, Port, Report, call, thinking
+from tests.gateway.api.dialects.answers import (
+    ARGUMENTS,
+    REPORT,
+    THOUGHT,
+    TWO_TURNS,
+    Port,
+    Report,
+    call,
+    thinking,
+)
+from tests.gateway.api.dialects.scripted_worker import FAILURE, script
 
 PATH = "/v1/messages"
 SCHEMA = Port.model_json_schema()

@@ -1,6 +1,6 @@
-"""Makes a virtual environment with the lowest or the newest dependencies that we allow.
+"""A short run of tests in an environment with the lowest or the newest dependencies that we allow.
 
-python -m tests.dependencies.environment lowest|newest FOLDER [--own-torch]
+python -m tests.dependencies lowest|newest [--own-torch]
 """
 
 import argparse
@@ -15,6 +15,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[2]
+_TESTS = ("tests/dependencies", "tests/tidegate/runtime/test_server.py")
 _TEST_TOOLS = ("psutil", "pytest", "pytest-asyncio", "pytest-timeout")
 # torch, and what its builds for CUDA bring.
 _TORCH_FOLDERS = ("torch", "torchgen", "functorch", "torch-*", "triton*", "nvidia*", "cuda*")
@@ -58,7 +59,8 @@ def make_environment(end, folder, *, own_torch):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("end", choices=("lowest", "newest"))
-    parser.add_argument("folder", type=Path)
     parser.add_argument("--own-torch", action="store_true", help="install that end's torch too")
     flags = parser.parse_args()
-    make_environment(flags.end, flags.folder.resolve(), own_torch=flags.own_torch)
+    folder = ROOT / ".venv" / flags.end
+    make_environment(flags.end, folder, own_torch=flags.own_torch)
+    sys.exit(subprocess.call([folder / "bin/pytest", *_TESTS], cwd=ROOT))

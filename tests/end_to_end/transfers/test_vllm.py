@@ -6,18 +6,18 @@ gloo stands in for NCCL, and a shared file for a GPU's memory.
 import base64
 import os
 import pickle
-from pathlib import Path
 
 import pytest
 import torch
 
+from loadtest.harness.processes import ROOT
 from loadtest.harness.waiting import wait_for
 from tests.support import files_as_gpu
 from tests.support.calls import GENERATE, generate
 from tests.support.packing import listing, pack_cut
+from tests.support.settings import FOR_TRAINERS
 from tests.support.vllm_trainer import IpcTrainer, PrimeRlTrainer, VllmTrainer
-from tests.trainers.conftest import TORCH
-from tests.trainers.weights import NORM, assert_holds, new_weights, with_nan, write_odd_checkpoint
+from tests.support.weights import NORM, assert_holds, new_weights, with_nan, write_odd_checkpoint
 from tidegate.transfer.group import as_bytes
 from tidegate.transfer.memory import SharedMemory
 
@@ -33,10 +33,10 @@ def started(module_fleet):
     module_fleet.model = write_odd_checkpoint(module_fleet.folder / "model")
     module_fleet.add_gateway(packed_layout="0.35")
     module_fleet.add_gateway(packed_layout="0.28")
-    paths = [*files_as_gpu.__path__, str(Path(__file__).parents[2])]
+    paths = [*files_as_gpu.__path__, str(ROOT)]
     environment = {"PYTHONPATH": os.pathsep.join(paths)}
     module_fleet.add_gateway(environment=environment)
-    return module_fleet.start(workers=2, gateways=0, environment=environment, **TORCH)
+    return module_fleet.start(workers=2, gateways=0, environment=environment, **FOR_TRAINERS)
 
 
 @pytest.fixture
@@ -299,7 +299,7 @@ def test_what_cannot_be_honoured_is_named(started, path, body, words):
 
 def test_a_worker_that_comes_after_the_group_gets_each_update_from_a_peer(started):
     trainer = VllmTrainer(started.gateway, "vllm-0.35", BUFFER)
-    started.add_worker(**TORCH)
+    started.add_worker(**FOR_TRAINERS)
     started.wait_ready(3)
     trainer.push(new_weights(started, 10), "later")
     started.wait_ready(3)

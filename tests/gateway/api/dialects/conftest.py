@@ -5,24 +5,19 @@ import openai
 import pytest
 
 from loadtest.harness.checkpoints import write_checkpoint
-from loadtest.harness.fleet import Fleet
+from tests.gateway.api.dialects import scripted_worker
 
 KEY = "agents-key"
 
 
-@pytest.fixture(scope="package")
-def gateway(tmp_path_factory):
+@pytest.fixture(scope="module")
+def gateway(module_fleet):
     """A scripted model under Qwen3's published template."""
-    folder = tmp_path_factory.mktemp("agents")
     template = distribution("trl").locate_file("trl/chat_templates/qwen3.jinja").read_text()
-    model = write_checkpoint(folder / "model", chat_template=template)
-    fleet = Fleet(folder, model, served_model_name='["tiny", "gpt-5", "claude-tide"]')
-    try:
-        fleet.add_gateway(api_key=KEY, admin_key="admin-key")
-        yield fleet.start(gateways=0, module="tests.agents.scripted_worker", step_ms=0.5).gateway
-    finally:
-        fleet.close()
-    assert "Traceback" not in fleet.gateway.output() + fleet.workers[0].output(), fleet.logs()
+    module_fleet.model = write_checkpoint(module_fleet.folder / "model", chat_template=template)
+    module_fleet.common["served_model_name"] = '["tiny", "gpt-5", "claude-tide"]'
+    keys = {"api_key": KEY, "admin_key": "admin-key"}
+    return module_fleet.start(gateway=keys, module=scripted_worker.__name__, step_ms=0.5).gateway
 
 
 @pytest.fixture

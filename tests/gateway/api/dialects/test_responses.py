@@ -6,8 +6,17 @@ import json
 import openai
 import pytest
 
-from tests.agents.scripted_worker import FAILURE, script
-from tests.agents.tides import ARGUMENTS, REPORT, THOUGHT, TWO_TURNS, Port, Report, call, thinking
+from tests.gateway.api.dialects.answers import (
+    ARGUMENTS,
+    REPORT,
+    THOUGHT,
+    TWO_TURNS,
+    Port,
+    Report,
+    call,
+    thinking,
+)
+from tests.gateway.api.dialects.scripted_worker import FAILURE, script
 
 PATH = "/v1/responses"
 FUNCTION = {"name": "tide", "description": "Metres", "parameters": Port.model_json_schema()}

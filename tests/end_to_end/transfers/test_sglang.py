@@ -6,9 +6,9 @@ import torch.distributed as dist
 from loadtest.harness.waiting import wait_for
 from tests.support.calls import Call, stream
 from tests.support.packing import listing
+from tests.support.settings import FOR_TRAINERS
 from tests.support.sglang_trainer import Stage
-from tests.trainers.conftest import TORCH
-from tests.trainers.weights import NORM, assert_holds, new_weights, with_nan, write_odd_checkpoint
+from tests.support.weights import NORM, assert_holds, new_weights, with_nan, write_odd_checkpoint
 from tidegate.runtime.threads import start_thread
 
 SHORT = {"input_ids": [5, 6, 7], "sampling_params": {"max_new_tokens": 4, "ignore_eos": True}}
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("resumed_afterwards")
 @pytest.fixture(scope="module")
 def started(module_fleet):
     module_fleet.model = write_odd_checkpoint(module_fleet.folder / "model")
-    return module_fleet.start(workers=2, gateways=2, **TORCH)
+    return module_fleet.start(workers=2, gateways=2, **FOR_TRAINERS)
 
 
 @pytest.fixture(scope="module")
