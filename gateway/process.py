@@ -23,8 +23,7 @@ _POLL_SECONDS = 0.05
 
 
 async def run_gateway(settings: GatewaySettings) -> None:
-    store = open_store(settings)
-    gateway = Gateway(settings, store)
+    gateway = Gateway(settings, {settings.fleet: open_store(settings)})
     listener = listen(settings.host, settings.port, settings.listen_fd)
     app = build_app(gateway)
     siblings = None
@@ -44,11 +43,11 @@ async def run_gateway(settings: GatewaySettings) -> None:
             routes = "inference" if gateway.keys.has_admin else "inference and control"
             log.warning("open to the network without a key", extra={"fields": {"routes": routes}})
         loops: list[Awaitable[None]] = [
-            gateway.follow_fleet(),
-            gateway.workers.wake_waiting_each_beat(),
             gateway.keys.follow_file(),
             gateway.stream_clock.comment_on_silence(),
         ]
+        for fleet in gateway.fleets.values():
+            loops += [fleet.follow(), fleet.workers.wake_waiting_each_heartbeat()]
         if siblings:
             loops.append(siblings.follow(clients))
         await run_until_drained(loops, lambda: _drain(gateway, app, clients))
@@ -56,10 +55,7 @@ async def run_gateway(settings: GatewaySettings) -> None:
 
 def _can_serve(gateway: Gateway) -> bool:
     """A pause doesn't count against it, since a pause holds for every process alike."""
-    workers = gateway.workers
-    if gateway.closing or not workers.started or not workers.model:
-        return False
-    return bool(workers.serving(workers.model.card))
+    return not gateway.closing and any(each.workers.can_serve() for each in gateway.fleets.values())
 
 
 async def _drain(gateway: Gateway, app: Guard, clients: Clients) -> None:
@@ -80,7 +76,7 @@ async def _drain(gateway: Gateway, app: Guard, clients: Clients) -> None:
     await until_idle(gateway.settings.drain_timeout)
     message = "the gateway shut down before the request had finished"
     for request in list(gateway.requests):
-        request.fail(ApiError(503, message, code="draining"))
+        request.output.fail(ApiError(503, message, code="draining"))
     await until_idle(1)
     if gateway.tracing:
         await gateway.tracing.flush()

@@ -42,6 +42,7 @@ class ValidRequest(NamedTuple):
     grammar_param: str | None
     score_limit: ScoreLimit | None = None  # None when no scores will be held
     mask_limit: int | None = None  # how many ids its sampling masks may hold, unless it is streamed
+    fleet: str = ""  # the name of the one that serves its model
     caller: Caller = SOLE_CALLER
     model_name: str | None = None  # as the caller wrote it
     weight_version: str | None = None  # the only one that may serve it

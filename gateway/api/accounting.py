@@ -7,7 +7,6 @@ from starlette.types import Scope
 
 from gateway.api.state import Gateway
 from gateway.dispatch.request import LiveRequest
-from gateway.dispatch.totals import cached_tokens, versions
 from tidegate.runtime.logs import log_often
 
 log = logging.getLogger("tidegate.request")
@@ -24,15 +23,16 @@ def account(
     path = scope["path"]
     caller = scope["state"]["access"].caller.name
     timeline = request.timeline
-    choices = request.choices
-    prompt_tokens = request.valid.prompt_tokens if choices else 0
+    output = request.output
+    choices = output.choices
+    prompt_tokens = output.valid.prompt_tokens if choices else 0
     completion_tokens = sum(len(choice.tokens) for choice in choices)
     causes = [move.cause for move in timeline.moves]
     gateway.metrics.request_ended(path, status, causes)
     if timeline.prefills or completion_tokens:
         gateway.metrics.count_tokens(caller, prompt_tokens, completion_tokens)
 
-    seconds = timeline.seconds(gateway.pauses, ended_at)
+    seconds = timeline.seconds(ended_at)
     fields = {
         "request_id": request.ids[0],
         "id": request.ids[-1],
@@ -42,10 +42,10 @@ def account(
         **failure,
         "finish": sorted({choice.finish_reason for choice in choices if choice.finish_reason}),
         "prompt_tokens": prompt_tokens,
-        "cached_tokens": cached_tokens(request),
+        "cached_tokens": output.cached_tokens(),
         "completion_tokens": completion_tokens,
         "version": (choices[0].label or None) if choices else None,
-        "versions": versions(request),
+        "versions": output.versions(),
         "worker": timeline.last_decoder,
         "workers": list(dict.fromkeys(timeline.workers)),
         "moves": len(causes) - causes.count("requeued"),
@@ -60,4 +60,4 @@ def account(
     log_often(log, "request", fields)
     if gateway.tracing:
         code = failure.get("code")
-        gateway.tracing.request_ended(request, scope, caller, status, code, gateway.pauses)
+        gateway.tracing.request_ended(request, scope, caller, status, code)

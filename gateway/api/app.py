@@ -26,14 +26,16 @@ from tidegate.runtime.keys import Headers, from_another_site, is_loopback
 
 def build_app(gateway: Gateway) -> Guard:
     settings = gateway.settings
+    # A route that is about one fleet is built for that fleet. An inference route serves any.
+    fleet = gateway.fleets[settings.fleet]
     groups = {
-        "inference": [*inference_routes(gateway), *model_routes(gateway)],
-        "probes": probe_routes(gateway),
+        "inference": [*inference_routes(gateway), *model_routes(gateway, fleet)],
+        "probes": probe_routes(gateway, fleet),
         "control": [
-            status_route(gateway),
-            *control_routes(gateway.control, settings),
-            *rollout_routes(gateway.rollouts, settings),
-            save_route(gateway.workers, settings),
+            status_route(gateway, fleet),
+            *control_routes(fleet.control, settings),
+            *rollout_routes(fleet.rollouts, settings),
+            save_route(fleet.workers, settings),
         ],
     }
     probe_paths = {route.path for route in groups["probes"]}

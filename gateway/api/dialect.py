@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from gateway.api.validation.bodies import Body
-from gateway.api.validation.validator import Validator
+from gateway.api.validation.validator import Catalog
 from gateway.text.choice import Choice
 from gateway.text.codec import Codec
 from gateway.text.events import Delta
@@ -54,7 +54,7 @@ class Dialect:
     path: str
     id_prefix: str
     body: type[Body]  # for /openapi.json
-    parse: Callable[[bytes, Validator], ParsedBody]  # raises ApiError
+    parse: Callable[[bytes, Catalog], ParsedBody]  # raises ApiError
     # The body of an error on its path and those below, where that is not in OpenAI's shape. It is
     # given the request's id.
     error_body: Callable[[ApiError, str], bytes] | None = None

@@ -7,7 +7,7 @@ from collections.abc import Awaitable
 from starlette.types import Receive, Scope, Send
 
 from gateway.api.accounting import account
-from gateway.api.dialect import Dialect, ParsedBody, Reply, ReplyContext
+from gateway.api.dialect import Dialect, Reply, ReplyContext
 from gateway.api.dialects import DIALECTS
 from gateway.api.endpoint import Endpoint
 from gateway.api.headers import naming_ignored_fields, with_version_of_header
@@ -17,8 +17,6 @@ from gateway.api.streaming import EventStream, ThreadedEventStream
 from gateway.api.validation.bodies import bad
 from gateway.api.whole_reply import INLINE_SCORES, send_whole
 from gateway.dispatch.request import LiveRequest
-from gateway.dispatch.workers import ServedModel
-from tidegate.protocol.commands import Caller
 from tidegate.runtime.connection import connection_of
 from tidegate.runtime.errors import ApiError
 
@@ -46,14 +44,13 @@ class _Inference:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         gateway = self._gateway
         ids = [scope["state"]["request_id"], self._dialect.id_prefix + os.urandom(16).hex()]
-        request = LiveRequest(
-            ids, gateway.workers, gateway.policy, pause_as_error=self._pause_as_error
-        )
+        request = LiveRequest(ids, pause_as_error=self._pause_as_error)
+        output = request.output
         gateway.requests.add(request)
 
         def on_client_left() -> None:
-            if request.open or not request.choices:  # an aborted one may still be being parsed
-                request.fail(ApiError(CLIENT_LEFT, "the client left"))
+            if output.open or not output.choices:  # an aborted one may still be being parsed
+                output.fail(ApiError(CLIENT_LEFT, "the client left"))
 
         connection = connection_of(scope)
         connection.on_close = on_client_left
@@ -64,7 +61,7 @@ class _Inference:
         refusal: dict[str, str | None] = {}
         try:
             long_reply = await self._serve(request, scope, send)
-            status = request.error.status if request.error else 200
+            status = output.error.status if output.error else 200
         except ApiError as error:
             status = error.status
             refusal = log_fields(error)
@@ -76,7 +73,7 @@ class _Inference:
             request.close()
             if not long_reply:
                 gateway.requests.discard(request)
-            failure = refusal or (log_fields(request.error) if request.error else {})
+            failure = refusal or (log_fields(output.error) if output.error else {})
             account(gateway, request, scope, status, failure)
             scope[LOGGED] = True
         # A slow reader's time is not counted as the request's, but a drain must wait for it.
@@ -93,10 +90,17 @@ class _Inference:
         gateway = self._gateway
         if gateway.closing:
             raise ApiError(503, "this gateway is shutting down", code="draining")
-        model = gateway.workers.served_model()
+        models = gateway.served_models()
         access = scope["state"]["access"]
         # The body is taken out of the scope, so that it isn't kept for as long as the stream lasts.
-        parsed = await self._parse(request, scope["state"].pop("body"), model, access.caller)
+        parsing = gateway.offload.start(
+            self._dialect.parse, scope["state"].pop("body"), models, access.caller
+        )
+        if not parsing.done():
+            await request.unless_failed(parsing)
+        parsed = parsing.result()
+        model = models[parsed.request.fleet]
+        workers = gateway.fleets[parsed.request.fleet].workers
         if parsed.ignored_fields:
             self._log_ignored(parsed.ignored_fields)
             send = naming_ignored_fields(send, parsed.ignored_fields)
@@ -111,32 +115,24 @@ class _Inference:
         reply = parsed.make_reply(context)
         valid = with_version_of_header(access.apply_to(parsed.request), scope["headers"])
         if valid.sampling.needed_features:
-            feature = gateway.workers.missing_feature(valid.sampling, model.card)
+            feature = workers.missing_feature(valid.sampling, model.card)
             if feature:
                 problem = "not supported by the vllm engine, or by workers of an older release"
                 raise bad(feature, problem, "unsupported_parameter")
-        if valid.weight_version not in (None, gateway.view.intent.weights.version):
-            await gateway.workers.refresh()  # its commit may have just returned on another gateway
+        if valid.weight_version not in (None, workers.view.intent.weights.version):
+            await workers.refresh()  # its commit may have just returned on another gateway
         if not parsed.stream:
-            request.begin(valid, model, show=None)
+            request.begin(valid, model, workers, show=None)
             await request.until_ended()
-            return await send_whole(request, reply, scope, send)
+            return await send_whole(request.output, reply, scope, send)
         clock = gateway.stream_clock
         if parsed.request.prompt_scores < INLINE_SCORES:
             stream = EventStream(reply, scope, clock)
         else:
-            stream = ThreadedEventStream(reply, scope, clock, request.fail_unexpectedly)
-        request.begin(valid, model, show=stream.show)
+            stream = ThreadedEventStream(reply, scope, clock, request.output.fail_unexpectedly)
+        request.begin(valid, model, workers, show=stream.show)
         await _send_stream(request, reply, stream, scope, send)
         return None
-
-    async def _parse(
-        self, request: LiveRequest, body: bytes, model: ServedModel, caller: Caller
-    ) -> ParsedBody:
-        parsing = self._gateway.offload.start(self._dialect.parse, body, model, caller)
-        if not parsing.done():
-            await request.unless_failed(parsing)
-        return parsing.result()
 
     def _log_ignored(self, names: list[str]) -> None:
         for name in names:
@@ -159,5 +155,5 @@ async def _send_stream(
     finally:
         await stream.close()
     connection_of(scope).cork()
-    last_events = reply.last_events(request.choices, request.error)
+    last_events = reply.last_events(request.output.choices, request.output.error)
     await send({"type": "http.response.body", "body": last_events})

@@ -11,6 +11,7 @@ from starlette.responses import Response
 
 from gateway.api.dialects.messages.request import MessagesRequest, count_tokens
 from gateway.api.endpoint import Endpoint
+from gateway.api.fleet import Fleet
 from gateway.api.inference import CLIENT_LEFT
 from gateway.api.parsing_child import Job
 from gateway.api.state import Gateway
@@ -19,7 +20,8 @@ from gateway.api.validation.chat_messages import ConversationFields, Messages, a
 from gateway.api.validation.conversation import conversation_prompt
 from gateway.api.validation.fields import TokenIds
 from gateway.api.validation.unknown_fields import check_unknown_fields
-from gateway.api.validation.validator import Validator, blaming, model_names, or_default
+from gateway.api.validation.validator import Catalog, blaming, or_default
+from tidegate.protocol.model import ModelCard
 from tidegate.runtime.connection import connection_of
 from tidegate.runtime.errors import json_response
 
@@ -39,9 +41,8 @@ class DetokenizeRequest(Body):
     tokens: TokenIds
 
 
-def model_routes(gateway: Gateway) -> list[Endpoint]:
-    def describe(name: str) -> dict[str, Any]:
-        card = gateway.workers.served_model().card
+def model_routes(gateway: Gateway, fleet: Fleet) -> list[Endpoint]:
+    def describe(name: str, card: ModelCard) -> dict[str, Any]:
         return {
             "id": name,
             "object": "model",
@@ -57,19 +58,22 @@ def model_routes(gateway: Gateway) -> list[Endpoint]:
         }
 
     async def models(request: Request) -> Response:
-        names = model_names(gateway.workers.served_model().card, gateway.settings)
-        described = [describe(name) for name in names]
+        catalog = Catalog(gateway.served_models(), gateway.settings)
+        described = [
+            describe(name, served.card)
+            for served in catalog.models.values()
+            for name in catalog.names_of(served)
+        ]
         return json_response({"object": "list", "data": described, "has_more": False})
 
     async def model(request: Request) -> Response:
         name = request.path_params["id"]
-        served = gateway.workers.served_model()
-        Validator(served.card, served.codec, gateway.settings).check_model(name)
-        return json_response(describe(name or served.card.name))
+        card = Catalog(gateway.served_models(), gateway.settings).validator_for(name).card
+        return json_response(describe(name or card.name, card))
 
     async def tokenizer_info(request: Request) -> Response:
         """In vLLM's shape, which lm-eval reads."""
-        served = gateway.workers.served_model()
+        served = fleet.workers.served_model()
         info = {
             "eos_token": None,  # lm-eval looks for this key
             **served.files.special_tokens,
@@ -96,8 +100,8 @@ def model_routes(gateway: Gateway) -> list[Endpoint]:
 
 def _offloaded(gateway: Gateway, job: Job[bytes]) -> Callable[[Request], Awaitable[Response]]:
     async def answer(request: Request) -> Response:
-        model = gateway.workers.served_model()
-        work = gateway.offload.start(job, request.state.body, model, request.state.access.caller)
+        models = gateway.served_models()
+        work = gateway.offload.start(job, request.state.body, models, request.state.access.caller)
         connection = connection_of(request.scope)
         connection.on_close = work.cancel
         if connection.closed:
@@ -111,10 +115,10 @@ def _offloaded(gateway: Gateway, job: Job[bytes]) -> Callable[[Request], Awaitab
     return answer
 
 
-def _tokenize(body: bytes, validator: Validator) -> bytes:
-    as_sent = validator.load(body)
+def _tokenize(body: bytes, catalog: Catalog) -> bytes:
+    as_sent = catalog.load(body)
     fields = validate(TokenizeRequest, as_sent)
-    validator.check_model(fields.model)
+    validator = catalog.validator_for(fields.model)
     check_unknown_fields(fields)
     if (fields.prompt is None) == (fields.messages is None):
         raise bad("prompt", "give either prompt or messages")
@@ -133,9 +137,9 @@ def _tokenize(body: bytes, validator: Validator) -> bytes:
     return orjson.dumps(reply)
 
 
-def _detokenize(body: bytes, validator: Validator) -> bytes:
-    fields = validate(DetokenizeRequest, validator.load(body))
-    validator.check_model(fields.model)
+def _detokenize(body: bytes, catalog: Catalog) -> bytes:
+    fields = validate(DetokenizeRequest, catalog.load(body))
+    validator = catalog.validator_for(fields.model)
     check_unknown_fields(fields)
     validator.check_in_vocabulary("tokens", fields.tokens)
     text = validator.codec.decode(fields.tokens, skip_special_tokens=False)

@@ -15,9 +15,8 @@ from dataclasses import replace
 from typing import TypeVar
 
 from gateway.api.fair_slots import FairSlots
-from gateway.api.parsing_child import Job, ParsingChild, run_job
-from gateway.api.validation.validator import Validator
-from gateway.dispatch.workers import ServedModel
+from gateway.api.parsing_child import Job, Models, ParsingChild, run_job
+from gateway.api.validation.validator import Catalog
 from gateway.settings import GatewaySettings
 from gateway.text.interruption import Budget, Interrupted
 from tidegate.protocol.commands import Caller
@@ -42,20 +41,18 @@ class Offload:
         self._child = ParsingChild(settings)
         self._child_slot = FairSlots(1)  # which bounds the memory that large bodies need
 
-    def start(
-        self, job: Job[T], body: bytes, model: ServedModel, caller: Caller
-    ) -> asyncio.Future[T]:
+    def start(self, job: Job[T], body: bytes, models: Models, caller: Caller) -> asyncio.Future[T]:
         """Cancelling the future stops the job. A small body's is done already, or this raises."""
         if len(body) <= _INLINE_BYTES:
             with contextlib.suppress(Interrupted):
-                result = self._run_within(Budget(_INLINE_SECONDS), job, body, model)
+                result = self._run_within(Budget(_INLINE_SECONDS), job, body, models)
                 done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
                 done.set_result(result)
                 return done
-        return asyncio.create_task(self._run_off_the_loop(job, body, model, caller))
+        return asyncio.create_task(self._run_off_the_loop(job, body, models, caller))
 
     async def _run_off_the_loop(
-        self, job: Job[T], body: bytes, model: ServedModel, caller: Caller
+        self, job: Job[T], body: bytes, models: Models, caller: Caller
     ) -> T:
         if len(body) <= _ORDINARY_BYTES:
             # Clients that share a key, or have none, are one caller. So these queue by themselves.
@@ -63,14 +60,14 @@ class Offload:
         if len(body) <= _THREAD_BYTES:
             with contextlib.suppress(Interrupted):
                 async with self._thread_slots.taken_by(caller):
-                    return await self._run_on_thread(job, body, model)
+                    return await self._run_on_thread(job, body, models)
         async with self._child_slot.taken_by(caller):
-            return await self._child.run(job, body, model)
+            return await self._child.run(job, body, models)
 
-    async def _run_on_thread(self, job: Job[T], body: bytes, model: ServedModel) -> T:
+    async def _run_on_thread(self, job: Job[T], body: bytes, models: Models) -> T:
         budget = Budget(min(_THREAD_SECONDS, self._settings.parse_timeout))
         loop = asyncio.get_running_loop()
-        work = loop.run_in_executor(self._threads, self._run_within, budget, job, body, model)
+        work = loop.run_in_executor(self._threads, self._run_within, budget, job, body, models)
         try:
             return await asyncio.shield(work)
         except asyncio.CancelledError:
@@ -79,6 +76,6 @@ class Offload:
             await asyncio.gather(work, return_exceptions=True)
             raise
 
-    def _run_within(self, budget: Budget, job: Job[T], body: bytes, model: ServedModel) -> T:
+    def _run_within(self, budget: Budget, job: Job[T], body: bytes, models: Models) -> T:
         with budget.applied():
-            return run_job(job, body, Validator(model.card, model.codec, self._settings))
+            return run_job(job, body, Catalog(models, self._settings))

@@ -12,28 +12,29 @@ import signal
 import subprocess
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
-from gateway.api.validation.validator import Validator
-from gateway.dispatch.workers import ServedModel
+from gateway.api.validation.validator import Catalog
 from gateway.settings import GatewaySettings
-from gateway.text.codec import Codec
+from gateway.text.codec import Codec, ServedModel
 from gateway.text.interruption import Interrupted
+from tidegate.protocol.model import TokenizerFiles
 from tidegate.runtime.errors import ApiError
 from tidegate.runtime.threads import in_thread
 
 T = TypeVar("T")
 # A module's own function, so that it can be pickled. It raises ApiError. It may be stopped and run
 # again, so it must change nothing.
-Job = Callable[[bytes, Validator], T]
+Job = Callable[[bytes, Catalog], T]
+Models = Mapping[str, ServedModel]  # by the fleet's name
 
 _PARENT_CHECK_SECONDS = 0.5
 
 
-def run_job(job: Job[T], body: bytes, validator: Validator) -> T:
+def run_job(job: Job[T], body: bytes, catalog: Catalog) -> T:
     try:
-        return job(body, validator)
+        return job(body, catalog)
     except (Exception, KeyboardInterrupt, Interrupted):
         raise
     except BaseException as error:
@@ -47,16 +48,17 @@ class ParsingChild:
     def __init__(self, settings: GatewaySettings) -> None:
         self._settings = settings
         self._process: subprocess.Popen[bytes] | None = None
-        self._codec: Codec | None = None  # the one that the process has, or is loading
+        self._codecs: dict[str, Codec] = {}  # those that the process has, or is loading
         self._ready: asyncio.Future[None] | None = None
 
-    async def run(self, job: Job[T], body: bytes, model: ServedModel) -> T:
+    async def run(self, job: Job[T], body: bytes, models: Models) -> T:
         """Kills the process if this is cancelled."""
-        await self._until_ready(job, model)
+        await self._until_ready(job, models)
         process = self._process
         assert process
+        cards = {fleet: model.card for fleet, model in models.items()}
         try:
-            result = await in_thread(lambda: _exchange(process, (job, body, model.card)))
+            result = await in_thread(lambda: _exchange(process, (job, body, cards)))
         except BaseException as error:
             process.kill()
             self._process = None
@@ -67,23 +69,25 @@ class ParsingChild:
             raise result
         return cast(T, result)
 
-    async def _until_ready(self, job: Job[T], model: ServedModel) -> None:
+    async def _until_ready(self, job: Job[T], models: Models) -> None:
         """A start goes on if its caller leaves, since the next caller needs it too."""
         if self._ready and not self._ready.done():
             await asyncio.wait([self._ready])
         is_alive = self._process and self._process.poll() is None
-        if not is_alive or self._codec is not model.codec:
-            self._codec = model.codec
-            self._ready = in_thread(lambda: self._start(job, model))
+        codecs = {fleet: model.codec for fleet, model in models.items()}
+        if not is_alive or self._codecs != codecs:
+            self._codecs = codecs
+            self._ready = in_thread(lambda: self._start(job, models))
             await asyncio.shield(self._ready)
 
-    def _start(self, job: Job[T], model: ServedModel) -> None:
+    def _start(self, job: Job[T], models: Models) -> None:
         if self._process:
             _end(self._process)
         command = [sys.executable, "-P", "-m", __name__]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        files = {fleet: model.files for fleet, model in models.items()}
         # Unpickling the job imports its modules, which must not count against its deadline.
-        _exchange(self._process, (model.files, self._settings, job))
+        _exchange(self._process, (files, self._settings, job))
 
 
 def too_slow(seconds: float) -> ApiError:
@@ -120,19 +124,22 @@ def _serve_parent() -> None:
 
     signal.signal(signal.SIGALRM, exit_if_orphaned)
     files, settings, _job = pickle.load(sys.stdin.buffer)
-    codec = Codec(files)
+    tokenizers = {fleet: (each, Codec(each)) for fleet, each in files.items()}
     _reply(None)
     while True:
-        _reply(_next_result(codec, settings))
+        _reply(_next_result(tokenizers, settings))
 
 
-def _next_result(codec: Codec, settings: GatewaySettings) -> object:
-    job, body, card = pickle.load(sys.stdin.buffer)
+def _next_result(
+    tokenizers: Mapping[str, tuple[TokenizerFiles, Codec]], settings: GatewaySettings
+) -> object:
+    job, body, cards = pickle.load(sys.stdin.buffer)
+    models = {fleet: ServedModel(card, *tokenizers[fleet]) for fleet, card in cards.items()}
     signal.setitimer(signal.ITIMER_REAL, _PARENT_CHECK_SECONDS, _PARENT_CHECK_SECONDS)
     # It counts processor time, so a busy host refuses nothing. Its signal ends the process.
     signal.setitimer(signal.ITIMER_PROF, settings.parse_timeout)
     try:
-        return run_job(job, body, Validator(card, codec, settings))
+        return run_job(job, body, Catalog(models, settings))
     except ApiError as error:
         return error.with_traceback(None)
     except Exception:  # it is sent as text, since not every exception pickles

@@ -8,6 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from gateway.api.endpoint import Endpoint, query_parameter
+from gateway.api.fleet import Fleet
 from gateway.api.state import Gateway
 from gateway.api.worker_metrics import WorkerTotals, merge_pages
 from gateway.metrics import FleetGauges
@@ -17,8 +18,8 @@ _WORKER_SECONDS = 1.5  # how long a worker gets to answer
 _TOTALS_SECONDS = 1  # how long a page of totals is served again
 
 
-def probe_routes(gateway: Gateway) -> list[Endpoint]:
-    workers = gateway.workers
+def probe_routes(gateway: Gateway, fleet: Fleet) -> list[Endpoint]:
+    workers = fleet.workers
 
     async def live(request: Request) -> Response:
         return json_response({"live": True})
@@ -31,10 +32,10 @@ def probe_routes(gateway: Gateway) -> list[Endpoint]:
         return json_response({"healthy": True})
 
     async def ready(request: Request) -> Response:
-        reason = await gateway.why_unready()
+        reason = await gateway.why_unready(fleet)
         return json_response({"ready": not reason, "reason": reason}, 503 if reason else 200)
 
-    pages = _MetricsPages(gateway)
+    pages = _MetricsPages(gateway, fleet)
 
     async def metrics(request: Request) -> Response:
         by_scope = {"gateway": pages.gateway, "totals": pages.totals}
@@ -61,8 +62,9 @@ def probe_routes(gateway: Gateway) -> list[Endpoint]:
 class _MetricsPages:
     """What /metrics gives for each scope."""
 
-    def __init__(self, gateway: Gateway) -> None:
+    def __init__(self, gateway: Gateway, fleet: Fleet) -> None:
         self._gateway = gateway
+        self._fleet = fleet
         self._last_pages: dict[str, bytes] = {}  # by worker
         self._worker_totals = WorkerTotals()
         self._totals_page = b""
@@ -71,14 +73,15 @@ class _MetricsPages:
 
     async def gateway(self) -> bytes:
         gateway = self._gateway
-        reason = await gateway.why_unready()
-        members = gateway.workers.members()
+        fleet = self._fleet
+        reason = await gateway.why_unready(fleet)
+        members = fleet.workers.members()
         gauges = FleetGauges(
             reason=reason,
-            paused=bool(gateway.view.intent.pause),
-            redis_up=gateway.view.redis_up,
+            paused=bool(fleet.view.intent.pause),
+            redis_up=fleet.view.redis_up,
             keys_file_error=gateway.keys.file_error is not None,
-            version=gateway.view.intent.weights.version,
+            version=fleet.view.intent.weights.version,
             workers=[member.state for member in members],
             unreachable_workers=sum(member.unreachable for member in members),
         )
@@ -98,7 +101,7 @@ class _MetricsPages:
 
     async def _ask_workers(self) -> dict[str, bytes]:
         """A linked worker that doesn't answer keeps its last page, so that no sum falls."""
-        links = {id: link for id, link in self._gateway.workers.links.items() if link.report}
+        links = {id: link for id, link in self._fleet.workers.links.items() if link.report}
 
         async def ask(id: str) -> None:
             page = await links[id].client.try_get("/metrics", _WORKER_SECONDS)
@@ -106,6 +109,6 @@ class _MetricsPages:
                 self._last_pages[id] = page
 
         await asyncio.gather(*map(ask, links))
-        still_linked = self._gateway.workers.links
+        still_linked = self._fleet.workers.links
         self._last_pages = {id: page for id, page in self._last_pages.items() if id in still_linked}
         return {id: page for id, page in self._last_pages.items() if id in links}

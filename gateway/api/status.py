@@ -11,6 +11,7 @@ from starlette.responses import Response
 from gateway.api.control.fields import refusing_other_fields
 from gateway.api.control.rollout_routes import describe_preparation
 from gateway.api.endpoint import Endpoint
+from gateway.api.fleet import Fleet
 from gateway.api.state import Gateway
 from gateway.dispatch.link import WorkerLink
 from readiness.changes import holds_of
@@ -23,10 +24,10 @@ _WORKER_COUNTS = ("running", "waiting", "kv_blocks_used", "prefilled_tokens", "g
 _DEPTH_NAMES = {depth.value: depth.name.lower() for depth in Depth}
 
 
-def status_route(gateway: Gateway) -> Endpoint:
+def status_route(gateway: Gateway, fleet: Fleet) -> Endpoint:
     async def status(request: Request) -> Response:
-        reason = await gateway.why_unready()
-        intent = gateway.view.intent
+        reason = await gateway.why_unready(fleet)
+        intent = fleet.view.intent
         previous = intent.previous_weights
         update = None
         if intent.update:
@@ -35,8 +36,8 @@ def status_route(gateway: Gateway) -> Endpoint:
                 "parts": len(intent.update.parts),
                 "committing": intent.update.commit,
             }
-        members = sorted(gateway.workers.members(), key=lambda member: member.id)
-        describing = [_describe(each, gateway.workers.links.get(each.id)) for each in members]
+        members = sorted(fleet.workers.members(), key=lambda member: member.id)
+        describing = [_describe(each, fleet.workers.links.get(each.id)) for each in members]
         reply = {
             "ready": not reason,
             "reason": reason,
@@ -50,11 +51,11 @@ def status_route(gateway: Gateway) -> Endpoint:
             "weight_revision": intent.weights.revision,
             "previous_weight_version": previous.version if previous else None,
             "update": update,
-            "preparation": describe_preparation(replace(gateway.view.snapshot, intent=intent)),
+            "preparation": describe_preparation(replace(fleet.view.snapshot, intent=intent)),
             "last_update": orjson.Fragment(as_json(intent.outcome)) if intent.outcome else None,
-            "redis_up": gateway.view.redis_up,
-            "redis_error": gateway.view.redis_error,
-            "state_error": gateway.keeper.error,
+            "redis_up": fleet.view.redis_up,
+            "redis_error": fleet.view.redis_error,
+            "state_error": fleet.keeper.error,
             "keys_error": gateway.keys.file_error,
             "process_index": gateway.settings.process_index,
             "gateway_requests": len(gateway.requests),

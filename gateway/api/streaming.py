@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable
 from starlette.types import Scope, Send
 
 from gateway.api.dialect import Reply
-from gateway.api.stream_clock import StreamClock
 from gateway.text.choice import Choice
 from gateway.text.events import Delta
 from tidegate.runtime.connection import connection_of
@@ -17,13 +16,17 @@ _HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+# A reply's head waits this long at most for the first token, with which it can share a write.
+_HOLD_SECONDS = 0.05
+_CHECKS_PER_INTERVAL = 8
+_CHECKS_PER_TURN = 256
 
 
 class EventStream:
     """Writes go straight to the transport, from whichever task has the tokens, and never wait."""
 
-    def __init__(self, reply: Reply, scope: Scope, clock: StreamClock) -> None:
-        self.silent_checks = 0
+    def __init__(self, reply: Reply, scope: Scope, clock: "StreamClock") -> None:
+        self.silent_checks = 0  # the clock's, since its last write
         self._reply = reply
         self._connection = connection_of(scope)
         self._chunked = scope["http_version"] != "1.0"
@@ -81,7 +84,7 @@ class ThreadedEventStream(EventStream):
     """For a reply that scores a long prompt. Rendering that would hold up the link for seconds."""
 
     def __init__(
-        self, reply: Reply, scope: Scope, clock: StreamClock, on_error: Callable[[], None]
+        self, reply: Reply, scope: Scope, clock: "StreamClock", on_error: Callable[[], None]
     ) -> None:
         """`on_error` is called while an exception from rendering is being handled."""
         super().__init__(reply, scope, clock)
@@ -127,3 +130,45 @@ class ThreadedEventStream(EventStream):
                 return
             await self._connection.drained()
             self._send(data)
+
+
+class StreamClock:
+    """The deadlines of all of a gateway's streams, so that no request has to set a timer."""
+
+    def __init__(self, keepalive_interval: float) -> None:
+        self._keepalive_interval = keepalive_interval
+        self._open: set[EventStream] = set()
+        self._holding: set[EventStream] = set()
+        self._release_is_due = False
+
+    def add(self, stream: EventStream, *, holds_head: bool) -> None:
+        self._open.add(stream)
+        if not holds_head:
+            return
+        self._holding.add(stream)
+        if not self._release_is_due:
+            self._release_is_due = True
+            asyncio.get_running_loop().call_later(_HOLD_SECONDS, self._release_heads)
+
+    def remove(self, stream: EventStream) -> None:
+        self._open.discard(stream)
+        self._holding.discard(stream)
+
+    async def comment_on_silence(self) -> None:
+        while True:
+            await asyncio.sleep(self._keepalive_interval / _CHECKS_PER_INTERVAL)
+            await self._check_streams()
+
+    async def _check_streams(self) -> None:
+        """Apart from the endless loop, where `stream` would keep an ended request's prompts."""
+        for number, stream in enumerate(list(self._open), start=1):
+            if number % _CHECKS_PER_TURN == 0:
+                await asyncio.sleep(0)
+            stream.silent_checks += 1
+            if stream.silent_checks >= _CHECKS_PER_INTERVAL and stream in self._open:
+                stream.send_comment()
+
+    def _release_heads(self) -> None:
+        self._release_is_due = False
+        while self._holding:
+            self._holding.pop().release_head()

@@ -6,34 +6,34 @@ from collections.abc import Awaitable, Iterator
 from starlette.types import Scope, Send
 
 from gateway.api.dialect import Reply
-from gateway.dispatch.request import LiveRequest
+from gateway.dispatch.output import RequestOutput
 from tidegate.runtime.connection import Connection, connection_of
 
 # A reply with more logprobs than this is rendered on a thread.
 INLINE_SCORES = 2000
 _SCORES_PER_CHOICE = 8  # what rendering a choice costs, besides its tokens
 _TOKENS_PER_SCORE = 64  # how many plain tokens cost as much as one logprob
-_PART_BYTES = 1 << 20
+_BATCH_BYTES = 1 << 20
 _JSON = (b"content-type", b"application/json")
 
 
 async def send_whole(
-    request: LiveRequest, reply: Reply, scope: Scope, send: Send
+    output: RequestOutput, reply: Reply, scope: Scope, send: Send
 ) -> Awaitable[None] | None:
-    """Send the reply of a request that has ended, if its body fits one part.
+    """Send the reply of a request that has ended, if its body fits one batch.
 
     A longer one has no content-length, and is sent when the caller awaits what this returns.
     """
     connection = connection_of(scope)
-    if _rendering_cost(request) < INLINE_SCORES:
-        body = reply.whole(request.choices)
+    if _rendering_cost(output) < INLINE_SCORES:
+        body = reply.whole(output.choices)
     else:
-        pieces = reply.whole_in_pieces(request.choices)
-        body = await _render_part(request, pieces)
-        if request.error:
-            raise request.error
-        if len(body) >= _PART_BYTES:
-            return _send_in_parts(request, body, pieces, connection, send)
+        pieces = reply.whole_in_pieces(output.choices)
+        body = await _render_batch(output, pieces)
+        if output.error:
+            raise output.error
+        if len(body) >= _BATCH_BYTES:
+            return _send_in_batches(output, body, pieces, connection, send)
     headers = [_JSON, (b"content-length", b"%d" % len(body))]
     connection.cork()
     await send({"type": "http.response.start", "status": 200, "headers": headers})
@@ -41,48 +41,48 @@ async def send_whole(
     return None
 
 
-def _rendering_cost(request: LiveRequest) -> int:
+def _rendering_cost(output: RequestOutput) -> int:
     """In logprobs."""
-    valid = request.valid
+    valid = output.valid
     scores_per_token = valid.score_limit.per_token if valid.score_limit else 0
-    cost = valid.prompt_scores + request.mask_ids // _TOKENS_PER_SCORE
-    for choice in request.choices:
-        output = len(choice.tokens)
+    cost = valid.prompt_scores + output.mask_ids // _TOKENS_PER_SCORE
+    for choice in output.choices:
+        tokens = len(choice.tokens)
         prompt = len(valid.prompts[choice.prompt])  # which each choice may repeat
-        cost += output * scores_per_token + (prompt + output) // _TOKENS_PER_SCORE
+        cost += tokens * scores_per_token + (prompt + tokens) // _TOKENS_PER_SCORE
         cost += _SCORES_PER_CHOICE
     return cost
 
 
-async def _send_in_parts(
-    request: LiveRequest, part: bytes, pieces: Iterator[bytes], connection: Connection, send: Send
+async def _send_in_batches(
+    output: RequestOutput, batch: bytes, pieces: Iterator[bytes], connection: Connection, send: Send
 ) -> None:
     await send({"type": "http.response.start", "status": 200, "headers": [_JSON]})
-    while part and not connection.closed:
+    while batch and not connection.closed:
         # This waits while the client lags.
-        await send({"type": "http.response.body", "body": part, "more_body": True})
-        part = await _render_part(request, pieces)
-    if request.error:
+        await send({"type": "http.response.body", "body": batch, "more_body": True})
+        batch = await _render_batch(output, pieces)
+    if output.error:
         connection.drop()  # the status has gone out, so only a broken body can tell the client
     else:
         await send({"type": "http.response.body"})
 
 
-async def _render_part(request: LiveRequest, pieces: Iterator[bytes]) -> bytes:
+async def _render_batch(output: RequestOutput, pieces: Iterator[bytes]) -> bytes:
     """Empty at the end of the body, or if rendering has failed the request."""
     try:
         return await asyncio.to_thread(_gather, pieces)
     except asyncio.CancelledError:
         raise
     except BaseException:  # a panic in the tokenizer's Rust is no `Exception`
-        request.fail_unexpectedly()
+        output.fail_unexpectedly()
         return b""
 
 
 def _gather(pieces: Iterator[bytes]) -> bytes:
-    part = bytearray()
+    batch = bytearray()
     for piece in pieces:
-        part += piece
-        if len(part) >= _PART_BYTES:
+        batch += piece
+        if len(batch) >= _BATCH_BYTES:
             break
-    return bytes(part)
+    return bytes(batch)

@@ -11,8 +11,8 @@ import anyio
 
 from gateway.dispatch.outbox import Outbox
 from gateway.dispatch.routing import PrefixAffinity
+from gateway.dispatch.sockets import LinkBroken
 from gateway.dispatch.worker_client import LINK_ERRORS, WorkerClient
-from gateway.dispatch.worker_route import LinkBroken
 from gateway.text.choice import Choice
 from readiness.records import Intent, Report
 from readiness.rules import can_decode
@@ -32,16 +32,21 @@ _CHECKS_PER_LEASE = 10
 
 
 class LinkListener(Protocol):
-    """A request, as its link sees it. No call may block, or one client could hold up the link."""
+    """Hears what becomes of a submit. No call may block, or one client could hold up the link."""
 
     def on_accepted(self) -> None: ...
     def on_refused(self, refusal: Refusal) -> None: ...
-    def on_output(
-        self, choice: Choice, step: Step, token: int | None, extra: Extra | None
-    ) -> None: ...
     def on_end(self, choice: Choice, reason: EndReason) -> None: ...
     def on_lost(self) -> None: ...
     def on_malformed(self, cause: str) -> None: ...
+
+
+class OutputListener(Protocol):
+    """Takes a submit's tokens. It must not block either."""
+
+    def on_output(
+        self, choice: Choice, step: Step, token: int | None, extra: Extra | None
+    ) -> None: ...
     def flush(self) -> None:
         """No more output has arrived for now."""
 
@@ -70,12 +75,12 @@ class WorkerLink:
         self._view = view
         self._owner = owner
         self._submits: dict[int, LinkListener] = {}
-        self._choices: dict[int, tuple[LinkListener, Choice]] = {}
+        self._choices: dict[int, tuple[LinkListener, OutputListener, Choice]] = {}
         # The `Room` that its worker last sent, with what has come and gone since.
         self.room: int | None = None
         self._unanswered: dict[int, int] = {}  # the choices of each submit that is on its way
         self._others_load = 0  # the choices that other gateways have on the worker
-        self._to_flush: dict[LinkListener, None] = {}  # an ordered set
+        self._to_flush: dict[OutputListener, None] = {}  # an ordered set
         self._silent_checks = 0
         self._outbox = Outbox(self._intent_to_send)
         self._scope = anyio.CancelScope()  # cancelling the task instead can leak httpx's socket
@@ -95,7 +100,7 @@ class WorkerLink:
 
     @property
     def is_lively(self) -> bool:
-        """Whether its worker has been heard within about two beats."""
+        """Whether its worker has been heard within about two heartbeats."""
         return self._silent_checks <= 2 * _CHECKS_PER_LEASE // BEATS_PER_LEASE
 
     def missing_feature(self, sampling: Sampling) -> str | None:
@@ -114,10 +119,12 @@ class WorkerLink:
 
     # Commands
 
-    def submit(self, submit: Submit, listener: LinkListener, choices: list[Choice]) -> None:
+    def submit(
+        self, submit: Submit, listener: LinkListener, output: OutputListener, choices: list[Choice]
+    ) -> None:
         self._submits[submit.key] = listener
         for start, choice in zip(submit.choices, choices, strict=True):
-            self._choices[start.key] = (listener, choice)
+            self._choices[start.key] = (listener, output, choice)
         self.last_chosen = submit.key
         if feature := self.missing_feature(submit.sampling):
             refusal = Refusal("unavailable", f"a worker lacks {feature}")
@@ -209,7 +216,7 @@ class WorkerLink:
         self.room = None
         self._outbox.discard_all()
         for key in list(self._submits):
-            if key in self._submits:  # else another part of its request has just failed
+            if key in self._submits:  # else another assignment of its request has just failed
                 self._submits[key].on_lost()
         self._owner.on_link_changed()
 
@@ -233,7 +240,7 @@ class WorkerLink:
         for output in step.outputs:
             route = self._choices.get(output[0])
             if route:
-                listener, choice = route
+                _, listener, choice = route
                 listener.on_output(choice, step, output[1], output[2] if len(output) == 3 else None)
                 self._to_flush[listener] = None
 
@@ -244,7 +251,7 @@ class WorkerLink:
             listener.flush()
 
     def _on_message(self, message: Message | Malformed) -> None:
-        """News of a key that we no longer have is dropped: it crossed our abort."""
+        """A message about a key that we no longer have is dropped: it crossed our abort."""
         match message:
             case messages.Accepted(key) if key in self._submits:
                 self._unanswered.pop(key, None)
@@ -254,7 +261,7 @@ class WorkerLink:
             case messages.SubmitRefused(key, refusal) if key in self._submits:
                 self._submits[key].on_refused(refusal)
             case messages.Ended(key, reason) if key in self._choices:
-                listener, choice = self._choices[key]
+                listener, _, choice = self._choices[key]
                 listener.on_end(choice, reason)
             case messages.Room(choices):
                 self.room = choices - sum(self._unanswered.values())
@@ -265,18 +272,18 @@ class WorkerLink:
                 self.epoch = intent.epoch
                 self._view.offer(intent)
             case messages.Heartbeat():
-                self._on_beat(message)
+                self._on_heartbeat(message)
             case Malformed():
                 self._on_malformed(message)
 
-    def _on_beat(self, beat: messages.Heartbeat) -> None:
-        if beat.report.id != self.id:
+    def _on_heartbeat(self, heartbeat: messages.Heartbeat) -> None:
+        if heartbeat.report.id != self.id:
             raise LinkBroken("another worker has taken its address")
-        changed = beat.report != self.report
-        self.report = beat.report
+        changed = heartbeat.report != self.report
+        self.report = heartbeat.report
         self.is_reopening = False
         self.error = None
-        self._others_load = max(0, beat.choices_held - len(self._choices))
+        self._others_load = max(0, heartbeat.choices_held - len(self._choices))
         if changed:
             self._owner.on_link_changed()
             self._owner.on_room_changed()  # it may have begun to serve, or to drain
@@ -288,5 +295,5 @@ class WorkerLink:
             if key in self._submits:
                 self._submits[key].on_malformed(message.cause)
             elif key in self._choices:
-                listener, _ = self._choices[key]
+                listener, _, _ = self._choices[key]
                 listener.on_malformed(message.cause)

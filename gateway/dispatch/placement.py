@@ -16,17 +16,21 @@ its prompt is still being computed. From any phase it can become ENDED, which is
 is tried at most once, and its failure only means that the decode worker computes the prompt.
 
 Each function takes the placement and an event's facts. It returns the next placement, and at most
-one action, which part.py carries out.
+one action, which assignment.py carries out.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from readiness.records import Intent
 from readiness.rules import WAYS_OUT_OF_STALE
 from tidegate.protocol.messages import Refusal
+
+# Its worker was lost; is leaving, stale or asleep; or had a queue while another had room.
+MoveCause = Literal["lost", "handed_over", "requeued"]
+Departure = MoveCause | Literal["refused"]
 
 
 class Phase(Enum):
@@ -47,6 +51,7 @@ class Placement(NamedTuple):
     prefill_tried: bool = False
     promised: int = 0  # choices for which decode workers must keep room during the prefill
     refusals: Mapping[str, Refusal] = {}  # in this search, by worker
+    departure: Departure | None = None  # why it left its decode worker, until it has another
     waiting_since: float | None = None  # for any worker at all
     losses: int = 0
     requeues: int = 0
@@ -86,7 +91,7 @@ class StartDecode:
     """Submit it to the best of these workers."""
 
     decoders: list[str]
-    awaits_source: bool
+    awaits_handoff: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,13 +100,13 @@ class StartPrefill:
 
 
 @dataclass(frozen=True, slots=True)
-class GiveSource:
+class SendHandOff:
     """Tell the decode worker where the prompt's KV is, or that there is none."""
 
 
 @dataclass(frozen=True, slots=True)
 class WaitForWorker:
-    """Call `place` again when the fleet changes, and at every beat."""
+    """Call `place` again when the fleet changes, and at every heartbeat."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,7 +122,7 @@ class Fail:
     param: str | None = None  # as a worker names it
 
 
-Action = StartDecode | StartPrefill | GiveSource | WaitForWorker | Abort | Fail
+Action = StartDecode | StartPrefill | SendHandOff | WaitForWorker | Abort | Fail
 Transition = tuple[Placement, Action | None]
 
 
@@ -139,9 +144,10 @@ def place(state: Placement, situation: Situation, policy: Policy) -> Transition:
         promised = situation.open_choices
         state = state._replace(phase=Phase.PREFILLING, prefill_tried=True, promised=promised)
         return state, StartPrefill()
-    awaits_source = will_prefill or (state.prefill_tried and not situation.has_tokens)
-    phase = Phase.RESERVING if awaits_source else Phase.SUBMITTED
-    return state._replace(phase=phase, promised=0), StartDecode(decoders, awaits_source)
+    awaits_handoff = will_prefill or (state.prefill_tried and not situation.has_tokens)
+    phase = Phase.RESERVING if awaits_handoff else Phase.SUBMITTED
+    state = state._replace(phase=phase, promised=0, departure=None)
+    return state, StartDecode(decoders, awaits_handoff)
 
 
 def _nobody_takes_it(state: Placement, situation: Situation, policy: Policy) -> Transition:
@@ -177,14 +183,14 @@ def _nobody_takes_it(state: Placement, situation: Situation, policy: Policy) -> 
     return end(state), Fail(503, message, "no_workers")
 
 
-# News from the decode worker
+# Events from the decode worker
 
 
 def decoder_accepted(state: Placement, epoch: int, can_prefill: bool) -> Transition:
     phase = Phase.DECODING
     action: Action | None = None
     if state.phase is Phase.RESERVING:
-        action = GiveSource()
+        action = SendHandOff()
         if can_prefill and not state.prefill_tried:
             phase = Phase.RESERVED
             action = StartPrefill()
@@ -199,22 +205,24 @@ def decoder_accepted(state: Placement, epoch: int, can_prefill: bool) -> Transit
 
 
 def decoder_refused(state: Placement, worker: str, refusal: Refusal) -> Transition:
-    state = _without_decoder(state)._replace(refusals={**state.refusals, worker: refusal})
+    state = _without_decoder(state, "refused")._replace(
+        refusals={**state.refusals, worker: refusal}
+    )
     return _after_refusal(state, refusal)
 
 
 def decoder_handed_back(state: Placement) -> Transition:
     """It is leaving or stale. That is no fault of the request's, so there is no limit."""
-    return _without_decoder(state), None
+    return _without_decoder(state, "handed_over"), None
 
 
 def decoder_gave_back(state: Placement) -> Transition:
     """It hadn't started, and another worker has room."""
-    return _without_decoder(state)._replace(requeues=state.requeues + 1), None
+    return _without_decoder(state, "requeued")._replace(requeues=state.requeues + 1), None
 
 
 def decoder_lost(state: Placement, policy: Policy) -> Transition:
-    state = _without_decoder(state)._replace(losses=state.losses + 1)
+    state = _without_decoder(state, "lost")._replace(losses=state.losses + 1)
     if state.losses <= policy.max_moves:
         return state, None
     # The request may be what kills its workers, and must not take down the fleet.
@@ -222,12 +230,12 @@ def decoder_lost(state: Placement, policy: Policy) -> Transition:
     return end(state), Fail(502, message, "worker_lost")
 
 
-def _without_decoder(state: Placement) -> Placement:
-    prefilling = state.phase is Phase.RESERVED
-    return state._replace(phase=Phase.PREFILLING if prefilling else Phase.UNPLACED)
+def _without_decoder(state: Placement, departure: Departure) -> Placement:
+    phase = Phase.PREFILLING if state.phase is Phase.RESERVED else Phase.UNPLACED
+    return state._replace(phase=phase, departure=departure)
 
 
-# News from the prefill worker
+# Events from the prefill worker
 
 
 def prefill_accepted(state: Placement, epoch: int) -> Transition:
@@ -244,7 +252,7 @@ def prefill_ended(state: Placement) -> Transition:
     if state.phase is Phase.PREFILLING:
         return state._replace(phase=Phase.UNPLACED), None
     if state.phase is Phase.RESERVED:
-        return state._replace(phase=Phase.DECODING), GiveSource()
+        return state._replace(phase=Phase.DECODING), SendHandOff()
     return state, None
 
 

@@ -10,6 +10,7 @@ from typing import Literal, Protocol
 
 from gateway.dispatch import routing
 from gateway.dispatch.link import LinkListener, WorkerLink
+from gateway.dispatch.output import RequestOutput
 from gateway.text.choice import Choice
 from gateway.valid_request import ValidRequest
 from tidegate.protocol.commands import ChoiceStart, HandOff, Submit
@@ -33,9 +34,9 @@ class Origin:
 
     request: ValidRequest
     choices: list[Choice]
+    output: RequestOutput
     accepted: bool
-    generation: int  # that sampled its last token
-    stays: bool
+    no_requeue: bool
 
     def as_submit(
         self, starts: list[ChoiceStart], handoff: Literal["give", "take"] | None
@@ -52,19 +53,19 @@ class Origin:
             priority=request.priority,
             cache_salt=request.cache_salt,
             continuation=self.accepted,
-            generation=self.generation,
+            generation=max(choice.generation for choice in self.choices) if self.accepted else 0,
             prefix_hashes=[prefix.hash for prefix in request.prefixes],
             handoff=handoff,
             caller=request.caller,
-            no_requeue=self.stays,
+            no_requeue=self.no_requeue,
         )
 
 
 class RemoteDecode:
-    """A request's open choices on a decode worker. The link talks to the request directly."""
+    """A request's open choices on a decode worker. Their tokens go straight to its output."""
 
     def __init__(
-        self, listener: LinkListener, links: list[WorkerLink], origin: Origin, awaits_source: bool
+        self, listener: LinkListener, links: list[WorkerLink], origin: Origin, awaits_handoff: bool
     ) -> None:
         request = origin.request
         self.link = routing.choose(links, request.prefixes)
@@ -76,14 +77,14 @@ class RemoteDecode:
             # prompts in a list get different outputs.
             number = choice.index % request.n if request.seeded else choice.index
             starts.append(ChoiceStart(key, choice.prompt - first_prompt, number, choice.tokens[:]))
-        submit = origin.as_submit(starts, "take" if awaits_source else None)
+        submit = origin.as_submit(starts, "take" if awaits_handoff else None)
         self._submit_key = submit.key
-        self.link.submit(submit, listener, list(self._keys))
+        self.link.submit(submit, listener, origin.output, list(self._keys))
 
-    def give_source(self, prefill: "RemotePrefill | None") -> None:
+    def send_handoff(self, prefill: "RemotePrefill | None") -> None:
         keys = list(self._keys.values())
         if prefill:
-            self.link.send(HandOff(keys, prefill.source, prefill.generation))
+            self.link.send(HandOff(keys, prefill.blocks_url, prefill.generation))
         else:
             self.link.send(HandOff(keys, None, 0))
 
@@ -96,29 +97,26 @@ class RemoteDecode:
 
 class PrefillListener(Protocol):
     def on_prefill_accepted(self, epoch: int) -> None: ...
-    def on_prefill_refused(self, refusal: Refusal) -> None: ...
-    def on_prefill_timed(self, seconds: float, worker: str) -> None: ...
-    def on_prefill_ended(self) -> None: ...
-    def on_paused(self) -> None: ...
-    def accepts_step(self, step: Step) -> bool: ...
+    def on_prefill_refused(self, worker: str, refusal: Refusal) -> None: ...
+    def on_prefill_ended(self, worker: str, seconds: float | None = None) -> None: ...
 
 
 class RemotePrefill:
     """A request's prompt on a prefill worker, until a decode worker has its KV.
 
-    If anything goes wrong, `source` is None and the decode worker computes the prompt itself.
+    If anything goes wrong, `blocks_url` is None and the decode worker computes the prompt itself.
     """
 
     def __init__(self, listener: PrefillListener, links: list[WorkerLink], origin: Origin) -> None:
         self.link = routing.choose(links, origin.request.prefixes)
-        self.source: str | None = None  # the URL of its blocks
-        self.generation = 0  # of the weights that computed them
+        self.blocks_url: str | None = None
+        self.generation = 0  # of the weights that computed its blocks
         self._listener = listener
-        self._choices = origin.choices
+        self._output = origin.output
         self._choice_key = _new_key()
         submit = origin.as_submit([ChoiceStart(self._choice_key, 0, 0, [])], "give")
         self._submit_key = submit.key
-        self.link.submit(submit, self, origin.choices[:1])
+        self.link.submit(submit, self, self, origin.choices[:1])
 
     def close(self) -> None:
         self.link.withdraw(self._submit_key, [self._choice_key])
@@ -130,35 +128,31 @@ class RemotePrefill:
 
     def on_refused(self, refusal: Refusal) -> None:
         self.close()
-        self._listener.on_prefill_refused(refusal)
+        self._listener.on_prefill_refused(self.link.id, refusal)
 
     def on_output(self, choice: Choice, step: Step, token: int | None, extra: Extra | None) -> None:
         if not extra or "error" in extra:
             self.on_lost()
             return
-        if not self._listener.accepts_step(step):
+        if not self._output.accepts_weights(step.generation, step.version):
             return
-        for each in self._choices:
-            each.note_prompt_facts(extra)
-            each.note_prompt_version(step.version)
-        if "prefill_seconds" in extra:
-            self._listener.on_prefill_timed(extra["prefill_seconds"], self.link.id)
-        self.source = self.link.blocks_url(self._choice_key)
+        self._output.on_prompt_computed(step, extra)
+        self.blocks_url = self.link.blocks_url(self._choice_key)
         self.generation = step.generation
-        self._listener.on_prefill_ended()
+        self._listener.on_prefill_ended(self.link.id, extra.get("prefill_seconds"))
 
     def on_end(self, choice: Choice, reason: EndReason) -> None:
         """Its blocks have been pulled or dropped, or a pause has aborted it."""
         self.close()
         if reason == "abort":
-            self._listener.on_paused()
+            self._output.on_paused()
         else:
-            self._listener.on_prefill_ended()
+            self._listener.on_prefill_ended(self.link.id)
 
     def on_lost(self) -> None:
-        self.source = None
+        self.blocks_url = None
         self.close()
-        self._listener.on_prefill_ended()
+        self._listener.on_prefill_ended(self.link.id)
 
     def on_malformed(self, cause: str) -> None:
         self.on_lost()

@@ -50,40 +50,40 @@ class PrefixAffinity:
         self._uses.clear()
 
 
-class Target(Protocol):
+class Candidate(Protocol):
     affinity: PrefixAffinity
-    room: int | None  # choices that could start at once, if its worker says
+    room: int | None  # choices that could start at once, once its worker has said
     last_chosen: int  # grows with time; of equal workers, the one unused for longest is taken
 
     @property
     def load(self) -> int: ...
 
 
-T = TypeVar("T", bound=Target)
+T = TypeVar("T", bound=Candidate)
 
 
-def choose(targets: Sequence[T], prefixes: list[Prefix]) -> T:
-    if len(targets) == 1:
-        return targets[0]
-    if all(target.room is not None for target in targets):
+def choose(workers: Sequence[T], prefixes: list[Prefix]) -> T:
+    if len(workers) == 1:
+        return workers[0]
+    if all(worker.room is not None for worker in workers):
         # No prefix is worth a wait while a slot is free.
-        targets = [target for target in targets if (target.room or 0) > 0] or targets
-    bound = 2 * min(target.load for target in targets) + _LOAD_SLACK
+        workers = [worker for worker in workers if (worker.room or 0) > 0] or workers
+    bound = 2 * min(worker.load for worker in workers) + _LOAD_SLACK
 
-    def cost(target: T) -> tuple[float, int]:
-        work = target.load * _TOKENS_PER_CHOICE - target.affinity.tokens_saved(prefixes)
-        return work, target.last_chosen
+    def cost(worker: T) -> tuple[float, int]:
+        work = worker.load * _TOKENS_PER_CHOICE - worker.affinity.tokens_saved(prefixes)
+        return work, worker.last_chosen
 
-    return min((target for target in targets if target.load <= bound), key=cost)
+    return min((worker for worker in workers if worker.load <= bound), key=cost)
 
 
-def spread(targets: Sequence[T], prompts: int, choices_per_prompt: int) -> dict[T, int]:
+def spread(workers: Sequence[T], prompts: int, choices_per_prompt: int) -> dict[T, int]:
     """How many of a list's prompts each worker gets, if any, so that their loads even out."""
-    loads = [(target.load, target.last_chosen, index) for index, target in enumerate(targets)]
+    loads = [(worker.load, worker.last_chosen, index) for index, worker in enumerate(workers)]
     heapq.heapify(loads)
     counts: dict[T, int] = {}
     for _ in range(prompts):
         load, last_chosen, index = loads[0]
         heapq.heapreplace(loads, (load + choices_per_prompt, last_chosen, index))
-        counts[targets[index]] = counts.get(targets[index], 0) + 1
+        counts[workers[index]] = counts.get(workers[index], 0) + 1
     return counts

@@ -1,7 +1,8 @@
-"""The sockets under a link's httpcore connections.
+"""A link's connections, and the sockets under them. Every first token passes through these.
 
-httpcore's own enter a cancel scope for each read and write, and make two more system calls for each
-read. Every first token would wait for that.
+httpx's client and pool would add half to its cost, so links use httpcore's connection class, which
+lies beneath them. httpcore's own sockets enter a cancel scope for each read and write, and make two
+more system calls for each read, so those are replaced too.
 """
 
 import asyncio
@@ -12,9 +13,11 @@ from socket import SOCK_STREAM
 from typing import cast
 
 import httpcore
+import httpx
 
 from tidegate.runtime.wakeup import Signal
 
+CONNECTION_ERRORS = (httpcore.NetworkError, httpcore.RemoteProtocolError)
 _MAX_UNREAD_BYTES = 64 << 10
 _SECONDS_PER_ADDRESS = 0.5
 
@@ -135,3 +138,26 @@ class Sockets(httpcore.AsyncNetworkBackend):
         loop = asyncio.get_running_loop()
         _, socket = await loop.create_connection(lambda: Socket(self._on_input), address, port)
         return socket
+
+
+class LinkBroken(Exception):
+    pass
+
+
+class WorkerRoute:
+    """One of a worker's routes, as httpcore calls it."""
+
+    def __init__(self, url: str, headers: dict[str, str], tls: ssl.SSLContext) -> None:
+        parsed = httpx.URL(url)
+        self.url = httpcore.URL(
+            scheme=parsed.raw_scheme, host=parsed.raw_host, port=parsed.port, target=parsed.raw_path
+        )
+        self.headers = httpx.Headers({"host": parsed.netloc.decode(), **headers}).raw
+        self._tls = tls
+
+    def new_connection(
+        self, on_input: Callable[[], None] = lambda: None
+    ) -> httpcore.AsyncHTTPConnection:
+        """It connects on its first request. For `on_input`, see `Sockets`."""
+        sockets = Sockets(on_input)
+        return httpcore.AsyncHTTPConnection(self.url.origin, self._tls, network_backend=sockets)

@@ -1,14 +1,14 @@
 """Where a request's time went. Times are those of `time.monotonic`."""
 
 import math
+import time
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import NamedTuple
+
+from gateway.dispatch.placement import MoveCause
 
 _REMEMBERED_PAUSES = 4096
-
-# Its worker was lost; is leaving, stale or asleep; or had a queue while another had room.
-MoveCause = Literal["lost", "handed_over", "requeued"]
 
 
 class Stretch(NamedTuple):
@@ -39,14 +39,17 @@ class Pauses:
             self._last[-1] = Stretch(self._last[-1].start, now)
 
     def within(self, start: float, end: float) -> list[Stretch]:
-        """The parts of them that lie between `start` and `end`, the latest first."""
-        parts = []
+        """What lies of each between `start` and `end`, the latest first."""
+        stretches = []
         for pause in reversed(self._last):
             if pause.end <= start:
                 break
             if pause.start < end:
-                parts.append(Stretch(max(pause.start, start), min(pause.end, end)))
-        return parts
+                stretches.append(Stretch(max(pause.start, start), min(pause.end, end)))
+        return stretches
+
+
+_NO_PAUSES = Pauses()
 
 
 class Seconds(NamedTuple):
@@ -65,21 +68,42 @@ class Timeline:
 
     arrived_at: float
     dispatched_at: float | None = None  # once it is parsed and tokenised
+    pauses: Pauses = _NO_PAUSES  # its fleet's, from then on
     first_token_at: float | None = None
     prefills: list[Stretch] = field(default_factory=list)  # before that token
     workers: list[str] = field(default_factory=list)  # in order, without those that refused it
     last_decoder: str | None = None
     moves: list[Move] = field(default_factory=list)
 
-    def note_prefill(self, seconds: float, worker: str, now: float) -> None:
+    def note_dispatched(self, pauses: Pauses) -> None:
+        self.dispatched_at = time.monotonic()
+        self.pauses = pauses
+
+    def note_sent(self, worker: str, *, decodes: bool) -> None:
+        self.workers.append(worker)
+        if decodes:
+            self.last_decoder = worker
+
+    def note_refused(self, worker: str) -> None:
+        self.workers.remove(worker)
+
+    def note_move(self, cause: MoveCause, worker: str) -> Move:
+        self.moves.append(Move(cause, worker, left_at=time.monotonic()))
+        return self.moves[-1]
+
+    def note_token(self) -> None:
+        self.first_token_at = self.first_token_at or time.monotonic()
+
+    def note_prefill(self, seconds: float, worker: str) -> None:
         if self.first_token_at is None:
+            now = time.monotonic()
             earliest = self.prefills[-1].end if self.prefills else self.dispatched_at or now
             self.prefills.append(Stretch(max(now - seconds, earliest), now, worker))
 
-    def seconds(self, pauses: Pauses, ended_at: float) -> Seconds:
+    def seconds(self, ended_at: float) -> Seconds:
         dispatched_at = self.dispatched_at or ended_at
         first_token_at = self.first_token_at or ended_at
-        paused = pauses.within(dispatched_at, ended_at)
+        paused = self.pauses.within(dispatched_at, ended_at)
 
         def unpaused(start: float, end: float) -> float:
             if not paused:

@@ -5,19 +5,19 @@ from collections.abc import AsyncIterator, Iterator
 import anyio
 
 from gateway.dispatch.outbox import Outbox
-from gateway.dispatch.worker_route import CONNECTION_ERRORS, LinkBroken, WorkerRoute
+from gateway.dispatch.sockets import CONNECTION_ERRORS, LinkBroken, WorkerRoute
 
 _PIECE_BYTES = 1 << 20
 
 
-async def upload_calls(outbox: Outbox, route: WorkerRoute, beat: float) -> None:
+async def upload_calls(outbox: Outbox, route: WorkerRoute, interval: float) -> None:
     """Ends only by raising. An upload that is stuck is silent, so the worker closes the link."""
     async with anyio.create_task_group() as tasks:
-        tasks.start_soon(_ask_for_heartbeats, outbox, beat)
+        tasks.start_soon(_ask_for_heartbeats, outbox, interval)
         cause = await _upload_while_it_helps(outbox, route)
         # A worker that exits closes its upload at once, while its last tokens may still be on their
-        # way. So the link gets a beat to end by itself, unless that would hold up a command.
-        with anyio.move_on_after(beat):
+        # way. So the link gets one interval to end by itself, unless that would hold up a command.
+        with anyio.move_on_after(interval):
             await outbox.until_a_command_waits()
         raise LinkBroken(f"a command was not delivered: {cause}")
 
@@ -32,9 +32,9 @@ async def _upload_while_it_helps(outbox: Outbox, route: WorkerRoute) -> str:
         acknowledged_at_last_break = outbox.last_acknowledged
 
 
-async def _ask_for_heartbeats(outbox: Outbox, beat: float) -> None:
+async def _ask_for_heartbeats(outbox: Outbox, interval: float) -> None:
     while True:
-        await anyio.sleep(beat)
+        await anyio.sleep(interval)
         outbox.call_wanted.set()
 
 

@@ -11,8 +11,8 @@ import httpx
 import orjson
 
 from gateway.dispatch.outbox import Outbox
+from gateway.dispatch.sockets import CONNECTION_ERRORS, LinkBroken, WorkerRoute
 from gateway.dispatch.upload import upload_calls
-from gateway.dispatch.worker_route import CONNECTION_ERRORS, LinkBroken, WorkerRoute
 from readiness.records import WeightsId
 from tidegate.protocol import wire
 from tidegate.protocol.model import ModelCard, TokenizerFiles, parse_card, parse_tokenizer_files
@@ -84,9 +84,9 @@ class WorkerClient:
             async with contextlib.aclosing(_lines_of(response)) as batches:
                 yield batches
 
-    async def send_calls(self, outbox: Outbox, beat: float) -> None:
-        """For the link that is open, and with a heartbeat every `beat`. Ends only by raising."""
-        await upload_calls(outbox, self._route(f"{self.link_url}/upload", {}), beat)
+    async def send_calls(self, outbox: Outbox, interval: float) -> None:
+        """For the link that is open, and with a heartbeat every `interval`. Ends only by raising."""
+        await upload_calls(outbox, self._route(f"{self.link_url}/upload", {}), interval)
 
     def _route(self, url: str, headers: dict[str, str]) -> WorkerRoute:
         return WorkerRoute(url, bearer(self._key) | headers, self._tls)

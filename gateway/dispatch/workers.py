@@ -1,39 +1,37 @@
-"""A gateway's workers: a link to each member, their model, and the readiness that follows."""
+"""A fleet's workers, as a gateway sees them: a link to each member, their model, and readiness."""
 
 import asyncio
 import math
+import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import anyio
 
-from gateway.dispatch.balancing import ask_for_backlogs
 from gateway.dispatch.link import WorkerLink
+from gateway.dispatch.placement import Policy
+from gateway.dispatch.timeline import Pauses
 from gateway.dispatch.worker_client import WorkerClient
-from gateway.text.codec import Codec
+from gateway.text.codec import Codec, ServedModel
 from readiness import rules
 from readiness.changes import Snapshot
 from readiness.records import Intent, Model, Report
 from readiness.view import FleetView
+from tidegate.protocol.commands import GiveBack
 from tidegate.protocol.model import ModelCard, TokenizerFiles
 from tidegate.protocol.sampling import Sampling
 from tidegate.runtime.errors import ApiError
 from tidegate.runtime.redis_client import redis_timeout
 
-# News of room within this time leads to one round of moves.
+# Reports of room within this time lead to one round of moves.
 _BALANCE_SECONDS = 0.01
 
 
-@dataclass(frozen=True, slots=True)
-class ServedModel:
-    card: ModelCard
-    files: TokenizerFiles
-    codec: Codec
-
-
 class Workers:
-    def __init__(self, view: FleetView, key: str | None) -> None:
+    def __init__(self, view: FleetView, key: str | None, policy: Policy) -> None:
         self.view = view
+        self.policy = policy
+        self.pauses = Pauses()
         self.links: dict[str, WorkerLink] = {}
         # It outlives the links, so that requests are still validated while no worker is up.
         self.model: ServedModel | None = None
@@ -63,17 +61,20 @@ class Workers:
             and link.card.digest == card.digest
         ]
 
+    def can_serve(self) -> bool:
+        return self.started and self.model is not None and bool(self.serving(self.model.card))
+
     def missing_feature(self, sampling: Sampling, card: ModelCard) -> str | None:
         """Why no worker can take a request. None if none serves, since an able one may yet come."""
         missing = [link.missing_feature(sampling) for link in self.serving(card)]
         return missing[0] if missing and all(missing) else None
 
-    def room(self, links: list[WorkerLink]) -> int:
+    def room_to_hold(self, links: list[WorkerLink]) -> int:
         """How many more choices these workers can hold."""
         free = sum(max(0, link.card.capacity - link.load) for link in links if link.card)
         return free - self.promised
 
-    def free_slots(self, links: list[WorkerLink]) -> int:
+    def room_to_start(self, links: list[WorkerLink]) -> int:
         """How many more choices these workers could start at once."""
         return sum(max(0, link.room or 0) for link in links) - self.promised
 
@@ -107,9 +108,9 @@ class Workers:
         reason = rules.why_unready(self.view.intent, self.members())
         if reason:
             return reason
-        return None if self.model and self.serving(self.model.card) else "no_workers"
+        return None if self.can_serve() else "no_workers"
 
-    async def wake_waiting_each_beat(self) -> None:
+    async def wake_waiting_each_heartbeat(self) -> None:
         """Lets waiting requests see their deadlines."""
         while True:
             await self.view.next_cycle()
@@ -142,6 +143,8 @@ class Workers:
             if link.report and link.report.cut_off:
                 link.send_intent()
         self.on_link_changed()
+        # Until a `wait` pause has returned, requests go on.
+        self.pauses.note(bool(intent.pause) and not intent.finishing, time.monotonic())
 
     # From the links
 
@@ -166,7 +169,7 @@ class Workers:
         members = self.view.snapshot.reports
         for link in self.links.values():
             if link.id not in members or (link.report and link.report.cut_off):
-                self.view.wake()  # Redis won't tell us of this worker's news
+                self.view.wake()  # Redis won't tell us of this worker's changes
         self._wake_waiting()
 
     def on_room_changed(self) -> None:
@@ -178,8 +181,39 @@ class Workers:
         self._balance_is_due = False
         if self.model:
             draining = [link for link in self.links.values() if link.is_draining]
-            ask_for_backlogs(self.serving(self.model.card), draining)
+            _ask_for_backlogs(self.serving(self.model.card), draining)
 
     def _wake_waiting(self) -> None:
         for wake in list(self.waiting):
             wake()
+
+
+def _ask_for_backlogs(serving: list[WorkerLink], draining: list[WorkerLink]) -> None:
+    """Move requests that haven't started to workers with room.
+
+    The gateway only asks. The worker knows which requests haven't started, and ends those as
+    "requeued" in one go, so each starts exactly once. They then find a worker as any request does.
+    """
+    if not serving:
+        return  # a draining worker had better finish its queue
+    for link in draining:
+        _ask(link, _backlog(link))
+
+    # Until each worker has reported its room, routing could send a request back.
+    if any(link.room is None for link in serving):
+        return
+    free = sum(max(0, link.room or 0) for link in serving)
+    for link in sorted(serving, key=_backlog, reverse=True):
+        choices = min(free, _backlog(link))
+        _ask(link, choices)
+        free -= choices
+
+
+def _backlog(link: WorkerLink) -> int:
+    """Other gateways may have the whole of it, and then they ask for it."""
+    return max(0, -(link.room or 0)) if link.has_requests else 0
+
+
+def _ask(link: WorkerLink, choices: int) -> None:
+    if choices:
+        link.send(GiveBack(choices))

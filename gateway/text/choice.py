@@ -64,6 +64,7 @@ class Choice:
         "_text",
         "cached_tokens",
         "finish_reason",
+        "generation",
         "index",
         "is_prompt_scored",
         "label",
@@ -86,6 +87,7 @@ class Choice:
         self.prompt = prompt
         self.tokens: list[int] = []
         self.version: str | None = None  # of the last token
+        self.generation = 0  # of the weights that gave its last output
         # The version that its reply names: that of its last token, or else the one that computed
         # its prompt, or else the fleet's when it ended. Empty until there is one.
         self.label = ""

@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -17,7 +18,7 @@ from gateway.text.special_tokens import SpecialTokenGuard
 from gateway.text.stop import HiddenStops, find_hidden_stops
 from gateway.text.template_samples import TemplateSamples
 from tidegate.protocol.lark import is_control_token
-from tidegate.protocol.model import RESPONSE_TEMPLATE, TokenizerFiles
+from tidegate.protocol.model import RESPONSE_TEMPLATE, ModelCard, TokenizerFiles
 
 # Searching a stop string for every special token takes time, and one that names any is short.
 _LONGEST_STOP_WITH_TOKENS = 256
@@ -161,3 +162,10 @@ def _register_special_tokens(tokenizer: Tokenizer, named: set[str]) -> dict[str,
         for token_id, token in tokenizer.get_added_tokens_decoder().items()
         if token.special or token.content in named
     }
+
+
+@dataclass(frozen=True, slots=True)
+class ServedModel:
+    card: ModelCard
+    files: TokenizerFiles
+    codec: Codec

@@ -13,9 +13,9 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.trace import SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from gateway.dispatch.output import RequestOutput
 from gateway.dispatch.request import LiveRequest
-from gateway.dispatch.timeline import Pauses, Stretch, Timeline
-from gateway.dispatch.totals import cached_tokens, versions
+from gateway.dispatch.timeline import Stretch, Timeline
 from readiness.records import Intent
 from tidegate.runtime.threads import in_thread
 
@@ -39,7 +39,6 @@ class Tracing:
         caller: str,
         status: int,
         code: str | None,
-        pauses: Pauses,
     ) -> None:
         ended_at = time.monotonic()
         offset = time.time() - ended_at
@@ -47,9 +46,10 @@ class Tracing:
         def nanoseconds(moment: float) -> int:
             return round((moment + offset) * 1e9)
 
+        output = request.output
         operation = "chat" if scope["path"] in _CHAT_PATHS else "text_completion"
         span = self._tracer.start_span(
-            f"{operation} {_model_asked_for(request)}" if request.choices else operation,
+            f"{operation} {_model_asked_for(output)}" if output.choices else operation,
             context=_callers_context(scope),
             kind=SpanKind.SERVER,
             start_time=nanoseconds(request.timeline.arrived_at),
@@ -65,7 +65,7 @@ class Tracing:
                 "http.response.status_code": status,
                 "tidegate.request_id": request.ids[0],
                 "tidegate.caller": caller,
-                **(_generation(request) if request.choices else {}),
+                **(_generation(request) if output.choices else {}),
             }
         )
         if status != 200:
@@ -74,7 +74,7 @@ class Tracing:
             span.set_status(StatusCode.ERROR)
 
         inside = set_span_in_context(span)
-        for name, stretch, attributes in _phases(request.timeline, pauses, ended_at):
+        for name, stretch, attributes in _phases(request.timeline, ended_at):
             if stretch.worker:
                 attributes = attributes | {"tidegate.worker": stretch.worker}
             start = nanoseconds(stretch.start)
@@ -123,37 +123,36 @@ def _callers_context(scope: Mapping[str, Any]) -> Context:
     return TraceContextTextMapPropagator().extract(headers)
 
 
-def _model_asked_for(request: LiveRequest) -> str:
+def _model_asked_for(output: RequestOutput) -> str:
     """It may be an alias."""
-    return request.valid.model_name or request.model.card.name
+    return output.valid.model_name or output.model.card.name
 
 
 def _generation(request: LiveRequest) -> Attributes:
-    sampling = request.valid.sampling
-    choices = request.choices
+    output = request.output
+    sampling = output.valid.sampling
+    choices = output.choices
     return {
-        "gen_ai.request.model": _model_asked_for(request),
+        "gen_ai.request.model": _model_asked_for(output),
         "gen_ai.request.max_tokens": sampling.max_tokens,
         "gen_ai.request.temperature": sampling.temperature,
         "gen_ai.request.top_p": sampling.top_p,
-        "gen_ai.request.choice.count": request.valid.n,
+        "gen_ai.request.choice.count": output.valid.n,
         "gen_ai.response.id": request.ids[-1],
-        "gen_ai.response.model": request.model.card.name,
+        "gen_ai.response.model": output.model.card.name,
         "gen_ai.response.finish_reasons": [
             each.finish_reason for each in choices if each.finish_reason
         ],
-        "gen_ai.usage.input_tokens": request.valid.prompt_tokens,
-        "gen_ai.usage.cache_read.input_tokens": cached_tokens(request),
+        "gen_ai.usage.input_tokens": output.valid.prompt_tokens,
+        "gen_ai.usage.cache_read.input_tokens": output.cached_tokens(),
         "gen_ai.usage.output_tokens": sum(len(choice.tokens) for choice in choices),
         "gen_ai.usage.reasoning.output_tokens": sum(choice.reasoning_tokens for choice in choices),
-        "tidegate.weight_versions": versions(request),
+        "tidegate.weight_versions": output.versions(),
         "tidegate.workers": list(dict.fromkeys(request.timeline.workers)),
     }
 
 
-def _phases(
-    timeline: Timeline, pauses: Pauses, ended_at: float
-) -> Iterator[tuple[str, Stretch, Attributes]]:
+def _phases(timeline: Timeline, ended_at: float) -> Iterator[tuple[str, Stretch, Attributes]]:
     if timeline.dispatched_at is None:
         return
     waiting_since = timeline.dispatched_at
@@ -165,7 +164,7 @@ def _phases(
         yield "queued", Stretch(waiting_since, timeline.first_token_at or ended_at), {}
     if timeline.first_token_at:
         yield "decode", Stretch(timeline.first_token_at, ended_at), {}
-    for pause in pauses.within(timeline.dispatched_at, ended_at):
+    for pause in timeline.pauses.within(timeline.dispatched_at, ended_at):
         yield "paused", pause, {}
     for move in timeline.moves:
         name = "requeue" if move.cause == "requeued" else "failover"

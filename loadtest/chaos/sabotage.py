@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from unittest.mock import patch
 
-from gateway.api.state import Gateway
+from gateway.api.fleet import Fleet
 from gateway.cli.main import main
 from gateway.dispatch.link import WorkerLink
 from readiness import rules
@@ -41,14 +41,14 @@ def _stay_ready() -> None:
 
 def _leak_memory() -> None:
     """Each change of the intent leaves something behind. Every round has at least one."""
-    on_intent = Gateway.on_intent
+    on_intent = Fleet.on_intent
     leaked = []
 
-    def leak_on_intent(gateway: Gateway, intent: Intent) -> None:
+    def leak_on_intent(fleet: Fleet, intent: Intent) -> None:
         leaked.append(b"x" * _LEAKED_BYTES)
-        on_intent(gateway, intent)
+        on_intent(fleet, intent)
 
-    patch.object(Gateway, "on_intent", leak_on_intent).start()
+    patch.object(Fleet, "on_intent", leak_on_intent).start()
 
 
 SABOTAGES: dict[str, Callable[[], None]] = {

@@ -12,10 +12,10 @@ from tokenizers import Tokenizer
 from engine_worker.backends.grammar import GrammarCompiler
 from gateway.api.dialect import ReplyContext
 from gateway.api.dialects import chat
-from gateway.api.validation.validator import Validator
+from gateway.api.validation.validator import Catalog
 from gateway.settings import GatewaySettings
 from gateway.text.choice import Choice
-from gateway.text.codec import Codec
+from gateway.text.codec import Codec, ServedModel
 from tests.support import published_templates
 from tidegate.protocol.model import ModelCard
 
@@ -44,7 +44,8 @@ class ScriptedModel:
             sampling_defaults={},
             capacity=1,
         )
-        self.validator = Validator(self.card, self.codec, GatewaySettings(**settings))
+        served = ServedModel(self.card, files, self.codec)
+        self.catalog = Catalog({"fleet": served}, GatewaySettings(**settings))
         self._grammars = GrammarCompiler(self.card, files)
 
     def encode(self, text):
@@ -53,7 +54,7 @@ class ScriptedModel:
     def parse(self, dialect=chat, **body):
         if dialect is chat:
             body.setdefault("messages", [QUESTION])
-        return dialect.parse(json.dumps(body).encode(), self.validator)
+        return dialect.parse(json.dumps(body).encode(), self.catalog)
 
     def prompt(self, **body):
         return self.codec.decode(self.parse(**body).request.prompts[0], skip_special_tokens=False)

@@ -15,6 +15,7 @@ from gateway.api.validation.bodies import Count, Positive, bad, validate
 from gateway.api.validation.chat_messages import ConversationFields, Messages, as_conversation
 from gateway.api.validation.conversation import conversation_request
 from gateway.api.validation.fields import OpenAIFields
+from gateway.api.validation.unknown_fields import check_unknown_fields
 from gateway.api.validation.unsupported_fields import (
     ANYWHERE,
     IN_CONVERSATIONS,
@@ -22,7 +23,7 @@ from gateway.api.validation.unsupported_fields import (
     UnsupportedFields,
     all_of,
 )
-from gateway.api.validation.validator import Validator, check_at_most, or_default
+from gateway.api.validation.validator import Catalog, check_at_most, or_default
 from gateway.text.event_buffer import ANSWER, THOUGHT
 from gateway.text.events import CallDelta, Delta
 from tidegate.protocol.sampling import Score
@@ -67,10 +68,11 @@ class ChatRequest(OpenAIFields, ConversationFields):
     include_reasoning: bool | None = None
 
 
-def parse(body: bytes, validator: Validator) -> ParsedBody:
-    as_sent = validator.load(body)
+def parse(body: bytes, catalog: Catalog) -> ParsedBody:
+    as_sent = catalog.load(body)
     fields = validate(ChatRequest, as_sent)
-    ignored = validator.check_envelope(fields, _UNSUPPORTED)
+    validator = catalog.validator_for(fields.model)
+    ignored = check_unknown_fields(fields, _UNSUPPORTED)
     if fields.top_logprobs and not fields.logprobs:
         raise bad("top_logprobs", "needs logprobs to be true")
     check_at_most("top_logprobs", fields.top_logprobs, validator.settings.max_top_logprobs)

@@ -14,10 +14,12 @@ from gateway.api.validation import constraints
 from gateway.api.validation.bodies import Count, bad, validate
 from gateway.api.validation.fields import OpenAIFields, as_token_ids
 from gateway.api.validation.named_tokens import with_named_tokens
+from gateway.api.validation.unknown_fields import check_unknown_fields
 from gateway.api.validation.unsupported_fields import (
     ANYWHERE,
 )
 from gateway.api.validation.validator import (
+    Catalog,
     Validator,
     blaming,
     check_at_most,
@@ -71,9 +73,10 @@ class _Echo:
     alternatives: int = 0  # to show for each token; `prompt_logprobs` may have asked for more
 
 
-def parse(body: bytes, validator: Validator) -> ParsedBody:
-    fields = validate(CompletionRequest, validator.load(body))
-    ignored = validator.check_envelope(fields, ANYWHERE)
+def parse(body: bytes, catalog: Catalog) -> ParsedBody:
+    fields = validate(CompletionRequest, catalog.load(body))
+    validator = catalog.validator_for(fields.model)
+    ignored = check_unknown_fields(fields, ANYWHERE)
     limits = validator.settings
     check_at_most("logprobs", fields.logprobs, limits.max_top_logprobs)
     # This is checked before tokenising, which takes long for many prompts.

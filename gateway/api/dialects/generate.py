@@ -11,12 +11,12 @@ from gateway.api.validation.bodies import Count, bad, validate
 from gateway.api.validation.fields import Envelope, SamplingFields, TokenIds
 from gateway.api.validation.masks import drops_tokens, with_masks
 from gateway.api.validation.named_tokens import with_named_tokens
-from gateway.api.validation.unknown_fields import refuse_misplaced_fields
+from gateway.api.validation.unknown_fields import check_unknown_fields, refuse_misplaced_fields
 from gateway.api.validation.unsupported_fields import (
     ANYWHERE,
     ON_GENERATE_ROUTES,
 )
-from gateway.api.validation.validator import Validator, check_at_most, text_options
+from gateway.api.validation.validator import Catalog, Validator, check_at_most, text_options
 from gateway.text.events import Delta
 from gateway.valid_request import ValidRequest
 from tidegate.protocol.sampling import Score
@@ -36,10 +36,10 @@ class GenerateRequest(Envelope):
     output_mode: Literal["tokens"] | None = None
 
 
-def parse(body: bytes, validator: Validator) -> ParsedBody:
-    fields = validate(GenerateRequest, validator.load(body))
+def parse(body: bytes, catalog: Catalog) -> ParsedBody:
+    fields = validate(GenerateRequest, catalog.load(body))
     params = fields.sampling_params or GenerateSampling()
-    request, ignored = valid_request(fields, params, validator)
+    request, ignored, validator = valid_request(fields, params, catalog)
     if validator.settings.return_sampling_mask and drops_tokens(params, request.sampling):
         sampling = with_masks(request.sampling, validator.card, "sampling_params")
         request = request._replace(sampling=sampling)
@@ -56,11 +56,12 @@ def parse(body: bytes, validator: Validator) -> ParsedBody:
 
 
 def valid_request(
-    fields: GenerateRequest, params: GenerateSampling, validator: Validator
-) -> tuple[ValidRequest, list[str]]:
-    """Also returns the names of the fields that are ignored."""
+    fields: GenerateRequest, params: GenerateSampling, catalog: Catalog
+) -> tuple[ValidRequest, list[str], Validator]:
+    """Also returns the names of the fields that are ignored, and its model's validator."""
     refuse_misplaced_fields(fields, GenerateSampling)
-    ignored = validator.check_envelope(fields, _UNSUPPORTED)
+    validator = catalog.validator_for(fields.model)
+    ignored = check_unknown_fields(fields, _UNSUPPORTED)
     constraint = constraints.of_format(None, params.structured_outputs)
     # A trainer takes its rollouts for samples of the model itself, unless it has asked otherwise.
     sampling = validator.sampling(
@@ -82,7 +83,7 @@ def valid_request(
         constraint=constraint,
         text=text_options(params, continues_prompt=True) if params.stop else None,
     )
-    return request, ignored
+    return request, ignored, validator
 
 
 def _alternatives(params: GenerateSampling, validator: Validator) -> int | None:

@@ -18,14 +18,20 @@ from gateway.api.validation.fields import (
     as_token_ids,
 )
 from gateway.api.validation.masks import drops_tokens, with_masks
-from gateway.api.validation.unknown_fields import refuse_misplaced_fields
+from gateway.api.validation.unknown_fields import check_unknown_fields, refuse_misplaced_fields
 from gateway.api.validation.unsupported_fields import (
     ANYWHERE,
     ON_GENERATE_ROUTES,
     Unsupported,
     UnsupportedFields,
 )
-from gateway.api.validation.validator import Validator, blaming, check_at_most, text_options
+from gateway.api.validation.validator import (
+    Catalog,
+    Validator,
+    blaming,
+    check_at_most,
+    text_options,
+)
 from tidegate.protocol.sampling import Sampling
 
 _UNSUPPORTED: UnsupportedFields = {
@@ -84,11 +90,12 @@ class SglangRequest(Envelope):
     extra_key: str | None = None  # like cache_salt
 
 
-def parse(body: bytes, validator: Validator) -> ParsedBody:
-    fields = validate(SglangRequest, validator.load(body))
+def parse(body: bytes, catalog: Catalog) -> ParsedBody:
+    fields = validate(SglangRequest, catalog.load(body))
     params = fields.sampling_params or SglangSampling.model_validate({})
     refuse_misplaced_fields(fields, SglangSampling)
-    ignored = validator.check_envelope(fields, _UNSUPPORTED)
+    validator = catalog.validator_for(fields.model)
+    ignored = check_unknown_fields(fields, _UNSUPPORTED)
     if params.prompt_logprobs is not None:
         raise bad("sampling_params.prompt_logprobs", "use return_logprob and logprob_start_len")
     if params.structured_outputs and (params.json_schema or params.regex):

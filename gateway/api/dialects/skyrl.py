@@ -14,7 +14,7 @@ from gateway.api.dialects.choices_reply import Json, ReplyOptions, finish_reason
 from gateway.api.dialects.lazy_json import lazy_if_long
 from gateway.api.validation.bodies import bad, validate
 from gateway.api.validation.masks import with_masks
-from gateway.api.validation.validator import Validator
+from gateway.api.validation.validator import Catalog
 from gateway.text.events import Delta
 from tidegate.protocol.masks import Mask
 from tidegate.protocol.sampling import Score
@@ -32,8 +32,8 @@ class Support(NamedTuple):
     with_logprobs: bool
 
 
-def parse(body: bytes, validator: Validator) -> ParsedBody:
-    fields = validate(SkyrlRequest, validator.load(body))
+def parse(body: bytes, catalog: Catalog) -> ParsedBody:
+    fields = validate(SkyrlRequest, catalog.load(body))
     if fields.stream:
         raise bad("stream", "not supported on this route")
     if fields.return_sample_support_logprobs and not fields.return_sample_support:
@@ -46,11 +46,11 @@ def parse(body: bytes, validator: Validator) -> ParsedBody:
         top_k = params.top_k or 0
         if top_k < 2:
             raise bad("return_sample_support", "needs a top_k above 1")
-        if top_k > validator.settings.max_top_logprobs:
+        if top_k > catalog.settings.max_top_logprobs:
             problem = f"return_sample_support needs a --max-top-logprobs of at least {top_k}"
             raise bad("sampling_params.top_k", problem)
         params.logprobs = top_k  # they tell which tokens of a mask are the likeliest
-    request, ignored = generate.valid_request(fields, params, validator)
+    request, ignored, validator = generate.valid_request(fields, params, catalog)
     if top_k:
         if not request.sampling.temperature:  # also if the one given is too small to sample at
             raise bad("return_sample_support", "needs a temperature that is not greedy")

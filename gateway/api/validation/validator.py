@@ -2,7 +2,7 @@
 
 import hashlib
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -10,13 +10,9 @@ from typing import Any, TypeVar
 from gateway.api.validation.bodies import bad, load_json
 from gateway.api.validation.constraints import Constraint
 from gateway.api.validation.fields import Envelope, SamplingFields
-from gateway.api.validation.unknown_fields import check_unknown_fields
-from gateway.api.validation.unsupported_fields import (
-    UnsupportedFields,
-)
 from gateway.settings import GatewaySettings
 from gateway.text.choice import TextOptions
-from gateway.text.codec import Codec
+from gateway.text.codec import Codec, ServedModel
 from gateway.text.errors import TextError, TooLong
 from gateway.text.prefixes import prefixes_of
 from gateway.valid_request import ScoreLimit, ValidRequest
@@ -32,8 +28,9 @@ _LONGEST_TOKEN_ID = 11  # digits
 
 @dataclass(slots=True)
 class Validator:
-    """Its methods raise ApiError."""
+    """For one fleet's model. Its methods raise ApiError."""
 
+    fleet: str
     card: ModelCard
     codec: Codec
     settings: GatewaySettings
@@ -42,26 +39,6 @@ class Validator:
     def counting_limit(self) -> int:
         """Callers count tokens to learn whether a text fits, so this only bounds the work."""
         return max(16 * self.card.max_model_len, 1 << 20)
-
-    def load(self, body: bytes) -> dict[str, Any]:
-        return load_json(body, self.settings.max_json_depth)
-
-    def check_envelope(self, envelope: Envelope, unsupported: UnsupportedFields) -> list[str]:
-        """Returns the paths of the fields that will be ignored."""
-        self.check_model(envelope.model)
-        return check_unknown_fields(envelope, unsupported)
-
-    def check_model(self, name: str | None) -> None:
-        if not name or name == self.card.name:
-            return
-        served = model_names(self.card, self.settings)
-        if name not in served:
-            message = (
-                f"the model {name[:200]!r} does not exist; this server has "
-                f"{', '.join(map(repr, served))}, and a JSON list in a gateway's "
-                "--served-model-name adds aliases"
-            )
-            raise ApiError(404, message, "model", "model_not_found")
 
     def check_in_vocabulary(self, param: str, tokens: list[int]) -> None:
         size = self.card.vocab_size
@@ -162,6 +139,7 @@ class Validator:
             grammar_param=constraint.param,
             score_limit=score_limit,
             mask_limit=None if envelope.stream else limits.max_mask_ids,
+            fleet=self.fleet,
             model_name=envelope.model,
             weight_version=envelope.weight_version,
             is_trainers=envelope.is_trainers,
@@ -209,6 +187,34 @@ class Validator:
         self.check_in_vocabulary(param, prompt)
 
 
+@dataclass(slots=True)
+class Catalog:
+    """The models that a body may name. Its methods raise ApiError."""
+
+    models: Mapping[str, ServedModel]  # by the fleet's name
+    settings: GatewaySettings
+
+    def load(self, body: bytes) -> dict[str, Any]:
+        return load_json(body, self.settings.max_json_depth)
+
+    def names_of(self, model: ServedModel) -> list[str]:
+        """The workers' name for the model, then its aliases."""
+        return list(dict.fromkeys([model.card.name, *(self.settings.served_model_name or ())]))
+
+    def validator_for(self, name: str | None) -> Validator:
+        """Without a name, it is the first model's."""
+        for fleet, model in self.models.items():
+            if not name or name == model.card.name or name in self.names_of(model):
+                return Validator(fleet, model.card, model.codec, self.settings)
+        served = [each for model in self.models.values() for each in self.names_of(model)]
+        message = (
+            f"the model {str(name)[:200]!r} does not exist; this server has "
+            f"{', '.join(map(repr, served))}, and a JSON list in a gateway's "
+            "--served-model-name adds aliases"
+        )
+        raise ApiError(404, message, "model", "model_not_found")
+
+
 def text_options(fields: SamplingFields, *, continues_prompt: bool) -> TextOptions:
     return TextOptions(
         continues_prompt=continues_prompt,
@@ -217,11 +223,6 @@ def text_options(fields: SamplingFields, *, continues_prompt: bool) -> TextOptio
         min_tokens=fields.min_tokens or 0,
         skip_special_tokens=or_default(fields.skip_special_tokens, True),
     )
-
-
-def model_names(card: ModelCard, settings: GatewaySettings) -> list[str]:
-    """The workers' name for the model, then its aliases."""
-    return list(dict.fromkeys([card.name, *(settings.served_model_name or ())]))
 
 
 def _too_long(param: str, excess: str, limit: int) -> ApiError:

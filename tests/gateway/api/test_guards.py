@@ -271,7 +271,7 @@ def test_each_key_opens_its_own_routes(fleet):
         {401},
     )
     assert statuses(gateway, INFERENCE + CONTROL, auth=("anyone", "admin-secret")) == {200}
-    links = ["POST /links/a", "POST /links/a/upload", "POST /links/a/upload"]
+    links = ["POST /links/a", "POST /links/a/upload"]
     assert statuses(
         fleet.workers[0], ["GET /stats", "GET /tokenizer", "GET /weights/0/a", *links]
     ) == {401}

@@ -18,11 +18,11 @@ class Panic(BaseException):
     """Like the one that a Rust library raises."""
 
 
-def panic(body, validator):
+def panic(body, catalog):
     raise Panic("index out of bounds")
 
 
-def process_id(body, validator):
+def process_id(body, catalog):
     return os.getpid()
 
 
@@ -30,14 +30,14 @@ def process_id(body, validator):
 def test_a_panic_in_parsing_fails_only_its_request(size, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     files = TokenizerFiles(byte_tokenizer().to_str(), chat_templates={}, special_tokens={})
-    model = SimpleNamespace(card=None, codec=object(), files=files)
+    models = {"f": SimpleNamespace(card=None, codec=object(), files=files)}
     offload = Offload(GatewaySettings())
 
     async def parse_in_turn():
-        parser = await offload.start(process_id, bytes(size), model, SOLE_CALLER)
+        parser = await offload.start(process_id, bytes(size), models, SOLE_CALLER)
         with pytest.raises(RuntimeError, match="panicked"):
-            await offload.start(panic, bytes(size), model, SOLE_CALLER)
-        assert await offload.start(process_id, bytes(size), model, SOLE_CALLER) == parser
+            await offload.start(panic, bytes(size), models, SOLE_CALLER)
+        assert await offload.start(process_id, bytes(size), models, SOLE_CALLER) == parser
 
     try:
         asyncio.run(parse_in_turn())
@@ -47,15 +47,15 @@ def test_a_panic_in_parsing_fails_only_its_request(size, monkeypatch):
 
 
 async def test_an_ordinary_body_passes_its_own_callers_large_ones():
-    model = SimpleNamespace(card=None, codec=object())
+    models = {"f": SimpleNamespace(card=None, codec=object())}
     offload = Offload(GatewaySettings())
     started = []
 
-    def note_size(body, validator):
+    def note_size(body, catalog):
         started.append(len(body))
 
     sizes = [1 << 18] * 10 + [1 << 12]
     await asyncio.gather(
-        *(offload.start(note_size, bytes(size), model, SOLE_CALLER) for size in sizes)
+        *(offload.start(note_size, bytes(size), models, SOLE_CALLER) for size in sizes)
     )
     assert started.index(1 << 12) < 6

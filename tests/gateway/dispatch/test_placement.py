@@ -44,7 +44,7 @@ def test_a_request_is_turned_away_only_when_every_worker_is_full():
     state, _ = placement.place(Placement(), IDLE, POLICY)
     state, _ = placement.decoder_refused(state, "a", Refusal("overloaded", "full"))
     state, action = placement.place(state, IDLE, POLICY)
-    assert action == placement.StartDecode(["b"], awaits_source=False)
+    assert action == placement.StartDecode(["b"], awaits_handoff=False)
     state, _ = placement.decoder_refused(state, "b", Refusal("unavailable", "stale"))
     assert placement.place(state, IDLE, POLICY)[1] == placement.Fail(503, "full", "overloaded")
 

@@ -16,7 +16,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from gateway.dispatch.link import WorkerLink
 from gateway.dispatch.placement import Phase, Policy
 from gateway.dispatch.request import LiveRequest
-from gateway.dispatch.workers import ServedModel, Workers
+from gateway.dispatch.workers import Workers
+from gateway.text.codec import ServedModel
 from gateway.valid_request import ValidRequest
 from readiness import changes
 from readiness.records import Intent, Model, Report
@@ -48,7 +49,7 @@ class PlayedWorker(WorkerLink):
         self.card = card(capacity)
         self.unanswered = []
         self.held = {}  # each choice's tokens so far, by key
-        self.awaiting_source = set()
+        self.awaiting_handoff = set()
         self.submitted = []
         self._on_submit = on_submit
         self.come_up()
@@ -60,7 +61,7 @@ class PlayedWorker(WorkerLink):
     def go_down(self):
         self.unanswered.clear()
         self.held.clear()
-        self.awaiting_source.clear()
+        self.awaiting_handoff.clear()
         self._lose()
 
     def say(self, message):
@@ -75,17 +76,19 @@ class PlayedWorker(WorkerLink):
                 self.unanswered.append(command)
                 self.held |= {start.key: list(start.output) for start in command.choices}
                 if command.handoff == "take":
-                    self.awaiting_source |= {start.key for start in command.choices}
+                    self.awaiting_handoff |= {start.key for start in command.choices}
             case HandOff():
-                assert set(command.keys) <= self.awaiting_source, "a source came twice, or unasked"
-                self.awaiting_source -= set(command.keys)
+                assert set(command.keys) <= self.awaiting_handoff, (
+                    "a hand-off came twice, or unasked"
+                )
+                self.awaiting_handoff -= set(command.keys)
             case End():
                 for key in command.keys:
                     self.held.pop(key, None)
 
     def runnable(self):
         unanswered = {start.key for submit in self.unanswered for start in submit.choices}
-        return sorted(self.held.keys() - unanswered - self.awaiting_source)
+        return sorted(self.held.keys() - unanswered - self.awaiting_handoff)
 
 
 class PlacementMachine(RuleBasedStateMachine):
@@ -93,7 +96,7 @@ class PlacementMachine(RuleBasedStateMachine):
         super().__init__()
         self.loop = asyncio.new_event_loop()
         self.now = 0
-        self.clock = patch("gateway.dispatch.part.time", SimpleNamespace(monotonic=self.time))
+        self.clock = patch("gateway.dispatch.assignment.time", SimpleNamespace(monotonic=self.time))
         self.clock.start()
 
     def time(self):
@@ -127,11 +130,10 @@ class PlacementMachine(RuleBasedStateMachine):
             offer=lambda intent: None,
             wake=lambda: None,
         )
-        self.fleet = Workers(self.view, None)
+        self.fleet = Workers(self.view, None, Policy(context_first, MAX_MOVES, FAILOVER_TIMEOUT))
         self.fleet.started = True
         self.fleet._tokenizers["d"] = (None, None)
-        policy = Policy(context_first, MAX_MOVES, FAILOVER_TIMEOUT)
-        self.request = LiveRequest(["id"], self.fleet, policy)
+        self.request = LiveRequest(["id"])
         self.shown = {index: [] for index in range(n)}
         self.finished = {}
         self.was_accepted = False
@@ -146,7 +148,9 @@ class PlacementMachine(RuleBasedStateMachine):
             for id in ROLES:
                 link = PlayedWorker(id, self.view, self.fleet, capacity, self.check_submit)
                 self.fleet.links[id] = link
-            self.request.begin(valid, ServedModel(card(capacity), None, None), self.show)
+            self.request.begin(
+                valid, ServedModel(card(capacity), None, None), self.fleet, self.show
+            )
             self.task = asyncio.ensure_future(self.serve())
 
         self.do(begin)
@@ -158,7 +162,7 @@ class PlacementMachine(RuleBasedStateMachine):
             await self.request.until_ended()
 
     def check_submit(self, submit):
-        assert submit.continuation == self.request.parts[0].placement.accepted
+        assert submit.continuation == self.request.assignments[0].placement.accepted
         assert submit.generation == self.generation
 
     def show(self, choices):
@@ -166,7 +170,7 @@ class PlacementMachine(RuleBasedStateMachine):
             assert delta.index not in self.finished, "output followed a terminal result"
             self.shown[delta.index] += delta.tokens
             if delta.finish:
-                assert delta.finish.reason != "abort" or self.request.valid.is_trainers
+                assert delta.finish.reason != "abort" or self.request.output.valid.is_trainers
                 self.finished[delta.index] = delta.finish.reason
 
     def links(self, prefill=None):
@@ -243,26 +247,26 @@ class PlacementMachine(RuleBasedStateMachine):
     @precondition(lambda self: self.now > FAILOVER_TIMEOUT)
     @rule(how=st.sampled_from(["hang up", "abort by id", "abort pause"]))
     def request_is_ended(self, how):
-        if not self.request.open:
+        if not self.request.output.open:
             return
         if how == "hang up":
-            self.do(lambda: self.request.fail(ApiError(499, "the client left")))
+            self.do(lambda: self.request.output.fail(ApiError(499, "the client left")))
         elif how == "abort by id":
-            self.do(self.request.abort)
+            self.do(self.request.output.abort)
         else:
             fleet = changes.Snapshot(self.view.intent, {}, 0)
             self.view.intent = changes.pause(fleet, "abort", False)
             for link in self.links():
                 self.end_everything(link, "abort")
             self.do(self.fleet.on_link_changed)
-            if not self.request.parts[0].placement.accepted:
+            if not self.request.assignments[0].placement.accepted:
                 return
-        assert not self.request.open
+        assert not self.request.output.open
 
     @rule(seconds=st.sampled_from([1, FAILOVER_TIMEOUT]))
     def time_passes(self, seconds):
         self.now += seconds
-        if self.request.parts[0].placement.phase in (Phase.RESERVED, Phase.DECODING):
+        if self.request.assignments[0].placement.phase in (Phase.RESERVED, Phase.DECODING):
             self.placed_at = self.now
         self.do(self.fleet.on_link_changed)
 
@@ -270,7 +274,7 @@ class PlacementMachine(RuleBasedStateMachine):
 
     @invariant()
     def the_phase_says_who_holds_the_request(self):
-        phase = self.request.parts[0].placement.phase
+        phase = self.request.assignments[0].placement.phase
         decoders = [link for link in self.links(prefill=False) if link.held]
         computing = [link for link in self.links(prefill=True) if [] in link.held.values()]
         has_decoder = phase in (Phase.SUBMITTED, Phase.RESERVING, Phase.RESERVED, Phase.DECODING)
@@ -278,8 +282,8 @@ class PlacementMachine(RuleBasedStateMachine):
         assert len(computing) == (phase in (Phase.PREFILLING, Phase.RESERVED))
         if decoders:
             assert not self.fleet.promised
-            awaits_source = bool(decoders[0].awaiting_source & decoders[0].held.keys())
-            assert awaits_source == (phase in (Phase.RESERVING, Phase.RESERVED))
+            awaits_handoff = bool(decoders[0].awaiting_handoff & decoders[0].held.keys())
+            assert awaits_handoff == (phase in (Phase.RESERVING, Phase.RESERVED))
         if phase is Phase.UNPLACED:
             assert self.fleet.waiting, "nothing would ever wake it"
 
@@ -295,22 +299,24 @@ class PlacementMachine(RuleBasedStateMachine):
 
     @invariant()
     def an_accepted_request_is_never_turned_away(self):
-        error = self.request.error
+        error = self.request.output.error
         if self.was_accepted and error:
-            cut_short = () if self.request.valid.is_trainers else ("paused", "aborted")
+            cut_short = () if self.request.output.valid.is_trainers else ("paused", "aborted")
             assert error.status == 499 or error.code in ("worker_lost", "no_workers", *cut_short)
         if self.was_accepted and error and error.code == "no_workers":
             assert self.now - self.placed_at >= FAILOVER_TIMEOUT
-        self.was_accepted |= self.request.parts[0].placement.accepted
+        self.was_accepted |= self.request.assignments[0].placement.accepted
         assert self.stream_opened or not self.was_accepted
-        assert self.request.parts[0].placement.losses <= MAX_MOVES or error.code == "worker_lost"
+        assert (
+            self.request.assignments[0].placement.losses <= MAX_MOVES or error.code == "worker_lost"
+        )
 
     @invariant()
     def an_ended_request_leaves_nothing_behind(self):
-        assert self.task.done() == (not self.request.open)
+        assert self.task.done() == (not self.request.output.open)
         if self.task.done():
             self.task.result()
-            assert self.request.error or self.finished.keys() == self.shown.keys()
+            assert self.request.output.error or self.finished.keys() == self.shown.keys()
             assert not self.fleet.waiting and not self.fleet.promised
             for link in self.links():
                 assert not link.held and not link._submits and not link._choices
@@ -332,7 +338,7 @@ class PlacementMachine(RuleBasedStateMachine):
             self.workers_answer(None)
             self.prefill_ends(fails=False)
             self.decoders_step(first_only=False)
-        assert not self.request.open
+        assert not self.request.output.open
         self.an_ended_request_leaves_nothing_behind()
 
 

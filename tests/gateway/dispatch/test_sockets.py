@@ -9,8 +9,7 @@ import httpcore
 import pytest
 import uvloop
 
-from gateway.dispatch.sockets import Sockets
-from gateway.dispatch.worker_route import WorkerRoute
+from gateway.dispatch.sockets import Sockets, WorkerRoute
 
 LARGE = bytes(range(256)) * (32 << 10)
 

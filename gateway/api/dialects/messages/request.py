@@ -26,12 +26,13 @@ from gateway.api.validation.item_fields import (
     required,
     unsupported,
 )
+from gateway.api.validation.unknown_fields import check_unknown_fields
 from gateway.api.validation.unsupported_fields import (
     Unsupported,
     UnsupportedFields,
     all_of,
 )
-from gateway.api.validation.validator import Validator
+from gateway.api.validation.validator import Catalog
 
 _OWN_TOOLS = "this server runs no tools, so send tools with an input_schema and run them yourself"
 _UNSUPPORTED: UnsupportedFields = {
@@ -98,9 +99,10 @@ class MessagesRequest(ItemFields):
     cache_control: dict[str, Any] | None = None  # every prefix is cached anyway
 
 
-def parse(body: bytes, validator: Validator) -> ParsedBody:
-    fields = validate(MessagesRequest, validator.load(body))
-    ignored = validator.check_envelope(fields, _UNSUPPORTED)
+def parse(body: bytes, catalog: Catalog) -> ParsedBody:
+    fields = validate(MessagesRequest, catalog.load(body))
+    validator = catalog.validator_for(fields.model)
+    ignored = check_unknown_fields(fields, _UNSUPPORTED)
     fields.refuse_chats_fields()
     _refuse_compaction(fields.other_fields.get("context_management"))
     request = conversation_request(
@@ -118,9 +120,10 @@ def _refuse_compaction(context_management: object) -> None:
             raise unsupported("context_management", _UNSUPPORTED["compaction"].advice)
 
 
-def count_tokens(body: bytes, validator: Validator) -> bytes:
-    fields = validate(MessagesRequest, validator.load(body))
-    validator.check_envelope(fields, _UNSUPPORTED)
+def count_tokens(body: bytes, catalog: Catalog) -> bytes:
+    fields = validate(MessagesRequest, catalog.load(body))
+    validator = catalog.validator_for(fields.model)
+    check_unknown_fields(fields, _UNSUPPORTED)
     fields.refuse_chats_fields()
     prompt = conversation_prompt(_conversation(fields), validator, validator.counting_limit)
     return orjson.dumps({"input_tokens": len(prompt)})

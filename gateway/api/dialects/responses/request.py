@@ -21,12 +21,13 @@ from gateway.api.validation.item_fields import (
     required,
     unsupported,
 )
+from gateway.api.validation.unknown_fields import check_unknown_fields
 from gateway.api.validation.unsupported_fields import (
     Unsupported,
     UnsupportedFields,
     all_of,
 )
-from gateway.api.validation.validator import Validator, or_default
+from gateway.api.validation.validator import Catalog, or_default
 
 _SEND_IT_ALL = "nothing is stored, so send the whole conversation in input"
 _ONLY_FUNCTIONS = "this server runs no tools, so send tools of type function and run them yourself"
@@ -111,9 +112,10 @@ class ResponsesRequest(ItemFields):
     user: str | None = None
 
 
-def parse(body: bytes, validator: Validator) -> ParsedBody:
-    fields = validate(ResponsesRequest, validator.load(body))
-    ignored = validator.check_envelope(fields, _UNSUPPORTED)
+def parse(body: bytes, catalog: Catalog) -> ParsedBody:
+    fields = validate(ResponsesRequest, catalog.load(body))
+    validator = catalog.validator_for(fields.model)
+    ignored = check_unknown_fields(fields, _UNSUPPORTED)
     fields.refuse_chats_fields()
     if "message.output_text.logprobs" in (fields.include or ()):
         raise unsupported("include", "for logprobs, use /v1/chat/completions")

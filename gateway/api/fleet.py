@@ -1,0 +1,128 @@
+"""One fleet, as a gateway follows it: its view, its workers and their model, and its controls."""
+
+import asyncio
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gateway.api.control.aborts import AbortChannel
+from gateway.api.control.rollouts import Rollouts
+from gateway.api.control.service import ControlService
+from gateway.dispatch.placement import Policy
+from gateway.dispatch.request import LiveRequest
+from gateway.dispatch.workers import Workers
+from gateway.metrics import GatewayMetrics
+from gateway.settings import GatewaySettings
+from readiness.keeper import Keeper
+from readiness.records import Intent, Report
+from readiness.store import Store
+from readiness.view import FleetView, Trust
+
+if TYPE_CHECKING:
+    from gateway.tracing.spans import Tracing
+
+log = logging.getLogger("tidegate.control")
+
+
+class Fleet:
+    """It is its view's listener."""
+
+    def __init__(
+        self,
+        store: Store,
+        settings: GatewaySettings,
+        requests: set[LiveRequest],
+        metrics: GatewayMetrics,
+        tracing: "Tracing | None",
+    ) -> None:
+        """All but `store` are the whole gateway's."""
+        trust = Trust(settings.lease, fresh_redis=settings.fresh_redis)
+        policy = Policy(
+            context_first=settings.handoff_order == "context-first",
+            max_moves=settings.max_moves,
+            failover_timeout=settings.failover_timeout,
+        )
+        self.keeper = Keeper(store, Path(settings.state_file) if settings.state_file else None)
+        self.view = FleetView(store, trust, listener=self, keeper=self.keeper)
+        self.workers = Workers(self.view, settings.worker_key, policy)
+        self._aborts = AbortChannel(self.view, self._abort_own)
+        self.control = ControlService(self.workers, self._aborts, settings.update_timeout)
+        self.rollouts = Rollouts(self.control, self.workers, settings.update_timeout)
+        self._settings = settings
+        self._all_requests = requests
+        self._metrics = metrics
+        self._tracing = tracing
+        self._previous_intent = Intent()
+
+    async def follow(self) -> None:
+        await self.view.run({"reports": lambda _: self.view.wake(), **self._aborts.channels})
+
+    def _requests(self) -> list[LiveRequest]:
+        """One whose body is still being parsed may be any fleet's."""
+        return [each for each in self._all_requests if each.workers in (self.workers, None)]
+
+    # For the view
+
+    def own_report(self) -> None:
+        """A gateway is no member."""
+
+    def linked_reports(self) -> list[Report]:
+        return self.workers.reports_to_vouch_for()
+
+    def on_read(self) -> None:
+        self.workers.on_read()
+
+    def on_intent(self, intent: Intent) -> None:
+        self.workers.on_intent(intent)
+        if intent.weights != self._previous_intent.weights:
+            for request in self._requests():
+                request.output.check_fleets_weights()
+        self._trace(intent, self._previous_intent)
+        # With --processes, every process sees each intent. The first speaks for them all.
+        if self._settings.process_index == 0:
+            self._account_for(intent, self._previous_intent)
+        self._previous_intent = intent
+
+    def _trace(self, intent: Intent, previous: Intent) -> None:
+        """Every gateway hears of each change, so the one that began it speaks for them all."""
+        if not self._tracing:
+            return
+        pause = self.view.own_pause
+        if pause and not intent.pause and intent.pause_epoch > pause.epoch:
+            self.view.own_pause = None
+            self._tracing.pause_ended(pause, intent)
+        outcome = intent.outcome
+        if outcome and outcome != previous.outcome and outcome.update in self.view.own_updates:
+            self._tracing.update_ended(intent)
+
+    def _account_for(self, intent: Intent, previous: Intent) -> None:
+        fields: dict[str, object] = {
+            "epoch": intent.epoch,
+            "pause": intent.pause,
+            "version": intent.weights.version,
+        }
+        if intent.sleep:
+            fields["sleep"] = intent.depth.name.lower()
+        if intent.update:
+            fields["update"] = intent.update.id
+            fields["parts"] = len(intent.update.parts)
+            fields["commit"] = intent.update.commit
+        outcome = intent.outcome
+        if previous.epoch and outcome and outcome != previous.outcome:
+            fields["outcome"] = outcome.result
+            fields["cause"] = outcome.message or None
+            # Epochs are times in milliseconds, and an update's id is the epoch of its start.
+            self._metrics.update_ended(outcome.result, (intent.epoch - outcome.update) / 1000)
+        log.info("intent", extra={"fields": fields})
+
+    async def _abort_own(self, ids: list[str]) -> int:
+        """No ids means all. Returns once the workers have the aborts."""
+        wanted = set(ids)
+        matching = [request for request in self._requests() if request.output.open]
+        if wanted:
+            matching = [request for request in matching if wanted.intersection(request.ids)]
+        links = {link for request in matching for link in request.links}
+        for request in matching:
+            request.output.abort()
+        await asyncio.gather(*(link.delivered() for link in links))
+        return len(matching)

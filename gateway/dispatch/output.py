@@ -1,0 +1,314 @@
+"""What a request's caller gets: each choice's tokens and its end, or else one error.
+
+Links give their tokens straight to it, whichever worker has the choice. It knows nothing of where
+choices are, and only tells their assignments of the few moments that matter to those.
+"""
+
+import functools
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Concatenate, ParamSpec, Protocol, TypeVar
+
+from gateway.text.choice import Choice
+from gateway.text.codec import ServedModel
+from gateway.valid_request import ValidRequest
+from readiness.view import FleetView
+from tidegate.protocol.masks import decode_mask
+from tidegate.protocol.messages import Step
+from tidegate.protocol.sampling import NEEDS_STOP_TOKEN, EndReason, Extra
+from tidegate.runtime.errors import ApiError
+
+log = logging.getLogger("tidegate.request")
+
+Show = Callable[[Iterable[Choice]], None]
+
+
+class _Fallible(Protocol):
+    def fail_unexpectedly(self) -> None: ...
+
+
+P = ParamSpec("P")
+T = TypeVar("T", bound=_Fallible)
+
+
+def failing_alone(method: Callable[Concatenate[T, P], None]) -> Callable[Concatenate[T, P], None]:
+    """A link's task serves many callers, so whatever raises in its call fails one request only.
+
+    That includes a panic in the tokenizer's Rust, which is no `Exception`. Methods that run for
+    every request have their own `try`, which costs no call.
+    """
+
+    @functools.wraps(method)
+    def guarded(owner: T, /, *arguments: P.args, **keywords: P.kwargs) -> None:
+        try:
+            method(owner, *arguments, **keywords)
+        except BaseException:
+            owner.fail_unexpectedly()
+
+    return guarded
+
+
+class ProgressListener(Protocol):
+    """A choice's assignment, as its output sees it."""
+
+    def on_first_output(self, prefill_seconds: float) -> None: ...
+    def on_span_begun(self) -> None: ...
+    def on_finished(self, choice: Choice, *, tell_worker: bool) -> None: ...
+
+
+@dataclass(slots=True)
+class _VersionDemand:
+    """A request's `weight_version`: one set of weights serves all of it, or it fails."""
+
+    version: str
+    # A label may be used again, so the request also keeps to the weights that had this one when a
+    # worker accepted it. Before then, this gateway may not have heard of the last commit.
+    generation: int | None = None
+
+    def is_met_by(self, generation: int, version: str) -> bool:
+        return version == self.version and self.generation in (None, generation)
+
+    def error(self, fleets_version: str) -> ApiError:
+        problem = f"the fleet serves {fleets_version!r}, not {self.version!r}"
+        if fleets_version == self.version:
+            problem = f"other weights took the label {self.version!r} while the request was running"
+        return ApiError(409, f"weight_version: {problem}", "weight_version", "wrong_weight_version")
+
+
+class RequestOutput:
+    # Set by `begin`. A request may end before that, while its body is being parsed.
+    valid: ValidRequest
+    model: ServedModel
+    _view: FleetView
+
+    def __init__(self, request_id: str, on_end: Callable[[], None], pause_as_error: bool) -> None:
+        self.open = True
+        self.error: ApiError | None = None
+        self.choices: list[Choice] = []
+        self.listeners: list[ProgressListener] = []  # by prompt
+        self.show: Show | None = None  # is given the choices that have new output, if it streams
+        self.mask_ids = 0
+        self._request_id = request_id
+        self._on_end: Callable[[], None] | None = on_end
+        self._pause_as_error = pause_as_error
+        self._demand: _VersionDemand | None = None
+        self._unshown: dict[Choice, None] = {}  # an ordered set
+        self._finished_choices = 0
+        self._scored_tokens = 0
+
+    def begin(
+        self, valid: ValidRequest, model: ServedModel, view: FleetView, show: Show | None
+    ) -> None:
+        self.valid = valid
+        self.model = model
+        self.show = show
+        self._view = view
+        if valid.weight_version:
+            self._demand = _VersionDemand(valid.weight_version)
+            self.check_fleets_weights()
+        for prompt, tokens in enumerate(valid.prompts):
+            for _ in range(valid.n):
+                choice = Choice(len(self.choices), prompt, tokens, valid.text, model.codec)
+                self.choices.append(choice)
+        if not self.open and not self.error:  # it was aborted while it was being tokenised
+            self.abort()
+
+    def close(self) -> None:
+        if self.open:
+            self._end()
+        # Each of these refers back to the request, which would then wait for a garbage collection.
+        self.show = None
+        self.listeners = []
+        self._on_end = None
+        if self.error:
+            self.error.__traceback__ = None
+
+    # From workers
+
+    def on_accepted(self) -> None:
+        if self._demand and self._demand.generation is None:
+            self._demand.generation = self._view.intent.weights.generation
+
+    def on_output(self, choice: Choice, step: Step, token: int | None, extra: Extra | None) -> None:
+        """Runs for every token."""
+        try:
+            if self._demand and not self.accepts_weights(step.generation, step.version):
+                return
+            choice.generation = step.generation
+            if extra and "prefill_seconds" in extra:
+                self.listeners[choice.prompt].on_first_output(extra["prefill_seconds"])
+            if step.version != choice.version and token is not None:
+                self._begin_span(choice, step.version)
+            if extra is None and token is not None:
+                choice.push(token)
+            elif not self._push_with(choice, step, token, extra or {}):
+                return
+            self._unshown[choice] = None
+            if choice.finish_reason:
+                # If a stop string finished it, the worker doesn't know yet.
+                self._finished(choice, tell_worker=not extra or "finish" not in extra)
+        except BaseException:
+            self.fail_unexpectedly()
+
+    def on_prompt_computed(self, step: Step, extra: Extra) -> None:
+        """By a prefill worker, which gets only requests of one prompt."""
+        for choice in self.choices:
+            choice.note_prompt_facts(extra)
+            choice.note_prompt_version(step.version)
+
+    def on_end(self, choice: Choice, reason: EndReason) -> None:
+        """Its worker has ended it between steps, and for good."""
+        if reason == "error":
+            message = "the worker failed on this request; its log has the cause"
+            self.fail_after_output(ApiError(500, message))
+        elif reason == "abort" and not self._may_be_partial_at_pause(choice):
+            self.on_paused()  # only a pause makes a worker abort unasked
+        else:
+            self._cut_short(choice, reason)
+            self._finished(choice, tell_worker=False)
+            self.flush()
+
+    def flush(self, is_last: bool = False) -> None:
+        if not self.open and not is_last:
+            return
+        if self._unshown and self.show and not self.error:
+            try:
+                self.show(self._unshown)
+            except BaseException:
+                self.fail_unexpectedly()
+        self._unshown.clear()
+
+    def accepts_weights(self, generation: int, version: str) -> bool:
+        """If not, the request has failed."""
+        if not self._demand or self._demand.is_met_by(generation, version):
+            return True
+        self.fail_after_output(self._demand.error(self._view.intent.weights.version))
+        return False
+
+    def _begin_span(self, choice: Choice, version: str) -> None:
+        self.listeners[choice.prompt].on_span_begun()
+        if choice in self._unshown:
+            self.flush()  # a chunk has one label
+        choice.begin_span(version)
+
+    def _push_with(self, choice: Choice, step: Step, token: int | None, extra: Extra) -> bool:
+        """False if that has failed the request."""
+        if "error" in extra:
+            self.fail_after_output(_engines_error(extra["error"]))
+            return False
+        if "score" in extra and self.valid.score_limit:
+            self._scored_tokens += 1
+            if self._scored_tokens > self.valid.score_limit.tokens:
+                self.fail(self.valid.score_limit.error(self._scored_tokens))
+                return False
+        if "mask" in extra and not self._keep_mask(choice, extra["mask"]):
+            return False
+        if token is None:
+            choice.note_prompt_version(step.version)
+        choice.push_with(token, extra, self.model.card.eos_token_ids)
+        return True
+
+    def _keep_mask(self, choice: Choice, encoded: str) -> bool:
+        mask = decode_mask(encoded)
+        choice.push_mask(mask)
+        self.mask_ids += len(mask)
+        limit = self.valid.mask_limit
+        if limit and self.mask_ids > limit:
+            message = (
+                f"the sampling masks are over the limit of {limit} ids for an unstreamed reply "
+                "(--max-mask-ids); stream it, or set top_k"
+            )
+            self.fail(ApiError(400, message, "sampling_params.top_k"))
+        return self.open
+
+    def _finished(self, choice: Choice, *, tell_worker: bool) -> None:
+        self.listeners[choice.prompt].on_finished(choice, tell_worker=tell_worker)
+        self._finished_choices += 1
+        if self._finished_choices == len(self.choices):
+            self._end()
+
+    # Ways out, for anyone to call
+
+    @failing_alone
+    def abort(self) -> None:
+        """For /abort_requests. SDKs would send the request again after a 409 or any 5xx."""
+        if all(map(self._may_be_partial, self.choices)):
+            self._cut_all_short()
+        else:
+            message = "/abort_requests ended the request before it had finished"
+            self.fail_after_output(ApiError(410, message, code="aborted"))
+
+    def on_paused(self) -> None:
+        if all(map(self._may_be_partial_at_pause, self.choices)):
+            self._cut_all_short()
+        else:
+            message = "a pause ended the request before it had finished"
+            self.fail_after_output(ApiError(503, message, code="paused"))
+
+    def check_fleets_weights(self) -> None:
+        if self.open and self._demand:
+            weights = self._view.intent.weights
+            self.accepts_weights(weights.generation, weights.version)
+
+    def fail(self, error: ApiError) -> None:
+        self.error = self.error or error
+        self._end()
+
+    def fail_after_output(self, error: ApiError) -> None:
+        self.flush()
+        self.fail(error)
+
+    def fail_unexpectedly(self) -> None:
+        """Only while an exception is being handled."""
+        log.exception("a request failed", extra={"fields": {"request_id": self._request_id}})
+        self.fail(ApiError(500, "internal error; the server's log has the cause"))
+
+    def _may_be_partial_at_pause(self, choice: Choice) -> bool:
+        return not self._pause_as_error and self._may_be_partial(choice)
+
+    def _may_be_partial(self, choice: Choice) -> bool:
+        """Other clients take any reply for a whole one, and anyone sums missing scores to 0."""
+        lacks_scores = (
+            self.valid.sampling.prompt_logprobs is not None and not choice.is_prompt_scored
+        )
+        return self.valid.is_trainers and not lacks_scores
+
+    def _cut_all_short(self) -> None:
+        self._end()
+        for choice in self.choices:
+            if not choice.finish_reason:
+                self._cut_short(choice, "abort")
+
+    def _cut_short(self, choice: Choice, reason: EndReason) -> None:
+        # A commit may come before the reply is rendered, so the label is settled now.
+        choice.label = choice.label or self._view.intent.weights.version
+        choice.end(reason)
+        self._unshown[choice] = None
+
+    def _end(self) -> None:
+        self.open = False
+        if self._on_end:
+            self._on_end()
+
+    # Totals, for its log line and its trace
+
+    def cached_tokens(self) -> int:
+        """A prompt counts once. Its later choices would count the first one's work as cached."""
+        if not self.choices:
+            return 0
+        prompts = self.valid.prompts
+        first_choices = self.choices[:: self.valid.n]
+        # After a move, a choice's own output may be in the cache too.
+        return sum(min(each.cached_tokens, len(prompts[each.prompt])) for each in first_choices)
+
+    def versions(self) -> list[str]:
+        """Of the weights that computed it, in the order of its choices and their tokens."""
+        labels = (label for choice in self.choices for label in (*choice.versions, choice.label))
+        return list(dict.fromkeys(filter(None, labels)))
+
+
+def _engines_error(cause: str) -> ApiError:
+    if cause.endswith(NEEDS_STOP_TOKEN):
+        return ApiError(400, f"stop_token_ids: {cause}", "stop_token_ids")
+    return ApiError(500, f"the engine failed this request: {cause}")
