@@ -102,7 +102,7 @@ class Fleet:
             "version": intent.weights.version,
         }
         if intent.sleep:
-            fields["sleep"] = intent.depth.name.lower()
+            fields["sleep"] = intent.memory.name.lower()
         if intent.update:
             fields["update"] = intent.update.id
             fields["parts"] = len(intent.update.parts)

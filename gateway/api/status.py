@@ -14,14 +14,14 @@ from gateway.api.endpoint import Endpoint
 from gateway.api.fleet import Fleet
 from gateway.api.state import Gateway
 from gateway.dispatch.link import WorkerLink
-from readiness.changes import holds_of
+from readiness.changes.pauses import holds_of
 from readiness.preparing import sources_of
-from readiness.records import Depth, Intent, MemoryReport, Report, UpdateProgress, as_json
+from readiness.records import Intent, MemoryState, Report, UpdateProgress, as_json
 from tidegate.runtime.errors import json_response
 
 _WORKER_SECONDS = 1.5  # how long a worker gets to answer
 _WORKER_COUNTS = ("running", "waiting", "kv_blocks_used", "prefilled_tokens", "generated_tokens")
-_DEPTH_NAMES = {depth.value: depth.name.lower() for depth in Depth}
+_MEMORY_STATES = {state.value: state.name.lower() for state in MemoryState}
 
 
 def status_route(gateway: Gateway, fleet: Fleet) -> Endpoint:
@@ -83,7 +83,7 @@ def _describe_holds(intent: Intent) -> dict[str, Any]:
 async def _describe(member: Report, link: WorkerLink | None) -> dict[str, Any]:
     stats = await link.client.try_get("/stats", _WORKER_SECONDS) if link else None
     counts = orjson.loads(stats) if stats else dict.fromkeys(_WORKER_COUNTS)
-    memory = member.memory or MemoryReport()
+    memory = member.memory
     causes = (member.error, memory.error, link.error if link else None)
     errors = [error for error in causes if error]
     return {
@@ -94,7 +94,7 @@ async def _describe(member: Report, link: WorkerLink | None) -> dict[str, Any]:
         "weight_version": member.version,
         "epoch": member.epoch,
         "frozen": member.frozen,
-        "memory": _DEPTH_NAMES.get(memory.depth),
+        "memory": _MEMORY_STATES.get(memory.depth),
         "error": "; ".join(errors) or None,
         "staged": _describe_progress(member.staging),
         "prepared": _describe_progress(member.preparing),

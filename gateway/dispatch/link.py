@@ -16,7 +16,7 @@ from gateway.dispatch.worker_client import LINK_ERRORS, WorkerClient
 from gateway.text.choice import Choice
 from readiness.records import Intent, Report
 from readiness.rules import can_decode
-from readiness.view import BEATS_PER_LEASE, FleetView
+from readiness.view import HEARTBEATS_PER_LEASE, FleetView
 from tidegate.protocol import messages
 from tidegate.protocol.commands import Command, End, Submit
 from tidegate.protocol.messages import Message, Refusal, Step
@@ -101,7 +101,7 @@ class WorkerLink:
     @property
     def is_lively(self) -> bool:
         """Whether its worker has been heard within about two heartbeats."""
-        return self._silent_checks <= 2 * _CHECKS_PER_LEASE // BEATS_PER_LEASE
+        return self._silent_checks <= 2 * _CHECKS_PER_LEASE // HEARTBEATS_PER_LEASE
 
     def missing_feature(self, sampling: Sampling) -> str | None:
         """What a request needs that its worker doesn't report."""
@@ -185,7 +185,7 @@ class WorkerLink:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._watch_for_silence)
             async with self.client.open_link() as batches:
-                tasks.start_soon(self.client.send_calls, self._outbox, self._view.beat)
+                tasks.start_soon(self.client.send_calls, self._outbox, self._view.heartbeat)
                 async for lines in batches:
                     self._silent_checks = 0
                     self._read(lines)
@@ -270,7 +270,7 @@ class WorkerLink:
                 self.affinity.add(hashes)
             case messages.NewIntent(intent):
                 self.epoch = intent.epoch
-                self._view.offer(intent)
+                self._view.learn(intent)
             case messages.Heartbeat():
                 self._on_heartbeat(message)
             case Malformed():

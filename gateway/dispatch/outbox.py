@@ -61,8 +61,8 @@ class Outbox:
 
     async def delivered(self) -> None:
         """Wait until the worker has the commands queued so far, or they have been discarded."""
-        target = self._queued
-        while self._delivered < target:
+        queued = self._queued
+        while self._delivered < queued:
             await self._delivery.wait()
 
     async def until_a_command_waits(self) -> None:

@@ -19,7 +19,7 @@ from gateway.dispatch.request import LiveRequest
 from gateway.dispatch.workers import Workers
 from gateway.text.codec import ServedModel
 from gateway.valid_request import ValidRequest
-from readiness import changes
+from readiness.changes import Snapshot, pauses
 from readiness.records import Intent, Model, Report
 from tests.support.machines import machine_settings
 from tidegate.protocol import messages
@@ -124,10 +124,10 @@ class PlacementMachine(RuleBasedStateMachine):
         intent = Intent(epoch=1, model=Model("m", "d"), pause="keep" if paused else None)
         self.view = SimpleNamespace(
             intent=intent,
-            snapshot=changes.Snapshot(intent, {}, 0),
+            snapshot=Snapshot(intent, {}, 0),
             lease=5,
             trusted=False,
-            offer=lambda intent: None,
+            learn=lambda intent: None,
             wake=lambda: None,
         )
         self.fleet = Workers(self.view, None, Policy(context_first, MAX_MOVES, FAILOVER_TIMEOUT))
@@ -240,8 +240,8 @@ class PlacementMachine(RuleBasedStateMachine):
 
     @rule(mode=st.sampled_from(["keep", "wait", None, None]))
     def pause_or_resume(self, mode):
-        fleet = changes.Snapshot(self.view.intent, {}, 0)
-        self.view.intent = changes.pause(fleet, mode, False) if mode else changes.resume(fleet)
+        fleet = Snapshot(self.view.intent, {}, 0)
+        self.view.intent = pauses.pause(fleet, mode, False) if mode else pauses.resume(fleet)
         self.do(self.fleet.on_link_changed)
 
     @precondition(lambda self: self.now > FAILOVER_TIMEOUT)
@@ -254,8 +254,8 @@ class PlacementMachine(RuleBasedStateMachine):
         elif how == "abort by id":
             self.do(self.request.output.abort)
         else:
-            fleet = changes.Snapshot(self.view.intent, {}, 0)
-            self.view.intent = changes.pause(fleet, "abort", False)
+            fleet = Snapshot(self.view.intent, {}, 0)
+            self.view.intent = pauses.pause(fleet, "abort", False)
             for link in self.links():
                 self.end_everything(link, "abort")
             self.do(self.fleet.on_link_changed)
