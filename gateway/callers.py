@@ -11,8 +11,7 @@ from typing import Annotated
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
 
 from gateway.settings import GatewaySettings
-from gateway.text.prefixes import salted
-from gateway.valid_request import ValidRequest
+from gateway.valid_request import ValidRequest, salted
 from tidegate.protocol.commands import SOLE_CALLER, Caller
 from tidegate.runtime.keys import Headers, is_loopback, shown_keys
 from tidegate.runtime.lifetime import Fatal

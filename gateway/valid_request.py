@@ -1,12 +1,43 @@
 """A request that has passed every check, in no dialect. It is safe to give to an engine."""
 
+from array import array
 from typing import NamedTuple
 
+import xxhash
+
 from gateway.text.choice import TextOptions
-from gateway.text.prefixes import Prefix
 from tidegate.protocol.commands import SOLE_CALLER, Caller
 from tidegate.protocol.sampling import Sampling
 from tidegate.runtime.errors import ApiError
+
+_STRIDE = 16
+
+
+class Prefix(NamedTuple):
+    """Gateways recognise a prompt by the hashes of its ever longer prefixes."""
+
+    length: int
+    hash: int
+
+
+def prefixes_of(prompt: list[int], cache_salt: str) -> list[Prefix]:
+    """Each is about an eighth longer than the last, so a long prompt has few."""
+    digest = xxhash.xxh3_64(cache_salt.encode())
+    prefixes = []
+    start = 0
+    end = _STRIDE
+    while end <= len(prompt):
+        digest.update(array("i", prompt[start:end]).tobytes())
+        prefixes.append(Prefix(end, digest.intdigest()))
+        start = end
+        end += max(1, end // (8 * _STRIDE)) * _STRIDE
+    return prefixes
+
+
+def salted(prefixes: list[Prefix], salt: str) -> list[Prefix]:
+    """The same prefixes, under hashes that only requests with this salt have."""
+    mask = xxhash.xxh3_64_intdigest(salt.encode())
+    return [Prefix(prefix.length, prefix.hash ^ mask) for prefix in prefixes]
 
 
 class ScoreLimit(NamedTuple):

@@ -1,27 +1,29 @@
 """A gateway's routes, and who may call which."""
 
 import functools
+from collections.abc import Sequence
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Scope
 
+from gateway.api.accounting import answer_error
 from gateway.api.control.rollout_routes import rollout_routes
 from gateway.api.control.routes import control_routes
 from gateway.api.control.save_route import save_route
-from gateway.api.cors import Cors
+from gateway.api.endpoint import describe
 from gateway.api.inference import inference_routes
 from gateway.api.model_routes import model_routes
-from gateway.api.openapi import describe
 from gateway.api.probes import probe_routes
-from gateway.api.refusals import answer_error
 from gateway.api.state import Gateway
 from gateway.api.status import status_route
 from gateway.callers import Access
 from tidegate.runtime.errors import ApiError, json_response
 from tidegate.runtime.guard import BodyLimits, Guard, RawHeaders
 from tidegate.runtime.keys import Headers, from_another_site, is_loopback
+
+_EXPOSED = b"x-request-id, request-id, retry-after, x-should-retry, x-tidegate-ignored-fields"
 
 
 def build_app(gateway: Gateway) -> Guard:
@@ -43,7 +45,7 @@ def build_app(gateway: Gateway) -> Guard:
     on_loopback = is_loopback(settings.host)
     keys = gateway.keys
     keyless = Access()
-    cors = Cors(settings.allowed_origins or [], groups["inference"])
+    cors = _Cors(settings.allowed_origins or [], groups["inference"])
 
     def check_access(route: str, headers: Headers) -> Access:
         """A route in no group needs an API key, and so does the lack of a route."""
@@ -87,3 +89,46 @@ def build_app(gateway: Gateway) -> Guard:
         answer_preflight=cors.answer_preflight,
         more_headers=more_headers,
     )
+
+
+class _Cors:
+    """Which other sites' pages may call the inference routes, and how a browser is told.
+
+    Starlette's middleware would answer outside the guard, where a preflight's unread body can hang
+    Hypercorn and a refusal is neither logged nor counted. A `route` is the path that the matched
+    route declares, as the guard gives it.
+    """
+
+    def __init__(self, origins: Sequence[str], routes: Sequence[Route]) -> None:
+        self._origins = {origin.encode() for origin in origins}
+        self._routes = {route.path for route in routes}
+
+    def allows(self, route: str, headers: Headers) -> bool:
+        origin = headers.get(b"origin")
+        if origin is None or self._origins.isdisjoint((origin, b"*")):
+            return False
+        return route in self._routes
+
+    def headers(self, route: str, headers: Headers) -> list[tuple[bytes, bytes]]:
+        """For any response, so that a page can read errors too."""
+        if not self._origins:
+            return []
+        added = [(b"vary", b"origin")]
+        if self.allows(route, headers):
+            added.append((b"access-control-allow-origin", headers[b"origin"]))
+            added.append((b"access-control-expose-headers", _EXPOSED))
+        return added
+
+    def answer_preflight(self, route: str, headers: Headers) -> Response:
+        if not self.allows(route, headers):
+            message = "a page may call only inference routes, from one of the --allowed-origins"
+            raise ApiError(403, message, code="origin_not_allowed")
+        # Each SDK sends headers of its own, so all that are asked for are allowed.
+        asked = headers.get(b"access-control-request-headers", b"")
+        allowed = {
+            "access-control-allow-methods": "GET, POST",
+            "access-control-allow-headers": asked.decode("latin-1"),
+            "access-control-allow-private-network": "true",
+            "access-control-max-age": "600",
+        }
+        return Response(headers=allowed)

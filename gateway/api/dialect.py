@@ -5,7 +5,7 @@ A dialect knows nothing of links or workers, and nothing else knows its field na
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from gateway.api.validation.bodies import Body
 from gateway.api.validation.validator import Catalog
@@ -14,6 +14,8 @@ from gateway.text.codec import Codec
 from gateway.text.events import Delta
 from gateway.valid_request import ValidRequest
 from tidegate.runtime.errors import ApiError
+
+Json = dict[str, Any]
 
 
 class Reply(Protocol):

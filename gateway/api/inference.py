@@ -2,28 +2,36 @@
 
 import logging
 import os
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterable
+from urllib.parse import quote
 
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
-from gateway.api.accounting import account
+from gateway.api.accounting import LOGGED, account, log_fields
 from gateway.api.dialect import Dialect, Reply, ReplyContext
 from gateway.api.dialects import DIALECTS
 from gateway.api.endpoint import Endpoint
-from gateway.api.headers import naming_ignored_fields, with_version_of_header
-from gateway.api.refusals import LOGGED, log_fields
 from gateway.api.state import Gateway
 from gateway.api.streaming import EventStream, ThreadedEventStream
 from gateway.api.validation.bodies import bad
+from gateway.api.validation.fields import LONGEST_VERSION
 from gateway.api.whole_reply import INLINE_SCORES, send_whole
 from gateway.dispatch.request import LiveRequest
+from gateway.valid_request import ValidRequest
 from tidegate.runtime.connection import connection_of
 from tidegate.runtime.errors import ApiError
 
 log = logging.getLogger("tidegate.request")
 
 CLIENT_LEFT = 499
-_MOST_IGNORED_NAMES = 1000
+_MOST_LOGGED_NAMES = 1000
+
+_WEIGHT_VERSION = "x-tidegate-weight-version"
+_RAW_WEIGHT_VERSION = _WEIGHT_VERSION.encode()
+_IGNORED_FIELDS = b"x-tidegate-ignored-fields"
+# A proxy may refuse a reply whose head is over 4 KiB.
+_MOST_NAMES_IN_HEADER = 16
+_LONGEST_NAME = 100
 
 
 def inference_routes(gateway: Gateway) -> list[Endpoint]:
@@ -103,7 +111,7 @@ class _Inference:
         workers = gateway.fleets[parsed.request.fleet].workers
         if parsed.ignored_fields:
             self._log_ignored(parsed.ignored_fields)
-            send = naming_ignored_fields(send, parsed.ignored_fields)
+            send = _naming_ignored_fields(send, parsed.ignored_fields)
         if parsed.reply_id:
             request.ids[-1] = parsed.reply_id
         context = ReplyContext(
@@ -113,7 +121,7 @@ class _Inference:
             codec=model.codec,
         )
         reply = parsed.make_reply(context)
-        valid = with_version_of_header(access.apply_to(parsed.request), scope["headers"])
+        valid = _with_version_of_header(access.apply_to(parsed.request), scope["headers"])
         if valid.sampling.needed_features:
             feature = workers.missing_feature(valid.sampling, model.card)
             if feature:
@@ -136,7 +144,7 @@ class _Inference:
 
     def _log_ignored(self, names: list[str]) -> None:
         for name in names:
-            if name not in self._ignored_names and len(self._ignored_names) < _MOST_IGNORED_NAMES:
+            if name not in self._ignored_names and len(self._ignored_names) < _MOST_LOGGED_NAMES:
                 self._ignored_names.add(name)
                 log.warning("ignoring an unknown field", extra={"fields": {"field": name}})
 
@@ -157,3 +165,39 @@ async def _send_stream(
     connection_of(scope).cork()
     last_events = reply.last_events(request.output.choices, request.output.error)
     await send({"type": "http.response.body", "body": last_events})
+
+
+def _naming_ignored_fields(send: Send, paths: list[str]) -> Send:
+    """A `send` that adds their header to the reply. Each path is percent-encoded."""
+    names = [
+        quote(path, safe="[]")[:_LONGEST_NAME] or '""' for path in paths[:_MOST_NAMES_IN_HEADER]
+    ]
+    if len(paths) > _MOST_NAMES_IN_HEADER:
+        names.append("(more)")
+    header = (_IGNORED_FIELDS, ", ".join(names).encode())
+
+    async def send_with_header(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            message = {**message, "headers": [*message["headers"], header]}
+        await send(message)
+
+    return send_with_header
+
+
+def _with_version_of_header(
+    request: ValidRequest, headers: Iterable[tuple[bytes, bytes]]
+) -> ValidRequest:
+    """Some clients, such as lm-eval, can add a header but no field."""
+    for name, value in headers:
+        if name != _RAW_WEIGHT_VERSION:
+            continue
+        try:
+            version = value.decode()
+        except UnicodeDecodeError:
+            raise bad(_WEIGHT_VERSION, "the header is not UTF-8") from None
+        if not 0 < len(version) <= LONGEST_VERSION:
+            raise bad(_WEIGHT_VERSION, f"the header must have 1 to {LONGEST_VERSION} characters")
+        if request.weight_version not in (None, version):
+            raise bad(_WEIGHT_VERSION, "the request also demands another version")
+        request = request._replace(weight_version=version)
+    return request

@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from typing import Protocol, TypeVar
 
-from gateway.text.prefixes import Prefix
+from gateway.valid_request import Prefix
 
 _REMEMBERED_PREFIXES = 1 << 16
 # A choice that a worker holds weighs as much as this many prompt tokens to compute.

@@ -85,7 +85,7 @@ class WorkerClient:
                 yield batches
 
     async def send_calls(self, outbox: Outbox, interval: float) -> None:
-        """For the link that is open, and with a heartbeat every `interval`. Ends only by raising."""
+        """For the link that is open, with a heartbeat every `interval`. Ends only by raising."""
         await upload_calls(outbox, self._route(f"{self.link_url}/upload", {}), interval)
 
     def _route(self, url: str, headers: dict[str, str]) -> WorkerRoute:

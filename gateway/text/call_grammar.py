@@ -78,17 +78,17 @@ def _tagged_call(writer: GrammarWriter, format: TaggedCalls, tool: Tool, schema:
 
     any_value = writer.until(format.after_value)
     if tool.strict:
-        parts = []
+        pieces = []
         for argument in strict_arguments(tool, format.after_value):
             key = f"{quoted(argument.key)} {writer.markup(format.after_key)}"
-            part = tagged(key, _tagged_value(writer, format, argument, schema))
-            parts.append(part if argument.required else f"{part}?")
+            piece = tagged(key, _tagged_value(writer, format, argument, schema))
+            pieces.append(piece if argument.required else f"{piece}?")
     else:
-        parts = [tagged(rf"/[^<>\n]+/ {writer.markup(format.after_key)}", any_value) + "*"]
+        pieces = [tagged(rf"/[^<>\n]+/ {writer.markup(format.after_key)}", any_value) + "*"]
     if format.after_arguments:
-        parts += [GAP, writer.markup(format.after_arguments)]
+        pieces += [GAP, writer.markup(format.after_arguments)]
     name = quoted(format.before_name + tool.name + format.after_name)
-    return " ".join([GAP, name, *parts])
+    return " ".join([GAP, name, *pieces])
 
 
 def _tagged_value(

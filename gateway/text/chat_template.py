@@ -156,12 +156,12 @@ class ChatTemplate:
     def _run(self, variables: dict[str, Any], max_chars: int | None) -> str:
         if isinstance(self._template, TemplateError):
             raise TextError(f"The model's chat template is not valid Jinja: {self._template}")
-        parts = []
+        pieces = []
         length = 0
         try:
-            for part in self._template.generate(variables):
-                parts.append(part)
-                length += len(part)
+            for piece in self._template.generate(variables):
+                pieces.append(piece)
+                length += len(piece)
                 if max_chars is not None and length > max_chars:
                     raise Overflow
         except Overflow:
@@ -172,7 +172,7 @@ class ChatTemplate:
             cause = cause.encode(errors="replace").decode()
             message = f"The model's chat template refused the conversation: {cause}"
             raise TextError(message) from error
-        return "".join(parts)
+        return "".join(pieces)
 
 
 def _in_parts(turn: Message) -> Message:

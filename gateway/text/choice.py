@@ -10,11 +10,10 @@ from dataclasses import dataclass, field
 from gateway.text.codec import Codec
 from gateway.text.detokenizer import Detokenizer, MarkingDetokenizer
 from gateway.text.event_buffer import ANSWER, EventBuffer
-from gateway.text.events import Delta, Event, Finish, Span
+from gateway.text.events import Delta, Event, Finish, Span, pack_score
 from gateway.text.formats import tags_of
 from gateway.text.parsing.options import ParseOptions
 from gateway.text.parsing.parser import OutputParser
-from gateway.text.scores import pack_score
 from gateway.text.stop import StopStrings
 from tidegate.protocol.masks import Mask
 from tidegate.protocol.sampling import Extra, Score
@@ -222,14 +221,14 @@ class Choice:
     # Out
 
     @property
-    def steady_part(self) -> int | None:
+    def steady_section(self) -> int | None:
         """What its next delta would add text to, if it would do nothing else (see EventBuffer)."""
         if self._taken is None or self.finish_reason:
             return None
-        return self._buffer.steady_part if self._buffer else ANSWER
+        return self._buffer.steady_section if self._buffer else ANSWER
 
     def take_text(self) -> str:
-        """While there is a `steady_part`, a cheaper `take_delta` that gives only its new text."""
+        """While there is a `steady_section`, a cheaper `take_delta` for its new text alone."""
         text = "".join(self._text)
         self._text.clear()
         self._taken = len(self.tokens)

@@ -43,7 +43,7 @@ class Encoder:
     def _encode_with_twin(self, marked_text: str) -> list[int]:
         """For a text in which a caller has typed a special token.
 
-        Encoding the parts between the marks one by one would go wrong, because SentencePiece puts a
+        Encoding the runs between the marks one by one would go wrong, because SentencePiece puts a
         space before each text that it is given. The twin tokenizer takes the whole text at once.
         """
         ids: list[int] = []

@@ -1,11 +1,15 @@
 """A choice's output in no dialect. A dialect renders these, and needs to know nothing else."""
 
+import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import starmap
 
-from gateway.text.scores import unpack_scores
 from tidegate.protocol.masks import Mask
 from tidegate.protocol.sampling import Score
+
+_HEAD = struct.Struct("<dII")  # the logprob, the rank, and how many alternatives follow
+_ALTERNATIVE = struct.Struct("<Id")  # the token and its logprob
 
 
 @dataclass(slots=True)
@@ -75,7 +79,7 @@ class Delta:
         return "".join([event.text for event in self.events if isinstance(event, Reasoning)])
 
     def scores(self) -> Iterator[Score]:
-        return unpack_scores(self.packed_scores)
+        return _unpack_scores(self.packed_scores)
 
     def extend(self, later: "Delta") -> None:
         self.events += later.events
@@ -85,3 +89,22 @@ class Delta:
         self.finish = later.finish
         self.cached_tokens = later.cached_tokens
         self.reasoning_tokens = later.reasoning_tokens
+
+
+def pack_score(score: Score) -> bytes:
+    """As Python objects, scores would take ten times the memory."""
+    logprob, rank, alternatives = score
+    head = _HEAD.pack(logprob, rank, len(alternatives))
+    if not alternatives:
+        return head
+    return head + b"".join(starmap(_ALTERNATIVE.pack, alternatives))
+
+
+def _unpack_scores(packed: bytearray) -> Iterator[Score]:
+    end = 0
+    while end < len(packed):
+        logprob, rank, count = _HEAD.unpack_from(packed, end)
+        start = end + _HEAD.size
+        end = start + count * _ALTERNATIVE.size
+        alternatives = list(_ALTERNATIVE.iter_unpack(packed[start:end])) if count else []
+        yield logprob, rank, alternatives

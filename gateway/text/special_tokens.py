@@ -26,8 +26,8 @@ class SpecialTokenGuard:
     def add_marks(self, trusted: str) -> str:
         """Mark the special tokens in a string that came with the model."""
         patterns = [re.escape(token) for token in self._tokens if token in trusted]
-        # Some templates build a role's token from parts, as in '<|' + role + '|>', so the whole
-        # token appears nowhere in them. A string that ends with the first part is marked there.
+        # Some templates build a role's token from pieces, as in '<|' + role + '|>', so the whole
+        # token appears nowhere in them. A string that ends with the first piece is marked there.
         for prefix in self._role_prefixes:
             if trusted.endswith(prefix):
                 patterns.append(re.escape(prefix) + r"\Z")
@@ -41,17 +41,17 @@ class SpecialTokenGuard:
     def drop_stray_marks(self, rendered: str) -> tuple[str, list[str]]:
         """The text without the marks that precede no special token, and the tokens still marked."""
         first, *pieces = rendered.split(self.mark)
-        parts = [first]
+        kept = [first]
         tokens = []
         for piece in pieces:
             for length in self._lengths:
                 start = piece[:length]
                 if start in self._token_set:
-                    parts.append(self.mark)
+                    kept.append(self.mark)
                     tokens.append(start)
                     break
-            parts.append(piece)
-        return "".join(parts), tokens
+            kept.append(piece)
+        return "".join(kept), tokens
 
 
 def _role_prefixes(special_tokens: Collection[str]) -> set[str]:

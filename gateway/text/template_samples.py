@@ -1,12 +1,11 @@
-"""Small conversations, rendered to see what a chat template can do."""
+"""Small conversations, rendered to see what a chat template can do and how to make it think."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
-
-from gateway.text.thinking_switch import Switch, Variables, find_switch
+from typing import Any, Literal
 
 Message = dict[str, Any]
+Variables = dict[str, Any]
 # Takes messages, tools, whether to add a generation prompt, and further variables. Gives "" if the
 # template refuses.
 Render = Callable[[list[Message], list[dict[str, Any]], bool, Variables], str]
@@ -31,6 +30,9 @@ _ANSWERED: Message = {"role": "assistant", "content": ANSWER}
 _SYSTEM: Message = {"role": "system", "content": "sample_instruction"}
 _OTHER_SYSTEM: Message = {"role": "system", "content": "other_instruction"}
 _SHORT_ID = "a1b2c3d4e"
+
+# The variable by which a template turns thinking on and off.
+Switch = Literal["enable_thinking", "thinking", "reasoning_effort"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +82,7 @@ def take_samples(render: Render) -> TemplateSamples:
         needs_short_ids=bool(with_call) and not with_long_id,
         shows_second_system_turn=shows_all(_SYSTEM, _OTHER_SYSTEM, _QUESTION),
         shows_later_system_turns=shows_all(_SYSTEM, _QUESTION, _ANSWERED, _OTHER_SYSTEM, _QUESTION),
-        thinking_switch=find_switch(prompt_with),
+        thinking_switch=_find_switch(prompt_with),
     )
 
 
@@ -90,3 +92,36 @@ def _call(id: str, arguments: dict[str, Any]) -> dict[str, Any]:
 
 def _calling(*calls: dict[str, Any]) -> Message:
     return {"role": "assistant", "tool_calls": list(calls)}
+
+
+def _find_switch(prompt_with: Callable[[Variables], str]) -> Switch | None:
+    """`prompt_with` renders a sample, and gives "" if the template refuses."""
+    flags: tuple[Switch, ...] = ("enable_thinking", "thinking")
+    for flag in flags:
+        if prompt_with({flag: True}) != prompt_with({flag: False}):
+            return flag
+    # Some templates take any word for an effort, and "none" means nothing to their models.
+    if prompt_with({"reasoning_effort": "unheard_of"}):
+        return None
+    knows_both = all(prompt_with({"reasoning_effort": effort}) for effort in ("none", "high"))
+    return "reasoning_effort" if knows_both else None
+
+
+def thinking_variables(
+    switch: Switch | None, thinking: bool | None, effort: str | None
+) -> Variables:
+    """Without `thinking`, an effort of "none" turns it off, and any other turns it on."""
+    if thinking is None and not effort:
+        return {}
+    if thinking is None:
+        thinking = effort != "none"
+    variables: Variables = {"enable_thinking": thinking}
+    if switch == "reasoning_effort":
+        effort = (effort or "high") if thinking else "none"
+    elif switch:
+        variables[switch] = thinking
+        if effort == "none":
+            effort = None  # the switch has said it, and some templates refuse the word
+    if effort:
+        variables["reasoning_effort"] = effort
+    return variables

@@ -63,8 +63,8 @@ def arguments_schema(tool: Tool) -> Schema:
         return _NO_ARGUMENTS
     schema = {"type": "object", **parameters}
     schema.pop("$schema", None)
-    extends_definitions = any(map(_has_parts, _subschemas(schema)))
-    closed: Schema = _closed(schema, is_part=False, extends_definitions=extends_definitions)
+    extends_definitions = any(map(_is_combined, _subschemas(schema)))
+    closed: Schema = _closed(schema, is_partial=False, extends_definitions=extends_definitions)
     return closed
 
 
@@ -74,12 +74,12 @@ def _constrains(keyword: str, value: object) -> bool:
     return keyword not in _INERT_KEYWORDS
 
 
-def _has_parts(schema: Schema) -> bool:
+def _is_combined(schema: Schema) -> bool:
     """Whether several schemas describe one object. Closing one would forbid the others' keys."""
-    parts = [keyword in schema for keyword in ("$ref", *_BRANCHES)]
-    parts.append("properties" in schema or "required" in schema)
+    describers = [keyword in schema for keyword in ("$ref", *_BRANCHES)]
+    describers.append("properties" in schema or "required" in schema)
     all_of = schema.get("allOf")
-    return sum(parts) > 1 or (isinstance(all_of, list) and len(all_of) > 1)
+    return sum(describers) > 1 or (isinstance(all_of, list) and len(all_of) > 1)
 
 
 def _subschemas(value: object) -> Iterator[Schema]:
@@ -94,25 +94,25 @@ def _subschemas(value: object) -> Iterator[Schema]:
             waiting += item
 
 
-def _closed(schema: Any, *, is_part: bool, extends_definitions: bool) -> Any:
-    def close(inner: Any, is_part: bool = False) -> Any:
-        return _closed(inner, is_part=is_part, extends_definitions=extends_definitions)
+def _closed(schema: Any, *, is_partial: bool, extends_definitions: bool) -> Any:
+    def close(inner: Any, is_partial: bool = False) -> Any:
+        return _closed(inner, is_partial=is_partial, extends_definitions=extends_definitions)
 
     if isinstance(schema, list):
-        return [close(item, is_part) for item in schema]
+        return [close(item, is_partial) for item in schema]
     if not isinstance(schema, dict):
         return schema
-    is_part = is_part or _has_parts(schema)
+    is_partial = is_partial or _is_combined(schema)
     closed = dict(schema)
     for keyword, value in schema.items():
         if keyword in ("properties", *_DEFINITIONS) and isinstance(value, dict):
-            may_be_part = extends_definitions and keyword != "properties"
-            closed[keyword] = {name: close(inner, may_be_part) for name, inner in value.items()}
+            may_be_partial = extends_definitions and keyword != "properties"
+            closed[keyword] = {name: close(inner, may_be_partial) for name, inner in value.items()}
         elif keyword in _BRANCHES:
-            closed[keyword] = close(value, is_part)
+            closed[keyword] = close(value, is_partial)
         elif keyword in ("items", "prefixItems", "additionalProperties"):
             closed[keyword] = close(value)
-    if not is_part and _lists_all_its_keys(schema):
+    if not is_partial and _lists_all_its_keys(schema):
         closed["additionalProperties"] = False
     return closed
 

@@ -14,8 +14,7 @@ _ENDPOINT_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES
 def start_tracing(settings: GatewaySettings) -> "Tracing | None":
     if not _is_wanted(settings):
         return None
-    from gateway.tracing.export import open_provider
-    from gateway.tracing.spans import Tracing
+    from gateway.tracing.spans import Tracing, open_provider
 
     return Tracing(open_provider(settings))
 
@@ -23,7 +22,7 @@ def start_tracing(settings: GatewaySettings) -> "Tracing | None":
 def check_tracing(settings: GatewaySettings) -> None:
     """Raises Fatal if `start_tracing` would."""
     if _is_wanted(settings):
-        from gateway.tracing.export import open_provider
+        from gateway.tracing.spans import open_provider
 
         open_provider(settings).shutdown()
 

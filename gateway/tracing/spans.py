@@ -3,20 +3,30 @@
 None has a prompt, an output or an error's message, which could quote either.
 """
 
+import logging
+import os
 import time
 from collections.abc import Iterator, Mapping
+from importlib.metadata import version
 from typing import Any
+from urllib.parse import urlsplit
 
 import anyio
 from opentelemetry.context import Context
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+from opentelemetry.util.re import parse_env_headers
 
 from gateway.dispatch.output import RequestOutput
 from gateway.dispatch.request import LiveRequest
 from gateway.dispatch.timeline import Stretch, Timeline
+from gateway.settings import GatewaySettings
 from readiness.records import Intent
+from tidegate.runtime.lifetime import Fatal
 from tidegate.runtime.threads import in_thread
 
 _FLUSH_SECONDS = 2
@@ -25,6 +35,10 @@ _TRACE_HEADERS = (b"traceparent", b"tracestate")
 _CHAT_PATHS = ("/v1/chat/completions", "/v1/responses", "/v1/messages")
 
 Attributes = dict[str, Any]
+
+log = logging.getLogger("tidegate.tracing")
+
+_PROTOCOL_VARIABLES = ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
 
 
 class Tracing:
@@ -170,3 +184,34 @@ def _phases(timeline: Timeline, ended_at: float) -> Iterator[tuple[str, Stretch,
         name = "requeue" if move.cause == "requeued" else "failover"
         gap = Stretch(move.left_at, move.resumed_at or ended_at, move.worker)
         yield name, gap, {"tidegate.move.cause": move.cause}
+
+
+def open_provider(settings: GatewaySettings) -> TracerProvider:
+    """It sends spans by OTLP over HTTP from a thread, and drops them if the collector is away."""
+    protocol = next(filter(None, map(os.environ.get, _PROTOCOL_VARIABLES)), "http/protobuf")
+    if protocol != "http/protobuf":
+        log.warning(f"traces go as http/protobuf, usually to port 4318, and not as {protocol}")
+    endpoint = settings.otlp_traces_endpoint
+    if endpoint and not urlsplit(endpoint).path.strip("/"):
+        endpoint = f"{endpoint.rstrip('/')}/v1/traces"
+
+    ours = {
+        "service.name": "tidegate",
+        "service.version": version("tidegate"),
+        "tidegate.fleet": settings.fleet,
+    }
+    logging.getLogger(parse_env_headers.__module__).addFilter(_hide_header)
+    resource = Resource.create(ours).merge(OTELResourceDetector().detect())
+    try:
+        provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+        provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(endpoint)))
+    except ValueError as error:
+        raise Fatal(f"an OTEL_ variable is wrong: {error}") from None
+    return provider
+
+
+def _hide_header(warning: logging.LogRecord) -> bool:
+    """The SDK would quote a malformed header, which usually holds the collector's key."""
+    warning.msg = "a header in an OTEL_ variable is not name=value, URL-encoded, and is left out"
+    warning.args = ()
+    return True

@@ -22,7 +22,7 @@ from tidegate.protocol.model import ModelCard
 QUESTION = {"role": "user", "content": "What now?"}
 
 
-class Refused(Exception):
+class GrammarRefused(Exception):
     """By the worker."""
 
 
@@ -111,7 +111,7 @@ class ScriptedModel:
         grammar = sequence.sampling.grammar
         refusal = asyncio.run(self._grammars.constrain(scheduler, [sequence], grammar))
         if refusal:
-            raise Refused(refusal.message)
+            raise GrammarRefused(refusal.message)
 
         def allowed(output):
             mask = np.frombuffer(matchers[0].allowed(output), np.uint8)

@@ -78,10 +78,6 @@ class Submit:
     # It has changed queues often enough, so a `GiveBack` passes it over.
     no_requeue: Annotated[bool, Field(alias="stays")] = False
 
-    @property
-    def stays(self) -> bool:
-        return self.no_requeue
-
 
 @dataclass(frozen=True, slots=True)
 class End:
@@ -114,7 +110,6 @@ class GiveBack:
     choices: int
 
 
-Source = HandOff
 Command = Submit | End | HandOff | GiveBack
 
 

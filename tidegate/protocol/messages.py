@@ -105,8 +105,6 @@ class Acknowledged:
     number: int
 
 
-Beat = Heartbeat
-Refused = SubmitRefused
 Message = (
     NewIntent
     | Heartbeat

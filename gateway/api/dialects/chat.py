@@ -7,21 +7,21 @@ from typing import Annotated, Any, Literal
 
 from pydantic import PlainValidator
 
-from gateway.api.dialect import Dialect, ParsedBody
-from gateway.api.dialects.choices_reply import ChoicesReply, Json, ReplyOptions, finish_reason
+from gateway.api.dialect import Dialect, Json, ParsedBody
+from gateway.api.dialects.choices_reply import ChoicesReply, ReplyOptions, finish_reason
 from gateway.api.dialects.lazy_json import lazy_if_long
 from gateway.api.validation import constraints
 from gateway.api.validation.bodies import Count, Positive, bad, validate
 from gateway.api.validation.chat_messages import ConversationFields, Messages, as_conversation
 from gateway.api.validation.conversation import conversation_request
 from gateway.api.validation.fields import OpenAIFields
-from gateway.api.validation.unknown_fields import check_unknown_fields
-from gateway.api.validation.unsupported_fields import (
+from gateway.api.validation.unknown_fields import (
     ANYWHERE,
     IN_CONVERSATIONS,
     Unsupported,
     UnsupportedFields,
     all_of,
+    check_unknown_fields,
 )
 from gateway.api.validation.validator import Catalog, check_at_most, or_default
 from gateway.text.event_buffer import ANSWER, THOUGHT
@@ -86,7 +86,6 @@ def parse(body: bytes, catalog: Catalog) -> ParsedBody:
     request = conversation_request(
         conversation,
         fields,
-        fields,
         validator,
         max_tokens=fields.max_completion_tokens or fields.max_tokens,
         logprobs=(fields.top_logprobs or 0) if fields.logprobs else None,
@@ -117,13 +116,13 @@ class ChatReply(ChoicesReply):
             entry["token_ids"] = []
         return entry
 
-    def text_entry(self, index: int, text: object, part: int = ANSWER) -> Json:
-        if part == ANSWER:
+    def text_entry(self, index: int, text: object, section: int = ANSWER) -> Json:
+        if section == ANSWER:
             return _bare_entry(index, {"content": text})
-        if part == THOUGHT:
+        if section == THOUGHT:
             return _bare_entry(index, _reasoning(text))
         return _bare_entry(
-            index, {"tool_calls": [{"index": part, "function": {"arguments": text}}]}
+            index, {"tool_calls": [{"index": section, "function": {"arguments": text}}]}
         )
 
     def entry(self, delta: Delta) -> Json | None:
@@ -136,8 +135,10 @@ class ChatReply(ChoicesReply):
         entry["finish_reason"] = finish_reason(delta)
         if self.options.token_ids:
             entry["token_ids"] = delta.tokens
-        has_news = delta.finish or entry["delta"] or self.has_logprobs or self.options.token_ids
-        return entry if has_news else None
+        says_something = (
+            delta.finish or entry["delta"] or self.has_logprobs or self.options.token_ids
+        )
+        return entry if says_something else None
 
     def about_prompt(self, delta: Delta) -> Json:
         about: Json = {}
@@ -176,8 +177,8 @@ def _reasoning(text: object) -> Json:
 
 
 def _as_delta(delta: Delta) -> Json:
-    parts = _reasoning(delta.reasoning) | {"content": delta.text, "tool_calls": _tool_calls(delta)}
-    return {name: part for name, part in parts.items() if part}
+    fields = _reasoning(delta.reasoning) | {"content": delta.text, "tool_calls": _tool_calls(delta)}
+    return {name: value for name, value in fields.items() if value}
 
 
 def _as_message(delta: Delta) -> Json:

@@ -5,11 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, starmap
-from typing import Any, Self
+from typing import Self
 
 import orjson
 
-from gateway.api.dialect import ReplyContext
+from gateway.api.dialect import Json, ReplyContext
 from gateway.api.dialects.lazy_json import GAP, LazyList, encode, encode_in_pieces
 from gateway.api.validation.fields import OpenAIFields
 from gateway.text.choice import Choice
@@ -17,8 +17,6 @@ from gateway.text.event_buffer import ANSWER
 from gateway.text.events import Delta
 from tidegate.protocol.sampling import Score
 from tidegate.runtime.errors import ApiError
-
-Json = dict[str, Any]
 
 _DONE = b"data: [DONE]\n\n"
 
@@ -51,7 +49,7 @@ class _TextChunk:
     """A rendered chunk, cut at each place where its text belongs."""
 
     version: str | None
-    part: int
+    section: int
     pieces: list[bytes]
 
 
@@ -97,8 +95,8 @@ class ChoicesReply(ABC):
     def entry(self, delta: Delta) -> Json | None:
         """One item of `choices`. None if a stream has nothing to say yet."""
 
-    def text_entry(self, index: int, text: object, part: int = ANSWER) -> Json | None:
-        """What `entry` gives for a delta that only adds to `part`. None if it shows no text."""
+    def text_entry(self, index: int, text: object, section: int = ANSWER) -> Json | None:
+        """What `entry` gives for a delta that only adds to `section`. None if it shows no text."""
         return None
 
     def opening_entry(self, index: int) -> Json | None:
@@ -156,11 +154,11 @@ class ChoicesReply(ABC):
 
     def next_events(self, choice: Choice) -> bytes:
         """Nearly every token only adds text, so that chunk is rendered once and then filled in."""
-        part = choice.steady_part
-        if part is not None and self._shows_only_text:
+        section = choice.steady_section
+        if section is not None and self._shows_only_text:
             chunk = self._text_chunks.get(choice.index)
-            if not chunk or chunk.version != choice.version or chunk.part != part:
-                chunk = self._render_text_chunk(choice, part)
+            if not chunk or chunk.version != choice.version or chunk.section != section:
+                chunk = self._render_text_chunk(choice, section)
             if chunk:
                 text = choice.take_text()
                 return orjson.dumps(text).join(chunk.pieces) if text else b""
@@ -208,12 +206,12 @@ class ChoicesReply(ABC):
             return _event(b"".join(encode_in_pieces(chunk)))
         return _event(encode(chunk))
 
-    def _render_text_chunk(self, choice: Choice, part: int) -> _TextChunk | None:
-        entry = self.text_entry(choice.index, GAP, part)
+    def _render_text_chunk(self, choice: Choice, section: int) -> _TextChunk | None:
+        entry = self.text_entry(choice.index, GAP, section)
         if not entry:
             return None
         pieces = self._chunk(choice.label, entry).split(b"\0")
-        self._text_chunks[choice.index] = _TextChunk(choice.version, part, pieces)
+        self._text_chunks[choice.index] = _TextChunk(choice.version, section, pieces)
         return self._text_chunks[choice.index]
 
     def _prompt_position(self, token: int, score: Score) -> Json:

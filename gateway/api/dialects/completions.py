@@ -7,17 +7,13 @@ from typing import Annotated
 
 from pydantic import PlainValidator
 
-from gateway.api.dialect import Dialect, ParsedBody, ReplyContext
-from gateway.api.dialects.choices_reply import ChoicesReply, Json, ReplyOptions, finish_reason
+from gateway.api.dialect import Dialect, Json, ParsedBody, ReplyContext
+from gateway.api.dialects.choices_reply import ChoicesReply, ReplyOptions, finish_reason
 from gateway.api.dialects.lazy_json import lazy_if_long
 from gateway.api.validation import constraints
 from gateway.api.validation.bodies import Count, bad, validate
 from gateway.api.validation.fields import OpenAIFields, as_token_ids
-from gateway.api.validation.named_tokens import with_named_tokens
-from gateway.api.validation.unknown_fields import check_unknown_fields
-from gateway.api.validation.unsupported_fields import (
-    ANYWHERE,
-)
+from gateway.api.validation.unknown_fields import ANYWHERE, check_unknown_fields
 from gateway.api.validation.validator import (
     Catalog,
     Validator,
@@ -27,9 +23,9 @@ from gateway.api.validation.validator import (
     text_options,
 )
 from gateway.text.codec import Codec
+from gateway.text.detokenizer import Detokenizer
 from gateway.text.event_buffer import ANSWER
 from gateway.text.events import Delta
-from gateway.text.offsets import TokenPlacer, token_name
 from tidegate.protocol.sampling import Score
 
 _DEFAULT_MAX_TOKENS = 16
@@ -90,7 +86,7 @@ def parse(body: bytes, catalog: Catalog) -> ParsedBody:
     sampling = validator.sampling(
         fields, constraint, max_tokens=max_tokens, logprobs=fields.logprobs
     )
-    sampling = with_named_tokens(sampling, fields.logprob_token_ids, validator)
+    sampling = validator.with_named_tokens(sampling, fields.logprob_token_ids)
     if fields.echo and fields.logprobs is not None:
         alternatives = max(fields.logprobs, fields.prompt_logprobs or 0)
         sampling = replace(sampling, prompt_logprobs=alternatives)
@@ -134,7 +130,7 @@ def _echo(
         return _Echo(str(prompt) if is_text else codec.decode(tokens, skip_special_tokens=False))
     # The text is made from the tokens, so that the two agree even if the tokenizer normalises.
     written = _written_by_caller(prompt, len(tokens), fields, codec)
-    placer = TokenPlacer(codec, codec.detokenizer([], skip_special_tokens=False))
+    placer = _TokenPlacer(codec, codec.detokenizer([], skip_special_tokens=False))
     pieces = []
     offsets = []
     names = []
@@ -144,7 +140,7 @@ def _echo(
             pieces.append(text)
         else:
             offset = placer.length
-            name = token_name(codec, token)
+            name = _readable_name(codec, token)
         offsets.append(offset)
         names.append(name)
     return _Echo("".join(pieces), offsets, names, fields.logprobs)
@@ -161,19 +157,50 @@ def _written_by_caller(
     return range(0 if has_own_prefix else len(prefix), tokens - len(suffix))
 
 
+class _TokenPlacer:
+    """Finds where each token lies in a text, by a detokenizer like the one that made it."""
+
+    def __init__(self, codec: Codec, detokenizer: Detokenizer, start: int = 0) -> None:
+        self.length = start  # of the text so far
+        self._codec = codec
+        self._detokenizer = detokenizer
+
+    def place(self, token: int) -> tuple[int, str, str]:
+        """Its offset in characters, its name, and the text that it completes.
+
+        A character that spans several tokens counts in the first of them. A hidden token has its
+        name, but takes no room.
+        """
+        offset = self.length + self._detokenizer.within_character
+        text = self._detokenizer.push(token)
+        self.length += len(text)
+        name = _readable_name(self._codec, token)
+        lost_its_space = name == " " + text  # as a text's first token does under SentencePiece
+        return offset, text if lost_its_space else name, text
+
+
+def _readable_name(codec: Codec, token: int) -> str:
+    """A piece of a character is spelled as OpenAI does, since many of them would read alike."""
+    data = codec.token_bytes(token)
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
 class CompletionReply(ChoicesReply):
     def __init__(
         self, options: ReplyOptions, echo: list[_Echo] | None, context: ReplyContext
     ) -> None:
         super().__init__(options, context)
         self._echo = echo  # by prompt
-        self._placers: dict[int, TokenPlacer] = {}  # by choice
+        self._placers: dict[int, _TokenPlacer] = {}  # by choice
         self._text_lengths: dict[int, int] = {}  # likewise
 
     def envelope(self, version: str) -> Json:
         return self.openai_envelope("text_completion", version)
 
-    def text_entry(self, index: int, text: object, part: int = ANSWER) -> Json:
+    def text_entry(self, index: int, text: object, section: int = ANSWER) -> Json:
         return {"index": index, "text": text, "logprobs": None, "finish_reason": None}
 
     def entry(self, delta: Delta) -> Json | None:
@@ -232,7 +259,9 @@ class CompletionReply(ChoicesReply):
 
     def _alternative_name(self, token: int) -> str:
         return (
-            self.token_name(token) if self.options.tokens_as_ids else token_name(self.codec, token)
+            self.token_name(token)
+            if self.options.tokens_as_ids
+            else _readable_name(self.codec, token)
         )
 
     def _place(self, delta: Delta, text_length: int) -> tuple[list[int], list[str]]:
@@ -242,7 +271,7 @@ class CompletionReply(ChoicesReply):
             prompt = self.request.prompts[delta.prompt]
             detokenizer = self.request.text.detokenizer(prompt, self.codec)
             start = len(self._echo[delta.prompt].text) if self._echo else 0
-            self._placers[delta.index] = TokenPlacer(self.codec, detokenizer, start)
+            self._placers[delta.index] = _TokenPlacer(self.codec, detokenizer, start)
         length = self._text_lengths.get(delta.index, 0) + text_length
         self._text_lengths[delta.index] = length
         offsets = []

@@ -3,20 +3,25 @@
 from functools import partial
 from typing import Literal
 
-from gateway.api.dialect import Dialect, ParsedBody, ReplyContext
-from gateway.api.dialects.choices_reply import ChoicesReply, Json, ReplyOptions, finish_reason
+from gateway.api.dialect import Dialect, Json, ParsedBody, ReplyContext
+from gateway.api.dialects.choices_reply import ChoicesReply, ReplyOptions, finish_reason
 from gateway.api.dialects.lazy_json import LazyList, lazy_if_long
 from gateway.api.validation import constraints
 from gateway.api.validation.bodies import Count, bad, validate
 from gateway.api.validation.fields import Envelope, SamplingFields, TokenIds
-from gateway.api.validation.masks import drops_tokens, with_masks
-from gateway.api.validation.named_tokens import with_named_tokens
-from gateway.api.validation.unknown_fields import check_unknown_fields, refuse_misplaced_fields
-from gateway.api.validation.unsupported_fields import (
+from gateway.api.validation.unknown_fields import (
     ANYWHERE,
     ON_GENERATE_ROUTES,
+    check_unknown_fields,
+    refuse_misplaced_fields,
 )
-from gateway.api.validation.validator import Catalog, Validator, check_at_most, text_options
+from gateway.api.validation.validator import (
+    Catalog,
+    Validator,
+    check_at_most,
+    drops_tokens,
+    text_options,
+)
 from gateway.text.events import Delta
 from gateway.valid_request import ValidRequest
 from tidegate.protocol.sampling import Score
@@ -41,7 +46,7 @@ def parse(body: bytes, catalog: Catalog) -> ParsedBody:
     params = fields.sampling_params or GenerateSampling()
     request, ignored, validator = valid_request(fields, params, catalog)
     if validator.settings.return_sampling_mask and drops_tokens(params, request.sampling):
-        sampling = with_masks(request.sampling, validator.card, "sampling_params")
+        sampling = validator.with_masks(request.sampling, "sampling_params")
         request = request._replace(sampling=sampling)
     options = ReplyOptions(
         stream=bool(fields.stream),
@@ -63,7 +68,7 @@ def valid_request(
     validator = catalog.validator_for(fields.model)
     ignored = check_unknown_fields(fields, _UNSUPPORTED)
     constraint = constraints.of_format(None, params.structured_outputs)
-    # A trainer takes its rollouts for samples of the model itself, unless it has asked otherwise.
+    # A trainer takes its samples for the model's own, unless it has asked otherwise.
     sampling = validator.sampling(
         params,
         constraint,
@@ -71,8 +76,8 @@ def valid_request(
         logprobs=_alternatives(params, validator),
         neutral=True,
     )
-    sampling = with_named_tokens(
-        sampling, params.logprob_token_ids, validator, "sampling_params.logprob_token_ids"
+    sampling = validator.with_named_tokens(
+        sampling, params.logprob_token_ids, "sampling_params.logprob_token_ids"
     )
     request = validator.request(
         fields,

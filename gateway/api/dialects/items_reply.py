@@ -7,18 +7,17 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import orjson
 
-from gateway.api.dialect import ReplyContext
+from gateway.api.dialect import Json, ReplyContext
 from gateway.api.validation.item_fields import ItemFields
 from gateway.text.choice import Choice
 from gateway.text.event_buffer import ANSWER, THOUGHT
 from gateway.text.events import CallDelta, Delta, Event, Finish, Reasoning
 from tidegate.runtime.errors import ApiError
 
-Json = dict[str, Any]
 Kind = Literal["text", "reasoning", "call"]
 
 _KINDS: dict[int, Kind] = {ANSWER: "text", THOUGHT: "reasoning"}
@@ -136,8 +135,8 @@ class ItemsReply(ABC):
 
     def next_events(self, choice: Choice) -> bytes:
         item = self._open
-        part = choice.steady_part
-        if item and part is not None and item.kind == _KINDS.get(part, "call"):
+        section = choice.steady_section
+        if item and section is not None and item.kind == _KINDS.get(section, "call"):
             text = choice.take_text()
             if not text:
                 return b""

@@ -17,19 +17,20 @@ from gateway.api.validation.fields import (
     StructuredOutputs,
     as_token_ids,
 )
-from gateway.api.validation.masks import drops_tokens, with_masks
-from gateway.api.validation.unknown_fields import check_unknown_fields, refuse_misplaced_fields
-from gateway.api.validation.unsupported_fields import (
+from gateway.api.validation.unknown_fields import (
     ANYWHERE,
     ON_GENERATE_ROUTES,
     Unsupported,
     UnsupportedFields,
+    check_unknown_fields,
+    refuse_misplaced_fields,
 )
 from gateway.api.validation.validator import (
     Catalog,
     Validator,
     blaming,
     check_at_most,
+    drops_tokens,
     text_options,
 )
 from tidegate.protocol.sampling import Sampling
@@ -119,7 +120,7 @@ def parse(body: bytes, catalog: Catalog) -> ParsedBody:
     )
     shown = _what_to_show(fields, params, sampling)
     if (shown.masks or shown.flat_masks) and sampling.temperature:
-        sampling = with_masks(sampling, validator.card, "return_sampling_mask")
+        sampling = validator.with_masks(sampling, "return_sampling_mask")
         if shown.masks:
             sampling = _with_masks_logprobs(sampling, shown, validator)
     request = validator.request(

@@ -3,12 +3,11 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import repeat
-from typing import Any
 
 import numpy as np
 import orjson
 
-from gateway.api.dialect import ReplyContext
+from gateway.api.dialect import Json, ReplyContext
 from gateway.api.dialects.lazy_json import LazyList, encode, encode_in_pieces
 from gateway.text.choice import Choice
 from gateway.text.events import Delta
@@ -16,7 +15,6 @@ from tidegate.protocol.masks import Mask, encode_mask
 from tidegate.protocol.sampling import Score
 from tidegate.runtime.errors import ApiError
 
-Json = dict[str, Any]
 Row = tuple[float | None, int, str | None]  # a logprob, its token, and perhaps that token's text
 
 

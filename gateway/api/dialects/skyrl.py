@@ -8,12 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from gateway.api.dialect import Dialect, ParsedBody, ReplyContext
+from gateway.api.dialect import Dialect, Json, ParsedBody, ReplyContext
 from gateway.api.dialects import generate
-from gateway.api.dialects.choices_reply import Json, ReplyOptions, finish_reason
+from gateway.api.dialects.choices_reply import ReplyOptions, finish_reason
 from gateway.api.dialects.lazy_json import lazy_if_long
 from gateway.api.validation.bodies import bad, validate
-from gateway.api.validation.masks import with_masks
 from gateway.api.validation.validator import Catalog
 from gateway.text.events import Delta
 from tidegate.protocol.masks import Mask
@@ -54,7 +53,7 @@ def parse(body: bytes, catalog: Catalog) -> ParsedBody:
     if top_k:
         if not request.sampling.temperature:  # also if the one given is too small to sample at
             raise bad("return_sample_support", "needs a temperature that is not greedy")
-        sampling = with_masks(request.sampling, validator.card, "return_sample_support")
+        sampling = validator.with_masks(request.sampling, "return_sample_support")
         request = request._replace(sampling=sampling)
     options = ReplyOptions(
         stream=False,

@@ -66,6 +66,10 @@ def bad(param: str | None, problem: str, code: str | None = None) -> ApiError:
     return ApiError(400, f"{param}: {problem}" if param else problem, param, code)
 
 
+def unsupported(param: str, advice: str) -> ApiError:
+    return bad(param, f"not supported; {advice}", "unsupported_parameter")
+
+
 def load_json(body: bytes, max_depth: int) -> dict[str, Any]:
     try:
         # Windows PowerShell saves text as UTF-16.

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import orjson
 from pydantic import Field, PlainValidator
 
-from gateway.api.validation.bodies import Body, FailFast, bad
+from gateway.api.validation.bodies import Body, bad
 from gateway.api.validation.conversation import Conversation, PastCall, Turn
 
 
@@ -53,10 +53,10 @@ class Message(Body):
     tool_call_id: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: Annotated[list[ToolCall], FailFast] | None = None
+    tool_calls: list[ToolCall] | None = None
 
 
-Messages = Annotated[list[Message], Field(min_length=1, fail_fast=True)]
+Messages = Annotated[list[Message], Field(min_length=1)]
 
 
 class Function(Body):
@@ -72,7 +72,7 @@ class Tool(Body):
 
 
 class ConversationFields(Body):
-    tools: Annotated[list[Tool], FailFast] | None = None
+    tools: list[Tool] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     add_special_tokens: bool | None = None

@@ -1,11 +1,11 @@
-"""What a request demands of its output's form: a grammar to follow, and parts to look for."""
+"""What a request demands of its output's form: a grammar to follow, and how to parse it."""
 
 from dataclasses import dataclass, replace
 from typing import Any
 
 import orjson
 
-from gateway.api.validation.bodies import bad
+from gateway.api.validation.bodies import bad, unsupported
 from gateway.api.validation.fields import ResponseFormat, StructuredOutputs
 from gateway.text.choice import TextOptions
 from gateway.text.parsing.options import ParseOptions
@@ -65,8 +65,7 @@ def _of_response_format(format: ResponseFormat) -> Constraint:
 def _grammars_of(outputs: StructuredOutputs) -> list[GrammarSource]:
     for name, value in outputs.other_fields.items():
         if value:
-            problem = "not supported; use json, regex or choice"
-            raise bad(f"structured_outputs.{name[:80]}", problem, "unsupported_parameter")
+            raise unsupported(f"structured_outputs.{name[:80]}", "use json, regex or choice")
     grammars: list[GrammarSource] = []
     if isinstance(outputs.json_schema, str):
         grammars.append(("json", outputs.json_schema))

@@ -5,14 +5,18 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gateway.api.validation.constraints import Constraint
-from gateway.api.validation.fields import Envelope, SamplingFields
-from gateway.api.validation.named_tokens import with_named_tokens
-from gateway.api.validation.turn_constraints import Offer, of_turn, offer_of
-from gateway.api.validation.validator import Validator, blaming, or_default, text_options
+from gateway.api.validation.fields import V1Fields
+from gateway.api.validation.turn_constraints import CallRules, call_rules, of_turn
+from gateway.api.validation.validator import (
+    Validator,
+    blaming,
+    or_default,
+    text_options,
+)
 from gateway.text.formats import HARMONY, ThoughtFormat
 from gateway.text.parsing.options import ParseOptions, Start
 from gateway.text.past_turns import with_tools_described
-from gateway.text.thinking_switch import thinking_variables
+from gateway.text.template_samples import thinking_variables
 from gateway.text.tool_schema import Tool
 from gateway.valid_request import ValidRequest
 
@@ -58,8 +62,7 @@ class Conversation:
 
 def conversation_request(
     conversation: Conversation,
-    envelope: Envelope,
-    fields: SamplingFields,
+    fields: V1Fields,
     validator: Validator,
     *,
     max_tokens: int | None,
@@ -67,16 +70,16 @@ def conversation_request(
     logprob_token_ids: list[int] | None = None,
 ) -> ValidRequest:
     """Raises ApiError."""
-    offer = _offer(conversation, validator)
-    prompt = _prompt(conversation, offer, validator, validator.card.max_model_len)
+    rules = _call_rules(conversation, validator)
+    prompt = _prompt(conversation, rules, validator, validator.card.max_model_len)
     thinking = _thinking(conversation, prompt, validator)
-    constraint = of_turn(thinking, offer, conversation.format, validator)
+    constraint = of_turn(thinking, rules, conversation.format, validator)
     sampling = validator.sampling(fields, constraint, max_tokens=max_tokens, logprobs=logprobs)
-    sampling = with_named_tokens(sampling, logprob_token_ids, validator)
+    sampling = validator.with_named_tokens(sampling, logprob_token_ids)
     if constraint.fallback:
         sampling = replace(sampling, fallback=constraint.fallback)
     return validator.request(
-        envelope,
+        fields,
         fields,
         prompts=[prompt],
         prompt_param=conversation.param,
@@ -90,22 +93,22 @@ def conversation_prompt(conversation: Conversation, validator: Validator, limit:
     """The tokens that `conversation_request` would send. Raises ApiError past `limit` of them."""
     # To count tokens, nobody has to be able to read the model's calls.
     automatic = conversation.tool_choice == validator.settings.tool_call_parser == "auto"
-    offer = None if automatic else _offer(conversation, validator)
-    return _prompt(conversation, offer, validator, limit)
+    rules = None if automatic else _call_rules(conversation, validator)
+    return _prompt(conversation, rules, validator, limit)
 
 
-def _offer(conversation: Conversation, validator: Validator) -> Offer | None:
+def _call_rules(conversation: Conversation, validator: Validator) -> CallRules | None:
     tools = [Tool.of(tool) for tool in conversation.tools]
-    return offer_of(tools, conversation.tool_choice, conversation.parallel_calls, validator)
+    return call_rules(tools, conversation.tool_choice, conversation.parallel_calls, validator)
 
 
 def _prompt(
-    conversation: Conversation, offer: Offer | None, validator: Validator, limit: int
+    conversation: Conversation, rules: CallRules | None, validator: Validator, limit: int
 ) -> list[int]:
     continues = conversation.continues_last_turn
     messages = [_for_template(turn) for turn in conversation.turns]
-    if offer and messages and not validator.codec.shows_tools:
-        messages = with_tools_described(messages, conversation.tools, offer.format.example)
+    if rules and messages and not validator.codec.shows_tools:
+        messages = with_tools_described(messages, conversation.tools, rules.format.example)
     switch = validator.codec.thinking_switch
     variables = thinking_variables(switch, conversation.thinking, conversation.effort)
     with blaming(conversation.param):

@@ -4,15 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainValidator
 
-from gateway.api.validation.bodies import (
-    AllowsFloat,
-    Body,
-    Count,
-    FailFast,
-    Int64,
-    Positive,
-    as_int_if_whole,
-)
+from gateway.api.validation.bodies import AllowsFloat, Body, Count, Int64, Positive, as_int_if_whole
 
 LONGEST_VERSION = 256
 
@@ -61,7 +53,7 @@ class StructuredOutputs(Body):
     json_schema: dict[str, Any] | str | None = Field(None, alias="json")
     json_object: bool | None = None
     regex: str | None = None
-    choice: Annotated[list[str], FailFast] | None = None
+    choice: list[str] | None = None
 
 
 class SamplingFields(Body):

@@ -4,17 +4,16 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from gateway.api.validation import constraints
-from gateway.api.validation.bodies import bad
+from gateway.api.validation.bodies import bad, unsupported
 from gateway.api.validation.constraints import Constraint
 from gateway.api.validation.conversation import PastCall, Turn
 from gateway.api.validation.fields import V1Fields
-from gateway.api.validation.unsupported_fields import (
+from gateway.api.validation.unknown_fields import (
     ANYWHERE,
     IN_CONVERSATIONS,
     UnsupportedFields,
     all_of,
 )
-from tidegate.runtime.errors import ApiError
 
 T = TypeVar("T")
 
@@ -42,10 +41,6 @@ class ItemFields(V1Fields):
         if own.grammar and other.grammar:
             raise bad("structured_outputs", f"give either this or {own.param}")
         return own if own.grammar else other
-
-
-def unsupported(param: str, advice: str) -> ApiError:
-    return bad(param, f"not supported; {advice}", "unsupported_parameter")
 
 
 def required(value: T | None, param: str) -> T:

@@ -16,8 +16,8 @@ from tidegate.protocol.sampling import Fallback, GrammarSource
 
 
 @dataclass(frozen=True, slots=True)
-class Offer:
-    """The tools that the model may call in this turn."""
+class CallRules:
+    """Which tools the model may call in this turn, and how."""
 
     tools: list[Tool]
     format: CallFormat
@@ -28,22 +28,22 @@ class Offer:
         return self.format == FORCED_CALLS
 
 
-def offer_of(
+def call_rules(
     tools: list[Tool], choice: str | dict[str, str], parallel: bool, validator: Validator
-) -> Offer | None:
+) -> CallRules | None:
     """`choice` is "none", "auto", "required" or {"name": ...}."""
     if choice == "none" or (choice == "auto" and not tools):
         return None
     if choice == "auto":
-        return Offer(tools, _own_format(validator), parallel)
+        return CallRules(tools, _own_format(validator), parallel)
     if isinstance(choice, dict):
         named = [tool for tool in tools if tool.name == choice["name"]]
         if not named:
             raise bad("tool_choice", f"the function {choice['name'][:80]!r} is not among the tools")
-        return Offer(named[:1], FORCED_CALLS, parallel=False)
+        return CallRules(named[:1], FORCED_CALLS, parallel=False)
     if not tools:
         raise bad("tool_choice", '"required" needs tools')
-    return Offer(tools, FORCED_CALLS, parallel)
+    return CallRules(tools, FORCED_CALLS, parallel)
 
 
 def _own_format(validator: Validator) -> CallFormat:
@@ -63,24 +63,24 @@ def _own_format(validator: Validator) -> CallFormat:
 
 
 def of_turn(
-    thinking: ParseOptions, offer: Offer | None, answer: Constraint, validator: Validator
+    thinking: ParseOptions, rules: CallRules | None, answer: Constraint, validator: Validator
 ) -> Constraint:
     """`thinking` says what is to be done about thoughts, and `answer` is the caller's format."""
-    if offer and offer.forced:
+    if rules and rules.forced:
         # There is no answer then, and so nothing for a format to apply to.
-        strict = any(tool.strict for tool in offer.tools)
-        schema = required_schema(offer.tools, parallel=offer.parallel)
+        strict = any(tool.strict for tool in rules.tools)
+        schema = required_schema(rules.tools, parallel=rules.parallel)
         answer = Constraint(json_grammar(schema, strict=strict), "tools", exact=True)
     parsing = thinking
     if answer.grammar:
         parsing = replace(parsing, answer_grammar="json" if answer.grammar[0] == "json" else "text")
-    if offer:
+    if rules:
         with blaming("tools"):
-            types = {tool.name: _types(tool, offer.format) for tool in offer.tools}
-        parsing = replace(parsing, tools=ToolOptions(offer.format, types, offer.parallel))
-    constraint = replace(answer, parsing=parsing if parsing.thoughts or offer else None)
+            types = {tool.name: _types(tool, rules.format) for tool in rules.tools}
+        parsing = replace(parsing, tools=ToolOptions(rules.format, types, rules.parallel))
+    constraint = replace(answer, parsing=parsing if parsing.thoughts or rules else None)
 
-    tools = _tools_in_grammar(offer, answer)
+    tools = _tools_in_grammar(rules, answer)
     has_frame = parsing.thoughts or parsing.in_messages
     needs_frame = answer.grammar and has_frame and parsing.start in ("turn", "thought")
     if not tools and not needs_frame:
@@ -88,9 +88,9 @@ def of_turn(
     param = "tools" if any(tool.strict for tool in tools) else answer.param or "tools"
     writer = GrammarWriter(validator.codec.control_tokens, validator.settings.max_grammar_size)
     with blaming(param):
-        only_calls = offer and offer.forced and tools
+        only_calls = rules and rules.forced and tools
         grammar = turn_grammar(writer, parsing, None if only_calls else answer.grammar, tools)
-    fallback = _fallback(parsing, offer, answer.grammar)
+    fallback = _fallback(parsing, rules, answer.grammar)
     return replace(constraint, grammar=grammar, param=param, fallback=fallback)
 
 
@@ -102,21 +102,21 @@ def _types(tool: Tool, format: CallFormat) -> dict[str, Types]:
     return {each.key: each.types for each in strict_arguments(tool, format.after_value)}
 
 
-def _tools_in_grammar(offer: Offer | None, answer: Constraint) -> list[Tool]:
+def _tools_in_grammar(rules: CallRules | None, answer: Constraint) -> list[Tool]:
     """The tools whose calls need rules of their own."""
-    if not offer:
+    if not rules:
         return []
-    strictness = {tool.strict for tool in offer.tools}
-    if offer.forced:
+    strictness = {tool.strict for tool in rules.tools}
+    if rules.forced:
         # One schema holds them all, but it is either strict or lenient as a whole.
-        return offer.tools if len(strictness) > 1 else []
-    return offer.tools if answer.grammar or True in strictness else []
+        return rules.tools if len(strictness) > 1 else []
+    return rules.tools if answer.grammar or True in strictness else []
 
 
 def _fallback(
-    parsing: ParseOptions, offer: Offer | None, answer: GrammarSource | None
+    parsing: ParseOptions, rules: CallRules | None, answer: GrammarSource | None
 ) -> Fallback | None:
-    """What the first release did with such a request, unless that would now be misread."""
-    if answer and (parsing.start == "thought" or (offer and not offer.forced)):
+    """For a backend with no Lark: the answer's grammar alone, unless that would be misread."""
+    if answer and (parsing.start == "thought" or (rules and not rules.forced)):
         return None
     return Fallback(answer)

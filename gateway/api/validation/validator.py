@@ -4,7 +4,7 @@ import hashlib
 import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from gateway.api.validation.bodies import bad, load_json
@@ -14,8 +14,7 @@ from gateway.settings import GatewaySettings
 from gateway.text.choice import TextOptions
 from gateway.text.codec import Codec, ServedModel
 from gateway.text.errors import TextError, TooLong
-from gateway.text.prefixes import prefixes_of
-from gateway.valid_request import ScoreLimit, ValidRequest
+from gateway.valid_request import ScoreLimit, ValidRequest, prefixes_of
 from tidegate.protocol.model import ModelCard
 from tidegate.protocol.sampling import Sampling
 from tidegate.runtime.errors import ApiError
@@ -24,6 +23,7 @@ T = TypeVar("T")
 
 _GREEDY_BELOW = 1e-5
 _LONGEST_TOKEN_ID = 11  # digits
+_MOST_NAMED_TOKENS = 128  # as in vLLM
 
 
 @dataclass(slots=True)
@@ -96,6 +96,27 @@ class Validator:
             prompt_logprobs=fields.prompt_logprobs,
             grammar=constraint.grammar,
         )
+
+    def with_named_tokens(
+        self, sampling: Sampling, ids: list[int] | None, param: str = "logprob_token_ids"
+    ) -> Sampling:
+        """vLLM's `logprob_token_ids`, which are scored in place of the likeliest tokens."""
+        if not ids:
+            return sampling
+        if len(ids) > _MOST_NAMED_TOKENS:
+            raise bad(param, f"{len(ids)} ids are more than the limit of {_MOST_NAMED_TOKENS}")
+        self.check_in_vocabulary(param, ids)
+        if sampling.logprobs is None:
+            raise bad(param, "needs logprobs")
+        if not sampling.max_tokens:
+            raise bad(param, "scores only output tokens, so max_tokens must be above 0")
+        distinct = list(dict.fromkeys(ids))
+        return replace(sampling, logprobs=len(distinct), logprob_token_ids=distinct)
+
+    def with_masks(self, sampling: Sampling, param: str) -> Sampling:
+        if self.card.logprobs_mode != "processed_logprobs":
+            raise bad(param, "sampling masks need workers with --logprobs-mode processed_logprobs")
+        return replace(sampling, masks=True)
 
     def request(
         self,
@@ -223,6 +244,13 @@ def text_options(fields: SamplingFields, *, continues_prompt: bool) -> TextOptio
         min_tokens=fields.min_tokens or 0,
         skip_special_tokens=or_default(fields.skip_special_tokens, True),
     )
+
+
+def drops_tokens(params: SamplingFields, sampling: Sampling) -> bool:
+    """Otherwise each mask would be the whole vocabulary, or of no use as the choice is greedy."""
+    asks_top_k = (params.top_k or 0) > 0 or sampling.top_k  # even one beyond the vocabulary
+    drops = asks_top_k or sampling.top_p < 1 or sampling.min_p or sampling.grammar
+    return bool(drops and sampling.temperature)
 
 
 def _too_long(param: str, excess: str, limit: int) -> ApiError:

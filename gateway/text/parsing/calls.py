@@ -37,4 +37,4 @@ class CallReader(ABC):
         if self._buffer.calls and not self.tools.parallel:
             return discard
         self._buffer.begin_call(name)
-        return self._buffer.add_to_part
+        return self._buffer.add_to_section

@@ -21,7 +21,7 @@ from tests.gateway.text.test_families import (
     possible_turn,
     rendered_turn,
 )
-from tests.support.scripted_model import Refused, ScriptedModel, published_model, tool
+from tests.support.scripted_model import GrammarRefused, ScriptedModel, published_model, tool
 from tidegate.protocol.model import TokenizerFiles
 from tidegate.runtime.errors import ApiError
 
@@ -201,7 +201,7 @@ def test_a_keyword_that_cannot_be_enforced_is_refused_only_if_strict(
         {"response_format": in_schema(schema, strict=True)},
         {"tools": strict_tools, "tool_choice": "required"},
     ):
-        with pytest.raises(Refused, match=keyword):
+        with pytest.raises(GrammarRefused, match=keyword):
             model.allowed_after(**body)
 
 

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 import orjson
 from pydantic import BeforeValidator
 
-from gateway.api.validation.bodies import Body, FailFast, bad
+from gateway.api.validation.bodies import Body, bad, unsupported
 from gateway.api.validation.conversation import PastCall, Turn
-from gateway.api.validation.item_fields import TurnsBuilder, required, unsupported
+from gateway.api.validation.item_fields import TurnsBuilder, required
 
 # Claude Code begins its system prompt with a block that is meant for Anthropic's servers. It
 # differs between requests, so in the prompt it would defeat the prefix cache.
@@ -26,7 +26,6 @@ def _as_blocks(value: Any) -> Any:
 
 TextBlocks = Annotated[
     list[TextBlock],
-    FailFast,
     BeforeValidator(_as_blocks, json_schema_input_type=str | list[TextBlock]),
 ]
 
@@ -46,7 +45,6 @@ class BlockMessage(Body):
     role: Literal["system", "user", "assistant"]
     content: Annotated[
         list[ContentBlock],
-        FailFast,
         BeforeValidator(_as_blocks, json_schema_input_type=str | list[ContentBlock]),
     ]
 

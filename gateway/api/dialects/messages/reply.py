@@ -4,7 +4,8 @@ import contextlib
 
 import orjson
 
-from gateway.api.dialects.items_reply import Item, ItemsReply, Json, named_event
+from gateway.api.dialect import Json
+from gateway.api.dialects.items_reply import Item, ItemsReply, named_event
 from gateway.api.dialects.lazy_json import GAP
 from gateway.text.choice import Choice
 from gateway.text.events import Finish

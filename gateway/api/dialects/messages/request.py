@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal
 import orjson
 from pydantic import Field
 
-from gateway.api.dialect import ParsedBody
-from gateway.api.dialects.items_reply import ItemsOptions, Json
+from gateway.api.dialect import Json, ParsedBody
+from gateway.api.dialects.items_reply import ItemsOptions
 from gateway.api.dialects.messages.blocks import BlockMessage, TextBlocks, as_turns
 from gateway.api.dialects.messages.reply import MessagesReply
 from gateway.api.validation import constraints
-from gateway.api.validation.bodies import Body, FailFast, bad, validate
+from gateway.api.validation.bodies import Body, bad, unsupported, validate
 from gateway.api.validation.constraints import Constraint
 from gateway.api.validation.conversation import (
     Conversation,
@@ -24,13 +24,12 @@ from gateway.api.validation.item_fields import (
     ItemFields,
     function_tool,
     required,
-    unsupported,
 )
-from gateway.api.validation.unknown_fields import check_unknown_fields
-from gateway.api.validation.unsupported_fields import (
+from gateway.api.validation.unknown_fields import (
     Unsupported,
     UnsupportedFields,
     all_of,
+    check_unknown_fields,
 )
 from gateway.api.validation.validator import Catalog
 
@@ -88,10 +87,10 @@ class OutputConfig(Body):
 
 
 class MessagesRequest(ItemFields):
-    messages: Annotated[list[BlockMessage], Field(min_length=1, fail_fast=True)]
+    messages: Annotated[list[BlockMessage], Field(min_length=1)]
     system: TextBlocks | None = None
     stop: Strings | None = Field(None, alias="stop_sequences")
-    tools: Annotated[list[MessagesTool], FailFast] | None = None
+    tools: list[MessagesTool] | None = None
     tool_choice: MessagesToolChoice | None = None
     thinking: ThinkingSettings | None = None
     output_config: OutputConfig | None = None
@@ -106,7 +105,7 @@ def parse(body: bytes, catalog: Catalog) -> ParsedBody:
     fields.refuse_chats_fields()
     _refuse_compaction(fields.other_fields.get("context_management"))
     request = conversation_request(
-        _conversation(fields), fields, fields, validator, max_tokens=fields.max_tokens
+        _conversation(fields), fields, validator, max_tokens=fields.max_tokens
     )
     make_reply = partial(MessagesReply, ItemsOptions.of(fields))
     return ParsedBody(request, bool(fields.stream), make_reply, fields.request_id, ignored)

@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
-from gateway.api.validation.bodies import Body, FailFast
+from gateway.api.validation.bodies import Body, unsupported
 from gateway.api.validation.conversation import PastCall, Turn
-from gateway.api.validation.item_fields import TurnsBuilder, required, unsupported
+from gateway.api.validation.item_fields import TurnsBuilder, required
 
 _TEXT_TYPES = ("input_text", "output_text", "reasoning_text", "summary_text", "text")
 
@@ -23,7 +23,6 @@ def _as_parts(value: Any) -> Any:
 
 Parts = Annotated[
     list[InputPart],
-    FailFast,
     BeforeValidator(_as_parts, json_schema_input_type=str | list[InputPart]),
 ]
 
@@ -47,7 +46,6 @@ def _as_items(value: Any) -> Any:
 
 Input = Annotated[
     list[InputItem],
-    FailFast,
     BeforeValidator(_as_items, json_schema_input_type=str | list[InputItem]),
 ]
 

@@ -4,8 +4,8 @@ import time
 
 import orjson
 
-from gateway.api.dialect import ReplyContext
-from gateway.api.dialects.items_reply import Item, ItemsOptions, ItemsReply, Json, named_event
+from gateway.api.dialect import Json, ReplyContext
+from gateway.api.dialects.items_reply import Item, ItemsOptions, ItemsReply, named_event
 from gateway.api.dialects.lazy_json import GAP
 from gateway.text.choice import Choice
 from gateway.text.events import Finish

@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal
 import orjson
 from pydantic import BeforeValidator, Field
 
-from gateway.api.dialect import ParsedBody
-from gateway.api.dialects.items_reply import ItemsOptions, Json
+from gateway.api.dialect import Json, ParsedBody
+from gateway.api.dialects.items_reply import ItemsOptions
 from gateway.api.dialects.responses.items import Input, as_turns
 from gateway.api.dialects.responses.reply import ResponsesReply
 from gateway.api.validation import constraints
-from gateway.api.validation.bodies import Body, FailFast, Positive, bad, validate
+from gateway.api.validation.bodies import Body, Positive, bad, unsupported, validate
 from gateway.api.validation.constraints import Constraint
 from gateway.api.validation.conversation import Conversation, conversation_request
 from gateway.api.validation.item_fields import (
@@ -19,13 +19,12 @@ from gateway.api.validation.item_fields import (
     ItemFields,
     function_tool,
     required,
-    unsupported,
 )
-from gateway.api.validation.unknown_fields import check_unknown_fields
-from gateway.api.validation.unsupported_fields import (
+from gateway.api.validation.unknown_fields import (
     Unsupported,
     UnsupportedFields,
     all_of,
+    check_unknown_fields,
 )
 from gateway.api.validation.validator import Catalog, or_default
 
@@ -62,7 +61,7 @@ class ResponsesTool(Body):
     strict: bool | None = None
 
 
-Tools = Annotated[list[ResponsesTool], FailFast]
+Tools = list[ResponsesTool]
 
 
 class ResponsesToolChoice(Body):
@@ -106,7 +105,7 @@ class ResponsesRequest(ItemFields):
     parallel_tool_calls: bool | None = None
     reasoning: ReasoningSettings | None = None
     text: TextSettings | None = None
-    include: Annotated[list[str], FailFast] | None = None
+    include: list[str] | None = None
     truncation: Literal["auto", "disabled"] | None = None
     metadata: Metadata | None = None
     user: str | None = None
@@ -136,9 +135,7 @@ def parse(body: bytes, catalog: Catalog) -> ParsedBody:
         template_variables=fields.chat_template_kwargs or {},
         param="input",
     )
-    request = conversation_request(
-        conversation, fields, fields, validator, max_tokens=fields.max_tokens
-    )
+    request = conversation_request(conversation, fields, validator, max_tokens=fields.max_tokens)
     echo = {
         "instructions": fields.instructions,
         "max_output_tokens": fields.max_tokens and request.sampling.max_tokens,

@@ -1,3 +1,0 @@
-from tidegate.protocol.wire import LineSplitter
-
-__all__ = ["LineSplitter"]

@@ -1,3 +1,0 @@
-from tidegate.protocol.wire import Malformed, describe
-
-__all__ = ["Malformed", "describe"]
