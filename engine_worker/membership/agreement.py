@@ -8,8 +8,7 @@ import contextlib
 from dataclasses import replace
 
 from engine_worker.checkpoints.shards import is_mix
-from engine_worker.checkpoints.tokenizer import text_traits
-from engine_worker.checkpoints.traits import differences
+from engine_worker.checkpoints.text_differences import describe_text, differences
 from engine_worker.membership.backend import LoadedBackend
 from engine_worker.membership.member import Member
 from readiness.changes import Refused, Snapshot, updates
@@ -24,7 +23,7 @@ class Agreement:
         self, worker_id: str, loaded: LoadedBackend, view: FleetView, settings: WorkerSettings
     ) -> None:
         card = loaded.card
-        self._settings = text_traits(loaded.tokenizer, card.eos_token_ids, card.sampling_defaults)
+        self._settings = describe_text(loaded.tokenizer, card.eos_token_ids, card.sampling_defaults)
         self._settings["--logprobs-mode"] = card.logprobs_mode
         self._settings["--deterministic"] = "on" if settings.deterministic else "off"
         if loaded.quantization:

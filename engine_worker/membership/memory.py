@@ -38,8 +38,6 @@ class Memory:
             return MemoryState.NO_KV_CACHE
         return wanted
 
-    next_depth = next_state
-
     def has_failed_at(self, intent: Intent) -> bool:
         return self.error is not None and self._failed_epoch >= intent.pause_epoch
 

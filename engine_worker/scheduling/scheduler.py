@@ -225,8 +225,7 @@ class Scheduler(SequenceQueue):
 
     def drop_all_kv(self) -> None:
         for sequence in self.running[::-1]:
-            if sequence.blocks:
-                self.preempt(sequence)
+            self.preempt(sequence)
         self.clear_cache()
 
     def preempt(self, sequence: Sequence) -> None:

@@ -28,7 +28,7 @@ from engine_worker.torch_engine.device import (
     default_threads,
     note_unusable_gpu,
 )
-from engine_worker.torch_engine.families.choice import check_model, holdings_of, make_model
+from engine_worker.torch_engine.families.choice import check_model, make_model, parameter_spec_of
 from engine_worker.torch_engine.families.model import Executor, Model
 from engine_worker.torch_engine.kernels.cpu.executor import CpuExecutor
 from engine_worker.torch_engine.kernels.plain import PlainExecutor
@@ -38,7 +38,7 @@ from engine_worker.torch_engine.parameters.base import Parameters, ParameterSpec
 from engine_worker.torch_engine.parameters.fixed import FixedParameters
 from engine_worker.torch_engine.parameters.packed import packing_works
 from engine_worker.torch_engine.parameters.swapped import SwappedParameters
-from engine_worker.torch_engine.pool import allocate_pool, host_budget, host_room
+from engine_worker.torch_engine.pool import allocate_pool, host_budget, host_spare_memory
 from engine_worker.torch_engine.releasing import Release
 from engine_worker.torch_engine.sampling.sampler import PendingResults, Sampler
 from engine_worker.torch_engine.transfer import upload
@@ -47,7 +47,7 @@ from tidegate.runtime.threads import return_freed_memory
 from tidegate.transfer.group import dtype_name
 
 if TYPE_CHECKING:
-    from engine_worker.torch_engine.families.from_transformers.blueprint import Blueprint
+    from engine_worker.torch_engine.families.from_transformers.empty_model import EmptyModel
 
 # Running streams and aborts wait for the step to end, and on the CPU a larger step is no more
 # efficient. So the CPU's steps are kept small.
@@ -70,7 +70,7 @@ class TorchEngine:
     _executor: Executor | None
     _last_sampled: Sampled | None = None
 
-    def __init__(self, config: "ModelConfig | Blueprint", options: EngineOptions) -> None:
+    def __init__(self, config: "ModelConfig | EmptyModel", options: EngineOptions) -> None:
         self._fallbacks = Fallbacks(are_fatal=options.require_fast_paths)
         note_unusable_gpu(options.device, self._fallbacks)
         device = choose_device(options.device)
@@ -82,7 +82,7 @@ class TorchEngine:
         self._options = options
         self._pool_release = Release(device)
         self._weights_release = Release(device)
-        spec = holdings_of(config, dtype)
+        spec = parameter_spec_of(config, dtype)
         self._parameters = _empty_parameters(spec, device, options, self._fallbacks)
         self._make_model = functools.partial(_model, config, self._parameters, device, options)
         if self.device == "cuda":
@@ -210,7 +210,7 @@ class TorchEngine:
 
         parameters = self._parameters
         if isinstance(parameters, FixedParameters):
-            spare_bytes = host_room(model, self._options)
+            spare_bytes = host_spare_memory(model, self._options)
             parameters.arena = reserve_arena(
                 parameters.size, model.device, "device", spare_bytes, self._fallbacks
             )
@@ -236,7 +236,7 @@ class TorchEngine:
 
 
 def _model(
-    config: "ModelConfig | Blueprint",
+    config: "ModelConfig | EmptyModel",
     parameters: Parameters,
     device: torch.device,
     options: EngineOptions,

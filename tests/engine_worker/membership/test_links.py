@@ -1,6 +1,7 @@
 """The links' behaviour on a bad connection."""
 
 import psutil
+import pytest
 
 from loadtest.harness.simulation import expected_tokens
 from loadtest.harness.waiting import hold, wait_for
@@ -17,6 +18,7 @@ def test_sockets_of_clients_that_left_between_requests_are_closed(fleet):
     wait_for(lambda: process.num_fds() <= before + 2, describe=process.num_fds)
 
 
+@pytest.mark.slow
 def test_gateway_that_was_frozen_still_hears_aborts(fleet):
     fleet.common["lease"] = 1
     other, sleeper = fleet.start(gateways=2).gateways

@@ -4,8 +4,16 @@ from collections import Counter, deque
 from dataclasses import replace
 from itertools import permutations
 
+import pytest
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from engine_worker.membership.member import Member
 from engine_worker.scheduling.scheduler import Scheduler
@@ -270,5 +278,6 @@ class WorkerMachine(RuleBasedStateMachine):
         )
 
 
-TestWorker = WorkerMachine.TestCase
-TestWorker.settings = machine_settings(examples=150, steps=40)
+@pytest.mark.parametrize("examples", [30, pytest.param(150, marks=pytest.mark.slow)])
+def test_a_worker_keeps_its_invariants(examples):
+    run_state_machine_as_test(WorkerMachine, settings=machine_settings(examples, steps=40))

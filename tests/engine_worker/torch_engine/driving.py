@@ -8,8 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from engine_worker.backends.stepped.architecture import read_architecture
-from engine_worker.checkpoints.files import stored_tensors
-from engine_worker.checkpoints.layout import in_layout
+from engine_worker.checkpoints.files import in_layout, stored_tensors
 from engine_worker.checkpoints.tensor import RawTensor
 from engine_worker.engines.interface import EngineOptions
 from engine_worker.scheduling.step import Chunk

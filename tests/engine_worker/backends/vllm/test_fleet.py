@@ -211,6 +211,7 @@ def test_pause_wait_lets_requests_finish(fleet, vllm):
 
 
 @pytest.mark.parametrize("clear_cache", [True, False])
+@pytest.mark.slow
 def test_pause_keep_freezes_requests(fleet, vllm, clear_cache):
     call = stream(fleet.gateway, PROMPT, max_tokens=LONG, logprobs=0).read_tokens(2)
     fleet.gateway.call("/pause", mode="keep", clear_cache=clear_cache)
@@ -225,6 +226,7 @@ def test_pause_keep_freezes_requests(fleet, vllm, clear_cache):
 
 
 @pytest.mark.parametrize("paused", [False, True], ids=["running", "paused"])
+@pytest.mark.slow
 def test_spans_are_exact_for_tokens_in_transit(fleet, vllm, models, paused):
     old = update(fleet, models[0])
     before, new = greedy(fleet, count=LONG), next(_labels)
@@ -328,6 +330,7 @@ def test_an_error_that_a_probe_does_not_share_is_the_requests_alone(fleet, vllm)
         assert fleet.gateway.reason() is None and fleet.total("running") == 1
 
 
+@pytest.mark.slow
 def test_failover_and_a_restart_on_the_boot_weights(fleet, vllm, models):
     """The other worker has the torch engine, and copies the weights from the sidecar."""
     version, first = update(fleet, models[1]), fleet.workers[-1]

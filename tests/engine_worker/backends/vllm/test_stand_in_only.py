@@ -111,6 +111,7 @@ def test_after_a_failed_transfer_the_weights_that_files_hold_are_loaded_again(fl
 
 
 @pytest.mark.parametrize("failure", ["incomplete", "refused", "cancelled"])
+@pytest.mark.slow
 def test_after_a_failed_transfer_only_a_complete_one_restores_readiness(fleet, failure):
     begin(fleet)
     fleet.gateway.call("/update_weights", part(fleet, seed=2))
@@ -165,6 +166,7 @@ def test_an_unknown_architecture_is_checked_against_its_boot_checkpoint(fleet, t
     assert update(good).status_code == 200 and tokens(fleet) != before
 
 
+@pytest.mark.slow
 def test_a_hung_vllm_fails_liveness_and_its_requests_move(fleet):
     call = stream(fleet.gateway, max_tokens=200).read_tokens(2)
     worker = fleet.busy_worker()
@@ -174,6 +176,7 @@ def test_a_hung_vllm_fails_liveness_and_its_requests_move(fleet):
     wait_for(lambda: worker.get("/ready").is_success)
 
 
+@pytest.mark.slow
 def test_our_own_broadcast_goes_through_the_spool(fleet):
     from safetensors.torch import load_file
 
