@@ -80,10 +80,13 @@ def _read(folder: Path) -> TokenizerConfig:
             entries[name] = default
     named = {name: _special_token(entry) for name, entry in entries.items() if entry is not None}
     special_tokens = {name: token.content for name, token in named.items()}
+    unnamed = tokenizer._extra_special_tokens
+    if config.get("extra_special_tokens") and isinstance(config["extra_special_tokens"], dict):
+        unnamed = []  # transformers would add these too, but the stored digests lack them
     token_lists = TokenLists(
         listed=tuple(sorted(tokenizer.init_kwargs["added_tokens_decoder"].items())),
         overrides_file="added_tokens_decoder" in config,
-        mentioned=(*named.values(), *map(_special_token, tokenizer._extra_special_tokens)),
+        mentioned=(*named.values(), *map(_special_token, unnamed)),
         named=frozenset(special_tokens.values()),
     )
     templates = _template_files(folder) or _templates_in(config)

@@ -138,6 +138,9 @@ TOKENIZER_FILES = {
     },
     "additional": {CONFIG: {"additional_special_tokens": ["<two>", "<one>", "<end>", "a"]}},
     "extra-dict": {CONFIG: {"extra_special_tokens": {"b_token": "<one>"}, "a_token": "<two>"}},
+    "extra-dict-and-additional": {
+        CONFIG: {"extra_special_tokens": {"b_token": "<one>"}, "additional_special_tokens": ["<2>"]}
+    },
     "extra-empty": {CONFIG: {"extra_special_tokens": {}, "additional_special_tokens": ["<one>"]}},
     "beyond-the-embedding": {CONFIG: {"extra_special_tokens": [f"<{n}>" for n in range(9)]}},
     "map": {CONFIG: {"eos_token": "<two>"}, MAP: {"eos_token": {"content": "<one>"}}},
