@@ -55,6 +55,7 @@ def test_an_insecure_gateway_logs_what_is_open(fleet):
     assert warning["routes"] == "inference"
 
 
+@pytest.mark.slow
 def test_a_broken_keys_file_is_in_status_and_metrics_until_it_is_mended(fleet, tmp_path):
     file = tmp_path / "keys.toml"
 

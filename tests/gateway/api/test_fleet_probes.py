@@ -53,6 +53,7 @@ def test_totals_are_computed_once_for_many_scrapes(fleet):
     wait_for(lambda: gateway.get("/metrics/totals").text not in pages)
 
 
+@pytest.mark.slow
 def test_counts_never_fall_when_a_worker_freezes_or_leaves(fleet):
     def generated(path):
         return sum(each.value for each in samples_named(GENERATED, gateway.get(path).text))
@@ -80,6 +81,7 @@ def test_a_worker_that_comes_back_is_not_counted_twice():
     assert [total(a=5, b=7), total(b=8), total(), total(a=6, c=1)] == [12, 13, 13, 15]
 
 
+@pytest.mark.slow
 def test_ready_answers_before_a_frozen_redis_is_given_up_on(fleet):
     fleet.common["lease"] = 30  # Redis then gets 12 s
     gateway = fleet.start().gateway

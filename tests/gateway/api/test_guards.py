@@ -218,6 +218,7 @@ def test_http_1_0_streams_and_http_2_is_not_offered(gateway):
     assert exchange(gateway, upgrade).startswith(b"HTTP/1.1 200")
 
 
+@pytest.mark.alone
 def test_probes_are_answered_while_a_large_body_is_read(fleet):
     gateway = fleet.start().gateway
     began = time.monotonic()

@@ -1,17 +1,21 @@
 """Where bodies are parsed: in what order, and with what answer if parsing raises."""
 
 import asyncio
+import json
 import os
 from types import SimpleNamespace
 
 import pytest
 
+from gateway.api.dialects import completions
 from gateway.api.offload import Offload
 from gateway.settings import GatewaySettings
+from gateway.text.codec import Codec, ServedModel
 from loadtest.harness.checkpoints import byte_tokenizer
 from loadtest.harness.processes import ROOT
 from tidegate.protocol.commands import SOLE_CALLER
-from tidegate.protocol.model import TokenizerFiles
+from tidegate.protocol.model import ModelCard, TokenizerFiles
+from tidegate.runtime.errors import ApiError
 
 
 class Panic(BaseException):
@@ -59,3 +63,32 @@ async def test_an_ordinary_body_passes_its_own_callers_large_ones():
         *(offload.start(note_size, bytes(size), models, SOLE_CALLER) for size in sizes)
     )
     assert started.index(1 << 12) < 6
+
+
+@pytest.mark.parametrize("size", [0, 1 << 20], ids=["on the loop", "in the child"])
+def test_a_body_chooses_the_fleet_that_serves_its_model(size):
+    files = TokenizerFiles(byte_tokenizer().to_str(), chat_templates={}, special_tokens={})
+
+    def served(name, context):
+        card = ModelCard(name, "", context, 256, "float32", "cpu", "raw_logprobs", [], {}, 1)
+        return ServedModel(card, files, Codec(files))
+
+    models = {"first": served("small", 10), "second": served("large", 100)}
+    offload = Offload(GatewaySettings())
+
+    async def parse(**fields):
+        body = json.dumps({"prompt": [5], "max_tokens": 1000, **fields}).encode() + b" " * size
+        request = (await offload.start(completions.parse, body, models, SOLE_CALLER)).request
+        return request.fleet, request.sampling.max_tokens
+
+    async def parse_in_turn():
+        assert await parse() == ("first", 10)
+        assert await parse(model="large") == ("second", 100)
+        with pytest.raises(ApiError, match="has 'small', 'large'"):
+            await parse(model="other")
+
+    try:
+        asyncio.run(parse_in_turn())
+    finally:
+        if offload._child._process:
+            offload._child._process.communicate()

@@ -6,9 +6,9 @@ from loadtest.harness.checkpoints import byte_tokenizer
 from tests.support.dialects import DIALECTS
 
 
-@pytest.fixture(scope="module")
-def gateway(module_fleet):
-    return module_fleet.start().gateway
+@pytest.fixture
+def gateway(shared_fleet):
+    return shared_fleet.gateway
 
 
 def ask(gateway, dialect, stop, grammar, streaming):

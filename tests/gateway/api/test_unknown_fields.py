@@ -40,9 +40,9 @@ FOREIGN = {
 every_route = pytest.mark.parametrize("path", BODIES)
 
 
-@pytest.fixture(scope="module")
-def gateway(module_fleet):
-    return module_fleet.start().gateway
+@pytest.fixture
+def gateway(shared_fleet):
+    return shared_fleet.gateway
 
 
 def placements(path, fields):

@@ -52,7 +52,7 @@ def test_conversations_find_their_cache_and_still_spread(shared, fleet):
     )
 
 
-def test_rollout_group_stays_together_until_its_worker_is_overloaded(shared):
+def test_a_group_of_samples_stays_together_until_its_worker_is_overloaded(shared):
     def running():
         return sorted(worker.stats()["running"] for worker in shared.workers)
 
