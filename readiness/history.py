@@ -6,7 +6,15 @@ from readiness.changes import Snapshot
 from readiness.records import Intent, PastUpdate, Preparation, WeightsId
 
 
-def ended_update(fleet: Snapshot, intent: Intent) -> PastUpdate | None:
+def entry_for_intent(fleet: Snapshot, intent: Intent, sender: str) -> PastUpdate | None:
+    return (
+        _ended_update(fleet, intent)
+        or _replaced_boot_weights(fleet, intent)
+        or _new_label(fleet, intent, sender)
+    )
+
+
+def _ended_update(fleet: Snapshot, intent: Intent) -> PastUpdate | None:
     """The update that `intent` ends, if it ends one."""
     update = fleet.intent.update
     outcome = intent.outcome
@@ -26,7 +34,7 @@ def ended_update(fleet: Snapshot, intent: Intent) -> PastUpdate | None:
     return _with_preparation(entry, update.preparation) if update.preparation else entry
 
 
-def replaced_boot_weights(fleet: Snapshot, intent: Intent) -> PastUpdate | None:
+def _replaced_boot_weights(fleet: Snapshot, intent: Intent) -> PastUpdate | None:
     weights = intent.weights
     if not intent.is_as_booted or weights.generation == fleet.intent.weights.generation:
         return None
@@ -40,7 +48,7 @@ def replaced_boot_weights(fleet: Snapshot, intent: Intent) -> PastUpdate | None:
     return _with_weights(entry, fleet.intent.weights, weights)
 
 
-def new_label(fleet: Snapshot, intent: Intent, sender: str) -> PastUpdate | None:
+def _new_label(fleet: Snapshot, intent: Intent, sender: str) -> PastUpdate | None:
     """If `intent` gives the live weights one."""
     before, after = fleet.intent.weights, intent.weights
     if not before.same_tensors(after) or before.version == after.version:
@@ -57,7 +65,7 @@ def new_label(fleet: Snapshot, intent: Intent, sender: str) -> PastUpdate | None
     return _with_weights(entry, before, after)
 
 
-def ended_preparation(fleet: Snapshot, preparation: Preparation) -> PastUpdate | None:
+def entry_for_preparation(fleet: Snapshot, preparation: Preparation) -> PastUpdate | None:
     if not preparation.result or preparation.result == "unchanged":
         return None
     entry = PastUpdate(

@@ -27,9 +27,9 @@ class Keeper:
         """Raises only if Redis fails."""
         intent = fleet.intent
         # Whatever adds to the history, or loses it, changes one of these.
-        news = (intent.weights, intent.outcome, fleet.preparation, fleet.recovering_until)
-        if news != self._history_read_for and await self._merge_history():
-            self._history_read_for = news
+        marks = (intent.weights, intent.outcome, fleet.preparation, fleet.recovering_until)
+        if marks != self._history_read_for and await self._merge_history():
+            self._history_read_for = marks
         if self._state_file:
             await self._write(self._state_file, State(intent, self._history))
 

@@ -57,7 +57,7 @@ local function remember(entry)
 end
 """
 
-# The number of commands here must not grow with the fleet, since every worker runs it each beat.
+# The number of commands here must not grow with the fleet, since each heartbeat runs it.
 _READ = """
 local known_epoch, known_members = ARGV[1], ARGV[2]
 -- This is a write even when no lease has ended, so a replica refuses it and is found out.
@@ -76,7 +76,7 @@ if members ~= known_members then
     redis.call('GET', preparation) or '',
   }
 end
--- An intent that lists a broadcast's tensors is large, so it is sent only when it is news.
+-- An intent that lists a broadcast's tensors is large, so it is sent only when it has changed.
 local intent = epoch_now == known_epoch and 'same' or redis.call('HGET', state, 'intent') or ''
 local ready_until = redis.call('GET', ready) or ''
 return {now, intent, revision_now, stored[3] or '', ready_until, members, listed}

@@ -11,9 +11,12 @@ from typing import Protocol
 from redis.exceptions import ResponseError
 
 from readiness import rules
-from readiness.changes import Refused, Snapshot, is_behind, undoes, with_sender
+from readiness.changes import Snapshot
+from readiness.changes.recovery import is_behind, undoes
+from readiness.changes.updates import with_sender
 from readiness.keeper import Keeper
 from readiness.records import FormatError, Intent, Preparation, Report
+from readiness.refusals import Incomplete, Unavailable
 from readiness.store import REDIS_ERRORS, Store, explain, is_from_cluster, is_from_replica
 
 log = logging.getLogger("tidegate.fleet")
@@ -173,7 +176,7 @@ class FleetView:
         fleet = await self.store.read()
         if not self._trust.covers(fleet, known):
             waiting = "waiting one lease for every worker to report to Redis"
-            raise Refused(503, self._with_cause(waiting), "starting")
+            raise Unavailable(self._with_cause(waiting), "starting")
         return fleet
 
     @contextlib.contextmanager
@@ -183,7 +186,7 @@ class FleetView:
         except REDIS_ERRORS as error:
             self.lose_redis(error)
             message = "Redis has failed, so the change may not have been recorded"
-            raise Refused(503, self._with_cause(message)) from error
+            raise Unavailable(self._with_cause(message)) from error
 
     def _with_cause(self, message: str) -> str:
         return f"{message}: {self.redis_error}" if self.redis_error else message
@@ -201,7 +204,7 @@ class FleetView:
         while not self.meets(condition):
             if not self.redis_up:
                 message = "the change is recorded and will complete, but Redis has failed"
-                raise Refused(503, self._with_cause(message))
+                raise Unavailable(self._with_cause(message))
             await self.next_cycle()
         return self.snapshot
 
@@ -209,7 +212,7 @@ class FleetView:
         """For the end of a call whose change must outlast a restart."""
         if self.keeper and self.keeper.error:
             message = f"the change has been made, but a restart would undo it: {self.keeper.error}"
-            raise Refused(500, message, "state_not_kept")
+            raise Incomplete(message, "state_not_kept")
 
     async def refresh(self) -> None:
         """Wait for a cycle that begins after this call. Concurrent callers share it."""

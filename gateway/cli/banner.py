@@ -9,7 +9,6 @@ from gateway.callers import Keys
 from gateway.cli.tables import printable
 from readiness import rules
 from readiness.changes import Snapshot
-from readiness.preparing import sources_of
 from readiness.records import Intent
 
 
@@ -31,9 +30,9 @@ def _notes(fleet: Snapshot) -> list[str]:
     weights = intent.weights
     notes = []
     if weights.generation or weights.sources or weights.version != Intent().weights.version:
-        source = ", ".join(sources_of(weights)) or "a push"
+        source = ", ".join(weights.sources_or_boot) or "a push"
         notes.append(f"Its weights are {weights.version}, from {source}.")
-    if intent.previous_weights and sources_of(intent.previous_weights):
+    if intent.previous_weights and intent.previous_weights.sources_or_boot:
         notes.append(f"`tidegate rollback` returns to {intent.previous_weights.version}.")
     if intent.sleep:
         notes.append("It is NOT READY: it sleeps until POST /wake_up.")

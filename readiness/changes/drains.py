@@ -1,7 +1,8 @@
 """Taking a worker out of routing, and putting it back."""
 
-from readiness.changes.snapshot import Refused, Snapshot
+from readiness.changes.snapshot import Snapshot
 from readiness.records import Intent
+from readiness.refusals import Conflict, UnknownWorker
 
 
 def drain_worker(fleet: Snapshot, worker: str) -> Intent:
@@ -9,7 +10,7 @@ def drain_worker(fleet: Snapshot, worker: str) -> Intent:
     if worker in fleet.intent.drained:
         return fleet.intent
     if _is_last_decoder(fleet, worker):
-        raise Refused(409, f"worker {worker} is the last that serves; pause the fleet instead")
+        raise Conflict(f"worker {worker} is the last that serves; pause the fleet instead")
     still_there = [id for id in fleet.intent.drained if id in fleet.reports]
     return fleet.changed(drained=(*still_there, worker))
 
@@ -36,4 +37,4 @@ def _is_last_decoder(fleet: Snapshot, worker: str) -> bool:
 
 def _check_member(fleet: Snapshot, worker: str) -> None:
     if worker not in fleet.reports:
-        raise Refused(404, f"the fleet has no worker {worker!r}; `tidegate status` lists them")
+        raise UnknownWorker(f"the fleet has no worker {worker!r}; `tidegate status` lists them")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from readiness.changes.rollback import roll_back
-from readiness.changes.snapshot import Refused, Snapshot, open_update, participants
+from readiness.changes.snapshot import Snapshot, open_update, participants
 from readiness.records import (
     Broadcast,
     ForeignPart,
@@ -13,6 +13,7 @@ from readiness.records import (
     PassthroughPart,
     TransferProtocol,
 )
+from readiness.refusals import Conflict, Impossible, Unavailable
 
 _MOST_NAMED_GROUPS = 64  # each costs every worker a process
 
@@ -43,13 +44,13 @@ def set_group(fleet: Snapshot, request: GroupRequest, update_id: int | None = No
     reports = participants(fleet)
     members = tuple(sorted(reports))
     if not members:
-        raise Refused(503, "the fleet has no workers")
+        raise Unavailable("the fleet has no workers")
     ranks: tuple[int, ...] = ()
     if request.raw:
         ranks = tuple(reports[id].vllm_ranks for id in members)
         if not all(ranks):
             message = "a worker that can't take a transfer in place has joined the fleet"
-            raise Refused(409, message, "group_changed")
+            raise Conflict(message, "group_changed")
         _check_world_size(request, sum(ranks), "ranks")
     else:
         _check_world_size(request, len(members), "workers")
@@ -69,7 +70,7 @@ def set_group(fleet: Snapshot, request: GroupRequest, update_id: int | None = No
         return fleet.changed(group=group)
     others = [each for each in fleet.intent.named_groups if _is_in_use(fleet, each, besides=name)]
     if len(others) >= _MOST_NAMED_GROUPS:
-        raise Refused(400, f"group_name: the fleet is in {len(others)} groups, which is the limit")
+        raise Impossible(f"group_name: the fleet is in {len(others)} groups, which is the limit")
     return fleet.changed(named_groups=(*others, group))
 
 
@@ -112,12 +113,12 @@ def check_group_can_carry(fleet: Snapshot, part: Broadcast, group_id: int | None
         message = "no broadcast group holds exactly this update's workers"
         message += f" ({cause})" if cause else ""
         route = "/init_weights_update_group" if part.group_name else "/init_weight_transfer_engine"
-        raise Refused(409, f"{message}; call {route}", "group_changed")
+        raise Conflict(f"{message}; call {route}", "group_changed")
     if group_id not in (None, group.id):
-        raise Refused(409, f"group {group.id} took the place of {group_id}", "group_changed")
+        raise Conflict(f"group {group.id} took the place of {group_id}", "group_changed")
     part_format = (isinstance(part, PassthroughPart), isinstance(part, ForeignPart))
     if part_format != (group.is_passthrough, group.protocol is not None):
-        raise Refused(409, "a group of another format took this one's place", "group_changed")
+        raise Conflict("a group of another format took this one's place", "group_changed")
 
 
 def _is_in_use(fleet: Snapshot, group: Group, besides: str) -> bool:
@@ -145,4 +146,4 @@ def _check_world_size(request: GroupRequest, count: int, unit: str) -> None:
             f"world_size must be rank_offset ({request.rank_offset}) "
             f"plus the fleet's {count} {unit}, not {request.world_size}"
         )
-        raise Refused(400, message, "world_size_mismatch")
+        raise Impossible(message, "world_size_mismatch")

@@ -1,25 +1,30 @@
 """Pausing and resuming.
 
 Several callers may want the fleet's one pause, so each has a hold on it. A resume ends them all.
-The end of a lease ends only its own hold, and the pause goes on while any other is left.
+A missed renewal ends only its own hold, and the pause goes on while any other is left.
 """
 
 from dataclasses import replace
 
-from readiness.changes.snapshot import Refused, Snapshot, all_frozen
+from readiness.changes.snapshot import Snapshot, all_frozen
 from readiness.records import Intent, PauseHold, PauseMode
+from readiness.refusals import Conflict
 
-_MOST_HOLDS = 32  # of each kind, with a lease and without
+_MOST_HOLDS = 32  # of each kind, renewed and not
 
 
 def pause(
-    fleet: Snapshot, mode: PauseMode, clear_cache: bool, sender: str = "", lease: int | None = None
+    fleet: Snapshot,
+    mode: PauseMode,
+    clear_cache: bool,
+    sender: str = "",
+    renew_within: int | None = None,
 ) -> Intent:
-    """Each call with a lease gets a hold of its own, since two callers may have one name."""
+    """A call that will renew gets a hold of its own, since two callers may have one name."""
     holds = holds_of(fleet.intent)
-    if lease or not any(_is_plain_hold_of(sender, hold) for hold in holds):
-        lease_until = fleet.now + lease if lease else 0
-        holds = _with_hold(holds, PauseHold(fleet.next_epoch, sender, lease_until))
+    if renew_within or not any(_is_plain_hold_of(sender, hold) for hold in holds):
+        renew_by = fleet.now + renew_within if renew_within else 0
+        holds = _with_hold(holds, PauseHold(fleet.next_epoch, sender, renew_by))
     return with_holds(begin_pause(fleet, mode, clear_cache), holds)
 
 
@@ -70,7 +75,7 @@ def reset_prefix_cache(fleet: Snapshot, recompute: bool = False) -> Intent:
     return fleet.changed(reset_epoch=fleet.next_epoch, recompute_epoch=recompute_epoch)
 
 
-# Holds and their leases
+# Holds and their renewal
 
 
 def holds_of(intent: Intent) -> tuple[PauseHold, ...]:
@@ -79,7 +84,7 @@ def holds_of(intent: Intent) -> tuple[PauseHold, ...]:
         return ()
     if intent.holds_epoch == intent.pause_epoch and intent.holds:
         return intent.holds
-    # A release that knows nothing of holds has paused since, for someone who took no lease.
+    # 2a532b9 records no holds, so its pause is one that lasts until a resume.
     is_sleep = intent.sleep is not None and not intent.sleep.paused
     return (PauseHold(intent.pause_epoch, is_sleep=is_sleep),)
 
@@ -88,28 +93,29 @@ def with_holds(intent: Intent, holds: tuple[PauseHold, ...]) -> Intent:
     return replace(intent, holds=holds, holds_epoch=intent.pause_epoch)
 
 
-def renew_pause(fleet: Snapshot, pause_id: int, lease: int) -> Intent:
+def renew_pause(fleet: Snapshot, pause_id: int, renew_within: int) -> Intent:
     holds = holds_of(fleet.intent)
-    own = next((hold for hold in holds if hold.id == pause_id and hold.lease_until), None)
+    own = next((hold for hold in holds if hold.id == pause_id and hold.renew_by), None)
     if not own:
         message = f"pause {pause_id} is no longer held: its lease ran out, or someone has resumed"
-        raise Refused(409, message, "pause_ended")
-    return fleet.changed(holds=_with_lease(holds, own, fleet.now + lease))
+        raise Conflict(message, "pause_ended")
+    renewed = replace(own, renew_by=fleet.now + renew_within)
+    return fleet.changed(holds=tuple(renewed if hold == own else hold for hold in holds))
 
 
 def release_pause(fleet: Snapshot, pause_id: int) -> Intent:
     holds = holds_of(fleet.intent)
-    own = [hold for hold in holds if hold.id == pause_id and hold.lease_until]
+    own = [hold for hold in holds if hold.id == pause_id and hold.renew_by]
     return _without_holds(fleet, own) if own else fleet.intent
 
 
-def end_pause_leases(fleet: Snapshot) -> Intent | None:
-    ended = [hold for hold in holds_of(fleet.intent) if 0 < hold.lease_until < fleet.now]
+def end_unrenewed_holds(fleet: Snapshot) -> Intent | None:
+    ended = [hold for hold in holds_of(fleet.intent) if 0 < hold.renew_by < fleet.now]
     return _without_holds(fleet, ended) if ended else None
 
 
 def _is_plain_hold_of(sender: str, hold: PauseHold) -> bool:
-    return hold.sent_by == sender and not hold.lease_until and not hold.is_sleep
+    return hold.sent_by == sender and not hold.renew_by and not hold.is_sleep
 
 
 def _without_holds(fleet: Snapshot, ended: list[PauseHold]) -> Intent:
@@ -119,16 +125,10 @@ def _without_holds(fleet: Snapshot, ended: list[PauseHold]) -> Intent:
     return fleet.changed(holds=left)
 
 
-def _with_lease(
-    holds: tuple[PauseHold, ...], own: PauseHold, lease_until: int
-) -> tuple[PauseHold, ...]:
-    return tuple(replace(hold, lease_until=lease_until) if hold == own else hold for hold in holds)
-
-
 def _with_hold(holds: tuple[PauseHold, ...], new: PauseHold) -> tuple[PauseHold, ...]:
-    alike = [hold for hold in holds if bool(hold.lease_until) == bool(new.lease_until)]
+    alike = [hold for hold in holds if bool(hold.renew_by) == bool(new.renew_by)]
     if len(alike) < _MOST_HOLDS:
         return (*holds, new)
-    if new.lease_until:
-        raise Refused(409, f"the pause is held under {_MOST_HOLDS} leases, which is the limit")
-    return holds  # those without a lease all end together, so only a name is lost
+    if new.renew_by:
+        raise Conflict(f"the pause is held under {_MOST_HOLDS} leases, which is the limit")
+    return holds  # those that need no renewal all end together, so only a name is lost

@@ -2,13 +2,14 @@
 
 A start that takes another's place may come from a restarted trainer or from a second one, and
 nothing tells which. If the first is alive, it sends its parts into whichever update is open. So
-until its own update would have timed out, calls with no id must prove to have one source.
+until its own update would have timed out, calls with no id must prove to have one sender.
 """
 
 from dataclasses import replace
 
-from readiness.changes.snapshot import Refused, Snapshot
+from readiness.changes.snapshot import Snapshot
 from readiness.records import Broadcast, CheckpointPart, Intent, Part, Rival, Update
+from readiness.refusals import Conflict
 
 
 def with_rival(intent: Intent, displaced: Update) -> Intent:
@@ -26,7 +27,7 @@ def check_part(fleet: Snapshot, update: Update, part: Part, *, has_id: bool) -> 
     if has_id and not update.has_part_without_id:
         return
     both_lack_ids = update.has_part_without_id and not has_id
-    if not both_lack_ids or not _have_one_source(fleet, update.rival, (*update.parts, part)):
+    if not both_lack_ids or not _have_one_sender(fleet, update.rival, (*update.parts, part)):
         raise _refusal(update, "this part comes from the trainer that sent the earlier ones")
 
 
@@ -36,7 +37,7 @@ def check_finish(update: Update, *, has_id: bool, partial: bool) -> None:
         raise _refusal(update, "this partial finish comes from the trainer that sent the parts")
 
 
-def _have_one_source(fleet: Snapshot, rival: Rival, parts: tuple[Part, ...]) -> bool:
+def _have_one_sender(fleet: Snapshot, rival: Rival, parts: tuple[Part, ...]) -> bool:
     """A group carries only its own trainer's tensors, and forming it anew ends the update."""
     if any(isinstance(part, CheckpointPart) for part in parts):
         return len(set(parts)) == 1
@@ -48,7 +49,7 @@ def _have_one_source(fleet: Snapshot, rival: Rival, parts: tuple[Part, ...]) -> 
     return all(group and group.id > rival.update for group in groups)
 
 
-def _refusal(update: Update, claim: str) -> Refused:
+def _refusal(update: Update, claim: str) -> Conflict:
     assert update.rival
     starter = f" by {update.rival.sent_by}" if update.rival.sent_by else ""
     message = (
@@ -56,4 +57,4 @@ def _refusal(update: Update, claim: str) -> Refused:
         "send the start's update_id with every call, or, if the earlier trainer has died, "
         "POST /cancel_weight_update and start again"
     )
-    return Refused(409, message, "update_id_required")
+    return Conflict(message, "update_id_required")

@@ -44,8 +44,8 @@ def _parts_received(fleet: Snapshot, update: Update) -> int:
 
 
 def _is_sent_through(update: Update, group: Group) -> bool:
-    """Only SGLang's groups have names, and only our own client takes a lease."""
-    if update.commit or update.lease_until:
+    """Only SGLang's groups have names, and only our own client renews its update."""
+    if update.commit or update.renew_by:
         return False
     return update.is_training_step == bool(group.name)
 

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from readiness.changes.snapshot import Refused, Snapshot
+from readiness.changes.snapshot import Snapshot
 from readiness.records import SAVES, Intent, Report, WeightsId
+from readiness.refusals import Conflict
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,10 +25,10 @@ def savers(fleet: Snapshot) -> list[Report]:
         if report.state != "stale" and report.generation == weights.generation
     ]
     if not holders:
-        raise Refused(409, f"no worker holds the weights {weights.version!r}", "stale_weights")
+        raise Conflict(f"no worker holds the weights {weights.version!r}", "stale_weights")
     able = [report for report in holders if SAVES in report.features]
     if not able:
-        raise Refused(409, "the workers are of an older release, which can't save", "older_release")
+        raise Conflict("the workers are of an older release, which can't save", "older_release")
     return able
 
 

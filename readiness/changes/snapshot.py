@@ -1,10 +1,11 @@
-"""What every change starts from, and how it is refused."""
+"""What every change starts from."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from readiness.records import Intent, Preparation, Report, Update
+from readiness.refusals import Conflict
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,14 +31,6 @@ class Snapshot:
         return replace(self.intent, epoch=self.next_epoch, **fields)
 
 
-class Refused(Exception):
-    def __init__(self, status: int, message: str, code: str | None = None) -> None:
-        super().__init__(message)
-        self.status = status
-        self.message = message
-        self.code = code
-
-
 def open_preparation(preparation: Preparation | None, intent: Intent) -> Preparation | None:
     """`preparation`, unless it has ended or has given way to an update."""
     if not preparation or preparation.result or preparation.after_update != intent.last_update:
@@ -61,9 +54,9 @@ def open_update(fleet: Snapshot, update_id: int | None) -> Update:
     update = fleet.intent.update
     outcome = fleet.intent.outcome
     if not update and outcome and outcome.update == update_id and outcome.result != "committed":
-        raise Refused(409, f"update {update_id} was rolled back: {outcome.message}")
+        raise Conflict(f"update {update_id} was rolled back: {outcome.message}")
     if not update:
-        raise Refused(409, "no update is open; call /start_weight_update first")
+        raise Conflict("no update is open; call /start_weight_update first")
     if update_id not in (None, update.id):
-        raise Refused(409, f"the open update is {update.id}, not {update_id}")
+        raise Conflict(f"the open update is {update.id}, not {update_id}")
     return update

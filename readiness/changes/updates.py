@@ -1,12 +1,13 @@
 """Which weights the fleet has: the first ones, and each update from its start to its end."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from readiness.changes.groups import check_group_can_carry
+from readiness.changes.labels import fingerprints_for
 from readiness.changes.rivals import check_finish, check_part, live_rival, with_rival
 from readiness.changes.rollback import roll_back
 from readiness.changes.snapshot import (
-    Refused,
     Snapshot,
     all_frozen,
     open_preparation,
@@ -24,11 +25,13 @@ from readiness.records import (
     Outcome,
     Part,
     PassthroughPart,
+    PastUpdate,
     Preparation,
     Update,
     WeightsId,
     without_list,
 )
+from readiness.refusals import Conflict, Unavailable
 
 
 def claim_fleet(
@@ -62,21 +65,7 @@ def with_sender(fleet: Snapshot, intent: Intent, sender: str) -> Intent:
     return replace(intent, update=replace(intent.update, sent_by=sender))
 
 
-def relabel(fleet: Snapshot, version: str) -> Intent:
-    update = fleet.intent.update
-    if update and update.is_training_step:  # its trainer means the weights that it has just sent
-        return fleet.changed(update=replace(update, version=version))
-    weights = fleet.intent.weights
-    if weights.version == version:
-        return fleet.intent
-    outcome = fleet.intent.outcome
-    if outcome and outcome.lost_a_training_step:
-        message = f"the last training step was rolled back, so the weights are {weights.version!r}"
-        raise Refused(409, f"{message} until an update: {outcome.message}")
-    return fleet.changed(weights=replace(weights, version=version))
-
-
-def start_update(fleet: Snapshot, timeout: int, lease: int | None = None) -> Intent:
+def start_update(fleet: Snapshot, timeout: int, renew_within: int | None = None) -> Intent:
     """A second start may be a retry or another trainer, and nothing tells the two apart.
 
     If it shared the open update, two trainers could each fill half of it. So it takes the place of
@@ -84,28 +73,39 @@ def start_update(fleet: Snapshot, timeout: int, lease: int | None = None) -> Int
     """
     update = fleet.intent.update
     if not update or update.parts or update.commit:
-        return fleet.changed(update=_new_update(fleet, timeout, lease))
+        return fleet.changed(update=_new_update(fleet, timeout, renew_within))
     outcome = Outcome(update.id, "cancelled", "a later start took its place")
     emptied = _with_update(replace(fleet, intent=with_rival(fleet.intent, update)), None)
-    return emptied.changed(update=_new_update(emptied, timeout, lease), outcome=outcome)
+    return emptied.changed(update=_new_update(emptied, timeout, renew_within), outcome=outcome)
 
 
-def renew_update(fleet: Snapshot, update_id: int, lease: int) -> Intent:
+def renew_update(fleet: Snapshot, update_id: int, renew_within: int) -> Intent:
     """Its trainer is alive. That is no progress, so the deadline stays where it is."""
     update = open_update(fleet, update_id)
-    return fleet.changed(update=replace(update, lease_until=fleet.now + lease))
+    return fleet.changed(update=replace(update, renew_by=fleet.now + renew_within))
 
 
-def update_from_disk(fleet: Snapshot, timeout: int, path: str, version: str | None) -> Intent:
-    """Start, stage and commit as one record, so that it completes without its caller."""
+def update_from_disk(
+    fleet: Snapshot,
+    timeout: int,
+    path: str,
+    version: str | None,
+    history: Sequence[PastUpdate] | None = None,
+) -> Intent:
+    """Start, stage and commit as one record, so that it completes without its caller.
+
+    With a `history`, the label must not name other weights. Only the workers can tell what a
+    checkpoint holds, so the update's end compares that.
+    """
     preparation = open_preparation(fleet.preparation, fleet.intent)
     is_fresh = preparation is not None and preparation.pinned and not preparation.fingerprint
     if preparation and is_fresh and preparation.paths == (path,):
-        return fleet.changed(update=prepared_update(fleet, timeout, preparation, version))
-    update = _new_update(fleet, timeout)
-    return fleet.changed(
-        update=replace(update, parts=(CheckpointPart(path),), commit=True, version=version)
-    )
+        update = prepared_update(fleet, timeout, preparation, version)
+    else:
+        update = _new_update(fleet, timeout)
+        update = replace(update, parts=(CheckpointPart(path),), commit=True, version=version)
+    allowed = fingerprints_for(version, (path,), fleet.intent, history)
+    return fleet.changed(update=replace(update, label_fingerprints=allowed))
 
 
 def prepared_update(
@@ -139,7 +139,7 @@ def add_to_training_step(fleet: Snapshot, timeout: int, part: Part, version: str
     is_paused = sleep.paused if sleep else fleet.intent.pause  # a wake commits nothing
     if not update and not is_paused:
         message = "nothing would commit this; call /pause_generation or /begin_weight_update first"
-        raise Refused(409, message)
+        raise Conflict(message)
     if not update or not update.is_training_step:
         update = replace(_new_update(fleet, timeout), is_training_step=True)
     labelled = replace(update, version=version or update.version)
@@ -151,7 +151,7 @@ def add_part(
 ) -> Intent:
     update = open_update(fleet, update_id)
     if update.commit:
-        raise Refused(409, f"update {update.id} is already being committed")
+        raise Conflict(f"update {update.id} is already being committed")
     check_part(fleet, update, part, has_id=update_id is not None)
     if update_id is None:
         update = replace(update, has_part_without_id=True)
@@ -162,9 +162,9 @@ def add_part(
         check_group_can_carry(fleet, part, group_id)
     is_passthrough = isinstance(part, PassthroughPart)
     if any(isinstance(earlier, PassthroughPart) != is_passthrough for earlier in update.parts):
-        raise Refused(409, "an update can't mix a transfer in place with other parts")
+        raise Conflict("an update can't mix a transfer in place with other parts")
     if is_passthrough and not (fleet.intent.pause and all_frozen(fleet)):
-        raise Refused(409, "this transfer writes the live weights in place; call /pause first")
+        raise Conflict("this transfer writes the live weights in place; call /pause first")
     if not any(each.cut_off for each in participants(fleet).values()):
         # Every process parses the intent at each change, on the loop that carries its tokens.
         part = without_list(part)
@@ -179,7 +179,7 @@ def finish_update(
     outcome = intent.outcome
     if not intent.update and outcome and update_id in (None, outcome.update):
         if outcome.result != "committed":
-            raise Refused(409, f"update {outcome.update} was rolled back: {outcome.message}")
+            raise Conflict(f"update {outcome.update} was rolled back: {outcome.message}")
         _check_same_label(intent.weights.version, version)
         return intent
     update = open_update(fleet, update_id)
@@ -205,24 +205,24 @@ def cancel_update(fleet: Snapshot, update_id: int | None) -> Intent:
     return replace(cancelled, rival=rival)
 
 
-def _new_update(fleet: Snapshot, timeout: int, lease: int | None = None) -> Update:
+def _new_update(fleet: Snapshot, timeout: int, renew_within: int | None = None) -> Update:
     other = fleet.intent.update
     if other:
         message = (
             f"update {other.id} is in progress; if its trainer has died, roll it back with "
             "POST /cancel_weight_update or `tidegate update --cancel`"
         )
-        raise Refused(409, message, "update_leased" if other.lease_until else None)
+        raise Conflict(message, "update_leased" if other.renew_by else None)
     if fleet.intent.sleep and fleet.intent.sleep.level:
-        raise Refused(409, "the weights are asleep; call /wake_up?tags=weights first", "sleeping")
+        raise Conflict("the weights are asleep; call /wake_up?tags=weights first", "sleeping")
     if not fleet.reports or not fleet.intent.model:
-        raise Refused(503, "the fleet has no workers")
+        raise Unavailable("the fleet has no workers")
     return Update(
         id=fleet.next_epoch,
         members=tuple(sorted(fleet.reports)),
         timeout=timeout,
         deadline=fleet.now + timeout,
-        lease_until=fleet.now + lease if lease else 0,
+        renew_by=fleet.now + renew_within if renew_within else 0,
         rival=live_rival(fleet),
     )
 
@@ -241,4 +241,4 @@ def _without_newcomers(update: Update, group: Group | None) -> Update:
 def _check_same_label(label: str | None, asked: str | None) -> None:
     """A trainer may repeat its finish call, but not to change its mind."""
     if asked not in (None, label):
-        raise Refused(409, f"the update was already finished under another label than {asked!r}")
+        raise Conflict(f"the update was already finished under another label than {asked!r}")

@@ -28,7 +28,6 @@ from readiness.records.parts import SharedMemoryPart as SharedMemoryPart
 from readiness.records.parts import parse_part as parse_part
 from readiness.records.parts import without_list as without_list
 from readiness.records.report import SAVES as SAVES
-from readiness.records.report import UPDATE_FORMAT as UPDATE_FORMAT
 from readiness.records.report import Joined as Joined
 from readiness.records.report import MemoryReport as MemoryReport
 from readiness.records.report import Report as Report

@@ -1,6 +1,7 @@
 """What every record shares: its JSON, and the fields that this release doesn't know."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from functools import cache
 from typing import Any
 
 import orjson
@@ -18,20 +19,24 @@ class Record:
     unknown: dict[str, Any] = field(default_factory=dict, kw_only=True, compare=False, repr=False)
 
     def stored_fields(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self._known_fields()}
+        return {key: getattr(self, name) for key, name in self._field_names().items()}
 
     @classmethod
-    def _known_fields(cls) -> tuple[str, ...]:
-        return cls.__match_args__  # a dataclass's fields, less the keyword-only `unknown`
+    @cache
+    def _field_names(cls) -> dict[str, str]:
+        """By their stored names. A field that is renamed keeps its old name as `stored_as`."""
+        known = [each for each in fields(cls) if each.name != "unknown"]
+        return {each.metadata.get("stored_as", each.name): each.name for each in known}
 
     @model_validator(mode="before")
     @classmethod
     def _set_unknown_fields_aside(cls, stored: Any) -> Any:
         if not isinstance(stored, dict):
             return stored
-        known = cls._known_fields()
-        unknown = {name: value for name, value in stored.items() if name not in known}
-        return {**stored, "unknown": unknown}
+        names = cls._field_names()
+        known = {names[key]: value for key, value in stored.items() if key in names}
+        unknown = {key: value for key, value in stored.items() if key not in names}
+        return {**known, "unknown": unknown}
 
 
 def as_json(record: Record) -> bytes:

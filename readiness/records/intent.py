@@ -59,8 +59,6 @@ class Group(Record):
     def is_passthrough(self) -> bool:
         return bool(self.raw)
 
-    in_place = is_passthrough  # TRANSITION
-
     @property
     def name(self) -> str | None:
         return self.protocol.name if self.protocol else None
@@ -96,8 +94,11 @@ class PauseHold(Record):
 
     id: int  # the epoch, and so the time, at which it asked
     sent_by: str = ""
-    lease_until: int = 0  # 0 if it lasts until a resume
+    # Its caller has promised to renew it by then. With 0 it lasts until a resume.
+    renew_by: int = field(default=0, metadata={"stored_as": "lease_until"})
     is_sleep: bool = False  # it lasts until a wake
+
+    lease_until = property(lambda self: self.renew_by)  # TRANSITION
 
 
 @dataclass(frozen=True, slots=True)

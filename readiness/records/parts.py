@@ -45,15 +45,6 @@ class _BasePart(Record):
             if (value := getattr(self, name, default)) != default
         }
 
-    def __getattr__(self, name: str) -> Any:  # TRANSITION
-        if name == "is_broadcast":
-            return isinstance(self, Broadcast)
-        if name == "in_place":
-            return isinstance(self, PassthroughPart)
-        if name in _STORED_DEFAULTS:
-            return _STORED_DEFAULTS[name]
-        raise AttributeError(name)
-
 
 @dataclass(frozen=True, slots=True)
 class CheckpointPart(_BasePart):

@@ -8,7 +8,6 @@ from pydantic import TypeAdapter
 from readiness.records.base import Record
 from readiness.records.intent import Group
 
-UPDATE_FORMAT = 2  # TRANSITION
 # Among a report's features: it can write the live weights to a folder.
 SAVES = "save"
 
@@ -46,10 +45,12 @@ class Joined(Record):
 class MemoryReport(Record):
     """How far a worker has followed the fleet's sleep."""
 
-    depth: int = 0  # a `MemoryState`
+    state: int = field(default=0, metadata={"stored_as": "depth"})  # a `MemoryState`
     error: str | None = None  # why its last change of that state failed
     failed_epoch: int = 0  # the `pause_epoch` that it was following then
     obstacle: str | None = None  # why its backend can't sleep at all
+
+    depth = property(lambda self: self.state)  # TRANSITION
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +71,8 @@ class Report(Record):
     serial: int = 0  # grows whenever anything else here changes
     cut_off: bool = False  # from Redis, so its gateways must store its reports for it
     unreachable: bool = False  # by every gateway. Its state is then "stale".
-    traits: dict[str, str] = field(default_factory=dict)  # what decides answers besides the weights
+    # What decides its answers besides the weights, such as its chat template.
+    answer_settings: dict[str, str] = field(default_factory=dict, metadata={"stored_as": "traits"})
     arrived_at: int = 0  # when it first read the fleet
     update_format: int = 2  # only 2a532b9 reads this, and the two `can_` fields
     named_groups: tuple[Joined, ...] = ()
@@ -96,6 +98,29 @@ class Report(Record):
 
 
 _REPORT = TypeAdapter(Report)
+
+# TRANSITION
+_init = Report.__init__
+
+
+def _init_with_traits(self: Report, *values: Any, **named: Any) -> None:
+    if "traits" in named:
+        named["answer_settings"] = named.pop("traits")
+    _init(self, *values, **named)
+
+
+_memory_init = MemoryReport.__init__
+
+
+def _init_with_depth(self: MemoryReport, *values: Any, **named: Any) -> None:
+    if "depth" in named:
+        named["state"] = named.pop("depth")
+    _memory_init(self, *values, **named)
+
+
+MemoryReport.__init__ = _init_with_depth  # type: ignore[method-assign]
+Report.__init__ = _init_with_traits  # type: ignore[method-assign]
+Report.traits = property(lambda self: self.answer_settings)  # type: ignore[attr-defined]
 
 
 def parse_report(fields: dict[str, Any]) -> Report:

@@ -1,6 +1,6 @@
 """Which weights a fleet has, and the records of an update from its preparation to its end."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import orjson
@@ -43,6 +43,11 @@ class WeightsId(Record):
         """What reading `sources` must give."""
         return self.saved_fingerprint or self.fingerprint
 
+    @property
+    def sources_or_boot(self) -> tuple[str, ...]:
+        """The first weights have no `sources`, but each worker can read them again."""
+        return self.sources if self.generation or self.sources else (BOOT_WEIGHTS,)
+
     def same_tensors(self, other: "WeightsId") -> bool:
         """The label is left out, since it can change without an update."""
         return self.generation == other.generation and self.fingerprint == other.fingerprint
@@ -83,7 +88,8 @@ class Update(Record):
     commit: bool = False  # its trainer has sent every part
     partial: bool = False
     version: str | None = None
-    lease_until: int = 0  # its trainer has promised to renew it by then, or 0
+    # Its trainer has promised to renew it by then, or 0.
+    renew_by: int = field(default=0, metadata={"stored_as": "lease_until"})
     # It is a training step in SGLang's calls, which may have no finish but the end of their pause.
     is_training_step: bool = False
     preparation: Preparation | None = None  # that of its parts

@@ -102,10 +102,10 @@ class Worker(Process):
         self.keys = 0
         self.last_report = Report(id, "")
         # An ex-member that comes back to an emptied Redis is a member again, until the step in
-        # which it hears the news.
+        # which it hears of the intent.
         self.rejoining = False
         # What its engine really has.
-        self.depth = MemoryState.AWAKE
+        self.memory = MemoryState.AWAKE
         self.holds_weights = True
         self.gpu_is_full = False
         self.member = Member(Scheduler(8, 100, 4, 8), MODEL, "boot", 4, lambda *_: None)
@@ -148,20 +148,20 @@ class Worker(Process):
                 self.staging = None
         self.member.settle(can_report=not self.cut_off)
         self.rejoining &= intent != truth
-        depth = self.member.take_due_depth(staging_in_use=bool(self.staging or self.preparing))
-        if depth is not None:
-            self.go_to_depth(depth)
+        memory = self.member.take_due_memory(staging_in_use=bool(self.staging or self.preparing))
+        if memory is not None:
+            self.change_memory(memory)
 
     def commit(self, weights):
-        assert self.depth <= MemoryState.NO_KV_CACHE
+        assert self.memory <= MemoryState.NO_KV_CACHE
         self.holds_weights = True
         self.member.committed(weights)
 
-    def go_to_depth(self, depth):
-        assert not self.member.scheduler.pool.used
-        if depth < self.depth and self.gpu_is_full:
+    def change_memory(self, memory):
+        assert not self.member.queue.kv_blocks_used
+        if memory < self.memory and self.gpu_is_full:
             self.member.memory.end_change("out of memory")
             return
-        self.depth = depth
-        self.holds_weights &= depth != MemoryState.NO_WEIGHTS
+        self.memory = memory
+        self.holds_weights &= memory != MemoryState.NO_WEIGHTS
         self.member.memory.end_change(None)

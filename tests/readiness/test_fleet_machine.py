@@ -13,8 +13,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from gateway.api.control import conditions
-from readiness import changes, preparing, rules, sleep
+from readiness import rules
+from readiness.changes import outcomes, pauses, preparations, recovery, sleep, updates
 from readiness.records import CheckpointPart, Intent, MemoryState, UpdateProgress, WeightsId
+from readiness.refusals import ControlError, Unavailable
 from tests.readiness.stepped_processes import LEASE, MODEL, Gateway, Worker
 from tests.support.machines import machine_settings
 from tests.support.model_store import ModelStore
@@ -23,15 +25,15 @@ from tidegate.protocol.sampling import Sampling
 
 TIMEOUT = 3000
 CHANGES = {
-    "abort": lambda fleet: changes.pause(fleet, "abort", True),
-    "wait": lambda fleet: changes.pause(fleet, "wait", True),
-    "keep": lambda fleet: changes.pause(fleet, "keep", False),
-    "resume": changes.resume,
-    "update": lambda fleet: changes.update_from_disk(fleet, TIMEOUT, "path", None),
-    "start": lambda fleet: changes.start_update(fleet, TIMEOUT),
-    "part": lambda fleet: changes.add_part(fleet, None, CheckpointPart("path")),
-    "finish": lambda fleet: changes.finish_update(fleet, None, None, False),
-    "cancel": lambda fleet: changes.cancel_update(fleet, None),
+    "abort": lambda fleet: pauses.pause(fleet, "abort", True),
+    "wait": lambda fleet: pauses.pause(fleet, "wait", True),
+    "keep": lambda fleet: pauses.pause(fleet, "keep", False),
+    "resume": pauses.resume,
+    "update": lambda fleet: updates.update_from_disk(fleet, TIMEOUT, "path", None),
+    "start": lambda fleet: updates.start_update(fleet, TIMEOUT),
+    "part": lambda fleet: updates.add_part(fleet, None, CheckpointPart("path")),
+    "finish": lambda fleet: updates.finish_update(fleet, None, None, False),
+    "cancel": lambda fleet: updates.cancel_update(fleet, None),
     "release": lambda fleet: sleep.fall_asleep(fleet, None, True, 0),
     "sleep 1": lambda fleet: sleep.fall_asleep(fleet, "wait", True, 1),
     "sleep 2": lambda fleet: sleep.fall_asleep(fleet, "keep", True, 2),
@@ -56,7 +58,7 @@ class FleetMachine(RuleBasedStateMachine):
         self.callers = []  # the intents whose callers still wait
         self.pause_returned = False
         self.commit_returned = 0
-        self.gave_back = {}  # the depth that the last sleep to return promised, by worker
+        self.gave_back = {}  # the state that the last sleep to return promised, by worker
         self.worker_joins()
         self.worker_joins()
         self.time_passes(7, engines_run=True)
@@ -77,7 +79,9 @@ class FleetMachine(RuleBasedStateMachine):
         elif written and write.intent and write.intent.epoch > self.truth.epoch:
             self.truth = write.intent
         self.pause_returned &= self.truth.pause is not None
-        self.gave_back = {id: min(depth, self.truth.memory) for id, depth in self.gave_back.items()}
+        self.gave_back = {
+            id: min(memory, self.truth.memory) for id, memory in self.gave_back.items()
+        }
         self.ready_key_is_never_a_lie()  # also between the writes of one rule
         return written
 
@@ -88,10 +92,10 @@ class FleetMachine(RuleBasedStateMachine):
 
     def is_answered(self, recorded):
         meets = self.gateways[0].view.meets
-        with contextlib.suppress(changes.Refused):
+        with contextlib.suppress(ControlError):
             if recorded.pause and meets(partial(conditions.pause_or_resume_holds, recorded)):
                 return self.close_pause() and self.has_fallen_asleep(recorded)
-        with contextlib.suppress(changes.Refused):
+        with contextlib.suppress(ControlError):
             update = recorded.update
             if update and meets(partial(conditions.update_has_committed, update.id)):
                 self.commit_returned = update.id
@@ -101,7 +105,7 @@ class FleetMachine(RuleBasedStateMachine):
     def close_pause(self):
         """As the control service does, once every member is frozen."""
         if self.gateways[0].view.snapshot.intent.finishing:
-            self.gateways[0].record(changes.close_wait_pause)
+            self.gateways[0].record(pauses.close_wait_pause)
             return False
         self.pause_returned = self.truth.pause is not None
         return True
@@ -129,7 +133,7 @@ class FleetMachine(RuleBasedStateMachine):
     def control_call(self, name, gateway, caller_leaves, heartbeats=0):
         self.redis.now += 1
         before = self.truth
-        with contextlib.suppress(changes.Refused):
+        with contextlib.suppress(ControlError):
             recorded = self.gateways[gateway].record(CHANGES[name])
             if recorded != before and not caller_leaves:
                 self.callers.append(recorded)
@@ -170,8 +174,8 @@ class FleetMachine(RuleBasedStateMachine):
 
     @rule(path=st.sampled_from(["path", "other"]), heartbeats=st.integers(0, 3))
     def a_rollout_begins(self, path, heartbeats=0):
-        with contextlib.suppress(changes.Refused):
-            begin = partial(preparing.begin, paths=(path,))
+        with contextlib.suppress(ControlError):
+            begin = partial(preparations.begin, paths=(path,))
             self.rollout = self.gateways[0].record_preparation(begin)
         self.time_passes(heartbeats, engines_run=True)
 
@@ -186,13 +190,15 @@ class FleetMachine(RuleBasedStateMachine):
         fleet = self.redis.read()
         rollout = self.rollout
         try:
-            if preparing.is_lost(fleet, rollout):
+            if preparations.is_lost(fleet, rollout):
                 gateway.record_preparation(lambda _: rollout)
                 return None
-            commit = partial(preparing.commit, timeout=TIMEOUT, preparation=rollout, version=None)
+            commit = partial(
+                preparations.commit, timeout=TIMEOUT, preparation=rollout, version=None
+            )
             recorded = gateway.record(commit)
-        except changes.Refused as refusal:
-            self.rollout = rollout if refusal.status == 503 else None
+        except ControlError as refusal:
+            self.rollout = rollout if isinstance(refusal, Unavailable) else None
             return refusal.code
         if recorded.update:
             # The update waits for no worker that could have prepared and hasn't.
@@ -207,8 +213,8 @@ class FleetMachine(RuleBasedStateMachine):
     @precondition(lambda self: self.redis.preparation)
     @rule()
     def the_preparation_is_cancelled(self):
-        with contextlib.suppress(changes.Refused):
-            self.gateways[1].record_preparation(preparing.cancel)
+        with contextlib.suppress(ControlError):
+            self.gateways[1].record_preparation(preparations.cancel)
 
     @precondition(lambda self: self.workers)
     @rule(index=some)
@@ -225,7 +231,7 @@ class FleetMachine(RuleBasedStateMachine):
         starts = [ChoiceStart(worker.keys, 0, 0, [])]
         submit = Submit(0, [[1]], starts, Sampling(5), continuation=moved)
         if not busy:
-            member.end(list(member.scheduler.sequences), "stop")
+            member.end(list(member.queue.sequences), "stop")
         elif not member.refusal(submit):
             member.admit(member.hold("link", submit, 0), moved=moved)
         worker.between_steps(self.truth)
@@ -294,10 +300,10 @@ class FleetMachine(RuleBasedStateMachine):
         if newcomer_reads_first:
             # It knows no better, and records a change on top of the past, with a new epoch.
             past = self.redis.read()
-            ended = rules.end_update(past) if change == "cancel" else None
-            fork = ended or changes.reset_prefix_cache(past)
+            ended = outcomes.end_update(past) if change == "cancel" else None
+            fork = ended or pauses.reset_prefix_cache(past)
             self.redis.write(rules.Write(past.revision, fork))
-            if not changes.undoes(fork, self.truth):
+            if not recovery.undoes(fork, self.truth):
                 self.truth = fork
         weights = self.truth.weights.generation
         pause = (self.truth.pause, self.truth.sleep)
@@ -347,9 +353,9 @@ class FleetMachine(RuleBasedStateMachine):
     def sleep_gives_memory_back_and_nothing_runs_without_it(self):
         assert self.truth.pause or not self.truth.sleep
         for worker in self.workers:
-            assert worker.depth >= self.gave_back.get(worker.id, MemoryState.AWAKE)
+            assert worker.memory >= self.gave_back.get(worker.id, MemoryState.AWAKE)
             if worker.member.may_sample:
-                assert worker.depth == MemoryState.AWAKE
+                assert worker.memory == MemoryState.AWAKE
             if worker.own_report().state == "serving":
                 assert worker.holds_weights
 

@@ -6,8 +6,7 @@ from functools import partial
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from readiness import changes, sleep
-from readiness.changes import Snapshot
+from readiness.changes import Snapshot, pauses, sleep
 from readiness.records import Intent
 
 LEASE = 1000
@@ -15,15 +14,15 @@ LEASE = 1000
 
 def pause_by_the_last_release(fleet):
     """It keeps the fields that it doesn't know as they are."""
-    paused = changes.pause(fleet, "keep", True)
+    paused = pauses.pause(fleet, "keep", True)
     return replace(paused, holds=fleet.intent.holds, holds_epoch=fleet.intent.holds_epoch)
 
 
 CALLS = {
-    "leased pause": lambda fleet: changes.pause(fleet, "keep", True, "trainer", LEASE),
-    "pause": lambda fleet: changes.pause(fleet, "keep", True, "trainer"),
+    "leased pause": lambda fleet: pauses.pause(fleet, "keep", True, "trainer", LEASE),
+    "pause": lambda fleet: pauses.pause(fleet, "keep", True, "trainer"),
     "old pause": pause_by_the_last_release,
-    "resume": changes.resume,
+    "resume": pauses.resume,
     "sleep": lambda fleet: sleep.fall_asleep(fleet, None, True, 1, "trainer"),
     "wake": partial(sleep.wake_up, kv_cache=True, weights=True, resumes=True),
     "wake memory": partial(sleep.wake_up, kv_cache=True, weights=True, resumes=False),
@@ -36,7 +35,7 @@ def state_once_leases_have_ended(calls):
     for name in calls:
         fleet = replace(fleet, intent=CALLS[name](fleet))
     fleet = replace(fleet, now=fleet.now + 2 * LEASE)
-    fleet = replace(fleet, intent=changes.end_pause_leases(fleet) or fleet.intent)
+    fleet = replace(fleet, intent=pauses.end_unrenewed_holds(fleet) or fleet.intent)
     intent = sleep.end_wake(fleet) or fleet.intent
     return intent.pause, intent.sleep
 
@@ -44,8 +43,8 @@ def state_once_leases_have_ended(calls):
 def test_two_leases_under_one_name_end_apart():
     fleet = Snapshot(Intent(epoch=1), {}, now=10)
     for lease in (100 * LEASE, LEASE):
-        fleet = replace(fleet, intent=changes.pause(fleet, "keep", True, "curl", lease))
-    assert changes.end_pause_leases(replace(fleet, now=2 * LEASE)).pause == "keep"
+        fleet = replace(fleet, intent=pauses.pause(fleet, "keep", True, "curl", lease))
+    assert pauses.end_unrenewed_holds(replace(fleet, now=2 * LEASE)).pause == "keep"
 
 
 @settings(max_examples=500, deadline=None)

@@ -4,8 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from readiness import preparing
-from readiness.changes import Snapshot
+from readiness.changes import Snapshot, preparations
 from readiness.records import Intent, Model, Report, UpdateProgress
 
 PATHS = ("org/model",)
@@ -15,8 +14,8 @@ FLEET = Snapshot(Intent(epoch=1, model=Model("m", "d")), {"w": Report("w", "")},
 @pytest.mark.parametrize("first", [None, "experiment"])
 @pytest.mark.parametrize("second", [None, "experiment"])
 def test_a_call_joins_only_a_preparation_of_the_revision_that_it_names(first, second):
-    pinned = replace(preparing.begin(FLEET, PATHS, first), pinned=True, revision="1" * 40)
-    begun = preparing.begin(replace(FLEET, preparation=pinned), PATHS, second)
+    pinned = replace(preparations.begin(FLEET, PATHS, first), pinned=True, revision="1" * 40)
+    begun = preparations.begin(replace(FLEET, preparation=pinned), PATHS, second)
     assert (begun is pinned) == (first == second)
 
 
@@ -40,4 +39,4 @@ STALE = {"state": "stale", "error": "why"}
 def test_a_worker_is_left_out_only_if_it_cannot_prepare_and_is_not_needed(workers, complete):
     reports = {str(id): Report(str(id), "", **fields) for id, fields in enumerate(workers)}
     fleet = replace(FLEET, reports=reports)
-    assert preparing.is_complete(fleet, preparing.begin(FLEET, PATHS)) == complete
+    assert preparations.is_complete(fleet, preparations.begin(FLEET, PATHS)) == complete

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from readiness import changes, rules
-from readiness.changes import GroupRequest, Refused, Snapshot
+from readiness.changes import Snapshot, groups, outcomes, updates
+from readiness.changes.groups import GroupRequest
 from readiness.records import (
     Announced,
     CheckpointPart,
@@ -17,6 +17,7 @@ from readiness.records import (
     Report,
     TransferProtocol,
 )
+from readiness.refusals import Conflict
 
 TIMEOUT = 1000
 TENSORS = (Announced("w", "float32", (1,)),)
@@ -41,13 +42,13 @@ class Fleet:
 
     def form_group(self, name=None):
         protocol = name and TransferProtocol("sglang", name=name)
-        return self.record(changes.set_group, GroupRequest("host", 1, 1, 2, "gloo", None, protocol))
+        return self.record(groups.set_group, GroupRequest("host", 1, 1, 2, "gloo", None, protocol))
 
     def start(self):
-        return self.record(changes.start_update, TIMEOUT)
+        return self.record(updates.start_update, TIMEOUT)
 
     def send(self, part):
-        return self.record(changes.add_part, None, part)
+        return self.record(updates.add_part, None, part)
 
     def broadcast(self, name=None):
         return self.send(ForeignPart("apart", TENSORS, name) if name else ListedPart(TENSORS))
@@ -63,7 +64,7 @@ def test_a_restarted_trainer_broadcasts_many_parts(groups, parts_before_dying):
         fleet.start()
         for name in groups[:count]:
             fleet.broadcast(name)
-    update = fleet.record(changes.finish_update, None, None, False).update
+    update = fleet.record(updates.finish_update, None, None, False).update
     assert (update.commit, len(update.parts)) == (True, 2)
 
 
@@ -71,10 +72,10 @@ def test_a_trainer_whose_update_timed_out_may_still_send_its_half():
     fleet = Fleet()
     fleet.start()
     fleet.snapshot = replace(fleet.snapshot, now=fleet.snapshot.now + 2 * TIMEOUT)
-    assert fleet.record(rules.end_update).outcome.result == "timed_out"
+    assert fleet.record(outcomes.end_update).outcome.result == "timed_out"
     fleet.start()
     fleet.send(CheckpointPart("/half-of-one"))
-    with pytest.raises(Refused, match="update_id"):
+    with pytest.raises(Conflict, match="update_id"):
         fleet.send(CheckpointPart("/half-of-another"))
 
 
@@ -84,7 +85,7 @@ def test_a_second_trainers_group_ends_the_update_that_the_first_has_half_sent():
     fleet.start()
     fleet.broadcast()
     assert fleet.form_group().outcome.result == "cancelled"
-    with pytest.raises(Refused, match="no update is open"):
+    with pytest.raises(Conflict, match="no update is open"):
         fleet.broadcast()
 
 
@@ -94,9 +95,9 @@ def test_two_trainers_groups_and_folders_share_no_update():
         fleet.form_group(name)
         fleet.start()
     fleet.broadcast("A")
-    with pytest.raises(Refused, match="update_id"):
+    with pytest.raises(Conflict, match="update_id"):
         fleet.broadcast("B")
-    with pytest.raises(Refused, match="update_id"):
+    with pytest.raises(Conflict, match="update_id"):
         fleet.send(CheckpointPart("folder"))
 
 
@@ -105,7 +106,7 @@ def test_a_rival_is_forgotten_when_its_own_update_would_have_timed_out():
     fleet.start()
     fleet.start()
     fleet.snapshot = replace(fleet.snapshot, now=fleet.snapshot.now + TIMEOUT)
-    fleet.record(changes.cancel_update, fleet.snapshot.intent.update.id)
+    fleet.record(updates.cancel_update, fleet.snapshot.intent.update.id)
     fleet.start()
     fleet.send(CheckpointPart("first"))
     assert len(fleet.send(CheckpointPart("second")).update.parts) == 2

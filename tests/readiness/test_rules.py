@@ -3,7 +3,7 @@
 import pytest
 
 from readiness import rules
-from readiness.changes import Snapshot
+from readiness.changes import Snapshot, outcomes
 from readiness.records import (
     Announced,
     CheckpointPart,
@@ -26,7 +26,7 @@ def outcome(part, stagings, *, commit=False, state="serving", now=10):
         id: Report(id, "", state=state, epoch=5, staging=staging)
         for id, staging in stagings.items()
     }
-    ended = rules.end_update(Snapshot(intent, reports, now))
+    ended = outcomes.end_update(Snapshot(intent, reports, now))
     return ended and ended.outcome.result
 
 

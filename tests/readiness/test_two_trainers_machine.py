@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from readiness import changes, rules
-from readiness.changes import GroupRequest, Refused, Snapshot
+from readiness.changes import Snapshot, groups, outcomes, updates
+from readiness.changes.groups import GroupRequest
 from readiness.records import (
     Announced,
     CheckpointPart,
@@ -20,6 +20,7 @@ from readiness.records import (
     Report,
     UpdateProgress,
 )
+from readiness.refusals import Conflict
 from tests.support.machines import machine_settings
 
 TIMEOUT = 1000
@@ -38,7 +39,8 @@ class Trainer:
 class TwoTrainers(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        worker = Report("w", "", state="serving")
+        # For a worker that is cut off from Redis, the intent keeps each list of tensors.
+        worker = Report("w", "", state="serving", cut_off=True)
         self.fleet = Snapshot(Intent(epoch=1, model=Model("m", "d")), {"w": worker}, now=10)
         self.trainers = {name: Trainer(name) for name in "AB"}
         self.staged = {}  # by update: whose tensors the worker got, and which half
@@ -71,15 +73,15 @@ class TwoTrainers(RuleBasedStateMachine):
         try:
             for _ in range(calls):
                 self.next_call(self.trainers[name], broadcasts, reply_lost)
-        except Refused:
+        except Conflict:
             self.trainer_gives_up(name)
 
     def next_call(self, trainer, broadcasts, reply_lost):
         if trainer.update_id is None:
-            started = self.record(changes.start_update, TIMEOUT)
+            started = self.record(updates.start_update, TIMEOUT)
             trainer.update_id = None if reply_lost else started.update.id
         elif trainer.halves_sent == len(HALVES):
-            self.record(changes.finish_update, trainer.update_id, trainer.name, False)
+            self.record(updates.finish_update, trainer.update_id, trainer.name, False)
         elif broadcasts and trainer.group_id is None:
             self.form_group(trainer, trainer.update_id)
         else:
@@ -87,12 +89,12 @@ class TwoTrainers(RuleBasedStateMachine):
             part = CheckpointPart(f"{trainer.name}/{half}")
             if broadcasts:
                 part = ListedPart((Announced(half, "float32", (1,)),))
-            self.record(changes.add_part, trainer.update_id, part, trainer.group_id)
+            self.record(updates.add_part, trainer.update_id, part, trainer.group_id)
             trainer.halves_sent += broadcasts or not reply_lost
 
     def form_group(self, trainer, update_id):
         request = GroupRequest(trainer.name, 1, rank_offset=1, world_size=2, backend="gloo")
-        trainer.group_id = self.record(changes.set_group, request, update_id).group.id
+        trainer.group_id = self.record(groups.set_group, request, update_id).group.id
 
     @rule(name=trainers)
     def trainer_forms_a_group_ahead_of_its_update(self, name):
@@ -104,15 +106,15 @@ class TwoTrainers(RuleBasedStateMachine):
         self.trainers[name] = Trainer(name)
         before = self.fleet.intent.update
         if own_id:
-            with contextlib.suppress(Refused):
-                self.record(changes.cancel_update, own_id)
+            with contextlib.suppress(Conflict):
+                self.record(updates.cancel_update, own_id)
         if before and before.id != own_id:
             assert self.fleet.intent.update == before
 
     @rule(waited=st.sampled_from([0, 0, 0, 2 * TIMEOUT]))
     def update_ends_if_due(self, waited):
         self.fleet = replace(self.fleet, now=self.fleet.now + waited)
-        self.record(lambda fleet: rules.end_update(fleet) or fleet.intent)
+        self.record(lambda fleet: outcomes.end_update(fleet) or fleet.intent)
 
     @invariant()
     def an_update_has_one_owner(self):

@@ -2,8 +2,9 @@
 
 import pytest
 
-from readiness import changes
+from readiness.changes import pauses
 from readiness.records import Intent
+from readiness.refusals import ControlError
 from readiness.rules import Write
 from readiness.view import Bystander, FleetView, Trust
 from tests.support.model_store import ModelStore
@@ -31,8 +32,8 @@ def view_of(redis):
 
 async def test_two_changes_at_once_are_both_kept():
     redis = Redis(now=1000)
-    redis.before_write = lambda: view_of(redis).record(changes.reset_prefix_cache)
-    recorded = await view_of(redis).record(lambda fleet: changes.pause(fleet, "keep", False))
+    redis.before_write = lambda: view_of(redis).record(pauses.reset_prefix_cache)
+    recorded = await view_of(redis).record(lambda fleet: pauses.pause(fleet, "keep", False))
     assert recorded == redis.intent and recorded.pause and recorded.reset_epoch
 
 
@@ -44,8 +45,8 @@ async def test_after_an_outage_redis_is_believed_only_after_a_lease():
     redis.now += 999
     await view.cycle()
     assert not view.meets(lambda fleet: True)
-    with pytest.raises(changes.Refused, match="one lease"):
-        await view.record(changes.reset_prefix_cache)
+    with pytest.raises(ControlError, match="one lease"):
+        await view.record(pauses.reset_prefix_cache)
     redis.now += 1
     await view.cycle()
     assert view.meets(lambda fleet: True)

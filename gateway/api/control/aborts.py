@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 
 import orjson
 
-from readiness.changes import Refused
+from readiness.refusals import Unavailable
 from readiness.store import GATEWAY_INBOX, REDIS_ERRORS, explain
 from readiness.view import Channels, FleetView
 from tidegate.runtime.tasks import run_in_background
@@ -32,15 +32,15 @@ class AbortChannel:
             await self._view.store.publish("abort", message)
             if not gateways or not self._view.trusted:
                 cause = "Redis has just come back, so some gateways may have missed the abort"
-                raise Refused(503, cause)
+                raise Unavailable(cause)
             async with asyncio.timeout(self._view.lease):
                 for _ in range(gateways):
                     total += await self._replies[call].get()
         except TimeoutError as error:
             cause = f"a gateway did not answer; the others aborted {total} requests"
-            raise Refused(503, cause) from error
+            raise Unavailable(cause) from error
         except REDIS_ERRORS as error:
-            raise Refused(503, f"Redis has failed: {explain(error)}") from error
+            raise Unavailable(f"Redis has failed: {explain(error)}") from error
         finally:
             del self._replies[call]
         return total

@@ -1,17 +1,13 @@
 """When a control call may return, as pure functions of a snapshot.
 
-Each is False while the call must go on waiting, and raises `Refused` if it never can succeed.
+Each is False while the call must go on waiting, and raises if it never can succeed.
 """
 
-from readiness import rules, sleep
-from readiness.changes import Refused, Snapshot, participants
+from readiness import rules
+from readiness.changes import Snapshot, sleep
+from readiness.changes.snapshot import participants
 from readiness.records import Intent, Update
-
-_ROLLBACK_STATUS = {"rejected": 400, "failed": 500, "cancelled": 409, "timed_out": 409}
-
-
-class RolledBack(Refused):
-    """The call was recorded, and its update has ended without a commit."""
+from readiness.refusals import Conflict, Impossible, Incomplete, NotCommitted
 
 
 def is_applied(recorded: Intent, fleet: Snapshot) -> bool:
@@ -20,7 +16,7 @@ def is_applied(recorded: Intent, fleet: Snapshot) -> bool:
 
 def pause_or_resume_holds(recorded: Intent, fleet: Snapshot) -> bool:
     if fleet.intent.pause != recorded.pause:
-        raise Refused(409, "a later pause or resume took this one's place")
+        raise Conflict("a later pause or resume took this one's place")
     if recorded.pause:
         return rules.paused(fleet.intent, fleet.reports.values())
     return is_applied(recorded, fleet)
@@ -29,30 +25,30 @@ def pause_or_resume_holds(recorded: Intent, fleet: Snapshot) -> bool:
 def sleep_or_wake_holds(recorded: Intent, fleet: Snapshot) -> bool:
     intent = fleet.intent
     if intent.memory != recorded.memory:
-        raise Refused(409, "a later sleep or wake took this one's place")
+        raise Conflict("a later sleep or wake took this one's place")
     if not all(sleep.has_followed(intent, report) for report in fleet.reports.values()):
         return False
     for id, report in fleet.reports.items():
         if report.memory.error:
             message = f"worker {id} could not follow, and keeps trying: {report.memory.error}"
-            raise Refused(500, message)
+            raise Incomplete(message)
     return not sleep.is_waking(intent)
 
 
 def group_has_formed(recorded: Intent, name: str | None, fleet: Snapshot) -> bool:
     group = recorded.group_named(name)
     if not group or fleet.intent.group_named(name) != group:
-        raise Refused(409, "a later group took this one's place")
+        raise Conflict("a later group took this one's place")
     if recorded.update and fleet.intent.outcome != recorded.outcome:
-        raise Refused(409, "the update ended while the group formed")
+        raise Conflict("the update ended while the group formed")
     for id in group.members:
         report = fleet.reports.get(id)
         if not report:
             message = f"worker {id} left the fleet while the group formed"
-            raise Refused(409, message, "group_changed")
+            raise Conflict(message, "group_changed")
         joined = report.joined(group)
         if joined and joined.error:
-            raise Refused(400, f"worker {id}: {joined.error}")
+            raise Impossible(f"worker {id}: {joined.error}")
     all_joined = all(fleet.reports[id].joined(group) for id in group.members)
     return all_joined and is_applied(recorded, fleet)
 
@@ -74,14 +70,12 @@ def update_has_committed(update_id: int, fleet: Snapshot) -> bool:
         return True
     outcome = intent.outcome
     if not outcome or outcome.update != update_id:
-        raise Refused(409, f"update {update_id} has ended, and a later one has taken its place")
+        raise Conflict(f"update {update_id} has ended, and a later one has taken its place")
     effect = "the old weights serve on"
     if all_are_stale(fleet):
         effect = "every worker is stale until it holds complete weights"
     message = f"the update was rolled back, and {effect}: {outcome.message}"
-    if outcome.version_taken:
-        raise RolledBack(409, message, "version_taken")
-    raise RolledBack(_ROLLBACK_STATUS[outcome.result], message, outcome.result)
+    raise NotCommitted(message, "version_taken" if outcome.version_taken else outcome.result)
 
 
 def all_are_stale(fleet: Snapshot) -> bool:

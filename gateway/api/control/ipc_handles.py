@@ -5,8 +5,8 @@ from typing import Annotated, NamedTuple, TypeVar
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from gateway.api.control.tensor_lists import FLOAT_WIDTHS
-from gateway.api.validation.bodies import FailFast, bad
+from gateway.api.control.fields import FLOAT_WIDTHS
+from gateway.api.validation.bodies import bad
 from readiness.records import Announced
 from tidegate.transfer.handles import CudaHandle, SharedBytes
 from tidegate.transfer.pickles import plain_values
@@ -41,7 +41,7 @@ class _Tensor(NamedTuple):
 
 _ByGpu = Annotated[dict[Annotated[str, Field(max_length=64)], _Tensor], Field(max_length=1024)]
 _BUFFER = TypeAdapter[dict[str, _Tensor]](_ByGpu)
-_TENSORS = TypeAdapter[list[dict[str, _Tensor]]](Annotated[list[_ByGpu], FailFast])
+_TENSORS = TypeAdapter[list[dict[str, _Tensor]]](Annotated[list[_ByGpu], Field(fail_fast=True)])
 
 
 def of_buffer(pickled: bytes) -> list[SharedBytes]:

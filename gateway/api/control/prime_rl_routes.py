@@ -2,29 +2,17 @@
 
 from typing import Literal
 
-from starlette.requests import Request
-from starlette.responses import Response
-
-from gateway.api.control.bodies import (
-    ControlBody,
-    Host,
-    Label,
-    Location,
-    Port,
-    check_backend,
-    read_body,
-)
-from gateway.api.control.replies import commit_reply
-from gateway.api.control.service import ControlService
-from gateway.api.endpoint import Endpoint
+from gateway.api.control.calls import Call, Json, RouteTable, commit_reply
+from gateway.api.control.fields import ControlBody, Host, Label, Location, Port, check_backend
 from gateway.api.validation.bodies import Count, Positive, bad, validate
-from gateway.settings import GatewaySettings
-from readiness.changes import GroupRequest, Refused
+from readiness.changes.groups import GroupRequest
 from readiness.records import ForeignPart, TransferProtocol
-from tidegate.runtime.errors import json_response
+from readiness.refusals import ControlError
 from tidegate.transfer import layouts
 
 _KIND = "prime-rl"
+
+routes = RouteTable()
 
 
 class BroadcasterRequest(ControlBody):
@@ -46,32 +34,29 @@ class WeightDirRequest(ControlBody):
     weight_version: Label | None = None  # ours
 
 
-def prime_rl_routes(control: ControlService, settings: GatewaySettings) -> list[Endpoint]:
-    async def init_broadcaster(request: Request) -> Response:
-        body = read_body(request, BroadcasterRequest, settings)
-        if body.quantize_in_weight_transfer:
-            raise bad("quantize_in_weight_transfer", "quantised weights are not supported")
-        if body.session_id is not None:
-            raise bad("session_id", "NIXL is not supported; broadcast with nccl or filesystem")
-        check_backend("backend", body.backend, control.broadcast_backend())
-        group = GroupRequest(
-            master_address=body.host,
-            master_port=body.port,
-            rank_offset=1 + body.rank_offset,
-            world_size=1 + body.inference_world_size,
-            backend=body.backend,
-            protocol=TransferProtocol(_KIND),
-        )
-        await control.form_group(group, update_id=None)
-        return json_response({"status": "ok"})
-
-    return [Endpoint("POST", "/init_broadcaster", init_broadcaster, body=BroadcasterRequest)]
+@routes.add("POST", "/init_broadcaster", body=BroadcasterRequest)
+async def init_broadcaster(call: Call) -> Json:
+    body = call.body(BroadcasterRequest)
+    if body.quantize_in_weight_transfer:
+        raise bad("quantize_in_weight_transfer", "quantised weights are not supported")
+    if body.session_id is not None:
+        raise bad("session_id", "NIXL is not supported; broadcast with nccl or filesystem")
+    check_backend("backend", body.backend, call.control.broadcast_backend())
+    group = GroupRequest(
+        master_address=body.host,
+        master_port=body.port,
+        rank_offset=1 + body.rank_offset,
+        world_size=1 + body.inference_world_size,
+        backend=body.backend,
+        protocol=TransferProtocol(_KIND),
+    )
+    await call.control.form_group(group, update_id=None)
+    return {"status": "ok"}
 
 
-async def update_in_one_call(
-    control: ControlService, given: dict[str, object], sender: str
-) -> Response:
+async def update_in_one_call(call: Call, given: dict[str, object]) -> Json:
     """prime-rl's use of /update_weights. It names a folder even when it broadcasts."""
+    control, sender = call.control, call.sender
     group = (await control.intent()).group
     hint = ""
     if group and group.protocol and group.protocol.kind == _KIND:
@@ -87,9 +72,9 @@ async def update_in_one_call(
         raise bad("weight_dir", f"expected a checkpoint's folder{hint}")
     try:
         return _reply(await control.update_from_disk(body.weight_dir, body.weight_version, sender))
-    except Refused as error:
-        raise Refused(error.status, error.message + hint, error.code) from None
+    except ControlError as error:
+        raise type(error)(error.message + hint, error.code) from None
 
 
-def _reply(version: str) -> Response:
-    return json_response({"status": "ok", **commit_reply(version)})
+def _reply(version: str) -> Json:
+    return {"status": "ok", **commit_reply(version)}

@@ -3,21 +3,14 @@
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-from starlette.requests import Request
-from starlette.responses import Response
-
-from gateway.api.control.bodies import ControlBody, Label, Location, read_body
-from gateway.api.control.fields import refusing_other_fields
-from gateway.api.control.replies import Json, commit_reply, with_success
-from gateway.api.control.rollouts import RolledOut, Rollouts
-from gateway.api.control.senders import sender_of
-from gateway.api.endpoint import Endpoint
+from gateway.api.control.calls import Call, Json, RouteTable, commit_reply, with_success
+from gateway.api.control.fields import ControlBody, Label, Location
+from gateway.api.control.rollouts import RolledOut, WeightRollout
 from gateway.api.validation.bodies import bad
-from gateway.settings import GatewaySettings
-from readiness import preparing
-from readiness.changes import Snapshot
+from readiness.changes import Snapshot, preparations
 from readiness.records import PastUpdate
-from tidegate.runtime.errors import json_response
+
+routes = RouteTable()
 
 
 class DiskUpdateRequest(ControlBody):
@@ -48,60 +41,54 @@ class RolloutRequest(ControlBody):
     weight_version: Label | None = None
 
 
-def rollout_routes(rollouts: Rollouts, settings: GatewaySettings) -> list[Endpoint]:
-    async def update_from_disk(request: Request) -> Json:
-        body = read_body(request, DiskUpdateRequest, settings)
-        version = await rollouts.update_from_disk(
-            body.model_path,
-            body.revision,
-            body.weight_version,
-            sender_of(request),
-            abort_first=bool(body.abort_all_requests),
-            may_reuse_label=body.reuse_version,
-        )
-        return {"message": "the update is committed", **commit_reply(version)}
+@routes.add("POST", "/update_weights_from_disk", body=DiskUpdateRequest)
+@with_success
+async def update_from_disk(call: Call) -> Json:
+    body = call.body(DiskUpdateRequest)
+    if body.abort_all_requests:
+        await call.control.abort_running()
+    path, label, may_reuse = body.model_path, body.weight_version, body.reuse_version
+    if body.revision:  # only a preparation has the workers agree on one
+        rolled_out = await _rollout(call).roll_out(path, body.revision, label, may_reuse)
+        version = rolled_out.version
+    else:
+        version = await call.control.update_from_disk(path, label, call.sender, may_reuse)
+    return {"message": "the update is committed", **commit_reply(version)}
 
-    async def prepare(request: Request) -> Response:
-        body = read_body(request, PrepareRequest, settings)
-        prepared = await rollouts.prepare(body.model_path, body.revision, sender_of(request))
-        return json_response({"message": "the weights are prepared", "revision": prepared.revision})
 
-    async def cancel(request: Request) -> Response:
-        return json_response({"cancelled": await rollouts.cancel()})
+@routes.add("POST", "/prepare_weights", body=PrepareRequest)
+async def prepare(call: Call) -> Json:
+    body = call.body(PrepareRequest)
+    prepared = await _rollout(call).prepare(body.model_path, body.revision)
+    return {"message": "the weights are prepared", "revision": prepared.revision}
 
-    async def roll_out(request: Request) -> Response:
-        body = read_body(request, RolloutRequest, settings)
-        if body.boot == bool(body.model_path):
-            raise bad("model_path", "give either model_path or boot")
-        sender = sender_of(request)
-        if body.model_path:
-            return _reply(
-                await rollouts.roll_out(body.model_path, body.revision, body.weight_version, sender)
-            )
-        if body.revision:
-            raise bad("revision", "the boot weights have the revision that the workers were given")
-        return _reply(await rollouts.roll_out_boot_weights(body.weight_version, sender))
 
-    async def roll_back(request: Request) -> Response:
-        return _reply(await rollouts.roll_back(sender_of(request)))
+@routes.add("POST", "/cancel_prepare_weights")
+async def cancel(call: Call) -> Json:
+    return {"cancelled": await _rollout(call).cancel()}
 
-    async def history(request: Request) -> Response:
-        return json_response({"updates": [_describe(each) for each in await rollouts.history()]})
 
-    routes = [
-        Endpoint(
-            "POST",
-            "/update_weights_from_disk",
-            with_success(update_from_disk),
-            body=DiskUpdateRequest,
-        ),
-        Endpoint("POST", "/prepare_weights", prepare, body=PrepareRequest),
-        Endpoint("POST", "/cancel_prepare_weights", cancel),
-        Endpoint("POST", "/roll_out_weights", roll_out, body=RolloutRequest),
-        Endpoint("POST", "/roll_back_weights", roll_back),
-        Endpoint("GET", "/weight_history", history),
-    ]
-    return [refusing_other_fields(route, settings) for route in routes]
+@routes.add("POST", "/roll_out_weights", body=RolloutRequest)
+async def roll_out(call: Call) -> Json:
+    body = call.body(RolloutRequest)
+    if body.boot == bool(body.model_path):
+        raise bad("model_path", "give either model_path or boot")
+    rollout = _rollout(call)
+    if body.model_path:
+        return _reply(await rollout.roll_out(body.model_path, body.revision, body.weight_version))
+    if body.revision:
+        raise bad("revision", "the boot weights have the revision that the workers were given")
+    return _reply(await rollout.roll_out_boot_weights(body.weight_version))
+
+
+@routes.add("POST", "/roll_back_weights")
+async def roll_back(call: Call) -> Json:
+    return _reply(await _rollout(call).roll_back())
+
+
+@routes.add("GET", "/weight_history")
+async def history(call: Call) -> Json:
+    return {"updates": [_describe(each) for each in await call.control.history()]}
 
 
 def describe_preparation(fleet: Snapshot) -> dict[str, Any] | None:
@@ -109,7 +96,7 @@ def describe_preparation(fleet: Snapshot) -> dict[str, Any] | None:
     preparation = fleet.preparation
     if not preparation or preparation.after_update != fleet.intent.last_update:
         return None
-    progress = "prepared" if preparing.is_complete(fleet, preparation) else "preparing"
+    progress = "prepared" if preparations.is_complete(fleet, preparation) else "preparing"
     return {
         "id": preparation.id,
         "sources": preparation.paths,
@@ -119,9 +106,13 @@ def describe_preparation(fleet: Snapshot) -> dict[str, Any] | None:
     }
 
 
-def _reply(rolled_out: RolledOut) -> Response:
-    facts = {"revision": rolled_out.revision, "changed": rolled_out.changed}
-    return json_response(commit_reply(rolled_out.version) | facts)
+def _rollout(call: Call) -> WeightRollout:
+    return WeightRollout(call.control, call.sender)
+
+
+def _reply(rolled_out: RolledOut) -> Json:
+    facts: Json = {"revision": rolled_out.revision, "changed": rolled_out.changed}
+    return commit_reply(rolled_out.version) | facts
 
 
 def _describe(past: PastUpdate) -> dict[str, Any]:
@@ -139,3 +130,7 @@ def _describe(past: PastUpdate) -> dict[str, Any]:
         "result": past.result,
         "message": past.message,
     }
+
+
+def rollout_routes(*_: object) -> list[Any]:  # TRANSITION
+    return []

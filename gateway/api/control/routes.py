@@ -1,28 +1,52 @@
-"""Every control route. Each family of trainers has a table of its own."""
+"""Every control route of one fleet. Each family of trainers has a table of its own."""
 
-from gateway.api.control.fields import refusing_other_fields
-from gateway.api.control.prime_rl_routes import prime_rl_routes
+from functools import partial
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from gateway.api.control import (
+    prime_rl_routes,
+    rollout_routes,
+    sglang_routes,
+    sleep_routes,
+    tidegate_routes,
+    vllm_routes,
+)
 from gateway.api.control.service import ControlService
-from gateway.api.control.sglang_routes import sglang_routes
-from gateway.api.control.skyrl_routes import skyrl_routes
-from gateway.api.control.sleep_routes import sleep_routes
-from gateway.api.control.tidegate_routes import tidegate_routes
-from gateway.api.control.unsupported_routes import unsupported_routes
-from gateway.api.control.vllm_routes import vllm_routes
 from gateway.api.endpoint import Endpoint
 from gateway.settings import GatewaySettings
+from tidegate.runtime.errors import ApiError
 
 _TABLES = (
     vllm_routes,
     sglang_routes,
     prime_rl_routes,
-    skyrl_routes,
     tidegate_routes,
     sleep_routes,
+    rollout_routes,
 )
+
+_MERGE = "merge the adapter into the weights"
+_SEND_WHOLE = "send whole tensors, or a checkpoint's folder"
+# Other servers' routes that we lack. Trainers would retry a 404, or pass over it.
+_ADVICE = {
+    "/v1/load_lora_adapter": _MERGE,
+    "/load_lora_adapter": _MERGE,
+    "/skyrl/v1/load_lora_adapter": _MERGE,
+    "/fetch_weights": _SEND_WHOLE,
+    "/pull_weights": _SEND_WHOLE,
+    "/update_weights_from_tensor": "use /update_weights_from_distributed, or a checkpoint's folder",
+    "/weight_checker": "the workers compare their weights themselves",
+    "/collective_rpc": "this server runs no method of a caller's choice",
+}
 
 
 def control_routes(control: ControlService, settings: GatewaySettings) -> list[Endpoint]:
-    routes = [route for table in _TABLES for route in table(control, settings)]
-    checked = [refusing_other_fields(route, settings) for route in routes]
-    return [*checked, *unsupported_routes()]
+    supported = [route.bind(control, settings) for table in _TABLES for route in table.routes]
+    unsupported = [Endpoint("POST", path, partial(_refuse, path)) for path in _ADVICE]
+    return supported + unsupported
+
+
+async def _refuse(path: str, request: Request) -> Response:
+    raise ApiError(400, f"{path} is not supported; {_ADVICE[path]}", code="unsupported_route")

@@ -1,7 +1,8 @@
 """Everything that a trainer or an operator can ask of a fleet, in no dialect.
 
 A call records what is wanted, and then only waits for the members' reports. The workers act on the
-intent alone, so a change completes even if its caller or this gateway dies. Calls raise `Refused`.
+intent alone, so a change completes even if its caller or this gateway dies. Calls raise one of
+`readiness.refusals`.
 """
 
 import asyncio
@@ -11,13 +12,29 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
+import httpx
 import orjson
+from pydantic import TypeAdapter
 
 from gateway.api.control import conditions
 from gateway.api.control.aborts import AbortChannel
+from gateway.api.control.statuses import status_of
+from gateway.dispatch.link import WorkerLink
 from gateway.dispatch.workers import Workers
-from readiness import changes, labels, sleep
-from readiness.changes import GroupRequest, Refused, Snapshot
+from readiness.changes import (
+    Snapshot,
+    drains,
+    groups,
+    labels,
+    pauses,
+    rollback,
+    saves,
+    sleep,
+    updates,
+)
+from readiness.changes.groups import GroupRequest
+from readiness.changes.saves import SavedFolder
+from readiness.changes.snapshot import participants
 from readiness.records import (
     Broadcast,
     Group,
@@ -26,15 +43,17 @@ from readiness.records import (
     PastUpdate,
     PauseMode,
     Report,
+    WeightsId,
     as_json,
     without_list,
 )
+from readiness.refusals import Conflict, ControlError, Incomplete, NotCommitted, Unavailable
 from readiness.store import REDIS_ERRORS, explain
 from tidegate.protocol.model import ModelCard
 from tidegate.runtime.errors import ApiError
 
 _STATS_SECONDS = 1.5
-_RENEWALS_PER_LEASE = 4
+_RENEWALS_PER_DEADLINE = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,21 +69,28 @@ class Woken:
     why_stale: str | None  # if no worker has got the fleet's weights back
 
 
+@dataclass(frozen=True, slots=True)
+class Saved:
+    path: str
+    version: str
+    worker: str
+
+
 class ControlService:
     def __init__(self, workers: Workers, aborts: AbortChannel, update_timeout: float) -> None:
         self._workers = workers
-        self._view = workers.view
+        self.view = workers.view
         self._aborts = aborts
-        self._update_timeout_ms = round(update_timeout * 1000)
+        self.update_timeout_ms = _ms(update_timeout)
 
     # Looking
 
     async def intent(self) -> Intent:
         """Never staler than the last control call that returned, while Redis is up."""
-        view = self._view
+        view = self.view
         await self._workers.refresh()
         if not view.intent.epoch and not view.trusted:
-            raise Refused(503, "the gateway is starting")
+            raise Unavailable("the gateway is starting")
         return view.intent
 
     async def members(self) -> list[Report]:
@@ -94,9 +120,9 @@ class ControlService:
 
     async def history(self) -> list[PastUpdate]:
         try:
-            return await self._view.store.read_history()
+            return await self.view.store.read_history()
         except REDIS_ERRORS as error:
-            raise Refused(503, f"Redis has failed: {explain(error)}") from error
+            raise Unavailable(f"Redis has failed: {explain(error)}") from error
 
     def broadcast_backend(self) -> str:
         """The torch.distributed backend that suits the workers' devices."""
@@ -105,60 +131,59 @@ class ControlService:
     # Pausing and aborting
 
     async def pause(self, mode: PauseMode, sender: str, *, clear_cache: bool) -> None:
-        await self._pause(lambda fleet: changes.pause(fleet, mode, clear_cache, sender))
+        await self._pause(lambda fleet: pauses.pause(fleet, mode, clear_cache, sender))
 
     async def abort_and_pause(self, sender: str) -> None:
-        await self._pause(lambda fleet: changes.abort_and_pause(fleet, sender))
+        await self._pause(lambda fleet: pauses.abort_and_pause(fleet, sender))
 
-    async def pause_under_lease(
-        self, mode: PauseMode, sender: str, lease: float, *, clear_cache: bool
+    async def pause_while_renewed(
+        self, mode: PauseMode, sender: str, renew_within: float, *, clear_cache: bool
     ) -> int:
         """Returns the pause's id. Its caller can't renew it without that, so until then we do."""
-        recorded = await self._view.record(
-            lambda fleet: changes.pause(fleet, mode, clear_cache, sender, round(lease * 1000))
+        recorded = await self.view.record(
+            lambda fleet: pauses.pause(fleet, mode, clear_cache, sender, _ms(renew_within))
         )
         hold = recorded.holds[-1]
         waiting = asyncio.create_task(self._wait_for_pause(recorded))
         try:
             while not waiting.done():
-                await asyncio.wait([waiting], timeout=lease / _RENEWALS_PER_LEASE)
-                await self.renew_pause(hold.id, lease)
+                await asyncio.wait([waiting], timeout=renew_within / _RENEWALS_PER_DEADLINE)
+                await self.renew_pause(hold.id, renew_within)
         finally:
             waiting.cancel()
             with contextlib.suppress(asyncio.CancelledError):
                 await waiting
         return hold.id
 
-    async def renew_pause(self, pause_id: int, lease: float) -> None:
-        lease_ms = round(lease * 1000)
-        await self._view.record(lambda fleet: changes.renew_pause(fleet, pause_id, lease_ms))
+    async def renew_pause(self, pause_id: int, renew_within: float) -> None:
+        await self.view.record(lambda fleet: pauses.renew_pause(fleet, pause_id, _ms(renew_within)))
 
     async def _pause(self, change: Callable[[Snapshot], Intent]) -> None:
-        recorded = await self._view.record(change)
+        recorded = await self.view.record(change)
         await self._wait_for_pause(recorded)
-        self._view.check_kept()
+        self.view.check_kept()
 
     async def _wait_for_pause(self, recorded: Intent) -> None:
         holds = partial(conditions.pause_or_resume_holds, recorded)
-        members = set(self._view.snapshot.reports)
+        members = set(self.view.snapshot.reports)
         while (fleet := await self._until(holds)).intent.finishing:
             if members - set(fleet.reports):
                 # A worker has just gone. Its requests need a moment to reach another one.
                 members = set(fleet.reports)
-                await asyncio.sleep(self._view.heartbeat)
+                await asyncio.sleep(self.view.heartbeat)
             else:
-                await self._view.record(changes.close_wait_pause)
+                await self.view.record(pauses.close_wait_pause)
 
     async def resume(self, pause_id: int | None = None) -> Literal["resumed", "paused", "sleeping"]:
         """With an id, others' pauses stay. A fleet that sleeps resumes when it is woken."""
         if pause_id is None:
-            recorded = await self._view.record(changes.resume)
+            recorded = await self.view.record(pauses.resume)
         else:
-            recorded = await self._view.record(lambda fleet: changes.release_pause(fleet, pause_id))
+            recorded = await self.view.record(lambda fleet: pauses.release_pause(fleet, pause_id))
         if recorded.pause:
             return "sleeping" if recorded.sleep else "paused"
         await self._until(partial(conditions.pause_or_resume_holds, recorded))
-        self._view.check_kept()
+        self.view.check_kept()
         return "resumed"
 
     async def abort(self, request_ids: list[str]) -> int:
@@ -172,10 +197,10 @@ class ControlService:
             await self.abort([])
 
     async def reset_prefix_cache(self, *, recompute: bool = False) -> None:
-        await self._apply(lambda fleet: changes.reset_prefix_cache(fleet, recompute))
+        await self._apply(lambda fleet: pauses.reset_prefix_cache(fleet, recompute))
 
     async def set_drained(self, worker: str, drained: bool) -> None:
-        change = changes.drain_worker if drained else changes.undrain_worker
+        change = drains.drain_worker if drained else drains.undrain_worker
         await self._apply(lambda fleet: change(fleet, worker))
 
     # Sleeping
@@ -183,21 +208,21 @@ class ControlService:
     async def sleep(
         self, mode: PauseMode | None, sender: str, *, kv_cache: bool, level: int
     ) -> None:
-        recorded = await self._view.record(
+        recorded = await self.view.record(
             lambda fleet: sleep.fall_asleep(fleet, mode, kv_cache, level, sender)
         )
         await self._wait_for_pause(recorded)
         await self._until(partial(conditions.sleep_or_wake_holds, recorded))
-        self._view.check_kept()
+        self.view.check_kept()
 
     async def wake_up(self, *, kv_cache: bool, weights: bool, resumes: bool) -> Woken:
-        recorded = await self._view.record(
+        recorded = await self.view.record(
             partial(sleep.wake_up, kv_cache=kv_cache, weights=weights, resumes=resumes)
         )
         if recorded.finishing and recorded.memory:
             await self._wait_for_pause(recorded)  # until it ends, no worker gives anything back
         fleet = await self._until(partial(conditions.sleep_or_wake_holds, recorded))
-        self._view.check_kept()
+        self.view.check_kept()
         if recorded.memory:
             return Woken(fully=False, why_stale=None)
         causes = (report.error for report in fleet.reports.values() if report.error)
@@ -207,89 +232,84 @@ class ControlService:
     # Updating
 
     async def update_from_disk(
-        self, path: str, version: str | None, sender: str, *, may_reuse_label: bool = True
+        self, path: str, version: str | None, sender: str, may_reuse_label: bool = True
     ) -> str:
         """Returns the new weights' label."""
-        history = [] if may_reuse_label else await self.history()
-
-        def begin(fleet: Snapshot) -> Intent:
-            intent = changes.update_from_disk(fleet, self._update_timeout_ms, path, version)
-            if may_reuse_label:
-                return intent
-            allowed = labels.fingerprints_for(version, (path,), fleet.intent, history)
-            return labels.with_fingerprint_check(intent, allowed)
-
-        return await self.wait_for_commit(await self._view.record(begin, sender=sender))
+        timeout = self.update_timeout_ms
+        history = None if may_reuse_label else await self.history()
+        recorded = await self.view.record(
+            lambda fleet: updates.update_from_disk(fleet, timeout, path, version, history),
+            sender=sender,
+        )
+        return await self.wait_for_commit(recorded)
 
     async def form_group(self, request: GroupRequest, update_id: int | None) -> int:
         """Returns the group's id."""
-        recorded = await self._view.record(
-            lambda fleet: changes.set_group(fleet, request, update_id)
-        )
+        recorded = await self.view.record(lambda fleet: groups.set_group(fleet, request, update_id))
         name = request.protocol.name if request.protocol else None
         await self._until(partial(conditions.group_has_formed, recorded, name))
         return recorded.epoch
 
     async def leave_group(self, name: str | None) -> None:
-        await self._apply(lambda fleet: changes.leave_group(fleet, name))
+        await self._apply(lambda fleet: groups.leave_group(fleet, name))
 
     def why_broken(self, group: Group) -> str | None:
-        return changes.why_broken(self._view.snapshot, group)
+        return groups.why_broken(self.view.snapshot, group)
 
     @contextlib.asynccontextmanager
     async def expecting_broadcast(self, group_name: str | None) -> AsyncIterator[None]:
         """For all that can refuse a part in another server's protocol, from reading its body on."""
         try:
             yield
-        except conditions.RolledBack:
+        except NotCommitted:
             raise
-        except (Refused, ApiError) as error:
+        except (ControlError, ApiError) as error:
             cause = error.message
-            with contextlib.suppress(Refused):
-                await self._apply(lambda fleet: changes.miss_part(fleet, group_name, cause))
+            with contextlib.suppress(ControlError):
+                await self._apply(lambda fleet: rollback.miss_part(fleet, group_name, cause))
             raise
 
     async def update_from_broadcast(
         self, part: Part, group_id: int, version: str | None, sender: str
     ) -> str:
         """A whole update in one part. Returns the new weights' label."""
-        timeout = self._update_timeout_ms
-        recorded = await self._view.record(
-            lambda fleet: changes.update_from_broadcast(fleet, timeout, part, group_id, version),
+        timeout = self.update_timeout_ms
+        recorded = await self.view.record(
+            lambda fleet: updates.update_from_broadcast(fleet, timeout, part, group_id, version),
             sender=sender,
         )
         with _never_repeated(part):
             return await self.wait_for_commit(recorded)
 
-    async def start_update(self, lease: float | None, sender: str) -> OpenUpdate:
-        """With a `lease`, the update is rolled back if it goes unrenewed for that long."""
-        timeout = self._update_timeout_ms
-        lease_ms = round(lease * 1000) if lease else None
+    async def start_update(self, renew_within: float | None, sender: str) -> OpenUpdate:
+        """With `renew_within`, the update is rolled back if it goes unrenewed for that long."""
+        timeout = self.update_timeout_ms
         recorded = await self._apply(
-            lambda fleet: changes.start_update(fleet, timeout, lease_ms), sender
+            lambda fleet: updates.start_update(fleet, timeout, _ms(renew_within or 0)), sender
         )
         assert recorded.update
-        fleet = self._view.snapshot
-        group = changes.whole_group(fleet)
+        fleet = self.view.snapshot
+        group = groups.whole_group(fleet)
         return OpenUpdate(
             id=recorded.update.id,
             group_id=group.id if group else None,
-            workers=len(changes.participants(fleet)),
+            workers=len(participants(fleet)),
         )
 
-    async def renew_update(self, update_id: int, lease: float) -> None:
-        lease_ms = round(lease * 1000)
-        await self._view.record(lambda fleet: changes.renew_update(fleet, update_id, lease_ms))
+    async def renew_update(self, update_id: int, renew_within: float) -> None:
+        await self.view.record(
+            lambda fleet: updates.renew_update(fleet, update_id, _ms(renew_within))
+        )
 
     async def add_part(self, update_id: int | None, part: Part, group_id: int | None) -> None:
-        await self._stage(part, lambda fleet: changes.add_part(fleet, update_id, part, group_id))
+        await self._stage(part, lambda fleet: updates.add_part(fleet, update_id, part, group_id))
 
     async def _stage(
         self, part: Part, change: Callable[[Snapshot], Intent], sender: str = ""
     ) -> None:
         has_list = without_list(part) is not part
         whole_part = await asyncio.to_thread(as_json, part) if has_list else b""
-        recorded = await self._view.record(change, whole_part, sender)
+        recorded = await self.view.record(change, whole_part, sender)
         assert recorded.update
         with _never_repeated(part):
             await self._until(partial(conditions.parts_are_staged, recorded.update))
@@ -298,29 +318,29 @@ class ControlService:
         self, update_id: int | None, version: str | None, *, is_partial: bool
     ) -> str:
         """Returns the new weights' label."""
-        recorded = await self._view.record(
-            lambda fleet: changes.finish_update(fleet, update_id, version, is_partial)
+        recorded = await self.view.record(
+            lambda fleet: updates.finish_update(fleet, update_id, version, is_partial)
         )
         return await self.wait_for_commit(recorded)
 
     async def cancel_update(self, update_id: int | None) -> None:
-        await self._apply(lambda fleet: changes.cancel_update(fleet, update_id))
+        await self._apply(lambda fleet: updates.cancel_update(fleet, update_id))
 
     async def relabel(self, version: str, sender: str) -> None:
-        await self._apply(lambda fleet: changes.relabel(fleet, version), sender)
-        self._view.check_kept()
+        await self._apply(lambda fleet: labels.relabel(fleet, version), sender)
+        self.view.check_kept()
 
     # Training steps, whose calls carry no update's id
 
     async def start_training_step(self, sender: str) -> None:
         await self._apply(
-            lambda fleet: changes.start_training_step(fleet, self._update_timeout_ms), sender
+            lambda fleet: updates.start_training_step(fleet, self.update_timeout_ms), sender
         )
 
     async def add_to_training_step(self, part: Part, version: str | None, sender: str) -> None:
-        timeout = self._update_timeout_ms
+        timeout = self.update_timeout_ms
         await self._stage(
-            part, lambda fleet: changes.add_to_training_step(fleet, timeout, part, version), sender
+            part, lambda fleet: updates.add_to_training_step(fleet, timeout, part, version), sender
         )
 
     async def finish_training_step(self) -> None:
@@ -332,14 +352,34 @@ class ControlService:
         elif intent.pause and outcome and outcome.update > intent.pause_epoch:
             await self._until(partial(conditions.update_has_committed, outcome.update))
 
+    # Saving
+
+    async def save(self, path: str) -> Saved:
+        """One worker writes the live weights, and the fleet records where."""
+        # Without Redis the save could not be recorded, so that fails before anything is written.
+        intent = await self.view.record(lambda fleet: fleet.intent)
+        fleet = await self.view.until(partial(conditions.is_applied, intent))
+        weights = fleet.intent.weights
+        links = [self._workers.links.get(report.id) for report in saves.savers(fleet)]
+        link = next((each for each in links if each and each.report), None)
+        if not link:
+            raise Unavailable("this gateway has no link to a worker that holds the weights")
+        folder = await _save_on(link, weights, path)
+        recorded = await self.view.record(lambda fleet: saves.record_save(fleet, weights, folder))
+        await self.view.until(partial(conditions.is_applied, recorded))
+        self.view.check_kept()
+        return Saved(folder.path, weights.version, link.id)
+
+    # Waiting
+
     async def _apply(self, change: Callable[[Snapshot], Intent], sender: str = "") -> Intent:
-        recorded = await self._view.record(change, sender=sender)
+        recorded = await self.view.record(change, sender=sender)
         await self._until(partial(conditions.is_applied, recorded))
         return recorded
 
     async def _until(self, condition: Callable[[Snapshot], bool]) -> Snapshot:
         with_linked = self._workers.with_linked
-        return with_linked(await self._view.until(lambda fleet: condition(with_linked(fleet))))
+        return with_linked(await self.view.until(lambda fleet: condition(with_linked(fleet))))
 
     async def wait_for_commit(self, recorded: Intent) -> str:
         # After a repeated finish, the update has already made the fleet's weights.
@@ -348,9 +388,26 @@ class ControlService:
         if conditions.all_are_stale(fleet):
             causes = [f"worker {id}: {each.error or 'stale'}" for id, each in fleet.reports.items()]
             message = "the update is committed, but no worker has loaded it yet"
-            raise Refused(500, f"{message}: {'; '.join(causes)}", "stale_weights")
-        self._view.check_kept()
+            raise Incomplete(f"{message}: {'; '.join(causes)}", "stale_weights")
+        self.view.check_kept()
         return fleet.intent.weights.version
+
+
+async def _save_on(link: WorkerLink, weights: WeightsId, path: str) -> SavedFolder:
+    """The worker's own status is passed on, as by a proxy."""
+    try:
+        response = await link.client.save(weights, path)
+    except httpx.HTTPError as error:
+        message = f"worker {link.id} was lost while it saved, so {path} may be incomplete"
+        raise ApiError(502, message) from error
+    if response.is_error:
+        cause = response.json()["error"]["message"]
+        raise ApiError(response.status_code, f"nothing was saved: worker {link.id}: {cause}")
+    return TypeAdapter(SavedFolder).validate_json(response.content)
+
+
+def _ms(seconds: float) -> int:
+    return round(seconds * 1000)
 
 
 @contextlib.contextmanager
@@ -358,7 +415,7 @@ def _never_repeated(part: Part) -> Iterator[None]:
     """Trainers retry a 5xx, but a broadcast can't be repeated."""
     try:
         yield
-    except Refused as error:
-        if isinstance(part, Broadcast) and error.status >= 500:
-            raise Refused(409, error.message, "group_changed") from None
+    except ControlError as error:
+        if isinstance(part, Broadcast) and status_of(error) >= 500:
+            raise Conflict(error.message, "group_changed") from None
         raise

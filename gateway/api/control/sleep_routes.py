@@ -1,109 +1,97 @@
 """Sleep and wake, as vLLM and SGLang spell them."""
 
 from collections.abc import Collection
-from typing import Annotated, Literal, get_args
+from typing import Literal, get_args
 
-from starlette.requests import Request
-from starlette.responses import Response
-
-from gateway.api.control.bodies import ControlBody, read_body
-from gateway.api.control.fields import harmless, read_parameters
-from gateway.api.control.senders import sender_of
-from gateway.api.control.service import ControlService, Woken
+from gateway.api.control.calls import Call, Json, RouteTable
+from gateway.api.control.fields import ControlBody, harmless
+from gateway.api.control.service import Woken
 from gateway.api.control.vllm_bodies import pause_mode
-from gateway.api.endpoint import Endpoint, query_parameter
-from gateway.api.validation.bodies import FailFast, bad, validate
-from gateway.settings import GatewaySettings
+from gateway.api.endpoint import query_parameter
+from gateway.api.validation.bodies import bad, validate
 from readiness.records import PauseMode
-from tidegate.runtime.errors import json_response
 
 VllmTag = Literal["weights", "kv_cache", "scheduling"]
 SglangTag = Literal["weights", "kv_cache", "cuda_graph"]
 
 _LEVELS = (0, 1, 2)
+_CONNECTOR = harmless("reset_connector")  # there is no cache outside the workers
+_SLEEP_PARAMETERS = [
+    query_parameter("level", enum=_LEVELS, default=1),
+    query_parameter("mode", enum=get_args(PauseMode), default="abort"),
+    *_CONNECTOR,
+]
+_TAGS = query_parameter("tags", type="array", items={"enum": get_args(VllmTag)})
+
+routes = RouteTable()
 
 
 class WakeRequest(ControlBody):
-    tags: Annotated[list[VllmTag], FailFast] | None = None
+    tags: list[VllmTag] | None = None
 
 
 class MemoryOccupationRequest(ControlBody):
-    tags: Annotated[list[SglangTag], FailFast] | None = None
+    tags: list[SglangTag] | None = None
 
 
-def sleep_routes(control: ControlService, settings: GatewaySettings) -> list[Endpoint]:
-    return [*_vllm_routes(control, settings), *_sglang_routes(control, settings)]
+@routes.add("POST", "/sleep", parameters=_SLEEP_PARAMETERS)
+async def sleep(call: Call) -> Json:
+    given = call.parameters()
+    level = _level(given)
+    mode = pause_mode(given)
+    if level:
+        await call.control.sleep(mode, call.sender, kv_cache=True, level=level)
+    else:
+        await call.control.pause(mode, call.sender, clear_cache=True)
+    return {"status": "sleeping", "level": level}
 
 
-def _vllm_routes(control: ControlService, settings: GatewaySettings) -> list[Endpoint]:
-    async def sleep(request: Request) -> Response:
-        given = read_parameters(request, settings)
-        level = _level(given)
-        mode = pause_mode(given)
-        if level:
-            await control.sleep(mode, sender_of(request), kv_cache=True, level=level)
-        else:
-            await control.pause(mode, sender_of(request), clear_cache=True)
-        return json_response({"status": "sleeping", "level": level})
-
-    async def release_kv_cache(request: Request) -> Response:
-        await control.sleep(None, sender_of(request), kv_cache=True, level=0)
-        return json_response({"status": "kv_cache_released"})
-
-    async def wake_up(request: Request) -> Response:
-        tags = read_body(request, WakeRequest, settings).tags or None
-        if "tags" in request.query_params:
-            in_query = validate(WakeRequest, {"tags": request.query_params.getlist("tags")}).tags
-            if tags not in (None, in_query):
-                raise bad("tags", "differs between the query and the body")
-            tags = in_query
-        woken = await control.wake_up(
-            kv_cache=_covers(tags, "kv_cache"), weights=_covers(tags, "weights"), resumes=True
-        )
-        status = "awake" if woken.fully else "sleeping"
-        return json_response({"status": status, "tags": tags, **_warning(woken)})
-
-    async def is_sleeping(request: Request) -> Response:
-        """As in vLLM, a pause is a sleep of level 0."""
-        intent = await control.intent()
-        return json_response({"is_sleeping": bool(intent.pause)})
-
-    connector = harmless("reset_connector")  # there is no cache outside the workers
-    sleep_parameters = [
-        query_parameter("level", enum=_LEVELS, default=1),
-        query_parameter("mode", enum=get_args(PauseMode), default="abort"),
-        *connector,
-    ]
-    tags_parameter = query_parameter("tags", type="array", items={"enum": get_args(VllmTag)})
-    return [
-        Endpoint("POST", "/sleep", sleep, parameters=sleep_parameters),
-        Endpoint("POST", "/release_kv_cache_memory", release_kv_cache, parameters=connector),
-        Endpoint("POST", "/wake_up", wake_up, body=WakeRequest, parameters=[tags_parameter]),
-        Endpoint("GET", "/is_sleeping", is_sleeping),
-    ]
+@routes.add("POST", "/release_kv_cache_memory", parameters=_CONNECTOR)
+async def release_kv_cache(call: Call) -> Json:
+    await call.control.sleep(None, call.sender, kv_cache=True, level=0)
+    return {"status": "kv_cache_released"}
 
 
-def _sglang_routes(control: ControlService, settings: GatewaySettings) -> list[Endpoint]:
-    async def release(request: Request) -> Response:
-        tags = read_body(request, MemoryOccupationRequest, settings).tags
-        kv_cache = _covers(tags, "kv_cache")
-        weights = _covers(tags, "weights")
-        if not kv_cache and not weights:
-            raise bad("tags", "cuda_graph is released only together with kv_cache or weights")
-        await control.sleep(None, sender_of(request), kv_cache=kv_cache, level=2 if weights else 0)
-        return json_response({"success": True})
+@routes.add("POST", "/wake_up", body=WakeRequest, parameters=[_TAGS])
+async def wake_up(call: Call) -> Json:
+    tags = call.body(WakeRequest).tags or None
+    if listed := call.request.query_params.getlist("tags"):
+        in_query = validate(WakeRequest, {"tags": listed}).tags
+        if tags not in (None, in_query):
+            raise bad("tags", "differs between the query and the body")
+        tags = in_query
+    woken = await call.control.wake_up(
+        kv_cache=_covers(tags, "kv_cache"), weights=_covers(tags, "weights"), resumes=True
+    )
+    status = "awake" if woken.fully else "sleeping"
+    return {"status": status, "tags": tags, **_warning(woken)}
 
-    async def resume(request: Request) -> Response:
-        tags = read_body(request, MemoryOccupationRequest, settings).tags
-        woken = await control.wake_up(
-            kv_cache=_covers(tags, "kv_cache"), weights=_covers(tags, "weights"), resumes=False
-        )
-        return json_response({"success": True, **_warning(woken)})
 
-    return [
-        Endpoint("POST", "/release_memory_occupation", release, body=MemoryOccupationRequest),
-        Endpoint("POST", "/resume_memory_occupation", resume, body=MemoryOccupationRequest),
-    ]
+@routes.add("GET", "/is_sleeping")
+async def is_sleeping(call: Call) -> Json:
+    """As in vLLM, a pause is a sleep of level 0."""
+    intent = await call.control.intent()
+    return {"is_sleeping": bool(intent.pause)}
+
+
+@routes.add("POST", "/release_memory_occupation", body=MemoryOccupationRequest)
+async def release(call: Call) -> Json:
+    tags = call.body(MemoryOccupationRequest).tags
+    kv_cache = _covers(tags, "kv_cache")
+    weights = _covers(tags, "weights")
+    if not kv_cache and not weights:
+        raise bad("tags", "cuda_graph is released only together with kv_cache or weights")
+    await call.control.sleep(None, call.sender, kv_cache=kv_cache, level=2 if weights else 0)
+    return {"success": True}
+
+
+@routes.add("POST", "/resume_memory_occupation", body=MemoryOccupationRequest)
+async def resume(call: Call) -> Json:
+    tags = call.body(MemoryOccupationRequest).tags
+    woken = await call.control.wake_up(
+        kv_cache=_covers(tags, "kv_cache"), weights=_covers(tags, "weights"), resumes=False
+    )
+    return {"success": True, **_warning(woken)}
 
 
 def _level(given: dict[str, object]) -> int:

@@ -2,20 +2,20 @@
 
 from typing import Annotated
 
-from starlette.requests import Request
-from starlette.responses import Response
+from gateway.api.control.calls import Call, Json, RouteTable
+from gateway.api.control.fields import ControlBody, Label, Location, RenewWithin, UpdateCall
+from gateway.api.validation.bodies import AllowsFloat
 
-from gateway.api.control.bodies import ControlBody, Label, Lease, UpdateCall, read_body
-from gateway.api.control.service import ControlService
-from gateway.api.endpoint import Endpoint
-from gateway.api.validation.bodies import Whole
-from gateway.settings import GatewaySettings
-from tidegate.runtime.errors import json_response
+routes = RouteTable()
 
 
 class RenewRequest(ControlBody):
-    update_id: Annotated[int, Whole]
-    lease: Lease
+    update_id: Annotated[int, AllowsFloat]
+    lease: RenewWithin
+
+
+class SaveRequest(ControlBody):
+    path: Location
 
 
 class DrainRequest(ControlBody):
@@ -23,23 +23,27 @@ class DrainRequest(ControlBody):
     undo: bool = False
 
 
-def tidegate_routes(control: ControlService, settings: GatewaySettings) -> list[Endpoint]:
-    async def renew_update(request: Request) -> Response:
-        body = read_body(request, RenewRequest, settings)
-        await control.renew_update(body.update_id, body.lease)
-        return json_response({"message": "the update is open"})
+@routes.add("POST", "/renew_weight_update", body=RenewRequest)
+async def renew_update(call: Call) -> Json:
+    body = call.body(RenewRequest)
+    await call.control.renew_update(body.update_id, body.lease)
+    return {"message": "the update is open"}
 
-    async def cancel_update(request: Request) -> Response:
-        await control.cancel_update(read_body(request, UpdateCall, settings).update_id)
-        return json_response({"message": "no update is open"})
 
-    async def drain_worker(request: Request) -> Response:
-        body = read_body(request, DrainRequest, settings)
-        await control.set_drained(body.worker, not body.undo)
-        return json_response({"worker": body.worker, "drained": not body.undo})
+@routes.add("POST", "/cancel_weight_update", body=UpdateCall)
+async def cancel_update(call: Call) -> Json:
+    await call.control.cancel_update(call.body(UpdateCall).update_id)
+    return {"message": "no update is open"}
 
-    return [
-        Endpoint("POST", "/drain_worker", drain_worker, body=DrainRequest),
-        Endpoint("POST", "/renew_weight_update", renew_update, body=RenewRequest),
-        Endpoint("POST", "/cancel_weight_update", cancel_update, body=UpdateCall),
-    ]
+
+@routes.add("POST", "/drain_worker", body=DrainRequest)
+async def drain_worker(call: Call) -> Json:
+    body = call.body(DrainRequest)
+    await call.control.set_drained(body.worker, not body.undo)
+    return {"worker": body.worker, "drained": not body.undo}
+
+
+@routes.add("POST", "/save_weights", body=SaveRequest)
+async def save(call: Call) -> Json:
+    saved = await call.control.save(call.body(SaveRequest).path)
+    return {"path": saved.path, "weight_version": saved.version, "worker": saved.worker}

@@ -4,21 +4,22 @@ from typing import Annotated, Literal, TypeVar, cast, get_args
 
 from pydantic import TypeAdapter, ValidationError
 
-from gateway.api.control.bodies import (
+from gateway.api.control.fields import (
     ControlBody,
     Host,
     Label,
-    Lease,
     Location,
     Port,
     Rank,
+    RenewWithin,
+    Shapes,
     UpdateCall,
+    announced_tensors,
     check_backend,
+    refuse_unknown,
 )
-from gateway.api.control.fields import refuse_unknown
-from gateway.api.control.tensor_lists import Names, Shapes, announced_tensors
-from gateway.api.validation.bodies import Body, FailFast, Int64, Positive, Whole, bad
-from readiness.changes import GroupRequest
+from gateway.api.validation.bodies import AllowsFloat, Body, Int64, Positive, bad
+from readiness.changes.groups import GroupRequest
 from readiness.records import (
     BucketPart,
     CheckpointPart,
@@ -32,12 +33,12 @@ from tidegate.runtime.settings import switch
 T = TypeVar("T")
 
 _FORMAT = "is_checkpoint_format"
-_LEASE = TypeAdapter(Lease)
+_RENEW_WITHIN = TypeAdapter(RenewWithin)
 _ID = TypeAdapter(Int64)
 
 
 class AbortRequest(ControlBody):
-    request_ids: Annotated[list[str], FailFast] | None = None
+    request_ids: list[str] | None = None
 
 
 class InitInfo(Body):
@@ -60,16 +61,18 @@ class UpdateInfo(Body):
     """Like `InitInfo`, it may have fields for vLLM."""
 
     path: Location | None = None
-    names: Names | None = None
-    dtype_names: Names | None = None
+    names: list[str] | None = None
+    dtype_names: list[str] | None = None
     shapes: Shapes | None = None
-    checksums: Annotated[list[Int64], FailFast] | None = None
+    checksums: list[Int64] | None = None
     buckets: bool | None = None  # TrainerClient's format, which needs no list
 
 
 class PartRequest(UpdateCall):
     update_info: UpdateInfo
-    group_id: Annotated[int, Whole] | None = None  # of the group that its sender broadcasts in
+    group_id: Annotated[int, AllowsFloat] | None = (
+        None  # of the group that its sender broadcasts in
+    )
 
 
 class FinishRequest(UpdateCall):
@@ -92,8 +95,8 @@ def pause_mode(given: dict[str, object]) -> PauseMode:
     return cast(PauseMode, mode)
 
 
-def lease(given: dict[str, object]) -> float | None:
-    return _parameter(given, "lease", _LEASE)
+def renew_within(given: dict[str, object]) -> float | None:
+    return _parameter(given, "lease", _RENEW_WITHIN)
 
 
 def pause_id(given: dict[str, object]) -> int | None:

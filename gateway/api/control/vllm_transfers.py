@@ -8,11 +8,19 @@ import orjson
 from pydantic import Base64Bytes, Field
 
 from gateway.api.control import ipc_handles
-from gateway.api.control.bodies import ControlBody, Host, Port, Rank, UpdateCall, check_backend
-from gateway.api.control.tensor_lists import Names, Shapes, announced_tensors
+from gateway.api.control.fields import (
+    ControlBody,
+    Host,
+    Port,
+    Rank,
+    Shapes,
+    UpdateCall,
+    announced_tensors,
+    check_backend,
+)
 from gateway.api.control.vllm_bodies import check_checkpoint_format
-from gateway.api.validation.bodies import Count, FailFast, Positive, Whole, bad
-from readiness.changes import GroupRequest
+from gateway.api.validation.bodies import AllowsFloat, Count, Positive, bad
+from readiness.changes.groups import GroupRequest
 from readiness.records import (
     Announced,
     ForeignPart,
@@ -24,7 +32,7 @@ from readiness.records import (
 from tidegate.transfer import layouts
 from tidegate.transfer.handles import SharedChunks
 
-BufferSize = Annotated[int, Field(ge=layouts.ALIGNMENT, lt=2**63), Whole]
+BufferSize = Annotated[int, Field(ge=layouts.ALIGNMENT, lt=2**63), AllowsFloat]
 UniqueId = Annotated[Base64Bytes, Field(strict=False, min_length=128, max_length=128)]
 
 
@@ -49,13 +57,13 @@ class InitRequest(UpdateCall):
 class UpdateInfo(ControlBody):
     harmless = ("packed_num_buffers", "last")
 
-    names: Names = Field(default_factory=list)
-    dtype_names: Names = Field(default_factory=list)
+    names: list[str] = Field(default_factory=list)
+    dtype_names: list[str] = Field(default_factory=list)
     shapes: Shapes = Field(default_factory=list)
     src: Count = 0
     ipc_handles_pickled: Annotated[Base64Bytes, Field(strict=False)] | None = None
     chunk_capacity: BufferSize | None = None
-    tensor_sizes: Annotated[list[Count], FailFast] | None = None
+    tensor_sizes: list[Count] | None = None
     # The rest are only checked.
     is_checkpoint_format: bool | None = None
     packed: bool | None = None

@@ -1,18 +1,15 @@
-"""Sleep is a pause that also gives memory back. These are its changes and rules, all pure.
+"""Sleep is a pause that also gives memory back.
 
-While the intent has a sleep it has a pause too, so a release that knows nothing of sleep samples
-nothing. Each change here takes a new `pause_epoch`, which orders it among the pauses and resumes.
+While the intent has a sleep it has a pause too. Each change here takes a new `pause_epoch`, which
+orders it among the pauses and resumes.
 """
 
-from collections.abc import Collection
 from dataclasses import replace
 
-from readiness import changes
-from readiness.changes import Refused, Snapshot
-from readiness.changes.pauses import begin_pause, holds_of, with_holds
+from readiness.changes.pauses import begin_pause, holds_of, resume, with_holds
+from readiness.changes.snapshot import Snapshot
 from readiness.records import Intent, MemoryState, PauseHold, PauseMode, Report, Sleep
-
-# Changes
+from readiness.refusals import Conflict, Impossible
 
 
 def fall_asleep(
@@ -20,9 +17,11 @@ def fall_asleep(
 ) -> Intent:
     """`level` is that of the weights. Without a `mode`, requests fare as the fleet's pause says."""
     intent = fleet.intent
-    _check_members_can_sleep(fleet.reports.values())
+    for report in fleet.reports.values():
+        if report.memory.obstacle:
+            raise Impossible(f"worker {report.id} can't sleep: {report.memory.obstacle}")
     if level and intent.update:
-        raise Refused(409, f"update {intent.update.id} is in progress; finish or cancel it first")
+        raise Conflict(f"update {intent.update.id} is in progress; finish or cancel it first")
     before = intent.sleep or Sleep(paused=bool(intent.pause))
     sleep = replace(before, kv_cache=before.kv_cache or kv_cache, level=max(before.level, level))
     paused = begin_pause(fleet, mode or intent.pause or "keep", clear_cache=True)
@@ -36,7 +35,7 @@ def wake_up(fleet: Snapshot, *, kv_cache: bool, weights: bool, resumes: bool) ->
     """With `resumes`, a call that leaves nothing asleep ends any other pause too."""
     sleep = fleet.intent.sleep
     if not sleep:
-        return changes.resume(fleet) if resumes else fleet.intent
+        return resume(fleet) if resumes else fleet.intent
     if kv_cache:
         sleep = replace(sleep, kv_cache=False)
     if weights:
@@ -47,13 +46,7 @@ def wake_up(fleet: Snapshot, *, kv_cache: bool, weights: bool, resumes: bool) ->
     return with_holds(fleet.changed(sleep=sleep, pause_epoch=fleet.next_epoch), holds)
 
 
-def _check_members_can_sleep(reports: Collection[Report]) -> None:
-    for report in reports:
-        if report.memory.obstacle:
-            raise Refused(400, f"worker {report.id} can't sleep: {report.memory.obstacle}")
-
-
-# Rules
+# Following the workers
 
 
 def is_waking(intent: Intent) -> bool:
@@ -69,7 +62,7 @@ def has_followed(intent: Intent, report: Report) -> bool:
         return True
     if memory.error:
         return memory.failed_epoch >= intent.pause_epoch
-    return memory.depth == intent.memory
+    return memory.state == intent.memory
 
 
 def end_wake(fleet: Snapshot) -> Intent | None:
