@@ -103,9 +103,8 @@ class SteppedBackend:
             target = membership.take_due_memory()
             if target is not None:
                 self._drop_lost_state()
-                membership.memory_changed(
-                    await self._on_thread(change_memory, self._engine, target)
-                )
+                error = await self._on_thread(change_memory, self._engine, target)
+                membership.memory_changed(error)
                 continue
             on_trial = self._suspects.take_group() if membership.may_sample else None
             chunks = self._scheduler.schedule(on_trial) if membership.may_sample else []
