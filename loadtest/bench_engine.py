@@ -227,7 +227,7 @@ def scaling(config: ModelConfig, flags: argparse.Namespace) -> None:
         bench = Bench(config, flags, pool_tokens=pool_factor * sum(usual))
         for name, lengths in cases.items():
             _print_decode_time(bench, name, lengths)
-    # Only the larger pool has room for this batch.
+    # Only the larger pool can hold this batch.
     _print_decode_time(bench, "ten times the batch", usual * 10)
 
 

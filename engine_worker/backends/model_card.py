@@ -62,7 +62,7 @@ _LEFT_OUT = {
 
 @dataclass(frozen=True, slots=True)
 class EngineFacts:
-    """The part of the card that the engine decides."""
+    """What the engine decides of the card."""
 
     max_model_len: int
     vocab_size: int

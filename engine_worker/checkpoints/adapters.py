@@ -1,4 +1,4 @@
-"""Telling an adapter from a model, so that whoever offers one hears what to do."""
+"""Telling an adapter from a model, so that whoever gives one hears what to do."""
 
 import contextlib
 from pathlib import Path

@@ -114,7 +114,7 @@ def _computed_settings(config: "PreTrainedConfig") -> _Settings:
     if getattr(config, "rope_parameters", None):
         config.standardize_rope_params()  # only now does it see a trained length beside the section
     saved = json.loads(config.to_json_string(use_diff=False))
-    keys = _keys_read_by(type(config))
+    keys = _keys_read_by(config.__class__)
     settings = {name: saved.get(config.attribute_map.get(name, name)) for name in keys}
     settings["architecture"] = architecture_of(saved)
     settings["rope_parameters"] = _plain_rope(settings["rope_parameters"] or {})
@@ -174,7 +174,7 @@ def _plain_rope(rope: dict[str, Any]) -> _Settings:
 
 
 def _flat(settings: _Settings) -> _Settings:
-    flat = {}
+    flat: _Settings = {}
     for name, value in settings.items():
         if isinstance(value, dict):
             flat |= {f"{name}.{inner}": each for inner, each in _flat(value).items()}

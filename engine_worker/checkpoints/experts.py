@@ -1,7 +1,7 @@
 """Giving a mixture's experts the layout that the model was started with.
 
 transformers 5 holds a layer's experts in two fused tensors, and saves either those or three tensors
-for each expert. A fused tensor's bytes are those of its parts, one after another.
+for each expert. A fused tensor's bytes are those of its matrices, one after another.
 """
 
 import re
@@ -28,7 +28,7 @@ _MATRICES_PER_EXPERT = {"gate_up_proj": 2, "down_proj": 1}
 
 
 class ExpertMatrix(NamedTuple):
-    """One matrix of one expert, as a part of a fused tensor."""
+    """One matrix of one expert, within a fused tensor."""
 
     fused_name: str
     place: int  # how many matrices precede it there
@@ -37,38 +37,38 @@ class ExpertMatrix(NamedTuple):
 
 
 def find_expert_matrix(name: str, shapes: Shapes) -> ExpertMatrix | None:
-    """None unless `name` is a part of one of the fused tensors in `shapes`."""
+    """None unless `name` is a matrix of one of the fused tensors in `shapes`."""
     place = _place(name)
     if not place or place[0] not in shapes:
         return None
     fused_name, preceding = place
-    total = _part_count(fused_name, shapes[fused_name])
-    shape = _part_shape(fused_name, shapes[fused_name])
+    total = _matrix_count(fused_name, shapes[fused_name])
+    shape = _matrix_shape(fused_name, shapes[fused_name])
     return ExpertMatrix(fused_name, preceding, total, shape) if preceding < total else None
 
 
 def arrange_experts(tensors: Iterable[StoredTensor], shapes: Shapes) -> Iterator[StoredTensor]:
     """`tensors`, with experts split or fused as `shapes` has them. Raises WeightsError."""
     names = {_plain(name): name for name in shapes}
-    parts: dict[str, dict[int, str]] = {}  # of the fused tensors that the model holds apart
+    matrices: dict[str, dict[int, str]] = {}  # of the fused tensors that the model holds apart
     for name in shapes:
         if place := _place(name):
-            parts.setdefault(place[0], {})[place[1]] = name
+            matrices.setdefault(place[0], {})[place[1]] = name
 
-    waiting: dict[str, dict[int, StoredTensor]] = {}  # parts of those that it holds fused
+    waiting: dict[str, dict[int, StoredTensor]] = {}  # matrices of those that it holds fused
     for tensor in tensors:
         name = _plain(tensor.name)
         place = _place(name)
         if name in names:
             yield replace(tensor, name=names[name])
-        elif name in parts:
-            yield from _split(tensor, parts[name], shapes)
+        elif name in matrices:
+            yield from _split(tensor, matrices[name], shapes)
         elif place and place[0] in names:
             fused_name = names[place[0]]
             arrived = waiting.setdefault(fused_name, {})
-            _check_part(tensor, place[1], arrived, fused_name, shapes[fused_name])
+            _check_matrix(tensor, place[1], arrived, fused_name, shapes[fused_name])
             arrived[place[1]] = tensor
-            if len(arrived) == _part_count(fused_name, shapes[fused_name]):
+            if len(arrived) == _matrix_count(fused_name, shapes[fused_name]):
                 yield _fuse(fused_name, shapes[fused_name], waiting.pop(fused_name))
         else:
             yield tensor
@@ -95,17 +95,17 @@ def _matrices_per_expert(fused_name: str) -> int:
     return _MATRICES_PER_EXPERT[fused_name.rpartition(".")[2]]
 
 
-def _part_count(fused_name: str, shape: tuple[int, ...]) -> int:
+def _matrix_count(fused_name: str, shape: tuple[int, ...]) -> int:
     return shape[0] * _matrices_per_expert(fused_name)
 
 
-def _part_shape(fused_name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+def _matrix_shape(fused_name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
     _, rows, *columns = shape
     return rows // _matrices_per_expert(fused_name), *columns
 
 
-def _split(fused: StoredTensor, parts: dict[int, str], shapes: Shapes) -> Iterator[StoredTensor]:
-    names = [parts[place] for place in sorted(parts)]
+def _split(fused: StoredTensor, matrices: dict[int, str], shapes: Shapes) -> Iterator[StoredTensor]:
+    names = [matrices[place] for place in sorted(matrices)]
     rows, *columns = shapes[names[0]]
     per_expert = _matrices_per_expert(fused.name)
     expected = (len(names) // per_expert, rows * per_expert, *columns)
@@ -117,21 +117,23 @@ def _split(fused: StoredTensor, parts: dict[int, str], shapes: Shapes) -> Iterat
         yield StoredTensor(name, fused.dtype, shapes[name], (Extent(path, start, start + size),))
 
 
-def _check_part(
-    part: StoredTensor,
+def _check_matrix(
+    matrix: StoredTensor,
     place: int,
     arrived: dict[int, StoredTensor],
     fused_name: str,
     fused_shape: tuple[int, ...],
 ) -> None:
-    if place >= _part_count(fused_name, fused_shape):
-        raise WeightsError(f"the model has no tensor {part.name}")
+    if place >= _matrix_count(fused_name, fused_shape):
+        raise WeightsError(f"the model has no tensor {matrix.name}")
     if place in arrived:
-        raise WeightsError(f"tensor {part.name} was given twice")
-    _check_shape(part, _part_shape(fused_name, fused_shape))
-    first = next(iter(arrived.values()), part)
-    if part.dtype != first.dtype:
-        raise WeightsError(f"tensor {part.name} is {part.dtype}, but {first.name} is {first.dtype}")
+        raise WeightsError(f"tensor {matrix.name} was given twice")
+    _check_shape(matrix, _matrix_shape(fused_name, fused_shape))
+    first = next(iter(arrived.values()), matrix)
+    if matrix.dtype != first.dtype:
+        raise WeightsError(
+            f"tensor {matrix.name} is {matrix.dtype}, but {first.name} is {first.dtype}"
+        )
 
 
 def _check_shape(tensor: StoredTensor, expected: tuple[int, ...]) -> None:
@@ -141,6 +143,6 @@ def _check_shape(tensor: StoredTensor, expected: tuple[int, ...]) -> None:
         )
 
 
-def _fuse(name: str, shape: tuple[int, ...], parts: dict[int, StoredTensor]) -> StoredTensor:
-    extents = tuple(extent for place in sorted(parts) for extent in parts[place].extents)
-    return StoredTensor(name, parts[0].dtype, shape, extents)
+def _fuse(name: str, shape: tuple[int, ...], matrices: dict[int, StoredTensor]) -> StoredTensor:
+    extents = tuple(extent for place in sorted(matrices) for extent in matrices[place].extents)
+    return StoredTensor(name, matrices[0].dtype, shape, extents)

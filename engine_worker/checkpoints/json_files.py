@@ -19,7 +19,7 @@ def parse_json(data: bytes) -> Any:
     transformers writes them in that way or as bare words, which are not JSON.
     """
     value = json.loads(data, parse_constant=lambda word: {"__float__": word})
-    # orjson later writes parts of the value. This refuses a string that it couldn't write, and
+    # orjson later writes some of the value. This refuses a string that it couldn't write, and
     # makes a float of an integer beyond 64 bits, such as the usual `model_max_length`.
     return orjson.loads(json.dumps(value))
 

@@ -69,7 +69,7 @@ def _stamps_by_name(folder: Path) -> dict[str, str]:
     # A commit never changes, but some of its files may be evicted and downloaded again.
     if len(paths) < 2 or is_hub_snapshot(folder):
         return {}
-    place = _hash(str(folder.resolve()))
+    folder_hash = _hash(str(folder.resolve()))
     stamps = {}
     for path in paths:
         try:
@@ -78,7 +78,7 @@ def _stamps_by_name(folder: Path) -> dict[str, str]:
             raise WeightsError(f"can't read {path}: {error}") from error
         # Inodes differ between a network folder's mounts, and chmod or a new link sets the ctime.
         version = _hash(f"{path.name} {status.st_size} {status.st_mtime_ns}")
-        stamps[os.path.relpath(path, folder)] = f"{place}-{version}"
+        stamps[os.path.relpath(path, folder)] = f"{folder_hash}-{version}"
     return stamps
 
 

@@ -52,7 +52,7 @@ class CheckpointSpec:
             )
 
     def _has_own_head(self, folder: Path) -> bool:
-        """Whether a folder whose config says "tied" holds an untied model, or a part of one."""
+        """Whether a folder whose config says "tied" holds an untied model, or some of one."""
         naming = self.naming
         if naming.embedding not in self.shapes:
             return False

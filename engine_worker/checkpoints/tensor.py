@@ -27,7 +27,7 @@ PIECE_BYTES = 4 << 20
 
 
 class WeightsError(Exception):
-    """The weights on offer are unusable. The message names the tensor or the file."""
+    """The weights are unusable. The message names the tensor or the file."""
 
 
 @dataclass(frozen=True, slots=True)

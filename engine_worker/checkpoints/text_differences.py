@@ -82,16 +82,16 @@ def text_differences(folder: Path, live: TextSettings) -> str:
     end_tokens = read_end_tokens(folder, live.tokenizer, special_tokens)
     has_defaults = (folder / "generation_config.json").exists()
     defaults = read_sampling_defaults(folder) if has_defaults else live.sampling_defaults
-    offered = describe_text(files, end_tokens, defaults)
+    update = describe_text(files, end_tokens, defaults)
     held = describe_text(live.files, live.eos_token_ids, live.sampling_defaults)
-    if offered["chat template"] != held["chat template"]:
+    if update["chat template"] != held["chat template"]:
         return _template_difference(config, live.files)
-    return differences(offered, held)
+    return differences(update, held)
 
 
-def _template_difference(offered: TokenizerConfig, live: TokenizerFiles) -> str:
+def _template_difference(update: TokenizerConfig, live: TokenizerFiles) -> str:
     ours = _prompt_templates(live)
-    theirs = offered.chat_templates
+    theirs = update.chat_templates
     if not ours:
         return "a chat template, and the fleet's model has none"
     if theirs.keys() != ours.keys():
@@ -101,7 +101,7 @@ def _template_difference(offered: TokenizerConfig, live: TokenizerFiles) -> str:
             return f"another chat template: {_first_difference(theirs[name], ours[name])}"
     changes = [
         f"{name} is {token!r}, not {live.special_tokens.get(name)!r}"
-        for name, token in offered.special_tokens.items()
+        for name, token in update.special_tokens.items()
         if token != live.special_tokens.get(name)
     ]
     return f"other special tokens for its chat template: {', '.join(changes)}"
@@ -140,11 +140,11 @@ def _gives_other_ids(path: Path, config: TokenizerConfig, live: TextSettings) ->
     # A trainer may copy tokenizer.json without the files that add tokens to it.
     accepted = (live.files.tokenizer_json, live.stored_json)
     try:
-        offered_json = add_tokens(path.read_text("utf-8"), config.token_lists, live.vocab_size)
-        if offered_json in accepted:
+        update_json = add_tokens(path.read_text("utf-8"), config.token_lists, live.vocab_size)
+        if update_json in accepted:
             return False
-        offered = _describe_tokenizer(offered_json, live.vocab_size)
-        return all(offered != _describe_tokenizer(each, live.vocab_size) for each in accepted)
+        update = _describe_tokenizer(update_json, live.vocab_size)
+        return all(update != _describe_tokenizer(each, live.vocab_size) for each in accepted)
     except Exception as error:  # the library raises nothing narrower
         raise ConfigError(f"can't read {path}: {error}") from error
 

@@ -114,9 +114,3 @@ def read_sampling_defaults(folder: Path) -> dict[str, float]:
             fields = {"field": name, "value": value}
             log.warning(f"ignoring a default in {path.name}", extra={"fields": fields})
     return defaults
-
-
-def text_traits(*arguments: Any) -> dict[str, str]:
-    from engine_worker.checkpoints.text_differences import describe_text
-
-    return describe_text(*arguments)

@@ -47,7 +47,7 @@ PLAIN = ExecutionPath("plain", PlainExecutor, PLAIN_REDUCTIONS)
 
 
 class CudaSetup(NamedTuple):
-    """What start-up has chosen, and the pool that it had room for."""
+    """What start-up has chosen, and the pool that it had memory for."""
 
     make_executor: Callable[[Tensor], tuple[str, Executor]]  # for a pool, with its path's name
     sampler: Sampler
@@ -163,7 +163,7 @@ def _run_largest_steps(
 ) -> None:
     """Run as many rows as a step may have: in the most chunks, and in the longest.
 
-    Torch keeps the memory that this takes, so the pool's budget will leave room for it.
+    Torch keeps the memory that this takes, so the pool's budget will leave space for it.
     """
     most_chunks = min(options.max_num_seqs, batched_tokens)
     longest = min(batched_tokens, options.max_model_len)
@@ -211,7 +211,7 @@ def _pool_budget(model: Model, options: EngineOptions, path: ExecutionPath) -> i
     if not path.has_plain_attention:
         return budget
     # Plain attention copies one layer's contexts out of the pool, padded to at most twice their
-    # size. To leave room for such copies, the budget is shared as if there were four more layers.
+    # size. To allow for such copies, the budget is shared as if there were four more layers.
     layers = len(model.attention.layers)
     return budget * layers // (layers + 4)
 

@@ -38,7 +38,7 @@ def device_spare_memory(model: Model, options: EngineOptions) -> SpareMemory:
     unused_share = share - torch.cuda.memory_reserved(model.device)
     spare = min(unused_share, free) - _CONTEXT_BYTES - _GRAPH_BYTES
     # Without a limit, a small model would get millions of blocks. Four times what the running
-    # sequences can fill still leaves room for cached prefixes.
+    # sequences can fill still leaves space for cached prefixes.
     largest_pool = 4 * _full_contexts_bytes(model, options)
     one_context = blocks_for(options.max_model_len) * _block_bytes(model)
     least_pool = min(max(spare // 3, one_context), largest_pool)
@@ -90,6 +90,3 @@ def _block_bytes(model: Model) -> int:
 def _full_contexts_bytes(model: Model, options: EngineOptions) -> int:
     """What the most sequences that may run would take, each at its greatest length."""
     return options.max_num_seqs * blocks_for(options.max_model_len) * _block_bytes(model)
-
-
-host_room = host_spare_memory  # OLD NAME

@@ -1,8 +1,4 @@
-"""What a worker tells a gateway about its model, before their link opens.
-
-The first release's gateways refuse a reply with one more field, and no version has been agreed
-when these are fetched. So new facts about a model need a route or a message of their own.
-"""
+"""What a worker tells a gateway about its model, before their link opens."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -12,7 +8,6 @@ from pydantic import TypeAdapter
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 
 # The tokenizer's `response_template` travels under this name among the chat templates, as JSON.
-# The first release's gateways pass over a name that they don't know.
 RESPONSE_TEMPLATE = "response_template"
 
 

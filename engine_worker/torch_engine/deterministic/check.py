@@ -61,13 +61,13 @@ def check_same_bits(
     prompt = _prompt(model, seed=0, blocks=range(block_count))
     other = _prompt(model, seed=1, blocks=range(block_count, 2 * block_count))
     (whole,) = step(prompt)
-    parts = [
+    chunks = [
         step(replace(prompt, start=start, end=end, samples=end == _LENGTH))[0]
         for start, end in pairwise(_CUTS)
     ]
-    scores = [score for part in parts for score in part.prompt_scores or []]
+    scores = [score for result in chunks for score in result.prompt_scores or []]
     trials = {
-        "in chunks": replace(parts[-1], prompt_scores=scores),
+        "in chunks": replace(chunks[-1], prompt_scores=scores),
         "beside another": step(other, prompt)[1],
     }
     if whole.error:

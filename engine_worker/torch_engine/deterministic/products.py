@@ -24,11 +24,11 @@ def multiply(rows: Tensor, weight: Parameter) -> Tensor:
     counts = _counts_for(weight.shape, packed=isinstance(weight, PackedMatrix))
     products = []
     for first_row in range(0, len(rows), counts[-1]):
-        part = rows[first_row : first_row + counts[-1]]
-        padding = counts[bisect_left(counts, len(part))] - len(part)
+        some_rows = rows[first_row : first_row + counts[-1]]
+        padding = counts[bisect_left(counts, len(some_rows))] - len(some_rows)
         # Even without padding this is a copy, so its alignment in memory is always the same.
-        padded = F.pad(part, (0, 0, 0, padding))
-        products.append(_product(weight, padded)[: len(part)])
+        padded = F.pad(some_rows, (0, 0, 0, padding))
+        products.append(_product(weight, padded)[: len(some_rows)])
     return products[0] if len(products) == 1 else torch.cat(products)
 
 

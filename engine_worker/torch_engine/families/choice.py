@@ -41,6 +41,3 @@ def check_model(model: Model, make_executor: Callable[[Tensor], Executor]) -> No
 
     assert isinstance(model, TransformersModel)
     compare_with_eager(model, make_executor)
-
-
-holdings_of = parameter_spec_of  # OLD NAME

@@ -51,7 +51,7 @@ class WithRowKernels:
 
 
 class RowOperators(WithRowKernels):
-    """The part of `Kernels` that treats each row by itself."""
+    """The methods of `Kernels` that treat each row by itself."""
 
     def __init__(
         self, model: Model, batch: Batch, row_kernels: RowKernels = PLAIN_ROW_KERNELS

@@ -72,7 +72,7 @@ class Prefill:
         return torch.cat(attended)
 
     def _pieces(self) -> Iterator[tuple["Prefill", slice]]:
-        """Runs of rows whose masks are small, each with the part of the context that it sees."""
+        """Runs of rows whose masks are small, each with the span of the context that it sees."""
         rows_per_piece = max(1, _MASK_VALUES // self._context_length)
         position_of_row_0 = self._context_length - self.rows.stop
         for first_row in range(self.rows.start, self.rows.stop, rows_per_piece):

@@ -27,10 +27,10 @@ def with_an_added_word():
 
 
 def with_a_merge():
-    parts = json.loads(byte_tokenizer().to_str())
-    parts["model"]["vocab"]["ab"] = VOCAB_SIZE
-    parts["model"]["merges"] = [["a", "b"]]
-    return json.dumps(parts)
+    document = json.loads(byte_tokenizer().to_str())
+    document["model"]["vocab"]["ab"] = VOCAB_SIZE
+    document["model"]["merges"] = [["a", "b"]]
+    return json.dumps(document)
 
 
 @pytest.mark.parametrize(

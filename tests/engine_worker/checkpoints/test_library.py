@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from loadtest.harness.checkpoints import write_checkpoint
 from loadtest.harness.processes import Process
 from tests.engine_worker.backends.vllm.servers import Vllm
 from tests.engine_worker.checkpoints.folders import with_config
@@ -35,7 +34,7 @@ def test_a_gateway_and_a_simulated_worker_load_no_torch(fleet, checkpoints):
 @pytest.mark.slow
 def test_a_sidecar_loads_no_torch_even_for_a_family_that_is_not_native(fleet, tmp_path):
     family = {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
-    fleet.model = write_checkpoint(tmp_path / "model", **family)
+    fleet.model = with_config(fleet.model, tmp_path / "model", **family)
     update = with_config(fleet.model, tmp_path / "update", unsloth_version="2025.3.19")
     with contextlib.closing(Vllm(fleet.model, tmp_path / "vllm.log")) as vllm:
         fleet.start(engine="vllm", upstream=vllm.url, spool_dir=tmp_path / "spool")

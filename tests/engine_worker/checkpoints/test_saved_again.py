@@ -64,9 +64,9 @@ def config_saved_again(config):
     return json.loads(loaded.to_json_string())
 
 
-def check(live, offered, folder):
+def check(live, update, folder):
     spec = CheckpointSpec({}, read_raw_config(written(folder / "live", live)), text=None)
-    spec.check_config(written(folder / "offered", offered))
+    spec.check_config(written(folder / "update", update))
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -79,7 +79,7 @@ def test_a_parsed_config_matches_its_saved_copy(tmp_path, variant):
 def test_a_parsed_config_with_other_rope_is_refused(tiny, tmp_path, change):
     spec = sidecar_spec(with_config(tiny, tmp_path / "live", rope_scaling=YARN))
     with pytest.raises(WeightsError, match="rope_scaling"):
-        spec.check_config(with_config(tiny, tmp_path / "offered", rope_scaling=YARN | change))
+        spec.check_config(with_config(tiny, tmp_path / "update", rope_scaling=YARN | change))
 
 
 @pytest.mark.parametrize("family", OLDER_CONFIGS)

@@ -26,8 +26,8 @@ class AgreesWithTransformers:
 
     def test_chunks_of_any_size(self, folder, engine):
         tokens, cuts = prompt(60), [0, 1, 2, 19, 32, 33, 58, 59, 60]
-        parts = [chunk(tokens, [5, 3, 8, 1, 6], *span) for span in itertools.pairwise(cuts)]
-        assert_matches(folder, tokens, *(engine.step([part])[0] for part in parts))
+        chunks = [chunk(tokens, [5, 3, 8, 1, 6], *span) for span in itertools.pairwise(cuts)]
+        assert_matches(folder, tokens, *(engine.step([each])[0] for each in chunks))
 
     @pytest.mark.parametrize(
         "starts", [[69, 2, 0, 39, 49, 0], [69, 2, 0, 11, 49, 0], [69, 2, 0, 39, 49, 24]]

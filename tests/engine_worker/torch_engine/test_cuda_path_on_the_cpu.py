@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from engine_worker.torch_engine.batch import Batch
 from engine_worker.torch_engine.kernels.cuda.kernel_batch import (
     MERGE_FIELDS,
-    MOST_PARTS,
+    MOST_SEGMENTS,
     TILE_FIELDS,
     Layout,
     pack,
@@ -54,7 +54,7 @@ def test_any_decodes_fit_the_layout_of_their_graph(lengths, padding):
     assert kernel_batch.slots[len(lengths) :].tolist() == [-1] * padding
     assert merges[:, 0].tolist() == list(range(size))
     assert merges[:, 2].sum() == tiles[:, 1].sum()
-    for (row, first, parts), length in zip(merges.tolist(), lengths, strict=False):
-        assert 1 <= parts <= MOST_PARTS
-        mine = tiles[first : first + parts, [0, 2, 4, 5]].tolist()
-        assert mine == [[row, length - 1, part, parts] for part in range(parts)]
+    for (row, first, segments), length in zip(merges.tolist(), lengths, strict=False):
+        assert 1 <= segments <= MOST_SEGMENTS
+        mine = tiles[first : first + segments, [0, 2, 4, 5]].tolist()
+        assert mine == [[row, length - 1, segment, segments] for segment in range(segments)]

@@ -58,12 +58,12 @@ def _attend(
     attention_probe.py has read the other arguments at start-up.
     """
     kernels, shape, layers = _step.get()
-    parts = [
+    heads = [
         _fitted(query, shape.heads, shape.head_dim),
         _fitted(key, shape.kv_heads, shape.head_dim),
         _fitted(value, shape.kv_heads, shape.head_dim),
     ]
-    qkv = torch.cat(parts, 1).flatten(1).to(value.dtype)
+    qkv = torch.cat(heads, 1).flatten(1).to(value.dtype)
     attended = kernels.attend(next(layers), qkv, sinks=sinks_in(arguments))
     by_head = attended.view(1, len(qkv), shape.heads, shape.head_dim)
     return by_head[..., : value.shape[3]].contiguous(), None

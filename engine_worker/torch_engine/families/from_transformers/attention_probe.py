@@ -1,4 +1,4 @@
-"""Learning what a model asks of attention, by running it once with one that only takes notes."""
+"""Learning what a model asks of attention, by running it once with one that only records."""
 
 import math
 from collections.abc import Callable
@@ -31,14 +31,14 @@ class _Call(NamedTuple):
 
 def probe_attention(decoder: PreTrainedModel, device: torch.device) -> AttentionShape:
     """Leaves `decoder` without a working attention. Raises StartupError."""
-    notes = _Notes()
-    AttentionInterface.register(_PROBE, notes.attend)
-    AttentionMaskInterface.register(_PROBE, notes.make_mask)
+    recorder = _Recorder()
+    AttentionInterface.register(_PROBE, recorder.attend)
+    AttentionMaskInterface.register(_PROBE, recorder.make_mask)
     decoder.set_attn_implementation(_PROBE)
     positions = torch.arange(_ROWS, device=device)[None]
     decoder(input_ids=torch.zeros_like(positions), position_ids=positions, use_cache=False)
 
-    calls = notes.calls
+    calls = recorder.calls
     if not calls:
         raise needs_sidecar("the model has no attention that transformers can replace")
     if len({call.heads for call in calls}) > 1:
@@ -51,7 +51,7 @@ def probe_attention(decoder: PreTrainedModel, device: torch.device) -> Attention
     )
 
 
-class _Notes:
+class _Recorder:
     def __init__(self) -> None:
         self.calls: list[_Call] = []
         # Some families say nothing of a window to attention, and leave it to the mask. So windows

@@ -17,7 +17,7 @@ from engine_worker.checkpoints.config import (
 from engine_worker.engines.interface import Context, needs_sidecar
 
 # By `model_type`, the names of the classes that generate text. A multimodal one comes first, since
-# its checkpoints have the tensors of every part.
+# its checkpoints have the tensors of every modality.
 _GENERATORS = (
     modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
     modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,

@@ -38,10 +38,10 @@ class EmptyModel:
 
     def parameter_spec(self, dtype: torch.dtype) -> ParameterSpec:
         """As in transformers, a few tensors that 16 bits would spoil stay in float32."""
-        whole = self._modules.whole
-        patterns = list(whole._keep_in_fp32_modules_strict or ())
+        outer = self._modules.outer
+        patterns = list(outer._keep_in_fp32_modules_strict or ())
         if dtype == torch.float16:
-            patterns += whole._keep_in_fp32_modules or ()
+            patterns += outer._keep_in_fp32_modules or ()
         in_float32 = {
             name for name in self._shapes if any(re.search(each, name) for each in patterns)
         }
@@ -50,10 +50,10 @@ class EmptyModel:
     def build(self, dtype: torch.dtype) -> Modules:
         """The tensors take no memory, and have no values."""
         with torch.device("meta"):
-            whole: PreTrainedModel = self._class._from_config(
+            outer: PreTrainedModel = self._class._from_config(
                 self._config, dtype=dtype, attn_implementation="eager"
             )
-        return Modules(whole.eval())
+        return Modules(outer.eval())
 
 
 @contextlib.contextmanager

@@ -30,7 +30,7 @@ class TransformersModel:
             modules.compute_buffers(device)
             modules.empty_the_rest(device)
             modules.read_from(parameters.live)
-            self._whole = modules.whole
+            self._outer = modules.outer
             self._decoder = modules.decoder
             _use_grouped_products(self._decoder)
             self.attention = probe_attention(self._decoder, device)
@@ -52,15 +52,15 @@ class TransformersModel:
         So that is run, with the work of its decoder already done.
         """
         tokens = torch.zeros(1, len(hidden), dtype=torch.int64, device=self.device)
-        with _answering([self._decoder, self._whole.base_model], _Decoded(hidden[None])):
-            logits: Tensor = self._whole(input_ids=tokens, use_cache=False).logits[0]
+        with _answering([self._decoder, self._outer.base_model], _Decoded(hidden[None])):
+            logits: Tensor = self._outer(input_ids=tokens, use_cache=False).logits[0]
         return logits.float()
 
     def eager_logits(self, tokens: Tensor) -> Tensor:
         """Of one whole sequence, by transformers' own attention."""
         self._decoder.set_attn_implementation("eager")
         try:
-            logits: Tensor = self._whole(input_ids=tokens[None], use_cache=False).logits[0]
+            logits: Tensor = self._outer(input_ids=tokens[None], use_cache=False).logits[0]
         finally:
             self._decoder.set_attn_implementation(PAGED)
         return logits.float()

@@ -1,4 +1,4 @@
-"""The parts of a transformers model that text needs, and how they come by their tensors."""
+"""The modules of a transformers model that text needs, and how they come by their tensors."""
 
 from collections.abc import Iterator, Mapping
 
@@ -10,17 +10,17 @@ from engine_worker.torch_engine.parameters.base import Parameter
 
 
 class Modules:
-    def __init__(self, whole: PreTrainedModel) -> None:
-        self.whole = whole  # with its vision tower, if it has one
-        self.head: nn.Module = whole.get_output_embeddings()
-        self.decoder: PreTrainedModel = whole.get_decoder()
+    def __init__(self, outer: PreTrainedModel) -> None:
+        self.outer = outer  # with its vision tower, if it has one
+        self.head: nn.Module = outer.get_output_embeddings()
+        self.decoder: PreTrainedModel = outer.get_decoder()
         if self.decoder.get_output_embeddings() is self.head:
             self.decoder = self.decoder.get_decoder()
-        self.paths = {module: path for path, module in whole.named_modules()}
+        self.paths = {module: path for path, module in outer.named_modules()}
 
         # A wrapper's other children are for images or sound. A text model's belong to its head.
-        is_wrapper = self.decoder.config is not whole.config
-        roots = [self.decoder, self.head] if is_wrapper else [self.decoder, whole]
+        is_wrapper = self.decoder.config is not outer.config
+        roots = [self.decoder, self.head] if is_wrapper else [self.decoder, outer]
         self.for_text = list(dict.fromkeys(inner for root in roots for inner in root.modules()))
 
         # Tied tensors are one object, which goes by the first of its names.
@@ -34,7 +34,7 @@ class Modules:
     def paths_beside_text(self) -> Iterator[str]:
         """Those of the outermost modules that text needs nothing of."""
         for_text = set(self.for_text)
-        waiting: list[nn.Module] = [self.whole]
+        waiting: list[nn.Module] = [self.outer]
         while waiting:
             module = waiting.pop()
             if for_text.isdisjoint(module.modules()):
@@ -48,7 +48,7 @@ class Modules:
             for attribute in module._non_persistent_buffers_set:
                 if (buffer := module._buffers.get(attribute)) is not None:
                     module._buffers[attribute] = torch.zeros_like(buffer, device=device)
-        self.whole.initialize_weights()
+        self.outer.initialize_weights()
 
     def empty_the_rest(self, device: torch.device) -> None:
         """A wrapper takes its device to be that of its first tensor, which may be for images."""

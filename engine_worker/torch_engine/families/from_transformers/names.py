@@ -29,22 +29,22 @@ def naming_of(modules: Modules) -> Naming:
 
 class _Names:
     def __init__(self, modules: Modules) -> None:
-        whole = self._whole = modules.whole
-        self._held = dict.fromkeys(whole.state_dict(), True)
+        outer = self._outer = modules.outer
+        self._held = dict.fromkeys(outer.state_dict(), True)
         self._used = set(modules.tensors)
-        self._base_prefix = whole.base_model_prefix
+        self._base_prefix = outer.base_model_prefix
         self._decoder_path = modules.paths[modules.decoder]
 
-        transforms = get_model_conversion_mapping(whole)
+        transforms = get_model_conversion_mapping(outer)
         self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
         converters = [each for each in transforms if isinstance(each, WeightConverter)]
         self._rearrangements = [each for each in converters if not _only_fuses_experts(each)]
 
         self._unused_prefixes = tuple(f"{path}." for path in modules.paths_beside_text())
         head = f"{modules.paths[modules.head]}.weight"
-        self._known = {*self._held, *(name for name, _ in whole.named_buffers())} - {head}
+        self._known = {*self._held, *(name for name, _ in outer.named_buffers())} - {head}
         # Such as layers for speculative decoding, and the masks that old checkpoints stored.
-        self._ignored_patterns = list(whole._keys_to_ignore_on_load_unexpected or ())
+        self._ignored_patterns = list(outer._keys_to_ignore_on_load_unexpected or ())
 
     def rename(self, name: str) -> str:
         renamed, rearranged = rename_source_key(
@@ -58,7 +58,7 @@ class _Names:
 
     def aliases_of(self, name: str) -> list[str]:
         """Its names in a saved checkpoint, and in a trainer that holds only the text model."""
-        saved = revert_weight_conversion(self._whole, {name: torch.empty(0)})
+        saved = revert_weight_conversion(self._outer, {name: torch.empty(0)})
         in_decoder = name.removeprefix(f"{self._decoder_path}.")
         without_prefix = name.removeprefix(f"{self._base_prefix}.")
         candidates = {*saved, in_decoder, f"model.{in_decoder}", without_prefix} - {name}

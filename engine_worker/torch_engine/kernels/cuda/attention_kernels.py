@@ -14,7 +14,7 @@ from engine_worker.torch_engine.kernels.cuda import kernel_batch
 BLOCK_SIZE = tl.constexpr(step.BLOCK_SIZE)
 TILE_FIELDS = tl.constexpr(kernel_batch.TILE_FIELDS)
 MERGE_FIELDS = tl.constexpr(kernel_batch.MERGE_FIELDS)
-MOST_PARTS = tl.constexpr(kernel_batch.MOST_PARTS)
+MOST_SEGMENTS = tl.constexpr(kernel_batch.MOST_SEGMENTS)
 # With minus infinity here, a query that has seen no key yet would subtract infinities and get NaNs.
 # A finite value gives it zeros.
 NO_SCORE = tl.constexpr(-1e30)
@@ -29,7 +29,7 @@ def attend(
     tiles: tl.tensor,
     blocks: tl.tensor,
     out: tl.tensor,  # [rows, HEADS, DIM], or with PARTIAL float32 [tiles, HEADS, DIM]
-    log_masses: tl.tensor,  # with PARTIAL, [tiles, HEADS]: log2 of each part's softmax denominator
+    log_masses: tl.tensor,  # with PARTIAL, [tiles, HEADS]: log2 of each softmax denominator
     sinks: tl.tensor,  # [HEADS], or None
     SCALE: tl.constexpr,
     SOFTCAP: tl.constexpr,  # 0 is none
@@ -40,7 +40,7 @@ def attend(
     PADDED_DIM: tl.constexpr,
     QUERIES: tl.constexpr,  # per program
     KEYS: tl.constexpr,  # per pass of the loop
-    PARTIAL: tl.constexpr,  # whether each tile covers only a part of its context
+    PARTIAL: tl.constexpr,  # whether each tile covers only a segment of its context
 ) -> None:
     """Each program computes one tile for one key head."""
     tile_index = tl.program_id(0) // KV_HEADS
@@ -71,11 +71,11 @@ def attend(
         low = tl.maximum(first_position + 1 - WINDOW, 0)
     if PARTIAL:
         context_length = high - low
-        parts = tl.load(tile + 5).to(tl.int32)
-        part_length = tl.cdiv(tl.cdiv(context_length, parts), KEYS) * KEYS
-        part = tl.load(tile + 4).to(tl.int32)
-        low += part * part_length
-        high = tl.minimum(high, low + part_length)
+        segments = tl.load(tile + 5).to(tl.int32)
+        segment_length = tl.cdiv(tl.cdiv(context_length, segments), KEYS) * KEYS
+        segment = tl.load(tile + 4).to(tl.int32)
+        low += segment * segment_length
+        high = tl.minimum(high, low + segment_length)
 
     # An online softmax. `mass` is its denominator and `total` its weighted sum of values, both
     # relative to the best score so far. Each pass scales them down if it finds a better score.
@@ -83,7 +83,7 @@ def attend(
     mass = tl.zeros([QUERIES], tl.float32)
     total = tl.zeros([QUERIES, PADDED_DIM], tl.float32)
     if sinks is not None:
-        # A sink is a first score without a value. Only a context's first part counts it.
+        # A sink is a first score without a value. Only a context's first segment counts it.
         has_sink = tl.load(tile + 4) == 0
         best = tl.where(has_sink, tl.load(sinks + heads).to(tl.float32) * LOG2_E, best)
         mass += has_sink.to(tl.float32)
@@ -98,8 +98,8 @@ def attend(
         keys = tl.load(key_pointers, key_mask, other=0.0)
         values = tl.load(key_pointers + KV_HEADS * DIM, key_mask, other=0.0)
 
-        # The scores of keys past `high` must be hidden too. A part is a whole number of passes, so
-        # only the context's last pass has such keys, and the causal mask covers those.
+        # The scores of keys past `high` must be hidden too. A segment is a whole number of passes,
+        # so only the context's last pass has such keys, and the causal mask covers those.
         visible = key_positions[None, :] <= positions[:, None]
         if WINDOW:
             visible &= key_positions[None, :] > positions[:, None] - WINDOW
@@ -139,28 +139,28 @@ def merge(
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
 ) -> None:
-    """Each program averages the parts of one head of one decode, weighted by their masses.
+    """Each program averages the segments of one head of one decode, weighted by their masses.
 
-    A padding row has no parts, and gets zeros.
+    A padding row has no segments, and gets zeros.
     """
     entry = merges + tl.program_id(0) * MERGE_FIELDS
     head = tl.program_id(1)
     first_index = tl.load(entry + 1) * HEADS + head
-    part_count = tl.load(entry + 2).to(tl.int32)
+    segment_count = tl.load(entry + 2).to(tl.int32)
 
-    all_parts = tl.arange(0, MOST_PARTS)
-    mass_pointers = log_masses + first_index + all_parts * HEADS
-    all_log_masses = tl.load(mass_pointers, all_parts < part_count, other=NO_SCORE)
+    all_segments = tl.arange(0, MOST_SEGMENTS)
+    mass_pointers = log_masses + first_index + all_segments * HEADS
+    all_log_masses = tl.load(mass_pointers, all_segments < segment_count, other=NO_SCORE)
     best = tl.max(all_log_masses, 0)
 
     dims = tl.arange(0, PADDED_DIM)
     total = tl.zeros([PADDED_DIM], tl.float32)
-    for start in range(0, part_count, 16):
-        parts = start + tl.arange(0, 16)
-        indices = first_index + parts * HEADS
-        part_log_masses = tl.load(log_masses + indices, parts < part_count, other=NO_SCORE)
-        weights = tl.exp2(part_log_masses - best)
-        mask = (parts < part_count)[:, None] & (dims < DIM)[None, :]
+    for start in range(0, segment_count, 16):
+        segments = start + tl.arange(0, 16)
+        indices = first_index + segments * HEADS
+        segment_log_masses = tl.load(log_masses + indices, segments < segment_count, other=NO_SCORE)
+        weights = tl.exp2(segment_log_masses - best)
+        mask = (segments < segment_count)[:, None] & (dims < DIM)[None, :]
         values = tl.load(partials + indices[:, None] * DIM + dims[None, :], mask, other=0.0)
         total += tl.sum(values * weights[:, None], 0)
     total /= tl.sum(tl.exp2(all_log_masses - best), 0)

@@ -187,7 +187,7 @@ class FusedKernels(WithRowKernels):
     def _attend_tiles(
         self, layer: int, qkv: Tensor, sinks: Tensor | None, out: Tensor, *, partial: bool
     ) -> None:
-        """The prefills, into `out`. With `partial`, the decodes' parts, which then need merging."""
+        """The prefills, into `out`. With `partial`, the decodes' segments, yet to be merged."""
         executor = self._executor
         shape = self._shape
         attention = shape.layers[layer]

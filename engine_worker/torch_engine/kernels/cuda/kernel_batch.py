@@ -1,8 +1,9 @@
 """A batch as the kernels read it: one array of integers, so that one copy takes it to the device.
 
 Attention is cut into tiles, and each tile is the work of one program per key head. A prefill tile
-is a run of a chunk's rows against their whole context. A decode tile is one row against one part of
-its context, so that many programs share a long context. A merge then combines the row's parts.
+is a run of a chunk's rows against their whole context. A decode tile is one row against one segment
+of its context, so that many programs share a long context. A merge then combines the row's
+segments.
 """
 
 from dataclasses import dataclass
@@ -18,16 +19,16 @@ from engine_worker.torch_engine.batch import Batch, Indices, blocks_for
 #   1  its number of rows
 #   2  the position of its first row
 #   3  where its chunk's blocks start in `KernelBatch.blocks`
-#   4  which part of the context it covers
-#   5  the number of parts in that context
+#   4  which segment of the context it covers
+#   5  the number of segments in that context
 TILE_FIELDS = 6
 # The fields of a merge:
 #   0  its row
 #   1  the first of that row's decode tiles
 #   2  the number of those tiles
 MERGE_FIELDS = 3
-MOST_PARTS = 64
-_SHORTEST_PART = 128
+MOST_SEGMENTS = 64
+_SHORTEST_SEGMENT = 128
 
 
 class KernelBatch(NamedTuple):
@@ -53,10 +54,10 @@ class Layout:
 
     @property
     def decode_tiles(self) -> int:
-        """Two for each decode, and enough beside them for one context to have the most parts."""
+        """Two for each decode, and enough beside them for one context to have the most segments."""
         if not self.decodes:
             return 0
-        return 2 * self.decodes + MOST_PARTS
+        return 2 * self.decodes + MOST_SEGMENTS
 
     @property
     def fields(self) -> list[slice]:
@@ -130,24 +131,24 @@ def pack(batch: Batch, tile_rows: int, pad_to: int = 0) -> tuple[Layout, Indices
 
 
 def _split_decodes(decodes: list[tuple[int, int, int]], tiles: Indices, merges: Indices) -> None:
-    """Cut the contexts into parts of about one length, and fill in `tiles` and `merges`.
+    """Cut the contexts into segments of about one length, and fill in `tiles` and `merges`.
 
-    Each decode is its row, its position and where its blocks start. The parts are as short as the
-    number of tiles allows.
+    Each decode is its row, its position and where its blocks start. The segments are as short as
+    the number of tiles allows.
     """
     total_context = sum(position + 1 for _, position, _ in decodes)
     # The end of each context may take up a tile without filling it.
     full_tiles = len(tiles) - len(decodes)
-    part_length = max(total_context // full_tiles + 1, _SHORTEST_PART)
+    segment_length = max(total_context // full_tiles + 1, _SHORTEST_SEGMENT)
 
     tile_values: list[int] = []
     merge_values: list[int] = []
     for row, position, blocks_start in decodes:
-        parts = min(position // part_length + 1, MOST_PARTS)
+        segments = min(position // segment_length + 1, MOST_SEGMENTS)
         first_tile = len(tile_values) // TILE_FIELDS
-        merge_values += (row, first_tile, parts)
-        for part in range(parts):
-            tile_values += (row, 1, position, blocks_start, part, parts)
+        merge_values += (row, first_tile, segments)
+        for segment in range(segments):
+            tile_values += (row, 1, position, blocks_start, segment, segments)
     for padding_row in range(len(decodes), len(merges)):
         merge_values += (padding_row, 0, 0)
     tiles.ravel()[: len(tile_values)] = tile_values

@@ -59,10 +59,10 @@ def attend(
     fields = tiles + tile_index * TILE_FIELDS
     first_position = tl.load(fields + 2).to(tl.int32)
     end = first_position + tl.load(fields + 1).to(tl.int32)
-    part = tl.load(fields + 4).to(tl.int32)
-    parts = tl.load(fields + 5).to(tl.int32)
+    segment = tl.load(fields + 4).to(tl.int32)
+    segments = tl.load(fields + 5).to(tl.int32)
     lane_count = _lanes_in_use(end, LANES, STRIPE)
-    if part >= lane_count:
+    if segment >= lane_count:
         return  # a padding tile, or a decode with more tiles than lanes
 
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -80,7 +80,7 @@ def attend(
     best = tl.full([QUERIES, 1], NO_SCORE, tl.float32)
     mass = tl.zeros([QUERIES, 1], tl.float32)
     total = tl.zeros([QUERIES, PADDED_DIM], tl.float32)
-    for lane in range(part, lane_count, parts):
+    for lane in range(segment, lane_count, segments):
         log_mass, average = _attend_to_lane(
             queries=queries,
             positions=positions,
@@ -98,7 +98,7 @@ def attend(
             STRIPE=STRIPE,
         )
         if partial:
-            targets = ((tile_index - part).to(tl.int64) * LANES + lane) * HEADS + heads
+            targets = ((tile_index - segment).to(tl.int64) * LANES + lane) * HEADS + heads
             tl.store(log_masses + targets, log_mass, positions < end)
             tl.store(averages + targets[:, None] * DIM + dims, average, mask)
         else:

@@ -69,9 +69,9 @@ def each_alone(engine):
 
 def assert_scored_as_sampled(engine, requests, outputs):
     for (tokens, sampling), output in zip(requests, outputs, strict=True):
-        rollout = tokens + [token for token, _, _ in output]
+        sample = tokens + [token for token, _, _ in output]
         scoring = Sampling(max_tokens=0, prompt_logprobs=sampling.logprobs)
-        [[(_, _, scores)]], _ = run(engine, [(rollout, scoring)])
+        [[(_, _, scores)]], _ = run(engine, [(sample, scoring)])
         assert scores[len(tokens) - 1 :] == [score for _, score, _ in output]
 
 
@@ -135,7 +135,7 @@ def test_preempted(engine, alone):
     assert outputs == alone[:4]
 
 
-def test_scoring_a_rollout_gives_the_logprobs_that_it_was_sampled_with(engine, alone):
+def test_scoring_a_sample_gives_the_logprobs_that_it_was_sampled_with(engine, alone):
     assert_scored_as_sampled(engine, REQUESTS, alone)
 
 

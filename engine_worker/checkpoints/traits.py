@@ -1,1 +1,0 @@
-from engine_worker.checkpoints.text_differences import differences as differences
