@@ -11,8 +11,9 @@ from engine_worker.checkpoints.shards import is_mix
 from engine_worker.checkpoints.text_differences import describe_text, differences
 from engine_worker.membership.backend import LoadedBackend
 from engine_worker.membership.member import Member
-from readiness.changes import Refused, Snapshot, updates
+from readiness.changes import Snapshot, updates
 from readiness.records import Intent, Report
+from readiness.refusals import ControlError
 from readiness.view import FleetView
 from tidegate.runtime.lifetime import Fatal
 from tidegate.runtime.worker_settings import WorkerSettings
@@ -43,7 +44,7 @@ class Agreement:
         return self._arrived_at > 0
 
     def add_to(self, report: Report) -> Report:
-        return replace(report, traits=self._settings, arrived_at=self._arrived_at)
+        return replace(report, answer_settings=self._settings, arrived_at=self._arrived_at)
 
     async def run(self) -> None:
         """Raises Fatal. It goes on checking, since two workers may join at the same moment."""
@@ -64,7 +65,7 @@ class Agreement:
         is_exiting = member.state == "draining" and member.id not in self._view.intent.drained
         if not came_earlier or is_exiting:
             return
-        difference = differences(self._settings, member.traits)
+        difference = differences(self._settings, member.answer_settings)
         if difference:
             raise Fatal(
                 f"this worker would answer differently from worker {member.id}: it has "
@@ -88,7 +89,7 @@ async def claim_fleet(view: FleetView, member: Member, loaded: LoadedBackend, na
 
     while True:
         if view.trusted and not member.current:
-            with contextlib.suppress(Refused):
+            with contextlib.suppress(ControlError):
                 served = (await view.record(claim)).model
                 if served and served != member.model:
                     raise Fatal(

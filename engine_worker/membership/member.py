@@ -48,10 +48,6 @@ class Member:
         self._to_finish: set[SequenceId] = set()
 
     @property
-    def scheduler(self) -> SequenceQueue:
-        return self.queue
-
-    @property
     def applied(self) -> int:
         """The epoch of the last `settle`."""
         return self._settled_intent.epoch
@@ -242,8 +238,6 @@ class Member:
             self.settle()
         self.memory.begin_change(target, self.intent)
         return target
-
-    take_due_depth = take_due_memory
 
     # Requests
 

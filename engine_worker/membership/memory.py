@@ -71,7 +71,7 @@ class Memory:
 
     def report(self) -> MemoryReport:
         return MemoryReport(
-            depth=int(self._state),
+            state=int(self._state),
             error=self.error,
             failed_epoch=self._failed_epoch,
             obstacle=self._obstacle,
