@@ -28,30 +28,26 @@ class BroadcastGroups:
         on_change: Callable[[], None],
     ) -> None:
         self._new_group = partial(BroadcastGroup, worker, device, passthrough, on_change)
-        self._unnamed = self._new_group()
-        self._named: dict[str, BroadcastGroup] = {}
+        self._by_name: dict[str | None, BroadcastGroup] = {None: self._new_group()}
 
     def named(self, name: str | None) -> "BroadcastGroup":
-        if name is None:
-            return self._unnamed
-        return self._named.get(name) or self._new_group()
+        return self._by_name.get(name) or self._new_group()
 
     def follow(self, intent: Intent) -> None:
-        self._unnamed.follow(intent.group)
-        wanted = {group.name: group for group in intent.named_groups if group.name}
-        for name in self._named.keys() - wanted.keys():
-            self._named.pop(name).follow(None)
+        wanted = {group.name: group for group in intent.named_groups} | {None: intent.group}
+        for name in self._by_name.keys() - wanted.keys():
+            self._by_name.pop(name).follow(None)
         for name, group in wanted.items():
-            self._named[name] = self.named(name)
-            self._named[name].follow(group)
+            self._by_name[name] = self.named(name)
+            self._by_name[name].follow(group)
 
     def end_update(self) -> None:
-        for group in (self._unnamed, *self._named.values()):
+        for group in self._by_name.values():
             group.end_update()
 
     def add_to(self, report: Report) -> Report:
-        named = tuple(Joined(each.id, each.error) for each in self._named.values() if each.id)
-        unnamed = self._unnamed
+        unnamed, *others = self._by_name.values()
+        named = tuple(Joined(each.id, each.error) for each in others if each.id)
         return replace(report, group=unnamed.id, group_error=unnamed.error, named_groups=named)
 
 

@@ -15,14 +15,14 @@ def is_sharded(tensor: Tensor) -> bool:
     return _is_instance(tensor, "torch.distributed.tensor", "DTensor")
 
 
-def whole(tensor: Tensor) -> Tensor:
+def gathered(tensor: Tensor) -> Tensor:
     """If the tensor is sharded, every rank must call this."""
     if not is_sharded(tensor):
         return tensor.detach()
     sharded: Any = tensor.detach()
     # A shard that is offloaded to the host can be gathered only on its mesh's devices.
-    gathered: Tensor = sharded.to(sharded.device_mesh.device_type).full_tensor()
-    return gathered
+    full: Tensor = sharded.to(sharded.device_mesh.device_type).full_tensor()
+    return full
 
 
 def is_sharded_module(model: nn.Module) -> bool:
@@ -63,7 +63,7 @@ def _walk(module: Any, prefix: str, seen: set[int]) -> NamedTensors:
         for name, tensor in _own_tensors(module):
             if id(tensor) not in seen:
                 seen.add(id(tensor))
-                yield prefix + name, whole(tensor)
+                yield prefix + name, gathered(tensor)
         for name, child in module.named_children():
             yield from _walk(child, f"{prefix}{name}.", seen)
 
@@ -91,7 +91,7 @@ def _merged(layer: nn.Module) -> dict[str, Tensor]:
     So it does its merging on copies, which stand in for the layer's parameters during one call.
     """
     merging = _Merging(layer)
-    copies = {name: whole(tensor).clone() for name, tensor in merging.named_parameters()}
+    copies = {name: gathered(tensor).clone() for name, tensor in merging.named_parameters()}
     merged: dict[str, Tensor] = torch.func.functional_call(merging, copies)
     return merged
 

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from tidegate.trainer.modules import is_sharded, is_sharded_module, tensors_of, whole
+from tidegate.trainer.modules import gathered, is_sharded, is_sharded_module, tensors_of
 from tidegate.transfer.names import without_wrappers
 
 Tensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
@@ -81,4 +81,4 @@ class Pass:
                 f"{name} is sharded, but the first tensor was not; pass `ranks` to `push`, "
                 "so that the ranks know from the start that they push together"
             )
-        return without_wrappers(name), whole(tensor)
+        return without_wrappers(name), gathered(tensor)

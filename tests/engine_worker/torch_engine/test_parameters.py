@@ -195,8 +195,8 @@ def test_the_log_says_where_the_arena_is_and_what_it_costs(
 ):
     monkeypatch.setattr(arena, "_prove_shared", lambda arena: None)
     caplog.set_level(logging.INFO, "tidegate")
-    room = arena.SpareMemory(total, least_pool=3000, largest_pool=6000, bytes_per_token=10)
-    arena.reserve_arena(4096, CPU, staging, room, Fallbacks())
+    spare = arena.SpareMemory(total, least_pool=3000, largest_pool=6000, bytes_per_token=10)
+    arena.reserve_arena(4096, CPU, staging, spare, Fallbacks())
     (record,) = caplog.records
     reserved = 4096 if where == "device" else 0
     assert record.fields == {

@@ -8,7 +8,7 @@ import torch
 
 from engine_worker.engines.buffers import Address
 from engine_worker.updates.receiver import collectives
-from engine_worker.updates.receiver.chunks import ListedReceiver
+from engine_worker.updates.receiver.chunks import ChunkWriter, ListedReceiver
 from engine_worker.updates.receiver.destination import Destination
 from engine_worker.updates.receiver.messages import GroupSetup, ListedTensor, ReceivePart
 from readiness.records import TransferProtocol
@@ -55,7 +55,8 @@ def ranks():
 @pytest.mark.parametrize("layout", PACKERS)
 def test_every_byte_lands_in_its_place(ranks, layout):
     store, trainers, collective = ranks
-    for buffer_size in range(16, ENDS[-1] + 80):
+    sizes = range(16, ENDS[-1] + 80)
+    for buffer_size in sizes[::50] if layout == "apart" else sizes:  # "apart" has no buffer
         memories = [SharedMemory(tensor.nbytes, CPU) for tensor in TENSORS]
         destinations = [
             Destination(tensor, Address(memory.handle, 0, tensor.dtype), CPU, hashed=False)
@@ -81,3 +82,13 @@ def test_every_byte_lands_in_its_place(ranks, layout):
         assert [filled.tensor for reply in told for filled in reply.filled] == list(LISTED)
         for tensor, memory in zip(TENSORS, memories, strict=True):
             assert memory.data.equal(group.as_bytes(tensor)), buffer_size
+
+
+def test_a_plain_group_hashes_every_tensor_as_the_last_release_does():
+    asked = []
+    parent = SimpleNamespace(
+        setup=SimpleNamespace(protocol=None),
+        borrow=lambda tensors, hashed: asked.extend(hashed) or [],
+    )
+    ChunkWriter(parent).expect(LISTED, compared=())
+    assert set(asked) == {tensor.name for tensor in LISTED}

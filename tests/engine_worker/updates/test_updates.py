@@ -260,6 +260,7 @@ def test_one_worker_failing_to_stage_rolls_back_both(fleet, checkpoints, tmp_pat
 
 
 @pytest.mark.parametrize("departure", ["hangs up", "loses its gateway"])
+@pytest.mark.slow
 def test_update_ends_whole_whoever_leaves_at_whichever_phase(fleet, gates, checkpoints, departure):
     fleet.add_worker(**gates.settings)
     fleet.add_worker()
@@ -293,6 +294,7 @@ def test_update_ends_whole_whoever_leaves_at_whichever_phase(fleet, gates, check
         assert_serves(fleet, version, checkpoints)
 
 
+@pytest.mark.slow
 def test_hung_staging_keeps_the_lease_and_can_be_cancelled(fleet, gates, checkpoints):
     fleet.common["lease"] = 1
     fleet.start(**gates.settings)
@@ -352,6 +354,7 @@ def test_late_worker_catches_up_from_a_peer_then_the_source_or_says_why_not(
     assert_serves(fleet, "v2", checkpoints)
 
 
+@pytest.mark.slow
 def test_worker_that_slept_through_a_commit_catches_up(fleet, checkpoints):
     fleet.common["lease"] = 1
     fleet.start(workers=2)
@@ -367,6 +370,7 @@ def test_worker_that_slept_through_a_commit_catches_up(fleet, checkpoints):
     assert_serves(fleet, "v1", checkpoints)
 
 
+@pytest.mark.slow
 def test_worker_with_other_boot_weights_takes_the_fleets(fleet, checkpoints):
     fleet.start(engine="torch")
     before = complete(fleet.gateway, logprobs=0)

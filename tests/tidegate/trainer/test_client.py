@@ -29,6 +29,7 @@ def started(module_fleet):
     return module_fleet.start(engine="torch", device="cpu", kv_cache_memory="16MiB")
 
 
+@pytest.mark.slow
 def test_a_held_pause_lasts_as_long_as_its_trainer(started, tmp_path):
     gateway = started.gateway
     trainer = Process([sys.executable, "-c", PAUSE_FOR_EVER, gateway.url], tmp_path / "log")
@@ -65,6 +66,7 @@ def test_a_holder_is_told_when_someone_resumes_under_it(started, monkeypatch, ca
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's packet filters")
 @pytest.mark.parametrize("backend", [None, "gloo"])
+@pytest.mark.slow
 def test_after_a_push_the_rendezvous_admits_nobody_and_still_works(started, checkpoints, backend):
     port = free_port()
     with TrainerClient(started.gateway.url, master_port=port, backend=backend) as trainer:
@@ -78,6 +80,7 @@ def test_after_a_push_the_rendezvous_admits_nobody_and_still_works(started, chec
     assert_computes_as(started, checkpoints["v2"], "v2")
 
 
+@pytest.mark.slow
 def test_save_writes_the_pushed_weights(started, checkpoints, tmp_path):
     pushed = tensors_of(checkpoints["v1"])
     with TrainerClient(started.gateway.url) as trainer:
@@ -89,11 +92,10 @@ def test_save_writes_the_pushed_weights(started, checkpoints, tmp_path):
     torch.testing.assert_close(saved, pushed, rtol=0, atol=0, check_dtype=False)
 
 
-def test_each_block_has_its_own_hold_on_the_pause(fleet):
-    fleet.start()
-    with TrainerClient(fleet.gateway.url) as client:
+def test_each_block_has_its_own_hold_on_the_pause(started):
+    with TrainerClient(started.gateway.url) as client:
         with client.paused("keep"):
             with client.paused("keep"):
                 pass
-            assert fleet.gateway.status()["pause"] == "keep"
-        assert fleet.gateway.status()["pause"] is None
+            assert started.gateway.status()["pause"] == "keep"
+        assert started.gateway.status()["pause"] is None

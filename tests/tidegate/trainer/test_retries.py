@@ -10,6 +10,7 @@ from tidegate import FleetError, TrainerClient
 from tidegate.runtime.threads import start_thread
 
 
+@pytest.mark.slow
 def test_resume_waits_for_the_next_gateway(fleet):
     fleet.common["lease"] = 1
     old = fleet.start().gateway

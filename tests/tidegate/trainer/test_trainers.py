@@ -42,11 +42,17 @@ def started(module_fleet, tied):
     return module_fleet.start(workers=2, engine="torch", device="cpu", kv_cache_memory="64MiB")
 
 
+@pytest.fixture(scope="module")
+def client(started):
+    """Shared, with its group: forming one starts a process beside each worker."""
+    with TrainerClient(started.gateway.url) as client:
+        yield client
+
+
 @pytest.fixture
-def trainer(started, tied):
-    with TrainerClient(started.gateway.url) as trainer:
-        trainer.update_from_disk(str(tied["v1"]), "v1")
-        yield trainer
+def trainer(started, client, tied):
+    client.update_from_disk(str(tied["v1"]), "v1")
+    yield client
     started.wait_clean()
 
 
@@ -91,6 +97,27 @@ def test_kept_request_leaves_no_old_kv_for_new_ones(started, trainer, tied):
     assert_computes_as(started, tied["v2"], "v2")
 
 
+@pytest.mark.parametrize(("backend", "sharing"), [(None, 2), ("gloo", 0)])
+@pytest.mark.slow
+def test_a_yielded_tensor_need_last_only_until_the_next(started, tied, caplog, backend, sharing):
+    """The buckets are far smaller than a matrix, and each tensor overwrites the one before."""
+    scratch = torch.empty(1 << 16)
+
+    def tensors(version, dtype):
+        for name, tensor in tensors_of(tied[version]).items():
+            transposed = scratch.view(dtype)[: tensor.numel()].view(tensor.shape[::-1])
+            yield name, transposed.t().copy_(tensor)
+            scratch.fill_(math.nan)
+
+    caplog.set_level(logging.INFO, "tidegate.trainer")
+    with TrainerClient(started.gateway.url, backend=backend, bucket_size=3000) as trainer:
+        for version, dtype in [("v2", torch.float32), ("v0", torch.float16)]:
+            trainer.push(functools.partial(tensors, version, dtype), version)
+            assert_computes_as(started, tied[version], version)
+    assert caplog.messages[0].startswith(f"{sharing} workers read this process's memory")
+
+
+@pytest.mark.slow
 def test_push_reuses_its_group_and_forms_it_again_when_members_change(started, trainer, tied):
     assert trainer.push(tensors_of(tied["v2"]), "v2") == "v2"
     assert_computes_as(started, tied["v2"], "v2")
@@ -117,30 +144,10 @@ def test_push_reuses_its_group_and_forms_it_again_when_members_change(started, t
     started.workers[0] = started.add_worker(engine="torch", device="cpu", kv_cache_memory="64MiB")
     started.workers.pop()
     started.wait_ready(2)
-    trainer.push(
-        AutoModelForCausalLM.from_pretrained(tied["v1"]).state_dict(), "v1"
-    )  # with its tied lm_head
+    with_tied_head = AutoModelForCausalLM.from_pretrained(tied["v1"]).state_dict()
+    trainer.push(with_tied_head, "v1")
     assert started.intent()["group"] != group
     assert_computes_as(started, tied["v1"], "v1")
-
-
-@pytest.mark.parametrize(("backend", "sharing"), [(None, 2), ("gloo", 0)])
-def test_a_yielded_tensor_need_last_only_until_the_next(started, tied, caplog, backend, sharing):
-    """The buckets are far smaller than a matrix, and each tensor overwrites the one before."""
-    scratch = torch.empty(1 << 16)
-
-    def tensors(version, dtype):
-        for name, tensor in tensors_of(tied[version]).items():
-            transposed = scratch.view(dtype)[: tensor.numel()].view(tensor.shape[::-1])
-            yield name, transposed.t().copy_(tensor)
-            scratch.fill_(math.nan)
-
-    caplog.set_level(logging.INFO, "tidegate.trainer")
-    with TrainerClient(started.gateway.url, backend=backend, bucket_size=3000) as trainer:
-        for version, dtype in [("v2", torch.float32), ("v0", torch.float16)]:
-            trainer.push(functools.partial(tensors, version, dtype), version)
-            assert_computes_as(started, tied[version], version)
-    assert caplog.messages[0].startswith(f"{sharing} workers read this process's memory")
 
 
 def test_one_small_step_in_float32_arrives(started, trainer, tied):
@@ -174,6 +181,7 @@ def test_the_trainers_own_exception_is_raised_and_rolls_back(started, trainer, t
     assert_computes_as(started, tied["v1"], "v1")
 
 
+@pytest.mark.slow
 def test_push_of_wrong_tensors_names_one_and_rolls_back(started, trainer, tied):
     whole = tensors_of(tied["v2"])
     for tensors, named in [
@@ -199,6 +207,7 @@ def test_broadcast_calls_that_cannot_work_are_refused(started, trainer):
     assert started.ready_key()
 
 
+@pytest.mark.third_party
 def test_trl_client_drives_an_update(fleet, checkpoints):
     from accelerate import PartialState
     from trl.generation.async_vllm_client import AsyncVLLMClient
@@ -223,6 +232,7 @@ def test_trl_client_drives_an_update(fleet, checkpoints):
     ].startswith("update-")
 
 
+@pytest.mark.slow
 def test_example_loop_raises_its_reward(started, trainer, tied, tmp_path):
     command = [
         sys.executable,
