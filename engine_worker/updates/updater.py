@@ -233,6 +233,3 @@ class Updater:
     def _holds(self, weights: WeightsId) -> bool:
         # From another thread, the other order could miss a commit that ends between the two.
         return not self._committing and self._member.weights.same_tensors(weights)
-
-    take_due_offer = take_due_commit  # OLD NAME
-    offer_is_due = commit_is_due  # OLD NAME

@@ -17,7 +17,7 @@ from torch.multiprocessing.reductions import reduce_tensor
 from engine_worker.updates.receiver import nccl
 from tests.support.sglang_trainer import Stage
 from tests.support.vllm_trainer import IpcTrainer, PrimeRlTrainer, VllmTrainer
-from tests.trainers.weights import with_nan
+from tests.support.weights import with_nan
 from tidegate.transfer.group import as_bytes
 from tidegate.transfer.memory import gpu_id
 

@@ -176,6 +176,3 @@ def _overflows_float16(dtype: str, piece: Bytes) -> bool:
     if dtype == "bfloat16":
         return int((piece.view("<u2") & 0x7FFF).max()) << 16 >= limit
     return int((piece.view("<u4") & 0x7FFF_FFFF).max()) >= limit
-
-
-survey = index_checkpoint  # OLD NAME

@@ -48,9 +48,6 @@ class SpareMemory:
         return (without - beside) // self.bytes_per_token
 
 
-Room = SpareMemory  # OLD NAME
-
-
 class Arena:
     """Memory for a second copy of the weights on `device`, from a start or a wake until a sleep.
 

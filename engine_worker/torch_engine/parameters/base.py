@@ -118,6 +118,3 @@ class Parameters(ABC):
 def _fused_name(name: str) -> str:
     """The name of the live tensor. A tensor that is fused with no other keeps its own."""
     return ".".join(_FUSED_INTO.get(word, word) for word in name.split("."))
-
-
-Holdings = ParameterSpec  # OLD NAME

@@ -1,1 +1,0 @@
-"""Where tensors come from, besides a checkpoint's files."""

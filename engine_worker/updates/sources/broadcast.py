@@ -1,3 +1,0 @@
-from engine_worker.updates.groups import BroadcastGroups
-
-__all__ = ["BroadcastGroups"]

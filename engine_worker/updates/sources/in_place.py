@@ -1,3 +1,0 @@
-from engine_worker.updates.target import Passthrough as InPlace
-
-__all__ = ["InPlace"]
