@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 import httpx
 
-from gateway.cli.tables import progress_lines
+from gateway.cli.display import progress_lines
 from tidegate.runtime.keys import bearer
 from tidegate.runtime.lifetime import Fatal
 from tidegate.runtime.settings import keys, setting
@@ -48,23 +48,23 @@ def as_workers_see(source: str) -> str:
     return str(Path(source).absolute()) if Path(source).exists() else source
 
 
-def post_with_progress(settings: ClientSettings, path: str, body: object = None) -> dict[str, Any]:
+def post_with_progress(
+    settings: ClientSettings, path: str, body: object, after_ctrl_c: str
+) -> dict[str, Any]:
     """Until the reply comes, print how far each worker has come with the weights."""
-    call = start_thread(lambda: call_gateway(settings, "POST", path, body))
     shown: list[str] = []
-    while not wait([call], timeout=_PROGRESS_SECONDS).done:
-        with contextlib.suppress(CallFailed):  # the call's own end is what counts
-            lines = progress_lines(get_status(settings))
-            for line in lines:
-                if line not in shown:
-                    print(line, flush=True)
-            shown = lines or shown
+    try:
+        call = start_thread(lambda: call_gateway(settings, "POST", path, body))
+        while not wait([call], timeout=_PROGRESS_SECONDS).done:
+            with contextlib.suppress(CallFailed):  # the call's own end is what counts
+                lines = progress_lines(get_status(settings))
+                for line in lines:
+                    if line not in shown:
+                        print(line, flush=True)
+                shown = lines or shown
+    except KeyboardInterrupt:
+        raise Fatal(after_ctrl_c) from None
     return call.result()
-
-
-def print_worker_versions(settings: ClientSettings) -> None:
-    for worker in get_status(settings)["workers"]:
-        print(f"{worker['id']}: {worker['state']} {worker['weight_version']}")
 
 
 def get_status(settings: ClientSettings) -> dict[str, Any]:

@@ -1,27 +1,33 @@
-"""The commands that talk to a gateway: status, pause, resume, drain and update."""
+"""The commands that talk to a gateway."""
 
+import os
 import time
 from dataclasses import dataclass
+from typing import Any
 
 import orjson
+import tenacity
 from rich.console import Console, RenderableType
 from rich.live import Live
 from rich.text import Text
 
 from gateway.cli.calls import (
+    CallFailed,
     ClientSettings,
     as_workers_see,
     call_gateway,
     get_status,
     post_with_progress,
-    print_worker_versions,
 )
-from gateway.cli.tables import status_table, table_console
+from gateway.cli.display import history_table, status_table, table_console
 from tidegate.runtime.lifetime import Fatal
-from tidegate.runtime.settings import setting, switch
+from tidegate.runtime.settings import seconds, setting, switch
 
 _REDRAW_SECONDS = 0.5
 _REPRINT_SECONDS = 1.0
+_PASSING_STATUSES = (None, 502, 503)  # no gateway answers, or one that is starting does
+_PASSING_CODES = ("updating", "sleeping")
+_AFTER_CTRL_C = "it goes on without this command; `tidegate rollout --cancel` stops it"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +55,22 @@ class DrainSettings(ClientSettings):
     undo: bool = setting(False, "put the worker back into routing", switch)
 
 
+@dataclass(frozen=True, kw_only=True)
+class RolloutSettings(ClientSettings):
+    version: str | None = setting(None, "label for the new weights (default: a fresh one)")
+    # Not `revision`, whose variable is that of the workers' first model.
+    source_revision: str | None = setting(None, "branch, tag or commit of a SOURCE on the hub")
+    boot: bool = setting(False, "roll out the weights that the workers started with", switch)
+    prepare_only: bool = setting(False, "leave the commit to a later rollout of SOURCE", switch)
+    cancel: bool = setting(False, "drop what is prepared, or being prepared", switch)
+    wait: float = setting(0, "seconds to keep trying while the fleet is starting or busy", seconds)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HistorySettings(ClientSettings):
+    json: bool = setting(False, "print it as JSON", switch)
+
+
 def status(settings: StatusSettings) -> None:
     if settings.json:
         _print_status_json(settings)
@@ -62,8 +84,7 @@ def status(settings: StatusSettings) -> None:
 
 def _print_status_json(settings: StatusSettings) -> None:
     if not settings.watch:
-        indented = orjson.dumps(get_status(settings), option=orjson.OPT_INDENT_2)
-        print(indented.decode(), flush=True)
+        _print_json(get_status(settings))
         return
     while True:
         print(orjson.dumps(get_status(settings)).decode(), flush=True)
@@ -135,11 +156,93 @@ def _update_from(path: str, settings: UpdateSettings) -> None:
         "weight_version": settings.version,
         "reuse_version": False,
     }
-    try:
-        reply = post_with_progress(settings, "/update_weights_from_disk", body)
-    except KeyboardInterrupt:
-        raise Fatal(
-            "the update goes on without this command; `tidegate update --cancel` rolls it back"
-        ) from None
-    print_worker_versions(settings)
+    advice = "the update goes on without this command; `tidegate update --cancel` rolls it back"
+    reply = post_with_progress(settings, "/update_weights_from_disk", body, advice)
+    _print_worker_versions(settings)
     print(f"committed as {reply['weight_version']}")
+
+
+def rollout(source: str | None, settings: RolloutSettings) -> None:
+    if [bool(source), settings.boot, settings.cancel].count(True) != 1:
+        raise Fatal("give one of SOURCE, --boot and --cancel")
+    if settings.prepare_only and not source:
+        raise Fatal("--prepare-only needs a SOURCE")
+    if settings.cancel:
+        cancelled = call_gateway(settings, "POST", "/cancel_prepare_weights")["cancelled"]
+        print("cancelled the preparation" if cancelled else "nothing was being prepared")
+        return
+
+    body: dict[str, object] = {"revision": settings.source_revision}
+    body |= {"model_path": as_workers_see(source)} if source else {"boot": True}
+    if settings.prepare_only:
+        revision = _post_when_possible(settings, "/prepare_weights", body)["revision"]
+        print(f"prepared at commit {revision}" if revision else "prepared")
+        return
+    body["weight_version"] = settings.version
+    reply = _post_when_possible(settings, "/roll_out_weights", body)
+    _print_result(settings, reply, "committed as")
+
+
+def rollback(settings: ClientSettings) -> None:
+    reply = post_with_progress(settings, "/roll_back_weights", None, _AFTER_CTRL_C)
+    _print_result(settings, reply, "rolled back to")
+
+
+def save(folder: str, settings: ClientSettings) -> None:
+    body = {"path": os.path.abspath(os.path.expanduser(folder))}
+    reply = call_gateway(settings, "POST", "/save_weights", body)
+    print(f"{reply['worker']} saved {reply['weight_version']} to {reply['path']}")
+
+
+def history(settings: HistorySettings) -> None:
+    updates = call_gateway(settings, "GET", "/weight_history")["updates"]
+    if settings.json:
+        _print_json(updates)
+    elif updates:
+        table_console().print(history_table(updates))
+    else:
+        print("no update is on record")
+
+
+def _post_when_possible(settings: RolloutSettings, path: str, body: object) -> dict[str, Any]:
+    """Repeating it is safe, since a rollout of the live weights changes nothing."""
+    causes: set[str] = set()
+
+    def say_why(attempt: tenacity.RetryCallState) -> None:
+        assert attempt.outcome
+        cause = str(attempt.outcome.exception())
+        if cause not in causes:
+            causes.add(cause)
+            print(f"waiting: {cause}", flush=True)
+
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(_may_pass),
+        stop=tenacity.stop_after_delay(settings.wait),
+        wait=tenacity.wait_fixed(1),
+        before_sleep=say_why,
+        reraise=True,
+    )
+    return retrying(post_with_progress, settings, path, body, _AFTER_CTRL_C)
+
+
+def _may_pass(error: BaseException) -> bool:
+    if not isinstance(error, CallFailed):
+        return False
+    return error.status in _PASSING_STATUSES or error.code in _PASSING_CODES
+
+
+def _print_result(settings: ClientSettings, reply: dict[str, Any], verb: str) -> None:
+    _print_worker_versions(settings)
+    if reply["changed"]:
+        print(f"{verb} {reply['weight_version']}")
+    else:
+        print(f"the fleet has these weights already, as {reply['weight_version']}")
+
+
+def _print_worker_versions(settings: ClientSettings) -> None:
+    for worker in get_status(settings)["workers"]:
+        print(f"{worker['id']}: {worker['state']} {worker['weight_version']}")
+
+
+def _print_json(content: object) -> None:
+    print(orjson.dumps(content, option=orjson.OPT_INDENT_2).decode(), flush=True)

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import logging
 import re
 import secrets
+import shutil
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -11,11 +13,10 @@ from typing import TypeVar
 import httpx
 
 from gateway.callers import Keys
-from gateway.cli.banner import banner
 from gateway.cli.devices import worker_environments
+from gateway.cli.display import banner
 from gateway.cli.gateways import start_gateways
-from gateway.cli.private_redis import start_private_redis
-from gateway.cli.state_folder import StateFolder, state_folder
+from gateway.cli.state_folder import state_folder
 from gateway.cli.supervisor import Child, Supervisor, Terminated, python_module
 from gateway.settings import GatewaySettings
 from gateway.tracing import check_tracing
@@ -30,6 +31,8 @@ from tidegate.runtime.logs import configure_logs
 from tidegate.runtime.redis_client import open_store, without_password
 from tidegate.runtime.settings import ProcessSettings, count, number, setting, switch
 from tidegate.runtime.worker_settings import WorkerSettings
+
+log = logging.getLogger("tidegate.serve")
 
 T = TypeVar("T")
 Settings = TypeVar("Settings", bound=ProcessSettings)
@@ -74,14 +77,16 @@ def serve(
         if not gateway.redis:
             folder = state_folder(settings.state_dir, model, worker, port)
             stack.enter_context(folder.in_use())
-            saved = _saved_intent(folder, model_name, fresh=settings.fresh)
+            if settings.fresh:
+                folder.forget()
+            saved = folder.saved_intent(model_name)
             gateway = replace(gateway, state_file=str(folder.file))
         supervisor = stack.enter_context(contextlib.closing(Supervisor()))
         try:
             if gateway.redis:
                 _require_redis(gateway)
             else:
-                redis_url = start_private_redis(supervisor)
+                redis_url = _start_private_redis(supervisor)
                 worker_key = gateway.worker_key or secrets.token_hex(16)
                 gateway = _with_private_redis(gateway, redis_url, worker_key)
                 worker = _with_private_redis(worker, redis_url, worker_key)
@@ -110,10 +115,26 @@ def _local_url(host: str, port: int) -> str:
     return url_of(_LOOPBACK if listens_everywhere else host, port)
 
 
-def _saved_intent(folder: StateFolder, model_name: str, *, fresh: bool) -> Intent | None:
-    if fresh:
-        folder.forget()
-    return folder.saved_intent(model_name)
+def _start_private_redis(supervisor: Supervisor) -> str:
+    """Returns its URL, without waiting for it to answer."""
+    # Whoever can write to Redis can steer the fleet, and every user of the machine can reach a TCP
+    # port. So it listens only on a socket in the supervisor's private folder.
+    folder = supervisor.folder
+    socket_path = str(folder / "redis.sock")
+    url = f"unix://{socket_path}"
+    program = shutil.which("redis-server") or shutil.which("valkey-server")
+    if program:
+        address = ["--port", "0", "--unixsocket", socket_path]
+        files = ["--save", "", "--dir", str(folder), "--logfile", str(folder / "redis.log")]
+        supervisor.start(Child("redis", [program, *address, *files]))
+        log.info("started a private Redis", extra={"fields": {"url": url}})
+    else:
+        supervisor.start(Child("redis", python_module("gateway.cli.embedded_redis", socket_path)))
+        log.warning(
+            "no redis-server or valkey-server is on PATH; using an embedded one (fakeredis)",
+            extra={"fields": {"url": url}},
+        )
+    return url
 
 
 def _with_private_redis(settings: Settings, url: str, worker_key: str) -> Settings:

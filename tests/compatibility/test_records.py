@@ -9,7 +9,8 @@ import pytest
 from loadtest.harness.processes import RedisServer
 from loadtest.harness.simulation import expected_tokens
 from loadtest.harness.waiting import wait_for
-from readiness.records import parse_intent, parse_report
+from readiness.records import Report, as_json, parse_intent, parse_report
+from tests.readiness.test_records import STORED_PARTS
 from tests.support.calls import complete
 
 # Format 1. A release that gains a field adds it here, and never edits what is there.
@@ -19,8 +20,8 @@ BOTH_WAYS = pytest.mark.parametrize(("writer", "reader"), [("old", "new"), ("new
 
 # Stores the golden records if it is given their path, and prints what Redis then holds.
 USE_STORE = """
-import asyncio, json, sys, orjson, redis.asyncio
-from readiness.records import parse_intent, parse_report
+import asyncio, json, sys, redis.asyncio
+from readiness.records import as_json, parse_intent, parse_report
 from readiness.rules import Write
 from readiness.store import Store
 
@@ -33,9 +34,32 @@ async def main(url, path=None):
         report = parse_report(golden["report"])
         write = Write(revision, report=report, lease_until=2**45, may_join=True, ready_until=2**44)
         assert await store.write(write)
-    sys.stdout.buffer.write(orjson.dumps(await store.read()))
+    fleet = await store.read()
+    records = {"intent": fleet.intent, "report": fleet.reports["w1"]}
+    print(json.dumps({
+        **{name: json.loads(as_json(record)) for name, record in records.items()},
+        "times": [fleet.leases, fleet.ready_until, fleet.recovering_until],
+    }))
 
 asyncio.run(main(*sys.argv[1:]))
+"""
+
+# What a release makes of a report.
+READ_REPORT = """
+import json, sys
+from readiness.records import parse_report
+
+report = parse_report(json.loads(sys.argv[1]))
+print(json.dumps([report.update_format, report.can_prepare, report.can_drain, bool(report.memory)]))
+"""
+
+# How a release stores each of some parts, whole and in an intent that leaves the list out.
+STORE_PARTS = """
+import json, sys
+from readiness.records import as_json, parse_part
+
+pairs = [(part, part.placeholder()) for part in map(parse_part, sys.argv[1:])]
+print(json.dumps([[as_json(form).decode() for form in forms] for forms in pairs]))
 """
 
 
@@ -62,7 +86,24 @@ def holds(record, expected):
 
 def test_golden_records_set_every_field():
     assert list(fields_left_at_default(parse_intent(GOLDEN["intent"]))) == ["Intent.format"]
-    assert list(fields_left_at_default(parse_report(GOLDEN["report"]))) == []
+    constants = ["Report.update_format", "Report.can_drain", "Report.can_prepare"]
+    assert list(fields_left_at_default(parse_report(GOLDEN["report"]))) == constants
+
+
+def test_the_last_releases_own_golden_records_survive_a_rewrite(release):
+    golden = json.loads((release.source / "tests/compatibility" / GOLDEN_PATH.name).read_text())
+    assert holds(json.loads(as_json(parse_intent(golden["intent"]))), golden["intent"])
+    assert holds(json.loads(as_json(parse_report(golden["report"]))), golden["report"])
+
+
+def test_the_last_release_takes_any_worker_for_one_that_can_do_all_that_it_asks(release):
+    stored = as_json(Report("w", "")).decode()
+    assert release.evaluate(READ_REPORT, stored) == [2, True, True, True]
+
+
+def test_the_last_release_stores_each_kind_of_part_as_this_one_does(release):
+    expected = [[whole, short or whole] for _, whole, short in STORED_PARTS]
+    assert release.evaluate(STORE_PARTS, *(whole for whole, _ in expected)) == expected
 
 
 @BOTH_WAYS
@@ -73,15 +114,8 @@ def test_stored_records_open_whole(versions, tmp_path, writer, reader):
         read = versions[reader].evaluate(USE_STORE, server.url)
     finally:
         server.kill()
-    snapshots = {writer: written, reader: read}
-    assert holds(snapshots["new"], snapshots["old"] | {"now": snapshots["new"]["now"]})
-    assert holds(GOLDEN["intent"], snapshots["old"]["intent"])
-    assert holds(GOLDEN["report"], snapshots["old"]["reports"]["w1"])
-    assert (read["leases"], read["ready_until"], read["recovering_until"]) == (
-        {"w1": 2**45},
-        2**44,
-        77,
-    )
+    assert read == written
+    assert read == GOLDEN | {"times": [{"w1": 2**45}, 2**44, 77]}
 
 
 @BOTH_WAYS

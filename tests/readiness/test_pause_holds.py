@@ -1,4 +1,4 @@
-"""The end of a pause's lease lifts nothing that anyone else has asked for."""
+"""A pause's missed renewal lifts nothing that anyone else has asked for."""
 
 from dataclasses import replace
 from functools import partial
@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from readiness.changes import Snapshot, pauses, sleep
 from readiness.records import Intent
 
-LEASE = 1000
+RENEW_WITHIN = 1000
 
 
 def pause_by_the_last_release(fleet):
@@ -19,7 +19,7 @@ def pause_by_the_last_release(fleet):
 
 
 CALLS = {
-    "leased pause": lambda fleet: pauses.pause(fleet, "keep", True, "trainer", LEASE),
+    "renewed pause": lambda fleet: pauses.pause(fleet, "keep", True, "trainer", RENEW_WITHIN),
     "pause": lambda fleet: pauses.pause(fleet, "keep", True, "trainer"),
     "old pause": pause_by_the_last_release,
     "resume": pauses.resume,
@@ -30,25 +30,25 @@ CALLS = {
 }
 
 
-def state_once_leases_have_ended(calls):
+def state_once_renewals_are_missed(calls):
     fleet = Snapshot(Intent(epoch=1), {}, now=10)
     for name in calls:
         fleet = replace(fleet, intent=CALLS[name](fleet))
-    fleet = replace(fleet, now=fleet.now + 2 * LEASE)
+    fleet = replace(fleet, now=fleet.now + 2 * RENEW_WITHIN)
     fleet = replace(fleet, intent=pauses.end_unrenewed_holds(fleet) or fleet.intent)
     intent = sleep.end_wake(fleet) or fleet.intent
     return intent.pause, intent.sleep
 
 
-def test_two_leases_under_one_name_end_apart():
+def test_two_renewed_holds_under_one_name_end_apart():
     fleet = Snapshot(Intent(epoch=1), {}, now=10)
-    for lease in (100 * LEASE, LEASE):
-        fleet = replace(fleet, intent=pauses.pause(fleet, "keep", True, "curl", lease))
-    assert pauses.end_unrenewed_holds(replace(fleet, now=2 * LEASE)).pause == "keep"
+    for renew_within in (100 * RENEW_WITHIN, RENEW_WITHIN):
+        fleet = replace(fleet, intent=pauses.pause(fleet, "keep", True, "curl", renew_within))
+    assert pauses.end_unrenewed_holds(replace(fleet, now=2 * RENEW_WITHIN)).pause == "keep"
 
 
 @settings(max_examples=500, deadline=None)
 @given(st.lists(st.sampled_from(sorted(CALLS)), max_size=8))
-def test_an_ended_lease_leaves_the_fleet_as_if_it_had_never_been_taken(calls):
-    others = [name for name in calls if name != "leased pause"]
-    assert state_once_leases_have_ended(calls) == state_once_leases_have_ended(others)
+def test_a_missed_renewal_leaves_the_fleet_as_if_that_pause_had_never_been(calls):
+    others = [name for name in calls if name != "renewed pause"]
+    assert state_once_renewals_are_missed(calls) == state_once_renewals_are_missed(others)

@@ -15,6 +15,7 @@ from readiness.records import (
     ListedPart,
     Model,
     PassthroughPart,
+    Report,
     SharedMemoryPart,
     as_json,
     parse_intent,
@@ -75,3 +76,8 @@ def test_each_kind_of_part_keeps_its_stored_form(part, whole, in_the_intent):
 
     later = json.loads(whole) | {"adapter": "a"}
     assert json.loads(as_json(parse_part(json.dumps(later).encode()))) == later
+
+
+def test_a_report_opens_with_no_memory_and_with_a_field_that_has_gone():
+    report = parse_report({"id": "w", "url": "", "memory": None, "old_gateway": True})
+    assert report == Report("w", "")

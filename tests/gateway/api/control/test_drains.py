@@ -2,6 +2,8 @@
 
 import shutil
 
+import pytest
+
 from loadtest.harness.waiting import wait_for
 
 
@@ -14,6 +16,7 @@ def test_the_last_worker_is_not_drained_while_it_sleeps(gateway):
     assert gateway.reason() is None
 
 
+@pytest.mark.slow
 def test_a_new_worker_is_compared_with_a_drained_one(fleet, tiny, tmp_path):
     gateway = fleet.start(workers=2).gateway
     drained, killed = fleet.workers

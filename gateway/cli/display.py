@@ -1,16 +1,22 @@
-"""/status and the history, laid out for a terminal.
+"""/status, the history and `serve`'s banner, laid out for a terminal.
 
 rich would read a version such as "[b]v1" as markup, so every string is wrapped in Text.
 """
 
+import shlex
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
+import orjson
 from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
-from readiness.rules import WAYS_OUT_OF_STALE
+from gateway.callers import Keys
+from readiness.changes import Snapshot
+from readiness.records import Intent
+from readiness.rules import WAYS_OUT_OF_STALE, can_decode
 
 # Each column's heading, and its key in a worker's entry.
 _TEXT_COLUMNS = {
@@ -43,11 +49,11 @@ def status_table(status: dict[str, Any]) -> Group:
     for worker in status["workers"]:
         if worker["error"]:
             notes.append(f"{worker['id']}: {worker['error']}")
-        for part, cause in worker.get("engine", {}).get("fallbacks", {}).items():
-            notes.append(f"{worker['id']} runs without {part}: {cause}")
+        for feature, cause in worker.get("engine", {}).get("fallbacks", {}).items():
+            notes.append(f"{worker['id']} runs without {feature}: {cause}")
     if status["reason"] == "stale_weights":
         notes.append(WAYS_OUT_OF_STALE)
-    note_lines = [Text(printable(note)) for note in notes]
+    note_lines = [Text(_printable(note)) for note in notes]
     return Group(_headline(status), _worker_table(status["workers"]), *note_lines)
 
 
@@ -55,10 +61,9 @@ def progress_lines(status: dict[str, Any]) -> list[str]:
     lines = []
     for worker in status["workers"]:
         for verb in ("prepared", "staged"):
-            if progress := worker.get(verb):  # 0.1.0 prepares nothing
-                line = (
-                    f"{worker['id']}: {verb} {progress['tensors']} of {progress['total']} tensors"
-                )
+            if progress := worker[verb]:
+                count = f"{progress['tensors']} of {progress['total']} tensors"
+                line = f"{worker['id']}: {verb} {count}"
                 lines.append(f"{line}, ready" if progress["done"] else line)
     return lines
 
@@ -79,14 +84,14 @@ def history_table(updates: list[dict[str, Any]]) -> Group:
             f"{update['updating_seconds']:.2f} s",
             update["result"] + (" (rollback)" if update["rollback"] else ""),
         ]
-        table.add_row(*(Text(printable(cell)) for cell in cells))
+        table.add_row(*(Text(_printable(cell)) for cell in cells))
         if update["message"]:
-            causes.append(Text(printable(f"{update['began_at']}: {update['message']}")))
+            causes.append(Text(_printable(f"{update['began_at']}: {update['message']}")))
     return Group(table, *causes)
 
 
 def _fleet_lines(status: dict[str, Any]) -> list[str]:
-    """A gateway of an older release gives none of these."""
+    """A gateway of 2a532b9 gives none of these."""
     lines = []
     if "weight_sources" in status:
         source = _source(status["weight_sources"], status["weight_revision"])
@@ -102,7 +107,7 @@ def _fleet_lines(status: dict[str, Any]) -> list[str]:
 
 
 def _preparation_lines(status: dict[str, Any]) -> list[str]:
-    preparation = status.get("preparation")
+    preparation = status["preparation"]
     if not preparation:
         return []
     source = _source(preparation["sources"], preparation["revision"])
@@ -120,7 +125,7 @@ def _headline(status: dict[str, Any]) -> Text:
         verdict = ("ready", "bold green")
     else:
         verdict = (f"not ready: {status['reason']}", "bold red")
-    facts = [f"model {status['model'] or '-'}", f"weights {printable(status['weight_version'])}"]
+    facts = [f"model {status['model'] or '-'}", f"weights {_printable(status['weight_version'])}"]
     if status["pause"]:
         facts.append(f"pause {status['pause']}")
     if not status["redis_up"]:
@@ -138,11 +143,59 @@ def _worker_table(workers: list[dict[str, Any]]) -> Table:
     for worker in workers:
         engine = worker.get("engine", {})
         entry = worker | {"path": engine.get("path") or engine.get("name")}
-        cells = [Text(printable(entry[key])) for key in keys]
+        cells = [Text(_printable(entry[key])) for key in keys]
         table.add_row(*cells)
     return table
 
 
-def printable(value: object) -> str:
+def banner(url: str, model: str, fleet: Snapshot, keys: Keys, restored_from: Path | None) -> str:
+    """What `tidegate serve` prints once its fleet is up."""
+    lines = [f"Serving {model} at {url}/v1"]
+    if keys.open_to_the_network:
+        may = "use the model" if keys.has_admin else "use the model and control the fleet"
+        lines.append(f"Anyone who can reach this port may {may}.")
+    if restored_from:
+        lines.append(f"This goes on from the state in {restored_from}; --fresh starts from MODEL.")
+    lines += _banner_notes(fleet)
+    shown = "\n".join(map(_printable, lines))
+    return f"\n{shown}\n\n  {_curl(url, has_key=keys.guards_inference)}\n"
+
+
+def _banner_notes(fleet: Snapshot) -> list[str]:
+    """Whatever sets the fleet apart from a new one."""
+    intent = fleet.intent
+    weights = intent.weights
+    notes = []
+    if weights.generation or weights.sources or weights.version != Intent().weights.version:
+        source = ", ".join(weights.sources_or_boot) or "a push"
+        notes.append(f"Its weights are {weights.version}, from {source}.")
+    if intent.previous_weights and intent.previous_weights.sources_or_boot:
+        notes.append(f"`tidegate rollback` returns to {intent.previous_weights.version}.")
+    if intent.sleep:
+        notes.append("It is NOT READY: it sleeps until POST /wake_up.")
+    elif intent.pause:
+        notes.append("It is NOT READY: it is paused until `tidegate resume`.")
+    # A worker that only waits for its first link counts as stale too.
+    reports = fleet.reports.values()
+    causes = {report.error for report in reports if report.error}
+    if causes and not any(can_decode(report) or report.unreachable for report in reports):
+        notes.append(f"It is NOT READY (stale_weights): {min(causes)}.")
+        notes.append(WAYS_OUT_OF_STALE)
+    return notes
+
+
+def _curl(url: str, *, has_key: bool) -> str:
+    body = {
+        "messages": [{"role": "user", "content": "Why are there tides?"}],
+        "max_tokens": 64,
+        "stream": True,
+    }
+    curl = f"curl -N {url}/v1/chat/completions -H 'Content-Type: application/json'"
+    if has_key:
+        curl += ' -H "Authorization: Bearer $TIDEGATE_API_KEY"'
+    return f"{curl} -d {shlex.quote(orjson.dumps(body).decode())}"
+
+
+def _printable(value: object) -> str:
     text = "-" if value is None else str(value)
     return text if text.isprintable() else repr(text)
