@@ -9,9 +9,7 @@ from starlette.routing import Route
 from starlette.types import Scope
 
 from gateway.api.accounting import answer_error
-from gateway.api.control.rollout_routes import rollout_routes
 from gateway.api.control.routes import control_routes
-from gateway.api.control.save_route import save_route
 from gateway.api.endpoint import describe
 from gateway.api.inference import inference_routes
 from gateway.api.model_routes import model_routes
@@ -33,12 +31,7 @@ def build_app(gateway: Gateway) -> Guard:
     groups = {
         "inference": [*inference_routes(gateway), *model_routes(gateway, fleet)],
         "probes": probe_routes(gateway, fleet),
-        "control": [
-            status_route(gateway, fleet),
-            *control_routes(fleet.control, settings),
-            *rollout_routes(fleet.rollouts, settings),
-            save_route(fleet.workers, settings),
-        ],
+        "control": [status_route(gateway, fleet), *control_routes(fleet.control, settings)],
     }
     probe_paths = {route.path for route in groups["probes"]}
     control_paths = {route.path for route in groups["control"]}

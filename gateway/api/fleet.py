@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gateway.api.control.aborts import AbortChannel
-from gateway.api.control.rollouts import Rollouts
 from gateway.api.control.service import ControlService
 from gateway.dispatch.placement import Policy
 from gateway.dispatch.request import LiveRequest
@@ -47,7 +46,6 @@ class Fleet:
         self.workers = Workers(self.view, settings.worker_key, policy)
         self._aborts = AbortChannel(self.view, self._abort_own)
         self.control = ControlService(self.workers, self._aborts, settings.update_timeout)
-        self.rollouts = Rollouts(self.control, self.workers, settings.update_timeout)
         self._settings = settings
         self._all_requests = requests
         self._metrics = metrics

@@ -15,7 +15,6 @@ from gateway.api.fleet import Fleet
 from gateway.api.state import Gateway
 from gateway.dispatch.link import WorkerLink
 from readiness.changes.pauses import holds_of
-from readiness.preparing import sources_of
 from readiness.records import Intent, MemoryState, Report, UpdateProgress, as_json
 from tidegate.runtime.errors import json_response
 
@@ -47,7 +46,7 @@ def status_route(gateway: Gateway, fleet: Fleet) -> Endpoint:
             **_describe_holds(intent),
             "sleep": orjson.Fragment(as_json(intent.sleep)) if intent.sleep else None,
             "weight_version": intent.weights.version,
-            "weight_sources": sources_of(intent.weights),
+            "weight_sources": intent.weights.sources_or_boot,
             "weight_revision": intent.weights.revision,
             "previous_weight_version": previous.version if previous else None,
             "update": update,
@@ -71,7 +70,7 @@ def _describe_holds(intent: Intent) -> dict[str, Any]:
         {
             "by": hold.sent_by or None,
             "at": hold.id / 1000,
-            "lease_until": hold.lease_until / 1000 or None,
+            "lease_until": hold.renew_by / 1000 or None,
             "sleep": hold.is_sleep,
         }
         for hold in holds_of(intent)
@@ -94,7 +93,7 @@ async def _describe(member: Report, link: WorkerLink | None) -> dict[str, Any]:
         "weight_version": member.version,
         "epoch": member.epoch,
         "frozen": member.frozen,
-        "memory": _MEMORY_STATES.get(memory.depth),
+        "memory": _MEMORY_STATES.get(memory.state),
         "error": "; ".join(errors) or None,
         "staged": _describe_progress(member.staging),
         "prepared": _describe_progress(member.preparing),

@@ -54,12 +54,9 @@ def as_int_if_whole(value: object) -> object:
 
 
 AllowsFloat = BeforeValidator(as_int_if_whole)
-Whole = AllowsFloat
 Count = Annotated[int, Field(ge=0), AllowsFloat]
 Positive = Annotated[int, Field(ge=1), AllowsFloat]
 Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63), AllowsFloat]
-# Only the first bad item is reported, so that a long bad list costs no more than a good one.
-FailFast = Field(fail_fast=True)
 
 
 def bad(param: str | None, problem: str, code: str | None = None) -> ApiError:
