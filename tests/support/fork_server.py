@@ -24,11 +24,15 @@ import weakref
 from pathlib import Path
 
 # What a server imports, for each kind of program.
-_CONFIGS = ("transformers.models.auto.configuration_auto", "transformers.tokenization_utils_base")
+_CONFIGS = ("transformers.models.llama.configuration_llama", "transformers.tokenization_utils_base")
 _GATEWAY = ("gateway.cli.main",)
 _WORKER_WITHOUT_TORCH = ("engine_worker.main", *_CONFIGS)
 _TRAINER = ("torch", "transformers.models.llama.modeling_llama", *_CONFIGS)
 _TORCH_WORKER = ("engine_worker.main", "engine_worker.torch_engine.engine", *_TRAINER)
+# Python or a library reads variables that begin so while it is imported. Programs share a server
+# only if they agree on those.
+_READ_AT_IMPORT = ("PYTHON", "LD_", "HF_", "TRANSFORMERS_", "PROMETHEUS_")
+_READ_AT_IMPORT += ("TORCH", "TRITON_", "CUDA_", "NCCL_", "OMP_", "MKL_")
 # A fork can't use CUDA if its parent has, and an import may do that.
 _HAS_GPU = Path("/dev/nvidiactl").exists()
 
@@ -39,11 +43,10 @@ def popen(command, *, stdout, stderr, env, pass_fds):
     imports = _imports_of(command)
     if not imports:
         return subprocess.Popen(command, stdout=stdout, stderr=stderr, env=env, pass_fds=pass_fds)
-    # Libraries read variables as they are imported, so each environment has its own server.
-    variables = {name: value for name, value in env.items() if "PYTEST" not in name}
-    server = _server_for(imports, frozenset(variables.items()), os.getcwd())
+    early = {name: value for name, value in env.items() if name.startswith(_READ_AT_IMPORT)}
+    server = _server_for(imports, frozenset(early.items()), os.getcwd())
     descriptors = {1: stdout.fileno(), 2: stderr.fileno()} | {each: each for each in pass_fds}
-    return server.fork(command[2:], descriptors)
+    return server.fork(command[2:], env, descriptors)
 
 
 def _imports_of(command):
@@ -64,7 +67,7 @@ def _imports_of(command):
 
 @functools.lru_cache(maxsize=8)
 def _server_for(imports, variables, folder):
-    return _Server(imports, dict(variables), folder)
+    return _Server(imports, os.environ | dict(variables), folder)
 
 
 class _Server:
@@ -88,10 +91,10 @@ class _Server:
         threading.Thread(target=process.wait, daemon=True).start()
         weakref.finalize(self, self._requests.close)
 
-    def fork(self, arguments, descriptors):
+    def fork(self, arguments, environment, descriptors):
         """`arguments` follow `python -m`. `descriptors` are ours, by their numbers in the fork."""
         reports, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        request = json.dumps([arguments, list(descriptors)]).encode()
+        request = json.dumps([arguments, environment, list(descriptors)]).encode()
         with theirs:
             socket.send_fds(self._requests, [request], [theirs.fileno(), *descriptors.values()])
         pid = reports.recv(32)
@@ -142,13 +145,15 @@ class _Fork:
 def _serve(requests):
     """Returns only in a fork, with its arguments."""
     while True:
-        request, descriptors, _, _ = socket.recv_fds(requests, 1 << 16, 32)
+        request, descriptors, _, _ = socket.recv_fds(requests, 1 << 17, 32)
         if not request:
             os._exit(0)
         if os.fork() == 0:
             requests.close()
             _fork_and_watch(reports=descriptors[0])
-            arguments, numbers = json.loads(request)
+            arguments, environment, numbers = json.loads(request)
+            os.environ.clear()
+            os.environ.update(environment)
             _renumber(descriptors[1:], numbers)
             return arguments
         for descriptor in descriptors:
