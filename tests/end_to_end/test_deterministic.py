@@ -7,7 +7,7 @@ import pytest
 from loadtest.harness.checkpoints import REAL_MODEL
 from tests.support.calls import GENERATE, complete, generate, stream
 
-pytestmark = pytest.mark.timeout(600)  # the first run downloads the model
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]  # the first run downloads the model
 
 WORKER = {"engine": "torch", "device": "cpu", "max_model_len": 1024, "deterministic": True}
 PROMPTS = [list(range(1000 + 100 * seed, 1003 + 109 * seed)) for seed in range(8)]

@@ -212,6 +212,7 @@ def test_prefill_workers_alone_are_not_ready(fleet):
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.slow
 def test_split_fleet_gives_one_workers_tokens_with_the_real_model(fleet):
     def outputs(gateway):
         gateway.call("/reset_prefix_cache")

@@ -133,6 +133,7 @@ def test_choices_share_their_prompts_prefill(smol):
     assert smol.total("prefilled_tokens") - before == 161 + 7
 
 
+@pytest.mark.slow
 def test_greedy_and_seeded_streams_survive_their_workers_death(smol, prompt):
     samplings = [
         {"max_tokens": 30},
@@ -149,6 +150,7 @@ def test_greedy_and_seeded_streams_survive_their_workers_death(smol, prompt):
     assert [call.finish().tokens() for call in calls] == undisturbed
 
 
+@pytest.mark.slow
 def test_update_by_each_source_equals_a_fresh_start(smol, reference, prompt, fleet):
     def logprobs(gateway):
         reply = gateway.call(GENERATE, generate(prompt, logprobs=0, max_tokens=4))

@@ -257,6 +257,7 @@ def test_back_to_the_boot_weights_which_a_newcomer_then_needs_no_peer_for(fleet,
     assert gateway.call("/roll_back_weights")["weight_version"] == "v1"
 
 
+@pytest.mark.slow
 def test_a_death_a_newcomer_and_an_emptied_redis_cost_only_time(
     fleet, checkpoints, tmp_path, in_background
 ):
@@ -282,6 +283,7 @@ def test_a_death_a_newcomer_and_an_emptied_redis_cost_only_time(
     assert_serves(fleet, "v2", checkpoints)
 
 
+@pytest.mark.slow
 def test_a_hub_id_is_pinned_to_one_commit_though_its_branch_moves(
     fleet, checkpoints, tiny, tmp_path
 ):

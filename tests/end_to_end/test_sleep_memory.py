@@ -67,6 +67,7 @@ def resident(fleet):
 
 
 @pytest.mark.parametrize("staging", STAGINGS)
+@pytest.mark.alone
 def test_sleep_gives_back_the_pool_and_at_level_2_the_weights(fleet, models, staging):
     gateway = start(fleet, models[0], staging).gateway
     weights = size_of(models[1])
@@ -91,6 +92,7 @@ def test_sleep_gives_back_the_pool_and_at_level_2_the_weights(fleet, models, sta
 
 
 @pytest.mark.parametrize("staging", STAGINGS)
+@pytest.mark.alone
 def test_the_boot_weights_go_too_and_come_back_from_their_files(fleet, models, staging):
     gateway = start(fleet, models[0], staging).gateway
     before = logprobs(fleet)
@@ -102,6 +104,7 @@ def test_the_boot_weights_go_too_and_come_back_from_their_files(fleet, models, s
     assert logprobs(fleet) == before
 
 
+@pytest.mark.alone
 def test_packed_weights_go_too_but_for_what_glibc_keeps(fleet, tmp_path):
     """They lie on a thread's heap, and glibc may keep the last 64 MiB of that."""
     model = write_checkpoint(tmp_path / "large", **SHAPE | {"num_hidden_layers": 24})
@@ -119,6 +122,7 @@ def test_packed_weights_go_too_but_for_what_glibc_keeps(fleet, tmp_path):
 
 
 @pytest.mark.parametrize("staging", STAGINGS)
+@pytest.mark.alone
 def test_a_trainer_pushes_between_two_wakes_through_one_group(fleet, models, staging):
     gateway = start(fleet, models[0], staging).gateway
     worker = psutil.Process(fleet.workers[0].popen.pid)
@@ -142,6 +146,7 @@ def test_a_trainer_pushes_between_two_wakes_through_one_group(fleet, models, sta
     assert gateway.post(GENERATE, generate()).status_code == 503
 
 
+@pytest.mark.slow
 def test_after_level_2_a_broadcast_must_cover_every_tensor(fleet, models):
     gateway = start(fleet, models[0], "device").gateway
     members = listing_trainer.form_group(gateway.http)

@@ -32,6 +32,7 @@ def lasting(condition):
     return time.monotonic() - began
 
 
+@pytest.mark.alone
 def test_the_log_line_and_the_histograms_have_each_phase(fleet, gates):
     gateway = fleet.start(max_num_seqs=1, **gates.settings).gateway
     (worker,) = fleet.workers

@@ -5,6 +5,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from loadtest.chaos.check_memory import AUDITS_NEEDED
 from loadtest.chaos.hostile import HOSTILE_REQUESTS
 from loadtest.chaos.stack import Stack
@@ -33,6 +35,7 @@ def chaos(out, *flags):
     return run.returncode, json.loads((out / "report.json").read_text())
 
 
+@pytest.mark.alone
 def test_fleet_keeps_its_promises_through_overlapping_faults(tmp_path):
     faults = ["abort-ids", "pause-abort", "pause-keep", "update", "update-in-steps", "update-bad"]
     faults += ["kill-worker", "freeze-worker", "kill-gateway", "restart-redis"]
@@ -49,6 +52,7 @@ def test_fleet_keeps_its_promises_through_overlapping_faults(tmp_path):
     assert (tmp_path / "timeline.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.alone
 def test_a_hostile_caller_kills_no_process_and_spoils_no_stream(tmp_path):
     faults = [*HOSTILE_REQUESTS, "pause-abort", "update"]
     status, report = chaos(tmp_path, "--clients=8", "--only", *faults)

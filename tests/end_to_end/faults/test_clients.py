@@ -146,6 +146,7 @@ def test_idle_connections_make_room_at_the_limit_on_open_files(fleet, sockets):
     assert complete(gateway)
 
 
+@pytest.mark.alone
 def test_burst_is_served_on_half_a_core_and_a_running_stream_keeps_going(fleet, sockets):
     gateway = fleet.start(max_waiting=40_000, step_ms=2).gateway
     connections = [sockets.enter_context(connect(gateway.port)) for _ in range(4096)]

@@ -30,6 +30,7 @@ def patient(fleet):
     return fleet
 
 
+@pytest.mark.alone
 def test_many_choices_of_long_prompts_take_little_memory(patient):
     patient.start(step_ms=0, max_num_batched_tokens=32_768)
     worker = patient.workers[0]
@@ -42,6 +43,7 @@ def test_many_choices_of_long_prompts_take_little_memory(patient):
 
 
 @pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.alone
 def test_many_logprobs_take_little_memory(patient, streamed):
     patient.start(step_ms=0, gateway={"max_unsent_size": "1GiB"})
     before = peak_memory(patient.gateway)

@@ -186,6 +186,7 @@ def test_two_ranks_of_fsdp2_push_together(shared, checkpoints, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["auto", "bfloat16"])
+@pytest.mark.alone
 def test_old_weights_are_given_back(fleet, tmp_path, dtype):
     shape = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 12}
     fleet.model = write_checkpoint(tmp_path / "model", **shape)

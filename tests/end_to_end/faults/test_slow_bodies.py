@@ -101,6 +101,7 @@ def test_a_caller_with_a_queue_of_slow_bodies_gives_way_to_another(started):
         assert ours.json()["choices"]
 
 
+@pytest.mark.alone
 def test_a_body_past_the_deadline_is_refused_and_the_next_is_served(started):
     gateway = started.gateways[1]
     refused = gateway.post(CHAT, LONG)

@@ -57,6 +57,7 @@ def test_a_rollout_outlasts_a_kill(serve, tmp_path, checkpoints, environment):
     assert not list(home.rglob("state.json"))
 
 
+@pytest.mark.slow
 def test_pushed_weights_are_missed_and_a_pause_holds(serve, checkpoints):
     server = serve()
     with TrainerClient(server.url) as client:
@@ -78,6 +79,7 @@ def test_pushed_weights_are_missed_and_a_pause_holds(serve, checkpoints):
     assert_serves(server, "step-2", checkpoints["v2"])
 
 
+@pytest.mark.slow
 def test_an_open_update_is_rolled_back_and_a_lost_source_is_named(serve, tmp_path, checkpoints):
     source = shutil.copytree(checkpoints["v1"], tmp_path / "source")
     server = serve()
@@ -94,6 +96,7 @@ def test_an_open_update_is_rolled_back_and_a_lost_source_is_named(serve, tmp_pat
     assert_serves(server, "default")
 
 
+@pytest.mark.slow
 def test_the_history_outlasts_the_private_redis(serve, checkpoints):
     server = serve("--lease=1", "--processes=2")
     server.run("rollout", checkpoints["v1"], "--version=v1")
@@ -104,6 +107,7 @@ def test_the_history_outlasts_the_private_redis(serve, checkpoints):
     assert versions_in_history(server) == ["v2", "v1"]
 
 
+@pytest.mark.slow
 def test_a_change_that_cannot_be_kept_is_an_error(serve, tmp_path, tiny):
     folder = tmp_path / "state"
     server = serve(f"--state-dir={folder}")
@@ -131,6 +135,7 @@ def test_a_change_that_cannot_be_kept_is_an_error(serve, tmp_path, tiny):
     ],
     ids=["empty", "misshapen", "newer", "another model's"],
 )
+@pytest.mark.slow
 def test_a_state_that_cannot_be_taken_up_is_refused_and_kept(tmp_path, tiny, content, words):
     (tmp_path / "state.json").write_text(content)
     done = tidegate("serve", tiny, "--port=0", f"--state-dir={tmp_path}")
@@ -139,6 +144,7 @@ def test_a_state_that_cannot_be_taken_up_is_refused_and_kept(tmp_path, tiny, con
     assert (tmp_path / "state.json").read_text() == content
 
 
+@pytest.mark.slow
 def test_a_state_of_format_1_opens(serve, tmp_path):
     shutil.copy(GOLDEN_STATE, tmp_path / "state.json")
     server = serve(f"--state-dir={tmp_path}", "--served-model-name=tiny")
@@ -148,6 +154,7 @@ def test_a_state_of_format_1_opens(serve, tmp_path):
     assert versions_in_history(server) == ["v2", "v1"]
 
 
+@pytest.mark.slow
 def test_flags_that_cannot_be_honoured_are_refused(tmp_path, tiny):
     with_redis = tidegate("serve", tiny, "--port=0", "--fresh", "--redis=redis://127.0.0.1:1")
     assert_one_clear_line(with_redis, "with --redis the state is kept there")

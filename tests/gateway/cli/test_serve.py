@@ -91,6 +91,7 @@ def test_ctrl_c_ends_make_run_quietly_and_no_process_is_left(make_run):
     assert [line for line in later_lines if line and not line.startswith('{"time"')] == []
 
 
+@pytest.mark.slow
 def test_sigterm_to_make_run_drains_the_server(make_run):
     make, log = make_run("--port=0 --drain-delay=0")
     children = wait_until_serving(make, log)
@@ -129,6 +130,7 @@ def test_commands_control_a_fleet_on_the_embedded_redis(serve, checkpoints):
     assert refused.returncode and "'/no/such/folder' is not a folder" in refused.stderr
 
 
+@pytest.mark.slow
 def test_crashed_worker_is_restarted_and_its_stream_goes_on(serve):
     server = serve()
     with server.http.stream(
@@ -146,6 +148,7 @@ def test_crashed_worker_is_restarted_and_its_stream_goes_on(serve):
     assert server.events("restarting worker-0")[0]["cause"] == "worker-0 was killed by signal 9"
 
 
+@pytest.mark.slow
 def test_processes_share_a_port_and_their_counts(serve):
     server = serve("--processes=2")
 
@@ -166,11 +169,13 @@ def test_taken_port(tiny):
         )
 
 
+@pytest.mark.slow
 def test_unknown_model():
     done = tidegate("serve", "no-such/model", "--port=0", "--workers=2", HF_HUB_OFFLINE="1")
     assert_one_clear_line(done, "'no-such/model' is neither a folder nor")
 
 
+@pytest.mark.slow
 def test_unsupported_architecture(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "mamba"}')
     assert_one_clear_line(tidegate("serve", tmp_path, "--port=0"), "state-space layers")
