@@ -27,7 +27,13 @@ def port_of(listener: socket.socket) -> int:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    """A port that the system gives to nobody else for a minute. Binding it takes SO_REUSEADDR."""
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        socket.create_connection(listener.getsockname()),
+    ):
+        # The end that closes first stays in TIME_WAIT, which holds its port.
+        listener.accept()[0].close()
         return port_of(listener)
 
 
