@@ -6,7 +6,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Protocol
+from typing import Protocol, TypeVar, TypeVarTuple
 
 from redis.exceptions import ResponseError
 
@@ -22,8 +22,10 @@ from readiness.store import REDIS_ERRORS, Store, explain, is_from_cluster, is_fr
 log = logging.getLogger("tidegate.fleet")
 
 HEARTBEATS_PER_LEASE = 5
-BEATS_PER_LEASE = HEARTBEATS_PER_LEASE  # TRANSITION
 
+Ts = TypeVarTuple("Ts")
+Prepared = TypeVar("Prepared", bound=Preparation | None)
+Change = Callable[[Snapshot, *Ts], Intent]  # a function of `readiness.changes`
 Channels = Mapping[str, Callable[[bytes], None]]
 
 
@@ -97,7 +99,6 @@ class FleetView:
         self.keeper = keeper
         self.lease = trust.lease
         self.heartbeat = trust.lease / HEARTBEATS_PER_LEASE  # seconds from one to the next
-        self.beat = self.heartbeat  # TRANSITION
         self.intent = Intent()
         self.snapshot = Snapshot(self.intent, {}, 0)
         self.trusted = False  # whether `snapshot` lists every member
@@ -135,16 +136,14 @@ class FleetView:
             self._diverged = intent
             self.wake()
 
-    offer = learn  # TRANSITION
-
     async def record(
-        self, change: Callable[[Snapshot], Intent], whole_part: bytes = b"", sender: str = ""
+        self, change: Change[*Ts], *arguments: *Ts, whole_part: bytes = b"", sender: str = ""
     ) -> Intent:
         """Record a change by compare-and-set, at once or not at all."""
         with self._refusing_without_redis():
             while True:
                 fleet = await self._read_every_member()
-                intent = with_sender(fleet, change(fleet), sender)
+                intent = with_sender(fleet, change(fleet, *arguments), sender)
                 unchanged = intent is fleet.intent
                 write = rules.write_intent(fleet, intent, whole_part, sender)
                 if unchanged or await self.store.write(write):
@@ -159,14 +158,14 @@ class FleetView:
             self.own_updates.append(recorded.last_update)
 
     async def record_preparation(
-        self, change: Callable[[Snapshot], Preparation | None]
-    ) -> Preparation | None:
+        self, change: Callable[[Snapshot, *Ts], Prepared], *arguments: *Ts
+    ) -> Prepared:
         """Likewise. None is for nothing to record."""
         with self._refusing_without_redis():
             while True:
                 fleet = await self._read_every_member()
-                preparation = change(fleet)
-                if not preparation or preparation is fleet.preparation:
+                preparation = change(fleet, *arguments)
+                if preparation is None or preparation is fleet.preparation:
                     return preparation
                 if await self.store.write(rules.write_preparation(fleet, preparation)):
                     return preparation

@@ -3,9 +3,12 @@
 import asyncio
 import contextlib
 import logging
+import math
+import os
 import re
 import secrets
 import shutil
+import subprocess
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -13,7 +16,6 @@ from typing import TypeVar
 import httpx
 
 from gateway.callers import Keys
-from gateway.cli.devices import worker_environments
 from gateway.cli.display import banner
 from gateway.cli.gateways import start_gateways
 from gateway.cli.state_folder import state_folder
@@ -24,12 +26,20 @@ from readiness.changes import Snapshot
 from readiness.records import Intent
 from readiness.rules import Write
 from readiness.store import REDIS_ERRORS, Store
+from tidegate.runtime.cores import usable_cores
 from tidegate.runtime.keys import is_loopback
 from tidegate.runtime.lifetime import Fatal
 from tidegate.runtime.listener import listen, url_of
 from tidegate.runtime.logs import configure_logs
 from tidegate.runtime.redis_client import open_store, without_password
-from tidegate.runtime.settings import ProcessSettings, count, number, setting, switch
+from tidegate.runtime.settings import (
+    ProcessSettings,
+    as_environment,
+    count,
+    number,
+    setting,
+    switch,
+)
 from tidegate.runtime.worker_settings import WorkerSettings
 
 log = logging.getLogger("tidegate.serve")
@@ -183,6 +193,39 @@ def _start_workers(
         supervisor.start(child)
         children.append(child)
     return children
+
+
+def worker_environments(settings: WorkerSettings, roles: list[str]) -> list[dict[str, str]]:
+    """For each role, the variables that give a worker its settings and its share of the machine."""
+    workers = len(roles)
+    gpus = []
+    if workers > 1:
+        # Left alone, each worker would take every core and most of the first GPU.
+        cores_each = max(1, usable_cores() // workers)
+        settings = replace(settings, threads=settings.threads or cores_each)
+        if settings.device in ("auto", "cuda"):
+            gpus = _visible_gpus()
+    if gpus:
+        workers_per_gpu = math.ceil(workers / len(gpus))
+        memory_each = settings.gpu_memory_utilization / workers_per_gpu
+        settings = replace(settings, gpu_memory_utilization=memory_each)
+
+    environments = []
+    for index, role in enumerate(roles):
+        environment = as_environment(replace(settings, role=role))
+        if gpus:
+            environment["CUDA_VISIBLE_DEVICES"] = gpus[index % len(gpus)]
+        environments.append(environment)
+    return environments
+
+
+def _visible_gpus() -> list[str]:
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        return [gpu for gpu in os.environ["CUDA_VISIBLE_DEVICES"].split(",") if gpu]
+    if not shutil.which("nvidia-smi"):
+        return []
+    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
+    return re.findall(r"UUID: (GPU-[^)]+)", listing)
 
 
 def _wait_for_fleet(supervisor: Supervisor, url: str, worker_urls: list[str]) -> None:

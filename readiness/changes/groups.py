@@ -18,16 +18,16 @@ from readiness.refusals import Conflict, Impossible, Unavailable
 _MOST_NAMED_GROUPS = 64  # each costs every worker a process
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class GroupRequest:
-    """What a trainer says of the broadcast group that it wants."""
+    """The fields of a `Group` that its trainer chooses."""
 
     master_address: str
     master_port: int
     rank_offset: int
     world_size: int
     backend: str
-    raw: str | None = None  # as in `Group`
+    raw: str | None = None
     protocol: TransferProtocol | None = None
 
 
@@ -54,18 +54,7 @@ def set_group(fleet: Snapshot, request: GroupRequest, update_id: int | None = No
         _check_world_size(request, sum(ranks), "ranks")
     else:
         _check_world_size(request, len(members), "workers")
-    group = Group(
-        id=fleet.next_epoch,
-        master_address=request.master_address,
-        master_port=request.master_port,
-        rank_offset=request.rank_offset,
-        world_size=request.world_size,
-        backend=request.backend,
-        members=members,
-        raw=request.raw,
-        ranks=ranks,
-        protocol=request.protocol,
-    )
+    group = Group(id=fleet.next_epoch, members=members, ranks=ranks, **vars(request))
     if name is None:
         return fleet.changed(group=group)
     others = [each for each in fleet.intent.named_groups if _is_in_use(fleet, each, besides=name)]

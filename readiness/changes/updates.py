@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from readiness.changes.groups import check_group_can_carry
 from readiness.changes.labels import fingerprints_for
-from readiness.changes.rivals import check_finish, check_part, live_rival, with_rival
 from readiness.changes.rollback import roll_back
 from readiness.changes.snapshot import (
     Snapshot,
@@ -27,6 +26,7 @@ from readiness.records import (
     PassthroughPart,
     PastUpdate,
     Preparation,
+    Rival,
     Update,
     WeightsId,
     without_list,
@@ -75,7 +75,8 @@ def start_update(fleet: Snapshot, timeout: int, renew_within: int | None = None)
     if not update or update.parts or update.commit:
         return fleet.changed(update=_new_update(fleet, timeout, renew_within))
     outcome = Outcome(update.id, "cancelled", "a later start took its place")
-    emptied = _with_update(replace(fleet, intent=with_rival(fleet.intent, update)), None)
+    rival = Rival(update.id, update.deadline, update.sent_by)
+    emptied = replace(fleet, intent=replace(fleet.intent, update=None, rival=rival))
     return emptied.changed(update=_new_update(emptied, timeout, renew_within), outcome=outcome)
 
 
@@ -152,7 +153,7 @@ def add_part(
     update = open_update(fleet, update_id)
     if update.commit:
         raise Conflict(f"update {update.id} is already being committed")
-    check_part(fleet, update, part, has_id=update_id is not None)
+    _check_part(fleet, update, part, has_id=update_id is not None)
     if update_id is None:
         update = replace(update, has_part_without_id=True)
     if isinstance(part, ForeignPart) and not update.parts:
@@ -186,7 +187,7 @@ def finish_update(
     if update.commit:
         _check_same_label(update.version, version)
         return intent
-    check_finish(update, has_id=update_id is not None, partial=partial)
+    _check_finish(update, has_id=update_id is not None, partial=partial)
     deadline = fleet.now + update.timeout
     version = version or update.version
     # After a rollback, the later buckets of a step open another, which lacks the earlier ones.
@@ -217,13 +218,14 @@ def _new_update(fleet: Snapshot, timeout: int, renew_within: int | None = None) 
         raise Conflict("the weights are asleep; call /wake_up?tags=weights first", "sleeping")
     if not fleet.reports or not fleet.intent.model:
         raise Unavailable("the fleet has no workers")
+    rival = fleet.intent.rival
     return Update(
         id=fleet.next_epoch,
         members=tuple(sorted(fleet.reports)),
         timeout=timeout,
         deadline=fleet.now + timeout,
         renew_by=fleet.now + renew_within if renew_within else 0,
-        rival=live_rival(fleet),
+        rival=rival if rival and fleet.now <= rival.until else None,
     )
 
 
@@ -242,3 +244,49 @@ def _check_same_label(label: str | None, asked: str | None) -> None:
     """A trainer may repeat its finish call, but not to change its mind."""
     if asked not in (None, label):
         raise Conflict(f"the update was already finished under another label than {asked!r}")
+
+
+# Keeping two trainers' tensors apart when their calls carry no update's id
+#
+# A start that takes another's place may come from a restarted trainer or from a second one, and
+# nothing tells which. If the first is alive, it sends its parts into whichever update is open. So
+# until its own update would have timed out, calls with no id must prove to have one sender.
+
+
+def _check_part(fleet: Snapshot, update: Update, part: Part, *, has_id: bool) -> None:
+    if not update.rival or not update.parts:
+        return
+    if has_id and not update.has_part_without_id:
+        return
+    both_lack_ids = update.has_part_without_id and not has_id
+    if not both_lack_ids or not _have_one_sender(fleet, update.rival, (*update.parts, part)):
+        raise _id_required(update, "this part comes from the trainer that sent the earlier ones")
+
+
+def _check_finish(update: Update, *, has_id: bool, partial: bool) -> None:
+    """Whoever sends any other finish, it commits a whole model or nothing."""
+    if update.rival and partial and not has_id:
+        raise _id_required(update, "this partial finish comes from the trainer that sent the parts")
+
+
+def _have_one_sender(fleet: Snapshot, rival: Rival, parts: tuple[Part, ...]) -> bool:
+    """A group carries only its own trainer's tensors, and forming it anew ends the update."""
+    if any(isinstance(part, CheckpointPart) for part in parts):
+        return len(set(parts)) == 1
+    names = {part.group_name for part in parts if isinstance(part, Broadcast)}
+    if len(names) == 1:
+        return True
+    # A trainer with a group for each pipeline stage forms them all before it starts.
+    groups = map(fleet.intent.group_named, names)
+    return all(group and group.id > rival.update for group in groups)
+
+
+def _id_required(update: Update, claim: str) -> Conflict:
+    assert update.rival
+    starter = f" by {update.rival.sent_by}" if update.rival.sent_by else ""
+    message = (
+        f"an earlier start{starter} was never finished, so nothing shows that {claim}; "
+        "send the start's update_id with every call, or, if the earlier trainer has died, "
+        "POST /cancel_weight_update and start again"
+    )
+    return Conflict(message, "update_id_required")

@@ -44,5 +44,3 @@ from readiness.records.updates import Update as Update
 from readiness.records.updates import WeightsId as WeightsId
 from readiness.records.updates import parse_past_update as parse_past_update
 from readiness.records.updates import parse_preparation as parse_preparation
-
-Depth = MemoryState  # TRANSITION

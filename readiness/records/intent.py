@@ -98,8 +98,6 @@ class PauseHold(Record):
     renew_by: int = field(default=0, metadata={"stored_as": "lease_until"})
     is_sleep: bool = False  # it lasts until a wake
 
-    lease_until = property(lambda self: self.renew_by)  # TRANSITION
-
 
 @dataclass(frozen=True, slots=True)
 class Intent(Record):
@@ -153,8 +151,6 @@ class Intent(Record):
     @property
     def memory(self) -> MemoryState:
         return self.sleep.memory if self.sleep else MemoryState.AWAKE
-
-    depth = memory  # TRANSITION
 
 
 _INTENT = TypeAdapter(Intent)

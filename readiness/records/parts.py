@@ -121,13 +121,10 @@ class SharedMemoryPart(ForeignPart):
 
 
 def _kind_of(stored: Any) -> str:
-    if isinstance(stored, dict):
-        if stored.get("path") is not None:
-            return "path"
-        for name in ("raw", "in_buckets", "shared", "layout"):
-            if stored.get(name):
-                return name
-    return "tensors"
+    """A kind's tag is the first of these fields that it sets."""
+    tags = ("path", "raw", "in_buckets", "shared", "layout")
+    fields = stored if isinstance(stored, dict) else {}
+    return next((tag for tag in tags if fields.get(tag)), "tensors")
 
 
 Part = Annotated[

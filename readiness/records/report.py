@@ -50,8 +50,6 @@ class MemoryReport(Record):
     failed_epoch: int = 0  # the `pause_epoch` that it was following then
     obstacle: str | None = None  # why its backend can't sleep at all
 
-    depth = property(lambda self: self.state)  # TRANSITION
-
 
 @dataclass(frozen=True, slots=True)
 class Report(Record):
@@ -98,29 +96,6 @@ class Report(Record):
 
 
 _REPORT = TypeAdapter(Report)
-
-# TRANSITION
-_init = Report.__init__
-
-
-def _init_with_traits(self: Report, *values: Any, **named: Any) -> None:
-    if "traits" in named:
-        named["answer_settings"] = named.pop("traits")
-    _init(self, *values, **named)
-
-
-_memory_init = MemoryReport.__init__
-
-
-def _init_with_depth(self: MemoryReport, *values: Any, **named: Any) -> None:
-    if "depth" in named:
-        named["state"] = named.pop("depth")
-    _memory_init(self, *values, **named)
-
-
-MemoryReport.__init__ = _init_with_depth  # type: ignore[method-assign]
-Report.__init__ = _init_with_traits  # type: ignore[method-assign]
-Report.traits = property(lambda self: self.answer_settings)  # type: ignore[attr-defined]
 
 
 def parse_report(fields: dict[str, Any]) -> Report:

@@ -130,7 +130,3 @@ def _describe(past: PastUpdate) -> dict[str, Any]:
         "result": past.result,
         "message": past.message,
     }
-
-
-def rollout_routes(*_: object) -> list[Any]:  # TRANSITION
-    return []

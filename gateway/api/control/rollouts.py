@@ -2,8 +2,8 @@
 
 import contextlib
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from gateway.api.control.service import ControlService
 from readiness.changes import Snapshot, preparations
@@ -62,18 +62,12 @@ class WeightRollout:
                 fleet, paths, previous.revision, previous.source_fingerprint, self._sender
             )
 
-        begun = await self._begin(begin)
+        begun = await self._view.record_preparation(begin)
         return await self._see_through(begun, version, may_reuse_label=True)
 
     async def _begin_from(self, path: str, revision: str | None) -> Preparation:
-        return await self._begin(
-            lambda fleet: preparations.begin(fleet, (path,), revision, sender=self._sender)
-        )
-
-    async def _begin(self, change: Callable[[Snapshot], Preparation]) -> Preparation:
-        preparation = await self._view.record_preparation(change)
-        assert preparation
-        return preparation
+        begin = partial(preparations.begin, sender=self._sender)
+        return await self._view.record_preparation(begin, (path,), revision)
 
     async def _see_through(
         self, preparation: Preparation, version: str | None, may_reuse_label: bool = False
@@ -123,9 +117,7 @@ class WeightRollout:
     ) -> RolledOut:
         fleet = self._view.snapshot
         if preparations.changes_nothing(fleet, preparation, version):
-            await self._view.record_preparation(
-                lambda fleet: preparations.end_as_unchanged(fleet, preparation)
-            )
+            await self._view.record_preparation(preparations.end_as_unchanged, preparation)
             return RolledOut(fleet.intent.weights.version, preparation.revision, changed=False)
 
         timeout = self._control.update_timeout_ms
@@ -139,7 +131,3 @@ class WeightRollout:
             await self._wait_until_prepared(preparation)
         label = await self._control.wait_for_commit(recorded)
         return RolledOut(label, preparation.revision, changed=True)
-
-
-def Rollouts(*_: object) -> None:  # TRANSITION
-    return None

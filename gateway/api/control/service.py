@@ -49,6 +49,7 @@ from readiness.records import (
 )
 from readiness.refusals import Conflict, ControlError, Incomplete, NotCommitted, Unavailable
 from readiness.store import REDIS_ERRORS, explain
+from readiness.view import Change, Ts
 from tidegate.protocol.model import ModelCard
 from tidegate.runtime.errors import ApiError
 
@@ -131,17 +132,17 @@ class ControlService:
     # Pausing and aborting
 
     async def pause(self, mode: PauseMode, sender: str, *, clear_cache: bool) -> None:
-        await self._pause(lambda fleet: pauses.pause(fleet, mode, clear_cache, sender))
+        await self._pause(pauses.pause, mode, clear_cache, sender)
 
     async def abort_and_pause(self, sender: str) -> None:
-        await self._pause(lambda fleet: pauses.abort_and_pause(fleet, sender))
+        await self._pause(pauses.abort_and_pause, sender)
 
     async def pause_while_renewed(
         self, mode: PauseMode, sender: str, renew_within: float, *, clear_cache: bool
     ) -> int:
         """Returns the pause's id. Its caller can't renew it without that, so until then we do."""
         recorded = await self.view.record(
-            lambda fleet: pauses.pause(fleet, mode, clear_cache, sender, _ms(renew_within))
+            pauses.pause, mode, clear_cache, sender, _ms(renew_within)
         )
         hold = recorded.holds[-1]
         waiting = asyncio.create_task(self._wait_for_pause(recorded))
@@ -156,10 +157,10 @@ class ControlService:
         return hold.id
 
     async def renew_pause(self, pause_id: int, renew_within: float) -> None:
-        await self.view.record(lambda fleet: pauses.renew_pause(fleet, pause_id, _ms(renew_within)))
+        await self.view.record(pauses.renew_pause, pause_id, _ms(renew_within))
 
-    async def _pause(self, change: Callable[[Snapshot], Intent]) -> None:
-        recorded = await self.view.record(change)
+    async def _pause(self, change: Change[*Ts], *arguments: *Ts) -> None:
+        recorded = await self.view.record(change, *arguments)
         await self._wait_for_pause(recorded)
         self.view.check_kept()
 
@@ -179,7 +180,7 @@ class ControlService:
         if pause_id is None:
             recorded = await self.view.record(pauses.resume)
         else:
-            recorded = await self.view.record(lambda fleet: pauses.release_pause(fleet, pause_id))
+            recorded = await self.view.record(pauses.release_pause, pause_id)
         if recorded.pause:
             return "sleeping" if recorded.sleep else "paused"
         await self._until(partial(conditions.pause_or_resume_holds, recorded))
@@ -197,20 +198,18 @@ class ControlService:
             await self.abort([])
 
     async def reset_prefix_cache(self, *, recompute: bool = False) -> None:
-        await self._apply(lambda fleet: pauses.reset_prefix_cache(fleet, recompute))
+        await self._apply(pauses.reset_prefix_cache, recompute)
 
     async def set_drained(self, worker: str, drained: bool) -> None:
         change = drains.drain_worker if drained else drains.undrain_worker
-        await self._apply(lambda fleet: change(fleet, worker))
+        await self._apply(change, worker)
 
     # Sleeping
 
     async def sleep(
         self, mode: PauseMode | None, sender: str, *, kv_cache: bool, level: int
     ) -> None:
-        recorded = await self.view.record(
-            lambda fleet: sleep.fall_asleep(fleet, mode, kv_cache, level, sender)
-        )
+        recorded = await self.view.record(sleep.fall_asleep, mode, kv_cache, level, sender)
         await self._wait_for_pause(recorded)
         await self._until(partial(conditions.sleep_or_wake_holds, recorded))
         self.view.check_kept()
@@ -238,20 +237,19 @@ class ControlService:
         timeout = self.update_timeout_ms
         history = None if may_reuse_label else await self.history()
         recorded = await self.view.record(
-            lambda fleet: updates.update_from_disk(fleet, timeout, path, version, history),
-            sender=sender,
+            updates.update_from_disk, timeout, path, version, history, sender=sender
         )
         return await self.wait_for_commit(recorded)
 
     async def form_group(self, request: GroupRequest, update_id: int | None) -> int:
         """Returns the group's id."""
-        recorded = await self.view.record(lambda fleet: groups.set_group(fleet, request, update_id))
+        recorded = await self.view.record(groups.set_group, request, update_id)
         name = request.protocol.name if request.protocol else None
         await self._until(partial(conditions.group_has_formed, recorded, name))
         return recorded.epoch
 
     async def leave_group(self, name: str | None) -> None:
-        await self._apply(lambda fleet: groups.leave_group(fleet, name))
+        await self._apply(groups.leave_group, name)
 
     def why_broken(self, group: Group) -> str | None:
         return groups.why_broken(self.view.snapshot, group)
@@ -266,7 +264,7 @@ class ControlService:
         except (ControlError, ApiError) as error:
             cause = error.message
             with contextlib.suppress(ControlError):
-                await self._apply(lambda fleet: rollback.miss_part(fleet, group_name, cause))
+                await self._apply(rollback.miss_part, group_name, cause)
             raise
 
     async def update_from_broadcast(
@@ -275,8 +273,7 @@ class ControlService:
         """A whole update in one part. Returns the new weights' label."""
         timeout = self.update_timeout_ms
         recorded = await self.view.record(
-            lambda fleet: updates.update_from_broadcast(fleet, timeout, part, group_id, version),
-            sender=sender,
+            updates.update_from_broadcast, timeout, part, group_id, version, sender=sender
         )
         with _never_repeated(part):
             return await self.wait_for_commit(recorded)
@@ -285,7 +282,7 @@ class ControlService:
         """With `renew_within`, the update is rolled back if it goes unrenewed for that long."""
         timeout = self.update_timeout_ms
         recorded = await self._apply(
-            lambda fleet: updates.start_update(fleet, timeout, _ms(renew_within or 0)), sender
+            updates.start_update, timeout, _ms(renew_within or 0), sender=sender
         )
         assert recorded.update
         fleet = self.view.snapshot
@@ -297,19 +294,17 @@ class ControlService:
         )
 
     async def renew_update(self, update_id: int, renew_within: float) -> None:
-        await self.view.record(
-            lambda fleet: updates.renew_update(fleet, update_id, _ms(renew_within))
-        )
+        await self.view.record(updates.renew_update, update_id, _ms(renew_within))
 
     async def add_part(self, update_id: int | None, part: Part, group_id: int | None) -> None:
-        await self._stage(part, lambda fleet: updates.add_part(fleet, update_id, part, group_id))
+        await self._stage(part, updates.add_part, update_id, part, group_id)
 
     async def _stage(
-        self, part: Part, change: Callable[[Snapshot], Intent], sender: str = ""
+        self, part: Part, change: Change[*Ts], *arguments: *Ts, sender: str = ""
     ) -> None:
         has_list = without_list(part) is not part
         whole_part = await asyncio.to_thread(as_json, part) if has_list else b""
-        recorded = await self.view.record(change, whole_part, sender)
+        recorded = await self.view.record(change, *arguments, whole_part=whole_part, sender=sender)
         assert recorded.update
         with _never_repeated(part):
             await self._until(partial(conditions.parts_are_staged, recorded.update))
@@ -318,30 +313,24 @@ class ControlService:
         self, update_id: int | None, version: str | None, *, is_partial: bool
     ) -> str:
         """Returns the new weights' label."""
-        recorded = await self.view.record(
-            lambda fleet: updates.finish_update(fleet, update_id, version, is_partial)
-        )
+        recorded = await self.view.record(updates.finish_update, update_id, version, is_partial)
         return await self.wait_for_commit(recorded)
 
     async def cancel_update(self, update_id: int | None) -> None:
-        await self._apply(lambda fleet: updates.cancel_update(fleet, update_id))
+        await self._apply(updates.cancel_update, update_id)
 
     async def relabel(self, version: str, sender: str) -> None:
-        await self._apply(lambda fleet: labels.relabel(fleet, version), sender)
+        await self._apply(labels.relabel, version, sender=sender)
         self.view.check_kept()
 
     # Training steps, whose calls carry no update's id
 
     async def start_training_step(self, sender: str) -> None:
-        await self._apply(
-            lambda fleet: updates.start_training_step(fleet, self.update_timeout_ms), sender
-        )
+        await self._apply(updates.start_training_step, self.update_timeout_ms, sender=sender)
 
     async def add_to_training_step(self, part: Part, version: str | None, sender: str) -> None:
         timeout = self.update_timeout_ms
-        await self._stage(
-            part, lambda fleet: updates.add_to_training_step(fleet, timeout, part, version), sender
-        )
+        await self._stage(part, updates.add_to_training_step, timeout, part, version, sender=sender)
 
     async def finish_training_step(self) -> None:
         """Commit the open step, if there is one. Raises if this pause's update was rolled back."""
@@ -365,15 +354,15 @@ class ControlService:
         if not link:
             raise Unavailable("this gateway has no link to a worker that holds the weights")
         folder = await _save_on(link, weights, path)
-        recorded = await self.view.record(lambda fleet: saves.record_save(fleet, weights, folder))
+        recorded = await self.view.record(saves.record_save, weights, folder)
         await self.view.until(partial(conditions.is_applied, recorded))
         self.view.check_kept()
         return Saved(folder.path, weights.version, link.id)
 
     # Waiting
 
-    async def _apply(self, change: Callable[[Snapshot], Intent], sender: str = "") -> Intent:
-        recorded = await self.view.record(change, sender=sender)
+    async def _apply(self, change: Change[*Ts], *arguments: *Ts, sender: str = "") -> Intent:
+        recorded = await self.view.record(change, *arguments, sender=sender)
         await self._until(partial(conditions.is_applied, recorded))
         return recorded
 

@@ -42,7 +42,7 @@ class AbortRequest(ControlBody):
 
 
 class InitInfo(Body):
-    """For a passthrough, vLLM is given any other field, and judges it."""
+    """For a transfer in place, vLLM is given any other field, and judges it."""
 
     master_address: Host
     master_port: Port
