@@ -14,7 +14,6 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
-from readiness.changes import Refused
 from tidegate.runtime.connection import Connection, connection_of
 from tidegate.runtime.errors import ApiError
 from tidegate.runtime.keys import Headers
@@ -48,7 +47,7 @@ class BodyLimits:
 class Guard:
     """Routes find `body`, `request_id`, `route` and `access` in `scope["state"]`.
 
-    They may raise ApiError or Refused.
+    They may raise ApiError.
 
     A request is matched once. Each check then gets its `route`: the path that the matched route
     declares, such as "/links/{id}", or "" if there is none. No check sees the client's own path,
@@ -254,8 +253,6 @@ def _ends_this_task(error: BaseException) -> bool:
 def _as_api_error(error: BaseException, scope: Scope) -> ApiError:
     if isinstance(error, ApiError):
         return error
-    if isinstance(error, Refused):
-        return ApiError(error.status, error.message, code=error.code)
     path = scope["path"][:LONGEST_QUOTED_PATH]
     if isinstance(error, HTTPException):
         refusal = ApiError(error.status_code, f"{error.detail}: {scope['method']} {path}")
