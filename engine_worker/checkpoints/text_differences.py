@@ -40,7 +40,7 @@ _EXCERPT_MARGIN = 30  # characters on each side of a difference
 def describe_text(
     files: TokenizerFiles, end_tokens: list[int], sampling_defaults: dict[str, float]
 ) -> dict[str, str]:
-    """What decides an answer besides tensors. Workers compare these in their stored reports."""
+    """A model's answer settings for text. Workers compare these in their stored reports."""
     defaults = {
         name: float(value)
         for name, value in sorted(sampling_defaults.items())

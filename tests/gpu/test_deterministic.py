@@ -206,7 +206,7 @@ def test_logprobs_match_transformers(tmp_path, variant, dtype):
     assert_matches(boot_with_flag(folder, dtype), folder, dtype)
 
 
-def test_scoring_a_rollout_gives_the_logprobs_that_it_was_sampled_with(engine, alone):
+def test_scoring_a_sample_gives_the_logprobs_that_it_was_sampled_with(engine, alone):
     assert_scored_as_sampled(engine, REQUESTS, alone)
 
 

@@ -91,7 +91,7 @@ def test_one_row_times_a_matrix_of_any_shape(tmp_path, outputs, width, biased):
 
 
 @pytest.mark.parametrize("variant", ["llama", "gpt_oss"])
-def test_a_long_decode_is_merged_from_many_parts(tmp_path, variant):
+def test_a_long_decode_is_merged_from_many_segments(tmp_path, variant):
     model = load(tmp_path, variant)
     generator = torch.Generator().manual_seed(0)
     pool = torch.randn(model.attention.pool_shape(150 * 16), generator=generator).to(DEVICE)

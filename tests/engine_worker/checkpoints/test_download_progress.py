@@ -7,6 +7,8 @@ import subprocess
 import sys
 import termios
 
+import pytest
+
 from loadtest.harness.checkpoints import REAL_MODEL
 
 LOCATE = """
@@ -53,6 +55,7 @@ def test_a_log_gets_no_bars_from_a_download_or_a_cached_start(tmp_path):
     assert BAR not in output_in_a_pipe(tmp_path, "config.json")
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_bars_only_while_a_file_is_missing(tmp_path):
     assert BAR in output_at_a_terminal(tmp_path, "config.json")
     assert BAR not in output_at_a_terminal(tmp_path, "config.json")

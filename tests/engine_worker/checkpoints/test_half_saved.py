@@ -87,6 +87,7 @@ def test_a_folder_that_was_only_prepared_is_known(shared, checkpoints, folder):
         assert_refused(shared.gateway, folder, route)
 
 
+@pytest.mark.slow
 def test_a_worker_that_never_read_the_folder_refuses_it_too(shared, checkpoints, folder):
     shared.gateway.call(FROM_DISK, from_disk(folder))
     save_shard(checkpoints["v2"], folder, 0)
@@ -99,6 +100,7 @@ def test_a_worker_that_never_read_the_folder_refuses_it_too(shared, checkpoints,
     assert_serves(shared, "v2", checkpoints)
 
 
+@pytest.mark.slow
 def test_the_boot_folder_is_known_to_updates_and_to_a_restart(fleet, tiny, checkpoints, folder):
     for path in tiny.glob("*.json"):
         shutil.copy(path, folder)

@@ -66,6 +66,7 @@ def test_an_update_keeps_its_commit_after_the_branch_has_moved(on_v1, checkpoint
     assert_serves(on_v1, "v1", checkpoints)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", [FROM_DISK, ROLL_OUT])
 @pytest.mark.parametrize("refusal", [401, 429, 503, HANG_UP])
 def test_a_failing_hub_fails_the_update_of_a_cached_id(on_v1, hub, checkpoints, route, refusal):
@@ -90,6 +91,7 @@ def test_a_cached_commit_and_a_rollback_need_no_hub(on_v1, hub, checkpoints):
     assert_serves(on_v1, "v2", checkpoints)
 
 
+@pytest.mark.slow
 def test_a_worker_starts_from_the_cache_and_offline_updates_from_it(on_v1, hub, fleet, checkpoints):
     hub.refusal = 503
     online = fleet.add_worker(MODEL, environment=hub.environment)

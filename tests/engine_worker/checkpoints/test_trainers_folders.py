@@ -50,6 +50,7 @@ def test_a_value_head_is_skipped_and_other_tensors_are_not(loaded, tiny, tmp_pat
         staged_fingerprint(with_head, stranger)
 
 
+@pytest.mark.slow
 def test_a_model_that_is_wrapped_with_a_value_head_can_be_pushed(fleet, checkpoints):
     import torch
     from safetensors.torch import load_file

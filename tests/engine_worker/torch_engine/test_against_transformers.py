@@ -32,6 +32,7 @@ class TestNativeCode(AgreesWithTransformers):
     pass
 
 
+@pytest.mark.slow
 def test_greedy_tokens_of_the_real_model():
     files = [
         hf_hub_download(REAL_MODEL, name)

@@ -18,6 +18,7 @@ def machine_code(kernel, pointers, constants):
 @pytest.mark.parametrize(
     ("partial", "sinks", "softcap"), [(False, None, 0), (False, "*bf16", 0), (True, "*bf16", 50.0)]
 )
+@pytest.mark.slow
 def test_attention_compiles_for_an_h100(partial, sinks, softcap):
     from engine_worker.torch_engine.kernels.cuda.attention_kernels import attend
 
@@ -29,6 +30,7 @@ def test_attention_compiles_for_an_h100(partial, sinks, softcap):
     assert machine_code(attend, pointers, shape | scores)
 
 
+@pytest.mark.slow
 def test_storing_compiles_for_an_h100():
     from engine_worker.torch_engine.kernels.cuda.row_kernels import store
 

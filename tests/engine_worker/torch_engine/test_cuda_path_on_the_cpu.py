@@ -33,6 +33,7 @@ def run_interpreted(file_name):
     return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
 def test_the_kernels_and_the_graphs_static_array_under_tritons_interpreter():
     assert "skipped" not in run_interpreted("test_kernels.py")

@@ -35,6 +35,7 @@ def gpu_named(name):
         ("RTX 5090", 512, torch.bfloat16, FusedExecutor),
     ],
 )
+@pytest.mark.slow
 def test_attention_fits(monkeypatch, name, head_dim, dtype, executor_class):
     gpu = gpu_named(name)
     monkeypatch.setattr(tiling, "gpu_of", lambda device: gpu)
