@@ -5,10 +5,10 @@ stop string. All of this state is in the gateway, so a move to another worker di
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 
 from gateway.text.codec import Codec
-from gateway.text.detokenizer import Detokenizer, MarkingDetokenizer
+from gateway.text.detokenizer import Detokenizer
 from gateway.text.event_buffer import ANSWER, EventBuffer
 from gateway.text.events import Delta, Event, Finish, Span, pack_score
 from gateway.text.formats import tags_of
@@ -46,81 +46,47 @@ class TextOptions:
         )
 
 
+@dataclass(slots=True, eq=False, repr=False)  # a gateway may hold many thousands of these
 class Choice:
-    # A gateway may hold many thousands of these.
-    __slots__ = (
-        "_buffer",
-        "_detokenizer",
-        "_filter",
-        "_masks",
-        "_options",
-        "_packed_scores",
-        "_parser",
-        "_prompt_scores",
-        "_span_starts",
-        "_stops",
-        "_taken",
-        "_text",
-        "cached_tokens",
-        "finish_reason",
-        "generation",
-        "index",
-        "is_prompt_scored",
-        "label",
-        "prompt",
-        "stop_reason",
-        "tokens",
-        "version",
-    )
+    index: int
+    prompt: int
+    prompt_tokens: InitVar[list[int]]
+    options: TextOptions | None  # without them, the tokens are never turned into text
+    codec: InitVar[Codec]
 
-    def __init__(
-        self,
-        index: int,
-        prompt: int,
-        prompt_tokens: list[int],
-        options: TextOptions | None,
-        codec: Codec,
-    ) -> None:
-        """Without `options`, the tokens are never turned into text."""
-        self.index = index
-        self.prompt = prompt
-        self.tokens: list[int] = []
-        self.version: str | None = None  # of the last token
-        self.generation = 0  # of the weights that gave its last output
-        # The version that its reply names: that of its last token, or else the one that computed
-        # its prompt, or else the fleet's when it ended. Empty until there is one.
-        self.label = ""
-        self.finish_reason: str | None = None
-        self.stop_reason: str | int | None = None
-        self.cached_tokens = 0
-        self.is_prompt_scored = False
-        self._options = options
-        # Scores are kept only until a delta takes them.
-        self._packed_scores = bytearray()
-        self._masks: list[Mask] | None = None
-        self._prompt_scores: list[Score] | None = None
-        self._span_starts: list[tuple[str, int]] = []
-        self._text: list[str] = []  # safe to show, and not yet taken
-        self._taken: int | None = None  # how many tokens earlier deltas have held
-        self._detokenizer: Detokenizer | None = None
-        # Plain text without stop strings needs none of these.
-        self._stops: StopStrings | None = None
-        self._parser: OutputParser | None = None
-        self._buffer: EventBuffer | None = None
-        self._filter: Callable[[str], None] | None = None  # the first of them that text goes to
-        if options:
-            self._detokenizer = options.detokenizer(prompt_tokens, codec)
-            if options.stop or options.parsing:
-                self._set_up_filter(options, codec)
+    tokens: list[int] = field(default_factory=list)
+    version: str | None = None  # of the last token
+    generation: int = 0  # of the weights that gave its last output
+    # The version that its reply names: that of its last token, or else the one that computed
+    # its prompt, or else the fleet's when it ended. Empty until there is one.
+    label: str = ""
+    finish_reason: str | None = None
+    stop_reason: str | int | None = None
+    cached_tokens: int = 0
+    is_prompt_scored: bool = False
+    # Scores are kept only until a delta takes them.
+    _packed_scores: bytearray = field(default_factory=bytearray)
+    _masks: list[Mask] | None = None
+    _prompt_scores: list[Score] | None = None
+    _span_starts: list[tuple[str, int]] = field(default_factory=list)
+    _text: list[str] = field(default_factory=list)  # safe to show, and not yet taken
+    _taken: int | None = None  # how many tokens earlier deltas have held
+    _detokenizer: Detokenizer | None = None
+    # Plain text without stop strings needs none of these.
+    _stops: StopStrings | None = None
+    _parser: OutputParser | None = None
+    _buffer: EventBuffer | None = None
+    _filter: Callable[[str], None] | None = None  # the first of them that text goes to
 
-    def _set_up_filter(self, options: TextOptions, codec: Codec) -> None:
-        assert self._detokenizer
+    def __post_init__(self, prompt_tokens: list[int], codec: Codec) -> None:
+        options = self.options
+        if not options:
+            return
+        self._detokenizer = options.detokenizer(prompt_tokens, codec)
         if options.stop:
             hidden = None
             if options.skip_special_tokens:
                 hidden = codec.hidden_stops(options.stop, options.tags)
-            if hidden:
-                self._detokenizer = MarkingDetokenizer(self._detokenizer, hidden.marks)
             self._stops = StopStrings(
                 options.stop,
                 hidden,
@@ -128,12 +94,13 @@ class Choice:
                 include=options.include_stop,
                 min_tokens=options.min_tokens,
             )
-        self._buffer = EventBuffer(self._stops)
-        self._text = self._buffer.pieces
-        self._filter = self._buffer.add_answer
-        if options.parsing:
-            self._parser = OutputParser(options.parsing, self._buffer, self.tokens)
-            self._filter = self._parser.push
+        if options.stop or options.parsing:
+            self._buffer = EventBuffer(self._stops)
+            self._text = self._buffer.pieces
+            self._filter = self._buffer.add_answer
+            if options.parsing:
+                self._parser = OutputParser(options.parsing, self._buffer, self.tokens)
+                self._filter = self._parser.push
 
     @property
     def reasoning_tokens(self) -> int:
@@ -153,23 +120,23 @@ class Choice:
         self.tokens.append(token)
         if not self._detokenizer:
             return
-        text = self._detokenizer.push(token)
         if not self._filter:
-            self._text.append(text)
-            return
-        self._filter(text)
-        if self._stops:
+            self._text.append(self._detokenizer.push(token))
+        elif self._stops:
+            self._filter(self._stops.marks.get(token) or self._detokenizer.push(token))
             if self._stops.matched is not None:
                 self.end("stop")
-        elif self._parser and self._parser.finished:
-            self._filter = None
+        else:
+            self._filter(self._detokenizer.push(token))
+            if self._parser and self._parser.finished:
+                self._filter = None
 
     def push_with(self, token: int | None, extra: Extra, eos_token_ids: list[int]) -> None:
         self.note_prompt_facts(extra)
         if "score" in extra:
             self._packed_scores += pack_score(extra["score"])
         reason = extra.get("finish")
-        shows_stop = self._options is not None and self._options.include_stop
+        shows_stop = self.options is not None and self.options.include_stop
         if token is not None:
             if reason == "stop" and not shows_stop:
                 self.tokens.append(token)  # a stop token counts, but isn't shown

@@ -41,6 +41,11 @@ class Codec:
         self._token_guard = SpecialTokenGuard(special_ids)
         self._encoder = Encoder(tokenizer, special_ids, self._token_guard)
         self._vocabulary = Vocabulary(tokenizer)
+        self.encode = self._encoder.encode
+        # What `add_special_tokens` puts before and after a text.
+        self.added_ids = (self._encoder.prefix, self._encoder.suffix)
+        self.token_bytes = self._vocabulary.token_bytes
+        self.token_piece = self._vocabulary.token_piece
 
         templates = {
             name: ChatTemplate(source, files.special_tokens, self._token_guard)
@@ -62,15 +67,6 @@ class Codec:
             samples,
             self._without_hidden_tokens,
         )
-
-    @property
-    def added_ids(self) -> tuple[list[int], list[int]]:
-        """What `add_special_tokens` puts before and after a text."""
-        return self._encoder.prefix, self._encoder.suffix
-
-    def encode(self, text: str, *, add_special_tokens: bool, limit: int | None) -> list[int]:
-        """A raw prompt's ids. The text of a special token is that token."""
-        return self._encoder.encode(text, add_special_tokens=add_special_tokens, limit=limit)
 
     def encode_chat(
         self,
@@ -130,16 +126,8 @@ class Codec:
         short = tuple(stop for stop in stops if len(stop) <= _LONGEST_STOP_WITH_TOKENS)
         return self._hidden_stops(short, tags)
 
-    def token_bytes(self, id: int) -> bytes:
-        """Empty for an id that the tokenizer lacks, since a model's vocabulary can be padded."""
-        return self._vocabulary.token_bytes(id)
-
     def token_text(self, id: int) -> str:
         return self.token_bytes(id).decode(errors="replace")
-
-    def token_piece(self, id: int) -> str:
-        """The vocabulary's own spelling, such as `Ġthe`."""
-        return self._vocabulary.piece(id)
 
     def _find_hidden_stops(
         self, stops: tuple[str, ...], tags: frozenset[str]

@@ -3,7 +3,7 @@
 import codecs
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from tokenizers import Tokenizer
@@ -30,26 +30,6 @@ class Detokenizer(Protocol):
 
     @property
     def within_character(self) -> bool: ...
-
-
-class MarkingDetokenizer:
-    """Gives a mark for some hidden tokens, so that a stop string can match them."""
-
-    __slots__ = ("_inner", "_marks")
-
-    def __init__(self, inner: Detokenizer, marks: dict[int, str]) -> None:
-        self._inner = inner
-        self._marks = marks
-
-    def push(self, token: int) -> str:
-        return self._marks.get(token) or self._inner.push(token)
-
-    def flush(self) -> str:
-        return self._inner.flush()
-
-    @property
-    def within_character(self) -> bool:
-        return self._inner.within_character
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,25 +89,29 @@ class Vocabulary:
         self._spelling: _Spelling | None = None
         if tokenizer.decoder is not None:
             self._spelling = _spelling(json.loads(tokenizer.decoder.__getstate__()))
-        self._tables: dict[frozenset[int], _Table] = {}
+        # By the set of hidden tokens, the texts of the tokens that are whole characters. Filled on
+        # first use, which keeps start-up short; threads that race here store the same value.
+        self._tables: dict[frozenset[int], dict[int, str]] = {}
 
-    def piece(self, token: int) -> str:
+    def token_piece(self, token: int) -> str:
+        """The vocabulary's own spelling, such as `Ġthe`."""
         # The library raises on an id that doesn't fit 32 bits.
         if not 0 <= token < 2**32:
             return ""
         return self._tokenizer.id_to_token(token) or ""
 
     def token_bytes(self, token: int) -> bytes:
+        """Empty for an id that the tokenizer lacks, since a model's vocabulary can be padded."""
         if self._spelling is not None:
-            return self._spelling.piece_bytes(self.piece(token))
+            return self._spelling.piece_bytes(self.token_piece(token))
         return bytes_by_decoding(
-            token, self.piece(token), lambda ids: self.decode(ids, frozenset())
+            token, self.token_piece(token), lambda ids: self.decode(ids, frozenset())
         )
 
     def decode(self, ids: list[int], hidden: frozenset[int]) -> str:
         shown = [token for token in ids if token not in hidden]
         if self._spelling is None:
-            known = [token for token in shown if self.piece(token)]
+            known = [token for token in shown if self.token_piece(token)]
             return self._tokenizer.decode(known, skip_special_tokens=False)
         spelled = {token: self.token_bytes(token) for token in set(shown)}
         text = b"".join([spelled[token] for token in shown]).decode(errors="replace")
@@ -137,38 +121,31 @@ class Vocabulary:
         context = prompt[-_CONTEXT_TOKENS:]
         if self._spelling is None:
             return _WindowDetokenizer(self, hidden, context)
-        table = self._tables.get(hidden)
-        if table is None:
-            table = self._tables.setdefault(hidden, _Table(self, hidden))
+        table = self._tables.setdefault(hidden, {})
         # Only a text's first space is stripped, and a longer prompt's lies before the context.
         strip_space = self._spelling.strips_first_space and context == prompt
-        detokenizer = _TableDetokenizer(table, strip_space)
+        detokenizer = _TableDetokenizer(self, hidden, table, strip_space)
         for token in context:
             detokenizer.push(token)
         return detokenizer
 
 
-@dataclass(frozen=True, slots=True)
-class _Table:
-    vocabulary: Vocabulary
-    hidden: frozenset[int]
-    # The tokens that are whole characters. Filled on first use, which keeps start-up short; threads
-    # that race here store the same value.
-    texts: dict[int, str] = field(default_factory=dict)
-
-
 class _TableDetokenizer:
     """One dictionary look-up per token, except at the start of a text and within a character."""
 
-    __slots__ = ("_partial", "_strip_space", "_table", "_texts")
+    __slots__ = ("_hidden", "_partial", "_strip_space", "_table", "_texts", "_vocabulary")
 
-    def __init__(self, table: _Table, strip_space: bool) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, hidden: frozenset[int], table: dict[int, str], strips: bool
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._hidden = hidden
         self._table = table
-        self._strip_space = strip_space
+        self._strip_space = strips
         self._partial = b""
         # The table's text is wrong at the start of a text and within a character. At those times
         # this is an empty dictionary, so that `push` has a single test to make.
-        self._texts = _NO_TEXTS if strip_space else table.texts
+        self._texts = _NO_TEXTS if strips else table
 
     def push(self, token: int) -> str:
         text = self._texts.get(token)
@@ -187,18 +164,17 @@ class _TableDetokenizer:
         return bool(self._partial)
 
     def _push_bytes(self, token: int) -> str:
-        table = self._table
         data = self._partial
-        if token not in table.hidden:
-            data += table.vocabulary.token_bytes(token)
+        if token not in self._hidden:
+            data += self._vocabulary.token_bytes(token)
         text, used = codecs.utf_8_decode(data, "replace", False)
         if data and not self._partial and used == len(data):
-            table.texts[token] = text
+            self._table[token] = text
         self._partial = data[used:]
         if self._strip_space and text:
             text = text.removeprefix(" ")
             self._strip_space = False
-        self._texts = _NO_TEXTS if self._partial or self._strip_space else table.texts
+        self._texts = _NO_TEXTS if self._partial or self._strip_space else self._table
         return text
 
 
@@ -219,7 +195,7 @@ class _WindowDetokenizer:
             self.push(token)
 
     def push(self, token: int) -> str:
-        if token in self._hidden or not self._vocabulary.piece(token):
+        if token in self._hidden or not self._vocabulary.token_piece(token):
             return ""
         self._waiting.append(token)
         text = self._added_text()

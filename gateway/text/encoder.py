@@ -27,7 +27,7 @@ class Encoder:
         self._twin, self._real_ids = _marked_twin(tokenizer, self._special, token_guard.mark)
 
     def encode(self, text: str, *, add_special_tokens: bool, limit: int | None) -> list[int]:
-        """Encode a text in which every special token counts as one."""
+        """A raw prompt's ids. The text of a special token is that token."""
         return self._finish(self._encode_within(text, limit), add_special_tokens, limit)
 
     def encode_marked(self, text: str, *, add_special_tokens: bool, limit: int | None) -> list[int]:

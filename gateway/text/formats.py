@@ -1,6 +1,6 @@
 """The formats in which models write their thoughts and their calls. A new family is a row here.
 
-A row's class is its syntax, which has a reader in parsing/ and a rule in call_grammar.py. Its
+A row's class is its syntax, which has a reader in parsing/calls.py and a rule in grammar.py. Its
 `names` are vLLM's, for `--reasoning-parser` and `--tool-call-parser`.
 """
 

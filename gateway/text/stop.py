@@ -35,67 +35,6 @@ class _Stop:
         return depth + 1 if self.text[depth] == char else 0
 
 
-class StopMatcher:
-    """Cuts text at the stop string that completes first, or the longest of several that tie."""
-
-    __slots__ = ("_deepest", "_depth", "_initials", "_stops", "includes_stop", "matched")
-
-    def __init__(self, stops: list[str], *, include: bool) -> None:
-        self.matched: str | None = None
-        self._stops = [_Stop(stop) for stop in sorted(stops, key=len, reverse=True) if stop]
-        self._initials = frozenset(stop.text[0] for stop in self._stops)
-        self.includes_stop = include
-        # The text so far ends with _deepest[:_depth], the longest start of any stop string. Copying
-        # that text on every push would be quadratic, so only its source and length are kept.
-        self._deepest = ""
-        self._depth = 0
-
-    def push(self, text: str, *, armed: bool = True) -> str:
-        """The text that is now safe to show. Unless `armed`, a match that ends here is ignored."""
-        if self.matched is not None:
-            return ""
-        if not self._depth and self._initials.isdisjoint(text):
-            return text
-        held_from = self._deepest
-        held = self._depth
-        end = self._scan(text, armed)
-        if self.includes_stop:
-            # The stop string itself is shown, so nothing has to wait.
-            return text[:end]
-        # What has not been shown is the held text and then text[:end]. Its tail is a stop string,
-        # or the start of one, and the rest is safe.
-        tail = self._depth if self.matched is None else len(self.matched)
-        safe = held + end - tail
-        if safe <= held:
-            return held_from[:safe]
-        return held_from[:held] + text[: safe - held]
-
-    def flush(self) -> str:
-        """The text that was held back for a stop string that never came."""
-        held = ""
-        if not self.includes_stop and self.matched is None:
-            held = self._deepest[: self._depth]
-        self._depth = 0
-        for stop in self._stops:
-            stop.depth = 0
-        return held
-
-    def _scan(self, text: str, armed: bool) -> int:
-        """How many characters were taken: all of them, or those up to the end of a match."""
-        for taken, char in enumerate(text, 1):
-            if not self._depth and char not in self._initials:
-                continue
-            self._depth = 0
-            for stop in self._stops:
-                if stop.advance(char) and armed:
-                    self.matched = stop.text
-                    return taken
-                if stop.depth > self._depth:
-                    self._deepest = stop.text
-                    self._depth = stop.depth
-        return len(text)
-
-
 @dataclass(frozen=True, slots=True)
 class HiddenStops:
     """The hidden tokens that stop strings name, such as `<|im_start|>`.
@@ -126,9 +65,7 @@ def find_hidden_stops(stops: Iterable[str], hidden: dict[str, int]) -> HiddenSto
 
 
 class StopStrings:
-    """One choice's stop strings."""
-
-    __slots__ = ("_hidden_texts", "_matcher", "_min_tokens", "_no_marks", "_tokens", "matched")
+    """Cuts text at the stop string that completes first, or the longest of several that tie."""
 
     def __init__(
         self,
@@ -141,24 +78,69 @@ class StopStrings:
     ) -> None:
         """`tokens` are the choice's, and grow as it does. They are only counted."""
         self.matched: str | None = None
-        self._matcher = StopMatcher(stops + hidden.stops if hidden else stops, include=include)
+        self.marks = hidden.marks if hidden else {}
         self._hidden_texts = hidden.texts if hidden else {}
         self._no_marks = dict.fromkeys(self._hidden_texts)
+        stops = stops + hidden.stops if hidden else stops
+        self._stops = [_Stop(stop) for stop in sorted(stops, key=len, reverse=True) if stop]
+        self._initials = frozenset(stop.text[0] for stop in self._stops)
+        self._includes_stop = include
         self._tokens = tokens
         self._min_tokens = min_tokens
+        # The text so far ends with _deepest[:_depth], the longest start of any stop string. Copying
+        # that text on every push would be quadratic, so only its source and length are kept.
+        self._deepest = ""
+        self._depth = 0
 
     def push(self, text: str) -> str:
         """The text that is now safe to show."""
-        matcher = self._matcher
-        text = matcher.push(text, armed=len(self._tokens) > self._min_tokens)
-        if matcher.matched is not None:
-            self.matched = matcher.matched.translate(self._hidden_texts)
-            if matcher.includes_stop:
-                return text.translate(self._hidden_texts)
-        return text.translate(self._no_marks) if self._no_marks else text
+        if self.matched is not None:
+            return ""
+        if self._depth or not self._initials.isdisjoint(text):
+            text = self._cut(text)
+        return self.without_marks(text)
 
     def flush(self) -> str:
-        return self.without_marks(self._matcher.flush())
+        """The text that was held back for a stop string that never came."""
+        held = ""
+        if not self._includes_stop and self.matched is None:
+            held = self._deepest[: self._depth]
+        self._depth = 0
+        for stop in self._stops:
+            stop.depth = 0
+        return self.without_marks(held)
 
     def without_marks(self, text: str) -> str:
         return text.translate(self._no_marks) if self._no_marks else text
+
+    def _cut(self, text: str) -> str:
+        held_from = self._deepest
+        held = self._depth
+        end, stop = self._scan(text)
+        if stop:
+            self.matched = stop.translate(self._hidden_texts)
+        if self._includes_stop:
+            # The stop string itself is shown, so nothing has to wait.
+            return text[:end].translate(self._hidden_texts) if stop else text
+        # What has not been shown is the held text and then text[:end]. Its tail is a stop string,
+        # or the start of one, and the rest is safe.
+        tail = len(stop) if stop else self._depth
+        safe = held + end - tail
+        if safe <= held:
+            return held_from[:safe]
+        return held_from[:held] + text[: safe - held]
+
+    def _scan(self, text: str) -> tuple[int, str | None]:
+        """How many characters were taken, and the stop string that they complete, if any."""
+        armed = len(self._tokens) > self._min_tokens
+        for taken, char in enumerate(text, 1):
+            if not self._depth and char not in self._initials:
+                continue
+            self._depth = 0
+            for stop in self._stops:
+                if stop.advance(char) and armed:
+                    return taken, stop.text
+                if stop.depth > self._depth:
+                    self._deepest = stop.text
+                    self._depth = stop.depth
+        return len(text), None

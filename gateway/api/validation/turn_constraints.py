@@ -7,10 +7,9 @@ from gateway.api.validation.constraints import Constraint
 from gateway.api.validation.validator import Validator, blaming
 from gateway.text.arguments import argument_types, strict_arguments
 from gateway.text.formats import FORCED_CALLS, CallFormat, TaggedCalls
-from gateway.text.grammar_writer import GrammarWriter
+from gateway.text.grammar import GrammarWriter, turn_grammar
 from gateway.text.parsing.options import ParseOptions, ToolOptions, Types
 from gateway.text.tool_schema import Tool, required_schema
-from gateway.text.turn_grammar import turn_grammar
 from tidegate.protocol.lark import json_grammar
 from tidegate.protocol.sampling import Fallback, GrammarSource
 

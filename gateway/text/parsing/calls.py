@@ -1,14 +1,31 @@
-"""What the readers of all call formats share."""
+"""A reader for each syntax of calls.
 
+Arguments in JSON are passed on as the model wrote them. Others are turned into JSON as they stream.
+"""
+
+import json
 import re
 from abc import ABC, abstractmethod
+from json.encoder import encode_basestring
 
 from gateway.text.event_buffer import EventBuffer
-from gateway.text.parsing.options import ToolOptions
+from gateway.text.formats import (
+    CallFormat,
+    HarmonyCalls,
+    JsonCalls,
+    LiteralCalls,
+    NamedCalls,
+    TaggedCalls,
+)
+from gateway.text.parsing.literals import as_typed_json, read_raw_string, read_value
+from gateway.text.parsing.options import WRITTEN_AS_JSON, ToolOptions, Types
 from gateway.text.parsing.reader import Reader, Reading
 from gateway.text.parsing.scanners import Sink, discard
 
 _NAME = re.compile(r"[^\n<>\[{(]*")
+_SEPARATORS = re.compile(r"[;, \t\r\n]*")
+_STRING_BODY = re.compile(r'[^"\\]*')
+_ID = re.compile(r"\w*")
 
 
 class CallReader(ABC):
@@ -38,3 +55,247 @@ class CallReader(ABC):
             return discard
         self._buffer.begin_call(name)
         return self._buffer.add_to_section
+
+
+class JsonCallReader(CallReader):
+    """Reads `{"name": "f", "arguments": {...}}`: one between tags, several in a row, or a list."""
+
+    def read(self) -> Reading[bool]:
+        format = self.tools.format
+        assert isinstance(format, JsonCalls)
+        if format.listed:
+            return (yield from self.call_list())
+        if not format.close:
+            return (yield from self._calls_in_a_row(needs_arguments=True))
+        if not (yield from self._call(needs_arguments=False)):
+            return False
+        yield from self.reader.accept_closing(format.close)
+        self.reader.taken()
+        return True
+
+    def call_list(self) -> Reading[bool]:
+        reader = self.reader
+        if not (yield from reader.accept_after_space("[")):
+            return False
+        found = yield from self._calls_in_a_row(needs_arguments=False)
+        if found and (yield from reader.accept("]")):
+            reader.taken()
+        return found
+
+    def _calls_in_a_row(self, *, needs_arguments: bool) -> Reading[bool]:
+        reader = self.reader
+        found = False
+        while (yield from self._call(needs_arguments=needs_arguments)):
+            found = True
+            yield from reader.take_while(_SEPARATORS)
+            if (yield from reader.peek()) in ("", "<"):
+                reader.taken()
+        return found
+
+    def _call(self, *, needs_arguments: bool) -> Reading[bool]:
+        """With no tag around it, an object that has only a name is as likely a plain answer."""
+        reader = self.reader
+        name: str | None = None
+        arguments: str | None = None
+        if not (yield from reader.accept_after_space("{")):
+            return False
+        while True:
+            key = yield from self._string()
+            if key is None or not (yield from reader.accept_after_space(":")):
+                return False
+            yield from reader.skip_space()
+            if key in ("arguments", "parameters"):
+                if name is not None and (yield from reader.sees("{")):
+                    yield from self._stream_call(name)
+                    return True
+                arguments = yield from self._whole_arguments()
+                if arguments is None:
+                    return False
+            elif key == "name":
+                name = yield from self._string()
+                if name not in self.tools.types:
+                    return False
+            elif key not in ("type", "id") or (yield from self._string()) is None:
+                return False
+            if not (yield from reader.accept_after_space(",")):
+                break
+        if name is None or (arguments is None and needs_arguments):
+            return False
+        if not (yield from reader.accept("}")):
+            return False
+        self.begin_call(name)(arguments or "{}")
+        reader.taken()
+        return True
+
+    def _stream_call(self, name: str) -> Reading[None]:
+        reader = self.reader
+        if (yield from reader.brackets(self.begin_call(name))):
+            if (yield from reader.accept_after_space(",")):
+                # The call has been sent, so whatever else its object holds is skipped.
+                yield from reader.brackets(discard, depth=1)
+            else:
+                yield from reader.accept("}")
+        reader.taken()
+
+    def _whole_arguments(self) -> Reading[str | None]:
+        """Arguments that can't stream: they precede the name, are null, or are inside a string."""
+        reader = self.reader
+        if (yield from reader.sees("{")):
+            pieces: list[str] = []
+            closed = yield from reader.brackets(pieces.append)
+            arguments = "".join(pieces)
+            reader.remember(arguments)
+            return arguments if closed else None
+        if (yield from reader.accept("null")):
+            return "{}"
+        text = yield from self._string()
+        if text is None or not text.lstrip().startswith("{"):
+            return None
+        return text
+
+    def _string(self) -> Reading[str | None]:
+        reader = self.reader
+        if not (yield from reader.accept_after_space('"')):
+            return None
+        pieces = [(yield from reader.take_while(_STRING_BODY))]
+        while (yield from reader.accept("\\")):
+            yield from reader.peek()
+            pieces.append("\\" + reader.take(1))
+            pieces.append((yield from reader.take_while(_STRING_BODY)))
+        if not (yield from reader.accept('"')):
+            return None
+        try:
+            text: str = json.loads(f'"{"".join(pieces)}"')
+            # JSON can escape half of a surrogate pair, which no reply could carry. Encoding
+            # raises on one.
+            text.encode()
+        except ValueError:
+            return None
+        return text
+
+
+class NamedCallReader(JsonCallReader):
+    """Reads `f[ARGS]{...}`, or the list that the family's older models write after the same tag."""
+
+    def read(self) -> Reading[bool]:
+        reader = self.reader
+        format = self.tools.format
+        assert isinstance(format, NamedCalls)
+        yield from reader.skip_space()
+        if (yield from reader.sees("[")):
+            return (yield from self.call_list())
+        name = yield from self.known_name()
+        if name is None:
+            return False
+        if (yield from reader.accept(format.before_id)):
+            yield from reader.take_while(_ID)
+        yield from reader.accept(format.before_arguments)
+        yield from reader.skip_space()
+        if not (yield from reader.sees("{")):
+            return False
+        yield from reader.brackets(self.begin_call(name))
+        reader.taken()
+        return True
+
+
+class LiteralCallReader(CallReader):
+    """Reads `f(key="value")` or `call:f{key:1}`."""
+
+    def read(self) -> Reading[bool]:
+        reader = self.reader
+        format = self.tools.format
+        assert isinstance(format, LiteralCalls)
+        found = False
+        while (yield from self._call(format)):
+            found = True
+            yield from reader.accept_after_space(",")
+            yield from reader.skip_space()
+            reader.taken()
+            if not format.listed or (yield from reader.peek()) in ("", "<"):
+                yield from reader.accept_closing(format.close)
+                reader.taken()
+                break
+        return found
+
+    def _call(self, format: LiteralCalls) -> Reading[bool]:
+        reader = self.reader
+        yield from reader.skip_space()
+        if not (yield from reader.accept(format.before_name)):
+            return False
+        name = yield from self.known_name()
+        if name is None or not (yield from reader.sees(format.brackets[0])):
+            return False
+        yield from read_value(reader, self.begin_call(name), format.quote, keywords=True)
+        return True
+
+
+class TaggedCallReader(CallReader):
+    """Reads `<function=f><parameter=key>value</parameter></function>` and its like."""
+
+    def read(self) -> Reading[bool]:
+        reader = self.reader
+        format = self.tools.format
+        assert isinstance(format, TaggedCalls)
+        yield from reader.skip_space()
+        if not (yield from reader.accept(format.before_name)):
+            return False
+        name = yield from self.known_name()
+        if name is None or not (yield from reader.accept(format.after_name)):
+            return False
+        yield from reader.skip_space()
+        if not (yield from reader.sees("<")):
+            return False
+        sink = self.begin_call(name)
+        sink("{")
+        # Arguments that were cut off stay open, so that no client takes them for all of them.
+        if (yield from self._arguments(format, self.tools.types[name], sink)):
+            sink("}")
+        yield from reader.accept_closing(format.after_arguments)
+        yield from reader.accept_closing(format.close)
+        reader.taken()
+        return True
+
+    def _arguments(self, format: TaggedCalls, types: dict[str, Types], sink: Sink) -> Reading[bool]:
+        reader = self.reader
+        comma = ""
+        while (yield from reader.accept_after_space(format.before_key)):
+            pieces: list[str] = []
+            if not (yield from reader.until((format.after_key,), pieces.append)):
+                return False
+            if not (yield from reader.accept_after_space(format.before_value)):
+                return False
+            key = "".join(pieces)
+            sink(f"{comma}{encode_basestring(key)}: ")
+            comma = ", "
+            if not (yield from self._value(format, types.get(key, frozenset()), sink)):
+                return False
+        if (yield from reader.sees(format.after_arguments or format.close)) or not reader.cut_off:
+            return True
+        reader.take_rest()  # the start of a tag
+        return False
+
+    def _value(self, format: TaggedCalls, types: Types, sink: Sink) -> Reading[bool]:
+        reader = self.reader
+        ends = (format.padding + format.after_value, format.after_value)
+        yield from reader.accept(format.padding)
+        if types == {"string"}:
+            return (yield from read_raw_string(reader, sink, ends))
+        if types == WRITTEN_AS_JSON:
+            yield from reader.skip_space()
+        if types == WRITTEN_AS_JSON and (yield from reader.peek()) in ('"', "{", "["):
+            yield from read_value(reader, sink)  # a string in it may hold the closing tag
+            return bool((yield from reader.until(ends, discard)))
+        pieces: list[str] = []
+        if not (yield from reader.until(ends, pieces.append)):
+            return False
+        sink(as_typed_json("".join(pieces), types))
+        return True
+
+
+CALL_READERS: dict[type[CallFormat], type[CallReader]] = {
+    JsonCalls: JsonCallReader,
+    NamedCalls: NamedCallReader,
+    TaggedCalls: TaggedCallReader,
+    LiteralCalls: LiteralCallReader,
+    HarmonyCalls: JsonCallReader,
+}

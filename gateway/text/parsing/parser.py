@@ -8,20 +8,14 @@ from collections.abc import Sized
 
 from gateway.text import formats
 from gateway.text.event_buffer import ANSWER, EventBuffer
-from gateway.text.parsing.calls import CallReader
-from gateway.text.parsing.json_calls import JsonCallReader, NamedCallReader
-from gateway.text.parsing.keyed_calls import LiteralCallReader, TaggedCallReader
+from gateway.text.parsing.calls import (
+    CALL_READERS,
+    CallReader,
+)
 from gateway.text.parsing.options import ParseOptions
 from gateway.text.parsing.reader import Reader, Reading
 from gateway.text.parsing.scanners import UntilTag, discard
 
-_CALL_READERS: dict[type[formats.CallFormat], type[CallReader]] = {
-    formats.JsonCalls: JsonCallReader,
-    formats.NamedCalls: NamedCallReader,
-    formats.TaggedCalls: TaggedCallReader,
-    formats.LiteralCalls: LiteralCallReader,
-    formats.HarmonyCalls: JsonCallReader,
-}
 _RECIPIENT = re.compile(r"to=functions\.([^\s<]+)")
 _CHANNEL = re.compile(re.escape(formats.CHANNEL) + r"\s*(\w+)")
 
@@ -37,7 +31,7 @@ class OutputParser:
         self._reader = Reader()
         self._calls: CallReader | None = None
         if options.tools:
-            reader_type = _CALL_READERS[type(options.tools.format)]
+            reader_type = CALL_READERS[type(options.tools.format)]
             self._calls = reader_type(options.tools, self._reader, buffer)
         self._tokens_in_past_thoughts = 0
         self._thought_began: int | None = None  # at which token, while a thought is open
@@ -130,9 +124,10 @@ class OutputParser:
             if not prose.found or prose.found in ends:
                 self._buffer.add_answer("" if self._buffer.calls else prose.space)
                 return
-            if prose.found == call_tag:
+            if self._calls and prose.found == call_tag:
                 self._reader.remember(prose.space + call_tag)
-                yield from self._read_calls()
+                yield from self._calls.read()
+                self._buffer.add_answer(self._reader.taken())
             elif thoughts:
                 self._buffer.add_answer(prose.space)
                 yield from self._thought((thoughts.close,), began=len(self._tokens) - 1)
@@ -156,11 +151,6 @@ class OutputParser:
             return True
         reader.rewind()
         return False
-
-    def _read_calls(self) -> Reading[None]:
-        assert self._calls
-        yield from self._calls.read()
-        self._buffer.add_answer(self._reader.taken())
 
     # Harmony
 

@@ -4,7 +4,7 @@ import pytest
 
 from gateway.text.arguments import argument_types
 from gateway.text.codec import Codec
-from gateway.text.grammar_writer import GrammarWriter
+from gateway.text.grammar import GrammarWriter
 from gateway.text.interruption import Budget, Interrupted
 from gateway.text.sandbox import compile_template
 from gateway.text.tool_schema import Tool

@@ -1,17 +1,142 @@
-"""The grammar of tool calls in each format. A strict tool's arguments fit its schema."""
+"""The Lark grammar of a model's whole turn: a free thought, and then an answer or calls.
+
+Each format of calls has a rule here. A strict tool's arguments fit its schema.
+"""
+
+import re
+from collections.abc import Iterable
 
 from gateway.text import formats
 from gateway.text.arguments import Argument, standalone, strict_arguments
+from gateway.text.errors import TextError
 from gateway.text.formats import HarmonyCalls, JsonCalls, LiteralCalls, NamedCalls, TaggedCalls
-from gateway.text.grammar_writer import GAP, GrammarWriter
-from gateway.text.parsing.options import ToolOptions
+from gateway.text.interruption import stop_if_asked
+from gateway.text.parsing.options import ParseOptions, ToolOptions
 from gateway.text.tool_schema import Schema, Tool, arguments_schema, call_schema
-from tidegate.protocol.lark import quoted
+from tidegate.protocol.lark import NO_FORCING, as_expression, json_grammar, quoted
+from tidegate.protocol.sampling import GrammarSource
 
+GAP = "GAP?"  # a little white space
+TEXT = "TEXT"
+TEXT_BUT_NO_OBJECT = "TEXT_BUT_NO_OBJECT"  # it doesn't begin with a brace
+
+_TERMINALS = r"""GAP: /[ \n]{1,2}/
+TEXT: /(?s:.+)/
+TEXT_BUT_NO_OBJECT: /[ \t\r\n]+/ | /[ \t\r\n]*[^{ \t\r\n](?s:.*)/
+"""
+_TAG = re.compile(r"(<[^<>]+>|\[[^\[\]]+\])")
 _ANY_OBJECT = {"type": "object"}
 
 
-def calls_after_tag(writer: GrammarWriter, options: ToolOptions, tools: list[Tool]) -> str:
+class GrammarWriter:
+    """Writes rule by rule. Each method returns an expression for use in later rules."""
+
+    def __init__(self, control_tokens: dict[str, int], max_length: int) -> None:
+        self._control_tokens = control_tokens
+        self._max_length = max_length
+        self._length = 0
+        self._rules: dict[tuple[str, str], str] = {}  # names, by options and right side
+
+    def finish(self, start: str) -> str:
+        rules = [f"{name}{options}: {body}\n" for (options, body), name in self._rules.items()]
+        return f"{NO_FORCING}start: {start}\n{''.join(rules)}{_TERMINALS}"
+
+    def rule(self, body: str, options: str = "") -> str:
+        """Raises TextError as soon as the grammar is too long."""
+        stop_if_asked()
+        self._length += 0 if (options, body) in self._rules else len(body)
+        if self._length > self._max_length:
+            raise TextError(f"the grammar is longer than the limit of {self._max_length}")
+        return self._rules.setdefault((options, body), f"rule{len(self._rules)}")
+
+    def one_of(self, alternatives: Iterable[str]) -> str:
+        return self.rule(" | ".join(alternatives))
+
+    def json(self, schema: Schema, *, strict: bool = True) -> str:
+        return self.rule(as_expression(json_grammar(schema, strict=strict)))
+
+    def markup(self, text: str) -> str:
+        """A format's own text, in which a tag is its token if the model has one."""
+        pieces = []
+        for piece in filter(None, _TAG.split(text)):
+            token = self._control_tokens.get(piece)
+            pieces.append(quoted(piece) if token is None else f"<[{token}]>")
+        return " ".join(pieces)
+
+    def until(self, tag: str, text: str = TEXT) -> str:
+        """Some text and then `tag`. The parser can't tell a tag's token from its spelling."""
+        spelled = self.rule(f"{text}? {quoted(tag)}", "[lazy]")
+        as_tokens = self.markup(tag)
+        return self.one_of([spelled, f"{text}? {as_tokens}"]) if "<[" in as_tokens else spelled
+
+
+def turn_grammar(
+    writer: GrammarWriter, options: ParseOptions, answer: GrammarSource | None, tools: list[Tool]
+) -> GrammarSource:
+    """Without `answer`, the answer is free. `tools` may be called instead. Raises TextError."""
+    body = _body(writer, options, answer, tools)
+    if options.in_messages and options.start != "answer":
+        start = _messages(writer, options, body, tools)
+    else:
+        start = f"{_thought(writer, options)} {body}"
+    return "grammar", writer.finish(start)
+
+
+def _thought(writer: GrammarWriter, options: ParseOptions) -> str:
+    format = options.thoughts
+    if not format or options.start in ("after_thought", "answer"):
+        return ""
+    if options.start == "thought":
+        return writer.until(format.close)
+    return f"({writer.until(format.open, text='GAP')} {writer.until(format.close)})?"
+
+
+def _body(
+    writer: GrammarWriter, options: ParseOptions, answer: GrammarSource | None, tools: list[Tool]
+) -> str:
+    """All that follows the thought, but for Harmony's calls, which are messages of their own."""
+    alternatives = []
+    if answer:
+        try:
+            rule = writer.rule(as_expression(answer))
+        except ValueError as error:
+            raise TextError(f"the grammar is unusable: {error}") from None
+        alternatives.append(f"{GAP} {rule}" if answer[0] == "json" else rule)
+    if not options.tools or not tools or isinstance(options.tools.format, HarmonyCalls):
+        return writer.one_of(alternatives or [f"{TEXT}?"])
+
+    format = options.tools.format
+    calls = writer.rule(_calls_after_tag(writer, options.tools, tools))
+    if format == formats.FORCED_CALLS:
+        return calls
+    bare = isinstance(format, JsonCalls) and format.bare
+    if bare:
+        alternatives.append(f"{GAP} {calls}" if answer else calls)
+    if answer:
+        alternatives.append(f"{writer.until(format.open, text='GAP')} {calls} {GAP}")
+    else:
+        text = TEXT_BUT_NO_OBJECT if bare else TEXT
+        alternatives += [f"{text}?", f"{writer.until(format.open, text)} {calls} {GAP}"]
+    return writer.one_of(alternatives)
+
+
+def _messages(writer: GrammarWriter, options: ParseOptions, body: str, tools: list[Tool]) -> str:
+    def whole_message(channel: str) -> str:
+        header = writer.markup(f"{formats.CHANNEL}{channel}{formats.MESSAGE}")
+        return f"{header} {writer.until(formats.END)} {writer.markup(f'{formats.START}assistant')}"
+
+    final = writer.markup(f"{formats.CHANNEL}final")
+    alternatives = [f"{final} {_json_marker(writer)} {writer.markup(formats.MESSAGE)} {body}"]
+    if options.tools and isinstance(options.tools.format, HarmonyCalls):
+        preamble = "" if options.answer_grammar else f"({whole_message('commentary')})?"
+        alternatives.append(f"{preamble} {_calls_after_tag(writer, options.tools, tools)}")
+    # If thoughts aren't parsed, one would become a part of the answer.
+    may_think = options.thoughts or not options.answer_grammar
+    thought = f"({whole_message('analysis')})?" if may_think else ""
+    return f"{thought} {writer.one_of(alternatives)}"
+
+
+def _calls_after_tag(writer: GrammarWriter, options: ToolOptions, tools: list[Tool]) -> str:
     """All of a turn's calls, less the tag that opens the first."""
     format = options.format
     call = writer.one_of(_call(writer, format, tool) for tool in tools)
@@ -62,11 +187,11 @@ def _harmony_call(writer: GrammarWriter, tool: Tool, schema: Schema) -> str:
     """The template puts the recipient before the channel, and the model often puts it after."""
     recipient = quoted(f" to=functions.{tool.name}")
     channel = writer.markup(f"{formats.CHANNEL}commentary")
-    header = f"({recipient} {channel} | {channel} {recipient}) {json_marker(writer)}"
+    header = f"({recipient} {channel} | {channel} {recipient}) {_json_marker(writer)}"
     return f"{header} {writer.markup(formats.MESSAGE)} {writer.json(schema)}"
 
 
-def json_marker(writer: GrammarWriter) -> str:
+def _json_marker(writer: GrammarWriter) -> str:
     """What a Harmony header may say of a message in JSON."""
     return f'(" " {writer.markup(formats.CONSTRAIN)}? "json")?'
 
