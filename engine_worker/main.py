@@ -8,6 +8,7 @@ import secrets
 import socket
 from collections.abc import Iterator
 
+from engine_worker.backends.grammar import GrammarCompiler
 from engine_worker.backends.stepped.loading import load_stepped_backend
 from engine_worker.backends.vllm.attaching import attach
 from engine_worker.checkpoints.config import ConfigError
@@ -72,7 +73,9 @@ async def _run(source: str, settings: WorkerSettings) -> None:
     with contextlib.ExitStack() as cleanup:
         with _watching_redis(store, trust):
             loaded = await _load(source, settings, cleanup)
-        worker = Worker(id, url, loaded, store, trust, settings)
+        # The sidecar needs this too: vLLM compiles a grammar only once its response has begun.
+        grammars = GrammarCompiler(loaded.card, loaded.tokenizer)
+        worker = Worker(id, url, loaded, grammars.constrain, store, trust, settings)
         app = build_app(worker, settings)
         async with serving(app, listener, max_unsent_bytes=_MAX_UNSENT_BYTES, max_stall_seconds=60):
             log.info("listening", extra={"fields": {"id": id, "url": url}})
@@ -84,7 +87,7 @@ async def _run(source: str, settings: WorkerSettings) -> None:
                     worker.agreement.run(),
                     worker.reporter.keep_links(),
                     worker.reporter.watch_for_gateways(),
-                    claim_fleet(worker.view, worker.member, loaded, settings.fleet),
+                    claim_fleet(worker.view, worker.member, loaded.boot, settings.fleet),
                 ],
                 lambda: worker.drain(settings.drain_timeout),
             )

@@ -11,6 +11,7 @@ from engine_worker.checkpoints.shards import is_mix
 from engine_worker.checkpoints.text_differences import describe_text, differences
 from engine_worker.membership.backend import LoadedBackend
 from engine_worker.membership.member import Member
+from engine_worker.updates.target import BootWeights
 from readiness.changes import Snapshot, updates
 from readiness.records import Intent, Report
 from readiness.refusals import ControlError
@@ -73,16 +74,15 @@ class Agreement:
             )
 
 
-async def claim_fleet(view: FleetView, member: Member, loaded: LoadedBackend, name: str) -> None:
+async def claim_fleet(view: FleetView, member: Member, boot: BootWeights, name: str) -> None:
     """Record this worker's model whenever the fleet has none to keep. Raises if it has another."""
 
     def claim(fleet: Snapshot) -> Intent:
-        stamps = loaded.boot_shard_stamps
-        claimed = updates.claim_fleet(fleet, member.model, loaded.boot_fingerprint, stamps)
+        claimed = updates.claim_fleet(fleet, member.model, boot.fingerprint, boot.shard_stamps)
         replaced = fleet.intent.weights
-        if claimed.weights != replaced and is_mix(stamps, replaced.shard_stamps):
+        if claimed.weights != replaced and is_mix(boot.shard_stamps, replaced.shard_stamps):
             raise Fatal(
-                f"{loaded.boot_folder} is half saved: only some of its shards have changed since "
+                f"{boot.folder} is half saved: only some of its shards have changed since "
                 "the fleet read it; wait for the save to end, or `touch` every shard"
             )
         return claimed

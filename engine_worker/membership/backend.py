@@ -1,9 +1,11 @@
 """The seam between a worker and whatever generates its tokens.
 
-A backend and its worker see each other only through the two protocols here. Both run on the event
-loop. To add a backend, meet `Backend` and give `engine_worker/main.py` a `LoadedBackend`.
+A backend and its worker see each other only through `Backend` and `Membership`. Both run on the
+event loop. To add a backend, extend `Backend` and give `engine_worker/main.py` a `LoadedBackend`.
 """
 
+import asyncio
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AbstractContextManager
@@ -15,15 +17,14 @@ from engine_worker.checkpoints.shards import ShardStamps
 from engine_worker.checkpoints.spec import CheckpointSpec
 from engine_worker.engines.interface import EngineStatus, WeightHolder
 from engine_worker.scheduling.queue import Output, SequenceQueue
-from engine_worker.scheduling.sequence import Sequence
 from engine_worker.scheduling.step import SequenceId
 from engine_worker.updates.checker import UpdateChecker
-from engine_worker.updates.target import Passthrough, PendingCommit
+from engine_worker.updates.target import BootWeights, Passthrough, PendingCommit
 from readiness.records import MemoryState, WeightsId
 from tidegate.protocol.commands import Submit
 from tidegate.protocol.messages import Refusal
 from tidegate.protocol.model import ModelCard, TokenizerFiles
-from tidegate.protocol.sampling import EndReason, GrammarSource
+from tidegate.protocol.sampling import EndReason
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,50 +36,6 @@ class BlockRequest:
     end: int
     generation: int  # of the asker's weights
     layout: str  # of the asker's blocks
-
-
-@dataclass(slots=True)
-class HandoffCounts:
-    outcomes: Counter[str] = field(default_factory=Counter)
-    received_blocks: int = 0
-
-
-class Backend(Protocol):
-    """What a worker needs of its backend."""
-
-    queue: SequenceQueue
-    handoff_counts: HandoffCounts
-    features: tuple[str, ...]  # for its worker's report
-
-    @property
-    def passthrough(self) -> Passthrough | None:
-        """How it takes a broadcast straight into its live weights, if it can."""
-
-    @property
-    def healthy(self) -> bool:
-        """While false, the worker renews no lease and keeps no link."""
-
-    @property
-    def stuck(self) -> bool:
-        """While true, the worker's liveness fails too."""
-
-    async def run(self) -> None:
-        """Generate for the queue's sequences, and commit what is due. Never returns."""
-
-    def wake(self) -> None:
-        """There may be new work, or a new intent to settle."""
-
-    def refusal(self, submit: Submit) -> Refusal | None:
-        """Why it can't honour a request."""
-
-    async def constrain(self, sequences: list[Sequence], grammar: GrammarSource) -> Refusal | None:
-        """Make held sequences follow a grammar, or say why it is unusable."""
-
-    def forget(self, id: SequenceId) -> None:
-        """The worker has ended a sequence. Stop whatever is being done for it."""
-
-    def send_blocks(self, request: BlockRequest) -> AsyncIterator[bytes] | None:
-        """A retained prompt's KV, or None if it doesn't have what is asked for."""
 
 
 class Membership(Protocol):
@@ -137,7 +94,57 @@ class Membership(Protocol):
         """Its memory may no longer be as the last change left it, so that change is due again."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
+class HandoffCounts:
+    outcomes: Counter[str] = field(default_factory=Counter)
+    received_blocks: int = 0
+
+
+class Backend(ABC):
+    """What a worker needs of its backend."""
+
+    features: tuple[str, ...] = ()  # for its worker's report
+    # How it takes a broadcast straight into its live weights, if it can.
+    passthrough: Passthrough | None = None
+
+    def __init__(self, membership: Membership, queue: SequenceQueue) -> None:
+        self.queue = queue
+        self.handoff_counts = HandoffCounts()
+        self._membership = membership
+        self._work = asyncio.Event()
+
+    @property
+    @abstractmethod
+    def stuck(self) -> bool:
+        """While true, the worker's liveness fails."""
+
+    @property
+    def healthy(self) -> bool:
+        """While false, the worker renews no lease and keeps no link."""
+        return not self.stuck
+
+    @abstractmethod
+    async def run(self) -> None:
+        """Generate for the queue's sequences, and commit what is due. Never returns."""
+
+    def wake(self) -> None:
+        """There may be new work, or a new intent to settle."""
+        self._work.set()
+
+    @abstractmethod
+    def forget(self, id: SequenceId) -> None:
+        """The worker has ended a sequence. Stop whatever is being done for it."""
+
+    def refusal(self, submit: Submit) -> Refusal | None:
+        """Why it can't honour a request."""
+        return None
+
+    def send_blocks(self, request: BlockRequest) -> AsyncIterator[bytes] | None:
+        """A retained prompt's KV, or None if it doesn't have what is asked for."""
+        return None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class LoadedBackend:
     """A model that is ready to serve, and how to make the backend that serves it."""
 
@@ -145,12 +152,20 @@ class LoadedBackend:
     tokenizer: TokenizerFiles
     spec: CheckpointSpec
     weight_holder: WeightHolder
-    boot_fingerprint: str
-    boot_folder: Path
-    # Stages the boot weights again. It blocks, and raises WeightsError if their files have changed.
-    stage_boot_weights: Callable[[UpdateChecker], None]
+    boot: BootWeights = None  # type: ignore[assignment]
     make_backend: Callable[[Membership], Backend]
     sleep_obstacle: str | None = None  # why it can't give memory back
     engine_status: Callable[[], EngineStatus] = EngineStatus
-    boot_shard_stamps: ShardStamps = ()
     quantization: str | None = None  # vLLM's name for the method
+    # Until the loaders give `boot`
+    boot_fingerprint: str = ""
+    boot_folder: Path = Path()
+    stage_boot_weights: Callable[[UpdateChecker], None] | None = None
+    boot_shard_stamps: ShardStamps = ()
+
+    def __post_init__(self) -> None:
+        if stage := self.stage_boot_weights:
+            boot = BootWeights(
+                self.boot_fingerprint, stage, self.boot_folder, self.boot_shard_stamps
+            )
+            object.__setattr__(self, "boot", boot)

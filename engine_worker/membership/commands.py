@@ -2,11 +2,14 @@
 
 import logging
 import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from itertools import chain
 
 from engine_worker.membership.backend import Backend
 from engine_worker.membership.links import Link, Links
 from engine_worker.membership.member import Member
+from engine_worker.scheduling.queue import SequenceQueue
 from engine_worker.scheduling.sequence import Sequence
 from engine_worker.scheduling.step import SequenceId
 from tidegate.protocol.commands import Command, End, GiveBack, HandOff, Submit
@@ -20,13 +23,17 @@ log = logging.getLogger("tidegate.link")
 
 _INTERNAL_ERROR = Refusal("invalid", "internal error; the worker's log has the cause")
 
+# Makes held sequences follow a grammar, or says why it is unusable.
+Constrain = Callable[[SequenceQueue, list[Sequence], GrammarSource], Awaitable[Refusal | None]]
 
+
+@dataclass
 class CommandHandler:
-    def __init__(self, member: Member, backend: Backend, links: Links, vocab_size: int) -> None:
-        self._member = member
-        self._backend = backend
-        self._links = links
-        self._vocab_size = vocab_size
+    member: Member
+    backend: Backend
+    links: Links
+    constrain: Constrain
+    vocab_size: int
 
     def handle(self, link: Link, command: Command | Malformed) -> None:
         """Never raises, since the commands after this one in its call belong to other callers."""
@@ -40,60 +47,57 @@ class CommandHandler:
             case Submit():
                 self._submit(link, command)
             case End():
-                self._member.end(_ids(link, command.keys), command.reason)
+                self.member.end(_ids(link, command.keys), command.reason)
             case HandOff():
-                self._member.take_over(_ids(link, command.keys), command.url, command.generation)
-                self._backend.wake()
+                self.member.take_over(_ids(link, command.keys), command.url, command.generation)
+                self.backend.wake()
             case GiveBack():
-                self._member.give_back(link.id, command.choices)
+                self.member.give_back(link.id, command.choices)
             case Malformed():
                 self._fail(link, command)
 
     def _submit(self, link: Link, submit: Submit) -> None:
         flaw = self._flaw(link, submit)
-        if flaw:
-            link.send(SubmitRefused(submit.key, _as_refusal(flaw)))
-            return
-        refusal = self._member.refusal(submit) or self._backend.refusal(submit)
+        refusal = flaw or self.member.refusal(submit) or self.backend.refusal(submit)
         if refusal:
             link.send(SubmitRefused(submit.key, refusal))
             return
-        sequences = self._member.hold(link.id, submit, time.monotonic())
+        sequences = self.member.hold(link.id, submit, time.monotonic())
         grammar = submit.sampling.grammar
         if grammar:
             run_in_background(self._constrain_and_accept(link, submit, sequences, grammar))
         else:
             self._accept(link, submit, sequences)
 
-    def _flaw(self, link: Link, submit: Submit) -> str | None:
+    def _flaw(self, link: Link, submit: Submit) -> Refusal | None:
         """What no gateway should send. Left alone, it could break the device for good."""
         ids = set(_ids(link, [choice.key for choice in submit.choices]))
-        if len(ids) < len(submit.choices) or any(id in self._member.queue.sequences for id in ids):
-            return "a choice's key is taken"
+        if len(ids) < len(submit.choices) or any(id in self.member.queue.sequences for id in ids):
+            return _malformed("a choice's key is taken")
         prompts = []
         for prompt in submit.prompts:
             if isinstance(prompt, UnreadPrompt):
-                prompt.vocab_size = self._vocab_size  # it is checked when it is read
+                prompt.vocab_size = self.vocab_size  # it is checked when it is read
             else:
                 prompts.append(prompt)
         biased = [token for token, _ in submit.sampling.logit_bias]
         outputs = (choice.output for choice in submit.choices)
         for tokens in chain(prompts, outputs, [biased, submit.sampling.logprob_token_ids]):
-            if tokens and (min(tokens) < 0 or max(tokens) >= self._vocab_size):
-                return f"a token is outside the vocabulary of {self._vocab_size}"
+            if tokens and (min(tokens) < 0 or max(tokens) >= self.vocab_size):
+                return _malformed(f"a token is outside the vocabulary of {self.vocab_size}")
         return None
 
     async def _constrain_and_accept(
         self, link: Link, submit: Submit, sequences: list[Sequence], grammar: GrammarSource
     ) -> None:
         try:
-            refusal = await self._backend.constrain(sequences, grammar)
+            refusal = await self.constrain(self.member.queue, sequences, grammar)
             # A pause may have begun while the grammar was being compiled.
-            refusal = refusal or self._member.refusal(submit, already_held=len(sequences))
+            refusal = refusal or self.member.refusal(submit, already_held=len(sequences))
             if refusal:
                 link.send(SubmitRefused(submit.key, refusal))
                 for sequence in sequences:
-                    self._member.queue.finish(sequence.id)
+                    self.member.queue.finish(sequence.id)
             else:
                 self._accept(link, submit, sequences)
         except Exception:
@@ -101,21 +105,21 @@ class CommandHandler:
 
     def _accept(self, link: Link, submit: Submit, sequences: list[Sequence]) -> None:
         if submit.handoff != "take":  # those wait for a HandOff
-            self._member.admit(sequences, moved=submit.continuation and not submit.handoff)
-            self._backend.wake()
+            self.member.admit(sequences, moved=submit.continuation and not submit.handoff)
+            self.backend.wake()
         link.send(Accepted(submit.key))
         if submit.prefix_hashes:
-            for other in self._links:
+            for other in self.links:
                 if other is not link:
                     other.send(PrefixesSeen(submit.prefix_hashes))
 
     def _fail(self, link: Link, command: Malformed) -> None:
         log.warning("a command is malformed", extra={"fields": {"cause": command.cause}})
         for key in command.keys:
-            if (link.id, key) in self._member.queue.sequences:
-                self._member.end([(link.id, key)], "error")
+            if (link.id, key) in self.member.queue.sequences:
+                self.member.end([(link.id, key)], "error")
             else:
-                link.send(SubmitRefused(key, _as_refusal(command.cause)))
+                link.send(SubmitRefused(key, _malformed(command.cause)))
 
     def _give_up(self, link: Link, command: Command | Malformed) -> None:
         """After an exception, answer the command's request and free what it holds."""
@@ -129,7 +133,7 @@ class CommandHandler:
             keys = command.keys
         for id in _ids(link, keys):
             try:
-                self._member.end([id], "error")
+                self.member.end([id], "error")
             except Exception:  # ending a sequence may be the very thing that raises
                 link.send(Ended(id[1], "error"))
 
@@ -138,5 +142,5 @@ def _ids(link: Link, keys: list[int]) -> list[SequenceId]:
     return [(link.id, key) for key in keys]
 
 
-def _as_refusal(flaw: str) -> Refusal:
+def _malformed(flaw: str) -> Refusal:
     return Refusal("invalid", f"the gateway's command is malformed: {flaw}")

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from engine_worker.membership.agreement import Agreement
 from engine_worker.membership.backend import Backend
@@ -22,40 +22,34 @@ log = logging.getLogger("tidegate.worker")
 _GATHER_SECONDS = 0.025
 
 
+@dataclass
 class Reporter:
-    def __init__(
-        self,
-        identity: Report,
-        member: Member,
-        updater: Updater,
-        backend: Backend,
-        links: Links,
-        view: FleetView,
-        agreement: Agreement,
-    ) -> None:
-        self._identity = replace(identity, features=identity.features + backend.features)
-        self._member = member
-        self._updater = updater
-        self._backend = backend
-        self._links = links
-        self._view = view
-        self._agreement = agreement
-        self._withheld: Report | None = None
-        self._announced: Report | None = None
-        self._left = False
-        self._last_content = identity
-        self._serial = 0
-        # Until Redis says otherwise, there may be gateways that can't reach us.
-        self._gateways_lack_us = True
-        self._saw_wrong_key = False
+    identity: Report
+    member: Member
+    updater: Updater
+    backend: Backend
+    links: Links
+    view: FleetView
+    agreement: Agreement
+
+    _withheld: Report | None = None
+    _announced: Report | None = None
+    _left: bool = False
+    _last_content: Report | None = None
+    _serial: int = 0
+    # Until Redis says otherwise, there may be gateways that can't reach us.
+    _gateways_lack_us: bool = True
+    _saw_wrong_key: bool = False
+    _sent_room: int | None = None
+    _room_is_due: bool = False
 
     def report(self) -> Report:
-        content = self._updater.add_to(self._withheld or self._member.report(self._identity))
-        content = self._agreement.add_to(content)
-        content = replace(content, cut_off=self._view.redis_error is not None)
+        content = self.updater.add_to(self._withheld or self.member.report(self.identity))
+        content = self.agreement.add_to(content)
+        content = replace(content, cut_off=self.view.redis_error is not None)
         if self._left:
             content = replace(content, state="draining")
-        elif content.state == "serving" and self._gateways_lack_us and not self._links:
+        elif content.state == "serving" and self._gateways_lack_us and not self.links:
             content = replace(content, state="stale", unreachable=True, error=self._why_no_link())
         if content != self._last_content:
             self._last_content = content
@@ -64,28 +58,28 @@ class Reporter:
 
     def report_for_lease(self) -> Report | None:
         """None lets the lease lapse."""
-        if not self._agreement.checked:
+        if not self.agreement.checked:
             return None
-        fleet_has_our_model = self._member.intent.model in (None, self._member.model)
-        if self._backend.healthy and fleet_has_our_model and not self._left:
+        fleet_has_our_model = self.member.intent.model in (None, self.member.model)
+        if self.backend.healthy and fleet_has_our_model and not self._left:
             return self.report()
         return None
 
     def heartbeat(self) -> Heartbeat:
-        return Heartbeat(self.report(), len(self._member.queue.sequences))
+        return Heartbeat(self.report(), len(self.member.queue.sequences))
 
     def announce(self) -> None:
         """If the report has changed, send it now rather than with the next heartbeat."""
         heartbeat = self.heartbeat()
         if heartbeat.report != self._announced:
             self._announced = heartbeat.report
-            self._links.broadcast(heartbeat)
-            self._view.wake()
+            self.links.broadcast(heartbeat)
+            self.view.wake()
 
     @contextlib.contextmanager
     def withholding(self) -> Iterator[None]:
         """Inside the block, the member is reported as it was on entry."""
-        self._withheld = self._member.report(self._identity)
+        self._withheld = self.member.report(self.identity)
         try:
             yield
         finally:
@@ -99,27 +93,27 @@ class Reporter:
     async def keep_links(self) -> None:
         """Send heartbeats and drop silent gateways. This needs no Redis, so streams outlast it."""
         while True:
-            await asyncio.sleep(self._view.heartbeat)
-            self._links.close_silent(HEARTBEATS_PER_LEASE if self._backend.healthy else 0)
-            self._links.broadcast(self.heartbeat())
+            await asyncio.sleep(self.view.heartbeat)
+            self.links.close_silent(HEARTBEATS_PER_LEASE if self.backend.healthy else 0)
+            self.links.broadcast(self.heartbeat())
 
     # A worker that no gateway can reach serves nobody, and must not pass for ready.
 
     async def watch_for_gateways(self) -> None:
         heartbeats_unreached = 0
         while True:
-            if self._links:
+            if self.links:
                 self._gateways_lack_us = False
                 self._saw_wrong_key = False
             else:
                 with contextlib.suppress(*REDIS_ERRORS):
-                    self._gateways_lack_us = await self._view.store.count_gateways() > 0
+                    self._gateways_lack_us = await self.view.store.count_gateways() > 0
                 self.announce()
-            unreached = self._gateways_lack_us and not self._links and self._view.redis_up
+            unreached = self._gateways_lack_us and not self.links and self.view.redis_up
             heartbeats_unreached = heartbeats_unreached + 1 if unreached else 0
             if heartbeats_unreached == HEARTBEATS_PER_LEASE:
                 log.warning("unreachable", extra={"fields": {"cause": self._why_no_link()}})
-            await asyncio.sleep(self._view.heartbeat)
+            await asyncio.sleep(self.view.heartbeat)
 
     def note_wrong_key(self) -> None:
         self._saw_wrong_key = True
@@ -127,29 +121,20 @@ class Reporter:
     def _why_no_link(self) -> str:
         if self._saw_wrong_key:
             return "no gateway has a link to it, and callers show another --worker-key"
-        return f"no gateway has a link to it at {self._identity.url}; see --advertise"
+        return f"no gateway has a link to it at {self.identity.url}; see --advertise"
 
+    # Gateways hear of free slots and of a backlog, so that work goes where there is room.
 
-class RoomReporter:
-    """Tells gateways of free slots and of a backlog, so that work goes where there is room."""
+    def room_may_have_changed(self) -> None:
+        if not self._room_is_due:
+            self._room_is_due = True
+            asyncio.get_running_loop().call_later(_GATHER_SECONDS, self._send_room_if_changed)
 
-    def __init__(self, member: Member, links: Links) -> None:
-        self._member = member
-        self._links = links
-        self._sent: int | None = None
-        self._is_due = False
+    def send_room(self) -> None:
+        self._sent_room = self.member.room
+        self.links.broadcast(Room(self._sent_room))
 
-    def note_change(self) -> None:
-        """Call it whenever the room may have changed."""
-        if not self._is_due:
-            self._is_due = True
-            asyncio.get_running_loop().call_later(_GATHER_SECONDS, self._send_if_changed)
-
-    def send(self) -> None:
-        self._sent = self._member.room
-        self._links.broadcast(Room(self._sent))
-
-    def _send_if_changed(self) -> None:
-        self._is_due = False
-        if self._member.room != self._sent:
-            self.send()
+    def _send_room_if_changed(self) -> None:
+        self._room_is_due = False
+        if self.member.room != self._sent_room:
+            self.send_room()

@@ -75,7 +75,7 @@ class _OpenLink:
             link = worker.links.open(id, connection)
             link.send(NewIntent(worker.member.intent))
             link.send(worker.reporter.heartbeat())
-            worker.room.send()
+            worker.reporter.send_room()
             worker.reporter.announce()
             await link.closed.wait()
 
@@ -139,7 +139,7 @@ def _gateway_routes(worker: Worker, settings: WorkerSettings) -> list[Route]:
         return json_response(worker.boot_config)
 
     async def stats(request: Request) -> Response:
-        queue = worker.queue
+        queue = worker.member.queue
         counts = {
             "pid": os.getpid(),
             "running": len(queue.running),

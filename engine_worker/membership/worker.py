@@ -4,23 +4,21 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import cast
 
 from engine_worker.checkpoints.config import read_raw_config
 from engine_worker.membership.agreement import Agreement
 from engine_worker.membership.backend import LoadedBackend
-from engine_worker.membership.commands import CommandHandler
+from engine_worker.membership.commands import CommandHandler, Constrain
 from engine_worker.membership.links import Link, Links
 from engine_worker.membership.member import Member
 from engine_worker.membership.metrics import WorkerMetrics
-from engine_worker.membership.reports import Reporter, RoomReporter
+from engine_worker.membership.reports import Reporter
 from engine_worker.scheduling.queue import Output
 from engine_worker.scheduling.sequence import Sequence
-from engine_worker.scheduling.step import SequenceId
 from engine_worker.updates.groups import BroadcastGroups
-from engine_worker.updates.target import BootWeights, PendingCommit, UpdateTarget
+from engine_worker.updates.target import UpdateTarget
 from engine_worker.updates.updater import Updater
 from readiness.records import Intent, MemoryState, Model, Report, Role, WeightsId
 from readiness.store import REDIS_ERRORS, Store
@@ -40,6 +38,7 @@ class Worker:
         id: str,
         url: str,
         loaded: LoadedBackend,
+        constrain: Constrain,
         store: Store,
         trust: Trust,
         settings: WorkerSettings,
@@ -47,54 +46,53 @@ class Worker:
         card = loaded.card
         self.id = id
         self.loaded = loaded
-        self.boot_config = read_raw_config(loaded.boot_folder)
+        self.boot_config = read_raw_config(loaded.boot.folder)
         self.view = FleetView(store, trust, listener=self)
-        self.backend = loaded.make_backend(self)
-        self.queue = self.backend.queue
+        backend = self.backend = loaded.make_backend(self)
         self.member = Member(
-            self.queue,
+            backend.queue,
             Model(card.name, card.digest),
-            loaded.boot_fingerprint,
+            loaded.boot.fingerprint,
             settings.max_waiting,
             on_end=self._on_end,
             sleep_obstacle=loaded.sleep_obstacle,
         )
         self.links = Links(on_close=self._on_link_closed)
-        self.room = RoomReporter(self.member, self.links)
-        self.commands = CommandHandler(self.member, self.backend, self.links, card.vocab_size)
-        self.metrics = WorkerMetrics(id, loaded, self.backend, settings.engine)
+        self.commands = CommandHandler(self.member, backend, self.links, constrain, card.vocab_size)
+        self.metrics = WorkerMetrics(id, loaded, backend, settings.engine)
 
-        passthrough = self.backend.passthrough
+        passthrough = backend.passthrough
         device = loaded.weight_holder.device if settings.device == "auto" else settings.device
-        boot = BootWeights(
-            loaded.boot_fingerprint,
-            loaded.stage_boot_weights,
-            loaded.boot_folder,
-            loaded.boot_shard_stamps,
-        )
         target = UpdateTarget(
-            id, self.member, loaded.weight_holder, loaded.spec, passthrough, settings, boot
+            id, self.member, loaded.weight_holder, loaded.spec, passthrough, settings, loaded.boot
         )
-        self.updater = Updater(
-            target,
-            BroadcastGroups(id, device, passthrough, on_change=self.wake_and_announce),
-            self.view,
-            on_change=self.wake_and_announce,
-        )
-        role = cast(Role, settings.role)
-        identity = Report(id, url, role, vllm_ranks=passthrough.ranks if passthrough else 0)
+        groups = BroadcastGroups(id, device, passthrough, on_change=self._wake_and_announce)
+        self.updater = Updater(target, groups, self.view, on_change=self._wake_and_announce)
+
+        ranks = passthrough.ranks if passthrough else 0
+        identity = Report(id, url, cast(Role, settings.role), vllm_ranks=ranks)
+        identity = replace(identity, features=identity.features + backend.features)
         self.agreement = Agreement(id, loaded, self.view, settings)
         self.reporter = Reporter(
-            identity, self.member, self.updater, self.backend, self.links, self.view, self.agreement
+            identity, self.member, self.updater, backend, self.links, self.view, self.agreement
         )
         self._last_settled = (0, False, False)
 
+        # What the backend may ask, where one piece has the whole answer.
+        self.end = self.member.end
+        self.doubt_memory = self.member.memory.doubt
+        self.take_due_commit = self.updater.take_due_commit
+        self.committed = self.updater.committed
+        self.lost_weights = self.updater.lost_weights
+        self.withholding_report = self.reporter.withholding
+        self.health_changed = self.view.wake
+
     async def drain(self, timeout: float) -> None:
         """Leave routing, finish what can be finished in time, and hand the rest back."""
-        sequences = self.queue.sequences
+        sequences = self.member.queue.sequences
         log.info("draining", extra={"fields": {"choices": len(sequences)}})
         self.member.states.handle("exit")
-        self.wake_and_announce()
+        self._wake_and_announce()
         deadline = time.monotonic() + timeout
         await self.view.refresh()
         while sequences and time.monotonic() < deadline:
@@ -107,7 +105,7 @@ class Worker:
         with contextlib.suppress(*REDIS_ERRORS):
             await self.view.store.leave(self.id)
 
-    def wake_and_announce(self) -> None:
+    def _wake_and_announce(self) -> None:
         self.backend.wake()
         self.reporter.announce()
 
@@ -129,7 +127,7 @@ class Worker:
         self.backend.wake()
 
     def on_read(self) -> None:
-        self.room.send()  # a gateway's own count of it drifts
+        self.reporter.send_room()  # a gateway's own count of it drifts
         self.updater.on_read()
         if self.member.note_snapshot(self.reporter.report(), self.view.snapshot, self.view.trusted):
             self.backend.wake()
@@ -158,34 +156,16 @@ class Worker:
 
     def settle(self) -> None:
         self.member.settle(can_report=self.view.redis_up)
-        self.room.note_change()
+        self.reporter.room_may_have_changed()
         # This runs before every step, and building a report only to compare it would show.
         settled = (self.member.applied, self.member.frozen, self.member.may_sample)
         if settled != self._last_settled:
             self._last_settled = settled
             self.reporter.announce()
 
-    def withholding_report(self) -> contextlib.AbstractContextManager[None]:
-        return self.reporter.withholding()
-
-    def health_changed(self) -> None:
-        self.view.wake()
-
     def emit(self, weights: WeightsId, outputs: list[Output]) -> None:
         self.links.send_step(weights, outputs)
         self.metrics.stepped(outputs, time.monotonic())
-
-    def end(self, ids: Iterable[SequenceId], reason: EndReason) -> None:
-        self.member.end(ids, reason)
-
-    def take_due_commit(self) -> PendingCommit | None:
-        return self.updater.take_due_commit()
-
-    def committed(self, pending: PendingCommit) -> None:
-        self.updater.committed(pending)
-
-    def lost_weights(self, cause: str) -> None:
-        self.updater.lost_weights(cause)
 
     def take_due_memory(self) -> MemoryState | None:
         return self.member.take_due_memory(staging_in_use=self.updater.has_job)
@@ -201,9 +181,6 @@ class Worker:
         self.updater.on_intent()
         self.reporter.announce()
 
-    def doubt_memory(self, cause: str) -> None:
-        self.member.memory.doubt(cause)
-
     # Endings
 
     def _on_end(self, sequence: Sequence, reason: EndReason, stage: str) -> None:
@@ -216,4 +193,4 @@ class Worker:
             link.send(Ended(key, reason))
 
     def _on_link_closed(self, link: Link) -> None:
-        self.member.end([id for id in self.queue.sequences if id[0] == link.id], "abort")
+        self.member.end([id for id in self.member.queue.sequences if id[0] == link.id], "abort")

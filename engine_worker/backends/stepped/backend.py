@@ -15,20 +15,15 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from engine_worker.backends.grammar import GrammarCompiler
 from engine_worker.backends.stepped.handoff import HandoffPuller, HandoffSender
 from engine_worker.backends.stepped.steps import StepFailed, Steps, Suspects
 from engine_worker.engines.interface import Engine
-from engine_worker.membership.backend import BlockRequest, Membership
-from engine_worker.scheduling.queue import SequenceQueue
+from engine_worker.membership.backend import Backend, BlockRequest, Membership
 from engine_worker.scheduling.scheduler import Scheduler
-from engine_worker.scheduling.sequence import Sequence
 from engine_worker.scheduling.step import Chunk, SequenceId
 from engine_worker.updates.job import describe
 from readiness.records import MemoryState
-from tidegate.protocol.commands import Submit
-from tidegate.protocol.messages import Refusal
-from tidegate.protocol.sampling import LOGPROB_TOKEN_IDS, GrammarSource
+from tidegate.protocol.sampling import LOGPROB_TOKEN_IDS
 from tidegate.runtime.worker_settings import WorkerSettings
 
 log = logging.getLogger("tidegate.worker")
@@ -36,9 +31,8 @@ log = logging.getLogger("tidegate.worker")
 T = TypeVar("T")
 
 
-class SteppedBackend:
-    passthrough = None
-    features: tuple[str, ...] = (LOGPROB_TOKEN_IDS,)
+class SteppedBackend(Backend):
+    features = (LOGPROB_TOKEN_IDS,)
 
     def __init__(
         self,
@@ -47,17 +41,14 @@ class SteppedBackend:
         engine: Engine,
         thread: ThreadPoolExecutor,
         scheduler: Scheduler,
-        grammars: GrammarCompiler,
         settings: WorkerSettings,
+        grammars: object = None,  # until the loader leaves it out
     ) -> None:
-        self.queue: SequenceQueue = scheduler
+        super().__init__(membership, scheduler)
         self._scheduler = scheduler
-        self._membership = membership
         self._engine = engine
         self._thread = thread
-        self._grammars = grammars
         self._step_timeout = settings.step_timeout
-        self._work = asyncio.Event()
         self._steps = Steps(engine)
         self._suspects = Suspects()
         self._busy_since: float | None = None
@@ -66,24 +57,11 @@ class SteppedBackend:
         self.handoff_counts = self._puller.counts
 
     @property
-    def healthy(self) -> bool:
-        return not self.stuck
-
-    @property
     def stuck(self) -> bool:
         return self._busy_for() > self._step_timeout
 
     async def run(self) -> None:
         await asyncio.gather(self._loop(), self._sender.expire(), self._exit_when_hung())
-
-    def wake(self) -> None:
-        self._work.set()
-
-    def refusal(self, submit: Submit) -> None:
-        return None
-
-    async def constrain(self, sequences: list[Sequence], grammar: GrammarSource) -> Refusal | None:
-        return await self._grammars.constrain(self._scheduler, sequences, grammar)
 
     def forget(self, id: SequenceId) -> None:
         self._puller.cancel(id)

@@ -5,7 +5,6 @@ import contextlib
 import time
 from collections.abc import AsyncIterator
 
-from engine_worker.backends.grammar import GrammarCompiler
 from engine_worker.backends.vllm.controls import Controls
 from engine_worker.backends.vllm.health import Health
 from engine_worker.backends.vllm.server import Server, ask_server
@@ -15,48 +14,46 @@ from engine_worker.backends.vllm.transfer import Transfer
 from engine_worker.backends.vllm.upstream import Upstream, UpstreamError
 from engine_worker.backends.vllm.weights import LiveWeights, tag_of
 from engine_worker.engines.interface import StartupError
-from engine_worker.membership.backend import BlockRequest, HandoffCounts, Membership
+from engine_worker.membership.backend import Backend, Membership
 from engine_worker.scheduling.queue import SequenceQueue
-from engine_worker.scheduling.sequence import Sequence
 from engine_worker.scheduling.step import SequenceId
 from readiness.records import MemoryState
 from readiness.view import HEARTBEATS_PER_LEASE
 from tidegate.protocol.commands import Submit
 from tidegate.protocol.messages import Refusal
-from tidegate.protocol.sampling import GrammarSource
 from tidegate.runtime.lifetime import Fatal
 from tidegate.runtime.worker_settings import WorkerSettings
 
 
-class VllmBackend:
-    features: tuple[str, ...] = ()
+class VllmBackend(Backend):
+    passthrough: Transfer
 
     def __init__(
         self,
         membership: Membership,
         *,
         upstream: Upstream,
-        scheduler: SequenceQueue,
+        queue: SequenceQueue | None = None,
+        scheduler: SequenceQueue | None = None,  # until the loader says `queue`
         spool: Spool,
         server: Server,
         end_tokens: list[int],
-        grammars: GrammarCompiler,
+        grammars: object = None,  # until the loader leaves it out
         boot_fingerprint: str,
         settings: WorkerSettings,
     ) -> None:
-        self.queue = scheduler
-        self.handoff_counts = HandoffCounts()
+        queue = queue or scheduler
+        assert queue
+        super().__init__(membership, queue)
         self.passthrough = Transfer(upstream, spool, server.ranks, self._giving_up_weights)
-        self._membership = membership
         self._upstream = upstream
         self._server = server
         self._abilities = server.abilities()
-        self._grammars = grammars
         self._health = Health(upstream, settings.step_timeout)
-        self._controls = Controls(upstream, self._health, scheduler.cache_epoch)
+        self._controls = Controls(upstream, self._health, queue.cache_epoch)
         self._streams = Streams(
             upstream,
-            scheduler,
+            queue,
             tag=tag_of(0, boot_fingerprint),
             end_tokens=end_tokens,
             on_outputs=membership.emit,
@@ -66,7 +63,6 @@ class VllmBackend:
         self._weights = LiveWeights(
             membership, self._controls, self._streams, spool, self.passthrough
         )
-        self._work = asyncio.Event()
         self._turn = asyncio.Lock()  # held by whoever is changing vLLM's state
         self._heartbeat_seconds = settings.lease / HEARTBEATS_PER_LEASE
         self._checked_at = 0.0
@@ -92,23 +88,13 @@ class VllmBackend:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._work.wait(), self._heartbeat_seconds)
 
-    def wake(self) -> None:
-        self._work.set()
-
     def refusal(self, submit: Submit) -> Refusal | None:
         if not self.healthy:
             return Refusal("unavailable", "vLLM can't generate")
         return self._abilities.refusal(submit)
 
-    async def constrain(self, sequences: list[Sequence], grammar: GrammarSource) -> Refusal | None:
-        """vLLM compiles the grammar for itself, but only once the response has begun."""
-        return await self._grammars.constrain(self.queue, sequences, grammar)
-
     def forget(self, id: SequenceId) -> None:
         self._streams.close(id)
-
-    def send_blocks(self, request: BlockRequest) -> None:
-        """vLLM's KV is out of reach."""
 
     async def _align(self) -> None:
         # A transfer occupies vLLM's engine, which would answer nothing else until it ends.

@@ -54,7 +54,6 @@ def test_an_engine_keeps_no_state_past_a_preemption_or_an_end(overlaps, caplog):
             engine=engine,
             thread=thread,
             scheduler=scheduler,
-            grammars=None,
             settings=WorkerSettings(),
         )
         loop = asyncio.create_task(backend.run())
