@@ -1,11 +1,10 @@
-"""The card that a worker shows for its model, whichever backend runs it, and the card's digest.
+"""The digest on a model's card, which the fleet stores.
 
 A worker whose digest differs from the fleet's exits, so what goes in must never change. Each config
 therefore enters in a fixed form, and not always as transformers reads it.
 """
 
 import contextlib
-from dataclasses import dataclass
 from typing import Any
 
 import orjson
@@ -19,9 +18,6 @@ from engine_worker.checkpoints.config import (
     parse_config,
     stated_rope,
 )
-from engine_worker.checkpoints.tokenizer import TextSettings
-from tidegate.protocol.model import LogprobsMode, ModelCard
-from tidegate.runtime.worker_settings import WorkerSettings
 
 # In the order in which they are hashed. A new field of `ModelConfig` stays out of the digest.
 _NATIVE_KEYS = (
@@ -58,41 +54,6 @@ _LEFT_OUT = {
     "transformers_version",
     "use_cache",
 }
-
-
-@dataclass(frozen=True, slots=True)
-class EngineFacts:
-    """What the engine decides of the card."""
-
-    max_model_len: int
-    vocab_size: int
-    dtype: str
-    device: str
-    logprobs_mode: LogprobsMode
-    max_num_seqs: int
-    vllm_backend: str | None = None
-
-
-def make_card(
-    source: str,
-    for_digest: orjson.Fragment,
-    text: TextSettings,
-    facts: EngineFacts,
-    settings: WorkerSettings,
-) -> ModelCard:
-    return ModelCard(
-        name=settings.served_model_name or source,
-        digest=model_digest(for_digest, text.files.tokenizer_json, settings.engine),
-        max_model_len=facts.max_model_len,
-        vocab_size=facts.vocab_size,
-        dtype=facts.dtype,
-        device=facts.device,
-        logprobs_mode=facts.logprobs_mode,
-        eos_token_ids=text.eos_token_ids,
-        sampling_defaults=text.sampling_defaults,
-        capacity=facts.max_num_seqs + settings.max_waiting,
-        vllm_backend=facts.vllm_backend,
-    )
 
 
 def model_digest(config: orjson.Fragment, tokenizer_json: str, engine: str) -> str:

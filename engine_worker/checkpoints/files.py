@@ -10,10 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from engine_worker.checkpoints.access import explaining_denials
-from engine_worker.checkpoints.adapters import ADAPTER_CONFIG, is_adapter, not_a_model
 from engine_worker.checkpoints.experts import Shapes, arrange_experts
 from engine_worker.checkpoints.identity import unchanged
-from engine_worker.checkpoints.json_files import parse_json
+from engine_worker.checkpoints.json_files import ConfigError, parse_json, read_json
 from engine_worker.checkpoints.naming import USUAL_NAMING, Naming
 from engine_worker.checkpoints.spec import CheckpointSpec
 from engine_worker.checkpoints.stored import StoredTensor, tensors_in
@@ -24,8 +23,10 @@ log = logging.getLogger("tidegate.worker")
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-CONFIG_FILES = ["config.json", ADAPTER_CONFIG]
+_ADAPTER_CONFIG = "adapter_config.json"
+CONFIG_FILES = ["config.json", _ADAPTER_CONFIG]
 TENSOR_FILES = ["model*.safetensors", _INDEX]  # and whichever shards the index names
+_LONGEST_NAME = 200
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -41,9 +42,28 @@ def locate(
     else:
         folder = Path(source).expanduser()
     # Before its tensors are downloaded, only a model's config tells it from an adapter.
-    if is_adapter(folder) and (_INDEX in files or not (folder / "config.json").exists()):
-        raise not_a_model(source, folder / ADAPTER_CONFIG)
+    if _is_adapter(folder) and (_INDEX in files or not (folder / "config.json").exists()):
+        raise _not_a_model(source, folder / _ADAPTER_CONFIG)
     return folder
+
+
+def _is_adapter(folder: Path) -> bool:
+    """A merged model may have been saved beside its adapter."""
+    tensor_files = (path.name for path in folder.glob("*.safetensors"))
+    has_model = any(not name.startswith("adapter_model") for name in tensor_files)
+    return not has_model and any(folder.glob(_ADAPTER_CONFIG))
+
+
+def _not_a_model(source: str, adapter_config: Path) -> WeightsError:
+    base = None
+    with contextlib.suppress(ConfigError):
+        base = read_json(adapter_config).get("base_model_name_or_path")
+    of_base = f" for {str(base)[:_LONGEST_NAME]!r}" if base else ""
+    return WeightsError(
+        f"{source!r} is a PEFT adapter{of_base}, not a whole model; merge it with "
+        "`peft.AutoPeftModelForCausalLM.from_pretrained(ADAPTER).merge_and_unload()"
+        ".save_pretrained(FOLDER)`, save the tokenizer there too, and give that folder"
+    )
 
 
 def _download(model_id: str, files: list[str], revision: str | None, *, current: bool) -> Path:
@@ -99,8 +119,8 @@ def fetch_checkpoint(source: str, root: Path | None, revision: str | None = None
     with explaining_denials():
         if not folder.is_dir():
             raise WeightsError(f"{source!r} is not a folder under --weights-root")
-    if is_adapter(folder):
-        raise not_a_model(source, _confined(folder / ADAPTER_CONFIG, root))
+    if _is_adapter(folder):
+        raise _not_a_model(source, _confined(folder / _ADAPTER_CONFIG, root))
     return folder
 
 

@@ -19,6 +19,10 @@ def is_never_used(name: str) -> bool:
     return is_derived(name) or name.startswith(_TRAINING_HEADS)
 
 
+def is_adapter_tensor(name: str) -> bool:
+    return name.startswith("base_model.model.") or ".lora_" in name
+
+
 @dataclass(frozen=True, slots=True)
 class Naming:
     """The defaults are right for a model that holds its tensors under the names that it saves."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from engine_worker.backends.grammar import GrammarCompiler
-from engine_worker.backends.model_card import EngineFacts, make_card
+from engine_worker.backends.model_card import model_digest
 from engine_worker.backends.stepped.architecture import Architecture, read_architecture
 from engine_worker.backends.stepped.backend import SteppedBackend
 from engine_worker.checkpoints.config import ModelConfig
@@ -27,12 +27,7 @@ from engine_worker.checkpoints.shards import ShardStamps, stamp_shards
 from engine_worker.checkpoints.spec import CheckpointSpec
 from engine_worker.checkpoints.tensor import IncomingTensor, WeightsError
 from engine_worker.checkpoints.tokenizer import TEXT_FILES, TextSettings, read_text_settings
-from engine_worker.engines.interface import (
-    Context,
-    Engine,
-    EngineOptions,
-    StartupError,
-)
+from engine_worker.engines.interface import Context, Engine, EngineOptions, StartupError
 from engine_worker.engines.simulated import SimulatedEngine, boot_tensor
 from engine_worker.membership.backend import LoadedBackend
 from engine_worker.scheduling.scheduler import Scheduler
@@ -126,15 +121,18 @@ def load_engine(source: str, settings: WorkerSettings) -> LoadedEngine:
         if checker.seal(partial=simulated) != fingerprint:
             raise WeightsError(f"{folder} has changed since the worker started")
 
-    facts = EngineFacts(
+    card = ModelCard(
+        name=settings.served_model_name or source,
+        digest=model_digest(architecture.for_digest, text.files.tokenizer_json, settings.engine),
         max_model_len=_context_that_fits(options.max_model_len, blocks),
         vocab_size=architecture.for_engine.vocab_size,
         dtype=engine.dtype,
         device=engine.device,
         logprobs_mode=options.logprobs_mode,
-        max_num_seqs=settings.max_num_seqs,
+        eos_token_ids=text.eos_token_ids,
+        sampling_defaults=text.sampling_defaults,
+        capacity=settings.max_num_seqs + settings.max_waiting,
     )
-    card = make_card(source, architecture.for_digest, text, facts, settings)
     fields = {
         "device": engine.device,
         "dtype": engine.dtype,

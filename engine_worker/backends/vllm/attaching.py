@@ -21,7 +21,7 @@ from typing import get_args
 import xxhash
 
 from engine_worker.backends.grammar import GrammarCompiler
-from engine_worker.backends.model_card import EngineFacts, make_card, sidecar_form
+from engine_worker.backends.model_card import model_digest, sidecar_form
 from engine_worker.backends.vllm.backend import VllmBackend
 from engine_worker.backends.vllm.server import Server, ask_server
 from engine_worker.backends.vllm.spool import Files, Spool, index_checkpoint
@@ -53,7 +53,7 @@ from engine_worker.scheduling.queue import SequenceQueue
 from engine_worker.scheduling.step import BLOCK_SIZE
 from engine_worker.updates.checker import UpdateChecker
 from engine_worker.updates.copying import stage_in_any_order
-from tidegate.protocol.model import LogprobsMode
+from tidegate.protocol.model import LogprobsMode, ModelCard
 from tidegate.runtime.lifetime import exit_process
 from tidegate.runtime.threads import in_thread
 from tidegate.runtime.worker_settings import WorkerSettings
@@ -87,9 +87,9 @@ async def attach(
         shard_stamps = await in_thread(lambda: stamp_shards(folder))
     server = await _wait_for_server(upstream)
 
-    facts = _engine_facts(server, text.vocab_size or text.tokenizer.get_vocab_size(), settings)
-    card = make_card(source, for_digest, text, facts, settings)
-    spool = Spool(_spool_folder(settings, cleanup), boot, spec.shapes, facts.dtype)
+    digest = model_digest(for_digest, text.files.tokenizer_json, settings.engine)
+    card = _card(source, digest, server, text, settings)
+    spool = Spool(_spool_folder(settings, cleanup), boot, spec.shapes, card.dtype)
     fields = {"model": server.model["root"], "ranks": server.ranks}
     log.info("attached to vLLM", extra={"fields": fields})
     return LoadedBackend(
@@ -107,7 +107,7 @@ async def attach(
         make_backend=functools.partial(
             VllmBackend,
             upstream=upstream,
-            scheduler=_queue(server, facts),
+            scheduler=_queue(server, card),
             spool=spool,
             server=server,
             end_tokens=card.eos_token_ids,
@@ -161,32 +161,37 @@ async def _wait_for_server(upstream: Upstream) -> Server:
         await asyncio.sleep(_RETRY_SECONDS)
 
 
-def _engine_facts(server: Server, vocab_size: int, settings: WorkerSettings) -> EngineFacts:
+def _card(
+    source: str, digest: str, server: Server, text: TextSettings, settings: WorkerSettings
+) -> ModelCard:
     config = server.config
     logprobs_mode = config["model_config"]["logprobs_mode"]
     if logprobs_mode not in get_args(LogprobsMode):
         raise StartupError(f"vLLM's --logprobs-mode {logprobs_mode} gives no logprobs")
     context = server.model["max_model_len"]
-    replicas = config["parallel_config"]["data_parallel_size"]
-    return EngineFacts(
+    return ModelCard(
+        name=settings.served_model_name or source,
+        digest=digest,
         max_model_len=min(context, settings.max_model_len or context),
-        vocab_size=vocab_size,
+        vocab_size=text.vocab_size or text.tokenizer.get_vocab_size(),
         dtype=config["model_config"]["dtype"].removeprefix("torch."),
         device=Spool.device,
         logprobs_mode=logprobs_mode,
-        max_num_seqs=config["scheduler_config"]["max_num_seqs"] * replicas,
+        eos_token_ids=text.eos_token_ids,
+        sampling_defaults=text.sampling_defaults,
+        capacity=server.max_num_seqs + settings.max_waiting,
         vllm_backend=server.transfer_backend,
     )
 
 
-def _queue(server: Server, facts: EngineFacts) -> SequenceQueue:
+def _queue(server: Server, card: ModelCard) -> SequenceQueue:
     """It is told the size of vLLM's pool, for the metrics."""
     cache = server.config["cache_config"]
     kv_tokens = (cache["num_gpu_blocks"] or 0) * (cache["block_size"] or 0)
     return SequenceQueue(
-        kv_blocks=math.ceil(max(kv_tokens, facts.max_model_len) / BLOCK_SIZE),
-        max_model_len=facts.max_model_len,
-        max_num_seqs=facts.max_num_seqs,
+        kv_blocks=math.ceil(max(kv_tokens, card.max_model_len) / BLOCK_SIZE),
+        max_model_len=card.max_model_len,
+        max_num_seqs=server.max_num_seqs,
         clock=time.monotonic,
     )
 

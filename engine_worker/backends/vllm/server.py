@@ -22,6 +22,12 @@ class Server:
         return bool(self.config["model_config"].get("enable_sleep_mode"))
 
     @property
+    def max_num_seqs(self) -> int:
+        """Over all of its replicas."""
+        replicas = self.config["parallel_config"]["data_parallel_size"]
+        return int(self.config["scheduler_config"]["max_num_seqs"] * replicas)
+
+    @property
     def quantization(self) -> str | None:
         method: str | None = self.config["model_config"].get("quantization")
         return method

@@ -6,27 +6,45 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
+from transformers.models.auto import modeling_auto
 
-from engine_worker.checkpoints.json_files import ConfigError
+from engine_worker.checkpoints.config import (
+    TRAINED_LENGTH,
+    ConfigError,
+    architecture_of,
+    family_of,
+    longest_context,
+    transformers_config,
+)
 from engine_worker.checkpoints.library import one_line
-from engine_worker.engines.interface import StartupError, needs_sidecar
-from engine_worker.torch_engine.families.from_transformers import config as configs
+from engine_worker.engines.interface import Context, StartupError, needs_sidecar
 from engine_worker.torch_engine.families.from_transformers.modules import Modules
 from engine_worker.torch_engine.families.from_transformers.names import naming_of
 from engine_worker.torch_engine.parameters.base import ParameterSpec
+
+# By `model_type`, the names of the classes that generate text. A multimodal one comes first, since
+# its checkpoints have the tensors of every modality.
+_GENERATORS = (
+    modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+)
+_PAGED_LAYERS = {"full_attention", "sliding_attention"}
+_RECURRENT_LAYERS = {"linear_attention", "hybrid"}
 
 
 class EmptyModel:
     def __init__(self, raw: dict[str, Any]) -> None:
         """`raw` is a config.json. Raises ConfigError or StartupError."""
         with as_refusal("transformers can't build the model from config.json"):
-            self._class, self._config = configs.parse(raw)
+            self._class, self._config = _parse(raw)
             text_config = self._config.get_text_config(decoder=True)
             self._modules = self.build(torch.float32)
             _check_modules(self._modules)
-            self.context = configs.context_of(text_config)
+            self.context = _context_of(text_config)
             self.vocab_size: int = text_config.vocab_size
             self.naming = naming_of(self._modules)
         self._shapes = {name: tuple(each.shape) for name, each in self._modules.tensors.items()}
@@ -65,6 +83,69 @@ def as_refusal(what_failed: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise needs_sidecar(f"{what_failed} ({one_line(error)})") from error
+
+
+def _parse(raw: dict[str, Any]) -> tuple[type[PreTrainedModel], PreTrainedConfig]:
+    """The model's class and its config. Raises ConfigError or StartupError."""
+    text_section = raw.get("text_config") or {}
+    if raw.get("quantization_config") or text_section.get("quantization_config"):
+        raise needs_sidecar("the checkpoint is quantised")
+    model_class = _model_class(family_of(raw), architecture_of(raw))
+    try:
+        config = transformers_config(raw)
+    except ConfigError as error:
+        raise needs_sidecar(str(error)) from error
+    _check_layers(config)
+    return model_class, config
+
+
+def _context_of(config: PreTrainedConfig) -> Context:
+    """`config` is that of the text model."""
+    positions = getattr(config, "max_position_embeddings", None)
+    if not positions:
+        raise needs_sidecar("its config states no max_position_embeddings")
+    rope = getattr(config, "rope_parameters", None) or {}
+    # Some families have a section for each kind of layer.
+    sections = [value for value in rope.values() if isinstance(value, dict)] or [rope]
+    for section in sections:
+        if section.get("rope_type") == "longrope" and section[TRAINED_LENGTH] < positions:
+            reason = "past which longrope would change the frequencies of a whole batch"
+            return Context(section[TRAINED_LENGTH], section[TRAINED_LENGTH], reason)
+    return Context(positions, min(longest_context(section, positions) for section in sections))
+
+
+def _model_class(family: str | None, architecture: str | None) -> type[PreTrainedModel]:
+    if family not in CONFIG_MAPPING:
+        raise needs_sidecar(
+            f"transformers {transformers.__version__} has no model_type {family!r}, "
+            "and a checkpoint's own code is never run"
+        )
+    names = [generators[family] for generators in _GENERATORS if family in generators]
+    if not names:
+        raise ConfigError(f"the model_type {family!r} is not supported: it generates no text")
+    known = {name.lower() for generators in _GENERATORS for name in generators.values()}
+    if architecture and architecture.lower() not in known:
+        raise ConfigError(
+            f"the architecture {architecture!r} is not supported: "
+            f"transformers generates text from a {family} model with {names[0]}"
+        )
+    return getattr(transformers, names[0])  # type: ignore[no-any-return]
+
+
+def _check_layers(config: PreTrainedConfig) -> None:
+    text = config.get_text_config(decoder=True)
+    if config.is_encoder_decoder:
+        raise needs_sidecar("the model has an encoder")
+    if text.to_dict().get("kv_lora_rank"):
+        raise needs_sidecar("the model has latent attention")
+    other_layers = sorted(set(getattr(text, "layer_types", None) or ()) - _PAGED_LAYERS)
+    if _RECURRENT_LAYERS.intersection(other_layers):
+        raise needs_sidecar("the model has state-space layers or linear attention")
+    if other_layers:
+        raise needs_sidecar(f"the model has layers of the kind {other_layers[0]!r}")
+    # That takes thousands of rows to show, so the comparison at start-up would miss it.
+    if getattr(text, "attn_temperature_tuning", False):
+        raise needs_sidecar("attn_temperature_tuning would scale a row by its place in the batch")
 
 
 def _check_modules(modules: Modules) -> None:
