@@ -41,7 +41,7 @@ def popen(command, *, stdout, stderr, env, pass_fds):
     """Takes the place of `subprocess.Popen` in `Process`."""
     command = list(map(str, command))
     imports = _imports_of(command)
-    if not imports:
+    if not imports or _has_start_up_hook(env):
         return subprocess.Popen(command, stdout=stdout, stderr=stderr, env=env, pass_fds=pass_fds)
     early = {name: value for name, value in env.items() if name.startswith(_READ_AT_IMPORT)}
     server = _server_for(imports, frozenset(early.items()), os.getcwd())
@@ -63,6 +63,12 @@ def _imports_of(command):
     if is_worker:
         return _TORCH_WORKER
     return _TRAINER if module.endswith("_trainer") else ()
+
+
+def _has_start_up_hook(environment):
+    """It is meant to run in the program itself."""
+    folders = filter(None, environment["PYTHONPATH"].split(os.pathsep))
+    return any(Path(folder, "sitecustomize.py").exists() for folder in folders)
 
 
 @functools.lru_cache(maxsize=8)

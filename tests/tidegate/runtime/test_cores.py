@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from gateway.cli.devices import worker_environments
+from gateway.cli.serve import worker_environments
 from tidegate.runtime.cores import usable_cores
 from tidegate.runtime.worker_settings import WorkerSettings
 
