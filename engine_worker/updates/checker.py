@@ -15,6 +15,7 @@ from engine_worker.checkpoints.tensor import FLOAT_TYPES, Bytes, TensorInfo, Wei
 from engine_worker.engines.buffers import Address, Buffer, Discard
 from engine_worker.engines.interface import WeightHolder
 from engine_worker.updates.writers import Writers
+from readiness.records import Announced
 from tidegate.transfer.names import without_wrappers
 
 
@@ -56,37 +57,26 @@ class UpdateChecker:
     def missing(self) -> list[str]:
         return [name for name in self._shapes if name not in self._hashes]
 
-    def check_shape(self, name: str, shape: tuple[int, ...]) -> None:
-        expected = self._shape_of(name)
-        if expected is None and not self._naming.is_unused(name):
-            raise _unknown(name)
-        if expected is not None and shape != expected:
-            message = f"tensor {name} has shape {list(shape)}; the model's has {list(expected)}"
-            raise WeightsError(message)
+    def check_list(self, tensors: Iterable[Announced], *, passed_through: bool = False) -> None:
+        """Refuses a wrong list before anything is waited for.
 
-    def check_needs_no_fusing(self, name: str) -> None:
-        """For a tensor that goes straight into the engine, where nothing can be put together."""
-        if matrix := find_expert_matrix(name, self._shapes):
-            raise WeightsError(f"the model has no tensor {name}; send {matrix.fused_name} whole")
-
-    def check_new(self, names: Iterable[str]) -> None:
-        """For tensors that have only been announced."""
-        announced: set[str] = set()
-        for name in names:
-            if name in announced or self._hash_of(name):
+        A backend is given what is `passed_through` as it is, so nothing is renamed or fused.
+        """
+        shapes: dict[str, tuple[int, ...]] = {}
+        for tensor in tensors:
+            name = tensor.name if passed_through else self._own_name(tensor.name)
+            if name in shapes or self._hash_of(name):
                 raise _given_twice(name)
-            announced.add(name)
-
-    def own_name(self, name: str) -> str:
-        """The model's name for a tensor that has its saved name, or comes from inside a wrapper."""
-        if name in self._shapes:
-            return name
-        name = without_wrappers(name)
-        return name if name in self._shapes else self._naming.rename(name)
+            shapes[name] = tensor.shape
+        for name, shape in shapes.items():
+            self._check_shape(name, shape)
+            if passed_through and (matrix := find_expert_matrix(name, self._shapes)):
+                advice = f"send {matrix.fused_name} whole"
+                raise WeightsError(f"the model has no tensor {name}; {advice}")
 
     def begin(self, tensor: TensorInfo) -> Buffer:
-        name = self.own_name(tensor.name)
-        self.check_shape(name, tensor.shape)
+        name = self._own_name(tensor.name)
+        self._check_shape(name, tensor.shape)
         if tensor.dtype not in FLOAT_TYPES:
             expected = ", ".join(FLOAT_TYPES)
             raise WeightsError(f"tensor {name} has type {tensor.dtype}; expected {expected}")
@@ -103,7 +93,7 @@ class UpdateChecker:
 
     def end(self, tensor: TensorInfo, digest: bytes) -> None:
         """`digest` is of the source's bytes."""
-        name = self.own_name(tensor.name)
+        name = self._own_name(tensor.name)
         new_hash = tensor_hash(tensor, digest)
         with self._lock:
             if self._hash_of(name) not in (None, new_hash):
@@ -141,6 +131,21 @@ class UpdateChecker:
                 f"tensor {head} differs from {embedding}, to which the model ties it"
             )
         return fingerprint_of(self._hashes)
+
+    def _own_name(self, name: str) -> str:
+        """The model's name for a tensor that has its saved name, or comes from inside a wrapper."""
+        if name in self._shapes:
+            return name
+        name = without_wrappers(name)
+        return name if name in self._shapes else self._naming.rename(name)
+
+    def _check_shape(self, name: str, shape: tuple[int, ...]) -> None:
+        expected = self._shape_of(name)
+        if expected is None and not self._naming.is_unused(name):
+            raise _unknown(name)
+        if expected is not None and shape != expected:
+            message = f"tensor {name} has shape {list(shape)}; the model's has {list(expected)}"
+            raise WeightsError(message)
 
     def _lend(self, tensor: TensorInfo) -> Buffer:
         if tensor.name in self._sent_apart:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import orjson
@@ -51,24 +51,18 @@ class BroadcastGroups:
         return replace(report, group=unnamed.id, group_error=unnamed.error, named_groups=named)
 
 
+@dataclass
 class BroadcastGroup:
     """Follows one group: joins a new one, and knows whether this worker is still in it."""
 
-    def __init__(
-        self,
-        worker: str,
-        device: str,
-        passthrough: Passthrough | None,
-        on_change: Callable[[], None],
-    ) -> None:
-        self.id: int | None = None  # of the last group that it tried to join
-        self.error: str | None = None
-        self._worker = worker
-        self._device = device
-        self._passthrough = passthrough
-        self._on_change = on_change
-        self._following: Group | None = None
-        self._receiver: Receiver | None = None
+    worker: str
+    device: str
+    passthrough: Passthrough | None
+    on_change: Callable[[], None]
+    id: int | None = None  # of the last group that it tried to join
+    error: str | None = None
+    _following: Group | None = None
+    _receiver: Receiver | None = None
 
     def follow(self, group: Group | None) -> None:
         if group == self._following:
@@ -77,13 +71,13 @@ class BroadcastGroup:
         if self._receiver:
             self._receiver.kill()
             self._receiver = None
-        if not group or group.broken or self._worker not in group.members:
+        if not group or group.broken or self.worker not in group.members:
             return
         if not group.is_passthrough:
-            self._receiver = Receiver(group, self._worker, self._device)
+            self._receiver = Receiver(group, self.worker, self.device)
             run_in_background(self._watch(self._receiver))
-        elif self._passthrough:
-            run_in_background(self._join_passthrough(group, self._passthrough))
+        elif self.passthrough:
+            run_in_background(self._join_passthrough(group, self.passthrough))
 
     def receiver(self) -> Receiver:
         if not self._receiver or self.id != self._receiver.group_id or self.error:
@@ -117,7 +111,7 @@ class BroadcastGroup:
         self._set(receiver.group_id, self.error or "the trainer has left the group")
 
     async def _join_passthrough(self, group: Group, passthrough: Passthrough) -> None:
-        ranks_before = sum(group.ranks[: group.members.index(self._worker)])
+        ranks_before = sum(group.ranks[: group.members.index(self.worker)])
         init_info = orjson.loads(group.raw or "{}")
         init_info["rank_offset"] = group.rank_offset + ranks_before
         error = None
@@ -132,4 +126,4 @@ class BroadcastGroup:
         if self._following and self._following.id == group_id:
             self.id = group_id
             self.error = error
-            self._on_change()
+            self.on_change()

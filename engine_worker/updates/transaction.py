@@ -16,7 +16,6 @@ from engine_worker.updates.receiver.process import PartRefused, TransferBroken
 from engine_worker.updates.staging import Source, read_checkpoints
 from engine_worker.updates.target import PendingCommit, UpdateTarget
 from readiness.records import (
-    Announced,
     Broadcast,
     BucketPart,
     CheckpointPart,
@@ -158,7 +157,7 @@ class Transaction:
         receiver = self._groups.named(part.group_name).receiver()
         # Another server's trainer broadcasts whatever we think of its list.
         if isinstance(part, ListedPart):
-            await self._job.run_in_thread(_check_list, checker, part.tensors, checker.own_name)
+            await self._job.run_in_thread(checker.check_list, part.tensors)
         if receiver.takes_buckets:
             raise WeightsError("the group was formed for buckets, not for a list of tensors")
         try:
@@ -172,10 +171,7 @@ class Transaction:
     ) -> None:
         passthrough = self._target.passthrough
         assert passthrough
-        # The backend is given the names as they are, so they must be the model's own.
-        await self._job.run_in_thread(_check_list, checker, part.tensors, str)
-        for tensor in part.tensors:
-            checker.check_needs_no_fusing(tensor.name)
+        await self._job.run_in_thread(lambda: checker.check_list(part.tensors, passed_through=True))
         await self._job.run(passthrough.write(orjson.loads(part.raw), first=is_first))
         for tensor in part.tensors:
             checker.count_unseen(tensor.name, self._id)
@@ -210,12 +206,3 @@ class Transaction:
         self.progress = replace(self.progress, fingerprint=fingerprint)
         weights = WeightsId(self._id, fingerprint=fingerprint)
         return PendingCommit(weights, staged) if staged else None
-
-
-def _check_list(
-    checker: UpdateChecker, tensors: tuple[Announced, ...], own_name: Callable[[str], str]
-) -> None:
-    """A list that is wrong is refused before anything is waited for."""
-    checker.check_new(own_name(tensor.name) for tensor in tensors)
-    for tensor in tensors:
-        checker.check_shape(own_name(tensor.name), tensor.shape)

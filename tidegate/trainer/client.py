@@ -1,21 +1,24 @@
 """For trainers: push a model's tensors to a fleet, straight from memory, in one call."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import Any, Literal, Self
 
 import tenacity
 import torch
 
+from tidegate.trainer.bucket_sender import BucketSender
 from tidegate.trainer.configs import check_config, config_of
 from tidegate.trainer.control import ControlClient, FleetError
-from tidegate.trainer.pusher import Pusher, Transport
+from tidegate.trainer.packing import Buckets
 from tidegate.trainer.ranks import push_together
-from tidegate.trainer.renewals import holding_pause, post_when_free
-from tidegate.trainer.tensors import Pushable, RepeatableTensors, Tensors
+from tidegate.trainer.renewals import DEADLINE_SECONDS, holding_pause, post_when_free, renewing
+from tidegate.trainer.session import Session
+from tidegate.trainer.tensors import Pass, Pushable, RepeatableTensors, Tensors
+from tidegate.transfer.buckets import Backend
 
 __all__ = ["FleetError", "Tensors", "TrainerClient"]
 
@@ -23,6 +26,10 @@ __all__ = ["FleetError", "Tensors", "TrainerClient"]
 _ATTEMPTS = 4
 # A worker joined or left during the push. Another attempt forms a group with the new members.
 _RETRIED_CODES = ("group_changed", "world_size_mismatch")
+# On the CPU a bucket should stay in the cache between its uses. On a GPU each bucket costs a few
+# turns of the scheduler that the trainer shares with the worker.
+_BUCKET_BYTES = {"cpu": 16 << 20, "cuda": 256 << 20}
+_CANCEL_SECONDS = 30
 
 
 class TrainerClient:
@@ -50,8 +57,12 @@ class TrainerClient:
         if bucket_size is not None and (not isinstance(bucket_size, int) or bucket_size < 1):
             raise ValueError(f"bucket_size is {bucket_size}; it must be a positive int, in bytes")
         self._control = ControlClient(url, admin_key, retry_seconds, name)
-        transport = Transport(master_address, master_port, backend, bucket_size)
-        self._pusher = Pusher(self._control, transport)
+        self._master_address = master_address
+        self._master_port = master_port
+        self._backend = backend
+        self._bucket_size = bucket_size
+        self._sender: BucketSender | None = None
+        self._buckets: Buckets | None = None
 
     def push(
         self,
@@ -85,7 +96,7 @@ class TrainerClient:
 
         def attempt() -> str:
             with repeatable.one_pass(on_every_rank=ranks is not None) as each:
-                push = functools.partial(self._pusher.push, each, version, partial, check_all)
+                push = functools.partial(self._push_once, each, version, partial, check_all)
                 return push_together(ranks, each, push) if each.on_every_rank else push()
 
         retrying = tenacity.Retrying(
@@ -142,7 +153,7 @@ class TrainerClient:
 
     def paused(
         self, mode: Literal["abort", "wait", "keep"] = "abort", *, clear_cache: bool = True
-    ) -> AbstractContextManager[None]:
+    ) -> contextlib.AbstractContextManager[None]:
         """A pause for the length of a `with` block. It ends by itself if this process dies."""
         return holding_pause(self._control, mode, clear_cache)
 
@@ -150,7 +161,8 @@ class TrainerClient:
         self._control.post("/resume", repeatable=True)
 
     def close(self) -> None:
-        self._pusher.close()
+        self._leave_group()
+        self._give_back_buckets()
         self._control.close()
 
     def __enter__(self) -> Self:
@@ -158,6 +170,64 @@ class TrainerClient:
 
     def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
         self.close()
+
+    def _push_once(
+        self, tensors: Pass, version: str | None, partial: bool, check: Callable[[], None]
+    ) -> str:
+        control = self._control
+        started = post_when_free(control, f"/start_weight_update?lease={DEADLINE_SECONDS}")
+        update = {"update_id": started["update_id"]}
+        try:
+            # If the update has gone, the next call says why, so a renewal's failure is ignored.
+            with renewing(control, "/renew_weight_update", update | {"lease": DEADLINE_SECONDS}):
+                check()
+                self._send(started, tensors)
+                body = update | {"weight_version": version, "partial": partial}
+                finished = control.post("/finish_weight_update", body, repeatable=True)
+            return str(finished["weight_version"])
+        except BaseException:
+            # An update that is left open holds up the fleet, so it is rolled back even on Ctrl-C.
+            with contextlib.suppress(FleetError):
+                control.post_once("/cancel_weight_update", update, _CANCEL_SECONDS)
+            self._leave_group()
+            raise
+
+    def _send(self, started: dict[str, Any], tensors: Pass) -> None:
+        update_id = started["update_id"]
+        group_id = started["group_id"]
+        if not self._sender or group_id is None or self._sender.session.group_id != group_id:
+            self._leave_group()
+            self._sender = self._new_sender(started["workers"], tensors.device)
+            self._sender.form_group(update_id)
+        self._sender.send(update_id, tensors)
+        self._sender.session.admit_nobody_else()
+
+    def _new_sender(self, workers: int, device: torch.device) -> BucketSender:
+        device = _sending_device(self._backend, device)
+        if not self._buckets or self._buckets.device != device:
+            self._give_back_buckets()
+            size = self._bucket_size or _BUCKET_BYTES[device.type]
+            self._buckets = Buckets.take(size, device, share=self._backend is None)
+        session = Session(self._control, self._master_address, self._master_port, workers)
+        return BucketSender(session, self._buckets, self._backend)
+
+    def _give_back_buckets(self) -> None:
+        if self._buckets:
+            self._buckets.give_back()
+        self._buckets = None
+
+    def _leave_group(self) -> None:
+        if self._sender:
+            self._sender.session.close()
+        self._sender = None
+
+
+def _sending_device(backend: Backend | None, tensor_device: torch.device) -> torch.device:
+    if tensor_device.type == "cuda" and backend != "gloo":
+        return tensor_device
+    if backend == "nccl" and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
 
 
 def _workers_changed(error: BaseException) -> bool:

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from typing import Any
 
 import tenacity
@@ -19,12 +18,6 @@ DEADLINE_SECONDS = 10
 _RENEWALS_PER_DEADLINE = 5
 
 
-def renewing(control: ControlClient, update_id: int) -> AbstractContextManager[None]:
-    """If the update has gone, the push's own next call says why."""
-    body = {"update_id": update_id, "lease": DEADLINE_SECONDS}
-    return _repeating(control, "/renew_weight_update", body)
-
-
 @contextlib.contextmanager
 def holding_pause(control: ControlClient, mode: str, clear_cache: bool) -> Iterator[None]:
     """Its end leaves in force any pause that someone else has asked for."""
@@ -37,14 +30,14 @@ def holding_pause(control: ControlClient, mode: str, clear_cache: bool) -> Itera
             control.post("/resume", repeatable=True)
         return
     try:
-        with _repeating(control, f"/pause?lease={DEADLINE_SECONDS}&pause_id={pause_id}"):
+        with renewing(control, f"/pause?lease={DEADLINE_SECONDS}&pause_id={pause_id}"):
             yield
     finally:
         control.post(f"/resume?pause_id={pause_id}", repeatable=True)
 
 
 @contextlib.contextmanager
-def _repeating(control: ControlClient, path: str, body: object = None) -> Iterator[None]:
+def renewing(control: ControlClient, path: str, body: object = None) -> Iterator[None]:
     ended = threading.Event()
     interval = DEADLINE_SECONDS / _RENEWALS_PER_DEADLINE
 

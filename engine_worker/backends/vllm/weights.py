@@ -6,6 +6,7 @@ the sidecar dies meanwhile and another one takes over.
 """
 
 import logging
+from dataclasses import dataclass
 
 from engine_worker.backends.vllm.controls import Controls
 from engine_worker.backends.vllm.server import Server
@@ -27,79 +28,72 @@ def tag_of(generation: int, fingerprint: str) -> str:
     return f"tidegate:{generation}:{fingerprint}"
 
 
+@dataclass(frozen=True)
 class LiveWeights:
-    def __init__(
-        self,
-        membership: Membership,
-        controls: Controls,
-        streams: Streams,
-        spool: Spool,
-        transfer: Transfer,
-    ) -> None:
-        self._membership = membership
-        self._controls = controls
-        self._streams = streams
-        self._spool = spool
-        self._transfer = transfer
+    membership: Membership
+    controls: Controls
+    streams: Streams
+    spool: Spool
+    transfer: Transfer
 
     async def commit(self, pending: PendingCommit) -> None:
         tag = tag_of(pending.weights.generation, pending.weights.fingerprint)
-        self._streams.set_flowing(False)
-        self._streams.before_commit()
+        self.streams.set_flowing(False)
+        self.streams.before_commit()
         try:
             if isinstance(pending.staged, Files):
                 await self._reload(pending.staged, tag)
-            elif self._transfer.complete and await self._controls.read_tag() == _WRITING:
-                await self._controls.set_tag(tag)
+            elif self.transfer.complete and await self.controls.read_tag() == _WRITING:
+                await self.controls.set_tag(tag)
             else:
                 raise UpstreamError("vLLM has restarted since the transfer", 500)
         except UpstreamError as error:
             self.lose(str(error))
             return
         pending.staged.commit()
-        self._streams.tag = tag
-        self._membership.committed(pending)
+        self.streams.tag = tag
+        self.membership.committed(pending)
 
     async def restore(self, seen_tag: str, server: Server) -> None:
         """vLLM has another tag than ours. Give it the live weights again, or count them lost."""
-        files = self._spool.live
+        files = self.spool.live
         if seen_tag == _WRITING:
-            self._transfer.open = True  # an earlier sidecar may have died in the middle of one
+            self.transfer.open = True  # an earlier sidecar may have died in the middle of one
         if not files:
             self.lose("vLLM has restarted, and no files hold its weights")
-            self._transfer.forget()
+            self.transfer.forget()
             await self.mark_as_writing()
         elif not files.is_intact():
             self.lose(f"{files.folder} has changed, so vLLM may have started on other weights")
             await self.mark_as_writing()
         elif seen_tag == _JUST_STARTED and await self._started_on(files, server):
-            await self._controls.set_tag(self._streams.tag)
+            await self.controls.set_tag(self.streams.tag)
         else:
             try:
-                await self._reload(files, self._streams.tag)
+                await self._reload(files, self.streams.tag)
             except UpstreamError as error:
                 if error.status is None:
                     raise  # vLLM is down again, which says nothing of the files
                 self.lose(str(error))
 
     async def _started_on(self, files: Files, server: Server) -> bool:
-        return files is self._spool.boot and await in_thread(lambda: server.started_on(files))
+        return files is self.spool.boot and await in_thread(lambda: server.started_on(files))
 
     def lose(self, cause: str) -> None:
         log.warning("vLLM's weights are unknown", extra={"fields": {"cause": cause}})
         self.forget()
-        self._membership.lost_weights(cause)
+        self.membership.lost_weights(cause)
 
     def forget(self) -> None:
-        self._spool.hold(None)
-        self._streams.tag = _WRITING
+        self.spool.hold(None)
+        self.streams.tag = _WRITING
 
     async def mark_as_writing(self) -> None:
-        await self._controls.set_tag(_WRITING)
+        await self.controls.set_tag(_WRITING)
 
     async def _reload(self, files: Files, tag: str) -> None:
-        await self._controls.pause()
+        await self.controls.pause()
         await self.mark_as_writing()
-        await self._transfer.abandon()
-        await self._controls.reload_weights(files.folder)
-        await self._controls.set_tag(tag)
+        await self.transfer.abandon()
+        await self.controls.reload_weights(files.folder)
+        await self.controls.set_tag(tag)

@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 import time
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -14,17 +14,13 @@ from engine_worker.updates.receiver.bucketed import BucketReceiver
 from engine_worker.updates.receiver.chunks import ListedReceiver
 from engine_worker.updates.receiver.destination import let_go_of_gpu_memory
 from engine_worker.updates.receiver.ipc import IpcReceiver
-from engine_worker.updates.receiver.messages import TRAINER_GONE, ReceivePart, Reply
+from engine_worker.updates.receiver.messages import TRAINER_GONE, Reply
 from engine_worker.updates.receiver.parent import Parent
 from engine_worker.updates.receiver.prime_rl import PrimeRlReceiver
 from tidegate.transfer import buckets, group
 
-
-class PartReceiver(Protocol):
-    def receive(self, part: ReceivePart) -> str | None:
-        """Returns why the part is refused, if the group can carry another. Otherwise it raises."""
-
-    def end_update(self) -> None: ...
+# `receive` returns why a part is refused, if the group can carry another. Otherwise it raises.
+PartReceiver = BucketReceiver | ListedReceiver | PrimeRlReceiver | IpcReceiver
 
 
 def main() -> None:
@@ -37,7 +33,8 @@ def main() -> None:
         while True:
             while part := parent.next_part():
                 parent.tell(Reply(done=True, refusal=receiver.receive(part)))
-            receiver.end_update()
+            if isinstance(receiver, IpcReceiver):
+                receiver.end_update()
             let_go_of_gpu_memory()
     except WeightsError as error:
         parent.tell(Reply(error=str(error), refused=True))

@@ -65,9 +65,6 @@ class BucketReceiver:
             if contents.last:
                 break
 
-    def end_update(self) -> None:
-        """The buckets are kept for the next one."""
-
     def _join(self, route: Route, device: torch.device) -> None:
         setup = self._parent.setup
         rank = route.ranks.index(setup.rank) + 1

@@ -103,9 +103,6 @@ class ListedReceiver:
                 raise WeightsError(writer.refusal)  # such a trainer forms a new group
         return writer.refusal
 
-    def end_update(self) -> None:
-        """Nothing is kept but the lists."""
-
 
 def _compare_checksum(tensor: ListedTensor, data: Tensor) -> None:
     if tensor.checksum is not None and tensor.checksum != group.checksum(data):

@@ -38,9 +38,6 @@ class PrimeRlReceiver:
                     del data  # before the next chunk is allocated
         return writer.refusal
 
-    def end_update(self) -> None:
-        """Nothing is kept."""
-
     def _receive_lists(self) -> list[list[TensorInfo]]:
         """One for each type."""
         length = self._receive_number()
