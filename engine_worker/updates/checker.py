@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 
 import xxhash
 
-from engine_worker.checkpoints.adapters import is_adapter_tensor
 from engine_worker.checkpoints.experts import ExpertMatrix, find_expert_matrix
+from engine_worker.checkpoints.naming import is_adapter_tensor
 from engine_worker.checkpoints.spec import CheckpointSpec
 from engine_worker.checkpoints.tensor import FLOAT_TYPES, Bytes, TensorInfo, WeightsError
 from engine_worker.engines.buffers import Address, Buffer, Discard
