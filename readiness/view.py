@@ -34,31 +34,23 @@ class FleetListener(Protocol):
 
     def own_report(self) -> Report | None:
         """What to write in the next cycle, which also renews a lease. None for no lease."""
+        return None
 
     def linked_reports(self) -> Collection[Report]:
         """Of the workers that it knows to be alive. Their leases are renewed if need be."""
-
-    def on_intent(self, intent: Intent) -> None:
-        """A newer intent has come, from Redis or over a link."""
-
-    def on_read(self) -> None:
-        """The view has a new snapshot."""
-
-
-class Bystander:
-    """The listener of a process that only watches."""
-
-    def own_report(self) -> Report | None:
-        return None
-
-    def linked_reports(self) -> Collection[Report]:
         return ()
 
     def on_intent(self, intent: Intent) -> None:
-        return None
+        """A newer intent has come, from Redis or over a link."""
+        return
 
     def on_read(self) -> None:
-        return None
+        """The view has a new snapshot."""
+        return
+
+
+class Bystander(FleetListener):
+    """The listener of a process that only watches."""
 
 
 class Trust:

@@ -5,4 +5,3 @@ A function returns the snapshot's own intent when there is nothing to record, an
 """
 
 from readiness.changes.snapshot import Snapshot as Snapshot
-from readiness.refusals import ControlError as Refused  # noqa: F401  # TRANSITION

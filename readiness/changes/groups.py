@@ -1,47 +1,27 @@
 """The broadcast groups through which trainers send weights."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from readiness.changes.rollback import roll_back
-from readiness.changes.snapshot import Snapshot, open_update, participants
-from readiness.records import (
-    Broadcast,
-    ForeignPart,
-    Group,
-    Intent,
-    Outcome,
-    PassthroughPart,
-    TransferProtocol,
-)
+from readiness.changes.snapshot import Snapshot
+from readiness.records import Broadcast, ForeignPart, Group, Intent, Outcome, PassthroughPart
 from readiness.refusals import Conflict, Impossible, Unavailable
 
 _MOST_NAMED_GROUPS = 64  # each costs every worker a process
 
 
-@dataclass(frozen=True)
-class GroupRequest:
-    """The fields of a `Group` that its trainer chooses."""
-
-    master_address: str
-    master_port: int
-    rank_offset: int
-    world_size: int
-    backend: str
-    raw: str | None = None
-    protocol: TransferProtocol | None = None
-
-
-def set_group(fleet: Snapshot, request: GroupRequest, update_id: int | None = None) -> Intent:
+def set_group(fleet: Snapshot, request: Group, update_id: int | None = None) -> Intent:
+    """`request` is the group as its trainer asks for it, with no id or members yet."""
     if update_id is not None:
         # A trainer whose update was superseded would take the workers out of its successor's group.
-        open_update(fleet, update_id)
-    name = request.protocol.name if request.protocol else None
+        fleet.open_update(update_id)
+    name = request.name
     update = fleet.intent.update
     # Parts with no id that came through the old group and the new one could be two trainers'.
     may_mix = update and update.has_part_without_id and (update_id is None or update.rival)
     if request.protocol or may_mix:
         fleet = _without_update_from(fleet, name)
-    reports = participants(fleet)
+    reports = fleet.participants()
     members = tuple(sorted(reports))
     if not members:
         raise Unavailable("the fleet has no workers")
@@ -54,7 +34,7 @@ def set_group(fleet: Snapshot, request: GroupRequest, update_id: int | None = No
         _check_world_size(request, sum(ranks), "ranks")
     else:
         _check_world_size(request, len(members), "workers")
-    group = Group(id=fleet.next_epoch, members=members, ranks=ranks, **vars(request))
+    group = replace(request, id=fleet.next_epoch, members=members, ranks=ranks)
     if name is None:
         return fleet.changed(group=group)
     others = [each for each in fleet.intent.named_groups if _is_in_use(fleet, each, besides=name)]
@@ -77,7 +57,7 @@ def leave_group(fleet: Snapshot, name: str | None) -> Intent:
 def whole_group(fleet: Snapshot, name: str | None = None) -> Group | None:
     """The group, if exactly the update's participants are in it."""
     group = fleet.intent.group_named(name)
-    if group and set(group.members) == set(participants(fleet)) and not why_broken(fleet, group):
+    if group and set(group.members) == set(fleet.participants()) and not why_broken(fleet, group):
         return group
     return None
 
@@ -129,7 +109,7 @@ def _without_update_from(fleet: Snapshot, group_name: str | None) -> Snapshot:
     return replace(fleet, intent=roll_back(fleet, outcome))
 
 
-def _check_world_size(request: GroupRequest, count: int, unit: str) -> None:
+def _check_world_size(request: Group, count: int, unit: str) -> None:
     if request.world_size != request.rank_offset + count:
         message = (
             f"world_size must be rank_offset ({request.rank_offset}) "

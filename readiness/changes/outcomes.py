@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from readiness.changes.labels import may_take_label, why_taken
 from readiness.changes.rollback import roll_back
-from readiness.changes.snapshot import Snapshot, participants
+from readiness.changes.snapshot import Snapshot
 from readiness.records import (
     ForeignPart,
     Intent,
@@ -23,7 +23,7 @@ def end_update(fleet: Snapshot) -> Intent | None:
     update = fleet.intent.update
     if not update:
         return None
-    reports = participants(fleet)
+    reports = fleet.participants()
     progress = _progress_by_worker(reports, update)
     outcome = (
         _failure(update, reports, progress)

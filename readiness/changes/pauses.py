@@ -6,7 +6,7 @@ A missed renewal ends only its own hold, and the pause goes on while any other i
 
 from dataclasses import replace
 
-from readiness.changes.snapshot import Snapshot, all_frozen
+from readiness.changes.snapshot import Snapshot
 from readiness.records import Intent, PauseHold, PauseMode
 from readiness.refusals import Conflict
 
@@ -52,7 +52,7 @@ def abort_and_pause(fleet: Snapshot, sender: str = "") -> Intent:
 
 def close_wait_pause(fleet: Snapshot) -> Intent:
     """If every member is frozen, forbid them to take up any more requests."""
-    if fleet.intent.finishing and all_frozen(fleet):
+    if fleet.intent.finishing and fleet.all_frozen():
         return fleet.changed(finishing=False)
     return fleet.intent
 

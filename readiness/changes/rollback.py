@@ -6,7 +6,7 @@ were left unread, every later part would get the tensors of the part before it. 
 
 from dataclasses import replace
 
-from readiness.changes.snapshot import Snapshot, participants
+from readiness.changes.snapshot import Snapshot
 from readiness.records import Group, Intent, Outcome, Rival, Update
 
 
@@ -39,7 +39,7 @@ def miss_part(fleet: Snapshot, group_name: str | None, cause: str) -> Intent:
 
 
 def _parts_received(fleet: Snapshot, update: Update) -> int:
-    progress = [report.progress_of(update.id) for report in participants(fleet).values()]
+    progress = [report.progress_of(update.id) for report in fleet.participants().values()]
     return min((each.parts if each else 0 for each in progress), default=0)
 
 

@@ -30,33 +30,30 @@ class Snapshot:
     def changed(self, **fields: Any) -> Intent:
         return replace(self.intent, epoch=self.next_epoch, **fields)
 
+    def participants(self) -> dict[str, Report]:
+        """The members that the open update waits for, or that a new one would."""
+        update = self.intent.update
+        if not update:
+            return dict(self.reports)
+        return {id: report for id, report in self.reports.items() if id in update.members}
+
+    def all_frozen(self) -> bool:
+        return all(report.frozen for report in self.reports.values())
+
+    def open_update(self, update_id: int | None) -> Update:
+        update = self.intent.update
+        outcome = self.intent.outcome
+        if not update and outcome and outcome.update == update_id and outcome.result != "committed":
+            raise Conflict(f"update {update_id} was rolled back: {outcome.message}")
+        if not update:
+            raise Conflict("no update is open; call /start_weight_update first")
+        if update_id not in (None, update.id):
+            raise Conflict(f"the open update is {update.id}, not {update_id}")
+        return update
+
 
 def open_preparation(preparation: Preparation | None, intent: Intent) -> Preparation | None:
     """`preparation`, unless it has ended or has given way to an update."""
     if not preparation or preparation.result or preparation.after_update != intent.last_update:
         return None
     return preparation
-
-
-def participants(fleet: Snapshot) -> dict[str, Report]:
-    """The members that the open update waits for, or that a new one would."""
-    update = fleet.intent.update
-    if not update:
-        return dict(fleet.reports)
-    return {id: report for id, report in fleet.reports.items() if id in update.members}
-
-
-def all_frozen(fleet: Snapshot) -> bool:
-    return all(report.frozen for report in fleet.reports.values())
-
-
-def open_update(fleet: Snapshot, update_id: int | None) -> Update:
-    update = fleet.intent.update
-    outcome = fleet.intent.outcome
-    if not update and outcome and outcome.update == update_id and outcome.result != "committed":
-        raise Conflict(f"update {update_id} was rolled back: {outcome.message}")
-    if not update:
-        raise Conflict("no update is open; call /start_weight_update first")
-    if update_id not in (None, update.id):
-        raise Conflict(f"the open update is {update.id}, not {update_id}")
-    return update

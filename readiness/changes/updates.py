@@ -6,13 +6,7 @@ from dataclasses import replace
 from readiness.changes.groups import check_group_can_carry
 from readiness.changes.labels import fingerprints_for
 from readiness.changes.rollback import roll_back
-from readiness.changes.snapshot import (
-    Snapshot,
-    all_frozen,
-    open_preparation,
-    open_update,
-    participants,
-)
+from readiness.changes.snapshot import Snapshot, open_preparation
 from readiness.records import (
     BOOT_WEIGHTS,
     Broadcast,
@@ -82,7 +76,7 @@ def start_update(fleet: Snapshot, timeout: int, renew_within: int | None = None)
 
 def renew_update(fleet: Snapshot, update_id: int, renew_within: int) -> Intent:
     """Its trainer is alive. That is no progress, so the deadline stays where it is."""
-    update = open_update(fleet, update_id)
+    update = fleet.open_update(update_id)
     return fleet.changed(update=replace(update, renew_by=fleet.now + renew_within))
 
 
@@ -150,7 +144,7 @@ def add_to_training_step(fleet: Snapshot, timeout: int, part: Part, version: str
 def add_part(
     fleet: Snapshot, update_id: int | None, part: Part, group_id: int | None = None
 ) -> Intent:
-    update = open_update(fleet, update_id)
+    update = fleet.open_update(update_id)
     if update.commit:
         raise Conflict(f"update {update.id} is already being committed")
     _check_part(fleet, update, part, has_id=update_id is not None)
@@ -164,9 +158,9 @@ def add_part(
     is_passthrough = isinstance(part, PassthroughPart)
     if any(isinstance(earlier, PassthroughPart) != is_passthrough for earlier in update.parts):
         raise Conflict("an update can't mix a transfer in place with other parts")
-    if is_passthrough and not (fleet.intent.pause and all_frozen(fleet)):
+    if is_passthrough and not (fleet.intent.pause and fleet.all_frozen()):
         raise Conflict("this transfer writes the live weights in place; call /pause first")
-    if not any(each.cut_off for each in participants(fleet).values()):
+    if not any(each.cut_off for each in fleet.participants().values()):
         # Every process parses the intent at each change, on the loop that carries its tokens.
         part = without_list(part)
     extended = replace(update, parts=(*update.parts, part), deadline=fleet.now + update.timeout)
@@ -183,7 +177,7 @@ def finish_update(
             raise Conflict(f"update {outcome.update} was rolled back: {outcome.message}")
         _check_same_label(intent.weights.version, version)
         return intent
-    update = open_update(fleet, update_id)
+    update = fleet.open_update(update_id)
     if update.commit:
         _check_same_label(update.version, version)
         return intent
@@ -201,7 +195,7 @@ def cancel_update(fleet: Snapshot, update_id: int | None) -> Intent:
     rival = None if update_id is None else fleet.intent.rival
     if not fleet.intent.update:
         return fleet.intent if rival == fleet.intent.rival else fleet.changed(rival=rival)
-    update = open_update(fleet, update_id)
+    update = fleet.open_update(update_id)
     cancelled = roll_back(fleet, Outcome(update.id, "cancelled", "it was cancelled"))
     return replace(cancelled, rival=rival)
 

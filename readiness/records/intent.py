@@ -32,17 +32,17 @@ class TransferProtocol(Record):
     layout_is_unknown: bool = False  # `layout` holds only where vLLM's two packed ones agree
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Group(Record):
     """A trainer's broadcast group. The members take the ranks from `rank_offset` on, in order."""
 
-    id: int
+    id: int = 0  # until it is recorded
     master_address: str
     master_port: int
     rank_offset: int
     world_size: int
     backend: str
-    members: tuple[str, ...]
+    members: tuple[str, ...] = ()
     # For a group that the members' backends join themselves: what to tell them, as JSON, and how
     # many ranks each member takes.
     raw: str | None = None

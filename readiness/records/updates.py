@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-import orjson
 from pydantic import TypeAdapter
 
 from readiness.records.base import Record
@@ -137,13 +136,5 @@ class PastUpdate(Record):
     replaced: WeightsId | None = None
 
 
-_PREPARATION = TypeAdapter(Preparation)
-_PAST_UPDATE = TypeAdapter(PastUpdate)
-
-
-def parse_preparation(stored: bytes) -> Preparation:
-    return _PREPARATION.validate_python(orjson.loads(stored))
-
-
-def parse_past_update(stored: bytes) -> PastUpdate:
-    return _PAST_UPDATE.validate_python(orjson.loads(stored))
+parse_preparation = TypeAdapter(Preparation).validate_json
+parse_past_update = TypeAdapter(PastUpdate).validate_json

@@ -9,6 +9,7 @@ import contextlib
 import copy
 from functools import partial
 
+import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
@@ -22,6 +23,8 @@ from tests.support.machines import machine_settings
 from tests.support.model_store import ModelStore
 from tidegate.protocol.commands import ChoiceStart, Submit
 from tidegate.protocol.sampling import Sampling
+
+pytestmark = pytest.mark.slow
 
 TIMEOUT = 3000
 CHANGES = {

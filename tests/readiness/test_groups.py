@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 
 from readiness.changes import Snapshot, groups, outcomes, updates
-from readiness.changes.groups import GroupRequest
 from readiness.records import (
     Announced,
     ForeignPart,
+    Group,
     Intent,
     Joined,
     Model,
@@ -22,7 +22,14 @@ BUCKET = ForeignPart(tensors=(Announced("w", "float32", (1,)),), layout="apart",
 
 
 def request(name):
-    return GroupRequest("host", 1, 1, 3, "gloo", protocol=TransferProtocol("sglang", name))
+    return Group(
+        master_address="host",
+        master_port=1,
+        rank_offset=1,
+        world_size=3,
+        backend="gloo",
+        protocol=TransferProtocol("sglang", name),
+    )
 
 
 def with_reports(fleet, ids="ab", **fields):

@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 
 from readiness.changes import Snapshot, groups, outcomes, updates
-from readiness.changes.groups import GroupRequest
 from readiness.records import (
     Announced,
     CheckpointPart,
     ForeignPart,
+    Group,
     Intent,
     Joined,
     ListedPart,
@@ -42,7 +42,17 @@ class Fleet:
 
     def form_group(self, name=None):
         protocol = name and TransferProtocol("sglang", name=name)
-        return self.record(groups.set_group, GroupRequest("host", 1, 1, 2, "gloo", None, protocol))
+        return self.record(
+            groups.set_group,
+            Group(
+                master_address="host",
+                master_port=1,
+                rank_offset=1,
+                world_size=2,
+                backend="gloo",
+                protocol=protocol,
+            ),
+        )
 
     def start(self):
         return self.record(updates.start_update, TIMEOUT)

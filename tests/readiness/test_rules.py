@@ -1,5 +1,7 @@
 """Cases of the pure rules that the state machine doesn't reach."""
 
+from dataclasses import replace
+
 import pytest
 
 from readiness import rules
@@ -16,12 +18,13 @@ from readiness.records import (
     UpdateProgress,
 )
 
+GROUP = Group(master_address="host", master_port=1, rank_offset=1, world_size=3, backend="gloo")
 BROADCAST = ListedPart((Announced("w", "float32", (1,)),))
 
 
 def outcome(part, stagings, *, commit=False, state="serving", now=10):
     update = Update(5, ("a", "b"), timeout=100, deadline=100, parts=(part,), commit=commit)
-    intent = Intent(epoch=5, update=update, group=Group(4, "host", 1, 1, 3, "gloo", ("a", "b")))
+    intent = Intent(epoch=5, update=update, group=replace(GROUP, id=4, members=("a", "b")))
     reports = {
         id: Report(id, "", state=state, epoch=5, staging=staging)
         for id, staging in stagings.items()
@@ -75,7 +78,7 @@ def test_only_a_process_that_trusts_redis_sets_the_ready_key():
 
 
 def test_fleet_is_not_ready_while_vllm_joins_a_group():
-    group = Group(5, "host", 1, 1, 2, "nccl", ("a",), raw="{}")
+    group = replace(GROUP, id=5, members=("a",), raw="{}")
     intent = Intent(epoch=5, model=Model("m", "d"), group=group)
     reports = [Report("a", "", state="serving", epoch=5, group=joined) for joined in (None, 5)]
     assert [rules.why_unready(intent, [report]) for report in reports] == ["updating", None]

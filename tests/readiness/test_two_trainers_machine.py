@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from readiness.changes import Snapshot, groups, outcomes, updates
-from readiness.changes.groups import GroupRequest
 from readiness.records import (
     Announced,
     CheckpointPart,
+    Group,
     Intent,
     ListedPart,
     Model,
@@ -93,7 +93,9 @@ class TwoTrainers(RuleBasedStateMachine):
             trainer.halves_sent += broadcasts or not reply_lost
 
     def form_group(self, trainer, update_id):
-        request = GroupRequest(trainer.name, 1, rank_offset=1, world_size=2, backend="gloo")
+        request = Group(
+            master_address=trainer.name, master_port=1, rank_offset=1, world_size=2, backend="gloo"
+        )
         trainer.group_id = self.record(groups.set_group, request, update_id).group.id
 
     @rule(name=trainers)

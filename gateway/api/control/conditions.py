@@ -5,7 +5,6 @@ Each is False while the call must go on waiting, and raises if it never can succ
 
 from readiness import rules
 from readiness.changes import Snapshot, sleep
-from readiness.changes.snapshot import participants
 from readiness.records import Intent, Update
 from readiness.refusals import Conflict, Impossible, Incomplete, NotCommitted
 
@@ -56,7 +55,7 @@ def group_has_formed(recorded: Intent, name: str | None, fleet: Snapshot) -> boo
 def parts_are_staged(update: Update, fleet: Snapshot) -> bool:
     if not _is_open(update.id, fleet):
         return update_has_committed(update.id, fleet)
-    progress = [report.progress_of(update.id) for report in participants(fleet).values()]
+    progress = [report.progress_of(update.id) for report in fleet.participants().values()]
     staged = [each and not each.error and each.parts >= len(update.parts) for each in progress]
     return bool(staged) and all(staged)
 

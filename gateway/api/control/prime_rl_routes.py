@@ -5,8 +5,8 @@ from typing import Literal
 from gateway.api.control.calls import Call, Json, RouteTable, commit_reply
 from gateway.api.control.fields import ControlBody, Host, Label, Location, Port, check_backend
 from gateway.api.validation.bodies import Count, Positive, bad, validate
-from readiness.changes.groups import GroupRequest
-from readiness.records import ForeignPart, TransferProtocol
+from readiness.changes.groups import why_broken
+from readiness.records import ForeignPart, Group, TransferProtocol
 from readiness.refusals import ControlError
 from tidegate.transfer import layouts
 
@@ -42,7 +42,7 @@ async def init_broadcaster(call: Call) -> Json:
     if body.session_id is not None:
         raise bad("session_id", "NIXL is not supported; broadcast with nccl or filesystem")
     check_backend("backend", body.backend, call.control.broadcast_backend())
-    group = GroupRequest(
+    group = Group(
         master_address=body.host,
         master_port=body.port,
         rank_offset=1 + body.rank_offset,
@@ -60,7 +60,7 @@ async def update_in_one_call(call: Call, given: dict[str, object]) -> Json:
     group = (await control.intent()).group
     hint = ""
     if group and group.protocol and group.protocol.kind == _KIND:
-        cause = control.why_broken(group)
+        cause = why_broken(control.view.snapshot, group)
         if not cause:
             async with control.expecting_broadcast(group_name=None):
                 label = validate(WeightDirRequest, given).weight_version

@@ -1,4 +1,4 @@
-"""Everything that a trainer or an operator can ask of a fleet, in no dialect.
+"""Recording a trainer's or an operator's change and waiting for it, in no dialect.
 
 A call records what is wanted, and then only waits for the members' reports. The workers act on the
 intent alone, so a change completes even if its caller or this gateway dies. Calls raise one of
@@ -12,29 +12,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-import httpx
 import orjson
-from pydantic import TypeAdapter
 
 from gateway.api.control import conditions
 from gateway.api.control.aborts import AbortChannel
 from gateway.api.control.statuses import status_of
-from gateway.dispatch.link import WorkerLink
 from gateway.dispatch.workers import Workers
-from readiness.changes import (
-    Snapshot,
-    drains,
-    groups,
-    labels,
-    pauses,
-    rollback,
-    saves,
-    sleep,
-    updates,
-)
-from readiness.changes.groups import GroupRequest
-from readiness.changes.saves import SavedFolder
-from readiness.changes.snapshot import participants
+from readiness.changes import Snapshot, groups, labels, pauses, rollback, sleep, updates
 from readiness.records import (
     Broadcast,
     Group,
@@ -43,7 +27,6 @@ from readiness.records import (
     PastUpdate,
     PauseMode,
     Report,
-    WeightsId,
     as_json,
     without_list,
 )
@@ -58,63 +41,45 @@ _RENEWALS_PER_DEADLINE = 4
 
 
 @dataclass(frozen=True, slots=True)
-class OpenUpdate:
-    id: int
-    group_id: int | None  # of the group that can carry it, if there is one
-    workers: int
-
-
-@dataclass(frozen=True, slots=True)
 class Woken:
     fully: bool
     why_stale: str | None  # if no worker has got the fleet's weights back
 
 
-@dataclass(frozen=True, slots=True)
-class Saved:
-    path: str
-    version: str
-    worker: str
-
-
 class ControlService:
     def __init__(self, workers: Workers, aborts: AbortChannel, update_timeout: float) -> None:
-        self._workers = workers
+        self.workers = workers
         self.view = workers.view
         self._aborts = aborts
-        self.update_timeout_ms = _ms(update_timeout)
+        self.update_timeout_ms = as_ms(update_timeout)
 
     # Looking
 
     async def intent(self) -> Intent:
         """Never staler than the last control call that returned, while Redis is up."""
         view = self.view
-        await self._workers.refresh()
+        await self.workers.refresh()
         if not view.intent.epoch and not view.trusted:
             raise Unavailable("the gateway is starting")
         return view.intent
 
     async def members(self) -> list[Report]:
         await self.intent()
-        return self._workers.members()
-
-    def known_members(self) -> list[Report]:
-        """Without asking Redis again."""
-        return self._workers.members()
+        return self.workers.members()
 
     def card(self) -> ModelCard:
-        return self._workers.served_model().card
+        return self.workers.served_model().card
 
     async def model_config(self) -> object:
         """The model's config.json, or None if no worker gives it."""
-        for link in [link for link in self._workers.links.values() if link.report]:
+        for link in [link for link in self.workers.links.values() if link.report]:
             if page := await link.client.try_get("/config", _STATS_SECONDS):
                 return orjson.loads(page)
         return None
 
     async def count_requests(self) -> tuple[int, int]:
         """The choices that run on the workers, and those that wait there."""
-        clients = [link.client for link in self._workers.links.values() if link.report]
+        clients = [link.client for link in self.workers.links.values() if link.report]
         pages = await asyncio.gather(*(each.try_get("/stats", _STATS_SECONDS) for each in clients))
         stats = [orjson.loads(page) for page in pages if page]
         return sum(each["running"] for each in stats), sum(each["waiting"] for each in stats)
@@ -142,7 +107,7 @@ class ControlService:
     ) -> int:
         """Returns the pause's id. Its caller can't renew it without that, so until then we do."""
         recorded = await self.view.record(
-            pauses.pause, mode, clear_cache, sender, _ms(renew_within)
+            pauses.pause, mode, clear_cache, sender, as_ms(renew_within)
         )
         hold = recorded.holds[-1]
         waiting = asyncio.create_task(self._wait_for_pause(recorded))
@@ -157,7 +122,7 @@ class ControlService:
         return hold.id
 
     async def renew_pause(self, pause_id: int, renew_within: float) -> None:
-        await self.view.record(pauses.renew_pause, pause_id, _ms(renew_within))
+        await self.view.record(pauses.renew_pause, pause_id, as_ms(renew_within))
 
     async def _pause(self, change: Change[*Ts], *arguments: *Ts) -> None:
         recorded = await self.view.record(change, *arguments)
@@ -197,13 +162,6 @@ class ControlService:
         if not intent.pause or intent.abort_epoch < intent.pause_epoch:
             await self.abort([])
 
-    async def reset_prefix_cache(self, *, recompute: bool = False) -> None:
-        await self._apply(pauses.reset_prefix_cache, recompute)
-
-    async def set_drained(self, worker: str, drained: bool) -> None:
-        change = drains.drain_worker if drained else drains.undrain_worker
-        await self._apply(change, worker)
-
     # Sleeping
 
     async def sleep(
@@ -241,18 +199,11 @@ class ControlService:
         )
         return await self.wait_for_commit(recorded)
 
-    async def form_group(self, request: GroupRequest, update_id: int | None) -> int:
+    async def form_group(self, request: Group, update_id: int | None) -> int:
         """Returns the group's id."""
         recorded = await self.view.record(groups.set_group, request, update_id)
-        name = request.protocol.name if request.protocol else None
-        await self._until(partial(conditions.group_has_formed, recorded, name))
+        await self._until(partial(conditions.group_has_formed, recorded, request.name))
         return recorded.epoch
-
-    async def leave_group(self, name: str | None) -> None:
-        await self._apply(groups.leave_group, name)
-
-    def why_broken(self, group: Group) -> str | None:
-        return groups.why_broken(self.view.snapshot, group)
 
     @contextlib.asynccontextmanager
     async def expecting_broadcast(self, group_name: str | None) -> AsyncIterator[None]:
@@ -264,7 +215,7 @@ class ControlService:
         except (ControlError, ApiError) as error:
             cause = error.message
             with contextlib.suppress(ControlError):
-                await self._apply(rollback.miss_part, group_name, cause)
+                await self.apply(rollback.miss_part, group_name, cause)
             raise
 
     async def update_from_broadcast(
@@ -277,24 +228,6 @@ class ControlService:
         )
         with _never_repeated(part):
             return await self.wait_for_commit(recorded)
-
-    async def start_update(self, renew_within: float | None, sender: str) -> OpenUpdate:
-        """With `renew_within`, the update is rolled back if it goes unrenewed for that long."""
-        timeout = self.update_timeout_ms
-        recorded = await self._apply(
-            updates.start_update, timeout, _ms(renew_within or 0), sender=sender
-        )
-        assert recorded.update
-        fleet = self.view.snapshot
-        group = groups.whole_group(fleet)
-        return OpenUpdate(
-            id=recorded.update.id,
-            group_id=group.id if group else None,
-            workers=len(participants(fleet)),
-        )
-
-    async def renew_update(self, update_id: int, renew_within: float) -> None:
-        await self.view.record(updates.renew_update, update_id, _ms(renew_within))
 
     async def add_part(self, update_id: int | None, part: Part, group_id: int | None) -> None:
         await self._stage(part, updates.add_part, update_id, part, group_id)
@@ -316,17 +249,11 @@ class ControlService:
         recorded = await self.view.record(updates.finish_update, update_id, version, is_partial)
         return await self.wait_for_commit(recorded)
 
-    async def cancel_update(self, update_id: int | None) -> None:
-        await self._apply(updates.cancel_update, update_id)
-
     async def relabel(self, version: str, sender: str) -> None:
-        await self._apply(labels.relabel, version, sender=sender)
+        await self.apply(labels.relabel, version, sender=sender)
         self.view.check_kept()
 
     # Training steps, whose calls carry no update's id
-
-    async def start_training_step(self, sender: str) -> None:
-        await self._apply(updates.start_training_step, self.update_timeout_ms, sender=sender)
 
     async def add_to_training_step(self, part: Part, version: str | None, sender: str) -> None:
         timeout = self.update_timeout_ms
@@ -341,33 +268,16 @@ class ControlService:
         elif intent.pause and outcome and outcome.update > intent.pause_epoch:
             await self._until(partial(conditions.update_has_committed, outcome.update))
 
-    # Saving
-
-    async def save(self, path: str) -> Saved:
-        """One worker writes the live weights, and the fleet records where."""
-        # Without Redis the save could not be recorded, so that fails before anything is written.
-        intent = await self.view.record(lambda fleet: fleet.intent)
-        fleet = await self.view.until(partial(conditions.is_applied, intent))
-        weights = fleet.intent.weights
-        links = [self._workers.links.get(report.id) for report in saves.savers(fleet)]
-        link = next((each for each in links if each and each.report), None)
-        if not link:
-            raise Unavailable("this gateway has no link to a worker that holds the weights")
-        folder = await _save_on(link, weights, path)
-        recorded = await self.view.record(saves.record_save, weights, folder)
-        await self.view.until(partial(conditions.is_applied, recorded))
-        self.view.check_kept()
-        return Saved(folder.path, weights.version, link.id)
-
     # Waiting
 
-    async def _apply(self, change: Change[*Ts], *arguments: *Ts, sender: str = "") -> Intent:
+    async def apply(self, change: Change[*Ts], *arguments: *Ts, sender: str = "") -> Intent:
+        """Record a change, and wait until every member has acted on it."""
         recorded = await self.view.record(change, *arguments, sender=sender)
         await self._until(partial(conditions.is_applied, recorded))
         return recorded
 
     async def _until(self, condition: Callable[[Snapshot], bool]) -> Snapshot:
-        with_linked = self._workers.with_linked
+        with_linked = self.workers.with_linked
         return with_linked(await self.view.until(lambda fleet: condition(with_linked(fleet))))
 
     async def wait_for_commit(self, recorded: Intent) -> str:
@@ -382,20 +292,7 @@ class ControlService:
         return fleet.intent.weights.version
 
 
-async def _save_on(link: WorkerLink, weights: WeightsId, path: str) -> SavedFolder:
-    """The worker's own status is passed on, as by a proxy."""
-    try:
-        response = await link.client.save(weights, path)
-    except httpx.HTTPError as error:
-        message = f"worker {link.id} was lost while it saved, so {path} may be incomplete"
-        raise ApiError(502, message) from error
-    if response.is_error:
-        cause = response.json()["error"]["message"]
-        raise ApiError(response.status_code, f"nothing was saved: worker {link.id}: {cause}")
-    return TypeAdapter(SavedFolder).validate_json(response.content)
-
-
-def _ms(seconds: float) -> int:
+def as_ms(seconds: float) -> int:
     return round(seconds * 1000)
 
 

@@ -19,8 +19,8 @@ from gateway.api.control.fields import (
 )
 from gateway.api.control.service import ControlService
 from gateway.api.validation.bodies import Positive, bad, validate
-from readiness.changes.groups import GroupRequest
-from readiness.records import ForeignPart, TransferProtocol
+from readiness.changes import groups, pauses, updates
+from readiness.records import ForeignPart, Group, TransferProtocol
 from tidegate.transfer import layouts
 
 routes = RouteTable()
@@ -102,7 +102,7 @@ async def abort(call: Call) -> Json:
 
 @routes.add("GET POST", "/flush_cache", parameters=harmless("timeout"))
 async def flush_cache(call: Call) -> Response:
-    await call.control.reset_prefix_cache()
+    await call.control.apply(pauses.reset_prefix_cache)
     return PlainTextResponse("The prefix cache is empty.\n")
 
 
@@ -111,7 +111,7 @@ async def flush_cache(call: Call) -> Response:
 async def init_group(call: Call) -> Json:
     body = call.body(InitGroupRequest)
     check_backend("backend", body.backend, call.control.broadcast_backend())
-    group = GroupRequest(
+    group = Group(
         master_address=body.master_address.strip("[]"),
         master_port=body.master_port,
         rank_offset=body.rank_offset,
@@ -126,7 +126,7 @@ async def init_group(call: Call) -> Json:
 @routes.add("POST", "/destroy_weights_update_group", body=GroupName)
 @with_success
 async def destroy_group(call: Call) -> Json:
-    await call.control.leave_group(call.body(GroupName).group_name)
+    await call.control.apply(groups.leave_group, call.body(GroupName).group_name)
     return {"message": "the workers have left the group"}
 
 
@@ -134,7 +134,8 @@ async def destroy_group(call: Call) -> Json:
 @with_success
 async def begin(call: Call) -> Json:
     call.body(BeginRequest)
-    await call.control.start_training_step(call.sender)
+    timeout = call.control.update_timeout_ms
+    await call.control.apply(updates.start_training_step, timeout, sender=call.sender)
     return {"message": "the update is open"}
 
 
@@ -187,7 +188,7 @@ def server_fields(control: ControlService) -> Json:
         "dtype": card.dtype,
         "context_length": card.max_model_len,
         # They size their group for this many ranks.
-        "tp_size": len(control.known_members()),
+        "tp_size": len(control.workers.members()),
         "pp_size": 1,
         "dp_size": 1,
         "enable_lora": False,

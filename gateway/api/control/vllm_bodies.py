@@ -19,10 +19,10 @@ from gateway.api.control.fields import (
     refuse_unknown,
 )
 from gateway.api.validation.bodies import AllowsFloat, Body, Int64, Positive, bad
-from readiness.changes.groups import GroupRequest
 from readiness.records import (
     BucketPart,
     CheckpointPart,
+    Group,
     ListedPart,
     Part,
     PassthroughPart,
@@ -70,9 +70,7 @@ class UpdateInfo(Body):
 
 class PartRequest(UpdateCall):
     update_info: UpdateInfo
-    group_id: Annotated[int, AllowsFloat] | None = (
-        None  # of the group that its sender broadcasts in
-    )
+    group_id: Annotated[int, AllowsFloat] | None = None  # in which its sender broadcasts
 
 
 class FinishRequest(UpdateCall):
@@ -124,11 +122,11 @@ def check_checkpoint_format(given: dict[str, object]) -> None:
         raise bad(_FORMAT, "tensors must have the checkpoint's names and layout")
 
 
-def as_group_request(info: InitInfo, workers_backend: str, *, passthrough: bool) -> GroupRequest:
+def as_group_request(info: InitInfo, workers_backend: str, *, passthrough: bool) -> Group:
     if not passthrough:
         refuse_unknown(info.other_fields, InitInfo.model_fields, within="init_info")
         check_backend("init_info.backend", info.backend, workers_backend)
-    return GroupRequest(
+    return Group(
         master_address=info.master_address,
         master_port=info.master_port,
         rank_offset=info.rank_offset,

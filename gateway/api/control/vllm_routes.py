@@ -8,8 +8,10 @@ from gateway.api.control import prime_rl_routes, sglang_routes, vllm_transfers
 from gateway.api.control import vllm_bodies as bodies
 from gateway.api.control.calls import Call, Json, RouteTable, commit_reply
 from gateway.api.control.fields import harmless
+from gateway.api.control.service import as_ms
 from gateway.api.endpoint import query_parameter
 from gateway.api.validation.bodies import bad, validate
+from readiness.changes import groups, pauses, updates
 from readiness.records import PauseMode
 
 # The release of vLLM whose API we follow. Trainers branch on it.
@@ -79,7 +81,7 @@ async def abort(call: Call) -> Json:
 async def reset_prefix_cache(call: Call) -> Json:
     given = call.parameters()
     recompute = bodies.flag(given, "reset_running_requests", False)
-    await call.control.reset_prefix_cache(recompute=recompute)
+    await call.control.apply(pauses.reset_prefix_cache, recompute)
     return {"success": True}
 
 
@@ -111,7 +113,7 @@ async def init(call: Call) -> Json:
 
 @routes.add("POST", "/shutdown_weight_transfer_engine")
 async def shut_down(call: Call) -> Json:
-    await call.control.leave_group(None)
+    await call.control.apply(groups.leave_group, None)
     return {"message": "the workers have left the group"}
 
 
@@ -119,12 +121,18 @@ async def shut_down(call: Call) -> Json:
 async def start(call: Call) -> Json:
     given = call.parameters()
     bodies.check_checkpoint_format(given)
-    update = await call.control.start_update(bodies.renew_within(given), call.sender)
+    timeout = call.control.update_timeout_ms
+    renew_within = as_ms(bodies.renew_within(given) or 0)
+    intent = await call.control.apply(
+        updates.start_update, timeout, renew_within, sender=call.sender
+    )
+    fleet = call.control.view.snapshot
+    group = groups.whole_group(fleet)
     return {
         "message": "the update is open",
-        "update_id": update.id,
-        "group_id": update.group_id,
-        "workers": update.workers,
+        "update_id": intent.last_update,
+        "group_id": group.id if group else None,
+        "workers": len(fleet.participants()),
         "takes_buckets": True,  # without this, 2a532b9's TrainerClient would send lists
     }
 
@@ -197,7 +205,7 @@ async def world_size(call: Call) -> Json:
 async def server_info(call: Call) -> Json:
     card = call.control.card()
     backend = call.control.broadcast_backend()
-    members = call.control.known_members()
+    members = call.control.workers.members()
     methods = (member.answer_settings.get("quantization") for member in members)
     config = {
         "model_config": {

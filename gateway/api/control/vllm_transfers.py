@@ -20,7 +20,6 @@ from gateway.api.control.fields import (
 )
 from gateway.api.control.vllm_bodies import check_checkpoint_format
 from gateway.api.validation.bodies import AllowsFloat, Count, Positive, bad
-from readiness.changes.groups import GroupRequest
 from readiness.records import (
     Announced,
     ForeignPart,
@@ -84,7 +83,7 @@ def is_vllms_own(init_info: object) -> bool:
 
 def as_group_request(
     info: InitInfo, workers: int, workers_backend: str, packed_layout: str | None
-) -> GroupRequest:
+) -> Group:
     layout = (packed_layout or layouts.VLLM_CUT) if info.packed else layouts.APART
     if {"master_address", "nccl_unique_id_b64", "world_size"}.isdisjoint(info.model_fields_set):
         if workers_backend != "nccl":
@@ -93,7 +92,7 @@ def as_group_request(
             )
         # No ranks meet, but each worker still needs a child to open the trainer's memory.
         protocol = TransferProtocol("vllm-ipc", layout=layout)
-        return GroupRequest(
+        return Group(
             master_address="",
             master_port=0,
             rank_offset=1,
@@ -117,7 +116,7 @@ def as_group_request(
         unique_id=base64.b64encode(unique_id).decode() if unique_id else None,
         layout_is_unknown=info.packed and not packed_layout,
     )
-    return GroupRequest(
+    return Group(
         master_address=info.master_address or "",
         master_port=info.master_port or 0,
         rank_offset=info.rank_offset,

@@ -3,7 +3,6 @@
 import pytest
 
 from gateway.api.control.vllm_transfers import InitInfo, UpdateInfo, as_group_request, as_part
-from readiness.records import Group
 from tidegate.runtime.errors import ApiError
 
 
@@ -16,8 +15,7 @@ def part_of(lengths, layout, packed=True):
         packed=packed,
         packed_buffer_size_bytes=64,
     )
-    protocol = as_group_request(info, 1, "nccl", layout).protocol
-    group = Group(1, "trainer", 1, 1, 2, "nccl", ("w",), protocol=protocol)
+    group = as_group_request(info, 1, "nccl", layout)
     tensors = UpdateInfo(
         names=[f"w{index}" for index in range(len(lengths))],
         dtype_names=["float32"] * len(lengths),
