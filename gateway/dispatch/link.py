@@ -18,7 +18,7 @@ from readiness.records import Intent, Report
 from readiness.rules import can_decode
 from readiness.view import HEARTBEATS_PER_LEASE, FleetView
 from tidegate.protocol import messages
-from tidegate.protocol.commands import Command, End, Submit
+from tidegate.protocol.commands import Command, End, GiveBack, Submit
 from tidegate.protocol.messages import Message, Refusal, Step
 from tidegate.protocol.model import ModelCard
 from tidegate.protocol.sampling import EndReason, Extra, Sampling
@@ -78,6 +78,7 @@ class WorkerLink:
         self._choices: dict[int, tuple[LinkListener, OutputListener, Choice]] = {}
         # The `Room` that its worker last sent, with what has come and gone since.
         self.room: int | None = None
+        self.asked_back = 0  # the choices of each `GiveBack` that is on its way
         self._unanswered: dict[int, int] = {}  # the choices of each submit that is on its way
         self._others_load = 0  # the choices that other gateways have on the worker
         self._to_flush: dict[OutputListener, None] = {}  # an ordered set
@@ -151,6 +152,17 @@ class WorkerLink:
         self._unanswered.pop(submit_key, None)
         if self._submits.pop(submit_key, None):
             self.end_choices(open_choices, "abort")
+
+    def ask_back(self, choices: int) -> None:
+        async def until_answered() -> None:
+            # Its requests end before the acknowledgement, so they have found a worker by then.
+            await self.delivered()
+            self.asked_back -= choices
+
+        if choices > 0:
+            self.asked_back += choices
+            self.send(GiveBack(choices))
+            run_in_background(until_answered())
 
     def send(self, command: Command) -> None:
         self._outbox.add(command)

@@ -17,7 +17,6 @@ from readiness import rules
 from readiness.changes import Snapshot
 from readiness.records import Intent, Model, Report
 from readiness.view import FleetView
-from tidegate.protocol.commands import GiveBack
 from tidegate.protocol.model import ModelCard, TokenizerFiles
 from tidegate.protocol.sampling import Sampling
 from tidegate.runtime.errors import ApiError
@@ -197,23 +196,19 @@ def _ask_for_backlogs(serving: list[WorkerLink], draining: list[WorkerLink]) -> 
     if not serving:
         return  # a draining worker had better finish its queue
     for link in draining:
-        _ask(link, _backlog(link))
+        link.ask_back(_backlog(link))
 
     # Until each worker has reported its room, routing could send a request back.
     if any(link.room is None for link in serving):
         return
-    free = sum(max(0, link.room or 0) for link in serving)
+    # Room that is asked for twice would be filled twice, and the backlog would only change places.
+    free = sum(max(0, link.room or 0) - link.asked_back for link in serving)
     for link in sorted(serving, key=_backlog, reverse=True):
         choices = min(free, _backlog(link))
-        _ask(link, choices)
+        link.ask_back(choices)
         free -= choices
 
 
 def _backlog(link: WorkerLink) -> int:
     """Other gateways may have the whole of it, and then they ask for it."""
-    return max(0, -(link.room or 0)) if link.has_requests else 0
-
-
-def _ask(link: WorkerLink, choices: int) -> None:
-    if choices:
-        link.send(GiveBack(choices))
+    return max(0, -(link.room or 0) - link.asked_back) if link.has_requests else 0
