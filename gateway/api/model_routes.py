@@ -9,7 +9,7 @@ import orjson
 from starlette.requests import Request
 from starlette.responses import Response
 
-from gateway.api.dialects.messages.request import MessagesRequest, count_tokens
+from gateway.api.dialects.messages import MessagesRequest, count_tokens
 from gateway.api.endpoint import Endpoint
 from gateway.api.fleet import Fleet
 from gateway.api.inference import CLIENT_LEFT
