@@ -43,7 +43,6 @@ def account(
     if timeline.prefills or completion_tokens:
         gateway.metrics.count_tokens(caller, prompt_tokens, completion_tokens)
 
-    seconds = timeline.seconds(ended_at)
     fields = {
         "request_id": request.ids[0],
         "id": request.ids[-1],
@@ -61,12 +60,7 @@ def account(
         "workers": list(dict.fromkeys(timeline.workers)),
         "moves": len(causes) - causes.count("requeued"),
         "requeues": causes.count("requeued"),
-        "seconds": round(ended_at - timeline.arrived_at, 4),
-        "queued_seconds": round(seconds.queued, 4),
-        "paused_seconds": round(seconds.paused, 4),
-        "prefill_seconds": round(seconds.prefill, 4),
-        "first_token_seconds": seconds.first_token and round(seconds.first_token, 4),
-        "decode_seconds": round(seconds.decode, 4),
+        **timeline.seconds(ended_at),
     }
     log_often(log, "request", fields)
     if gateway.tracing:

@@ -4,7 +4,9 @@ It reconnects until it is closed. The HTTP side of it is in worker_client.py.
 """
 
 import asyncio
+import contextlib
 import logging
+from collections.abc import Callable
 from typing import Literal, Protocol
 
 import anyio
@@ -21,7 +23,7 @@ from tidegate.protocol import messages
 from tidegate.protocol.commands import Command, End, GiveBack, Submit
 from tidegate.protocol.messages import Message, Refusal, Step
 from tidegate.protocol.model import ModelCard
-from tidegate.protocol.sampling import EndReason, Extra, Sampling
+from tidegate.protocol.sampling import Extra, Sampling
 from tidegate.protocol.wire import Malformed
 from tidegate.runtime.tasks import run_in_background
 
@@ -31,18 +33,19 @@ _RECONNECTS_PER_LEASE = 20
 _CHECKS_PER_LEASE = 10
 
 
-class LinkListener(Protocol):
-    """Hears what becomes of a submit. No call may block, or one client could hold up the link."""
+class Lost:
+    """The link has gone down, and its worker ends all that it had of ours."""
 
-    def on_accepted(self) -> None: ...
-    def on_refused(self, refusal: Refusal) -> None: ...
-    def on_end(self, choice: Choice, reason: EndReason) -> None: ...
-    def on_lost(self) -> None: ...
-    def on_malformed(self, cause: str) -> None: ...
+
+Event = messages.Accepted | messages.SubmitRefused | messages.Ended | Malformed | Lost
+# Hears what becomes of a submit. A link's task serves many callers, so a listener must not block,
+# and whatever raises in it must fail its own request alone. That includes a panic in the
+# tokenizer's Rust, which is no `Exception`.
+Listener = Callable[[Event], None]
 
 
 class OutputListener(Protocol):
-    """Takes a submit's tokens. It must not block either."""
+    """Takes a submit's tokens. Like a `Listener`, it neither blocks nor raises."""
 
     def on_output(
         self, choice: Choice, step: Step, token: int | None, extra: Extra | None
@@ -74,8 +77,8 @@ class WorkerLink:
         self.last_chosen = 0
         self._view = view
         self._owner = owner
-        self._submits: dict[int, LinkListener] = {}
-        self._choices: dict[int, tuple[LinkListener, OutputListener, Choice]] = {}
+        self._submits: dict[int, Listener] = {}
+        self._choices: dict[int, tuple[Listener, OutputListener, Choice]] = {}
         # The `Room` that its worker last sent, with what has come and gone since.
         self.room: int | None = None
         self.asked_back = 0  # the choices of each `GiveBack` that is on its way
@@ -114,6 +117,10 @@ class WorkerLink:
     def blocks_url(self, key: int) -> str:
         return f"{self.client.link_url}/blocks/{key}"
 
+    def choice_of(self, key: int) -> Choice:
+        _, _, choice = self._choices[key]
+        return choice
+
     def close(self) -> None:
         self._scope.cancel()
         self._lose()
@@ -121,7 +128,7 @@ class WorkerLink:
     # Commands
 
     def submit(
-        self, submit: Submit, listener: LinkListener, output: OutputListener, choices: list[Choice]
+        self, submit: Submit, choices: list[Choice], listener: Listener, output: OutputListener
     ) -> None:
         self._submits[submit.key] = listener
         for start, choice in zip(submit.choices, choices, strict=True):
@@ -181,7 +188,7 @@ class WorkerLink:
     # The connection
 
     async def _run(self) -> None:
-        async with self.client:
+        async with contextlib.aclosing(self.client):
             with self._scope:
                 while True:
                     try:
@@ -197,7 +204,8 @@ class WorkerLink:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._watch_for_silence)
             async with self.client.open_link() as batches:
-                tasks.start_soon(self.client.send_calls, self._outbox, self._view.heartbeat)
+                upload = self.client.link_route("/upload")
+                tasks.start_soon(self._outbox.upload, upload, self._view.heartbeat)
                 async for lines in batches:
                     self._silent_checks = 0
                     self._read(lines)
@@ -229,7 +237,7 @@ class WorkerLink:
         self._outbox.discard_all()
         for key in list(self._submits):
             if key in self._submits:  # else another assignment of its request has just failed
-                self._submits[key].on_lost()
+                self._submits[key](Lost())
         self._owner.on_link_changed()
 
     # Messages
@@ -267,14 +275,14 @@ class WorkerLink:
         match message:
             case messages.Accepted(key) if key in self._submits:
                 self._unanswered.pop(key, None)
-                self._submits[key].on_accepted()
+                self._submits[key](message)
             case messages.Acknowledged(number):
                 self._outbox.acknowledge(number)
-            case messages.SubmitRefused(key, refusal) if key in self._submits:
-                self._submits[key].on_refused(refusal)
-            case messages.Ended(key, reason) if key in self._choices:
-                listener, _, choice = self._choices[key]
-                listener.on_end(choice, reason)
+            case messages.SubmitRefused(key) if key in self._submits:
+                self._submits[key](message)
+            case messages.Ended(key) if key in self._choices:
+                listener, _, _ = self._choices[key]
+                listener(message)
             case messages.Room(choices):
                 self.room = choices - sum(self._unanswered.values())
                 self._owner.on_room_changed()
@@ -305,7 +313,7 @@ class WorkerLink:
         log.warning("a message is malformed", extra={"fields": fields})
         for key in message.keys:
             if key in self._submits:
-                self._submits[key].on_malformed(message.cause)
+                self._submits[key](message)
             elif key in self._choices:
                 listener, _, _ = self._choices[key]
-                listener.on_malformed(message.cause)
+                listener(message)

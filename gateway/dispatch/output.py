@@ -4,11 +4,10 @@ Links give their tokens straight to it, whichever worker has the choice. It know
 choices are, and only tells their assignments of the few moments that matter to those.
 """
 
-import functools
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Concatenate, ParamSpec, Protocol, TypeVar
+from typing import Protocol
 
 from gateway.text.choice import Choice
 from gateway.text.codec import ServedModel
@@ -22,31 +21,6 @@ from tidegate.runtime.errors import ApiError
 log = logging.getLogger("tidegate.request")
 
 Show = Callable[[Iterable[Choice]], None]
-
-
-class _Fallible(Protocol):
-    def fail_unexpectedly(self) -> None: ...
-
-
-P = ParamSpec("P")
-T = TypeVar("T", bound=_Fallible)
-
-
-def failing_alone(method: Callable[Concatenate[T, P], None]) -> Callable[Concatenate[T, P], None]:
-    """A link's task serves many callers, so whatever raises in its call fails one request only.
-
-    That includes a panic in the tokenizer's Rust, which is no `Exception`. Methods that run for
-    every request have their own `try`, which costs no call.
-    """
-
-    @functools.wraps(method)
-    def guarded(owner: T, /, *arguments: P.args, **keywords: P.kwargs) -> None:
-        try:
-            method(owner, *arguments, **keywords)
-        except BaseException:
-            owner.fail_unexpectedly()
-
-    return guarded
 
 
 class ProgressListener(Protocol):
@@ -230,14 +204,16 @@ class RequestOutput:
 
     # Ways out, for anyone to call
 
-    @failing_alone
     def abort(self) -> None:
         """For /abort_requests. SDKs would send the request again after a 409 or any 5xx."""
-        if all(map(self._may_be_partial, self.choices)):
-            self._cut_all_short()
-        else:
-            message = "/abort_requests ended the request before it had finished"
-            self.fail_after_output(ApiError(410, message, code="aborted"))
+        try:
+            if all(map(self._may_be_partial, self.choices)):
+                self._cut_all_short()
+            else:
+                message = "/abort_requests ended the request before it had finished"
+                self.fail_after_output(ApiError(410, message, code="aborted"))
+        except BaseException:  # the same call aborts other callers' requests
+            self.fail_unexpectedly()
 
     def on_paused(self) -> None:
         if all(map(self._may_be_partial_at_pause, self.choices)):

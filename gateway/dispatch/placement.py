@@ -94,24 +94,11 @@ class StartDecode:
     awaits_handoff: bool
 
 
-@dataclass(frozen=True, slots=True)
-class StartPrefill:
-    pass
-
-
-@dataclass(frozen=True, slots=True)
-class SendHandOff:
-    """Tell the decode worker where the prompt's KV is, or that there is none."""
-
-
-@dataclass(frozen=True, slots=True)
-class WaitForWorker:
-    """Call `place` again when the fleet changes, and at every heartbeat."""
-
-
-@dataclass(frozen=True, slots=True)
-class Abort:
-    """A pause has ended the request."""
+class Do(Enum):
+    START_PREFILL = auto()
+    SEND_HANDOFF = auto()  # tell the decode worker where the prompt's KV is, or that there is none
+    WAIT_FOR_WORKER = auto()  # call `place` again when the fleet changes, and at every heartbeat
+    ABORT = auto()  # a pause has ended the request
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,7 +109,7 @@ class Fail:
     param: str | None = None  # as a worker names it
 
 
-Action = StartDecode | StartPrefill | SendHandOff | WaitForWorker | Abort | Fail
+Action = StartDecode | Do | Fail
 Transition = tuple[Placement, Action | None]
 
 
@@ -132,7 +119,7 @@ Transition = tuple[Placement, Action | None]
 def place(state: Placement, situation: Situation, policy: Policy) -> Transition:
     """Only while UNPLACED."""
     if state.accepted_at is not None and situation.intent.abort_epoch > state.accepted_at:
-        return end(state), Abort()  # a pause aborted everything while it was between workers
+        return end(state), Do.ABORT  # a pause aborted everything while it was between workers
     decoders = [id for id in situation.decoders if id not in state.refusals]
     if not decoders:
         return _nobody_takes_it(state, situation, policy)
@@ -143,7 +130,7 @@ def place(state: Placement, situation: Situation, policy: Policy) -> Transition:
     if will_prefill and policy.context_first and situation.open_choices <= situation.decode_room:
         promised = situation.open_choices
         state = state._replace(phase=Phase.PREFILLING, prefill_tried=True, promised=promised)
-        return state, StartPrefill()
+        return state, Do.START_PREFILL
     awaits_handoff = will_prefill or (state.prefill_tried and not situation.has_tokens)
     phase = Phase.RESERVING if awaits_handoff else Phase.SUBMITTED
     state = state._replace(phase=phase, promised=0, departure=None)
@@ -160,12 +147,10 @@ def _nobody_takes_it(state: Placement, situation: Situation, policy: Policy) -> 
     # A new request is turned away at once, except that a `keep` pause makes it wait. So does a link
     # that is on its way back: workers close theirs to a gateway that has stood still for a lease.
     if not state.accepted:
-        for refusal in refusals:
-            if refusal.code == "caller_limit":
-                return end(state), Fail(429, refusal.message, "caller_limit")
-        for refusal in refusals:
-            if refusal.code == "overloaded":
-                return end(state), Fail(503, refusal.message, "overloaded")
+        for code, status in (("caller_limit", 429), ("overloaded", 503)):
+            for refusal in refusals:
+                if refusal.code == code:
+                    return end(state), Fail(status, refusal.message, code)
         pause = situation.intent.pause
         waits = pause == "keep" or (situation.expects_link and not pause)
         if not waits:
@@ -176,9 +161,9 @@ def _nobody_takes_it(state: Placement, situation: Situation, policy: Policy) -> 
 
     # A pause may last for any time, so it restarts the clock.
     if situation.intent.pause or state.waiting_since is None:
-        return state._replace(waiting_since=situation.now), WaitForWorker()
+        return state._replace(waiting_since=situation.now), Do.WAIT_FOR_WORKER
     if situation.now - state.waiting_since < policy.failover_timeout:
-        return state, WaitForWorker()
+        return state, Do.WAIT_FOR_WORKER
     message = f"the request lost its worker, and none came within {policy.failover_timeout:g} s"
     return end(state), Fail(503, message, "no_workers")
 
@@ -190,10 +175,10 @@ def decoder_accepted(state: Placement, epoch: int, can_prefill: bool) -> Transit
     phase = Phase.DECODING
     action: Action | None = None
     if state.phase is Phase.RESERVING:
-        action = SendHandOff()
+        action = Do.SEND_HANDOFF
         if can_prefill and not state.prefill_tried:
             phase = Phase.RESERVED
-            action = StartPrefill()
+            action = Do.START_PREFILL
     state = state._replace(
         phase=phase,
         accepted_at=epoch if state.accepted_at is None else state.accepted_at,
@@ -205,10 +190,8 @@ def decoder_accepted(state: Placement, epoch: int, can_prefill: bool) -> Transit
 
 
 def decoder_refused(state: Placement, worker: str, refusal: Refusal) -> Transition:
-    state = _without_decoder(state, "refused")._replace(
-        refusals={**state.refusals, worker: refusal}
-    )
-    return _after_refusal(state, refusal)
+    state = state._replace(refusals={**state.refusals, worker: refusal})
+    return _after_refusal(_without_decoder(state, "refused"), refusal)
 
 
 def decoder_handed_back(state: Placement) -> Transition:
@@ -252,7 +235,7 @@ def prefill_ended(state: Placement) -> Transition:
     if state.phase is Phase.PREFILLING:
         return state._replace(phase=Phase.UNPLACED), None
     if state.phase is Phase.RESERVED:
-        return state._replace(phase=Phase.DECODING), SendHandOff()
+        return state._replace(phase=Phase.DECODING), Do.SEND_HANDOFF
     return state, None
 
 
@@ -262,7 +245,7 @@ def prefill_ended(state: Placement) -> Transition:
 def _after_refusal(state: Placement, refusal: Refusal) -> Transition:
     """End the request if the refusal would be the same from every worker."""
     if refusal.code == "paused":
-        return end(state), Abort() if state.accepted else Fail(503, refusal.message, "paused")
+        return end(state), Do.ABORT if state.accepted else Fail(503, refusal.message, "paused")
     if refusal.code == "invalid" and not state.accepted:
         status = 400 if refusal.param else 500  # with no field to blame, the fault is ours
         return end(state), Fail(status, refusal.message, param=refusal.param)

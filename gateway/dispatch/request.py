@@ -48,7 +48,8 @@ class LiveRequest:
         """`show` is given the choices that have new output. A whole reply needs none."""
         self.workers = workers
         self.output.begin(valid, model, workers.view, show)
-        self.timeline.note_dispatched(workers.pauses)
+        self.timeline.dispatched_at = time.monotonic()
+        self.timeline.pauses = workers.pauses
         if not self.output.open:
             return
         links = workers.serving(model.card) if len(valid.prompts) > 1 else []

@@ -52,16 +52,6 @@ class Pauses:
 _NO_PAUSES = Pauses()
 
 
-class Seconds(NamedTuple):
-    """Time in a pause counts as that alone. All but `first_token` add up to the time in all."""
-
-    queued: float
-    paused: float
-    prefill: float
-    first_token: float | None  # from its arrival
-    decode: float
-
-
 @dataclass(slots=True)
 class Timeline:
     """For a request of several choices, the first token is that of the quickest."""
@@ -75,32 +65,14 @@ class Timeline:
     last_decoder: str | None = None
     moves: list[Move] = field(default_factory=list)
 
-    def note_dispatched(self, pauses: Pauses) -> None:
-        self.dispatched_at = time.monotonic()
-        self.pauses = pauses
-
-    def note_sent(self, worker: str, *, decodes: bool) -> None:
-        self.workers.append(worker)
-        if decodes:
-            self.last_decoder = worker
-
-    def note_refused(self, worker: str) -> None:
-        self.workers.remove(worker)
-
-    def note_move(self, cause: MoveCause, worker: str) -> Move:
-        self.moves.append(Move(cause, worker, left_at=time.monotonic()))
-        return self.moves[-1]
-
-    def note_token(self) -> None:
-        self.first_token_at = self.first_token_at or time.monotonic()
-
     def note_prefill(self, seconds: float, worker: str) -> None:
         if self.first_token_at is None:
             now = time.monotonic()
             earliest = self.prefills[-1].end if self.prefills else self.dispatched_at or now
             self.prefills.append(Stretch(max(now - seconds, earliest), now, worker))
 
-    def seconds(self, ended_at: float) -> Seconds:
+    def seconds(self, ended_at: float) -> dict[str, float | None]:
+        """For the log. Time in a pause counts as that alone, so the phases add up to `seconds`."""
         dispatched_at = self.dispatched_at or ended_at
         first_token_at = self.first_token_at or ended_at
         paused = self.pauses.within(dispatched_at, ended_at)
@@ -112,10 +84,12 @@ class Timeline:
             return end - start - sum(overlap for overlap in overlaps if overlap > 0)
 
         prefill = sum(unpaused(each.start, each.end) for each in self.prefills)
-        return Seconds(
-            queued=max(0, unpaused(dispatched_at, first_token_at) - prefill),
-            paused=sum(each.end - each.start for each in paused),
-            prefill=prefill,
-            first_token=self.first_token_at and self.first_token_at - self.arrived_at,
-            decode=unpaused(first_token_at, ended_at),
-        )
+        first_token = self.first_token_at and round(self.first_token_at - self.arrived_at, 4)
+        return {
+            "seconds": round(ended_at - self.arrived_at, 4),
+            "queued_seconds": round(max(0, unpaused(dispatched_at, first_token_at) - prefill), 4),
+            "paused_seconds": round(sum(each.end - each.start for each in paused), 4),
+            "prefill_seconds": round(prefill, 4),
+            "first_token_seconds": first_token,  # from its arrival, and no phase
+            "decode_seconds": round(unpaused(first_token_at, ended_at), 4),
+        }

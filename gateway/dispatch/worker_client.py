@@ -3,16 +3,13 @@
 import contextlib
 import secrets
 from collections.abc import AsyncGenerator, AsyncIterator
-from typing import Self
 
 import anyio
 import httpcore
 import httpx
 import orjson
 
-from gateway.dispatch.outbox import Outbox
 from gateway.dispatch.sockets import CONNECTION_ERRORS, LinkBroken, WorkerRoute
-from gateway.dispatch.upload import upload_calls
 from readiness.records import WeightsId
 from tidegate.protocol import wire
 from tidegate.protocol.model import ModelCard, TokenizerFiles, parse_card, parse_tokenizer_files
@@ -40,10 +37,7 @@ class WorkerClient:
             trust_env=False,
         )
 
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
+    async def aclose(self) -> None:
         await self._http.aclose()
 
     async def card(self) -> ModelCard:
@@ -71,7 +65,7 @@ class WorkerClient:
     async def open_link(self) -> AsyncIterator[AsyncIterator[list[bytes]]]:
         """Gives the endless response's lines as they arrive. The caller watches for silence."""
         self.link_url = f"{self.url}/links/{secrets.token_hex(8)}"
-        route = self._route(self.link_url, {wire.VERSION_HEADER: wire.VERSION})
+        route = self.link_route("", {wire.VERSION_HEADER: wire.VERSION})
         async with (
             route.new_connection() as connection,
             connection.stream("POST", route.url, headers=route.headers) as response,
@@ -84,12 +78,8 @@ class WorkerClient:
             async with contextlib.aclosing(_lines_of(response)) as batches:
                 yield batches
 
-    async def send_calls(self, outbox: Outbox, interval: float) -> None:
-        """For the link that is open, with a heartbeat every `interval`. Ends only by raising."""
-        await upload_calls(outbox, self._route(f"{self.link_url}/upload", {}), interval)
-
-    def _route(self, url: str, headers: dict[str, str]) -> WorkerRoute:
-        return WorkerRoute(url, bearer(self._key) | headers, self._tls)
+    def link_route(self, path: str, headers: dict[str, str] | None = None) -> WorkerRoute:
+        return WorkerRoute(self.link_url + path, bearer(self._key) | (headers or {}), self._tls)
 
     async def _get(self, path: str) -> bytes:
         response = await self._http.get(path)

@@ -68,15 +68,6 @@ class Workers:
         missing = [link.missing_feature(sampling) for link in self.serving(card)]
         return missing[0] if missing and all(missing) else None
 
-    def room_to_hold(self, links: list[WorkerLink]) -> int:
-        """How many more choices these workers can hold."""
-        free = sum(max(0, link.card.capacity - link.load) for link in links if link.card)
-        return free - self.promised
-
-    def room_to_start(self, links: list[WorkerLink]) -> int:
-        """How many more choices these workers could start at once."""
-        return sum(max(0, link.room or 0) for link in links) - self.promised
-
     async def refresh(self, most_seconds: float = math.inf) -> None:
         """Wait for a new read of Redis. If that is slow, the links' word will have to do."""
         if self.view.redis_up:
@@ -104,8 +95,7 @@ class Workers:
     def why_unready(self) -> rules.Reason | None:
         if not self.started:
             return "starting"
-        reason = rules.why_unready(self.view.intent, self.members())
-        if reason:
+        if reason := rules.why_unready(self.view.intent, self.members()):
             return reason
         return None if self.can_serve() else "no_workers"
 

@@ -39,7 +39,7 @@ async def next_round(workers):
     """The commands that one round of moves sends to the full worker."""
     workers._balance()
     await asyncio.sleep(0)
-    return orjson.loads(workers.links["full"]._outbox.next_call().body)["commands"]
+    return orjson.loads(workers.links["full"]._outbox._next_call())["commands"]
 
 
 async def test_room_is_not_asked_for_again_while_the_answer_is_on_its_way(workers):

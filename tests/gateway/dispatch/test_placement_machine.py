@@ -10,6 +10,7 @@ from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
@@ -28,6 +29,8 @@ from tidegate.protocol.messages import Refusal
 from tidegate.protocol.model import ModelCard
 from tidegate.protocol.sampling import Sampling
 from tidegate.runtime.errors import ApiError
+
+pytestmark = pytest.mark.slow
 
 MAX_TOKENS = 3
 MAX_MOVES = 2
