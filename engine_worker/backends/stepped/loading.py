@@ -5,12 +5,10 @@ import dataclasses
 import functools
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
-from engine_worker.backends.grammar import GrammarCompiler
 from engine_worker.backends.model_card import model_digest
 from engine_worker.backends.stepped.architecture import Architecture, read_architecture
 from engine_worker.backends.stepped.backend import SteppedBackend
@@ -34,26 +32,14 @@ from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.scheduling.step import BLOCK_SIZE
 from engine_worker.updates.checker import UpdateChecker
 from engine_worker.updates.copying import stage_in_any_order
+from engine_worker.updates.target import BootWeights
 from engine_worker.updates.writers import Writers
-from tidegate.protocol.model import ModelCard, TokenizerFiles
+from tidegate.protocol.model import ModelCard
 from tidegate.runtime.worker_settings import WorkerSettings
 
 log = logging.getLogger("tidegate.worker")
 
 _LOG_EVERY_SECONDS = 2
-
-
-@dataclass(frozen=True, slots=True)
-class LoadedEngine:
-    engine: Engine
-    blocks: int
-    card: ModelCard
-    tokenizer: TokenizerFiles
-    spec: CheckpointSpec
-    folder: Path
-    fingerprint: str
-    shard_stamps: ShardStamps
-    stage_again: Callable[[UpdateChecker], None]
 
 
 async def load_stepped_backend(source: str, settings: WorkerSettings) -> LoadedBackend:
@@ -62,36 +48,11 @@ async def load_stepped_backend(source: str, settings: WorkerSettings) -> LoadedB
         raise StartupError("--upstream needs --engine vllm")
     # torch keeps its thread count and its device per thread, so the steps' thread does the loading.
     thread = ThreadPoolExecutor(1, "steps")
-    loaded = await asyncio.get_running_loop().run_in_executor(thread, load_engine, source, settings)
-    scheduler = Scheduler(
-        blocks=loaded.blocks,
-        max_model_len=loaded.card.max_model_len,
-        max_num_seqs=settings.max_num_seqs,
-        max_batched_tokens=loaded.engine.max_num_batched_tokens,
-        clock=time.monotonic,
-    )
-    return LoadedBackend(
-        card=loaded.card,
-        tokenizer=loaded.tokenizer,
-        spec=loaded.spec,
-        weight_holder=loaded.engine,
-        boot_fingerprint=loaded.fingerprint,
-        boot_folder=loaded.folder,
-        boot_shard_stamps=loaded.shard_stamps,
-        stage_boot_weights=loaded.stage_again,
-        engine_status=loaded.engine.status,
-        make_backend=functools.partial(
-            SteppedBackend,
-            engine=loaded.engine,
-            thread=thread,
-            scheduler=scheduler,
-            grammars=GrammarCompiler(loaded.card, loaded.tokenizer),
-            settings=settings,
-        ),
-    )
+    loop = asyncio.get_running_loop()
+    return await loop.run_in_executor(thread, load_engine, source, settings, thread)
 
 
-def load_engine(source: str, settings: WorkerSettings) -> LoadedEngine:
+def load_engine(source: str, settings: WorkerSettings, thread: ThreadPoolExecutor) -> LoadedBackend:
     began = time.monotonic()
     log.info("fetching the model", extra={"fields": {"model": source}})
     # The config comes first, so that an unsupported model costs no download.
@@ -141,8 +102,27 @@ def load_engine(source: str, settings: WorkerSettings) -> LoadedEngine:
         "seconds": round(time.monotonic() - began, 1),
     }
     log.info("model loaded", extra={"fields": fields})
-    return LoadedEngine(
-        engine, blocks, card, text.files, spec, folder, fingerprint, shard_stamps, stage_again
+    scheduler = Scheduler(
+        blocks=blocks,
+        max_model_len=card.max_model_len,
+        max_num_seqs=settings.max_num_seqs,
+        max_batched_tokens=engine.max_num_batched_tokens,
+        clock=time.monotonic,
+    )
+    return LoadedBackend(
+        card=card,
+        tokenizer=text.files,
+        spec=spec,
+        weight_holder=engine,
+        boot=BootWeights(fingerprint, stage_again, folder, shard_stamps),
+        engine_status=engine.status,
+        make_backend=functools.partial(
+            SteppedBackend,
+            engine=engine,
+            thread=thread,
+            scheduler=scheduler,
+            settings=settings,
+        ),
     )
 
 

@@ -20,7 +20,6 @@ from typing import get_args
 
 import xxhash
 
-from engine_worker.backends.grammar import GrammarCompiler
 from engine_worker.backends.model_card import model_digest, sidecar_form
 from engine_worker.backends.vllm.backend import VllmBackend
 from engine_worker.backends.vllm.server import Server, ask_server
@@ -53,6 +52,7 @@ from engine_worker.scheduling.queue import SequenceQueue
 from engine_worker.scheduling.step import BLOCK_SIZE
 from engine_worker.updates.checker import UpdateChecker
 from engine_worker.updates.copying import stage_in_any_order
+from engine_worker.updates.target import BootWeights
 from tidegate.protocol.model import LogprobsMode, ModelCard
 from tidegate.runtime.lifetime import exit_process
 from tidegate.runtime.threads import in_thread
@@ -92,26 +92,23 @@ async def attach(
     spool = Spool(_spool_folder(settings, cleanup), boot, spec.shapes, card.dtype)
     fields = {"model": server.model["root"], "ranks": server.ranks}
     log.info("attached to vLLM", extra={"fields": fields})
+    stage_again = functools.partial(_stage_boot_files, boot, spec)
     return LoadedBackend(
         card=card,
         tokenizer=text.files,
         spec=spec,
         weight_holder=spool,
-        boot_fingerprint=fingerprint,
-        boot_folder=folder,
-        boot_shard_stamps=shard_stamps,
+        boot=BootWeights(fingerprint, stage_again, folder, shard_stamps),
         quantization=server.quantization,
-        stage_boot_weights=functools.partial(_stage_boot_files, boot, spec),
         engine_status=functools.partial(EngineStatus, staging="spool"),
         sleep_obstacle=None if server.can_sleep else "its vLLM lacks --enable-sleep-mode",
         make_backend=functools.partial(
             VllmBackend,
             upstream=upstream,
-            scheduler=_queue(server, card),
+            queue=_queue(server, card),
             spool=spool,
             server=server,
             end_tokens=card.eos_token_ids,
-            grammars=GrammarCompiler(card, text.files),
             boot_fingerprint=fingerprint,
             settings=settings,
         ),

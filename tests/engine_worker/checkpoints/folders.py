@@ -28,7 +28,7 @@ def with_config(source, folder, **changes):
 
 def load(folder, **settings):
     defaults = {"device": "cpu", "threads": 1, "kv_cache_memory": 1 << 20, "max_model_len": 128}
-    return load_engine(str(folder), WorkerSettings(**defaults | settings))
+    return load_engine(str(folder), WorkerSettings(**defaults | settings), thread=None)
 
 
 def sidecar_spec(folder):
@@ -52,7 +52,7 @@ def contents(tensors):
 
 def assert_computes_as_transformers(folder):
     tokens = prompt(40)
-    results = load(folder).engine.step([chunk(tokens, range(3))])
+    results = load(folder).weight_holder.step([chunk(tokens, range(3))])
     torch.testing.assert_close(logprobs(*results), reference(folder, tokens), atol=1e-4, rtol=0)
 
 

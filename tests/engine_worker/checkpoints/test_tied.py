@@ -30,7 +30,7 @@ def tied(tmp_path_factory):
 
 def hashes(folder):
     loaded = load(folder)
-    return loaded.card.digest, loaded.fingerprint
+    return loaded.card.digest, loaded.boot.fingerprint
 
 
 def test_it_computes_as_in_transformers(mislabelled):

@@ -27,7 +27,7 @@ def with_tensors(source, folder, extra):
 
 
 def staged_fingerprint(loaded, folder, root=None):
-    checker = UpdateChecker(loaded.engine, loaded.spec, Writers())
+    checker = UpdateChecker(loaded.weight_holder, loaded.spec, Writers())
     with open_checkpoint(str(folder), loaded.spec, root, committed=False) as tensors:
         stage_in_any_order(checker, tensors)
     return checker.seal(partial=False)
@@ -42,8 +42,8 @@ def loaded(tiny):
 def test_a_value_head_is_skipped_and_other_tensors_are_not(loaded, tiny, tmp_path, code):
     folder = with_tensors(tiny, tmp_path / "with_head", VALUE_HEAD)
     with_head = load(folder, model_impl=code)
-    assert with_head.fingerprint == loaded.fingerprint
-    assert staged_fingerprint(with_head, folder) == loaded.fingerprint
+    assert with_head.boot.fingerprint == loaded.boot.fingerprint
+    assert staged_fingerprint(with_head, folder) == loaded.boot.fingerprint
 
     stranger = with_tensors(tiny, tmp_path / "odd", {"model.v_head.bias": np.ones(1, np.float32)})
     with pytest.raises(WeightsError, match=r"no tensor model\.v_head\.bias"):
@@ -94,7 +94,7 @@ def test_an_adapters_tensors_are_called_so_without_its_config(loaded, tmp_path):
 
 def test_a_merged_model_may_lie_beside_its_adapter(loaded, tiny, tmp_path):
     folder = write_adapter(shutil.copytree(tiny, tmp_path / "both"))
-    assert staged_fingerprint(loaded, folder) == loaded.fingerprint
+    assert staged_fingerprint(loaded, folder) == loaded.boot.fingerprint
 
 
 def test_another_template_is_quoted_and_the_advice_works(loaded, tmp_path):
@@ -104,7 +104,7 @@ def test_another_template_is_quoted_and_the_advice_works(loaded, tmp_path):
         staged_fingerprint(loaded, tmp_path)
     for path in tmp_path.glob("tokenizer*"):
         path.unlink()
-    assert staged_fingerprint(loaded, tmp_path) == loaded.fingerprint
+    assert staged_fingerprint(loaded, tmp_path) == loaded.boot.fingerprint
 
 
 def test_a_token_that_the_template_uses_is_named(tmp_path):

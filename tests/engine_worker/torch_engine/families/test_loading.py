@@ -47,7 +47,7 @@ def refusal(folder, **settings):
 def test_a_native_model_imports_none_of_transformers_model_code(tiny):
     program = (
         "import sys, engine_worker.main; from engine_worker.backends.stepped.loading import *;"
-        f"load_engine({str(tiny)!r}, WorkerSettings(max_model_len=64));"
+        f"load_engine({str(tiny)!r}, WorkerSettings(max_model_len=64), None);"
         "print('transformers.modeling_utils' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
@@ -57,12 +57,14 @@ def test_a_native_model_imports_none_of_transformers_model_code(tiny):
 def test_both_implementations_are_one_model_and_exchange_blocks(tmp_path, family):
     folder = write_checkpoint(tmp_path, family)
     native, forced = (load(folder, model_impl=each) for each in ("native", "transformers"))
-    assert (native.card, native.fingerprint) == (forced.card, forced.fingerprint)
+    assert (native.card, native.boot.fingerprint) == (forced.card, forced.boot.fingerprint)
 
     tokens = prompt(20)
-    native.engine.step([chunk(tokens, [0, 1])])
-    forced.engine.write_blocks([0], bytearray(native.engine.read_blocks([0])))
-    assert_matches(folder, tokens, *forced.engine.step([chunk(tokens, [0, 1], 16)]), start=16)
+    native.weight_holder.step([chunk(tokens, [0, 1])])
+    forced.weight_holder.write_blocks([0], bytearray(native.weight_holder.read_blocks([0])))
+    assert_matches(
+        folder, tokens, *forced.weight_holder.step([chunk(tokens, [0, 1], 16)]), start=16
+    )
 
 
 @pytest.mark.parametrize(
@@ -138,14 +140,16 @@ def test_a_checkpoints_own_code_is_never_run(granite, tmp_path):
     )
     (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     tokens = prompt(20)
-    assert_matches(granite, tokens, *load(folder).engine.step([chunk(tokens, [0, 1])]))
+    assert_matches(granite, tokens, *load(folder).weight_holder.step([chunk(tokens, [0, 1])]))
     assert not (tmp_path / "ran").exists()
 
 
 def test_a_trainers_switches_in_the_config_change_nothing(tmp_path):
     folder = save_family(tmp_path / "saved", "mixtral")
     switches = {"output_router_logits": True, "output_hidden_states": True, "return_dict": False}
-    engine = load(with_config(folder, tmp_path / "a", attention_dropout=0.5, **switches)).engine
+    engine = load(
+        with_config(folder, tmp_path / "a", attention_dropout=0.5, **switches)
+    ).weight_holder
     tokens = prompt(20)
     assert_matches(folder, tokens, *engine.step([chunk(tokens, [0, 1])]))
 
@@ -163,7 +167,7 @@ def test_longrope_stops_where_it_would_depend_on_the_batch(tmp_path, caplog):
     assert loaded.card.max_model_len == 48
     assert "the context is limited" in caplog.text
     short, long = prompt(5), prompt(48)
-    results = loaded.engine.step([chunk(short, [0]), chunk(long, [1, 2, 3])])
+    results = loaded.weight_holder.step([chunk(short, [0]), chunk(long, [1, 2, 3])])
     assert_matches(folder, short, results[0])
     assert_matches(folder, long, results[1])
 
@@ -206,5 +210,5 @@ def test_a_multimodal_checkpoint_holds_only_its_text_and_finds_its_end_token(tmp
     text_config = config["text_config"] | {"eos_token_id": 7}
     edit_json(folder / "config.json", without=["eos_token_id"], text_config=text_config)
     loaded = load(folder)
-    assert all(name.startswith("model.language_model.") for name in loaded.engine.exported)
+    assert all(name.startswith("model.language_model.") for name in loaded.weight_holder.exported)
     assert 7 in loaded.card.eos_token_ids

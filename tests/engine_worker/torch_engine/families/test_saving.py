@@ -4,20 +4,19 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from engine_worker.backends.stepped.loading import load_engine
 from engine_worker.checkpoints.files import open_checkpoint, stored_tensors
 from engine_worker.checkpoints.writing import write_tensors
 from engine_worker.updates.checker import UpdateChecker
 from engine_worker.updates.copying import stage_in_any_order
 from engine_worker.updates.saving import save_checkpoint
 from engine_worker.updates.writers import Writers
+from tests.engine_worker.checkpoints import folders
 from tests.support.families import FAMILIES, load_with_transformers, save_family
-from tidegate.runtime.worker_settings import WorkerSettings
 
 
 def load(folder):
-    loaded = load_engine(str(folder), WorkerSettings(device="cpu", threads=1, max_model_len=64))
-    return loaded, map(loaded.engine.export, loaded.spec.shapes)
+    loaded = folders.load(folder)
+    return loaded, map(loaded.weight_holder.export, loaded.spec.shapes)
 
 
 def assert_same_model(folder, other):
@@ -34,7 +33,7 @@ def test_a_saved_model_is_the_same_model(tmp_path, family):
     fingerprint = save_checkpoint(saved, live, loaded.spec, boot)
     assert_same_model(saved, boot)
 
-    checker = UpdateChecker(loaded.engine, loaded.spec, Writers())
+    checker = UpdateChecker(loaded.weight_holder, loaded.spec, Writers())
     with open_checkpoint(str(saved), loaded.spec, None, committed=False) as tensors:
         stage_in_any_order(checker, tensors)
     assert checker.seal(partial=False) == fingerprint

@@ -18,7 +18,7 @@ FUSED = "model.layers.0.mlp.experts.gate_up_proj"
 
 
 def update(loaded, tensors, partial=False):
-    checker = UpdateChecker(loaded.engine, loaded.spec, Writers())
+    checker = UpdateChecker(loaded.weight_holder, loaded.spec, Writers())
     stage_in_order(checker, [raw(name, tensor.detach()).incoming() for name, tensor in tensors])
     checker.seal(partial=partial)
     checker.staged.prepare()
@@ -27,7 +27,7 @@ def update(loaded, tensors, partial=False):
 
 def assert_computes_as(loaded, folder):
     tokens = prompt(20)
-    assert_matches(folder, tokens, *loaded.engine.step([chunk(tokens, [0, 1])]))
+    assert_matches(folder, tokens, *loaded.weight_holder.step([chunk(tokens, [0, 1])]))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
