@@ -20,12 +20,7 @@ def refusal(
         return Refusal("invalid", message, "prompt")
     if submit.continuation:
         return None
-    return _limit_refusal(queue, submit, max_waiting, already_held)
 
-
-def _limit_refusal(
-    queue: SequenceQueue, submit: Submit, max_waiting: int, already_held: int
-) -> Refusal | None:
     caller = submit.caller
     share = queue.shares.by_caller.get(caller.name)
     own_ahead = (share.queued if share else 0) - already_held

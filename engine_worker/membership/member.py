@@ -10,7 +10,6 @@ from dataclasses import replace
 from engine_worker.membership import admission
 from engine_worker.membership.memory import Memory
 from engine_worker.membership.states import Event, States
-from engine_worker.scheduling.handoffs import expect_handoff, forget_handoffs
 from engine_worker.scheduling.queue import SequenceQueue
 from engine_worker.scheduling.sequence import Sequence
 from engine_worker.scheduling.step import SequenceId
@@ -142,7 +141,7 @@ class Member:
                     self.queue.preempt(sequence)
         else:
             self.queue.drop_all_kv()
-        forget_handoffs(self.queue)
+        self.queue.forget_handoffs()
 
     def settle(self, *, can_report: bool = True) -> None:
         states = self.states
@@ -271,7 +270,7 @@ class Member:
         """Admit the choices of a prompt that has been to a prefill worker."""
         sequences = [self.queue.sequences[id] for id in ids if id in self.queue.sequences]
         if sequences and url and generation == self.weights.generation:
-            expect_handoff(sequences, url)
+            self.queue.expect_handoff(sequences, url)
             self.admit(sequences[:1])
         else:
             self.admit(sequences)

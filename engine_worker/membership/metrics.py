@@ -3,16 +3,13 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from itertools import accumulate
+from itertools import accumulate, chain
 
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    Metric,
-)
+from prometheus_client.core import CounterMetricFamily as Total
+from prometheus_client.core import GaugeMetricFamily as Gauge
+from prometheus_client.core import HistogramMetricFamily, Metric
+from prometheus_client.core import InfoMetricFamily as Info
 
-from engine_worker.engines.interface import EngineStatus
 from engine_worker.membership.backend import Backend, LoadedBackend
 from engine_worker.scheduling.queue import Output
 from engine_worker.scheduling.sequence import Sequence
@@ -46,6 +43,11 @@ class _Histogram:
     def observe(self, seconds: float) -> None:
         self.counts[bisect_left(_BOUNDS, seconds)] += 1
         self.sum += seconds
+
+    def as_metric(self, name: str, help: str) -> Metric:
+        bounds = [str(float(bound)) for bound in _BOUNDS] + ["+Inf"]
+        buckets = list(zip(bounds, accumulate(self.counts), strict=True))
+        return HistogramMetricFamily(name, help, buckets, self.sum)
 
 
 class WorkerMetrics:
@@ -96,48 +98,24 @@ class WorkerMetrics:
 
     def collect(self) -> Iterator[Metric]:
         """What prometheus_client asks of a collector."""
-        yield from self._load()
-        yield from self._totals()
-        yield from self._handoff_metrics()
-        for name, help in _LATENCIES.items():
-            yield self._histogram(f"vllm:{name}_seconds", help, self._latencies[name])
-        yield from self._engine(self._engine_status())
+        for metric in chain(self._queue_metrics(), self._choice_metrics(), self._engine_metrics()):
+            for sample in metric.samples:
+                sample.labels.update(self._labels)
+            yield metric
 
-    def _engine(self, status: EngineStatus) -> Iterator[Metric]:
-        yield self._gauge(
-            "tidegate_engine_info",
-            "How the engine runs.",
-            1,
-            kind=self._engine_name,
-            path=status.path or "",
-            overlap={True: "on", False: "off", None: ""}[status.overlap],
-            staging=status.staging or "",
-        )
-        help = "A fast path that the engine does without."
-        labels = [*self._labels, "part", "cause"]
-        fallbacks = GaugeMetricFamily("tidegate_engine_fallback", help, labels=labels)
-        for component, cause in status.fallbacks.items():
-            fallbacks.add_metric([*self._labels.values(), component, cause], 1)
-        yield fallbacks
-
-    def _load(self) -> Iterator[Metric]:
+    def _queue_metrics(self) -> Iterator[Metric]:
         queue = self._queue
-        running = len(queue.running)
-        yield self._gauge("vllm:num_requests_running", "Choices in the batch.", running)
-        yield self._gauge("vllm:num_requests_waiting", "Choices in the queue.", queue.queued)
+        yield Gauge("vllm:num_requests_running", "Choices in the batch.", len(queue.running))
+        yield Gauge("vllm:num_requests_waiting", "Choices in the queue.", queue.queued)
         usage = queue.kv_blocks_used / queue.kv_blocks
-        yield self._gauge("vllm:kv_cache_usage_perc", "Share of KV blocks held, 0 to 1.", usage)
-        yield self._gauge(
-            "vllm:cache_config_info",
-            "The KV pool's size.",
-            1,
-            block_size=str(BLOCK_SIZE),
-            num_gpu_blocks=str(queue.kv_blocks),
-            kv_cache_size_tokens=str(queue.kv_blocks * BLOCK_SIZE),
-        )
-
-    def _totals(self) -> Iterator[Metric]:
-        totals = self._queue.totals
+        yield Gauge("vllm:kv_cache_usage_perc", "Share of KV blocks held, 0 to 1.", usage)
+        pool = {
+            "block_size": str(BLOCK_SIZE),
+            "num_gpu_blocks": str(queue.kv_blocks),
+            "kv_cache_size_tokens": str(queue.kv_blocks * BLOCK_SIZE),
+        }
+        yield Info("vllm:cache_config", "The KV pool's size.", pool)
+        totals = queue.totals
         for name, help, value in (
             ("vllm:prompt_tokens", "Prompt tokens, cached or not.", totals.prompt_tokens),
             ("vllm:generation_tokens", "Tokens sampled.", totals.generated_tokens),
@@ -145,41 +123,39 @@ class WorkerMetrics:
             ("vllm:prefix_cache_queries", "Prompt tokens looked up.", totals.prompt_tokens),
             ("vllm:prefix_cache_hits", "Prompt tokens found cached.", totals.cached_tokens),
         ):
-            yield self._counter(name, help, value)
-        yield self._counters(
-            "vllm:request_success", "Choices ended.", "finished_reason", self._ends
-        )
+            yield Total(name, help, value)
+
+    def _choice_metrics(self) -> Iterator[Metric]:
+        yield _totals_by("finished_reason", "vllm:request_success", "Choices ended.", self._ends)
         help = "Choices aborted in the engine, by where they were."
-        yield self._counters("tidegate_aborts", help, "stage", self._aborts)
-
-    def _handoff_metrics(self) -> Iterator[Metric]:
+        yield _totals_by("stage", "tidegate_aborts", help, self._aborts)
         retained = len(self._queue.retained)
-        yield self._gauge("tidegate_handoffs_retained", "Prompts that await a pull.", retained)
-        blocks = self._handoffs.received_blocks
-        yield self._counter("tidegate_handoff_blocks", "KV blocks received.", blocks)
-        outcomes = self._handoffs.outcomes
-        yield self._counters("tidegate_handoffs", "Pulls of a prompt's KV.", "outcome", outcomes)
+        handoffs = self._handoffs
+        yield Gauge("tidegate_handoffs_retained", "Prompts that await a pull.", retained)
+        yield Total("tidegate_handoff_blocks", "KV blocks received.", handoffs.received_blocks)
+        help = "Pulls of a prompt's KV."
+        yield _totals_by("outcome", "tidegate_handoffs", help, handoffs.outcomes)
+        for name, help in _LATENCIES.items():
+            yield self._latencies[name].as_metric(f"vllm:{name}_seconds", help)
 
-    def _gauge(self, name: str, help: str, value: float, **more_labels: str) -> Metric:
-        labels = self._labels | more_labels
-        family = GaugeMetricFamily(name, help, labels=list(labels))
-        family.add_metric(list(labels.values()), value)
-        return family
+    def _engine_metrics(self) -> Iterator[Metric]:
+        status = self._engine_status()
+        engine = {
+            "kind": self._engine_name,
+            "path": status.path or "",
+            "overlap": {True: "on", False: "off", None: ""}[status.overlap],
+            "staging": status.staging or "",
+        }
+        yield Info("tidegate_engine", "How the engine runs.", engine)
+        help = "A fast path that the engine does without."
+        fallbacks = Gauge("tidegate_engine_fallback", help, labels=["part", "cause"])
+        for component, cause in status.fallbacks.items():
+            fallbacks.add_metric([component, cause], 1)
+        yield fallbacks
 
-    def _counter(self, name: str, help: str, value: int) -> Metric:
-        family = CounterMetricFamily(name, help, labels=list(self._labels))
-        family.add_metric(list(self._labels.values()), value)
-        return family
 
-    def _counters(self, name: str, help: str, label: str, counts: Mapping[str, int]) -> Metric:
-        family = CounterMetricFamily(name, help, labels=[*self._labels, label])
-        for key, count in counts.items():
-            family.add_metric([*self._labels.values(), key], count)
-        return family
-
-    def _histogram(self, name: str, help: str, histogram: _Histogram) -> Metric:
-        bounds = [str(float(bound)) for bound in _BOUNDS] + ["+Inf"]
-        buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
-        family = HistogramMetricFamily(name, help, labels=list(self._labels))
-        family.add_metric(list(self._labels.values()), buckets, histogram.sum)
-        return family
+def _totals_by(label: str, name: str, help: str, counts: Mapping[str, int]) -> Metric:
+    metric = Total(name, help, labels=[label])
+    for key, count in counts.items():
+        metric.add_metric([key], count)
+    return metric

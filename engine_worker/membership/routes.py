@@ -3,7 +3,8 @@
 import asyncio
 import os
 import time
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
+from functools import partial
 
 import orjson
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -43,22 +44,36 @@ def build_app(worker: Worker, settings: WorkerSettings) -> Guard:
         if not settings.worker_key and from_another_site(headers, is_loopback(settings.host)):
             raise ApiError(403, "a server without a key refuses requests from other sites")
 
+    handlers = _Handlers(worker, settings)
     routes = [
-        *_gateway_routes(worker, settings),
-        *_peer_routes(worker),
-        *_probe_routes(worker, settings),
+        # For gateways
+        Route(_UPLOAD, _TakeUpload(worker), methods=["POST"]),
+        Route("/links/{id}", _OpenLink(worker), methods=["POST"]),
+        Route("/model", partial(_constant, worker.loaded.card)),
+        Route("/tokenizer", partial(_constant, worker.loaded.tokenizer)),
+        Route("/config", partial(_constant, worker.boot_config)),
+        Route("/stats", handlers.stats),
+        # For peers
+        Route("/links/{id}/blocks/{key:int}", handlers.blocks),
+        Route("/weights/{generation:int}/{fingerprint}", handlers.weights),
+        Route("/weights/{generation:int}/{fingerprint}/save", handlers.save, methods=["POST"]),
+        # For anyone
+        Route("/live", handlers.live),
+        Route("/health", handlers.live),
+        Route("/ready", handlers.ready),
+        Route("/metrics", handlers.metrics),
     ]
     return Guard(routes, check_access, _LIMITS, reads_own_body=lambda route: route == _UPLOAD)
 
 
+@dataclass
 class _OpenLink:
     """The endless response. The link writes to its connection directly."""
 
-    def __init__(self, worker: Worker) -> None:
-        self._worker = worker
+    worker: Worker
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        worker = self._worker
+        worker = self.worker
         request = Request(scope)
         id = request.path_params["id"]
         try:
@@ -80,14 +95,14 @@ class _OpenLink:
             await link.closed.wait()
 
 
+@dataclass
 class _TakeUpload:
     """A gateway's calls, each a line of a body that never ends. `_LIMITS` hold for each call."""
 
-    def __init__(self, worker: Worker) -> None:
-        self._worker = worker
+    worker: Worker
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        link = self._worker.links.get(scope["path_params"]["id"])
+        link = self.worker.links.get(scope["path_params"]["id"])
         if not link:
             raise ApiError(404, "no such link")
         link.replace_upload(connection_of(scope))
@@ -123,23 +138,22 @@ class _TakeUpload:
         if call.number > link.last_call:
             link.last_call = call.number
             if call.intent:
-                self._worker.view.learn(call.intent)
+                self.worker.view.learn(call.intent)
             for command in call.commands:
-                self._worker.commands.handle(link, command)
+                self.worker.commands.handle(link, command)
 
 
-def _gateway_routes(worker: Worker, settings: WorkerSettings) -> list[Route]:
-    async def model(request: Request) -> Response:
-        return json_response(worker.loaded.card)
+async def _constant(value: object, request: Request) -> Response:
+    return json_response(value)
 
-    async def tokenizer(request: Request) -> Response:
-        return json_response(worker.loaded.tokenizer)
 
-    async def config(request: Request) -> Response:
-        return json_response(worker.boot_config)
+@dataclass
+class _Handlers:
+    worker: Worker
+    settings: WorkerSettings
 
-    async def stats(request: Request) -> Response:
-        queue = worker.member.queue
+    async def stats(self, request: Request) -> Response:
+        queue = self.worker.member.queue
         counts = {
             "pid": os.getpid(),
             "running": len(queue.running),
@@ -149,43 +163,32 @@ def _gateway_routes(worker: Worker, settings: WorkerSettings) -> list[Route]:
             "kv_blocks": queue.kv_blocks,
             "prefilled_tokens": queue.totals.prefilled_tokens,
             "generated_tokens": queue.totals.generated_tokens,
-            "engine": {"name": settings.engine, **asdict(worker.loaded.engine_status())},
+            "engine": {"name": self.settings.engine, **asdict(self.worker.loaded.engine_status())},
         }
         return json_response(counts)
 
-    return [
-        Route(_UPLOAD, _TakeUpload(worker), methods=["POST"]),
-        Route("/links/{id}", _OpenLink(worker), methods=["POST"]),
-        Route("/model", model),
-        Route("/tokenizer", tokenizer),
-        Route("/config", config),
-        Route("/stats", stats),
-    ]
-
-
-def _peer_routes(worker: Worker) -> list[Route]:
-    def held_weights(request: Request) -> WeightsId:
+    def _held_weights(self, request: Request) -> WeightsId:
         path = request.path_params
         wanted = WeightsId(path["generation"], fingerprint=path["fingerprint"])
-        if not worker.updater.can_export(wanted):
+        if not self.worker.updater.can_export(wanted):
             raise ApiError(409, "this worker holds other weights, or can't read its engine's")
         return wanted
 
-    async def weights(request: Request) -> Response:
-        pieces = worker.updater.export(held_weights(request))
+    async def weights(self, request: Request) -> Response:
+        pieces = self.worker.updater.export(self._held_weights(request))
         return StreamingResponse(pieces, media_type="application/octet-stream")
 
-    async def save(request: Request) -> Response:
-        wanted = held_weights(request)
+    async def save(self, request: Request) -> Response:
+        wanted = self._held_weights(request)
         path = orjson.loads(request.state.body)["path"]
         try:
-            saved = await in_thread(lambda: worker.updater.save(wanted, path))
+            saved = await in_thread(lambda: self.worker.updater.save(wanted, path))
         except WeightsError as error:
-            status = 400 if worker.updater.can_export(wanted) else 409
+            status = 400 if self.worker.updater.can_export(wanted) else 409
             raise ApiError(status, str(error)) from error
         return json_response(saved)
 
-    async def blocks(request: Request) -> Response:
+    async def blocks(self, request: Request) -> Response:
         query = request.query_params
         try:
             wanted = BlockRequest(
@@ -197,42 +200,28 @@ def _peer_routes(worker: Worker) -> list[Route]:
             )
         except ValueError:
             raise ApiError(400, "start, end and generation must be whole numbers") from None
-        pieces = worker.backend.send_blocks(wanted)
+        pieces = self.worker.backend.send_blocks(wanted)
         if pieces is None:
             raise ApiError(409, "the blocks are gone, or are of other weights or another type")
         return StreamingResponse(pieces, media_type="application/octet-stream")
 
-    return [
-        Route("/links/{id}/blocks/{key:int}", blocks),
-        Route("/weights/{generation:int}/{fingerprint}", weights),
-        Route("/weights/{generation:int}/{fingerprint}/save", save, methods=["POST"]),
-    ]
-
-
-def _probe_routes(worker: Worker, settings: WorkerSettings) -> list[Route]:
-    async def live(request: Request) -> Response:
-        if worker.backend.stuck:
-            raise ApiError(503, f"the engine has been stuck for over {settings.step_timeout:g} s")
+    async def live(self, request: Request) -> Response:
+        if self.worker.backend.stuck:
+            timeout = self.settings.step_timeout
+            raise ApiError(503, f"the engine has been stuck for over {timeout:g} s")
         return json_response({"live": True})
 
-    async def ready(request: Request) -> Response:
+    async def ready(self, request: Request) -> Response:
         """Whether it holds the fleet's weights and gateways reach it, paused or not.
 
         A Kubernetes rolling update waits for this, so it never removes the weights' last copy.
         """
-        report = worker.reporter.report()
+        report = self.worker.reporter.report()
         state: str = "unreachable" if report.unreachable else report.state
-        if not worker.backend.healthy:
+        if not self.worker.backend.healthy:
             state = "stuck"
         serving = state == "serving"
         return json_response({"ready": serving, "state": state}, 200 if serving else 503)
 
-    async def metrics(request: Request) -> Response:
-        return Response(generate_latest(worker.metrics), media_type=CONTENT_TYPE_LATEST)
-
-    return [
-        Route("/live", live),
-        Route("/health", live),
-        Route("/ready", ready),
-        Route("/metrics", metrics),
-    ]
+    async def metrics(self, request: Request) -> Response:
+        return Response(generate_latest(self.worker.metrics), media_type=CONTENT_TYPE_LATEST)

@@ -83,14 +83,14 @@ class SequenceQueue:
         if sequence.state == "held":
             self._move(sequence, "waiting")
 
-    def start(self, sequence: Sequence) -> None:
+    def start(self, sequence: Sequence, *, pulls_kv: bool = False) -> None:
         """Run a waiting sequence whose prompt has been read. What is `computed` was cached."""
         if sequence.cached_tokens is None:
             sequence.tokens = sequence.tokens.copy()  # its output is its own
             sequence.cached_tokens = min(sequence.computed, sequence.prompt_len)
             sequence.started_at = self._clock()
             sequence.request.started = True
-            if not sequence.pull_url:  # else the prefill worker has counted this prompt
+            if not pulls_kv:  # else the prefill worker has counted this prompt
                 self.totals.prompt_tokens += sequence.prompt_len
                 self.totals.cached_tokens += sequence.cached_tokens
         self._move(sequence, "running")
@@ -98,13 +98,6 @@ class SequenceQueue:
     def note_computed(self, sequence: Sequence, end: int) -> None:
         """Another server has computed its KV up to this position."""
         sequence.computed = end
-
-    def stop_pulling(self, sequence: Sequence) -> None:
-        """Whatever a prefill worker has not handed off by now is computed here."""
-        for follower in sequence.followers:
-            self.enqueue(follower)
-        sequence.followers = []
-        sequence.pull_url = None
 
     def add_result(self, sequence: Sequence, result: Result) -> Output:
         """Take in what follows a running sequence's last token, which may finish it."""
@@ -154,6 +147,32 @@ class SequenceQueue:
             self.stop_pulling(sequence)
             if not self.sequences:
                 self.shares.by_caller.clear()
+
+    # Hand-offs from a prefill worker. `backends/stepped/handoff.py` moves the bytes.
+
+    def expect_handoff(self, sequences: list[Sequence], url: str) -> None:
+        """The first of one prompt's choices pulls its KV. The others follow, and share it."""
+        for sequence in sequences:
+            sequence.prefilled_elsewhere = True
+        first = sequences[0]
+        first.pull_url = url
+        first.followers = sequences[1:]
+
+    def stop_pulling(self, sequence: Sequence) -> None:
+        """Whatever has not arrived by now is computed here."""
+        for follower in sequence.followers:
+            self.enqueue(follower)
+        sequence.followers = []
+        sequence.pull_url = None
+
+    def forget_handoffs(self) -> None:
+        """Compute and score here, after all, each handed-off prompt that has no output yet."""
+        for sequence in self.sequences.values():
+            if sequence.prefilled_elsewhere and not sequence.output_len:
+                sequence.prefilled_elsewhere = False
+                self.stop_pulling(sequence)
+                if sequence.state == "running":
+                    self.preempt(sequence)
 
     # What a planner of memory extends
 

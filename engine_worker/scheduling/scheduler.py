@@ -113,8 +113,7 @@ class Scheduler(SequenceQueue):
                     sequence.prompt_scores[chunk.start :] = result.prompt_scores
                 if result.error:
                     self.pool.unpublish(sequence.blocks)  # a NaN may have spread to earlier slots
-                    outputs.append(self.add_result(sequence, result))
-                elif chunk.end == len(sequence.tokens):
+                if result.error or chunk.end == len(sequence.tokens):
                     outputs.append(self.add_result(sequence, result))
             except Exception as error:
                 self.faults[sequence] = error
@@ -157,7 +156,7 @@ class Scheduler(SequenceQueue):
                 if not self._lend(sequence):
                     self._short_of_blocks = True
                     return
-                self.start(sequence)
+                self.start(sequence, pulls_kv=bool(sequence.pull_url))
             except Exception as error:
                 self.faults[sequence] = error
                 return

@@ -125,7 +125,7 @@ class TorchEngine:
         assert self._executor
         hidden = self._executor.run(Batch.of(chunks, self._last_sampled))
         pending = self._sampler.launch(hidden, chunks)
-        self._last_sampled = pending.sampled
+        self._last_sampled = Sampled(chunks, pending.samples.on_device) if pending.samples else None
         return pending
 
     def drop_state(self, sequences: list[SequenceId]) -> None:

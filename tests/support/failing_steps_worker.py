@@ -51,5 +51,5 @@ if __name__ == "__main__":
     _before(Batch, "of", lambda chunks, *_: _check_chunks("pack", chunks))
     _before(CpuExecutor, "run", lambda _, batch: _check_chunks("forward", batch.chunks))
     _before(Sampler, "launch", lambda _, __, chunks: _check_chunks("sample", chunks))
-    _before(PendingResults, "collect", lambda step: _check_chunks("collect", step._chunks))
+    _before(PendingResults, "collect", lambda step: _check_chunks("collect", step.chunks))
     main.main()

@@ -53,8 +53,9 @@ class SteppedBackend(Backend):
         self._suspects = Suspects()
         self._busy_since: float | None = None
         self._sender = HandoffSender(membership, scheduler, engine, settings)
-        self._puller = HandoffPuller(scheduler, engine, thread, settings, on_end=self.wake)
-        self.handoff_counts = self._puller.counts
+        counts = self.handoff_counts
+        counts.outcomes.update(received=0, failed=0, cancelled=0)
+        self._puller = HandoffPuller(scheduler, engine, thread, settings, counts, on_end=self.wake)
 
     @property
     def stuck(self) -> bool:
@@ -74,7 +75,10 @@ class SteppedBackend(Backend):
         while True:
             if self._steps.in_flight and not membership.is_steady:
                 await self._step([])
-            if await self._commit_if_due():
+            pending = membership.take_due_commit()
+            if pending:
+                await self._on_thread(pending.staged.commit)
+                membership.committed(pending)
                 continue  # the intent may have moved on meanwhile
             membership.settle()
             self._work.clear()
@@ -105,7 +109,6 @@ class SteppedBackend(Backend):
         if results:
             self._membership.emit(weights, self._scheduler.complete(results))
             self._end_faulty_requests()
-            self._sender.note_retained()
 
     async def _recover(self, failure: StepFailed, *, was_trial: bool) -> None:
         requests = self._scheduler.abandon_steps()
@@ -131,14 +134,6 @@ class SteppedBackend(Backend):
             if sequence.state != "finished":
                 log.error("a request can't be scheduled", exc_info=error)
                 self._membership.end(sequence.request.ids, "error")
-
-    async def _commit_if_due(self) -> bool:
-        pending = self._membership.take_due_commit()
-        if not pending:
-            return False
-        await self._on_thread(pending.staged.commit)
-        self._membership.committed(pending)
-        return True
 
     async def _on_thread(self, call: Callable[..., T], *arguments: Any) -> T:
         self._busy_since = time.monotonic()

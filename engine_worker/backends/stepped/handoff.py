@@ -8,16 +8,15 @@ it computes more.
 import asyncio
 import logging
 import time
-from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 
 import anyio
 import httpx
 
 from engine_worker.engines.interface import Engine
 from engine_worker.membership.backend import BlockRequest, HandoffCounts, Membership
-from engine_worker.scheduling.handoffs import give_up_on
 from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.scheduling.sequence import Sequence
 from engine_worker.scheduling.step import BLOCK_SIZE, SequenceId
@@ -40,92 +39,74 @@ def _blocks_per_piece(engine: Engine) -> int:
     return max(1, _PIECE_BYTES // engine.block_bytes)
 
 
+@dataclass
 class HandoffSender:
     """The prefill worker's side."""
 
-    def __init__(
-        self, membership: Membership, scheduler: Scheduler, engine: Engine, settings: WorkerSettings
-    ) -> None:
-        self._membership = membership
-        self._scheduler = scheduler
-        self._engine = engine
-        self._settings = settings
-        self._retained_since: dict[SequenceId, float] = {}
+    membership: Membership
+    scheduler: Scheduler
+    engine: Engine
+    settings: WorkerSettings
 
     def has(self, request: BlockRequest) -> bool:
-        sequence = self._scheduler.sequences.get(request.id)
+        sequence = self.scheduler.sequences.get(request.id)
         return (
             sequence is not None
             and sequence.state == "retained"
             # A commit clears the cache, so KV of the present cache epoch is of the live weights.
-            and sequence.cache_epoch == self._scheduler.cache_epoch
-            and request.generation == self._membership.weights.generation
-            and request.layout == _layout(self._engine)
+            and sequence.cache_epoch == self.scheduler.cache_epoch
+            and request.generation == self.membership.weights.generation
+            and request.layout == _layout(self.engine)
         )
 
     async def send(self, request: BlockRequest) -> AsyncIterator[bytes]:
-        sequence = self._scheduler.sequences.get(request.id)
+        sequence = self.scheduler.sequences.get(request.id)
         blocks = sequence.blocks[request.start : request.end] if sequence else []
-        size = _blocks_per_piece(self._engine)
+        size = _blocks_per_piece(self.engine)
         for start in range(0, len(blocks), size):
-            piece = await asyncio.to_thread(self._engine.read_blocks, blocks[start : start + size])
+            piece = await asyncio.to_thread(self.engine.read_blocks, blocks[start : start + size])
             # If the sequence ended during the copy, its blocks may have been reused.
-            if request.id not in self._scheduler.sequences:
+            if request.id not in self.scheduler.sequences:
                 return
             yield piece
-        self._membership.end([request.id], "stop")
-
-    def note_retained(self) -> None:
-        """Start the clock of each sequence that the last step retained."""
-        known = self._retained_since
-        now = time.monotonic()
-        self._retained_since = {
-            each.id: known.get(each.id, now) for each in self._scheduler.retained
-        }
+        self.membership.end([request.id], "stop")
 
     async def expire(self) -> None:
         """Free what nobody pulls. This is a backstop: an abort or a closed link comes first."""
         paused_at = 0.0
         while True:
-            await asyncio.sleep(self._settings.lease / HEARTBEATS_PER_LEASE)
-            self.note_retained()
+            await asyncio.sleep(self.settings.lease / HEARTBEATS_PER_LEASE)
             now = time.monotonic()
-            if self._membership.paused:
+            if self.membership.paused:
                 paused_at = now
-            oldest = now - self._settings.handoff_timeout
+            oldest = now - self.settings.handoff_timeout
             if paused_at < oldest:
-                expired = [id for id, since in self._retained_since.items() if since < oldest]
-                self._membership.end(expired, "moved")
+                retained = self.scheduler.retained  # each since its first output
+                expired = [each.id for each in retained if (each.first_output_at or 0) < oldest]
+                self.membership.end(expired, "moved")
 
 
+@dataclass
 class HandoffPuller:
     """The decode worker's side."""
 
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        engine: Engine,
-        steps_thread: ThreadPoolExecutor,
-        settings: WorkerSettings,
-        on_end: Callable[[], None],
-    ) -> None:
-        self.counts = HandoffCounts(Counter(received=0, failed=0, cancelled=0))
-        self._scheduler = scheduler
-        self._engine = engine
-        self._steps_thread = steps_thread
-        self._settings = settings
-        self._on_end = on_end
-        self._pulls: dict[SequenceId, anyio.CancelScope] = {}
-        self._clients: dict[bool, httpx.AsyncClient] = {}
+    scheduler: Scheduler
+    engine: Engine
+    steps_thread: ThreadPoolExecutor
+    settings: WorkerSettings
+    counts: HandoffCounts
+    on_end: Callable[[], None]
+    _pulls: dict[SequenceId, anyio.CancelScope] = field(default_factory=dict)
+    _clients: dict[bool, httpx.AsyncClient] = field(default_factory=dict)
 
     def start_due(self, generation: int) -> None:
         """Fill the blocks that the scheduler has just lent for hand-offs."""
-        for sequence in self._scheduler.to_pull:
+        for sequence in self.scheduler.to_pull:
             self.cancel(sequence.id)  # an earlier pull, from before a preemption
             scope = anyio.CancelScope()
             self._pulls[sequence.id] = scope
             run_in_background(self._run(sequence, sequence.blocks, generation, scope))
-        self._scheduler.to_pull.clear()
+        self.scheduler.to_pull.clear()
 
     def cancel(self, id: SequenceId) -> None:
         if id in self._pulls:
@@ -142,14 +123,14 @@ class HandoffPuller:
             except Exception as error:  # whatever it was, computing the prompt here puts it right
                 outcome = "failed"
                 if isinstance(error, httpx.TimeoutException):
-                    give_up_on(self._scheduler, str(error.request.url).partition("/links/")[0])
+                    self._give_up_on(str(error.request.url).partition("/links/")[0])
                 log.warning("a hand-off failed", extra={"fields": {"cause": repr(error)[:200]}})
         self.counts.outcomes[outcome] += 1
         if self._pulls.get(sequence.id) is scope:
             del self._pulls[sequence.id]
             if sequence.blocks is blocks:
-                self._scheduler.stop_pulling(sequence)
-                self._on_end()
+                self.scheduler.stop_pulling(sequence)
+                self.on_end()
 
     async def _pull(self, sequence: Sequence, blocks: list[int], generation: int) -> bool:
         """False if the sequence has lost its blocks meanwhile, by ending or by preemption."""
@@ -159,7 +140,7 @@ class HandoffPuller:
         start = sequence.computed // BLOCK_SIZE
         end = (sequence.prompt_len - 1) // BLOCK_SIZE
         query = httpx.QueryParams(
-            start=start, end=end, generation=generation, layout=_layout(self._engine)
+            start=start, end=end, generation=generation, layout=_layout(self.engine)
         )
         unfilled = blocks[start:end]
         buffer = bytearray()
@@ -168,8 +149,8 @@ class HandoffPuller:
             async for data in response.aiter_raw():
                 buffer += data
                 while unfilled:
-                    targets = unfilled[: _blocks_per_piece(self._engine)]
-                    size = len(targets) * self._engine.block_bytes
+                    targets = unfilled[: _blocks_per_piece(self.engine)]
+                    size = len(targets) * self.engine.block_bytes
                     if len(buffer) < size:
                         break
                     piece = buffer
@@ -190,19 +171,25 @@ class HandoffPuller:
         if sequence.blocks is not blocks:
             return False
         loop = asyncio.get_running_loop()
-        await loop.run_in_executor(self._steps_thread, self._engine.write_blocks, targets, piece)
+        await loop.run_in_executor(self.steps_thread, self.engine.write_blocks, targets, piece)
         if sequence.blocks is not blocks:
             return False
-        self._scheduler.note_computed(sequence, sequence.computed + len(targets) * BLOCK_SIZE)
+        self.scheduler.note_computed(sequence, sequence.computed + len(targets) * BLOCK_SIZE)
         self.counts.received_blocks += len(targets)
         return True
+
+    def _give_up_on(self, worker_url: str) -> None:
+        """Each queued hand-off from a worker that hangs would hold a slot for a whole timeout."""
+        for sequence in list(self.scheduler.waiting):
+            if sequence.pull_url and sequence.pull_url.startswith(f"{worker_url}/"):
+                self.scheduler.stop_pulling(sequence)
 
     def _client(self, url: str) -> httpx.AsyncClient:
         secure = url.startswith("https")  # loading certificates is slow, so only where needed
         if secure not in self._clients:
             self._clients[secure] = httpx.AsyncClient(
-                headers=bearer(self._settings.worker_key),
-                timeout=self._settings.lease,
+                headers=bearer(self.settings.worker_key),
+                timeout=self.settings.lease,
                 limits=httpx.Limits(max_connections=None, max_keepalive_connections=8),
                 verify=secure,
                 trust_env=False,

@@ -5,7 +5,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from engine_worker.backends.vllm.upstream import BackgroundCall, Upstream, UpstreamError
+from anyio import CancelScope
+
+from engine_worker.backends.vllm.upstream import Upstream, UpstreamError, generate_in_background
 
 log = logging.getLogger("tidegate.vllm")
 
@@ -20,7 +22,7 @@ class Health:
         self._upstream = upstream
         self._timeout = timeout
         self._heard_at = time.monotonic()
-        self._probe: BackgroundCall | None = None
+        self._probe: CancelScope | None = None
 
     @property
     def silent_for(self) -> float:
@@ -64,7 +66,7 @@ class Health:
                 error = UpstreamError("vLLM gave a probe no token", 500)
             on_result(error)
 
-        self._probe = BackgroundCall(self._upstream, _PROBE, on_event, on_end)
+        self._probe = generate_in_background(self._upstream, _PROBE, on_event, on_end)
 
     def cancel_probe(self) -> None:
         if self._probe:

@@ -13,8 +13,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from anyio import CancelScope
+
 from engine_worker.backends.vllm.translation import generate_body, result_at, stateful_field
-from engine_worker.backends.vllm.upstream import BackgroundCall, Upstream, UpstreamError
+from engine_worker.backends.vllm.upstream import Upstream, UpstreamError, generate_in_background
 from engine_worker.scheduling.queue import Output, SequenceQueue
 from engine_worker.scheduling.sequence import Sequence
 from engine_worker.scheduling.step import Result, SequenceId
@@ -25,7 +27,7 @@ from readiness.records import WeightsId
 class _Stream:
     sequence: Sequence
     from_start: bool  # it began with the prompt alone
-    call: BackgroundCall = field(init=False)
+    call: CancelScope = field(init=False)
     labelled: int = 0  # how many of its tokens have a label
     unlabelled: list[Result] = field(default_factory=list)
     unsent: list[tuple[WeightsId, Result]] = field(default_factory=list)
@@ -35,52 +37,42 @@ class _Stream:
     ended: bool = False
 
 
+@dataclass
 class Streams:
-    def __init__(
-        self,
-        upstream: Upstream,
-        queue: SequenceQueue,
-        tag: str,
-        end_tokens: list[int],
-        on_outputs: Callable[[WeightsId, list[Output]], None],
-        on_token: Callable[[], None],
-        on_change: Callable[[], None],
-    ) -> None:
-        """`on_change` is called when a stream has ended or broken."""
-        # What vLLM samples with, in its terms and in the fleet's.
-        self.tag = tag
-        self.weights = WeightsId()
-        # Why each broken stream broke. A probe tells whether its request or vLLM was at fault.
-        self.broken: dict[SequenceId, str] = {}
-        self._upstream = upstream
-        self._queue = queue
-        self._end_tokens = end_tokens
-        self._on_outputs = on_outputs
-        self._on_token = on_token
-        self._on_change = on_change
-        self._streams: dict[SequenceId, _Stream] = {}
-        self._to_flush: dict[SequenceId, _Stream] = {}
-        self._flowing = False
+    upstream: Upstream
+    queue: SequenceQueue
+    tag: str  # what vLLM samples with, in its terms
+    end_tokens: list[int]
+    on_outputs: Callable[[WeightsId, list[Output]], None]
+    on_token: Callable[[], None]
+    on_change: Callable[[], None]  # when a stream has ended or broken
+
+    weights: WeightsId = field(default_factory=WeightsId)  # the same as `tag`, in the fleet's terms
+    # Why each broken stream broke. A probe tells whether its request or vLLM was at fault.
+    broken: dict[SequenceId, str] = field(default_factory=dict)
+    _streams: dict[SequenceId, _Stream] = field(default_factory=dict)
+    _to_flush: dict[SequenceId, _Stream] = field(default_factory=dict)
+    _flowing: bool = False
 
     def open_waiting(self) -> None:
-        while self._queue.can_start:
+        while self.queue.can_start:
             sequence = self._start_next()
             stream = _Stream(sequence, from_start=not sequence.output_len)
-            stream.call = BackgroundCall(
-                self._upstream,
-                generate_body(sequence, self._queue.max_model_len, self._end_tokens),
+            stream.call = generate_in_background(
+                self.upstream,
+                generate_body(sequence, self.queue.max_model_len, self.end_tokens),
                 on_event=partial(self._guarded, self._on_event, stream),
                 on_end=partial(self._guarded, self._on_end, stream),
             )
             self._streams[sequence.id] = stream
 
     def _start_next(self) -> Sequence:
-        queue = self._queue
+        queue = self.queue
         sequence = queue.shares.next_to_start()
         with contextlib.suppress(ValueError):  # its prompt is left empty, which vLLM refuses
             sequence.read_prompt()
-        queue.stop_pulling(sequence)  # vLLM can't take another server's KV
         queue.start(sequence)
+        queue.stop_pulling(sequence)  # vLLM can't take another server's KV
         queue.totals.prefilled_tokens += len(sequence.tokens)
         queue.shares.charge(sequence, len(sequence.tokens))
         return sequence
@@ -93,9 +85,9 @@ class Streams:
 
     def fail(self, id: SequenceId, cause: str) -> None:
         self.close(id)
-        output = self._add_result(self._queue.sequences[id], Result(error=cause))
-        self._on_outputs(self.weights, [output])
-        self._on_change()
+        output = self._add_result(self.queue.sequences[id], Result(error=cause))
+        self.on_outputs(self.weights, [output])
+        self.on_change()
 
     def set_flowing(self, flowing: bool) -> None:
         """While false, tokens that were on their way wait here, so none follows a pause's reply."""
@@ -109,7 +101,7 @@ class Streams:
                 stream.outlived[self.tag] = self.weights
             else:
                 self.close(id)
-                self._queue.preempt(sequence)
+                self.queue.preempt(sequence)
 
     # From vLLM
 
@@ -126,7 +118,7 @@ class Streams:
 
     def _break(self, stream: _Stream, cause: str) -> None:
         self.broken[stream.sequence.id] = cause
-        self._on_change()
+        self.on_change()
 
     def _on_event(self, stream: _Stream, event: dict[str, Any]) -> None:
         details = (event.get("usage") or {}).get("prompt_tokens_details")
@@ -135,8 +127,8 @@ class Streams:
         for choice in event["choices"]:
             for position in range(len(choice["token_ids"] or ())):
                 stream.unlabelled.append(result_at(position, choice, stream.sequence.sampling))
-                self._queue.totals.generated_tokens += 1
-            self._on_token()
+                self.queue.totals.generated_tokens += 1
+            self.on_token()
             if choice["finish_reason"]:
                 stream.last_choice = choice  # its tokens wait for the usage, which comes next
             elif not stream.outlived:
@@ -150,7 +142,7 @@ class Streams:
         elif not error and reason in ("stop", "length") and self._label_the_rest(stream):
             stream.ended = True
             if stream.from_start:
-                self._queue.totals.cached_tokens += stream.cached_tokens
+                self.queue.totals.cached_tokens += stream.cached_tokens
             self._flush_soon(stream)
         else:
             cause = error or f"vLLM ended the stream early or on other weights ({reason})"
@@ -192,16 +184,16 @@ class Streams:
                     steps.append((weights, []))
                 steps[-1][1].append(output)
         for weights, outputs in steps:
-            self._on_outputs(weights, outputs)
+            self.on_outputs(weights, outputs)
         for stream in streams:
             if stream.sequence.state == "finished":
                 self.close(stream.sequence.id)
-                self._on_change()
+                self.on_change()
 
     def _add_result(self, sequence: Sequence, result: Result) -> Output:
-        self._queue.note_computed(sequence, len(sequence.tokens))
-        self._queue.shares.charge(sequence, 1)
-        return self._queue.add_result(sequence, result)
+        self.queue.note_computed(sequence, len(sequence.tokens))
+        self.queue.shares.charge(sequence, 1)
+        return self.queue.add_result(sequence, result)
 
     def _take_outputs(self, stream: _Stream) -> list[tuple[WeightsId, Output]]:
         sequence = stream.sequence
@@ -216,7 +208,7 @@ class Streams:
                     extra["cached_tokens"] = stream.cached_tokens
                 return outputs
         if stream.ended:  # by a rule of vLLM's own, such as a grammar that is complete
-            self._queue.finish(sequence.id)
+            self.queue.finish(sequence.id)
             reason = stream.last_choice["finish_reason"]
             outputs.append((self.weights, (sequence, None, {"finish": reason})))
         return outputs

@@ -90,39 +90,32 @@ class Upstream:
         )
 
 
-class BackgroundCall:
-    """A stream from vLLM that runs by itself, and can be cancelled."""
+def generate_in_background(
+    upstream: Upstream,
+    body: dict[str, Any],
+    on_event: Callable[[dict[str, Any]], None],
+    on_end: Callable[[UpstreamError | None], None],
+) -> anyio.CancelScope:
+    """Neither callback runs once the scope has been cancelled."""
+    scope = anyio.CancelScope()  # cancelling the task instead can leak the socket
 
-    def __init__(
-        self,
-        upstream: Upstream,
-        body: dict[str, Any],
-        on_event: Callable[[dict[str, Any]], None],
-        on_end: Callable[[UpstreamError | None], None],
-    ) -> None:
-        self._scope = anyio.CancelScope()  # cancelling the task instead can leak the socket
-        self._on_event = on_event
-        self._on_end = on_end
-        run_in_background(self._run(upstream, body))
+    def pass_on(event: dict[str, Any]) -> None:
+        if not scope.cancel_called:
+            on_event(event)
 
-    def cancel(self) -> None:
-        """Neither callback runs after this."""
-        self._scope.cancel()
-
-    async def _run(self, upstream: Upstream, body: dict[str, Any]) -> None:
+    async def run() -> None:
         failure = None
-        with self._scope:
+        with scope:
             try:
-                if not self._scope.cancel_called:
-                    await upstream.generate(body, self._pass_on)
+                if not scope.cancel_called:
+                    await upstream.generate(body, pass_on)
             except UpstreamError as error:
                 failure = error
-        if not self._scope.cancel_called:
-            self._on_end(failure)
+        if not scope.cancel_called:
+            on_end(failure)
 
-    def _pass_on(self, event: dict[str, Any]) -> None:
-        if not self._scope.cancel_called:
-            self._on_event(event)
+    run_in_background(run())
+    return scope
 
 
 @contextlib.contextmanager

@@ -13,12 +13,10 @@ import torch
 from torch import Tensor
 
 from engine_worker.scheduling.step import Chunk, Result
-from engine_worker.torch_engine.batch import Sampled
-from engine_worker.torch_engine.sampling.adjustments import adjust, needs_adjusting
 from engine_worker.torch_engine.sampling.noise import draw
 from engine_worker.torch_engine.sampling.reductions import PLAIN_REDUCTIONS, Reductions
 from engine_worker.torch_engine.sampling.scores import Scores
-from engine_worker.torch_engine.sampling.tables import LARGEST, TableCache
+from engine_worker.torch_engine.sampling.tables import LARGEST, TableCache, adjust, needs_adjusting
 from engine_worker.torch_engine.transfer import Mark, download, upload
 from tidegate.protocol.masks import encode_mask
 from tidegate.protocol.model import LogprobsMode
@@ -59,28 +57,21 @@ class _PendingSamples:
         return results
 
 
+@dataclass(slots=True)
 class PendingResults:
     """A step whose work is all queued on the device."""
 
-    def __init__(
-        self,
-        chunks: list[Chunk],
-        samples: _PendingSamples | None,
-        prompt_scores: list[Scores],
-        device: torch.device,
-    ) -> None:
-        self.sampled = Sampled(chunks, samples.on_device) if samples else None
-        self._chunks = chunks
-        self._samples = samples
-        self._prompt_scores = prompt_scores
-        self._end = Mark(device)
+    chunks: list[Chunk]
+    samples: _PendingSamples | None
+    prompt_scores: list[Scores]
+    end: Mark
 
     def collect(self) -> list[Result]:
-        self._end.wait()
-        samples = iter(self._samples.read() if self._samples else [])
-        prompt_scores = _read_prompt_scores(self._prompt_scores)
+        self.end.wait()
+        samples = iter(self.samples.read() if self.samples else [])
+        prompt_scores = _read_prompt_scores(self.prompt_scores)
         results = []
-        for chunk in self._chunks:
+        for chunk in self.chunks:
             result = next(samples) if chunk.samples else Result()
             if chunk.scores_prompt:
                 chunk_scores = list(islice(prompt_scores, len(chunk.scored_tokens())))
@@ -122,7 +113,7 @@ class Sampler:
         pending_scores = []
         if scoring_chunks:
             pending_scores = self._score_prompts(hidden[sample_count:], scoring_chunks)
-        return PendingResults(chunks, pending_samples, pending_scores, hidden.device)
+        return PendingResults(chunks, pending_samples, pending_scores, Mark(hidden.device))
 
     def _sample(self, hidden: Tensor, chunks: list[Chunk]) -> _PendingSamples:
         raw_logits = self._compute_logits(hidden)

@@ -1,4 +1,4 @@
-"""A request's lists of tokens as arrays, which are built once for all of its choices and steps."""
+"""What changes logits before the temperature: bias, penalties, `min_tokens` and the grammar."""
 
 import math
 import weakref
@@ -9,6 +9,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from engine_worker.scheduling.step import Chunk, has_penalty
 from engine_worker.torch_engine.transfer import upload
 from tidegate.protocol.sampling import Sampling
 
@@ -41,7 +42,10 @@ class Tables:
 
 
 class TableCache:
-    """Keeps a request's tables for as long as its `Sampling` lives."""
+    """A request's lists of tokens as arrays, which are built once for all its choices and steps.
+
+    They are kept for as long as its `Sampling` lives.
+    """
 
     def __init__(self, vocab_size: int) -> None:
         self._vocab_size = vocab_size
@@ -53,27 +57,6 @@ class TableCache:
             self._by_identity[key] = _build(sampling, self._vocab_size, device)
             weakref.finalize(sampling, self._by_identity.pop, key)
         return self._by_identity[key]
-
-
-def add_offsets(logits: Tensor, by_row: dict[int, Offsets]) -> None:
-    """Change `logits`, [rows, vocab_size], in place."""
-    vocab_size = logits.shape[1]
-    indices = []  # in the flattened logits
-    amounts = []
-    rows_to_add_to: dict[Tensor, list[int]] = {}
-    for row, offsets in by_row.items():
-        if offsets.whole_row is None:
-            indices.append(row * vocab_size + offsets.tokens)
-            amounts.append(offsets.amounts)
-        else:
-            rows_to_add_to.setdefault(offsets.whole_row, []).append(row)
-
-    device = logits.device
-    if indices:
-        flat_indices = upload(np.concatenate(indices), device)
-        logits.view(-1).index_add_(0, flat_indices, upload(np.concatenate(amounts), device))
-    for whole_row, rows in rows_to_add_to.items():
-        logits.index_add_(0, upload(np.array(rows), device), whole_row.expand(len(rows), -1))
 
 
 def _build(sampling: Sampling, vocab_size: int, device: torch.device) -> Tables:
@@ -95,3 +78,159 @@ def _build(sampling: Sampling, vocab_size: int, device: torch.device) -> Tables:
         no_stop=Offsets(dict.fromkeys(stop_tokens, -math.inf), vocab_size, device),
         no_stop_mask=np.packbits(goes_on, bitorder="little"),
     )
+
+
+def needs_adjusting(chunk: Chunk) -> bool:
+    return bool(
+        chunk.sampling.logit_bias
+        or has_penalty(chunk.sampling)
+        or _may_not_stop(chunk)
+        or chunk.grammar
+    )
+
+
+def adjust(logits: Tensor, chunks: list[Chunk], tables: TableCache) -> dict[int, str]:
+    """Change `logits`, [chunks, vocab_size], in place.
+
+    Returns the reason for each row whose grammar can't go on.
+    """
+    _add_bias(logits, chunks, tables)
+    _penalise(logits, chunks)
+    _forbid_stopping(logits, chunks, tables)
+    return _apply_grammars(logits, chunks, tables)
+
+
+def _may_not_stop(chunk: Chunk) -> bool:
+    """Whether it has stop tokens, and its output is still shorter than `min_tokens`."""
+    output_length = chunk.end - chunk.prompt_len
+    return output_length < chunk.sampling.min_tokens and bool(chunk.sampling.stop_token_ids)
+
+
+def _upload_clipped(values: npt.ArrayLike, device: torch.device) -> Tensor:
+    clipped = np.clip(np.asarray(values, np.float64), -LARGEST, LARGEST)
+    return upload(clipped.astype(np.float32), device)
+
+
+def _add_offsets(logits: Tensor, by_row: dict[int, Offsets]) -> None:
+    """Change `logits`, [rows, vocab_size], in place."""
+    vocab_size = logits.shape[1]
+    indices = []  # in the flattened logits
+    amounts = []
+    rows_to_add_to: dict[Tensor, list[int]] = {}
+    for row, offsets in by_row.items():
+        if offsets.whole_row is None:
+            indices.append(row * vocab_size + offsets.tokens)
+            amounts.append(offsets.amounts)
+        else:
+            rows_to_add_to.setdefault(offsets.whole_row, []).append(row)
+
+    device = logits.device
+    if indices:
+        flat_indices = upload(np.concatenate(indices), device)
+        logits.view(-1).index_add_(0, flat_indices, upload(np.concatenate(amounts), device))
+    for whole_row, rows in rows_to_add_to.items():
+        logits.index_add_(0, upload(np.array(rows), device), whole_row.expand(len(rows), -1))
+
+
+def _add_bias(logits: Tensor, chunks: list[Chunk], tables: TableCache) -> None:
+    biases = {
+        row: tables.of(chunk.sampling, logits.device).bias
+        for row, chunk in enumerate(chunks)
+        if chunk.sampling.logit_bias
+    }
+    _add_offsets(logits, biases)
+
+
+def _penalise(logits: Tensor, chunks: list[Chunk]) -> None:
+    vocab_size = logits.shape[1]
+    row_indices = []
+    row_factors = []
+    row_costs = []
+    for row, chunk in enumerate(chunks):
+        if has_penalty(chunk.sampling):
+            tokens, factors, costs = _penalties(chunk)
+            row_indices.append(row * vocab_size + tokens)
+            row_factors.append(factors)
+            row_costs.append(costs)
+    if not row_indices:
+        return
+
+    indices = upload(np.concatenate(row_indices), logits.device)
+    factor = _upload_clipped(np.concatenate(row_factors), logits.device)
+    cost = _upload_clipped(np.concatenate(row_costs), logits.device)
+    old = logits.view(-1)[indices]
+    scaled = torch.where(old > 0, old / factor, old * factor)
+    new = scaled.clamp_(-LARGEST, LARGEST) - cost
+    logits.view(-1).index_copy_(0, indices, new)
+
+
+def _penalties(
+    chunk: Chunk,
+) -> tuple[npt.NDArray[np.int64], npt.NDArray[np.float64], npt.NDArray[np.float64]]:
+    """The tokens to penalise, the factor that scales each one's logit, and what to subtract."""
+    sampling = chunk.sampling
+    # The repetition penalty covers the prompt too. The other two count only the output.
+    first = chunk.prompt_len if sampling.repetition_penalty == 1 else 0
+    history = np.array(chunk.tokens[first : chunk.end], np.int64)
+    tokens, index_in_tokens = np.unique(history, return_inverse=True)
+    output_start = chunk.prompt_len - first
+    output_counts = np.bincount(index_in_tokens[output_start:], minlength=len(tokens))
+
+    repetition = max(float(sampling.repetition_penalty), 1 / LARGEST)
+    frequency = min(max(float(sampling.frequency_penalty), -LARGEST), LARGEST)
+    presence = float(sampling.presence_penalty)
+    factors = np.full(len(tokens), repetition)
+    costs = output_counts * frequency + np.where(output_counts, presence, 0.0)
+    return tokens, factors, costs
+
+
+def _forbid_stopping(logits: Tensor, chunks: list[Chunk], tables: TableCache) -> None:
+    # A grammar may allow nothing but a stop token, so `_apply_grammars` decides for its row.
+    forbidden = {
+        row: tables.of(chunk.sampling, logits.device).no_stop
+        for row, chunk in enumerate(chunks)
+        if chunk.grammar is None and _may_not_stop(chunk)
+    }
+    _add_offsets(logits, forbidden)
+
+
+def _apply_grammars(logits: Tensor, chunks: list[Chunk], tables: TableCache) -> dict[int, str]:
+    vocab_size = logits.shape[1]
+    masks = {}
+    errors = {}
+    for row, chunk in enumerate(chunks):
+        if chunk.grammar is None:
+            continue
+        output = chunk.tokens[chunk.prompt_len : chunk.end]
+        try:
+            masks[row] = _fit_mask(chunk.grammar.allowed(output), vocab_size)
+        except ValueError as error:
+            errors[row] = str(error) or "the grammar can't go on"
+            continue
+        if _may_not_stop(chunk):
+            narrowed = masks[row] & tables.of(chunk.sampling, logits.device).no_stop_mask
+            if narrowed.any():
+                masks[row] = narrowed
+
+    if masks:
+        device = logits.device
+        rows = upload(np.array(list(masks)), device)
+        shifts = torch.arange(8, dtype=torch.uint8, device=device)
+        mask_bytes = upload(np.stack(list(masks.values())), device)  # [rows, bytes]
+        bits = (mask_bytes[:, :, None] >> shifts) & 1  # [rows, bytes, 8]
+        forbidden = bits.flatten(1)[:, :vocab_size] == 0
+        masked = logits[rows].masked_fill_(forbidden, -torch.inf)
+        logits.index_copy_(0, rows, masked)
+    return errors
+
+
+def _fit_mask(allowed: bytes, vocab_size: int) -> npt.NDArray[np.uint8]:
+    """The grammar's bits for exactly this vocabulary."""
+    size = math.ceil(vocab_size / 8)
+    resized = allowed[:size].ljust(size, b"\0")
+    mask = np.frombuffer(resized, np.uint8).copy()
+    spare_bits = size * 8 - vocab_size
+    mask[-1] &= 0xFF >> spare_bits
+    if not mask.any():
+        raise ValueError("the grammar allows no token")
+    return mask

@@ -34,5 +34,5 @@ def test_only_the_scheduler_changes_a_sequence():
     paths = [path for name in READERS for path in (ROOT / "engine_worker" / name).rglob("*.py")]
     writes = set().union(*map(writes_in, paths))
     # These two belong to a stream from vLLM and to the queue's totals.
-    others = {"stream.cached_tokens", "self._queue.totals.cached_tokens"}
+    others = {"stream.cached_tokens", "self.queue.totals.cached_tokens"}
     assert {write for write in writes if write.count(".") > 1 or "self." not in write} == others

@@ -6,12 +6,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from engine_worker.backends.stepped.loading import load_engine
 from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.scheduling.sequence import Sequence
 from loadtest.harness.checkpoints import write_checkpoint
+from tests.engine_worker.torch_engine.driving import boot
 from tidegate.protocol.sampling import Sampling
-from tidegate.runtime.worker_settings import WorkerSettings
 
 PROMPTS = [
     [3 + (7 * position + shift) % 250 for position in range(length)]
@@ -38,8 +37,8 @@ def models(request, tmp_path_factory):
     folder = write_checkpoint(
         tmp_path_factory.mktemp(request.param), request.param, **FAMILIES[request.param]
     )
-    loaded = load_engine(str(folder), WorkerSettings(device="cpu", threads=1, max_model_len=1024))
-    return loaded.engine, AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    engine = boot(folder, max_model_len=1024)
+    return engine, AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
 def outputs_of(scheduler, engine, most_in_flight):
