@@ -10,15 +10,12 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Protocol
 
-from engine_worker.checkpoints.shards import ShardStamps
 from engine_worker.checkpoints.spec import CheckpointSpec
 from engine_worker.engines.interface import EngineStatus, WeightHolder
 from engine_worker.scheduling.queue import Output, SequenceQueue
 from engine_worker.scheduling.step import SequenceId
-from engine_worker.updates.checker import UpdateChecker
 from engine_worker.updates.target import BootWeights, Passthrough, PendingCommit
 from readiness.records import MemoryState, WeightsId
 from tidegate.protocol.commands import Submit
@@ -144,7 +141,7 @@ class Backend(ABC):
         return None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, slots=True)
 class LoadedBackend:
     """A model that is ready to serve, and how to make the backend that serves it."""
 
@@ -152,20 +149,8 @@ class LoadedBackend:
     tokenizer: TokenizerFiles
     spec: CheckpointSpec
     weight_holder: WeightHolder
-    boot: BootWeights = None  # type: ignore[assignment]
+    boot: BootWeights
     make_backend: Callable[[Membership], Backend]
     sleep_obstacle: str | None = None  # why it can't give memory back
     engine_status: Callable[[], EngineStatus] = EngineStatus
     quantization: str | None = None  # vLLM's name for the method
-    # Until the loaders give `boot`
-    boot_fingerprint: str = ""
-    boot_folder: Path = Path()
-    stage_boot_weights: Callable[[UpdateChecker], None] | None = None
-    boot_shard_stamps: ShardStamps = ()
-
-    def __post_init__(self) -> None:
-        if stage := self.stage_boot_weights:
-            boot = BootWeights(
-                self.boot_fingerprint, stage, self.boot_folder, self.boot_shard_stamps
-            )
-            object.__setattr__(self, "boot", boot)

@@ -42,7 +42,6 @@ class SteppedBackend(Backend):
         thread: ThreadPoolExecutor,
         scheduler: Scheduler,
         settings: WorkerSettings,
-        grammars: object = None,  # until the loader leaves it out
     ) -> None:
         super().__init__(membership, scheduler)
         self._scheduler = scheduler

@@ -33,17 +33,13 @@ class VllmBackend(Backend):
         membership: Membership,
         *,
         upstream: Upstream,
-        queue: SequenceQueue | None = None,
-        scheduler: SequenceQueue | None = None,  # until the loader says `queue`
+        queue: SequenceQueue,
         spool: Spool,
         server: Server,
         end_tokens: list[int],
-        grammars: object = None,  # until the loader leaves it out
         boot_fingerprint: str,
         settings: WorkerSettings,
     ) -> None:
-        queue = queue or scheduler
-        assert queue
         super().__init__(membership, queue)
         self.passthrough = Transfer(upstream, spool, server.ranks, self._giving_up_weights)
         self._upstream = upstream
