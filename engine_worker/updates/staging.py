@@ -4,13 +4,14 @@ The checker says which tensors are wanted and where they go, so nothing here is 
 model's. Each function blocks, and raises WeightsError.
 """
 
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
 from engine_worker.checkpoints.files import fetch_checkpoint, open_checkpoint
 from engine_worker.checkpoints.identity import Stamps, stamps_of
 from engine_worker.checkpoints.shards import ShardStamps, stamp_shards
-from engine_worker.checkpoints.tensor import WeightsError
+from engine_worker.checkpoints.tensor import IncomingTensor, WeightsError
 from engine_worker.engines.interface import StagedWeights
 from engine_worker.updates.checker import UpdateChecker
 from engine_worker.updates.copying import stage_in_any_order
@@ -71,9 +72,15 @@ def read_checkpoints(target: UpdateTarget, checker: UpdateChecker, source: Sourc
     # A part that its trainer sent again is listed twice, and is read once.
     stamps = {folder: stamps_of(folder) for folder in folders}
     shard_stamps: ShardStamps = ()
-    for folder in stamps:
-        with open_checkpoint(str(folder), checker.spec, root, committed=committed) as tensors:
+    tensors: list[IncomingTensor] = []
+    with contextlib.ExitStack() as opened:
+        for folder in stamps:
+            checkpoint = open_checkpoint(str(folder), checker.spec, root, committed=committed)
+            tensors += opened.enter_context(checkpoint)
             # Where the fingerprint is known, that shows a save which stands half done.
             shard_stamps += stamp_shards(folder) if committed else target.check_shards(folder)
-            stage_in_any_order(checker, tensors)
+        if committed:
+            # Stored sources may overlap, and a later one's tensor then replaces an earlier one's.
+            tensors = list({tensor.name: tensor for tensor in tensors}.values())
+        stage_in_any_order(checker, tensors)
     return FilesRead(stamps, shard_stamps)

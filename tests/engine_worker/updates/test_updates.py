@@ -355,6 +355,19 @@ def test_late_worker_catches_up_from_a_peer_then_the_source_or_says_why_not(
 
 
 @pytest.mark.slow
+def test_stored_sources_that_overlap_give_the_later_ones_tensors(fleet, checkpoints):
+    """Commit c9fa9be took such updates, and stored their sources."""
+    fleet.common["lease"] = 1
+    fleet.start().gateway.call(FROM_DISK, from_disk(checkpoints["v1"], "v1"))
+    fleet.gateways.pop().close()
+    fleet.workers.pop().close()
+    intent = fleet.intent()
+    intent["weights"]["sources"].insert(0, str(checkpoints["v2"]))
+    fleet.redis.client.hset("tidegate:default:state", "intent", json.dumps(intent))
+    fleet.start()
+    assert_serves(fleet, "v1", checkpoints)
+
+
 def test_worker_that_slept_through_a_commit_catches_up(fleet, checkpoints):
     fleet.common["lease"] = 1
     fleet.start(workers=2)
