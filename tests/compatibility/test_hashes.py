@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from engine_worker.backends.model_card import model_digest, sidecar_form
+from engine_worker.backends.digest import model_digest, sidecar_form
 from engine_worker.backends.stepped.architecture import read_architecture
 from engine_worker.backends.vllm.spool import index_checkpoint
 from engine_worker.checkpoints.config import ARCHITECTURES, parse_config, read_raw_config

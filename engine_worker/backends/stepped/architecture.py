@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import orjson
 
-from engine_worker.backends.model_card import native_form, transformers_form
+from engine_worker.backends.digest import native_form, transformers_form
 from engine_worker.checkpoints.config import (
     ConfigError,
     ModelConfig,

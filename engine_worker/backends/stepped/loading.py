@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from engine_worker.backends.model_card import model_digest
+from engine_worker.backends.digest import model_digest
 from engine_worker.backends.stepped.architecture import Architecture, read_architecture
 from engine_worker.backends.stepped.backend import SteppedBackend
 from engine_worker.checkpoints.config import ModelConfig

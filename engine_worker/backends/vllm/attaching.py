@@ -20,7 +20,7 @@ from typing import get_args
 
 import xxhash
 
-from engine_worker.backends.model_card import model_digest, sidecar_form
+from engine_worker.backends.digest import model_digest, sidecar_form
 from engine_worker.backends.vllm.backend import VllmBackend
 from engine_worker.backends.vllm.server import Server, ask_server
 from engine_worker.backends.vllm.spool import Files, Spool, index_checkpoint
