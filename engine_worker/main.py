@@ -16,7 +16,6 @@ from engine_worker.checkpoints.library import hide_torch
 from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.engines.interface import StartupError
 from engine_worker.membership.agreement import claim_fleet
-from engine_worker.membership.backend import LoadedBackend
 from engine_worker.membership.routes import build_app
 from engine_worker.membership.worker import Worker
 from readiness.store import Store
@@ -71,8 +70,14 @@ async def _run(source: str, settings: WorkerSettings) -> None:
     url = _advertised_url(settings, listener.getsockname()[1])
     id = f"{socket.gethostname()[-40:]}-{secrets.token_hex(3)}"
     with contextlib.ExitStack() as cleanup:
-        with _watching_redis(store, trust):
-            loaded = await _load(source, settings, cleanup)
+        try:
+            with _watching_redis(store, trust):
+                if settings.engine == "vllm":
+                    loaded = await attach(source, settings, cleanup)
+                else:
+                    loaded = await load_stepped_backend(source, settings)
+        except (StartupError, ConfigError, WeightsError) as error:
+            raise Fatal(error) from error
         # The sidecar needs this too: vLLM compiles a grammar only once its response has begun.
         grammars = GrammarCompiler(loaded.card, loaded.tokenizer)
         worker = Worker(id, url, loaded, grammars.constrain, store, trust, settings)
@@ -91,17 +96,6 @@ async def _run(source: str, settings: WorkerSettings) -> None:
                 ],
                 lambda: worker.drain(settings.drain_timeout),
             )
-
-
-async def _load(
-    source: str, settings: WorkerSettings, cleanup: contextlib.ExitStack
-) -> LoadedBackend:
-    try:
-        if settings.engine == "vllm":
-            return await attach(source, settings, cleanup)
-        return await load_stepped_backend(source, settings)
-    except (StartupError, ConfigError, WeightsError) as error:
-        raise Fatal(error) from error
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ from engine_worker.updates.target import UpdateTarget
 from engine_worker.updates.updater import Updater
 from readiness.records import Intent, MemoryState, Model, Report, Role, WeightsId
 from readiness.store import REDIS_ERRORS, Store
-from readiness.view import FleetView, Trust
+from readiness.view import FleetListener, FleetView, Trust
 from tidegate.protocol.messages import Ended, NewIntent
 from tidegate.protocol.sampling import EndReason
 from tidegate.runtime.worker_settings import WorkerSettings
@@ -32,7 +32,7 @@ log = logging.getLogger("tidegate.worker")
 _DRAIN_POLL_SECONDS = 0.05
 
 
-class Worker:
+class Worker(FleetListener):
     def __init__(
         self,
         id: str,
@@ -113,9 +113,6 @@ class Worker:
 
     def own_report(self) -> Report | None:
         return self.reporter.report_for_lease()
-
-    def linked_reports(self) -> list[Report]:
-        return []
 
     def on_intent(self, intent: Intent) -> None:
         # This goes first. Otherwise a gateway could see the effects of an intent that it lacks.

@@ -79,12 +79,13 @@ class TorchEngine:
         self.dtype = dtype_name(dtype)
         self.max_num_batched_tokens = options.max_num_batched_tokens or _BATCHED_TOKENS[self.device]
         self.exported: Collection[str] = tuple(config.tensor_shapes())
+        self._config = config
+        self._device = device
         self._options = options
         self._pool_release = Release(device)
         self._weights_release = Release(device)
         spec = parameter_spec_of(config, dtype)
         self._parameters = _empty_parameters(spec, device, options, self._fallbacks)
-        self._make_model = functools.partial(_model, config, self._parameters, device, options)
         if self.device == "cuda":
             self._read_stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
@@ -180,6 +181,13 @@ class TorchEngine:
             model = self._model
             self._use_pool(torch.empty(self._pool_shape, dtype=model.dtype, device=model.device))
 
+    def _make_model(self) -> Model:
+        if not self._options.deterministic:
+            return make_model(self._config, self._parameters, self._device)
+        assert isinstance(self._config, ModelConfig)  # `check_supported` has seen to that
+        model_class = DeterministicCudaLlama if self.device == "cuda" else DeterministicLlama
+        return model_class(self._config, self._parameters, self._device)
+
     def _use_pool(self, pool: torch.Tensor) -> None:
         self.path, self._executor = self._make_executor(pool)
         layers, slots = pool.shape[:2]
@@ -233,19 +241,6 @@ class TorchEngine:
             samples=True,
         )
         self.step([chunk])
-
-
-def _model(
-    config: "ModelConfig | EmptyModel",
-    parameters: Parameters,
-    device: torch.device,
-    options: EngineOptions,
-) -> Model:
-    if options.deterministic:
-        assert isinstance(config, ModelConfig)  # `check_supported` has seen to that
-        model_class = DeterministicCudaLlama if device.type == "cuda" else DeterministicLlama
-        return model_class(config, parameters, device)
-    return make_model(config, parameters, device)
 
 
 def _cpu_executor(model: Model, options: EngineOptions, pool: torch.Tensor) -> tuple[str, Executor]:
