@@ -13,10 +13,15 @@ import torch
 from torch import Tensor
 
 from engine_worker.scheduling.step import Chunk, Result
+from engine_worker.torch_engine.sampling.adjustments import (
+    LARGEST,
+    TableCache,
+    adjust,
+    needs_adjusting,
+)
 from engine_worker.torch_engine.sampling.noise import draw
 from engine_worker.torch_engine.sampling.reductions import PLAIN_REDUCTIONS, Reductions
 from engine_worker.torch_engine.sampling.scores import Scores
-from engine_worker.torch_engine.sampling.tables import LARGEST, TableCache, adjust, needs_adjusting
 from engine_worker.torch_engine.transfer import Mark, download, upload
 from tidegate.protocol.masks import encode_mask
 from tidegate.protocol.model import LogprobsMode

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from engine_worker.scheduling.step import Chunk
-from engine_worker.torch_engine.sampling import tables
+from engine_worker.torch_engine.sampling import adjustments
 from engine_worker.torch_engine.sampling.sampler import Sampler
 from tidegate.protocol.sampling import LOGPROB_FLOOR, Sampling
 
@@ -47,8 +47,10 @@ def test_long_and_short_lists_in_one_batch_each_shape_their_own_rows():
 
 def test_a_requests_tables_are_built_once_and_end_with_it(monkeypatch):
     builds = []
-    build = tables._build
-    monkeypatch.setattr(tables, "_build", lambda *arguments: builds.append(1) or build(*arguments))
+    build = adjustments._build
+    monkeypatch.setattr(
+        adjustments, "_build", lambda *arguments: builds.append(1) or build(*arguments)
+    )
     sampler = Sampler(torch.clone, VOCABULARY, "raw_logprobs")
     chunks = rows(long_lists(), 8)
     for _ in range(3):
