@@ -3,35 +3,22 @@
 A dialect knows nothing of links or workers, and nothing else knows its field names.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Self
 
 from gateway.api.validation.bodies import Body
+from gateway.api.validation.fields import V1Fields
 from gateway.api.validation.validator import Catalog
 from gateway.text.choice import Choice
 from gateway.text.codec import Codec
 from gateway.text.events import Delta
+from gateway.text.lazy_json import encode, encode_in_pieces
 from gateway.valid_request import ValidRequest
 from tidegate.runtime.errors import ApiError
 
 Json = dict[str, Any]
-
-
-class Reply(Protocol):
-    """Renders one request's output, either whole or as server-sent events."""
-
-    def whole(self, choices: list[Choice]) -> bytes: ...
-
-    def whole_in_pieces(self, choices: list[Choice]) -> Iterator[bytes]:
-        """The same bytes as `whole`, each piece rendered only when it is asked for."""
-
-    def events_of(self, delta: Delta) -> bytes: ...
-
-    def next_events(self, choice: Choice) -> bytes:
-        """The same as `events_of(choice.take_delta())`, but free to take a faster path."""
-
-    def last_events(self, choices: list[Choice], error: ApiError | None) -> bytes: ...
 
 
 class ReplyContext(NamedTuple):
@@ -39,6 +26,66 @@ class ReplyContext(NamedTuple):
     request: ValidRequest
     model_name: str
     codec: Codec
+
+
+@dataclass(slots=True)
+class ReplyOptions:
+    """What a caller has asked to see."""
+
+    stream: bool
+    include_usage: bool
+    continuous_usage: bool
+    spans: bool
+    prompt_logprobs: int | None
+    token_ids: bool
+    tokens_as_ids: bool = False
+
+    @classmethod
+    def of(cls, fields: V1Fields, *, tokens_as_ids: bool | None = None) -> Self:
+        return cls(
+            stream=bool(fields.stream),
+            include_usage=fields.include_usage,
+            continuous_usage=fields.continuous_usage,
+            spans=bool(fields.return_weight_versions),
+            prompt_logprobs=fields.prompt_logprobs,
+            token_ids=bool(fields.return_token_ids),
+            tokens_as_ids=bool(tokens_as_ids),
+        )
+
+
+class Reply(ABC):
+    """Renders one request's output, either whole or as server-sent events."""
+
+    def __init__(self, context: ReplyContext) -> None:
+        self.context = context
+        self.request = context.request
+        self.codec = context.codec
+
+    @abstractmethod
+    def as_json(self, choices: list[Choice]) -> object:
+        """The whole reply. Its long lists should be lazy."""
+
+    @abstractmethod
+    def events_of(self, delta: Delta) -> bytes: ...
+
+    def next_events(self, choice: Choice) -> bytes:
+        """A dialect may have a faster path to the same bytes."""
+        return self.events_of(choice.take_delta())
+
+    def last_events(self, choices: list[Choice], error: ApiError | None) -> bytes:
+        failure = data_event(error.body()) if error else b""
+        return failure + data_event(b"[DONE]")
+
+    def whole(self, choices: list[Choice]) -> bytes:
+        return encode(self.as_json(choices))
+
+    def whole_in_pieces(self, choices: list[Choice]) -> Iterator[bytes]:
+        """The same bytes as `whole`, each piece rendered only when it is asked for."""
+        yield from encode_in_pieces(self.as_json(choices))
+
+
+def data_event(data: bytes) -> bytes:
+    return b"data: " + data + b"\n\n"
 
 
 class ParsedBody(NamedTuple):

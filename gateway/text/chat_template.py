@@ -194,19 +194,17 @@ def _with_defaults(tool: dict[str, Any]) -> dict[str, Any]:
 def _check_size_of_arguments(messages: list[Message]) -> None:
     """They come as strings, so the body's own limits have not counted what is in them."""
     calls = [call for message in messages for call in message.get("tool_calls") or ()]
-    given = [call["function"].get("arguments") for call in calls]
-    texts = [text.encode(errors="replace") for text in given if isinstance(text, str)]
+    texts = [call["function"]["arguments"].encode(errors="replace") for call in calls]
     if excess := excess_of(*texts):
         raise TextError(f"The arguments of its tool calls have {excess}.")
 
 
 def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
-    arguments = call["function"].get("arguments") or "{}"
-    if isinstance(arguments, str):
-        # A model can write arguments that are not JSON, and clients send its calls back as they
-        # came. Refusing those would end the conversation, so they stay a string.
-        with suppress(ValueError, RecursionError):
-            arguments = _parsed(arguments)
+    arguments = call["function"]["arguments"]
+    # A model can write arguments that are not JSON, and clients send its calls back as they came.
+    # Refusing those would end the conversation, so they stay a string.
+    with suppress(ValueError, RecursionError):
+        arguments = _parsed(arguments)
     return {**call, "function": {**call["function"], "arguments": arguments}}
 
 

@@ -66,11 +66,11 @@ def take_samples(render: Render) -> TemplateSamples:
         return render([_QUESTION], [_TOOL], True, variables)
 
     prompt = prompt_with({})
-    call = _call(_SHORT_ID, ARGUMENTS)
-    other_call = _call(_SHORT_ID[::-1], {"text": "other_value"})
+    call = tool_call(_SHORT_ID, TOOL_NAME, ARGUMENTS)
+    other_call = tool_call(_SHORT_ID[::-1], TOOL_NAME, {"text": "other_value"})
     result = {"role": "tool", "tool_call_id": _SHORT_ID, "content": "sample_result"}
     with_call = after_question(_calling(call))
-    with_long_id = after_question(_calling(_call("call_" + _SHORT_ID, ARGUMENTS)))
+    with_long_id = after_question(_calling(tool_call("call_" + _SHORT_ID, TOOL_NAME, ARGUMENTS)))
     return TemplateSamples(
         prompt=prompt,
         answer=after_question(_ANSWERED),
@@ -86,8 +86,9 @@ def take_samples(render: Render) -> TemplateSamples:
     )
 
 
-def _call(id: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    return {"id": id, "type": "function", "function": {"name": TOOL_NAME, "arguments": arguments}}
+def tool_call(id: str, name: str, arguments: object) -> dict[str, Any]:
+    """An item of a turn's `tool_calls`. Its id is respelled for a template that is particular."""
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def _calling(*calls: dict[str, Any]) -> Message:

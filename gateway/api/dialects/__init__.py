@@ -1,4 +1,4 @@
-"""The inference routes, a file or a folder each. To add one, write a `Dialect` and list it here.
+"""The inference routes. To add one, write a `Dialect` and list it here.
 
 Replies share one of two frames: choices_reply.py has a list of choices, and items_reply.py has one
 answer as a list of items.

@@ -7,9 +7,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import PlainValidator
 
-from gateway.api.dialect import Dialect, Json, ParsedBody
-from gateway.api.dialects.choices_reply import ChoicesReply, ReplyOptions, finish_reason
-from gateway.api.dialects.lazy_json import lazy_if_long
+from gateway.api.dialect import Dialect, Json, ParsedBody, ReplyOptions
+from gateway.api.dialects.choices_reply import ChoicesReply, finish_reason
 from gateway.api.validation import constraints
 from gateway.api.validation.bodies import Count, Positive, bad, validate
 from gateway.api.validation.chat_messages import ConversationFields, Messages, as_conversation
@@ -26,6 +25,7 @@ from gateway.api.validation.unknown_fields import (
 from gateway.api.validation.validator import Catalog, check_at_most, or_default
 from gateway.text.event_buffer import ANSWER, THOUGHT
 from gateway.text.events import CallDelta, Delta
+from gateway.text.lazy_json import lazy_if_long
 from tidegate.protocol.sampling import Score
 
 _UNSUPPORTED: UnsupportedFields = {
@@ -87,11 +87,10 @@ def parse(body: bytes, catalog: Catalog) -> ParsedBody:
         conversation,
         fields,
         validator,
-        max_tokens=fields.max_completion_tokens or fields.max_tokens,
         logprobs=(fields.top_logprobs or 0) if fields.logprobs else None,
         logprob_token_ids=fields.logprob_token_ids,
     )
-    options = ReplyOptions.of(fields)
+    options = ReplyOptions.of(fields, tokens_as_ids=fields.return_tokens_as_token_ids)
     parsing = request.text.parsing if request.text else None
     if parsing and parsing.thoughts and not parsing.shows_reasoning:
         # The tokens would give the thought away, so vLLM leaves them out too.
@@ -139,14 +138,6 @@ class ChatReply(ChoicesReply):
             delta.finish or entry["delta"] or self.has_logprobs or self.options.token_ids
         )
         return entry if says_something else None
-
-    def about_prompt(self, delta: Delta) -> Json:
-        about: Json = {}
-        if self.options.token_ids:
-            about["prompt_token_ids"] = self.request.prompts[0]
-        if self.options.prompt_logprobs is not None:
-            about["prompt_logprobs"] = self.prompt_logprobs(delta)
-        return about
 
     def _logprobs(self, delta: Delta) -> Json:
         content = map(self._scored_token, delta.tokens, delta.scores())

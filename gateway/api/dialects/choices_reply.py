@@ -1,47 +1,19 @@
 """Replies in OpenAI's frame: a list of `choices`, then `usage`, and `[DONE]` to end a stream."""
 
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from abc import abstractmethod
 from dataclasses import dataclass
 from itertools import chain, starmap
-from typing import Self
 
 import orjson
 
-from gateway.api.dialect import Json, ReplyContext
-from gateway.api.dialects.lazy_json import GAP, LazyList, encode, encode_in_pieces
-from gateway.api.validation.fields import OpenAIFields
+from gateway.api.dialect import Json, Reply, ReplyContext, ReplyOptions, data_event
 from gateway.text.choice import Choice
 from gateway.text.event_buffer import ANSWER
 from gateway.text.events import Delta
+from gateway.text.lazy_json import GAP, LazyList, encode, encode_in_pieces
 from tidegate.protocol.sampling import Score
 from tidegate.runtime.errors import ApiError
-
-_DONE = b"data: [DONE]\n\n"
-
-
-@dataclass(slots=True)
-class ReplyOptions:
-    stream: bool
-    include_usage: bool
-    spans: bool
-    prompt_logprobs: int | None
-    token_ids: bool = False
-    tokens_as_ids: bool = False
-    continuous_usage: bool = False
-
-    @classmethod
-    def of(cls, fields: OpenAIFields) -> Self:
-        return cls(
-            stream=bool(fields.stream),
-            include_usage=fields.include_usage,
-            spans=bool(fields.return_weight_versions),
-            prompt_logprobs=fields.prompt_logprobs,
-            token_ids=bool(fields.return_token_ids),
-            tokens_as_ids=bool(fields.return_tokens_as_token_ids),
-            continuous_usage=fields.continuous_usage,
-        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,20 +32,19 @@ class _Counts:
     reasoning_tokens: int = 0
 
 
-class ChoicesReply(ABC):
-    """Meets `Reply`. A dialect gives the fields around `choices`, and each choice's entry."""
+class ChoicesReply(Reply):
+    """A dialect gives the fields around `choices`, and each choice's entry."""
 
     counts_reasoning = False  # whether `usage` has a place for it
+    shows_text = True
 
     def __init__(self, options: ReplyOptions, context: ReplyContext) -> None:
+        super().__init__(context)
         self.options = options
-        self.context = context
-        self.request = context.request
-        self.codec = context.codec
         self.has_logprobs = context.request.sampling.logprobs is not None
         self._created = int(time.time())
         self._scores_prompt = context.request.sampling.prompt_logprobs is not None
-        self._shows_only_text = not (
+        self._shows_only_text = self.shows_text and not (
             self.has_logprobs
             or self._scores_prompt
             or options.token_ids
@@ -95,9 +66,9 @@ class ChoicesReply(ABC):
     def entry(self, delta: Delta) -> Json | None:
         """One item of `choices`. None if a stream has nothing to say yet."""
 
-    def text_entry(self, index: int, text: object, section: int = ANSWER) -> Json | None:
-        """What `entry` gives for a delta that only adds to `section`. None if it shows no text."""
-        return None
+    def text_entry(self, index: int, text: object, section: int = ANSWER) -> Json:
+        """If it `shows_text`, what `entry` gives for a delta that only adds to `section`."""
+        raise NotImplementedError
 
     def opening_entry(self, index: int) -> Json | None:
         """An entry that precedes a streamed choice's first output."""
@@ -105,7 +76,12 @@ class ChoicesReply(ABC):
 
     def about_prompt(self, delta: Delta) -> Json:
         """What goes beside `choices`, once."""
-        return {}
+        about: Json = {}
+        if self.options.token_ids:
+            about["prompt_token_ids"] = self.request.prompts[0]
+        if self.options.prompt_logprobs is not None:
+            about["prompt_logprobs"] = self.prompt_logprobs(delta)
+        return about
 
     # For a dialect to use
 
@@ -130,16 +106,13 @@ class ChoicesReply(ABC):
 
     # Reply
 
-    def whole(self, choices: list[Choice]) -> bytes:
-        deltas = [choice.take_delta() for choice in choices]
-        entries = [self._full_entry(delta) for delta in deltas]
-        return encode(self._whole_reply(choices, entries, deltas[0]))
-
-    def whole_in_pieces(self, choices: list[Choice]) -> Iterator[bytes]:
+    def as_json(self, choices: list[Choice]) -> Json:
         first = choices[0].take_delta()
         deltas = chain([first], (choice.take_delta() for choice in choices[1:]))
-        entries = LazyList(map(self._full_entry, deltas), items_per_piece=1)
-        yield from encode_in_pieces(self._whole_reply(choices, entries, first))
+        reply = self.envelope(_last_version(choices))
+        reply["choices"] = LazyList(map(self._full_entry, deltas), items_per_piece=1)
+        reply["usage"] = self._usage(choices)
+        return reply | self.about_prompt(first)
 
     def events_of(self, delta: Delta) -> bytes:
         about = {} if self._begun else self.about_prompt(delta)
@@ -155,32 +128,26 @@ class ChoicesReply(ABC):
     def next_events(self, choice: Choice) -> bytes:
         """Nearly every token only adds text, so that chunk is rendered once and then filled in."""
         section = choice.steady_section
-        if section is not None and self._shows_only_text:
-            chunk = self._text_chunks.get(choice.index)
-            if not chunk or chunk.version != choice.version or chunk.section != section:
-                chunk = self._render_text_chunk(choice, section)
-            if chunk:
-                text = choice.take_text()
-                return orjson.dumps(text).join(chunk.pieces) if text else b""
-        return self.events_of(choice.take_delta())
+        if section is None or not self._shows_only_text:
+            return self.events_of(choice.take_delta())
+        chunk = self._text_chunks.get(choice.index)
+        if not chunk or chunk.version != choice.version or chunk.section != section:
+            rendered = self._chunk(choice.label, self.text_entry(choice.index, GAP, section))
+            chunk = _TextChunk(choice.version, section, rendered.split(b"\0"))
+            self._text_chunks[choice.index] = chunk
+        text = choice.take_text()
+        return orjson.dumps(text).join(chunk.pieces) if text else b""
 
     def last_events(self, choices: list[Choice], error: ApiError | None) -> bytes:
-        if error:
-            return _event(error.body()) + _DONE
-        if not self.options.include_usage:
-            return _DONE
-        chunk = self.envelope(self._last_version(choices))
+        end = super().last_events(choices, error)
+        if error or not self.options.include_usage:
+            return end
+        chunk = self.envelope(_last_version(choices))
         chunk["choices"] = []
         chunk["usage"] = self._usage(choices)
-        return _event(orjson.dumps(chunk)) + _DONE
+        return data_event(orjson.dumps(chunk)) + end
 
     # Inside
-
-    def _whole_reply(self, choices: list[Choice], entries: object, first: Delta) -> Json:
-        reply = self.envelope(self._last_version(choices))
-        reply["choices"] = entries
-        reply["usage"] = self._usage(choices)
-        return reply | self.about_prompt(first)
 
     def _full_entry(self, delta: Delta) -> Json | None:
         entry = self.entry(delta)
@@ -203,16 +170,8 @@ class ChoicesReply(ABC):
             chunk |= about
         if self._scores_prompt:
             # Encoding in pieces keeps the dicts of a long prompt from existing all at once.
-            return _event(b"".join(encode_in_pieces(chunk)))
-        return _event(encode(chunk))
-
-    def _render_text_chunk(self, choice: Choice, section: int) -> _TextChunk | None:
-        entry = self.text_entry(choice.index, GAP, section)
-        if not entry:
-            return None
-        pieces = self._chunk(choice.label, entry).split(b"\0")
-        self._text_chunks[choice.index] = _TextChunk(choice.version, section, pieces)
-        return self._text_chunks[choice.index]
+            return data_event(b"".join(encode_in_pieces(chunk)))
+        return data_event(encode(chunk))
 
     def _prompt_position(self, token: int, score: Score) -> Json:
         logprob, rank, alternatives = score
@@ -223,10 +182,6 @@ class ChoicesReply(ABC):
             str(id): {"logprob": value, "rank": place, "decoded_token": self.codec.token_text(id)}
             for id, (value, place) in ranked.items()
         }
-
-    def _last_version(self, choices: list[Choice]) -> str:
-        longest = max(choices, key=lambda choice: len(choice.tokens))
-        return longest.label
 
     def _usage(self, choices: list[Choice]) -> Json:
         counts = _Counts(
@@ -266,5 +221,5 @@ def finish_reason(delta: Delta) -> str | None:
     return delta.finish.reason
 
 
-def _event(data: bytes) -> bytes:
-    return b"data: " + data + b"\n\n"
+def _last_version(choices: list[Choice]) -> str:
+    return max(choices, key=lambda choice: len(choice.tokens)).label

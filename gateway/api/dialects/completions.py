@@ -7,25 +7,22 @@ from typing import Annotated
 
 from pydantic import PlainValidator
 
-from gateway.api.dialect import Dialect, Json, ParsedBody, ReplyContext
-from gateway.api.dialects.choices_reply import ChoicesReply, ReplyOptions, finish_reason
-from gateway.api.dialects.lazy_json import lazy_if_long
+from gateway.api.dialect import Dialect, Json, ParsedBody, ReplyContext, ReplyOptions
+from gateway.api.dialects.choices_reply import ChoicesReply, finish_reason
 from gateway.api.validation import constraints
 from gateway.api.validation.bodies import Count, bad, validate
 from gateway.api.validation.fields import OpenAIFields, as_token_ids
 from gateway.api.validation.unknown_fields import ANYWHERE, check_unknown_fields
 from gateway.api.validation.validator import (
     Catalog,
-    Validator,
-    blaming,
     check_at_most,
     or_default,
-    text_options,
 )
 from gateway.text.codec import Codec
 from gateway.text.detokenizer import Detokenizer
 from gateway.text.event_buffer import ANSWER
 from gateway.text.events import Delta
+from gateway.text.lazy_json import lazy_if_long
 from tidegate.protocol.sampling import Score
 
 _DEFAULT_MAX_TOKENS = 16
@@ -80,11 +77,12 @@ def parse(body: bytes, catalog: Catalog) -> ParsedBody:
     if choices > limits.max_choices:
         check_at_most("n", fields.n, limits.max_n)
         raise bad("prompt", f"{choices} choices are more than the limit of {limits.max_choices}")
-    prompts = [_as_tokens(prompt, fields, validator) for prompt in fields.prompt]
+    special = or_default(fields.add_special_tokens, True)
+    encode = partial(validator.encode, "prompt", add_special_tokens=special)
+    prompts = [encode(each) if isinstance(each, str) else each for each in fields.prompt]
     constraint = constraints.of_format(fields.response_format, fields.structured_outputs)
-    max_tokens = fields.max_completion_tokens or or_default(fields.max_tokens, _DEFAULT_MAX_TOKENS)
     sampling = validator.sampling(
-        fields, constraint, max_tokens=max_tokens, logprobs=fields.logprobs
+        fields, constraint, logprobs=fields.logprobs, default_max_tokens=_DEFAULT_MAX_TOKENS
     )
     sampling = validator.with_named_tokens(sampling, fields.logprob_token_ids)
     if fields.echo and fields.logprobs is not None:
@@ -97,7 +95,6 @@ def parse(body: bytes, catalog: Catalog) -> ParsedBody:
         prompt_param="prompt",
         sampling=sampling,
         constraint=constraint,
-        text=text_options(fields, continues_prompt=True),
     )
     echo = None
     if fields.echo:
@@ -105,21 +102,9 @@ def parse(body: bytes, catalog: Catalog) -> ParsedBody:
             _echo(fields.prompt[index], tokens, fields, validator.codec)
             for index, tokens in enumerate(prompts)
         ]
-    make_reply = partial(CompletionReply, ReplyOptions.of(fields), echo)
+    options = ReplyOptions.of(fields, tokens_as_ids=fields.return_tokens_as_token_ids)
+    make_reply = partial(CompletionReply, options, echo)
     return ParsedBody(request, bool(fields.stream), make_reply, fields.request_id, ignored)
-
-
-def _as_tokens(
-    prompt: str | list[int], fields: CompletionRequest, validator: Validator
-) -> list[int]:
-    if not isinstance(prompt, str):
-        return prompt
-    with blaming("prompt"):
-        return validator.codec.encode(
-            prompt,
-            add_special_tokens=or_default(fields.add_special_tokens, True),
-            limit=validator.card.max_model_len,
-        )
 
 
 def _echo(
@@ -203,6 +188,9 @@ class CompletionReply(ChoicesReply):
     def text_entry(self, index: int, text: object, section: int = ANSWER) -> Json:
         return {"index": index, "text": text, "logprobs": None, "finish_reason": None}
 
+    def about_prompt(self, delta: Delta) -> Json:
+        return {}  # there may be several prompts, so each entry tells of its own
+
     def entry(self, delta: Delta) -> Json | None:
         options = self.options
         text = delta.text
@@ -258,11 +246,9 @@ class CompletionReply(ChoicesReply):
         return top
 
     def _alternative_name(self, token: int) -> str:
-        return (
-            self.token_name(token)
-            if self.options.tokens_as_ids
-            else _readable_name(self.codec, token)
-        )
+        if self.options.tokens_as_ids:
+            return self.token_name(token)
+        return _readable_name(self.codec, token)
 
     def _place(self, delta: Delta, text_length: int) -> tuple[list[int], list[str]]:
         """The offsets and names of the delta's tokens. `text_length` is that of its entry."""

@@ -3,9 +3,8 @@
 from functools import partial
 from typing import Literal
 
-from gateway.api.dialect import Dialect, Json, ParsedBody, ReplyContext
-from gateway.api.dialects.choices_reply import ChoicesReply, ReplyOptions, finish_reason
-from gateway.api.dialects.lazy_json import LazyList, lazy_if_long
+from gateway.api.dialect import Dialect, Json, ParsedBody, ReplyOptions
+from gateway.api.dialects.choices_reply import ChoicesReply, finish_reason
 from gateway.api.validation import constraints
 from gateway.api.validation.bodies import Count, bad, validate
 from gateway.api.validation.fields import Envelope, SamplingFields, TokenIds
@@ -20,9 +19,9 @@ from gateway.api.validation.validator import (
     Validator,
     check_at_most,
     drops_tokens,
-    text_options,
 )
 from gateway.text.events import Delta
+from gateway.text.lazy_json import LazyList, lazy_if_long
 from gateway.valid_request import ValidRequest
 from tidegate.protocol.sampling import Score
 
@@ -48,16 +47,19 @@ def parse(body: bytes, catalog: Catalog) -> ParsedBody:
     if validator.settings.return_sampling_mask and drops_tokens(params, request.sampling):
         sampling = validator.with_masks(request.sampling, "sampling_params")
         request = request._replace(sampling=sampling)
-    options = ReplyOptions(
+    make_reply = partial(GenerateReply, reply_options(fields, params))
+    return ParsedBody(request, bool(fields.stream), make_reply, fields.request_id, ignored)
+
+
+def reply_options(fields: GenerateRequest, params: GenerateSampling) -> ReplyOptions:
+    return ReplyOptions(
         stream=bool(fields.stream),
         include_usage=fields.include_usage,
+        continuous_usage=fields.continuous_usage,
         spans=True,
         prompt_logprobs=params.prompt_logprobs,
-        token_ids=True,
-        continuous_usage=fields.continuous_usage,
+        token_ids=bool(fields.return_token_ids),
     )
-    make_reply = partial(GenerateReply, options, bool(fields.return_token_ids))
-    return ParsedBody(request, options.stream, make_reply, fields.request_id, ignored)
 
 
 def valid_request(
@@ -68,14 +70,9 @@ def valid_request(
     validator = catalog.validator_for(fields.model)
     ignored = check_unknown_fields(fields, _UNSUPPORTED)
     constraint = constraints.of_format(None, params.structured_outputs)
+    logprobs = _alternatives(params, validator)
     # A trainer takes its samples for the model's own, unless it has asked otherwise.
-    sampling = validator.sampling(
-        params,
-        constraint,
-        max_tokens=params.max_tokens,
-        logprobs=_alternatives(params, validator),
-        neutral=True,
-    )
+    sampling = validator.sampling(params, constraint, logprobs=logprobs, neutral=True)
     sampling = validator.with_named_tokens(
         sampling, params.logprob_token_ids, "sampling_params.logprob_token_ids"
     )
@@ -86,7 +83,7 @@ def valid_request(
         prompt_param="token_ids",
         sampling=sampling,
         constraint=constraint,
-        text=text_options(params, continues_prompt=True) if params.stop else None,
+        needs_text=bool(params.stop),
     )
     return request, ignored, validator
 
@@ -102,9 +99,7 @@ def _alternatives(params: GenerateSampling, validator: Validator) -> int | None:
 
 
 class GenerateReply(ChoicesReply):
-    def __init__(self, options: ReplyOptions, shows_prompt: bool, context: ReplyContext) -> None:
-        super().__init__(options, context)
-        self._shows_prompt = shows_prompt
+    shows_text = False
 
     def envelope(self, version: str) -> Json:
         return {"request_id": self.context.id}
@@ -126,14 +121,6 @@ class GenerateReply(ChoicesReply):
             masks = (mask.tolist() for mask in delta.masks)
             entry["sampling_mask"] = LazyList(masks, items_per_piece=1)
         return entry
-
-    def about_prompt(self, delta: Delta) -> Json:
-        about: Json = {}
-        if self._shows_prompt:
-            about["prompt_token_ids"] = self.request.prompts[0]
-        if self.options.prompt_logprobs is not None:
-            about["prompt_logprobs"] = self.prompt_logprobs(delta)
-        return about
 
     def _scored_token(self, token: int, score: Score) -> Json:
         """Its alternatives begin with the token itself, whatever its rank."""

@@ -4,15 +4,13 @@ A stream opens each item, adds pieces to it and closes it, and only then opens t
 """
 
 import secrets
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from abc import abstractmethod
 from dataclasses import dataclass, field
-from typing import Literal, Self
+from typing import Literal
 
 import orjson
 
-from gateway.api.dialect import Json, ReplyContext
-from gateway.api.validation.item_fields import ItemFields
+from gateway.api.dialect import Json, Reply, ReplyContext, ReplyOptions
 from gateway.text.choice import Choice
 from gateway.text.event_buffer import ANSWER, THOUGHT
 from gateway.text.events import CallDelta, Delta, Event, Finish, Reasoning
@@ -21,16 +19,6 @@ from tidegate.runtime.errors import ApiError
 Kind = Literal["text", "reasoning", "call"]
 
 _KINDS: dict[int, Kind] = {ANSWER: "text", THOUGHT: "reasoning"}
-
-
-@dataclass(frozen=True, slots=True)
-class ItemsOptions:
-    spans: bool
-    token_ids: bool
-
-    @classmethod
-    def of(cls, fields: ItemFields) -> Self:
-        return cls(bool(fields.return_weight_versions), bool(fields.return_token_ids))
 
 
 @dataclass(slots=True)
@@ -48,12 +36,12 @@ class Item:
         return "".join(self.pieces)
 
 
-class ItemsReply(ABC):
-    """Meets `Reply`. A dialect gives the whole reply, and the events of each step of a stream."""
+class ItemsReply(Reply):
+    """A dialect gives the whole reply, and the events of each step of a stream."""
 
-    def __init__(self, options: ItemsOptions, context: ReplyContext) -> None:
+    def __init__(self, options: ReplyOptions, context: ReplyContext) -> None:
+        super().__init__(context)
         self.options = options
-        self.context = context
         self.items: list[Item] = []
         self.cached_tokens = 0
         self._finish: Finish | None = None
@@ -92,16 +80,16 @@ class ItemsReply(ABC):
         if self.options.spans:
             added["weight_versions"] = finish.spans
         if self.options.token_ids:
-            added["prompt_token_ids"] = self.context.request.prompts[0]
+            added["prompt_token_ids"] = self.request.prompts[0]
             added["token_ids"] = choice.tokens
         return added
 
     # Reply
 
-    def whole(self, choices: list[Choice]) -> bytes:
+    def as_json(self, choices: list[Choice]) -> Json:
         (choice,) = choices
-        self._note_cached_tokens(choice)
         delta = choice.take_delta()
+        self._note_cached_tokens(delta)
         assert delta.finish
         for event in delta.events:
             item = self._new_item(event)
@@ -110,12 +98,10 @@ class ItemsReply(ABC):
             if _text_of(event):
                 self.items[-1].pieces.append(_text_of(event))
         self._note_finish(delta.finish)
-        return orjson.dumps(self.whole_reply(choice, delta.finish))
-
-    def whole_in_pieces(self, choices: list[Choice]) -> Iterator[bytes]:
-        yield self.whole(choices)  # with no logprobs, it is little more than its text
+        return self.whole_reply(choice, delta.finish)
 
     def events_of(self, delta: Delta) -> bytes:
+        self._note_cached_tokens(delta)
         rendered = [self._begin()]
         for event in delta.events:
             item = self._new_item(event)
@@ -142,7 +128,6 @@ class ItemsReply(ABC):
                 return b""
             item.pieces.append(text)
             return self.piece_event(text)
-        self._note_cached_tokens(choice)
         return self.events_of(choice.take_delta())
 
     def last_events(self, choices: list[Choice], error: ApiError | None) -> bytes:
@@ -167,9 +152,9 @@ class ItemsReply(ABC):
             return None
         return Item(kind, len(self.items), secrets.token_hex(12))
 
-    def _note_cached_tokens(self, choice: Choice) -> None:
+    def _note_cached_tokens(self, delta: Delta) -> None:
         # After a move, the next worker's cache may also hold some of the output.
-        self.cached_tokens = min(choice.cached_tokens, self.context.request.prompt_tokens)
+        self.cached_tokens = min(delta.cached_tokens, self.request.prompt_tokens)
 
     def _note_finish(self, finish: Finish) -> None:
         self._finish = finish

@@ -28,10 +28,8 @@ from gateway.api.validation.unknown_fields import (
 from gateway.api.validation.validator import (
     Catalog,
     Validator,
-    blaming,
     check_at_most,
     drops_tokens,
-    text_options,
 )
 from tidegate.protocol.sampling import Sampling
 
@@ -111,13 +109,8 @@ def parse(body: bytes, catalog: Catalog) -> ParsedBody:
     grammar = {"json": params.json_schema, "regex": params.regex}
     outputs = params.structured_outputs or StructuredOutputs.model_validate(grammar)
     constraint = constraints.of_format(None, outputs)
-    sampling = validator.sampling(
-        params,
-        constraint,
-        max_tokens=params.max_tokens,
-        logprobs=alternatives if fields.return_logprob else None,
-        neutral=True,
-    )
+    logprobs = alternatives if fields.return_logprob else None
+    sampling = validator.sampling(params, constraint, logprobs=logprobs, neutral=True)
     shown = _what_to_show(fields, params, sampling)
     if (shown.masks or shown.flat_masks) and sampling.temperature:
         sampling = validator.with_masks(sampling, "return_sampling_mask")
@@ -130,7 +123,6 @@ def parse(body: bytes, catalog: Catalog) -> ParsedBody:
         prompt_param="input_ids" if fields.text is None else "text",
         sampling=sampling,
         constraint=constraint,
-        text=text_options(params, continues_prompt=True),
     )
     make_reply = partial(SglangReply, shown)
     return ParsedBody(request, bool(fields.stream), make_reply, fields.request_id, ignored)
@@ -179,11 +171,7 @@ def _prompts(fields: SglangRequest, validator: Validator) -> list[list[int]]:
     if not texts:
         raise bad("text", "must not be empty")
     check_at_most("text", len(texts), validator.settings.max_choices)
-    limit = validator.card.max_model_len
-    with blaming("text"):
-        return [
-            validator.codec.encode(text, add_special_tokens=True, limit=limit) for text in texts
-        ]
+    return [validator.encode("text", text) for text in texts]
 
 
 DIALECT = Dialect("/generate", id_prefix="", body=SglangRequest, parse=parse)

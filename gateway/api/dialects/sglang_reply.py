@@ -7,13 +7,12 @@ from itertools import repeat
 import numpy as np
 import orjson
 
-from gateway.api.dialect import Json, ReplyContext
-from gateway.api.dialects.lazy_json import LazyList, encode, encode_in_pieces
+from gateway.api.dialect import Json, Reply, ReplyContext, data_event
 from gateway.text.choice import Choice
 from gateway.text.events import Delta
+from gateway.text.lazy_json import LazyList
 from tidegate.protocol.masks import Mask, encode_mask
 from tidegate.protocol.sampling import Score
-from tidegate.runtime.errors import ApiError
 
 Row = tuple[float | None, int, str | None]  # a logprob, its token, and perhaps that token's text
 
@@ -35,44 +34,23 @@ class _Output:
 
     text: str = ""
     tokens: list[int] = field(default_factory=list)
-    cached_tokens: int = 0
 
 
-class SglangReply:
-    """Meets `Reply`."""
-
+class SglangReply(Reply):
     def __init__(self, shown: Shown, context: ReplyContext) -> None:
+        super().__init__(context)
         self._shown = shown
-        self._context = context
-        self._request = context.request
         self._outputs: dict[int, _Output] = {}  # by choice
 
-    def whole(self, choices: list[Choice]) -> bytes:
-        return encode(self._whole_reply(choices))
-
-    def whole_in_pieces(self, choices: list[Choice]) -> Iterator[bytes]:
-        yield from encode_in_pieces(self._whole_reply(choices))
+    def as_json(self, choices: list[Choice]) -> LazyList | Json:
+        entries = (self._entry(choice.take_delta()) for choice in choices)
+        return LazyList(entries, items_per_piece=1) if self._shown.as_list else next(entries)
 
     def events_of(self, delta: Delta) -> bytes:
         entry = self._entry(delta)
         if self._shown.as_list:
             entry["index"] = delta.index
-        return b"data: " + orjson.dumps(entry) + b"\n\n"
-
-    def next_events(self, choice: Choice) -> bytes:
-        return self.events_of(self._take_delta(choice))
-
-    def last_events(self, choices: list[Choice], error: ApiError | None) -> bytes:
-        failure = b"data: " + error.body() + b"\n\n" if error else b""
-        return failure + b"data: [DONE]\n\n"
-
-    def _whole_reply(self, choices: list[Choice]) -> LazyList | Json:
-        entries = (self._entry(self._take_delta(choice)) for choice in choices)
-        return LazyList(entries, items_per_piece=1) if self._shown.as_list else next(entries)
-
-    def _take_delta(self, choice: Choice) -> Delta:
-        self._outputs.setdefault(choice.index, _Output()).cached_tokens = choice.cached_tokens
-        return choice.take_delta()
+        return data_event(orjson.dumps(entry))
 
     def _entry(self, delta: Delta) -> Json:
         output = self._outputs.setdefault(delta.index, _Output())
@@ -80,11 +58,11 @@ class SglangReply:
         output.tokens += delta.tokens
         suffix = f"_{delta.index}" if self._shown.as_list else ""
         info: Json = {
-            "id": self._context.id + suffix,
+            "id": self.context.id + suffix,
             "finish_reason": _finish_reason(delta, output.tokens),
-            "prompt_tokens": len(self._request.prompts[delta.prompt]),
+            "prompt_tokens": len(self.request.prompts[delta.prompt]),
             "completion_tokens": len(output.tokens),
-            "cached_tokens": output.cached_tokens,
+            "cached_tokens": delta.cached_tokens,
             "weight_version": delta.version,
         }
         if delta.finish:
@@ -95,7 +73,7 @@ class SglangReply:
         return {"text": output.text, "output_ids": output.tokens, "meta_info": info}
 
     def _logprobs(self, delta: Delta) -> Json:
-        prompt = self._request.prompts[delta.prompt]
+        prompt = self.request.prompts[delta.prompt]
         # Nothing precedes the first token, so it has no score. Unless asked, the last has none.
         tokens = prompt[-1:]
         scores: list[Score | None] = [None]
@@ -123,7 +101,7 @@ class SglangReply:
         return [(logprob, token, self._text_of(token)) for token, logprob in alternatives]
 
     def _text_of(self, token: int) -> str | None:
-        return self._context.codec.token_text(token) if self._shown.token_texts else None
+        return self.codec.token_text(token) if self._shown.token_texts else None
 
     def _masks(self, delta: Delta) -> Json:
         info: Json = {}
@@ -141,7 +119,7 @@ class SglangReply:
 
     def _masks_and_logprobs(self, delta: Delta) -> tuple[Iterator[list[int]], Iterator[object]]:
         whole = self._shown.scores_whole_masks
-        if not self._request.sampling.temperature:  # a greedy token is certain
+        if not self.request.sampling.temperature:  # a greedy token is certain
             masks = ([token] for token in delta.tokens)
             return masks, repeat([0.0] if whole else 0.0, len(delta.tokens))
         masks = (mask.tolist() for mask in delta.masks)

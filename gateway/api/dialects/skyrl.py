@@ -3,18 +3,17 @@
 import base64
 from functools import partial
 from itertools import chain
-from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
-from gateway.api.dialect import Dialect, Json, ParsedBody, ReplyContext
+from gateway.api.dialect import Dialect, Json, ParsedBody, ReplyContext, ReplyOptions
 from gateway.api.dialects import generate
-from gateway.api.dialects.choices_reply import ReplyOptions, finish_reason
-from gateway.api.dialects.lazy_json import lazy_if_long
+from gateway.api.dialects.choices_reply import finish_reason
 from gateway.api.validation.bodies import bad, validate
 from gateway.api.validation.validator import Catalog
 from gateway.text.events import Delta
+from gateway.text.lazy_json import lazy_if_long
 from tidegate.protocol.masks import Mask
 from tidegate.protocol.sampling import Score
 
@@ -24,11 +23,6 @@ class SkyrlRequest(generate.GenerateRequest):
 
     return_sample_support: bool | None = None
     return_sample_support_logprobs: bool | None = None
-
-
-class Support(NamedTuple):
-    top_k: int
-    with_logprobs: bool
 
 
 def parse(body: bytes, catalog: Catalog) -> ParsedBody:
@@ -55,28 +49,15 @@ def parse(body: bytes, catalog: Catalog) -> ParsedBody:
             raise bad("return_sample_support", "needs a temperature that is not greedy")
         sampling = validator.with_masks(request.sampling, "return_sample_support")
         request = request._replace(sampling=sampling)
-    options = ReplyOptions(
-        stream=False,
-        include_usage=False,
-        spans=True,
-        prompt_logprobs=params.prompt_logprobs,
-        token_ids=True,
-    )
-    support = Support(top_k, bool(fields.return_sample_support_logprobs)) if top_k else None
-    make_reply = partial(SkyrlReply, options, bool(fields.return_token_ids), support)
+    options = generate.reply_options(fields, params)
+    make_reply = partial(SkyrlReply, options, bool(fields.return_sample_support_logprobs))
     return ParsedBody(request, False, make_reply, None, ignored)
 
 
 class SkyrlReply(generate.GenerateReply):
-    def __init__(
-        self,
-        options: ReplyOptions,
-        shows_prompt: bool,
-        support: Support | None,
-        context: ReplyContext,
-    ) -> None:
-        super().__init__(options, shows_prompt, context)
-        self._support = support
+    def __init__(self, options: ReplyOptions, scores_masks: bool, context: ReplyContext) -> None:
+        super().__init__(options, context)
+        self._scores_masks = scores_masks
 
     def entry(self, delta: Delta) -> Json:
         entry: Json = {
@@ -87,20 +68,19 @@ class SkyrlReply(generate.GenerateReply):
         if self.has_logprobs:
             content = ({"logprob": logprob} for logprob, _, _ in delta.scores())
             entry["logprobs"] = {"content": lazy_if_long(content, len(delta.tokens))}
-        if self._support:
-            entry |= _support_fields(delta, self._support)
+        if self.request.sampling.masks:
+            entry |= self._support(delta)
         return entry
 
-
-def _support_fields(delta: Delta, support: Support) -> Json:
-    rows = list(map(_likeliest_in_mask, delta.tokens, delta.scores(), delta.masks))
-    lengths_then_ids = np.array([*map(len, rows), *chain.from_iterable(rows)], np.int32)
-    sizes = {"num_rows": len(rows), "top_k": support.top_k}
-    fields = {"rollout_sample_support": _packed(lengths_then_ids) | sizes}
-    if support.with_logprobs:
-        logprobs = np.array([value for row in rows for value in row.values()], np.float32)
-        fields["rollout_sample_support_logprobs"] = _packed(logprobs)
-    return fields
+    def _support(self, delta: Delta) -> Json:
+        rows = list(map(_likeliest_in_mask, delta.tokens, delta.scores(), delta.masks))
+        lengths_then_ids = np.array([*map(len, rows), *chain.from_iterable(rows)], np.int32)
+        sizes = {"num_rows": len(rows), "top_k": self.request.sampling.logprobs}
+        fields = {"rollout_sample_support": _packed(lengths_then_ids) | sizes}
+        if self._scores_masks:
+            logprobs = np.array([value for row in rows for value in row.values()], np.float32)
+            fields["rollout_sample_support_logprobs"] = _packed(logprobs)
+        return fields
 
 
 def _likeliest_in_mask(token: int, score: Score, mask: Mask) -> dict[int, float]:

@@ -1,6 +1,7 @@
 """From a body's bytes to its model, or to a 400 that names the cause."""
 
 import codecs
+from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
 import orjson
@@ -57,6 +58,14 @@ AllowsFloat = BeforeValidator(as_int_if_whole)
 Count = Annotated[int, Field(ge=0), AllowsFloat]
 Positive = Annotated[int, Field(ge=1), AllowsFloat]
 Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63), AllowsFloat]
+
+
+def or_string(kind: Any, expand: Callable[[str], object]) -> BeforeValidator:
+    """For a field of type `kind`, in which a string is short for what `expand` makes of it."""
+    return BeforeValidator(
+        lambda value: expand(value) if isinstance(value, str) else value,
+        json_schema_input_type=str | kind,
+    )
 
 
 def bad(param: str | None, problem: str, code: str | None = None) -> ApiError:

@@ -6,7 +6,8 @@ import orjson
 from pydantic import Field, PlainValidator
 
 from gateway.api.validation.bodies import Body, bad
-from gateway.api.validation.conversation import Conversation, PastCall, Turn
+from gateway.api.validation.conversation import Conversation, Turn
+from gateway.text.template_samples import tool_call
 
 
 def _as_text(value: object) -> str:
@@ -101,18 +102,18 @@ def _as_turn(index: int, message: Message) -> Turn:
     for name in ("audio", "function_call"):
         if message.other_fields.get(name):
             raise bad(f"messages[{index}].{name}", "not supported", "unsupported_parameter")
-    return Turn(
-        role=message.role,
-        content=message.content,
-        reasoning=message.reasoning or message.reasoning_content,
-        calls=[_as_past_call(call) for call in message.tool_calls or ()],
-        call_id=message.tool_call_id,
-        name=message.name,
-    )
+    return {
+        "role": message.role,
+        "content": message.content,
+        "name": message.name,
+        "tool_call_id": message.tool_call_id,
+        "reasoning_content": message.reasoning or message.reasoning_content,
+        "tool_calls": [_as_past_call(call) for call in message.tool_calls or ()],
+    }
 
 
-def _as_past_call(call: ToolCall) -> PastCall:
+def _as_past_call(call: ToolCall) -> dict[str, Any]:
     arguments = call.function.arguments or "{}"
     if not isinstance(arguments, str):
         arguments = orjson.dumps(arguments).decode()
-    return PastCall(call.id or "", call.function.name, arguments)
+    return tool_call(call.id or "", call.function.name, arguments)

@@ -1,13 +1,12 @@
 """What a request demands of its output's form: a grammar to follow, and how to parse it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import orjson
 
 from gateway.api.validation.bodies import bad, unsupported
 from gateway.api.validation.fields import ResponseFormat, StructuredOutputs
-from gateway.text.choice import TextOptions
 from gateway.text.parsing.options import ParseOptions
 from tidegate.protocol.lark import json_grammar
 from tidegate.protocol.sampling import Fallback, GrammarSource
@@ -22,15 +21,6 @@ class Constraint:
     exact: bool = False  # whether the grammar covers the answer, and not only the calls
     parsing: ParseOptions | None = None
     fallback: Fallback | None = None
-
-    def applied_to(self, text: TextOptions) -> TextOptions:
-        if self.exact:
-            # The answer must be just what the grammar saw: not cut at a stop string, and with
-            # no first space dropped, no token hidden and no end token added.
-            return TextOptions(
-                continues_prompt=True, skip_special_tokens=False, parsing=self.parsing
-            )
-        return replace(text, parsing=self.parsing) if self.parsing else text
 
 
 def of_schema(schema: dict[str, Any] | None, *, strict: bool, param: str) -> Constraint:

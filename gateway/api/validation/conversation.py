@@ -1,44 +1,30 @@
-"""A conversation in no dialect, and the request that it makes."""
+"""A conversation in no dialect, and the request that it makes: a prompt, and rules for the turn."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from gateway.api.validation.bodies import bad
 from gateway.api.validation.constraints import Constraint
 from gateway.api.validation.fields import V1Fields
-from gateway.api.validation.turn_constraints import CallRules, call_rules, of_turn
-from gateway.api.validation.validator import (
-    Validator,
-    blaming,
-    or_default,
-    text_options,
-)
-from gateway.text.formats import HARMONY, ThoughtFormat
-from gateway.text.parsing.options import ParseOptions, Start
+from gateway.api.validation.validator import Validator, blaming, or_default
+from gateway.text.arguments import argument_types, strict_arguments
+from gateway.text.formats import FORCED_CALLS, HARMONY, CallFormat, TaggedCalls, ThoughtFormat
+from gateway.text.grammar import GrammarWriter, turn_grammar
+from gateway.text.parsing.options import ParseOptions, Start, ToolOptions, Types
 from gateway.text.past_turns import with_tools_described
 from gateway.text.template_samples import thinking_variables
-from gateway.text.tool_schema import Tool
+from gateway.text.tool_schema import Tool, required_schema
 from gateway.valid_request import ValidRequest
+from tidegate.protocol.lark import json_grammar
+from tidegate.protocol.sampling import Fallback, GrammarSource
 
 # Enough to hold a thought's tag, even at a token for each byte.
 _PROMPT_END_TOKENS = 48
 
-
-@dataclass(frozen=True, slots=True)
-class PastCall:
-    id: str  # any string; it is respelled for a template that is particular about ids
-    name: str
-    arguments: str  # JSON text
-
-
-@dataclass(frozen=True, slots=True)
-class Turn:
-    role: str  # system, developer, user, assistant or tool
-    content: str | None  # only the assistant's may be None
-    reasoning: str | None = None
-    calls: Sequence[PastCall] = ()
-    call_id: str | None = None  # of the call that a tool's turn answers
-    name: str | None = None
+# As templates expect it: "role" (system, developer, user, assistant or tool) and "content", which
+# only the assistant may leave None. Then any of "name", "tool_call_id", "reasoning_content" and
+# "tool_calls", whose arguments are JSON text.
+Turn = dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -60,12 +46,24 @@ class Conversation:
     param: str = "messages"  # the caller's name for the turns, for errors
 
 
+@dataclass(frozen=True, slots=True)
+class _CallRules:
+    """Which tools the model may call in this turn, and how."""
+
+    tools: list[Tool]
+    format: CallFormat
+    parallel: bool
+
+    @property
+    def forced(self) -> bool:
+        return self.format == FORCED_CALLS
+
+
 def conversation_request(
     conversation: Conversation,
     fields: V1Fields,
     validator: Validator,
     *,
-    max_tokens: int | None,
     logprobs: int | None = None,
     logprob_token_ids: list[int] | None = None,
 ) -> ValidRequest:
@@ -73,11 +71,9 @@ def conversation_request(
     rules = _call_rules(conversation, validator)
     prompt = _prompt(conversation, rules, validator, validator.card.max_model_len)
     thinking = _thinking(conversation, prompt, validator)
-    constraint = of_turn(thinking, rules, conversation.format, validator)
-    sampling = validator.sampling(fields, constraint, max_tokens=max_tokens, logprobs=logprobs)
+    constraint = _turn_constraint(thinking, rules, conversation.format, validator)
+    sampling = validator.sampling(fields, constraint, logprobs=logprobs)
     sampling = validator.with_named_tokens(sampling, logprob_token_ids)
-    if constraint.fallback:
-        sampling = replace(sampling, fallback=constraint.fallback)
     return validator.request(
         fields,
         fields,
@@ -85,7 +81,7 @@ def conversation_request(
         prompt_param=conversation.param,
         sampling=sampling,
         constraint=constraint,
-        text=text_options(fields, continues_prompt=conversation.continues_last_turn),
+        continues_prompt=conversation.continues_last_turn,
     )
 
 
@@ -97,16 +93,11 @@ def conversation_prompt(conversation: Conversation, validator: Validator, limit:
     return _prompt(conversation, rules, validator, limit)
 
 
-def _call_rules(conversation: Conversation, validator: Validator) -> CallRules | None:
-    tools = [Tool.of(tool) for tool in conversation.tools]
-    return call_rules(tools, conversation.tool_choice, conversation.parallel_calls, validator)
-
-
 def _prompt(
-    conversation: Conversation, rules: CallRules | None, validator: Validator, limit: int
+    conversation: Conversation, rules: _CallRules | None, validator: Validator, limit: int
 ) -> list[int]:
     continues = conversation.continues_last_turn
-    messages = [_for_template(turn) for turn in conversation.turns]
+    messages = conversation.turns
     if rules and messages and not validator.codec.shows_tools:
         messages = with_tools_described(messages, conversation.tools, rules.format.example)
     switch = validator.codec.thinking_switch
@@ -128,7 +119,7 @@ def _thinking(conversation: Conversation, prompt: list[int], validator: Validato
     format = codec.formats.thoughts_for(validator.settings.reasoning_parser)
     start: Start = "turn"
     if conversation.continues_last_turn:
-        start = _start_within(conversation.turns[-1].content or "", format)
+        start = _start_within(conversation.turns[-1]["content"] or "", format)
     elif format and format != HARMONY:
         end = codec.decode(prompt[-_PROMPT_END_TOKENS:], skip_special_tokens=False).rstrip()
         if end.endswith(format.open):
@@ -145,17 +136,94 @@ def _start_within(content: str, format: ThoughtFormat | None) -> Start:
     return "thought" if content.lstrip().startswith(format.open) else "answer"
 
 
-def _for_template(turn: Turn) -> dict[str, Any]:
-    return {
-        "role": turn.role,
-        "content": turn.content,
-        "name": turn.name,
-        "tool_call_id": turn.call_id,
-        "reasoning_content": turn.reasoning,
-        "tool_calls": [_call_for_template(call) for call in turn.calls],
-    }
+def _call_rules(conversation: Conversation, validator: Validator) -> _CallRules | None:
+    tools = [Tool.of(tool) for tool in conversation.tools]
+    choice = conversation.tool_choice
+    if choice == "none" or (choice == "auto" and not tools):
+        return None
+    if choice == "auto":
+        return _CallRules(tools, _own_format(validator), conversation.parallel_calls)
+    if isinstance(choice, dict):
+        named = [tool for tool in tools if tool.name == choice["name"]]
+        if not named:
+            raise bad("tool_choice", f"the function {choice['name'][:80]!r} is not among the tools")
+        return _CallRules(named[:1], FORCED_CALLS, parallel=False)
+    if not tools:
+        raise bad("tool_choice", '"required" needs tools')
+    return _CallRules(tools, FORCED_CALLS, conversation.parallel_calls)
 
 
-def _call_for_template(call: PastCall) -> dict[str, Any]:
-    function = {"name": call.name, "arguments": call.arguments}
-    return {"id": call.id, "type": "function", "function": function}
+def _own_format(validator: Validator) -> CallFormat:
+    codec = validator.codec
+    parser = validator.settings.tool_call_parser
+    format = codec.formats.calls_for(parser)
+    if format and (codec.shows_tools or parser != "auto"):
+        return format
+    lack = "can't show tools"
+    if codec.shows_tools:
+        lack = "teaches a call format that this server can't parse"
+    raise bad(
+        "tool_choice",
+        f"this model's chat template {lack}, so \"auto\" can't work without --tool-call-parser; "
+        'use "required" or name a function',
+    )
+
+
+def _turn_constraint(
+    thinking: ParseOptions, rules: _CallRules | None, answer: Constraint, validator: Validator
+) -> Constraint:
+    """`thinking` says what is to be done about thoughts, and `answer` is the caller's format."""
+    if rules and rules.forced:
+        # There is no answer then, and so nothing for a format to apply to.
+        strict = any(tool.strict for tool in rules.tools)
+        schema = required_schema(rules.tools, parallel=rules.parallel)
+        answer = Constraint(json_grammar(schema, strict=strict), "tools", exact=True)
+    parsing = thinking
+    if answer.grammar:
+        parsing = replace(parsing, answer_grammar="json" if answer.grammar[0] == "json" else "text")
+    if rules:
+        with blaming("tools"):
+            types = {tool.name: _types(tool, rules.format) for tool in rules.tools}
+        parsing = replace(parsing, tools=ToolOptions(rules.format, types, rules.parallel))
+    constraint = replace(answer, parsing=parsing if parsing.thoughts or rules else None)
+
+    tools = _tools_in_grammar(rules, answer)
+    has_frame = parsing.thoughts or parsing.in_messages
+    needs_frame = answer.grammar and has_frame and parsing.start in ("turn", "thought")
+    if not tools and not needs_frame:
+        return constraint
+    param = "tools" if any(tool.strict for tool in tools) else answer.param or "tools"
+    writer = GrammarWriter(validator.codec.control_tokens, validator.settings.max_grammar_size)
+    with blaming(param):
+        only_calls = rules and rules.forced and tools
+        grammar = turn_grammar(writer, parsing, None if only_calls else answer.grammar, tools)
+    fallback = _fallback(parsing, rules, answer.grammar)
+    return replace(constraint, grammar=grammar, param=param, fallback=fallback)
+
+
+def _types(tool: Tool, format: CallFormat) -> dict[str, Types]:
+    if not isinstance(format, TaggedCalls):
+        return {}
+    if not tool.strict:
+        return argument_types(tool)
+    return {each.key: each.types for each in strict_arguments(tool, format.after_value)}
+
+
+def _tools_in_grammar(rules: _CallRules | None, answer: Constraint) -> list[Tool]:
+    """The tools whose calls need rules of their own."""
+    if not rules:
+        return []
+    strictness = {tool.strict for tool in rules.tools}
+    if rules.forced:
+        # One schema holds them all, but it is either strict or lenient as a whole.
+        return rules.tools if len(strictness) > 1 else []
+    return rules.tools if answer.grammar or True in strictness else []
+
+
+def _fallback(
+    parsing: ParseOptions, rules: _CallRules | None, answer: GrammarSource | None
+) -> Fallback | None:
+    """For a backend with no Lark: the answer's grammar alone, unless that would be misread."""
+    if answer and (parsing.start == "thought" or (rules and not rules.forced)):
+        return None
+    return Fallback(answer)

@@ -78,8 +78,8 @@ class SamplingFields(Body):
     structured_outputs: StructuredOutputs | None = None
 
     @property
-    def gives_max_tokens(self) -> bool:
-        return self.max_tokens is not None
+    def output_limit(self) -> int | None:
+        return self.max_tokens
 
     @property
     def fixed_seed(self) -> int | None:
@@ -134,5 +134,5 @@ class OpenAIFields(V1Fields):
         return super().is_trainers or bool(self.return_tokens_as_token_ids)
 
     @property
-    def gives_max_tokens(self) -> bool:
-        return self.max_tokens is not None or self.max_completion_tokens is not None
+    def output_limit(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens

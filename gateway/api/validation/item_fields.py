@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from gateway.api.validation import constraints
 from gateway.api.validation.bodies import bad, unsupported
 from gateway.api.validation.constraints import Constraint
-from gateway.api.validation.conversation import PastCall, Turn
+from gateway.api.validation.conversation import Turn
 from gateway.api.validation.fields import V1Fields
 from gateway.api.validation.unknown_fields import (
     ANYWHERE,
@@ -68,20 +68,24 @@ class _Draft:
     role: str
     texts: list[str] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
-    calls: list[PastCall] = field(default_factory=list)
+    calls: list[dict[str, Any]] = field(default_factory=list)
     call_id: str | None = None
 
     def as_turn(self) -> Turn:
         if self.role != "assistant":
-            return Turn(self.role, "\n".join(self.texts), call_id=self.call_id)
+            return {
+                "role": self.role,
+                "content": "\n".join(self.texts),
+                "tool_call_id": self.call_id,
+            }
         # These are the pieces of one answer, as the model wrote them.
         text = "".join(self.texts)
-        return Turn(
-            role=self.role,
-            content=None if self.calls and not text else text,
-            reasoning="\n".join(self.thoughts) or None,
-            calls=self.calls,
-        )
+        return {
+            "role": self.role,
+            "content": None if self.calls and not text else text,
+            "reasoning_content": "\n".join(self.thoughts) or None,
+            "tool_calls": self.calls,
+        }
 
 
 class TurnsBuilder:
@@ -97,7 +101,7 @@ class TurnsBuilder:
         if text:
             self._draft_of("assistant").thoughts.append(text)
 
-    def add_call(self, call: PastCall) -> None:
+    def add_call(self, call: dict[str, Any]) -> None:
         self._draft_of("assistant").calls.append(call)
 
     def add_result(self, call_id: str, text: str) -> None:

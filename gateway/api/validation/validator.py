@@ -46,19 +46,22 @@ class Validator:
             if not 0 <= token < size:
                 raise bad(param, f"token id {token} is outside the vocabulary of {size}")
 
+    def encode(self, param: str, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        limit = self.card.max_model_len
+        with blaming(param):
+            return self.codec.encode(text, add_special_tokens=add_special_tokens, limit=limit)
+
     def sampling(
         self,
         fields: SamplingFields,
         constraint: Constraint,
         *,
-        max_tokens: int | None,
         logprobs: int | None,
+        default_max_tokens: int | None = None,
         neutral: bool = False,
     ) -> Sampling:
-        """The dialects spell `max_tokens` and `logprobs` differently, so they give those apart.
-
-        With `neutral`, the model's own defaults don't shape the distribution.
-        """
+        """With `neutral`, the model's own defaults don't shape the distribution."""
+        max_tokens = or_default(fields.output_limit, default_max_tokens)
         self._check_limits(fields, max_tokens)
         logit_bias = self._logit_bias(fields.logit_bias) if fields.logit_bias else []
         stop_token_ids = fields.stop_token_ids or []
@@ -95,6 +98,7 @@ class Validator:
             logprobs=logprobs,
             prompt_logprobs=fields.prompt_logprobs,
             grammar=constraint.grammar,
+            fallback=constraint.fallback,
         )
 
     def with_named_tokens(
@@ -127,7 +131,8 @@ class Validator:
         prompt_param: str,
         sampling: Sampling,
         constraint: Constraint,
-        text: TextOptions | None,
+        continues_prompt: bool = True,
+        needs_text: bool = True,
     ) -> ValidRequest:
         limits = self.settings
         if sampling.grammar and len(sampling.grammar[1]) > limits.max_grammar_size:
@@ -137,13 +142,7 @@ class Validator:
         check_at_most("n", n * len(prompts), limits.max_choices)
         for prompt in prompts:
             self._check_prompt(prompt_param, prompt, sampling)
-        score_limit = None
-        if sampling.logprobs is not None and not envelope.stream:
-            score_limit = ScoreLimit(limits.max_output_scores, per_token=sampling.logprobs + 1)
-            # Without max_tokens, an output may fill the context but seldom does. So such a
-            # request fails only if its output does reach the limit.
-            if fields.gives_max_tokens:
-                self._check_output_scores(score_limit, prompts, n, sampling.max_tokens)
+        score_limit = None if envelope.stream else self._score_limit(fields, prompts, sampling)
         # A worker hashes the salt again for every prompt, so a long one is shortened here.
         salt = envelope.cache_salt or ""
         salt = salt and hashlib.sha256(salt.encode()).hexdigest()
@@ -152,7 +151,7 @@ class Validator:
             n=n,
             sampling=sampling,
             seeded=fields.fixed_seed is not None,
-            text=text and constraint.applied_to(text),
+            text=_text_options(fields, constraint, continues_prompt) if needs_text else None,
             priority=envelope.priority or 0,
             cache_salt=salt,
             prefixes=prefixes_of(prompts[0], salt),
@@ -173,13 +172,20 @@ class Validator:
             )
         return request
 
-    def _check_output_scores(
-        self, limit: ScoreLimit, prompts: list[list[int]], n: int, max_tokens: int
-    ) -> None:
-        context = self.card.max_model_len
-        tokens = n * sum(min(max_tokens, context - len(prompt)) for prompt in prompts)
-        if tokens > limit.tokens:
-            raise limit.error(tokens)
+    def _score_limit(
+        self, fields: SamplingFields, prompts: list[list[int]], sampling: Sampling
+    ) -> ScoreLimit | None:
+        if sampling.logprobs is None:
+            return None
+        limit = ScoreLimit(self.settings.max_output_scores, per_token=sampling.logprobs + 1)
+        # Without max_tokens, an output may fill the context but seldom does. So such a request
+        # fails only if its output does reach the limit.
+        if fields.output_limit is not None:
+            left = [self.card.max_model_len - len(prompt) for prompt in prompts]
+            tokens = (fields.n or 1) * sum(min(sampling.max_tokens, each) for each in left)
+            if tokens > limit.tokens:
+                raise limit.error(tokens)
+        return limit
 
     def _check_limits(self, fields: SamplingFields, max_tokens: int | None) -> None:
         limits = self.settings
@@ -202,8 +208,8 @@ class Validator:
         if not prompt:
             raise bad(param, "must not be empty")
         context = self.card.max_model_len
-        room_needed = 1 if sampling.max_tokens else 0
-        if len(prompt) + room_needed > context:
+        for_output = 1 if sampling.max_tokens else 0
+        if len(prompt) + for_output > context:
             raise _too_long(param, f"{len(prompt)} tokens leave no room in", context)
         self.check_in_vocabulary(param, prompt)
 
@@ -236,13 +242,19 @@ class Catalog:
         raise ApiError(404, message, "model", "model_not_found")
 
 
-def text_options(fields: SamplingFields, *, continues_prompt: bool) -> TextOptions:
+def _text_options(fields: SamplingFields, constraint: Constraint, continues: bool) -> TextOptions:
+    parsing = constraint.parsing
+    if constraint.exact:
+        # The answer must be just what the grammar saw: not cut at a stop string, and with no first
+        # space dropped, no token hidden and no end token added.
+        return TextOptions(continues_prompt=True, skip_special_tokens=False, parsing=parsing)
     return TextOptions(
-        continues_prompt=continues_prompt,
+        continues_prompt=continues,
         stop=fields.stop or [],
         include_stop=bool(fields.include_stop_str_in_output),
         min_tokens=fields.min_tokens or 0,
         skip_special_tokens=or_default(fields.skip_special_tokens, True),
+        parsing=parsing,
     )
 
 

@@ -4,11 +4,11 @@ import time
 
 import orjson
 
-from gateway.api.dialect import Json, ReplyContext
-from gateway.api.dialects.items_reply import Item, ItemsOptions, ItemsReply, named_event
-from gateway.api.dialects.lazy_json import GAP
+from gateway.api.dialect import Json, ReplyContext, ReplyOptions
+from gateway.api.dialects.items_reply import Item, ItemsReply, named_event
 from gateway.text.choice import Choice
 from gateway.text.events import Finish
+from gateway.text.lazy_json import GAP
 from tidegate.runtime.errors import ApiError
 
 _ID_PREFIXES = {"text": "msg_", "reasoning": "rs_", "call": "fc_"}
@@ -22,7 +22,7 @@ _EVENT_PREFIXES = {
 
 class ResponsesReply(ItemsReply):
     def __init__(
-        self, options: ItemsOptions, echo: dict[str, bytes], context: ReplyContext
+        self, options: ReplyOptions, echo: dict[str, bytes], context: ReplyContext
     ) -> None:
         """`echo` has the request's settings that a response repeats, each as JSON."""
         super().__init__(options, context)
@@ -53,11 +53,11 @@ class ResponsesReply(ItemsReply):
             empty["content"] = []
         events = self._event("response.output_item.added", output_index=item.index, item=empty)
         if item.kind != "call":
-            events += self._event("response.content_part.added", **_place(item), part=_part(item))
+            events += self._event("response.content_part.added", **_address(item), part=_part(item))
         piece = named_event(
             f"{_EVENT_PREFIXES[item.kind]}.delta",
             sequence_number=GAP,
-            **_place(item),
+            **_address(item),
             delta=GAP,
             **_no_logprobs(item),
         )
@@ -71,10 +71,10 @@ class ResponsesReply(ItemsReply):
     def close_events(self, item: Item) -> bytes:
         done = f"{_EVENT_PREFIXES[item.kind]}.done"
         if item.kind == "call":
-            events = self._event(done, **_place(item), name=item.name, arguments=item.text)
+            events = self._event(done, **_address(item), name=item.name, arguments=item.text)
         else:
-            events = self._event(done, **_place(item), text=item.text, **_no_logprobs(item))
-            events += self._event("response.content_part.done", **_place(item), part=_part(item))
+            events = self._event(done, **_address(item), text=item.text, **_no_logprobs(item))
+            events += self._event("response.content_part.done", **_address(item), part=_part(item))
         whole = _as_json(item, _final_status(item))
         events += self._event("response.output_item.done", output_index=item.index, item=whole)
         return events
@@ -116,7 +116,7 @@ class ResponsesReply(ItemsReply):
         }
 
     def _usage(self, choice: Choice) -> Json:
-        prompt_tokens = self.context.request.prompt_tokens
+        prompt_tokens = self.request.prompt_tokens
         return {
             "input_tokens": prompt_tokens,
             "input_tokens_details": {"cached_tokens": self.cached_tokens, "cache_write_tokens": 0},
@@ -148,10 +148,10 @@ def _part(item: Item) -> Json:
     return {"type": "output_text", "text": item.text, "annotations": [], "logprobs": []}
 
 
-def _place(item: Item) -> Json:
+def _address(item: Item) -> Json:
     """The fields by which an event names its item."""
-    place = {"item_id": _ID_PREFIXES[item.kind] + item.id, "output_index": item.index}
-    return place if item.kind == "call" else place | {"content_index": 0}
+    address = {"item_id": _ID_PREFIXES[item.kind] + item.id, "output_index": item.index}
+    return address if item.kind == "call" else address | {"content_index": 0}
 
 
 def _no_logprobs(item: Item) -> Json:

@@ -1,22 +1,21 @@
-"""The body of /v1/responses."""
+"""OpenAI's /v1/responses, with nothing stored. responses_reply.py has the reply."""
 
 from functools import partial
 from typing import Annotated, Any, Literal
 
 import orjson
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
-from gateway.api.dialect import Json, ParsedBody
-from gateway.api.dialects.items_reply import ItemsOptions
-from gateway.api.dialects.responses.items import Input, as_turns
-from gateway.api.dialects.responses.reply import ResponsesReply
+from gateway.api.dialect import Dialect, Json, ParsedBody, ReplyOptions
+from gateway.api.dialects.responses_reply import ResponsesReply
 from gateway.api.validation import constraints
-from gateway.api.validation.bodies import Body, Positive, bad, unsupported, validate
+from gateway.api.validation.bodies import Body, Positive, bad, or_string, unsupported, validate
 from gateway.api.validation.constraints import Constraint
-from gateway.api.validation.conversation import Conversation, conversation_request
+from gateway.api.validation.conversation import Conversation, Turn, conversation_request
 from gateway.api.validation.item_fields import (
     UNSUPPORTED_WITH_ITEMS,
     ItemFields,
+    TurnsBuilder,
     function_tool,
     required,
 )
@@ -27,7 +26,9 @@ from gateway.api.validation.unknown_fields import (
     check_unknown_fields,
 )
 from gateway.api.validation.validator import Catalog, or_default
+from gateway.text.template_samples import tool_call
 
+_TEXT_TYPES = ("input_text", "output_text", "reasoning_text", "summary_text", "text")
 _SEND_IT_ALL = "nothing is stored, so send the whole conversation in input"
 _ONLY_FUNCTIONS = "this server runs no tools, so send tools of type function and run them yourself"
 _UNSUPPORTED: UnsupportedFields = {
@@ -53,6 +54,35 @@ Metadata = Annotated[
 ]
 
 
+class InputPart(Body):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+Parts = Annotated[
+    list[InputPart], or_string(list[InputPart], lambda text: [{"type": "input_text", "text": text}])
+]
+
+
+class InputItem(Body):
+    """A message, reasoning, a function_call or a function_call_output."""
+
+    type: str | None = None
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: Parts | None = None
+    summary: Parts | None = None
+    call_id: str | None = None
+    name: str | None = None
+    arguments: str | None = None
+    output: Parts | None = None
+
+
+Input = Annotated[
+    list[InputItem], or_string(list[InputItem], lambda text: [{"role": "user", "content": text}])
+]
+
+
 class ResponsesTool(Body):
     type: str
     name: Annotated[str, Field(min_length=1)] | None = None
@@ -61,23 +91,15 @@ class ResponsesTool(Body):
     strict: bool | None = None
 
 
-Tools = list[ResponsesTool]
-
-
 class ResponsesToolChoice(Body):
     type: str
     name: str | None = None
     mode: Literal["auto", "required"] | None = None
-    tools: Tools | None = None
-
-
-def _as_choice(value: Any) -> Any:
-    return {"type": value} if isinstance(value, str) else value
+    tools: list[ResponsesTool] | None = None
 
 
 ToolChoice = Annotated[
-    ResponsesToolChoice,
-    BeforeValidator(_as_choice, json_schema_input_type=str | ResponsesToolChoice),
+    ResponsesToolChoice, or_string(ResponsesToolChoice, lambda kind: {"type": kind})
 ]
 
 
@@ -100,7 +122,7 @@ class ResponsesRequest(ItemFields):
     input: Input
     instructions: str | None = None
     max_tokens: Positive | None = Field(None, alias="max_output_tokens")
-    tools: Tools | None = None
+    tools: list[ResponsesTool] | None = None
     tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     reasoning: ReasoningSettings | None = None
@@ -126,7 +148,7 @@ def parse(body: bytes, catalog: Catalog) -> ParsedBody:
     choice = fields.tool_choice or ResponsesToolChoice(type="auto")
     format = (fields.text and fields.text.format) or TextFormat(type="text", schema=None)
     conversation = Conversation(
-        turns=as_turns(fields.instructions, fields.input),
+        turns=_as_turns(fields.instructions, fields.input),
         tools=_allowed_tools(tools, choice),
         tool_choice=_neutral_choice(choice),
         parallel_calls=or_default(fields.parallel_tool_calls, True),
@@ -135,7 +157,7 @@ def parse(body: bytes, catalog: Catalog) -> ParsedBody:
         template_variables=fields.chat_template_kwargs or {},
         param="input",
     )
-    request = conversation_request(conversation, fields, validator, max_tokens=fields.max_tokens)
+    request = conversation_request(conversation, fields, validator)
     echo = {
         "instructions": fields.instructions,
         "max_output_tokens": fields.max_tokens and request.sampling.max_tokens,
@@ -150,8 +172,58 @@ def parse(body: bytes, catalog: Catalog) -> ParsedBody:
     }
     # A stream repeats these three times, and they may be long, so they are encoded here.
     encoded = {name: orjson.dumps(value) for name, value in echo.items()}
-    make_reply = partial(ResponsesReply, ItemsOptions.of(fields), encoded)
+    make_reply = partial(ResponsesReply, ReplyOptions.of(fields), encoded)
     return ParsedBody(request, bool(fields.stream), make_reply, fields.request_id, ignored)
+
+
+def _as_turns(instructions: str | None, items: list[InputItem]) -> list[Turn]:
+    builder = TurnsBuilder()
+    if instructions:
+        builder.add_text("system", instructions)
+    for index, item in enumerate(items):
+        if index and item.role == items[index - 1].role == "assistant":
+            builder.add_text("assistant", "\n")  # between two messages, which become one turn
+        _add_item(builder, item, f"input[{index}]")
+    return builder.turns()
+
+
+def _add_item(builder: TurnsBuilder, item: InputItem, param: str) -> None:
+    is_reference = item.role is None and "id" in item.other_fields
+    match item.type or ("item_reference" if is_reference else "message"):
+        case "message":
+            role = required(item.role, f"{param}.role")
+            text = _text_of(item.content, f"{param}.content")
+            # Beside `instructions` this would be a second system turn, which some templates refuse.
+            builder.add_text("system" if role == "developer" else role, text)
+        case "reasoning" if item.content:
+            builder.add_thought(_text_of(item.content, f"{param}.content"))
+        case "reasoning":
+            builder.add_thought(_text_of(item.summary or [], f"{param}.summary"))
+        case "function_call":
+            call_id = required(item.call_id, f"{param}.call_id")
+            name = required(item.name, f"{param}.name")
+            builder.add_call(tool_call(call_id, name, item.arguments or "{}"))
+        case "function_call_output":
+            call_id = required(item.call_id, f"{param}.call_id")
+            builder.add_result(call_id, _text_of(item.output, f"{param}.output"))
+        case "item_reference":
+            advice = "nothing is stored, so send the item itself, as clients do with store: false"
+            raise unsupported(param, advice)
+        case _:
+            advice = "send message, reasoning, function_call or function_call_output items"
+            raise unsupported(f"{param}.type", advice)
+
+
+def _text_of(parts: list[InputPart] | None, param: str) -> str:
+    texts = []
+    for index, part in enumerate(required(parts, param)):
+        if part.type == "refusal":
+            texts.append(required(part.refusal, f"{param}[{index}].refusal"))
+        elif part.type in _TEXT_TYPES:
+            texts.append(required(part.text, f"{param}[{index}].text"))
+        else:
+            raise unsupported(f"{param}[{index}].type", "this server takes text only")
+    return "\n".join(texts)
 
 
 def _functions(tools: list[ResponsesTool], param: str) -> list[Json]:
@@ -219,3 +291,6 @@ def _echo_format(format: TextFormat) -> Json:
         "schema": format.json_schema,
         "strict": bool(format.strict),
     }
+
+
+DIALECT = Dialect("/v1/responses", id_prefix="resp_", body=ResponsesRequest, parse=parse)

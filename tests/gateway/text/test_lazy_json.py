@@ -4,7 +4,7 @@ import orjson
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.api.dialects.lazy_json import LazyList, encode, encode_in_pieces
+from gateway.text.lazy_json import LazyList, encode, encode_in_pieces
 
 values = st.recursive(
     st.none() | st.text("[],\0a"),

@@ -1,4 +1,4 @@
-"""The body of /v1/messages and of /v1/messages/count_tokens."""
+"""Anthropic's /v1/messages and its count_tokens. messages_reply.py has the reply."""
 
 from functools import partial
 from typing import Annotated, Any, Literal
@@ -6,15 +6,14 @@ from typing import Annotated, Any, Literal
 import orjson
 from pydantic import Field
 
-from gateway.api.dialect import Json, ParsedBody
-from gateway.api.dialects.items_reply import ItemsOptions
-from gateway.api.dialects.messages.blocks import BlockMessage, TextBlocks, as_turns
-from gateway.api.dialects.messages.reply import MessagesReply
+from gateway.api.dialect import Dialect, Json, ParsedBody, ReplyOptions
+from gateway.api.dialects.messages_reply import MessagesReply, error_body
 from gateway.api.validation import constraints
-from gateway.api.validation.bodies import Body, bad, unsupported, validate
+from gateway.api.validation.bodies import Body, bad, or_string, unsupported, validate
 from gateway.api.validation.constraints import Constraint
 from gateway.api.validation.conversation import (
     Conversation,
+    Turn,
     conversation_prompt,
     conversation_request,
 )
@@ -22,6 +21,7 @@ from gateway.api.validation.fields import Strings
 from gateway.api.validation.item_fields import (
     UNSUPPORTED_WITH_ITEMS,
     ItemFields,
+    TurnsBuilder,
     function_tool,
     required,
 )
@@ -32,7 +32,12 @@ from gateway.api.validation.unknown_fields import (
     check_unknown_fields,
 )
 from gateway.api.validation.validator import Catalog
+from gateway.text.template_samples import tool_call
 
+# Claude Code begins its system prompt with a block that is meant for Anthropic's servers. It
+# differs between requests, so in the prompt it would defeat the prefix cache.
+_BILLING_BLOCK = "x-anthropic-billing-header:"
+_ROLES = {"tool_use": "assistant", "thinking": "assistant", "tool_result": "user"}
 _OWN_TOOLS = "this server runs no tools, so send tools with an input_schema and run them yourself"
 _UNSUPPORTED: UnsupportedFields = {
     **UNSUPPORTED_WITH_ITEMS,
@@ -55,6 +60,34 @@ _UNSUPPORTED: UnsupportedFields = {
     "response_format": Unsupported("use output_config.format"),
     **all_of("stop stop_regex", "use stop_sequences"),
 }
+
+
+class TextBlock(Body):
+    type: str
+    text: str | None = None
+
+
+def _as_blocks(text: str) -> list[Json]:
+    return [{"type": "text", "text": text}]
+
+
+TextBlocks = Annotated[list[TextBlock], or_string(list[TextBlock], _as_blocks)]
+
+
+class ContentBlock(TextBlock):
+    """Text, thinking, a tool_use or a tool_result."""
+
+    thinking: str | None = None
+    id: str | None = None
+    name: str | None = None
+    input: dict[str, Any] | None = None
+    tool_use_id: str | None = None
+    content: TextBlocks | None = None
+
+
+class BlockMessage(Body):
+    role: Literal["system", "user", "assistant"]
+    content: Annotated[list[ContentBlock], or_string(list[ContentBlock], _as_blocks)]
 
 
 class MessagesTool(Body):
@@ -104,10 +137,8 @@ def parse(body: bytes, catalog: Catalog) -> ParsedBody:
     ignored = check_unknown_fields(fields, _UNSUPPORTED)
     fields.refuse_chats_fields()
     _refuse_compaction(fields.other_fields.get("context_management"))
-    request = conversation_request(
-        _conversation(fields), fields, validator, max_tokens=fields.max_tokens
-    )
-    make_reply = partial(MessagesReply, ItemsOptions.of(fields))
+    request = conversation_request(_conversation(fields), fields, validator)
+    make_reply = partial(MessagesReply, ReplyOptions.of(fields))
     return ParsedBody(request, bool(fields.stream), make_reply, fields.request_id, ignored)
 
 
@@ -129,12 +160,12 @@ def count_tokens(body: bytes, catalog: Catalog) -> bytes:
 
 
 def _conversation(fields: MessagesRequest) -> Conversation:
-    turns = as_turns(fields.system or [], fields.messages)
+    turns = _as_turns(fields.system or [], fields.messages)
     # A last turn of the assistant's is the start of the answer. One without text, as when a pause
     # has cut its thinking short, gives nothing to go on from.
     continues = False
-    if turns and turns[-1].role == "assistant" and not turns[-1].calls:
-        continues = bool(turns[-1].content)
+    if turns and turns[-1]["role"] == "assistant" and not turns[-1]["tool_calls"]:
+        continues = bool(turns[-1]["content"])
         if not continues:
             turns.pop()
     format = fields.format_beside(_constraint(fields))
@@ -154,6 +185,49 @@ def _conversation(fields: MessagesRequest) -> Conversation:
         continues_last_turn=continues,
         template_variables=fields.chat_template_kwargs or {},
     )
+
+
+def _as_turns(system: list[TextBlock], messages: list[BlockMessage]) -> list[Turn]:
+    builder = TurnsBuilder()
+    for text in _texts_of(system, "system"):
+        if text and not text.startswith(_BILLING_BLOCK):
+            builder.add_text("system", text)
+    for index, message in enumerate(messages):
+        if not message.content:
+            builder.add_text(message.role, "")
+        for place, block in enumerate(message.content):
+            _add_block(builder, message.role, block, f"messages[{index}].content[{place}]")
+    return builder.turns()
+
+
+def _add_block(builder: TurnsBuilder, role: str, block: ContentBlock, param: str) -> None:
+    if _ROLES.get(block.type, role) != role:
+        raise bad(param, f"a {block.type} block belongs in a message of the {_ROLES[block.type]}")
+    match block.type:
+        case "text":
+            builder.add_text(role, required(block.text, f"{param}.text"))
+        case "thinking":
+            builder.add_thought(required(block.thinking, f"{param}.thinking"))
+        case "redacted_thinking":
+            pass  # only Anthropic can read it
+        case "tool_use":
+            id = required(block.id, f"{param}.id")
+            name = required(block.name, f"{param}.name")
+            builder.add_call(tool_call(id, name, orjson.dumps(block.input or {}).decode()))
+        case "tool_result":
+            id = required(block.tool_use_id, f"{param}.tool_use_id")
+            builder.add_result(id, "\n".join(_texts_of(block.content or [], f"{param}.content")))
+        case _:
+            raise unsupported(f"{param}.type", "send text, thinking, tool_use or tool_result")
+
+
+def _texts_of(blocks: list[TextBlock], param: str) -> list[str]:
+    texts = []
+    for index, block in enumerate(blocks):
+        if block.type != "text":
+            raise unsupported(f"{param}[{index}].type", "this server takes text only")
+        texts.append(required(block.text, f"{param}[{index}].text"))
+    return texts
 
 
 def _function(tool: MessagesTool, param: str) -> Json:
@@ -178,3 +252,8 @@ def _constraint(fields: MessagesRequest) -> Constraint:
         schema = fields.output_format.json_schema
         return constraints.of_schema(schema, strict=True, param="output_format")
     return Constraint()
+
+
+DIALECT = Dialect(
+    "/v1/messages", id_prefix="msg_", body=MessagesRequest, parse=parse, error_body=error_body
+)

@@ -6,9 +6,9 @@ import orjson
 
 from gateway.api.dialect import Json
 from gateway.api.dialects.items_reply import Item, ItemsReply, named_event
-from gateway.api.dialects.lazy_json import GAP
 from gateway.text.choice import Choice
 from gateway.text.events import Finish
+from gateway.text.lazy_json import GAP
 from tidegate.runtime.errors import ApiError
 
 # Nothing checks it, but clients send back only the thinking that has a signature.
@@ -81,7 +81,7 @@ class MessagesReply(ItemsReply):
     def _stop(self, choice: Choice, finish: Finish) -> Json:
         sequence = None
         if finish.reason == "length":
-            reached_max = len(choice.tokens) >= self.context.request.sampling.max_tokens
+            reached_max = len(choice.tokens) >= self.request.sampling.max_tokens
             reason = "max_tokens" if reached_max else "model_context_window_exceeded"
         elif finish.reason != "stop":
             reason = "pause_turn"  # unfinished, and to be sent back in order to go on
@@ -97,7 +97,7 @@ class MessagesReply(ItemsReply):
     def _prompt_usage(self) -> Json:
         """Unlike OpenAI's, these three add up to the prompt."""
         return {
-            "input_tokens": self.context.request.prompt_tokens - self.cached_tokens,
+            "input_tokens": self.request.prompt_tokens - self.cached_tokens,
             "cache_creation_input_tokens": 0,
             "cache_read_input_tokens": self.cached_tokens,
         }
