@@ -1,41 +1,41 @@
 """One gateway process, from listening to draining."""
 
 import asyncio
+import fcntl
 import logging
+import os
 import time
 from collections.abc import Awaitable
 
 from gateway.api.app import build_app
 from gateway.api.state import Gateway
 from gateway.settings import GatewaySettings
-from tidegate.runtime.clients import Clients
+from tidegate.runtime.connection import Clients
 from tidegate.runtime.errors import ApiError
 from tidegate.runtime.guard import Guard
 from tidegate.runtime.lifetime import run_until_drained
 from tidegate.runtime.listener import listen, url_of
 from tidegate.runtime.redis_client import open_store
 from tidegate.runtime.server import serving
-from tidegate.runtime.siblings import Siblings
 
 log = logging.getLogger("tidegate.gateway")
 
-_POLL_SECONDS = 0.05
+_DRAIN_POLL_SECONDS = 0.05
+_LOCK_POLL_SECONDS = 0.02
 
 
 async def run_gateway(settings: GatewaySettings) -> None:
     gateway = Gateway(settings, {settings.fleet: open_store(settings)})
     listener = listen(settings.host, settings.port, settings.listen_fd)
     app = build_app(gateway)
-    siblings = None
-    if settings.siblings_lock:
-        siblings = Siblings(settings.siblings_lock, lambda: _can_serve(gateway))
+    port = _SharedPort(settings.siblings_lock, gateway) if settings.siblings_lock else None
     async with serving(
         app,
         listener,
         max_unsent_bytes=settings.max_unsent_size,
         max_stall_seconds=settings.unsent_timeout,
         max_head_seconds=settings.body_timeout,
-        may_accept=lambda: not siblings or siblings.may_accept(),
+        may_accept=lambda: not port or port.may_accept(),
     ) as clients:
         url = url_of(settings.host, listener.getsockname()[1])
         log.info("listening", extra={"fields": {"url": url}})
@@ -48,14 +48,9 @@ async def run_gateway(settings: GatewaySettings) -> None:
         ]
         for fleet in gateway.fleets.values():
             loops += [fleet.follow(), fleet.workers.wake_waiting_each_heartbeat()]
-        if siblings:
-            loops.append(siblings.follow(clients))
+        if port:
+            loops.append(port.follow(clients))
         await run_until_drained(loops, lambda: _drain(gateway, app, clients))
-
-
-def _can_serve(gateway: Gateway) -> bool:
-    """A pause doesn't count against it, since a pause holds for every process alike."""
-    return not gateway.closing and any(each.workers.can_serve() for each in gateway.fleets.values())
 
 
 async def _drain(gateway: Gateway, app: Guard, clients: Clients) -> None:
@@ -65,7 +60,7 @@ async def _drain(gateway: Gateway, app: Guard, clients: Clients) -> None:
     async def until_idle(seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while is_busy() and time.monotonic() < deadline:
-            await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
 
     log.info("draining", extra={"fields": {"requests": len(gateway.requests)}})
     gateway.draining = True
@@ -80,3 +75,44 @@ async def _drain(gateway: Gateway, app: Guard, clients: Clients) -> None:
     await until_idle(1)
     if gateway.tracing:
         await gateway.tracing.flush()
+
+
+class _SharedPort:
+    """Among processes that share a port, leaves the clients to those that can serve them.
+
+    Each holds a shared lock on one file while it can serve. The kernel releases the lock of a
+    process that is killed, so the file is never out of date.
+    """
+
+    def __init__(self, lock_file: str, gateway: Gateway) -> None:
+        self._file = os.open(lock_file, os.O_RDWR | os.O_CREAT, 0o600)
+        self._gateway = gateway
+        self._holds_lock = False
+
+    def may_accept(self) -> bool:
+        """When none can serve, all accept, so that the probes are answered."""
+        # A pause doesn't count against a process, since a pause holds for all alike.
+        fleets = self._gateway.fleets.values()
+        if not self._gateway.closing and any(fleet.workers.can_serve() for fleet in fleets):
+            self._holds_lock = self._holds_lock or self._try_lock(fcntl.LOCK_SH)
+            return True
+        self._holds_lock = False
+        nobody_serves = self._try_lock(fcntl.LOCK_EX)
+        fcntl.flock(self._file, fcntl.LOCK_UN)
+        return nobody_serves
+
+    async def follow(self, clients: Clients) -> None:
+        """Keep the lock current, and send away the clients that a sibling would serve better."""
+        while True:
+            if not self.may_accept():
+                clients.close_idle(len(clients.open))
+            # A client that kept its connection would stay here after a sibling became able.
+            clients.unwanted = not self._holds_lock
+            await asyncio.sleep(_LOCK_POLL_SECONDS)
+
+    def _try_lock(self, kind: int) -> bool:
+        try:
+            fcntl.flock(self._file, kind | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True

@@ -2,10 +2,10 @@
 
 import re
 from dataclasses import dataclass
-from typing import ClassVar
 
 from gateway.text.formats import REASONING_PARSERS, TOOL_PARSERS
 from tidegate.runtime.settings import (
+    Heading,
     ProcessSettings,
     count,
     keys,
@@ -41,9 +41,8 @@ def _http_url(text: str) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Address:
-    heading: ClassVar[str] = "address and keys"
-
+class GatewaySettings(ProcessSettings):
+    _address = Heading("address and keys")
     port: int = setting(8000, "port to listen on", number(int, 0, 65535))
     api_key: tuple[str, ...] = setting((), "key for inference; each one given is a caller", keys)
     admin_key: tuple[str, ...] = setting(
@@ -56,11 +55,7 @@ class _Address:
         None, "sites whose pages may call the inference routes, with commas between, or *", _origins
     )
 
-
-@dataclass(frozen=True, kw_only=True)
-class _Fleet:
-    heading: ClassVar[str] = "the fleet"
-
+    _fleet = Heading("the fleet")
     processes: int = setting(1, "gateway processes that share the port", count)
     drain_delay: float = setting(
         5.0, "seconds to serve on after SIGTERM, while /ready fails", seconds
@@ -77,20 +72,12 @@ class _Fleet:
         choices=("context-first", "generation-first"),
     )
 
-
-@dataclass(frozen=True, kw_only=True)
-class _Logs:
-    heading: ClassVar[str] = "logs and traces"
-
+    _logs = Heading("logs and traces")
     otlp_traces_endpoint: str | None = setting(
         None, "URL to send traces to, by OTLP over HTTP; the OTEL_ variables work too", _http_url
     )
 
-
-@dataclass(frozen=True, kw_only=True)
-class _Model:
-    heading: ClassVar[str] = "the model"
-
+    _model = Heading("the model")
     served_model_name: tuple[str, ...] | None = setting(
         None,
         "the model's name in the API, or a JSON list of that name and its aliases (default: MODEL)",
@@ -113,11 +100,7 @@ class _Model:
         choices=("auto", "none", *REASONING_PARSERS),
     )
 
-
-@dataclass(frozen=True, kw_only=True)
-class _Training:
-    heading: ClassVar[str] = "training and updates"
-
+    _training = Heading("training and updates")
     return_sampling_mask: bool = setting(
         False, "have /inference/v1/generate list the tokens that each token was drawn from", switch
     )
@@ -136,11 +119,7 @@ class _Training:
         choices=("0.35", "0.28"),
     )
 
-
-@dataclass(frozen=True, kw_only=True)
-class _Limits:
-    heading: ClassVar[str] = "limits on requests"
-
+    _limits = Heading("limits on requests")
     max_body_size: int = setting(32 << 20, "largest request body, in bytes or as 32MiB", size)
     body_timeout: float = setting(
         60.0, "seconds in which a request's head must arrive, and then its body", timeout
@@ -170,11 +149,7 @@ class _Limits:
         10.0, "seconds of silence before a stream gets a comment", timeout
     )
 
-
-@dataclass(frozen=True, kw_only=True)
-class GatewaySettings(_Limits, _Training, _Model, _Logs, _Fleet, _Address, ProcessSettings):
-    """Each base class is one group of flags in the help. A supervisor sets the rest."""
-
+    # A supervisor sets these.
     process_index: int = setting(0, None, number(int, 0))
     state_file: str | None = setting(None, None)
     siblings_lock: str | None = setting(None, None)

@@ -20,7 +20,7 @@ from gateway.api.validation.validator import Catalog
 from gateway.settings import GatewaySettings
 from gateway.text.interruption import Budget, Interrupted
 from tidegate.protocol.commands import Caller
-from tidegate.runtime.idle_memory import keep_thread_heaps_small
+from tidegate.runtime.threads import keep_thread_heaps_small
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ import logging
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from urllib.parse import unquote
 
 from starlette.exceptions import HTTPException
@@ -44,6 +44,7 @@ class BodyLimits:
         return ApiError(408, f"the body did not arrive within {self.seconds:g} s")
 
 
+@dataclass(eq=False)
 class Guard:
     """Routes find `body`, `request_id`, `route` and `access` in `scope["state"]`.
 
@@ -52,34 +53,20 @@ class Guard:
     A request is matched once. Each check then gets its `route`: the path that the matched route
     declares, such as "/links/{id}", or "" if there is none. No check sees the client's own path,
     which it might read otherwise than the match did.
-
-    `check_access` gets the route and the headers, and gives the `access`, or raises ApiError.
-    `answer_error` makes the response to any failure. `more_headers` gives headers for any response.
-    `answer_preflight` takes the place of both the check and the route for a browser's preflight,
-    which never has a key. A route that meets `reads_own_body` gets no `body`, and must keep limits
-    of its own.
     """
 
-    def __init__(
-        self,
-        routes: Sequence[Route],
-        check_access: Callable[[str, Headers], object],
-        limits: BodyLimits,
-        *,
-        answer_error: Callable[[ApiError, Scope], Response] = lambda error, _: error.response(),
-        answer_preflight: Callable[[str, Headers], Response] | None = None,
-        more_headers: Callable[[Scope, Headers], RawHeaders] = lambda *_: (),
-        reads_own_body: Callable[[str], bool] = lambda route: False,
-    ) -> None:
-        self._routes = routes
-        self._check_access = check_access
-        self._limits = limits
-        self._answer_error = answer_error
-        self._answer_preflight = answer_preflight
-        self._more_headers = more_headers
-        self._reads_own_body = reads_own_body
-        self.closing = False  # while set, each reply tells its client not to reuse the connection
-        self._posting: set[Connection] = set()
+    routes: Sequence[Route]
+    check_access: Callable[[str, Headers], object]  # gives the `access`, or raises ApiError
+    limits: BodyLimits
+    answer_error: Callable[[ApiError, Scope], Response] = lambda error, _: error.response()
+    # Takes the place of both the check and the route for a browser's preflight, which has no key.
+    answer_preflight: Callable[[str, Headers], Response] | None = None
+    more_headers: Callable[[Scope, Headers], RawHeaders] = lambda *_: ()  # for any response
+    # Such a route gets no `body`, and must keep limits of its own.
+    reads_own_body: Callable[[str], bool] = lambda route: False
+
+    closing: bool = False  # while set, each reply tells its client not to reuse the connection
+    _posting: set[Connection] = field(default_factory=set)
 
     def is_answering_posts(self) -> bool:
         """Whether a client still waits for a call that it may not be able to repeat."""
@@ -97,7 +84,7 @@ class Guard:
         if not _PRINTABLE_ID.fullmatch(request_id):
             request_id = os.urandom(16).hex().encode()
         scope["state"]["request_id"] = request_id.decode()
-        route = _match(self._routes, scope)
+        route = _match(self.routes, scope)
         declared_path = scope["state"]["route"] = route.path if route else ""
         reply_started = False
         reply_ended = False
@@ -108,8 +95,8 @@ class Guard:
             if message["type"] == "http.response.start":
                 reply_started = True
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id)]
-                message["headers"] += self._more_headers(scope, headers)
-                if self.closing or not connection.context.keeps_alive():
+                message["headers"] += self.more_headers(scope, headers)
+                if self.closing or not connection.clients.keeps_alive():
                     message["headers"].append((b"connection", b"close"))
                 await send(message)
             else:
@@ -119,22 +106,25 @@ class Guard:
         try:
             if headers.get(b"upgrade", b"").lower() == b"websocket":
                 raise _no_websockets()
-            if self._answer_preflight and _is_preflight(scope, headers):
-                response = self._answer_preflight(declared_path, headers)
+            if self.answer_preflight and _is_preflight(scope, headers):
+                response = self.answer_preflight(declared_path, headers)
                 await self._send_early(
                     response, scope, receive, send_with_headers, body_unread=True
                 )
                 return
-            scope["state"]["access"] = self._check_access(declared_path, headers)
+            scope["state"]["access"] = self.check_access(declared_path, headers)
             if not route:
                 raise HTTPException(404)
-            if self._reads_own_body(declared_path):
-                await self._handle(route, connection, scope, receive, send_with_headers)
-                return
-            body = await self._read_body(connection, headers, receive)
-            scope["state"]["body"] = body
-            if body is not None:
-                await self._handle(route, connection, scope, receive, send_with_headers)
+            if not self.reads_own_body(declared_path):
+                body = scope["state"]["body"] = await self._read_body(connection, headers, receive)
+                if body is None:
+                    return
+            if scope["method"] == "POST":
+                self._posting.add(connection)
+            try:
+                await route.handle(scope, receive, send_with_headers)
+            finally:
+                self._posting.discard(connection)
         except BaseException as error:
             # A panic in a Rust library is no Exception, nor is the cancellation of something that
             # the route awaited. Both are the route's failures.
@@ -143,7 +133,7 @@ class Guard:
             api_error = _as_api_error(error, scope)
             api_error.__traceback__ = None  # it holds this frame, which holds it
             if not reply_started:
-                response = self._answer_error(api_error, scope)
+                response = self.answer_error(api_error, scope)
                 await self._send_early(
                     response, scope, receive, send_with_headers, body_unread=body is None
                 )
@@ -153,28 +143,18 @@ class Guard:
             if not reply_ended:
                 connection.drop()
 
-    async def _handle(
-        self, route: Route, connection: Connection, scope: Scope, receive: Receive, send: Send
-    ) -> None:
-        if scope["method"] == "POST":
-            self._posting.add(connection)
-        try:
-            await route.handle(scope, receive, send)
-        finally:
-            self._posting.discard(connection)
-
     async def _read_body(
         self, connection: Connection, headers: Headers, receive: Receive
     ) -> bytes | None:
         """None if the client left first."""
-        self._limits.check_size(int(headers.get(b"content-length", 0)))
+        self.limits.check_size(int(headers.get(b"content-length", 0)))
         if connection.has_whole_request:  # as is usual, and then no timer is needed
             return await self._gather_body(receive)
         try:
-            async with asyncio.timeout(self._limits.seconds):
+            async with asyncio.timeout(self.limits.seconds):
                 return await self._gather_body(receive)
         except TimeoutError:
-            raise self._limits.too_slow() from None
+            raise self.limits.too_slow() from None
 
     async def _gather_body(self, receive: Receive) -> bytes | None:
         pieces: list[bytes] = []
@@ -188,7 +168,7 @@ class Guard:
                 return b"".join(pieces)
             pieces.append(message["body"])
             received += len(message["body"])
-            self._limits.check_size(received)
+            self.limits.check_size(received)
 
     async def _send_early(
         self, response: Response, scope: Scope, receive: Receive, send: Send, *, body_unread: bool
@@ -206,7 +186,7 @@ class Guard:
         # Hypercorn hangs at the end of a reply while unread pieces of the request fill its queue.
         # So the reply is ended only after they have been read.
         if body_unread:
-            await _discard_body(scope, receive, seconds=0 if timed_out else self._limits.seconds)
+            await _discard_body(scope, receive, seconds=0 if timed_out else self.limits.seconds)
         await send({"type": "http.response.body"})
 
 

@@ -1,11 +1,15 @@
 """Opening the listening socket."""
 
+import math
 import os
 import socket
+import sys
 
 from tidegate.runtime.lifetime import Fatal
 
 BACKLOG = 8192
+_KEEPALIVE_PROBES = 3
+_LONGEST_KEEPALIVE_SECONDS = 32767
 
 
 def listen(host: str, port: int, inherited: int | None = None) -> socket.socket:
@@ -33,6 +37,20 @@ def _bind(host: str, port: int) -> socket.socket:
         cause = (error.strerror or str(error)).partition(" (while")[0]
         message = f"can't listen on {host}:{port}: {cause}; choose another with --port"
         raise Fatal(message) from error
+
+
+def probe_silent_peers(listener: socket.socket, seconds: float) -> None:
+    """Have the kernel end a connection about `seconds` after its peer has vanished.
+
+    A client that waits for an unstreamed reply is sent nothing, so no stall would give it away.
+    Accepted connections inherit these options.
+    """
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if sys.platform == "linux":
+        interval = min(math.ceil(seconds / (_KEEPALIVE_PROBES + 1)), _LONGEST_KEEPALIVE_SECONDS)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, interval)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _KEEPALIVE_PROBES)
 
 
 def url_of(host: str, port: int) -> str:

@@ -1,22 +1,24 @@
-"""Serves an ASGI application with Hypercorn's HTTP/1.1 code, on connections of our own."""
+"""Accepts connections, when they are ours to take, and serves an ASGI application on them."""
 
 import asyncio
 import contextlib
+import logging
 import socket
+import time
 from collections.abc import AsyncIterator, Callable
-from typing import Any, cast
 
-from hypercorn.app_wrappers import ASGIWrapper
-from hypercorn.asyncio.worker_context import WorkerContext
 from starlette.types import ASGIApp
 
-from tidegate.runtime.acceptor import Acceptor
-from tidegate.runtime.clients import Clients, Deadlines
-from tidegate.runtime.connection import Connection, ConnectionContext
-from tidegate.runtime.delivery import probe_silent_peers
-from tidegate.runtime.http1 import Http1Server, check_private_names, hypercorn_config
-from tidegate.runtime.idle_memory import return_memory_when_idle
-from tidegate.runtime.pacing import Pacer
+from tidegate.runtime.connection import Clients, Connection
+from tidegate.runtime.http1 import Http1
+from tidegate.runtime.listener import BACKLOG, probe_silent_peers
+from tidegate.runtime.threads import return_memory_when_idle
+
+log = logging.getLogger("tidegate.http")
+
+_ACCEPTS_PER_TURN = 64
+_RETRY_SECONDS = 0.1
+_WARNING_SECONDS = 60.0
 
 
 @contextlib.asynccontextmanager
@@ -33,45 +35,11 @@ async def serving(
 
     While `may_accept` says no, new connections are left to other processes that share `listener`.
     """
-    config = hypercorn_config()
-    loop = asyncio.get_running_loop()
-    wrapped_app = ASGIWrapper(cast(Any, app))
-    context = WorkerContext(max_requests=None)
-    check_private_names(config, context)
-    clients = Clients(Deadlines(head_seconds=max_head_seconds, stall_seconds=max_stall_seconds))
-    shared = ConnectionContext(
-        open=clients.open,
-        keeps_alive=clients.keeps_alive,
-        max_unsent_bytes=max_unsent_bytes,
-        get_pacer=Pacer(),
-        other_pacer=Pacer(),
-    )
-    # The loop holds tasks only weakly, so each connection's task is kept alive here.
-    tasks: set[asyncio.Task[Any]] = set()
-
-    async def serve_one(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        if writer.transport.is_closing():
-            return
-        connection = cast(Connection, writer.transport.get_protocol())
-        task = cast(asyncio.Task[Any], asyncio.current_task())
-        tasks.add(task)
-        try:
-            await Http1Server(
-                connection,
-                app=wrapped_app,
-                loop=loop,
-                config=config,
-                context=context,
-                state={"connection": connection},
-                reader=reader,
-                writer=writer,
-            )
-        finally:
-            tasks.discard(task)
-
+    http = Http1(app)
+    clients = Clients(max_unsent_bytes)
     probe_silent_peers(listener, max_stall_seconds)
-    acceptor = Acceptor(listener, lambda: Connection(serve_one, shared), clients, may_accept)
-    enforcing = asyncio.create_task(clients.enforce_deadlines())
+    acceptor = _Acceptor(listener, http, clients, may_accept)
+    enforcing = asyncio.create_task(clients.enforce_deadlines(max_head_seconds, max_stall_seconds))
     returning_memory = asyncio.create_task(return_memory_when_idle())
     try:
         yield clients
@@ -81,5 +49,79 @@ async def serving(
         acceptor.close()
         for connection in list(clients.open):
             connection.transport.close()
-        if tasks:
-            await asyncio.wait(tasks, timeout=1)
+        if http.tasks:
+            await asyncio.wait(http.tasks, timeout=1)
+
+
+class _Acceptor:
+    """Accepts connections in batches. Those that it leaves wait in the kernel's backlog.
+
+    libuv accepts one connection per turn of the event loop. A busy server's turns are long, so it
+    would keep a burst of new clients waiting.
+    """
+
+    def __init__(
+        self, listener: socket.socket, http: Http1, clients: Clients, may_accept: Callable[[], bool]
+    ) -> None:
+        self._listener = listener
+        self._new_connection = lambda: Connection(http.serve, clients)
+        self._clients = clients
+        self._may_accept = may_accept
+        self._loop = asyncio.get_running_loop()
+        self._opening: set[asyncio.Task[None]] = set()
+        self._next_warning_at = 0.0
+        listener.listen(BACKLOG)
+        self._resume()
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._listener.fileno())
+        self._listener.close()
+
+    def _pause(self) -> None:
+        """The listener stays readable while clients wait, so watching it would spin."""
+        self._loop.remove_reader(self._listener.fileno())
+        self._loop.call_later(_RETRY_SECONDS, self._resume)
+
+    def _resume(self) -> None:
+        self._clients.crowded = False
+        # The listener may have been closed while a retry was pending.
+        if self._listener.fileno() >= 0:
+            self._loop.add_reader(self._listener.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        if not self._may_accept():
+            self._pause()
+            return
+        free = self._clients.free_descriptors() - len(self._opening)
+        if free <= 0:
+            # A connection that is being opened may be counted twice, so the count must settle.
+            if not self._opening:
+                self._free_descriptors("the limit on open files is near")
+            return
+        for _ in range(min(free, _ACCEPTS_PER_TURN)):
+            try:
+                accepted, _ = self._listener.accept()
+            except (BlockingIOError, ConnectionError):
+                return
+            except OSError as error:  # out of descriptors or memory
+                self._free_descriptors(str(error))
+                return
+            task = self._loop.create_task(self._open(accepted))
+            self._opening.add(task)
+            task.add_done_callback(self._opening.discard)
+
+    def _free_descriptors(self, cause: str) -> None:
+        if time.monotonic() >= self._next_warning_at:
+            self._next_warning_at = time.monotonic() + _WARNING_SECONDS
+            fields = {"cause": cause, "connections": len(self._clients.open)}
+            log.warning("can't accept connections", extra={"fields": fields})
+        if not self._clients.close_idle(_ACCEPTS_PER_TURN):
+            self._clients.crowded = True
+            self._pause()
+
+    async def _open(self, accepted: socket.socket) -> None:
+        try:
+            accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            await self._loop.connect_accepted_socket(self._new_connection, accepted)
+        except OSError:  # its client has already gone
+            accepted.close()

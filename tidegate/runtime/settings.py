@@ -3,14 +3,13 @@
 import argparse
 import contextlib
 import dataclasses
-import inspect
 import json
 import math
 import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 Parser = Callable[[str], Any]
@@ -25,6 +24,10 @@ def setting(default: T, help: str | None, parse: Parser = str, *, choices: Seque
     """A field with a flag. One without `help` is internal: a supervisor sets it for its child."""
     metadata = {"help": help, "parse": parse, "choices": choices}
     return dataclasses.field(default=default, metadata=metadata)
+
+
+class Heading(str):
+    """In a class of settings, it begins a group of flags in the help."""
 
 
 def number(kind: type[int] | type[float], low: float, high: float = math.inf) -> Parser:
@@ -102,20 +105,17 @@ timeout = number(float, 0.05)
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Address:
-    heading: ClassVar[str] = "address and keys"
+class ProcessSettings:
+    """What gateways and workers have in common."""
 
+    _address = Heading("address and keys")
     host: str = setting("127.0.0.1", "address to listen on")
     worker_key: str | None = setting(None, "key that gateways and workers show to workers", key)
     insecure: bool = setting(
         False, "serve beyond loopback without a key, to anyone who can connect", switch
     )
 
-
-@dataclass(frozen=True, kw_only=True)
-class _Fleet:
-    heading: ClassVar[str] = "the fleet"
-
+    _fleet = Heading("the fleet")
     redis: str | None = setting(
         None, "Redis URL: redis://, valkey://, either with TLS or +sentinel, or unix://", str.strip
     )
@@ -129,11 +129,7 @@ class _Fleet:
         300.0, "seconds that requests get to finish after SIGTERM", seconds
     )
 
-
-@dataclass(frozen=True, kw_only=True)
-class _Logs:
-    heading: ClassVar[str] = "logs and traces"
-
+    _logs = Heading("logs and traces")
     log_level: str = setting(
         "info", "least level to log", choices=("debug", "info", "warning", "error")
     )
@@ -141,11 +137,7 @@ class _Logs:
         "auto", "auto is text on a terminal, else JSON", choices=("auto", "json", "text")
     )
 
-
-@dataclass(frozen=True, kw_only=True)
-class ProcessSettings(_Logs, _Fleet, _Address):
-    """What gateways and workers have in common."""
-
+    # A supervisor sets these.
     listen_fd: int | None = setting(None, None, count)
     fresh_redis: bool = setting(False, None, switch)
 
@@ -161,7 +153,7 @@ def _flag(name: str) -> str:
 def add_flags(parser: argparse.ArgumentParser, *classes: Any) -> None:
     """Give `parser` a flag for each setting. Where classes share a name, the first one's holds.
 
-    The help lists a flag under the `heading` of the class that declares it, if that has one.
+    The help lists a flag under the last `Heading` before it in the class that declares it.
     """
     groups: dict[str | None, argparse._ActionsContainer] = {None: parser}
     added = set()
@@ -177,8 +169,9 @@ def add_flags(parser: argparse.ArgumentParser, *classes: Any) -> None:
 
 
 def _heading_of(name: str, cls: type) -> str | None:
-    declaring = next(base for base in cls.__mro__ if name in inspect.get_annotations(base))
-    return vars(declaring).get("heading")
+    declared = next(vars(base) for base in cls.__mro__ if name in vars(base))
+    earlier = list(declared.values())[: list(declared).index(name)]
+    return next((each for each in reversed(earlier) if isinstance(each, Heading)), None)
 
 
 def _add_flag(parser: argparse._ActionsContainer, field: dataclasses.Field[Any]) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
@@ -10,6 +11,12 @@ from typing import TypeVar
 T = TypeVar("T")
 
 _LIBC = ctypes.CDLL(None)
+# Options of glibc's mallopt.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_IDLE_SECONDS = 2
+# Of one core. A busier process would soon have to ask for the same pages again.
+_IDLE_SHARE = 0.25
 
 
 def in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
@@ -39,3 +46,19 @@ def return_freed_memory() -> None:
     """glibc keeps what threads have freed, which after an update is a whole copy of the weights."""
     if hasattr(_LIBC, "malloc_trim"):
         _LIBC.malloc_trim(0)
+
+
+def keep_thread_heaps_small() -> None:
+    """After a large body, glibc would keep 64 MiB atop a thread's heap, where no trim reaches."""
+    if hasattr(_LIBC, "mallopt"):
+        _LIBC.mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+        _LIBC.mallopt(_M_TRIM_THRESHOLD, 8 << 20)
+
+
+async def return_memory_when_idle() -> None:
+    """Otherwise one large request would set a server's size for good."""
+    while True:
+        used_before = time.process_time()
+        await asyncio.sleep(_IDLE_SECONDS)
+        if time.process_time() - used_before < _IDLE_SHARE * _IDLE_SECONDS:
+            await in_thread(return_freed_memory)

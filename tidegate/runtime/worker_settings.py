@@ -4,9 +4,9 @@
 """
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 from tidegate.runtime.settings import (
+    Heading,
     ProcessSettings,
     count,
     names,
@@ -20,19 +20,14 @@ from tidegate.runtime.settings import (
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Address:
-    heading: ClassVar[str] = "address and keys"
-
+class WorkerSettings(ProcessSettings):
+    _address = Heading("address and keys")
     port: int = setting(0, "port to listen on; 0 takes a free one", number(int, 0, 65535))
     advertise: str | None = setting(
         None, "URL, or just the host, at which gateways reach this worker"
     )
 
-
-@dataclass(frozen=True, kw_only=True)
-class _Fleet:
-    heading: ClassVar[str] = "the fleet"
-
+    _fleet = Heading("the fleet")
     role: str = setting(
         "both",
         "a prefill worker only computes prompts, for the others",
@@ -42,11 +37,7 @@ class _Fleet:
         60.0, "seconds that a prefill worker keeps blocks which nobody pulls", timeout
     )
 
-
-@dataclass(frozen=True, kw_only=True)
-class _Model:
-    heading: ClassVar[str] = "the model"
-
+    _model = Heading("the model")
     served_model_name: str | None = setting(
         None,
         "the model's name in the API; of a JSON list, a worker takes the first (default: MODEL)",
@@ -57,11 +48,7 @@ class _Model:
         None, "context length in tokens (default: the model's)", number(int, 2)
     )
 
-
-@dataclass(frozen=True, kw_only=True)
-class _Training:
-    heading: ClassVar[str] = "training and updates"
-
+    _training = Heading("training and updates")
     logprobs_mode: str = setting(
         "raw_logprobs",
         "whether logprobs precede or follow penalties, temperature and top-k/p",
@@ -76,11 +63,7 @@ class _Training:
         None, "folder outside which no update is read; rules out hub ids"
     )
 
-
-@dataclass(frozen=True, kw_only=True)
-class _Engine:
-    heading: ClassVar[str] = "the engine"
-
+    _engine = Heading("the engine")
     engine: str = setting(
         "torch",
         "simulated does no model arithmetic; vllm drives the server at --upstream",
@@ -124,11 +107,7 @@ class _Engine:
         20.0, "milliseconds that a step of the simulated engine takes", seconds
     )
 
-
-@dataclass(frozen=True, kw_only=True)
-class _Capacity:
-    heading: ClassVar[str] = "memory and batches"
-
+    _capacity = Heading("memory and batches")
     max_num_seqs: int = setting(256, "choices that run at once", count)
     max_num_batched_tokens: int | None = setting(
         None, "tokens per step (default: by device)", count
@@ -140,8 +119,3 @@ class _Capacity:
     gpu_memory_utilization: float = setting(
         0.9, "share of the GPU's memory to fill", number(float, 0.01, 1)
     )
-
-
-@dataclass(frozen=True, kw_only=True)
-class WorkerSettings(_Capacity, _Engine, _Training, _Model, _Fleet, _Address, ProcessSettings):
-    """Each base class is one group of flags in the help."""
