@@ -17,8 +17,8 @@ from tidegate.runtime.logs import log_often
 
 log = logging.getLogger("tidegate.request")
 
-# A route sets this in its scope once it has logged the call itself.
-LOGGED = "tidegate.logged"
+# Set in the scope of a call that has its log line already.
+_LOGGED = "tidegate.logged"
 _LONGEST_CAUSE = 500
 
 
@@ -30,7 +30,6 @@ def account(
     failure: dict[str, str | None],
 ) -> None:
     """For an inference request."""
-    ended_at = time.monotonic()
     path = scope["path"]
     caller = scope["state"]["access"].caller.name
     timeline = request.timeline
@@ -39,9 +38,13 @@ def account(
     prompt_tokens = output.valid.prompt_tokens if choices else 0
     completion_tokens = sum(len(choice.tokens) for choice in choices)
     causes = [move.cause for move in timeline.moves]
-    gateway.metrics.request_ended(path, status, causes)
+    metrics = gateway.metrics
+    metrics.requests_with(path, status).inc()
+    for cause in causes:
+        (metrics.requeues if cause == "requeued" else metrics.failovers.labels(cause)).inc()
     if timeline.prefills or completion_tokens:
-        gateway.metrics.count_tokens(caller, prompt_tokens, completion_tokens)
+        metrics.tokens_with(caller, "prompt").inc(prompt_tokens)
+        metrics.tokens_with(caller, "output").inc(completion_tokens)
 
     fields = {
         "request_id": request.ids[0],
@@ -60,12 +63,12 @@ def account(
         "workers": list(dict.fromkeys(timeline.workers)),
         "moves": len(causes) - causes.count("requeued"),
         "requeues": causes.count("requeued"),
-        **timeline.seconds(ended_at),
+        **timeline.seconds(ended_at=time.monotonic()),
     }
     log_often(log, "request", fields)
     if gateway.tracing:
-        code = failure.get("code")
-        gateway.tracing.request_ended(request, scope, caller, status, code)
+        gateway.tracing.request_ended(request, scope, caller, status, failure.get("code"))
+    scope[_LOGGED] = True
 
 
 def answer_error(metrics: GatewayMetrics, error: ApiError, scope: Scope) -> Response:
@@ -73,8 +76,9 @@ def answer_error(metrics: GatewayMetrics, error: ApiError, scope: Scope) -> Resp
     path = scope["path"]
     request_id = scope["state"]["request_id"]
     # Codes are never a caller's text, so there are few of them.
-    metrics.refused(error.status, error.code or HTTPStatus(error.status).name.lower())
-    if not scope.get(LOGGED):
+    cause = error.code or HTTPStatus(error.status).name.lower()
+    metrics.refusals.labels(error.status, cause).inc()
+    if not scope.get(_LOGGED):
         fields = {
             "request_id": request_id,
             "route": path[:LONGEST_QUOTED_PATH],

@@ -110,7 +110,8 @@ class Fleet:
             fields["outcome"] = outcome.result
             fields["cause"] = outcome.message or None
             # Epochs are times in milliseconds, and an update's id is the epoch of its start.
-            self._metrics.update_ended(outcome.result, (intent.epoch - outcome.update) / 1000)
+            seconds = (intent.epoch - outcome.update) / 1000
+            self._metrics.updates.labels(outcome.result).observe(seconds)
         log.info("intent", extra={"fields": fields})
 
     async def _abort_own(self, ids: list[str]) -> int:

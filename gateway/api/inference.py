@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from starlette.types import Message, Receive, Scope, Send
 
-from gateway.api.accounting import LOGGED, account, log_fields
+from gateway.api.accounting import account, log_fields
 from gateway.api.dialect import Dialect, Reply, ReplyContext
 from gateway.api.dialects import DIALECTS
 from gateway.api.endpoint import Endpoint
@@ -83,7 +83,6 @@ class _Inference:
                 gateway.requests.discard(request)
             failure = refusal or (log_fields(output.error) if output.error else {})
             account(gateway, request, scope, status, failure)
-            scope[LOGGED] = True
         # A slow reader's time is not counted as the request's, but a drain must wait for it.
         if long_reply:
             try:
@@ -137,7 +136,7 @@ class _Inference:
         if parsed.request.prompt_scores < INLINE_SCORES:
             stream = EventStream(reply, scope, clock)
         else:
-            stream = ThreadedEventStream(reply, scope, clock, request.output.fail_unexpectedly)
+            stream = ThreadedEventStream(reply, scope, clock, request.output)
         request.begin(valid, model, workers, show=stream.show)
         await _send_stream(request, reply, stream, scope, send)
         return None

@@ -63,7 +63,7 @@ class ParsingChild:
             process.kill()
             self._process = None
             if isinstance(error, ApiError) and process.returncode == -signal.SIGPROF:
-                raise too_slow(self._settings.parse_timeout) from None
+                raise _too_slow(self._settings.parse_timeout) from None
             raise
         if isinstance(result, Exception):
             raise result
@@ -90,7 +90,7 @@ class ParsingChild:
         _exchange(self._process, (files, self._settings, job))
 
 
-def too_slow(seconds: float) -> ApiError:
+def _too_slow(seconds: float) -> ApiError:
     message = (
         f"parsing, rendering and tokenising this body took longer than the limit of {seconds:g} s "
         "(--parse-timeout); send fewer messages, tools or prompts"

@@ -2,20 +2,24 @@
 
 import asyncio
 import time
+from collections.abc import Iterator, Mapping
+from typing import get_args
 
 from prometheus_client import CONTENT_TYPE_LATEST
+from prometheus_client.core import GaugeMetricFamily
 from starlette.requests import Request
 from starlette.responses import Response
 
 from gateway.api.endpoint import Endpoint, query_parameter
 from gateway.api.fleet import Fleet
 from gateway.api.state import Gateway
-from gateway.api.worker_metrics import WorkerTotals, merge_pages
-from gateway.metrics import FleetGauges
+from gateway.api.worker_metrics import WorkerTotals, merge_pages, page_of
+from readiness.rules import Reason
 from tidegate.runtime.errors import ApiError, json_response
 
 _WORKER_SECONDS = 1.5  # how long a worker gets to answer
 _TOTALS_SECONDS = 1  # how long a page of totals is served again
+_WORKER_STATES = ("serving", "stale", "draining")
 
 
 def probe_routes(gateway: Gateway, fleet: Fleet) -> list[Endpoint]:
@@ -72,20 +76,8 @@ class _MetricsPages:
         self._totalling = asyncio.Lock()
 
     async def gateway(self) -> bytes:
-        gateway = self._gateway
-        fleet = self._fleet
-        reason = await gateway.why_unready(fleet)
-        members = fleet.workers.members()
-        gauges = FleetGauges(
-            reason=reason,
-            paused=bool(fleet.view.intent.pause),
-            redis_up=fleet.view.redis_up,
-            keys_file_error=gateway.keys.file_error is not None,
-            version=fleet.view.intent.weights.version,
-            workers=[member.state for member in members],
-            unreachable_workers=sum(member.unreachable for member in members),
-        )
-        return gateway.metrics.page(gauges)
+        reason = await self._gateway.why_unready(self._fleet)
+        return page_of(_gauges(self._gateway, self._fleet, reason)) + self._gateway.metrics.page()
 
     async def fleet(self) -> bytes:
         return await self.gateway() + merge_pages((await self._ask_workers()).values())
@@ -112,3 +104,34 @@ class _MetricsPages:
         still_linked = self._fleet.workers.links
         self._last_pages = {id: page for id, page in self._last_pages.items() if id in still_linked}
         return {id: page for id, page in self._last_pages.items() if id in links}
+
+
+def _gauges(gateway: Gateway, fleet: Fleet, reason: Reason | None) -> Iterator[GaugeMetricFamily]:
+    """The fleet as this gateway sees it."""
+    view = fleet.view
+    members = fleet.workers.members()
+    gauge = GaugeMetricFamily
+    yield gauge("tidegate_ready", "Whether /ready is 200.", reason is None)
+    yield gauge("tidegate_paused", "Whether a pause is recorded.", bool(view.intent.pause))
+    yield gauge("tidegate_redis_up", "Whether this gateway reaches Redis.", view.redis_up)
+    yield gauge(
+        "tidegate_keys_file_error",
+        "Whether the keys file can't be used, so that its last good keys are still in force.",
+        gateway.keys.file_error is not None,
+    )
+    unlinked = sum(member.unreachable for member in members)
+    yield gauge("tidegate_unreachable_workers", "Members that no gateway has a link to.", unlinked)
+    reasons = {each: each == reason for each in get_args(Reason)}
+    yield _by("reason", reasons, "tidegate_unready", "Why /ready is 503.")
+    label = {view.intent.weights.version: 1}
+    yield _by("version", label, "tidegate_weight_version_info", "The label of the fleet's weights.")
+    states: list[str] = [member.state for member in members]
+    counts = {state: states.count(state) for state in _WORKER_STATES}
+    yield _by("state", counts, "tidegate_workers", "Members of the fleet.")
+
+
+def _by(label: str, values: Mapping[str, float], name: str, help: str) -> GaugeMetricFamily:
+    family = GaugeMetricFamily(name, help, labels=[label])
+    for label_value, value in values.items():
+        family.add_metric([label_value], value)
+    return family

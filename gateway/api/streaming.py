@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from starlette.types import Scope, Send
 
 from gateway.api.dialect import Reply
+from gateway.dispatch.output import RequestOutput
 from gateway.text.choice import Choice
 from gateway.text.events import Delta
 from tidegate.runtime.connection import connection_of
@@ -84,11 +85,10 @@ class ThreadedEventStream(EventStream):
     """For a reply that scores a long prompt. Rendering that would hold up the link for seconds."""
 
     def __init__(
-        self, reply: Reply, scope: Scope, clock: "StreamClock", on_error: Callable[[], None]
+        self, reply: Reply, scope: Scope, clock: "StreamClock", output: RequestOutput
     ) -> None:
-        """`on_error` is called while an exception from rendering is being handled."""
         super().__init__(reply, scope, clock)
-        self._on_error = on_error
+        self._output = output
         self._backlog: deque[Delta] = deque()
         self._newest: dict[int, Delta] = {}  # in the backlog, by choice
         self._rendering: asyncio.Task[None] | None = None
@@ -121,12 +121,8 @@ class ThreadedEventStream(EventStream):
             delta = self._backlog.popleft()
             if self._newest[delta.index] is delta:
                 del self._newest[delta.index]
-            try:
-                data = await asyncio.to_thread(self._reply.events_of, delta)
-            except asyncio.CancelledError:
-                raise
-            except BaseException:  # a panic in the tokenizer's Rust is no `Exception`
-                self._on_error()
+            data = await self._output.render_on_thread(self._reply.events_of, delta)
+            if data is None:
                 return
             await self._connection.drained()
             self._send(data)

@@ -1,6 +1,5 @@
 """An unstreamed response. A large one is rendered on a thread, as fast as its client reads."""
 
-import asyncio
 from collections.abc import Awaitable, Iterator
 
 from starlette.types import Scope, Send
@@ -29,7 +28,7 @@ async def send_whole(
         body = reply.whole(output.choices)
     else:
         pieces = reply.whole_in_pieces(output.choices)
-        body = await _render_batch(output, pieces)
+        body = await output.render_on_thread(_next_batch, pieces) or b""
         if output.error:
             raise output.error
         if len(body) >= _BATCH_BYTES:
@@ -61,25 +60,15 @@ async def _send_in_batches(
     while batch and not connection.closed:
         # This waits while the client lags.
         await send({"type": "http.response.body", "body": batch, "more_body": True})
-        batch = await _render_batch(output, pieces)
+        batch = await output.render_on_thread(_next_batch, pieces) or b""
     if output.error:
         connection.drop()  # the status has gone out, so only a broken body can tell the client
     else:
         await send({"type": "http.response.body"})
 
 
-async def _render_batch(output: RequestOutput, pieces: Iterator[bytes]) -> bytes:
-    """Empty at the end of the body, or if rendering has failed the request."""
-    try:
-        return await asyncio.to_thread(_gather, pieces)
-    except asyncio.CancelledError:
-        raise
-    except BaseException:  # a panic in the tokenizer's Rust is no `Exception`
-        output.fail_unexpectedly()
-        return b""
-
-
-def _gather(pieces: Iterator[bytes]) -> bytes:
+def _next_batch(pieces: Iterator[bytes]) -> bytes:
+    """Empty at the end of the body."""
     batch = bytearray()
     for piece in pieces:
         batch += piece

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from types import SimpleNamespace
 
 from prometheus_client import generate_latest
 from prometheus_client.core import Metric
@@ -16,6 +16,10 @@ _COUNTING_TYPES = ("counter", "histogram")
 _ABSENT_WORKERS_KEPT = 256
 
 _Series = tuple[str, frozenset[tuple[str, str]]]
+
+
+def page_of(families: Iterable[Metric]) -> bytes:
+    return generate_latest(SimpleNamespace(collect=lambda: families))
 
 
 def merge_pages(pages: Iterable[bytes]) -> bytes:
@@ -60,7 +64,7 @@ class WorkerTotals:
         for family in self._counted.values():
             family.samples = _summed(family.samples)
         _total_gauges(gauges)
-        return generate_latest(_Page([*gauges.values(), *self._counted.values()]))
+        return page_of([*gauges.values(), *self._counted.values()])
 
     def _count(self, worker: str, families: list[Metric]) -> None:
         """Add what the worker has counted since it was last seen."""
@@ -90,14 +94,6 @@ def _total_gauges(families: dict[str, Metric]) -> None:
             family.samples = _summed(_weighted_by_pool(family.samples, pools))
         else:
             family.samples = _summed(family.samples)
-
-
-@dataclass(frozen=True, slots=True)
-class _Page:
-    families: Iterable[Metric]
-
-    def collect(self) -> Iterable[Metric]:
-        return self.families
 
 
 def _summed(samples: Iterable[Sample]) -> list[Sample]:

@@ -4,10 +4,11 @@ Links give their tokens straight to it, whichever worker has the choice. It know
 choices are, and only tells their assignments of the few moments that matter to those.
 """
 
+import asyncio
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from gateway.text.choice import Choice
 from gateway.text.codec import ServedModel
@@ -20,6 +21,7 @@ from tidegate.runtime.errors import ApiError
 
 log = logging.getLogger("tidegate.request")
 
+T = TypeVar("T")
 Show = Callable[[Iterable[Choice]], None]
 
 
@@ -239,6 +241,16 @@ class RequestOutput:
         """Only while an exception is being handled."""
         log.exception("a request failed", extra={"fields": {"request_id": self._request_id}})
         self.fail(ApiError(500, "internal error; the server's log has the cause"))
+
+    async def render_on_thread(self, render: Callable[[T], bytes], what: T) -> bytes | None:
+        """None if that has failed the request."""
+        try:
+            return await asyncio.to_thread(render, what)
+        except asyncio.CancelledError:
+            raise
+        except BaseException:  # a panic in the tokenizer's Rust is no `Exception`
+            self.fail_unexpectedly()
+            return None
 
     def _may_be_partial_at_pause(self, choice: Choice) -> bool:
         return not self._pause_as_error and self._may_be_partial(choice)

@@ -30,10 +30,8 @@ def check_tracing(settings: GatewaySettings) -> None:
 def _is_wanted(settings: GatewaySettings) -> bool:
     if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
         return False
-    return bool(settings.otlp_traces_endpoint) or _variables_ask_for_it()
-
-
-def _variables_ask_for_it() -> bool:
+    if settings.otlp_traces_endpoint:
+        return True
     if exporters := os.environ.get("OTEL_TRACES_EXPORTER"):
         return "otlp" in exporters.lower()
     return any(map(os.environ.get, _ENDPOINT_VARIABLES))

@@ -184,7 +184,10 @@ def decode(line: bytes, known: Intent) -> list[Message | Malformed]:
         case ["room", int(choices)]:
             return [Room(choices)]
         case ["warm", hashes]:
-            return [_decode_prefixes(hashes)]
+            try:
+                return [PrefixesSeen(_HASHES.validate_python(hashes))]
+            except ValidationError as error:
+                return [Malformed([], describe(error))]
         case [str(kind), *_] if kind not in _ESSENTIAL_KINDS:
             return [Malformed([], f"there is no message {kind[:40]!r}")]
     raise ValueError("a message is malformed, and names no request")
@@ -217,10 +220,3 @@ def _decode_ending(key: int, array: list[Any]) -> Message | Malformed:
         return Malformed([key], f"{array[0]!r} has the wrong number of fields")
     except ValidationError as error:
         return Malformed([key], describe(error))
-
-
-def _decode_prefixes(hashes: Any) -> Message | Malformed:
-    try:
-        return PrefixesSeen(_HASHES.validate_python(hashes))
-    except ValidationError as error:
-        return Malformed([], describe(error))

@@ -88,7 +88,7 @@ class Guard:
         declared_path = scope["state"]["route"] = route.path if route else ""
         reply_started = False
         reply_ended = False
-        body = None
+        body_unread = True
 
         async def send_with_headers(message: Message) -> None:
             nonlocal reply_started, reply_ended
@@ -108,17 +108,16 @@ class Guard:
                 raise _no_websockets()
             if self.answer_preflight and _is_preflight(scope, headers):
                 response = self.answer_preflight(declared_path, headers)
-                await self._send_early(
-                    response, scope, receive, send_with_headers, body_unread=True
-                )
+                await self._send_early(response, scope, receive, send_with_headers, body_unread)
                 return
             scope["state"]["access"] = self.check_access(declared_path, headers)
             if not route:
                 raise HTTPException(404)
             if not self.reads_own_body(declared_path):
-                body = scope["state"]["body"] = await self._read_body(connection, headers, receive)
-                if body is None:
+                scope["state"]["body"] = await self._read_body(connection, headers, receive)
+                if scope["state"]["body"] is None:
                     return
+                body_unread = False
             if scope["method"] == "POST":
                 self._posting.add(connection)
             try:
@@ -134,9 +133,7 @@ class Guard:
             api_error.__traceback__ = None  # it holds this frame, which holds it
             if not reply_started:
                 response = self.answer_error(api_error, scope)
-                await self._send_early(
-                    response, scope, receive, send_with_headers, body_unread=body is None
-                )
+                await self._send_early(response, scope, receive, send_with_headers, body_unread)
         finally:
             # Hypercorn would send a 500 to a client that has only closed its sending half, and a
             # clean end of half a reply would pass for success. A cut connection misleads neither.
@@ -171,7 +168,7 @@ class Guard:
             self.limits.check_size(received)
 
     async def _send_early(
-        self, response: Response, scope: Scope, receive: Receive, send: Send, *, body_unread: bool
+        self, response: Response, scope: Scope, receive: Receive, send: Send, body_unread: bool
     ) -> None:
         timed_out = response.status_code == 408
         if timed_out:
