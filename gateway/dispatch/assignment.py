@@ -221,8 +221,6 @@ class Assignment:
         state, action = transition
         self._become(state)
         match action:
-            case None:
-                pass
             case placement.StartDecode(decoders, awaits_handoff):
                 self._start_decode(decoders, "take" if awaits_handoff else None)
             case Do.START_PREFILL:

@@ -32,7 +32,6 @@ class Outbox:
     def __init__(self, intent_to_send: Callable[[], Intent | None]) -> None:
         self.call_wanted = asyncio.Event()
         self._unacknowledged: deque[_SentCall] = deque()
-        self._last_acknowledged = 0
         self._intent_to_send = intent_to_send
         self._unsent: list[Command] = []
         self._last_number = 0
@@ -48,9 +47,7 @@ class Outbox:
     def acknowledge(self, number: int) -> None:
         """The worker has carried out every call up to this one."""
         while self._unacknowledged and self._unacknowledged[0].number <= number:
-            call = self._unacknowledged.popleft()
-            self._last_acknowledged = call.number
-            self._delivered += call.commands
+            self._delivered += self._unacknowledged.popleft().commands
         self._delivery.notify()
 
     async def delivered(self) -> None:
@@ -89,9 +86,10 @@ class Outbox:
         acknowledged_at_last_break = None
         while True:
             cause = await self._upload_once(route)
-            if self._last_acknowledged == acknowledged_at_last_break:
+            acknowledged = self._last_number - len(self._unacknowledged)
+            if acknowledged == acknowledged_at_last_break:
                 return cause
-            acknowledged_at_last_break = self._last_acknowledged
+            acknowledged_at_last_break = acknowledged
 
     async def _upload_once(self, route: WorkerRoute) -> str:
         """Returns why it ended."""

@@ -195,7 +195,7 @@ def _encode_submit(submit: Submit) -> dict[str, object]:
 
 _SUBMIT = TypeAdapter(Submit)
 _KEYS = TypeAdapter(list[int])
-_SOURCE = TypeAdapter(tuple[list[int], str | None, int])
+_HANDOFF = TypeAdapter(tuple[list[int], str | None, int])
 
 
 def decode_call(body: bytes) -> Call:
@@ -226,7 +226,7 @@ def _decode(command: Any, set_aside: list[list[UnreadPrompt]]) -> Command:
         case ["stop", keys]:
             return End(_KEYS.validate_python(keys), "stop")
         case ["source", fields]:
-            return HandOff(*_SOURCE.validate_python(fields))
+            return HandOff(*_HANDOFF.validate_python(fields))
         case ["give_back", int(choices)]:
             return GiveBack(choices)
     raise ValueError("there is no such command")

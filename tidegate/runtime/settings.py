@@ -195,22 +195,22 @@ def read_settings(cls: type[T], parser: argparse.ArgumentParser, flags: argparse
     """A flag wins over its variable, and an empty variable counts as unset."""
     values = {}
     for field in dataclasses.fields(cls):  # type: ignore[arg-type]
-        source = _flag(field.name)
+        given_as = _flag(field.name)
         text = vars(flags).get(field.name)
         if isinstance(text, list):  # the flag may repeat
             text = text[0] if len(text) == 1 else json.dumps(text)
         if text is None:
-            source = variable(field.name)
-            text = os.environ.get(source)
+            given_as = variable(field.name)
+            text = os.environ.get(given_as)
             if not text:
                 continue
         choices = field.metadata["choices"]
         if choices and text not in choices:
-            parser.error(f"{source}: expected one of {', '.join(choices)}, not {text!r}")
+            parser.error(f"{given_as}: expected one of {', '.join(choices)}, not {text!r}")
         try:
             values[field.name] = field.metadata["parse"](text)
         except ValueError as error:
-            parser.error(f"{source}: {error}")
+            parser.error(f"{given_as}: {error}")
     return cls(**values)
 
 

@@ -25,7 +25,7 @@ class LineWriter:
     def __init__(self) -> None:
         # Called for each line that is dropped.
         self.on_drop: Callable[[], object] = lambda: None
-        # Called with the number of dropped lines, once there is room for lines again.
+        # Called with the number of dropped lines, once the reader takes lines again.
         self.on_recovery: Callable[[int], object] = lambda lines: None
         self._write_at_once = _choose_write()
         self._backlog: deque[bytes] = deque()
