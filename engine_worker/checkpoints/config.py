@@ -1,5 +1,6 @@
 """A checkpoint's config.json as transformers reads it, and what native model code needs of that."""
 
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,20 +23,6 @@ EMBEDDING = "model.embed_tokens.weight"
 LM_HEAD = "lm_head.weight"
 FINAL_NORM = "model.norm.weight"
 TRAINED_LENGTH = "original_max_position_embeddings"
-# They say how a model was saved or trained, or how it generates, and decide no arithmetic.
-INCIDENTAL_KEYS = {
-    "attention_dropout",
-    "bos_token_id",
-    "dtype",
-    "eos_token_id",
-    "gradient_checkpointing",
-    "initializer_range",
-    "num_labels",
-    "pad_token_id",
-    "router_aux_loss_coef",
-    "torch_dtype",
-    "use_cache",
-}
 # The first three could name code to download, and the others change what a forward pass returns.
 _WITHHELD_KEYS = {
     "auto_map",
@@ -54,6 +41,18 @@ _REQUIRED_KEYS = (
     "intermediate_size",
     "num_hidden_layers",
 )
+# The other keys that decide what native code computes, beside those of RoPE and the windows.
+_OPTIONAL_TYPES = {
+    "num_key_value_heads": int,
+    "head_dim": int,
+    "max_position_embeddings": int,
+    "rms_norm_eps": float,
+    "attention_bias": bool,
+    "mlp_bias": bool,
+    "tie_word_embeddings": bool,
+}
+_ROPE_KEYS = ("rope_scaling", "rope_parameters", "rope_theta", TRAINED_LENGTH)
+_WINDOW_KEYS = ("use_sliding_window", "max_window_layers", "layer_types")
 # The types of RoPE that native code computes, and the numbers that each needs.
 _ROPE_NUMBERS = {
     "default": (),
@@ -145,7 +144,7 @@ def parse_config(raw: dict[str, Any]) -> ModelConfig:
     """As `read_config`."""
     try:
         _check_native(raw)
-        return _native_config(transformers_config(_native_keys(raw)))
+        return _native_config(_native_keys(raw))
     except (ValueError, TypeError, AttributeError, LookupError, ZeroDivisionError) as error:
         raise ConfigError(f"can't read config.json: {error}") from error
 
@@ -226,6 +225,8 @@ def _check_native(raw: dict[str, Any]) -> None:
         )
     if raw.get("quantization_config"):
         raise NotNativeError("quantised checkpoints are not supported")
+    if raw.get("per_layer_config"):
+        raise NotNativeError("per_layer_config is not supported")
     if raw.get("hidden_act", "silu") not in ("silu", "swish"):
         raise NotNativeError(f"the activation {raw['hidden_act']!r} is not supported")
 
@@ -243,23 +244,32 @@ def _check_native(raw: dict[str, Any]) -> None:
 
 
 def _native_keys(raw: dict[str, Any]) -> dict[str, Any]:
-    """transformers refuses nulls and odd values even where they decide nothing."""
-    stated = {
-        name: value
-        for name, value in raw.items()
-        if name not in INCIDENTAL_KEYS and (value is not None or name == "sliding_window")
-    }
+    """transformers refuses nulls, 4096.0 for 4096, and odd values that decide nothing."""
+    types = dict.fromkeys(_REQUIRED_KEYS, int) | _OPTIONAL_TYPES
+    names = [*types, *_ROPE_KEYS, *_WINDOW_KEYS]
+    stated = {name: raw[name] for name in names if raw.get(name) is not None}
+    for name in types.keys() & stated.keys():
+        with contextlib.suppress(ValueError, TypeError):  # transformers' error names the key
+            stated[name] = types[name](stated[name])
+    if "sliding_window" in raw:  # whose default is not null
+        stated["sliding_window"] = raw["sliding_window"]
     stated["model_type"] = family_of(raw)
     is_windowed_qwen = stated["model_type"].startswith("qwen") and raw.get("use_sliding_window")
     if not (is_windowed_qwen or stated["model_type"] == "ministral"):
         stated.pop("layer_types", None)
-    stated.setdefault("num_key_value_heads", raw["num_attention_heads"])
+    if not stated.get("num_key_value_heads"):
+        stated["num_key_value_heads"] = stated["num_attention_heads"]
     if stated_rope(raw)["rope_type"] == "yarn":
         stated["rope_scaling"] = {"factor": None} | stated_rope(raw)  # the lengths then give it
     return stated
 
 
-def _native_config(config: "PreTrainedConfig") -> ModelConfig:
+def _native_config(stated: dict[str, Any]) -> ModelConfig:
+    width = stated["hidden_size"]
+    if stated.get("head_dim") and isinstance(width, int):
+        # transformers wants a Llama's heads to divide its width, even if `head_dim` is stated.
+        stated = stated | {"hidden_size": stated["num_attention_heads"]}
+    config = transformers_config(stated)
     family = config.model_type
     config.standardize_rope_params()  # only now does it see a trained length beside the section
     rope = dict(config.rope_parameters)
@@ -272,12 +282,12 @@ def _native_config(config: "PreTrainedConfig") -> ModelConfig:
     attention_bias = family in ("llama", "qwen3") and config.attention_bias
     return ModelConfig(
         vocab_size=config.vocab_size,
-        hidden_size=config.hidden_size,
+        hidden_size=width,
         intermediate_size=config.intermediate_size,
         num_hidden_layers=config.num_hidden_layers,
         num_attention_heads=heads,
         num_key_value_heads=config.num_key_value_heads,
-        head_dim=int(getattr(config, "head_dim", None) or config.hidden_size // heads),
+        head_dim=int(getattr(config, "head_dim", None) or width // heads),
         rms_norm_eps=config.rms_norm_eps,
         max_position_embeddings=config.max_position_embeddings,
         rope_theta=rope_theta,

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from engine_worker.checkpoints.config import (
-    INCIDENTAL_KEYS,
     TRAINED_LENGTH,
     ConfigError,
     ModelConfig,
@@ -56,6 +55,20 @@ _OPTIONAL_KEYS = {
     # transformers drops it as a sampling default, but to a custom mixture it may count experts.
     "top_k",
 }
+# They say how a model was saved or trained, or how it generates, and decide no arithmetic.
+_INCIDENTAL_KEYS = {
+    "attention_dropout",
+    "bos_token_id",
+    "dtype",
+    "eos_token_id",
+    "gradient_checkpointing",
+    "initializer_range",
+    "num_labels",
+    "pad_token_id",
+    "router_aux_loss_coef",
+    "torch_dtype",
+    "use_cache",
+}
 # Values that mean the same as none.
 _NEUTRAL_ROPE = {
     "rope_type": "default",
@@ -73,11 +86,13 @@ class Difference(NamedTuple):
 
 
 def config_differences(
-    update: dict[str, Any], model: ModelConfig | dict[str, Any]
+    update: dict[str, Any], model: ModelConfig | dict[str, Any], *, on_vllm: bool
 ) -> list[Difference]:
     """Each dict is a config.json. Raises ConfigError."""
     try:
         theirs, ours = _comparable(update, model)
+        if on_vllm and isinstance(model, dict):
+            theirs, ours = _with_unread_keys(theirs, ours, update, model)
     except (ValueError, TypeError, AttributeError, LookupError) as error:
         raise ConfigError(f"config.json has a value of the wrong type: {error}") from error
     compared = (Difference(name, theirs.get(name), ours.get(name)) for name in ours | theirs)
@@ -101,6 +116,27 @@ def _comparable(
     return _flat(_computed_settings(transformers_config(update))), _flat(ours)
 
 
+def _with_unread_keys(
+    theirs: _Settings, ours: _Settings, update: dict[str, Any], model: dict[str, Any]
+) -> tuple[_Settings, _Settings]:
+    """vLLM computes with keys that transformers ignores, such as DeepSeek's `scoring_func`.
+
+    Nothing tells those from a trainer's notes, so one counts if both configs state it.
+    """
+    in_update = _flat(_stated_settings(update))
+    in_model = _flat(_stated_settings(model))
+    shared = [
+        name
+        for name in in_model
+        if None not in (in_update.get(name), in_model[name])
+        and not name.endswith(("_name", "_version"))
+    ]
+    return (
+        {name: in_update[name] for name in shared} | theirs,
+        {name: in_model[name] for name in shared} | ours,
+    )
+
+
 def _native_settings(config: ModelConfig) -> _Settings:
     settings = dataclasses.asdict(config) | {"rope_scaling": _plain_rope(config.rope_scaling)}
     # Only YaRN computes with the length of the context. Without it, a checkpoint that states
@@ -117,6 +153,8 @@ def _computed_settings(config: "PreTrainedConfig") -> _Settings:
     keys = _keys_read_by(config.__class__)
     settings = {name: saved.get(config.attribute_map.get(name, name)) for name in keys}
     settings["architecture"] = architecture_of(saved)
+    if settings.get("hidden_act") == "swish":
+        settings["hidden_act"] = "silu"
     settings["rope_parameters"] = _plain_rope(settings["rope_parameters"] or {})
     for name in config.sub_configs:
         if section := getattr(config, name, None):
@@ -161,7 +199,7 @@ def _incidental_keys() -> set[str]:
     transformers = import_transformers()
     of_any_model = {field.name for field in dataclasses.fields(transformers.PreTrainedConfig)}
     for_generation = set(transformers.GenerationConfig().to_dict())
-    return (INCIDENTAL_KEYS | of_any_model | for_generation) - {"top_k", "is_encoder_decoder"}
+    return (_INCIDENTAL_KEYS | of_any_model | for_generation) - {"top_k", "is_encoder_decoder"}
 
 
 def _plain_rope(rope: dict[str, Any]) -> _Settings:

@@ -27,6 +27,7 @@ class CheckpointSpec:
     config: ModelConfig | dict[str, Any]  # config.json itself, unless native code covers the model
     text: TextSettings
     naming: Naming = USUAL_NAMING
+    on_vllm: bool = False
 
     def check_text(self, folder: Path) -> None:
         """Raises WeightsError if the weights in `folder` expect other prompts or sampling."""
@@ -40,7 +41,8 @@ class CheckpointSpec:
     def check_config(self, folder: Path) -> None:
         """Raises WeightsError if the config in `folder` describes another model."""
         try:
-            differences = config_differences(read_raw_config(folder), self.config)
+            update = read_raw_config(folder)
+            differences = config_differences(update, self.config, on_vllm=self.on_vllm)
         except ConfigError as error:
             raise WeightsError(str(error)) from error
         for name, theirs, ours in differences:

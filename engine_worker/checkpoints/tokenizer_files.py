@@ -27,12 +27,7 @@ _CLASS_DEFAULTS = {
     "Qwen2Tokenizer": {"eos_token": "<|endoftext|>"},
 }
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-_TOKEN_LISTS = (
-    "added_tokens_decoder",
-    "additional_special_tokens",
-    "extra_special_tokens",
-    "model_specific_special_tokens",
-)
+_TOKEN_LISTS = ("added_tokens_decoder", "additional_special_tokens", "extra_special_tokens")
 # `added_tokens_decoder` took the place of these. The keys are transformers' names for them.
 _OLDER_FILES = {
     "special_tokens_map_file": "special_tokens_map.json",
@@ -71,18 +66,24 @@ def read_tokenizer_config(folder: Path) -> TokenizerConfig:
 
 def _read(folder: Path) -> TokenizerConfig:
     config = read_json(folder / "tokenizer_config.json", optional=True)
-    tokenizer = _without_vocabulary(folder, config)
+    older_files = {} if "added_tokens_decoder" in config else _OLDER_FILES
+    # Reading each first gives an error that names the file.
+    older = {key: read_json(folder / name, optional=True) for key, name in older_files.items()}
+    paths = {key: folder / name for key, name in older_files.items() if older[key]}
+    tokenizer = _without_vocabulary(folder, config, paths)
 
     tokenizer_class = (config.get("tokenizer_class") or "").removesuffix("Fast")
-    entries = dict(tokenizer._special_tokens_map)
+    # transformers forgets this section if the config has any other name of the model's own.
+    entries = tokenizer._special_tokens_map | (config.get("model_specific_special_tokens") or {})
     for name, default in _CLASS_DEFAULTS.get(tokenizer_class, {}).items():
         if name not in tokenizer.init_kwargs:
             entries[name] = default
     named = {name: _special_token(entry) for name, entry in entries.items() if entry is not None}
     special_tokens = {name: token.content for name, token in named.items()}
     unnamed = tokenizer._extra_special_tokens
-    if config.get("extra_special_tokens") and isinstance(config["extra_special_tokens"], dict):
-        unnamed = []  # transformers would add these too, but the stored digests lack them
+    extras = (config | older.get("special_tokens_map_file", {})).get("extra_special_tokens")
+    if extras and isinstance(extras, dict):
+        unnamed = []  # transformers would add `additional_special_tokens`, but digests lack them
     token_lists = TokenLists(
         listed=tuple(sorted(tokenizer.init_kwargs["added_tokens_decoder"].items())),
         overrides_file="added_tokens_decoder" in config,
@@ -95,25 +96,21 @@ def _read(folder: Path) -> TokenizerConfig:
     return TokenizerConfig(templates, special_tokens, token_lists, config.get("response_template"))
 
 
-def _without_vocabulary(folder: Path, config: dict[str, Any]) -> Any:
+def _without_vocabulary(folder: Path, config: dict[str, Any], paths: dict[str, Path]) -> Any:
     """A tokenizer of transformers' that knows only the added and special tokens.
 
     `from_pretrained` would parse all of tokenizer.json at each update, and holds the GIL meanwhile.
     """
-    stated = {name: config[name] for name in _TOKEN_LISTS if name in config}
+    # An empty list would hide the one in special_tokens_map.json.
+    stated = {name: config[name] for name in _TOKEN_LISTS if config.get(name)}
     for name, value in config.items():
         if name.endswith("_token"):
             stated[name] = _special_token(value) if isinstance(value, dict) else value
-    files = {}
-    if "added_tokens_decoder" not in config:
-        paths = {key: folder / name for key, name in _OLDER_FILES.items()}
-        # Reading each first gives an error that names the file.
-        files = {key: path for key, path in paths.items() if read_json(path, optional=True)}
 
     class WithoutVocabulary(import_transformers().PreTrainedTokenizerBase):  # type: ignore[misc]
         added_tokens_decoder = None  # the base class leaves it abstract
 
-    return WithoutVocabulary._from_pretrained(files, folder, stated)
+    return WithoutVocabulary._from_pretrained(paths, folder, stated)
 
 
 def _special_token(entry: str | dict[str, Any] | AddedToken) -> AddedToken:

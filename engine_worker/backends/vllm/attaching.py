@@ -127,7 +127,7 @@ def read_spec(folder: Path, boot: Files, text: TextSettings) -> CheckpointSpec:
     shapes = {name: stored.shape for name, stored in boot.tensors.items() if not is_derived(name)}
     if raw.get("tie_word_embeddings") and EMBEDDING in shapes:
         shapes.pop(LM_HEAD, None)
-    return CheckpointSpec(shapes, raw, text)
+    return CheckpointSpec(shapes, raw, text, on_vllm=True)
 
 
 def _stage_boot_files(boot: Files, spec: CheckpointSpec, checker: UpdateChecker) -> None:

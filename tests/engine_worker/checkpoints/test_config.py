@@ -58,6 +58,7 @@ def test_a_missing_length_is_transformers_default(tmp_path, family):
         (MINISTRAL | {"layer_types": ["full_attention"]}, r"layers` \(2\).*layer_types` \(1\)"),
         ({"hidden_size": "wide"}, "config.json.*hidden_size.*wide"),
         ({"vocab_size": None}, "config.json lacks 'vocab_size'"),
+        ({"per_layer_config": {"0": {"sliding_window": 3}}}, "per_layer_config"),
         ({"rope_scaling": 3}, "can't read config.json"),
     ],
 )
@@ -112,3 +113,16 @@ def test_the_context_ends_where_rope_does(tiny, tmp_path, scaling, positions, lo
     assert load(folder, max_model_len=longest, **settings).card.max_model_len == longest
     with pytest.raises(StartupError, match=f"beyond the model's {longest} positions"):
         load(folder, max_model_len=longest + 1, **settings)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"max_position_embeddings": 256.0},
+        {"tie_word_embeddings": 1},
+        {"hidden_size": 70, "num_attention_heads": 4, "head_dim": 16},
+    ],
+)
+def test_a_config_that_only_transformers_4_takes_is_read(tiny, tmp_path, changes):
+    config = read_config(with_config(tiny, tmp_path, pretraining_tp=1.0, **changes))
+    assert {name: getattr(config, name) for name in changes} == changes

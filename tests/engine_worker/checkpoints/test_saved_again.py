@@ -52,7 +52,7 @@ OLDER_CONFIGS = {
 
 
 def written(folder, config):
-    folder.mkdir()
+    folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config))
     return folder
 
@@ -65,7 +65,8 @@ def config_saved_again(config):
 
 
 def check(live, update, folder):
-    spec = CheckpointSpec({}, read_raw_config(written(folder / "live", live)), text=None)
+    config = read_raw_config(written(folder / "live", live))
+    spec = CheckpointSpec({}, config, text=None, on_vllm=True)
     spec.check_config(written(folder / "update", update))
 
 
@@ -140,6 +141,13 @@ def test_a_worker_takes_what_unsloth_saved(tmp_path, family):
     boot = save_family(tmp_path / "boot", family)
     update = with_config(boot, tmp_path / "update", **ADDED_BY_TOOLS["unsloth"])
     load(boot).spec.check_config(update)
+
+
+def test_on_vllm_a_key_that_both_configs_state_counts_unless_it_is_a_label(tmp_path):
+    live = {"model_type": "deepseek_v3", "scoring_func": "sigmoid", "unsloth_version": "1"}
+    check(live, live | {"unsloth_version": "2", "hidden_act": "swish"}, tmp_path / "same")
+    with pytest.raises(WeightsError, match="scoring_func softmax"):
+        check(live, live | {"scoring_func": "softmax"}, tmp_path / "other")
 
 
 def test_a_key_counts_if_only_the_models_code_names_it(tmp_path):

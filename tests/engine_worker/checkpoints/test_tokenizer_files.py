@@ -50,6 +50,10 @@ CASES = {
         CONFIG: {"extra_special_tokens": ["<one>"]},
         MAP: {"extra_special_tokens": ["<two>"]},
     },
+    "map-list-and-config-dict": {
+        CONFIG: {"extra_special_tokens": {"image_token": "<one>"}},
+        MAP: {"extra_special_tokens": ["<two>"]},
+    },
     "added": {ADDED: {"<two>": NEW + 1, "<one>": NEW, "<|im_start|>": 1}},
     "added-and-special": {
         ADDED: {"<two>": NEW + 1, "<one>": NEW},
@@ -125,6 +129,20 @@ def test_a_tokenizers_class_has_its_own_first_and_last_token(padded, tmp_path, n
     theirs = getattr(transformers, name.removesuffix("Fast")).from_pretrained(folder)
     ours = read_text_settings(folder).files.special_tokens
     assert (ours.get("bos_token"), ours["eos_token"]) == (theirs.bos_token, theirs.eos_token)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {CONFIG: {"additional_special_tokens": []}, MAP: {"additional_special_tokens": ["<one>"]}},
+        {CONFIG: {"model_specific_special_tokens": {"a_token": "<one>"}, "b_token": "<two>"}},
+    ],
+)
+def test_a_token_that_stored_digests_have_is_kept_though_transformers_drops_it(
+    padded, tmp_path, files
+):
+    text = read_text_settings(with_files(padded, tmp_path / "model", files))
+    assert text.tokenizer.token_to_id("<one>") >= NEW
 
 
 def test_an_update_may_leave_added_tokens_out_but_not_change_them(padded, tmp_path):
