@@ -41,10 +41,8 @@ def find_expert_matrix(name: str, shapes: Shapes) -> ExpertMatrix | None:
     place = _place(name)
     if not place or place[0] not in shapes:
         return None
-    fused_name, preceding = place
-    total = _matrix_count(fused_name, shapes[fused_name])
-    shape = _matrix_shape(fused_name, shapes[fused_name])
-    return ExpertMatrix(fused_name, preceding, total, shape) if preceding < total else None
+    matrix = _matrix_at(*place, shapes)
+    return matrix if matrix.place < matrix.total else None
 
 
 def arrange_experts(tensors: Iterable[StoredTensor], shapes: Shapes) -> Iterator[StoredTensor]:
@@ -64,12 +62,12 @@ def arrange_experts(tensors: Iterable[StoredTensor], shapes: Shapes) -> Iterator
         elif name in matrices:
             yield from _split(tensor, matrices[name], shapes)
         elif place and place[0] in names:
-            fused_name = names[place[0]]
-            arrived = waiting.setdefault(fused_name, {})
-            _check_matrix(tensor, place[1], arrived, fused_name, shapes[fused_name])
-            arrived[place[1]] = tensor
-            if len(arrived) == _matrix_count(fused_name, shapes[fused_name]):
-                yield _fuse(fused_name, shapes[fused_name], waiting.pop(fused_name))
+            matrix = _matrix_at(names[place[0]], place[1], shapes)
+            arrived = waiting.setdefault(matrix.fused_name, {})
+            _check_matrix(tensor, matrix, arrived)
+            arrived[matrix.place] = tensor
+            if len(arrived) == matrix.total:
+                yield _fuse(matrix.fused_name, shapes, waiting.pop(matrix.fused_name))
         else:
             yield tensor
     if waiting:
@@ -95,13 +93,10 @@ def _matrices_per_expert(fused_name: str) -> int:
     return _MATRICES_PER_EXPERT[fused_name.rpartition(".")[2]]
 
 
-def _matrix_count(fused_name: str, shape: tuple[int, ...]) -> int:
-    return shape[0] * _matrices_per_expert(fused_name)
-
-
-def _matrix_shape(fused_name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
-    _, rows, *columns = shape
-    return rows // _matrices_per_expert(fused_name), *columns
+def _matrix_at(fused_name: str, place: int, shapes: Shapes) -> ExpertMatrix:
+    experts, rows, *columns = shapes[fused_name]
+    per_expert = _matrices_per_expert(fused_name)
+    return ExpertMatrix(fused_name, place, experts * per_expert, (rows // per_expert, *columns))
 
 
 def _split(fused: StoredTensor, matrices: dict[int, str], shapes: Shapes) -> Iterator[StoredTensor]:
@@ -118,21 +113,17 @@ def _split(fused: StoredTensor, matrices: dict[int, str], shapes: Shapes) -> Ite
 
 
 def _check_matrix(
-    matrix: StoredTensor,
-    place: int,
-    arrived: dict[int, StoredTensor],
-    fused_name: str,
-    fused_shape: tuple[int, ...],
+    tensor: StoredTensor, matrix: ExpertMatrix, arrived: dict[int, StoredTensor]
 ) -> None:
-    if place >= _matrix_count(fused_name, fused_shape):
-        raise WeightsError(f"the model has no tensor {matrix.name}")
-    if place in arrived:
-        raise WeightsError(f"tensor {matrix.name} was given twice")
-    _check_shape(matrix, _matrix_shape(fused_name, fused_shape))
-    first = next(iter(arrived.values()), matrix)
-    if matrix.dtype != first.dtype:
+    if matrix.place >= matrix.total:
+        raise WeightsError(f"the model has no tensor {tensor.name}")
+    if matrix.place in arrived:
+        raise WeightsError(f"tensor {tensor.name} was given twice")
+    _check_shape(tensor, matrix.shape)
+    first = next(iter(arrived.values()), tensor)
+    if tensor.dtype != first.dtype:
         raise WeightsError(
-            f"tensor {matrix.name} is {matrix.dtype}, but {first.name} is {first.dtype}"
+            f"tensor {tensor.name} is {tensor.dtype}, but {first.name} is {first.dtype}"
         )
 
 
@@ -143,6 +134,6 @@ def _check_shape(tensor: StoredTensor, expected: tuple[int, ...]) -> None:
         )
 
 
-def _fuse(name: str, shape: tuple[int, ...], matrices: dict[int, StoredTensor]) -> StoredTensor:
+def _fuse(name: str, shapes: Shapes, matrices: dict[int, StoredTensor]) -> StoredTensor:
     extents = tuple(extent for place in sorted(matrices) for extent in matrices[place].extents)
-    return StoredTensor(name, matrices[0].dtype, shape, extents)
+    return StoredTensor(name, matrices[0].dtype, shapes[name], extents)
