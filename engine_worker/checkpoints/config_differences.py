@@ -17,6 +17,7 @@ from engine_worker.checkpoints.config import (
     ConfigError,
     ModelConfig,
     architecture_of,
+    family_of,
     parse_config,
     stated_rope,
     transformers_config,
@@ -89,6 +90,9 @@ def config_differences(
     update: dict[str, Any], model: ModelConfig | dict[str, Any], *, on_vllm: bool
 ) -> list[Difference]:
     """Each dict is a config.json. Raises ConfigError."""
+    # The class of another family is never built. Some ask the hub about their backbone.
+    if isinstance(model, dict) and family_of(update) != family_of(model):
+        return [Difference("model_type", family_of(update), family_of(model))]
     try:
         theirs, ours = _comparable(update, model)
         if on_vllm and isinstance(model, dict):

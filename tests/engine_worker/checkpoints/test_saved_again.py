@@ -150,6 +150,12 @@ def test_on_vllm_a_key_that_both_configs_state_counts_unless_it_is_a_label(tmp_p
         check(live, live | {"scoring_func": "softmax"}, tmp_path / "other")
 
 
+@pytest.mark.parametrize("update", [{}, {"model_type": "new"}, {"model_type": "mixtral"}])
+def test_another_family_is_named_as_the_cause(tmp_path, update):
+    with pytest.raises(WeightsError, match=r"has model_type .*, but the model has qwen3_moe"):
+        check({"model_type": "qwen3_moe"}, update, tmp_path)
+
+
 def test_a_key_counts_if_only_the_models_code_names_it(tmp_path):
     live = {"model_type": "qwen3_moe", "head_dim": 32}
     with pytest.raises(WeightsError, match="head_dim 64"):
