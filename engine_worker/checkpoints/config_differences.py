@@ -90,8 +90,8 @@ def config_differences(
     update: dict[str, Any], model: ModelConfig | dict[str, Any], *, on_vllm: bool
 ) -> list[Difference]:
     """Each dict is a config.json. Raises ConfigError."""
-    # The class of another family is never built. Some ask the hub about their backbone.
-    if isinstance(model, dict) and family_of(update) != family_of(model):
+    # transformers may not know the update's family, and its error would then hide the cause.
+    if on_vllm and isinstance(model, dict) and family_of(update) != family_of(model):
         return [Difference("model_type", family_of(update), family_of(model))]
     try:
         theirs, ours = _comparable(update, model)

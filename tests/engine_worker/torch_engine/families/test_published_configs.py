@@ -45,7 +45,7 @@ def test_a_multimodal_head_that_is_tied_only_by_its_config_can_be_updated(tmp_pa
         ({"text_config": GEMMA | {"rope_local_base_freq": 5}}, "sliding_attention"),
         ({"text_config": GEMMA | {"rope_scaling": None}}, "rope_parameters"),
         ({"text_config": GEMMA | {"hidden_size": "wide"}}, "can't read .*hidden_size"),
-        ({"model_type": "home_made"}, "has model_type home_made, but the model has gemma3"),
+        ({"model_type": "home_made"}, "can't read .*home_made"),
     ],
 )
 def test_an_update_whose_config_means_something_else_is_refused(tmp_path, change, cause):
