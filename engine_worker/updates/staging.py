@@ -69,18 +69,18 @@ def read_checkpoints(target: UpdateTarget, checker: UpdateChecker, source: Sourc
     root = target.weights_root
     committed = source.fingerprint is not None
     folders = [fetch_checkpoint(path, root, source.revision).absolute() for path in source.paths]
-    # A part that its trainer sent again is listed twice, and is read once.
     stamps = {folder: stamps_of(folder) for folder in folders}
     shard_stamps: ShardStamps = ()
     tensors: list[IncomingTensor] = []
     with contextlib.ExitStack() as opened:
-        for folder in stamps:
+        for folder in folders:
             checkpoint = open_checkpoint(str(folder), checker.spec, root, committed=committed)
             tensors += opened.enter_context(checkpoint)
             # Where the fingerprint is known, that shows a save which stands half done.
             shard_stamps += stamp_shards(folder) if committed else target.check_shards(folder)
         if committed:
-            # Stored sources may overlap, and a later one's tensor then replaces an earlier one's.
+            # A part that was sent again is listed twice, and stored sources may overlap in other
+            # ways too. The last tensor of each name counts.
             tensors = list({tensor.name: tensor for tensor in tensors}.values())
         stage_in_any_order(checker, tensors)
     return FilesRead(stamps, shard_stamps)

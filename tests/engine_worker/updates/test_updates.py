@@ -355,14 +355,15 @@ def test_late_worker_catches_up_from_a_peer_then_the_source_or_says_why_not(
 
 
 @pytest.mark.slow
-def test_stored_sources_that_overlap_give_the_later_ones_tensors(fleet, checkpoints):
+@pytest.mark.parametrize("earlier", [["v2"], ["v1", "v2"]])
+def test_stored_sources_that_overlap_give_the_later_ones_tensors(fleet, checkpoints, earlier):
     """Commit c9fa9be took such updates, and stored their sources."""
     fleet.common["lease"] = 1
     fleet.start().gateway.call(FROM_DISK, from_disk(checkpoints["v1"], "v1"))
     fleet.gateways.pop().close()
     fleet.workers.pop().close()
     intent = fleet.intent()
-    intent["weights"]["sources"].insert(0, str(checkpoints["v2"]))
+    intent["weights"]["sources"][:0] = [str(checkpoints[name]) for name in earlier]
     fleet.redis.client.hset("tidegate:default:state", "intent", json.dumps(intent))
     fleet.start()
     assert_serves(fleet, "v1", checkpoints)
