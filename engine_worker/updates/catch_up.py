@@ -2,6 +2,8 @@
 
 import asyncio
 import random
+from collections.abc import Collection
+from dataclasses import dataclass
 
 from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.engines.interface import StagedWeights
@@ -10,34 +12,28 @@ from engine_worker.updates.copying import stage_in_order
 from engine_worker.updates.job import Job, describe
 from engine_worker.updates.peer import open_peer
 from engine_worker.updates.staging import Source, stage_source
-from engine_worker.updates.target import UpdateTarget
 from readiness.records import BOOT_WEIGHTS, Report, WeightsId
-from readiness.view import FleetView
-from tidegate.runtime.wakeup import Signal
 
 _PEERS_TO_TRY = 2
 _LONGEST_BACKOFF_HEARTBEATS = 64
 
 
-class CatchUp:
+@dataclass
+class CatchUp(Job):
     """One attempt. Its methods raise Superseded at other weights, an update or a sleep."""
 
-    def __init__(self, target: UpdateTarget, view: FleetView, changed: Signal) -> None:
-        self.weights = target.member.intent.weights
-        self.peer: str | None = None  # the one that gave the weights
-        self._target = target
-        self._view = view
-        self._job = Job(self.is_wanted, changed)
-        self._known_peers: set[str] = set()
+    weights: WeightsId
+    peer: str | None = None  # the one that gave the weights
+    _known_peers: Collection[str] = ()
 
     def is_wanted(self) -> bool:
-        member = self._target.member
+        member = self.target.member
         unchanged = member.intent.weights.same_tensors(self.weights)
-        return unchanged and member.may_catch_up and not self._target.open_update()
+        return unchanged and member.may_catch_up and not self.target.open_update()
 
     async def fetch(self) -> StagedWeights:
         """Raises WeightsError, with the cause for each source that was tried."""
-        await self._view.refresh()
+        await self.view.refresh()
         peers = self._peers()
         self._known_peers = {peer.id for peer in peers}
         failures = [] if peers else ["no peer holds them"]
@@ -60,37 +56,37 @@ class CatchUp:
     async def back_off(self, failures: int) -> None:
         """Reading a checkpoint again is costly, so wait longer each time, or for a new peer."""
         for _ in range(min(2**failures, _LONGEST_BACKOFF_HEARTBEATS)):
-            await self._job.run(asyncio.sleep(self._view.heartbeat))
+            await self.run(asyncio.sleep(self.view.heartbeat))
             if any(peer.id not in self._known_peers for peer in self._peers()):
                 return
 
     def _peers(self) -> list[Report]:
         return [
             report
-            for report in self._view.snapshot.reports.values()
-            if report.id != self._target.worker_id
+            for report in self.view.snapshot.reports.values()
+            if report.id != self.target.worker_id
             and report.state != "stale"
             and report.generation == self.weights.generation
         ]
 
     async def _from_peer(self, peer: Report) -> StagedWeights:
-        checker = self._target.new_checker()
-        await self._job.run_in_thread(self._copy_from, peer, checker)
-        await self._job.run_in_thread(checker.staged.prepare)
+        checker = self.target.new_checker()
+        await self.run_in_thread(self._copy_from, peer, checker)
         self.peer = peer.id
         return checker.staged
 
     def _copy_from(self, peer: Report, checker: UpdateChecker) -> None:
-        target = self._target
+        target = self.target
         names = target.holder.exported or target.spec.shapes
         with open_peer(peer.url, target.settings.worker_key, self.weights, names) as tensors:
             stage_in_order(checker, tensors)
+        checker.staged.prepare()
 
     async def _from_checkpoints(self, weights: WeightsId) -> StagedWeights:
-        target = self._target
+        target = self.target
         if not weights.sources and weights.fingerprint != target.boot.fingerprint:
             raise WeightsError("they did not come from a complete checkpoint")
         paths = weights.sources or (BOOT_WEIGHTS,)
         source = Source(paths, weights.revision, weights.source_fingerprint)
-        result = await self._job.run_in_thread(stage_source, target, target.new_checker(), source)
+        result = await self.run_in_thread(stage_source, target, target.new_checker(), source)
         return result.staged

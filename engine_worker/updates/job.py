@@ -2,11 +2,15 @@
 
 import asyncio
 import contextlib
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.updates.checker import UpdateChecker
+from engine_worker.updates.target import UpdateTarget
+from readiness.view import FleetView
 from tidegate.runtime.threads import in_thread, return_freed_memory
 from tidegate.runtime.wakeup import Signal
 
@@ -17,17 +21,20 @@ class Superseded(BaseException):
     """The intent has moved on. Like a cancellation, this is no failure of the work in hand."""
 
 
-class Job:
-    def __init__(self, wanted: Callable[[], bool], changed: Signal) -> None:
-        """`changed` is notified whenever the answer of `wanted` may have changed."""
-        self.wanted = wanted
-        self.changed = changed
+@dataclass
+class Job(ABC):
+    target: UpdateTarget
+    view: FleetView
+    changed: Signal  # is notified whenever the answer of `is_wanted` may have changed
+
+    @abstractmethod
+    def is_wanted(self) -> bool: ...
 
     async def run(self, work: Awaitable[T]) -> T:
         """The result of `work`. Raises Superseded, without waiting for it, if it isn't wanted."""
         future = asyncio.ensure_future(work)
         future.add_done_callback(lambda _: self.changed.notify())
-        while self.wanted():
+        while self.is_wanted():
             if future.done():
                 try:
                     return future.result()
@@ -42,26 +49,23 @@ class Job:
     async def run_in_thread(self, work: Callable[..., T], *arguments: Any) -> T:
         return await self.run(in_thread(lambda: work(*arguments)))
 
+    @contextlib.contextmanager
+    def counting(self, checker: UpdateChecker, on_count: Callable[[int], None]) -> Iterator[None]:
+        """A new count of tensors needs no announcing: the next heartbeat carries it."""
 
-@contextlib.contextmanager
-def counting_tensors(
-    checker: UpdateChecker, heartbeat: float, on_count: Callable[[int], None]
-) -> Iterator[None]:
-    """A new count needs no announcing: the next heartbeat carries it."""
+        async def follow() -> None:
+            counted = checker.count
+            while True:
+                await asyncio.sleep(self.view.heartbeat / 2)
+                if checker.count != counted:
+                    counted = checker.count
+                    on_count(counted)
 
-    async def follow() -> None:
-        counted = checker.count
-        while True:
-            await asyncio.sleep(heartbeat / 2)
-            if checker.count != counted:
-                counted = checker.count
-                on_count(counted)
-
-    following = asyncio.create_task(follow())
-    try:
-        yield
-    finally:
-        following.cancel()
+        following = asyncio.create_task(follow())
+        try:
+            yield
+        finally:
+            following.cancel()
 
 
 def describe(error: Exception) -> str:

@@ -1,18 +1,17 @@
 """One worker's side of a preparation: look its source up, wait for the pin, and stage it."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from engine_worker.checkpoints.files import hub_commit
 from engine_worker.checkpoints.shards import ShardStamps
 from engine_worker.checkpoints.tensor import WeightsError
-from engine_worker.updates.job import Job, Superseded, counting_tensors, describe
+from engine_worker.updates.job import Job, Superseded, describe
 from engine_worker.updates.staging import Source, StagedSource, stage_source
 from engine_worker.updates.target import UpdateTarget
 from readiness.changes.snapshot import open_preparation
 from readiness.records import BOOT_WEIGHTS, Preparation, UpdateProgress
 from readiness.view import FleetView
-from tidegate.runtime.wakeup import Signal
 
 
 def due_preparation(target: UpdateTarget, view: FleetView) -> Preparation | None:
@@ -26,10 +25,7 @@ def due_preparation(target: UpdateTarget, view: FleetView) -> Preparation | None
 class PreparedWeights:
     """Kept from a preparation until its update. Clear them before anything else is staged."""
 
-    def __init__(self, target: UpdateTarget, heartbeat: float) -> None:
-        self._target = target
-        self._heartbeat = heartbeat
-        self._kept: StagedSource | None = None
+    _kept: StagedSource | None = None
 
     def clear(self) -> None:
         self._kept = None
@@ -39,41 +35,32 @@ class PreparedWeights:
     ) -> StagedSource:
         """Reads the checkpoints unless they are staged. Raises WeightsError or Superseded."""
         source = Source(preparation.paths, preparation.revision, preparation.fingerprint)
-        if await job.run_in_thread(self._are_from, source):
-            assert self._kept
+        if self._kept and await job.run_in_thread(self._kept.is_from, source):
             return self._kept
         self.clear()
-        checker = self._target.new_checker()
-        with counting_tensors(checker, self._heartbeat, on_count):
-            self._kept = await job.run_in_thread(stage_source, self._target, checker, source)
+        checker = job.target.new_checker()
+        with job.counting(checker, on_count):
+            self._kept = await job.run_in_thread(stage_source, job.target, checker, source)
         return self._kept
 
-    def _are_from(self, source: Source) -> bool:
-        """It looks at the files, so it may block."""
-        kept = self._kept
-        return kept is not None and kept.source == source and kept.files.are_unchanged()
 
+@dataclass
+class Preparing(Job):
+    id: int
+    shard_stamps: ShardStamps = ()
 
-class Preparing:
-    def __init__(
-        self, preparation: Preparation, target: UpdateTarget, view: FleetView, changed: Signal
-    ) -> None:
-        self.progress = UpdateProgress(preparation.id, total=len(target.spec.shapes))
-        self.shard_stamps: ShardStamps = ()
-        self._id = preparation.id
-        self._target = target
-        self._view = view
-        self._job = Job(self.is_wanted, changed)
+    def __post_init__(self) -> None:
+        self.progress = UpdateProgress(self.id, total=len(self.target.spec.shapes))
 
     def is_wanted(self) -> bool:
-        due = due_preparation(self._target, self._view)
-        return due is not None and due.id == self._id
+        due = due_preparation(self.target, self.view)
+        return due is not None and due.id == self.id
 
     async def stage(self, prepared: PreparedWeights, on_progress: Callable[[], None]) -> None:
         """Returns once `progress` has a fingerprint or an error. Raises Superseded."""
         try:
             preparation = await self._pinned(on_progress)
-            result = await prepared.stage(preparation, self._job, self._note_count)
+            result = await prepared.stage(preparation, self, self._note_count)
         except Exception as error:
             rejected = isinstance(error, WeightsError)
             self.progress = replace(self.progress, error=describe(error), rejected=rejected)
@@ -83,7 +70,7 @@ class Preparing:
         self.shard_stamps = result.files.shard_stamps
 
     async def _pinned(self, on_progress: Callable[[], None]) -> Preparation:
-        while (preparation := due_preparation(self._target, self._view)) and self.is_wanted():
+        while (preparation := due_preparation(self.target, self.view)) and self.is_wanted():
             if self.progress.revision is None:
                 # If Redis loses the pin, this worker's report restores it.
                 revision = await self._look_up(preparation)
@@ -92,7 +79,7 @@ class Preparing:
             elif preparation.pinned:
                 return preparation
             else:
-                await self._job.changed.wait()
+                await self.changed.wait()
         raise Superseded
 
     async def _look_up(self, preparation: Preparation) -> str | None:
@@ -101,8 +88,8 @@ class Preparing:
         if preparation.pinned or is_known:
             return preparation.revision
         (path,) = preparation.paths
-        root = self._target.weights_root
-        return await self._job.run_in_thread(hub_commit, path, root, preparation.revision)
+        root = self.target.weights_root
+        return await self.run_in_thread(hub_commit, path, root, preparation.revision)
 
     def _note_count(self, tensors: int) -> None:
         self.progress = replace(self.progress, tensors=tensors)

@@ -35,9 +35,6 @@ class FilesRead:
     stamps: dict[Path, Stamps]  # by folder
     shard_stamps: ShardStamps
 
-    def are_unchanged(self) -> bool:
-        return all(stamps_of(folder) == stamps for folder, stamps in self.stamps.items())
-
 
 @dataclass(frozen=True, slots=True)
 class StagedSource:
@@ -45,6 +42,11 @@ class StagedSource:
     files: FilesRead
     fingerprint: str
     staged: StagedWeights
+
+    def is_from(self, source: Source) -> bool:
+        """As its files are now."""
+        stamps = self.files.stamps
+        return self.source == source and stamps == {each: stamps_of(each) for each in stamps}
 
 
 def stage_source(target: UpdateTarget, checker: UpdateChecker, source: Source) -> StagedSource:

@@ -1,7 +1,7 @@
 """One worker's side of one update: stage each part as the intent lists it, then check them all."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import orjson
 
@@ -10,11 +10,11 @@ from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.engines.interface import StagedWeights
 from engine_worker.updates.checker import UpdateChecker
 from engine_worker.updates.groups import BroadcastGroups
-from engine_worker.updates.job import Job, Superseded, counting_tensors, describe
+from engine_worker.updates.job import Job, Superseded, describe
 from engine_worker.updates.preparing import PreparedWeights
 from engine_worker.updates.receiver.process import PartRefused, TransferBroken
 from engine_worker.updates.staging import Source, read_checkpoints
-from engine_worker.updates.target import PendingCommit, UpdateTarget
+from engine_worker.updates.target import PendingCommit
 from readiness.records import (
     Broadcast,
     BucketPart,
@@ -30,29 +30,18 @@ from readiness.records import (
     parse_part,
 )
 from readiness.store import REDIS_ERRORS
-from readiness.view import FleetView
-from tidegate.runtime.wakeup import Signal
 
 
-class Transaction:
-    def __init__(
-        self,
-        update_id: int,
-        target: UpdateTarget,
-        groups: BroadcastGroups,
-        prepared: PreparedWeights,
-        view: FleetView,
-        changed: Signal,
-    ) -> None:
-        self.progress = UpdateProgress(update_id, total=len(target.spec.shapes))
-        self._id = update_id
-        self._target = target
-        self._groups = groups
-        self._prepared = prepared
-        self._view = view
-        self._job = Job(self.is_open, changed)
+@dataclass
+class Transaction(Job):
+    id: int  # the update's
+    groups: BroadcastGroups
+    prepared: PreparedWeights
 
-    def is_open(self) -> bool:
+    def __post_init__(self) -> None:
+        self.progress = UpdateProgress(self.id, total=len(self.target.spec.shapes))
+
+    def is_wanted(self) -> bool:
         return self._update() is not None
 
     async def stage(self, on_part: Callable[[], None]) -> PendingCommit | None:
@@ -61,7 +50,7 @@ class Transaction:
             return await self._stage_parts(on_part)
         except Exception as error:
             self.progress = UpdateProgress(
-                self._id,
+                self.id,
                 parts=self.progress.parts,  # a rollback breaks the groups of the later ones
                 error=describe(error),
                 rejected=isinstance(error, WeightsError),
@@ -69,34 +58,34 @@ class Transaction:
             return None
 
     def _update(self) -> Update | None:
-        update = self._target.open_update()
-        return update if update and update.id == self._id else None
+        update = self.target.open_update()
+        return update if update and update.id == self.id else None
 
     async def _stage_parts(self, on_part: Callable[[], None]) -> PendingCommit | None:
         await self._wait_for_staging_buffers()
         update = self._update()
         if update and update.preparation:
             return await self._take_prepared(update.preparation)
-        self._prepared.clear()
-        checker = self._target.new_checker()
+        self.prepared.clear()
+        checker = self.target.new_checker()
         while update := self._update():
             done = self.progress.parts
             if done < len(update.parts):
                 part = update.parts[done]
                 is_repeat = done > 0 and part == update.parts[done - 1]
                 checker.expects_repeats = is_repeat and isinstance(part, CheckpointPart)
-                with counting_tensors(checker, self._view.heartbeat, self._note_count):
+                with self.counting(checker, self._note_count):
                     await self._stage_part(checker, part, index=done)
                 self.progress = replace(self.progress, parts=done + 1, tensors=checker.count)
                 on_part()
             elif update.commit and not self.progress.error:
                 return await self._finish(checker, update)
             else:
-                await self._job.changed.wait()
+                await self.changed.wait()
         raise Superseded
 
     async def _take_prepared(self, preparation: Preparation) -> PendingCommit:
-        prepared = await self._prepared.stage(preparation, self._job, self._note_count)
+        prepared = await self.prepared.stage(preparation, self, self._note_count)
         self.progress = replace(
             self.progress,
             parts=len(preparation.paths),
@@ -104,17 +93,17 @@ class Transaction:
             fingerprint=prepared.fingerprint,
             shard_stamps=prepared.files.shard_stamps,
         )
-        return PendingCommit(WeightsId(self._id, fingerprint=prepared.fingerprint), prepared.staged)
+        return PendingCommit(WeightsId(self.id, fingerprint=prepared.fingerprint), prepared.staged)
 
     async def _wait_for_staging_buffers(self) -> None:
         """A sleep gives them back, and the wake may still be under way."""
-        member = self._target.member
+        member = self.target.member
         while not member.has_staging:
             if member.why_no_staging:
                 raise RuntimeError(member.why_no_staging)
-            if not self.is_open():
+            if not self.is_wanted():
                 raise Superseded
-            await self._job.changed.wait()
+            await self.changed.wait()
 
     async def _stage_part(self, checker: UpdateChecker, part: Part, index: int) -> None:
         try:
@@ -132,36 +121,35 @@ class Transaction:
             self.progress = replace(self.progress, error=error, rejected=True, keeps_receiving=True)
         except (Exception, Superseded):
             if isinstance(part, Broadcast):
-                self._groups.named(part.group_name).abandon()
+                self.groups.named(part.group_name).abandon()
             raise
 
     async def _read_checkpoint(self, checker: UpdateChecker, path: str) -> None:
-        target = self._target
-        commit = await self._job.run_in_thread(hub_commit, path, target.weights_root, None)
+        commit = await self.run_in_thread(hub_commit, path, self.target.weights_root, None)
         source = Source((path,), commit)
-        files = await self._job.run_in_thread(read_checkpoints, target, checker, source)
+        files = await self.run_in_thread(read_checkpoints, self.target, checker, source)
         shard_stamps = self.progress.shard_stamps + files.shard_stamps
         self.progress = replace(self.progress, revision=commit, shard_stamps=shard_stamps)
 
     def _note_count(self, tensors: int) -> None:
-        now = self._view.snapshot.now
+        now = self.view.snapshot.now
         self.progress = replace(self.progress, tensors=tensors, progressed_at=now)
 
     async def _receive_buckets(self, checker: UpdateChecker, part: BucketPart) -> None:
-        receiver = self._groups.named(part.group_name).receiver()
+        receiver = self.groups.named(part.group_name).receiver()
         if not receiver.takes_buckets:
             raise WeightsError("the group was not formed for buckets")
-        await self._job.run_in_thread(receiver.receive, checker, part)
+        await self.run_in_thread(receiver.receive, checker, part)
 
     async def _receive_list(self, checker: UpdateChecker, part: ListedPart | ForeignPart) -> None:
-        receiver = self._groups.named(part.group_name).receiver()
+        receiver = self.groups.named(part.group_name).receiver()
         # Another server's trainer broadcasts whatever we think of its list.
         if isinstance(part, ListedPart):
-            await self._job.run_in_thread(checker.check_list, part.tensors)
+            await self.run_in_thread(checker.check_list, part.tensors)
         if receiver.takes_buckets:
             raise WeightsError("the group was formed for buckets, not for a list of tensors")
         try:
-            await self._job.run_in_thread(receiver.receive, checker, part)
+            await self.run_in_thread(receiver.receive, checker, part)
         except TransferBroken as error:
             # gloo aborts a receiver that is sent too much, so the list may be to blame.
             raise WeightsError(f"the transfer broke off: {error}") from error
@@ -169,40 +157,40 @@ class Transaction:
     async def _pass_through(
         self, checker: UpdateChecker, part: PassthroughPart, is_first: bool
     ) -> None:
-        passthrough = self._target.passthrough
+        passthrough = self.target.passthrough
         assert passthrough
-        await self._job.run_in_thread(lambda: checker.check_list(part.tensors, passed_through=True))
-        await self._job.run(passthrough.write(orjson.loads(part.raw), first=is_first))
+        await self.run_in_thread(lambda: checker.check_list(part.tensors, passed_through=True))
+        await self.run(passthrough.write(orjson.loads(part.raw), first=is_first))
         for tensor in part.tensors:
-            checker.count_unseen(tensor.name, self._id)
+            checker.count_unseen(tensor.name, self.id)
 
     async def _with_list(self, part: Part, index: int) -> Part:
         """The part with its list of tensors, which the intent may have left out."""
         while isinstance(part, Broadcast) and part.list_is_stored_apart:
             try:
-                stored = await self._job.run(self._view.store.read_part(self._id, index))
+                stored = await self.run(self.view.store.read_part(self.id, index))
             except REDIS_ERRORS:
-                await self._job.run(self._view.next_cycle())
+                await self.run(self.view.next_cycle())
                 continue
             if not stored:
                 raise TransferBroken("Redis has lost the list of its tensors")
-            part = await self._job.run_in_thread(parse_part, stored)
+            part = await self.run_in_thread(parse_part, stored)
         return part
 
     async def _finish(self, checker: UpdateChecker, update: Update) -> PendingCommit | None:
         passed_through = any(isinstance(part, PassthroughPart) for part in update.parts)
-        passthrough = self._target.passthrough if passed_through else None
+        passthrough = self.target.passthrough if passed_through else None
         fingerprint = checker.seal(partial=update.partial and not passthrough)
         staged: StagedWeights | None
         if passthrough:
-            staged = await self._job.run(passthrough.finish())
-        elif self._target.member.current or not checker.missing():
-            await self._job.run_in_thread(checker.staged.prepare)
+            staged = await self.run(passthrough.finish())
+        elif self.target.member.current or not checker.missing():
+            await self.run_in_thread(checker.staged.prepare)
             staged = checker.staged
         else:
             # Some of a model is no use on top of the wrong weights. This worker agrees to the
             # commit, and then copies the result from a peer.
             staged = None
         self.progress = replace(self.progress, fingerprint=fingerprint)
-        weights = WeightsId(self._id, fingerprint=fingerprint)
+        weights = WeightsId(self.id, fingerprint=fingerprint)
         return PendingCommit(weights, staged) if staged else None

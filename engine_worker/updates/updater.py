@@ -50,7 +50,7 @@ class Updater:
         self._transaction: Transaction | None = None
         self._preparing: Preparing | None = None
         self._seen_preparation: Preparation | None = None
-        self._prepared = PreparedWeights(target, view.heartbeat)
+        self._prepared = PreparedWeights()
         self._pending: PendingCommit | None = None
         self._committing = False
         self._why_stale: str | None = None
@@ -116,19 +116,19 @@ class Updater:
 
     async def _take_part_in(self, update_id: int) -> None:
         transaction = Transaction(
-            update_id, self._target, self._groups, self._prepared, self._view, self._changed
+            self._target, self._view, self._changed, update_id, self._groups, self._prepared
         )
         self._transaction = transaction
         self._pending = await transaction.stage(on_part=self._on_change)
         self._on_change()
-        while transaction.is_open():
+        while transaction.is_wanted():
             await self._changed.wait()
         if self._member.intent.weights.generation == update_id:
             self._target.known_folders.remember(transaction.progress.shard_stamps)
         await self._wait_for_commit()
 
     async def _prepare(self, preparation: Preparation) -> None:
-        self._preparing = Preparing(preparation, self._target, self._view, self._changed)
+        self._preparing = Preparing(self._target, self._view, self._changed, preparation.id)
         await self._preparing.stage(self._prepared, on_progress=self._on_change)
         self._on_change()
         while self._preparing.is_wanted():
@@ -138,7 +138,7 @@ class Updater:
             self._target.known_folders.remember(self._preparing.shard_stamps)
 
     async def _catch_up(self) -> None:
-        attempt = CatchUp(self._target, self._view, self._changed)
+        attempt = CatchUp(self._target, self._view, self._changed, self._member.intent.weights)
         try:
             self._pending = PendingCommit(attempt.weights, await attempt.fetch())
         except WeightsError as error:
