@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 
 from tidegate import FleetError, TrainerClient
 from tidegate.trainer import bucket_sender
+from tidegate.trainer.bucket_sender import BucketSender
 from tidegate.trainer.control import ControlClient
-from tidegate.trainer.session import Session
 
 PHASES = ["opened", "forming", "sending", "staged", "finishing"]
 
@@ -41,7 +41,7 @@ if __name__ == "__main__":
                 halt_at("sending")
             yield item
 
-    Session.invite = halting("opened", Session.invite)
+    BucketSender.form_group = halting("opened", BucketSender.form_group)
     bucket_sender.choose_route = halting("forming", bucket_sender.choose_route)
     ControlClient.post = post
     try:

@@ -16,7 +16,6 @@ from tidegate.trainer.control import ControlClient, FleetError
 from tidegate.trainer.packing import Buckets
 from tidegate.trainer.ranks import push_together
 from tidegate.trainer.renewals import DEADLINE_SECONDS, holding_pause, post_when_free, renewing
-from tidegate.trainer.session import Session
 from tidegate.trainer.tensors import Pass, Pushable, RepeatableTensors, Tensors
 from tidegate.transfer.buckets import Backend
 
@@ -195,12 +194,11 @@ class TrainerClient:
     def _send(self, started: dict[str, Any], tensors: Pass) -> None:
         update_id = started["update_id"]
         group_id = started["group_id"]
-        if not self._sender or group_id is None or self._sender.session.group_id != group_id:
+        if not self._sender or group_id is None or self._sender.group_id != group_id:
             self._leave_group()
             self._sender = self._new_sender(started["workers"], tensors.device)
-            self._sender.form_group(update_id)
+            self._sender.form_group(update_id, self._backend)
         self._sender.send(update_id, tensors)
-        self._sender.session.admit_nobody_else()
 
     def _new_sender(self, workers: int, device: torch.device) -> BucketSender:
         device = _sending_device(self._backend, device)
@@ -208,8 +206,9 @@ class TrainerClient:
             self._give_back_buckets()
             size = self._bucket_size or _BUCKET_BYTES[device.type]
             self._buckets = Buckets.take(size, device, share=self._backend is None)
-        session = Session(self._control, self._master_address, self._master_port, workers)
-        return BucketSender(session, self._buckets, self._backend)
+        return BucketSender(
+            self._control, self._master_address, self._master_port, workers, self._buckets
+        )
 
     def _give_back_buckets(self) -> None:
         if self._buckets:
@@ -218,7 +217,7 @@ class TrainerClient:
 
     def _leave_group(self) -> None:
         if self._sender:
-            self._sender.session.close()
+            self._sender.close()
         self._sender = None
 
 

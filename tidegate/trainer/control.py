@@ -24,9 +24,6 @@ class FleetError(Exception):
         self.status = status
         self.code = code
 
-    def __reduce__(self) -> tuple[type["FleetError"], tuple[str, int | None, str | None]]:
-        return FleetError, (str(self), self.status, self.code)
-
 
 def _describe_client(name: str | None) -> bytes:
     """Who is calling, as the fleet's status and history show it. By default, this program."""

@@ -10,8 +10,9 @@ import torch
 
 from tidegate import FleetError
 from tidegate.runtime.threads import start_thread
-from tidegate.trainer import session
+from tidegate.trainer import bucket_sender
 from tidegate.transfer import group
+from tidegate.transfer.buckets import Route
 
 NO_WATCHDOG = "TORCH_NCCL_BLOCKING_WAIT"
 
@@ -50,12 +51,10 @@ def test_only_our_own_group_goes_without_the_watchdog(monkeypatch, setting):
 
 
 def test_a_failed_broadcast_asks_for_another_attempt_even_if_nccl_hangs(monkeypatch):
-    monkeypatch.setattr(session, "_CLOSE_SECONDS", 0.1)
+    monkeypatch.setattr(bucket_sender, "_CLOSE_SECONDS", 0.1)
     control = SimpleNamespace(url=httpx.URL("http://127.0.0.1"))
-    pushing = session.Session(control, "127.0.0.1", 0, workers=1)
-    call = start_thread(dict)
-    pushing.join(call, 2, "nccl")
+    pushing = bucket_sender.BucketSender(control, "127.0.0.1", 0, 1, [torch.zeros(1)])
     with pytest.raises(FleetError, match="remote process exited") as failure:
-        pushing.result_of(pushing.start_broadcast(torch.zeros(1)), call)
+        pushing._join(Route("nccl", ranks=(1,)), start_thread(dict))
     assert failure.value.code == "group_changed"
     start_thread(pushing.close).result(30)
