@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import logging
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
@@ -20,9 +19,7 @@ from tidegate.trainer.trl_plugin.sampling import (
     versions_in,
     was_cut,
 )
-from tidegate.trainer.trl_plugin.watch import POLL_SECONDS, WEIGHTS_LOST, is_of_run
-
-log = logging.getLogger("tidegate.trainer")
+from tidegate.trainer.trl_plugin.watch import POLL_SECONDS, is_of_run, raise_unless_a_push_helps
 
 _MODULE = "trainer.async_grpo_trainer"
 
@@ -75,19 +72,16 @@ def _look_after(trainer: Any, check_health: Callable[[float], None], seconds: fl
     try:
         watch.can_sample()
     except FleetError as error:
-        if error.code != WEIGHTS_LOST:
-            raise
-        if _needs_other_ranks(trainer):
-            cause = "its shards can't be gathered while the other ranks wait for rollouts"
-            raise FleetError(f"{error}, and {cause}; resume from a checkpoint") from None
-        log.warning("Pushing again, because %s", error)
+        raise_unless_a_push_helps(error, _why_not_push_alone(trainer))
         _push(trainer, ranks=None)
     check_health(seconds)
 
 
-def _needs_other_ranks(trainer: Any) -> bool:
+def _why_not_push_alone(trainer: Any) -> str | None:
     has_shards = trainer.is_fsdp_enabled or any(map(is_sharded, trainer.model.parameters()))
-    return bool(has_shards and trainer.accelerator.num_processes > 1)
+    if has_shards and trainer.accelerator.num_processes > 1:
+        return "its shards can't be gathered while the other ranks wait for rollouts"
+    return None
 
 
 class _Pauses:

@@ -1,6 +1,5 @@
 """The trainers that sample between steps, through TRL's `VLLMGeneration`: GRPO, RLOO and others."""
 
-import logging
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -12,9 +11,7 @@ from tidegate.trainer.trl_plugin.keys import take_key_out_of, with_key
 from tidegate.trainer.trl_plugin.logprobs import LogprobNeeds
 from tidegate.trainer.trl_plugin.run import Run, all_ranks, name_run
 from tidegate.trainer.trl_plugin.sampling import Json, asks_for_samples, sample
-from tidegate.trainer.trl_plugin.watch import WEIGHTS_LOST
-
-log = logging.getLogger("tidegate.trainer")
+from tidegate.trainer.trl_plugin.watch import raise_unless_a_push_helps
 
 _GENERATION = "generation.vllm_generation"
 _CLIENT = "generation.vllm_client"
@@ -112,9 +109,7 @@ class _Generation:
                 on_first_rank(self._ranks, self._raise_failure)
                 return samples
             except FleetError as error:
-                if error.code != WEIGHTS_LOST:
-                    raise
-                log.warning("Pushing again, because %s", error)
+                raise_unless_a_push_helps(error)
             self.push()
 
     def _samples_or_none(self, *arguments: Any, **options: Any) -> Json:
@@ -136,12 +131,8 @@ class _Generation:
                 samples: Json = self._ask_for_samples(*arguments, **options)
                 return samples
             except FleetError as error:
-                if error.code != WEIGHTS_LOST:
-                    raise
-                if self._ranks is not None:
-                    cause = "the other ranks can't join a push from within a rollout_func"
-                    raise FleetError(f"{error}, and {cause}; resume from a checkpoint") from None
-                log.warning("Pushing again, because %s", error)
+                obstacle = "the other ranks can't join a push from within a rollout_func"
+                raise_unless_a_push_helps(error, None if self._ranks is None else obstacle)
             with self._pushing_again:  # the function may call from several threads
                 if self._pushes == pushes:
                     self.push()

@@ -14,10 +14,9 @@ from tidegate.trainer.control import ControlClient, FleetError
 
 log = logging.getLogger("tidegate.trainer")
 
-# The code of the FleetError after which a run pushes its weights again.
-WEIGHTS_LOST = "stale_weights"
 POLL_SECONDS = 0.5
 
+_WEIGHTS_LOST = "stale_weights"
 _BOOT_VERSION = re.compile("default|boot-[0-9a-f]{8}")
 _STATUS_SECONDS = 10
 _REMINDER_SECONDS = 30
@@ -27,6 +26,15 @@ Status = dict[str, Any]
 
 def is_of_run(version: str, run_name: str) -> bool:
     return version.startswith(f"{run_name}-step-")
+
+
+def raise_unless_a_push_helps(error: FleetError, obstacle: str | None = None) -> None:
+    """A run pushes its weights again if the fleet has lost them, and there is no `obstacle`."""
+    if error.code != _WEIGHTS_LOST:
+        raise error
+    if obstacle:
+        raise FleetError(f"{error}, and {obstacle}; resume from a checkpoint") from None
+    log.warning("Pushing again, because %s", error)
 
 
 class Watch:
@@ -64,7 +72,7 @@ class Watch:
 
     def _why_not_sample(self, status: Status) -> str | None:
         if status["reason"] == "stale_weights" or status["weight_version"] != self.version:
-            raise FleetError(f"the fleet has lost {self.version!r}", code=WEIGHTS_LOST)
+            raise FleetError(f"the fleet has lost {self.version!r}", code=_WEIGHTS_LOST)
         if status["pause"]:
             return _describe_pause(status)
         return status["reason"] and f"the fleet is not ready: {status['reason']}"
