@@ -5,6 +5,7 @@ more than most tests take otherwise. A fork is a real process that runs its modu
 Its own children, and all other programs, start in the usual way.
 """
 
+import atexit
 import contextlib
 import fcntl
 import functools
@@ -206,6 +207,7 @@ def _preload(imports):
             importlib.import_module(name)
     # Or each fork's first collection would touch, and so copy, every object.
     gc.freeze()
+    atexit.register(gc.unfreeze)  # or an extension would report its objects as leaked
 
 
 def _main(requests, *imports):

@@ -40,7 +40,7 @@ def test_broken_broadcast_costs_a_rollback_not_a_worker(fleet, checkpoints, tmp_
 
 def test_the_intent_stays_small_however_many_tensors_come(fleet, tmp_path):
     fleet.model = tmp_path / "deep"
-    write_config_and_tokenizer(fleet.model, num_hidden_layers=2096, hidden_size=2, head_dim=2)
+    write_config_and_tokenizer(fleet.model, num_hidden_layers=2096, hidden_size=4, head_dim=2)
     shapes = list(read_config(fleet.model).tensor_shapes().items())
     assert len(shapes) == 18_867
     http = httpx.Client(base_url=fleet.start().gateway.url, timeout=60, trust_env=False)

@@ -22,6 +22,7 @@ def proxy(fleet):
         yield proxy
 
 
+@pytest.mark.alone
 def test_a_large_request_over_a_slow_link_costs_nobody_their_stream(fleet, proxy):
     proxy.target_port = fleet.add_worker(advertise=proxy.url, max_num_batched_tokens=1 << 16).port
     gateway = fleet.add_gateway()

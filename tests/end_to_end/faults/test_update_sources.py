@@ -294,6 +294,7 @@ def test_gateways_agree_on_the_template_after_every_worker_is_replaced(
 # Memory
 
 
+@pytest.mark.alone
 def test_workers_memory_stays_flat_over_many_updates(fleet, checkpoints):
     fleet.start()
     status = Path(f"/proc/{fleet.workers[0].pid}/status")
