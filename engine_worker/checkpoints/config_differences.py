@@ -42,6 +42,16 @@ _SHARED_KEYS = (
     "attention_chunk_size",
     "is_causal",
 )
+# vLLM computes with these, and has its own default for each.
+_KEYS_OF_VLLM = {
+    "dual_chunk_attention_config",
+    "llama_4_scaling",
+    "logit_scale",
+    "moe_layer_freq",
+    "rswa_window",
+    "scoring_func",
+    "topk_method",
+}
 # These are compared only if both configs state them.
 _OPTIONAL_KEYS = {
     # The tensors' names and shapes show any difference.
@@ -125,19 +135,21 @@ def _with_unread_keys(
 ) -> tuple[_Settings, _Settings]:
     """vLLM computes with keys that transformers ignores, such as DeepSeek's `scoring_func`.
 
-    Nothing tells those from a trainer's notes, so one counts if both configs state it.
+    Nothing tells one that we don't know from a trainer's note, so it counts if both state it.
     """
     in_update = _flat(_stated_settings(update))
     in_model = _flat(_stated_settings(model))
-    shared = [
-        name
-        for name in in_model
-        if None not in (in_update.get(name), in_model[name])
-        and not name.endswith(("_name", "_version"))
-    ]
+
+    def counts(name: str) -> bool:
+        if _KEYS_OF_VLLM.intersection(name.split(".")):
+            return True
+        is_label = name.endswith(("_name", "_version"))
+        return not is_label and None not in (in_update.get(name), in_model.get(name))
+
+    names = [name for name in in_model | in_update if counts(name)]
     return (
-        {name: in_update[name] for name in shared} | theirs,
-        {name: in_model[name] for name in shared} | ours,
+        {name: in_update.get(name) for name in names} | theirs,
+        {name: in_model.get(name) for name in names} | ours,
     )
 
 

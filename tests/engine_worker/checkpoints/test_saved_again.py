@@ -150,6 +150,17 @@ def test_on_vllm_a_key_that_both_configs_state_counts_unless_it_is_a_label(tmp_p
         check(live, live | {"scoring_func": "softmax"}, tmp_path / "other")
 
 
+@pytest.mark.parametrize(
+    "stated", [{"scoring_func": "sigmoid"}, {"dual_chunk_attention_config": {"chunk_size": 8}}]
+)
+@pytest.mark.parametrize("order", [1, -1], ids=["added", "dropped"])
+def test_a_key_that_vllm_reads_counts_if_either_config_states_it(tmp_path, stated, order):
+    plain = {"model_type": "deepseek_v3"}
+    (name,) = stated
+    with pytest.raises(WeightsError, match=name):
+        check(*[plain, plain | stated][::order], tmp_path)
+
+
 @pytest.mark.parametrize("update", [{}, {"model_type": "new"}, {"model_type": "mixtral"}])
 def test_another_family_is_named_as_the_cause(tmp_path, update):
     with pytest.raises(WeightsError, match=r"has model_type .*, but the model has qwen3_moe"):
