@@ -37,7 +37,7 @@ def account(
     choices = output.choices
     prompt_tokens = output.valid.prompt_tokens if choices else 0
     completion_tokens = sum(len(choice.tokens) for choice in choices)
-    causes = [move.cause for move in timeline.moves]
+    causes = [move.departure for move in timeline.moves]
     metrics = gateway.metrics
     metrics.requests_with(path, status).inc()
     for cause in causes:
@@ -60,7 +60,7 @@ def account(
         "version": (choices[0].label or None) if choices else None,
         "versions": output.versions(),
         "worker": timeline.last_decoder,
-        "workers": list(dict.fromkeys(timeline.workers)),
+        "workers": timeline.workers,
         "moves": len(causes) - causes.count("requeued"),
         "requeues": causes.count("requeued"),
         **timeline.seconds(ended_at=time.monotonic()),

@@ -14,7 +14,7 @@ from gateway.dispatch import placement, routing
 from gateway.dispatch.link import Event, Lost, WorkerLink
 from gateway.dispatch.output import RequestOutput
 from gateway.dispatch.placement import Departure, Do, Fail, Phase, Placement, Situation, Transition
-from gateway.dispatch.timeline import Move, Timeline
+from gateway.dispatch.timeline import Timeline, Visit
 from gateway.dispatch.workers import Workers
 from gateway.text.choice import Choice
 from gateway.valid_request import ValidRequest
@@ -40,6 +40,7 @@ class _Attempt:
     link: WorkerLink
     key: int
     open_choices: dict[Choice, int]  # with their keys
+    visit: Visit
 
     def close(self) -> None:
         """Synchronous, so no cancellation can come between a request's end and its abort."""
@@ -63,7 +64,7 @@ class Assignment:
     # If anything goes wrong with the prefill there is none, and the decode worker does the work.
     _blocks_url: str | None = None
     _blocks_generation: int = 0
-    _move: Move | None = None  # the last, until a worker has gone on with it
+    _move: Visit | None = None  # the last, until a worker has gone on with it
 
     @property
     def links(self) -> list[WorkerLink]:
@@ -125,7 +126,7 @@ class Assignment:
             self._prefill.close()
             match event:
                 case SubmitRefused(_, refusal):
-                    self.timeline.workers.remove(link.id)
+                    self._prefill.visit.leave("refused")
                     self._follow(placement.prefill_refused(self.placement, refusal))
                 case Ended(_, "abort"):
                     self.output.on_paused()
@@ -250,11 +251,9 @@ class Assignment:
                 self.wake()
 
     def _leave(self, decode: _Attempt, departure: Departure) -> None:
-        if departure == "refused":
-            self.timeline.workers.remove(decode.link.id)
-        else:
-            self._move = Move(departure, decode.link.id, left_at=time.monotonic())
-            self.timeline.moves.append(self._move)
+        decode.visit.leave(departure)
+        if departure != "refused":
+            self._move = decode.visit
         decode.close()
         self._decode = None
 
@@ -265,7 +264,6 @@ class Assignment:
         links = [self.workers.links[id] for id in decoders]
         unfinished = [choice for choice in self.choices if not choice.finish_reason]
         self._decode = self._submit(links, unfinished, handoff)
-        self.timeline.last_decoder = self._decode.link.id
 
     def _submit(
         self,
@@ -306,8 +304,9 @@ class Assignment:
             link.submit(submit, choices, self._on_prefill_event, output=self)
         else:
             link.submit(submit, choices, self._on_decode_event, self.output)
-        self.timeline.workers.append(link.id)
-        return _Attempt(link, submit.key, keys)
+        visit = Visit(link.id, decodes=handoff != "give")
+        self.timeline.visits.append(visit)
+        return _Attempt(link, submit.key, keys, visit)
 
     def _as_error(self, failure: Fail) -> ApiError:
         if not failure.param:

@@ -28,9 +28,8 @@ from readiness.records import Intent
 from readiness.rules import WAYS_OUT_OF_STALE
 from tidegate.protocol.messages import Refusal
 
-# Its worker was lost; is leaving, stale or asleep; or had a queue while another had room.
-MoveCause = Literal["lost", "handed_over", "requeued"]
-Departure = MoveCause | Literal["refused"]
+# Its worker was lost; is leaving, stale or asleep; had a queue while another had room; or said no.
+Departure = Literal["lost", "handed_over", "requeued", "refused"]
 
 
 class Phase(Enum):

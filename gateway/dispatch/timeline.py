@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gateway.dispatch.placement import MoveCause
+from gateway.dispatch.placement import Departure
 
 _REMEMBERED_PAUSES = 4096
 
@@ -18,11 +18,18 @@ class Stretch(NamedTuple):
 
 
 @dataclass(slots=True)
-class Move:
-    cause: MoveCause
-    worker: str  # the one that it left
-    left_at: float
-    resumed_at: float | None = None  # with its next output
+class Visit:
+    """A request's stay on one worker, from the transition that sent it there."""
+
+    worker: str
+    decodes: bool  # else it only computes the prompt
+    departure: Departure | None = None  # as the transition that took it away says
+    left_at: float = 0
+    resumed_at: float | None = None  # with its next output, on another worker
+
+    def leave(self, departure: Departure) -> None:
+        self.departure = departure
+        self.left_at = time.monotonic()
 
 
 class Pauses:
@@ -61,9 +68,25 @@ class Timeline:
     pauses: Pauses = _NO_PAUSES  # its fleet's, from then on
     first_token_at: float | None = None
     prefills: list[Stretch] = field(default_factory=list)  # before that token
-    workers: list[str] = field(default_factory=list)  # in order, without those that refused it
-    last_decoder: str | None = None
-    moves: list[Move] = field(default_factory=list)
+    visits: list[Visit] = field(default_factory=list)
+
+    @property
+    def workers(self) -> list[str]:
+        """Each once, in order, without those that refused it."""
+        took_it = [visit.worker for visit in self.visits if visit.departure != "refused"]
+        return list(dict.fromkeys(took_it))
+
+    @property
+    def last_decoder(self) -> str | None:
+        for visit in reversed(self.visits):
+            if visit.decodes:
+                return visit.worker
+        return None
+
+    @property
+    def moves(self) -> list[Visit]:
+        """The visits after which it had to go on elsewhere."""
+        return [visit for visit in self.visits if visit.departure not in (None, "refused")]
 
     def note_prefill(self, seconds: float, worker: str) -> None:
         if self.first_token_at is None:

@@ -162,7 +162,7 @@ def _generation(request: LiveRequest) -> Attributes:
         "gen_ai.usage.output_tokens": sum(len(choice.tokens) for choice in choices),
         "gen_ai.usage.reasoning.output_tokens": sum(choice.reasoning_tokens for choice in choices),
         "tidegate.weight_versions": output.versions(),
-        "tidegate.workers": list(dict.fromkeys(request.timeline.workers)),
+        "tidegate.workers": request.timeline.workers,
     }
 
 
@@ -181,9 +181,9 @@ def _phases(timeline: Timeline, ended_at: float) -> Iterator[tuple[str, Stretch,
     for pause in timeline.pauses.within(timeline.dispatched_at, ended_at):
         yield "paused", pause, {}
     for move in timeline.moves:
-        name = "requeue" if move.cause == "requeued" else "failover"
+        name = "requeue" if move.departure == "requeued" else "failover"
         gap = Stretch(move.left_at, move.resumed_at or ended_at, move.worker)
-        yield name, gap, {"tidegate.move.cause": move.cause}
+        yield name, gap, {"tidegate.move.cause": move.departure}
 
 
 def open_provider(settings: GatewaySettings) -> TracerProvider:

@@ -50,7 +50,7 @@ def previous_weights(intent: Intent) -> WeightsId:
         cause = "the fleet has had no update"
         if intent.weights.generation and not intent.is_as_booted:
             # The stored record of an update by c9fa9be has none.
-            cause = "an older release has erased the record of the previous weights"
+            cause = "the previous weights were not recorded"
         raise Conflict(f"there is nothing to roll back to: {cause}", "no_previous_weights")
     if not previous.sources_or_boot:
         message = (
