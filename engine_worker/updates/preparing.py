@@ -35,8 +35,10 @@ class PreparedWeights:
     ) -> StagedSource:
         """Reads the checkpoints unless they are staged. Raises WeightsError or Superseded."""
         source = Source(preparation.paths, preparation.revision, preparation.fingerprint)
-        if self._kept and await job.run_in_thread(self._kept.is_from, source):
-            return self._kept
+        if self._kept:
+            is_staged = await job.run_in_thread(self._kept.is_from, source)
+            if is_staged:
+                return self._kept
         self.clear()
         checker = job.target.new_checker()
         with job.counting(checker, on_count):
