@@ -100,6 +100,8 @@ def main() -> None:
             example = tokenizer.decode(tokens[0])
             print(f"step {step}  reward {rewards.mean():.2f}  {example!r}", flush=True)
 
+        fleet.push(policy, f"step-{flags.steps}")  # the result of the last step
+
 
 if __name__ == "__main__":
     main()
