@@ -78,6 +78,8 @@ sizes = st.lists(st.integers(1, 9), min_size=1, max_size=5)
 _nemo_like = ScriptedModel(files_for(NEMO_LIKE))
 _templates = {}
 
+pytestmark = pytest.mark.slow
+
 
 def model_of(family):
     return _nemo_like if family == "nemo_like" else published_model(family)

@@ -43,6 +43,8 @@ AUTO = {"tools": TOOLS, "chat_template_kwargs": THINKING}
 ANSWER = {"type": "object", "properties": {"sum": {"type": "integer"}}, "required": ["sum"]}
 ANSWER["additionalProperties"] = False
 
+pytestmark = pytest.mark.slow
+
 
 def in_schema(schema, **more):
     return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema, **more}}

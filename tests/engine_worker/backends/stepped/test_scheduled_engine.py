@@ -31,6 +31,8 @@ SCHEDULES = {
     "from the prefix cache": ((64, 1, 512), "cached_tokens"),
 }
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module", params=FAMILIES)
 def models(request, tmp_path_factory):
