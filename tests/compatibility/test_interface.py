@@ -53,7 +53,7 @@ pkgutil.resolve_name(scripts[sys.argv[0]])()
 """
 
 DESCRIBE_TRAINER = """
-import inspect, json
+import inspect, json, pickle
 import tidegate as module
 
 def parameters(function):
@@ -65,8 +65,10 @@ for name in ("TrainerClient", "FleetError"):
     for member, function in inspect.getmembers(getattr(module, name), inspect.isfunction):
         if member.startswith("__") or not member.startswith("_"):
             described[f"{name}.{member}"] = parameters(function)
+described.pop("FleetError.__reduce__", None)  # what counts is that an error survives pickling
 error = module.FleetError("why", 409, "code")
-print(json.dumps([described, [str(error), error.status, error.code]]))
+errors = [error, pickle.loads(pickle.dumps(error))]
+print(json.dumps([described, [[str(each), each.status, each.code] for each in errors]]))
 """
 
 

@@ -6,7 +6,6 @@ import pytest
 
 from loadtest.harness.processes import ROOT
 from loadtest.harness.versions import RELEASE_COMMIT
-from loadtest.harness.waiting import wait_for
 from tests.compatibility.release import require_release
 from tests.helm.chart import CHART, IMAGE, merged
 from tests.helm.definitions import real_definitions
@@ -110,7 +109,8 @@ def test_the_last_release_upgrades_and_rolls_back(release, released_chart, scali
     release.run("upgrade", CHART, reuse)
     (job,) = release.run("upgrade", CHART, reuse, values=weights("v1") | ROUTED)
     assert job["args"][-1] == "org/v1"
-    assert [release.replicas("gateway"), release.replicas("worker")] == [2, 1]
+    # An autoscaled Deployment starts with one pod.
+    assert [release.replicas("gateway"), release.replicas("worker")] == [1 if scaling else 2, 1]
 
     release.run("rollback", 1)
     assert templates(release) == before
@@ -125,10 +125,8 @@ def test_the_last_release_with_a_pool_that_has_grown(release, released_chart):
     release.scale("worker", 4, "kube-controller-manager")
     release.run("rollback")
     assert release.replicas("worker") == 4
-
-    # That chart stored a count in its revision, which no later chart can take out.
-    release.run("rollback", 1, "--force-conflicts")
-    wait_for(lambda: release.replicas("worker") == 1)
+    release.run("rollback", 1)
+    assert release.replicas("worker") == 4
 
 
 @pytest.mark.parametrize("gke", [False, True])
