@@ -109,6 +109,8 @@ def serve(
             worker_urls = [_local_url(worker.host, child.port) for child in workers]
             _wait_for_fleet(supervisor, url, worker_urls)
             fleet = _wait_for_weights(supervisor, gateway)
+            # The gateway may not yet route to a worker that has only just caught up.
+            _wait_for_fleet(supervisor, url, worker_urls)
 
             restored_from = folder.path if folder and saved else None
             print(banner(url, model_name, fleet, keys, restored_from), flush=True)
