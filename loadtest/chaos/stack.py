@@ -49,6 +49,8 @@ GATEWAYS = tuple(_HANDOFF_ORDERS)
 # This gateway is a supervisor, with two children that share its port.
 SUPERVISED_GATEWAY = "gateway-2"
 NAMES = (*WORKERS, *GATEWAYS)
+# Above the 2.5 s that examples/haproxy.cfg may take to drop a gateway.
+_DRAIN_DELAY = 3.5
 # For each process and each of its children. One that a request makes ask for more fails.
 _MEMORY_CAP = 2 << 30
 # Like some published ones, it takes time with the square of the number of messages.
@@ -136,7 +138,7 @@ class Stack:
         else:
             program = self._gateway_program()
             settings["processes"] = self.process_count(name)
-            settings["drain_delay"] = self.lease
+            settings["drain_delay"] = _DRAIN_DELAY
             settings["handoff_order"] = _HANDOFF_ORDERS[name]
             if previous:
                 port = previous.port  # where HAProxy looks for it
