@@ -17,6 +17,8 @@ from loadtest.harness.versions import Version
 STREAM_COUNTS = (5000, 500)
 MEASURED_SECONDS = 6
 _STEP_MS = 250
+# An idle gateway gives back what its start has freed, which would be taken off the streams' cost.
+_SETTLING_SECONDS = 4.5
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ def _run(version: Version, streams: int) -> _Cost:
 async def _hold_open(fleet: Fleet, streams: int) -> _Cost:
     """Open the streams, and measure once all of them flow. Raises if any of them ends."""
     relay = gateway_relay(fleet)
+    await asyncio.sleep(_SETTLING_SECONDS)
     memory_before = relay.memory_bytes()
     clients = []
     for _ in range(streams):
