@@ -23,6 +23,9 @@ ONE_ROUND = (
     "--max-seconds=150",
 )
 
+# Beside other tests, a run takes up to two minutes.
+pytestmark = pytest.mark.timeout(400)
+
 
 def chaos(out, *flags):
     command = [sys.executable, "-m", "loadtest.chaos", f"--out={out}", *ONE_ROUND, *flags]

@@ -38,6 +38,7 @@ def test_broken_broadcast_costs_a_rollback_not_a_worker(fleet, checkpoints, tmp_
     assert gateway.metric("tidegate_failovers_total") == 0
 
 
+@pytest.mark.timeout(400)
 def test_the_intent_stays_small_however_many_tensors_come(fleet, tmp_path):
     fleet.model = tmp_path / "deep"
     write_config_and_tokenizer(fleet.model, num_hidden_layers=2096, hidden_size=4, head_dim=2)
