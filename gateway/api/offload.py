@@ -44,11 +44,12 @@ class Offload:
     def start(self, job: Job[T], body: bytes, models: Models, caller: Caller) -> asyncio.Future[T]:
         """Cancelling the future stops the job. A small body's is done already, or this raises."""
         if len(body) <= _INLINE_BYTES:
-            with contextlib.suppress(Interrupted):
-                result = self._run_within(Budget(_INLINE_SECONDS), job, body, models)
-                done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-                done.set_result(result)
+            done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+            try:
+                done.set_result(self._run_within(Budget(_INLINE_SECONDS), job, body, models))
                 return done
+            except Interrupted:
+                pass  # it starts again on a thread
         return asyncio.create_task(self._run_off_the_loop(job, body, models, caller))
 
     async def _run_off_the_loop(
@@ -77,5 +78,5 @@ class Offload:
             raise
 
     def _run_within(self, budget: Budget, job: Job[T], body: bytes, models: Models) -> T:
-        with budget.applied():
+        with budget:
             return run_job(job, body, Catalog(models, self._settings))

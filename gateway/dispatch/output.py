@@ -292,8 +292,12 @@ class RequestOutput:
 
     def versions(self) -> list[str]:
         """Of the weights that computed it, in the order of its choices and their tokens."""
-        labels = (label for choice in self.choices for label in (*choice.versions, choice.label))
-        return list(dict.fromkeys(filter(None, labels)))
+        labels: dict[str, None] = {}  # an ordered set
+        for choice in self.choices:
+            for label in (*choice.versions, choice.label):
+                if label:
+                    labels[label] = None
+        return list(labels)
 
 
 def _engines_error(cause: str) -> ApiError:

@@ -107,12 +107,17 @@ class Timeline:
             return end - start - sum(overlap for overlap in overlaps if overlap > 0)
 
         prefill = sum(unpaused(each.start, each.end) for each in self.prefills)
-        first_token = self.first_token_at and round(self.first_token_at - self.arrived_at, 4)
+        first_token = self.first_token_at and _rounded(self.first_token_at - self.arrived_at)
         return {
-            "seconds": round(ended_at - self.arrived_at, 4),
-            "queued_seconds": round(max(0, unpaused(dispatched_at, first_token_at) - prefill), 4),
-            "paused_seconds": round(sum(each.end - each.start for each in paused), 4),
-            "prefill_seconds": round(prefill, 4),
+            "seconds": _rounded(ended_at - self.arrived_at),
+            "queued_seconds": _rounded(max(0, unpaused(dispatched_at, first_token_at) - prefill)),
+            "paused_seconds": _rounded(sum(each.end - each.start for each in paused)),
+            "prefill_seconds": _rounded(prefill),
             "first_token_seconds": first_token,  # from its arrival, and no phase
-            "decode_seconds": round(unpaused(first_token_at, ended_at), 4),
+            "decode_seconds": _rounded(unpaused(first_token_at, ended_at)),
         }
+
+
+def _rounded(seconds: float) -> float:
+    """To four places. `round(seconds, 4)` goes through text, and takes several times as long."""
+    return round(seconds * 10_000) / 10_000

@@ -4,8 +4,6 @@ A thread can't be killed. So each loop whose time can outgrow its input calls `s
 """
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 
 
@@ -20,16 +18,14 @@ class Budget:
         self.withdrawn = False
         self._seconds = seconds
 
-    @contextmanager
-    def applied(self) -> Iterator[None]:
+    def __enter__(self) -> None:
         """Within this, `stop_if_asked` raises once the budget is spent or withdrawn."""
         self._spent_at = time.thread_time() + self._seconds
         self._next_look = time.monotonic() + self._seconds
-        token = _budget.set(self)
-        try:
-            yield
-        finally:
-            _budget.reset(token)
+        self._token = _budget.set(self)
+
+    def __exit__(self, *_: object) -> None:
+        _budget.reset(self._token)
 
     def is_spent(self) -> bool:
         # Reading a thread's time is a system call, and that time can't outrun the clock's.

@@ -23,7 +23,7 @@ from starlette.types import ASGIApp
 from tidegate.runtime.connection import Connection, chunk
 from tidegate.runtime.lifetime import Fatal
 
-_BLANK_LINES = re.compile(rb"[\r\n]*")
+_BLANK_LINES = re.compile(rb"[\r\n]+")
 _BETWEEN_REQUESTS = (h11.IDLE, h11.DONE, h11.MUST_CLOSE)
 _LAST_CHUNK = b"0\r\n\r\n"
 _HEADER_LINES = re.compile(rb"(?:[a-z0-9-]+: [ -~]+\r\n)*")
@@ -135,10 +135,9 @@ class _RequestParser(h11.Connection):
 
     def next_event(self) -> h11.Event | type[h11.NEED_DATA] | type[h11.PAUSED]:
         unparsed = self._receive_buffer
-        if unparsed and self.their_state in _BETWEEN_REQUESTS:
-            blank = _BLANK_LINES.match(unparsed._data)
-            if blank and blank.end():
-                unparsed.maybe_extract_at_most(blank.end())
+        blank = _BLANK_LINES.match(unparsed._data)
+        if blank and self.their_state in _BETWEEN_REQUESTS:
+            unparsed.maybe_extract_at_most(blank.end())
         return super().next_event()
 
 

@@ -3,7 +3,6 @@
 Values go in `extra={"fields": ...}`. They are quoted as JSON, so no text can forge a line.
 """
 
-import contextlib
 import logging
 import sys
 import time
@@ -90,9 +89,11 @@ def log_often(logger: logging.Logger, event: str, fields: dict[str, Any]) -> Non
     if not logger.isEnabledFor(logging.INFO):
         return
     if isinstance(_handler.formatter, _Formatter):
-        with contextlib.suppress(orjson.JSONEncodeError):  # which the usual way reports
+        try:
             stderr.write(_handler.formatter.line(time.time(), "info", event, fields))
             return
+        except orjson.JSONEncodeError:
+            pass  # the usual way reports it
     logger.info(event, extra={"fields": fields})
 
 

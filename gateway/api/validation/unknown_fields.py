@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from gateway.api.validation.bodies import Body, bad, unsupported
 
 _MOST_IGNORED = 32
+_SCALARS = {str, int, float, bool, type(None)}
 _LONGEST_NAME = 80
 _SAMPLING_PARAMS = "sampling_params."
 # In a list's items, these are our own reply sent back, or ask for the caching that all prompts get.
@@ -185,8 +186,10 @@ def _objects_in(body: Body, prefix: str) -> Iterator[tuple[str, Body]]:
     """The body and each object within it, with what its fields' paths begin with."""
     yield prefix, body
     given = vars(body)
-    for name in sorted(body.model_fields_set & given.keys()):
-        value = given[name]
+    for name in sorted(body.model_fields_set):
+        value = given.get(name)
+        if type(value) in _SCALARS:  # `isinstance` is slow with pydantic's classes
+            continue
         if isinstance(value, Body):
             yield from _objects_in(value, f"{prefix}{name}.")
         elif isinstance(value, list) and value and isinstance(value[0], Body):

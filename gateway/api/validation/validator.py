@@ -48,8 +48,10 @@ class Validator:
 
     def encode(self, param: str, text: str, *, add_special_tokens: bool = True) -> list[int]:
         limit = self.card.max_model_len
-        with blaming(param):
+        try:
             return self.codec.encode(text, add_special_tokens=add_special_tokens, limit=limit)
+        except TextError as error:
+            raise _refusal(param, error) from None
 
     def sampling(
         self,
@@ -285,10 +287,14 @@ def blaming(param: str) -> Iterator[None]:
     """Turns a TextError into a 400 about `param`, unless the error names a field itself."""
     try:
         yield
-    except TooLong as error:
-        raise _too_long(param, "it exceeds", error.limit) from None
     except TextError as error:
-        refusal = bad(error.param or param, error.message)
-        # After a colon come a template's own words, which may quote the conversation.
-        refusal.cause = f"{refusal.param}: {error.message.partition(':')[0]}"
-        raise refusal from None
+        raise _refusal(param, error) from None
+
+
+def _refusal(param: str, error: TextError) -> ApiError:
+    if isinstance(error, TooLong):
+        return _too_long(param, "it exceeds", error.limit)
+    refusal = bad(error.param or param, error.message)
+    # After a colon come a template's own words, which may quote the conversation.
+    refusal.cause = f"{refusal.param}: {error.message.partition(':')[0]}"
+    return refusal

@@ -19,7 +19,7 @@ ENDLESS_TEMPLATES = {
 @pytest.mark.parametrize("name", ENDLESS_TEMPLATES)
 def test_a_template_that_prints_nothing_stops_when_its_time_is_spent(name):
     template = compile_template(ENDLESS_TEMPLATES[name], str)
-    with pytest.raises(Interrupted), Budget(0.01).applied():
+    with pytest.raises(Interrupted), Budget(0.01):
         template.render()
 
 
@@ -32,7 +32,7 @@ def test_tokenising_and_grammars_stop_when_the_budget_is_withdrawn():
     ]
     for stage in stages:
         budget = Budget(60)
-        with budget.applied():
+        with budget:
             assert stage()
             budget.withdrawn = True
             with pytest.raises(Interrupted):
