@@ -6,6 +6,9 @@ A thread can't be killed. So each loop whose time can outgrow its input calls `s
 import time
 from contextvars import ContextVar
 
+# Most work ends sooner, and never reads its thread's time.
+_BRIEF_SECONDS = 0.001
+
 
 class Interrupted(BaseException):
     """No `Exception`, so that nothing takes it for a fault of the input."""
@@ -20,8 +23,9 @@ class Budget:
 
     def __enter__(self) -> None:
         """Within this, `stop_if_asked` raises once the budget is spent or withdrawn."""
-        self._spent_at = time.thread_time() + self._seconds
-        self._next_look = time.monotonic() + self._seconds
+        self._began_at = time.monotonic()
+        self._next_look = self._began_at + _BRIEF_SECONDS
+        self._spent_at: float | None = None  # in the thread's time
         self._token = _budget.set(self)
 
     def __exit__(self, *_: object) -> None:
@@ -29,10 +33,13 @@ class Budget:
 
     def is_spent(self) -> bool:
         # Reading a thread's time is a system call, and that time can't outrun the clock's.
-        if time.monotonic() < self._next_look:
+        now = time.monotonic()
+        if now < self._next_look:
             return False
+        if self._spent_at is None:  # all the time before this first look counts as work
+            self._spent_at = time.thread_time() + self._seconds - (now - self._began_at)
         left = self._spent_at - time.thread_time()
-        self._next_look = time.monotonic() + left
+        self._next_look = now + left
         return left <= 0
 
 

@@ -188,11 +188,12 @@ def _objects_in(body: Body, prefix: str) -> Iterator[tuple[str, Body]]:
     given = vars(body)
     for name in sorted(body.model_fields_set):
         value = given.get(name)
-        if type(value) in _SCALARS:  # `isinstance` is slow with pydantic's classes
+        first = value[0] if value and type(value) is list else value
+        if type(first) in _SCALARS:  # `isinstance` is slow with pydantic's classes
             continue
         if isinstance(value, Body):
             yield from _objects_in(value, f"{prefix}{name}.")
-        elif isinstance(value, list) and value and isinstance(value[0], Body):
+        elif isinstance(value, list) and isinstance(first, Body):
             for item in value:
                 yield from _objects_in(item, f"{prefix}{name}[].")
 
