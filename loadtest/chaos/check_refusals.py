@@ -39,6 +39,7 @@ _REASONS_BY_CODE = {
     "draining": {"term-gateway"},
     "no_workers": _RESTARTS,  # a gateway that was just started has no links yet
     "updating": _RESTARTS,  # the same, while an update is open; an update alone refuses none
+    "starting": _RESTARTS,  # the same, in its first lease, once it has learnt the model
 }
 
 
