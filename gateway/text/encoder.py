@@ -6,6 +6,8 @@ from gateway.text.errors import TextError, TooLong
 from gateway.text.interruption import stop_if_asked
 from gateway.text.special_tokens import SpecialTokenGuard
 
+# Setting up a batch costs more than it saves on a text this short.
+_SHORT_CHARS = 256
 _CHUNK_CHARS = 32_768
 # Cutting a text changes only the tokens next to the cut, and adds fewer than this many.
 _TOKENS_PER_CUT = 64
@@ -81,6 +83,8 @@ class Encoder:
 def _ids(tokenizer: Tokenizer, text: str) -> list[int]:
     stop_if_asked()
     try:
+        if len(text) <= _SHORT_CHARS:
+            return tokenizer.encode(text, add_special_tokens=False).ids
         # `encode` holds the GIL, so a long prompt would stall every other thread. This releases it,
         # and a batch of one still runs on the calling thread.
         return tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-import os
+import random
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -82,7 +82,7 @@ class Guard:
         headers = dict(scope["headers"])
         request_id = headers.get(b"x-request-id", b"")
         if not _PRINTABLE_ID.fullmatch(request_id):
-            request_id = os.urandom(16).hex().encode()
+            request_id = random.randbytes(16).hex().encode()  # it is no secret
         scope["state"]["request_id"] = request_id.decode()
         route = _match(self.routes, scope)
         declared_path = scope["state"]["route"] = route.path if route else ""
@@ -195,8 +195,9 @@ def _match(routes: Sequence[Route], scope: Scope) -> Route | None:
         if not route.path_regex.fullmatch(scope["path"]):
             continue
         if not route.methods or scope["method"] in route.methods:
-            _, parameters = route.matches(scope)
-            scope.update(parameters)
+            if route.param_convertors:
+                _, parameters = route.matches(scope)
+                scope.update(parameters)
             return route
         for_other_methods = for_other_methods or route
     return for_other_methods
