@@ -2,8 +2,8 @@
 
 import math
 import statistics
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -48,6 +48,13 @@ def medians_in_turns(
 ) -> dict[str, float]:
     results = in_turns(subjects, rounds, measure)
     return {name: statistics.median(values) for name, values in results.items()}
+
+
+def median_of(runs: Sequence[Figure]) -> Figure:
+    """One figure from several runs of it."""
+    names = runs[0].values
+    values = {name: statistics.median(run.values[name] for run in runs) for name in names}
+    return replace(runs[0], values=values)
 
 
 def plot(figures: list[Figure], path: Path) -> None:

@@ -10,7 +10,7 @@ import uvloop
 
 from loadtest.bench.bare_link import BareLink
 from loadtest.bench.client import Client, completion
-from loadtest.bench.figures import Figure, medians_in_turns
+from loadtest.bench.figures import Figure, median_of, medians_in_turns
 from loadtest.bench.stacks import Relay, gateway_relay, router_relay, simulated_fleet
 from loadtest.harness.versions import Version
 
@@ -30,6 +30,7 @@ ONE_TOKEN = Load("One-token requests, 32 at a time", connections=32, requests=10
 # How many steps share a write depends on how the cores happen to be shared, which can double a
 # turn's cost. So a round is several turns.
 _FAST_TURNS_PER_ROUND = 7
+_REQUEST_TURNS_PER_ROUND = 3
 # The added wait is a difference of two waits, and the machine's drift between them can be as large.
 # So each round is many short turns, rather than one long one.
 IDLE_REQUESTS = 30
@@ -39,15 +40,21 @@ _IDLE_SECONDS_APART = 0.002
 
 def measure(versions: Mapping[str, Version], router: str | None, rounds: int) -> list[Figure]:
     """Compare the first version with the others, and with the program `router` if there is one."""
+    # Two fleets of the same code differ by several percent, so each round has new ones.
+    by_round = [_round(versions, router) for _ in range(rounds)]
+    return [median_of(figures) for figures in zip(*by_round, strict=True)]
+
+
+def _round(versions: Mapping[str, Version], router: str | None) -> list[Figure]:
     figures = []
     with _relays(versions, router, step_ms=20) as relays:
-        figures.append(_cpu_figure(relays, PACED, rounds))
+        figures.append(_cpu_figure(relays, PACED, turns=1))
     with _relays(versions, router, step_ms=1) as relays:
-        figures.append(_cpu_figure(relays, FAST, rounds * _FAST_TURNS_PER_ROUND))
+        figures.append(_cpu_figure(relays, FAST, _FAST_TURNS_PER_ROUND))
     with _relays(versions, router, step_ms=0) as relays:
-        figures.append(_cpu_figure(relays, SATURATED, rounds * _FAST_TURNS_PER_ROUND))
-        figures.append(_cpu_figure(relays, ONE_TOKEN, rounds))
-        figures.append(_latency_figure(relays, rounds))
+        figures.append(_cpu_figure(relays, SATURATED, _FAST_TURNS_PER_ROUND))
+        figures.append(_cpu_figure(relays, ONE_TOKEN, _REQUEST_TURNS_PER_ROUND))
+        figures.append(_latency_figure(relays, _IDLE_TURNS_PER_ROUND))
     return figures
 
 
@@ -92,11 +99,10 @@ async def _cpu_seconds_per_token(relay: Relay, load: Load) -> float:
 # Latency
 
 
-def _latency_figure(relays: Mapping[str, Relay], rounds: int) -> Figure:
+def _latency_figure(relays: Mapping[str, Relay], turns: int) -> Figure:
     def run(relay: Relay) -> float:
         return uvloop.run(_seconds_added(relay)) * 1e6
 
-    turns = rounds * _IDLE_TURNS_PER_ROUND
     return Figure("Idle", "µs added to the first token", medians_in_turns(relays, turns, run))
 
 
