@@ -11,8 +11,10 @@ from tokenizers import Tokenizer
 from gateway.text.chat_template import ChatTemplate, Overflow
 from gateway.text.detection import detect_formats
 from gateway.text.detokenizer import Detokenizer, Vocabulary
+from gateway.text.efforts import ThinkingControls
 from gateway.text.encoder import Encoder
 from gateway.text.errors import TextError, TooLong
+from gateway.text.fitting.fitter import Fitter
 from gateway.text.formats import CallFormat, tags_of
 from gateway.text.special_tokens import SpecialTokenGuard
 from gateway.text.stop import HiddenStops, find_hidden_stops
@@ -52,21 +54,23 @@ class Codec:
             for name, source in files.chat_templates.items()
             if name in ("default", "tool_use")
         }
-        self._template = templates.get("default")
-        self._tool_template = templates.get("tool_use", self._template)
+        tool_template = templates.get("tool_use", templates.get("default"))
         self._special_ids = special_ids
         self._special = frozenset(special_ids.values())
         self._hidden_stops = functools.lru_cache(maxsize=64)(self._find_hidden_stops)
 
-        samples = self._tool_template.samples if self._tool_template else TemplateSamples()
+        samples = tool_template.samples if tool_template else TemplateSamples()
         self.shows_tools = samples.shows_tools
-        self.thinking_switch = samples.thinking_switch
+        self.thinking = tool_template.thinking if tool_template else ThinkingControls()
         self.formats = detect_formats(
             files.chat_templates.get(RESPONSE_TEMPLATE),
             [files.chat_templates[name] for name in templates],
             samples,
             self._without_hidden_tokens,
         )
+        fitters = {name: Fitter(each, self.formats.thoughts) for name, each in templates.items()}
+        self._fitter = fitters.get("default")
+        self._tool_fitter = fitters.get("tool_use", self._fitter)
 
     def encode_chat(
         self,
@@ -80,8 +84,8 @@ class Codec:
         limit: int | None,
     ) -> list[int]:
         """A conversation's ids. Only the template can put special tokens among them."""
-        template = self._tool_template if tools else self._template
-        if template is None:
+        fitter = self._tool_fitter if tools else self._fitter
+        if fitter is None:
             raise TextError(
                 "This model has no chat template. Send it a prompt on /v1/completions instead."
             )
@@ -93,11 +97,11 @@ class Codec:
                 raise TooLong(limit)
             max_chars = limit * (self._encoder.longest_token + len(self._token_guard.mark))
         try:
-            text = template.render(
+            text = fitter.render(
                 messages,
                 tools=tools or None,
                 add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
+                continues=continue_final_message,
                 template_kwargs=template_kwargs,
                 max_chars=max_chars,
             )

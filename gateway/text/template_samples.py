@@ -1,8 +1,8 @@
-"""Small conversations, rendered to see what a chat template can do and how to make it think."""
+"""Small conversations, rendered to see how a chat template writes tools, answers and calls."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 Message = dict[str, Any]
 Variables = dict[str, Any]
@@ -13,8 +13,8 @@ Render = Callable[[list[Message], list[dict[str, Any]], bool, Variables], str]
 TOOL_NAME = "sample_tool"
 ARGUMENTS = {"count": 2, "items": [{"key": "a"}], "text": "sample_value"}
 ANSWER = "sample_answer"
-
-_TOOL = {
+QUESTION: Message = {"role": "user", "content": "sample_question"}
+TOOL: dict[str, Any] = {
     "type": "function",
     "function": {
         "name": TOOL_NAME,
@@ -25,14 +25,7 @@ _TOOL = {
         },
     },
 }
-_QUESTION: Message = {"role": "user", "content": "sample_question"}
-_ANSWERED: Message = {"role": "assistant", "content": ANSWER}
-_SYSTEM: Message = {"role": "system", "content": "sample_instruction"}
-_OTHER_SYSTEM: Message = {"role": "system", "content": "other_instruction"}
-_SHORT_ID = "a1b2c3d4e"
-
-# The variable by which a template turns thinking on and off.
-Switch = Literal["enable_thinking", "thinking", "reasoning_effort"]
+_SHORT_ID = "a1b2c3d4e"  # which even Mistral's templates take
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,49 +34,24 @@ class TemplateSamples:
     # What the model would have written after it, for the template to render that turn.
     answer: str = ""
     call: str = ""
-    shows_tools: bool = False
-    shows_calls: bool = False
-    shows_results: bool = False
-    shows_parallel_calls: bool = False
-    needs_short_ids: bool = False
-    shows_second_system_turn: bool = False  # directly after the first
-    shows_later_system_turns: bool = False
-    thinking_switch: Switch | None = None
+
+    @property
+    def shows_tools(self) -> bool:
+        return TOOL_NAME in self.prompt
 
 
 def take_samples(render: Render) -> TemplateSamples:
-    def after_question(*turns: Message) -> str:
-        text = render([_QUESTION, *turns], [_TOOL], False, {})
-        if prompt and text.startswith(prompt):
-            return text.removeprefix(prompt)
-        return text.rpartition(_QUESTION["content"])[2]
-
-    def shows_all(*turns: Message) -> bool:
-        text = render(list(turns), [_TOOL], True, {})
-        return all(turn["content"] in text for turn in turns)
-
-    def prompt_with(variables: Variables) -> str:
-        return render([_QUESTION], [_TOOL], True, variables)
-
-    prompt = prompt_with({})
-    call = tool_call(_SHORT_ID, TOOL_NAME, ARGUMENTS)
-    other_call = tool_call(_SHORT_ID[::-1], TOOL_NAME, {"text": "other_value"})
-    result = {"role": "tool", "tool_call_id": _SHORT_ID, "content": "sample_result"}
-    with_call = after_question(_calling(call))
-    with_long_id = after_question(_calling(tool_call("call_" + _SHORT_ID, TOOL_NAME, ARGUMENTS)))
     return TemplateSamples(
-        prompt=prompt,
-        answer=after_question(_ANSWERED),
-        call=with_call,
-        shows_tools=TOOL_NAME in prompt,
-        shows_calls=TOOL_NAME in with_call,
-        shows_results="sample_result" in after_question(_calling(call), result),
-        shows_parallel_calls="other_value" in after_question(_calling(call, other_call)),
-        needs_short_ids=bool(with_call) and not with_long_id,
-        shows_second_system_turn=shows_all(_SYSTEM, _OTHER_SYSTEM, _QUESTION),
-        shows_later_system_turns=shows_all(_SYSTEM, _QUESTION, _ANSWERED, _OTHER_SYSTEM, _QUESTION),
-        thinking_switch=_find_switch(prompt_with),
+        prompt=render([QUESTION], [TOOL], True, {}),
+        answer=_after_question(render, {"role": "assistant", "content": ANSWER}),
+        call=sample_call(render),
     )
+
+
+def sample_call(render: Render) -> str:
+    """Some templates expect a turn of calls to have no content, and others need a string."""
+    turn = {"role": "assistant", "tool_calls": [tool_call(_SHORT_ID, TOOL_NAME, ARGUMENTS)]}
+    return _after_question(render, turn) or _after_question(render, turn | {"content": ""})
 
 
 def tool_call(id: str, name: str, arguments: object) -> dict[str, Any]:
@@ -91,38 +59,9 @@ def tool_call(id: str, name: str, arguments: object) -> dict[str, Any]:
     return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _calling(*calls: dict[str, Any]) -> Message:
-    return {"role": "assistant", "tool_calls": list(calls)}
-
-
-def _find_switch(prompt_with: Callable[[Variables], str]) -> Switch | None:
-    """`prompt_with` renders a sample, and gives "" if the template refuses."""
-    flags: tuple[Switch, ...] = ("enable_thinking", "thinking")
-    for flag in flags:
-        if prompt_with({flag: True}) != prompt_with({flag: False}):
-            return flag
-    # Some templates take any word for an effort, and "none" means nothing to their models.
-    if prompt_with({"reasoning_effort": "unheard_of"}):
-        return None
-    knows_both = all(prompt_with({"reasoning_effort": effort}) for effort in ("none", "high"))
-    return "reasoning_effort" if knows_both else None
-
-
-def thinking_variables(
-    switch: Switch | None, thinking: bool | None, effort: str | None
-) -> Variables:
-    """Without `thinking`, an effort of "none" turns it off, and any other turns it on."""
-    if thinking is None and not effort:
-        return {}
-    if thinking is None:
-        thinking = effort != "none"
-    variables: Variables = {"enable_thinking": thinking}
-    if switch == "reasoning_effort":
-        effort = (effort or "high") if thinking else "none"
-    elif switch:
-        variables[switch] = thinking
-        if effort == "none":
-            effort = None  # the switch has said it, and some templates refuse the word
-    if effort:
-        variables["reasoning_effort"] = effort
-    return variables
+def _after_question(render: Render, turn: Message) -> str:
+    prompt = render([QUESTION], [TOOL], True, {})
+    text = render([QUESTION, turn], [TOOL], False, {})
+    if prompt and text.startswith(prompt):
+        return text.removeprefix(prompt)
+    return text.rpartition(QUESTION["content"])[2]

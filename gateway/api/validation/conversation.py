@@ -8,11 +8,10 @@ from gateway.api.validation.constraints import Constraint
 from gateway.api.validation.fields import V1Fields
 from gateway.api.validation.validator import Validator, blaming, or_default
 from gateway.text.arguments import argument_types, strict_arguments
+from gateway.text.fitting.tools import with_tools_described
 from gateway.text.formats import FORCED_CALLS, HARMONY, CallFormat, TaggedCalls, ThoughtFormat
 from gateway.text.grammar import GrammarWriter, turn_grammar
 from gateway.text.parsing.options import ParseOptions, Start, ToolOptions, Types
-from gateway.text.past_turns import with_tools_described
-from gateway.text.template_samples import thinking_variables
 from gateway.text.tool_schema import Tool, required_schema
 from gateway.valid_request import ValidRequest
 from tidegate.protocol.lark import json_grammar
@@ -34,10 +33,12 @@ class Conversation:
     # "parameters", "strict"}}. Only the name is required, and a template shows the keys in order.
     tools: list[dict[str, Any]] = field(default_factory=list)
     tool_choice: str | dict[str, str] = "auto"  # "none", "auto", "required" or {"name": ...}
+    allowed_tools: frozenset[str] | None = None  # the names of the only ones that may be called
     parallel_calls: bool = True
     format: Constraint = field(default_factory=Constraint)  # see `constraints.of_schema`
     thinking: bool | None = None  # None leaves it to `effort`, and then to the template
     effort: str | None = None  # "none" turns thinking off, and any other turns it on
+    thinking_budget: int | None = None  # in tokens
     shows_reasoning: bool = True  # if not, thoughts are counted but give no events
     continues_last_turn: bool = False
     add_generation_prompt: bool | None = None  # by default, unless it continues the last turn
@@ -100,8 +101,7 @@ def _prompt(
     messages = conversation.turns
     if rules and messages and not validator.codec.shows_tools:
         messages = with_tools_described(messages, conversation.tools, rules.format.example)
-    switch = validator.codec.thinking_switch
-    variables = thinking_variables(switch, conversation.thinking, conversation.effort)
+    variables = validator.codec.thinking.variables(conversation.thinking, conversation.effort)
     with blaming(conversation.param):
         return validator.codec.encode_chat(
             messages,

@@ -89,10 +89,15 @@ class _Draft:
 
 
 class TurnsBuilder:
-    """Gathers items into turns. Neighbours with one role make one turn, as templates expect."""
+    """Gathers items into turns. Neighbours with one role make one turn, up to `begin_turn`."""
 
     def __init__(self) -> None:
         self._drafts: list[_Draft] = []
+        self._open_role: str | None = None  # of the last turn, while items may join it
+
+    def begin_turn(self) -> None:
+        """Two messages are two turns, as on chat, even if they have one role."""
+        self._open_role = None
 
     def add_text(self, role: str, text: str) -> None:
         self._draft_of(role).texts.append(text)
@@ -104,13 +109,17 @@ class TurnsBuilder:
     def add_call(self, call: dict[str, Any]) -> None:
         self._draft_of("assistant").calls.append(call)
 
-    def add_result(self, call_id: str, text: str) -> None:
+    def add_result(self, call_id: str, text: str, *, is_error: bool = False) -> None:
+        # No template has a field for a failure.
+        text = f"Error: {text}" if is_error else text
         self._drafts.append(_Draft("tool", [text], call_id=call_id))
+        self._open_role = None
 
     def turns(self) -> list[Turn]:
         return [draft.as_turn() for draft in self._drafts]
 
     def _draft_of(self, role: str) -> _Draft:
-        if not self._drafts or self._drafts[-1].role != role:
+        if self._open_role != role:
             self._drafts.append(_Draft(role))
+            self._open_role = role
         return self._drafts[-1]

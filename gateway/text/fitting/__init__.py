@@ -1,0 +1,1 @@
+"""Fits any conversation to any chat template, so that all of it is in the prompt."""

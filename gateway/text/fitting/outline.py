@@ -1,0 +1,154 @@
+"""A conversation's outline: the kinds of its turns, without their texts.
+
+Whether a template shows a text depends on where the text stands, and hardly on what it says. So a
+short stand-in with the same outline, whose every text is a numbered mark, tells what it would lose.
+"""
+
+import re
+from itertools import pairwise
+from typing import NamedTuple
+
+from gateway.text.chat_template import CONTINUES_HERE
+from gateway.text.fitting.pairing import results_behind
+from gateway.text.fitting.rewrites import holds_no_past_thought, thought_fields
+from gateway.text.formats import ThoughtFormat
+from gateway.text.template_samples import Message, tool_call
+
+_MARK = re.compile(r"~\d+~")
+# An outline of at most this many turns is not worth shortening.
+_SHORT = 8
+_MOST_TAGS = 3  # a thought's two, and one that is quoted
+
+
+class Marks:
+    """Texts that must all be in a prompt. No filter of a template changes them."""
+
+    def __init__(self) -> None:
+        self._made: set[str] = set()
+
+    def new(self) -> str:
+        mark = f"~{len(self._made)}~"
+        self._made.add(mark)
+        return mark
+
+    def are_in(self, text: str) -> bool:
+        return bool(text) and self._made <= set(_MARK.findall(text))
+
+
+def without_marks(text: str) -> str:
+    return _MARK.sub("", text)
+
+
+class CallKind(NamedTuple):
+    has_object: bool  # as its arguments
+    has_result: bool
+    result_has_text: bool
+
+
+class TurnKind(NamedTuple):
+    """A turn, and the results of its calls."""
+
+    role: str
+    has_text: bool
+    # The role of the last turn of the user's or the assistant's that has no calls. Some templates
+    # want those to alternate.
+    last_speaker: str
+    has_thought: bool = False
+    # A thought's tags in a text that must be kept whole. The first is "" if words precede them.
+    tags: tuple[str, ...] = ()
+    calls: tuple[CallKind, ...] = ()
+
+
+Outline = tuple[TurnKind, ...]
+
+
+def outline_of(turns: list[Message], thoughts: ThoughtFormat | None) -> Outline:
+    """The turns must be paired."""
+    kinds = []
+    speaker = ""
+    place = 0
+    while place < len(turns):
+        turn = turns[place]
+        place += 1
+        role = turn["role"]
+        has_text = bool(turn.get("content"))
+        if role != "assistant":
+            kinds.append(TurnKind(role, has_text, speaker))
+            speaker = role if role == "user" else speaker
+            continue
+        calls: tuple[CallKind, ...] = ()
+        if "tool_calls" in turn:
+            results = results_behind(turns, place - 1)
+            place += len(results)
+            calls = _call_kinds(turn, results)
+        has_thought = "reasoning_content" in turn
+        tags = _tags_in(turn, thoughts) if thoughts and has_text else ()
+        kinds.append(TurnKind(role, has_text, speaker, has_thought, tags, calls))
+        speaker = speaker if calls else role
+    return tuple(kinds if len(kinds) <= _SHORT else _without_repeats(kinds))
+
+
+def _call_kinds(turn: Message, results: list[Message]) -> tuple[CallKind, ...]:
+    """Each kind once, but two calls if there are several."""
+    kinds = []
+    for place, call in enumerate(turn["tool_calls"]):
+        has_object = isinstance(call["function"]["arguments"], dict)
+        has_result = place < len(results)
+        result_has_text = has_result and bool(results[place]["content"])
+        kinds.append(CallKind(has_object, has_result, result_has_text))
+    distinct = tuple(dict.fromkeys(kinds))
+    return distinct if len(distinct) > 1 else tuple(kinds[:2])
+
+
+def _tags_in(turn: Message, thoughts: ThoughtFormat) -> tuple[str, ...]:
+    if not holds_no_past_thought(turn):
+        return ()
+    pattern = f"({re.escape(thoughts.open)}|{re.escape(thoughts.close)})"
+    before, *rest = re.split(pattern, turn["content"], maxsplit=_MOST_TAGS)
+    tags = tuple(rest[::2])
+    return ("", *tags) if tags and before.strip() else tags
+
+
+def _without_repeats(kinds: list[TurnKind]) -> list[TurnKind]:
+    """Keeps the first and the last occurrence of each pair of neighbours, and makes no new pair."""
+    pairs = list(pairwise(kinds))
+    last_places = {pair: place for place, pair in enumerate(pairs)}
+    first_places = {pair: place for place, pair in reversed(list(enumerate(pairs)))}
+    needed = {*first_places.values(), *last_places.values()}
+    kept = [kinds[0]]
+    places = {kinds[0]: 0}  # in `kept`, from the end of the last pair that is needed
+    for place, (_, kind) in enumerate(pairs):
+        if place in needed:
+            places = {}
+        if kind in places:  # the conversation has gone in a circle
+            while len(kept) > places[kind] + 1:
+                del places[kept.pop()]
+        else:
+            places[kind] = len(kept)
+            kept.append(kind)
+    return kept
+
+
+def stand_in(outline: Outline, marks: Marks, *, continues: bool) -> list[Message]:
+    """A past thought is no mark, since templates drop those on purpose."""
+    turns: list[Message] = []
+    for place, kind in enumerate(outline):
+        is_continued = continues and place == len(outline) - 1
+        turn: Message = {"role": kind.role}
+        if kind.has_text:
+            turn["content"] = "".join(tag + marks.new() for tag in kind.tags or ("",))
+        elif not kind.calls:
+            turn["content"] = ""
+        if kind.has_thought:
+            turn |= thought_fields(marks.new() if is_continued else "A thought.")
+        turns.append(turn)
+        for number, call in enumerate(kind.calls):
+            id = f"stand_in_{place}_{number}"
+            arguments = {"text": marks.new()} if call.has_object else marks.new()
+            turn.setdefault("tool_calls", []).append(tool_call(id, marks.new(), arguments))
+            if call.has_result:
+                content = marks.new() if call.result_has_text else ""
+                turns.append({"role": "tool", "tool_call_id": id, "content": content})
+    if continues:
+        turns[-1]["content"] += CONTINUES_HERE
+    return turns
