@@ -72,6 +72,10 @@ class Reply(ABC):
         """A dialect may have a faster path to the same bytes."""
         return self.events_of(choice.take_delta())
 
+    def keepalive_events(self) -> bytes:
+        """For a stream that has been silent for a while."""
+        return b": waiting\n\n"
+
     def last_events(self, choices: list[Choice], error: ApiError | None) -> bytes:
         failure = data_event(error.body()) if error else b""
         return failure + data_event(b"[DONE]")

@@ -70,8 +70,8 @@ class EventStream:
             self._holds_head = False
             self._connection.uncork()
 
-    def send_comment(self) -> None:
-        self._send(b": waiting\n\n")
+    def keep_alive(self) -> None:
+        self._send(self._reply.keepalive_events())
 
     def _send(self, data: bytes) -> None:
         if data:
@@ -150,7 +150,7 @@ class StreamClock:
         self._open.discard(stream)
         self._holding.discard(stream)
 
-    async def comment_on_silence(self) -> None:
+    async def keep_silent_streams_alive(self) -> None:
         while True:
             await asyncio.sleep(self._keepalive_interval / _CHECKS_PER_INTERVAL)
             await self._check_streams()
@@ -162,7 +162,7 @@ class StreamClock:
                 await asyncio.sleep(0)
             stream.silent_checks += 1
             if stream.silent_checks >= _CHECKS_PER_INTERVAL and stream in self._open:
-                stream.send_comment()
+                stream.keep_alive()
 
     def _release_heads(self) -> None:
         self._release_is_due = False

@@ -44,9 +44,9 @@ class ItemsReply(Reply):
         self.options = options
         self.items: list[Item] = []
         self.cached_tokens = 0
+        self.open_item: Item | None = None
         self._finish: Finish | None = None
         self._begun = False
-        self._open: Item | None = None
 
     # For a dialect to supply
 
@@ -74,6 +74,29 @@ class ItemsReply(Reply):
 
     # For a dialect to use
 
+    def begin_once(self) -> bytes:
+        """The stream's first events, unless they have gone out."""
+        if self._begun:
+            return b""
+        self._begun = True
+        return self.begin_events()
+
+    def finished(self, choice: Choice) -> Finish:
+        """Of a choice that has ended. Unless it was streamed, this first makes its items."""
+        if self._finish:
+            return self._finish
+        delta = choice.take_delta()
+        self._note_cached_tokens(delta)
+        assert delta.finish
+        for event in delta.events:
+            item = self._new_item(event)
+            if item:
+                self.items.append(item)
+            if _text_of(event):
+                self.items[-1].pieces.append(_text_of(event))
+        self._note_finish(delta.finish)
+        return delta.finish
+
     def extensions(self, choice: Choice, finish: Finish) -> Json:
         """What chat tells of a choice, and the dialect has no place for."""
         added: Json = {"system_fingerprint": choice.label}
@@ -88,27 +111,17 @@ class ItemsReply(Reply):
 
     def as_json(self, choices: list[Choice]) -> Json:
         (choice,) = choices
-        delta = choice.take_delta()
-        self._note_cached_tokens(delta)
-        assert delta.finish
-        for event in delta.events:
-            item = self._new_item(event)
-            if item:
-                self.items.append(item)
-            if _text_of(event):
-                self.items[-1].pieces.append(_text_of(event))
-        self._note_finish(delta.finish)
-        return self.whole_reply(choice, delta.finish)
+        return self.whole_reply(choice, self.finished(choice))
 
     def events_of(self, delta: Delta) -> bytes:
         self._note_cached_tokens(delta)
-        rendered = [self._begin()]
+        rendered = [self.begin_once()]
         for event in delta.events:
             item = self._new_item(event)
             if item:
                 rendered.append(self._close())
                 self.items.append(item)
-                self._open = item
+                self.open_item = item
                 rendered.append(self.open_events(item))
             text = _text_of(event)
             if text:
@@ -120,7 +133,7 @@ class ItemsReply(Reply):
         return b"".join(rendered)
 
     def next_events(self, choice: Choice) -> bytes:
-        item = self._open
+        item = self.open_item
         section = choice.steady_section
         if item and section is not None and item.kind == _KINDS.get(section, "call"):
             text = choice.take_text()
@@ -133,9 +146,9 @@ class ItemsReply(Reply):
     def last_events(self, choices: list[Choice], error: ApiError | None) -> bytes:
         (choice,) = choices
         if error:
-            if self._open:
-                self._open.cut_short = True
-            return self._begin() + self.error_events(choice, error)
+            if self.open_item:
+                self.open_item.cut_short = True
+            return self.begin_once() + self.error_events(choice, error)
         assert self._finish
         return self.end_events(choice, self._finish)
 
@@ -161,15 +174,9 @@ class ItemsReply(Reply):
         if self.items:
             self.items[-1].cut_short = finish.reason != "stop"
 
-    def _begin(self) -> bytes:
-        if self._begun:
-            return b""
-        self._begun = True
-        return self.begin_events()
-
     def _close(self) -> bytes:
-        item = self._open
-        self._open = None
+        item = self.open_item
+        self.open_item = None
         return self.close_events(item) if item else b""
 
 
