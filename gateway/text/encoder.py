@@ -60,14 +60,14 @@ class Encoder:
 
     def _refuse_if_surely_too_long(self, text: str, limit: int) -> None:
         """Counts in chunks, because encoding takes over a hundred bytes of memory per character."""
-        if len(text) > limit * self.longest_token:
-            raise TooLong(limit)
+        cannot_fit = len(text) > limit * self.longest_token
         at_least = 0
         for start in range(0, len(text), _CHUNK_CHARS):
             chunk = text[start : start + _CHUNK_CHARS]
             at_least += len(_ids(self._tokenizer, chunk)) - _TOKENS_PER_CUT
-            if at_least > limit:
-                raise TooLong(limit)
+            if at_least > limit or cannot_fit:
+                estimate = at_least * len(text) // (start + len(chunk))
+                raise TooLong(limit, f"about {max(estimate, limit + 1)}")
 
     def _finish(self, ids: list[int], add_special_tokens: bool, limit: int | None) -> list[int]:
         if add_special_tokens:
@@ -76,7 +76,7 @@ class Encoder:
                 ids = self.prefix + ids
             ids = ids + self.suffix
         if limit is not None and len(ids) > limit:
-            raise TooLong(limit)
+            raise TooLong(limit, str(len(ids)))
         return ids
 
 

@@ -11,6 +11,9 @@ class TextError(Exception):
 
 
 class TooLong(TextError):
-    def __init__(self, limit: int) -> None:
+    """`length` is in tokens. A text that is far too long isn't counted to its end."""
+
+    def __init__(self, limit: int, length: str | None = None) -> None:
         super().__init__(f"The prompt is longer than the maximum context length of {limit} tokens.")
         self.limit = limit
+        self.length = length or f"at least {limit + 1}"

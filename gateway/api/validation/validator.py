@@ -5,6 +5,7 @@ import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 from gateway.api.validation.bodies import bad, load_json
@@ -24,6 +25,7 @@ T = TypeVar("T")
 _GREEDY_BELOW = 1e-5
 _LONGEST_TOKEN_ID = 11  # digits
 _MOST_NAMED_TOKENS = 128  # as in vLLM
+_LONGEST_MATCHED_NAME = 256  # since a trace repeats it
 
 
 @dataclass(slots=True)
@@ -212,7 +214,7 @@ class Validator:
         context = self.card.max_model_len
         for_output = 1 if sampling.max_tokens else 0
         if len(prompt) + for_output > context:
-            raise _too_long(param, f"{len(prompt)} tokens leave no room in", context)
+            raise _too_long(param, str(len(prompt) + for_output), context)
         self.check_in_vocabulary(param, prompt)
 
 
@@ -227,21 +229,31 @@ class Catalog:
         return load_json(body, self.settings.max_json_depth)
 
     def names_of(self, model: ServedModel) -> list[str]:
-        """The workers' name for the model, then its aliases."""
-        return list(dict.fromkeys([model.card.name, *(self.settings.served_model_name or ())]))
+        """The workers' name for the model, then its aliases that aren't patterns."""
+        aliases = [alias for alias in self.settings.served_model_name or () if "*" not in alias]
+        return list(dict.fromkeys([model.card.name, *aliases]))
 
-    def validator_for(self, name: str | None) -> Validator:
+    def validator_for(self, name: str | None, route_aliases: tuple[str, ...] = ()) -> Validator:
         """Without a name, it is the first model's."""
+        aliases = (self.settings.served_model_name or ()) + route_aliases
         for fleet, model in self.models.items():
-            if not name or name == model.card.name or name in self.names_of(model):
+            if not name or name == model.card.name or _is_among(name, aliases):
                 return Validator(fleet, model.card, model.codec, self.settings)
-        served = [each for model in self.models.values() for each in self.names_of(model)]
+        served = dict.fromkeys([*(model.card.name for model in self.models.values()), *aliases])
         message = (
             f"the model {str(name)[:200]!r} does not exist; this server has "
             f"{', '.join(map(repr, served))}, and a JSON list in a gateway's "
             "--served-model-name adds aliases"
         )
         raise ApiError(404, message, "model", "model_not_found")
+
+
+def _is_among(name: str, aliases: tuple[str, ...]) -> bool:
+    """An alias with a `*` is a pattern, as in a shell."""
+    if name in aliases:
+        return True
+    patterns = [alias for alias in aliases if "*" in alias]
+    return len(name) <= _LONGEST_MATCHED_NAME and any(fnmatchcase(name, each) for each in patterns)
 
 
 def _text_options(fields: SamplingFields, constraint: Constraint, continues: bool) -> TextOptions:
@@ -267,9 +279,9 @@ def drops_tokens(params: SamplingFields, sampling: Sampling) -> bool:
     return bool(drops and sampling.temperature)
 
 
-def _too_long(param: str, excess: str, limit: int) -> ApiError:
-    """LiteLLM and LangChain know this error by its words, "prompt is too long"."""
-    problem = f"the prompt is too long: {excess} the maximum context length of {limit} tokens"
+def _too_long(param: str, length: str, limit: int) -> ApiError:
+    """Clients know it by "prompt is too long", and Claude Code compacts by "N tokens > M"."""
+    problem = f"the prompt is too long: {length} tokens > {limit}, the maximum context length"
     return bad(param, problem, "context_length_exceeded")
 
 
@@ -293,7 +305,7 @@ def blaming(param: str) -> Iterator[None]:
 
 def _refusal(param: str, error: TextError) -> ApiError:
     if isinstance(error, TooLong):
-        return _too_long(param, "it exceeds", error.limit)
+        return _too_long(param, error.length, error.limit)
     refusal = bad(error.param or param, error.message)
     # After a colon come a template's own words, which may quote the conversation.
     refusal.cause = f"{refusal.param}: {error.message.partition(':')[0]}"

@@ -26,7 +26,7 @@ def started(module_fleet):
     module_fleet.model = write_checkpoint(
         module_fleet.folder / "model", chat_template=QUOTING_TEMPLATE
     )
-    module_fleet.common["served_model_name"] = '["tiny", "gpt-5", "claude-tide"]'
+    module_fleet.common["served_model_name"] = '["tiny", "gpt-5", "claude-tide", "o*-mini"]'
     module_fleet.add_gateway(api_key="api-secret", admin_key="admin-secret", allowed_origins=SITE)
     module_fleet.add_gateway(allowed_origins=SITE)
     return module_fleet.start(gateways=0, step_ms=0)
@@ -79,9 +79,18 @@ def test_a_bad_list_of_names_is_refused_at_the_start(text, capsys):
 
 @every_dialect
 def test_an_alias_is_answered_under_the_first_name(started, dialect):
-    for alias in ("gpt-5", "claude-tide"):
+    for alias in ("gpt-5", "claude-tide", "o4-mini"):
         reply = started.gateway.call(dialect.path, dialect.body(model=alias, max_tokens=1))
         assert reply["model"] == "tiny"
+
+
+@pytest.mark.parametrize(
+    "name", ["o4-mini-high", "O4-mini", "gpt-51", "claude-opus", "o" * 300 + "-mini"]
+)
+def test_a_name_that_no_alias_matches_whole_is_a_404_that_lists_them(started, name):
+    reply = started.gateway.post("/tokenize", {"model": name, "prompt": "a"})
+    assert reply.status_code == 404
+    assert "'tiny', 'gpt-5', 'claude-tide', 'o*-mini'" in reply.json()["error"]["message"]
 
 
 def test_aliases_are_listed_as_models(started):

@@ -55,6 +55,13 @@ def test_the_limit_is_exact(family, text):
         encode(codec, text, limit=len(ids) - 1)
 
 
+@pytest.mark.parametrize("words", [1001, 50_000, 6_000_000])
+def test_a_refusal_says_how_long_the_text_is(words):
+    with pytest.raises(TooLong) as refusal:
+        encode(codec_of("real"), " word" * words, limit=1000)
+    assert int(refusal.value.length.removeprefix("about ")) == pytest.approx(words, rel=0.02)
+
+
 @pytest.mark.parametrize(
     ("repeats", "messages"), [(6_000_000, 1), (500_000, 1), (1, 10**6), (1000, 6000)]
 )
