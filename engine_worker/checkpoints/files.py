@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from engine_worker.checkpoints.access import explaining_denials
-from engine_worker.checkpoints.experts import Shapes, arrange_experts
+from engine_worker.checkpoints.fused import Shapes, arrange_pieces
 from engine_worker.checkpoints.identity import unchanged
 from engine_worker.checkpoints.json_files import ConfigError, parse_json, read_json
 from engine_worker.checkpoints.naming import USUAL_NAMING, Naming
@@ -167,7 +167,7 @@ def in_layout(
     """Under the names that the model has in `shapes`. Reads no file. Raises WeightsError."""
     renamed = (replace(tensor, name=naming.rename(tensor.name)) for tensor in stored)
     used = (each for each in renamed if each.name in shapes or not naming.is_unused(each.name))
-    tensors = list(arrange_experts(used, shapes))
+    tensors = list(arrange_pieces(used, shapes))
     missing = shapes.keys() - {tensor.name for tensor in tensors}
     if naming.head in shapes or missing != {naming.embedding}:
         return tensors

@@ -1,6 +1,5 @@
 """New tensors on their way in: which may come, which have come, and their fingerprint."""
 
-import math
 import threading
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
@@ -8,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import xxhash
 
-from engine_worker.checkpoints.experts import ExpertMatrix, find_expert_matrix
+from engine_worker.checkpoints.fused import Piece, find_piece, lacking_pieces
 from engine_worker.checkpoints.naming import is_adapter_tensor
 from engine_worker.checkpoints.spec import CheckpointSpec
 from engine_worker.checkpoints.tensor import FLOAT_TYPES, Bytes, TensorInfo, WeightsError
@@ -70,8 +69,8 @@ class UpdateChecker:
             shapes[name] = tensor.shape
         for name, shape in shapes.items():
             self._check_shape(name, shape)
-            if passed_through and (matrix := find_expert_matrix(name, self._shapes)):
-                advice = f"send {matrix.fused_name} whole"
+            if passed_through and (piece := find_piece(name, self._shapes)):
+                advice = f"send {piece.fused_name} whole"
                 raise WeightsError(f"the model has no tensor {name}; {advice}")
 
     def begin(self, tensor: TensorInfo) -> Buffer:
@@ -103,8 +102,8 @@ class UpdateChecker:
                 self._hashes[name] = new_hash
             elif self._is_tied_head(name):
                 self._tied_head_hash = new_hash
-            elif matrix := find_expert_matrix(name, self._shapes):
-                self._end_matrix(matrix, new_hash)
+            elif piece := find_piece(name, self._shapes):
+                self._end_piece(piece, new_hash)
 
     def count_unseen(self, name: str, update: int) -> None:
         """For a tensor that went straight into the engine, so that only its name is known."""
@@ -116,7 +115,7 @@ class UpdateChecker:
         if self._unfinished:
             raise WeightsError(f"only a part of tensor {min(self._unfinished)} was given")
         if begun := self._sent_apart.keys() - self._hashes.keys():
-            raise WeightsError(f"only some of the experts of {min(begun)} were given")
+            raise lacking_pieces(min(begun))
         if not self._hashes:
             raise WeightsError("no tensors were given")
         missing = self.missing()
@@ -140,6 +139,9 @@ class UpdateChecker:
         return name if name in self._shapes else self._naming.rename(name)
 
     def _check_shape(self, name: str, shape: tuple[int, ...]) -> None:
+        if piece := find_piece(name, self._shapes):
+            piece.check_shape(name, shape)
+            return
         expected = self._shape_of(name)
         if expected is None and not self._naming.is_unused(name):
             raise _unknown(name)
@@ -152,22 +154,23 @@ class UpdateChecker:
             raise _given_twice(tensor.name)
         if tensor.name in self._shapes:
             return self.staged.lend(tensor)
-        matrix = find_expert_matrix(tensor.name, self._shapes)
-        if not matrix:
+        piece = find_piece(tensor.name, self._shapes)
+        if not piece:
             return Discard(tensor)
-        name = matrix.fused_name
+        name = piece.fused_name
         if name not in self._sent_apart:
             if name in self._unfinished or name in self._hashes:
                 raise _given_twice(name)
             fused = TensorInfo(name, tensor.dtype, self._shapes[name])
             self._sent_apart[name] = _FusedTensor(fused, self.staged.lend(fused))
-        return self._sent_apart[name].lend(tensor, matrix)
+        return self._sent_apart[name].lend(tensor, piece)
 
-    def _end_matrix(self, matrix: ExpertMatrix, matrix_hash: bytes) -> None:
-        fused = self._sent_apart[matrix.fused_name]
-        fused.hashes[matrix.place] = matrix_hash
-        if len(fused.hashes) == matrix.total:
-            self._hashes[matrix.fused_name] = fused.joint_hash()
+    def _end_piece(self, piece: Piece, piece_hash: bytes) -> None:
+        fused = self._sent_apart[piece.fused_name]
+        fused.hashes[piece.place] = piece_hash
+        if len(fused.hashes) == piece.total:
+            piece.check_all(fused.shapes)
+            self._hashes[piece.fused_name] = fused.joint_hash()
 
     def _is_tied_head(self, name: str) -> bool:
         return name == self._naming.head and name not in self._shapes
@@ -175,34 +178,34 @@ class UpdateChecker:
     def _shape_of(self, name: str) -> tuple[int, ...] | None:
         if self._is_tied_head(name):
             return self._shapes.get(self._naming.embedding)
-        if matrix := find_expert_matrix(name, self._shapes):
-            return matrix.shape
         return self._shapes.get(name)
 
     def _hash_of(self, name: str) -> bytes | None:
         if self._is_tied_head(name):
             return self._tied_head_hash
-        matrix = find_expert_matrix(name, self._shapes)
-        if matrix and matrix.fused_name in self._sent_apart:
-            return self._sent_apart[matrix.fused_name].hashes.get(matrix.place)
+        piece = find_piece(name, self._shapes)
+        if piece and piece.fused_name in self._sent_apart:
+            return self._sent_apart[piece.fused_name].hashes.get(piece.place)
         return self._hashes.get(name)
 
 
 class _FusedTensor:
-    """The buffer of experts that the model holds fused, and a trainer sends a matrix at a time."""
+    """The buffer of a tensor that the model holds fused, and a trainer sends in pieces."""
 
     def __init__(self, tensor: TensorInfo, buffer: Buffer) -> None:
         self._tensor = tensor
         self._buffer = buffer
-        self.hashes: dict[int, bytes] = {}  # of those that have arrived, by `ExpertMatrix.place`
+        self.hashes: dict[int, bytes] = {}  # of those that have arrived, by `Piece.place`
+        self.shapes: dict[int, tuple[int, ...]] = {}
 
-    def lend(self, tensor: TensorInfo, matrix: ExpertMatrix) -> Buffer:
+    def lend(self, tensor: TensorInfo, piece: Piece) -> Buffer:
         if tensor.dtype != self._tensor.dtype:
             raise WeightsError(
-                f"tensor {tensor.name} is {tensor.dtype}, but other experts of "
+                f"tensor {tensor.name} is {tensor.dtype}, but other pieces of "
                 f"{self._tensor.name} are {self._tensor.dtype}"
             )
-        return _Section(self._buffer, tensor, first_value=matrix.place * math.prod(tensor.shape))
+        self.shapes[piece.place] = tensor.shape
+        return _Section(self._buffer, tensor, piece.first_value(tensor.shape))
 
     def joint_hash(self) -> bytes:
         return xxhash.xxh3_128_digest(b"".join(self.hashes[place] for place in sorted(self.hashes)))
@@ -210,7 +213,7 @@ class _FusedTensor:
 
 @dataclass(frozen=True, slots=True)
 class _Section:
-    """The `Buffer` of one matrix, within that of the fused tensor."""
+    """The `Buffer` of one piece, within that of the fused tensor."""
 
     fused: Buffer
     tensor: TensorInfo

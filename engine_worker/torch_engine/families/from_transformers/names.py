@@ -13,6 +13,7 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
+from engine_worker.checkpoints.fused import CONVOLUTIONS
 from engine_worker.checkpoints.naming import Naming, is_never_used
 from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.engines.interface import USE_THE_SIDECAR
@@ -38,7 +39,7 @@ class _Names:
         transforms = get_model_conversion_mapping(outer)
         self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
         converters = [each for each in transforms if isinstance(each, WeightConverter)]
-        self._rearrangements = [each for each in converters if not _only_fuses_experts(each)]
+        self._rearrangements = [each for each in converters if not _only_fuses(each)]
 
         self._unused_prefixes = tuple(f"{path}." for path in modules.paths_beside_text())
         head = f"{modules.paths[modules.head]}.weight"
@@ -74,7 +75,10 @@ class _Names:
         )
 
 
-def _only_fuses_experts(converter: WeightConverter) -> bool:
-    """checkpoints/experts.py does that without transformers, and without a copy."""
+def _only_fuses(converter: WeightConverter) -> bool:
+    """checkpoints/fused.py does that without transformers, and without a copy."""
     only_joins = all(type(each) in (MergeModulelist, Concatenate) for each in converter.operations)
-    return only_joins and all("experts" in pattern for pattern in converter.source_patterns)
+    return only_joins and all(
+        "experts" in pattern or pattern.endswith(CONVOLUTIONS)
+        for pattern in converter.source_patterns
+    )
