@@ -76,11 +76,106 @@ OTHER_FAMILIES = {
 }
 FAMILIES = MAIN_FAMILIES | OTHER_FAMILIES
 
+HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+}
+DELTA_NET = HYBRID | {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 8,
+}
+QWEN3_5 = DELTA_NET | {
+    "head_dim": 32,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 10000.0,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [3, 3, 2],
+        "mrope_interleaved": True,
+    },
+}
+QWEN_EXPERTS = EXPERTS | {"shared_expert_intermediate_size": 32}
+QWEN_VISION = {
+    "depth": 1,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_heads": 2,
+    "out_hidden_size": SIZES["hidden_size"],
+    "num_position_embeddings": 16,
+}
+MAMBA2 = {"mamba_n_heads": 8, "mamba_n_groups": 2, "mamba_d_state": 8, "mamba_chunk_size": 16}
+SHORT_CONVOLUTIONS = HYBRID | {"layer_types": ["conv", "full_attention", "conv"]}
+ROUTED_EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+LATENTS = {
+    "num_key_value_heads": SIZES["num_attention_heads"],
+    "kv_lora_rank": 24,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 32,
+}
+
+RECURRENT_FAMILIES = {
+    "qwen3_5": {"text_config": QWEN3_5, "vision_config": QWEN_VISION},
+    "qwen3_5_text": QWEN3_5,
+    "qwen3_5_moe": {"text_config": QWEN3_5 | QWEN_EXPERTS, "vision_config": QWEN_VISION},
+    "nemotron_h": ROUTED_EXPERTS
+    | {
+        "num_hidden_layers": 5,
+        "layers_block_type": [
+            "linear_attention",
+            "moe",
+            "full_attention",
+            "linear_attention",
+            "mlp",
+        ],
+        "head_dim": 16,
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 16,
+        "n_groups": 2,
+        "ssm_state_size": 8,
+        "chunk_size": 16,
+        "moe_shared_expert_intermediate_size": 32,
+    },
+    "granitemoehybrid": HYBRID | MAMBA2 | LOCAL_EXPERTS | {"shared_intermediate_size": 32},
+    "lfm2": SHORT_CONVOLUTIONS | {"block_auto_adjust_ff_dim": False},
+}
+LATENT_FAMILIES = {"glm4_moe_lite": ROUTED_EXPERTS | LATENTS | {"q_lora_rank": 32}}
+OTHER_RECURRENT_FAMILIES = {
+    "qwen3_next": DELTA_NET | QWEN_EXPERTS | {"head_dim": 32},
+    "olmo_hybrid": DELTA_NET | {"linear_value_head_dim": 24},
+    "kimi_linear": HYBRID
+    | LATENTS
+    | LOCAL_EXPERTS
+    | {"moe_intermediate_size": 32, "linear_num_heads": 2, "linear_head_dim": 16},
+    "bamba": MAMBA2 | {"num_hidden_layers": 3, "attn_layer_indices": [1]},
+    "falcon_h1": MAMBA2 | {"mamba_d_ssm": 64},
+    "zamba2": {
+        "num_hidden_layers": 3,
+        "layers_block_type": ["hybrid", "linear_attention", "hybrid"],
+        "mamba_d_state": 8,
+        "chunk_size": 16,
+    },
+    "jamba": {"num_experts": 4, "attn_layer_period": 2, "attn_layer_offset": 1},
+    "mamba": {"max_position_embeddings": None},
+    "mamba2": {
+        "max_position_embeddings": None,
+        "num_heads": 8,
+        "head_dim": 16,
+        "n_groups": 2,
+        "state_size": 8,
+        "chunk_size": 16,
+    },
+    "lfm2_moe": SHORT_CONVOLUTIONS | EXPERTS | {"num_dense_layers": 1},
+}
+_SETTINGS = FAMILIES | RECURRENT_FAMILIES | LATENT_FAMILIES | OTHER_RECURRENT_FAMILIES
+
 
 def tiny_config(family, **overrides):
     from transformers import AutoConfig
 
-    settings = FAMILIES.get(family, {}) | overrides
+    settings = _SETTINGS.get(family, {}) | overrides
     if "text_config" in settings:
         return AutoConfig.for_model(
             family, **settings | {"text_config": SIZES | settings["text_config"]}
@@ -102,7 +197,18 @@ def tiny_model(family, seed=0, **overrides):
     model = auto_class(config).from_config(config, attn_implementation="eager")
     for name, tensor in model.state_dict().items():
         tensor += torch.randn_like(tensor) * (1 if name.endswith("sinks") else 0.1)
+        _make_states_matter(name, tensor)
     return model.eval()
+
+
+def _make_states_matter(name, tensor):
+    """As transformers starts them, states take in little, or forget it within a token or two."""
+    if name.endswith("A_log"):
+        tensor.normal_(-3, 0.5)
+    elif name.endswith(("dt_bias", "dt_proj.bias")):
+        tensor.normal_(0, 0.3)
+    elif name.endswith(("conv1d.weight", "conv.conv.weight")):
+        tensor.normal_(0, 0.5)
 
 
 def save_family(folder, family, seed=0, **overrides):

@@ -177,8 +177,8 @@ def test_unknown_model():
 
 @pytest.mark.slow
 def test_unsupported_architecture(tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "mamba"}')
-    assert_one_clear_line(tidegate("serve", tmp_path, "--port=0"), "state-space layers")
+    (tmp_path / "config.json").write_text('{"model_type": "glm_moe_dsa"}')
+    assert_one_clear_line(tidegate("serve", tmp_path, "--port=0"), "indexed_attention")
 
 
 def test_unreachable_redis_or_gateway(tiny):

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 import transformers
-from torch import nn
 from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto
 
@@ -21,6 +20,7 @@ from engine_worker.checkpoints.config import (
 )
 from engine_worker.checkpoints.library import one_line
 from engine_worker.engines.interface import Context, StartupError, needs_sidecar
+from engine_worker.torch_engine.families.from_transformers.mixer_probe import find_mixers
 from engine_worker.torch_engine.families.from_transformers.modules import Modules
 from engine_worker.torch_engine.families.from_transformers.names import naming_of
 from engine_worker.torch_engine.parameters.base import ParameterSpec
@@ -32,8 +32,11 @@ _GENERATORS = (
     modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
     modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
 )
-_PAGED_LAYERS = {"full_attention", "sliding_attention"}
-_RECURRENT_LAYERS = {"linear_attention", "hybrid"}
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "hybrid", "hybrid_sliding"}
+_RECURRENT_LAYERS = {"linear_attention", "conv", "hybrid", "hybrid_sliding"}
+_KNOWN_LAYERS = _ATTENTION_LAYERS | _RECURRENT_LAYERS | {"mlp", "moe"}
+# A model without attention has no positions, so nothing in it limits its context.
+_CONTEXT_WITHOUT_ATTENTION = Context(32_768, 1 << 20)
 
 
 class EmptyModel:
@@ -102,6 +105,9 @@ def _parse(raw: dict[str, Any]) -> tuple[type[PreTrainedModel], PreTrainedConfig
 def _context_of(config: PreTrainedConfig) -> Context:
     """`config` is that of the text model."""
     positions = getattr(config, "max_position_embeddings", None)
+    kinds = _kinds_of_layers(config)
+    if not positions and kinds and kinds.isdisjoint(_ATTENTION_LAYERS):
+        return _CONTEXT_WITHOUT_ATTENTION
     if not positions:
         raise needs_sidecar("its config states no max_position_embeddings")
     rope = getattr(config, "rope_parameters", None) or {}
@@ -136,23 +142,22 @@ def _check_layers(config: PreTrainedConfig) -> None:
     text = config.get_text_config(decoder=True)
     if config.is_encoder_decoder:
         raise needs_sidecar("the model has an encoder")
-    if text.to_dict().get("kv_lora_rank"):
-        raise needs_sidecar("the model has latent attention")
-    other_layers = sorted(set(getattr(text, "layer_types", None) or ()) - _PAGED_LAYERS)
-    if _RECURRENT_LAYERS.intersection(other_layers):
-        raise needs_sidecar("the model has state-space layers or linear attention")
-    if other_layers:
-        raise needs_sidecar(f"the model has layers of the kind {other_layers[0]!r}")
+    if other_layers := _kinds_of_layers(text) - _KNOWN_LAYERS:
+        raise needs_sidecar(f"the model has layers of the kind {min(other_layers)!r}")
     # That takes thousands of rows to show, so the comparison at start-up would miss it.
     if getattr(text, "attn_temperature_tuning", False):
         raise needs_sidecar("attn_temperature_tuning would scale a row by its place in the batch")
 
 
+def _kinds_of_layers(config: PreTrainedConfig) -> set[str]:
+    """Empty for a config that doesn't list them."""
+    return set(getattr(config, "layer_types", None) or ())
+
+
 def _check_modules(modules: Modules) -> None:
     decoder = modules.decoder
-    in_layers = (module for module in decoder.modules() if hasattr(module, "layer_idx"))
-    if any(isinstance(child, nn.Conv1d) for module in in_layers for child in module.children()):
-        raise needs_sidecar("the model has state-space or convolution layers")
+    if not find_mixers(decoder) and _kinds_of_layers(decoder.config) & _RECURRENT_LAYERS:
+        raise needs_sidecar("its recurrent layers are not delta nets, Mamba or short convolutions")
     if not decoder._can_set_attn_implementation():
         raise needs_sidecar(f"transformers can't replace the attention of {type(decoder).__name__}")
     for name, tensor in modules.tensors.items():

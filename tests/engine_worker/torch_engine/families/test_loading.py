@@ -85,11 +85,10 @@ def test_the_digest_tells_configs_apart(granite, tmp_path):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ({"model_type": "mamba2"}, "state-space"),
-        ({"model_type": "jamba"}, "state-space"),
-        ({"model_type": "falcon_h1"}, "state-space"),
-        ({"model_type": "qwen3_next"}, "linear attention"),
-        ({"model_type": "deepseek_v3"}, "latent attention"),
+        ({"model_type": "qwen4_text"}, "indexed_attention"),
+        ({"model_type": "glm_moe_dsa"}, "indexed_attention"),
+        ({"model_type": "minimax"}, "not delta nets, Mamba or short convolutions"),
+        ({"model_type": "qwen3_5", "quantization_config": {"quant_method": "fp8"}}, "quantised"),
         ({"model_type": "llama4_text"}, "chunked_attention"),
         ({"model_type": "llama4_text", "attention_chunk_size": None}, "its place in the batch"),
         ({"model_type": "bloom"}, "can't replace the attention"),
