@@ -6,7 +6,8 @@ from typing import NamedTuple, Protocol
 
 from engine_worker.checkpoints.tensor import RawTensor, TensorInfo
 from engine_worker.engines.buffers import Buffer
-from engine_worker.scheduling.step import Chunk, Result, SequenceId
+from engine_worker.scheduling.plan import MemoryNeeds, MemoryPlan
+from engine_worker.scheduling.step import Chunk, Result
 from tidegate.protocol.model import LogprobsMode
 
 USE_THE_SIDECAR = "serve it with the vLLM sidecar (--engine vllm)"
@@ -105,12 +106,12 @@ class Engine(WeightHolder, Protocol):
 
     dtype: str  # of the arithmetic, by torch's name, such as "float32"
     max_num_batched_tokens: int
-    block_bytes: int
+    needs: MemoryNeeds
     block_layout: str  # names the order of the values within a block
     overlaps: bool  # whether to launch each step before the one before it is collected
 
-    def start(self) -> int:
-        """Allocate the KV pool and warm up, on the steps' thread. Returns the number of blocks."""
+    def start(self) -> MemoryPlan:
+        """Allocate the pools and warm up, on the steps' thread."""
 
     def status(self) -> EngineStatus:
         """Returns at once. Only after `start`."""
@@ -118,30 +119,29 @@ class Engine(WeightHolder, Protocol):
     def launch(self, chunks: list[Chunk]) -> LaunchedStep:
         """Queue one forward pass on the device, behind the others. Called on the steps' thread."""
 
-    def drop_state(self, sequences: list[SequenceId]) -> None:
-        """These have ended, lost their blocks or been in a step that failed.
-
-        Returns at once. It is called on the event loop, between launches, so only steps that are
-        already in flight may still use their state. An id may be one that it has never seen.
-        """
-
-    def read_blocks(self, blocks: list[int]) -> bytes:
-        """The KV of full blocks, `block_bytes` each, whose steps have been collected.
+    def read_blocks(self, blocks: list[int], window: int | None = None) -> bytes:
+        """The KV of full blocks of one pool, whose steps have been collected.
 
         May run while later steps do.
         """
 
-    def write_blocks(self, blocks: list[int], data: bytearray) -> None:
+    def write_blocks(self, blocks: list[int], data: bytearray, window: int | None = None) -> None:
         """Store what `read_blocks` gave on another worker, behind the steps in flight.
 
         Called on the steps' thread.
         """
 
+    def read_state(self, slot: int) -> bytes:
+        """As `read_blocks`, for a recurrent state."""
+
+    def write_state(self, slot: int, data: bytearray) -> None:
+        """As `write_blocks`."""
+
     # Sleep. These are called on the steps' thread, and each does nothing if it is done already.
     # One that raises may be called again.
 
     def release_pool(self) -> None:
-        """Give back the KV pool, whose blocks nobody holds, and whatever only steps need."""
+        """Give back the pools, of which nobody holds anything, and whatever only steps need."""
 
     def release_weights(self, *, keep_on_host: bool) -> None:
         """Give back the weights and the staging buffers. Only without a pool."""
@@ -150,4 +150,4 @@ class Engine(WeightHolder, Protocol):
         """Be ready to stage. Weights that were not kept are missing until a complete commit."""
 
     def restore_pool(self) -> None:
-        """Be ready to step, with as many blocks as before. Only after `restore_weights`."""
+        """Be ready to step, with pools as large as before. Only after `restore_weights`."""

@@ -21,7 +21,8 @@ from engine_worker.checkpoints.config import FINAL_NORM, ModelConfig
 from engine_worker.checkpoints.tensor import FLOAT_TYPES, RawTensor, TensorInfo
 from engine_worker.engines.buffers import Buffer, Discard, FileBuffer
 from engine_worker.engines.interface import EngineOptions, EngineStatus
-from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, Result, SequenceId
+from engine_worker.scheduling.plan import MemoryNeeds, MemoryPlan
+from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, Result
 from tidegate.protocol.masks import encode_mask
 from tidegate.protocol.sampling import Score
 from tidegate.transfer.handles import MemoryFile
@@ -71,7 +72,7 @@ class SimulatedEngine:
     dtype = "float32"
     exported: Collection[str] = (FINAL_NORM,)
     block_layout = "simulated"
-    block_bytes = 1024  # it has no KV, but a hand-off still moves bytes
+    needs = MemoryNeeds(block_bytes=1024)  # it has no KV, but a hand-off still moves bytes
 
     def __init__(
         self, config: ModelConfig, options: EngineOptions, tokenizer: Tokenizer, step_ms: float
@@ -93,8 +94,8 @@ class SimulatedEngine:
     def stage(self) -> "_Staged":
         return _Staged(self)
 
-    def start(self) -> int:
-        return self._block_count
+    def start(self) -> MemoryPlan:
+        return MemoryPlan(self._block_count)
 
     def status(self) -> EngineStatus:
         return EngineStatus(path="simulated", overlap=self.overlaps, staging="host")
@@ -109,9 +110,6 @@ class SimulatedEngine:
         self.steps_in_flight += 1
         return self._last_step
 
-    def drop_state(self, sequences: list[SequenceId]) -> None:
-        """It keeps none."""
-
     def check_idle(self) -> None:
         """On a real device, what the caller is about to do would spoil a step in flight."""
         if self.steps_in_flight:
@@ -120,12 +118,18 @@ class SimulatedEngine:
     def export(self, name: str) -> RawTensor:
         return self.norm
 
-    def read_blocks(self, blocks: list[int]) -> bytes:
-        return bytes(len(blocks) * self.block_bytes)
+    def read_blocks(self, blocks: list[int], window: int | None = None) -> bytes:
+        return bytes(len(blocks) * self.needs.block_bytes)
 
-    def write_blocks(self, blocks: list[int], data: bytearray) -> None:
-        if len(data) != len(blocks) * self.block_bytes:
+    def write_blocks(self, blocks: list[int], data: bytearray, window: int | None = None) -> None:
+        if len(data) != len(blocks) * self.needs.block_bytes:
             raise ValueError(f"{len(data)} bytes are not {len(blocks)} blocks")
+
+    def read_state(self, slot: int) -> bytes:
+        return b""
+
+    def write_state(self, slot: int, data: bytearray) -> None:
+        """It has no recurrent layer."""
 
     def release_pool(self) -> None:
         self.check_idle()

@@ -107,12 +107,11 @@ class WorkerMetrics:
         queue = self._queue
         yield Gauge("vllm:num_requests_running", "Choices in the batch.", len(queue.running))
         yield Gauge("vllm:num_requests_waiting", "Choices in the queue.", queue.queued)
-        usage = queue.kv_blocks_used / queue.kv_blocks
-        yield Gauge("vllm:kv_cache_usage_perc", "Share of KV blocks held, 0 to 1.", usage)
+        yield Gauge("vllm:kv_cache_usage_perc", "Share of KV blocks held, 0 to 1.", queue.kv_usage)
         pool = {
             "block_size": str(BLOCK_SIZE),
             "num_gpu_blocks": str(queue.kv_blocks),
-            "kv_cache_size_tokens": str(queue.kv_blocks * BLOCK_SIZE),
+            "kv_cache_size_tokens": str(queue.kv_tokens),
         }
         yield Info("vllm:cache_config", "The KV pool's size.", pool)
         totals = queue.totals

@@ -161,6 +161,8 @@ class _Handlers:
             "retained": len(queue.retained),
             "kv_blocks_used": queue.kv_blocks_used,
             "kv_blocks": queue.kv_blocks,
+            "kv_tokens": queue.kv_tokens,
+            "state_slots_used": queue.state_slots_used,
             "prefilled_tokens": queue.totals.prefilled_tokens,
             "generated_tokens": queue.totals.generated_tokens,
             "engine": {"name": self.settings.engine, **asdict(self.worker.loaded.engine_status())},

@@ -1,4 +1,4 @@
-"""The pool of KV blocks, and the prefix cache that lives in those that nobody holds."""
+"""A pool of KV blocks or of slots, and the prefix cache that lives in those that nobody holds."""
 
 from collections import OrderedDict
 
@@ -20,6 +20,13 @@ class BlockPool:
         """Blocks held by sequences, as opposed to merely cached."""
         return len(self._holders)
 
+    @property
+    def available(self) -> int:
+        return self.size - len(self._holders)
+
+    def __contains__(self, prefix: bytes) -> bool:
+        return prefix in self._block_of
+
     def lookup(self, hashes: list[bytes]) -> list[int]:
         """The cached blocks of the longest prefix."""
         blocks = []
@@ -29,17 +36,19 @@ class BlockPool:
             blocks.append(self._block_of[prefix])
         return blocks
 
+    def can_take(self, cached: list[int], fresh: int) -> bool:
+        return fresh + sum(block not in self._holders for block in cached) <= self.available
+
     def take(self, cached: list[int], fresh: int) -> list[int] | None:
         """Hold the `cached` blocks and `fresh` more, or nothing at all."""
-        needed = fresh + sum(block not in self._holders for block in cached)
-        if needed > self.size - self.used:
+        if not self.can_take(cached, fresh):
             return None
         for block in cached:
             self._idle.pop(block, None)
             self._holders[block] = self._holders.get(block, 0) + 1
         return cached + [self._take_one() for _ in range(fresh)]
 
-    def free(self, blocks: list[int]) -> None:
+    def free(self, blocks: list[int], *, evict_first: bool = False) -> None:
         # A block is useless without those before it, so the last is the first to be evicted.
         for block in reversed(blocks):
             self._holders[block] -= 1
@@ -48,6 +57,8 @@ class BlockPool:
             del self._holders[block]
             if block in self._hash_of:
                 self._idle[block] = None
+                if evict_first:
+                    self._idle.move_to_end(block, last=False)
             else:
                 self._blank.append(block)
 
@@ -57,11 +68,15 @@ class BlockPool:
             self._block_of[prefix] = block
             self._hash_of[block] = prefix
 
-    def unpublish(self, blocks: list[int]) -> None:
-        """Take blocks that are still held out of the cache."""
-        for block in blocks:
-            if block in self._hash_of:
-                del self._block_of[self._hash_of.pop(block)]
+    def discard(self, prefix: bytes) -> None:
+        """Take a prefix out of the cache, if it is there."""
+        if prefix not in self._block_of:
+            return
+        block = self._block_of.pop(prefix)
+        del self._hash_of[block]
+        if block in self._idle:
+            del self._idle[block]
+            self._blank.append(block)
 
     def clear_cache(self) -> None:
         self._blank.extend(self._idle)

@@ -11,7 +11,7 @@ from operator import attrgetter
 
 from engine_worker.scheduling.sequence import Sequence, State
 from engine_worker.scheduling.shares import Shares
-from engine_worker.scheduling.step import Grammar, Result, SequenceId
+from engine_worker.scheduling.step import BLOCK_SIZE, Grammar, Image, Result, SequenceId
 from tidegate.protocol.sampling import Extra
 
 Output = tuple[Sequence, int | None, Extra | None]
@@ -78,6 +78,10 @@ class SequenceQueue:
 
     def constrain(self, sequence: Sequence, grammar: Grammar) -> None:
         sequence.grammar = grammar
+
+    def show(self, sequence: Sequence, images: tuple[Image, ...]) -> None:
+        """Give a held sequence its prompt's images."""
+        sequence.images = images
 
     def enqueue(self, sequence: Sequence) -> None:
         if sequence.state == "held":
@@ -182,6 +186,20 @@ class SequenceQueue:
 
     @property
     def kv_blocks_used(self) -> int:
+        return 0
+
+    @property
+    def kv_tokens(self) -> int:
+        """How many tokens fit at once, in sequences of the longest context."""
+        return self.kv_blocks * BLOCK_SIZE
+
+    @property
+    def kv_usage(self) -> float:
+        """The share that is held of the fullest pool."""
+        return self.kv_blocks_used / self.kv_blocks
+
+    @property
+    def state_slots_used(self) -> int:
         return 0
 
     def clear_cache(self) -> None:

@@ -1,23 +1,23 @@
-"""A queue that also plans memory: it lends KV blocks to sequences, and fills each step.
+"""A queue that also plans memory: it lends blocks and slots to sequences, and fills each step.
 
 A step lets computed tokens catch up with known tokens, which covers prefill, decode and recompute
 alike. Between `schedule` and `complete` a step is in flight, and one more may be scheduled behind
 it. Sequences may still be added and finished then: steps run in order, so whoever gets a freed
 block writes to it after they have. None may be preempted, and the cache may not be cleared.
 
-A sequence gets its memory in `_lend`, more of it in `_grow`, and loses it only in `_free`.
+This file decides who gets memory and when. `pools.py` knows what each needs.
 
 What raises on behalf of one sequence is put in `faults`, and the other sequences go on.
 """
 
-import math
 from collections import deque
 from collections.abc import Callable
 
-from engine_worker.scheduling.blocks import BlockPool
+from engine_worker.scheduling.plan import MemoryPlan
+from engine_worker.scheduling.pools import Pools, Spare
 from engine_worker.scheduling.queue import Output, SequenceQueue
 from engine_worker.scheduling.sequence import Request, Sequence
-from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, Result, SequenceId
+from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, Result
 
 _Step = list[tuple[Sequence, Chunk]]
 
@@ -29,21 +29,22 @@ _BLOCKS_STARTED_PER_STEP = 32_768
 class Scheduler(SequenceQueue):
     def __init__(
         self,
-        blocks: int,
+        memory: MemoryPlan,
         max_model_len: int,
         max_num_seqs: int,
         max_batched_tokens: int,
         clock: Callable[[], float] = lambda: 0.0,
     ) -> None:
-        # A sequence that didn't fit the pool by itself would block the queue for good.
-        super().__init__(blocks, min(max_model_len, blocks * BLOCK_SIZE), max_num_seqs, clock)
-        self.pool = BlockPool(blocks)
+        # A sequence that didn't fit the pools by itself would block the queue for good.
+        context = min(max_model_len, memory.longest_context)
+        super().__init__(memory.blocks, context, memory.most_running(max_num_seqs), clock)
+        self.pools = Pools(memory)
+        self._memory = memory
         self._max_batched_tokens = max_batched_tokens
         self._short_of_blocks = False  # in the last step
         self._in_flight: deque[_Step] = deque()  # the oldest first
 
         # The backend sees to these, and clears them, between `schedule` and its step's launch.
-        self.lost_state: list[SequenceId] = []  # for `Engine.drop_state`
         self.to_pull: list[Sequence] = []  # their new blocks are to be filled by a hand-off
         self.faults: dict[Sequence, Exception] = {}  # their requests are to end
 
@@ -52,19 +53,19 @@ class Scheduler(SequenceQueue):
     def schedule(self, only: set[Request] | None = None) -> list[Chunk]:
         """The next step. It is empty if there is no work, or if a step in flight must end first.
 
-        With `only`, it has none but those requests' running sequences.
+        With `only`, it has none but those requests' sequences that were in a step that raised.
         """
         awaiting = self._awaiting_a_token()
-        full = [
-            each
-            for each in self.running
-            if len(each.tokens) + (each in awaiting) > len(each.blocks) * BLOCK_SIZE
-        ]
-        if self._in_flight and len(full) > self.pool.size - self.pool.used:
-            return []
         if any(sequence.needs_history for sequence in awaiting):
             return []
-        preempted = self._grow(full)
+        preempted = False
+        for sequence in self.pools.in_need(self.running, awaiting):
+            while sequence.state == "running" and not self.pools.grow(sequence):
+                if self._in_flight:
+                    return []
+                self.preempt(max(self.running, key=self.shares.claim))
+                self.totals.preemptions += 1
+                preempted = True
         step: _Step = []
         budget = self._max_batched_tokens
 
@@ -81,13 +82,13 @@ class Scheduler(SequenceQueue):
             elif budget and (uncomputed or sequence in awaiting):
                 budget -= self._add_chunk(step, sequence, 1)
         for sequence in prefilling:
-            if budget:
+            if budget > 0:
                 budget -= self._add_chunk(step, sequence, budget)
 
         self._short_of_blocks = preempted
         # After a preemption, a newcomer would only take the blocks that the others are short of.
-        if not only and not (preempted and self.running):
-            self._add_newcomers(step, budget)
+        if not (preempted and self.running):
+            self._add_newcomers(step, budget, only)
         if step:
             self._in_flight.append(step)
         return [chunk for _, chunk in step]
@@ -95,6 +96,7 @@ class Scheduler(SequenceQueue):
     def complete(self, results: list[Result]) -> list[Output]:
         """Take in the results of the oldest step in flight."""
         outputs = []
+        states = self.pools.states
         for (sequence, chunk), result in zip(self._in_flight.popleft(), results, strict=True):
             if sequence.state != "running" and sequence.has_stopped:
                 continue  # this chunk was scheduled before its stop token was known
@@ -109,10 +111,12 @@ class Scheduler(SequenceQueue):
             try:
                 if chunk.follows is not None and chunk.end % BLOCK_SIZE == 0:
                     self._publish(sequence, chunk.end // BLOCK_SIZE)  # its last token is known now
+                if states:
+                    states.complete(sequence, chunk, may_publish=self._may_publish(sequence))
                 if result.prompt_scores:
                     sequence.prompt_scores[chunk.start :] = result.prompt_scores
                 if result.error:
-                    self.pool.unpublish(sequence.blocks)  # a NaN may have spread to earlier slots
+                    self.pools.unpublish(sequence)  # a NaN may have spread to earlier positions
                 if result.error or chunk.end == len(sequence.tokens):
                     outputs.append(self.add_result(sequence, result))
             except Exception as error:
@@ -129,14 +133,23 @@ class Scheduler(SequenceQueue):
                 unwritten.update(chunk.blocks[chunk.start // BLOCK_SIZE : last_block + 1])
                 if sequence.state == "running":
                     sequence.computed = chunk.start
-                    self.lost_state.append(sequence.id)  # unlike KV, it can't be cut back
                     requests[sequence.request] = None
+                    if not self.pools.can_rewind:
+                        sequence.failed_at = max(sequence.failed_at, chunk.end)
+        if not self.pools.can_rewind:
+            self.drop_all_kv()
+            return list(requests)
         # Those blocks were published ahead of their steps, and newcomers may have taken them.
         self.clear_cache()
         for sequence in self.running[::-1]:
             if not unwritten.isdisjoint(sequence.blocks[: sequence.computed // BLOCK_SIZE]):
                 self.preempt(sequence)
         return list(requests)
+
+    def behind_their_failure(self, requests: set[Request]) -> list[Sequence]:
+        """Their sequences that had to start again, and are not yet past the step that raised."""
+        known = (self.sequences.get(id) for request in requests for id in request.ids)
+        return [each for each in known if each and each.computed < each.failed_at]
 
     def _awaiting_a_token(self) -> set[Sequence]:
         """Those for which the step in flight samples a token, and which may go on after it."""
@@ -148,14 +161,22 @@ class Scheduler(SequenceQueue):
             and not each.prefill_only
         }
 
-    def _add_newcomers(self, step: _Step, budget: int) -> None:
+    def _add_newcomers(self, step: _Step, budget: int, only: set[Request] | None) -> None:
+        on_trial = [each for each in self.behind_their_failure(only or set()) if not each.blocks]
+        on_trial.sort(key=self.shares.claim, reverse=True)
         started_blocks = 0
-        while budget and self.can_start and started_blocks < _BLOCKS_STARTED_PER_STEP:
-            sequence = self.shares.next_to_start()
+        while budget > 0 and self.can_start and started_blocks < _BLOCKS_STARTED_PER_STEP:
+            if only and not on_trial:
+                return
+            sequence = on_trial.pop() if only else self.shares.next_to_start()
             try:
-                if not self._lend(sequence):
+                sequence.read_prompt()
+                if not only and self._should_await_a_copy(sequence):
+                    return
+                if not self.pools.lend(sequence):
                     self._short_of_blocks = True
                     return
+                sequence.cache_epoch = self.cache_epoch
                 self.start(sequence, pulls_kv=bool(sequence.pull_url))
             except Exception as error:
                 self.faults[sequence] = error
@@ -166,12 +187,21 @@ class Scheduler(SequenceQueue):
             else:
                 budget -= self._add_chunk(step, sequence, budget)
 
+    def _should_await_a_copy(self, sequence: Sequence) -> bool:
+        """That is how the choices of a prompt share its prefill, if the model has states."""
+        states = self.pools.states
+        if not states or sequence.scores_prompt or sequence.pull_url:
+            return False
+        return states.is_about_to_copy(filter(self._may_publish, self.running), sequence)
+
     def _add_chunk(self, step: _Step, sequence: Sequence, budget: int) -> int:
-        """Returns how many tokens of the budget it took."""
+        """Returns how many tokens of the budget it took, which for an image may be more."""
         start = sequence.computed
         follows = start == len(sequence.tokens)
         length = len(sequence.tokens) + follows
         end = start + budget if start + budget < length else length
+        if length - start > 1:
+            end = self.pools.fit(sequence, end)
         samples = end == length and sequence.sampling.max_tokens > 0
         # This runs for every token, and keyword arguments would double its cost.
         chunk = Chunk(
@@ -186,8 +216,11 @@ class Scheduler(SequenceQueue):
             not follows and sequence.scores_prompt,
             sequence.grammar,
             sequence.last_chunk if follows else None,
-            sequence.id,
+            sequence.images,
+            sequence.window_blocks,
         )
+        if self.pools.states:
+            self.pools.states.direct(sequence, chunk)
         sequence.last_chunk = len(step)
         step.append((sequence, chunk))
         sequence.computed = end
@@ -209,18 +242,31 @@ class Scheduler(SequenceQueue):
         if self._short_of_blocks and self.waiting:
             return 0
         slots = super().free_slots
-        used = self.pool.used
-        if not (used and self.running):
-            return slots
-        return min(slots, (self.pool.size - used) * len(self.running) // used)
+        for pool in self.pools.of_blocks:
+            if pool.used and self.running:
+                slots = min(slots, pool.available * len(self.running) // pool.used)
+        return slots
 
     @property
     def kv_blocks_used(self) -> int:
-        return self.pool.used
+        return self.pools.main.used
+
+    @property
+    def kv_tokens(self) -> int:
+        return self._memory.tokens_that_fit(self.max_model_len)
+
+    @property
+    def kv_usage(self) -> float:
+        return max(pool.used / pool.size for pool in self.pools.all)
+
+    @property
+    def state_slots_used(self) -> int:
+        return self.pools.states.pool.used if self.pools.states else 0
 
     def clear_cache(self) -> None:
         super().clear_cache()
-        self.pool.clear_cache()
+        for pool in self.pools.all:
+            pool.clear_cache()
 
     def drop_all_kv(self) -> None:
         for sequence in self.running[::-1]:
@@ -231,55 +277,32 @@ class Scheduler(SequenceQueue):
         assert not self._in_flight
         super().preempt(sequence)
 
-    def take_spare_block(self) -> int:
-        """Only with no step in flight. The caller gives it back to the pool."""
-        while not (blocks := self.pool.take([], 1)):
+    def stop_pulling(self, sequence: Sequence) -> None:
+        was_pulling = sequence.pull_url and sequence.state == "running"
+        super().stop_pulling(sequence)
+        if not was_pulling or self.pools.can_rewind:
+            return
+        if sequence.computed < sequence.reusable_blocks * BLOCK_SIZE:
+            # It has no window or state to go on from there. It is in no step that is in flight.
+            super().preempt(sequence)
+        elif self.pools.states and self._may_publish(sequence):
+            self.pools.states.publish_received(sequence)
+
+    def take_spare(self) -> Spare:
+        """Only with no step in flight. The caller gives it back to the pools."""
+        while not (spare := self.pools.take_spare()):
             self.preempt(max(self.running, key=self.shares.claim))
-        return blocks[0]
+        return spare
 
-    def _lend(self, sequence: Sequence) -> bool:
-        """Give a sequence the blocks that it needs to start. False if the pool lacks them."""
-        sequence.read_prompt()
-        # Sampling needs the last token's logits, and scoring a prompt needs those of every token.
-        reusable = 0 if sequence.scores_prompt else (len(sequence.tokens) - 1) // BLOCK_SIZE
-        cached = self.pool.lookup(sequence.hashes(0, reusable))
-        needed = math.ceil(len(sequence.tokens) / BLOCK_SIZE)
-        blocks = self.pool.take(cached, needed - len(cached))
-        if blocks is None:
-            return False
-        sequence.blocks = blocks
-        sequence.cache_epoch = self.cache_epoch
-        sequence.published = len(cached)
-        sequence.computed = len(cached) * BLOCK_SIZE
-        return True
-
-    def _grow(self, full: list[Sequence]) -> bool:
-        """Give each of these a block for its newest token. True if that cost a preemption."""
-        preempted = False
-        for sequence in full:
-            while sequence.state == "running":
-                block = self.pool.take([], 1)
-                if block:
-                    sequence.blocks += block
-                    break
-                self.preempt(max(self.running, key=self.shares.claim))
-                self.totals.preemptions += 1
-                preempted = True
-        return preempted
+    def _may_publish(self, sequence: Sequence) -> bool:
+        return sequence.cache_epoch == self.cache_epoch
 
     def _publish(self, sequence: Sequence, full_blocks: int) -> None:
-        if sequence.cache_epoch != self.cache_epoch:
-            return
-        first = sequence.published
-        for index, prefix in enumerate(sequence.hashes(first, full_blocks), first):
-            self.pool.publish(sequence.blocks[index], prefix)
-        sequence.published = full_blocks
+        if self._may_publish(sequence):
+            self.pools.publish(sequence, full_blocks)
 
     def _free(self, sequence: Sequence) -> None:
         super()._free(sequence)
-        if sequence.blocks:
-            self.lost_state.append(sequence.id)
-            self.pool.free(sequence.blocks)
-            sequence.blocks = []  # a new list, since a step in flight may be reading the old one
+        self.pools.free(sequence)
         if not self.sequences:
             self._short_of_blocks = False

@@ -5,7 +5,7 @@ from array import array
 from dataclasses import dataclass, field
 from typing import Literal
 
-from engine_worker.scheduling.step import BLOCK_SIZE, Grammar, SequenceId, has_penalty
+from engine_worker.scheduling.step import BLOCK_SIZE, Grammar, Image, SequenceId, has_penalty
 from tidegate.protocol.commands import SOLE_CALLER, Caller
 from tidegate.protocol.prompts import UnreadPrompt
 from tidegate.protocol.sampling import Sampling, Score
@@ -24,6 +24,18 @@ class Request:
     ids: list[SequenceId] = field(default_factory=list)
     no_requeue: bool = False  # unless the worker drains
     started: bool = False  # any of them has
+
+
+@dataclass(slots=True)
+class StateSlots:
+    """Where a sequence's recurrent state is, and the copies of it that it has in hand."""
+
+    own: int
+    held: list[int]  # each slot, as often as it holds it
+    due: list[int]  # the reuse points at which a copy is yet to be kept
+    restore: int | None = None  # the copy that its first chunk is to start from
+    to_hand_off: int | None = None  # the copy at its last reusable block
+    answer_copy: bytes = b""  # the hash of its answer's last copy
 
 
 @dataclass(slots=True, eq=False)
@@ -46,6 +58,7 @@ class Sequence:
     # Of the prompt's full blocks, as far as they are known. The choices of a prompt share the list.
     prompt_hashes: list[bytes] = field(default_factory=list)
     unread: UnreadPrompt | None = None  # its prompt, while `tokens` is still empty
+    images: tuple[Image, ...] = ()  # in order; they are there before it enters the queue
 
     state: State = "held"
     order: tuple[int, int, int] = (0, 0, 0)  # the two priorities, then arrival
@@ -53,8 +66,15 @@ class Sequence:
     first_output_at: float | None = None
     grammar: Grammar | None = None
     blocks: list[int] = field(default_factory=list)
+    # By window: a block for each 16 positions, and the first of those that it still holds.
+    window_blocks: dict[int, list[int]] = field(default_factory=dict)
+    window_starts: dict[int, int] = field(default_factory=dict)
+    state_slots: StateSlots | None = None
+    # After how many of its blocks a later prompt is likely to go on. Only with windows or states.
+    reuse_points: list[int] = field(default_factory=list)
     computed: int = 0  # tokens with KV, counting those of the steps in flight
     last_chunk: int = 0  # the index of its chunk, in the last step that had one
+    failed_at: int = 0  # the end of its chunk in a step that raised, if that made it start again
     cache_epoch: int = 0  # the queue's, when it took its blocks
     published: int = 0  # blocks entered in the prefix cache
     cached_tokens: int | None = None  # found in the cache when it first ran
@@ -70,6 +90,11 @@ class Sequence:
     @property
     def output_len(self) -> int:
         return 0 if self.unread else len(self.tokens) - self.prompt_len
+
+    @property
+    def reusable_blocks(self) -> int:
+        """Its whole blocks before its last token, whose logits sampling needs."""
+        return (len(self.tokens) - 1) // BLOCK_SIZE
 
     @property
     def scores_prompt(self) -> bool:
@@ -102,8 +127,20 @@ class Sequence:
             self.tokens = self.unread.read()
             self.unread = None
 
+    def run_across(self, position: int) -> range | None:
+        """The run of an image that a chunk would split if it ended at this position."""
+        for image in self.images:
+            for run in image.both_ways:
+                if run.start < position < run.stop:
+                    return run
+        return None
+
+    def hash_of(self, blocks: int) -> bytes:
+        """Of its first so many blocks."""
+        return self.hashes(blocks - 1, blocks)[0]
+
     def hashes(self, start: int, end: int) -> list[bytes]:
-        """For each of these full blocks, a hash of the salt and of every token up to its end."""
+        """For each of these full blocks, a hash of the salt and of all that comes up to its end."""
         shared = self.prompt_hashes
         own = self._output_hashes
         prompt_blocks = self.prompt_len // BLOCK_SIZE
@@ -112,12 +149,22 @@ class Sequence:
             parent = known[-1] if known else _hash(b"salt" + self.cache_salt.encode())
             tokens = array("i", self.tokens[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE])
             hashes = shared if index < prompt_blocks else own
-            hashes.append(_hash(parent + tokens.tobytes()))
+            images = self._images_in(index) if self.images else b""
+            hashes.append(_hash(parent + tokens.tobytes() + images))
         if end <= prompt_blocks:
             return shared[start:end]
         if start >= prompt_blocks:
             return own[start - prompt_blocks : end - prompt_blocks]
         return shared[start:] + own[: end - prompt_blocks]
+
+    def _images_in(self, block: int) -> bytes:
+        """Two images of one size have the same tokens."""
+        start = block * BLOCK_SIZE
+        return b"".join(
+            image.hash + image.start.to_bytes(8, "little")
+            for image in self.images
+            if image.start < start + BLOCK_SIZE and start < image.end
+        )
 
 
 def _hash(data: bytes) -> bytes:

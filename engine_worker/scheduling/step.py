@@ -1,5 +1,6 @@
 """What the scheduler asks of an engine in one step, and what it gets back."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,6 +10,11 @@ BLOCK_SIZE = 16
 
 # The link's id, and the gateway's key for the choice.
 SequenceId = tuple[str, int]
+
+
+def blocks_for(tokens: int) -> int:
+    """How many blocks it takes to hold this many tokens."""
+    return (tokens + BLOCK_SIZE - 1) // BLOCK_SIZE
 
 
 def has_penalty(sampling: Sampling) -> bool:
@@ -30,11 +36,26 @@ class Grammar(Protocol):
         """Its choice is back in the queue, so give up what `allowed` can make again."""
 
 
+@dataclass(slots=True, eq=False)
+class Image:
+    """One image of a prompt. The choices of the prompt share it."""
+
+    hash: bytes  # of its file and the request's cache salt
+    start: int  # the position of its first placeholder token
+    end: int  # the position after its last
+    file: bytes
+    shift: int = 0  # by how much more RoPE's positions lag the tokens' after it
+    # Runs of positions that attend to each other both ways. A chunk may start inside one, but never
+    # ends inside one, even if that takes its step past the budget of tokens.
+    both_ways: tuple[range, ...] = ()
+    pixels: object = None  # the engine's own: what its processor has made of the file
+
+
 @dataclass(slots=True)
 class Chunk:
     """Compute the KV of `tokens[start:end]`, given that of `tokens[:start]`.
 
-    Position p lives in slot p % BLOCK_SIZE of `blocks[p // BLOCK_SIZE]`; there may be more blocks
+    Position p lives in row p % BLOCK_SIZE of `blocks[p // BLOCK_SIZE]`; there may be more blocks
     than `end` needs. A chunk may read blocks that an earlier chunk of the same step writes, so each
     layer stores all of the step's KV before it attends. The lists are the scheduler's own, and must
     not be changed.
@@ -54,10 +75,19 @@ class Chunk:
     # Set if the step before is still sampling this chunk's one token, which `tokens` therefore
     # lacks. It is the index of the chunk that samples it. Never set with a grammar or a penalty.
     follows: int | None = None
-    # An engine may keep state under this id. Until `Engine.drop_state` names it, each of its chunks
-    # starts where the last one ended. The first may start past 0, after KV that is already there.
-    # None in a chunk that only checks or warms up an engine.
-    sequence: SequenceId | None = None
+    images: tuple[Image, ...] = ()  # all of its prompt's, in order
+    window_blocks: Mapping[int, list[int]] | None = None  # by window; read through `blocks_of`
+    # The slot of its recurrent state, which holds nothing of use if `start` is 0.
+    slot: int = 0
+    # Within a step, a slot that is restored from is not written, and one saved to is not read.
+    restore: int | None = None  # a slot to copy to `slot` before the forward pass
+    save: int | None = None  # a slot to copy `slot` to after it
+
+    def blocks_of(self, window: int | None) -> list[int]:
+        """The blocks of a layer with this window. Those behind it may be another sequence's."""
+        if window and self.window_blocks:
+            return self.window_blocks.get(window, self.blocks)
+        return self.blocks
 
     def scored_tokens(self) -> list[int]:
         """The prompt tokens that its positions predict."""

@@ -19,7 +19,15 @@ from readiness.records import Intent, MemoryState, Report, UpdateProgress, as_js
 from tidegate.runtime.errors import json_response
 
 _WORKER_SECONDS = 1.5  # how long a worker gets to answer
-_WORKER_COUNTS = ("running", "waiting", "kv_blocks_used", "prefilled_tokens", "generated_tokens")
+_WORKER_COUNTS = (
+    "running",
+    "waiting",
+    "kv_blocks_used",
+    "kv_tokens",
+    "state_slots_used",
+    "prefilled_tokens",
+    "generated_tokens",
+)
 _MEMORY_STATES = {state.value: state.name.lower() for state in MemoryState}
 
 

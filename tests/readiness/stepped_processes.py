@@ -5,6 +5,7 @@ import types
 from dataclasses import replace
 
 from engine_worker.membership.member import Member
+from engine_worker.scheduling.plan import MemoryPlan
 from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.updates.preparing import due_preparation
 from readiness.records import MemoryState, Model, Report, WeightsId
@@ -108,7 +109,7 @@ class Worker(Process):
         self.memory = MemoryState.AWAKE
         self.holds_weights = True
         self.gpu_is_full = False
-        self.member = Member(Scheduler(8, 100, 4, 8), MODEL, "boot", 4, lambda *_: None)
+        self.member = Member(Scheduler(MemoryPlan(8), 100, 4, 8), MODEL, "boot", 4, lambda *_: None)
 
     def own_report(self):
         report = self.member.report(Report(self.id, "", cut_off=self.cut_off))

@@ -1,6 +1,7 @@
 """A torch worker whose steps raise for some seeds. Run as a module in place of the worker's."""
 
 from engine_worker import main
+from engine_worker.scheduling.pools import Pools
 from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.torch_engine.batch import Batch
 from engine_worker.torch_engine.kernels.cpu.executor import CpuExecutor
@@ -45,7 +46,7 @@ def _before(owner, name, check):
 
 
 if __name__ == "__main__":
-    _before(Scheduler, "_lend", lambda _, sequence: _check_sequence("start", sequence))
+    _before(Pools, "lend", lambda _, sequence: _check_sequence("start", sequence))
     _before(Scheduler, "_publish", lambda _, sequence, __: _check_sequence("publish", sequence))
     _before(Scheduler, "add_result", lambda _, sequence, __: _check_sequence("advance", sequence))
     _before(Batch, "of", lambda chunks, *_: _check_chunks("pack", chunks))

@@ -20,6 +20,7 @@ from engine_worker.backends.stepped.steps import StepFailed, Steps, Suspects
 from engine_worker.engines.interface import Engine
 from engine_worker.membership.backend import Backend, BlockRequest, Membership
 from engine_worker.scheduling.scheduler import Scheduler
+from engine_worker.scheduling.sequence import Request
 from engine_worker.scheduling.step import Chunk, SequenceId
 from engine_worker.updates.job import describe
 from readiness.records import MemoryState
@@ -83,49 +84,43 @@ class SteppedBackend(Backend):
             self._work.clear()
             target = membership.take_due_memory()
             if target is not None:
-                self._drop_lost_state()
                 error = await self._on_thread(change_memory, self._engine, target)
                 membership.memory_changed(error)
                 continue
             on_trial = self._suspects.take_group() if membership.may_sample else None
             chunks = self._scheduler.schedule(on_trial) if membership.may_sample else []
-            self._drop_lost_state()
             self._puller.start_due(membership.weights.generation)
             self._end_faulty_requests()
             if chunks or self._steps.in_flight:
-                await self._step(chunks, is_trial=bool(on_trial))
+                await self._step(chunks, on_trial)
             elif not on_trial:
                 await self._work.wait()
 
-    async def _step(self, chunks: list[Chunk], *, is_trial: bool = False) -> None:
+    async def _step(self, chunks: list[Chunk], on_trial: set[Request] | None = None) -> None:
         """Launch `chunks`, if there are any, and send the tokens of the step that ends next."""
         weights = self._membership.weights
         try:
-            results = await self._on_thread(self._steps.advance, chunks, not is_trial)
+            results = await self._on_thread(self._steps.advance, chunks, not on_trial)
         except StepFailed as failure:
-            await self._recover(failure, was_trial=is_trial)
+            await self._recover(failure, was_trial=bool(on_trial))
             return
         if results:
             self._membership.emit(weights, self._scheduler.complete(results))
             self._end_faulty_requests()
+        if on_trial and self._scheduler.behind_their_failure(on_trial):
+            self._suspects.put_back(on_trial)
 
     async def _recover(self, failure: StepFailed, *, was_trial: bool) -> None:
         requests = self._scheduler.abandon_steps()
         if not was_trial:
             log.warning("a step failed", exc_info=failure.__cause__)
-        block = self._scheduler.take_spare_block()
-        await self._on_thread(self._steps.check_engine, block)
-        self._scheduler.pool.free([block])
+        spare = self._scheduler.take_spare()
+        await self._on_thread(self._steps.check_engine, spare)
+        self._scheduler.pools.free_spare(spare)
         culprit = self._suspects.note_failure(requests, was_trial=was_trial)
         if culprit:
             log.error("a request fails its steps", exc_info=failure.__cause__)
             self._membership.end(culprit.ids, "error")
-
-    def _drop_lost_state(self) -> None:
-        """Before the next launch, in which a sequence that was preempted may start again."""
-        if self._scheduler.lost_state:
-            self._engine.drop_state(self._scheduler.lost_state)
-            self._scheduler.lost_state = []
 
     def _end_faulty_requests(self) -> None:
         while self._scheduler.faults:

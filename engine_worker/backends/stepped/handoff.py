@@ -3,14 +3,20 @@
 To the decode worker, a hand-off is a prefix-cache hit that arrives over the network: it pulls the
 full blocks that it lacks, and computes the rest of the prompt itself. So a failure only means that
 it computes more.
+
+The windows and the recurrent state at the end of those blocks come first. They are of use only
+once all the blocks have followed.
 """
 
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
 
 import anyio
 import httpx
@@ -20,6 +26,7 @@ from engine_worker.membership.backend import BlockRequest, HandoffCounts, Member
 from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.scheduling.sequence import Sequence
 from engine_worker.scheduling.step import BLOCK_SIZE, SequenceId
+from engine_worker.scheduling.windows import first_block_seen
 from readiness.view import HEARTBEATS_PER_LEASE
 from tidegate.runtime.keys import bearer
 from tidegate.runtime.tasks import run_in_background
@@ -31,12 +38,58 @@ log = logging.getLogger("tidegate.handoff")
 _PIECE_BYTES = 16 << 20
 
 
+class _Piece(NamedTuple):
+    """One read on the prefill worker, and one write on the decode worker."""
+
+    size: int  # in bytes
+    read: Callable[[], bytes]
+    write: Callable[[bytearray], None]
+    blocks: int = 0  # how many of the main pool's it has
+
+
 def _layout(engine: Engine) -> str:
-    return f"{engine.block_layout}-{engine.dtype}-{engine.block_bytes}"
+    needs = engine.needs
+    parts = [engine.block_layout, engine.dtype, str(needs.block_bytes)]
+    parts += [f"window{window}x{size}" for window, size in sorted(needs.window_bytes.items())]
+    if needs.state_bytes:
+        parts.append(f"state{needs.state_bytes}")
+    return "-".join(parts)
 
 
-def _blocks_per_piece(engine: Engine) -> int:
-    return max(1, _PIECE_BYTES // engine.block_bytes)
+def _pieces(
+    engine: Engine, sequence: Sequence, start: int, end: int, slot: int | None
+) -> Iterator[_Piece]:
+    """What a worker that has `start` blocks needs in order to go on after `end`."""
+    if start >= end:
+        return
+    needs = engine.needs
+    if slot is not None:
+        read = partial(engine.read_state, slot)
+        yield _Piece(needs.state_bytes, read, partial(engine.write_state, slot))
+    for window, size in sorted(needs.window_bytes.items()):
+        first = first_block_seen(end * BLOCK_SIZE, window)
+        for blocks in _divided(sequence.window_blocks[window][first:end], size):
+            read = partial(engine.read_blocks, blocks, window)
+            write = partial(engine.write_blocks, blocks, window=window)
+            yield _Piece(len(blocks) * size, read, write)
+    if not needs.block_bytes:
+        yield _Piece(0, read=bytes, write=lambda data: None, blocks=end - start)
+        return
+    for blocks in _divided(sequence.blocks[start:end], needs.block_bytes):
+        read = partial(engine.read_blocks, blocks)
+        write = partial(engine.write_blocks, blocks)
+        yield _Piece(len(blocks) * needs.block_bytes, read, write, len(blocks))
+
+
+def _divided(blocks: list[int], block_bytes: int) -> list[list[int]]:
+    count = max(1, _PIECE_BYTES // block_bytes)
+    return [blocks[first : first + count] for first in range(0, len(blocks), count)]
+
+
+def _has_the_end(sequence: Sequence, end: int) -> bool:
+    """A retained sequence has its windows and its state at one position, if at any."""
+    slots = sequence.state_slots
+    return end == sequence.reusable_blocks and not (slots and slots.to_hand_off is None)
 
 
 @dataclass
@@ -57,18 +110,20 @@ class HandoffSender:
             and sequence.cache_epoch == self.scheduler.cache_epoch
             and request.generation == self.membership.weights.generation
             and request.layout == _layout(self.engine)
+            and (self.scheduler.pools.can_rewind or _has_the_end(sequence, request.end))
         )
 
     async def send(self, request: BlockRequest) -> AsyncIterator[bytes]:
         sequence = self.scheduler.sequences.get(request.id)
-        blocks = sequence.blocks[request.start : request.end] if sequence else []
-        size = _blocks_per_piece(self.engine)
-        for start in range(0, len(blocks), size):
-            piece = await asyncio.to_thread(self.engine.read_blocks, blocks[start : start + size])
+        if not sequence:
+            return
+        slot = sequence.state_slots.to_hand_off if sequence.state_slots else None
+        for piece in list(_pieces(self.engine, sequence, request.start, request.end, slot)):
+            data = await asyncio.to_thread(piece.read)
             # If the sequence ended during the copy, its blocks may have been reused.
             if request.id not in self.scheduler.sequences:
                 return
-            yield piece
+            yield data
         self.membership.end([request.id], "stop")
 
     async def expire(self) -> None:
@@ -138,44 +193,41 @@ class HandoffPuller:
         if not url or sequence.blocks is not blocks:
             return False
         start = sequence.computed // BLOCK_SIZE
-        end = (sequence.prompt_len - 1) // BLOCK_SIZE
+        end = sequence.reusable_blocks
         query = httpx.QueryParams(
             start=start, end=end, generation=generation, layout=_layout(self.engine)
         )
-        unfilled = blocks[start:end]
+        slot = sequence.state_slots.restore if sequence.state_slots else None
+        unfilled = deque(_pieces(self.engine, sequence, start, end, slot))
         buffer = bytearray()
         async with self._client(url).stream("GET", url, params=query) as response:
             response.raise_for_status()
             async for data in response.aiter_raw():
                 buffer += data
-                while unfilled:
-                    targets = unfilled[: _blocks_per_piece(self.engine)]
-                    size = len(targets) * self.engine.block_bytes
-                    if len(buffer) < size:
-                        break
-                    piece = buffer
-                    buffer = piece[size:]
-                    del piece[size:]
-                    if not await self._write(sequence, blocks, targets, piece):
+                while unfilled and len(buffer) >= unfilled[0].size:
+                    piece = unfilled.popleft()
+                    filling = buffer
+                    buffer = filling[piece.size :]
+                    del filling[piece.size :]
+                    if not await self._write(sequence, blocks, piece, filling):
                         return False
-                    del unfilled[: len(targets)]
         if unfilled:
             raise ConnectionError("the transfer broke off")
         return True
 
     async def _write(
-        self, sequence: Sequence, blocks: list[int], targets: list[int], piece: bytearray
+        self, sequence: Sequence, blocks: list[int], piece: _Piece, data: bytearray
     ) -> bool:
         # The sequence may lose its blocks during the write too. That is safe: the steps' thread
         # works in order, so whoever gets them next writes after us.
         if sequence.blocks is not blocks:
             return False
         loop = asyncio.get_running_loop()
-        await loop.run_in_executor(self.steps_thread, self.engine.write_blocks, targets, piece)
+        await loop.run_in_executor(self.steps_thread, piece.write, data)
         if sequence.blocks is not blocks:
             return False
-        self.scheduler.note_computed(sequence, sequence.computed + len(targets) * BLOCK_SIZE)
-        self.counts.received_blocks += len(targets)
+        self.scheduler.note_computed(sequence, sequence.computed + piece.blocks * BLOCK_SIZE)
+        self.counts.received_blocks += piece.blocks
         return True
 
     def _give_up_on(self, worker_url: str) -> None:

@@ -28,8 +28,8 @@ from engine_worker.checkpoints.tokenizer import TEXT_FILES, TextSettings, read_t
 from engine_worker.engines.interface import Context, Engine, EngineOptions, StartupError
 from engine_worker.engines.simulated import SimulatedEngine, boot_tensor
 from engine_worker.membership.backend import LoadedBackend
+from engine_worker.scheduling.plan import MemoryNeeds, MemoryPlan
 from engine_worker.scheduling.scheduler import Scheduler
-from engine_worker.scheduling.step import BLOCK_SIZE
 from engine_worker.updates.checker import UpdateChecker
 from engine_worker.updates.copying import stage_in_any_order
 from engine_worker.updates.target import BootWeights
@@ -73,7 +73,10 @@ def load_engine(source: str, settings: WorkerSettings, thread: ThreadPoolExecuto
         tensors = _boot_tensors(folder, spec, simulated)
         fingerprint = _load_weights(engine, spec, tensors, partial=simulated)
         shard_stamps = _boot_shard_stamps(folder, simulated)
-    blocks = engine.start()
+    memory = engine.start()
+    if isinstance(memory, int):  # until the torch engine has its own plan
+        engine.needs = MemoryNeeds(engine.block_bytes)
+        memory = MemoryPlan(memory)
     if architecture.context.reason and not settings.max_model_len:
         log.warning(f"the context is limited to {_described(architecture.context)}")
 
@@ -85,7 +88,7 @@ def load_engine(source: str, settings: WorkerSettings, thread: ThreadPoolExecuto
     card = ModelCard(
         name=settings.served_model_name or source,
         digest=model_digest(architecture.for_digest, text.files.tokenizer_json, settings.engine),
-        max_model_len=_context_that_fits(options.max_model_len, blocks),
+        max_model_len=_context_that_fits(options.max_model_len, memory),
         vocab_size=architecture.for_engine.vocab_size,
         dtype=engine.dtype,
         device=engine.device,
@@ -98,12 +101,16 @@ def load_engine(source: str, settings: WorkerSettings, thread: ThreadPoolExecuto
         "device": engine.device,
         "dtype": engine.dtype,
         "model_impl": architecture.implementation,
-        "kv_tokens": blocks * BLOCK_SIZE,
+        "kv_tokens": memory.tokens_that_fit(card.max_model_len),
         "seconds": round(time.monotonic() - began, 1),
     }
     log.info("model loaded", extra={"fields": fields})
+    running = memory.most_running(settings.max_num_seqs)
+    if running < settings.max_num_seqs:
+        fields = {"max_num_seqs": running}
+        log.warning("the memory for recurrent states limits the batch", extra={"fields": fields})
     scheduler = Scheduler(
-        blocks=blocks,
+        memory=memory,
         max_model_len=card.max_model_len,
         max_num_seqs=settings.max_num_seqs,
         max_batched_tokens=engine.max_num_batched_tokens,
@@ -205,10 +212,10 @@ def _load_weights(
     return fingerprint
 
 
-def _context_that_fits(wanted: int, blocks: int) -> int:
-    if not blocks:
+def _context_that_fits(wanted: int, memory: MemoryPlan) -> int:
+    pool_tokens = memory.longest_context
+    if not pool_tokens:
         raise StartupError("--kv-cache-memory is too small for one block")
-    pool_tokens = blocks * BLOCK_SIZE
     if pool_tokens < wanted:
         log.warning(
             "the KV pool limits the context", extra={"fields": {"max_model_len": pool_tokens}}

@@ -2,8 +2,10 @@
 
 import contextlib
 from collections import deque
+from dataclasses import replace
 
 from engine_worker.engines.interface import Engine, LaunchedStep
+from engine_worker.scheduling.pools import Spare
 from engine_worker.scheduling.sequence import Request
 from engine_worker.scheduling.step import Chunk, Result
 from tidegate.protocol.sampling import Sampling
@@ -38,12 +40,14 @@ class Steps:
             self._wait_for_the_rest()
             raise StepFailed from error
 
-    def check_engine(self, block: int) -> None:
-        """Raises unless it can prefill and decode a request of our own. Overwrites `block`."""
+    def check_engine(self, spare: Spare) -> None:
+        """Raises unless it can prefill and decode a request of our own. Overwrites `spare`."""
         tokens = [0, 0, 0]
         sampling = Sampling(max_tokens=2)
+        slot = spare.slots[0] if spare.slots else 0
         for start, end in ((0, 2), (2, 3)):
-            chunk = Chunk(tokens[:end], 2, start, end, [block], sampling, choice=0, samples=True)
+            chunk = Chunk(tokens[:end], 2, start, end, spare.blocks, sampling, 0, samples=True)
+            chunk = replace(chunk, window_blocks=spare.window_blocks, slot=slot)
             try:
                 self._engine.launch([chunk]).collect()
             except BaseException as error:
@@ -60,6 +64,9 @@ class Suspects:
 
     Such a trial is a real step, so the requests that pass it have made progress. If only a whole
     batch fails, such as for lack of memory, every trial passes and nobody is blamed.
+
+    A sequence with a window or a state has to start again, and so its trial lasts until it has
+    passed the position at which it failed.
     """
 
     def __init__(self) -> None:
@@ -67,6 +74,10 @@ class Suspects:
 
     def take_group(self) -> set[Request] | None:
         return set(self._groups.pop()) if self._groups else None
+
+    def put_back(self, group: set[Request]) -> None:
+        """Its trial is not over."""
+        self._groups.append(list(group))
 
     def note_failure(self, requests: list[Request], *, was_trial: bool) -> Request | None:
         """`requests` were in a step that raised. Returns the culprit, once that is known."""

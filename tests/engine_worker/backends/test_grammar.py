@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from engine_worker.backends.grammar import GrammarCompiler
+from engine_worker.scheduling.plan import MemoryPlan
 from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.scheduling.sequence import Sequence
 from loadtest.harness.checkpoints import EOS, VOCAB_SIZE, byte_tokenizer
@@ -46,7 +47,9 @@ def test_a_grammar_allows_just_the_tokens_that_both_have(tokenizer_json, vocab_s
     card = SimpleNamespace(vocab_size=vocab_size, eos_token_ids=[EOS, VOCAB_SIZE + 200])
     compiler = GrammarCompiler(card, SimpleNamespace(tokenizer_json=tokenizer_json))
     sequence = Sequence(("link", 0), [5], 1, Sampling(9, stop_token_ids=[EOS]))
-    refusal = asyncio.run(compiler.constrain(Scheduler(1, 16, 1, 16), [sequence], ("regex", "ab")))
+    refusal = asyncio.run(
+        compiler.constrain(Scheduler(MemoryPlan(1), 16, 1, 16), [sequence], ("regex", "ab"))
+    )
     assert refusal is None
 
     output = []
@@ -60,7 +63,9 @@ def test_short_forced_text_is_spelled_as_the_tokenizer_spells_it():
     card = SimpleNamespace(vocab_size=VOCAB_SIZE + 1, eos_token_ids=[EOS])
     compiler = GrammarCompiler(card, SimpleNamespace(tokenizer_json=with_a_merge()))
     sequence = Sequence(("link", 0), [5], 1, Sampling(9, stop_token_ids=[EOS]))
-    asyncio.run(compiler.constrain(Scheduler(1, 16, 1, 16), [sequence], ("choice", '["abab!"]')))
+    asyncio.run(
+        compiler.constrain(Scheduler(MemoryPlan(1), 16, 1, 16), [sequence], ("choice", '["abab!"]'))
+    )
     mask = np.frombuffer(sequence.grammar.allowed([]), np.uint8)
     assert np.flatnonzero(np.unpackbits(mask, bitorder="little")).tolist() == [VOCAB_SIZE]
 
@@ -70,7 +75,9 @@ def test_repeated_forced_text_is_not_tokenised_ahead():
     card = SimpleNamespace(vocab_size=VOCAB_SIZE + 1, eos_token_ids=[EOS])
     compiler = GrammarCompiler(card, SimpleNamespace(tokenizer_json=with_a_merge()))
     sequence = Sequence(("link", 0), [5], 1, Sampling(9, stop_token_ids=[EOS]))
-    asyncio.run(compiler.constrain(Scheduler(1, 16, 1, 16), [sequence], ("regex", "(ab){9}")))
+    asyncio.run(
+        compiler.constrain(Scheduler(MemoryPlan(1), 16, 1, 16), [sequence], ("regex", "(ab){9}"))
+    )
     mask = np.frombuffer(sequence.grammar.allowed([]), np.uint8)
     allowed = np.flatnonzero(np.unpackbits(mask, bitorder="little")).tolist()
     assert allowed == [byte_tokenizer().token_to_id("a"), VOCAB_SIZE]

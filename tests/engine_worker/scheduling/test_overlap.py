@@ -2,6 +2,7 @@
 
 import pytest
 
+from engine_worker.scheduling.plan import MemoryPlan
 from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.scheduling.sequence import Sequence
 from engine_worker.scheduling.step import BLOCK_SIZE, Result
@@ -20,7 +21,7 @@ def submit(scheduler, prompt, max_tokens=50, **fields):
 
 @pytest.fixture
 def scheduler():
-    return Scheduler(8, 1000, 4, 1000)
+    return Scheduler(MemoryPlan(8), 1000, 4, 1000)
 
 
 def test_a_token_that_was_sampled_after_a_stop_token_is_neither_sent_nor_counted(scheduler):
@@ -30,7 +31,7 @@ def test_a_token_that_was_sampled_after_a_stop_token_is_neither_sent_nor_counted
     assert [token for _, token, _ in scheduler.complete([Result(STOP)])] == [STOP]
     assert scheduler.complete([Result(5)]) == []
     assert scheduler.totals.generated_tokens == 1
-    assert scheduler.pool.used == 0
+    assert scheduler.kv_blocks_used == 0
 
 
 def test_nothing_is_launched_past_max_tokens(scheduler):

@@ -1,4 +1,7 @@
-"""Random interleavings of submits, aborts, steps, pauses and commits (invariants 2 and 4 to 8)."""
+"""Random interleavings of submits, aborts, steps, hand-offs, pauses and commits.
+
+They check invariants 2 and 4 to 8, for each kind of memory that a model may have.
+"""
 
 from collections import Counter, deque
 from dataclasses import replace
@@ -16,17 +19,25 @@ from hypothesis.stateful import (
 )
 
 from engine_worker.membership.member import Member
+from engine_worker.scheduling.plan import MemoryPlan
 from engine_worker.scheduling.scheduler import Scheduler
-from engine_worker.scheduling.step import BLOCK_SIZE
+from engine_worker.scheduling.step import BLOCK_SIZE, Image
 from readiness.changes import Snapshot, pauses
 from readiness.records import Intent, Model, WeightsId
 from tests.support.machines import machine_settings
-from tests.support.toy_engine import ToyEngine, token_after
+from tests.support.toy_engine import ToyEngine, content_of, first_seen, token_after
 from tidegate.protocol.commands import SOLE_CALLER, Caller, ChoiceStart, Submit
 from tidegate.protocol.sampling import Sampling
 
 MODEL = Model("m", "d")
-BLOCKS, MAX_SEQS, BUDGET = 7, 3, 24
+MAX_SEQS, BUDGET = 3, 24
+PLANS = {
+    "attention": MemoryPlan(7),
+    "windows": MemoryPlan(12, {8: 5, 24: 7}),
+    "states": MemoryPlan(12, slots=6),
+    "windows and states": MemoryPlan(9, {20: 6}, slots=4),
+}
+IMAGE = range(10, 28)  # the positions of a prompt's image, if it has one
 CALLERS = [SOLE_CALLER, Caller("light"), Caller("heavy", weight=3)]
 # The most tokens that a batch can go on to compute, once its sequences have started.
 BATCH_TOKENS = MAX_SEQS * (48 + 40)
@@ -42,13 +53,14 @@ SAMPLING_EXTRAS = [{}, {"stop_token_ids": [3]}, {"presence_penalty": 1.0}]
 
 
 class WorkerMachine(RuleBasedStateMachine):
-    def __init__(self):
+    def __init__(self, plan):
         super().__init__()
-        self.scheduler = Scheduler(BLOCKS, 1000, MAX_SEQS, BUDGET)
+        self.scheduler = Scheduler(plan, 1000, MAX_SEQS, BUDGET)
         self.member = Member(self.scheduler, MODEL, "", 12, self.on_end)
         self.member.adopt(Intent(epoch=1, model=MODEL))
         self.member.settle()
-        self.engine = ToyEngine()
+        self.engine = ToyEngine(plan)
+        self.pulls = []  # each sequence that is pulling, with the blocks that it had then
         self.open = {}  # the tokens of each accepted choice that has had no terminal result
         self.oldest_kv = {}  # the oldest generation whose KV each choice may read
         self.asked_to_keep_kv = False
@@ -79,15 +91,27 @@ class WorkerMachine(RuleBasedStateMachine):
         moved=st.booleans(),
         caller=st.sampled_from(CALLERS),
         extras=st.sampled_from(SAMPLING_EXTRAS),
+        image=st.sampled_from([None, None, b"cat", b"dog"]),
+        handoff=st.sampled_from([None, None, None, "give", "arrives", "breaks off"]),
     )
-    def submit(self, prompt, n, max_tokens, priority, moved, caller, extras):
+    def submit(self, prompt, n, max_tokens, priority, moved, caller, extras, image, handoff):
         starts = [ChoiceStart(self.keys + choice, 0, choice, []) for choice in range(n)]
         self.keys += n
         sampling = Sampling(max_tokens, **extras)
         submit = Submit(0, [prompt], starts, sampling, priority, continuation=moved, caller=caller)
+        if handoff == "give":
+            submit = replace(submit, choices=starts[:1], handoff="give")
         if not self.member.refusal(submit):
             sequences = self.member.hold("link", submit, 0)
-            self.member.admit(sequences)
+            if image and len(prompt) >= IMAGE.stop:
+                images = (Image(image, IMAGE.start, IMAGE.stop, b"", both_ways=(IMAGE,)),)
+                for sequence in sequences:
+                    self.scheduler.show(sequence, images)
+            if handoff in ("arrives", "breaks off"):
+                ids = [sequence.id for sequence in sequences]
+                self.member.take_over(ids, handoff, self.member.weights.generation)
+            else:
+                self.member.admit(sequences)
             for sequence in sequences:
                 self.open[sequence.id], self.oldest_kv[sequence.id] = (
                     list(prompt),
@@ -98,7 +122,8 @@ class WorkerMachine(RuleBasedStateMachine):
     def flood(self, caller, priority, prompt):
         if self.scheduler.queued < 40:
             for _ in range(20):
-                self.submit(prompt, 1, 40, 0 if caller.may_jump else priority, True, caller, {})
+                urgency = 0 if caller.may_jump else priority
+                self.submit(prompt, 1, 40, urgency, True, caller, {}, None, None)
 
     @precondition(lambda self: not self.keys)  # at most once, since it is slow
     @rule(callers=st.permutations(CALLERS))
@@ -157,6 +182,7 @@ class WorkerMachine(RuleBasedStateMachine):
         """Returns whether there was one to launch."""
         member = self.member
         chunks = []
+        self.end_pulls()
         if not member.current:
             if not (self.pause_returned and self.asked_to_keep_kv):
                 self.oldest_kv = dict.fromkeys(self.oldest_kv, member.intent.weights.generation)
@@ -166,10 +192,13 @@ class WorkerMachine(RuleBasedStateMachine):
             assert not self.pause_returned
             self.no_waiting_caller_falls_far_behind()
             chunks = self.scheduler.schedule()
-            self.drop_lost_state()
-            assert sum(chunk.end - chunk.start for chunk in chunks) <= BUDGET
+            assert not self.scheduler.faults
+            self.pulls = [(each, each.blocks) for each in self.scheduler.to_pull]
+            self.scheduler.to_pull.clear()
+            but_for_an_image = chunks[:-1] if chunks and chunks[-1].end == IMAGE.stop else chunks
+            assert sum(chunk.end - chunk.start for chunk in but_for_an_image) <= BUDGET
             has_work = self.scheduler.waiting or self.scheduler.running
-            assert chunks or self.in_flight or not has_work
+            assert chunks or self.in_flight or self.pulls or not has_work
             if chunks:
                 self.launch(chunks)
             if chunks or not self.in_flight:
@@ -178,22 +207,43 @@ class WorkerMachine(RuleBasedStateMachine):
         assert not (member.frozen and self.in_flight)
         return bool(chunks)
 
-    def drop_lost_state(self):
-        self.engine.drop_state(self.scheduler.lost_state)
-        self.scheduler.lost_state = []
+    def end_pulls(self):
+        for sequence, blocks in self.pulls:
+            if sequence.blocks is not blocks:
+                continue
+            end = sequence.reusable_blocks * BLOCK_SIZE
+            if sequence.pull_url == "arrives" and sequence.computed < end:
+                self.receive(sequence, end)
+            self.scheduler.stop_pulling(sequence)
+        self.pulls = []
 
-    @invariant()
-    def the_engine_hears_of_each_sequence_that_stops_running(self):
-        running = {sequence.id for sequence in self.scheduler.running}
-        assert self.engine.states.keys() - set(self.scheduler.lost_state) <= running
+    def receive(self, sequence, end):
+        content, generation = content_of(sequence), self.member.weights.generation
+        self.engine.write(None, sequence.blocks, range(sequence.computed, end), content, generation)
+        for window, blocks in sequence.window_blocks.items():
+            first = first_seen(end, window) // BLOCK_SIZE * BLOCK_SIZE
+            self.engine.write(window, blocks, range(first, end), content, generation)
+        if sequence.state_slots:
+            self.engine.states[sequence.state_slots.restore] = content[:end], {generation}
+        self.scheduler.note_computed(sequence, end)
+
+    def hand_off(self, sequence):
+        """It holds all that a decode worker needs to go on from its last reusable block."""
+        content, end = content_of(sequence), sequence.reusable_blocks * BLOCK_SIZE
+        for window, blocks in {None: sequence.blocks, **sequence.window_blocks}.items():
+            first = first_seen(end, window)
+            assert sequence.window_starts.get(window, 0) <= first // BLOCK_SIZE
+            self.engine.read(window, blocks, range(first, end), content)
+        if sequence.state_slots and end and not sequence.run_across(end):
+            assert self.engine.states[sequence.state_slots.to_hand_off][0] == content[:end]
+        self.member.end([sequence.id], "stop")
 
     def launch(self, chunks):
         weights = self.member.weights
         results, generations = self.engine.step(chunks, weights.generation)
         self.in_flight.append((weights, results, chunks))
         for chunk, read in zip(chunks, generations, strict=True):
-            sequence = self.scheduler.sequences[chunk.sequence]
-            assert chunk.tokens is sequence.tokens
+            (sequence,) = (each for each in self.scheduler.running if each.tokens is chunk.tokens)
             assert min(read) >= self.oldest_kv[sequence.id]
             assert chunk.end <= sequence.prompt_len + max(sequence.sampling.max_tokens - 1, 0)
             caller = sequence.caller
@@ -203,7 +253,9 @@ class WorkerMachine(RuleBasedStateMachine):
     def no_slot_is_idle_for_fairness(self, chunks):
         has_budget = sum(chunk.end - chunk.start for chunk in chunks) < BUDGET
         if self.scheduler.can_start and has_budget:
-            assert self.scheduler.pool.used and self.scheduler.room < 0  # it is short of blocks
+            is_short = self.scheduler.kv_blocks_used and self.scheduler.room < 0
+            slots = [each.state_slots for each in self.scheduler.running]
+            assert is_short or any(each and each.due for each in slots)  # or it awaits a copy
 
     @invariant()
     def no_waiting_caller_falls_far_behind(self):
@@ -241,43 +293,55 @@ class WorkerMachine(RuleBasedStateMachine):
                 is_full = len(tokens) - sequence.prompt_len == sequence.sampling.max_tokens
                 assert is_full or token in sequence.sampling.stop_token_ids
                 self.on_end(sequence, extra["finish"])
+            elif sequence.state == "retained":
+                self.hand_off(sequence)
 
     @invariant()
-    def blocks_are_conserved(self):
-        scheduler, pool = self.scheduler, self.scheduler.pool
-        assert scheduler.sequences.keys() == self.open.keys()
-        assert len(scheduler.running) <= MAX_SEQS
-        assert (
-            Counter(block for s in scheduler.sequences.values() for block in s.blocks)
-            == pool._holders
-        )
-        assert sorted([*pool._holders, *pool._idle, *pool._blank]) == list(range(pool._never_used))
+    def blocks_and_slots_are_conserved(self):
+        pools, sequences = self.scheduler.pools, self.scheduler.sequences
+        assert sequences.keys() == self.open.keys()
+        assert len(self.scheduler.running) <= MAX_SEQS
+        held = {pool: Counter() for pool in pools.all}
+        for sequence in sequences.values():
+            held[pools.main].update(sequence.blocks)
+            for each in pools.windows if sequence.blocks else []:
+                first = sequence.window_starts[each.window]
+                held[each.pool].update(sequence.window_blocks[each.window][first:])
+            if sequence.state_slots:
+                held[pools.states.pool].update(sequence.state_slots.held)
+        for pool, holders in held.items():
+            assert holders == pool._holders
+            assert sorted([*holders, *pool._idle, *pool._blank]) == list(range(pool._never_used))
+            assert pool._never_used <= pool.size
 
     @invariant()
-    def cache_holds_only_the_live_weights_kv(self):
-        if not self.in_flight:
-            slots = [
-                (block, slot)
-                for block in self.scheduler.pool._hash_of
-                for slot in range(BLOCK_SIZE)
-            ]
-            assert {self.engine.slots[slot][1] for slot in slots} <= {
-                self.member.weights.generation
-            }
+    def cache_holds_only_what_the_live_weights_computed(self):
+        if self.in_flight:
+            return
+        pools = self.scheduler.pools
+        generations = {
+            self.engine.kv[window, block, row][1]
+            for window, pool in zip(self.engine.windows, pools.of_blocks, strict=True)
+            for block in pool._hash_of
+            for row in range(BLOCK_SIZE)
+        }
+        for slot in pools.states.pool._hash_of if pools.states else []:
+            generations |= self.engine.states[slot][1]
+        assert generations <= {self.member.weights.generation}
 
     def teardown(self):
         self.resume()
         self.run(12_000)
-        self.drop_lost_state()
         assert not (
             self.open
             or self.scheduler.sequences
-            or self.scheduler.pool.used
-            or self.engine.states
+            or any(pool.used for pool in self.scheduler.pools.all)
             or self.member._awaiting_resume
         )
 
 
-@pytest.mark.parametrize("examples", [30, pytest.param(150, marks=pytest.mark.slow)])
-def test_a_worker_keeps_its_invariants(examples):
-    run_state_machine_as_test(WorkerMachine, settings=machine_settings(examples, steps=40))
+@pytest.mark.parametrize("examples", [10, pytest.param(50, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("plan", PLANS.values(), ids=PLANS)
+def test_a_worker_keeps_its_invariants(plan, examples):
+    settings = machine_settings(examples, steps=40)
+    run_state_machine_as_test(lambda: WorkerMachine(plan), settings=settings)

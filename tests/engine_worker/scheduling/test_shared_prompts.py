@@ -2,6 +2,7 @@
 
 from engine_worker.membership.member import Member
 from engine_worker.scheduling import sequence
+from engine_worker.scheduling.plan import MemoryPlan
 from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.scheduling.step import BLOCK_SIZE, Result
 from readiness.records import Model
@@ -13,7 +14,7 @@ CHOICES = 128
 
 
 def admitted():
-    scheduler = Scheduler(1 << 20, 1 << 20, CHOICES, 1 << 20)
+    scheduler = Scheduler(MemoryPlan(1 << 20), 1 << 20, CHOICES, 1 << 20)
     member = Member(scheduler, Model("m", "d"), "", CHOICES, on_end=None)
     starts = [ChoiceStart(key, 0, key, []) for key in range(CHOICES)]
     submit = Submit(0, [[5] * (BLOCKS * BLOCK_SIZE + 1)], starts, Sampling(max_tokens=2))

@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from engine_worker.membership.member import Member
+from engine_worker.scheduling.plan import MemoryPlan
 from engine_worker.scheduling.scheduler import Scheduler
 from readiness.records import Intent, Model
 from tests.support.toy_engine import ToyEngine
@@ -18,11 +19,11 @@ LATE = Caller("late", may_jump=True)
 
 class Worker:
     def __init__(self, blocks, slots):
-        self.scheduler = Scheduler(blocks, 1000, slots, 1000)
+        self.scheduler = Scheduler(MemoryPlan(blocks), 1000, slots, 1000)
         self.member = Member(self.scheduler, MODEL, "", 1000, lambda *_: None)
         self.member.adopt(Intent(epoch=1, model=MODEL))
         self.member.settle()
-        self.engine = ToyEngine()
+        self.engine = ToyEngine(MemoryPlan(blocks))
         self.keys = 0
 
     def submit(self, caller, count=1, priority=0, prompt_len=1):
@@ -42,7 +43,6 @@ class Worker:
         tokens = Counter()
         for _ in range(steps):
             chunks = self.scheduler.schedule()
-            self.engine.drop_state(self.scheduler.lost_state)
             results, _ = self.engine.step(chunks, 0)
             tokens.update(each.caller.name for each, _, _ in self.scheduler.complete(results))
         return tokens

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from engine_worker.membership.member import Member
+from engine_worker.scheduling.plan import MemoryPlan
 from engine_worker.scheduling.scheduler import Scheduler
 from readiness.records import Model
 from tidegate.protocol import prompts
@@ -42,7 +43,7 @@ def test_only_the_prompts_that_start_are_parsed(monkeypatch):
     parsed = []
     read = prompts.UnreadPrompt.read
     monkeypatch.setattr(prompts.UnreadPrompt, "read", lambda self: parsed.append(1) or read(self))
-    scheduler = Scheduler(10_000, 10_000, max_num_seqs=256, max_batched_tokens=5000)
+    scheduler = Scheduler(MemoryPlan(10_000), 10_000, max_num_seqs=256, max_batched_tokens=5000)
     member = Member(scheduler, Model("m", "d"), "", 1000, on_end=None)
     member.admit(member.hold("link", submit, 0))
     assert [chunk.tokens for chunk in scheduler.schedule()] == [[0, *LONG], [1, *LONG]]

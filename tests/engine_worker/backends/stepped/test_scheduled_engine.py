@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from engine_worker.scheduling.plan import MemoryPlan
 from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.scheduling.sequence import Sequence
 from loadtest.harness.checkpoints import write_checkpoint
@@ -56,7 +57,7 @@ def outputs_of(scheduler, engine, most_in_flight):
 def test_every_logprob_matches_transformers(models, schedule, most_in_flight):
     engine, reference = models
     (blocks, *limits), total = SCHEDULES[schedule]
-    scheduler = Scheduler(blocks, 1024, *limits)
+    scheduler = Scheduler(MemoryPlan(blocks), 1024, *limits)
     vocabulary = reference.config.vocab_size
     sampling, rows = Sampling(max_tokens=40, temperature=0, logprobs=vocabulary), {}
     for key, prompt in enumerate(PROMPTS):

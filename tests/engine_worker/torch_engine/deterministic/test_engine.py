@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from engine_worker.engines.interface import StartupError
+from engine_worker.scheduling.plan import MemoryPlan
 from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.scheduling.sequence import Sequence
 from engine_worker.torch_engine.batch import blocks_for
@@ -42,7 +43,7 @@ def run(engine, requests, blocks=128, step_tokens=512, arrivals=None, overlap=Fa
 
     With `overlap`, each step is launched before the one before it is collected.
     """
-    scheduler = Scheduler(blocks, 512, max_num_seqs=32, max_batched_tokens=step_tokens)
+    scheduler = Scheduler(MemoryPlan(blocks), 512, max_num_seqs=32, max_batched_tokens=step_tokens)
     arrivals = arrivals or [0] * len(requests)
     outputs = [[] for _ in requests]
     step = 0

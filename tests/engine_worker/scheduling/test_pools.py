@@ -1,0 +1,152 @@
+"""What the prefix cache saves, and what a sequence holds, with windows, states and images."""
+
+from itertools import count
+
+import pytest
+
+from engine_worker.scheduling.plan import MemoryPlan
+from engine_worker.scheduling.scheduler import Scheduler
+from engine_worker.scheduling.sequence import Sequence
+from engine_worker.scheduling.step import BLOCK_SIZE, Image, Result
+from tests.support.toy_engine import ToyEngine
+from tidegate.protocol.sampling import Sampling
+
+PLAIN = MemoryPlan(200)
+WINDOWS = MemoryPlan(200, {32: 24})
+STATES = MemoryPlan(200, slots=16)
+BOTH = MemoryPlan(200, {32: 24}, slots=16)
+each_kind = pytest.mark.parametrize(
+    "plan", [WINDOWS, STATES, BOTH], ids=["windows", "states", "both"]
+)
+
+
+class Worker:
+    def __init__(self, plan, step_tokens=64, most_in_flight=1):
+        self.scheduler = Scheduler(plan, 2000, 8, step_tokens)
+        self.engine = ToyEngine(plan)
+        self.chunks = []
+        self._most_in_flight = most_in_flight
+        self._keys = count()
+
+    def submit(self, prompt, max_tokens=1, images=(), **sampling):
+        id = ("link", next(self._keys))
+        sampling = Sampling(max_tokens, **sampling)
+        sequence = Sequence(id, list(prompt), len(prompt), sampling, images=images)
+        self.scheduler.add(sequence)
+        self.scheduler.enqueue(sequence)
+        return sequence
+
+    def run(self):
+        scheduler, in_flight = self.scheduler, []
+        while scheduler.sequences or in_flight:
+            while len(in_flight) < self._most_in_flight and (chunks := scheduler.schedule()):
+                self.chunks += chunks
+                in_flight.append(self.engine.step(chunks)[0])
+            scheduler.complete(in_flight.pop(0))
+        assert not any(pool.used for pool in scheduler.pools.all)
+
+    def ask(self, *arguments, **options):
+        sequence = self.submit(*arguments, **options)
+        self.run()
+        return sequence
+
+
+def text(length, first=10):
+    return list(range(first, first + length))
+
+
+@each_kind
+@pytest.mark.parametrize("most_in_flight", [1, 2])
+def test_a_next_turn_reuses_the_last_answer(plan, most_in_flight):
+    worker = Worker(plan, most_in_flight=most_in_flight)
+    history = []
+    for turn in range(10):
+        sequence = worker.ask(history + text(11 + turn), max_tokens=19)
+        assert sequence.cached_tokens == max(0, len(history) - 1) // BLOCK_SIZE * BLOCK_SIZE
+        history = sequence.tokens
+
+
+@each_kind
+@pytest.mark.parametrize("length", [96, 97, 100, 103, 104])
+def test_a_turn_that_rewrites_the_end_of_the_last_prompt_reuses_the_rest(plan, length):
+    worker = Worker(plan)
+    worker.ask(text(length), max_tokens=200)
+    kept = length - 8
+    sequence = worker.ask(text(kept) + text(30, first=500))
+    assert sequence.cached_tokens == kept // BLOCK_SIZE * BLOCK_SIZE
+
+
+@each_kind
+@pytest.mark.parametrize("most_in_flight", [1, 2])
+def test_choices_share_one_prefill(plan, most_in_flight):
+    worker = Worker(plan, most_in_flight=most_in_flight)
+    for _ in range(6):
+        worker.submit(text(164), max_tokens=3)
+    worker.run()
+    assert worker.scheduler.totals.prefilled_tokens == 160 + 6 * 4
+
+
+@each_kind
+def test_a_shared_system_prompt_is_reused_once_two_prompts_have_parted_there(plan):
+    worker = Worker(plan)
+    asked = [worker.ask(text(165) + text(100, first=1000 * turn)) for turn in range(1, 5)]
+    assert [each.cached_tokens for each in asked[2:]] == [160, 160]
+
+
+@each_kind
+def test_a_long_sequence_leaves_another_conversation_in_the_cache(plan):
+    worker = Worker(plan)
+    worker.ask(text(100))
+    worker.ask(text(450, first=1000), max_tokens=250)
+    assert worker.ask(text(120)).cached_tokens == 96
+
+
+def test_a_window_needs_no_more_blocks_for_a_longer_context():
+    worker = Worker(MemoryPlan(200, {32: 4}), step_tokens=1000)
+    assert len(worker.ask(text(300), max_tokens=50).tokens) == 350
+    assert worker.scheduler.totals.preemptions == 0
+
+
+@each_kind
+def test_a_scored_prompt_is_computed_whole_and_waits_for_no_copy(plan):
+    worker = Worker(plan, step_tokens=1000)
+    worker.submit(text(40))
+    scored = worker.submit(text(40), prompt_logprobs=0)
+    assert [chunk.start for chunk in worker.scheduler.schedule()] == [0, 0]
+    assert scored.cached_tokens == 0
+
+
+@each_kind
+def test_what_led_to_an_error_leaves_the_cache(plan):
+    worker = Worker(plan)
+    sequence = worker.submit(text(50))
+    while sequence.state != "finished":
+        (chunk,) = worker.scheduler.schedule()
+        worker.scheduler.complete([Result(error="NaN" if chunk.samples else None)])
+    pools = worker.scheduler.pools.all
+    assert not any(prefix in pool for prefix in sequence.hashes(0, 3) for pool in pools)
+
+
+def image(hash, start=40, end=70, both_ways=False):
+    return (Image(hash, start, end, b"", both_ways=(range(start, end),) * both_ways),)
+
+
+def test_prompts_share_only_the_blocks_before_their_first_different_image():
+    worker = Worker(PLAIN)
+    images = [image(b"cat"), image(b"dog"), image(b"cat", start=41), (), image(b"cat")]
+    found = [worker.ask(text(130), images=each).cached_tokens for each in images]
+    assert found == [0, 32, 32, 32, 128]
+
+
+@pytest.mark.parametrize("plan", [PLAIN, BOTH], ids=["plain", "both"])
+def test_an_image_that_attends_both_ways_is_one_chunk_even_in_small_steps(plan):
+    worker = Worker(plan, step_tokens=25)
+    worker.ask(text(75), images=image(b"cat", both_ways=True))
+    assert [chunk.end for chunk in worker.chunks] == [25, 40, 70, 75]
+
+
+def test_an_image_that_no_window_can_hold_fails_its_own_request():
+    worker = Worker(MemoryPlan(200, {32: 4}))
+    sequence = worker.submit(text(200), images=image(b"cat", end=190, both_ways=True))
+    assert not worker.scheduler.schedule()
+    assert "--kv-cache-memory" in str(worker.scheduler.faults[sequence])
