@@ -1,12 +1,14 @@
 """A request that has passed every check, in no dialect. It is safe to give to an engine."""
 
 from array import array
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import xxhash
 
 from gateway.text.choice import TextOptions
-from tidegate.protocol.commands import SOLE_CALLER, Caller
+from tidegate.protocol.commands import SOLE_CALLER, Caller, needed_features
+from tidegate.protocol.images import PromptImage
 from tidegate.protocol.sampling import Sampling
 from tidegate.runtime.errors import ApiError
 
@@ -20,7 +22,9 @@ class Prefix(NamedTuple):
     hash: int
 
 
-def prefixes_of(prompt: list[int], cache_salt: str) -> list[Prefix]:
+def prefixes_of(
+    prompt: list[int], cache_salt: str, images: Sequence[PromptImage] = ()
+) -> list[Prefix]:
     """Each is about an eighth longer than the last, so a long prompt has few."""
     digest = xxhash.xxh3_64(cache_salt.encode())
     prefixes = []
@@ -28,6 +32,9 @@ def prefixes_of(prompt: list[int], cache_salt: str) -> list[Prefix]:
     end = _STRIDE
     while end <= len(prompt):
         digest.update(array("i", prompt[start:end]).tobytes())
+        for image in images:  # whose tokens are those of any other image of its size
+            if start <= image.start < end:
+                digest.update(image.digest.encode())
         prefixes.append(Prefix(end, digest.intdigest()))
         start = end
         end += max(1, end // (8 * _STRIDE)) * _STRIDE
@@ -78,6 +85,11 @@ class ValidRequest(NamedTuple):
     model_name: str | None = None  # as the caller wrote it
     weight_version: str | None = None  # the only one that may serve it
     is_trainers: bool = False  # its caller knows an aborted choice from a whole one
+    images: Sequence[tuple[PromptImage, ...]] = ()  # of each prompt, if any has some
+
+    @property
+    def needed_features(self) -> tuple[str, ...]:
+        return needed_features(self.sampling, self.images)
 
     @property
     def prompt_tokens(self) -> int:

@@ -15,10 +15,12 @@ from typing import Protocol
 from engine_worker.checkpoints.spec import CheckpointSpec
 from engine_worker.engines.interface import EngineStatus, WeightHolder
 from engine_worker.scheduling.queue import Output, SequenceQueue
+from engine_worker.scheduling.sequence import Sequence
 from engine_worker.scheduling.step import SequenceId
 from engine_worker.updates.target import BootWeights, Passthrough, PendingCommit
 from readiness.records import MemoryState, WeightsId
 from tidegate.protocol.commands import Submit
+from tidegate.protocol.images import PromptImage
 from tidegate.protocol.messages import Refusal
 from tidegate.protocol.model import ModelCard, TokenizerFiles
 from tidegate.protocol.sampling import EndReason
@@ -136,6 +138,12 @@ class Backend(ABC):
         """Why it can't honour a request."""
         return None
 
+    async def prepare_images(
+        self, sequences: list[Sequence], images: tuple[PromptImage, ...]
+    ) -> Refusal | None:
+        """Gives the held choices of one prompt its images, or says why they can't have them."""
+        return Refusal("unavailable", "the worker takes no images")
+
     def send_blocks(self, request: BlockRequest) -> AsyncIterator[bytes] | None:
         """A retained prompt's KV, or None if it doesn't have what is asked for."""
         return None
@@ -154,3 +162,6 @@ class LoadedBackend:
     sleep_obstacle: str | None = None  # why it can't give memory back
     engine_status: Callable[[], EngineStatus] = EngineStatus
     quantization: str | None = None  # vLLM's name for the method
+    # If `card.images` is set: what the processor writes for an image of this width and height.
+    # It takes time, and raises ValueError for a size that the processor refuses.
+    image_text: Callable[[int, int], str] | None = None

@@ -1,19 +1,28 @@
 """Carrying out a gateway's commands."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 
 from engine_worker.membership.backend import Backend
+from engine_worker.membership.images import ImageFiles
 from engine_worker.membership.links import Link, Links
 from engine_worker.membership.member import Member
 from engine_worker.scheduling.queue import SequenceQueue
 from engine_worker.scheduling.sequence import Sequence
 from engine_worker.scheduling.step import SequenceId
 from tidegate.protocol.commands import Command, End, GiveBack, HandOff, Submit
-from tidegate.protocol.messages import Accepted, Ended, PrefixesSeen, Refusal, SubmitRefused
+from tidegate.protocol.messages import (
+    Accepted,
+    Ended,
+    ImagesMissing,
+    PrefixesSeen,
+    Refusal,
+    SubmitRefused,
+)
 from tidegate.protocol.prompts import UnreadPrompt
 from tidegate.protocol.sampling import GrammarSource
 from tidegate.protocol.wire import Malformed
@@ -34,6 +43,7 @@ class CommandHandler:
     links: Links
     constrain: Constrain
     vocab_size: int
+    image_files: ImageFiles = field(default_factory=ImageFiles)
 
     def handle(self, link: Link, command: Command | Malformed) -> None:
         """Never raises, since the commands after this one in its call belong to other callers."""
@@ -63,9 +73,13 @@ class CommandHandler:
             link.send(SubmitRefused(submit.key, refusal))
             return
         sequences = self.member.hold(link.id, submit, time.monotonic())
-        grammar = submit.sampling.grammar
-        if grammar:
-            run_in_background(self._constrain_and_accept(link, submit, sequences, grammar))
+        if submit.images:
+            missing, have_come = self.image_files.fill(sequences[0].id, submit)
+            if missing:
+                link.send(ImagesMissing(submit.key, missing))
+            run_in_background(self._prepare_and_accept(link, submit, sequences, have_come))
+        elif submit.sampling.grammar:
+            run_in_background(self._prepare_and_accept(link, submit, sequences))
         else:
             self._accept(link, submit, sequences)
 
@@ -87,12 +101,18 @@ class CommandHandler:
                 return _malformed(f"a token is outside the vocabulary of {self.vocab_size}")
         return None
 
-    async def _constrain_and_accept(
-        self, link: Link, submit: Submit, sequences: list[Sequence], grammar: GrammarSource
+    async def _prepare_and_accept(
+        self,
+        link: Link,
+        submit: Submit,
+        sequences: list[Sequence],
+        files_have_come: asyncio.Future[bool] | None = None,
     ) -> None:
         try:
-            refusal = await self.constrain(self.member.queue, sequences, grammar)
-            # A pause may have begun while the grammar was being compiled.
+            if files_have_come and not await files_have_come:
+                return  # its choices have ended, and the gateway has been told
+            refusal = await self._prepare(submit, sequences)
+            # A pause may have begun meanwhile.
             refusal = refusal or self.member.refusal(submit, already_held=len(sequences))
             if refusal:
                 link.send(SubmitRefused(submit.key, refusal))
@@ -102,6 +122,17 @@ class CommandHandler:
                 self._accept(link, submit, sequences)
         except Exception:
             self._give_up(link, submit)
+
+    async def _prepare(self, submit: Submit, sequences: list[Sequence]) -> Refusal | None:
+        choices_of: dict[int, list[Sequence]] = {}
+        for start, sequence in zip(submit.choices, sequences, strict=True):
+            if submit.images and submit.images[start.prompt]:
+                choices_of.setdefault(start.prompt, []).append(sequence)
+        for prompt, choices in choices_of.items():
+            if refusal := await self.backend.prepare_images(choices, submit.images[prompt]):
+                return refusal
+        grammar = submit.sampling.grammar
+        return await self.constrain(self.member.queue, sequences, grammar) if grammar else None
 
     def _accept(self, link: Link, submit: Submit, sequences: list[Sequence]) -> None:
         if submit.handoff != "take":  # those wait for a HandOff

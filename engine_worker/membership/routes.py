@@ -1,6 +1,7 @@
 """A worker's HTTP routes. All but the probes and /metrics are for gateways and peers."""
 
 import asyncio
+import hashlib
 import os
 import time
 from dataclasses import asdict, dataclass
@@ -15,11 +16,13 @@ from starlette.types import Receive, Scope, Send
 
 from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.membership.backend import BlockRequest
+from engine_worker.membership.images import ImageTexts
 from engine_worker.membership.links import Link
 from engine_worker.membership.worker import Worker
 from readiness.records import WeightsId
 from tidegate.protocol import wire
 from tidegate.protocol.commands import decode_call
+from tidegate.protocol.image_files import MOST_PIXELS
 from tidegate.protocol.messages import Acknowledged, NewIntent
 from tidegate.runtime.connection import connection_of
 from tidegate.runtime.errors import ApiError, json_response
@@ -44,11 +47,14 @@ def build_app(worker: Worker, settings: WorkerSettings) -> Guard:
         if not settings.worker_key and from_another_site(headers, is_loopback(settings.host)):
             raise ApiError(403, "a server without a key refuses requests from other sites")
 
-    handlers = _Handlers(worker, settings)
+    image_text = worker.loaded.image_text
+    handlers = _Handlers(worker, settings, ImageTexts(image_text) if image_text else None)
     routes = [
         # For gateways
         Route(_UPLOAD, _TakeUpload(worker), methods=["POST"]),
         Route("/links/{id}", _OpenLink(worker), methods=["POST"]),
+        Route("/links/{id}/images/{key:int}/{digest}", handlers.take_image, methods=["PUT"]),
+        Route("/image-text", handlers.image_text),
         Route("/model", partial(_constant, worker.loaded.card)),
         Route("/tokenizer", partial(_constant, worker.loaded.tokenizer)),
         Route("/config", partial(_constant, worker.boot_config)),
@@ -151,6 +157,26 @@ async def _constant(value: object, request: Request) -> Response:
 class _Handlers:
     worker: Worker
     settings: WorkerSettings
+    image_texts: ImageTexts | None
+
+    async def take_image(self, request: Request) -> Response:
+        path = request.path_params
+        file = request.state.body
+        if await asyncio.to_thread(lambda: hashlib.sha256(file).hexdigest()) != path["digest"]:
+            raise ApiError(400, "the file has another digest")
+        self.worker.commands.image_files.receive((path["id"], path["key"]), path["digest"], file)
+        return Response(status_code=204)
+
+    async def image_text(self, request: Request) -> Response:
+        if not self.image_texts:
+            raise ApiError(409, "this worker takes no images")
+        try:
+            width, height = (int(request.query_params[name]) for name in ("width", "height"))
+        except (KeyError, ValueError):
+            raise ApiError(400, "width and height must be whole numbers") from None
+        if width < 1 or not 0 < width * height <= MOST_PIXELS:
+            raise ApiError(400, f"an image has from 1 to {MOST_PIXELS} pixels")
+        return json_response(await self.image_texts.of_size(width, height))
 
     async def stats(self, request: Request) -> Response:
         queue = self.worker.member.queue

@@ -23,6 +23,7 @@ from engine_worker.updates.updater import Updater
 from readiness.records import Intent, MemoryState, Model, Report, Role, WeightsId
 from readiness.store import REDIS_ERRORS, Store
 from readiness.view import FleetListener, FleetView, Trust
+from tidegate.protocol.images import IMAGES
 from tidegate.protocol.messages import Ended, NewIntent
 from tidegate.protocol.sampling import EndReason
 from tidegate.runtime.worker_settings import WorkerSettings
@@ -71,7 +72,8 @@ class Worker(FleetListener):
 
         ranks = passthrough.ranks if passthrough else 0
         identity = Report(id, url, cast(Role, settings.role), vllm_ranks=ranks)
-        identity = replace(identity, features=identity.features + backend.features)
+        features = identity.features + backend.features + ((IMAGES,) if card.images else ())
+        identity = replace(identity, features=features)
         self.agreement = Agreement(id, loaded, self.view, settings)
         self.reporter = Reporter(
             identity, self.member, self.updater, backend, self.links, self.view, self.agreement
@@ -183,6 +185,7 @@ class Worker(FleetListener):
     def _on_end(self, sequence: Sequence, reason: EndReason, stage: str) -> None:
         self.metrics.ended(sequence, reason, time.monotonic(), stage)
         self.backend.forget(sequence.id)
+        self.commands.image_files.forget(sequence.id)
         self.backend.wake()  # a `wait` pause may have nothing left to wait for
         link_id, key = sequence.id
         link = self.links.get(link_id)

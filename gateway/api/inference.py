@@ -121,8 +121,8 @@ class _Inference:
         )
         reply = parsed.make_reply(context)
         valid = _with_version_of_header(access.apply_to(parsed.request), scope["headers"])
-        if valid.sampling.needed_features:
-            feature = workers.missing_feature(valid.sampling, model.card)
+        if needed := valid.needed_features:
+            feature = workers.missing_feature(needed, model.card)
             if feature:
                 problem = "not supported by the vllm engine, or by workers of an older release"
                 raise bad(feature, problem, "unsupported_parameter")

@@ -1,4 +1,4 @@
-"""Routes about the model that need no worker: its card, and its tokenizer."""
+"""Routes about the model that generate nothing: its card, and its tokenizer."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -9,11 +9,13 @@ import orjson
 from starlette.requests import Request
 from starlette.responses import Response
 
+from gateway.api.dialects.chat import ChatRequest
 from gateway.api.dialects.messages import MessagesRequest, count_tokens
 from gateway.api.endpoint import Endpoint
 from gateway.api.fleet import Fleet
 from gateway.api.inference import CLIENT_LEFT
 from gateway.api.parsing_child import Job
+from gateway.api.render import render
 from gateway.api.state import Gateway
 from gateway.api.validation.bodies import Body, bad, validate
 from gateway.api.validation.chat_messages import ConversationFields, Messages, as_conversation
@@ -90,6 +92,9 @@ def model_routes(gateway: Gateway, fleet: Fleet) -> list[Endpoint]:
         Endpoint("POST", "/tokenize", _offloaded(gateway, _tokenize), body=TokenizeRequest),
         Endpoint("POST", "/detokenize", _offloaded(gateway, _detokenize), body=DetokenizeRequest),
         Endpoint(
+            "POST", "/v1/chat/completions/render", _offloaded(gateway, render), body=ChatRequest
+        ),
+        Endpoint(
             "POST",
             "/v1/messages/count_tokens",
             _offloaded(gateway, count_tokens),
@@ -126,7 +131,7 @@ def _tokenize(body: bytes, catalog: Catalog) -> bytes:
     context = validator.card.max_model_len
     limit = validator.counting_limit
     if fields.messages:
-        conversation = as_conversation(fields.messages, fields, as_sent.get("tools"))
+        conversation = as_conversation(fields.messages, fields, as_sent.get("tools"), validator)
         tokens = conversation_prompt(conversation, validator, limit)
     else:
         special = or_default(fields.add_special_tokens, True)

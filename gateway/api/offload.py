@@ -10,13 +10,18 @@ threads give a job a little processor time, after which it starts again in the n
 
 import asyncio
 import contextlib
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from gateway.api.fair_slots import FairSlots
+from gateway.api.image_lookup import look_up
 from gateway.api.parsing_child import Job, Models, ParsingChild, run_job
 from gateway.api.validation.validator import Catalog
+from gateway.dispatch.workers import Workers
+from gateway.images.wanted import NOTHING_FOUND, Found, ImagesWanted
 from gateway.settings import GatewaySettings
 from gateway.text.interruption import Budget, Interrupted
 from tidegate.protocol.commands import Caller
@@ -33,9 +38,13 @@ _THREADS = 2
 
 
 class Offload:
-    def __init__(self, settings: GatewaySettings) -> None:
+    def __init__(
+        self, settings: GatewaySettings, workers: Mapping[str, Workers] | None = None
+    ) -> None:
+        """`workers` are by the fleet's name. Only bodies with images need them."""
         keep_thread_heaps_small()
         self._settings = settings
+        self._workers = workers or {}
         self._threads = ThreadPoolExecutor(_THREADS, "parsing")
         self._thread_slots = FairSlots(_THREADS)
         self._child = ParsingChild(settings)
@@ -48,9 +57,21 @@ class Offload:
             try:
                 done.set_result(self._run_within(Budget(_INLINE_SECONDS), job, body, models))
                 return done
-            except Interrupted:
+            except (Interrupted, ImagesWanted):
                 pass  # it starts again on a thread
-        return asyncio.create_task(self._run_off_the_loop(job, body, models, caller))
+        return asyncio.create_task(self._run_with_images(job, body, models, caller))
+
+    async def _run_with_images(self, job: Job[T], body: bytes, models: Models, caller: Caller) -> T:
+        """It holds no thread and no child while it waits for what the job has asked for."""
+        found = NOTHING_FOUND
+        informed = job
+        while True:
+            try:
+                return await self._run_off_the_loop(informed, body, models, caller)
+            except ImagesWanted as error:
+                wanted = error.with_traceback(None)  # whose frames hold the parsed body
+            found = await look_up(wanted, found, self._workers[wanted.fleet], self._settings)
+            informed = partial(_given, found, job)
 
     async def _run_off_the_loop(
         self, job: Job[T], body: bytes, models: Models, caller: Caller
@@ -80,3 +101,7 @@ class Offload:
     def _run_within(self, budget: Budget, job: Job[T], body: bytes, models: Models) -> T:
         with budget:
             return run_job(job, body, Catalog(models, self._settings))
+
+
+def _given(found: Found, job: Job[T], body: bytes, catalog: Catalog) -> T:
+    return job(body, replace(catalog, found_images=found))

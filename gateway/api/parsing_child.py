@@ -16,6 +16,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
 from gateway.api.validation.validator import Catalog
+from gateway.images.wanted import ImagesWanted
 from gateway.settings import GatewaySettings
 from gateway.text.codec import Codec, ServedModel
 from gateway.text.interruption import Interrupted
@@ -140,7 +141,7 @@ def _next_result(
     signal.setitimer(signal.ITIMER_PROF, settings.parse_timeout)
     try:
         return run_job(job, body, Catalog(models, settings))
-    except ApiError as error:
+    except (ApiError, ImagesWanted) as error:
         return error.with_traceback(None)
     except Exception:  # it is sent as text, since not every exception pickles
         return RuntimeError(traceback.format_exc())

@@ -33,7 +33,8 @@ class Gateway:
             name: Fleet(store, settings, self.requests, self.metrics, self.tracing)
             for name, store in stores.items()
         }
-        self.offload = Offload(settings)
+        workers = {name: fleet.workers for name, fleet in self.fleets.items()}
+        self.offload = Offload(settings, workers)
         self.stream_clock = StreamClock(settings.keepalive_interval)
         self.started_at = int(time.time())
         self.draining = False  # /ready fails

@@ -295,6 +295,7 @@ class Assignment:
             handoff=handoff,
             caller=request.caller,
             no_requeue=self.placement.requeues >= _MOST_REQUEUES,
+            images=request.images,
         )
         link = routing.choose(links, request.prefixes)
         if handoff == "give":

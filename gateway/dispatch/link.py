@@ -11,6 +11,7 @@ from typing import Literal, Protocol
 
 import anyio
 
+from gateway.dispatch.image_uploads import ImageUploads
 from gateway.dispatch.outbox import Outbox
 from gateway.dispatch.routing import PrefixAffinity
 from gateway.dispatch.sockets import LinkBroken
@@ -23,7 +24,7 @@ from tidegate.protocol import messages
 from tidegate.protocol.commands import Command, End, GiveBack, Submit
 from tidegate.protocol.messages import Message, Refusal, Step
 from tidegate.protocol.model import ModelCard
-from tidegate.protocol.sampling import Extra, Sampling
+from tidegate.protocol.sampling import Extra
 from tidegate.protocol.wire import Malformed
 from tidegate.runtime.tasks import run_in_background
 
@@ -87,6 +88,7 @@ class WorkerLink:
         self._to_flush: dict[OutputListener, None] = {}  # an ordered set
         self._silent_checks = 0
         self._outbox = Outbox(self._intent_to_send)
+        self._image_uploads = ImageUploads(self.client, on_failure=self._on_message)
         self._scope = anyio.CancelScope()  # cancelling the task instead can leak httpx's socket
         run_in_background(self._run())
 
@@ -107,9 +109,9 @@ class WorkerLink:
         """Whether its worker has been heard within about two heartbeats."""
         return self._silent_checks <= 2 * _CHECKS_PER_LEASE // HEARTBEATS_PER_LEASE
 
-    def missing_feature(self, sampling: Sampling) -> str | None:
+    def missing_feature(self, needed: tuple[str, ...]) -> str | None:
         """What a request needs that its worker doesn't report."""
-        for feature in sampling.needed_features:
+        for feature in needed:
             if not self.report or feature not in self.report.features:
                 return feature
         return None
@@ -134,7 +136,7 @@ class WorkerLink:
         for start, choice in zip(submit.choices, choices, strict=True):
             self._choices[start.key] = (listener, output, choice)
         self.last_chosen = submit.key
-        if feature := self.missing_feature(submit.sampling):
+        if feature := self.missing_feature(submit.needed_features):
             refusal = Refusal("unavailable", f"a worker lacks {feature}")
             refused = messages.SubmitRefused(submit.key, refusal)
             asyncio.get_running_loop().call_soon(self._on_message, refused)
@@ -143,6 +145,8 @@ class WorkerLink:
         if self.room is not None:
             self.room -= len(choices)
             self._unanswered[submit.key] = len(choices)
+        if submit.images:
+            self._image_uploads.offer(submit)
         self.send(submit)
 
     def end_choices(self, keys: list[int], reason: Literal["abort", "stop"] | None) -> None:
@@ -157,6 +161,7 @@ class WorkerLink:
     def withdraw(self, submit_key: int, open_choices: list[int]) -> None:
         """Abort what is left of a submit, unless that has been done."""
         self._unanswered.pop(submit_key, None)
+        self._image_uploads.withdraw(submit_key)
         if self._submits.pop(submit_key, None):
             self.end_choices(open_choices, "abort")
 
@@ -283,6 +288,8 @@ class WorkerLink:
             case messages.Ended(key) if key in self._choices:
                 listener, _, _ = self._choices[key]
                 listener(message)
+            case messages.ImagesMissing(key, digests):
+                self._image_uploads.send(key, digests)
             case messages.Room(choices):
                 self.room = choices - sum(self._unanswered.values())
                 self._owner.on_room_changed()

@@ -62,9 +62,11 @@ class LiveRequest:
         """An assignment for each worker that should get some of the prompts."""
         first = 0
         for link, count in routing.spread(links, len(valid.prompts), valid.n).items():
+            images = valid.images[first : first + count]
             own = valid._replace(
                 prompts=valid.prompts[first : first + count],
                 prefixes=[] if first else valid.prefixes,
+                images=images if any(images) else (),
             )
             choices = self.output.choices[first * valid.n : (first + count) * valid.n]
             self._assign(own, choices, link.id)

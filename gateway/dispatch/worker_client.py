@@ -1,8 +1,9 @@
 """A worker's HTTP routes, as a gateway calls them."""
 
+import asyncio
 import contextlib
 import secrets
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 
 import anyio
 import httpcore
@@ -12,11 +13,16 @@ import orjson
 from gateway.dispatch.sockets import CONNECTION_ERRORS, LinkBroken, WorkerRoute
 from readiness.records import WeightsId
 from tidegate.protocol import wire
+from tidegate.protocol.images import ImageText, parse_image_text
 from tidegate.protocol.model import ModelCard, TokenizerFiles, parse_card, parse_tokenizer_files
 from tidegate.runtime.keys import bearer
 
 # What is to be expected of a worker or the network, and needs no traceback.
 LINK_ERRORS = (httpx.HTTPError, *CONNECTION_ERRORS, LinkBroken, wire.NoCommonVersion)
+# Images take only some of the connections, so that /status and a new link always get one.
+_CALLS_FOR_IMAGES = 6
+_IMAGE_TEXT_SECONDS = 60  # it may wait behind other gateways' calls
+_PIECE_BYTES = 1 << 20
 
 
 class WorkerClient:
@@ -36,6 +42,8 @@ class WorkerClient:
             verify=self._tls,
             trust_env=False,
         )
+        self._text_calls = asyncio.Semaphore(_CALLS_FOR_IMAGES)
+        self._file_calls = asyncio.Semaphore(_CALLS_FOR_IMAGES)
 
     async def aclose(self) -> None:
         await self._http.aclose()
@@ -61,6 +69,29 @@ class WorkerClient:
         timeout = httpx.Timeout(self._timeout, read=None)
         return await self._http.post(route, json={"path": path}, timeout=timeout)
 
+    async def image_text(self, width: int, height: int) -> ImageText:
+        size = {"width": width, "height": height}
+        timeout = httpx.Timeout(self._timeout, read=_IMAGE_TEXT_SECONDS)
+        async with self._text_calls:
+            response = await self._call(
+                lambda: self._http.get("/image-text", params=size, timeout=timeout)
+            )
+        return parse_image_text(response.content)
+
+    async def put_image(self, choice_key: int, digest: str, file: bytes) -> None:
+        url = f"{self.link_url}/images/{choice_key}/{digest}"
+        async with self._file_calls:
+            await self._call(lambda: self._http.put(url, content=_in_pieces(file)))
+
+    async def _call(self, send: Callable[[], Awaitable[httpx.Response]]) -> httpx.Response:
+        """Twice if need be, since the worker may just have closed an idle connection."""
+        if not self._http.is_closed:
+            with contextlib.suppress(httpx.NetworkError, httpx.RemoteProtocolError):
+                return (await send()).raise_for_status()
+        if self._http.is_closed:
+            raise LinkBroken("the worker has left")
+        return (await send()).raise_for_status()
+
     @contextlib.asynccontextmanager
     async def open_link(self) -> AsyncIterator[AsyncIterator[list[bytes]]]:
         """Gives the endless response's lines as they arrive. The caller watches for silence."""
@@ -84,6 +115,12 @@ class WorkerClient:
     async def _get(self, path: str) -> bytes:
         response = await self._http.get(path)
         return response.raise_for_status().content
+
+
+async def _in_pieces(file: bytes) -> AsyncIterator[bytes]:
+    """Each layer below copies what it is given, and the timeout holds for each write."""
+    for start in range(0, len(file), _PIECE_BYTES):
+        yield file[start : start + _PIECE_BYTES]
 
 
 async def _lines_of(response: httpcore.Response) -> AsyncGenerator[list[bytes], None]:

@@ -18,7 +18,6 @@ from readiness.changes import Snapshot
 from readiness.records import Intent, Model, Report
 from readiness.view import FleetView
 from tidegate.protocol.model import ModelCard, TokenizerFiles
-from tidegate.protocol.sampling import Sampling
 from tidegate.runtime.errors import ApiError
 from tidegate.runtime.redis_client import redis_timeout
 
@@ -63,9 +62,9 @@ class Workers:
     def can_serve(self) -> bool:
         return self.started and self.model is not None and bool(self.serving(self.model.card))
 
-    def missing_feature(self, sampling: Sampling, card: ModelCard) -> str | None:
+    def missing_feature(self, needed: tuple[str, ...], card: ModelCard) -> str | None:
         """Why no worker can take a request. None if none serves, since an able one may yet come."""
-        missing = [link.missing_feature(sampling) for link in self.serving(card)]
+        missing = [link.missing_feature(needed) for link in self.serving(card)]
         return missing[0] if missing and all(missing) else None
 
     async def refresh(self, most_seconds: float = math.inf) -> None:
@@ -152,7 +151,10 @@ class Workers:
         cards = [card for card in linked if Model(card.name, card.digest) == self.view.intent.model]
         if cards:
             # A request may move to any worker, so it must fit the smallest context.
-            card = replace(cards[-1], max_model_len=min(card.max_model_len for card in cards))
+            context = min(card.max_model_len for card in cards)
+            # One with images goes only to workers that take them, so any of those will do.
+            with_images = [card for card in cards if card.images]
+            card = replace((with_images or cards)[-1], max_model_len=context)
             files, codec = self._tokenizers[card.digest]
             self.model = ServedModel(card, files, codec)
         members = self.view.snapshot.reports

@@ -10,6 +10,7 @@ from jinja2 import Template, TemplateError
 
 from gateway.text.efforts import find_thinking_controls
 from gateway.text.errors import TextError
+from gateway.text.image_parts import ImageMarks
 from gateway.text.sandbox import compile_template
 from gateway.text.special_tokens import SpecialTokenGuard
 from gateway.text.template_samples import (
@@ -45,6 +46,7 @@ class ChatTemplate:
         self, source: str, special_tokens: dict[str, str], token_guard: SpecialTokenGuard
     ) -> None:
         self.token_guard = token_guard
+        self._image_marks = ImageMarks(token_guard)
         self._special_tokens = {
             name: token_guard.add_marks(token) for name, token in special_tokens.items()
         }
@@ -84,7 +86,12 @@ class ChatTemplate:
         """With `continues`, the text ends where the last turn has `CONTINUES_HERE`."""
         if self._needs_text_arguments:
             turns = [_with_text_arguments(turn) for turn in turns]
-        rendered = self._run({**variables, "messages": turns}, max_chars).replace(TAG_BREAK, "")
+
+        def run(messages: list[Message]) -> str:
+            return self._run({**variables, "messages": messages}, max_chars).replace(TAG_BREAK, "")
+
+        placeholder = variables.get(self._image_marks.placeholder_variable)
+        rendered = self._image_marks.render(turns, placeholder, run) if placeholder else run(turns)
         if not continues:
             return rendered
         text, found, rest = rendered.rpartition(CONTINUES_HERE.rstrip())

@@ -16,6 +16,7 @@ from gateway.text.encoder import Encoder
 from gateway.text.errors import TextError, TooLong
 from gateway.text.fitting.fitter import Fitter
 from gateway.text.formats import CallFormat, tags_of
+from gateway.text.image_parts import ImageMarks, MarkedImages
 from gateway.text.special_tokens import SpecialTokenGuard
 from gateway.text.stop import HiddenStops, find_hidden_stops
 from gateway.text.template_samples import TemplateSamples
@@ -42,6 +43,7 @@ class Codec:
         special_ids = _register_special_tokens(tokenizer, set(files.special_tokens.values()))
         self._token_guard = SpecialTokenGuard(special_ids)
         self._encoder = Encoder(tokenizer, special_ids, self._token_guard)
+        self.image_marks = ImageMarks(self._token_guard)
         self._vocabulary = Vocabulary(tokenizer)
         self.encode = self._encoder.encode
         # What `add_special_tokens` puts before and after a text.
@@ -82,6 +84,7 @@ class Codec:
         add_special_tokens: bool,
         template_kwargs: dict[str, Any],
         limit: int | None,
+        images: MarkedImages | None = None,
     ) -> list[int]:
         """A conversation's ids. Only the template can put special tokens among them."""
         fitter = self._tool_fitter if tools else self._fitter
@@ -96,6 +99,9 @@ class Codec:
             if len(messages) > limit:
                 raise TooLong(limit)
             max_chars = limit * (self._encoder.longest_token + len(self._token_guard.mark))
+        if images:
+            variable = self.image_marks.placeholder_variable
+            template_kwargs = template_kwargs | {variable: images.placeholder}
         try:
             text = fitter.render(
                 messages,
@@ -108,6 +114,9 @@ class Codec:
         except Overflow:
             assert limit is not None
             raise TooLong(limit) from None
+        if images:
+            trusted = self._token_guard.add_marks
+            text = self.image_marks.replace(text, lambda number: trusted(images.show(number)))
         return self._encoder.encode_marked(text, add_special_tokens=add_special_tokens, limit=limit)
 
     def decode(self, ids: list[int], *, skip_special_tokens: bool) -> str:

@@ -31,6 +31,9 @@ class Budget:
     def __exit__(self, *_: object) -> None:
         _budget.reset(self._token)
 
+    def covers(self, seconds: float) -> bool:
+        return seconds <= self._seconds
+
     def is_spent(self) -> bool:
         # Reading a thread's time is a system call, and that time can't outrun the clock's.
         now = time.monotonic()
@@ -44,6 +47,13 @@ class Budget:
 
 
 _budget: ContextVar[Budget | None] = ContextVar("budget", default=None)
+
+
+def expect_work(seconds: float) -> None:
+    """Before a call that can't be stopped. Raises Interrupted if no such budget could cover it."""
+    budget = _budget.get()
+    if budget and not budget.covers(seconds):
+        raise Interrupted
 
 
 def stop_if_asked() -> None:

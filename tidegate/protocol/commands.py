@@ -18,6 +18,7 @@ import orjson
 from pydantic import ConfigDict, Field, GetPydanticSchema, TypeAdapter, with_config
 
 from readiness.records import Intent, as_json, parse_intent
+from tidegate.protocol.images import IMAGES, PromptImage
 from tidegate.protocol.prompts import UnreadPrompt, set_prompts_aside
 from tidegate.protocol.sampling import Count, Sampling
 from tidegate.protocol.wire import Malformed, describe, readable_keys
@@ -77,6 +78,18 @@ class Submit:
     caller: Caller = SOLE_CALLER
     # It has changed queues often enough, so a `GiveBack` passes it over.
     no_requeue: Annotated[bool, Field(alias="stays")] = False
+    images: Sequence[tuple[PromptImage, ...]] = ()  # of each prompt, if any has some
+
+    @property
+    def needed_features(self) -> tuple[str, ...]:
+        return needed_features(self.sampling, self.images)
+
+
+def needed_features(
+    sampling: Sampling, images: Sequence[tuple[PromptImage, ...]]
+) -> tuple[str, ...]:
+    """A worker gets a request only if its report lists all of these among its `features`."""
+    return (*sampling.needed_features, IMAGES) if images else sampling.needed_features
 
 
 @dataclass(frozen=True, slots=True)
@@ -188,7 +201,13 @@ def _encode_submit(submit: Submit) -> dict[str, object]:
         fields["caller"] = submit.caller
     if submit.no_requeue:
         fields["stays"] = True
+    if submit.images:
+        fields["images"] = [list(map(_without_file, images)) for images in submit.images]
     return fields
+
+
+def _without_file(image: PromptImage) -> dict[str, object]:
+    return {name: getattr(image, name) for name in ("digest", "start", "end", "width", "height")}
 
 
 # Receiving
@@ -241,7 +260,18 @@ def _decode_submit(fields: Any, set_aside: list[list[UnreadPrompt]]) -> Submit:
             submit = _SUBMIT.validate_python(fields)
     if any(choice.prompt >= len(submit.prompts) for choice in submit.choices):
         raise ValueError("a choice names a prompt that is not there")
+    if submit.images:
+        _check_places_of_images(submit)
     return submit
+
+
+def _check_places_of_images(submit: Submit) -> None:
+    for prompt, images in zip(submit.prompts, submit.images, strict=True):
+        end = 0
+        for image in images:
+            if not end <= image.start < image.end <= len(prompt):
+                raise ValueError("an image overlaps another, or is outside its prompt")
+            end = image.end
 
 
 def _keys_in(command: Any) -> list[int]:

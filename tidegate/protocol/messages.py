@@ -5,6 +5,7 @@ On the wire, the messages are:
     ["intent", Intent]
     ["beat", Report, choices held]
     ["accepted", key] and ["refused", key, [code, message, param]]
+    ["images", key, digests]
     ["step", generation, version, outputs]
     ["end", choice key, reason]
     ["warm", prefix hashes]
@@ -67,6 +68,14 @@ class SubmitRefused:
     refusal: Refusal
 
 
+@dataclass(frozen=True, slots=True)
+class ImagesMissing:
+    """A submit is held until these files of its images have been sent."""
+
+    key: int
+    digests: list[str]
+
+
 @dataclass(slots=True)
 class Step:
     """What one step gave this link's choices, and which weights it ran on."""
@@ -110,6 +119,7 @@ Message = (
     | Heartbeat
     | Accepted
     | SubmitRefused
+    | ImagesMissing
     | Step
     | Ended
     | PrefixesSeen
@@ -137,6 +147,8 @@ def _as_array(message: Message) -> tuple[object, ...]:
             return "refused", message.key, tuple(message.refusal)
         case Ended():
             return "end", message.key, message.reason
+        case ImagesMissing():
+            return "images", message.key, message.digests
         case PrefixesSeen():
             return "warm", message.prefix_hashes
         case Room():
@@ -150,13 +162,14 @@ def _as_array(message: Message) -> tuple[object, ...]:
 # Receiving
 
 # A line of any other kind may be dropped, and no stream loses by it.
-_ESSENTIAL_KINDS = ("step", "accepted", "refused", "end", "beat", "intent")
+_ESSENTIAL_KINDS = ("step", "accepted", "refused", "images", "end", "beat", "intent")
 _OUTPUTS = TypeAdapter(list[Output]).validator
 _LONG_OUTPUT = TypeAdapter(tuple[int, int | None, Extra])
 _SHORT_OUTPUT = TypeAdapter(tuple[int, int])
 _REFUSAL = TypeAdapter(Refusal)
 _END_REASON: TypeAdapter[EndReason] = TypeAdapter(EndReason)
 _HASHES = TypeAdapter(list[int])
+_DIGESTS = TypeAdapter(list[str])
 
 
 def decode(line: bytes, known: Intent) -> list[Message | Malformed]:
@@ -173,8 +186,8 @@ def decode(line: bytes, known: Intent) -> list[Message | Malformed]:
             return [Accepted(key)]
         case ["ack", int(number)]:
             return [Acknowledged(number)]
-        case ["refused" | "end" | "accepted", int(key), *_]:
-            return [_decode_ending(key, array)]
+        case ["refused" | "end" | "accepted" | "images", int(key), *_]:
+            return [_decode_keyed(key, array)]
         case ["beat", dict(report), int(choices_held)]:
             return [Heartbeat(parse_report(report), choices_held)]
         case ["intent", {"epoch": known.epoch}]:
@@ -210,13 +223,15 @@ def _decode_alone(generation: int, version: str, output: Any) -> Step | Malforme
         return Malformed([output[0]], describe(error))
 
 
-def _decode_ending(key: int, array: list[Any]) -> Message | Malformed:
+def _decode_keyed(key: int, array: list[Any]) -> Message | Malformed:
     try:
         match array:
             case ["refused", _, refusal]:
                 return SubmitRefused(key, _REFUSAL.validate_python(refusal))
             case ["end", _, reason]:
                 return Ended(key, _END_REASON.validate_python(reason))
+            case ["images", _, digests]:
+                return ImagesMissing(key, _DIGESTS.validate_python(digests))
         return Malformed([key], f"{array[0]!r} has the wrong number of fields")
     except ValidationError as error:
         return Malformed([key], describe(error))

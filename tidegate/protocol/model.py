@@ -5,6 +5,8 @@ from typing import Literal
 
 from pydantic import TypeAdapter
 
+from tidegate.protocol.images import ImageTokens
+
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 
 # The tokenizer's `response_template` travels under this name among the chat templates, as JSON.
@@ -26,6 +28,8 @@ class ModelCard:
     sampling_defaults: dict[str, float]
     capacity: int  # the choices that it can hold, running or waiting
     vllm_backend: str | None = None  # of vLLM's own weight transfer, where that is set up
+    images: ImageTokens | None = None  # None if it takes none
+    no_images: str | None = None  # why not, for callers, where the checkpoint itself could
 
 
 @dataclass(frozen=True, slots=True)

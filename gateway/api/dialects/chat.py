@@ -77,7 +77,7 @@ def parse(body: bytes, catalog: Catalog) -> ParsedBody:
         raise bad("top_logprobs", "needs logprobs to be true")
     check_at_most("top_logprobs", fields.top_logprobs, validator.settings.max_top_logprobs)
     conversation = replace(
-        as_conversation(fields.messages, fields, as_sent.get("tools")),
+        as_conversation(fields.messages, fields, as_sent.get("tools"), validator),
         tool_choice=fields.tool_choice or "auto",
         parallel_calls=or_default(fields.parallel_tool_calls, True),
         format=constraints.of_format(fields.response_format, fields.structured_outputs),

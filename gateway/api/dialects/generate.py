@@ -8,6 +8,7 @@ from gateway.api.dialects.choices_reply import ChoicesReply, finish_reason
 from gateway.api.validation import constraints
 from gateway.api.validation.bodies import Count, bad, validate
 from gateway.api.validation.fields import Envelope, SamplingFields, TokenIds
+from gateway.api.validation.prompt_images import Features, with_features
 from gateway.api.validation.unknown_fields import (
     ANYWHERE,
     ON_GENERATE_ROUTES,
@@ -23,6 +24,7 @@ from gateway.api.validation.validator import (
 from gateway.text.events import Delta
 from gateway.text.lazy_json import LazyList, lazy_if_long
 from gateway.valid_request import ValidRequest
+from tidegate.protocol.images import PromptImage
 from tidegate.protocol.sampling import Score
 
 _UNSUPPORTED = {**ANYWHERE, **ON_GENERATE_ROUTES}
@@ -35,6 +37,7 @@ class GenerateSampling(SamplingFields):
 
 class GenerateRequest(Envelope):
     token_ids: TokenIds
+    features: Features | None = None
     sampling_params: GenerateSampling | None = None
     return_token_ids: bool | None = None  # those of the prompt
     output_mode: Literal["tokens"] | None = None
@@ -76,14 +79,19 @@ def valid_request(
     sampling = validator.with_named_tokens(
         sampling, params.logprob_token_ids, "sampling_params.logprob_token_ids"
     )
+    prompt = fields.token_ids
+    images: tuple[PromptImage, ...] = ()
+    if fields.features:
+        prompt, images = with_features(prompt, fields.features, validator)
     request = validator.request(
         fields,
         params,
-        prompts=[fields.token_ids],
+        prompts=[prompt],
         prompt_param="token_ids",
         sampling=sampling,
         constraint=constraint,
         needs_text=bool(params.stop),
+        images=[images],
     )
     return request, ignored, validator
 

@@ -1,5 +1,6 @@
 """SGLang's /generate: its body, and what that asks for. sglang_reply.py has the reply."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, Literal, NamedTuple
@@ -17,6 +18,7 @@ from gateway.api.validation.fields import (
     StructuredOutputs,
     as_token_ids,
 )
+from gateway.api.validation.prompt_images import Named, with_images
 from gateway.api.validation.unknown_fields import (
     ANYWHERE,
     ON_GENERATE_ROUTES,
@@ -60,6 +62,22 @@ def _as_prompts(value: object) -> TokenPrompts:
 _ONE_OR_MORE = PlainValidator(_as_prompts, json_schema_input_type=list[int] | list[list[int]])
 
 
+ImageData = str | list[str | list[str] | None]
+
+
+def _as_image_data(value: object) -> ImageData:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list):
+        inner = [image for item in value if isinstance(item, list) for image in item]
+        if set(map(type, value)) <= {str, list, type(None)} and set(map(type, inner)) <= {str}:
+            return value
+    raise ValueError("expected an image as a URL or base64, a list of them, or a list of lists")
+
+
+_IMAGES = PlainValidator(_as_image_data, json_schema_input_type=ImageData)
+
+
 class CustomParams(Body):
     model_config = ConfigDict(extra="forbid")  # the others are for a logit processor
     return_top_p_token_ids: bool | None = None  # slime's way to ask for masks
@@ -79,6 +97,7 @@ class SglangRequest(Envelope):
     request_id: Annotated[str, Field(max_length=512)] | None = Field(None, alias="rid")
     text: str | list[str] | None = None
     input_ids: Annotated[TokenPrompts, _ONE_OR_MORE] | None = None
+    image_data: Annotated[ImageData, _IMAGES] | None = None
     sampling_params: SglangSampling | None = None
     return_logprob: bool | None = None
     logprob_start_len: Annotated[int, Field(ge=-1), AllowsFloat] | None = None
@@ -87,6 +106,10 @@ class SglangRequest(Envelope):
     return_sampling_mask: bool | None = None
     sampling_logprobs_mode: Literal["selected", "support"] | None = None
     extra_key: str | None = None  # like cache_salt
+
+    @property
+    def is_batch(self) -> bool:
+        return self.input_ids.is_batch if self.input_ids else isinstance(self.text, list)
 
 
 def parse(body: bytes, catalog: Catalog) -> ParsedBody:
@@ -116,13 +139,19 @@ def parse(body: bytes, catalog: Catalog) -> ParsedBody:
         sampling = validator.with_masks(sampling, "return_sampling_mask")
         if shown.masks:
             sampling = _with_masks_logprobs(sampling, shown, validator)
+    param = "input_ids" if fields.text is None else "text"
+    given = _prompts(fields, validator)
+    if fields.image_data:
+        validator.images.check_taken("image_data")
+    prompts, images = with_images(param, given, _images_by_prompt(fields, len(given)), validator)
     request = validator.request(
         fields,
         params,
-        prompts=_prompts(fields, validator),
-        prompt_param="input_ids" if fields.text is None else "text",
+        prompts=prompts,
+        prompt_param=param,
         sampling=sampling,
         constraint=constraint,
+        images=images,
     )
     make_reply = partial(SglangReply, shown)
     return ParsedBody(request, bool(fields.stream), make_reply, fields.request_id, ignored)
@@ -135,9 +164,8 @@ def _what_to_show(fields: SglangRequest, params: SglangSampling, sampling: Sampl
         raise bad("sampling_logprobs_mode", "needs return_sampling_mask")
     # slime asks for these in all its requests, even in greedy ones.
     asks_flat_masks = params.custom_params and params.custom_params.return_top_p_token_ids
-    is_batch = fields.input_ids.is_batch if fields.input_ids else isinstance(fields.text, list)
     shown = Shown(
-        as_list=is_batch or (params.n or 1) > 1,
+        as_list=fields.is_batch or (params.n or 1) > 1,
         alternatives=sampling.logprobs,
         prompt_scores_from=fields.logprob_start_len or 0,
         token_texts=bool(fields.return_text_in_logprobs),
@@ -162,7 +190,7 @@ def _with_masks_logprobs(sampling: Sampling, shown: Shown, validator: Validator)
     return replace(sampling, logprobs=alternatives)
 
 
-def _prompts(fields: SglangRequest, validator: Validator) -> list[list[int]]:
+def _prompts(fields: SglangRequest, validator: Validator) -> Sequence[str | list[int]]:
     if (fields.text is None) == (fields.input_ids is None):
         raise bad("input_ids", "give either text or input_ids")
     if fields.input_ids:
@@ -171,7 +199,28 @@ def _prompts(fields: SglangRequest, validator: Validator) -> list[list[int]]:
     if not texts:
         raise bad("text", "must not be empty")
     check_at_most("text", len(texts), validator.settings.max_choices)
-    return [validator.encode("text", text) for text in texts]
+    return texts
+
+
+def _images_by_prompt(fields: SglangRequest, prompts: int) -> list[Named]:
+    """In a batch, a list has an item for each prompt, and a string is every prompt's image."""
+    given = fields.image_data or None
+    if not isinstance(given, list):
+        return [_named("image_data", given)] * prompts
+    if not fields.is_batch:
+        images = [image for image in given if isinstance(image, str)]
+        if len(images) < len(given):
+            raise bad("image_data", "a single prompt takes an image or a list of images")
+        return [_named("image_data", images)]
+    if len(given) != prompts:
+        raise bad("image_data", f"a batch of {prompts} prompts needs as many items")
+    return [_named(f"image_data[{index}]", item) for index, item in enumerate(given)]
+
+
+def _named(param: str, images: str | list[str] | None) -> Named:
+    if isinstance(images, str):
+        return {param: images}
+    return {f"{param}[{index}]": image for index, image in enumerate(images or ())}
 
 
 DIALECT = Dialect("/generate", id_prefix="", body=SglangRequest, parse=parse)

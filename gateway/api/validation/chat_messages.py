@@ -1,31 +1,40 @@
 """Messages and tools as OpenAI's chat has them, and the conversation that they make."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import orjson
 from pydantic import Field, PlainValidator
 
 from gateway.api.validation.bodies import Body, bad
 from gateway.api.validation.conversation import Conversation, Turn
+from gateway.api.validation.validator import Validator
 from gateway.text.template_samples import tool_call
 
 
-def _as_text(value: object) -> str:
+class ImageUrl(NamedTuple):
+    url: str | None
+
+
+def _as_content(value: object) -> str | list[str | ImageUrl]:
     if isinstance(value, str):
         return value
     if not isinstance(value, list) or not all(isinstance(part, dict) for part in value):
-        raise ValueError("expected a string or a list of text parts")
-    texts = []
-    for part in value:
-        kind = part.get("type")
-        if kind not in ("text", "refusal"):
-            raise ValueError(
-                f"parts of type {str(kind)[:40]!r} are not supported; this server takes text only"
-            )
-        if not isinstance(part.get(kind), str):
+        raise ValueError("expected a string or a list of parts")
+    return [_as_part(part) for part in value]
+
+
+def _as_part(part: dict[str, Any]) -> str | ImageUrl:
+    match part:
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+            return text
+        case {"type": ("text" | "refusal") as kind}:
             raise ValueError(f"a {kind} part needs a string in {kind!r}")
-        texts.append(part[kind])
-    return "\n".join(texts)
+        case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
+            return ImageUrl(url)
+        case {"type": "image_url"}:
+            return ImageUrl(None)
+    kind = str(part.get("type"))[:40]
+    raise ValueError(f"parts of type {kind!r} are not supported; use text or image_url")
 
 
 class TextPart(Body):
@@ -33,7 +42,20 @@ class TextPart(Body):
     text: str
 
 
-Text = Annotated[str, PlainValidator(_as_text, json_schema_input_type=str | list[TextPart])]
+class ImageSource(Body):
+    url: str
+    detail: str | None = None  # the model's own processor sizes an image
+
+
+class ImagePart(Body):
+    type: Literal["image_url"]
+    image_url: ImageSource | str
+
+
+Content = Annotated[
+    str | list[str | ImageUrl],
+    PlainValidator(_as_content, json_schema_input_type=str | list[TextPart | ImagePart]),
+]
 
 
 class CalledFunction(Body):
@@ -49,7 +71,7 @@ class ToolCall(Body):
 
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Text | None = None
+    content: Content | None = None
     name: str | None = None
     tool_call_id: str | None = None
     reasoning: str | None = None
@@ -82,11 +104,14 @@ class ConversationFields(Body):
 
 
 def as_conversation(
-    messages: list[Message], options: ConversationFields, tools: list[dict[str, Any]] | None
+    messages: list[Message],
+    options: ConversationFields,
+    tools: list[dict[str, Any]] | None,
+    validator: Validator,
 ) -> Conversation:
     """`tools` is as the caller sent it, since a template shows their keys in order."""
     return Conversation(
-        turns=[_as_turn(index, message) for index, message in enumerate(messages)],
+        turns=[_as_turn(index, message, validator) for index, message in enumerate(messages)],
         tools=tools or [],
         effort=options.reasoning_effort,
         continues_last_turn=bool(options.continue_final_message),
@@ -96,7 +121,7 @@ def as_conversation(
     )
 
 
-def _as_turn(index: int, message: Message) -> Turn:
+def _as_turn(index: int, message: Message, validator: Validator) -> Turn:
     if message.content is None and message.role != "assistant":
         raise bad(f"messages[{index}].content", f"a {message.role} message needs content")
     for name in ("audio", "function_call"):
@@ -104,12 +129,26 @@ def _as_turn(index: int, message: Message) -> Turn:
             raise bad(f"messages[{index}].{name}", "not supported", "unsupported_parameter")
     return {
         "role": message.role,
-        "content": message.content,
+        "content": _text_of(index, message, validator),
         "name": message.name,
         "tool_call_id": message.tool_call_id,
         "reasoning_content": message.reasoning or message.reasoning_content,
         "tool_calls": [_as_past_call(call) for call in message.tool_calls or ()],
     }
+
+
+def _text_of(index: int, message: Message, validator: Validator) -> str | None:
+    if not isinstance(message.content, list):
+        return message.content
+    texts = []
+    for place, part in enumerate(message.content):
+        if isinstance(part, ImageUrl):
+            param = f"messages[{index}].content[{place}]"
+            if message.role == "assistant":
+                raise bad(param, "an assistant message can't have an image")
+            part = validator.images.add(part.url, param, in_result=message.role == "tool")
+        texts.append(part)
+    return "\n".join(texts)
 
 
 def _as_past_call(call: ToolCall) -> dict[str, Any]:

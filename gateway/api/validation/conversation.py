@@ -83,6 +83,7 @@ def conversation_request(
         sampling=sampling,
         constraint=constraint,
         continues_prompt=conversation.continues_last_turn,
+        images=[validator.images.placed_in(prompt)] if validator.images else (),
     )
 
 
@@ -103,6 +104,8 @@ def _prompt(
         messages = with_tools_described(messages, conversation.tools, rules.format.example)
     variables = validator.codec.thinking.variables(conversation.thinking, conversation.effort)
     with blaming(conversation.param):
+        if validator.images:
+            messages = validator.images.settled(messages, limit)
         return validator.codec.encode_chat(
             messages,
             tools=conversation.tools,
@@ -111,6 +114,7 @@ def _prompt(
             add_special_tokens=conversation.add_special_tokens,
             template_kwargs=variables | conversation.template_variables,
             limit=limit,
+            images=validator.images,
         )
 
 

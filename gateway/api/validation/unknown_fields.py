@@ -41,7 +41,6 @@ def all_of(names: str, advice: str, neutral: tuple[object, ...] | None = None) -
 _ONLY_SAMPLES = "this server samples with temperature, top_k, top_p and min_p"
 _OUTPUT_LIMIT = "use this route's own field for the most output tokens"
 _GRAMMAR = "use structured_outputs, with json, regex or choice"
-_TEXT_ONLY = "this server takes and gives text only"
 _PENALTIES = "use repetition_penalty, presence_penalty or frequency_penalty"
 
 # On every route, at the top of the body and in `sampling_params`.
@@ -54,8 +53,10 @@ ANYWHERE: UnsupportedFields = {
     # The prompt
     **all_of("input_ids prompt_token_ids", "send ids to /v1/completions or to a generate route"),
     **all_of("input_embeds positional_embed_overrides prompt_embeds", "send text or token ids"),
-    **all_of("audio audio_data content_parts features image_data video_data", _TEXT_ONLY),
-    "modalities": Unsupported(_TEXT_ONLY, ([], ["text"])),
+    **all_of("audio audio_data video_data", "this server takes no audio or video"),
+    **all_of("content_parts features image_data", "use this route's own field for images"),
+    **all_of("media_io_kwargs mm_processor_kwargs", "the model's own processor sizes images"),
+    "modalities": Unsupported("this server gives text only", ([], ["text"])),
     "chat_template": Unsupported("the model's own template is used"),
     "documents": Unsupported("put them in a message"),
     "session_params": Unsupported("send the whole prompt"),

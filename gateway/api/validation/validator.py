@@ -2,7 +2,7 @@
 
 import hashlib
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -11,11 +11,14 @@ from typing import Any, TypeVar
 from gateway.api.validation.bodies import bad, load_json
 from gateway.api.validation.constraints import Constraint
 from gateway.api.validation.fields import Envelope, SamplingFields
+from gateway.images.request_images import RequestImages
+from gateway.images.wanted import NOTHING_FOUND, Found
 from gateway.settings import GatewaySettings
 from gateway.text.choice import TextOptions
 from gateway.text.codec import Codec, ServedModel
 from gateway.text.errors import TextError, TooLong
 from gateway.valid_request import ScoreLimit, ValidRequest, prefixes_of
+from tidegate.protocol.images import PromptImage
 from tidegate.protocol.model import ModelCard
 from tidegate.protocol.sampling import Sampling
 from tidegate.runtime.errors import ApiError
@@ -30,12 +33,13 @@ _LONGEST_MATCHED_NAME = 256  # since a trace repeats it
 
 @dataclass(slots=True)
 class Validator:
-    """For one fleet's model. Its methods raise ApiError."""
+    """For one body, and the model that it names. Its methods raise ApiError."""
 
     fleet: str
     card: ModelCard
     codec: Codec
     settings: GatewaySettings
+    images: RequestImages
 
     @property
     def counting_limit(self) -> int:
@@ -137,6 +141,7 @@ class Validator:
         constraint: Constraint,
         continues_prompt: bool = True,
         needs_text: bool = True,
+        images: Sequence[tuple[PromptImage, ...]] = (),
     ) -> ValidRequest:
         limits = self.settings
         if sampling.grammar and len(sampling.grammar[1]) > limits.max_grammar_size:
@@ -158,7 +163,7 @@ class Validator:
             text=_text_options(fields, constraint, continues_prompt) if needs_text else None,
             priority=envelope.priority or 0,
             cache_salt=salt,
-            prefixes=prefixes_of(prompts[0], salt),
+            prefixes=prefixes_of(prompts[0], salt, images[0] if images else ()),
             prompt_param=prompt_param,
             grammar_param=constraint.param,
             score_limit=score_limit,
@@ -167,6 +172,7 @@ class Validator:
             model_name=envelope.model,
             weight_version=envelope.weight_version,
             is_trainers=envelope.is_trainers,
+            images=images if any(images) else (),
         )
         if request.prompt_scores > limits.max_prompt_scores:
             raise bad(
@@ -224,6 +230,7 @@ class Catalog:
 
     models: Mapping[str, ServedModel]  # by the fleet's name
     settings: GatewaySettings
+    found_images: Found = NOTHING_FOUND
 
     def load(self, body: bytes) -> dict[str, Any]:
         return load_json(body, self.settings.max_json_depth)
@@ -238,7 +245,8 @@ class Catalog:
         aliases = (self.settings.served_model_name or ()) + route_aliases
         for fleet, model in self.models.items():
             if not name or name == model.card.name or _is_among(name, aliases):
-                return Validator(fleet, model.card, model.codec, self.settings)
+                images = RequestImages(fleet, model, self.settings, self.found_images)
+                return Validator(fleet, model.card, model.codec, self.settings, images)
         served = dict.fromkeys([*(model.card.name for model in self.models.values()), *aliases])
         message = (
             f"the model {str(name)[:200]!r} does not exist; this server has "

@@ -88,7 +88,7 @@ def exchange(server, data):
         (
             CHAT,
             {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
-            "messages[0].content",
+            "messages[0].content[0]",
         ),
         *(
             (COMPLETIONS, {"prompt": prompt}, "prompt")

@@ -1,0 +1,80 @@
+"""From an image's URL to a file that is known to be whole and within the limits."""
+
+import binascii
+import hashlib
+from typing import NamedTuple
+from urllib.parse import unquote_to_bytes
+
+from gateway.settings import GatewaySettings
+from gateway.text.interruption import expect_work, stop_if_asked
+from tidegate.protocol.image_files import BadImage, count_pixels, upright_size
+from tidegate.runtime.recent import Recent
+
+# More than the event loop will give, since even a tiny file can take long.
+_SECONDS_TO_OPEN = 0.02
+# So a thread takes a screenshot, and leaves a large photo and its memory to the child process.
+_SECONDS_PER_PIXEL = 1e-7
+_STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
+
+# By digest. An agent sends all of its screenshots again with each turn.
+_sizes: Recent[str, tuple[int, int]] = Recent(4096)
+
+
+class CheckedFile(NamedTuple):
+    file: bytes
+    digest: str
+    width: int
+    height: int
+
+
+def is_data_url(url: str) -> bool:
+    return url[:5].lower() == "data:"
+
+
+def file_in(data_url: str, settings: GatewaySettings) -> bytes:
+    """Whatever its media type says. Raises BadImage."""
+    head, comma, text = data_url.partition(",")
+    if not comma:
+        raise BadImage("has a data URL with no comma")
+    data = text.encode(errors="replace")
+    if b"%" in data:
+        if len(data) > 3 * settings.max_image_size:
+            raise too_large(settings)
+        data = unquote_to_bytes(data)
+    is_base64 = head.lower().rstrip().endswith(";base64")
+    if is_base64:
+        data = data.translate(_STANDARD_ALPHABET, delete=b" \t\r\n").rstrip(b"=")
+    if (len(data) * 3 // 4 if is_base64 else len(data)) > settings.max_image_size:
+        raise too_large(settings)
+    if not is_base64:
+        return data
+    try:
+        return binascii.a2b_base64(data + b"=" * (-len(data) % 4), strict_mode=True)
+    except binascii.Error:
+        raise BadImage("is not valid base64") from None
+
+
+def too_large(settings: GatewaySettings) -> BadImage:
+    limit = settings.max_image_size
+    return BadImage(f"is larger than the limit of {limit} bytes (--max-image-size)")
+
+
+def checked(file: bytes, settings: GatewaySettings) -> CheckedFile:
+    """Raises BadImage."""
+    stop_if_asked()
+    digest = hashlib.sha256(file).hexdigest()
+    size = _sizes.get(digest)
+    if size:
+        _check_pixels(size[0] * size[1], settings)
+        return CheckedFile(file, digest, *size)
+    expect_work(_SECONDS_TO_OPEN)
+    pixels = count_pixels(file)
+    _check_pixels(pixels, settings)
+    expect_work(pixels * _SECONDS_PER_PIXEL)
+    return CheckedFile(file, digest, *_sizes.keep(digest, upright_size(file)))
+
+
+def _check_pixels(pixels: int, settings: GatewaySettings) -> None:
+    limit = settings.max_image_pixels
+    if pixels > limit:
+        raise BadImage(f"has {pixels} pixels, over the limit of {limit} (--max-image-pixels)")

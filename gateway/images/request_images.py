@@ -1,0 +1,186 @@
+"""The images of one body, while it is parsed."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from gateway.images import fetching, files
+from gateway.images.files import CheckedFile
+from gateway.images.placing import SizedImage, bad_image, place
+from gateway.images.wanted import Found, ImagesWanted, TextKey
+from gateway.settings import GatewaySettings
+from gateway.text.codec import ServedModel
+from gateway.text.errors import TooLong
+from tidegate.protocol.image_files import BadImage
+from tidegate.protocol.images import ImageTokens, PromptImage
+from tidegate.runtime.errors import ApiError
+from tidegate.runtime.recent import Recent
+
+_REMEMBERED_TOKENS = 1 << 19
+_texts: Recent[TextKey, tuple[str, list[int]]] = Recent(
+    _REMEMBERED_TOKENS, lambda text_and_ids: len(text_and_ids[1])
+)
+
+
+@dataclass(slots=True)
+class _Added:
+    url: str
+    param: str
+    in_result: bool
+    # Once it is settled, it has one of these.
+    sized: SizedImage | None = None
+    flaw: str | None = None
+
+
+class RequestImages:
+    """Its methods raise ApiError, and `ImagesWanted`.
+
+    A bad image in a tool's result is left out. An agent sends the result again with every turn, so
+    a refusal would end its conversation for good.
+    """
+
+    __slots__ = ("_added", "_card", "_codec", "_fleet", "_found", "_sent", "_settings", "_shown")
+
+    def __init__(
+        self, fleet: str, model: ServedModel, settings: GatewaySettings, found: Found
+    ) -> None:
+        self._fleet = fleet
+        self._card = model.card
+        self._codec = model.codec
+        self._settings = settings
+        self._found = found
+        self._added: list[_Added] = []
+        self._sent = 0  # how many of those are in no tool's result
+        self._shown: list[SizedImage] = []  # in the order of a conversation's prompt
+
+    def __bool__(self) -> bool:
+        return bool(self._added)
+
+    # For dialects
+
+    def add(self, url: str | None, param: str, *, in_result: bool = False) -> str:
+        """The text that stands for an image in its turn, to be joined as any text part is."""
+        if in_result and not self._card.images:
+            return _left_out(self._why_not_taken)
+        self.check_taken(param)
+        image = _Added(url or "", param, in_result)
+        self._sent += not in_result
+        if not in_result and self._sent > self._settings.max_images:
+            raise bad_image(param, f"the image {self._one_too_many}")
+        self._added.append(image)
+        return self._codec.image_marks.mark(len(self._added) - 1)
+
+    def check_taken(self, param: str) -> None:
+        if not self._card.images:
+            message = f"{param}: not supported; {self._why_not_taken}"
+            raise ApiError(400, message, param, "unsupported_parameter")
+
+    # For a conversation's prompt
+
+    def settled(self, turns: list[dict[str, Any]], limit: int) -> list[dict[str, Any]]:
+        """The turns with a line in place of each image that is left out. Also raises TooLong."""
+        self._settle(limit)
+        if not any(image.flaw for image in self._added):
+            return turns
+        marks = self._codec.image_marks
+
+        def mark_or_line(number: int) -> str:
+            flaw = self._added[number].flaw
+            return _left_out(f"it {flaw}") if flaw else marks.mark(number)
+
+        return [
+            turn | {"content": marks.replace(turn["content"], mark_or_line)}
+            if turn.get("content")
+            else turn
+            for turn in turns
+        ]
+
+    @property
+    def placeholder(self) -> str:
+        return self._tokens.placeholder
+
+    def show(self, number: int) -> str:
+        image = self._added[number].sized
+        assert image
+        self._shown.append(image)
+        return image.text
+
+    def placed_in(self, prompt: list[int]) -> tuple[PromptImage, ...]:
+        return place(prompt, self._shown, self._tokens.token_id)
+
+    # For prompts that their callers have written
+
+    def all_sized(self) -> list[SizedImage]:
+        """In the order in which they were added. None may be a result's."""
+        self._settle(limit=None)
+        return [image.sized for image in self._added if image.sized]
+
+    # Inside
+
+    @property
+    def _tokens(self) -> ImageTokens:
+        assert self._card.images
+        return self._card.images
+
+    @property
+    def _why_not_taken(self) -> str:
+        return self._card.no_images or "this model takes text only"
+
+    @property
+    def _one_too_many(self) -> str:
+        return f"is beyond the limit of {self._settings.max_images} in a request (--max-images)"
+
+    def _settle(self, limit: int | None) -> None:
+        # An agent needs its latest screenshots, so the oldest give way.
+        in_results = [image for image in self._added if image.in_result]
+        for image in in_results[: max(0, len(self._added) - self._settings.max_images)]:
+            image.flaw = self._one_too_many
+        wanted = ImagesWanted(self._fleet, urls=[], texts=[])
+        tokens = 0
+        for image in self._added:
+            try:
+                image.sized = None if image.flaw else self._sized(image, wanted)
+            except BadImage as flaw:
+                if not image.in_result:
+                    raise bad_image(image.param, f"the image {flaw}") from None
+                image.flaw = str(flaw)
+            tokens += len(image.sized.ids) if image.sized else 0
+            if limit is not None and tokens > limit:
+                raise TooLong(limit)
+        if wanted.urls or wanted.texts:
+            raise wanted
+
+    def _sized(self, image: _Added, wanted: ImagesWanted) -> SizedImage | None:
+        """None if something must be looked up first, which is added to `wanted`."""
+        if files.is_data_url(image.url):
+            file = files.file_in(image.url, self._settings)
+        elif image.url in self._found.files:
+            fetched = self._found.files[image.url]
+            if isinstance(fetched, str):
+                raise BadImage(fetched)
+            file = fetched
+        else:
+            fetching.allowed_url(image.url, self._settings)
+            wanted.urls.append(image.url)
+            return None
+        checked = files.checked(file, self._settings)
+        text_and_ids = self._text_for(checked, wanted)
+        return SizedImage(image.param, checked, *text_and_ids) if text_and_ids else None
+
+    def _text_for(self, file: CheckedFile, wanted: ImagesWanted) -> tuple[str, list[int]] | None:
+        key = TextKey(self._card.digest, self._tokens, file.width, file.height)
+        if known := _texts.get(key):
+            return known
+        answer = self._found.texts.get(key)
+        if not answer:
+            wanted.texts.append(key)
+            return None
+        if answer.refusal:
+            raise BadImage(f"has a size that the model's processor refuses: {answer.refusal}")
+        ids = self._codec.encode(answer.text, add_special_tokens=False, limit=None)
+        if self._tokens.token_id not in ids:
+            raise BadImage("is too small for the model's processor")
+        return _texts.keep(key, (answer.text, ids))
+
+
+def _left_out(reason: str) -> str:
+    return f"[An image was left out here: {reason}.]"
