@@ -24,8 +24,7 @@ import torch
 from engine_worker.checkpoints.config import EMBEDDING, ModelConfig, parse_config
 from engine_worker.checkpoints.tensor import TensorInfo
 from engine_worker.engines.interface import EngineOptions, StagedWeights
-from engine_worker.scheduling.step import BLOCK_SIZE, Chunk
-from engine_worker.torch_engine.batch import blocks_for
+from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, blocks_for
 from engine_worker.torch_engine.engine import TorchEngine
 from tidegate.protocol.sampling import Sampling
 
@@ -90,7 +89,7 @@ class Bench:
         self.engine = TorchEngine(config, options)
         self.stage().commit()
         loaded = time.perf_counter()
-        self.pool_blocks = self.engine.start()
+        self.pool_blocks = self.engine.start().blocks
         started = time.perf_counter()
         print(
             f"{self.engine.path} path, {self.engine.dtype}, pool of {pool_tokens} tokens: "

@@ -9,12 +9,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from engine_worker.engines.fallbacks import Fallbacks
 from engine_worker.engines.interface import EngineOptions, StartupError
-from engine_worker.scheduling.step import BLOCK_SIZE, Chunk
-from engine_worker.torch_engine.batch import Batch, blocks_for
+from engine_worker.scheduling.step import Chunk, blocks_for
+from engine_worker.torch_engine.batch import Batch
+from engine_worker.torch_engine.budget import device_budget, device_spare_memory
 from engine_worker.torch_engine.deterministic.check import check_same_bits
 from engine_worker.torch_engine.families.choice import check_model
 from engine_worker.torch_engine.families.llama import Llama
@@ -23,7 +23,7 @@ from engine_worker.torch_engine.kernels.operators import PLAIN_ROW_KERNELS, RowK
 from engine_worker.torch_engine.kernels.plain import PlainExecutor
 from engine_worker.torch_engine.parameters.arena import reserve_arena
 from engine_worker.torch_engine.parameters.fixed import FixedParameters
-from engine_worker.torch_engine.pool import allocate_pool, device_budget, device_spare_memory
+from engine_worker.torch_engine.pool import Pool, overlapping_pool
 from engine_worker.torch_engine.sampling.reductions import PLAIN_REDUCTIONS, Reductions
 from engine_worker.torch_engine.sampling.sampler import Sampler
 from tidegate.protocol.sampling import Sampling
@@ -35,7 +35,7 @@ class ExecutionPath(NamedTuple):
     """The operators for the model and the sampler. It is named for those of attention."""
 
     name: str
-    make_executor: Callable[[Model, Tensor], Executor]  # takes the model and its pool
+    make_executor: Callable[[Model, Pool], Executor]
     reductions: Reductions
 
     @property
@@ -47,11 +47,11 @@ PLAIN = ExecutionPath("plain", PlainExecutor, PLAIN_REDUCTIONS)
 
 
 class CudaSetup(NamedTuple):
-    """What start-up has chosen, and the pool that it had memory for."""
+    """What start-up has chosen."""
 
-    make_executor: Callable[[Tensor], tuple[str, Executor]]  # for a pool, with its path's name
+    make_executor: Callable[[Pool], tuple[str, Executor]]  # with its path's name
     sampler: Sampler
-    pool: Tensor
+    budget: int  # the bytes for the pool
 
 
 def start_on_cuda(
@@ -86,9 +86,8 @@ def start_on_cuda(
     parameters.arena = reserve_arena(
         parameters.size, model.device, options.staging, spare_memory, fallbacks
     )
-    pool = allocate_pool(model, _pool_budget(model, options, path))
     make_executor = functools.partial(_executor, model, path, wants_graphs, options, fallbacks)
-    return CudaSetup(make_executor, sampler, pool)
+    return CudaSetup(make_executor, sampler, _pool_budget(model, options, path))
 
 
 def _executor(
@@ -97,7 +96,7 @@ def _executor(
     wants_graphs: bool,
     options: EngineOptions,
     fallbacks: Fallbacks,
-    pool: Tensor,
+    pool: Pool,
 ) -> tuple[str, Executor]:
     """With its path's name. Graphs hold addresses, so each new pool gets new, checked ones."""
     if wants_graphs:
@@ -115,8 +114,16 @@ def choose_path(model: Model, fallbacks: Fallbacks) -> ExecutionPath:
         fallbacks.take("triton", "using no Triton kernel", repr(error))
         return PLAIN
 
+    kernel_checks = checks.kernel_checks(model)
+    has_latents = any(layer.is_latent for layer in model.attention)
+    if has_latents:
+        cause = "the kernel reads keys and values, and the model keeps latents"
+        fallbacks.take("attention", "using torch's operators for the attention", cause)
     failed = set()
-    for name, check in checks.kernel_checks(model).items():
+    if has_latents or not model.attention:
+        del kernel_checks["attention"]
+        failed.add("attention")
+    for name, check in kernel_checks.items():
         try:
             check()
         except Exception as error:  # Triton fails in many ways: no C compiler, an old GPU
@@ -174,11 +181,13 @@ def _run_largest_steps(
     if path.has_plain_attention and longest > 1:
         # A chunk that continues a prompt needs a mask.
         steps.append(_costly_chunks(1, start=1, end=longest))
+    if model.states and longest > 1:
+        # Decodes take copies of their states, all at once.
+        steps.append(_costly_chunks(most_chunks, start=1, end=2))
 
     # Torch would keep this pool's memory too, so all chunks and all layers share theirs.
-    pool_shape = model.attention.pool_shape(blocks_for(longest) * BLOCK_SIZE)
-    one_layer = torch.zeros(pool_shape[1:], dtype=model.dtype, device=model.device)
-    executor = path.make_executor(model, one_layer.expand(pool_shape))
+    pool = overlapping_pool(model, blocks_for(longest), slots=most_chunks)
+    executor = path.make_executor(model, pool)
     for chunks in steps:
         sampler.results(executor.run(Batch.of(chunks)), chunks)
 
@@ -199,6 +208,7 @@ def _costly_chunks(count: int, start: int, end: int) -> list[Chunk]:
             choice=choice,
             samples=True,
             scores_prompt=True,
+            slot=choice,
         )
         for choice in range(count)
     ]
@@ -208,17 +218,20 @@ def _pool_budget(model: Model, options: EngineOptions, path: ExecutionPath) -> i
     if options.kv_cache_memory is not None:
         return options.kv_cache_memory
     budget = device_budget(model, options)
-    if not path.has_plain_attention:
+    if not (path.has_plain_attention and model.attention):
         return budget
     # Plain attention copies one layer's contexts out of the pool, padded to at most twice their
     # size. To allow for such copies, the budget is shared as if there were four more layers.
-    layers = len(model.attention.layers)
+    layers = len(model.attention)
     return budget * layers // (layers + 4)
 
 
 def _can_be_captured(model: Model, fallbacks: Fallbacks) -> bool:
     from engine_worker.torch_engine.kernels.cuda import graphs
 
+    if model.states:
+        fallbacks.take("graphs", _WITHOUT_GRAPHS, "the host picks the slots of recurrent layers")
+        return False
     if isinstance(model, Llama) or not graphs.waits_for_the_gpu(model):
         return True
     fallbacks.take("graphs", _WITHOUT_GRAPHS, "the model's code waits for the GPU")

@@ -5,15 +5,22 @@ import math
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 
 from engine_worker.checkpoints.config import ModelConfig
 from engine_worker.checkpoints.tensor import RawTensor
 from engine_worker.engines.fallbacks import Fallbacks
 from engine_worker.engines.interface import EngineOptions, EngineStatus, StagedWeights, StartupError
-from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, Result, SequenceId
+from engine_worker.scheduling.plan import MemoryNeeds, MemoryPlan
+from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, Result
 from engine_worker.torch_engine.batch import Batch, Sampled
+from engine_worker.torch_engine.budget import (
+    allocate_pool,
+    host_budget,
+    host_spare_memory,
+    plan_pool,
+    step_tokens,
+)
 from engine_worker.torch_engine.cuda_startup import start_on_cuda
 from engine_worker.torch_engine.deterministic.check import check_same_bits, source_of_bits
 from engine_worker.torch_engine.deterministic.model import (
@@ -38,10 +45,9 @@ from engine_worker.torch_engine.parameters.base import Parameters, ParameterSpec
 from engine_worker.torch_engine.parameters.fixed import FixedParameters
 from engine_worker.torch_engine.parameters.packed import packing_works
 from engine_worker.torch_engine.parameters.swapped import SwappedParameters
-from engine_worker.torch_engine.pool import allocate_pool, host_budget, host_spare_memory
+from engine_worker.torch_engine.pool import Pool, memory_needs
 from engine_worker.torch_engine.releasing import Release
 from engine_worker.torch_engine.sampling.sampler import PendingResults, Sampler
-from engine_worker.torch_engine.transfer import upload
 from tidegate.protocol.sampling import Sampling
 from tidegate.runtime.threads import return_freed_memory
 from tidegate.transfer.group import dtype_name
@@ -49,24 +55,20 @@ from tidegate.transfer.group import dtype_name
 if TYPE_CHECKING:
     from engine_worker.torch_engine.families.from_transformers.empty_model import EmptyModel
 
-# Running streams and aborts wait for the step to end, and on the CPU a larger step is no more
-# efficient. So the CPU's steps are kept small.
-_BATCHED_TOKENS = {"cpu": 512, "cuda": 8192}
-
 
 class TorchEngine:
     # `start` sets all of these. The path is "graphs" or "kernels" (Triton without graphs) on CUDA,
     # "paged" or "deterministic" on the CPU, or "plain" on either.
     path: str
-    block_bytes: int
+    needs: MemoryNeeds
     block_layout: str
     overlaps: bool
     _model: Model
     _sampler: Sampler
-    _pool_shape: torch.Size
-    _make_executor: Callable[[torch.Tensor], tuple[str, Executor]]  # for a pool, with its path
+    _plan: MemoryPlan
+    _make_executor: Callable[[Pool], tuple[str, Executor]]  # with its path
     # A sleep takes these two away.
-    _blocks: torch.Tensor | None  # the pool as [layers, blocks, bytes]
+    _pool: Pool | None
     _executor: Executor | None
     _last_sampled: Sampled | None = None
 
@@ -77,7 +79,7 @@ class TorchEngine:
         dtype = choose_dtype(options.dtype, device)
         self.device = device.type
         self.dtype = dtype_name(dtype)
-        self.max_num_batched_tokens = options.max_num_batched_tokens or _BATCHED_TOKENS[self.device]
+        self.max_num_batched_tokens = step_tokens(options, device)
         self.exported: Collection[str] = tuple(config.tensor_shapes())
         self._config = config
         self._device = device
@@ -96,17 +98,16 @@ class TorchEngine:
         return self._parameters.export(name)
 
     @torch.inference_mode()
-    def start(self) -> int:
+    def start(self) -> MemoryPlan:
         torch.set_num_threads(self._options.threads or default_threads())
         self._model = self._make_model()
-        pool = self._start_on_cuda() if self.device == "cuda" else self._start_on_cpu()
-        self._use_pool(pool)
+        self.needs = memory_needs(self._model, self._options.max_model_len)
+        budget = self._start_on_cuda() if self.device == "cuda" else self._start_on_cpu()
+        self._plan = plan_pool(self._model, self._options, budget)
+        self._use_pool(allocate_pool(self._model, self._options, self._plan))
         self._warm_up()
         return_freed_memory()  # staging the first weights left it behind
 
-        self._pool_shape = pool.shape
-        block_count = pool.shape[1] // BLOCK_SIZE
-        self.block_bytes = pool.nbytes // block_count
         # Graphs replay the same kernels, so workers with and without them can exchange blocks.
         self.block_layout = "kernels" if self.path == "graphs" else self.path
         if self._options.deterministic:
@@ -114,8 +115,9 @@ class TorchEngine:
         # The CPU computes a step within `launch`, so there an overlap would only delay tokens.
         overlap = self._options.overlap
         wants_overlap = overlap == "on" or (overlap == "auto" and self.device == "cuda")
+        block_count = self._plan.longest_context // BLOCK_SIZE
         self.overlaps = wants_overlap and overlap_works(self.launch, block_count, self._fallbacks)
-        return block_count
+        return self._plan
 
     def status(self) -> EngineStatus:
         staging = self._parameters.staging
@@ -123,47 +125,46 @@ class TorchEngine:
 
     @torch.inference_mode()
     def launch(self, chunks: list[Chunk]) -> PendingResults:
-        assert self._executor
+        pool = self._pool
+        assert pool and self._executor
+        if pool.states:
+            pool.copy_states(
+                {each.slot: each.restore for each in chunks if each.restore is not None}
+            )
         hidden = self._executor.run(Batch.of(chunks, self._last_sampled))
+        if pool.states:
+            # Ahead of the sampler, so that a step whose results are in has saved its states too.
+            pool.copy_states({each.save: each.slot for each in chunks if each.save is not None})
         pending = self._sampler.launch(hidden, chunks)
         self._last_sampled = Sampled(chunks, pending.samples.on_device) if pending.samples else None
         return pending
-
-    def drop_state(self, sequences: list[SequenceId]) -> None:
-        """All that its models keep of a sequence is in the KV blocks."""
 
     def step(self, chunks: list[Chunk]) -> list[Result]:
         return self.launch(chunks).collect() if chunks else []
 
     @torch.inference_mode()
-    def read_blocks(self, blocks: list[int]) -> bytes:
-        """The bytes are ordered by block, then by layer."""
-        pool = self._blocks
-        if pool is None:
-            return b""  # a sleep has overtaken the call, and ended its sequence
-        if self.device == "cuda":
-            # On the steps' stream, each piece would wait for every step that is queued.
-            with torch.cuda.stream(self._read_stream):
-                selected = pool.transpose(0, 1)[blocks]
-                return selected.cpu().numpy().tobytes()
-        # This runs beside the steps, and torch would start a second team of threads for the copy.
-        # Numpy copies on the calling thread.
-        return pool.numpy().transpose(1, 0, 2)[blocks].tobytes()
+    def read_blocks(self, blocks: list[int], window: int | None = None) -> bytes:
+        return self._read(lambda pool: pool.read_blocks(blocks, window))
 
     @torch.inference_mode()
-    def write_blocks(self, blocks: list[int], data: bytearray) -> None:
-        pool = self._blocks
-        assert pool is not None
-        targets = upload(np.array(blocks, np.int64), pool.device)
-        received = upload(np.frombuffer(data, np.uint8), pool.device)
-        layers = pool.shape[0]
-        pool[:, targets] = received.view(len(blocks), layers, -1).transpose(0, 1)
+    def write_blocks(self, blocks: list[int], data: bytearray, window: int | None = None) -> None:
+        assert self._pool
+        self._pool.write_blocks(blocks, data, window)
+
+    @torch.inference_mode()
+    def read_state(self, slot: int) -> bytes:
+        return self._read(lambda pool: pool.read_state(slot))
+
+    @torch.inference_mode()
+    def write_state(self, slot: int, data: bytearray) -> None:
+        assert self._pool
+        self._pool.write_state(slot, data)
 
     def release_pool(self) -> None:
-        pool_bytes = 0 if self._blocks is None else self._blocks.nbytes
+        pool_bytes = self._plan.size(self.needs) if self._pool else 0
         with self._pool_release.giving_back(pool_bytes):
             self._executor = None
-            self._blocks = None
+            self._pool = None
             self._last_sampled = None
 
     def release_weights(self, *, keep_on_host: bool) -> None:
@@ -177,9 +178,18 @@ class TorchEngine:
     @torch.inference_mode()
     def restore_pool(self) -> None:
         self._pool_release.forget()
-        if self._blocks is None:
-            model = self._model
-            self._use_pool(torch.empty(self._pool_shape, dtype=model.dtype, device=model.device))
+        if self._pool is None:
+            self._use_pool(Pool(self._model, self._plan))
+
+    def _read(self, read: Callable[[Pool], bytes]) -> bytes:
+        pool = self._pool
+        if pool is None:
+            return b""  # a sleep has overtaken the call, and ended its sequence
+        if self.device == "cpu":
+            return read(pool)
+        # On the steps' stream, each piece would wait for every step that is queued.
+        with torch.cuda.stream(self._read_stream):
+            return read(pool)
 
     def _make_model(self) -> Model:
         if not self._options.deterministic:
@@ -188,13 +198,12 @@ class TorchEngine:
         model_class = DeterministicCudaLlama if self.device == "cuda" else DeterministicLlama
         return model_class(self._config, self._parameters, self._device)
 
-    def _use_pool(self, pool: torch.Tensor) -> None:
+    def _use_pool(self, pool: Pool) -> None:
         self.path, self._executor = self._make_executor(pool)
-        layers, slots = pool.shape[:2]
-        self._blocks = pool.view(torch.uint8).view(layers, slots // BLOCK_SIZE, -1)
+        self._pool = pool
 
-    def _start_on_cuda(self) -> torch.Tensor:
-        """Choose the executor and the sampler, and return the pool."""
+    def _start_on_cuda(self) -> int:
+        """Choose the executor and the sampler, and return the bytes for the pool."""
         assert isinstance(self._parameters, FixedParameters)
         setup = start_on_cuda(
             self._model,
@@ -205,10 +214,10 @@ class TorchEngine:
         )
         self._make_executor = setup.make_executor
         self._sampler = setup.sampler
-        return setup.pool
+        return setup.budget
 
-    def _start_on_cpu(self) -> torch.Tensor:
-        """Choose the executor and the sampler, and return the pool."""
+    def _start_on_cpu(self) -> int:
+        """Choose the executor and the sampler, and return the bytes for the pool."""
         model = self._model
         self._make_executor = functools.partial(_cpu_executor, model, self._options)
         self._sampler = Sampler(model.logits, model.vocab_size, self._options.logprobs_mode)
@@ -224,10 +233,8 @@ class TorchEngine:
             )
         else:
             log_staging("host", reserved_bytes=0, kv_tokens_lost=0)
-        budget = self._options.kv_cache_memory
-        if budget is None:
-            budget = host_budget(model, self._options)
-        return allocate_pool(model, budget)
+        asked = self._options.kv_cache_memory
+        return host_budget(model, self._options) if asked is None else asked
 
     def _warm_up(self) -> None:
         chunk = Chunk(
@@ -243,10 +250,11 @@ class TorchEngine:
         self.step([chunk])
 
 
-def _cpu_executor(model: Model, options: EngineOptions, pool: torch.Tensor) -> tuple[str, Executor]:
+def _cpu_executor(model: Model, options: EngineOptions, pool: Pool) -> tuple[str, Executor]:
     if options.deterministic:
         return "deterministic", DeterministicExecutor(model, pool)
-    if model.dtype == torch.float32:
+    # All heads read the same latents, so there a copy and a matrix product beat sums in the pool.
+    if model.dtype == torch.float32 and not any(layer.is_latent for layer in model.attention):
         return "paged", CpuExecutor(model, pool)
     return "plain", PlainExecutor(model, pool)
 

@@ -18,7 +18,7 @@ _TOLERANCE = 0.05
 
 
 def overlap_works(launch: Launch, block_count: int, fallbacks: Fallbacks) -> bool:
-    """Overwrites the pool's first blocks."""
+    """Overwrites the pool's first blocks and slots."""
     sequences = min(3, block_count)
     try:
         overlapped = _run_overlapped(launch, sequences)
@@ -64,6 +64,7 @@ def _chunk(tokens: list[int], block: int, position: int, follows: int | None = N
         choice=0,
         samples=True,
         follows=follows,
+        slot=block,
     )
 
 

@@ -1,92 +1,150 @@
-"""The KV pool: how large it may be, and its allocation."""
+"""The memory that sequences borrow: each layer's KV blocks, and the slots for recurrent states."""
 
 import math
+from collections import Counter
+from collections.abc import Callable, Collection
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from engine_worker.engines.interface import EngineOptions, StartupError
+from engine_worker.scheduling.plan import MemoryNeeds, MemoryPlan
 from engine_worker.scheduling.step import BLOCK_SIZE
-from engine_worker.torch_engine.batch import blocks_for
-from engine_worker.torch_engine.device import GIB
-from engine_worker.torch_engine.families.model import Model
-from engine_worker.torch_engine.host_memory import host_memory
-from engine_worker.torch_engine.parameters.arena import SpareMemory
-
-_HOST_LIMIT = 4 * GIB
-# Torch's allocator doesn't count the CUDA context or the kernels' code.
-_CONTEXT_BYTES = GIB
-# The graphs and their working memory are allocated after the pool.
-_GRAPH_BYTES = GIB // 2
+from engine_worker.torch_engine.families.model import LayerAttention, Model
+from engine_worker.torch_engine.transfer import upload
 
 
-def host_budget(model: Model, options: EngineOptions) -> int:
-    """The bytes for a pool on the CPU."""
-    return min(_full_contexts_bytes(model, options), _HOST_LIMIT, host_memory() // 4)
-
-
-def host_spare_memory(model: Model, options: EngineOptions) -> SpareMemory:
-    """On the CPU, an arena takes nothing from the pool."""
-    pool = host_budget(model, options)
-    return SpareMemory(host_memory(), pool, pool, _block_bytes(model) // BLOCK_SIZE)
-
-
-def device_spare_memory(model: Model, options: EngineOptions) -> SpareMemory:
-    """Call it after the largest step, while torch still holds the memory that the step needed."""
-    free, total = torch.cuda.mem_get_info(model.device)
-    share = int(total * options.gpu_memory_utilization)
-    unused_share = share - torch.cuda.memory_reserved(model.device)
-    spare = min(unused_share, free) - _CONTEXT_BYTES - _GRAPH_BYTES
-    # Without a limit, a small model would get millions of blocks. Four times what the running
-    # sequences can fill still leaves space for cached prefixes.
-    largest_pool = 4 * _full_contexts_bytes(model, options)
-    one_context = blocks_for(options.max_model_len) * _block_bytes(model)
-    least_pool = min(max(spare // 3, one_context), largest_pool)
-    asked = options.kv_cache_memory
-    return SpareMemory(
-        total=spare,
-        least_pool=asked or least_pool,
-        largest_pool=asked or largest_pool,
-        bytes_per_token=_block_bytes(model) // BLOCK_SIZE,
+def memory_needs(model: Model, context: int) -> MemoryNeeds:
+    """A window as long as the context leaves nothing behind it, so it counts as none."""
+    windows = {layer.window for layer in model.attention if layer.window and layer.window < context}
+    block_bytes: Counter[int | None] = Counter()
+    for (window, token_shape), layers in _stacked_layers(model.attention, windows).items():
+        values = len(layers) * BLOCK_SIZE * math.prod(token_shape)
+        block_bytes[window] += values * model.dtype.itemsize
+    return MemoryNeeds(
+        block_bytes=block_bytes[None],
+        window_bytes={window: block_bytes[window] for window in sorted(windows)},
+        state_bytes=sum(math.prod(shape) * dtype.itemsize for shape, dtype in model.states),
     )
 
 
-def device_budget(model: Model, options: EngineOptions) -> int:
-    """The bytes for a pool on a GPU, once everything else has been allocated."""
-    spare_memory = device_spare_memory(model, options)
-    if spare_memory.total < _block_bytes(model):
-        free, total = torch.cuda.mem_get_info(model.device)
-        raise StartupError(
-            "no memory is left for a KV pool: "
-            f"{free / GIB:.1f} of the GPU's {total / GIB:.1f} GiB are free, "
-            f"--gpu-memory-utilization is {options.gpu_memory_utilization} "
-            f"and --staging is {options.staging}"
+class Pool:
+    """The tensors of a `MemoryPlan`.
+
+    They begin with any values. Zeroing would make the host map every page now, and not as each is
+    first used. It isn't needed either, since nothing is read before it is written.
+    """
+
+    def __init__(
+        self, model: Model, plan: MemoryPlan, allocate: Callable[..., Tensor] = torch.empty
+    ) -> None:
+        """`allocate` takes the arguments of `torch.empty`."""
+        self._device = model.device
+        # By window, a tensor for each shape of layer: [layers, slots, *token_shape].
+        self._stacks: dict[int | None, list[Tensor]] = {}
+        caches: dict[int, Tensor] = {}
+        stacked = _stacked_layers(model.attention, plan.window_blocks)
+        for (window, token_shape), layers in stacked.items():
+            blocks = plan.window_blocks[window] if window else plan.blocks
+            shape = (len(layers), blocks * BLOCK_SIZE, *token_shape)
+            stack = allocate(shape, dtype=model.dtype, device=model.device)
+            self._stacks.setdefault(window, []).append(stack)
+            caches.update(zip(layers, stack.unbind(), strict=True))
+
+        self.layers = tuple(
+            caches[index if layer.shares is None else layer.shares]
+            for index, layer in enumerate(model.attention)
         )
-    return min(spare_memory.total, spare_memory.largest_pool)
-
-
-def allocate_pool(model: Model, budget: int) -> Tensor:
-    block_bytes = _block_bytes(model)
-    blocks = budget // block_bytes
-    if blocks < 1:
-        raise StartupError(
-            f"--kv-cache-memory {budget} is less than one block of {block_bytes} bytes"
+        self.states = tuple(
+            allocate((plan.slots, *shape), dtype=dtype, device=model.device)
+            for shape, dtype in model.states
         )
-    shape = model.attention.pool_shape(blocks * BLOCK_SIZE)
-    try:
-        # Zeroing would make the host map every page now, and not as each is first used. It isn't
-        # needed either, since no slot is read before it is written.
-        return torch.empty(shape, dtype=model.dtype, device=model.device)
-    except RuntimeError as error:
-        raise StartupError(
-            f"no memory for a KV pool of {budget / GIB:.1f} GiB; lower --kv-cache-memory"
-        ) from error
+
+    def copy_states(self, sources_by_target: dict[int, int]) -> None:
+        if not sources_by_target:
+            return
+        targets = upload(np.array(list(sources_by_target), np.int64), self._device)
+        sources = upload(np.array(list(sources_by_target.values()), np.int64), self._device)
+        for states in self.states:
+            states.index_copy_(0, targets, states.index_select(0, sources))
+
+    def read_blocks(self, blocks: list[int], window: int | None) -> bytes:
+        """The bytes are ordered by block, then by the layers' shape, then by layer."""
+        return _read(self._by_block(window), blocks)
+
+    def write_blocks(self, blocks: list[int], data: bytearray, window: int | None) -> None:
+        _write(self._by_block(window), blocks, data)
+
+    def read_state(self, slot: int) -> bytes:
+        return _read(self._by_slot(), [slot])
+
+    def write_state(self, slot: int, data: bytearray) -> None:
+        _write(self._by_slot(), [slot], data)
+
+    def _by_block(self, window: int | None) -> list[Tensor]:
+        """Each is [blocks, layers, bytes]."""
+        return [
+            stack.view(torch.uint8)
+            .view(len(stack), -1, stack[0, :BLOCK_SIZE].nbytes)
+            .transpose(0, 1)
+            for stack in self._stacks[window]
+        ]
+
+    def _by_slot(self) -> list[Tensor]:
+        """Each is [slots, bytes]."""
+        return [states.view(len(states), -1).view(torch.uint8) for states in self.states]
 
 
-def _block_bytes(model: Model) -> int:
-    return math.prod(model.attention.pool_shape(BLOCK_SIZE)) * model.dtype.itemsize
+def small_pool(
+    model: Model, blocks: int, slots: int = 0, allocate: Callable[..., Tensor] = torch.zeros
+) -> Pool:
+    """For a check. Every layer has as many blocks, so chunks need none for their windows."""
+    return Pool(model, MemoryPlan(blocks, slots=slots), allocate)
 
 
-def _full_contexts_bytes(model: Model, options: EngineOptions) -> int:
-    """What the most sequences that may run would take, each at its greatest length."""
-    return options.max_num_seqs * blocks_for(options.max_model_len) * _block_bytes(model)
+def overlapping_pool(model: Model, blocks: int, slots: int = 0) -> Pool:
+    """As `small_pool`, but layers of one shape overwrite each other, which saves memory."""
+
+    def one_for_all(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.zeros(shape[1:], dtype=dtype, device=device).expand(shape)
+
+    pool = small_pool(model, blocks, allocate=one_for_all)
+    by_shape = {
+        state: torch.zeros((slots, *state.shape), dtype=state.dtype, device=model.device)
+        for state in set(model.states)
+    }
+    pool.states = tuple(by_shape[state] for state in model.states)
+    return pool
+
+
+def _stacked_layers(
+    layers: tuple[LayerAttention, ...], windows: Collection[int]
+) -> dict[tuple[int | None, tuple[int, int]], list[int]]:
+    """The layers that store KV, by their window if it is one of `windows`, and by token shape."""
+    stacked: dict[tuple[int | None, tuple[int, int]], list[int]] = {}
+    for index, layer in enumerate(layers):
+        if layer.shares is None:
+            window = layer.window if layer.window in windows else None
+            stacked.setdefault((window, layer.token_shape), []).append(index)
+    return stacked
+
+
+def _read(tensors: list[Tensor], indices: list[int]) -> bytes:
+    """For each index, its bytes in every tensor."""
+    if tensors[0].is_cuda:
+        pieces = [tensor[indices].flatten(1) for tensor in tensors]
+        joined = pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
+        return joined.cpu().numpy().tobytes()
+    # This runs beside the steps, and torch would start a second team of threads for the copy.
+    # Numpy copies on the calling thread.
+    arrays = [tensor.numpy() for tensor in tensors]
+    return b"".join(array[index].tobytes() for index in indices for array in arrays)
+
+
+def _write(tensors: list[Tensor], indices: list[int], data: bytearray) -> None:
+    device = tensors[0].device
+    targets = upload(np.array(indices, np.int64), device)
+    received = upload(np.frombuffer(data, np.uint8), device).view(len(indices), -1)
+    pieces = torch.split(received, [tensor[0].numel() for tensor in tensors], 1)
+    for tensor, piece in zip(tensors, pieces, strict=True):
+        tensor[targets] = torch.unflatten(piece, 1, tensor.shape[1:])

@@ -1,5 +1,6 @@
 """`--deterministic` on CUDA. With TRITON_INTERPRET=1, the smaller cases run on the CPU."""
 
+import copy
 import math
 import random
 from dataclasses import replace
@@ -15,11 +16,12 @@ from engine_worker.engines.interface import EngineOptions, StartupError
 from engine_worker.scheduling.step import BLOCK_SIZE
 from engine_worker.torch_engine import cuda_startup
 from engine_worker.torch_engine import engine as engine_module
+from engine_worker.torch_engine.budget import host_spare_memory
 from engine_worker.torch_engine.deterministic import check as prompt_check
 from engine_worker.torch_engine.deterministic.model import DeterministicCudaLlama
 from engine_worker.torch_engine.families.model import AttentionShape, LayerAttention
 from engine_worker.torch_engine.kernels.plain import PlainExecutor
-from engine_worker.torch_engine.pool import host_spare_memory
+from engine_worker.torch_engine.pool import small_pool
 from loadtest.harness.checkpoints import VOCAB_SIZE, write_checkpoint
 from tests.engine_worker.torch_engine.deterministic.test_engine import (
     REQUESTS,
@@ -114,9 +116,11 @@ def boot_with_flag(folder, dtype="float32", **options):
 
 def attention_only(heads, kv_heads, head_dim, window, dtype):
     """As much of a model as attention needs."""
-    layers = (LayerAttention(head_dim**-0.5, window),)
-    shape = AttentionShape(heads=heads, kv_heads=kv_heads, head_dim=head_dim, layers=layers)
-    return SimpleNamespace(attention=shape, dtype=dtype, device=DEVICE, vocab_size=VOCAB_SIZE)
+    shape = AttentionShape(heads=heads, kv_heads=kv_heads, head_dim=head_dim)
+    layers = (LayerAttention(shape, head_dim**-0.5, window),)
+    return SimpleNamespace(
+        attention=layers, states=(), dtype=dtype, device=DEVICE, vocab_size=VOCAB_SIZE
+    )
 
 
 def random_values(*shape):
@@ -217,7 +221,7 @@ def test_a_mixed_batch_is_right_and_reads_only_its_own_slots(tmp_path):
     short = (17, [4, 0])
     PlainExecutor(model, pool).run(batch((*long, 0, 299), (*short, 0, 13)))
     mixed = batch((1, [2]), (*short, 13), (*long, 299))
-    expected = PlainExecutor(model, pool.clone()).run(mixed)
+    expected = PlainExecutor(model, copy.deepcopy(pool)).run(mixed)
     assert_close(FixedOrderExecutor(model, pool).run(mixed), expected)
 
 
@@ -238,8 +242,7 @@ def test_attention_of_published_shapes_passes_its_check(heads, window, dtype):
 def test_attention_reaches_slots_past_two_billion_values():
     model = attention_only(32, 8, 128, None, torch.bfloat16)
     far = 2**31 // (BLOCK_SIZE * 2 * 8 * 128)
-    pool_shape = model.attention.pool_shape((far + 2) * BLOCK_SIZE)
-    executor = FixedOrderExecutor(model, torch.zeros(pool_shape, dtype=model.dtype, device=DEVICE))
+    executor = FixedOrderExecutor(model, small_pool(model, far + 2))
     qkv = random_values(20, (32 + 2 * 8) * 128).bfloat16()
 
     def attend(blocks):

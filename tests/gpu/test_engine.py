@@ -12,7 +12,7 @@ from engine_worker.checkpoints.config import EMBEDDING, read_config
 from engine_worker.engines.interface import EngineOptions, StartupError
 from engine_worker.torch_engine import host_memory
 from engine_worker.torch_engine.engine import TorchEngine
-from engine_worker.torch_engine.families.model import LayerAttention
+from engine_worker.torch_engine.families.model import AttentionShape, LayerAttention
 from engine_worker.torch_engine.kernels.prefill import Prefill
 from engine_worker.torch_engine.sampling.sampler import NOT_FINITE
 from loadtest.harness.checkpoints import write_checkpoint
@@ -179,7 +179,7 @@ def test_plain_attention_to_a_long_chunk_holds_no_scores(dtype, context, window)
     prefill = Prefill(
         SimpleNamespace(device=keys.device, dtype=dtype), slice(0, rows), context, window
     )
-    layer = LayerAttention(128**-0.5, window)
+    layer = LayerAttention(AttentionShape(32, 8, 128), 128**-0.5, window)
 
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

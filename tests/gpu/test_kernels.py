@@ -1,5 +1,7 @@
 """The Triton kernels against the plain path. With TRITON_INTERPRET=1 they run on the CPU."""
 
+import copy
+import functools
 import math
 import os
 from dataclasses import replace
@@ -13,6 +15,7 @@ from engine_worker.torch_engine.cuda_startup import PLAIN, choose_path
 from engine_worker.torch_engine.families.choice import check_model, make_model, parameter_spec_of
 from engine_worker.torch_engine.kernels.plain import PlainExecutor
 from engine_worker.torch_engine.parameters.fixed import FixedParameters
+from engine_worker.torch_engine.pool import small_pool
 from loadtest.harness.checkpoints import write_checkpoint
 from tests.engine_worker.torch_engine.driving import (
     VARIANTS,
@@ -21,8 +24,9 @@ from tests.engine_worker.torch_engine.driving import (
     prompt,
     stage_files,
 )
+from tests.engine_worker.torch_engine.test_both_ways import assert_runs_see_both_ways
 from tests.engine_worker.torch_engine.test_sampler import assert_same_survivors, cutoff_cases
-from tests.support.families import FAMILIES, save_family
+from tests.support.families import WINDOW, save_family
 from tidegate.protocol.sampling import Sampling
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -45,7 +49,7 @@ from engine_worker.torch_engine.kernels.cuda import (  # noqa: E402 (they import
 
 
 def load(folder, variant="llama"):
-    if variant in FAMILIES:
+    if variant not in VARIANTS:
         save_family(folder, variant)
     else:
         write_checkpoint(folder, **VARIANTS[variant])
@@ -56,7 +60,11 @@ def load(folder, variant="llama"):
 
 
 def poisoned_pool(model, blocks):
-    return torch.full(model.attention.pool_shape(blocks * 16), math.nan, device=DEVICE)
+    return small_pool(model, blocks, allocate=functools.partial(torch.full, fill_value=math.nan))
+
+
+def values_in(pool):
+    return torch.cat([cache.flatten() for cache in pool.layers])
 
 
 def batch(*spans):
@@ -67,17 +75,20 @@ def assert_close(found, expected):
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("variant", ["llama-odd-heads", "qwen2", "qwen3", "gemma2", "gpt_oss"])
+@pytest.mark.parametrize(
+    "variant", ["llama-odd-heads", "qwen2", "qwen3", "gemma2", "gpt_oss", "gemma4_text"]
+)
+@torch.inference_mode()
 def test_a_mixed_batch_reads_only_its_own_slots(tmp_path, variant):
     model = load(tmp_path, variant)
     pool = poisoned_pool(model, 24)
     long, short = (140, range(23, 0, -2)), (52, [4, 0, 8, 2])
     PlainExecutor(model, pool).run(batch((*long, 0, 139), (*short, 0, 7)))
-    plain_pool, mixed = pool.clone(), batch((1, [6]), (*short, 7), (*long, 139))
+    plain_pool, mixed = copy.deepcopy(pool), batch((1, [6]), (*short, 7), (*long, 139))
     assert_close(
         fused.FusedExecutor(model, pool).run(mixed), PlainExecutor(model, plain_pool).run(mixed)
     )
-    assert_close(pool.nan_to_num(9), plain_pool.nan_to_num(9))
+    assert_close(values_in(pool).nan_to_num(9), values_in(plain_pool).nan_to_num(9))
 
 
 @pytest.mark.parametrize(("outputs", "width", "biased"), [(70, 72, False), (5, 4500, True)])
@@ -93,11 +104,10 @@ def test_one_row_times_a_matrix_of_any_shape(tmp_path, outputs, width, biased):
 @pytest.mark.parametrize("variant", ["llama", "gpt_oss"])
 def test_a_long_decode_is_merged_from_many_segments(tmp_path, variant):
     model = load(tmp_path, variant)
-    generator = torch.Generator().manual_seed(0)
-    pool = torch.randn(model.attention.pool_shape(150 * 16), generator=generator).to(DEVICE)
+    pool = checks.random_pool(model, 150)
     decode = batch((2300, range(149, 0, -1), 2299))
     executor = fused.FusedExecutor(model, pool)
-    assert executor.kernels(decode).batch.merges.tolist() == [0, 0, 18]
+    assert all(each.merges.tolist() == [0, 0, 18] for each in executor.upload(decode).values())
     assert_close(executor.run(decode), PlainExecutor(model, pool).run(decode))
 
 
@@ -108,7 +118,7 @@ def test_padding_in_the_static_array_stores_nothing_and_outlives_no_step(tmp_pat
     pool, plain_pool = poisoned_pool(model, 5), poisoned_pool(model, 5)
     capture = (lambda forward: forward) if INTERPRETED else graphs.CudaCapture()
     executor = graphs.GraphExecutor(fused.FusedExecutor(model, pool), 4, 16, capture)
-    assert pool.isnan().all()
+    assert values_in(pool).isnan().all()
     steps = [
         batch((2, [4], 0, 1), (1, [1]), (3, [2], 0, 1), (1, [3])),
         batch((3, [2], 1, 2), (2, [4], 1), (1, [1])),
@@ -116,7 +126,34 @@ def test_padding_in_the_static_array_stores_nothing_and_outlives_no_step(tmp_pat
     ]
     for step in steps:
         assert_close(executor.run(step), PlainExecutor(model, plain_pool).run(step))
-        assert_close(pool.nan_to_num(9), plain_pool.nan_to_num(9))
+        assert_close(values_in(pool).nan_to_num(9), values_in(plain_pool).nan_to_num(9))
+
+
+@torch.inference_mode()
+def test_a_window_has_blocks_of_its_own_and_reads_none_behind_it(tmp_path):
+    model = load(tmp_path, "gemma4_text")
+    capture = (lambda forward: forward) if INTERPRETED else graphs.CudaCapture()
+    eager = fused.FusedExecutor(model, poisoned_pool(model, 4))
+    executor = graphs.GraphExecutor(eager, 1, 48, capture)
+    plain = PlainExecutor(model, poisoned_pool(model, 4))
+    # Block 3 is never written.
+    for start, end, window_blocks in [(0, 28, [2, 0]), (28, 34, [3, 0, 2]), (34, 35, [3, 0, 2])]:
+        whole = chunk(prompt(35), [0, 1, 2], start, end)
+        found = executor.run(Batch.of([replace(whole, window_blocks={WINDOW: window_blocks})]))
+        assert_close(found, plain.run(Batch.of([whole])))
+
+
+def test_an_images_rows_see_each_other():
+    assert_runs_see_both_ways(fused.FusedExecutor, DEVICE, window=WINDOW)
+
+
+@torch.inference_mode()
+def test_latent_attention_takes_the_plain_path_and_says_so(tmp_path):
+    model = load(tmp_path, "glm4_moe_lite")
+    fallbacks = Fallbacks()
+    path = choose_path(model, fallbacks)
+    assert (path.name, list(fallbacks.causes)) == ("plain", ["attention"])
+    check_model(model, lambda pool: path.make_executor(model, pool))
 
 
 @pytest.mark.parametrize("prompt_length", [1, 5], ids=["a graph", "beside a prefill"])

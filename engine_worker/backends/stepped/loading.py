@@ -28,7 +28,7 @@ from engine_worker.checkpoints.tokenizer import TEXT_FILES, TextSettings, read_t
 from engine_worker.engines.interface import Context, Engine, EngineOptions, StartupError
 from engine_worker.engines.simulated import SimulatedEngine, boot_tensor
 from engine_worker.membership.backend import LoadedBackend
-from engine_worker.scheduling.plan import MemoryNeeds, MemoryPlan
+from engine_worker.scheduling.plan import MemoryPlan
 from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.updates.checker import UpdateChecker
 from engine_worker.updates.copying import stage_in_any_order
@@ -74,9 +74,6 @@ def load_engine(source: str, settings: WorkerSettings, thread: ThreadPoolExecuto
         fingerprint = _load_weights(engine, spec, tensors, partial=simulated)
         shard_stamps = _boot_shard_stamps(folder, simulated)
     memory = engine.start()
-    if isinstance(memory, int):  # until the torch engine has its own plan
-        engine.needs = MemoryNeeds(engine.block_bytes)
-        memory = MemoryPlan(memory)
     if architecture.context.reason and not settings.max_model_len:
         log.warning(f"the context is limited to {_described(architecture.context)}")
 

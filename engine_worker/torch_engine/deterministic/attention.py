@@ -10,7 +10,7 @@ from torch import Tensor
 
 from engine_worker.scheduling.step import BLOCK_SIZE, Chunk
 from engine_worker.torch_engine.batch import context_blocks
-from engine_worker.torch_engine.families.model import LayerAttention, Model
+from engine_worker.torch_engine.families.model import LayerAttention, LayerKind, Model
 from engine_worker.torch_engine.kernels.cpu.pages import (
     Contexts,
     Floats,
@@ -28,8 +28,8 @@ _SCORES_PER_SLICE = 2**18
 class DeterministicPrefill:
     """Slots are counted from the start of the first block that any of its rows can see."""
 
-    def __init__(self, model: Model, chunk: Chunk, rows: slice, window: int | None) -> None:
-        shape = model.attention
+    def __init__(self, model: Model, chunk: Chunk, rows: slice, kind: LayerKind) -> None:
+        shape, window = kind
         self.rows = rows
         self._shape = shape
         blocks, context = context_blocks(chunk, window)

@@ -8,13 +8,13 @@ from itertools import pairwise
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from engine_worker.engines.interface import EngineOptions, StartupError
-from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, Result
-from engine_worker.torch_engine.batch import Batch, blocks_for
+from engine_worker.scheduling.step import Chunk, Result, blocks_for
+from engine_worker.torch_engine.batch import Batch
 from engine_worker.torch_engine.device import choose_device, choose_dtype
 from engine_worker.torch_engine.families.model import Executor, Model
+from engine_worker.torch_engine.pool import Pool, small_pool
 from engine_worker.torch_engine.sampling.sampler import Sampler
 from tidegate.protocol.sampling import Sampling
 
@@ -48,12 +48,11 @@ def source_of_bits(device: torch.device) -> str:
 
 
 def check_same_bits(
-    model: Model, make_executor: Callable[[Tensor], Executor], sampler: Sampler
+    model: Model, make_executor: Callable[[Pool], Executor], sampler: Sampler
 ) -> None:
     """Raises StartupError unless a prompt scores the same whole, in chunks and in company."""
     block_count = blocks_for(_LENGTH)
-    pool_shape = model.attention.pool_shape(2 * block_count * BLOCK_SIZE)
-    executor = make_executor(torch.empty(pool_shape, dtype=model.dtype, device=model.device))
+    executor = make_executor(small_pool(model, 2 * block_count))
 
     def step(*chunks: Chunk) -> list[Result]:
         return sampler.results(executor.run(Batch.of(list(chunks))), list(chunks))

@@ -37,6 +37,6 @@ class DeterministicLlama(Llama):
 
 
 class DeterministicExecutor(CpuExecutor):
-    def _kernels(self, batch: Batch) -> Kernels:
+    def kernels(self, batch: Batch) -> Kernels:
         # Torch's row operators treat the end of a tensor differently from the rest. Numpy's don't.
-        return NumpyKernels(self._model, self._pool, batch, DeterministicPrefill)
+        return NumpyKernels(self, batch, DeterministicPrefill)

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
 
 from engine_worker.checkpoints.config import ModelConfig
 from engine_worker.torch_engine.families.llama import Llama
 from engine_worker.torch_engine.families.model import Executor, Model
 from engine_worker.torch_engine.parameters.base import Parameters, ParameterSpec
+from engine_worker.torch_engine.pool import Pool
 
 if TYPE_CHECKING:
     from engine_worker.torch_engine.families.from_transformers.empty_model import EmptyModel
@@ -32,7 +32,7 @@ def make_model(
     return TransformersModel(config, parameters, device)
 
 
-def check_model(model: Model, make_executor: Callable[[Tensor], Executor]) -> None:
+def check_model(model: Model, make_executor: Callable[[Pool], Executor]) -> None:
     """Tests cover our own code. transformers has too many families, so each proves itself."""
     if isinstance(model, Llama):
         return

@@ -14,6 +14,7 @@ from engine_worker.torch_engine.families.model import (
     Kernels,
     LayerAttention,
     Rotation,
+    StateShape,
     float32_logits,
 )
 from engine_worker.torch_engine.parameters.base import Parameters
@@ -21,17 +22,19 @@ from engine_worker.torch_engine.parameters.packed import PackedMatrix
 
 
 class Llama:
+    states: tuple[StateShape, ...] = ()
+
     def __init__(self, config: ModelConfig, parameters: Parameters, device: torch.device) -> None:
         self.config = config
         self.device = device
         self.dtype = parameters.dtype
         self.vocab_size = config.vocab_size
         scale = config.head_dim**-0.5
-        self.attention = AttentionShape(
-            heads=config.num_attention_heads,
-            kv_heads=config.num_key_value_heads,
-            head_dim=config.head_dim,
-            layers=tuple(LayerAttention(scale, window) for window in config.sliding_windows),
+        shape = AttentionShape(
+            config.num_attention_heads, config.num_key_value_heads, config.head_dim
+        )
+        self.attention = tuple(
+            LayerAttention(shape, scale, window) for window in config.sliding_windows
         )
         frequencies, self._rope_gain = rope_frequencies(config)
         self._frequencies = frequencies.to(device)

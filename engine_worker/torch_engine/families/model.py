@@ -1,7 +1,6 @@
 """What an executor needs of a model, and what it gives the model for a step."""
 
 import functools
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
@@ -11,29 +10,44 @@ from torch import Tensor
 from engine_worker.torch_engine.batch import Batch
 
 
-class LayerAttention(NamedTuple):
-    """How one layer turns the products of queries and keys into weights."""
+class AttentionShape(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_dim: int
 
+
+# Layers of one kind read the same places in their caches, so a step works those out once.
+LayerKind = tuple[AttentionShape, int | None]
+
+
+class LayerAttention(NamedTuple):
+    """What one layer keeps of a token, and how it turns queries and keys into weights."""
+
+    shape: AttentionShape
     scale: float
     window: int | None = None  # how many tokens a row sees, itself included
     softcap: float | None = None  # a score becomes softcap * tanh(score / softcap)
     has_sinks: bool = False
-
-
-@dataclass(frozen=True, slots=True)
-class AttentionShape:
-    heads: int
-    kv_heads: int
-    head_dim: int
-    layers: tuple[LayerAttention, ...]
+    shares: int | None = None  # the earlier layer whose keys and values it reads, storing none
+    is_latent: bool = False  # its one key head is a latent, which serves as the value too
+    both_ways: bool = False  # whether the tokens of an `Image.both_ways` run all see each other
 
     @property
-    def windows(self) -> set[int | None]:
-        return {layer.window for layer in self.layers}
+    def kind(self) -> LayerKind:
+        return self.shape, self.window
 
-    def pool_shape(self, slots: int) -> tuple[int, int, int, int]:
-        """[layers, slots, key heads then value heads, head_dim]"""
-        return len(self.layers), slots, 2 * self.kv_heads, self.head_dim
+    @property
+    def token_shape(self) -> tuple[int, int]:
+        """In its cache: [key heads then value heads, head_dim]."""
+        _, kv_heads, head_dim = self.shape
+        return (1 if self.is_latent else 2 * kv_heads), head_dim
+
+
+class StateShape(NamedTuple):
+    """One tensor of one sequence's recurrent state."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
 
 
 class Angles:
@@ -61,9 +75,11 @@ class Rotation(NamedTuple):
 
 
 class Kernels(Protocol):
-    """The operators of one step. A model from transformers uses only `attend`."""
+    """The operators of one step. Of them, a model from transformers uses only `attend`."""
 
-    positions: Tensor  # of each row, in its own sequence
+    batch: Batch  # an empty one while a CUDA graph is captured
+    positions: Tensor  # `batch.positions`, on the device
+    states: tuple[Tensor, ...]  # [slots, *shape] for each of `Model.states`
 
     def attend(
         self, layer: int, qkv: Tensor, rotation: Rotation | None = None, sinks: Tensor | None = None
@@ -91,7 +107,8 @@ class Model(Protocol):
     device: torch.device
     dtype: torch.dtype
     vocab_size: int
-    attention: AttentionShape
+    attention: tuple[LayerAttention, ...]  # one for each call of attention, in order
+    states: tuple[StateShape, ...]  # of its recurrent layers
 
     def forward(self, tokens: Tensor, outputs: Tensor | None, kernels: Kernels) -> Tensor:
         """The final hidden states of the rows `outputs`, or of all rows."""
@@ -101,7 +118,7 @@ class Model(Protocol):
 
 
 class Executor(Protocol):
-    """A way to run a model over a KV pool of `AttentionShape.pool_shape`.
+    """A way to run a model over a `Pool`.
 
     Each executor decides the order of the values within a block.
     """

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from engine_worker.torch_engine.batch import Batch
-from engine_worker.torch_engine.families.model import Model, Rotation
+from engine_worker.torch_engine.families.model import AttentionShape, Model, Rotation
 from engine_worker.torch_engine.transfer import upload
 
 
@@ -57,12 +57,11 @@ class RowOperators(WithRowKernels):
         self, model: Model, batch: Batch, row_kernels: RowKernels = PLAIN_ROW_KERNELS
     ) -> None:
         super().__init__(row_kernels)
+        self.batch = batch
         self.positions = upload(batch.positions, model.device)
-        self._shape = model.attention
 
-    def rotate(self, qkv: Tensor, rotation: Rotation) -> None:
+    def rotate(self, qkv: Tensor, rotation: Rotation, shape: AttentionShape) -> None:
         """Norm and rotate the queries and keys, in place."""
-        shape = self._shape
         heads = torch.unflatten(qkv, 1, (-1, shape.head_dim))
         queries_and_keys = heads[:, : shape.heads + shape.kv_heads]
         if rotation.head_norms:

@@ -23,8 +23,18 @@ _GPU_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDP
 class Prefill:
     """Attention for one chunk of several rows, whose context ends with those rows."""
 
-    def __init__(self, model: Model, rows: slice, context_length: int, window: int | None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        rows: slice,
+        context_length: int,
+        window: int | None,
+        *,
+        both_ways: bool = False,
+    ) -> None:
+        """With `both_ways`, a row sees the chunk's later rows too."""
         self.rows = rows
+        self._both_ways = both_ways
         self._model = model
         self._row_count = rows.stop - rows.start
         self._context_length = context_length
@@ -32,7 +42,8 @@ class Prefill:
         # Torch's own causal mask is right only if the context is the chunk itself and the window
         # hides none of it. Any other chunk needs its mask spelled out.
         window_hides_some = window is not None and self._row_count > window
-        self._is_plainly_causal = context_length == self._row_count and not window_hides_some
+        is_alone = context_length == self._row_count
+        self._is_plainly_causal = is_alone and not window_hides_some and not both_ways
 
     @property
     def _is_on_cpu(self) -> bool:
@@ -44,7 +55,7 @@ class Prefill:
         padding = 0 if self._is_on_cpu else -self._context_length % _MASK_ALIGNMENT
         shape = (self._row_count, self._context_length + padding)
         masked = torch.full(shape, -torch.inf, dtype=self._model.dtype, device=self._model.device)
-        mask = masked.triu(earlier_tokens + 1)
+        mask = torch.zeros_like(masked) if self._both_ways else masked.triu(earlier_tokens + 1)
         if self._window:
             mask += masked.tril(earlier_tokens - self._window)
         return mask[:, : self._context_length]
@@ -63,7 +74,8 @@ class Prefill:
         [kv_heads, context, head_dim].
         """
         needs_mask = not self._is_plainly_causal or layer.softcap or sinks is not None
-        if self._is_on_cpu or not needs_mask:
+        # Rows that look both ways can't be cut into pieces, and are only as many as an image has.
+        if self._is_on_cpu or not needs_mask or self._both_ways:
             return self._attend_at_once(queries, keys, values, layer, sinks)
         attended = [
             piece._attend_at_once(queries, keys[:, seen], values[:, seen], layer, sinks)

@@ -45,7 +45,7 @@ class SpareMemory:
     def tokens_lost_to(self, arena_size: int) -> int:
         without = min(self.total, self.largest_pool)
         beside = min(self.total - arena_size, self.largest_pool)
-        return (without - beside) // self.bytes_per_token
+        return (without - beside) // self.bytes_per_token if self.bytes_per_token else 0
 
 
 class Arena:

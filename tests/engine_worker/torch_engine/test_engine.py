@@ -50,7 +50,7 @@ def test_the_pool_is_as_large_as_asked_or_as_can_be_used(folder, memory, blocks)
     )
     engine = TorchEngine(read_config(folder), options)
     stage(engine, tensors_of(folder)).commit()
-    assert engine.start() == blocks
+    assert engine.start().blocks == blocks
 
 
 @pytest.mark.parametrize(("overlap", "overlaps"), [("auto", False), ("on", True), ("off", False)])

@@ -8,11 +8,13 @@ import torch.nn.functional as F
 
 from engine_worker.engines.interface import EngineOptions
 from engine_worker.torch_engine import cuda_startup
-from engine_worker.torch_engine.families.model import LayerAttention
+from engine_worker.torch_engine.families.model import AttentionShape, LayerAttention
 from engine_worker.torch_engine.kernels import prefill
 from engine_worker.torch_engine.kernels.plain import PlainExecutor
 from loadtest.harness.checkpoints import write_checkpoint
 from tests.engine_worker.torch_engine.driving import boot
+
+SHAPE = AttentionShape(heads=32, kv_heads=8, head_dim=16)
 
 
 def attend(device, rows, context, layer, sinks=None):
@@ -41,7 +43,11 @@ def test_a_gpu_is_asked_what_torchs_efficient_kernel_takes(monkeypatch, context,
         return torch.empty_like(queries)
 
     monkeypatch.setattr(F, "scaled_dot_product_attention", record)
-    assert attend("meta", 8192, context, LayerAttention(0.25, window)).shape == (8192, 32, 16)
+    assert attend("meta", 8192, context, LayerAttention(SHAPE, 0.25, window)).shape == (
+        8192,
+        32,
+        16,
+    )
 
     assert sum(queries.shape[2] for queries, *_ in calls) == 8192
     for queries, keys, values, mask in calls:
@@ -60,7 +66,7 @@ def test_a_gpu_is_asked_what_torchs_efficient_kernel_takes(monkeypatch, context,
 )
 @pytest.mark.parametrize("has_cap_and_sinks", [False, True])
 def test_a_gpus_pieces_give_what_the_cpu_gives(monkeypatch, context, window, has_cap_and_sinks):
-    layer = LayerAttention(0.25, window, softcap=2.0 if has_cap_and_sinks else None)
+    layer = LayerAttention(SHAPE, 0.25, window, softcap=2.0 if has_cap_and_sinks else None)
     sinks = torch.linspace(-1, 3, 32) if has_cap_and_sinks else None
     expected = attend("cpu", 21, context, layer, sinks)
 

@@ -8,6 +8,7 @@ import torch
 from engine_worker.torch_engine.batch import Batch
 from engine_worker.torch_engine.families.model import AttentionShape, LayerAttention
 from engine_worker.torch_engine.kernels.cuda import tiling
+from engine_worker.torch_engine.pool import small_pool
 from tests.engine_worker.torch_engine.driving import chunk
 
 pytest.importorskip("triton")
@@ -41,10 +42,10 @@ def test_attention_fits(monkeypatch, name, head_dim, dtype, executor_class):
     monkeypatch.setattr(tiling, "gpu_of", lambda device: gpu)
     kernels = compile_for(GPUS[name][0], monkeypatch)
 
-    layers = (LayerAttention(head_dim**-0.5),)
-    shape = AttentionShape(heads=32, kv_heads=8, head_dim=head_dim, layers=layers)
-    model = SimpleNamespace(attention=shape, dtype=dtype, device=torch.device("cpu"))
-    executor = executor_class(model, torch.empty(shape.pool_shape(16), dtype=dtype))
+    shape = AttentionShape(heads=32, kv_heads=8, head_dim=head_dim)
+    layers = (LayerAttention(shape, head_dim**-0.5),)
+    model = SimpleNamespace(attention=layers, states=(), dtype=dtype, device=torch.device("cpu"))
+    executor = executor_class(model, small_pool(model, blocks=1))
     prefill_and_decode = Batch.of([chunk([1, 1], [0]), chunk([1], [0])])
     executor.kernels(prefill_and_decode).attend(0, torch.empty(3, 48 * head_dim, dtype=dtype))
 

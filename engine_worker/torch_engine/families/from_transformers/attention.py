@@ -1,17 +1,17 @@
 """The attention that a model calls during a step, in place of transformers' own."""
 
 import contextlib
-import itertools
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AttentionInterface
 
-from engine_worker.torch_engine.families.model import AttentionShape, Kernels
+from engine_worker.torch_engine.families.model import Kernels, LayerAttention
+from engine_worker.torch_engine.kernels.latent import widened
+from engine_worker.torch_engine.kernels.plain import PlainKernels
 
 # transformers has no mask under this name, so it builds none.
 PAGED = "tidegate"
@@ -21,9 +21,8 @@ SINK_ARGUMENTS = ("s_aux", "sinks")
 
 class _Step(NamedTuple):
     kernels: Kernels
-    shape: AttentionShape
-    # Each call has a layer of the pool to itself, whatever number the model gives its layer.
-    layers: Iterator[int]
+    # Calls are numbered in order, whatever number the model gives their layer.
+    layers: Iterator[tuple[int, LayerAttention]]
 
 
 # Not every family passes its extra arguments on to attention.
@@ -31,13 +30,23 @@ _step: ContextVar[_Step] = ContextVar("step")
 
 
 @contextlib.contextmanager
-def attending_with(kernels: Kernels, shape: AttentionShape) -> Iterator[None]:
+def attending_with(kernels: Kernels, layers: tuple[LayerAttention, ...]) -> Iterator[None]:
     """For one forward pass."""
-    token = _step.set(_Step(kernels, shape, itertools.count()))
+    token = _step.set(_Step(kernels, enumerate(layers)))
     try:
         yield
     finally:
         _step.reset(token)
+
+
+def keep_latents(module: Any) -> None:
+    """In a step, have a latent layer pass attention its latents, and not the keys made of them."""
+    expand = type(module).expand_kv
+
+    def expand_outside_steps(latents: Tensor, turned: Tensor) -> Any:
+        return (latents, turned) if _step.get(None) else expand(module, latents, turned)
+
+    module.expand_kv = expand_outside_steps
 
 
 def sinks_in(arguments: dict[str, Any]) -> Tensor | None:
@@ -46,7 +55,7 @@ def sinks_in(arguments: dict[str, Any]) -> Tensor | None:
 
 
 def _attend(
-    module: nn.Module,
+    module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -57,31 +66,24 @@ def _attend(
 
     attention_probe.py has read the other arguments at start-up.
     """
-    kernels, shape, layers = _step.get()
-    heads = [
-        _fitted(query, shape.heads, shape.head_dim),
-        _fitted(key, shape.kv_heads, shape.head_dim),
-        _fitted(value, shape.kv_heads, shape.head_dim),
-    ]
-    qkv = torch.cat(heads, 1).flatten(1).to(value.dtype)
-    attended = kernels.attend(next(layers), qkv, sinks=sinks_in(arguments))
-    by_head = attended.view(1, len(qkv), shape.heads, shape.head_dim)
+    kernels, layers = _step.get()
+    index, layer = next(layers)
+    heads, _, head_dim = layer.shape
+    sinks = sinks_in(arguments)
+    queries, keys, values = (each[0].transpose(0, 1) for each in (query, key, value))
+
+    if layer.is_latent:
+        assert isinstance(kernels, PlainKernels)  # start-up chooses no other for such a model
+        matrices = torch.unflatten(module.kv_b_proj.weight, 0, (heads, -1))
+        latents = torch.cat([keys, values], 2).to(matrices.dtype)  # from `keep_latents`
+        queries = queries.to(matrices.dtype)
+        return kernels.attend_to_latents(index, queries, latents, matrices, sinks)[None], None
+
+    # A layer's keys and values have one width in the pool. Zeros change no result.
+    qkv = torch.cat([widened(each, head_dim) for each in (queries, keys, values)], 1)
+    attended = kernels.attend(index, qkv.flatten(1).to(value.dtype), sinks=sinks)
+    by_head = attended.view(1, len(qkv), heads, head_dim)
     return by_head[..., : value.shape[3]].contiguous(), None
-
-
-def _fitted(given: Tensor, heads: int, head_dim: int) -> Tensor:
-    """As [rows, heads, head_dim].
-
-    Every layer of the pool has one shape. For a smaller layer, repeating its key heads and padding
-    them with zeros changes no result.
-    """
-    fitted = given[0].transpose(0, 1)
-    _, given_heads, given_dim = fitted.shape
-    if given_heads < heads:
-        fitted = fitted.repeat_interleave(heads // given_heads, 1)
-    if given_dim < head_dim:
-        fitted = F.pad(fitted, (0, head_dim - given_dim))
-    return fitted
 
 
 AttentionInterface.register(PAGED, _attend)

@@ -1,6 +1,5 @@
 """Learning what a model asks of attention, by running it once with one that only records."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from engine_worker.engines.interface import needs_sidecar
 from engine_worker.torch_engine.families.from_transformers.attention import (
     SINK_ARGUMENTS,
+    keep_latents,
     sinks_in,
 )
 from engine_worker.torch_engine.families.model import AttentionShape, LayerAttention
@@ -23,13 +23,14 @@ _ROWS = 3
 
 
 class _Call(NamedTuple):
-    heads: int
-    kv_heads: int
-    head_dim: int
-    attention: LayerAttention
+    module: nn.Module
+    # While a tensor is held, no other can get its address.
+    key: Tensor
+    value: Tensor
+    layer: LayerAttention
 
 
-def probe_attention(decoder: PreTrainedModel, device: torch.device) -> AttentionShape:
+def probe_attention(decoder: PreTrainedModel, device: torch.device) -> tuple[LayerAttention, ...]:
     """Leaves `decoder` without a working attention. Raises StartupError."""
     recorder = _Recorder()
     AttentionInterface.register(_PROBE, recorder.attend)
@@ -38,25 +39,24 @@ def probe_attention(decoder: PreTrainedModel, device: torch.device) -> Attention
     positions = torch.arange(_ROWS, device=device)[None]
     decoder(input_ids=torch.zeros_like(positions), position_ids=positions, use_cache=False)
 
-    calls = recorder.calls
-    if not calls:
-        raise needs_sidecar("the model has no attention that transformers can replace")
-    if len({call.heads for call in calls}) > 1:
-        raise needs_sidecar("the model's layers differ in their number of query heads")
-    return AttentionShape(
-        heads=calls[0].heads,
-        kv_heads=math.lcm(*(call.kv_heads for call in calls)),
-        head_dim=max(call.head_dim for call in calls),
-        layers=tuple(call.attention for call in calls),
-    )
+    calls = recorder.take_calls()
+    for call in calls:
+        if call.layer.is_latent:
+            keep_latents(call.module)
+    return tuple(call.layer for call in calls)
 
 
 class _Recorder:
     def __init__(self) -> None:
-        self.calls: list[_Call] = []
+        self._calls: list[_Call] = []
         # Some families say nothing of a window to attention, and leave it to the mask. So windows
         # are read from the masks, as transformers' eager attention reads them.
         self._masks: list[tuple[Tensor, Callable[..., Tensor], int | None]] = []
+
+    def take_calls(self) -> list[_Call]:
+        """transformers' registry holds on to the recorder, which must not keep a model alive."""
+        calls, self._calls = self._calls, []
+        return calls
 
     def make_mask(
         self,
@@ -82,20 +82,49 @@ class _Recorder:
         _check_arguments(arguments)
         _, heads, _, head_dim = query.shape
         _, kv_heads, _, value_dim = value.shape
-        attention = LayerAttention(
+        window = self._window_of(attention_mask)
+        latent_shape = _latent_shape(module, heads, head_dim, value_dim)
+        layer = LayerAttention(
+            shape=latent_shape or AttentionShape(heads, kv_heads, max(head_dim, value_dim)),
             scale=float(arguments.get("scaling") or head_dim**-0.5),
-            window=self._window_of(attention_mask),
+            window=window,
             softcap=arguments.get("softcap"),
             has_sinks=sinks_in(arguments) is not None,
+            shares=self._layer_that_stores(key, value, window),
+            is_latent=latent_shape is not None,
         )
-        self.calls.append(_Call(heads, kv_heads, max(head_dim, value_dim), attention))
+        self._calls.append(_Call(module, key, value, layer))
         return value.new_zeros(1, _ROWS, heads, value_dim), None
+
+    def _layer_that_stores(self, key: Tensor, value: Tensor, window: int | None) -> int | None:
+        """The first that was given these very tensors, and keeps as many of them."""
+        for index, call in enumerate(self._calls):
+            is_same = _is_same(call.key, key) and _is_same(call.value, value)
+            if is_same and call.layer.window == window and not call.layer.is_latent:
+                return index
+        return None
 
     def _window_of(self, given: Tensor | None) -> int | None:
         for mask, is_visible, window in self._masks:
             if _is_view_of(mask, given) and _is_causal(is_visible, window):
                 return window
         raise needs_sidecar("the model's attention mask is neither causal nor a sliding window")
+
+
+def _latent_shape(
+    module: nn.Module, heads: int, key_dim: int, value_dim: int
+) -> AttentionShape | None:
+    """transformers' latent layers all make their keys and values in `expand_kv`, by `kv_b_proj`."""
+    expansion = getattr(module, "kv_b_proj", None)
+    if not (hasattr(module, "expand_kv") and isinstance(expansion, nn.Linear)):
+        return None
+    turned_width = key_dim + value_dim - expansion.out_features // heads
+    return AttentionShape(heads, kv_heads=1, head_dim=expansion.in_features + turned_width)
+
+
+def _is_same(first: Tensor, second: Tensor) -> bool:
+    has_same_layout = first.shape == second.shape and first.stride() == second.stride()
+    return has_same_layout and first.data_ptr() == second.data_ptr()
 
 
 def _check_arguments(arguments: dict[str, Any]) -> None:

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from engine_worker.engines.interface import StartupError, needs_sidecar
-from engine_worker.scheduling.step import BLOCK_SIZE, Chunk
+from engine_worker.scheduling.step import Chunk
 from engine_worker.torch_engine.batch import Batch
 from engine_worker.torch_engine.families.from_transformers.empty_model import as_refusal
 from engine_worker.torch_engine.families.from_transformers.model import TransformersModel
 from engine_worker.torch_engine.families.model import Executor
+from engine_worker.torch_engine.pool import Pool, small_pool
 from tidegate.protocol.sampling import Sampling
 from tidegate.transfer.group import dtype_name
 
@@ -30,9 +31,7 @@ _STEPS = [
 _LENGTH = 8
 
 
-def compare_with_eager(
-    model: TransformersModel, make_executor: Callable[[Tensor], Executor]
-) -> None:
+def compare_with_eager(model: TransformersModel, make_executor: Callable[[Pool], Executor]) -> None:
     """`make_executor` takes a pool. Raises StartupError."""
     with as_refusal("the model's code in transformers fails on paged attention"):
         expected, found = _probabilities(model, make_executor)
@@ -47,7 +46,7 @@ def compare_with_eager(
 
 
 def _probabilities(
-    model: TransformersModel, make_executor: Callable[[Tensor], Executor]
+    model: TransformersModel, make_executor: Callable[[Pool], Executor]
 ) -> tuple[Tensor, Tensor]:
     """By transformers' attention and by ours, each [sequences, positions, vocab_size]."""
     generator = torch.Generator().manual_seed(0)
@@ -55,8 +54,7 @@ def _probabilities(
     sequences = torch.randint(model.vocab_size // 4, (2, _LENGTH), generator=generator)
     expected = torch.stack([model.eager_logits(tokens) for tokens in sequences.to(model.device)])
 
-    pool_shape = model.attention.pool_shape(len(sequences) * BLOCK_SIZE)
-    executor = make_executor(torch.zeros(pool_shape, dtype=model.dtype, device=model.device))
+    executor = make_executor(small_pool(model, blocks=len(sequences)))
     found = torch.empty_like(expected)
     for step in _STEPS:
         batch = Batch.of([_chunk(sequences, *span) for span in step])

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from engine_worker.torch_engine.families.from_transformers.attention import PAGED, attending_with
 from engine_worker.torch_engine.families.from_transformers.attention_probe import probe_attention
 from engine_worker.torch_engine.families.from_transformers.empty_model import EmptyModel, as_refusal
-from engine_worker.torch_engine.families.model import Kernels, float32_logits
+from engine_worker.torch_engine.families.model import Kernels, StateShape, float32_logits
 from engine_worker.torch_engine.parameters.base import Parameters
 
 
@@ -25,6 +25,7 @@ class TransformersModel:
         self.device = device
         self.dtype = parameters.dtype
         self.vocab_size = empty_model.vocab_size
+        self.states: tuple[StateShape, ...] = ()
         with as_refusal("the model's code in transformers fails on paged attention"):
             modules = empty_model.build(self.dtype)
             modules.compute_buffers(device)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from engine_worker.scheduling.step import BLOCK_SIZE, Chunk
 from engine_worker.torch_engine.batch import Indices, context_blocks
-from engine_worker.torch_engine.families.model import AttentionShape, LayerAttention, Model
+from engine_worker.torch_engine.families.model import LayerAttention, LayerKind, Model
 from engine_worker.torch_engine.kernels.prefill import Prefill
 
 Floats = npt.NDArray[np.float32]
@@ -59,7 +59,7 @@ class PrefillOnPages(Protocol):
 
     rows: slice
 
-    def __init__(self, model: Model, chunk: Chunk, rows: slice, window: int | None) -> None: ...
+    def __init__(self, model: Model, chunk: Chunk, rows: slice, kind: LayerKind) -> None: ...
 
     def attend(
         self, queries: Tensor, pages: Pages, layer: LayerAttention, sinks: Tensor | None
@@ -70,9 +70,12 @@ class PrefillOnPages(Protocol):
 class PagedPrefill(Prefill):
     """A prefill does copy its context. Its rows share the copy, so that costs little per row."""
 
-    def __init__(self, model: Model, chunk: Chunk, rows: slice, window: int | None) -> None:
+    def __init__(
+        self, model: Model, chunk: Chunk, rows: slice, kind: LayerKind, *, both_ways: bool = False
+    ) -> None:
+        _, window = kind
         blocks, context = context_blocks(chunk, window)
-        super().__init__(model, rows, context_length=context.stop - context.start, window=window)
+        super().__init__(model, rows, context.stop - context.start, window, both_ways=both_ways)
         self._blocks = torch.tensor(blocks)
         self._context = context
 
@@ -92,16 +95,12 @@ class PagedPrefill(Prefill):
 class PagedDecodes:
     """Attention for all the chunks of one row.
 
-    The indices are the same in every layer, so they are worked out once. Each array is flat, and
-    ordered by row, then head, then block.
+    The indices are the same in every layer of a kind, so they are worked out once. Each array is
+    flat, and ordered by row, then head, then block.
     """
 
-    def __init__(
-        self, shape: AttentionShape, chunks_by_row: dict[int, Chunk], window: int | None
-    ) -> None:
-        heads = shape.heads
-        kv_heads = shape.kv_heads
-        head_dim = shape.head_dim
+    def __init__(self, chunks_by_row: dict[int, Chunk], kind: LayerKind) -> None:
+        (heads, kv_heads, head_dim), window = kind
         self.rows = np.array(list(chunks_by_row))
 
         kv_head_of_head = np.arange(heads)[:, None] // (heads // kv_heads)  # [heads, 1]

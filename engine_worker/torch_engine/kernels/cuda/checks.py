@@ -7,13 +7,14 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from engine_worker.scheduling.step import BLOCK_SIZE, Chunk
+from engine_worker.scheduling.step import Chunk
 from engine_worker.torch_engine.batch import Batch
 from engine_worker.torch_engine.families.llama import Llama
 from engine_worker.torch_engine.families.model import Executor, Kernels, Model, Rotation
 from engine_worker.torch_engine.kernels.cuda import cutoff_kernels
 from engine_worker.torch_engine.kernels.cuda.fused import FusedExecutor
 from engine_worker.torch_engine.kernels.plain import PlainExecutor
+from engine_worker.torch_engine.pool import Pool, small_pool
 from engine_worker.torch_engine.sampling import cutoffs
 from tidegate.protocol.sampling import Sampling
 
@@ -57,9 +58,8 @@ def check_graphs(model: Model, graphs: Executor, eager: Executor) -> None:
 
 
 def _check(model: Model, executor_class: type[FusedExecutor], trial: _Trial) -> None:
-    pool_shape = model.attention.pool_shape(_POOL_BLOCKS * BLOCK_SIZE)
-    fast_pool = random_values(model, *pool_shape)
-    plain_pool = random_values(model, *pool_shape)
+    fast_pool = random_pool(model, _POOL_BLOCKS)
+    plain_pool = random_pool(model, _POOL_BLOCKS)
 
     new_prompt = sample_chunk(model, start=0, end=19, blocks=[3, 1])
     continued_prompt = sample_chunk(model, start=30, end=67, blocks=[9, 0, 7, 2, 4])
@@ -71,7 +71,8 @@ def _check(model: Model, executor_class: type[FusedExecutor], trial: _Trial) -> 
     expected = trial(model, PlainExecutor(model, plain_pool).kernels(batch))
     for name in expected:
         compare(name, found[name], expected[name])
-    compare("the KV pool", fast_pool, plain_pool)
+    for fast_cache, plain_cache in zip(fast_pool.layers, plain_pool.layers, strict=True):
+        compare("the KV pool", fast_cache, plain_cache)
 
 
 def _run_attention(model: Model, kernels: Kernels) -> dict[str, Tensor]:
@@ -84,9 +85,9 @@ def _run_attention(model: Model, kernels: Kernels) -> dict[str, Tensor]:
 
     results = {}
     rows = len(kernels.positions)
-    shape = model.attention
-    for attention in dict.fromkeys(shape.layers):
-        layer = shape.layers.index(attention)
+    for attention in dict.fromkeys(model.attention):
+        layer = model.attention.index(attention)
+        shape = attention.shape
         qkv = random_values(model, rows, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
         # A model with a large scale has small queries. Random ones would magnify the rounding.
         qkv[:, : shape.heads * shape.head_dim] *= shape.head_dim**-0.5 / attention.scale
@@ -142,6 +143,10 @@ def sample_chunk(model: Model, start: int, end: int, blocks: list[int]) -> Chunk
         choice=0,
         samples=True,
     )
+
+
+def random_pool(model: Model, blocks: int) -> Pool:
+    return small_pool(model, blocks, allocate=lambda shape, **_: random_values(model, *shape))
 
 
 def random_values(model: Model, *shape: int) -> Tensor:

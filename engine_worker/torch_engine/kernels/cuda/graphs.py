@@ -2,7 +2,7 @@
 
 A graph reads the same addresses at every replay. The parameters never move, because a commit copies
 in place, and neither does the pool. Each step's batch is padded to the next size that has a graph,
-and copied into one static array.
+and copied into a static array for each kind of layer.
 """
 
 import functools
@@ -12,11 +12,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from engine_worker.scheduling.step import BLOCK_SIZE
-from engine_worker.torch_engine.batch import Batch, blocks_for
-from engine_worker.torch_engine.families.model import Model
-from engine_worker.torch_engine.kernels.cuda.fused import FusedExecutor
-from engine_worker.torch_engine.kernels.cuda.kernel_batch import Layout, pack
+from engine_worker.scheduling.step import blocks_for
+from engine_worker.torch_engine.batch import Batch, Indices
+from engine_worker.torch_engine.families.model import LayerKind, Model
+from engine_worker.torch_engine.kernels.cuda.fused import FusedExecutor, tokens_in
+from engine_worker.torch_engine.kernels.cuda.kernel_batch import KernelBatch, Layout
+from engine_worker.torch_engine.pool import small_pool
 from engine_worker.torch_engine.transfer import upload
 
 # With more rows than this, a step's arithmetic takes longer than launching its kernels one by one,
@@ -40,38 +41,47 @@ class GraphExecutor:
 
         largest_layout = Layout(rows=largest, decodes=largest, prefill_tiles=0)
         blocks_start = largest_layout.fields[-1].start
-        length = blocks_start + largest * blocks_for(max_model_len)
-        self._static_array = torch.zeros(length, dtype=torch.int64, device=eager.model.device)
+        self._length = blocks_start + largest * blocks_for(max_model_len)
+        self._static_arrays = {
+            kind: torch.zeros(self._length, dtype=torch.int64, device=eager.model.device)
+            for kind in eager.tiles
+        }
 
         # The largest graph is captured first, so that the others fit in the memory that it used.
         self._replays: dict[int, Forward] = {}
         for size in reversed(self._sizes):
             # Capturing runs the model. A batch of nothing but padding leaves the pool untouched.
-            layout, padding = pack(Batch.of([]), eager.tile_rows, pad_to=size)
-            self._static_array[: len(padding)] = torch.from_numpy(padding)
-            forward = functools.partial(eager.run_all_rows, layout, self._static_array)
-            self._replays[size] = capture(forward)
+            padding = self._fill_static_arrays(eager.pack(Batch.of([]), pad_to=size))
+            self._replays[size] = capture(functools.partial(eager.run_all_rows, padding))
 
     def run(self, batch: Batch) -> Tensor:
         rows = len(batch.tokens)
         has_prefill = rows > len(batch.chunks)
-        if has_prefill or rows > self._sizes[-1]:
+        if has_prefill or batch.has_images or rows > self._sizes[-1]:
             return self._eager.run(batch)
 
         size = self._sizes[bisect_left(self._sizes, rows)]
-        layout, array = pack(batch, self._eager.tile_rows, pad_to=size)
-        if len(array) > len(self._static_array):
+        packed = self._eager.pack(batch, pad_to=size)
+        if any(len(array) > self._length for _, array in packed.values()):
             return self._eager.run(batch)
 
-        device = self._eager.model.device
-        self._static_array[: len(array)] = upload(array, device)
-        batch.carry_into(layout.view(self._static_array).tokens)
+        batch.carry_into(tokens_in(self._fill_static_arrays(packed)))
         hidden = self._replays[size]()  # [size, hidden]
         # Usually every row samples and none scores a prompt. Then the outputs are the first rows,
         # in order, and a slice saves uploading their indices.
         if all(chunk.samples for chunk in batch.chunks) and len(batch.outputs) == rows:
             return hidden[:rows]
-        return hidden[upload(batch.outputs, device)]
+        return hidden[upload(batch.outputs, hidden.device)]
+
+    def _fill_static_arrays(
+        self, packed: dict[LayerKind, tuple[Layout, Indices]]
+    ) -> dict[LayerKind, KernelBatch]:
+        views = {}
+        for kind, (layout, array) in packed.items():
+            static_array = self._static_arrays[kind]
+            static_array[: len(array)] = upload(array, static_array.device)
+            views[kind] = layout.view(static_array)
+        return views
 
 
 def waits_for_the_gpu(model: Model) -> bool:
@@ -79,10 +89,8 @@ def waits_for_the_gpu(model: Model) -> bool:
 
     The test is a setting of the whole process, so no other thread may use the GPU meanwhile.
     """
-    pool_shape = model.attention.pool_shape(BLOCK_SIZE)
-    eager = FusedExecutor(model, torch.zeros(pool_shape, dtype=model.dtype, device=model.device))
-    layout, padding = pack(Batch.of([]), eager.tile_rows, pad_to=2)
-    forward = functools.partial(eager.run_all_rows, layout, upload(padding, model.device))
+    eager = FusedExecutor(model, small_pool(model, blocks=1))
+    forward = functools.partial(eager.run_all_rows, eager.upload(Batch.of([]), pad_to=2))
     forward()  # a first run may wait while it sets things up
     torch.cuda.set_sync_debug_mode("error")
     try:

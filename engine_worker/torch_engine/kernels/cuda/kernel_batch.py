@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from engine_worker.torch_engine.batch import Batch, Indices, blocks_for
+from engine_worker.scheduling.step import blocks_for
+from engine_worker.torch_engine.batch import Batch, Indices
 
 # The fields of a tile, which the kernels read by index:
 #   0  its first row
@@ -84,14 +85,19 @@ class Layout:
         return KernelBatch(*(array[field] for field in self.fields))
 
 
-def pack(batch: Batch, tile_rows: int, pad_to: int = 0) -> tuple[Layout, Indices]:
-    """`pad_to` fills a batch of decodes up to that many rows, with rows that touch no KV."""
+def pack(
+    batch: Batch, tile_rows: int, window: int | None = None, pad_to: int = 0
+) -> tuple[Layout, Indices]:
+    """For the layers that have this window.
+
+    `pad_to` fills a batch of decodes up to that many rows, with rows that touch no KV.
+    """
     blocks: list[int] = []
     prefills: list[tuple[int, ...]] = []
     decodes: list[tuple[int, int, int]] = []
     for chunk, first_row in zip(batch.chunks, batch.offsets, strict=False):
         blocks_start = len(blocks)
-        blocks += chunk.blocks[: blocks_for(chunk.end)]
+        blocks += chunk.blocks_of(window)[: blocks_for(chunk.end)]
         if chunk.end - chunk.start == 1:
             decodes.append((first_row, chunk.start, blocks_start))
             continue
@@ -116,7 +122,7 @@ def pack(batch: Batch, tile_rows: int, pad_to: int = 0) -> tuple[Layout, Indices
 
     tokens[:rows] = batch.tokens
     positions[:rows] = batch.positions
-    slots[:rows] = batch.slots
+    slots[:rows] = batch.slots(window)
     slots[rows:] = -1
     block_table[:] = blocks
     if prefills:

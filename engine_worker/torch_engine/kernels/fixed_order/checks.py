@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine_worker.scheduling.step import BLOCK_SIZE, Chunk
-from engine_worker.torch_engine.batch import Batch, blocks_for
+from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, blocks_for
+from engine_worker.torch_engine.batch import Batch
 from engine_worker.torch_engine.families.llama import Llama
 from engine_worker.torch_engine.families.model import Executor, Model
 from engine_worker.torch_engine.kernels.cuda import checks
@@ -22,6 +22,7 @@ from engine_worker.torch_engine.kernels.fixed_order.executor import FixedOrderEx
 from engine_worker.torch_engine.kernels.fixed_order.product import multiply
 from engine_worker.torch_engine.kernels.fixed_order.reductions import FIXED_ORDER_REDUCTIONS
 from engine_worker.torch_engine.kernels.plain import PlainExecutor
+from engine_worker.torch_engine.pool import overlapping_pool
 from engine_worker.torch_engine.sampling.noise import GROUP_SIZE
 from engine_worker.torch_engine.sampling.reductions import PLAIN_REDUCTIONS
 
@@ -38,7 +39,7 @@ def check_kernels(model: Llama) -> None:
         check()
     _check_products(model)
     _check_reductions(model)
-    layers = model.attention.layers
+    layers = model.attention
     for layer in dict.fromkeys(layers):
         _check_attention(model, layers.index(layer))
 
@@ -57,7 +58,7 @@ def check_graph_bits(model: Model, graphs: Executor, eager: Executor, max_num_se
 def _check_products(model: Llama) -> None:
     """Each shape of matrix has a kernel of its own."""
     config = model.config
-    shape = model.attention
+    shape = model.attention[0].shape
     hidden = config.hidden_size
     _check_product(model, (shape.heads + 2 * shape.kv_heads) * shape.head_dim, hidden, model.dtype)
     _check_product(model, hidden, shape.heads * shape.head_dim, model.dtype)
@@ -89,17 +90,17 @@ def _check_reductions(model: Model) -> None:
 
 def _check_attention(model: Model, layer: int) -> None:
     """Around the position at which the lanes start another round, past the layer's window."""
-    shape = model.attention
+    shape = model.attention[layer].shape
     round_length = attention.LANES * attention.STRIPE
-    window = min(shape.layers[layer].window or 0, _LONGEST_WINDOW)
+    window = min(model.attention[layer].window or 0, _LONGEST_WINDOW)
     start = (window // round_length + 1) * round_length - _ATTENTION_ROWS // 2
     end = start + _ATTENTION_ROWS
     block_count = blocks_for(end)
     whole = sample_chunk(model, start, end, blocks=list(reversed(range(block_count))))
     qkv = random_values(model, end - start, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
-    # The layers all share the memory of one.
-    pool_shape = shape.pool_shape(block_count * BLOCK_SIZE)
-    pool = random_values(model, *pool_shape[1:]).expand(pool_shape)
+    pool = overlapping_pool(model, block_count)
+    cache = pool.layers[layer]
+    cache.copy_(random_values(model, *cache.shape))
 
     def attend(executor: FixedOrderExecutor | PlainExecutor, chunks: list[Chunk]) -> Tensor:
         rows = qkv[chunks[0].start - start : chunks[-1].end - start].clone()

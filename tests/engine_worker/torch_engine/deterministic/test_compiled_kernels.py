@@ -7,6 +7,7 @@ import torch
 
 from engine_worker.torch_engine.batch import Batch
 from engine_worker.torch_engine.families.model import AttentionShape, LayerAttention
+from engine_worker.torch_engine.pool import small_pool
 from tests.engine_worker.torch_engine.driving import chunk
 
 triton = pytest.importorskip("triton")
@@ -25,10 +26,10 @@ LEAST_SHARED_MEMORY = 99 * 1024
 
 
 def attend(lengths, head_dim, dtype, window=None):
-    layers = (LayerAttention(head_dim**-0.5, window),)
-    shape = AttentionShape(heads=32, kv_heads=8, head_dim=head_dim, layers=layers)
-    model = SimpleNamespace(attention=shape, dtype=dtype, device=torch.device("cpu"))
-    pool = torch.empty(shape.pool_shape(16), dtype=dtype)
+    shape = AttentionShape(heads=32, kv_heads=8, head_dim=head_dim)
+    layers = (LayerAttention(shape, head_dim**-0.5, window),)
+    model = SimpleNamespace(attention=layers, states=(), dtype=dtype, device=torch.device("cpu"))
+    pool = small_pool(model, blocks=1)
     batch = Batch.of([chunk([1] * length, [0]) for length in lengths])
     qkv = torch.empty(sum(lengths), (32 + 2 * 8) * head_dim, dtype=dtype)
     executor.FixedOrderExecutor(model, pool).kernels(batch).attend(0, qkv)

@@ -11,7 +11,7 @@ from engine_worker.engines.interface import StartupError
 from engine_worker.scheduling.plan import MemoryPlan
 from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.scheduling.sequence import Sequence
-from engine_worker.torch_engine.batch import blocks_for
+from engine_worker.scheduling.step import blocks_for
 from engine_worker.torch_engine.deterministic import model as deterministic_model
 from engine_worker.torch_engine.deterministic.products import agreeing_counts
 from engine_worker.torch_engine.kernels.cpu.pages import PagedPrefill

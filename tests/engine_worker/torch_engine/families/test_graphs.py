@@ -6,6 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from engine_worker.torch_engine.batch import Batch
 from engine_worker.torch_engine.kernels.plain import PlainExecutor
+from engine_worker.torch_engine.pool import small_pool
 from tests.engine_worker.torch_engine.driving import boot, chunk
 from tests.support.families import MAIN_FAMILIES, save_family
 
@@ -34,7 +35,7 @@ class Operators(TorchDispatchMode):
 
 def operators_of_a_decode(folder):
     model = boot(folder, dtype="bfloat16")._model
-    pool = torch.zeros(model.attention.pool_shape(32), dtype=model.dtype)
+    pool = small_pool(model, blocks=2)
     batch = Batch.of([chunk([5, 6], [block], start=1) for block in range(2)])
     tokens = torch.from_numpy(batch.tokens)
     kernels = PlainExecutor(model, pool).kernels(batch)

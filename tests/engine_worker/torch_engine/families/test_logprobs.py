@@ -84,7 +84,7 @@ def test_what_transformers_keeps_in_float32_stays_so(tmp_path, staging):
 def test_a_sequence_with_nans_spoils_no_other_on_shared_experts(tmp_path):
     folder = save_family(tmp_path, "qwen3_moe")
     engine = boot(folder)
-    poison = torch.full([engine.block_bytes // 4], torch.nan)
+    poison = torch.full([engine.needs.block_bytes // 4], torch.nan)
     engine.write_blocks([0], bytearray(poison.numpy()))
     tokens = prompt(20)
     spoiled, sound = engine.step([chunk(prompt(18), [0, 1], 16), chunk(tokens, [2, 3])])

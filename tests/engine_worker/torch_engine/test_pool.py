@@ -1,0 +1,113 @@
+"""Each layer takes its own size of the pool, and what a hand-off reads of it."""
+
+import math
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from engine_worker.scheduling.plan import MemoryNeeds, MemoryPlan
+from engine_worker.torch_engine.families.model import AttentionShape, LayerAttention, StateShape
+from engine_worker.torch_engine.pool import Pool, memory_needs
+from loadtest.harness.checkpoints import write_checkpoint
+from tests.engine_worker.torch_engine.agreement import assert_matches
+from tests.engine_worker.torch_engine.driving import VARIANTS, boot, boot_on_path, chunk, prompt
+from tests.support.families import WINDOW, save_family
+
+NARROW = LayerAttention(AttentionShape(4, 2, 8), 1.0)
+WIDE = LayerAttention(AttentionShape(8, 1, 24), 1.0)
+MIXED = SimpleNamespace(
+    attention=(NARROW, WIDE, NARROW._replace(window=40), NARROW, WIDE._replace(shares=1)),
+    states=(StateShape((3, 5), torch.bfloat16), StateShape((2, 2, 2), torch.float32)),
+    dtype=torch.bfloat16,
+    device=torch.device("cpu"),
+)
+PLAN = MemoryPlan(blocks=5, window_blocks={40: 3}, slots=4)
+
+
+@pytest.fixture(scope="module")
+def gemma4(tmp_path_factory):
+    return save_family(tmp_path_factory.mktemp("gemma4"), "gemma4_text")
+
+
+def test_a_pool_takes_the_bytes_of_its_plan():
+    needs = memory_needs(MIXED, context=100)
+    assert needs == MemoryNeeds(16 * (32 + 48 + 32) * 2, {40: 16 * 32 * 2}, 15 * 2 + 8 * 4)
+    pool = Pool(MIXED, PLAN)
+    distinct = {tensor.data_ptr(): tensor.nbytes for tensor in pool.layers + pool.states}
+    assert sum(distinct.values()) == PLAN.size(needs)
+
+
+def test_a_window_as_long_as_the_context_has_no_blocks_of_its_own():
+    assert memory_needs(MIXED, context=40).window_bytes == {}
+    assert len(Pool(MIXED, MemoryPlan(5, slots=4)).layers[2]) == 5 * 16
+
+
+def test_blocks_and_states_arrive_in_other_places_and_touch_nothing_else():
+    torch.manual_seed(0)
+    sender, receiver = Pool(MIXED, PLAN, torch.randn), Pool(MIXED, PLAN, torch.zeros)
+    receiver.write_blocks([4, 0], bytearray(sender.read_blocks([1, 3], None)), None)
+    receiver.write_blocks([1], bytearray(sender.read_blocks([2], 40)), 40)
+    receiver.write_state(3, bytearray(sender.read_state(1)))
+    receiver.copy_states({0: 3})
+
+    for layer, sent, received in zip(MIXED.attention, sender.layers, receiver.layers, strict=True):
+        sources, targets = ([2], [1]) if layer.window else ([1, 3], [4, 0])
+        expected = torch.zeros_like(sent).unflatten(0, (-1, 16))
+        expected[targets] = sent.unflatten(0, (-1, 16))[sources]
+        assert received.equal(expected.flatten(0, 1))
+    for sent, received in zip(sender.states, receiver.states, strict=True):
+        assert received[0].equal(sent[1]) and received[3].equal(sent[1])
+        assert not received[1:3].any()
+
+
+def test_layers_of_one_shape_travel_by_block_and_then_by_layer():
+    """Workers of other releases read these bytes."""
+    model = SimpleNamespace(**vars(MIXED) | {"attention": (NARROW,) * 3, "dtype": torch.float32})
+    pool = Pool(model, MemoryPlan(4), torch.randn)
+    pieces = [cache[block * 16 :][:16] for block in (2, 0) for cache in pool.layers]
+    assert pool.read_blocks([2, 0], None) == torch.cat(pieces).numpy().tobytes()
+
+
+def test_gemma_4_stores_each_layer_at_its_own_size_and_shared_ones_not_at_all(gemma4):
+    engine = boot(gemma4)
+    assert engine.needs == MemoryNeeds(16 * 2 * 1 * 32 * 4, {WINDOW: 16 * 2 * 2 * 16 * 4})
+    engine.release_pool()
+    assert engine.read_blocks([0], WINDOW) == b""
+    engine.restore_pool()
+    assert len(engine.read_blocks([0], WINDOW)) == engine.needs.window_bytes[WINDOW]
+
+
+@pytest.mark.parametrize("path", ["fast", "plain", "deterministic"])
+def test_blocks_behind_a_window_are_never_read(tmp_path, gemma4, path):
+    folder = write_checkpoint(tmp_path, **VARIANTS["qwen2"]) if path == "deterministic" else gemma4
+    engine = boot_on_path(folder, path)
+    ((window, block_bytes),) = engine.needs.window_bytes.items()
+    nans = torch.full([block_bytes // 4], math.nan)
+    engine.write_blocks([0], bytearray(nans.numpy()), window)
+
+    tokens = prompt(70)
+    steps = [
+        (0, 30, [2, 1]),
+        (30, 47, [0, 1, 2]),
+        (47, 48, [0, 0, 2]),
+        (48, 49, [0, 0, 2, 1]),
+        (49, 70, [0, 0, 2, 1, 3]),
+    ]
+    results = []
+    for start, end, window_blocks in steps:
+        piece = chunk(tokens, range(5), start, end)
+        results += engine.step([replace(piece, window_blocks={window: window_blocks})])
+    assert_matches(folder, tokens, *results)
+
+
+def test_layers_may_differ_in_their_query_heads(tmp_path):
+    heads = {"num_attention_heads_per_layer": [4, 6], "head_dim": 16}
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    folder = save_family(tmp_path, "laguna", **heads, **experts)
+    engine = boot(folder)
+    assert [layer.shape.heads for layer in engine._model.attention] == [4, 6]
+    tokens = prompt(20)
+    results = [engine.step([chunk(tokens, [0, 1], *span)])[0] for span in [(0, 19), (19, 20)]]
+    assert_matches(folder, tokens, *results)
