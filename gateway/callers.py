@@ -50,6 +50,7 @@ class Access:
     caller: Caller = SOLE_CALLER
     cache: str = ""  # callers with the same one share cached prefixes
     is_admin: bool = False
+    owner: str = ""  # of what it stores; the same on every gateway, whatever other keys each has
 
     def apply_to(self, request: ValidRequest) -> ValidRequest:
         if self.caller is SOLE_CALLER:
@@ -155,8 +156,9 @@ def _parse(text: str) -> _KeysFile:
 def _access_by_digest(settings: GatewaySettings, file: _KeysFile | None) -> dict[bytes, Access]:
     api_keys = list(dict.fromkeys(settings.api_key))
     if not file and len(api_keys) <= 1:
-        table = dict.fromkeys(api_keys, Access())
-        table |= dict.fromkeys(settings.admin_key, Access(is_admin=True))
+        table = {key: Access(owner=_identity("key", key)) for key in api_keys}
+        admin = Access(is_admin=True, owner=_identity("name", _ADMIN.name))
+        table |= dict.fromkeys(settings.admin_key, admin)
     else:
         table = _access_of_several_callers(api_keys, settings.admin_key, file)
     return {hashlib.sha256(key.encode()).digest(): access for key, access in table.items()}
@@ -167,14 +169,15 @@ def _access_of_several_callers(
 ) -> dict[str, Access]:
     # The order of the flags may change, so the cache goes by the key itself.
     numbered = {
-        key: Access(Caller(f"key-{number}"), _cache("key", key))
+        key: Access(Caller(f"key-{number}"), _identity("key", key), owner=_identity("key", key))
         for number, key in enumerate(api_keys, start=1)
     }
     taken = {_ADMIN.name, SOLE_CALLER.name, *(each.caller.name for each in numbered.values())}
     named = _access_of_named_callers(file, taken) if file else {}
     # The file may give a name and settings to any key, even to a flag's or an admin's.
     table = numbered | named
-    admin = Access(_ADMIN, _cache("name", _ADMIN.name))
+    admins = _identity("name", _ADMIN.name)
+    admin = Access(_ADMIN, admins, owner=admins)
     for key in (*admin_keys, *(file.admin_keys if file else ())):
         table[key] = replace(named.get(key, admin), is_admin=True)
     return table
@@ -186,7 +189,8 @@ def _access_of_named_callers(file: _KeysFile, taken_names: set[str]) -> dict[str
         if name in taken_names:
             raise KeysError(f"no caller may be named {name!r}")
         caller = Caller(name, entry.weight, entry.max_waiting, entry.priority)
-        access = Access(caller, _cache("name", entry.cache or name))
+        cache = _identity("name", entry.cache or name)
+        access = Access(caller, cache, owner=_identity("name", name))
         for key in entry.keys:
             other = table.setdefault(key, access)
             if other is not access:
@@ -194,6 +198,6 @@ def _access_of_named_callers(file: _KeysFile, taken_names: set[str]) -> dict[str
     return table
 
 
-def _cache(kind: str, name: str) -> str:
+def _identity(kind: str, name: str) -> str:
     """Of one length, so that no `cache_salt` after it can make it another's."""
     return hashlib.sha256(f"{kind} {name}".encode()).hexdigest()[:32]

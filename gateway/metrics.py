@@ -52,6 +52,12 @@ class GatewayMetrics:
         tokens = counter(
             "tidegate_caller_tokens", "Tokens of the requests that have ended.", ["caller", "kind"]
         )
+        stored = counter(
+            "tidegate_stored_responses", "Responses that were to be stored.", ["outcome"]
+        )
+        self.stored_responses = {
+            outcome: stored.labels(outcome) for outcome in ("stored", "full", "unavailable")
+        }
         self.updates = Histogram(
             "tidegate_update_duration_seconds",
             "From an update's start to its end. "

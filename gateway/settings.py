@@ -100,6 +100,16 @@ class GatewaySettings(ProcessSettings):
         choices=("auto", "none", *REASONING_PARSERS),
     )
 
+    _stored = Heading("stored responses")
+    store: str | None = setting(
+        None, "URL of the Redis that stores responses (default: the fleet's)", str.strip
+    )
+    store_ttl: float = setting(
+        3600.0, "seconds for which a response is kept", number(float, 0.05, 1e9)
+    )
+    store_size: int = setting(128 << 20, "most that is stored; the oldest responses give way", size)
+    no_store: bool = setting(False, "store no responses", switch)
+
     _training = Heading("training and updates")
     return_sampling_mask: bool = setting(
         False, "have /inference/v1/generate list the tokens that each token was drawn from", switch
@@ -146,7 +156,7 @@ class GatewaySettings(ProcessSettings):
         60.0, "seconds after which a client that reads nothing is dropped", timeout
     )
     keepalive_interval: float = setting(
-        10.0, "seconds of silence before a stream gets a comment", timeout
+        10.0, "seconds of silence before a stream gets a keep-alive", timeout
     )
 
     # A supervisor sets these.

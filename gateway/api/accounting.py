@@ -87,6 +87,10 @@ def answer_error(metrics: GatewayMetrics, error: ApiError, scope: Scope) -> Resp
         }
         log.info("refused", extra={"fields": fields})
     for dialect in DIALECTS:
+        if dialect.error_stream and path == dialect.path:
+            events = dialect.error_stream(error, dict(scope["headers"]))
+            if events:
+                return Response(events, media_type="text/event-stream")
         if dialect.error_body and f"{path}/".startswith(f"{dialect.path}/"):
             body = dialect.error_body(error, request_id)
             return Response(body, error.status, error.headers, media_type="application/json")

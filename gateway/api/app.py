@@ -29,7 +29,11 @@ def build_app(gateway: Gateway) -> Guard:
     # A route that is about one fleet is built for that fleet. An inference route serves any.
     fleet = gateway.fleets[settings.fleet]
     groups = {
-        "inference": [*inference_routes(gateway), *model_routes(gateway, fleet)],
+        "inference": [
+            *inference_routes(gateway),
+            *model_routes(gateway, fleet),
+            gateway.stored.route(),
+        ],
         "probes": probe_routes(gateway, fleet),
         "control": [status_route(gateway, fleet), *control_routes(fleet.control, settings)],
     }
@@ -119,7 +123,7 @@ class _Cors:
         # Each SDK sends headers of its own, so all that are asked for are allowed.
         asked = headers.get(b"access-control-request-headers", b"")
         allowed = {
-            "access-control-allow-methods": "GET, POST",
+            "access-control-allow-methods": "GET, POST, DELETE",
             "access-control-allow-headers": asked.decode("latin-1"),
             "access-control-allow-private-network": "true",
             "access-control-max-age": "600",

@@ -6,7 +6,7 @@ A dialect knows nothing of links or workers, and nothing else knows its field na
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from gateway.api.validation.bodies import Body
 from gateway.api.validation.fields import V1Fields
@@ -17,7 +17,9 @@ from gateway.text.events import Delta
 from gateway.text.lazy_json import encode, encode_in_pieces
 from gateway.valid_request import ValidRequest
 from tidegate.runtime.errors import ApiError
+from tidegate.runtime.keys import Headers
 
+T = TypeVar("T")
 Json = dict[str, Any]
 
 
@@ -92,6 +94,23 @@ def data_event(data: bytes) -> bytes:
     return b"data: " + data + b"\n\n"
 
 
+class Storing(NamedTuple):
+    """That a response is to be stored."""
+
+    conversation: bytes
+    is_demanded: bool  # if so, the request fails when it can't be
+
+
+@dataclass(frozen=True, slots=True)
+class Lookup(Generic[T]):
+    """What parsing gives in place of its result, for a body that refers to stored responses."""
+
+    previous: str | None  # the stored name of the one that it goes on from
+    referenced: dict[str, str]  # those of the ones whose items it names, with a field for errors
+    body: bytes
+    job: Callable[[bytes, Catalog], T]  # takes what was found, joined to the body
+
+
 class ParsedBody(NamedTuple):
     """A large body is parsed in a child process, so all of this must pickle."""
 
@@ -100,6 +119,7 @@ class ParsedBody(NamedTuple):
     make_reply: Callable[[ReplyContext], Reply]
     reply_id: str | None  # if the caller chose one
     ignored_fields: list[str]
+    storing: Storing | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,7 +127,9 @@ class Dialect:
     path: str
     id_prefix: str
     body: type[Body]  # for /openapi.json
-    parse: Callable[[bytes, Catalog], ParsedBody]  # raises ApiError
+    parse: Callable[[bytes, Catalog], ParsedBody | Lookup[ParsedBody]]  # raises ApiError
     # The body of an error on its path and those below, where that is not in OpenAI's shape. It is
     # given the request's id.
     error_body: Callable[[ApiError, str], bytes] | None = None
+    # For a client that knows some error only in a stream: that stream's events, or else None.
+    error_stream: Callable[[ApiError, Headers], bytes | None] | None = None

@@ -1,14 +1,16 @@
 """The handler of every inference route: one request, from its body to its last byte."""
 
+import asyncio
 import logging
 import os
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 from urllib.parse import quote
 
 from starlette.types import Message, Receive, Scope, Send
 
 from gateway.api.accounting import account, log_fields
-from gateway.api.dialect import Dialect, Reply, ReplyContext
+from gateway.api.dialect import Dialect, Lookup, Reply, ReplyContext
 from gateway.api.dialects import DIALECTS
 from gateway.api.endpoint import Endpoint
 from gateway.api.state import Gateway
@@ -17,6 +19,7 @@ from gateway.api.validation.bodies import bad
 from gateway.api.validation.fields import LONGEST_VERSION
 from gateway.api.whole_reply import INLINE_SCORES, send_whole
 from gateway.dispatch.request import LiveRequest
+from gateway.text.choice import Choice
 from gateway.valid_request import ValidRequest
 from tidegate.runtime.connection import connection_of
 from tidegate.runtime.errors import ApiError
@@ -106,6 +109,11 @@ class _Inference:
         if not parsing.done():
             await request.unless_failed(parsing)
         parsed = parsing.result()
+        if isinstance(parsed, Lookup):
+            looking_up = asyncio.create_task(gateway.stored.look_up(parsed, models, access))
+            await request.unless_failed(looking_up)
+            parsed = looking_up.result()
+            del parsing  # whose result holds the body
         model = models[parsed.request.fleet]
         workers = gateway.fleets[parsed.request.fleet].workers
         if parsed.ignored_fields:
@@ -128,9 +136,16 @@ class _Inference:
                 raise bad(feature, problem, "unsupported_parameter")
         if valid.weight_version not in (None, workers.view.intent.weights.version):
             await workers.refresh()  # its commit may have just returned on another gateway
+        store = None
+        if parsed.storing:
+            if parsed.storing.is_demanded:
+                await gateway.stored.check(parsed.storing)
+            store = partial(gateway.stored.keep, parsed.storing, access, reply)
         if not parsed.stream:
             request.begin(valid, model, workers, show=None)
             await request.until_ended()
+            if store:
+                await store(request.output.choices)
             return await send_whole(request.output, reply, scope, send)
         clock = gateway.stream_clock
         if parsed.request.prompt_scores < INLINE_SCORES:
@@ -138,7 +153,7 @@ class _Inference:
         else:
             stream = ThreadedEventStream(reply, scope, clock, request.output)
         request.begin(valid, model, workers, show=stream.show)
-        await _send_stream(request, reply, stream, scope, send)
+        await _send_stream(request, reply, stream, store, scope, send)
         return None
 
     def _log_ignored(self, names: list[str]) -> None:
@@ -149,16 +164,24 @@ class _Inference:
 
 
 async def _send_stream(
-    request: LiveRequest, reply: Reply, stream: EventStream, scope: Scope, send: Send
+    request: LiveRequest,
+    reply: Reply,
+    stream: EventStream,
+    store: Callable[[list[Choice]], Awaitable[None]] | None,
+    scope: Scope,
+    send: Send,
 ) -> None:
     # The head waits for a worker's answer, so that a refusal gets a real status.
     await request.until_accepted()
     try:
         await stream.open(send)
         await request.until_ended(before_last_output=stream.gather_the_rest)
+        if store:
+            await store(request.output.choices)
     except ApiError as error:
         if error.status == CLIENT_LEFT:
             raise
+        request.output.fail(error)
     finally:
         await stream.close()
     connection_of(scope).cork()

@@ -9,9 +9,12 @@ import orjson
 from starlette.requests import Request
 from starlette.responses import Response
 
+from gateway.api.dialect import Lookup
 from gateway.api.dialects.chat import ChatRequest
 from gateway.api.dialects.messages import MessagesRequest, count_tokens
-from gateway.api.endpoint import Endpoint
+from gateway.api.dialects.responses import count_input_tokens
+from gateway.api.dialects.responses_body import ResponsesRequest
+from gateway.api.endpoint import ID_PARAMETER, Endpoint
 from gateway.api.fleet import Fleet
 from gateway.api.inference import CLIENT_LEFT
 from gateway.api.parsing_child import Job
@@ -23,11 +26,10 @@ from gateway.api.validation.conversation import conversation_prompt
 from gateway.api.validation.fields import TokenIds
 from gateway.api.validation.unknown_fields import check_unknown_fields
 from gateway.api.validation.validator import Catalog, blaming, or_default
+from gateway.callers import Access
 from tidegate.protocol.model import ModelCard
 from tidegate.runtime.connection import connection_of
 from tidegate.runtime.errors import json_response
-
-_ID_PARAMETER = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
 
 
 class TokenizeRequest(ConversationFields):
@@ -87,7 +89,7 @@ def model_routes(gateway: Gateway, fleet: Fleet) -> list[Endpoint]:
 
     return [
         Endpoint("GET", "/v1/models", models),
-        Endpoint("GET", "/v1/models/{id:path}", model, parameters=[_ID_PARAMETER]),
+        Endpoint("GET", "/v1/models/{id:path}", model, parameters=[ID_PARAMETER]),
         Endpoint("GET", "/tokenizer_info", tokenizer_info),
         Endpoint("POST", "/tokenize", _offloaded(gateway, _tokenize), body=TokenizeRequest),
         Endpoint("POST", "/detokenize", _offloaded(gateway, _detokenize), body=DetokenizeRequest),
@@ -100,13 +102,27 @@ def model_routes(gateway: Gateway, fleet: Fleet) -> list[Endpoint]:
             _offloaded(gateway, count_tokens),
             body=MessagesRequest,
         ),
+        Endpoint(
+            "POST",
+            "/v1/responses/input_tokens",
+            _offloaded(gateway, count_input_tokens),
+            body=ResponsesRequest,
+        ),
     ]
 
 
-def _offloaded(gateway: Gateway, job: Job[bytes]) -> Callable[[Request], Awaitable[Response]]:
-    async def answer(request: Request) -> Response:
+def _offloaded(
+    gateway: Gateway, job: Job[bytes | Lookup[bytes]]
+) -> Callable[[Request], Awaitable[Response]]:
+    async def run(body: bytes, access: Access) -> bytes:
         models = gateway.served_models()
-        work = gateway.offload.start(job, request.state.body, models, request.state.access.caller)
+        result = await gateway.offload.start(job, body, models, access.caller)
+        if isinstance(result, Lookup):
+            return await gateway.stored.look_up(result, models, access)
+        return result
+
+    async def answer(request: Request) -> Response:
+        work = asyncio.create_task(run(request.state.body, request.state.access))
         connection = connection_of(request.scope)
         connection.on_close = work.cancel
         if connection.closed:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from gateway.api.dialects import DIALECTS
 from gateway.api.fleet import Fleet
 from gateway.api.offload import Offload
+from gateway.api.stored.service import StoredResponses
 from gateway.api.streaming import StreamClock
 from gateway.callers import Keys
 from gateway.dispatch.request import LiveRequest
@@ -35,6 +36,7 @@ class Gateway:
         }
         workers = {name: fleet.workers for name, fleet in self.fleets.items()}
         self.offload = Offload(settings, workers)
+        self.stored = StoredResponses(settings, self.offload, self.metrics)
         self.stream_clock = StreamClock(settings.keepalive_interval)
         self.started_at = int(time.time())
         self.draining = False  # /ready fails

@@ -15,6 +15,7 @@ from typing import TypeVar
 
 import httpx
 
+from gateway.api.stored.service import open_response_store
 from gateway.callers import Keys
 from gateway.cli.display import banner
 from gateway.cli.gateways import start_gateways
@@ -67,9 +68,11 @@ def serve(
     model: str, settings: ServeSettings, gateway: GatewaySettings, worker: WorkerSettings
 ) -> None:
     configure_logs("serve", gateway.log_level, gateway.log_format)
-    # A broken keys file or OTEL_ variable fails now, before a model is loaded.
+    # A broken keys file, --store or OTEL_ variable fails now, before a model is loaded.
     keys = Keys(gateway)
     check_tracing(gateway)
+    if gateway.store:
+        open_response_store(gateway)
     if gateway.redis and (settings.state_dir or settings.fresh):
         raise Fatal("with --redis the state is kept there; use another --fleet to start afresh")
     listener = listen(gateway.host, gateway.port)

@@ -1,46 +1,55 @@
-"""OpenAI's /v1/responses, with nothing stored. responses_reply.py has the reply."""
+"""OpenAI's /v1/responses. The files beside this one have its body, tools, items and reply."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import NamedTuple, TypeVar
 
 import orjson
-from pydantic import Field
 
-from gateway.api.dialect import Dialect, Json, ParsedBody, ReplyOptions
-from gateway.api.dialects.responses_reply import ResponsesReply
+from gateway.api.dialect import Dialect, Json, Lookup, ParsedBody, ReplyOptions, Storing
+from gateway.api.dialects.responses_body import ResponsesRequest, ResponsesToolChoice, TextFormat
+from gateway.api.dialects.responses_history import Found, History, referenced_names, stored_name
+from gateway.api.dialects.responses_input import as_turns
+from gateway.api.dialects.responses_reply import ResponseOptions, ResponsesReply, error_stream
+from gateway.api.dialects.responses_tools import CLIENT_RUNS_TOOLS, Toolbox, echo_choice, echo_tools
 from gateway.api.validation import constraints
-from gateway.api.validation.bodies import Body, Positive, bad, or_string, unsupported, validate
+from gateway.api.validation.bodies import bad, unsupported, validate
 from gateway.api.validation.constraints import Constraint
-from gateway.api.validation.conversation import Conversation, Turn, conversation_request
-from gateway.api.validation.item_fields import (
-    UNSUPPORTED_WITH_ITEMS,
-    ItemFields,
-    TurnsBuilder,
-    function_tool,
-    required,
+from gateway.api.validation.conversation import (
+    Conversation,
+    conversation_prompt,
+    conversation_request,
 )
+from gateway.api.validation.item_fields import UNSUPPORTED_WITH_ITEMS, required
 from gateway.api.validation.unknown_fields import (
     Unsupported,
     UnsupportedFields,
     all_of,
     check_unknown_fields,
 )
-from gateway.api.validation.validator import Catalog, or_default
-from gateway.text.template_samples import tool_call
+from gateway.api.validation.validator import Catalog, Validator, or_default
+from gateway.valid_request import ValidRequest
 
-_TEXT_TYPES = ("input_text", "output_text", "reasoning_text", "summary_text", "text")
-_SEND_IT_ALL = "nothing is stored, so send the whole conversation in input"
-_ONLY_FUNCTIONS = "this server runs no tools, so send tools of type function and run them yourself"
+T = TypeVar("T")
+
+_SEND_IT_ALL = "the gateway has --no-store, so send the whole conversation in input"
 _UNSUPPORTED: UnsupportedFields = {
     **UNSUPPORTED_WITH_ITEMS,
-    **all_of("conversation previous_input_messages previous_response_id", _SEND_IT_ALL),
-    "background": Unsupported("nothing is stored, so use stream and keep the connection open"),
+    **all_of(
+        "conversation previous_input_messages",
+        "use previous_response_id, or send the whole conversation in input",
+    ),
+    "background": Unsupported("use stream and keep the connection open"),
     "context_management": Unsupported("ask the model for a summary, and send that as the input"),
     "enable_response_messages": Unsupported("use return_token_ids"),
-    "prompt": Unsupported("nothing is stored, so send the prompt's text in instructions"),
+    "prompt": Unsupported("send the prompt's text in instructions"),
     "reasoning.mode": Unsupported("use reasoning.effort", ("standard",)),
-    "tools[].allowed_callers": Unsupported(_ONLY_FUNCTIONS, ([], ["direct"])),
-    "tools[].async": Unsupported("send each call's result before the next turn"),
+    **all_of(
+        "tools[].allowed_callers tools[].tools[].allowed_callers",
+        CLIENT_RUNS_TOOLS,
+        ([], ["direct"]),
+    ),
+    **all_of("tools[].async tools[].tools[].async", "send each call's result before the next turn"),
     # Other routes' names
     **all_of("max_completion_tokens max_tokens", "use max_output_tokens", ()),
     **all_of("reasoning_effort thinking", "use reasoning.effort"),
@@ -48,93 +57,49 @@ _UNSUPPORTED: UnsupportedFields = {
     "system": Unsupported("use instructions"),
 }
 
-Metadata = Annotated[
-    dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]],
-    Field(max_length=16),
-]
+
+class _Asked(NamedTuple):
+    """A body that has passed its checks, with the stored items that it refers to."""
+
+    fields: ResponsesRequest
+    validator: Validator
+    history: History
+    toolbox: Toolbox
+    conversation: Conversation
+    ignored: list[str]
 
 
-class InputPart(Body):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
+def parse(body: bytes, catalog: Catalog) -> ParsedBody | Lookup[ParsedBody]:
+    return _read(_as_request, body, catalog)
 
 
-Parts = Annotated[
-    list[InputPart], or_string(list[InputPart], lambda text: [{"type": "input_text", "text": text}])
-]
+def count_input_tokens(body: bytes, catalog: Catalog) -> bytes | Lookup[bytes]:
+    return _read(_as_count, body, catalog)
 
 
-class InputItem(Body):
-    """A message, reasoning, a function_call or a function_call_output."""
-
-    type: str | None = None
-    role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: Parts | None = None
-    summary: Parts | None = None
-    call_id: str | None = None
-    name: str | None = None
-    arguments: str | None = None
-    output: Parts | None = None
-
-
-Input = Annotated[
-    list[InputItem], or_string(list[InputItem], lambda text: [{"role": "user", "content": text}])
-]
+def _read(finish: Callable[[_Asked], T], body: bytes, catalog: Catalog) -> T | Lookup[T]:
+    as_sent = catalog.load(body)
+    fields = validate(ResponsesRequest, as_sent)
+    previous = fields.previous_response_id
+    names = referenced_names(fields)
+    if not previous and not names:
+        return finish(_check(fields, as_sent, None, catalog))
+    if catalog.settings.no_store:
+        param = "previous_response_id" if previous else next(iter(names.values()))
+        raise unsupported(param, _SEND_IT_ALL)
+    previous_name = stored_name(previous) if previous else None
+    return Lookup(previous_name, names, body, partial(_read_with_found, finish))
 
 
-class ResponsesTool(Body):
-    type: str
-    name: Annotated[str, Field(min_length=1)] | None = None
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
+def _read_with_found(finish: Callable[[_Asked], T], joined: bytes, catalog: Catalog) -> T:
+    found, body = Found.split_from(joined)
+    as_sent = catalog.load(body)
+    return finish(_check(validate(ResponsesRequest, as_sent), as_sent, found, catalog))
 
 
-class ResponsesToolChoice(Body):
-    type: str
-    name: str | None = None
-    mode: Literal["auto", "required"] | None = None
-    tools: list[ResponsesTool] | None = None
-
-
-ToolChoice = Annotated[
-    ResponsesToolChoice, or_string(ResponsesToolChoice, lambda kind: {"type": kind})
-]
-
-
-class TextFormat(Body):
-    type: Literal["text", "json_object", "json_schema"]
-    name: str | None = None
-    json_schema: dict[str, Any] | None = Field(None, alias="schema")
-    strict: bool | None = None
-
-
-class TextSettings(Body):
-    format: TextFormat | None = None
-
-
-class ReasoningSettings(Body):
-    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-
-
-class ResponsesRequest(ItemFields):
-    input: Input
-    instructions: str | None = None
-    max_tokens: Positive | None = Field(None, alias="max_output_tokens")
-    tools: list[ResponsesTool] | None = None
-    tool_choice: ToolChoice | None = None
-    parallel_tool_calls: bool | None = None
-    reasoning: ReasoningSettings | None = None
-    text: TextSettings | None = None
-    include: list[str] | None = None
-    truncation: Literal["auto", "disabled"] | None = None
-    metadata: Metadata | None = None
-    user: str | None = None
-
-
-def parse(body: bytes, catalog: Catalog) -> ParsedBody:
-    fields = validate(ResponsesRequest, catalog.load(body))
+def _check(
+    fields: ResponsesRequest, as_sent: Json, found: Found | None, catalog: Catalog
+) -> _Asked:
     validator = catalog.validator_for(fields.model)
     ignored = check_unknown_fields(fields, _UNSUPPORTED)
     fields.refuse_chats_fields()
@@ -144,118 +109,84 @@ def parse(body: bytes, catalog: Catalog) -> ParsedBody:
         ignored.append("include")
     if fields.truncation == "auto":
         ignored.append("truncation")
-    tools = _functions(fields.tools or [], "tools")
-    choice = fields.tool_choice or ResponsesToolChoice(type="auto")
-    format = (fields.text and fields.text.format) or TextFormat(type="text", schema=None)
+
+    history = History.of(fields, as_sent, found, catalog)
+    toolbox = Toolbox(fields.tools or [])
+    # These three change which tools are shown, so they come first.
+    turns = as_turns(fields.instructions, history.items, toolbox, validator)
+    tool_choice = toolbox.choice(_choice_of(fields))
+    allowed_tools = toolbox.allowed(_choice_of(fields))
     conversation = Conversation(
-        turns=_as_turns(fields.instructions, fields.input),
-        tools=_allowed_tools(tools, choice),
-        tool_choice=_neutral_choice(choice),
+        turns=turns,
+        tools=toolbox.functions(),
+        tool_choice=tool_choice,
+        allowed_tools=allowed_tools,
         parallel_calls=or_default(fields.parallel_tool_calls, True),
-        format=fields.format_beside(_constraint(format)),
+        format=fields.format_beside(_constraint(_format_of(fields))),
         effort=fields.reasoning.effort if fields.reasoning else None,
         template_variables=fields.chat_template_kwargs or {},
         param="input",
     )
-    request = conversation_request(conversation, fields, validator)
+    # The header has room for only so many, and a tool that was left out matters most.
+    return _Asked(fields, validator, history, toolbox, conversation, [*toolbox.ignored, *ignored])
+
+
+def _as_count(asked: _Asked) -> bytes:
+    validator = asked.validator
+    prompt = conversation_prompt(asked.conversation, validator, validator.counting_limit)
+    return orjson.dumps({"object": "response.input_tokens", "input_tokens": len(prompt)})
+
+
+def _as_request(asked: _Asked) -> ParsedBody:
+    fields = asked.fields
+    may_store = not asked.validator.settings.no_store
+    if fields.store and not may_store:
+        raise unsupported("store", "the gateway has --no-store, so leave it out")
+    request = conversation_request(asked.conversation, fields, asked.validator)
+    storing = None
+    if may_store and fields.store is not False:
+        storing = Storing(asked.history.to_store(), is_demanded=bool(fields.store))
+    options = ResponseOptions(
+        echo=_echo(asked, request),
+        callees=asked.toolbox.callees,
+        store=storing is not None,
+        marks_reasoning=fields.store is False
+        or "reasoning.encrypted_content" in (fields.include or ()),
+    )
+    make_reply = partial(ResponsesReply, ReplyOptions.of(fields), options)
+    stream = bool(fields.stream)
+    return ParsedBody(request, stream, make_reply, fields.request_id, asked.ignored, storing)
+
+
+def _echo(asked: _Asked, request: ValidRequest) -> dict[str, bytes]:
+    fields = asked.fields
     echo = {
         "instructions": fields.instructions,
         "max_output_tokens": fields.max_tokens and request.sampling.max_tokens,
         "metadata": fields.metadata or {},
-        "parallel_tool_calls": conversation.parallel_calls,
-        "reasoning": {"effort": conversation.effort, "summary": None},
+        "parallel_tool_calls": asked.conversation.parallel_calls,
+        "previous_response_id": fields.previous_response_id,
+        "reasoning": {"effort": asked.conversation.effort, "summary": None},
         "temperature": request.sampling.temperature,
-        "text": {"format": _echo_format(format)},
-        "tool_choice": _echo_choice(choice),
-        "tools": [_echo_tool(tool) for tool in tools],
+        "text": {"format": _echo_format(_format_of(fields))},
+        "tool_choice": echo_choice(_choice_of(fields)),
+        "tools": echo_tools(fields.tools or []),
         "top_p": or_default(fields.top_p, request.sampling.top_p),
     }
     # A stream repeats these three times, and they may be long, so they are encoded here.
-    encoded = {name: orjson.dumps(value) for name, value in echo.items()}
-    make_reply = partial(ResponsesReply, ReplyOptions.of(fields), encoded)
-    return ParsedBody(request, bool(fields.stream), make_reply, fields.request_id, ignored)
+    return {name: orjson.dumps(value) for name, value in echo.items()}
 
 
-def _as_turns(instructions: str | None, items: list[InputItem]) -> list[Turn]:
-    builder = TurnsBuilder()
-    if instructions:
-        builder.add_text("system", instructions)
-    for index, item in enumerate(items):
-        if index and item.role == items[index - 1].role == "assistant":
-            builder.add_text("assistant", "\n")  # between two messages, which become one turn
-        _add_item(builder, item, f"input[{index}]")
-    return builder.turns()
+_AUTO = ResponsesToolChoice(type="auto")
+_PLAIN_TEXT = TextFormat(type="text", schema=None)
 
 
-def _add_item(builder: TurnsBuilder, item: InputItem, param: str) -> None:
-    is_reference = item.role is None and "id" in item.other_fields
-    match item.type or ("item_reference" if is_reference else "message"):
-        case "message":
-            role = required(item.role, f"{param}.role")
-            text = _text_of(item.content, f"{param}.content")
-            # Beside `instructions` this would be a second system turn, which some templates refuse.
-            builder.add_text("system" if role == "developer" else role, text)
-        case "reasoning" if item.content:
-            builder.add_thought(_text_of(item.content, f"{param}.content"))
-        case "reasoning":
-            builder.add_thought(_text_of(item.summary or [], f"{param}.summary"))
-        case "function_call":
-            call_id = required(item.call_id, f"{param}.call_id")
-            name = required(item.name, f"{param}.name")
-            builder.add_call(tool_call(call_id, name, item.arguments or "{}"))
-        case "function_call_output":
-            call_id = required(item.call_id, f"{param}.call_id")
-            builder.add_result(call_id, _text_of(item.output, f"{param}.output"))
-        case "item_reference":
-            advice = "nothing is stored, so send the item itself, as clients do with store: false"
-            raise unsupported(param, advice)
-        case _:
-            advice = "send message, reasoning, function_call or function_call_output items"
-            raise unsupported(f"{param}.type", advice)
+def _choice_of(fields: ResponsesRequest) -> ResponsesToolChoice:
+    return fields.tool_choice or _AUTO
 
 
-def _text_of(parts: list[InputPart] | None, param: str) -> str:
-    texts = []
-    for index, part in enumerate(required(parts, param)):
-        if part.type == "refusal":
-            texts.append(required(part.refusal, f"{param}[{index}].refusal"))
-        elif part.type in _TEXT_TYPES:
-            texts.append(required(part.text, f"{param}[{index}].text"))
-        else:
-            raise unsupported(f"{param}[{index}].type", "this server takes text only")
-    return "\n".join(texts)
-
-
-def _functions(tools: list[ResponsesTool], param: str) -> list[Json]:
-    functions = []
-    for index, tool in enumerate(tools):
-        if tool.type != "function":
-            raise unsupported(f"{param}[{index}].type", _ONLY_FUNCTIONS)
-        name = required(tool.name, f"{param}[{index}].name")
-        functions.append(function_tool(name, tool.description, tool.parameters, tool.strict))
-    return functions
-
-
-def _allowed_tools(tools: list[Json], choice: ResponsesToolChoice) -> list[Json]:
-    if choice.type != "allowed_tools":
-        return tools
-    listed = _functions(required(choice.tools, "tool_choice.tools"), "tool_choice.tools")
-    names = {tool["function"]["name"] for tool in listed}
-    unknown = names - {tool["function"]["name"] for tool in tools}
-    if unknown:
-        raise bad("tool_choice", f"the function {min(unknown)[:80]!r} is not among the tools")
-    return [tool for tool in tools if tool["function"]["name"] in names]
-
-
-def _neutral_choice(choice: ResponsesToolChoice) -> str | dict[str, str]:
-    match choice.type:
-        case "none" | "auto" | "required":
-            return choice.type
-        case "allowed_tools":
-            return choice.mode or "auto"
-        case "function":
-            return {"name": required(choice.name, "tool_choice.name")}
-    raise unsupported("tool_choice", "use none, auto, required, a function or allowed_tools")
+def _format_of(fields: ResponsesRequest) -> TextFormat:
+    return (fields.text and fields.text.format) or _PLAIN_TEXT
 
 
 def _constraint(format: TextFormat) -> Constraint:
@@ -269,19 +200,6 @@ def _constraint(format: TextFormat) -> Constraint:
     return constraints.of_schema(schema, strict=bool(format.strict), param="text.format")
 
 
-def _echo_tool(tool: Json) -> Json:
-    return {"type": "function", "parameters": None, "strict": False, **tool["function"]}
-
-
-def _echo_choice(choice: ResponsesToolChoice) -> str | Json:
-    if choice.type == "function":
-        return {"type": "function", "name": choice.name}
-    if choice.type == "allowed_tools":
-        tools = [{"type": "function", "name": tool.name} for tool in choice.tools or ()]
-        return {"type": "allowed_tools", "mode": choice.mode or "auto", "tools": tools}
-    return choice.type
-
-
 def _echo_format(format: TextFormat) -> Json:
     if format.type != "json_schema":
         return {"type": format.type}
@@ -293,4 +211,10 @@ def _echo_format(format: TextFormat) -> Json:
     }
 
 
-DIALECT = Dialect("/v1/responses", id_prefix="resp_", body=ResponsesRequest, parse=parse)
+DIALECT = Dialect(
+    "/v1/responses",
+    id_prefix="resp_",
+    body=ResponsesRequest,
+    parse=parse,
+    error_stream=error_stream,
+)

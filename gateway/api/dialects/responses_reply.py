@@ -1,83 +1,122 @@
 """A response object, and the events that build one up."""
 
+import contextlib
+import os
 import time
+from typing import NamedTuple
 
 import orjson
 
 from gateway.api.dialect import Json, ReplyContext, ReplyOptions
 from gateway.api.dialects.items_reply import Item, ItemsReply, named_event
+from gateway.api.dialects.responses_history import item_id, list_contents, stored_name
+from gateway.api.dialects.responses_tools import CUSTOM_ARGUMENT, SEARCH, Callee
 from gateway.text.choice import Choice
 from gateway.text.events import Finish
 from gateway.text.lazy_json import GAP
 from tidegate.runtime.errors import ApiError
+from tidegate.runtime.keys import Headers
 
-_ID_PREFIXES = {"text": "msg_", "reasoning": "rs_", "call": "fc_"}
-# The names of an item's delta and done events begin with these.
-_EVENT_PREFIXES = {
-    "text": "response.output_text",
-    "reasoning": "response.reasoning_text",
-    "call": "response.function_call_arguments",
+# By an item's kind, which for a call is its tool's.
+_ID_PREFIXES = {
+    "text": "msg_",
+    "reasoning": "rs_",
+    "function": "fc_",
+    "custom": "ctc_",
+    SEARCH: "tsc_",
 }
+# A client that stores nothing sends back only the reasoning that has some `encrypted_content`.
+_NOT_ENCRYPTED = "unencrypted"
+_TOO_LONG = "context_length_exceeded"
+
+
+class ResponseOptions(NamedTuple):
+    echo: dict[str, bytes]  # the request's settings that a response repeats, each as JSON
+    callees: dict[str, Callee]  # by the name that the model knows
+    store: bool
+    marks_reasoning: bool  # with an `encrypted_content`
 
 
 class ResponsesReply(ItemsReply):
-    def __init__(
-        self, options: ReplyOptions, echo: dict[str, bytes], context: ReplyContext
-    ) -> None:
-        """`echo` has the request's settings that a response repeats, each as JSON."""
+    def __init__(self, options: ReplyOptions, own: ResponseOptions, context: ReplyContext) -> None:
         super().__init__(options, context)
-        self._echo = {name: orjson.Fragment(value) for name, value in echo.items()}
+        self.name = stored_name(context.id)
+        self.is_stored = own.store  # until the end, this is only the intention
+        self._own = own
+        self._echo = {name: orjson.Fragment(value) for name, value in own.echo.items()}
         self._created = int(time.time())
+        self._ended: Json | None = None
         self._sequence_number = -1  # of the last event
-        self._piece_format = b""  # the open item's delta event, less its number and its text
+        # The open item's delta events, each less its number and its text.
+        self._piece_format = b""
+        self._events_per_piece = 0
+
+    def to_store(self, choices: list[Choice]) -> tuple[bytes, bytes]:
+        """Of a response that has ended: the contents of its output, and its other fields."""
+        (choice,) = choices
+        others = self.whole_reply(choice, self.finished(choice))
+        output = others.pop("output")
+        others.pop("prompt_token_ids", None)  # in a chain of turns, these would be quadratic
+        return list_contents(output), orjson.dumps(others)
 
     def whole_reply(self, choice: Choice, finish: Finish) -> Json:
-        response = self._response("completed" if finish.reason == "stop" else "incomplete")
-        if finish.reason == "stop":
-            response["completed_at"] = int(time.time())
-        else:
-            # None of OpenAI's reasons fits an abort, and its SDK's types allow no other.
-            reason = "max_output_tokens" if finish.reason == "length" else None
-            response["incomplete_details"] = {"reason": reason}
-        response["usage"] = self._usage(choice)
-        return response | self.extensions(choice, finish)
+        self._ended = self._ended or self._ended_response(choice, finish)
+        return self._ended | {"store": self.is_stored}
 
     def begin_events(self) -> bytes:
-        response = self._response("in_progress")
+        response = self._response("in_progress", [])
         created = self._event("response.created", response=response)
         return created + self._event("response.in_progress", response=response)
 
-    def open_events(self, item: Item) -> bytes:
-        empty = _as_json(item, "in_progress")
-        if item.kind != "call":
-            empty["content"] = []
-        events = self._event("response.output_item.added", output_index=item.index, item=empty)
-        if item.kind != "call":
-            events += self._event("response.content_part.added", **_address(item), part=_part(item))
-        piece = named_event(
-            f"{_EVENT_PREFIXES[item.kind]}.delta",
-            sequence_number=GAP,
-            **_address(item),
-            delta=GAP,
-            **_no_logprobs(item),
+    def keepalive_events(self) -> bytes:
+        """Codex gives up on a stream that has had only comments for a while."""
+        done = [item for item in self.items if item is not self.open_item]
+        return self.begin_once() or self._event(
+            "response.in_progress", response=self._response("in_progress", done)
         )
-        self._piece_format = piece.replace(b"\0", b"%d", 1).replace(b"\0", b"%b")
+
+    def open_events(self, item: Item) -> bytes:
+        empty = self._as_json(item, "in_progress")
+        empty |= {name: [] for name in ("content", "summary") if name in empty}
+        events = self._event("response.output_item.added", output_index=item.index, item=empty)
+        address = self._address(item)
+        content = address | {"content_index": 0}
+        summary = address | {"summary_index": 0}
+        match self._kind(item):
+            case "text":
+                events += self._event("response.content_part.added", **content, part=_text(item))
+                pieces = [_piece("response.output_text.delta", content | {"logprobs": []})]
+            case "reasoning":
+                events += self._event("response.content_part.added", **content, part=_thought(item))
+                added = "response.reasoning_summary_part.added"
+                events += self._event(added, **summary, part=_summary(item))
+                pieces = [
+                    _piece("response.reasoning_text.delta", content),
+                    _piece("response.reasoning_summary_text.delta", summary),
+                ]
+            case "function":
+                pieces = [_piece("response.function_call_arguments.delta", address)]
+            case _:
+                pieces = []  # its arguments can be translated only when they are whole
+        self._piece_format = b"".join(pieces)
+        self._events_per_piece = len(pieces)
         return events
 
     def piece_event(self, text: str) -> bytes:
-        self._sequence_number += 1
-        return self._piece_format % (self._sequence_number, orjson.dumps(text))
+        count = self._events_per_piece
+        self._sequence_number = last = self._sequence_number + count
+        if count == 1:
+            return self._piece_format % (last, orjson.dumps(text))
+        if count == 0:
+            return b""
+        encoded = orjson.dumps(text)
+        return self._piece_format % (last - 1, encoded, last, encoded)
 
     def close_events(self, item: Item) -> bytes:
-        done = f"{_EVENT_PREFIXES[item.kind]}.done"
-        if item.kind == "call":
-            events = self._event(done, **_address(item), name=item.name, arguments=item.text)
-        else:
-            events = self._event(done, **_address(item), text=item.text, **_no_logprobs(item))
-            events += self._event("response.content_part.done", **_address(item), part=_part(item))
-        whole = _as_json(item, _final_status(item))
-        events += self._event("response.output_item.done", output_index=item.index, item=whole)
-        return events
+        whole = self._as_json(item, _final_status(item))
+        events = [self._event(name, **fields) for name, fields in self._last_of(item, whole)]
+        events.append(self._event("response.output_item.done", output_index=item.index, item=whole))
+        return b"".join(events)
 
     def end_events(self, choice: Choice, finish: Finish) -> bytes:
         response = self.whole_reply(choice, finish)
@@ -88,16 +127,57 @@ class ResponsesReply(ItemsReply):
         # The event's type has these at the top, but OpenAI's SDK raises only for a nested `error`.
         flat = {name: details[name] for name in ("code", "message", "param")}
         events = self._event("error", **flat, error=details)
-        response = self._response("failed")
+        response = self._response("failed", self.items)
         response["error"] = {"code": "server_error", "message": details["message"]}
         response["usage"] = self._usage(choice)
+        response["store"] = False
         return events + self._event("response.failed", response=response)
+
+    def _last_of(self, item: Item, whole: Json) -> list[tuple[str, Json]]:
+        """The names and fields of the events that come before the item's own end."""
+        address = self._address(item)
+        content = address | {"content_index": 0}
+        summary = address | {"summary_index": 0}
+        match self._kind(item):
+            case "text":
+                return [
+                    ("response.output_text.done", content | {"text": item.text, "logprobs": []}),
+                    ("response.content_part.done", content | {"part": _text(item)}),
+                ]
+            case "reasoning":
+                return [
+                    ("response.reasoning_text.done", content | {"text": item.text}),
+                    ("response.content_part.done", content | {"part": _thought(item)}),
+                    ("response.reasoning_summary_text.done", summary | {"text": item.text}),
+                    ("response.reasoning_summary_part.done", summary | {"part": _summary(item)}),
+                ]
+            case "function":
+                call = {"name": whole["name"], "arguments": item.text}
+                return [("response.function_call_arguments.done", address | call)]
+            case "custom":
+                return [
+                    ("response.custom_tool_call_input.delta", address | {"delta": whole["input"]}),
+                    ("response.custom_tool_call_input.done", address | {"input": whole["input"]}),
+                ]
+        return []
 
     def _event(self, name: str, /, **fields: object) -> bytes:
         self._sequence_number += 1
         return named_event(name, sequence_number=self._sequence_number, **fields)
 
-    def _response(self, status: str) -> Json:
+    def _ended_response(self, choice: Choice, finish: Finish) -> Json:
+        is_whole = finish.reason == "stop"
+        response = self._response("completed" if is_whole else "incomplete", self.items)
+        if is_whole:
+            response["completed_at"] = int(time.time())
+        else:
+            # None of OpenAI's reasons fits an abort, and the AI SDK can't read a null one.
+            reason = "max_output_tokens" if finish.reason == "length" else "abort"
+            response["incomplete_details"] = {"reason": reason}
+        response["usage"] = self._usage(choice)
+        return response | self.extensions(choice, finish)
+
+    def _response(self, status: str, items: list[Item]) -> Json:
         return {
             "id": self.context.id,
             "object": "response",
@@ -106,11 +186,10 @@ class ResponsesReply(ItemsReply):
             "status": status,
             "error": None,
             "incomplete_details": None,
-            "output": [_as_json(item, _final_status(item)) for item in self.items],
+            "output": [self._as_json(item, _final_status(item)) for item in items],
             "usage": None,
             "background": False,
-            "previous_response_id": None,
-            "store": False,
+            "store": self.is_stored,
             "truncation": "disabled",
             **self._echo,
         }
@@ -125,37 +204,95 @@ class ResponsesReply(ItemsReply):
             "total_tokens": prompt_tokens + len(choice.tokens),
         }
 
+    def _as_json(self, item: Item, status: str) -> Json:
+        own: Json
+        if item.name:
+            own = _call(item, self._own.callees[item.name])
+        elif item.kind == "reasoning":
+            # Clients read one of these or the other. The AI SDK, for one, shows only a summary.
+            own = {"type": "reasoning", "summary": [_summary(item)], "content": [_thought(item)]}
+            if self._own.marks_reasoning:
+                own["encrypted_content"] = _NOT_ENCRYPTED
+        else:
+            own = {"type": "message", "role": "assistant", "content": [_text(item)]}
+        return {"id": self._id(item), "status": status, **own}
 
-def _as_json(item: Item, status: str) -> Json:
-    own: Json
-    if item.kind == "call":
-        own = {
-            "type": "function_call",
-            "call_id": f"call_{item.id}",
-            "name": item.name,
-            "arguments": item.text,
-        }
-    elif item.kind == "reasoning":
-        own = {"type": "reasoning", "summary": [], "content": [_part(item)]}
-    else:
-        own = {"type": "message", "role": "assistant", "content": [_part(item)]}
-    return {"id": _ID_PREFIXES[item.kind] + item.id, "status": status, **own}
+    def _kind(self, item: Item) -> str:
+        return self._own.callees[item.name].kind if item.name else item.kind
+
+    def _id(self, item: Item) -> str:
+        return item_id(_ID_PREFIXES[self._kind(item)], self.name, item.id)
+
+    def _address(self, item: Item) -> Json:
+        """The fields by which an event names its item."""
+        return {"item_id": self._id(item), "output_index": item.index}
 
 
-def _part(item: Item) -> Json:
-    if item.kind == "reasoning":
-        return {"type": "reasoning_text", "text": item.text}
+def error_stream(error: ApiError, headers: Headers) -> bytes | None:
+    """Codex compacts only when a stream fails with this code. Other clients expect the 400."""
+    # Programs that embed Codex send their own names in both headers.
+    is_codex = b"originator" in headers or headers.get(b"user-agent", b"").startswith(b"codex")
+    is_stream = b"text/event-stream" in headers.get(b"accept", b"")
+    if error.code != _TOO_LONG or not is_codex or not is_stream:
+        return None
+    response = {
+        "id": f"resp_{os.urandom(16).hex()}",
+        "object": "response",
+        "created_at": int(time.time()),
+        "status": "in_progress",
+        "output": [],
+    }
+    failed = response | {"status": "failed", "error": error.details()}
+    created = named_event("response.created", sequence_number=0, response=response)
+    return created + named_event("response.failed", sequence_number=1, response=failed)
+
+
+def _piece(name: str, fields: Json) -> bytes:
+    """A delta event, as a format that takes its number and its encoded text."""
+    event = named_event(name, sequence_number=GAP, **fields, delta=GAP)
+    return event.replace(b"\0", b"%d", 1).replace(b"\0", b"%b")
+
+
+def _call(item: Item, callee: Callee) -> Json:
+    call: Json = {"call_id": f"call_{item.id}"}
+    if callee.kind == SEARCH:
+        arguments = _as_object(item.text or "{}")
+        return call | {"type": "tool_search_call", "execution": "client", "arguments": arguments}
+    call["name"] = callee.name
+    if callee.namespace:
+        call["namespace"] = callee.namespace
+    if callee.kind == "custom":
+        return call | {"type": "custom_tool_call", "input": _custom_input(item.text)}
+    return call | {"type": "function_call", "arguments": item.text}
+
+
+def _as_object(arguments: str) -> Json | str:
+    """Arguments that are malformed or cut short stay text, so that the client can refuse them."""
+    with contextlib.suppress(orjson.JSONDecodeError, orjson.JSONEncodeError):
+        value = orjson.loads(arguments)
+        orjson.dumps([[[[value]]]])  # orjson reads deeper nesting than it writes
+        if isinstance(value, dict):
+            return value
+    return arguments
+
+
+def _custom_input(arguments: str) -> str:
+    value = _as_object(arguments)
+    if isinstance(value, dict) and isinstance(value.get(CUSTOM_ARGUMENT), str):
+        return str(value[CUSTOM_ARGUMENT])
+    return arguments
+
+
+def _text(item: Item) -> Json:
     return {"type": "output_text", "text": item.text, "annotations": [], "logprobs": []}
 
 
-def _address(item: Item) -> Json:
-    """The fields by which an event names its item."""
-    address = {"item_id": _ID_PREFIXES[item.kind] + item.id, "output_index": item.index}
-    return address if item.kind == "call" else address | {"content_index": 0}
+def _thought(item: Item) -> Json:
+    return {"type": "reasoning_text", "text": item.text}
 
 
-def _no_logprobs(item: Item) -> Json:
-    return {"logprobs": []} if item.kind == "text" else {}
+def _summary(item: Item) -> Json:
+    return {"type": "summary_text", "text": item.text}
 
 
 def _final_status(item: Item) -> str:

@@ -31,6 +31,7 @@ gateway:
   max-stop-strings: value
   max-top-logprobs: value
   max-unsent-size: value
+  no-store: switch
   otlp-traces-endpoint: value
   packed-layout: ['0.35', '0.28']
   parse-timeout: value
@@ -43,6 +44,9 @@ gateway:
   redis-password: value
   return-sampling-mask: switch
   served-model-name: value
+  store: value
+  store-size: value
+  store-ttl: value
   tool-call-parser: [auto, gemma4, glm45, glm47, hermes, llama3_json, llama4_json, mistral, olmo3, openai, qwen3_coder, qwen3_json,
     qwen3_xml]
   unsent-timeout: value

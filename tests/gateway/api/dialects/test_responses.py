@@ -39,7 +39,7 @@ def respond(request, openai_client):
 def test_thinking_text_and_calls_are_items_in_order(respond):
     response = respond(input=EVERYTHING, tools=TOOLS, instructions="Be brief.", metadata={"a": "b"})
     reasoning, message, *calls = response.output
-    assert reasoning.content[0].text == THOUGHT
+    assert reasoning.content[0].text == reasoning.summary[0].text == THOUGHT
     assert message.content[0].text.strip() == "100% é🌊"
     assert [json.loads(each.arguments)["port"] for each in calls] == ["Brest", "Cork"]
     assert len({each.call_id for each in calls}) == 2
@@ -56,7 +56,6 @@ def test_a_streams_events_are_numbered_and_add_up_to_its_items(openai_client):
         events = list(stream)
         reasoning, message, *calls = stream.get_final_response().output
     assert [event.sequence_number for event in events] == list(range(len(events)))
-    types = [event.type.removeprefix("response.") for event in events]
 
     def item(*inside):
         return ["output_item.added", *inside, "output_item.done"]
@@ -64,6 +63,14 @@ def test_a_streams_events_are_numbered_and_add_up_to_its_items(openai_client):
     def part(name):
         return ["content_part.added", f"{name}.delta", f"{name}.done", "content_part.done"]
 
+    summary = [event for event in events if "summary" in event.type]
+    assert [name for name, _ in itertools.groupby(event.type for event in summary)] == [
+        f"response.reasoning_summary_{name}"
+        for name in ("part.added", "text.delta", "text.done", "part.done")
+    ]
+    assert "".join(event.delta for event in summary[1:-2]) == THOUGHT
+    events = [event for event in events if "summary" not in event.type]
+    types = [event.type.removeprefix("response.") for event in events]
     assert [name for name, _ in itertools.groupby(types)] == [
         "created",
         "in_progress",
@@ -101,7 +108,8 @@ def test_output_that_is_sent_back_makes_the_same_prompt_as_chat(gateway, prompt_
     prompt = prompt_of(PATH, {"instructions": "Be brief.", "input": items, "tools": TOOLS})
     called = {"id": id, "function": {"name": "tide", "arguments": ARGUMENTS}}
     messages = [
-        {"role": "system", "content": "Be brief.\nIn metres."},
+        {"role": "system", "content": "Be brief."},
+        {"role": "developer", "content": "In metres."},
         question,
         {"role": "assistant", "reasoning": THOUGHT, "tool_calls": [called]},
         {"role": "tool", "tool_call_id": id, "content": "7"},
@@ -116,14 +124,32 @@ def test_an_effort_of_none_turns_thinking_off(prompt_of):
     assert prompt_of(PATH, body).endswith(thinking(""))
 
 
-def test_allowed_tools_hides_the_others(respond, prompt_of):
-    options = {
-        "input": script(call()),
-        "tools": [*TOOLS, {"type": "function", "name": "anchor"}],
-        "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [TOOLS[0]]},
-    }
-    assert respond(**options).output[0].name == "tide"
-    assert "anchor" not in prompt_of(PATH, options)
+def test_a_thought_survives_a_client_that_keeps_only_the_summary_of_an_encrypted_one(
+    gateway, prompt_of
+):
+    question = {"role": "user", "content": script(thinking() + call(), "Seven.")}
+    body = {"input": [question], "tools": TOOLS, "store": False}
+    reasoning, called = gateway.call(PATH, body)["output"]
+    kept = {name: reasoning[name] for name in ("type", "summary", "encrypted_content")}
+    result = {"type": "function_call_output", "call_id": called["call_id"], "output": "7"}
+    assert thinking() in prompt_of(PATH, body | {"input": [question, kept, called, result]})
+
+
+@pytest.mark.parametrize("header", [{"originator": "editor"}, {"user-agent": "codex_exec/0.1"}])
+def test_codex_hears_of_a_full_context_in_a_stream(gateway, header):
+    headers = {"accept": "text/event-stream"} | header
+    reply = gateway.post(PATH, {"input": "x" * 100_000, "stream": True}, headers=headers)
+    last = json.loads(reply.text.rpartition("data: ")[2])
+    assert (reply.status_code, last["type"]) == (200, "response.failed")
+    assert last["response"]["error"]["code"] == "context_length_exceeded"
+    assert gateway.post(PATH, {"input": 7, "stream": True}, headers=headers).status_code == 400
+
+
+def test_input_tokens_counts_a_prompt_even_past_the_context(openai_client, respond):
+    count = openai_client.responses.input_tokens.count
+    body = {"input": script("Four."), "tools": TOOLS, "instructions": "Be brief."}
+    assert count(**body).input_tokens == respond(**body).usage.input_tokens
+    assert count(input="x" * 100_000).input_tokens > 100_000
 
 
 def test_a_call_that_is_cut_short_is_incomplete(respond):
@@ -150,23 +176,19 @@ def test_a_failure_in_a_stream_raises_and_ends_in_a_failed_response(openai_clien
 @pytest.mark.parametrize(
     ("fields", "param", "advice"),
     [
-        ({"previous_response_id": "resp_1"}, "previous_response_id", "whole conversation"),
+        ({"previous_response_id": "resp_1"}, "previous_response_id", "no stored"),
         ({"conversation": {"id": "conv_1"}}, "conversation", "whole conversation"),
         ({"background": True}, "background", "use stream"),
         ({"prompt": {"id": "pmpt_1"}}, "prompt", "instructions"),
-        ({"tools": [*TOOLS, {"type": "web_search"}]}, "tools[1].type", "type function"),
+        ({"tools": [*TOOLS, {"type": "local_shell"}]}, "tools[1].type", "type function"),
         ({"tools": [{"type": "function", "function": FUNCTION}]}, "tools[0].name", "required"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice", "a function"),
         ({"tool_choice": {"type": "function", "name": "f"}}, "tool_choice", "not among"),
-        ({"input": [{"id": "msg_1"}]}, "input[0]", "the item itself"),
+        ({"input": [{"id": "msg_1"}]}, "input[0]", "no stored"),
         ({"input": [{"type": "web_search_call"}]}, "input[0].type", "function_call"),
         ({"input": [{"type": "function_call_output"}]}, "input[0].call_id", "required"),
         ({"input": [{"role": "user"}]}, "input[0].content", "required"),
-        (
-            {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
-            "input[0].content[0].type",
-            "text only",
-        ),
+        ({"input": None}, "input", "required"),
         ({"input": []}, "input", "at least one"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema", "required"),
         ({"include": ["message.output_text.logprobs"]}, "include", "chat/completions"),
@@ -184,6 +206,6 @@ def test_what_cannot_be_done_is_a_400_that_says_what_to_send(openai_client, fiel
 
 def test_every_optional_field_may_be_null(gateway):
     schemas = gateway.get("/openapi.json").json()["components"]["schemas"]
-    names = [*schemas["ResponsesRequest"]["properties"], "previous_response_id", "background"]
+    names = [*schemas["ResponsesRequest"]["properties"], "background"]
     reply = gateway.call(PATH, dict.fromkeys(names) | {"input": script("Four.")})
     assert reply["output"][0]["content"][0]["text"] == "Four."

@@ -1,0 +1,186 @@
+"""What requests ask of stored responses, and the errors that they get."""
+
+import asyncio
+import logging
+from typing import TypeVar
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from gateway.api.dialect import Lookup, Reply, Storing
+from gateway.api.dialects.responses_history import (
+    PREVIOUS,
+    Found,
+    joined_contents,
+    not_stored,
+    stored_name,
+    too_much_stored,
+)
+from gateway.api.dialects.responses_reply import ResponsesReply
+from gateway.api.endpoint import ID_PARAMETER, Endpoint
+from gateway.api.offload import Offload
+from gateway.api.parsing_child import Models
+from gateway.api.stored.store import Full, ResponseStore, StoredResponse
+from gateway.api.validation.bodies import bad, unsupported
+from gateway.callers import Access
+from gateway.metrics import GatewayMetrics
+from gateway.settings import GatewaySettings
+from gateway.text.choice import Choice
+from readiness.store import REDIS_ERRORS
+from tidegate.runtime.errors import ApiError, json_response
+from tidegate.runtime.lifetime import Fatal
+from tidegate.runtime.redis_client import connect, redis_timeout
+
+log = logging.getLogger("tidegate.store")
+
+T = TypeVar("T")
+
+_CHECK_SECONDS = 1
+_CHECKS_PER_TIDYING = 10
+
+
+def open_response_store(settings: GatewaySettings) -> ResponseStore:
+    """It has its own connection, even to the fleet's Redis. That is made at its first use."""
+    # The fleet's password is no business of another server's.
+    password = None if settings.store else settings.redis_password
+    url = settings.store or settings.redis or ""
+    try:
+        return ResponseStore(connect(url, redis_timeout(settings.lease), password), settings)
+    except ValueError as error:
+        raise Fatal(f"--store: {error}") from error
+
+
+class StoredResponses:
+    """Its methods raise ApiError."""
+
+    def __init__(self, settings: GatewaySettings, offload: Offload, metrics: GatewayMetrics):
+        self._settings = settings
+        self._store = open_response_store(settings)
+        self._offload = offload
+        self._outcomes = metrics.stored_responses
+        self._last_warning = ""
+
+    async def keep_tidy(self) -> None:
+        """A store that has failed is tried at each check, since requests may be passing it by."""
+        checks = 0
+        while not self._settings.no_store:
+            await asyncio.sleep(_CHECK_SECONDS)
+            checks += 1
+            if self._store.client.failure or checks % _CHECKS_PER_TIDYING == 0:
+                try:
+                    await self._store.tidy()
+                    self._last_warning = ""
+                except REDIS_ERRORS as error:
+                    self._unavailable(error)
+
+    # For a request that generates
+
+    async def look_up(self, lookup: Lookup[T], models: Models, access: Access) -> T:
+        """Fetch what a body refers to, and finish parsing it."""
+        try:
+            earlier = await self._conversation_of(lookup.previous, access.owner)
+            outputs = await self._outputs_of(lookup.referenced, access.owner)
+        except REDIS_ERRORS as error:
+            raise self._unavailable(error) from None
+        joined = Found(earlier, outputs).before(lookup.body)
+        if len(joined) > self._settings.max_body_size:
+            raise too_much_stored(self._settings.max_body_size)
+        return await self._offload.start(lookup.job, joined, models, access.caller)
+
+    async def check(self, storing: Storing) -> None:
+        """Refuse a demand that can't be met, before any token is generated for it."""
+        try:
+            self._store.check_fits(len(storing.conversation))
+            if self._store.client.failure:
+                await self._store.tidy()
+        except (Full, *REDIS_ERRORS) as error:
+            raise self._not_kept(error) from None
+
+    async def keep(
+        self, storing: Storing, access: Access, reply: Reply, choices: list[Choice]
+    ) -> None:
+        """Comes before the reply's end, so that its client can at once go on at any gateway."""
+        assert isinstance(reply, ResponsesReply)
+        if self._store.client.is_stalled and not storing.is_demanded:
+            reply.is_stored = False
+            self._outcomes["unavailable"].inc()
+            return
+        response = StoredResponse(*reply.to_store(choices), storing.conversation)
+        try:
+            await self._store.put(access.owner, reply.name, response)
+            self._outcomes["stored"].inc()
+        except (Full, *REDIS_ERRORS) as error:
+            reply.is_stored = False
+            refusal = self._not_kept(error)
+            if storing.is_demanded:
+                raise refusal from None
+
+    async def _conversation_of(self, name: str | None, owner: str) -> bytes:
+        if not name:
+            return b""
+        response = await self._store.get(owner, name, whole=True)
+        if not response:
+            raise not_stored(PREVIOUS)
+        return joined_contents(response.conversation, response.output)
+
+    async def _outputs_of(self, params: dict[str, str], owner: str) -> bytes:
+        outputs = []
+        size = 0
+        async for output in self._store.use_outputs(owner, list(params)):
+            outputs.append(output)
+            size += len(output)
+            if size > self._settings.max_body_size:
+                raise too_much_stored(self._settings.max_body_size)
+        if len(outputs) < len(params):
+            raise not_stored(list(params.values())[len(outputs)])
+        return joined_contents(*outputs)
+
+    # GET and DELETE
+
+    def route(self) -> Endpoint:
+        path = "/v1/responses/{id:path}"  # a caller's own `request_id` may hold a slash
+        return Endpoint("GET DELETE", path, self._answer, parameters=[ID_PARAMETER])
+
+    async def _answer(self, request: Request) -> Response:
+        id = request.path_params["id"]
+        if id.endswith("/input_items"):
+            raise ApiError(404, "input_items is not supported; keep the input that you send")
+        if request.query_params.get("stream", "false").lower() != "false":
+            raise unsupported("stream", "a stored response comes whole")
+        if self._settings.no_store:
+            raise not_stored("id", 404)
+        answer = self._delete if request.method == "DELETE" else self._fetch
+        try:
+            return await answer(request.state.access.owner, id)
+        except REDIS_ERRORS as error:
+            raise self._unavailable(error) from None
+
+    async def _fetch(self, owner: str, id: str) -> Response:
+        response = await self._store.get(owner, stored_name(id), whole=False)
+        if not response:
+            raise not_stored("id", 404)
+        body = b'%b,"output":[%b]}' % (response.other_fields.removesuffix(b"}"), response.output)
+        return Response(body, media_type="application/json")
+
+    async def _delete(self, owner: str, id: str) -> Response:
+        if not await self._store.delete(owner, stored_name(id)):
+            raise not_stored("id", 404)
+        return json_response({"id": id, "object": "response.deleted", "deleted": True})
+
+    # Errors
+
+    def _not_kept(self, error: Exception) -> ApiError:
+        self._outcomes["full" if isinstance(error, Full) else "unavailable"].inc()
+        if isinstance(error, Full):
+            return bad("store", f"{error} (--store-size); send store: false", "store_full")
+        return self._unavailable(error)
+
+    def _unavailable(self, error: Exception) -> ApiError:
+        # Redis may quote a command's arguments in an error, and those hold prompts.
+        cause = type(error).__name__
+        if cause != self._last_warning:
+            self._last_warning = cause
+            log.warning("the store of responses fails", extra={"fields": {"cause": cause}})
+        message = "the Redis that stores responses is down or full; try again, or send the whole"
+        message += " conversation with store: false"
+        return ApiError(503, message, code="store_unavailable")

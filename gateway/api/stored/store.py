@@ -1,0 +1,167 @@
+"""Each caller's responses in Redis, under a time limit and a cap in bytes.
+
+A response is kept with its whole conversation. That is cut into blocks, each named by a hash of
+its owner and of all the bytes up to its end. So the turns of a conversation share its blocks,
+whether their client names the last response or sends everything again.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import re
+from collections.abc import AsyncIterator
+from typing import Any, NamedTuple
+
+from redis.asyncio import Redis
+from redis.exceptions import ResponseError
+
+from gateway.api.stored import script
+from gateway.api.stored.batching import Argument, BatchingClient
+from gateway.settings import GatewaySettings
+
+_BLOCK_BYTES = 4000  # with Redis's own header, this just fits an allocation of 4 KiB
+_KEY_DIGITS = 32
+_BLOCKS_SENT_UNASKED = 4  # to send this many again costs less than to ask whether they are there
+_BYTES_HASHED_INLINE = 1 << 20
+_WRITE_ATTEMPTS = 3
+_MOST_OF_CAPACITY = 4  # one response may take a quarter, so that it can't empty the store
+_MOST_OF_REDIS = 3  # the store may take a third of the memory that nothing else uses
+
+
+class Full(Exception):
+    """The store can't take this response, even if older ones give way."""
+
+
+class StoredResponse(NamedTuple):
+    """Each is JSON, or a list's contents, with no line break."""
+
+    output: bytes
+    other_fields: bytes
+    conversation: bytes  # up to the output
+
+
+class ResponseStore:
+    """Its methods raise `REDIS_ERRORS`. An `owner` sees only its own responses."""
+
+    def __init__(self, redis: Redis, settings: GatewaySettings) -> None:
+        self.client = BatchingClient(redis, script.SCRIPT)
+        keys = script.keys_of(settings.fleet)
+        self._run_script = ("EVALSHA", self.client.script_digest, len(keys), *keys)
+        self._lifetime_ms = round(settings.store_ttl * 1000)
+        self._size = settings.store_size
+        self._capacity = settings.store_size
+        self._knows_redis_memory = False
+
+    def check_fits(self, size: int) -> None:
+        limit = self._capacity // _MOST_OF_CAPACITY
+        if size + script.RECORD_OVERHEAD > limit:
+            raise Full(f"{size} bytes are too many for a store that allows one response {limit}")
+
+    async def put(self, owner: str, name: str, response: StoredResponse) -> None:
+        """Raises Full. It replaces a response of the same name."""
+        if not self._knows_redis_memory:
+            await self.tidy()
+        self.check_fits(sum(map(len, response)))
+        conversation = response.conversation
+        if len(conversation) > _BYTES_HASHED_INLINE:
+            keys = await asyncio.to_thread(_block_keys, owner, conversation)
+        else:
+            keys = _block_keys(owner, conversation)
+        rest = conversation[len(keys) * _BLOCK_BYTES :]
+        value = b"\n".join((response.output, response.other_fields, rest))
+        for _ in range(_WRITE_ATTEMPTS):
+            if await self._write(keys, conversation, _response_key(owner, name), value):
+                return
+        raise Full("other responses fill the store faster than this one can be written")
+
+    async def get(self, owner: str, name: str, *, whole: bool) -> StoredResponse | None:
+        """Unless `whole`, its conversation is left empty."""
+        values: list[bytes] = []
+        key = _response_key(owner, name)
+        while key and (whole or not values):
+            found = await self._run("read", key, script.RECORDS_PER_CALL if whole else 1)
+            if not found:
+                return None
+            key = found.pop()
+            values += found
+        output, other_fields, rest = values[0].split(b"\n")
+        conversation = b"".join([*reversed(values[1:]), rest]) if whole else b""
+        return StoredResponse(output, other_fields, conversation)
+
+    async def use_outputs(self, owner: str, names: list[str]) -> AsyncIterator[bytes]:
+        """In order, up to one that is missing. Each is then kept as if it were new."""
+        done = 0
+        while done < len(names):
+            some = names[done : done + script.RECORDS_PER_CALL]
+            keys = [_response_key(owner, name) for name in some]
+            outputs = await self._run("use_first_lines", *keys)
+            if not outputs:
+                return
+            done += len(outputs)
+            for output in outputs:
+                yield output
+
+    async def delete(self, owner: str, name: str) -> bool:
+        """Its conversation goes too, as far as no other response shares it."""
+        existed = await self._run("delete", _response_key(owner, name))
+        await self._run_until_done("tidy")
+        return bool(existed)
+
+    async def tidy(self) -> None:
+        """Drop what has expired, and fit the cap to the memory that Redis has."""
+        used = await self._run_until_done("tidy")
+        with contextlib.suppress(ResponseError):  # not every server or user has this command
+            memory = _numbers_in(await self.client.call("INFO", "memory"))
+            self._capacity = self._size
+            if memory.get(b"maxmemory"):
+                free = memory[b"maxmemory"] - memory.get(b"used_memory", 0)
+                self._capacity = min(self._size, max(0, free + used) // _MOST_OF_REDIS)
+        self._knows_redis_memory = True
+
+    async def _write(
+        self, keys: list[bytes], conversation: bytes, key: bytes, value: bytes
+    ) -> bool:
+        """False if a block that was there has given way meanwhile."""
+        start = 0
+        if len(keys) > _BLOCKS_SENT_UNASKED:
+            start = await self._run("count_held", b"".join(keys), len(keys[0]))
+        for first in range(start, len(keys) + 1, script.RECORDS_PER_CALL):
+            end = first + script.RECORDS_PER_CALL
+            records: list[bytes] = []
+            for index in range(first, min(end, len(keys))):
+                offset = index * _BLOCK_BYTES
+                records += (keys[index], conversation[offset : offset + _BLOCK_BYTES])
+            if end > len(keys):
+                records += (key, value)
+            parent = keys[first - 1] if first else b""
+            if await self._run_until_done("write", parent, *records) == script.NO_PARENT:
+                return False
+        return True
+
+    async def _run_until_done(self, action: str, *arguments: Argument) -> int:
+        while (result := await self._run(action, *arguments)) == script.CALL_AGAIN:
+            pass
+        return int(result)
+
+    def _run(self, action: str, *arguments: Argument) -> asyncio.Future[Any]:
+        limits = (self._lifetime_ms, self._capacity)
+        return self.client.call(*self._run_script, action, *limits, *arguments)
+
+
+def _response_key(owner: str, name: str) -> bytes:
+    digest = hashlib.sha256(f"{owner}\n{name}".encode())
+    return script.RESPONSE + digest.hexdigest()[:_KEY_DIGITS].encode()
+
+
+def _block_keys(owner: str, conversation: bytes) -> list[bytes]:
+    """Of its whole blocks."""
+    digest = hashlib.sha256(f"{owner}\n".encode())
+    keys = []
+    for end in range(_BLOCK_BYTES, len(conversation) + 1, _BLOCK_BYTES):
+        digest.update(conversation[end - _BLOCK_BYTES : end])
+        keys.append(script.BLOCK + digest.hexdigest()[:_KEY_DIGITS].encode())
+    return keys
+
+
+def _numbers_in(info: bytes) -> dict[bytes, int]:
+    return {name: int(value) for name, value in re.findall(rb"(?m)^(\w+):(\d+)\r?$", info)}
