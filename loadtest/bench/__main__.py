@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from loadtest.bench import (
+    conversations,
     fleet_size,
     open_streams,
     overlap,
@@ -42,6 +43,11 @@ def _gateway(flags: argparse.Namespace) -> list[Figure]:
 def _parsing(flags: argparse.Namespace) -> list[Figure]:
     with _versions(flags) as versions:
         return parsing.measure(versions, flags.rounds)
+
+
+def _conversations(flags: argparse.Namespace) -> list[Figure]:
+    with _versions(flags) as versions:
+        return conversations.measure(versions, flags.rounds)
 
 
 def _overlap(flags: argparse.Namespace) -> list[Figure]:
@@ -84,6 +90,7 @@ def _families(flags: argparse.Namespace) -> list[Figure]:
 _BENCHMARKS = {
     "gateway": _gateway,
     "parsing": _parsing,
+    "conversations": _conversations,
     "overlap": _overlap,
     "serving": _serving,
     "families": _families,
@@ -106,7 +113,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--baseline",
         metavar="COMMIT",
-        help="an earlier commit for the gateway and parsing benchmarks to measure beside this code",
+        help="an earlier commit to measure beside this code, in gateway, parsing and conversations",
     )
     parser.add_argument(
         "--peer",
@@ -133,8 +140,8 @@ def main() -> None:
     for name in names:
         if name not in _BENCHMARKS:
             parser.error(f"there is no benchmark {name!r}")
-    if flags.baseline and not {"gateway", "parsing"} & set(names):
-        parser.error("--baseline: only the gateway and parsing benchmarks take one")
+    if flags.baseline and not {"gateway", "parsing", "conversations"} & set(names):
+        parser.error("--baseline: only gateway, parsing and conversations take one")
 
     _raise_open_file_limit()
     for name in names:

@@ -28,8 +28,11 @@ class Client(asyncio.Protocol):
         _, client = await asyncio.get_running_loop().create_connection(cls, "127.0.0.1", port)
         return client
 
-    def send(self, body: object, path: str = "/v1/completions") -> "asyncio.Future[None]":
-        """The future is done when the stream has ended, and raises if it ended badly."""
+    def send(
+        self, body: object, path: str = "/v1/completions", ending: bytes = b"[DONE]"
+    ) -> "asyncio.Future[None]":
+        """The future is done when the stream has ended, and raises unless `ending` ends it."""
+        self._ending = ending
         content = orjson.dumps(body)
         head = (
             f"POST {path} HTTP/1.1\r\n"
@@ -70,7 +73,7 @@ class Client(asyncio.Protocol):
         if not self._head.startswith(b"HTTP/1.1 200"):
             self.ended.set_exception(RuntimeError(f"refused: {self._head!r}"))
         elif self._tail.endswith(_LAST_CHUNK):
-            if b"[DONE]" in self._tail and b'{"error"' not in self._tail:
+            if self._ending in self._tail and b'{"error"' not in self._tail:
                 self.ended.set_result(None)
             else:
                 self.ended.set_exception(RuntimeError(f"ended badly: {self._tail!r}"))

@@ -6,7 +6,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from loadtest.bench import open_streams, parsing, relay, scripts, stacks
+from loadtest.bench import conversations, open_streams, parsing, relay, scripts, stacks
 from loadtest.bench.__main__ import main
 from loadtest.harness.processes import ROOT
 from loadtest.harness.versions import CHECKOUT, Version
@@ -48,6 +48,13 @@ def test_every_gateway_figure_is_compared_with_the_baseline(bench, capsys):
     ]
 
 
+def test_chat_is_compared_between_versions_and_a_stored_response_with_an_unstored_one(monkeypatch):
+    monkeypatch.setattr(conversations, "REQUESTS", 32)
+    monkeypatch.setattr(conversations, "TURNS_PER_ROUND", 1)
+    figures = conversations.measure({"this": CHECKOUT}, rounds=1)
+    assert [list(each.values) for each in figures] == [["this"]] * 2 + [["stored", "unstored"]] * 3
+
+
 def test_every_parsed_output_is_compared_with_plain_text(monkeypatch):
     monkeypatch.setattr(parsing, "TOKENS", 10)
     _, *parsed, by_length = parsing.measure({"this": CHECKOUT}, rounds=1)
@@ -70,7 +77,7 @@ def test_gateway_and_worker_both_run_the_given_version(monkeypatch, tmp_path, ti
     [
         (["gateway", "--baseline=no-such-commit"], "this clone has no commit 'no-such-commit'"),
         (["gateway", "--baseline=--list"], "this clone has no commit '--list'"),
-        (["split", "--baseline=HEAD"], "only the gateway and parsing benchmarks"),
+        (["split", "--baseline=HEAD"], "only gateway, parsing and conversations"),
     ],
 )
 def test_unusable_baseline_is_refused(bench, capsys, arguments, message):
