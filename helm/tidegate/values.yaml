@@ -206,9 +206,10 @@ redis:
     size: 1Gi
     # Default: the cluster's.
     storageClass: ""
+  # Stored responses take up to 128 MiB, and never over a third of this limit.
   resources:
-    requests: {cpu: 100m, memory: 64Mi}
-    limits: {memory: 256Mi}
+    requests: {cpu: 100m, memory: 256Mi}
+    limits: {memory: 512Mi}
   podLabels: {}
   podAnnotations: {}
   nodeSelector: {}

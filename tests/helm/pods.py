@@ -16,6 +16,7 @@ from loadtest.harness.processes import Process, free_port, is_listening
 from loadtest.harness.waiting import wait_for
 from tests.helm.chart import selects
 from tests.helm.programs import program
+from tidegate.runtime.settings import size
 
 ADDRESS = "127.0.0.1"
 MODEL = "/checkpoints/tiny"
@@ -77,6 +78,8 @@ class Pod:
                 return self._config_maps.get(name, {}).get(key, "")
             case {"valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}:
                 return ADDRESS
+            case {"valueFrom": {"resourceFieldRef": {"resource": "limits.memory"}}}:
+                return str(size(self.container["resources"]["limits"]["memory"]))
         raise AssertionError(f"no source for {entry}")
 
     def _local(self, text):

@@ -47,7 +47,13 @@ spec:
             {{- /* A pause or a commit that has returned must be on disk. */}}
             - --appendfsync
             - always
+            {{- /* Gateways read this, and keep stored responses well below it. */}}
+            - --maxmemory
+            - $(MEMORY_LIMIT)
           env: {{- include "tidegate.secretEnv" $this | trim | nindent 12 }}
+            - name: MEMORY_LIMIT
+              valueFrom:
+                resourceFieldRef: {resource: limits.memory}
           ports:
             - {name: redis, containerPort: {{ $values.port }}}
           livenessProbe:
