@@ -111,7 +111,7 @@ class Responses(Dialect):
     def _read_end(self, answer, reply):
         answer.finish = "stop"
         if reply["status"] == "incomplete":
-            reasons = {"max_output_tokens": "length", None: "abort"}
+            reasons = {"max_output_tokens": "length", "abort": "abort"}
             answer.finish = reasons[reply["incomplete_details"]["reason"]]
         answer.usage = (reply["usage"]["input_tokens"], reply["usage"]["output_tokens"])
         self.read_extensions(answer, reply)

@@ -114,7 +114,7 @@ def test_any_other_field_is_named(gateway, path):
 
 
 def test_the_fields_of_responses_and_messages_that_have_no_effect_are_named(gateway):
-    fields = {"store": True, "truncation": "auto", "include": ["reasoning.encrypted_content"]}
+    fields = {"truncation": "auto", "include": ["reasoning.encrypted_content"]}
     nested = {"reasoning": {"summary": "auto"}, "text": {"verbosity": "low"}}
     reply = gateway.post(RESPONSES, BODIES[RESPONSES] | fields | nested)
     assert ignored(reply) == {*fields, "reasoning.summary", "text.verbosity"}
