@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 from gateway.text.formats import REASONING_PARSERS, TOOL_PARSERS
+from tidegate.protocol.image_files import MOST_PIXELS
 from tidegate.runtime.settings import (
     Heading,
     ProcessSettings,
@@ -19,15 +20,29 @@ from tidegate.runtime.settings import (
 )
 
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://([a-z0-9._-]+|\[[0-9a-f:]+\])(:\d+)?")
+_HOST = re.compile(r"([a-z0-9._-]+|\[[0-9a-f:]+\])(:\d+)?")
 _DEFAULT_PORT = re.compile(r"^(http://.*):80$|^(https://.*):443$")
 
 
-def _origins(text: str) -> tuple[str, ...]:
-    """As a browser spells them. vLLM's flag takes a JSON list, so that is read too."""
+def _listed(text: str) -> list[str]:
+    """With commas between. vLLM's flags take a JSON list, so that is read too."""
     listed = text.strip().lower()
-    if listed.startswith("["):
+    if listed.startswith("[") and not _HOST.match(listed):
         listed = listed[1:].removesuffix("]").replace('"', "")
-    origins = [origin.strip().removesuffix("/") for origin in listed.split(",")] if listed else []
+    return [item.strip() for item in listed.split(",")] if listed else []
+
+
+def _hosts(text: str) -> tuple[str, ...]:
+    hosts = _listed(text)
+    for host in hosts:
+        if not _HOST.fullmatch(host):
+            raise ValueError(f"expected hosts such as example.com or [::1]:9000, not {host!r}")
+    return tuple(hosts)
+
+
+def _origins(text: str) -> tuple[str, ...]:
+    """As a browser spells them."""
+    origins = [origin.removesuffix("/") for origin in _listed(text)]
     for origin in origins:
         if not _ORIGIN.fullmatch(origin):
             raise ValueError(f"expected * or origins such as https://example.com, not {origin!r}")
@@ -110,6 +125,19 @@ class GatewaySettings(ProcessSettings):
     store_size: int = setting(128 << 20, "most that is stored; the oldest responses give way", size)
     no_store: bool = setting(False, "store no responses", switch)
 
+    _images = Heading("images")
+    allowed_media_domains: tuple[str, ...] | None = setting(
+        None, "hosts from which images may be fetched, with commas between (default: none)", _hosts
+    )
+    media_fetch_timeout: float = setting(
+        10.0, "seconds in which a request's images must be fetched", timeout
+    )
+    max_images: int = setting(100, "most images in a request", number(int, 0))
+    max_image_size: int = setting(20 << 20, "largest file of an image", size)
+    max_image_pixels: int = setting(
+        65_000_000, "most pixels in an image", number(int, 1, MOST_PIXELS)
+    )
+
     _training = Heading("training and updates")
     return_sampling_mask: bool = setting(
         False, "have /inference/v1/generate list the tokens that each token was drawn from", switch
@@ -130,7 +158,7 @@ class GatewaySettings(ProcessSettings):
     )
 
     _limits = Heading("limits on requests")
-    max_body_size: int = setting(32 << 20, "largest request body, in bytes or as 32MiB", size)
+    max_body_size: int = setting(64 << 20, "largest request body, in bytes or as 64MiB", size)
     body_timeout: float = setting(
         60.0, "seconds in which a request's head must arrive, and then its body", timeout
     )

@@ -31,11 +31,15 @@ _SAME_IN_BOTH = (
 def render(body: bytes, catalog: Catalog) -> bytes:
     parsed = chat.parse(body, catalog)
     request = parsed.request
+    [images] = request.images or [()]
+    limit = catalog.settings.max_body_size
+    if sum(len(image.file) for image in images) > limit:  # as one URL, given many times, could be
+        raise bad("messages", f"its images come to over {limit} bytes (--max-body-size)")
     reply = {
         "model": request.model_name,
         "request_id": parsed.reply_id,
         "token_ids": request.prompts[0],
-        "features": _features(request.images[0]) if any(request.images) else None,
+        "features": _features(images) if images else None,
         "sampling_params": _sampling_params(request),
         "stream": parsed.stream,
         "priority": request.priority,

@@ -14,6 +14,7 @@ from tidegate.runtime.recent import Recent
 _SECONDS_TO_OPEN = 0.02
 # So a thread takes a screenshot, and leaves a large photo and its memory to the child process.
 _SECONDS_PER_PIXEL = 1e-7
+_MOST_ESCAPES = 1_000_000  # each takes tens of bytes to undo
 _STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
 
 # By digest. An agent sends all of its screenshots again with each turn.
@@ -38,8 +39,8 @@ def file_in(data_url: str, settings: GatewaySettings) -> bytes:
         raise BadImage("has a data URL with no comma")
     data = text.encode(errors="replace")
     if b"%" in data:
-        if len(data) > 3 * settings.max_image_size:
-            raise too_large(settings)
+        if data.count(b"%") > _MOST_ESCAPES:
+            raise BadImage(f"has over {_MOST_ESCAPES} percent escapes; use plain base64")
         data = unquote_to_bytes(data)
     is_base64 = head.lower().rstrip().endswith(";base64")
     if is_base64:

@@ -136,9 +136,15 @@ class RequestImages:
             image.flaw = self._one_too_many
         wanted = ImagesWanted(self._fleet, urls=[], texts=[])
         tokens = 0
+        by_url: dict[str, CheckedFile | None] = {}  # a whole batch may share one image
         for image in self._added:
+            if image.flaw:
+                continue
             try:
-                image.sized = None if image.flaw else self._sized(image, wanted)
+                if image.url not in by_url:
+                    by_url[image.url] = self._file_at(image.url, wanted)
+                if file := by_url[image.url]:
+                    image.sized = self._sized(image.param, file, wanted)
             except BadImage as flaw:
                 if not image.in_result:
                     raise bad_image(image.param, f"the image {flaw}") from None
@@ -149,27 +155,24 @@ class RequestImages:
         if wanted.urls or wanted.texts:
             raise wanted
 
-    def _sized(self, image: _Added, wanted: ImagesWanted) -> SizedImage | None:
-        """None if something must be looked up first, which is added to `wanted`."""
-        if files.is_data_url(image.url):
-            file = files.file_in(image.url, self._settings)
-        elif image.url in self._found.files:
-            fetched = self._found.files[image.url]
-            if isinstance(fetched, str):
-                raise BadImage(fetched)
-            file = fetched
-        else:
-            fetching.allowed_url(image.url, self._settings)
-            wanted.urls.append(image.url)
-            return None
-        checked = files.checked(file, self._settings)
-        text_and_ids = self._text_for(checked, wanted)
-        return SizedImage(image.param, checked, *text_and_ids) if text_and_ids else None
+    # These two give None if something must be looked up first, and add that to `wanted`.
 
-    def _text_for(self, file: CheckedFile, wanted: ImagesWanted) -> tuple[str, list[int]] | None:
+    def _file_at(self, url: str, wanted: ImagesWanted) -> CheckedFile | None:
+        if files.is_data_url(url):
+            return files.checked(files.file_in(url, self._settings), self._settings)
+        fetching.allowed_url(url, self._settings)
+        fetched = self._found.files.get(url)
+        if fetched is None:
+            wanted.urls.append(url)
+            return None
+        if isinstance(fetched, str):
+            raise BadImage(fetched)
+        return files.checked(fetched, self._settings)
+
+    def _sized(self, param: str, file: CheckedFile, wanted: ImagesWanted) -> SizedImage | None:
         key = TextKey(self._card.digest, self._tokens, file.width, file.height)
         if known := _texts.get(key):
-            return known
+            return SizedImage(param, file, *known)
         answer = self._found.texts.get(key)
         if not answer:
             wanted.texts.append(key)
@@ -179,7 +182,7 @@ class RequestImages:
         ids = self._codec.encode(answer.text, add_special_tokens=False, limit=None)
         if self._tokens.token_id not in ids:
             raise BadImage("is too small for the model's processor")
-        return _texts.keep(key, (answer.text, ids))
+        return SizedImage(param, file, *_texts.keep(key, (answer.text, ids)))
 
 
 def _left_out(reason: str) -> str:

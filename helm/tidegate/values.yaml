@@ -245,7 +245,7 @@ ingress:
     # A reply that is not streamed is silent until it is whole.
     nginx.ingress.kubernetes.io/proxy-read-timeout: "3600"
     nginx.ingress.kubernetes.io/proxy-send-timeout: "3600"
-    nginx.ingress.kubernetes.io/proxy-body-size: 32m
+    nginx.ingress.kubernetes.io/proxy-body-size: 64m
 
 # An HTTPRoute of the Gateway API for ingress.paths, with no limit on a request's time.
 httpRoute:

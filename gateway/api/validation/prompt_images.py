@@ -30,7 +30,7 @@ class Features(Body):
     """vLLM's `features`. Where its render route gives tensors, ours gives the files."""
 
     mm_hashes: dict[str, list[str]] | None = None  # never trusted: the files are hashed again
-    mm_placeholders: Placeholders | None = None
+    mm_placeholders: Placeholders | None = None  # only checked, since the prompt tells
     kwargs_data: Files | None = None
 
 
@@ -51,11 +51,10 @@ def with_features(
     }
     places = placeholders.image or []
     hashes = (features.mm_hashes or {}).get("image", ())
-    if len(named) != len(places) or len(hashes) > len(named):
-        problem = "each image needs its place, and its file as /v1/chat/completions/render gives it"
-        raise bad("features", problem)
+    if max(len(files.image or ()), len(places), len(hashes)) > len(named):
+        raise bad("features", "each image needs its file, as /v1/chat/completions/render gives it")
     [prompt], [images] = with_images("token_ids", [prompt], [named], validator)
-    for index, (image, given) in enumerate(zip(images, places, strict=True)):
+    for index, (image, given) in enumerate(zip(images, places, strict=False)):
         if not given.offset <= image.start < image.end <= given.offset + given.length:
             problem = f"the image's tokens are those from {image.start} up to {image.end}"
             raise bad_image(f"features.mm_placeholders.image[{index}]", problem)

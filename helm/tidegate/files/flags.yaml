@@ -2,6 +2,7 @@
 # Written by `python -m tests.helm.flags`.
 gateway:
   admin-key: value
+  allowed-media-domains: value
   allowed-origins: value
   api-key: value
   body-timeout: value
@@ -21,6 +22,9 @@ gateway:
   max-body-size: value
   max-choices: value
   max-grammar-size: value
+  max-image-pixels: value
+  max-image-size: value
+  max-images: value
   max-json-depth: value
   max-mask-ids: value
   max-moves: value
@@ -31,6 +35,7 @@ gateway:
   max-stop-strings: value
   max-top-logprobs: value
   max-unsent-size: value
+  media-fetch-timeout: value
   no-store: switch
   otlp-traces-endpoint: value
   packed-layout: ['0.35', '0.28']

@@ -8,6 +8,8 @@ from PIL import Image, ImageOps
 from tests.support.images import claiming_size, picture, saved
 from tidegate.protocol.image_files import BadImage, count_pixels, read_image, upright_size
 
+pytestmark = pytest.mark.filterwarnings("ignore:::PIL.Image", "ignore:::PIL.TiffImagePlugin")
+
 RED, WHITE = (255, 0, 0), (255, 255, 255)
 SIZE = (24, 16)
 

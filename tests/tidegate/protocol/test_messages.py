@@ -17,11 +17,13 @@ from tidegate.protocol.commands import (
     decode_call,
     encode_call,
 )
+from tidegate.protocol.images import PromptImage
 from tidegate.protocol.messages import Refusal, Step
 from tidegate.protocol.sampling import Fallback, Sampling
 from tidegate.protocol.wire import Malformed
 
 SUBMIT = Submit(1, [[5, 6]], [ChoiceStart(2, 0, 0, [7])], Sampling(4), prefix_hashes=[2**64 - 1])
+IMAGE = PromptImage("a" * 64, start=0, end=2, width=8, height=8)
 SCORE = (-0.5, 1, [(7, -0.5)])
 
 
@@ -50,6 +52,7 @@ def wire_submit(**changes):
         messages.Ended(2, "moved"),
         messages.PrefixesSeen([2**64 - 1]),
         messages.Room(-3),
+        messages.ImagesMissing(1, [IMAGE.digest]),
     ],
 )
 def test_a_message_arrives_as_it_was_sent(message):
@@ -69,17 +72,32 @@ def test_commands_arrive_as_they_were_sent():
 
 
 def test_no_field_of_a_submit_is_left_behind():
+    assert "images" not in wire_submit()[1]
     assert "masks" not in wire_submit()[1]["sampling"]
     assert "logprob_token_ids" not in wire_submit()[1]["sampling"]
     sampling = Sampling(4, masks=True, fallback=Fallback(("regex", "a")), logprob_token_ids=[7])
     submit = dataclasses.replace(
-        SUBMIT, sampling=sampling, caller=Caller("a", 2, 5), no_requeue=True
+        SUBMIT, sampling=sampling, caller=Caller("a", 2, 5), no_requeue=True, images=[(IMAGE,)]
     )
     assert decode_call(encode_call(1, None, [submit])).commands == [submit]
     ((_, fields),) = json.loads(encode_call(1, None, [submit]))["commands"]
     assert fields["stays"] is True
     assert len(fields) == len(dataclasses.fields(Submit))
     assert list(fields["sampling"]) == [field.name for field in dataclasses.fields(Sampling)]
+
+
+def test_no_file_goes_on_the_link():
+    with_file = dataclasses.replace(IMAGE, file=b"pixels")
+    call = encode_call(1, None, [dataclasses.replace(SUBMIT, images=[(with_file,)])])
+    assert decode_call(call).commands[0].images == [(IMAGE,)]
+
+
+@pytest.mark.parametrize("spans", [[[(1, 3)]], [[(1, 1)]], [[(0, 2), (1, 2)]], [[], []]])
+def test_an_image_that_is_not_within_its_own_part_of_a_prompt_is_malformed(spans):
+    fields = {"digest": IMAGE.digest, "width": 8, "height": 8}
+    images = [[fields | {"start": start, "end": end} for start, end in own] for own in spans]
+    (malformed,) = decode_commands(wire_submit(images=images))
+    assert malformed.keys == [1]
 
 
 def test_a_malformed_output_names_its_flaw():

@@ -89,6 +89,9 @@ class _Generation:
             client.generate = self._samples_or_none
             self._post_as_trl_does = client._post
             client._post = self._post
+            client.image_features = _image_features
+            # The gateway finds each image's tokens itself, even where they aren't one run.
+            generation._place_features = lambda features, prompt_ids: features
 
     def push(self) -> None:
         """A commit empties the prefix cache by itself."""
@@ -148,6 +151,14 @@ class _Generation:
             return sample(self._run, path, options["json"])
         reply: Json = self._post_as_trl_does(url, **options)
         return reply
+
+
+def _image_features(images: list[list[Any] | None], **_: Any) -> list[Json | None]:
+    """What the render route would give. Asking it would fail whenever the fleet is away."""
+    as_base64 = patching.find(_CLIENT, "pil_to_base64")
+    return [
+        {"kwargs_data": {"image": list(map(as_base64, own))}} if own else None for own in images
+    ]
 
 
 def _needs_of(generation: Any, trainer: Any) -> LogprobNeeds:
