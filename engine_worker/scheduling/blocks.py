@@ -63,7 +63,9 @@ class BlockPool:
                 self._blank.append(block)
 
     def publish(self, block: int, prefix: bytes) -> None:
-        """Enter a full block in the cache."""
+        """Enter a full block in the cache. It replaces an idle twin, which is nearer eviction."""
+        if self._block_of.get(prefix) in self._idle:
+            self.discard(prefix)
         if prefix not in self._block_of:
             self._block_of[prefix] = block
             self._hash_of[block] = prefix

@@ -44,8 +44,7 @@ class Pools:
 
     def lend(self, sequence: Sequence) -> bool:
         """Give a sequence what it needs to start. False, with nothing given, if a pool lacks it."""
-        # Scoring a prompt needs the logits of every token.
-        hashes = sequence.hashes(0, 0 if sequence.scores_prompt else sequence.reusable_blocks)
+        hashes = sequence.reusable_hashes()
         cached = self.main.lookup(hashes)
         if not self.can_rewind:
             return self._lend_of_each(sequence, hashes, cached)

@@ -10,14 +10,14 @@ This file decides who gets memory and when. `pools.py` knows what each needs.
 What raises on behalf of one sequence is put in `faults`, and the other sequences go on.
 """
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 
 from engine_worker.scheduling.plan import MemoryPlan
 from engine_worker.scheduling.pools import Pools, Spare
 from engine_worker.scheduling.queue import Output, SequenceQueue
 from engine_worker.scheduling.sequence import Request, Sequence
-from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, Result
+from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, Result, blocks_for
 
 _Step = list[tuple[Sequence, Chunk]]
 
@@ -86,9 +86,11 @@ class Scheduler(SequenceQueue):
                 budget -= self._add_chunk(step, sequence, budget)
 
         self._short_of_blocks = preempted
+        if only:
+            self._restart_for_trial(step, budget, only)
         # After a preemption, a newcomer would only take the blocks that the others are short of.
-        if not (preempted and self.running):
-            self._add_newcomers(step, budget, only)
+        elif not (preempted and self.running):
+            self._add_newcomers(step, budget)
         if step:
             self._in_flight.append(step)
         return [chunk for _, chunk in step]
@@ -161,38 +163,59 @@ class Scheduler(SequenceQueue):
             and not each.prefill_only
         }
 
-    def _add_newcomers(self, step: _Step, budget: int, only: set[Request] | None) -> None:
-        on_trial = [each for each in self.behind_their_failure(only or set()) if not each.blocks]
-        on_trial.sort(key=self.shares.claim, reverse=True)
-        started_blocks = 0
-        while budget > 0 and self.can_start and started_blocks < _BLOCKS_STARTED_PER_STEP:
-            if only and not on_trial:
+    def _add_newcomers(self, step: _Step, budget: int) -> None:
+        """One whose state another is about to compute lets others pass, but keeps its place.
+
+        That is how the choices of a prompt share its prefill, if the model has states.
+        """
+        if not (budget > 0 and self.can_start):
+            return
+        to_come = self._copies_to_come(self.running)
+        passed: Counter[str] = Counter()  # by caller
+        blocks = 0
+        for _ in range(min(len(self.waiting), self._max_num_seqs - len(self.running))):
+            if budget <= 0 or blocks >= _BLOCKS_STARTED_PER_STEP:
                 return
-            sequence = on_trial.pop() if only else self.shares.next_to_start()
+            sequence = self.shares.next_to_start(passed)
             try:
                 sequence.read_prompt()
-                if not only and self._should_await_a_copy(sequence):
+                blocks += blocks_for(len(sequence.tokens))
+                may_wait = to_come and not sequence.pull_url
+                if may_wait and not to_come.isdisjoint(sequence.reusable_hashes()):
+                    passed[sequence.caller.name] += 1
+                    continue
+                if not self._start_with_memory(sequence):
                     return
-                if not self.pools.lend(sequence):
-                    self._short_of_blocks = True
-                    return
-                sequence.cache_epoch = self.cache_epoch
-                self.start(sequence, pulls_kv=bool(sequence.pull_url))
+                to_come |= self._copies_to_come([sequence])
             except Exception as error:
                 self.faults[sequence] = error
                 return
-            started_blocks += len(sequence.blocks)
-            if sequence.pull_url:
-                self.to_pull.append(sequence)
-            else:
+            if not sequence.pull_url:
                 budget -= self._add_chunk(step, sequence, budget)
 
-    def _should_await_a_copy(self, sequence: Sequence) -> bool:
-        """That is how the choices of a prompt share its prefill, if the model has states."""
-        states = self.pools.states
-        if not states or sequence.scores_prompt or sequence.pull_url:
+    def _restart_for_trial(self, step: _Step, budget: int, requests: set[Request]) -> None:
+        for sequence in sorted(self.behind_their_failure(requests), key=self.shares.claim):
+            if sequence.state != "waiting":
+                continue
+            if not (budget > 0 and self.can_start and self._start_with_memory(sequence)):
+                return
+            budget -= self._add_chunk(step, sequence, budget)
+
+    def _start_with_memory(self, sequence: Sequence) -> bool:
+        if not self.pools.lend(sequence):
+            self._short_of_blocks = True
             return False
-        return states.is_about_to_copy(filter(self._may_publish, self.running), sequence)
+        sequence.cache_epoch = self.cache_epoch
+        self.start(sequence, pulls_kv=bool(sequence.pull_url))
+        if sequence.pull_url:
+            self.to_pull.append(sequence)
+        return True
+
+    def _copies_to_come(self, running: list[Sequence]) -> set[bytes]:
+        states = self.pools.states
+        if not states:
+            return set()
+        return set().union(*map(states.copies_to_come, filter(self._may_publish, running)))
 
     def _add_chunk(self, step: _Step, sequence: Sequence, budget: int) -> int:
         """Returns how many tokens of the budget it took, which for an image may be more."""

@@ -135,6 +135,10 @@ class Sequence:
                     return run
         return None
 
+    def reusable_hashes(self) -> list[bytes]:
+        """What it could take from the cache. Scoring a prompt needs the logits of every token."""
+        return [] if self.scores_prompt else self.hashes(0, self.reusable_blocks)
+
     def hash_of(self, blocks: int) -> bytes:
         """Of its first so many blocks."""
         return self.hashes(blocks - 1, blocks)[0]

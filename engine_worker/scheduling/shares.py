@@ -5,6 +5,7 @@ the lowest count goes next. Running sequences are never stopped for fairness. So
 falls behind its share by no more than a few batches' worth of tokens.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from engine_worker.scheduling.sequence import Sequence
@@ -48,10 +49,14 @@ class Shares:
         share = self.by_caller[sequence.caller.name]
         share.used += tokens / share.weight
 
-    def next_to_start(self) -> Sequence:
-        """Only while a sequence waits."""
-        waiting = [share for share in self.by_caller.values() if share.waiting]
-        return min((share.waiting[0] for share in waiting), key=self.claim)
+    def next_to_start(self, passed: Mapping[str, int] | None = None) -> Sequence:
+        """Only while a sequence waits. `passed` says how many of each caller's to leave out."""
+        firsts = []
+        for name, share in self.by_caller.items():
+            index = passed.get(name, 0) if passed else 0
+            if index < len(share.waiting):
+                firsts.append(share.waiting[index])
+        return min(firsts, key=self.claim)
 
     def claim(self, sequence: Sequence) -> tuple[int, float, tuple[int, int, int]]:
         """The lowest starts first, and the highest is preempted first."""

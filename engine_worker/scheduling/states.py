@@ -5,8 +5,6 @@ prompt's reuse points, and at each whole block of an answer, where each replaces
 One enters the cache, under the hash of the block at its end, once its step has ended.
 """
 
-from collections.abc import Iterable
-
 from engine_worker.scheduling.blocks import BlockPool
 from engine_worker.scheduling.sequence import Sequence, StateSlots
 from engine_worker.scheduling.step import BLOCK_SIZE, Chunk
@@ -40,15 +38,10 @@ class States:
             slots.to_hand_off = self._hold(slots, cached)
         return True
 
-    def is_about_to_copy(self, running: Iterable[Sequence], sequence: Sequence) -> bool:
-        """Whether one of `running` is on its way to a copy from which `sequence` could start."""
-        for other in running:
-            for point in _slots(other).due:
-                if point <= sequence.reusable_blocks:
-                    prefix = other.hash_of(point)
-                    if prefix == sequence.hash_of(point) and prefix not in self.pool:
-                        return True
-        return False
+    def copies_to_come(self, sequence: Sequence) -> set[bytes]:
+        """The prefixes that a running sequence is yet to add to the cache."""
+        prefixes = map(sequence.hash_of, _slots(sequence).due)
+        return {prefix for prefix in prefixes if prefix not in self.pool}
 
     def cut(self, sequence: Sequence, end: int) -> int:
         """A copy can be kept only at a chunk's end."""

@@ -86,6 +86,23 @@ def test_choices_share_one_prefill(plan, most_in_flight):
     assert worker.scheduler.totals.prefilled_tokens == 160 + 6 * 4
 
 
+def test_choices_that_await_a_copy_keep_their_places_and_hold_up_no_other_prompt():
+    worker = Worker(STATES, step_tokens=1000)
+    for prompt in range(3):
+        for _ in range(4):
+            worker.submit(text(50, first=100 * prompt))
+    assert [chunk.tokens[0] for chunk in worker.scheduler.schedule()] == [0, 100]
+
+
+def test_blocks_that_were_computed_again_are_as_new_in_the_cache():
+    worker = Worker(MemoryPlan(32, slots=16))
+    worker.ask(text(165) + text(20, first=500))
+    worker.ask(text(100, first=2000))
+    worker.ask(text(165) + text(20, first=600))
+    worker.ask(text(200, first=3000))
+    assert worker.ask(text(165) + text(30, first=600)).cached_tokens == 176
+
+
 @each_kind
 def test_a_shared_system_prompt_is_reused_once_two_prompts_have_parted_there(plan):
     worker = Worker(plan)
