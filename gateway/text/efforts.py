@@ -1,7 +1,7 @@
 """How a chat template is told whether to think, and how hard."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from gateway.text.template_samples import QUESTION, TOOL, Render, Variables
@@ -18,6 +18,7 @@ Switch = Literal["enable_thinking", "thinking", "reasoning_effort"]
 @dataclass(frozen=True, slots=True)
 class ThinkingControls:
     switch: Switch | None = None
+    effort_variable: str = "reasoning_effort"
     efforts: tuple[str, ...] = ()  # those above "none" that the template has, the lowest first
 
     def variables(self, thinking: bool | None, effort: str | None) -> Variables:
@@ -36,7 +37,7 @@ class ThinkingControls:
             if effort == "none":
                 effort = None  # the switch has said it, and some templates refuse the word
         if effort:
-            variables["reasoning_effort"] = self._nearest(effort)
+            variables[self.effort_variable] = self._nearest(effort)
         return variables
 
     def _nearest(self, effort: str) -> str:
@@ -53,17 +54,23 @@ def find_thinking_controls(render: Render, quoted_words: Collection[str]) -> Thi
     def prompt_with(variables: Variables) -> str:
         return render([QUESTION], [TOOL], True, variables)
 
-    switch = _find_switch(prompt_with)
+    controls = ThinkingControls(_find_switch(prompt_with))
+    if _UNKNOWN_EFFORT in prompt_with({"reasoning_strength": _UNKNOWN_EFFORT}):
+        controls = replace(controls, effort_variable="reasoning_strength")
+    efforts = _find_efforts(lambda word: prompt_with(controls.variables(True, word)), quoted_words)
+    return replace(controls, efforts=efforts)
 
-    def prompt_at(effort: str) -> str:
-        return prompt_with(ThinkingControls(switch).variables(True, effort))
 
-    if _UNKNOWN_EFFORT in prompt_at(_UNKNOWN_EFFORT).lower():
-        efforts = [each for each in _SCALE[1:] if each in _USUAL_EFFORTS or each in quoted_words]
-    else:
-        # Some templates take their default for a word that they don't know, so they must name it.
-        efforts = [each for each in _SCALE[1:] if each in quoted_words and prompt_at(each)]
-    return ThinkingControls(switch, tuple(efforts))
+def _find_efforts(prompt_at: Callable[[str], str], quoted: Collection[str]) -> tuple[str, ...]:
+    with_unknown = prompt_at(_UNKNOWN_EFFORT)
+    if _UNKNOWN_EFFORT in with_unknown.lower():
+        return tuple(each for each in _SCALE[1:] if each in _USUAL_EFFORTS or each in quoted)
+    prompts = {each: prompt_at(each) for each in _SCALE[1:] if each in quoted}
+    # Some take their default for a word that they don't know. Unless they name that default too,
+    # nothing says how near it is.
+    if with_unknown and with_unknown not in prompts.values():
+        return ()
+    return tuple(each for each, prompt in prompts.items() if prompt)
 
 
 def _find_switch(prompt_with: Callable[[Variables], str]) -> Switch | None:

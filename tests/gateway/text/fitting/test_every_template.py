@@ -70,3 +70,21 @@ def prompt_of_transformers(model, turns):
             if all(text in prompt for text in texts_of(turns)):
                 return prompt
     return None
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_continued_turn_is_whole(name):
+    model = published_model(name)
+    thoughts = model.codec.formats.thoughts
+    begun = [{"content": "begun_answer", "reasoning": "begun_thought"}]
+    if thoughts:
+        begun.append({"content": f"{thoughts.open}\nbegun_thought\n{thoughts.close}begun_answer"})
+        begun.append({"content": f"{thoughts.open}\nbegun_thought begun_answer"})
+    random = Random(name)
+    for turn in begun:
+        turns = conversations.random_turns(random)
+        body = chat_body(turns)
+        body["messages"].append({"role": "assistant", **turn})
+        prompt = model.prompt(**body, continue_final_message=True)
+        assert [text for text in [*texts_of(turns), "begun_thought"] if text not in prompt] == []
+        assert prompt.endswith("begun_answer")
