@@ -91,10 +91,8 @@ def results_as_text(turns: list[Message]) -> Iterator[Message]:
 
 
 def stray_results_as_text(turns: list[Message]) -> Iterator[Message]:
-    ids = {call["id"] for turn in turns for call in turn.get("tool_calls", ())}
-    return _as_the_users(
-        turns, lambda turn: turn["role"] == "tool" and turn.get("tool_call_id") not in ids
-    )
+    answers = {id(each) for place in range(len(turns)) for each in results_behind(turns, place)}
+    return _as_the_users(turns, lambda turn: turn["role"] == "tool" and id(turn) not in answers)
 
 
 def all_system_turns_as_text(turns: list[Message]) -> Iterator[Message]:

@@ -92,7 +92,7 @@ def test_calls_with_one_id_are_told_apart_for_a_template_that_looks_them_up(id):
 
 def test_a_result_without_a_call_keeps_its_role_where_the_template_takes_it():
     assert "<tool_response>\nfor a" in prompt("qwen3", QUESTION, result("a"))
-    text = prompt("gptoss", result("a"), calling("b"), result("b"))
+    text = prompt("gptoss", result("a"), calling("a"), result("a", "High."))
     assert "user<|message|>The tool's result: for a" in text and "functions.get to=" in text
 
 
