@@ -99,6 +99,9 @@ def probe_mixers(
         shapes = {key: own[0].to("meta") for key, own in states.items()}
         in_place = device.type == "cpu" and offer_step(mixer) and _steps_alike(mix, hidden, states)
         calls.append(MixerCall(shapes, _stepped_rows(mix, hidden, states), in_place))
+        # It has now been given NaNs, which a new sequence must not meet.
+        if _has_nan(mix(hidden, RecordingCache())) and not _has_nan(output):
+            raise _keeps_its_own_state(mixer)
         return output
 
     positions = torch.arange(_ROWS, device=device)[None]
@@ -117,8 +120,7 @@ def _stepped_rows(mix: Mix, hidden: Tensor, states: dict[StateKey, Tensor]) -> i
             key: torch.full_like(own, torch.nan if key.is_recurrent else 0)
             for key, own in states.items()
         }
-        output = mix(hidden, StateCache(marked, slice(1), stepped_rows=stepped_rows))
-        if any(part.isnan().any() for part in tensors_in(output)):
+        if _has_nan(mix(hidden, StateCache(marked, slice(1), stepped_rows=stepped_rows))):
             return stepped_rows
     return 1
 
@@ -129,7 +131,7 @@ def _steps_alike(mix: Mix, hidden: Tensor, states: dict[StateKey, Tensor]) -> bo
     def step(in_place: list[int] | None) -> list[Tensor]:
         copies = {key: own.clone() for key, own in states.items()}
         output = mix(hidden[:, -1:], StateCache(copies, slice(1), in_place=in_place))
-        return [*tensors_in(output), *copies.values()]
+        return [*_tensors_in(output), *copies.values()]
 
     expected = step(None)
     try:
@@ -143,7 +145,11 @@ def _steps_alike(mix: Mix, hidden: Tensor, states: dict[StateKey, Tensor]) -> bo
     )
 
 
-def tensors_in(output: Any) -> list[Tensor]:
+def _has_nan(output: Any) -> bool:
+    return any(part.isnan().any() for part in _tensors_in(output))
+
+
+def _tensors_in(output: Any) -> list[Tensor]:
     """A mixer returns a tensor, or a tuple that has some."""
     parts = output if isinstance(output, tuple) else (output,)
     return [part for part in parts if part is not None]

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from engine_worker.engines.interface import needs_sidecar
 from engine_worker.torch_engine.families.from_transformers.attention import PAGED, attending_with
 from engine_worker.torch_engine.families.from_transformers.attention_probe import probe_attention
 from engine_worker.torch_engine.families.from_transformers.empty_model import EmptyModel, as_refusal
-from engine_worker.torch_engine.families.model import Kernels, StateShape, float32_logits
+from engine_worker.torch_engine.families.from_transformers.mixers import Mixers
+from engine_worker.torch_engine.families.model import Kernels, float32_logits
 from engine_worker.torch_engine.parameters.base import Parameters
 
 
@@ -25,7 +27,6 @@ class TransformersModel:
         self.device = device
         self.dtype = parameters.dtype
         self.vocab_size = empty_model.vocab_size
-        self.states: tuple[StateShape, ...] = ()
         with as_refusal("the model's code in transformers fails on paged attention"):
             modules = empty_model.build(self.dtype)
             modules.compute_buffers(device)
@@ -34,13 +35,20 @@ class TransformersModel:
             self._outer = modules.outer
             self._decoder = modules.decoder
             _use_grouped_products(self._decoder)
+            self._mixers = Mixers(self._decoder, device)
+            self.states = self._mixers.states
             self.attention = probe_attention(self._decoder, device)
+        if not (self.attention or self.states):
+            raise needs_sidecar("the model has no attention that transformers can replace")
         self._decoder.set_attn_implementation(PAGED)
         if type(modules.head) is nn.Linear:
             modules.head.forward = functools.partial(_project_in_float32, modules.head)  # type: ignore[method-assign]
 
     def forward(self, tokens: Tensor, outputs: Tensor | None, kernels: Kernels) -> Tensor:
-        with attending_with(kernels, self.attention):
+        with (
+            attending_with(kernels, self.attention),
+            self._mixers.running(kernels.batch, kernels.states),
+        ):
             decoded = self._decoder(
                 input_ids=tokens[None], position_ids=kernels.positions[None], use_cache=False
             )
