@@ -1,4 +1,4 @@
-"""Anthropic's /v1/messages and its count_tokens. messages_reply.py has the reply."""
+"""Anthropic's /v1/messages and its count_tokens. The other messages_*.py have their parts."""
 
 from functools import partial
 from typing import Annotated, Any, Literal
@@ -6,42 +6,35 @@ from typing import Annotated, Any, Literal
 import orjson
 from pydantic import Field
 
-from gateway.api.dialect import Dialect, Json, ParsedBody, ReplyOptions
+from gateway.api.dialect import Dialect, ParsedBody, ReplyOptions
+from gateway.api.dialects.messages_blocks import BlockMessage, BlockReader, TextBlocks
 from gateway.api.dialects.messages_reply import MessagesReply, error_body
+from gateway.api.dialects.messages_tools import OWN_TOOLS, MessagesTool, Toolset
 from gateway.api.validation import constraints
-from gateway.api.validation.bodies import Body, bad, or_string, unsupported, validate
+from gateway.api.validation.bodies import Body, Count, bad, unsupported, validate
 from gateway.api.validation.constraints import Constraint
 from gateway.api.validation.conversation import (
     Conversation,
-    Turn,
     conversation_prompt,
     conversation_request,
 )
 from gateway.api.validation.fields import Strings
-from gateway.api.validation.item_fields import (
-    UNSUPPORTED_WITH_ITEMS,
-    ItemFields,
-    TurnsBuilder,
-    function_tool,
-    required,
-)
+from gateway.api.validation.item_fields import UNSUPPORTED_WITH_ITEMS, ItemFields, required
 from gateway.api.validation.unknown_fields import (
     Unsupported,
     UnsupportedFields,
     all_of,
     check_unknown_fields,
 )
-from gateway.api.validation.validator import Catalog
-from gateway.text.template_samples import tool_call
+from gateway.api.validation.validator import Catalog, Validator
 
-# Claude Code begins its system prompt with a block that is meant for Anthropic's servers. It
-# differs between requests, so in the prompt it would defeat the prefix cache.
-_BILLING_BLOCK = "x-anthropic-billing-header:"
-_ROLES = {"tool_use": "assistant", "thinking": "assistant", "tool_result": "user"}
-_OWN_TOOLS = "this server runs no tools, so send tools with an input_schema and run them yourself"
+# Claude Code asks for these in its subagents and side tasks, whichever model it was given.
+_CLAUDES_NAMES = ("claude-*",)
+# Each leaves the thought out. The last two would show notes that only Claude writes.
+_HIDING_DISPLAYS = ("omitted", "updates", "titles")
 _UNSUPPORTED: UnsupportedFields = {
     **UNSUPPORTED_WITH_ITEMS,
-    **all_of("container mcp_servers", _OWN_TOOLS),
+    **all_of("container mcp_servers", OWN_TOOLS),
     "compaction": Unsupported(
         "ask the model for a summary, and send that in place of the messages"
     ),
@@ -50,7 +43,7 @@ _UNSUPPORTED: UnsupportedFields = {
     ),
     "thread": Unsupported("nothing is stored, so send the whole conversation in messages"),
     "output_config.task_budget": Unsupported("use max_tokens"),
-    "tools[].allowed_callers": Unsupported(_OWN_TOOLS, ([], ["direct"])),
+    "tools[].allowed_callers": Unsupported(OWN_TOOLS, ([], ["direct"])),
     "tools[].input_examples": Unsupported("put them in the tool's description"),
     # OpenAI's names
     "instructions": Unsupported("use system"),
@@ -62,42 +55,6 @@ _UNSUPPORTED: UnsupportedFields = {
 }
 
 
-class TextBlock(Body):
-    type: str
-    text: str | None = None
-
-
-def _as_blocks(text: str) -> list[Json]:
-    return [{"type": "text", "text": text}]
-
-
-TextBlocks = Annotated[list[TextBlock], or_string(list[TextBlock], _as_blocks)]
-
-
-class ContentBlock(TextBlock):
-    """Text, thinking, a tool_use or a tool_result."""
-
-    thinking: str | None = None
-    id: str | None = None
-    name: str | None = None
-    input: dict[str, Any] | None = None
-    tool_use_id: str | None = None
-    content: TextBlocks | None = None
-
-
-class BlockMessage(Body):
-    role: Literal["system", "user", "assistant"]
-    content: Annotated[list[ContentBlock], or_string(list[ContentBlock], _as_blocks)]
-
-
-class MessagesTool(Body):
-    type: str | None = None
-    name: Annotated[str, Field(min_length=1)] | None = None
-    description: str | None = None
-    input_schema: dict[str, Any] | None = None
-    strict: bool | None = None
-
-
 class MessagesToolChoice(Body):
     type: Literal["none", "auto", "any", "tool"]
     name: str | None = None
@@ -105,7 +62,8 @@ class MessagesToolChoice(Body):
 
 
 class ThinkingSettings(Body):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]  # the last two turn it off
+    budget_tokens: Count | None = None
     display: str | None = None
 
 
@@ -133,12 +91,16 @@ class MessagesRequest(ItemFields):
 
 def parse(body: bytes, catalog: Catalog) -> ParsedBody:
     fields = validate(MessagesRequest, catalog.load(body))
-    validator = catalog.validator_for(fields.model)
+    validator = catalog.validator_for(fields.model, _CLAUDES_NAMES)
     ignored = check_unknown_fields(fields, _UNSUPPORTED)
     fields.refuse_chats_fields()
     _refuse_compaction(fields.other_fields.get("context_management"))
-    request = conversation_request(_conversation(fields), fields, validator)
-    make_reply = partial(MessagesReply, ReplyOptions.of(fields))
+    tools = Toolset(fields.tools or [])
+    if tools.has_hosted_search:
+        ignored.append("tools[].defer_loading")
+    request = conversation_request(_conversation(fields, tools, validator), fields, validator)
+    hides_thoughts = fields.thinking is not None and fields.thinking.display in _HIDING_DISPLAYS
+    make_reply = partial(MessagesReply, ReplyOptions.of(fields), hides_thoughts)
     return ParsedBody(request, bool(fields.stream), make_reply, fields.request_id, ignored)
 
 
@@ -152,15 +114,16 @@ def _refuse_compaction(context_management: object) -> None:
 
 def count_tokens(body: bytes, catalog: Catalog) -> bytes:
     fields = validate(MessagesRequest, catalog.load(body))
-    validator = catalog.validator_for(fields.model)
+    validator = catalog.validator_for(fields.model, _CLAUDES_NAMES)
     check_unknown_fields(fields, _UNSUPPORTED)
     fields.refuse_chats_fields()
-    prompt = conversation_prompt(_conversation(fields), validator, validator.counting_limit)
+    conversation = _conversation(fields, Toolset(fields.tools or []), validator)
+    prompt = conversation_prompt(conversation, validator, validator.counting_limit)
     return orjson.dumps({"input_tokens": len(prompt)})
 
 
-def _conversation(fields: MessagesRequest) -> Conversation:
-    turns = _as_turns(fields.system or [], fields.messages)
+def _conversation(fields: MessagesRequest, tools: Toolset, validator: Validator) -> Conversation:
+    turns = BlockReader(tools, validator).turns(fields.system or [], fields.messages)
     # A last turn of the assistant's is the start of the answer. One without text, as when a pause
     # has cut its thinking short, gives nothing to go on from.
     continues = False
@@ -172,70 +135,28 @@ def _conversation(fields: MessagesRequest) -> Conversation:
     if continues and format.grammar:
         raise bad(format.param, "holds for a whole answer, so the last message must be the user's")
     choice = fields.tool_choice or MessagesToolChoice(type="auto")
+    if choice.name:
+        tools.load_if_deferred(choice.name)
     thinking = fields.thinking
     return Conversation(
         turns=turns,
-        tools=[_function(tool, f"tools[{index}]") for index, tool in enumerate(fields.tools or ())],
+        tools=tools.shown,
         tool_choice=_neutral_choice(choice),
         parallel_calls=not choice.disable_parallel_tool_use,
         format=format,
-        thinking=thinking.type != "disabled" if thinking else None,
-        effort=fields.output_config.effort if fields.output_config else None,
-        shows_reasoning=not thinking or thinking.display != "omitted",
+        thinking=thinking.type in ("enabled", "adaptive") if thinking else None,
+        thinking_budget=thinking.budget_tokens if thinking else None,
+        effort=_effort(fields),
         continues_last_turn=continues,
         template_variables=fields.chat_template_kwargs or {},
     )
 
 
-def _as_turns(system: list[TextBlock], messages: list[BlockMessage]) -> list[Turn]:
-    builder = TurnsBuilder()
-    for text in _texts_of(system, "system"):
-        if text and not text.startswith(_BILLING_BLOCK):
-            builder.add_text("system", text)
-    for index, message in enumerate(messages):
-        if not message.content:
-            builder.add_text(message.role, "")
-        for place, block in enumerate(message.content):
-            _add_block(builder, message.role, block, f"messages[{index}].content[{place}]")
-    return builder.turns()
-
-
-def _add_block(builder: TurnsBuilder, role: str, block: ContentBlock, param: str) -> None:
-    if _ROLES.get(block.type, role) != role:
-        raise bad(param, f"a {block.type} block belongs in a message of the {_ROLES[block.type]}")
-    match block.type:
-        case "text":
-            builder.add_text(role, required(block.text, f"{param}.text"))
-        case "thinking":
-            builder.add_thought(required(block.thinking, f"{param}.thinking"))
-        case "redacted_thinking":
-            pass  # only Anthropic can read it
-        case "tool_use":
-            id = required(block.id, f"{param}.id")
-            name = required(block.name, f"{param}.name")
-            builder.add_call(tool_call(id, name, orjson.dumps(block.input or {}).decode()))
-        case "tool_result":
-            id = required(block.tool_use_id, f"{param}.tool_use_id")
-            builder.add_result(id, "\n".join(_texts_of(block.content or [], f"{param}.content")))
-        case _:
-            raise unsupported(f"{param}.type", "send text, thinking, tool_use or tool_result")
-
-
-def _texts_of(blocks: list[TextBlock], param: str) -> list[str]:
-    texts = []
-    for index, block in enumerate(blocks):
-        if block.type != "text":
-            raise unsupported(f"{param}[{index}].type", "this server takes text only")
-        texts.append(required(block.text, f"{param}[{index}].text"))
-    return texts
-
-
-def _function(tool: MessagesTool, param: str) -> Json:
-    if tool.type not in (None, "custom"):
-        raise unsupported(f"{param}.type", _OWN_TOOLS)
-    name = required(tool.name, f"{param}.name")
-    schema = required(tool.input_schema, f"{param}.input_schema")
-    return function_tool(name, tool.description, schema, tool.strict)
+def _effort(fields: MessagesRequest) -> str | None:
+    """A message may change it for the turns that follow."""
+    configs = [fields.output_config, *(message.output_config for message in fields.messages)]
+    efforts = [config.effort for config in configs if config and config.effort]
+    return efforts[-1] if efforts else None
 
 
 def _neutral_choice(choice: MessagesToolChoice) -> str | dict[str, str]:

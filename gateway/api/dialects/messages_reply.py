@@ -1,11 +1,13 @@
 """A message, the events that build one up, and Anthropic's errors."""
 
+import base64
 import contextlib
 
 import orjson
 
-from gateway.api.dialect import Json
+from gateway.api.dialect import Json, ReplyContext, ReplyOptions
 from gateway.api.dialects.items_reply import Item, ItemsReply, named_event
+from gateway.api.validation.bodies import bad
 from gateway.text.choice import Choice
 from gateway.text.events import Finish
 from gateway.text.lazy_json import GAP
@@ -13,6 +15,9 @@ from tidegate.runtime.errors import ApiError
 
 # Nothing checks it, but clients send back only the thinking that has a signature.
 _SIGNATURE = "unsigned"
+# A hidden thought follows this in its signature, in base64. Any gateway can then read it back, and
+# it needs no key, since its caller could have asked to see it.
+_CARRYING_SIGNATURE = "tidegate.1."
 _DELTAS = {
     "text": {"type": "text_delta", "text": GAP},
     "reasoning": {"type": "thinking_delta", "thinking": GAP},
@@ -30,32 +35,39 @@ _ERROR_TYPES = {
 
 
 class MessagesReply(ItemsReply):
-    _piece_format = b""  # the open block's delta event, less its text
+    def __init__(self, options: ReplyOptions, hides_thoughts: bool, context: ReplyContext) -> None:
+        super().__init__(options, context)
+        self._hides_thoughts = hides_thoughts
+        self._piece_format = b""  # the open block's delta event, less its text; empty if hidden
 
     def whole_reply(self, choice: Choice, finish: Finish) -> Json:
-        message = self._message([_block(item) for item in self.items])
+        message = self._message([self._block(item) for item in self.items])
         message["usage"] = self._final_usage(choice)
         return message | self._stop(choice, finish) | self.extensions(choice, finish)
 
     def begin_events(self) -> bytes:
         return named_event("message_start", message=self._message([]))
 
+    def keepalive_events(self) -> bytes:
+        return self.begin_once() + named_event("ping")
+
     def open_events(self, item: Item) -> bytes:
         piece = named_event("content_block_delta", index=item.index, delta=_DELTAS[item.kind])
-        self._piece_format = piece.replace(b"\0", b"%b")
-        block = _block(item)
+        hidden = self._hides_thoughts and item.kind == "reasoning"
+        self._piece_format = b"" if hidden else piece.replace(b"\0", b"%b")
+        block = self._block(item)
         if item.kind == "reasoning":
             block["signature"] = ""
         return named_event("content_block_start", index=item.index, content_block=block)
 
     def piece_event(self, text: str) -> bytes:
-        return self._piece_format % orjson.dumps(text)
+        return self._piece_format and self._piece_format % orjson.dumps(text)
 
     def close_events(self, item: Item) -> bytes:
         stop = named_event("content_block_stop", index=item.index)
         if item.kind != "reasoning":
             return stop
-        signature = {"type": "signature_delta", "signature": _SIGNATURE}
+        signature = {"type": "signature_delta", "signature": self._block(item)["signature"]}
         return named_event("content_block_delta", index=item.index, delta=signature) + stop
 
     def end_events(self, choice: Choice, finish: Finish) -> bytes:
@@ -77,6 +89,17 @@ class MessagesReply(ItemsReply):
             "stop_sequence": None,
             "usage": self._prompt_usage() | {"output_tokens": 0},
         }
+
+    def _block(self, item: Item) -> Json:
+        if item.kind == "text":
+            return {"type": "text", "text": item.text}
+        if item.kind == "call":
+            input = _as_input(item.text or "{}")
+            return {"type": "tool_use", "id": f"toolu_{item.id}", "name": item.name, "input": input}
+        if self._hides_thoughts:
+            signature = _CARRYING_SIGNATURE + base64.b64encode(item.text.encode()).decode()
+            return {"type": "thinking", "thinking": "", "signature": signature}
+        return {"type": "thinking", "thinking": item.text, "signature": _SIGNATURE}
 
     def _stop(self, choice: Choice, finish: Finish) -> Json:
         sequence = None
@@ -110,6 +133,18 @@ class MessagesReply(ItemsReply):
         }
 
 
+def thought_in(signature: str, param: str) -> str:
+    """The thought that a block's signature carries. Another server's carries none for us."""
+    if not signature.startswith(_CARRYING_SIGNATURE):
+        return ""
+    try:
+        return base64.b64decode(signature.removeprefix(_CARRYING_SIGNATURE), validate=True).decode()
+    except ValueError:
+        # On Anthropic's own words, Claude Code tries again without its thinking blocks.
+        problem = "Invalid `signature` in `thinking` block; send it back as it came"
+        raise bad(f"{param}.signature", problem) from None
+
+
 def error_body(error: ApiError, request_id: str) -> bytes:
     return orjson.dumps({"type": "error", "error": _details(error), "request_id": request_id})
 
@@ -121,15 +156,6 @@ def _details(error: ApiError) -> Json:
         # The SDK's tool runner asks for a thread unbidden, and on this code goes on without one.
         details["details"] = {"error_code": "thread_unsupported_request"}
     return details
-
-
-def _block(item: Item) -> Json:
-    if item.kind == "text":
-        return {"type": "text", "text": item.text}
-    if item.kind == "reasoning":
-        return {"type": "thinking", "thinking": item.text, "signature": _SIGNATURE}
-    input = _as_input(item.text or "{}")
-    return {"type": "tool_use", "id": f"toolu_{item.id}", "name": item.name, "input": input}
 
 
 def _as_input(arguments: str) -> object:

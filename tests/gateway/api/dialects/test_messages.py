@@ -1,6 +1,7 @@
 """/v1/messages, through Anthropic's SDK with strict validation."""
 
 import itertools
+import re
 
 import anthropic
 import pytest
@@ -152,11 +153,58 @@ def test_each_ending_has_its_stop_reason(send):
     assert send(**crowded).stop_reason == "model_context_window_exceeded"
 
 
-def test_thinking_can_be_turned_off_or_left_out_of_the_reply(send, prompt_of):
-    assert prompt_of(PATH, asking("Four.", thinking={"type": "disabled"})).endswith(thinking(""))
-    hidden = {"type": "enabled", "budget_tokens": 1024, "display": "omitted"}
-    (block,) = send(**asking(thinking() + "Four.", thinking=hidden)).content
-    assert block.text == "Four."
+@pytest.mark.parametrize("type", ["disabled", "between_tools"])
+def test_thinking_can_be_turned_off_whatever_the_effort(prompt_of, type):
+    body = asking("Four.", thinking={"type": type}, output_config={"effort": "high"})
+    assert prompt_of(PATH, body).endswith(thinking(""))
+
+
+@pytest.mark.parametrize("display", ["omitted", "updates"])
+def test_a_hidden_thought_comes_back_to_the_model_in_its_signature(send, prompt_of, display):
+    turn = thinking("100% é🌊\nsure") + call()
+    body = asking(turn, "Seven.", tools=TOOLS, thinking={"type": "adaptive", "display": display})
+    thought, called = send(**body).content
+    assert (thought.type, thought.thinking) == ("thinking", "")
+    result = {"type": "tool_result", "tool_use_id": called.id, "content": "7"}
+    body["messages"] += [
+        {"role": "assistant", "content": [thought.to_dict(), called.to_dict()]},
+        {"role": "user", "content": [result]},
+    ]
+    assert turn in prompt_of(PATH, body)
+
+
+def test_any_of_claudes_names_needs_no_alias(anthropic_client, gateway):
+    options = asking("Four.", model="claude-haiku-4-5-20251001")
+    assert anthropic_client.messages.create(**options).model == "tiny"
+    assert gateway.call(f"{PATH}/count_tokens", options)["input_tokens"]
+    assert gateway.post("/v1/chat/completions", options).status_code == 404
+
+
+@pytest.mark.parametrize("length", [32_768, 40_000, 300_000])
+def test_a_prompt_past_the_context_has_the_numbers_that_claude_code_compacts_by(gateway, length):
+    def body_of(text):
+        return asking(messages=[{"role": "user", "content": text}])
+
+    markup = gateway.call(f"{PATH}/count_tokens", body_of("x"))["input_tokens"] - 1
+    message = gateway.post(PATH, body_of("x" * (length - markup))).json()["error"]["message"]
+    tokens, limit = map(
+        int, re.search(r"prompt is too long\D*(\d+) tokens > (\d+)", message).groups()
+    )
+    assert tokens == pytest.approx(length, rel=0.01)
+    assert tokens > limit == 32_768
+
+
+def test_a_paused_stream_gets_pings_after_its_start(fleet):
+    gateway = fleet.start(gateway={"keepalive_interval": 0.05}).gateway
+    body = asking(model="tiny", max_tokens=5, ignore_eos=True, stream=True)
+    gateway.call("/pause", mode="keep")
+    with gateway.http.stream("POST", PATH, json=body) as reply:
+        names = (line[7:] for line in reply.iter_lines() if line.startswith("event: "))
+        assert list(itertools.islice(names, 3)) == ["message_start", "ping", "ping"]
+        gateway.call("/resume")
+        rest = list(names)
+    assert "message_start" not in rest
+    assert rest[-1] == "message_stop"
 
 
 def test_a_last_message_of_the_assistants_is_continued(send, prompt_of):
@@ -217,15 +265,16 @@ def user_says(block):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        (user_says({"type": "image"}), "messages[0].content[0].type: not supported"),
-        (user_says({"type": "tool_use"}), "messages[0].content[0]: a tool_use block belongs"),
+        (user_says({"type": "audio"}), "messages[0].content[0].type: not supported"),
+        (user_says({"type": "tool_use"}), "messages[0].content[0]: tool_use blocks belong"),
         (user_says({"type": "tool_result"}), "messages[0].content[0].tool_use_id"),
         (
-            user_says({"type": "tool_result", "tool_use_id": "a", "content": [{"type": "image"}]}),
+            user_says({"type": "tool_result", "tool_use_id": "a", "content": [{"type": "audio"}]}),
             "messages[0].content[0].content[0].type: not supported",
         ),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),
         ({"tools": [{"name": "tide"}]}, "tools[0].input_schema"),
+        ({"tools": TOOLS * 2}, "tools[1].name: an earlier tool has this name"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool", "name": "f"}}, "not among the tools"),
         ({"mcp_servers": [{"name": "a"}]}, "mcp_servers: not supported"),
         ({"thread": {"type": "create"}}, "thread: not supported; nothing is stored"),
