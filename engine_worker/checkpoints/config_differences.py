@@ -124,10 +124,19 @@ def _comparable(
     if isinstance(model, ModelConfig):
         return _native_settings(parse_config(update)), _native_settings(model)
     try:
-        ours = _computed_settings(transformers_config(model))
+        ours = _computed_settings(_counterpart(transformers_config(model), update))
     except ConfigError:  # only vLLM knows the family, so any key may matter
         return _flat(_stated_settings(update)), _flat(_stated_settings(model))
     return _flat(_computed_settings(transformers_config(update))), _flat(ours)
+
+
+def _counterpart(model: "PreTrainedConfig", update: dict[str, Any]) -> "PreTrainedConfig":
+    """A trainer that holds only the text of a multimodal model saves only that part's config."""
+    text = model.get_text_config(decoder=True)
+    if family_of(update) == model.model_type or family_of(update) != text.model_type:
+        return model
+    text.tie_word_embeddings = getattr(model, "tie_word_embeddings", False)
+    return text
 
 
 def _with_unread_keys(

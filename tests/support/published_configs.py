@@ -5,7 +5,18 @@ import json
 import torch
 
 from loadtest.harness.checkpoints import write_config_and_tokenizer
-from tests.support.families import ALTERNATING, SIZES, VISION, WINDOW, auto_class
+from tests.support.families import (
+    ALTERNATING,
+    LATENT_FAMILIES,
+    MAMBA2,
+    QWEN3_5,
+    QWEN_VISION,
+    RECURRENT_FAMILIES,
+    SIZES,
+    VISION,
+    WINDOW,
+    auto_class,
+)
 
 # Prompts of 40 tokens go past this.
 YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 32}
@@ -145,6 +156,69 @@ CONFIGS = {
             "num_heads": 2,
             "out_hidden_size": 64,
         },
+    },
+    "qwen3.5": {
+        "architectures": ["Qwen3_5ForConditionalGeneration"],
+        "model_type": "qwen3_5",
+        "tie_word_embeddings": True,
+        "text_config": SIZES
+        | QWEN3_5
+        | {
+            "model_type": "qwen3_5_text",
+            "attn_output_gate": True,
+            "full_attention_interval": 2,
+            "mamba_ssm_dtype": "float32",
+            "mtp_num_hidden_layers": 1,
+            "tie_word_embeddings": True,
+        },
+        "vision_config": QWEN_VISION | {"model_type": "qwen3_5", "deepstack_visual_indexes": []},
+    },
+    "nemotron-3": SIZES
+    | RECURRENT_FAMILIES["nemotron_h"]
+    | {
+        "architectures": ["NemotronHForCausalLM"],
+        "model_type": "nemotron_h",
+        "auto_map": {"AutoConfig": "configuration_nemotron_h.NemotronHConfig"},
+        "hybrid_override_pattern": "ME*M-",
+        "layers_block_type": None,
+        "time_step_limit": [0.0, float("inf")],
+    },
+    "granite-4-h": SIZES
+    | MAMBA2
+    | {
+        "architectures": ["GraniteMoeHybridForCausalLM"],
+        "model_type": "granitemoehybrid",
+        "layer_types": ["mamba", "attention"],
+        "num_experts_per_tok": 0,
+        "num_local_experts": 0,
+        "position_embedding_type": "nope",
+        "rope_scaling": None,
+        "rope_theta": 10000,
+        "shared_intermediate_size": 96,
+        "tie_word_embeddings": True,
+    },
+    "lfm2": SIZES
+    | {
+        "architectures": ["Lfm2ForCausalLM"],
+        "model_type": "lfm2",
+        "block_ff_dim": 144,
+        "block_multiple_of": 32,
+        "conv_L_cache": 3,
+        "full_attn_idxs": [1],
+        "rope_theta": 1000000.0,
+        "tie_embedding": True,
+    },
+    "glm-4.7-flash": SIZES
+    | LATENT_FAMILIES["glm4_moe_lite"]
+    | {
+        "architectures": ["Glm4MoeLiteForCausalLM"],
+        "model_type": "glm4_moe_lite",
+        "first_k_dense_replace": 1,
+        "num_nextn_predict_layers": 1,
+        "partial_rotary_factor": 1.0,
+        "rope_scaling": None,
+        "rope_theta": 1000000,
+        "topk_method": "noaux_tc",
     },
 }
 

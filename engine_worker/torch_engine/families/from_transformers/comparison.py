@@ -17,7 +17,7 @@ from tidegate.transfer.group import dtype_name
 
 # The share of a row's probability that may lie on other tokens, in the median row. It is a median
 # because rounding can send a single row to another expert.
-_TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
+TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
 # Each step computes some positions of the two sequences, given as (sequence, start, end). Few rows
 # begin a step or follow their own predecessor, so a model that ignores the positions that it is
 # given, or that mixes a row with its neighbours, gets most of them wrong. Two decodes come early,
@@ -49,7 +49,7 @@ def compare_with_eager(model: TransformersModel, make_executor: Callable[[Pool],
             raise needs_sidecar("its recurrent layers leak state from one sequence into another")
         found = _logits(model, make_executor, sequences)
     moved = float((found.softmax(-1) - expected.softmax(-1)).abs().sum(-1).median()) / 2
-    if not moved <= _TOLERANCES[model.dtype]:
+    if not moved <= TOLERANCES[model.dtype]:
         raise needs_sidecar(
             f"on paged attention, its probabilities differ from transformers' by {moved:.2g}"
         )

@@ -52,7 +52,6 @@ def test_decodes_keep_their_states_in_any_slots(qwen, slots):
         assert_matches(qwen, tokens, *results)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", RECURRENT_FAMILIES)
 def test_the_test_models_depend_on_each_of_their_states(tmp_path, family):
     folder = save_family(tmp_path, family)
@@ -66,7 +65,6 @@ def test_the_test_models_depend_on_each_of_their_states(tmp_path, family):
         assert (found - reference(folder, tokens)[12:]).abs().max() > 100 * TOLERANCE
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", RECURRENT_FAMILIES)
 def test_bfloat16_is_near(tmp_path, family):
     folder = save_family(tmp_path, family)

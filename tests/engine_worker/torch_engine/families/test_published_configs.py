@@ -2,11 +2,13 @@
 
 import pytest
 
+from engine_worker.checkpoints.config import read_raw_config
 from engine_worker.checkpoints.files import open_checkpoint
 from engine_worker.checkpoints.tensor import WeightsError
 from tests.engine_worker.checkpoints.folders import (
     assert_computes_as_transformers,
     load,
+    saved_again,
     with_config,
 )
 from tests.support.published_configs import CONFIGS, GEMMA, save_published
@@ -54,3 +56,16 @@ def test_an_update_whose_config_means_something_else_is_refused(tmp_path, change
     with pytest.raises(WeightsError, match=cause) as caught:
         names_in_update(load(folder), with_config(folder, tmp_path / "other", **change))
     assert "\n" not in str(caught.value)
+
+
+def test_a_trainer_may_save_only_the_text_of_a_multimodal_model(tmp_path):
+    folder, text = tmp_path / "published", tmp_path / "text"
+    save_published(folder, "qwen3.5")
+    saved_again(folder, text)
+    assert read_raw_config(text)["model_type"] == "qwen3_5_text"
+    loaded = load(folder)
+    assert names_in_update(loaded, text) == {
+        name for name in loaded.spec.shapes if "language_model" in name
+    }
+    with pytest.raises(WeightsError, match=r"rms_norm_eps 0\.5"):
+        names_in_update(loaded, with_config(text, tmp_path / "other", rms_norm_eps=0.5))

@@ -22,8 +22,6 @@ from tests.support.families import (
 )
 from tidegate.protocol.sampling import Sampling
 
-pytestmark = pytest.mark.slow
-
 BLOCKS = 32
 
 

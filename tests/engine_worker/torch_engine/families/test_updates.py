@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from engine_worker.checkpoints.files import open_checkpoint
 from engine_worker.checkpoints.tensor import WeightsError
@@ -86,3 +87,74 @@ def test_files_of_another_model_are_refused(mixtral, tmp_path):
         open_checkpoint(str(other), load(mixtral).spec, None, committed=False),
     ):
         pass
+
+
+def save_with(folder, tensors):
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+@pytest.mark.parametrize(
+    ("family", "layer"),
+    [
+        ("qwen3_5_moe", "mtp.layers.0.mlp"),
+        ("qwen3_5_text", "mtp.layers.0.mlp"),
+        ("nemotron_h", "mtp.layers.1.mixer"),
+    ],
+)
+def test_layers_that_draft_tokens_are_skipped(tmp_path, family, layer):
+    folder = save_family(tmp_path, family)
+    drafting = {
+        f"{layer}.experts.0.up_proj.weight": torch.ones(4, 4),
+        "mtp.norm.weight": torch.ones(4),
+    }
+    tensors = tensors_of(folder) | drafting
+    save_with(folder, tensors)
+    loaded = load(folder)
+    update(loaded, tensors.items())
+    assert_computes_as(loaded, folder)
+
+
+CONVOLUTION = "model.layers.0.linear_attn.{}conv1d.weight"
+
+
+@pytest.fixture(scope="module")
+def olmo(tmp_path_factory):
+    return save_family(tmp_path_factory.mktemp("olmo"), "olmo_hybrid")
+
+
+def with_convolutions(folder, channels):
+    """Its tensors, with the first layer's 160 channels dealt to queries, keys and values."""
+    tensors = tensors_of(folder)
+    names = [CONVOLUTION.format(part) for part in ("q_", "k_", "v_")]
+    rows = torch.cat([tensors.pop(name) for name in names]).repeat(2, 1, 1)
+    pieces = rows[: sum(channels)].split(channels)
+    return tensors | {name: piece.clone() for name, piece in zip(names, pieces, strict=False)}
+
+
+def test_convolutions_of_unequal_sizes_are_joined(olmo, tmp_path):
+    tensors = with_convolutions(olmo, [32, 32, 96])
+    save_with(with_config(olmo, tmp_path), tensors)
+    loaded = load(tmp_path)
+    assert_computes_as(loaded, olmo)
+    update(loaded, reversed(tensors.items()))
+    assert_computes_as(loaded, olmo)
+
+
+@pytest.mark.parametrize(
+    ("channels", "cause"),
+    [
+        ([32, 32], "only some of the pieces of"),
+        ([32, 32, 95], "don't make up"),
+        ([16, 48, 96], "don't make up"),
+        ([32, 96, 32], "is no piece of"),
+        ([32, 32, 161], "is no piece of"),
+    ],
+)
+def test_convolutions_that_do_not_fit_are_named(olmo, tmp_path, channels, cause):
+    loaded = load(olmo)
+    tensors = with_convolutions(olmo, channels)
+    with pytest.raises(WeightsError, match=cause):
+        update(loaded, tensors.items())
+    save_with(with_config(olmo, tmp_path), tensors)
+    with pytest.raises(WeightsError, match=cause):
+        load(tmp_path)
