@@ -66,6 +66,13 @@ class ScoreLimit(NamedTuple):
         return ApiError(400, message, "logprobs")
 
 
+class ThoughtLimit(NamedTuple):
+    """After this many tokens of thought, the gateway writes `ending` in the model's place."""
+
+    tokens: int
+    ending: list[int]
+
+
 class ValidRequest(NamedTuple):
     prompts: list[list[int]]
     n: int  # choices for each prompt
@@ -86,6 +93,7 @@ class ValidRequest(NamedTuple):
     weight_version: str | None = None  # the only one that may serve it
     is_trainers: bool = False  # its caller knows an aborted choice from a whole one
     images: Sequence[tuple[PromptImage, ...]] = ()  # of each prompt, if any has some
+    thought_limit: ThoughtLimit | None = None
 
     @property
     def needed_features(self) -> tuple[str, ...]:

@@ -15,6 +15,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from tokenizers import Tokenizer
 
 from engine_worker.backends.grammar_trial import TRIAL_STACK_BYTES, check_survivable, needs_trial
+from engine_worker.backends.lenient_schemas import without_unenforceable
 from engine_worker.scheduling.queue import SequenceQueue
 from engine_worker.scheduling.sequence import Sequence
 from tidegate.protocol.lark import NO_FORCING, as_expression, is_control_token
@@ -120,21 +121,34 @@ class GrammarCompiler:
         if not is_wanted():
             return None
         lark = self._as_lark(grammar, sequences[0].sampling.stop_token_ids)
-        check_survivable(lark, is_wanted)
-        if not is_wanted():
+        matcher = self._matcher_of(lark, is_wanted)
+        if matcher and matcher.is_error():
+            relaxed = without_unenforceable(lark, lambda each: self._can_enforce(each, is_wanted))
+            matcher = self._matcher_of(relaxed, is_wanted) if relaxed != lark else matcher
+        if not matcher:
             return None
-        matcher = LLMatcher(
-            self._vocabulary.tokenizer,
-            LLMatcher.grammar_from_lark(lark),
-            log_level=0,
-            limits=LLParserLimits(verbose_errors=False),
-        )
         if matcher.is_error():
             raise ValueError(matcher.get_error())
         is_stop = np.isin(np.arange(self._card.vocab_size), sequences[0].sampling.stop_token_ids)
         stop_mask = np.packbits(is_stop, bitorder="little")
         _mask_of(matcher, stop_mask)  # finds a grammar that no output can begin
         return _Compiled(matcher, stop_mask)
+
+    def _matcher_of(self, lark: str, is_wanted: Callable[[], bool]) -> LLMatcher | None:
+        check_survivable(lark, is_wanted)
+        if not is_wanted():
+            return None
+        return LLMatcher(
+            self._vocabulary.tokenizer,
+            LLMatcher.grammar_from_lark(lark),
+            log_level=0,
+            limits=LLParserLimits(verbose_errors=False),
+        )
+
+    def _can_enforce(self, lark: str, is_wanted: Callable[[], bool]) -> bool:
+        """A demand that nothing satisfies is the caller's mistake, and stays an error."""
+        matcher = self._matcher_of(lark, is_wanted)
+        return not matcher or not matcher.is_error() or "Unsatisfiable" in matcher.get_error()
 
     def _as_lark(self, grammar: GrammarSource, stop_tokens: list[int]) -> str:
         """With forcing, text that the grammar dictates is spelled as the tokenizer spells it."""

@@ -172,6 +172,12 @@ class Assignment:
         if self._prefill:
             self._prefill.close()  # if the pull failed, its blocks are still held
 
+    def on_tokens_added(self) -> None:
+        """By the gateway. Its worker has the rest cached, so it is asked first."""
+        assert self._decode
+        self.preferred_worker = self._decode.link.id
+        self._follow(placement.output_extended(self.placement))
+
     def on_finished(self, choice: Choice, *, tell_worker: bool) -> None:
         self._finished_choices += 1
         if self._decode:
@@ -252,7 +258,7 @@ class Assignment:
 
     def _leave(self, decode: _Attempt, departure: Departure) -> None:
         decode.visit.leave(departure)
-        if departure != "refused":
+        if departure in placement.MOVES:
             self._move = decode.visit
         decode.close()
         self._decode = None

@@ -12,7 +12,7 @@ from typing import Protocol, TypeVar
 
 from gateway.text.choice import Choice
 from gateway.text.codec import ServedModel
-from gateway.valid_request import ValidRequest
+from gateway.valid_request import ThoughtLimit, ValidRequest
 from readiness.view import FleetView
 from tidegate.protocol.masks import decode_mask
 from tidegate.protocol.messages import Step
@@ -31,6 +31,7 @@ class ProgressListener(Protocol):
     def on_first_output(self, prefill_seconds: float) -> None: ...
     def on_span_begun(self) -> None: ...
     def on_finished(self, choice: Choice, *, tell_worker: bool) -> None: ...
+    def on_tokens_added(self) -> None: ...
 
 
 @dataclass(slots=True)
@@ -69,6 +70,7 @@ class RequestOutput:
         self._on_end: Callable[[], None] | None = on_end
         self._pause_as_error = pause_as_error
         self._demand: _VersionDemand | None = None
+        self._thought_limit: ThoughtLimit | None = None
         self._unshown: dict[Choice, None] = {}  # an ordered set
         self._finished_choices = 0
         self._scored_tokens = 0
@@ -80,6 +82,7 @@ class RequestOutput:
         self.model = model
         self.show = show
         self._view = view
+        self._thought_limit = valid.thought_limit
         if valid.weight_version:
             self._demand = _VersionDemand(valid.weight_version)
             self.check_fleets_weights()
@@ -124,6 +127,8 @@ class RequestOutput:
             if choice.finish_reason:
                 # If a stop string finished it, the worker doesn't know yet.
                 self._finished(choice, tell_worker=not extra or "finish" not in extra)
+            elif self._thought_limit and choice.is_thinking_past(self._thought_limit.tokens):
+                self._end_thought(choice, self._thought_limit.ending)
         except BaseException:
             self.fail_unexpectedly()
 
@@ -161,6 +166,16 @@ class RequestOutput:
             return True
         self.fail_after_output(self._demand.error(self._view.intent.weights.version))
         return False
+
+    def _end_thought(self, choice: Choice, ending: list[int]) -> None:
+        """Not within a character, and not unless there is room for an answer."""
+        context_left = self.model.card.max_model_len - len(self.valid.prompts[choice.prompt])
+        room = min(self.valid.sampling.max_tokens, context_left) - len(choice.tokens)
+        last_text = self.model.codec.decode(choice.tokens[-4:], skip_special_tokens=False)
+        if room > len(ending) and not last_text.endswith("\N{REPLACEMENT CHARACTER}"):
+            for token in ending:
+                choice.push(token)
+            self.listeners[choice.prompt].on_tokens_added()
 
     def _begin_span(self, choice: Choice, version: str) -> None:
         self.listeners[choice.prompt].on_span_begun()

@@ -29,7 +29,9 @@ from readiness.rules import WAYS_OUT_OF_STALE
 from tidegate.protocol.messages import Refusal
 
 # Its worker was lost; is leaving, stale or asleep; had a queue while another had room; or said no.
-Departure = Literal["lost", "handed_over", "requeued", "refused"]
+# Or the gateway has added tokens, from which it must go on.
+Departure = Literal["lost", "handed_over", "requeued", "refused", "extended"]
+MOVES = ("lost", "handed_over", "requeued")
 
 
 class Phase(Enum):
@@ -201,6 +203,10 @@ def decoder_handed_back(state: Placement) -> Transition:
 def decoder_gave_back(state: Placement) -> Transition:
     """It hadn't started, and another worker has room."""
     return _without_decoder(state, "requeued")._replace(requeues=state.requeues + 1), None
+
+
+def output_extended(state: Placement) -> Transition:
+    return _without_decoder(state, "extended"), None
 
 
 def decoder_lost(state: Placement, policy: Policy) -> Transition:

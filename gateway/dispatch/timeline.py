@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gateway.dispatch.placement import Departure
+from gateway.dispatch.placement import MOVES, Departure
 
 _REMEMBERED_PAUSES = 4096
 
@@ -86,7 +86,7 @@ class Timeline:
     @property
     def moves(self) -> list[Visit]:
         """The visits after which it had to go on elsewhere."""
-        return [visit for visit in self.visits if visit.departure not in (None, "refused")]
+        return [visit for visit in self.visits if visit.departure in MOVES]
 
     def note_prefill(self, seconds: float, worker: str) -> None:
         if self.first_token_at is None:

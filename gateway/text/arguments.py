@@ -12,6 +12,7 @@ from gateway.text.tool_schema import ANNOTATIONS, Schema, Tool, arguments_schema
 
 # Bounds the work for one argument, whose references may form a cycle.
 _MOST_ALTERNATIVES = 64
+_LONGEST_SCHEMA_FOR_DOUBTS = 32 << 10
 _ROOT_KEYWORDS = ANNOTATIONS | {
     "type",
     "properties",
@@ -53,6 +54,20 @@ def argument_types(tool: Tool) -> dict[str, Types]:
     if not isinstance(properties, dict):
         return {}
     return {key: _types(schema, tool.parameters) for key, schema in properties.items()}
+
+
+def schema_for_doubts(tool: Tool, types: dict[str, Types]) -> Schema | None:
+    """The tool's schema, unless each argument has just one type, or it is too long to follow."""
+    schema = tool.parameters
+    has_other_keys = schema.get("additionalProperties") or schema.keys() - _ROOT_KEYWORDS
+    if not has_other_keys and all(len(each) == 1 for each in types.values()):
+        return None
+    text = orjson.dumps(schema)
+    if len(text) > _LONGEST_SCHEMA_FOR_DOUBTS:
+        return None
+    # Where it meets this keyword, jsonschema would change to a validator that has no limits.
+    without_dialect: Schema = orjson.loads(text.replace(b'"$schema":', b'"$comment":'))
+    return without_dialect
 
 
 def strict_arguments(tool: Tool, string_end: str) -> list[Argument]:
@@ -131,6 +146,8 @@ def _alternatives(schema: Any, document: Schema) -> list[Schema]:
             break
         item = _resolved(item, document)
         branches = item.get("anyOf") or item.get("oneOf")
+        if isinstance(item.get("allOf"), list) and len(item["allOf"]) == 1:
+            branches = item["allOf"]
         if isinstance(branches, list) and len(item.keys() - ANNOTATIONS) == 1:
             waiting += branches[: _MOST_ALTERNATIVES + 1]
         else:

@@ -12,6 +12,7 @@ from gateway.text.detokenizer import Detokenizer
 from gateway.text.event_buffer import ANSWER, EventBuffer
 from gateway.text.events import Delta, Event, Finish, Span, pack_score
 from gateway.text.formats import tags_of
+from gateway.text.parsing.answer_scores import AnswerScores
 from gateway.text.parsing.options import ParseOptions
 from gateway.text.parsing.parser import OutputParser
 from gateway.text.stop import StopStrings
@@ -76,6 +77,7 @@ class Choice:
     _stops: StopStrings | None = None
     _parser: OutputParser | None = None
     _buffer: EventBuffer | None = None
+    _answer_scores: AnswerScores | None = None
     _filter: Callable[[str], None] | None = None  # the first of them that text goes to
 
     def __post_init__(self, prompt_tokens: list[int], codec: Codec) -> None:
@@ -100,12 +102,18 @@ class Choice:
             self._filter = self._buffer.add_answer
             if options.parsing:
                 self._parser = OutputParser(options.parsing, self._buffer, self.tokens)
+                self._answer_scores = self._parser.answer_scores
                 self._filter = self._parser.push
+                if self._answer_scores:
+                    self._filter = self._parser.push_scored
 
     @property
     def reasoning_tokens(self) -> int:
         """How many of `tokens` were thoughts, with their tags."""
         return self._parser.reasoning_tokens if self._parser else 0
+
+    def is_thinking_past(self, budget: int) -> bool:
+        return bool(self._parser and self._parser.is_thinking and self.reasoning_tokens >= budget)
 
     # In
 
@@ -128,12 +136,14 @@ class Choice:
                 self.end("stop")
         else:
             self._filter(self._detokenizer.push(token))
-            if self._parser and self._parser.finished:
+            if self._parser and self._parser.finished and not self._answer_scores:
                 self._filter = None
 
     def push_with(self, token: int | None, extra: Extra, eos_token_ids: list[int]) -> None:
         self.note_prompt_facts(extra)
-        if "score" in extra:
+        if "score" in extra and self._answer_scores and token is not None:
+            self._answer_scores.add_token(token, extra["score"])
+        elif "score" in extra:
             self._packed_scores += pack_score(extra["score"])
         reason = extra.get("finish")
         shows_stop = self.options is not None and self.options.include_stop
@@ -206,6 +216,9 @@ class Choice:
         start = self._taken or 0
         events: list[Event] = self._buffer.take() if self._buffer else [self.take_text()]
         self._taken = len(self.tokens)
+        scored_tokens = None
+        if self._answer_scores:
+            scored_tokens, self._packed_scores = self._answer_scores.take()
         delta = Delta(
             index=self.index,
             prompt=self.prompt,
@@ -219,6 +232,7 @@ class Choice:
             finish=self._finish(),
             cached_tokens=self.cached_tokens,
             reasoning_tokens=self.reasoning_tokens,
+            scored_tokens=scored_tokens,
         )
         self._packed_scores = bytearray()
         self._masks = None

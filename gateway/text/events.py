@@ -69,6 +69,7 @@ class Delta:
     # The choice's counts so far.
     cached_tokens: int = 0
     reasoning_tokens: int = 0
+    scored_tokens: list[int] | None = None  # if only the answer's have scores
 
     @property
     def text(self) -> str:
@@ -85,6 +86,8 @@ class Delta:
         self.events += later.events
         self.tokens += later.tokens
         self.packed_scores += later.packed_scores
+        if self.scored_tokens is not None:
+            self.scored_tokens += later.scored_tokens or []
         self.masks = [*self.masks, *later.masks]
         self.finish = later.finish
         self.cached_tokens = later.cached_tokens

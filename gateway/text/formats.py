@@ -1,6 +1,6 @@
 """The formats in which models write their thoughts and their calls. A new family is a row here.
 
-A row's class is its syntax, which has a reader in parsing/calls.py and a rule in grammar.py. Its
+A row's class is its syntax, which has a reader in parsing/ and a rule in grammar.py. Its
 `names` are vLLM's, for `--reasoning-parser` and `--tool-call-parser`.
 """
 
@@ -15,6 +15,11 @@ class ThoughtFormat:
     close: str
     # Whether a thought may follow a part of the answer. Not where an answer may quote the tag.
     anywhere: bool = False
+
+    @property
+    def ending(self) -> str:
+        """What a model writes between a thought and whatever follows it."""
+        return f"{END}{START}assistant" if self == HARMONY else self.close
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -55,6 +60,12 @@ class TaggedCalls(CallFormat):
     after_value: str
     padding: str = ""  # on both sides of a value, and no part of it
     after_arguments: str = ""
+
+    @property
+    def strict_value_ends(self) -> tuple[str, ...]:
+        """What ends a bare value under a grammar. With padding, it may quote the tag mid-line."""
+        ends = (self.padding + self.after_value, self.after_value + self.padding)
+        return tuple(dict.fromkeys(ends))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

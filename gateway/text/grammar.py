@@ -117,6 +117,8 @@ def _body(
     else:
         text = TEXT_BUT_NO_OBJECT if bare else TEXT
         alternatives += [f"{text}?", f"{writer.until(format.open, text)} {calls} {GAP}"]
+        if isinstance(format, TaggedCalls) and format.before_name:
+            alternatives.append(_calls_without_tag(writer, options.tools, tools, calls))
     return writer.one_of(alternatives)
 
 
@@ -141,6 +143,8 @@ def _calls_after_tag(writer: GrammarWriter, options: ToolOptions, tools: list[To
     format = options.format
     call = writer.one_of(_call(writer, format, tool) for tool in tools)
     close = f"{GAP} {writer.markup(format.close)}" if format.close else ""
+    if isinstance(format, TaggedCalls):
+        call = f"{GAP} {quoted(format.before_name)} {call}"
     if isinstance(format, JsonCalls) and format.listed:
         calls = _repeated(call, f'"," {GAP}', options.parallel)
         return f'{GAP} "[" {calls} "]"'
@@ -151,6 +155,18 @@ def _calls_after_tag(writer: GrammarWriter, options: ToolOptions, tools: list[To
         return call  # these models end their turn with a call
     between = f"{GAP} {writer.markup(format.open)}"
     return _repeated(f"{call} {close}", between, options.parallel)
+
+
+def _calls_without_tag(
+    writer: GrammarWriter, options: ToolOptions, tools: list[Tool], later_calls: str
+) -> str:
+    """The parser takes a call whose opening tag was forgotten, so that must fit its schema too."""
+    format = options.format
+    assert isinstance(format, TaggedCalls)
+    call = writer.one_of(_call(writer, format, tool) for tool in tools)
+    first = f"{writer.until(format.before_name)} {call} ({GAP} {writer.markup(format.close)})?"
+    later = f"({GAP} {writer.markup(format.open)} {later_calls})?" if options.parallel else ""
+    return f"{first} {later} {GAP}"
 
 
 def _repeated(call: str, between: str, parallel: bool) -> str:
@@ -197,11 +213,13 @@ def _json_marker(writer: GrammarWriter) -> str:
 
 
 def _tagged_call(writer: GrammarWriter, format: TaggedCalls, tool: Tool, schema: Schema) -> str:
+    """From its name on."""
+
     def tagged(key: str, value: str) -> str:
         before_value = f"{GAP} {writer.markup(format.before_value)}" if format.before_value else ""
         return writer.rule(f"{GAP} {writer.markup(format.before_key)} {key} {before_value} {value}")
 
-    any_value = writer.until(format.after_value)
+    any_value = _bare_value(writer, format)
     if tool.strict:
         pieces = []
         for argument in strict_arguments(tool, format.after_value):
@@ -212,8 +230,13 @@ def _tagged_call(writer: GrammarWriter, format: TaggedCalls, tool: Tool, schema:
         pieces = [tagged(rf"/[^<>\n]+/ {writer.markup(format.after_key)}", any_value) + "*"]
     if format.after_arguments:
         pieces += [GAP, writer.markup(format.after_arguments)]
-    name = quoted(format.before_name + tool.name + format.after_name)
-    return " ".join([GAP, name, *pieces])
+    return " ".join([quoted(tool.name + format.after_name), *pieces])
+
+
+def _bare_value(writer: GrammarWriter, format: TaggedCalls) -> str:
+    """Any text, and its closing tag."""
+    value = writer.one_of(map(writer.until, format.strict_value_ends))
+    return f"{writer.markup(format.padding)} {value}"
 
 
 def _tagged_value(
@@ -226,7 +249,7 @@ def _tagged_value(
         value = writer.json(standalone(argument.schema, document))
         return f"{writer.markup(format.padding)} {value} {GAP} {end}"
     if plain.options is None:
-        return writer.until(format.after_value)
+        return _bare_value(writer, format)
     options = [*plain.options, "null", "None"] if plain.nullable else plain.options
     padded = [quoted(format.padding + option + format.padding) for option in options]
     return f"{writer.one_of(padded)} {end}"

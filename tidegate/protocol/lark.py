@@ -31,6 +31,11 @@ def json_grammar(schema: dict[str, Any], *, strict: bool) -> GrammarSource:
     return "json", orjson.dumps(schema).decode()
 
 
+def is_lenient(schema: dict[str, Any]) -> bool:
+    """Of a schema as `as_expression` writes it."""
+    return bool(schema[_OPTIONS_KEY].get("lenient"))
+
+
 def as_expression(grammar: GrammarSource) -> str:
     """The right side of a rule, for any kind but a whole "grammar". Raises ValueError."""
     kind, text = grammar

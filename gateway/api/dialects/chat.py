@@ -3,7 +3,7 @@
 import secrets
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import PlainValidator
 
@@ -37,21 +37,38 @@ _UNSUPPORTED: UnsupportedFields = {
     "messages[].prefix": Unsupported("use continue_final_message"),
     "messages[].tools": Unsupported("put them in the request's tools"),
 }
+_NAMED_FUNCTION = '{"type": "function", "function": {"name": ...}}'
 
 
-def _as_tool_choice(value: Any) -> str | dict[str, str]:
-    if value in ("none", "auto", "required"):
-        return str(value)
+class ChosenTools(NamedTuple):
+    choice: str | dict[str, str] = "auto"
+    allowed: frozenset[str] | None = None
+
+
+def _as_tool_choice(value: Any) -> ChosenTools:
     match value:
-        case {"function": {"name": str(name)}} if value.get("type") in ("function", None):
-            return {"name": name}
+        case "none" | "auto" | "required":
+            return ChosenTools(value)
+        case {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(tools)}}:
+            if mode in ("auto", "required"):
+                return ChosenTools(mode, frozenset(map(_function_name, tools)))
+        case {"function": _}:
+            return ChosenTools({"name": _function_name(value)})
     raise ValueError(
-        'expected "none", "auto", "required" or {"type": "function", "function": {"name": ...}}'
+        f'expected "none", "auto", "required", {_NAMED_FUNCTION} or {{"type": "allowed_tools", '
+        '"allowed_tools": {"mode": "auto" or "required", "tools": [...]}}'
     )
 
 
+def _function_name(value: Any) -> str:
+    match value:
+        case {"function": {"name": str(name)}} if value.get("type") in ("function", None):
+            return name
+    raise ValueError(f"expected {_NAMED_FUNCTION}")
+
+
 ToolChoice = Annotated[
-    str | dict[str, str],
+    ChosenTools,
     PlainValidator(
         _as_tool_choice, json_schema_input_type=Literal["none", "auto", "required"] | dict[str, Any]
     ),
@@ -76,9 +93,11 @@ def parse(body: bytes, catalog: Catalog) -> ParsedBody:
     if fields.top_logprobs and not fields.logprobs:
         raise bad("top_logprobs", "needs logprobs to be true")
     check_at_most("top_logprobs", fields.top_logprobs, validator.settings.max_top_logprobs)
+    chosen = fields.tool_choice or ChosenTools()
     conversation = replace(
         as_conversation(fields.messages, fields, as_sent.get("tools"), validator),
-        tool_choice=fields.tool_choice or "auto",
+        tool_choice=chosen.choice,
+        allowed_tools=chosen.allowed,
         parallel_calls=or_default(fields.parallel_tool_calls, True),
         format=constraints.of_format(fields.response_format, fields.structured_outputs),
         shows_reasoning=or_default(fields.include_reasoning, True),
@@ -92,7 +111,7 @@ def parse(body: bytes, catalog: Catalog) -> ParsedBody:
     )
     options = ReplyOptions.of(fields, tokens_as_ids=fields.return_tokens_as_token_ids)
     parsing = request.text.parsing if request.text else None
-    if parsing and parsing.thoughts and not parsing.shows_reasoning:
+    if parsing and parsing.thoughts and not parsing.shows_reasoning and fields.is_trainers:
         # The tokens would give the thought away, so vLLM leaves them out too.
         options = replace(options, token_ids=False)
         unscored = replace(request.sampling, logprobs=None, logprob_token_ids=[])
@@ -135,13 +154,14 @@ class ChatReply(ChoicesReply):
         if self.options.token_ids:
             entry["token_ids"] = delta.tokens
         says_something = (
-            delta.finish or entry["delta"] or self.has_logprobs or self.options.token_ids
+            delta.finish or entry["delta"] or delta.packed_scores or self.options.token_ids
         )
         return entry if says_something else None
 
     def _logprobs(self, delta: Delta) -> Json:
-        content = map(self._scored_token, delta.tokens, delta.scores())
-        return {"content": lazy_if_long(content, len(delta.tokens)), "refusal": None}
+        tokens = or_default(delta.scored_tokens, delta.tokens)
+        content = map(self._scored_token, tokens, delta.scores())
+        return {"content": lazy_if_long(content, len(tokens)), "refusal": None}
 
     def _scored_token(self, token: int, score: Score) -> Json:
         logprob, _, alternatives = score

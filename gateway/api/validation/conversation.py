@@ -7,15 +7,16 @@ from gateway.api.validation.bodies import bad
 from gateway.api.validation.constraints import Constraint
 from gateway.api.validation.fields import V1Fields
 from gateway.api.validation.validator import Validator, blaming, or_default
-from gateway.text.arguments import argument_types, strict_arguments
+from gateway.text.arguments import argument_types, schema_for_doubts, strict_arguments
 from gateway.text.fitting.tools import with_tools_described
 from gateway.text.formats import FORCED_CALLS, HARMONY, CallFormat, TaggedCalls, ThoughtFormat
 from gateway.text.grammar import GrammarWriter, turn_grammar
 from gateway.text.parsing.options import ParseOptions, Start, ToolOptions, Types
 from gateway.text.tool_schema import Tool, required_schema
-from gateway.valid_request import ValidRequest
+from gateway.valid_request import ThoughtLimit, ValidRequest
 from tidegate.protocol.lark import json_grammar
 from tidegate.protocol.sampling import Fallback, GrammarSource
+from tidegate.runtime.errors import ApiError
 
 # Enough to hold a thought's tag, even at a token for each byte.
 _PROMPT_END_TOKENS = 48
@@ -54,6 +55,7 @@ class _CallRules:
     tools: list[Tool]
     format: CallFormat
     parallel: bool
+    restricted: bool = False  # the prompt shows other tools too
 
     @property
     def forced(self) -> bool:
@@ -72,10 +74,12 @@ def conversation_request(
     rules = _call_rules(conversation, validator)
     prompt = _prompt(conversation, rules, validator, validator.card.max_model_len)
     thinking = _thinking(conversation, prompt, validator)
+    if logprobs is not None and not fields.is_trainers:
+        thinking = replace(thinking, scores_answer_alone=True)
     constraint = _turn_constraint(thinking, rules, conversation.format, validator)
     sampling = validator.sampling(fields, constraint, logprobs=logprobs)
     sampling = validator.with_named_tokens(sampling, logprob_token_ids)
-    return validator.request(
+    request = validator.request(
         fields,
         fields,
         prompts=[prompt],
@@ -85,6 +89,10 @@ def conversation_request(
         continues_prompt=conversation.continues_last_turn,
         images=[validator.images.placed_in(prompt)] if validator.images else (),
     )
+    if conversation.thinking_budget is None or not thinking.thoughts:
+        return request
+    ending = validator.encode("thinking", thinking.thoughts.ending, add_special_tokens=False)
+    return request._replace(thought_limit=ThoughtLimit(conversation.thinking_budget, ending))
 
 
 def conversation_prompt(conversation: Conversation, validator: Validator, limit: int) -> list[int]:
@@ -143,18 +151,29 @@ def _start_within(content: str, format: ThoughtFormat | None) -> Start:
 def _call_rules(conversation: Conversation, validator: Validator) -> _CallRules | None:
     tools = [Tool.of(tool) for tool in conversation.tools]
     choice = conversation.tool_choice
+    allowed = conversation.allowed_tools
+    restricted = False
+    if allowed is not None:
+        if unknown := allowed - {tool.name for tool in tools}:
+            raise _not_among_tools(min(unknown))
+        restricted = any(tool.name not in allowed for tool in tools)
+        tools = [tool for tool in tools if tool.name in allowed]
     if choice == "none" or (choice == "auto" and not tools):
         return None
     if choice == "auto":
-        return _CallRules(tools, _own_format(validator), conversation.parallel_calls)
+        return _CallRules(tools, _own_format(validator), conversation.parallel_calls, restricted)
     if isinstance(choice, dict):
         named = [tool for tool in tools if tool.name == choice["name"]]
         if not named:
-            raise bad("tool_choice", f"the function {choice['name'][:80]!r} is not among the tools")
+            raise _not_among_tools(choice["name"])
         return _CallRules(named[:1], FORCED_CALLS, parallel=False)
     if not tools:
         raise bad("tool_choice", '"required" needs tools')
     return _CallRules(tools, FORCED_CALLS, conversation.parallel_calls)
+
+
+def _not_among_tools(name: str) -> ApiError:
+    return bad("tool_choice", f"the function {name[:80]!r} is not among the tools")
 
 
 def _own_format(validator: Validator) -> CallFormat:
@@ -185,13 +204,12 @@ def _turn_constraint(
     parsing = thinking
     if answer.grammar:
         parsing = replace(parsing, answer_grammar="json" if answer.grammar[0] == "json" else "text")
+    tools = _tools_in_grammar(rules, answer)
     if rules:
         with blaming("tools"):
-            types = {tool.name: _types(tool, rules.format) for tool in rules.tools}
-        parsing = replace(parsing, tools=ToolOptions(rules.format, types, rules.parallel))
+            parsing = replace(parsing, tools=_tool_options(rules, in_grammar=bool(tools)))
     constraint = replace(answer, parsing=parsing if parsing.thoughts or rules else None)
 
-    tools = _tools_in_grammar(rules, answer)
     has_frame = parsing.thoughts or parsing.in_messages
     needs_frame = answer.grammar and has_frame and parsing.start in ("turn", "thought")
     if not tools and not needs_frame:
@@ -205,9 +223,18 @@ def _turn_constraint(
     return replace(constraint, grammar=grammar, param=param, fallback=fallback)
 
 
-def _types(tool: Tool, format: CallFormat) -> dict[str, Types]:
-    if not isinstance(format, TaggedCalls):
-        return {}
+def _tool_options(rules: _CallRules, *, in_grammar: bool) -> ToolOptions:
+    types: dict[str, dict[str, Types]] = {tool.name: {} for tool in rules.tools}
+    schemas = {}
+    if isinstance(rules.format, TaggedCalls):
+        for tool in rules.tools:
+            types[tool.name] = _types(tool, rules.format)
+            if schema := schema_for_doubts(tool, types[tool.name]):
+                schemas[tool.name] = schema
+    return ToolOptions(rules.format, types, rules.parallel, schemas, in_grammar)
+
+
+def _types(tool: Tool, format: TaggedCalls) -> dict[str, Types]:
     if not tool.strict:
         return argument_types(tool)
     return {each.key: each.types for each in strict_arguments(tool, format.after_value)}
@@ -221,7 +248,7 @@ def _tools_in_grammar(rules: _CallRules | None, answer: Constraint) -> list[Tool
     if rules.forced:
         # One schema holds them all, but it is either strict or lenient as a whole.
         return rules.tools if len(strictness) > 1 else []
-    return rules.tools if answer.grammar or True in strictness else []
+    return rules.tools if answer.grammar or rules.restricted or True in strictness else []
 
 
 def _fallback(

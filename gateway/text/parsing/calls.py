@@ -1,4 +1,4 @@
-"""A reader for each syntax of calls.
+"""A reader for each syntax of calls but that of tags, which is in tagged_calls.py.
 
 Arguments in JSON are passed on as the model wrote them. Others are turned into JSON as they stream.
 """
@@ -6,19 +6,11 @@ Arguments in JSON are passed on as the model wrote them. Others are turned into 
 import json
 import re
 from abc import ABC, abstractmethod
-from json.encoder import encode_basestring
 
 from gateway.text.event_buffer import EventBuffer
-from gateway.text.formats import (
-    CallFormat,
-    HarmonyCalls,
-    JsonCalls,
-    LiteralCalls,
-    NamedCalls,
-    TaggedCalls,
-)
-from gateway.text.parsing.literals import as_typed_json, read_raw_string, read_value
-from gateway.text.parsing.options import WRITTEN_AS_JSON, ToolOptions, Types
+from gateway.text.formats import JsonCalls, LiteralCalls, NamedCalls
+from gateway.text.parsing.literals import read_value
+from gateway.text.parsing.options import ToolOptions
 from gateway.text.parsing.reader import Reader, Reading
 from gateway.text.parsing.scanners import Sink, discard
 
@@ -227,75 +219,3 @@ class LiteralCallReader(CallReader):
             return False
         yield from read_value(reader, self.begin_call(name), format.quote, keywords=True)
         return True
-
-
-class TaggedCallReader(CallReader):
-    """Reads `<function=f><parameter=key>value</parameter></function>` and its like."""
-
-    def read(self) -> Reading[bool]:
-        reader = self.reader
-        format = self.tools.format
-        assert isinstance(format, TaggedCalls)
-        yield from reader.skip_space()
-        if not (yield from reader.accept(format.before_name)):
-            return False
-        name = yield from self.known_name()
-        if name is None or not (yield from reader.accept(format.after_name)):
-            return False
-        yield from reader.skip_space()
-        if not (yield from reader.sees("<")):
-            return False
-        sink = self.begin_call(name)
-        sink("{")
-        # Arguments that were cut off stay open, so that no client takes them for all of them.
-        if (yield from self._arguments(format, self.tools.types[name], sink)):
-            sink("}")
-        yield from reader.accept_closing(format.after_arguments)
-        yield from reader.accept_closing(format.close)
-        reader.taken()
-        return True
-
-    def _arguments(self, format: TaggedCalls, types: dict[str, Types], sink: Sink) -> Reading[bool]:
-        reader = self.reader
-        comma = ""
-        while (yield from reader.accept_after_space(format.before_key)):
-            pieces: list[str] = []
-            if not (yield from reader.until((format.after_key,), pieces.append)):
-                return False
-            if not (yield from reader.accept_after_space(format.before_value)):
-                return False
-            key = "".join(pieces)
-            sink(f"{comma}{encode_basestring(key)}: ")
-            comma = ", "
-            if not (yield from self._value(format, types.get(key, frozenset()), sink)):
-                return False
-        if (yield from reader.sees(format.after_arguments or format.close)) or not reader.cut_off:
-            return True
-        reader.take_rest()  # the start of a tag
-        return False
-
-    def _value(self, format: TaggedCalls, types: Types, sink: Sink) -> Reading[bool]:
-        reader = self.reader
-        ends = (format.padding + format.after_value, format.after_value)
-        yield from reader.accept(format.padding)
-        if types == {"string"}:
-            return (yield from read_raw_string(reader, sink, ends))
-        if types == WRITTEN_AS_JSON:
-            yield from reader.skip_space()
-        if types == WRITTEN_AS_JSON and (yield from reader.peek()) in ('"', "{", "["):
-            yield from read_value(reader, sink)  # a string in it may hold the closing tag
-            return bool((yield from reader.until(ends, discard)))
-        pieces: list[str] = []
-        if not (yield from reader.until(ends, pieces.append)):
-            return False
-        sink(as_typed_json("".join(pieces), types))
-        return True
-
-
-CALL_READERS: dict[type[CallFormat], type[CallReader]] = {
-    JsonCalls: JsonCallReader,
-    NamedCalls: NamedCallReader,
-    TaggedCalls: TaggedCallReader,
-    LiteralCalls: LiteralCallReader,
-    HarmonyCalls: JsonCallReader,
-}

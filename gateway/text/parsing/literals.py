@@ -1,11 +1,12 @@
 """Turns a value that is written as in JSON, in Python or by Gemma into JSON, as it streams."""
 
+import codecs
+import math
 import re
 from json.encoder import encode_basestring
 
 import orjson
 
-from gateway.text.parsing.options import Types
 from gateway.text.parsing.reader import Reader, Reading
 from gateway.text.parsing.scanners import Sink, UntilQuote
 
@@ -13,9 +14,20 @@ _KEY = re.compile(r"[^:=,{}<\n]*")
 _WORD = re.compile(r"[^,{}\[\]()<\n]*")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _JSON_WORDS = {"true": "true", "false": "false", "null": "null", "none": "null"}
-_TYPE_BY_INITIAL = {"{": "object", "[": "array", "t": "boolean", "f": "boolean", "n": "null"}
-_JSON_ESCAPES = frozenset('"\\/bfnrtu')
-_OTHER_ESCAPES = {"'": "'", "x": "\\u00"}
+
+_QUOTES = ('"', "'")
+_STRING_PREFIX = re.compile(r"[rRuUbBfF]*")
+# By the character after the backslash: what may follow that in the same escape, and how much.
+_HEX = re.compile(r"[0-9a-fA-F]")
+_LONG_ESCAPES = {
+    "x": (_HEX, 2),
+    "u": (_HEX, 4),
+    "U": (_HEX, 8),
+    "N": (re.compile(r"[{A-Za-z0-9 -]"), 100),
+    **dict.fromkeys("0123", (re.compile(r"[0-7]"), 2)),
+    **dict.fromkeys("4567", (re.compile(r"[0-7]"), 1)),
+}
+_SHORT_ESCAPES = frozenset("\n\\'\"abfnrtv")
 
 
 def _as_json_word(word: str) -> str | None:
@@ -23,7 +35,16 @@ def _as_json_word(word: str) -> str | None:
     return word if _NUMBER.fullmatch(word) else _JSON_WORDS.get(word.lower())
 
 
-def _escaping(sink: Sink) -> Sink:
+def _as_json_number(word: str) -> str | None:
+    """For a number that only Python would write so, such as 1_000, 0x1f or .5."""
+    try:
+        number = float(word) if "." in word else int(word, 0)
+        return repr(number) if math.isfinite(number) else None
+    except (ValueError, OverflowError):
+        return None
+
+
+def escaping(sink: Sink) -> Sink:
     """A sink for raw text within a JSON string."""
     return lambda text: sink(encode_basestring(text)[1:-1])
 
@@ -69,13 +90,16 @@ def read_value(
 def _key_or_scalar(reader: Reader, sink: Sink, quote: str, *, is_key: bool) -> Reading[bool]:
     if quote and (yield from reader.accept(quote)):
         whole = yield from read_raw_string(reader, sink, (quote,))
-    elif (yield from reader.peek()) in ('"', "'"):
-        whole = yield from _escaped_string(reader, sink)
     else:
-        word = (yield from reader.take_while(_KEY if is_key else _WORD)).strip()
-        whole = bool(word and (yield from reader.peek()))
-        if whole:
-            sink((not is_key and _as_json_word(word)) or encode_basestring(word))
+        prefix = yield from reader.take_while(_STRING_PREFIX)
+        if (yield from reader.peek()) in _QUOTES:
+            whole = yield from _python_strings(reader, sink, prefix)
+        else:
+            word = (prefix + (yield from reader.take_while(_KEY if is_key else _WORD))).strip()
+            whole = bool(word and (yield from reader.peek()))
+            if whole:
+                value = None if is_key else _as_json_word(word) or _as_json_number(word)
+                sink(value or encode_basestring(word))
     if not whole or not is_key:
         return whole
     if (yield from reader.accept_after_space(":")) or (yield from reader.accept("=")):
@@ -86,7 +110,7 @@ def _key_or_scalar(reader: Reader, sink: Sink, quote: str, *, is_key: bool) -> R
 
 def read_raw_string(reader: Reader, sink: Sink, ends: tuple[str, ...]) -> Reading[bool]:
     sink('"')
-    string = UntilQuote(ends, _escaping(sink))
+    string = UntilQuote(ends, escaping(sink))
     yield from reader.run(string)
     if not string.found:
         return False
@@ -94,42 +118,69 @@ def read_raw_string(reader: Reader, sink: Sink, ends: tuple[str, ...]) -> Readin
     return True
 
 
-def _escaped_string(reader: Reader, sink: Sink) -> Reading[bool]:
-    quote = reader.take(1)
-    add_raw = _escaping(sink)
+def _python_strings(reader: Reader, sink: Sink, prefix: str) -> Reading[bool]:
+    """Strings in a row are one. JSON's strings are Python's too."""
     sink('"')
-    while True:
-        found = yield from reader.until((quote, "\\"), add_raw)
-        if found == quote:
-            sink('"')
-            return True
-        char = yield from reader.peek()
-        if not char:
+    while (char := (yield from reader.peek())) in _QUOTES:
+        quote = char * 3 if (yield from reader.sees(char * 3)) else char
+        reader.take(len(quote))
+        if not (yield from _string_body(reader, sink, quote, is_raw="r" in prefix.lower())):
             return False
-        if char in _JSON_ESCAPES:
-            sink("\\" + reader.take(1))
-        elif char in _OTHER_ESCAPES:
-            sink(_OTHER_ESCAPES[reader.take(1)])
-        else:
-            add_raw("\\")
+        yield from reader.skip_space()
+        prefix = yield from reader.take_while(_STRING_PREFIX)
+    sink('"')
+    return True
 
 
-def as_typed_json(text: str, types: Types) -> str:
-    """The JSON for an argument's text. It is a string, unless it reads as a value of its types."""
-    value = _as_json(text.strip())
-    if value is None:
-        return encode_basestring(text)
-    if "string" not in types:
-        return value
-    kind = _TYPE_BY_INITIAL.get(value[0], "integer" if value.lstrip("-").isdigit() else "number")
-    fits = kind in types or (kind == "integer" and "number" in types)
-    return value if fits else encode_basestring(text)
+def _string_body(reader: Reader, sink: Sink, quote: str, *, is_raw: bool) -> Reading[bool]:
+    add_text = escaping(sink)
+    while True:
+        text = UntilQuote((quote, "\\"), add_text)
+        yield from reader.run(text)
+        if text.found == quote:
+            return True
+        if not (yield from reader.peek()):
+            return False
+        if is_raw:
+            add_text("\\" + reader.take(1))
+            continue
+        escape = yield from _escape(reader)
+        if not (yield from reader.peek()):
+            return False
+        sink(_escape_as_json(escape))
 
 
-def _as_json(text: str) -> str | None:
+def _escape(reader: Reader) -> Reading[str]:
+    """What follows a backslash."""
+    escape = reader.take(1)
+    if escape in _LONG_ESCAPES:
+        characters, most = _LONG_ESCAPES[escape]
+        while len(escape) <= most and characters.match((yield from reader.peek())):
+            escape += reader.take(1)
+        if escape.startswith("N{") and (yield from reader.accept("}")):
+            escape += "}"
+    return escape
+
+
+def _escape_as_json(escape: str) -> str:
+    """One that Python doesn't know stays as it is, with its backslash."""
+    text = "\\" + escape
+    if escape[0] in _SHORT_ESCAPES or escape[0] in _LONG_ESCAPES:
+        try:
+            text = codecs.decode(text, "unicode_escape")
+            text.encode()
+        except UnicodeEncodeError:  # half of a surrogate pair, which JSON joins with the other
+            return f"\\u{ord(text):04x}"
+        except UnicodeDecodeError:
+            pass
+    return encode_basestring(text)[1:-1]
+
+
+def as_json(text: str) -> str | None:
     """For anything but a string. Some templates teach Python's spelling."""
     if not text.startswith(("{", "[")):
-        return _as_json_word(text)
+        word = _as_json_word(text)
+        return word if word and _is_json(word) else None  # 1e999 is no number
     if _is_json(text):
         return text
     reader = Reader()

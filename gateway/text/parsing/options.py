@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gateway.text.formats import HARMONY, CallFormat, HarmonyCalls, ThoughtFormat
+from gateway.text.tool_schema import Schema
 
 # Where the prompt leaves off. At the start of its turn, a model may still choose to think.
 Start = Literal["turn", "thought", "after_thought", "answer"]
@@ -20,6 +21,9 @@ class ToolOptions:
     # By tool and then by argument. The arguments are listed only for a format that needs them.
     types: dict[str, dict[str, Types]] = field(default_factory=dict)
     parallel: bool = True  # if not, calls after the first are dropped
+    # Of the tools whose `types` may not settle what an argument's text stands for.
+    schemas: dict[str, Schema] = field(default_factory=dict)
+    in_grammar: bool = False  # then the model makes no slips, and the parser must forgive none
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +34,7 @@ class ParseOptions:
     shows_reasoning: bool = True
     # The kind of grammar that the answer follows. Nothing within such an answer is a tag.
     answer_grammar: Literal["json", "text"] | None = None
+    scores_answer_alone: bool = False  # if not, scores are given for every token
 
     @property
     def in_messages(self) -> bool:

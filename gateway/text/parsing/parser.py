@@ -8,14 +8,25 @@ from collections.abc import Sized
 
 from gateway.text import formats
 from gateway.text.event_buffer import ANSWER, EventBuffer
+from gateway.text.parsing.answer_scores import AnswerScores
 from gateway.text.parsing.calls import (
-    CALL_READERS,
     CallReader,
+    JsonCallReader,
+    LiteralCallReader,
+    NamedCallReader,
 )
 from gateway.text.parsing.options import ParseOptions
 from gateway.text.parsing.reader import Reader, Reading
 from gateway.text.parsing.scanners import UntilTag, discard
+from gateway.text.parsing.tagged_calls import TaggedCallReader
 
+_CALL_READERS: dict[type[formats.CallFormat], type[CallReader]] = {
+    formats.JsonCalls: JsonCallReader,
+    formats.NamedCalls: NamedCallReader,
+    formats.TaggedCalls: TaggedCallReader,
+    formats.LiteralCalls: LiteralCallReader,
+    formats.HarmonyCalls: JsonCallReader,
+}
 _RECIPIENT = re.compile(r"to=functions\.([^\s<]+)")
 _CHANNEL = re.compile(re.escape(formats.CHANNEL) + r"\s*(\w+)")
 
@@ -28,10 +39,12 @@ class OutputParser:
         self._options = options
         self._buffer = buffer
         self._tokens = tokens
+        self.answer_scores = AnswerScores() if options.scores_answer_alone else None
+        self._add_answer = self._add_scored_answer if self.answer_scores else buffer.add_answer
         self._reader = Reader()
         self._calls: CallReader | None = None
         if options.tools:
-            reader_type = CALL_READERS[type(options.tools.format)]
+            reader_type = _CALL_READERS[type(options.tools.format)]
             self._calls = reader_type(options.tools, self._reader, buffer)
         self._tokens_in_past_thoughts = 0
         self._thought_began: int | None = None  # at which token, while a thought is open
@@ -44,6 +57,16 @@ class OutputParser:
             return self._tokens_in_past_thoughts
         return self._tokens_in_past_thoughts + len(self._tokens) - self._thought_began
 
+    @property
+    def is_thinking(self) -> bool:
+        return self._thought_began is not None
+
+    def push_scored(self, text: str) -> None:
+        """In place of `push`, if there are `answer_scores`."""
+        assert self.answer_scores
+        self.answer_scores.add_text(text)
+        self.push(text)
+
     def push(self, text: str) -> None:
         reader = self._reader
         if reader.scanner:
@@ -53,7 +76,7 @@ class OutputParser:
             reader.scanner = None
             text = rest
         elif self.finished:
-            self._buffer.add_answer(text)
+            self._add_answer(text)
             return
         reader.feed(text)
         next(self._parsing, None)
@@ -62,6 +85,8 @@ class OutputParser:
         self._reader.ended = True
         self._reader.cut_off = cut_off
         next(self._parsing, None)
+        if self.answer_scores:
+            self.answer_scores.end()
 
     def _parse(self) -> Reading[None]:
         if self._options.in_messages:
@@ -70,7 +95,7 @@ class OutputParser:
             yield from self._opening_thought()
             yield from self._answer()
         self._buffer.begin(ANSWER)
-        self._buffer.add_answer(self._reader.take_rest())
+        self._add_just_read(self._reader.take_rest())
         self.finished = True
 
     # Thoughts
@@ -110,27 +135,50 @@ class OutputParser:
         called = yield from self._opening_calls()
         if self._options.answer_grammar and not called:
             return
+        reader = self._reader
         call_tag = self._call_tag()
+        inner_tag = self._inner_call_tag()
         thoughts = self._options.thoughts
         thought_tag = thoughts.open if thoughts and thoughts.anywhere else ""
-        tags = tuple(tag for tag in (call_tag, thought_tag, *ends) if tag)
+        tags = tuple(tag for tag in (call_tag, inner_tag, thought_tag, *ends) if tag)
         if not tags and called:
-            yield from self._reader.skip_space()
-            self._reader.taken()
+            yield from reader.skip_space()
+            reader.taken()
         while tags:
+            self._answer_resumes()
             # The space before a call is the format's, and not the answer's.
-            prose = UntilTag(tags, self._buffer.add_answer, trims=self._calls is not None)
-            yield from self._reader.run(prose)
+            prose = UntilTag(tags, self._add_answer, trims=self._calls is not None)
+            yield from reader.run(prose)
             if not prose.found or prose.found in ends:
-                self._buffer.add_answer("" if self._buffer.calls else prose.space)
+                self._add_answer("" if self._buffer.calls else prose.space)
                 return
-            if self._calls and prose.found == call_tag:
-                self._reader.remember(prose.space + call_tag)
+            if self._calls and prose.found in (call_tag, inner_tag):
+                reader.remember(prose.space + prose.found)
+                if prose.found == inner_tag:
+                    reader.rewind()
                 yield from self._calls.read()
-                self._buffer.add_answer(self._reader.taken())
+                self._add_just_read(reader.taken())
             elif thoughts:
-                self._buffer.add_answer(prose.space)
+                self._add_answer(prose.space)
                 yield from self._thought((thoughts.close,), began=len(self._tokens) - 1)
+
+    def _answer_resumes(self, characters_back: int = 0) -> None:
+        if self.answer_scores:
+            self.answer_scores.answer_resumes(self._reader.unread + characters_back)
+
+    def _add_just_read(self, text: str) -> None:
+        self._answer_resumes(len(text))
+        self._add_answer(text)
+
+    def _add_scored_answer(self, text: str) -> None:
+        assert self.answer_scores
+        self.answer_scores.add_answer(text)
+        self._buffer.add_answer(text)
+
+    def _inner_call_tag(self) -> str:
+        """The tag before a call's name, with which a model may begin if it forgets the first."""
+        format = self._calls.tools.format if self._calls else None
+        return format.before_name if isinstance(format, formats.TaggedCalls) else ""
 
     def _call_tag(self) -> str:
         if not self._calls or isinstance(self._calls.tools.format, formats.HarmonyCalls):
@@ -147,7 +195,7 @@ class OutputParser:
         tagged = tag and (yield from reader.accept_after_space(tag))
         bare = isinstance(format, formats.JsonCalls) and format.bare
         if (tagged or bare) and (yield from self._calls.read()):
-            self._buffer.add_answer(reader.taken())
+            self._add_just_read(reader.taken())
             return True
         reader.rewind()
         return False
@@ -167,7 +215,8 @@ class OutputParser:
             elif kind == "analysis" and self._options.thoughts:
                 yield from self._thought(formats.MESSAGE_ENDS, began)
             elif kind == "analysis":
-                yield from reader.until(formats.MESSAGE_ENDS, self._buffer.add_answer)
+                self._answer_resumes()
+                yield from reader.until(formats.MESSAGE_ENDS, self._add_answer)
             elif self._options.answer_grammar:
                 yield from self._answer()
                 return

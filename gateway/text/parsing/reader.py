@@ -34,6 +34,10 @@ class Reader:
         self._text = self._text[self._position :] + text
         self._position = 0
 
+    @property
+    def unread(self) -> int:
+        return len(self._text) - self._position
+
     def taken(self) -> str:
         """Everything read since the last call, but for runs, so that a parser can give it back."""
         text = "".join(self._taken)
@@ -77,12 +81,14 @@ class Reader:
             yield from self.skip_space()
         return (yield from self.accept(word))
 
-    def accept_closing(self, word: str) -> Reading[None]:
+    def accept_closing(self, word: str) -> Reading[bool]:
         """Read `word` if it comes after any space, or as much of it as there is before the end."""
         if (yield from self.accept_after_space(word)):
-            return
-        if self.ended and word.startswith(self._text[self._position :]):
+            return True
+        is_cut = self.ended and word.startswith(self._text[self._position :])
+        if is_cut:
             self.take(len(word))
+        return is_cut
 
     def take(self, count: int) -> str:
         text = self._text[self._position : self._position + count]

@@ -1,0 +1,163 @@
+"""Reads `<function=f><parameter=key>value</parameter></function>` and its like.
+
+Nothing in a value is escaped, so a value may quote a tag, and a model may forget one. What follows
+a tag shows whether it ends the value.
+"""
+
+import re
+from json.encoder import encode_basestring
+
+from gateway.text.formats import TaggedCalls
+from gateway.text.parsing.calls import CallReader
+from gateway.text.parsing.literals import escaping, read_value
+from gateway.text.parsing.options import WRITTEN_AS_JSON
+from gateway.text.parsing.reader import Reading
+from gateway.text.parsing.scanners import Sink, UntilQuote, discard
+from gateway.text.parsing.value_types import as_typed_json
+
+_KEY = re.compile(r"[^<>\n]*")
+
+
+class TaggedCallReader(CallReader):
+    _name: str  # of the call that is being read
+    _keys_to_come: set[str]  # those of its tool that it hasn't given yet
+
+    @property
+    def _format(self) -> TaggedCalls:
+        assert isinstance(self.tools.format, TaggedCalls)
+        return self.tools.format
+
+    def read(self) -> Reading[bool]:
+        reader = self.reader
+        format = self._format
+        yield from reader.skip_space()
+        if not (yield from reader.accept(format.before_name)):
+            return False
+        name = yield from self.known_name()
+        if name is None or not (yield from reader.accept(format.after_name)):
+            return False
+        yield from reader.skip_space()
+        if not (yield from reader.sees("<")):
+            return False
+        self._name = name
+        self._keys_to_come = set(self.tools.types[name])
+        sink = self.begin_call(name)
+        sink("{")
+        # Arguments that were cut off stay open, so that no client takes them for all of them.
+        if (yield from self._arguments(sink)):
+            sink("}")
+        yield from reader.accept_closing(format.after_arguments)
+        yield from reader.accept_closing(format.close)
+        reader.taken()
+        return True
+
+    def _arguments(self, sink: Sink) -> Reading[bool]:
+        reader = self.reader
+        format = self._format
+        comma = ""
+        while (yield from reader.accept_after_space(format.before_key)):
+            pieces: list[str] = []
+            if not (yield from reader.until((format.after_key,), pieces.append)):
+                return False
+            if not (yield from reader.accept_after_space(format.before_value)):
+                return False
+            key = "".join(pieces)
+            self._keys_to_come.discard(key)
+            sink(f"{comma}{encode_basestring(key)}: ")
+            comma = ", "
+            if not (yield from self._value(key, sink)):
+                return False
+        if (yield from reader.sees(format.after_arguments or format.close)) or not reader.cut_off:
+            return True
+        reader.take_rest()  # the start of a tag
+        return False
+
+    def _value(self, key: str, sink: Sink) -> Reading[bool]:
+        reader = self.reader
+        format = self._format
+        types = self.tools.types[self._name].get(key, frozenset())
+        padding = format.padding if (yield from reader.accept(format.padding)) else ""
+        if types == {"string"}:
+            sink('"')
+            is_whole = yield from self._text(escaping(sink), padding)
+            sink('"' if is_whole else "")
+            return is_whole
+        pieces: list[str] = []
+        if types == WRITTEN_AS_JSON:
+            yield from reader.skip_space()
+            if (yield from reader.peek()) in ('"', "{", "["):
+                yield from read_value(reader, sink)  # a string in it may hold the closing tag
+                return bool((yield from reader.until((format.after_value,), discard)))
+            is_whole = bool((yield from reader.until((format.after_value,), pieces.append)))
+        else:
+            is_whole = yield from self._text(pieces.append, padding)
+        if is_whole:
+            schema = None if types == WRITTEN_AS_JSON else self.tools.schemas.get(self._name)
+            sink(as_typed_json(key, "".join(pieces), types, schema))
+        return is_whole
+
+    def _text(self, sink: Sink, padding: str) -> Reading[bool]:
+        """Read a value and its closing tag. `padding` is what the value began with."""
+        reader = self.reader
+        format = self._format
+        closing_tags = (format.padding + format.after_value, format.after_value)
+        after_call = format.after_arguments or format.close
+        tags = (*closing_tags, padding + format.before_key, padding + after_call)
+        while True:
+            text = UntilQuote(format.strict_value_ends if self.tools.in_grammar else tags, sink)
+            yield from reader.run(text)
+            if not text.found or self.tools.in_grammar:
+                return bool(text.found)
+            reader.taken()
+            reader.remember(text.found)
+            reader.rewind()
+            if text.found in closing_tags:
+                is_end = yield from self._is_closed_here(text.found, padding)
+            else:
+                is_end = yield from self._was_left_open()
+            reader.rewind()
+            if not is_end:
+                sink(reader.take(len(text.found)))
+                continue
+            if text.found in closing_tags:
+                reader.take(len(text.found))
+            return True
+
+    # These look ahead, and their caller rewinds.
+
+    def _is_closed_here(self, tag: str, padding: str) -> Reading[bool]:
+        reader = self.reader
+        format = self._format
+        reader.take(len(tag))
+        space = yield from reader.skip_space()
+        is_mid_line = padding and "\n" not in tag + space
+        if (yield from reader.accept_closing(format.before_key)):
+            return not is_mid_line or (yield from self._names_key_to_come())
+        if is_mid_line:
+            return (yield from self._call_ends())
+        if (yield from reader.accept_closing(format.after_arguments or format.close)):
+            return True
+        return (yield from reader.accept_closing(format.close))
+
+    def _was_left_open(self) -> Reading[bool]:
+        if (yield from self.reader.accept_after_space(self._format.before_key)):
+            return (yield from self._names_key_to_come())
+        return (yield from self._call_ends())
+
+    def _names_key_to_come(self) -> Reading[bool]:
+        key = yield from self.reader.take_while(_KEY)
+        if not (yield from self.reader.peek()):
+            return True
+        return key in self._keys_to_come and (yield from self.reader.accept(self._format.after_key))
+
+    def _call_ends(self) -> Reading[bool]:
+        """Whether the call's closing tags come next, and then another call or nothing."""
+        reader = self.reader
+        format = self._format
+        has_inner_tag = yield from reader.accept_closing(format.after_arguments)
+        has_outer_tag = yield from reader.accept_closing(format.close)
+        if not (has_outer_tag or (format.after_arguments and has_inner_tag)):
+            return False
+        if (yield from reader.accept_closing(format.open)):
+            return True
+        return bool(format.before_name) and (yield from reader.accept_closing(format.before_name))
