@@ -16,7 +16,9 @@ from loadtest.bench.stacks import Relay, gateway_relay, simulated_fleet
 from loadtest.harness.fleet import Fleet
 from loadtest.harness.versions import Version
 
-REQUESTS = 2048  # in a turn; the kernel counts CPU time in steps of 10 ms
+# The kernel counts CPU time in steps of 10 ms, so a turn lasts until this much has been used.
+CPU_SECONDS_PER_TURN = 0.6
+_REQUESTS_BETWEEN_LOOKS = 128
 TURNS_PER_ROUND = 3
 _CHAT = "/v1/chat/completions"
 _RESPONSES = "/v1/responses"
@@ -94,14 +96,18 @@ def _figure(name: str, subjects: Mapping[str, _Subject], connections: int, turns
 
 async def _cpu_seconds_per_request(subject: _Subject, connections: int) -> float:
     body = {**_COMMON, **subject.body, "stream": True}
-    each = REQUESTS // connections
+    each = _REQUESTS_BETWEEN_LOOKS // connections
 
     async def send_requests(client: Client) -> None:
         for _ in range(each):
             await client.send(body, subject.path, _ENDINGS[subject.path])
-        client.close()
 
     clients = [await Client.connect(subject.relay.port) for _ in range(connections)]
     cpu_before = subject.relay.cpu_seconds()
-    await asyncio.gather(*map(send_requests, clients))
-    return (subject.relay.cpu_seconds() - cpu_before) / (each * connections)
+    requests = 0
+    while (used := subject.relay.cpu_seconds() - cpu_before) < CPU_SECONDS_PER_TURN:
+        await asyncio.gather(*map(send_requests, clients))
+        requests += each * connections
+    for client in clients:
+        client.close()
+    return used / requests

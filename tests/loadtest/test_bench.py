@@ -49,7 +49,7 @@ def test_every_gateway_figure_is_compared_with_the_baseline(bench, capsys):
 
 
 def test_chat_is_compared_between_versions_and_a_stored_response_with_an_unstored_one(monkeypatch):
-    monkeypatch.setattr(conversations, "REQUESTS", 32)
+    monkeypatch.setattr(conversations, "CPU_SECONDS_PER_TURN", 0.01)
     monkeypatch.setattr(conversations, "TURNS_PER_ROUND", 1)
     figures = conversations.measure({"this": CHECKOUT}, rounds=1)
     assert [list(each.values) for each in figures] == [["this"]] * 2 + [["stored", "unstored"]] * 3

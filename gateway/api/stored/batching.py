@@ -88,11 +88,30 @@ class BatchingClient:
         try:
             connection = self._connection or await self._connect()
             commands = connection.pack_commands(call.command for call in batch)
-            await connection.send_packed_command(commands, check_health=False)
-            return [await _reply_or_refusal(connection) for _ in batch]
+            return await self._send_and_read(connection, commands, len(batch))
         except Exception:
             await self._disconnect()  # unread replies would reach the next batch
             raise
+
+    async def _send_and_read(
+        self, connection: AbstractConnection, commands: list[bytes], count: int
+    ) -> list[Any]:
+        """Under a timer of our own, since redis-py's starts a task for every send."""
+        seconds = connection.socket_timeout
+        assert seconds
+        connection.socket_timeout = None
+        try:
+            async with asyncio.timeout(seconds) as timer:
+                await connection.send_packed_command(commands, check_health=False)
+                replies = [await _reply_or_refusal(connection)]
+                while len(replies) < count:
+                    timer.reschedule(asyncio.get_running_loop().time() + seconds)
+                    replies.append(await _reply_or_refusal(connection))
+                return replies
+        except TimeoutError:
+            raise RedisTimeout(f"no reply within {seconds:g} s") from None
+        finally:
+            connection.socket_timeout = seconds
 
     async def _connect(self) -> AbstractConnection:
         connection: AbstractConnection = await self._pool.get_connection()
