@@ -10,11 +10,11 @@ from torch import Tensor
 
 from engine_worker.scheduling.plan import MemoryNeeds, MemoryPlan
 from engine_worker.scheduling.step import BLOCK_SIZE
-from engine_worker.torch_engine.families.model import LayerAttention, Model
+from engine_worker.torch_engine.layers import LayerAttention, Layers
 from engine_worker.torch_engine.transfer import upload
 
 
-def memory_needs(model: Model, context: int) -> MemoryNeeds:
+def memory_needs(model: Layers, context: int) -> MemoryNeeds:
     """A window as long as the context leaves nothing behind it, so it counts as none."""
     windows = {layer.window for layer in model.attention if layer.window and layer.window < context}
     block_bytes: Counter[int | None] = Counter()
@@ -36,7 +36,7 @@ class Pool:
     """
 
     def __init__(
-        self, model: Model, plan: MemoryPlan, allocate: Callable[..., Tensor] = torch.empty
+        self, model: Layers, plan: MemoryPlan, allocate: Callable[..., Tensor] = torch.empty
     ) -> None:
         """`allocate` takes the arguments of `torch.empty`."""
         self._device = model.device
@@ -96,13 +96,13 @@ class Pool:
 
 
 def small_pool(
-    model: Model, blocks: int, slots: int = 0, allocate: Callable[..., Tensor] = torch.zeros
+    model: Layers, blocks: int, slots: int = 0, allocate: Callable[..., Tensor] = torch.zeros
 ) -> Pool:
     """For a check. Every layer has as many blocks, so chunks need none for their windows."""
     return Pool(model, MemoryPlan(blocks, slots=slots), allocate)
 
 
-def overlapping_pool(model: Model, blocks: int, slots: int = 0) -> Pool:
+def overlapping_pool(model: Layers, blocks: int, slots: int = 0) -> Pool:
     """As `small_pool`, but layers of one shape overwrite each other, which saves memory."""
 
     def one_for_all(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

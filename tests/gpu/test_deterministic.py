@@ -19,8 +19,8 @@ from engine_worker.torch_engine import engine as engine_module
 from engine_worker.torch_engine.budget import host_spare_memory
 from engine_worker.torch_engine.deterministic import check as prompt_check
 from engine_worker.torch_engine.deterministic.model import DeterministicCudaLlama
-from engine_worker.torch_engine.families.model import AttentionShape, LayerAttention
 from engine_worker.torch_engine.kernels.plain import PlainExecutor
+from engine_worker.torch_engine.layers import AttentionShape, LayerAttention
 from engine_worker.torch_engine.pool import small_pool
 from loadtest.harness.checkpoints import VOCAB_SIZE, write_checkpoint
 from tests.engine_worker.torch_engine.deterministic.test_engine import (

@@ -12,8 +12,8 @@ from engine_worker.checkpoints.config import EMBEDDING, read_config
 from engine_worker.engines.interface import EngineOptions, StartupError
 from engine_worker.torch_engine import host_memory
 from engine_worker.torch_engine.engine import TorchEngine
-from engine_worker.torch_engine.families.model import AttentionShape, LayerAttention
 from engine_worker.torch_engine.kernels.prefill import Prefill
+from engine_worker.torch_engine.layers import AttentionShape, LayerAttention
 from engine_worker.torch_engine.sampling.sampler import NOT_FINITE
 from loadtest.harness.checkpoints import write_checkpoint
 from readiness.records import MemoryState

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from engine_worker.scheduling.step import BLOCK_SIZE, Chunk
 from engine_worker.torch_engine.batch import context_blocks
-from engine_worker.torch_engine.families.model import LayerAttention, LayerKind, Model
+from engine_worker.torch_engine.families.model import Model
 from engine_worker.torch_engine.kernels.cpu.pages import (
     Contexts,
     Floats,
@@ -18,6 +18,7 @@ from engine_worker.torch_engine.kernels.cpu.pages import (
     key_bags,
     value_rows,
 )
+from engine_worker.torch_engine.layers import LayerAttention, LayerKind
 
 _BLOCKS_PER_WIDE_PAGE = 8
 _WIDE_PAGE = _BLOCKS_PER_WIDE_PAGE * BLOCK_SIZE

@@ -8,15 +8,8 @@ from torch import Tensor
 
 from engine_worker.checkpoints.config import EMBEDDING, FINAL_NORM, LM_HEAD, ModelConfig
 from engine_worker.checkpoints.library import import_transformers
-from engine_worker.torch_engine.families.model import (
-    Angles,
-    AttentionShape,
-    Kernels,
-    LayerAttention,
-    Rotation,
-    StateShape,
-    float32_logits,
-)
+from engine_worker.torch_engine.families.model import Angles, Kernels, Rotation, float32_logits
+from engine_worker.torch_engine.layers import AttentionShape, LayerAttention, StateShape
 from engine_worker.torch_engine.parameters.base import Parameters
 from engine_worker.torch_engine.parameters.packed import PackedMatrix
 

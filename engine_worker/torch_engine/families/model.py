@@ -8,46 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from engine_worker.torch_engine.batch import Batch
-
-
-class AttentionShape(NamedTuple):
-    heads: int
-    kv_heads: int
-    head_dim: int
-
-
-# Layers of one kind read the same places in their caches, so a step works those out once.
-LayerKind = tuple[AttentionShape, int | None]
-
-
-class LayerAttention(NamedTuple):
-    """What one layer keeps of a token, and how it turns queries and keys into weights."""
-
-    shape: AttentionShape
-    scale: float
-    window: int | None = None  # how many tokens a row sees, itself included
-    softcap: float | None = None  # a score becomes softcap * tanh(score / softcap)
-    has_sinks: bool = False
-    shares: int | None = None  # the earlier layer whose keys and values it reads, storing none
-    is_latent: bool = False  # its one key head is a latent, which serves as the value too
-    both_ways: bool = False  # whether the tokens of an `Image.both_ways` run all see each other
-
-    @property
-    def kind(self) -> LayerKind:
-        return self.shape, self.window
-
-    @property
-    def token_shape(self) -> tuple[int, int]:
-        """In its cache: [key heads then value heads, head_dim]."""
-        _, kv_heads, head_dim = self.shape
-        return (1 if self.is_latent else 2 * kv_heads), head_dim
-
-
-class StateShape(NamedTuple):
-    """One tensor of one sequence's recurrent state."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
+from engine_worker.torch_engine.layers import Layers
+from engine_worker.torch_engine.layers import StateShape as StateShape
 
 
 class Angles:
@@ -103,12 +65,21 @@ class Kernels(Protocol):
         """SiLU of each row's first half, times its second half."""
 
 
-class Model(Protocol):
-    device: torch.device
-    dtype: torch.dtype
+class LatentKernels(Kernels, Protocol):
+    """Start-up gives a model with latent attention no other kind."""
+
+    def attend_to_latents(
+        self, layer: int, queries: Tensor, latents: Tensor, matrices: Tensor, sinks: Tensor | None
+    ) -> Tensor:
+        """Store `latents`, [rows, 1, head_dim], and attend as kernels/latent.py describes.
+
+        `queries` is [rows, heads, key width], and the result is [rows, heads, value width].
+        `matrices` is [heads, the key's rows then the value's, latent width].
+        """
+
+
+class Model(Layers, Protocol):
     vocab_size: int
-    attention: tuple[LayerAttention, ...]  # one for each call of attention, in order
-    states: tuple[StateShape, ...]  # of its recurrent layers
 
     def forward(self, tokens: Tensor, outputs: Tensor | None, kernels: Kernels) -> Tensor:
         """The final hidden states of the rows `outputs`, or of all rows."""

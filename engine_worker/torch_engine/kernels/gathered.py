@@ -11,8 +11,9 @@ from torch import Tensor
 
 from engine_worker.scheduling.step import Chunk
 from engine_worker.torch_engine.batch import Batch, Indices, context_slots
-from engine_worker.torch_engine.families.model import LayerAttention, Model
+from engine_worker.torch_engine.families.model import Model
 from engine_worker.torch_engine.kernels.prefill import Prefill, attend_in_steps
+from engine_worker.torch_engine.layers import LayerAttention
 from engine_worker.torch_engine.transfer import upload
 
 

@@ -17,9 +17,10 @@ from torch import Tensor
 
 from engine_worker.scheduling.step import Chunk
 from engine_worker.torch_engine.batch import Batch, context_slots
-from engine_worker.torch_engine.families.model import LayerAttention, Model
+from engine_worker.torch_engine.families.model import Model
 from engine_worker.torch_engine.kernels.gathered import group_chunks
 from engine_worker.torch_engine.kernels.prefill import Prefill
+from engine_worker.torch_engine.layers import LayerAttention, widened
 from engine_worker.torch_engine.transfer import upload
 
 # At the published shapes, expanding a context pays from between 170 and 400 rows on.
@@ -134,9 +135,3 @@ class _ExpandedPrefill:
                 None if sinks is None else sinks[heads],
             )
             out[:, heads] = attended[:, :, :value_width]
-
-
-def widened(heads: Tensor, width: int) -> Tensor:
-    """With zeros at the end of each head."""
-    missing = width - heads.shape[-1]
-    return F.pad(heads, (0, missing)) if missing else heads

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from engine_worker.torch_engine.batch import Batch
-from engine_worker.torch_engine.families.model import AttentionShape, Model, Rotation
+from engine_worker.torch_engine.families.model import Model, Rotation
+from engine_worker.torch_engine.layers import AttentionShape
 from engine_worker.torch_engine.transfer import upload
 
 

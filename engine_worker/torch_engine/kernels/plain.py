@@ -73,7 +73,6 @@ class PlainKernels(RowOperators):
     def attend_to_latents(
         self, layer: int, queries: Tensor, latents: Tensor, matrices: Tensor, sinks: Tensor | None
     ) -> Tensor:
-        """Store `latents`, [rows, 1, head_dim], and attend as `LatentAttention.attend` does."""
         cache = self._caches[layer]
         attention = self._model.attention[layer]
         assert not attention.both_ways  # no family has both

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from engine_worker.torch_engine.families.model import LayerAttention, Model
+from engine_worker.torch_engine.families.model import Model
+from engine_worker.torch_engine.layers import LayerAttention
 
 # The most scores that `attend_in_steps` is given to hold at once.
 _SCORES_PER_SLICE = 2**22

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 
 from engine_worker.scheduling.step import Image
 from engine_worker.torch_engine.batch import Batch
-from engine_worker.torch_engine.families.model import AttentionShape, LayerAttention
 from engine_worker.torch_engine.kernels import prefill
 from engine_worker.torch_engine.kernels.cpu.executor import CpuExecutor
 from engine_worker.torch_engine.kernels.plain import PlainExecutor
+from engine_worker.torch_engine.layers import AttentionShape, LayerAttention
 from engine_worker.torch_engine.pool import small_pool
 from tests.engine_worker.torch_engine.driving import chunk
 

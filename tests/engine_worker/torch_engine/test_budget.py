@@ -12,7 +12,7 @@ from engine_worker.torch_engine import budget
 from engine_worker.torch_engine.device import GIB
 from engine_worker.torch_engine.families.from_transformers.attention_probe import probe_attention
 from engine_worker.torch_engine.families.from_transformers.empty_model import EmptyModel
-from engine_worker.torch_engine.families.model import AttentionShape, LayerAttention, StateShape
+from engine_worker.torch_engine.layers import AttentionShape, LayerAttention, StateShape
 from engine_worker.torch_engine.pool import memory_needs
 from tests.support.families import tiny_config, tiny_model
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from engine_worker.scheduling.plan import MemoryNeeds, MemoryPlan
-from engine_worker.torch_engine.families.model import AttentionShape, LayerAttention, StateShape
+from engine_worker.torch_engine.layers import AttentionShape, LayerAttention, StateShape
 from engine_worker.torch_engine.pool import Pool, memory_needs
 from loadtest.harness.checkpoints import write_checkpoint
 from tests.engine_worker.torch_engine.agreement import assert_matches

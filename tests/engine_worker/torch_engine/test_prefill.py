@@ -8,9 +8,9 @@ import torch.nn.functional as F
 
 from engine_worker.engines.interface import EngineOptions
 from engine_worker.torch_engine import cuda_startup
-from engine_worker.torch_engine.families.model import AttentionShape, LayerAttention
 from engine_worker.torch_engine.kernels import prefill
 from engine_worker.torch_engine.kernels.plain import PlainExecutor
+from engine_worker.torch_engine.layers import AttentionShape, LayerAttention
 from loadtest.harness.checkpoints import write_checkpoint
 from tests.engine_worker.torch_engine.driving import boot
 

@@ -3,15 +3,14 @@
 import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from engine_worker.torch_engine.families.model import Kernels, LayerAttention
-from engine_worker.torch_engine.kernels.latent import widened
-from engine_worker.torch_engine.kernels.plain import PlainKernels
+from engine_worker.torch_engine.families.model import Kernels, LatentKernels
+from engine_worker.torch_engine.layers import LayerAttention, widened
 
 # transformers has no mask under this name, so it builds none.
 PAGED = "tidegate"
@@ -73,11 +72,10 @@ def _attend(
     queries, keys, values = (each[0].transpose(0, 1) for each in (query, key, value))
 
     if layer.is_latent:
-        assert isinstance(kernels, PlainKernels)  # start-up chooses no other for such a model
+        attend = cast("LatentKernels", kernels).attend_to_latents
         matrices = torch.unflatten(module.kv_b_proj.weight, 0, (heads, -1))
         latents = torch.cat([keys, values], 2).to(matrices.dtype)  # from `keep_latents`
-        queries = queries.to(matrices.dtype)
-        return kernels.attend_to_latents(index, queries, latents, matrices, sinks)[None], None
+        return attend(index, queries.to(matrices.dtype), latents, matrices, sinks)[None], None
 
     # A layer's keys and values have one width in the pool. Zeros change no result.
     qkv = torch.cat([widened(each, head_dim) for each in (queries, keys, values)], 1)

@@ -13,7 +13,7 @@ from engine_worker.torch_engine.families.from_transformers.attention import (
     keep_latents,
     sinks_in,
 )
-from engine_worker.torch_engine.families.model import AttentionShape, LayerAttention
+from engine_worker.torch_engine.layers import AttentionShape, LayerAttention
 
 _PROBE = "tidegate_probe"
 _HONOURED = {"scaling", "sliding_window", "softcap", "is_causal", *SINK_ARGUMENTS}

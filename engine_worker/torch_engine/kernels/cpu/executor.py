@@ -11,13 +11,7 @@ from torch import Tensor
 
 from engine_worker.scheduling.step import BLOCK_SIZE, Chunk
 from engine_worker.torch_engine.batch import Batch, Indices
-from engine_worker.torch_engine.families.model import (
-    AttentionShape,
-    Kernels,
-    LayerKind,
-    Model,
-    Rotation,
-)
+from engine_worker.torch_engine.families.model import Kernels, Model, Rotation
 from engine_worker.torch_engine.kernels.cpu.pages import (
     Floats,
     PagedDecodes,
@@ -26,6 +20,7 @@ from engine_worker.torch_engine.kernels.cpu.pages import (
     PrefillOnPages,
 )
 from engine_worker.torch_engine.kernels.operators import RowOperators
+from engine_worker.torch_engine.layers import AttentionShape, LayerKind
 from engine_worker.torch_engine.pool import Pool
 
 # With more rows than this, torch's threads save more time than its overhead costs.

@@ -17,8 +17,9 @@ from torch import Tensor
 
 from engine_worker.scheduling.step import BLOCK_SIZE, Chunk
 from engine_worker.torch_engine.batch import Indices, context_blocks
-from engine_worker.torch_engine.families.model import LayerAttention, LayerKind, Model
+from engine_worker.torch_engine.families.model import Model
 from engine_worker.torch_engine.kernels.prefill import Prefill
+from engine_worker.torch_engine.layers import LayerAttention, LayerKind
 
 Floats = npt.NDArray[np.float32]
 Integers = npt.NDArray[np.integer]

@@ -12,12 +12,13 @@ import triton
 from torch import Tensor
 
 from engine_worker.torch_engine.batch import Batch, Indices
-from engine_worker.torch_engine.families.model import LayerKind, Model, Rotation
+from engine_worker.torch_engine.families.model import Model, Rotation
 from engine_worker.torch_engine.kernels.cuda import row_kernels
 from engine_worker.torch_engine.kernels.cuda.kernel_batch import KernelBatch, Layout, pack
 from engine_worker.torch_engine.kernels.cuda.tiled_attention import TiledAttention
 from engine_worker.torch_engine.kernels.gathered import both_ways_groups
 from engine_worker.torch_engine.kernels.operators import RowKernels, WithRowKernels
+from engine_worker.torch_engine.layers import LayerKind
 from engine_worker.torch_engine.pool import Pool
 from engine_worker.torch_engine.transfer import upload
 

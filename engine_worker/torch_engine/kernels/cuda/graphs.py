@@ -14,9 +14,10 @@ from torch import Tensor
 
 from engine_worker.scheduling.step import blocks_for
 from engine_worker.torch_engine.batch import Batch, Indices
-from engine_worker.torch_engine.families.model import LayerKind, Model
+from engine_worker.torch_engine.families.model import Model
 from engine_worker.torch_engine.kernels.cuda.fused import FusedExecutor, tokens_in
 from engine_worker.torch_engine.kernels.cuda.kernel_batch import KernelBatch, Layout
+from engine_worker.torch_engine.layers import LayerKind
 from engine_worker.torch_engine.pool import small_pool
 from engine_worker.torch_engine.transfer import upload
 

@@ -8,18 +8,14 @@ import torch
 import triton
 from torch import Tensor
 
-from engine_worker.torch_engine.families.model import (
-    AttentionShape,
-    LayerAttention,
-    Model,
-    Rotation,
-)
+from engine_worker.torch_engine.families.model import Model, Rotation
 from engine_worker.torch_engine.kernels.cuda import attention_kernels, row_kernels, tiling
 from engine_worker.torch_engine.kernels.cuda.kernel_batch import (
     MERGE_FIELDS,
     TILE_FIELDS,
     KernelBatch,
 )
+from engine_worker.torch_engine.layers import AttentionShape, LayerAttention
 
 
 class Tiles(NamedTuple):

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from engine_worker.torch_engine.families.model import AttentionShape, LayerAttention, Model
+from engine_worker.torch_engine.families.model import Model
 from engine_worker.torch_engine.kernels.cuda.fused import TRITON_ROW_KERNELS, FusedExecutor
 from engine_worker.torch_engine.kernels.cuda.kernel_batch import (
     MERGE_FIELDS,
@@ -14,6 +14,7 @@ from engine_worker.torch_engine.kernels.cuda.kernel_batch import (
 from engine_worker.torch_engine.kernels.cuda.tiled_attention import TiledAttention, Tiles
 from engine_worker.torch_engine.kernels.fixed_order import attention
 from engine_worker.torch_engine.kernels.fixed_order.product import multiply
+from engine_worker.torch_engine.layers import AttentionShape, LayerAttention
 from engine_worker.torch_engine.pool import Pool
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from engine_worker.torch_engine.batch import Batch
-from engine_worker.torch_engine.families.model import AttentionShape, LayerAttention
+from engine_worker.torch_engine.layers import AttentionShape, LayerAttention
 from engine_worker.torch_engine.pool import small_pool
 from tests.engine_worker.torch_engine.driving import chunk
 
