@@ -87,6 +87,12 @@ def _families(flags: argparse.Namespace) -> list[Figure]:
     return families.measure(flags.rounds)
 
 
+def _recurrent(flags: argparse.Namespace) -> list[Figure]:
+    from loadtest.bench import recurrent  # it imports torch too
+
+    return recurrent.measure(flags.rounds)
+
+
 _BENCHMARKS = {
     "gateway": _gateway,
     "parsing": _parsing,
@@ -94,6 +100,7 @@ _BENCHMARKS = {
     "overlap": _overlap,
     "serving": _serving,
     "families": _families,
+    "recurrent": _recurrent,
     "sharing": _sharing,
     "split": _split,
     "fleet": _fleet,

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from engine_worker.torch_engine.batch import Batch
 from engine_worker.torch_engine.layers import Layers
-from engine_worker.torch_engine.layers import StateShape as StateShape
 
 
 class Angles:

@@ -24,7 +24,7 @@ from engine_worker.torch_engine.families.from_transformers.mixer_probe import (
     probe_mixers,
 )
 from engine_worker.torch_engine.families.from_transformers.state_cache import StateCache, StateKey
-from engine_worker.torch_engine.families.model import StateShape
+from engine_worker.torch_engine.layers import StateShape
 from engine_worker.torch_engine.transfer import upload
 
 # Some of a step's rows, and what a mixer returned for them.

@@ -15,7 +15,7 @@ class StateKey(NamedTuple):
 
     is_recurrent: bool  # or else a convolution's last inputs
     layer: int
-    index: int
+    number: int  # a layer may have several of a kind
 
 
 class StateCache:

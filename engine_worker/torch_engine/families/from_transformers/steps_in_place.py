@@ -57,7 +57,7 @@ def _delta_step(
     shares = beta[:, 0, :, None, None].float()
 
     # With its share in the key, each sequence needs only the difference from its value.
-    keys, queries = pair.split(1, 2)
+    keys, queries = pair.chunk(2, 2)
     written_keys = (keys * shares).mT
     recalled = values.new_empty(*pair.shape[:3], values.shape[-1])  # under the key and the query
     errors = torch.empty_like(values)
