@@ -11,8 +11,9 @@ The outcome is remembered by the outline, so a request usually runs the template
 
 import functools
 import json
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from gateway.text.chat_template import CONTINUES_HERE, ChatTemplate, cannot_continue
 from gateway.text.errors import TextError
@@ -35,13 +36,7 @@ _MOST_REMEMBERED = 512
 _LONGEST_REMEMBERED = 256
 
 
-class _Setting(NamedTuple):
-    """What a template is told beside the turns, as far as that decides which texts it shows."""
-
-    has_tools: bool
-    add_generation_prompt: bool
-    continues: bool
-    switches: tuple[tuple[str, bool], ...]
+_Switches = tuple[tuple[str, bool], ...]
 
 
 class Fitter:
@@ -70,15 +65,11 @@ class Fitter:
         if continues:
             _check_continuation(messages[-1], turns[-1], add_generation_prompt)
             turns[-1]["content"] += CONTINUES_HERE
-        switches = tuple(
-            (name, value)
-            for name, value in template_kwargs.items()
-            if isinstance(value, bool) and name in template.words
-        )
-        setting = _Setting(bool(tools), add_generation_prompt, continues, switches)
+        switches = self._switches(template_kwargs) if template_kwargs else ()
+        setting = (bool(tools), add_generation_prompt, continues, switches)
         outline = outline_of(turns, self._thoughts)
         find = self._remembered if len(outline) <= _LONGEST_REMEMBERED else self._find_rewrites
-        turns = rewritten(turns, find(outline, setting))
+        turns = rewritten(turns, find(outline, *setting))
         try:
             return template.render(turns, variables, continues=continues, max_chars=max_chars)
         except TextError:
@@ -92,10 +83,11 @@ class Fitter:
         """Copies of the messages, paired, in the one form that all dialects come to."""
         if not messages:
             raise TextError("A conversation needs at least one message.")
-        if not any(message.get("tool_calls") for message in messages):
-            return [self._turn(message) for message in messages]
-        _check_size_of_arguments(messages)
-        return paired([self._turn(message) for message in messages])
+        calls = [call for message in messages for call in message.get("tool_calls") or ()]
+        if not calls:
+            return list(map(self._turn, messages))
+        _check_size_of_arguments(calls)
+        return paired(list(map(self._turn, messages)))
 
     def _turn(self, message: Message) -> Message:
         # Templates test whether a key is present, and would take a null for a value.
@@ -110,36 +102,33 @@ class Fitter:
             turn["content"] = ""
         return turn
 
-    def _find_rewrites(self, outline: Outline, setting: _Setting) -> tuple[Rewrite, ...]:
+    def _switches(self, given: Variables) -> _Switches:
+        """The variables that may decide which texts the template shows."""
+        flags = [(name, value) for name, value in given.items() if isinstance(value, bool)]
+        return tuple(flag for flag in flags if flag[0] in self._template.words)
+
+    def _find_rewrites(
+        self,
+        outline: Outline,
+        has_tools: bool,
+        add_generation_prompt: bool,
+        continues: bool,
+        switches: _Switches,
+    ) -> tuple[Rewrite, ...]:
         marks = Marks()
-        turns = stand_in(outline, marks, continues=setting.continues)
+        turns = stand_in(outline, marks, continues=continues)
         tools = None
-        if setting.has_tools:
+        if has_tools:
             shown = marks.new() if self._template.samples.shows_tools else ""
             tools = [TOOL | {"function": TOOL["function"] | {"description": shown}}]
 
         def is_whole(turns: list[Message]) -> bool:
-            opens = setting.add_generation_prompt
-            given = dict(setting.switches)
-            prompt = self._template.sample(turns, tools, opens, given, continues=setting.continues)
+            prompt = self._template.sample(
+                turns, tools, add_generation_prompt, dict(switches), continues=continues
+            )
             return marks.are_in(prompt)
 
-        if is_whole(turns):
-            return ()
-        needed = self._rewrites
-        fitted = rewritten(turns, needed)
-        if not is_whole(fitted):
-            return ()  # it is made to leave texts out, or refuses everything
-        before = None
-        while needed != before:  # taking one back can make another needless
-            before = needed
-            for rewrite in before:
-                others = tuple(each for each in needed if each is not rewrite)
-                candidate = rewritten(turns, others)
-                if candidate == fitted or is_whole(candidate):
-                    needed = others
-                    fitted = candidate
-        return needed
+        return _fewest(self._rewrites, turns, is_whole)
 
     def _around_thoughts(self) -> tuple[str, str]:
         """What goes before and after a thought that is written into a turn's text."""
@@ -147,6 +136,34 @@ class Fitter:
             return "", "\n\n"
         mark = self._template.token_guard.add_marks
         return f"{mark(self._thoughts.open)}\n", f"\n{mark(self._thoughts.close)}\n\n"
+
+
+def _fewest(
+    rewrites: tuple[Rewrite, ...], turns: list[Message], is_whole: Callable[[list[Message]], bool]
+) -> tuple[Rewrite, ...]:
+    if is_whole(turns):
+        return ()
+    fitted = rewritten(turns, rewrites)
+    if not is_whole(fitted):
+        return ()  # the template is made to leave texts out, or refuses everything
+    failed = [turns]
+    while True:
+        needed: list[Rewrite] = []
+        so_far = turns
+        for place, rewrite in enumerate(rewrites):
+            changed = rewritten(so_far, [rewrite])
+            if changed == so_far:
+                continue
+            without = rewritten(so_far, rewrites[place + 1 :])
+            if without == fitted or (without not in failed and is_whole(without)):
+                fitted = without
+            else:
+                failed.append(without)
+                needed.append(rewrite)
+                so_far = changed
+        if len(needed) == len(rewrites):
+            return rewrites
+        rewrites = tuple(needed)  # taking one back can have made another needless
 
 
 def _check_continuation(message: Message, turn: Message, add_generation_prompt: bool) -> None:
@@ -158,9 +175,8 @@ def _check_continuation(message: Message, turn: Message, add_generation_prompt: 
         raise cannot_continue("its tool calls would be cut off")
 
 
-def _check_size_of_arguments(messages: list[Message]) -> None:
+def _check_size_of_arguments(calls: list[dict[str, Any]]) -> None:
     """They come as strings, so the body's own limits have not counted what is in them."""
-    calls = [call for message in messages for call in message.get("tool_calls") or ()]
     texts = [call["function"]["arguments"].encode(errors="replace") for call in calls]
     if excess := excess_of(*texts):
         raise TextError(f"The arguments of its tool calls have {excess}.")

@@ -4,7 +4,9 @@ Whether a template shows a text depends on where the text stands, and hardly on 
 short stand-in with the same outline, whose every text is a numbered mark, tells what it would lose.
 """
 
+import functools
 import re
+from collections import Counter
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -60,6 +62,12 @@ class TurnKind(NamedTuple):
 
 
 Outline = tuple[TurnKind, ...]
+# As much of a turn's kind as bears on which turns may stand beside it. Then whether a
+# question and an answer come later, since templates treat past turns differently.
+_Step = tuple[str, str, bool, bool, bool]
+
+
+_kind = functools.lru_cache(1024)(TurnKind)  # several times faster than making one
 
 
 def outline_of(turns: list[Message], thoughts: ThoughtFormat | None) -> Outline:
@@ -73,7 +81,7 @@ def outline_of(turns: list[Message], thoughts: ThoughtFormat | None) -> Outline:
         role = turn["role"]
         has_text = bool(turn.get("content"))
         if role != "assistant":
-            kinds.append(TurnKind(role, has_text, speaker))
+            kinds.append(_kind(role, has_text, speaker))
             speaker = role if role == "user" else speaker
             continue
         calls: tuple[CallKind, ...] = ()
@@ -83,7 +91,7 @@ def outline_of(turns: list[Message], thoughts: ThoughtFormat | None) -> Outline:
             calls = _call_kinds(turn, results)
         has_thought = "reasoning_content" in turn
         tags = _tags_in(turn, thoughts) if thoughts and has_text else ()
-        kinds.append(TurnKind(role, has_text, speaker, has_thought, tags, calls))
+        kinds.append(_kind(role, has_text, speaker, has_thought, tags, calls))
         speaker = speaker if calls else role
     return tuple(kinds if len(kinds) <= _SHORT else _without_repeats(kinds))
 
@@ -101,32 +109,68 @@ def _call_kinds(turn: Message, results: list[Message]) -> tuple[CallKind, ...]:
 
 
 def _tags_in(turn: Message, thoughts: ThoughtFormat) -> tuple[str, ...]:
-    if not holds_no_past_thought(turn):
+    content = turn["content"]
+    has_tags = thoughts.open in content or thoughts.close in content
+    if not (has_tags and holds_no_past_thought(turn)):
         return ()
     pattern = f"({re.escape(thoughts.open)}|{re.escape(thoughts.close)})"
-    before, *rest = re.split(pattern, turn["content"], maxsplit=_MOST_TAGS)
+    before, *rest = re.split(pattern, content, maxsplit=_MOST_TAGS)
     tags = tuple(rest[::2])
-    return ("", *tags) if tags and before.strip() else tags
+    return ("", *tags) if before.strip() else tags
 
 
 def _without_repeats(kinds: list[TurnKind]) -> list[TurnKind]:
-    """Keeps the first and the last occurrence of each pair of neighbours, and makes no new pair."""
-    pairs = list(pairwise(kinds))
-    last_places = {pair: place for place, pair in enumerate(pairs)}
-    first_places = {pair: place for place, pair in reversed(list(enumerate(pairs)))}
-    needed = {*first_places.values(), *last_places.values()}
-    kept = [kinds[0]]
-    places = {kinds[0]: 0}  # in `kept`, from the end of the last pair that is needed
-    for place, (_, kind) in enumerate(pairs):
+    """Leaves out stretches that bring nothing new, without making new neighbours.
+
+    So a conversation that goes on as it began keeps its outline.
+    """
+    steps = _steps_of(kinds)
+    needed = _needed_places(kinds, steps)
+    first_kinds = dict(zip(reversed(steps), reversed(kinds), strict=True))
+    kept: list[TurnKind] = []
+    since: dict[_Step, int] = {}  # places in `kept`, from the last turn that is needed
+    for place, step in enumerate(steps):
         if place in needed:
-            places = {}
-        if kind in places:  # the conversation has gone in a circle
-            while len(kept) > places[kind] + 1:
-                del places[kept.pop()]
+            since = {step: len(kept)}
+            kept.append(kinds[place])
+        elif step in since:  # the conversation has gone in a circle
+            while len(kept) > since[step] + 1:
+                since.popitem()
+                kept.pop()
         else:
-            places[kind] = len(kept)
-            kept.append(kind)
+            since[step] = len(kept)
+            kept.append(first_kinds[step])
     return kept
+
+
+def _steps_of(kinds: list[TurnKind]) -> list[_Step]:
+    last_places = {kind.role: place for place, kind in enumerate(kinds) if not kind.calls}
+    last_question = last_places.get("user", 0)
+    last_answer = last_places.get("assistant", 0)
+    return [
+        (
+            "calls" if kind.calls else kind.role,
+            kind.last_speaker,
+            kind.calls[-1].has_result if kind.calls else kind.has_text,
+            place < last_question,
+            place < last_answer,
+        )
+        for place, kind in enumerate(kinds)
+    ]
+
+
+def _needed_places(kinds: list[TurnKind], steps: list[_Step]) -> set[int]:
+    needed = {0, len(kinds) - 1}
+    neighbours = set()
+    counts: Counter[tuple[TurnKind, _Step]] = Counter()
+    for place, pair in enumerate(pairwise(steps), 1):
+        kind = (kinds[place], steps[place])
+        counts[kind] += 1
+        # Twice, since some templates treat the first turn of a kind unlike the others.
+        if pair not in neighbours or counts[kind] <= 2:
+            neighbours.add(pair)
+            needed.add(place)
+    return needed
 
 
 def stand_in(outline: Outline, marks: Marks, *, continues: bool) -> list[Message]:

@@ -32,6 +32,7 @@ def all_rewrites(thought_tags: tuple[str, str]) -> tuple[Rewrite, ...]:
         later_system_turns_as_text,
         stray_results_as_text,
         words_before_calls_apart,
+        words_before_past_calls_apart,
         _each(words_before_calls_in_thought),
         one_call_per_turn,
         _each(partial(continued_thought_in_text, *thought_tags)),
@@ -129,6 +130,13 @@ def words_before_calls_apart(turns: list[Message]) -> Iterator[Message]:
             yield _without(turn, "content", *_THOUGHT_KEYS)
         else:
             yield turn
+
+
+def words_before_past_calls_apart(turns: list[Message]) -> list[Message]:
+    """Only before the last answer, so that the calls since then keep their thoughts."""
+    answers = [place for place, turn in enumerate(turns) if _speaker(turn) == "assistant"]
+    end = answers[-1] if answers else 0
+    return [*words_before_calls_apart(turns[:end]), *turns[end:]]
 
 
 def words_before_calls_in_thought(turn: Message) -> Message:

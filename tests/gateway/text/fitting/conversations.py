@@ -61,7 +61,7 @@ def random_turns(random):
     }
     any_kind = ["system", "developer", "user", "assistant", "calls"]
     oddness = random.choice([0, 0.2, 1])
-    length = random.choice([1, 2, 3, 4, 6, 8, 16])
+    length = random.choice([1, 2, 3, 4, 6, 8, 16, 40])
     kinds = ["start"]
     # A last turn of the assistant's would be continued on /v1/messages.
     while len(kinds) <= length or kinds[-1] == "assistant":

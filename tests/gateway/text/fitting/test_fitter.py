@@ -142,6 +142,13 @@ def test_a_text_that_the_template_would_refuse_or_cut_for_a_tag_is_kept_exactly(
     assert answer["content"] in prompt("deepseek_r1_distill", QUESTION, answer, NEXT)
 
 
+def test_words_before_calls_are_kept_without_costing_the_current_thought():
+    past = [calling("a", content="First."), result("a"), {"role": "assistant", "content": "Four."}]
+    current = [calling("b", content="Second.") | {"reasoning": "Hmm."}, result("b")]
+    text = prompt("gptoss", QUESTION, *current * 9, *past, NEXT, *current)
+    assert "First." in text and "analysis<|message|>Hmm.\nSecond." in text
+
+
 def test_an_earlier_thought_is_the_templates_to_drop():
     answer = {"role": "assistant", "content": "<think>Hmm.</think>Four."}
     assert "Hmm." not in prompt("deepseek_r1_distill", QUESTION, answer, NEXT)

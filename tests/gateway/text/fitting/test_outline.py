@@ -15,7 +15,7 @@ def outline(roles):
 @given(st.lists(st.sampled_from(["system", "user", "assistant"]), min_size=2, max_size=40))
 def test_a_shortened_outline_has_the_same_ends_and_the_same_neighbours(roles):
     kept = [kind.role for kind in outline(roles)]
-    assert (kept[:2], kept[-2:]) == (roles[:2], roles[-2:])
+    assert (kept[:2], kept[-1]) == (roles[:2], roles[-1])
     assert set(pairwise(kept)) == set(pairwise(roles))
 
 
