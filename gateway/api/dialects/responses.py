@@ -10,7 +10,8 @@ from gateway.api.dialect import Dialect, Json, Lookup, ParsedBody, ReplyOptions,
 from gateway.api.dialects.responses_body import ResponsesRequest, ResponsesToolChoice, TextFormat
 from gateway.api.dialects.responses_history import Found, History, referenced_names, stored_name
 from gateway.api.dialects.responses_input import as_turns
-from gateway.api.dialects.responses_reply import ResponseOptions, ResponsesReply, error_stream
+from gateway.api.dialects.responses_overflow import error_stream, noting_tool_loop
+from gateway.api.dialects.responses_reply import ResponseOptions, ResponsesReply
 from gateway.api.dialects.responses_tools import CLIENT_RUNS_TOOLS, Toolbox, echo_choice, echo_tools
 from gateway.api.validation import constraints
 from gateway.api.validation.bodies import bad, unsupported, validate
@@ -29,6 +30,7 @@ from gateway.api.validation.unknown_fields import (
 )
 from gateway.api.validation.validator import Catalog, Validator, or_default
 from gateway.valid_request import ValidRequest
+from tidegate.runtime.errors import ApiError
 
 T = TypeVar("T")
 
@@ -142,7 +144,10 @@ def _as_request(asked: _Asked) -> ParsedBody:
     may_store = not asked.validator.settings.no_store
     if fields.store and not may_store:
         raise unsupported("store", "the gateway has --no-store, so leave it out")
-    request = conversation_request(asked.conversation, fields, asked.validator)
+    try:
+        request = conversation_request(asked.conversation, fields, asked.validator)
+    except ApiError as error:
+        raise noting_tool_loop(error, fields.input or ()) from None
     storing = None
     if may_store and fields.store is not False:
         storing = Storing(asked.history.to_store(), is_demanded=bool(fields.store))

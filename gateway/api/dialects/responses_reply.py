@@ -1,7 +1,6 @@
 """A response object, and the events that build one up."""
 
 import contextlib
-import os
 import time
 from typing import NamedTuple
 
@@ -15,7 +14,6 @@ from gateway.text.choice import Choice
 from gateway.text.events import Finish
 from gateway.text.lazy_json import GAP
 from tidegate.runtime.errors import ApiError
-from tidegate.runtime.keys import Headers
 
 # By an item's kind, which for a call is its tool's.
 _ID_PREFIXES = {
@@ -27,7 +25,6 @@ _ID_PREFIXES = {
 }
 # A client that stores nothing sends back only the reasoning that has some `encrypted_content`.
 _NOT_ENCRYPTED = "unencrypted"
-_TOO_LONG = "context_length_exceeded"
 
 
 class ResponseOptions(NamedTuple):
@@ -226,25 +223,6 @@ class ResponsesReply(ItemsReply):
     def _address(self, item: Item) -> Json:
         """The fields by which an event names its item."""
         return {"item_id": self._id(item), "output_index": item.index}
-
-
-def error_stream(error: ApiError, headers: Headers) -> bytes | None:
-    """Codex compacts only when a stream fails with this code. Other clients expect the 400."""
-    # Programs that embed Codex send their own names in both headers.
-    is_codex = b"originator" in headers or headers.get(b"user-agent", b"").startswith(b"codex")
-    is_stream = b"text/event-stream" in headers.get(b"accept", b"")
-    if error.code != _TOO_LONG or not is_codex or not is_stream:
-        return None
-    response = {
-        "id": f"resp_{os.urandom(16).hex()}",
-        "object": "response",
-        "created_at": int(time.time()),
-        "status": "in_progress",
-        "output": [],
-    }
-    failed = response | {"status": "failed", "error": error.details()}
-    created = named_event("response.created", sequence_number=0, response=response)
-    return created + named_event("response.failed", sequence_number=1, response=failed)
 
 
 def _piece(name: str, fields: Json) -> bytes:

@@ -145,6 +145,32 @@ def test_codex_hears_of_a_full_context_in_a_stream(gateway, header):
     assert gateway.post(PATH, {"input": 7, "stream": True}, headers=headers).status_code == 400
 
 
+@pytest.mark.parametrize(
+    ("version", "last_role", "status"),
+    [
+        ("0.177.4", "developer", "completed"),
+        ("1.0.0", "developer", "completed"),
+        ("0.98.0", "developer", "failed"),
+        ("0.177.4", "user", "failed"),  # its request for a summary
+    ],
+)
+def test_codex_is_told_to_compact_and_go_on_only_within_a_tool_loop(
+    gateway, version, last_role, status
+):
+    items = [
+        {"role": "user", "content": "Look."},
+        {"type": "function_call", "call_id": "a", "name": "tide"},
+        {"type": "function_call_output", "call_id": "a", "output": "x" * 100_000},
+        {"role": last_role, "content": "And now?"},
+    ]
+    headers = {"accept": "text/event-stream", "user-agent": f"codex_exec/{version} (Linux)"}
+    reply = gateway.post(PATH, {"input": items, "stream": True}, headers=headers)
+    response = json.loads(reply.text.rpartition("data: ")[2])["response"]
+    assert (response["status"], response["output"]) == (status, [])
+    if status == "completed":
+        assert response["end_turn"] is False and response["usage"]["total_tokens"] > 10**8
+
+
 def test_input_tokens_counts_a_prompt_even_past_the_context(openai_client, respond):
     count = openai_client.responses.input_tokens.count
     body = {"input": script("Four."), "tools": TOOLS, "instructions": "Be brief."}
