@@ -107,7 +107,7 @@ class History:
         own = as_sent.get("input")
         history = cls(_own=as_items(own) if isinstance(own, str) else list(own or ()))
         history.items = [(f"input[{index}]", each) for index, each in enumerate(fields.input or ())]
-        if found and found.outputs:
+        if found:
             history._fill_references(found.outputs, catalog.settings.max_body_size)
         if found and found.earlier:
             history._begin_with(found.earlier, catalog)

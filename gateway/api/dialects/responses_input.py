@@ -38,7 +38,13 @@ def as_turns(
             reader.builder.begin_turn()
         reader.add(item, param)
         follows_message = is_message
-    return reader.builder.turns()
+    turns = reader.builder.turns()
+    # Codex tries again with what it had of an answer that was cut short. A thought alone would be
+    # shown as a whole turn in which the model said nothing.
+    last = turns[-1] if turns and not follows_message else {}
+    if last.get("reasoning_content") and not last["content"] and not last["tool_calls"]:
+        turns.pop()
+    return turns
 
 
 class _ItemReader:

@@ -119,6 +119,12 @@ def test_output_that_is_sent_back_makes_the_same_prompt_as_chat(gateway, prompt_
     assert thinking() + call() in prompt
 
 
+def test_a_last_thought_with_no_answer_is_left_out(prompt_of):
+    question = {"role": "user", "content": script("Four.")}
+    thought = {"type": "reasoning", "summary": [{"type": "summary_text", "text": THOUGHT}]}
+    assert prompt_of(PATH, {"input": [question, thought]}) == prompt_of(PATH, {"input": [question]})
+
+
 def test_an_effort_of_none_turns_thinking_off(prompt_of):
     body = {"input": script("Four."), "reasoning": {"effort": "none"}}
     assert prompt_of(PATH, body).endswith(thinking(""))
