@@ -144,6 +144,31 @@ def test_what_led_to_an_error_leaves_the_cache(plan):
     assert not any(prefix in pool for prefix in sequence.hashes(0, 3) for pool in pools)
 
 
+@each_kind
+def test_a_sequence_that_runs_through_a_clearing_adds_nothing_to_the_cache(plan):
+    worker = Worker(plan, step_tokens=20)
+    sequence = worker.submit(text(70), max_tokens=30)
+    worker.scheduler.complete(worker.engine.step(worker.scheduler.schedule())[0])
+    worker.scheduler.clear_cache()
+    worker.run()
+    pools = worker.scheduler.pools.all
+    assert not any(prefix in pool for prefix in sequence.hashes(0, 6) for pool in pools)
+
+
+@each_kind
+def test_after_a_hand_off_breaks_off_a_prompt_starts_from_the_cache(plan):
+    worker = Worker(plan)
+    worker.ask(text(40))
+    sequence = worker.submit(text(100))
+    worker.scheduler.expect_handoff([sequence], "url")
+    assert not worker.scheduler.schedule() and worker.scheduler.to_pull == [sequence]
+    worker.scheduler.note_computed(sequence, 64)
+    worker.scheduler.stop_pulling(sequence)
+    worker.chunks.clear()
+    worker.run()
+    assert worker.chunks[0].start == 32
+
+
 def image(hash, start=40, end=70, both_ways=False):
     return (Image(hash, start, end, b"", both_ways=(range(start, end),) * both_ways),)
 

@@ -134,6 +134,17 @@ class WorkerMachine(RuleBasedStateMachine):
             self.flood(caller, 0, [0])
             self.run(500)
 
+    @rule(
+        prompt=prompts.filter(lambda prompt: len(prompt) >= IMAGE.stop),
+        images=st.lists(st.sampled_from([None, b"cat", b"dog"]), min_size=2, max_size=3),
+        handoff=st.sampled_from([None, "give", "arrives", "breaks off"]),
+    )
+    def submit_alike_and_begin(self, prompt, images, handoff):
+        """Long prompts that meet each other in the cache, which `submit` seldom makes."""
+        for image in images:
+            self.submit(prompt, 2, 20, 0, True, SOLE_CALLER, {}, image, handoff)
+        self.run(5)
+
     @rule(choices=st.integers(1, 5))
     def give_back(self, choices):
         self.member.give_back("link", choices)
@@ -340,7 +351,7 @@ class WorkerMachine(RuleBasedStateMachine):
         )
 
 
-@pytest.mark.parametrize("examples", [10, pytest.param(50, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [10, pytest.param(40, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("plan", PLANS.values(), ids=PLANS)
 def test_a_worker_keeps_its_invariants(plan, examples):
     settings = machine_settings(examples, steps=40)
