@@ -13,9 +13,18 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from gateway.text.interruption import stop_if_asked
 
+_DICT_ATTRIBUTES = frozenset(dir({}))
 _SEARCHES = frozenset(
     {"split", "rsplit", "partition", "rpartition", "replace", "startswith", "endswith"}
 )
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # Jinja finds `message.role` only after an AttributeError, which is most of a render's time.
+        if type(obj) is not dict or attribute in _DICT_ATTRIBUTES:
+            return super().getattr(obj, attribute)
+        return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
 
 
 class _GenerationTag(Extension):
@@ -78,7 +87,7 @@ def _search_terms(tree: nodes.Template) -> set[int]:
 
 def compile_template(source: str, rewrite: Callable[[str], str]) -> Template:
     """Compile a template, after passing each text that it may print through `rewrite`."""
-    environment = ImmutableSandboxedEnvironment(
+    environment = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
     environment.filters.update(tojson=_tojson, stop_if_asked=_stop_if_asked)

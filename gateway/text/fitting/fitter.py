@@ -17,7 +17,14 @@ from typing import Any
 
 from gateway.text.chat_template import CONTINUES_HERE, ChatTemplate, cannot_continue
 from gateway.text.errors import TextError
-from gateway.text.fitting.outline import Marks, Outline, outline_of, stand_in
+from gateway.text.fitting.outline import (
+    AGENTS_OUTLINE,
+    Marks,
+    Outline,
+    outline_of,
+    shortened,
+    stand_in,
+)
 from gateway.text.fitting.pairing import paired
 from gateway.text.fitting.rewrites import (
     Rewrite,
@@ -31,7 +38,7 @@ from gateway.text.formats import ThoughtFormat
 from gateway.text.json_size import excess_of
 from gateway.text.template_samples import TOOL, Message, Variables
 
-# These two bound the memory of what is remembered. Only a contrived outline is longer.
+# These two bound the memory of what is remembered.
 _MOST_REMEMBERED = 512
 _LONGEST_REMEMBERED = 256
 
@@ -45,6 +52,7 @@ class Fitter:
         self._thoughts = thoughts
         self._tools = ToolFitter(template)
         self._rewrites = all_rewrites(self._around_thoughts())
+        self._shortened = functools.lru_cache(_MOST_REMEMBERED)(shortened)
         self._remembered = functools.lru_cache(_MOST_REMEMBERED)(self._find_rewrites)
 
     def render(
@@ -68,6 +76,7 @@ class Fitter:
         switches = self._switches(template_kwargs) if template_kwargs else ()
         setting = (bool(tools), add_generation_prompt, continues, switches)
         outline = outline_of(turns, self._thoughts)
+        outline = (self._shortened if len(outline) <= _LONGEST_REMEMBERED else shortened)(outline)
         find = self._remembered if len(outline) <= _LONGEST_REMEMBERED else self._find_rewrites
         turns = rewritten(turns, find(outline, *setting))
         try:
@@ -128,7 +137,16 @@ class Fitter:
             )
             return marks.are_in(prompt)
 
-        return _fewest(self._rewrites, turns, is_whole)
+        if is_whole(turns):
+            return ()
+        starts = [self._rewrites]
+        if outline != AGENTS_OUTLINE:  # the few that it needs are mostly enough, and quicker to try
+            setting = (has_tools, add_generation_prompt, continues, switches)
+            starts.insert(0, self._remembered(AGENTS_OUTLINE, *setting))
+        for rewrites in starts:
+            if rewrites and is_whole(rewritten(turns, rewrites)):
+                return _fewest(rewrites, turns, is_whole)
+        return ()  # the template is made to leave texts out, or refuses everything
 
     def _around_thoughts(self) -> tuple[str, str]:
         """What goes before and after a thought that is written into a turn's text."""
@@ -141,11 +159,8 @@ class Fitter:
 def _fewest(
     rewrites: tuple[Rewrite, ...], turns: list[Message], is_whole: Callable[[list[Message]], bool]
 ) -> tuple[Rewrite, ...]:
-    if is_whole(turns):
-        return ()
+    """The turns are not whole as they are, and are whole after all of `rewrites`."""
     fitted = rewritten(turns, rewrites)
-    if not is_whole(fitted):
-        return ()  # the template is made to leave texts out, or refuses everything
     failed = [turns]
     while True:
         needed: list[Rewrite] = []

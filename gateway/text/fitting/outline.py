@@ -67,6 +67,21 @@ Outline = tuple[TurnKind, ...]
 _Step = tuple[str, str, bool, bool, bool]
 
 
+_ANSWERED = CallKind(has_object=True, has_result=True, result_has_text=True)
+# What agents send, with all that templates commonly object to.
+AGENTS_OUTLINE: Outline = (
+    TurnKind("system", True, ""),
+    TurnKind("system", True, ""),
+    TurnKind("user", True, ""),
+    TurnKind("user", True, "user"),
+    TurnKind("assistant", True, "user", has_thought=True, calls=(_ANSWERED, _ANSWERED)),
+    TurnKind("assistant", True, "user"),
+    TurnKind("user", True, "assistant"),
+    TurnKind("assistant", True, "user", has_thought=True, calls=(_ANSWERED,)),
+    TurnKind("system", True, "user"),
+    TurnKind("user", True, "user"),
+)
+
 _kind = functools.lru_cache(1024)(TurnKind)  # several times faster than making one
 
 
@@ -93,7 +108,7 @@ def outline_of(turns: list[Message], thoughts: ThoughtFormat | None) -> Outline:
         tags = _tags_in(turn, thoughts) if thoughts and has_text else ()
         kinds.append(_kind(role, has_text, speaker, has_thought, tags, calls))
         speaker = speaker if calls else role
-    return tuple(kinds if len(kinds) <= _SHORT else _without_repeats(kinds))
+    return tuple(kinds)
 
 
 def _call_kinds(turn: Message, results: list[Message]) -> tuple[CallKind, ...]:
@@ -119,11 +134,13 @@ def _tags_in(turn: Message, thoughts: ThoughtFormat) -> tuple[str, ...]:
     return ("", *tags) if before.strip() else tags
 
 
-def _without_repeats(kinds: list[TurnKind]) -> list[TurnKind]:
+def shortened(kinds: Outline) -> Outline:
     """Leaves out stretches that bring nothing new, without making new neighbours.
 
     So a conversation that goes on as it began keeps its outline.
     """
+    if len(kinds) <= _SHORT:
+        return kinds
     steps = _steps_of(kinds)
     needed = _needed_places(kinds, steps)
     first_kinds = dict(zip(reversed(steps), reversed(kinds), strict=True))
@@ -140,10 +157,10 @@ def _without_repeats(kinds: list[TurnKind]) -> list[TurnKind]:
         else:
             since[step] = len(kept)
             kept.append(first_kinds[step])
-    return kept
+    return tuple(kept)
 
 
-def _steps_of(kinds: list[TurnKind]) -> list[_Step]:
+def _steps_of(kinds: Outline) -> list[_Step]:
     last_places = {kind.role: place for place, kind in enumerate(kinds) if not kind.calls}
     last_question = last_places.get("user", 0)
     last_answer = last_places.get("assistant", 0)
@@ -159,7 +176,7 @@ def _steps_of(kinds: list[TurnKind]) -> list[_Step]:
     ]
 
 
-def _needed_places(kinds: list[TurnKind], steps: list[_Step]) -> set[int]:
+def _needed_places(kinds: Outline, steps: list[_Step]) -> set[int]:
     needed = {0, len(kinds) - 1}
     neighbours = set()
     counts: Counter[tuple[TurnKind, _Step]] = Counter()

@@ -3,12 +3,12 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.text.fitting.outline import outline_of
+from gateway.text.fitting.outline import outline_of, shortened
 from tests.gateway.text.splits import seeded
 
 
 def outline(roles):
-    return outline_of([{"role": role, "content": "text"} for role in roles], None)
+    return shortened(outline_of([{"role": role, "content": "text"} for role in roles], None))
 
 
 @seeded(60)
