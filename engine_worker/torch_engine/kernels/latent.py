@@ -18,15 +18,19 @@ from torch import Tensor
 from engine_worker.scheduling.step import Chunk
 from engine_worker.torch_engine.batch import Batch, context_slots
 from engine_worker.torch_engine.families.model import Model
-from engine_worker.torch_engine.kernels.gathered import group_chunks
+from engine_worker.torch_engine.kernels.cpu.pages import LOWEST_SCORE
+from engine_worker.torch_engine.kernels.gathered import Group, group_chunks
 from engine_worker.torch_engine.kernels.prefill import Prefill
 from engine_worker.torch_engine.layers import LayerAttention, widened
 from engine_worker.torch_engine.transfer import upload
 
-# At the published shapes, expanding a context pays from between 170 and 400 rows on.
+# Expanding a context pays from about 150 rows on at DeepSeek's shape, and 350 at GLM's.
 _ROWS_TO_EXPAND = 256
 # The most values of expanded keys to hold at once.
 _EXPANDED_VALUES = 2**25
+# On the CPU a decode copies a longer context out in pieces, which stay in the processor's cache. A
+# copy of the whole would cost more than the attention.
+_TOKENS_PER_PIECE = 512
 
 
 class LatentAttention:
@@ -34,19 +38,25 @@ class LatentAttention:
 
     def __init__(self, model: Model, batch: Batch, window: int | None) -> None:
         self._expanded: list[_ExpandedPrefill] = []
+        # The rows of these groups are places in `absorbed_rows`.
+        self._absorbed: list[Group | _DecodeInPieces] = []
         absorbed_rows: list[int] = []
-        absorbed_chunks = []  # with their places in `absorbed_rows`
+        to_gather = []
+        is_on_cpu = model.device.type == "cpu"
         for chunk, rows in batch.chunk_rows():
             count = chunk.end - chunk.start
             # With no earlier tokens, expanding costs what absorbing does, and attention less.
             if count >= _ROWS_TO_EXPAND or (count > 1 and chunk.start == 0):
                 self._expanded.append(_ExpandedPrefill(model, chunk, rows, window))
+                continue
+            places = slice(len(absorbed_rows), len(absorbed_rows) + count)
+            absorbed_rows += range(rows.start, rows.stop)
+            if count == 1 and is_on_cpu and chunk.end > _TOKENS_PER_PIECE // 2:
+                self._absorbed.append(_DecodeInPieces(chunk, places, window))
             else:
-                first = len(absorbed_rows)
-                absorbed_chunks.append((chunk, slice(first, first + count)))
-                absorbed_rows += range(rows.start, rows.stop)
+                to_gather.append((chunk, places))
+        self._absorbed += group_chunks(model, to_gather, window)
         self._absorbed_rows = upload(np.array(absorbed_rows, np.int64), model.device)
-        self._absorbed = group_chunks(model, absorbed_chunks, window)
 
     def attend(
         self,
@@ -95,6 +105,39 @@ class LatentAttention:
             averages[group.rows] = group.attend(absorbed, cache, layer, sinks)
         latents = averages[:, :, :latent_width].transpose(0, 1)
         return torch.bmm(latents, value_matrices.mT).transpose(0, 1)
+
+
+class _DecodeInPieces:
+    def __init__(self, chunk: Chunk, rows: slice, window: int | None) -> None:
+        self.rows = rows
+        self._pieces = torch.split(
+            torch.from_numpy(context_slots(chunk, window)), _TOKENS_PER_PIECE
+        )
+
+    def attend(
+        self, queries: Tensor, cache: Tensor, layer: LayerAttention, sinks: Tensor | None
+    ) -> Tensor:
+        """[1, heads, head_dim], from the absorbed `queries` of all rows."""
+        query = queries[self.rows.start].float() * layer.scale
+        bests, masses, sums = [], [], []
+        for slots in self._pieces:
+            context = cache.index_select(0, slots)[:, 0].float()
+            scores = query @ context.T  # [heads, tokens]
+            if layer.softcap:
+                scores = torch.tanh(scores / layer.softcap) * layer.softcap
+            best = scores.amax(1, keepdim=True)
+            weights = scores.sub_(best).clamp_(min=LOWEST_SCORE).exp_()
+            bests.append(best)
+            masses.append(weights.sum(1, keepdim=True))
+            sums.append(weights @ context)
+
+        # Each piece's mass and sum are relative to its own best score.
+        overall_best = torch.stack(bests).amax(0)
+        shares = (torch.stack(bests) - overall_best).exp()  # [pieces, heads, 1]
+        mass = (torch.stack(masses) * shares).sum(0)
+        if sinks is not None:
+            mass += (sinks[:, None] - overall_best).exp()
+        return ((torch.stack(sums) * shares).sum(0) / mass).to(queries.dtype)[None]
 
 
 class _ExpandedPrefill:

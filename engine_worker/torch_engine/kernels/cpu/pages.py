@@ -26,7 +26,7 @@ Integers = npt.NDArray[np.integer]
 
 # Scores far below a head's best would give subnormal weights, which are many times slower to
 # multiply. So they are raised to this.
-_LOWEST_SCORE = -60
+LOWEST_SCORE = -60
 
 
 class Pages:
@@ -157,7 +157,7 @@ class Contexts:
             scores = np.tanh(scores / layer.softcap) * layer.softcap
         best = np.maximum.reduceat(scores, self._starts)
         scores -= best.repeat(self._lengths)
-        np.maximum(scores, _LOWEST_SCORE, out=scores)
+        np.maximum(scores, LOWEST_SCORE, out=scores)
         weights = np.exp(scores, out=scores)
         # The softmax's division comes last, where it is cheaper.
         attended = self._bags.sums(pages.value_table, weights)

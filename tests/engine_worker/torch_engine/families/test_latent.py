@@ -1,10 +1,17 @@
 """Latent attention: what the pool holds, and both ways to attend to it."""
 
+from itertools import pairwise
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from engine_worker.torch_engine.batch import Batch
 from engine_worker.torch_engine.kernels import latent, prefill
+from engine_worker.torch_engine.kernels.plain import PlainExecutor
+from engine_worker.torch_engine.layers import AttentionShape, LayerAttention
+from engine_worker.torch_engine.pool import small_pool
 from tests.engine_worker.torch_engine.agreement import AgreesWithTransformers, assert_matches
 from tests.engine_worker.torch_engine.driving import (
     boot,
@@ -81,6 +88,28 @@ def test_a_long_chunk_expands_its_context_a_few_heads_at_a_time(
     spans = [(0, 21), (21, 30), (30, 70)]
     results = [engine.step([chunk(tokens, range(5), *span)])[0] for span in spans]
     assert_matches(folder, tokens, *results)
+
+
+@pytest.mark.parametrize("layer_has", [{}, {"window": 40, "softcap": 1.5, "has_sinks": True}])
+@pytest.mark.parametrize("tokens_per_piece", [16, 512])
+def test_decodes_give_what_an_expanded_prefill_gives(monkeypatch, layer_has, tokens_per_piece):
+    monkeypatch.setattr(latent, "_TOKENS_PER_PIECE", tokens_per_piece)
+    layer = LayerAttention(AttentionShape(4, 1, 32), 0.2, is_latent=True, **layer_has)
+    model = SimpleNamespace(
+        attention=(layer,), states=(), dtype=torch.float32, device=torch.device("cpu")
+    )
+    executor = PlainExecutor(model, small_pool(model, blocks=5))
+    torch.manual_seed(0)
+    queries, latents = torch.randn(70, 4, 12 + 8), torch.randn(70, 1, 24 + 8)
+    matrices = torch.randn(4, 12 + 16, 24) / 4
+    sinks = torch.linspace(-1, 3, 4) if layer.has_sinks else None
+
+    def attend(spans):
+        chunks = [chunk([0] * 70, [3, 0, 4, 1, 2], *span) for span in spans]
+        kernels = executor.kernels(Batch.of(chunks))
+        return kernels.attend_to_latents(0, queries, latents, matrices, sinks)
+
+    torch.testing.assert_close(attend(pairwise(range(71))), attend([(0, 70)]))
 
 
 def test_a_decode_expands_nothing_of_its_context(engine):
