@@ -79,7 +79,8 @@ def entry_for_preparation(fleet: Snapshot, preparation: Preparation) -> PastUpda
 
 
 def _with_weights(entry: PastUpdate, before: WeightsId, after: WeightsId) -> PastUpdate:
-    return replace(entry, fingerprint=after.fingerprint, replaced=replace(before, shard_stamps=()))
+    replaced = replace(before, shard_stamps=())
+    return replace(entry, fingerprint=after.fingerprint, tower=after.tower, replaced=replaced)
 
 
 def _with_preparation(entry: PastUpdate, preparation: Preparation) -> PastUpdate:

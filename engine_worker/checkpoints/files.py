@@ -26,6 +26,7 @@ _INDEX = "model.safetensors.index.json"
 _ADAPTER_CONFIG = "adapter_config.json"
 CONFIG_FILES = ["config.json", _ADAPTER_CONFIG]
 TENSOR_FILES = ["model*.safetensors", _INDEX]  # and whichever shards the index names
+PROCESSOR_FILES = "*processor_config.json"
 _LONGEST_NAME = 200
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 

@@ -31,7 +31,7 @@ class Naming:
     head: str = LM_HEAD
     # From a tensor's name in a file to the model's name for it. It may raise WeightsError.
     rename: Callable[[str], str] = str
-    # Whether the model's name is that of a tensor which text doesn't need.
+    # Whether the model's name is that of a tensor which the engine doesn't need.
     is_unused: Callable[[str], bool] = is_never_used
     # The other names under which a trainer may send the embedding and the head.
     aliases: tuple[str, ...] = ()

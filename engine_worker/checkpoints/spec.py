@@ -28,6 +28,7 @@ class CheckpointSpec:
     text: TextSettings
     naming: Naming = USUAL_NAMING
     on_vllm: bool = False
+    vision: frozenset[str] = frozenset()  # those of `shapes` that only images need
 
     def check_text(self, folder: Path) -> None:
         """Raises WeightsError if the weights in `folder` expect other prompts or sampling."""

@@ -78,7 +78,9 @@ async def claim_fleet(view: FleetView, member: Member, boot: BootWeights, name: 
     """Record this worker's model whenever the fleet has none to keep. Raises if it has another."""
 
     def claim(fleet: Snapshot) -> Intent:
-        claimed = updates.claim_fleet(fleet, member.model, boot.fingerprint, boot.shard_stamps)
+        claimed = updates.claim_fleet(
+            fleet, member.model, boot.fingerprint, boot.shard_stamps, boot.tower
+        )
         replaced = fleet.intent.weights
         if claimed.weights != replaced and is_mix(boot.shard_stamps, replaced.shard_stamps):
             raise Fatal(

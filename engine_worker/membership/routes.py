@@ -203,7 +203,8 @@ class _Handlers:
         return wanted
 
     async def weights(self, request: Request) -> Response:
-        pieces = self.worker.updater.export(self._held_weights(request))
+        with_tower = "tower" in request.query_params
+        pieces = self.worker.updater.export(self._held_weights(request), with_tower=with_tower)
         return StreamingResponse(pieces, media_type="application/octet-stream")
 
     async def save(self, request: Request) -> Response:

@@ -58,6 +58,7 @@ class Worker(FleetListener):
             on_end=self._on_end,
             sleep_obstacle=loaded.sleep_obstacle,
         )
+        self.member.weights = replace(self.member.weights, tower=loaded.boot.tower)
         self.links = Links(on_close=self._on_link_closed)
         self.commands = CommandHandler(self.member, backend, self.links, constrain, card.vocab_size)
         self.metrics = WorkerMetrics(id, loaded, backend, settings.engine)
@@ -119,7 +120,7 @@ class Worker(FleetListener):
     def on_intent(self, intent: Intent) -> None:
         # This goes first. Otherwise a gateway could see the effects of an intent that it lacks.
         self.links.broadcast(NewIntent(intent))
-        if intent.is_as_booted and intent.weights.fingerprint == self.weights.fingerprint:
+        if intent.is_as_booted and intent.weights.same_fingerprints(self.weights):
             self.member.weights = replace(self.weights, generation=intent.weights.generation)
         self.member.adopt(intent, drained=self.id in intent.drained)
         self.updater.on_intent()

@@ -12,7 +12,8 @@ from engine_worker.updates.copying import stage_in_order
 from engine_worker.updates.job import Job, describe
 from engine_worker.updates.peer import open_peer
 from engine_worker.updates.staging import Source, stage_source
-from readiness.records import BOOT_WEIGHTS, Report, WeightsId
+from engine_worker.updates.vision import complete_tower
+from readiness.records import BOOT_WEIGHTS, HOLDS_TOWER, Report, WeightsId
 
 _PEERS_TO_TRY = 2
 _LONGEST_BACKOFF_HEARTBEATS = 64
@@ -38,7 +39,9 @@ class CatchUp(Job):
         self._known_peers = {peer.id for peer in peers}
         failures = [] if peers else ["no peer holds them"]
         # Any error is caught, since a worker that exited could not be recovered by an update.
-        for peer in random.sample(peers, min(len(peers), _PEERS_TO_TRY)):
+        random.shuffle(peers)
+        peers.sort(key=lambda peer: HOLDS_TOWER not in peer.features)
+        for peer in peers[:_PEERS_TO_TRY]:
             try:
                 return await self._from_peer(peer)
             except Exception as error:
@@ -77,9 +80,15 @@ class CatchUp(Job):
 
     def _copy_from(self, peer: Report, checker: UpdateChecker) -> None:
         target = self.target
-        names = target.holder.exported or target.spec.shapes
-        with open_peer(peer.url, target.settings.worker_key, self.weights, names) as tensors:
+        with_tower = bool(target.spec.vision) and HOLDS_TOWER in peer.features
+        names = set(target.holder.exported or target.spec.shapes)
+        if not with_tower:
+            names -= target.spec.vision
+        key = target.settings.worker_key
+        with open_peer(peer.url, key, self.weights, names, with_tower=with_tower) as tensors:
             stage_in_order(checker, tensors)
+        if not with_tower:
+            complete_tower(target, checker, self.weights.tower_or_source)
         checker.staged.prepare()
 
     async def _from_checkpoints(self, weights: WeightsId) -> StagedWeights:
@@ -87,6 +96,6 @@ class CatchUp(Job):
         if not weights.sources and weights.fingerprint != target.boot.fingerprint:
             raise WeightsError("they did not come from a complete checkpoint")
         paths = weights.sources or (BOOT_WEIGHTS,)
-        source = Source(paths, weights.revision, weights.source_fingerprint)
+        source = Source(paths, weights.revision, weights.source_fingerprint, weights.tower)
         result = await self.run_in_thread(stage_source, target, target.new_checker(), source)
         return result.staged

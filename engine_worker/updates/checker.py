@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import xxhash
 
@@ -52,6 +53,13 @@ class UpdateChecker:
         if not self._is_tied_head(naming.head):
             return ()
         return naming.embedding, naming.head, *naming.aliases
+
+    @property
+    def vision_fingerprint(self) -> str | None:
+        """Of the vision tensors so far. None if the model has none, and empty if none came."""
+        if not self.spec.vision:
+            return None
+        return fingerprints_of(self._hashes, self.spec).vision or ""
 
     def missing(self) -> list[str]:
         return [name for name in self._shapes if name not in self._hashes]
@@ -111,7 +119,10 @@ class UpdateChecker:
             self._hashes[name] = str(update).encode()
 
     def seal(self, *, partial: bool) -> str:
-        """Check the tensors as a whole, and return their fingerprint."""
+        """Check the tensors as a whole, and return the fingerprint of those that text needs.
+
+        A vision tower may be left out, but only whole.
+        """
         if self._unfinished:
             raise WeightsError(f"only a part of tensor {min(self._unfinished)} was given")
         if begun := self._sent_apart.keys() - self._hashes.keys():
@@ -119,6 +130,8 @@ class UpdateChecker:
         if not self._hashes:
             raise WeightsError("no tensors were given")
         missing = self.missing()
+        if not self.vision_fingerprint:
+            missing = [name for name in missing if name not in self.spec.vision]
         if missing and not partial:
             names = ", ".join(missing[:3]) + (", ..." if missing[3:] else "")
             raise WeightsError(
@@ -129,7 +142,7 @@ class UpdateChecker:
             raise WeightsError(
                 f"tensor {head} differs from {embedding}, to which the model ties it"
             )
-        return fingerprint_of(self._hashes)
+        return fingerprints_of(self._hashes, self.spec).text
 
     def _own_name(self, name: str) -> str:
         """The model's name for a tensor that has its saved name, or comes from inside a wrapper."""
@@ -235,6 +248,18 @@ class _Section:
 
 def tensor_hash(tensor: TensorInfo, digest: bytes) -> bytes:
     return tensor.dtype.encode() + digest
+
+
+class Fingerprints(NamedTuple):
+    text: str
+    vision: str | None = None
+
+
+def fingerprints_of(hashes: dict[str, bytes], spec: CheckpointSpec) -> Fingerprints:
+    """They are kept apart, so that a worker with no vision tower agrees on the first."""
+    of_text = {name: each for name, each in hashes.items() if name not in spec.vision}
+    of_vision = {name: each for name, each in hashes.items() if name in spec.vision}
+    return Fingerprints(fingerprint_of(of_text), fingerprint_of(of_vision) if of_vision else None)
 
 
 def fingerprint_of(hashes: dict[str, bytes]) -> str:

@@ -59,12 +59,13 @@ class _BodyAsFile(io.RawIOBase):
 
 @contextlib.contextmanager
 def open_peer(
-    url: str, key: str | None, weights: WeightsId, names: Iterable[str]
+    url: str, key: str | None, weights: WeightsId, names: Iterable[str], *, with_tower: bool = False
 ) -> Iterator[Iterator[IncomingTensor]]:
     """Read the tensors in the block, and in order."""
     request = httpx.stream(
         "GET",
         f"{url}/weights/{weights.generation}/{weights.fingerprint}",
+        params={"tower": 1} if with_tower else None,
         headers=bearer(key),
         timeout=_SILENCE_SECONDS,
         trust_env=False,

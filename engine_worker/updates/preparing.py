@@ -34,7 +34,9 @@ class PreparedWeights:
         self, preparation: Preparation, job: Job, on_count: Callable[[int], None]
     ) -> StagedSource:
         """Reads the checkpoints unless they are staged. Raises WeightsError or Superseded."""
-        source = Source(preparation.paths, preparation.revision, preparation.fingerprint)
+        source = Source(
+            preparation.paths, preparation.revision, preparation.fingerprint, preparation.tower
+        )
         if self._kept:
             is_staged = await job.run_in_thread(self._kept.is_from, source)
             if is_staged:
@@ -67,8 +69,12 @@ class Preparing(Job):
             rejected = isinstance(error, WeightsError)
             self.progress = replace(self.progress, error=describe(error), rejected=rejected)
             return
-        total = self.progress.total
-        self.progress = replace(self.progress, tensors=total, fingerprint=result.fingerprint)
+        self.progress = replace(
+            self.progress,
+            tensors=self.progress.total,
+            fingerprint=result.fingerprint,
+            vision_fingerprint=result.vision_fingerprint,
+        )
         self.shard_stamps = result.files.shard_stamps
 
     async def _pinned(self, on_progress: Callable[[], None]) -> Preparation:

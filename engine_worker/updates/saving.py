@@ -10,23 +10,23 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from engine_worker.checkpoints.files import stored_tensors
+from engine_worker.checkpoints.files import PROCESSOR_FILES, stored_tensors
 from engine_worker.checkpoints.json_files import parse_json
 from engine_worker.checkpoints.naming import is_never_used
 from engine_worker.checkpoints.spec import CheckpointSpec
 from engine_worker.checkpoints.tensor import RawTensor, WeightsError
 from engine_worker.checkpoints.tokenizer import TEXT_FILES
 from engine_worker.checkpoints.writing import flush_to_disk, write_tensors
-from engine_worker.updates.checker import fingerprint_of, tensor_hash
+from engine_worker.updates.checker import Fingerprints, fingerprints_of, tensor_hash
 
-_COPIED_FILES = [*TEXT_FILES, "*processor_config.json"]
+_COPIED_FILES = [*TEXT_FILES, PROCESSOR_FILES]
 _IN_PROGRESS = "save-in-progress"
 
 
 def save_checkpoint(
     folder: Path, live: Iterable[RawTensor], spec: CheckpointSpec, boot_folder: Path
-) -> str:
-    """Returns the fingerprint that reading `folder` will give. Raises WeightsError or OSError.
+) -> Fingerprints:
+    """Returns the fingerprints that reading `folder` will give. Raises WeightsError or OSError.
 
     An update replaces tensors only, so all else comes from the checkpoint that the worker began on.
     """
@@ -39,7 +39,7 @@ def save_checkpoint(
             hashes[tensor.name] = tensor_hash(tensor, xxhash.xxh3_128_digest(tensor.data.data))
             dtypes.add(tensor.dtype)
             yield tensor
-        yield from _tensors_beside_text(boot_folder, spec)
+        yield from _tensors_not_held(boot_folder, spec)
 
     with _writing_to(folder):
         _copy_text_files(boot_folder, folder)
@@ -51,7 +51,7 @@ def save_checkpoint(
         _write_config(config, folder, dtype, has_own_head=spec.naming.head in spec.shapes)
         spec.check_config(folder)
     flush_to_disk(folder)
-    return fingerprint_of(hashes)
+    return fingerprints_of(hashes, spec)
 
 
 @contextlib.contextmanager
@@ -84,8 +84,8 @@ def _copy_text_files(boot_folder: Path, folder: Path) -> None:
             shutil.copyfile(path, copy)
 
 
-def _tensors_beside_text(boot_folder: Path, spec: CheckpointSpec) -> Iterator[RawTensor]:
-    """Such as a vision tower's, which the worker doesn't hold but transformers needs."""
+def _tensors_not_held(boot_folder: Path, spec: CheckpointSpec) -> Iterator[RawTensor]:
+    """Such as those for sound, which transformers needs all the same."""
     for stored in stored_tensors(boot_folder):
         name = spec.naming.rename(stored.name)
         is_needed = spec.naming.is_unused(name) and not is_never_used(name)
@@ -114,7 +114,7 @@ def _as_type_if_exact(tensor: RawTensor, dtype: object) -> RawTensor:
 
 
 def _write_config(config: dict[str, Any], folder: Path, dtype: str, *, has_own_head: bool) -> None:
-    for section in (config, config.get("text_config") or {}):
+    for section in (config, config.get("text_config") or {}, config.get("vision_config") or {}):
         section.pop("torch_dtype", None)
         section["dtype"] = dtype
     if has_own_head and config.get("tie_word_embeddings"):

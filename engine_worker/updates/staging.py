@@ -16,7 +16,8 @@ from engine_worker.engines.interface import StagedWeights
 from engine_worker.updates.checker import UpdateChecker
 from engine_worker.updates.copying import stage_in_any_order
 from engine_worker.updates.target import UpdateTarget
-from readiness.records import BOOT_WEIGHTS
+from engine_worker.updates.vision import complete_tower
+from readiness.records import BOOT_WEIGHTS, Tower
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +27,7 @@ class Source:
     paths: tuple[str, ...]
     revision: str | None = None  # on the hub
     fingerprint: str | None = None  # what they must give, if the fleet has committed them before
+    tower: Tower | None = None  # which went with them then
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +43,7 @@ class StagedSource:
     source: Source
     files: FilesRead
     fingerprint: str
+    vision_fingerprint: str | None  # as in `UpdateProgress`
     staged: StagedWeights
 
     def is_from(self, source: Source) -> bool:
@@ -62,8 +65,11 @@ def stage_source(target: UpdateTarget, checker: UpdateChecker, source: Source) -
         fingerprint = checker.seal(partial=False)
         if source.fingerprint not in (None, fingerprint):
             raise WeightsError(f"{', '.join(source.paths)} has changed since its update")
+    vision_fingerprint = checker.vision_fingerprint
+    if source.fingerprint:
+        complete_tower(target, checker, source.tower)
     checker.staged.prepare()
-    return StagedSource(source, files, fingerprint, checker.staged)
+    return StagedSource(source, files, fingerprint, vision_fingerprint, checker.staged)
 
 
 def read_checkpoints(target: UpdateTarget, checker: UpdateChecker, source: Source) -> FilesRead:

@@ -10,7 +10,7 @@ from engine_worker.checkpoints.spec import CheckpointSpec
 from engine_worker.engines.interface import StagedWeights, WeightHolder
 from engine_worker.updates.checker import UpdateChecker
 from engine_worker.updates.writers import Writers
-from readiness.records import Intent, Update, WeightsId
+from readiness.records import Intent, Tower, Update, WeightsId
 from tidegate.runtime.worker_settings import WorkerSettings
 
 
@@ -70,6 +70,11 @@ class BootWeights:
     stage: Callable[[UpdateChecker], None]
     folder: Path
     shard_stamps: ShardStamps = ()
+    vision_fingerprint: str | None = None
+
+    @property
+    def tower(self) -> Tower | None:
+        return Tower(self.vision_fingerprint) if self.vision_fingerprint else None
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,5 +1,6 @@
 """One worker's side of one update: stage each part as the intent lists it, then check them all."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -15,6 +16,7 @@ from engine_worker.updates.preparing import PreparedWeights
 from engine_worker.updates.receiver.process import PartRefused, TransferBroken
 from engine_worker.updates.staging import Source, read_checkpoints
 from engine_worker.updates.target import PendingCommit
+from engine_worker.updates.vision import complete_tower
 from readiness.records import (
     Broadcast,
     BucketPart,
@@ -91,6 +93,7 @@ class Transaction(Job):
             parts=len(preparation.paths),
             tensors=self.progress.total,
             fingerprint=prepared.fingerprint,
+            vision_fingerprint=prepared.vision_fingerprint,
             shard_stamps=prepared.files.shard_stamps,
         )
         return PendingCommit(WeightsId(self.id, fingerprint=prepared.fingerprint), prepared.staged)
@@ -181,16 +184,31 @@ class Transaction(Job):
         passed_through = any(isinstance(part, PassthroughPart) for part in update.parts)
         passthrough = self.target.passthrough if passed_through else None
         fingerprint = checker.seal(partial=update.partial and not passthrough)
+        vision_fingerprint = checker.vision_fingerprint
         staged: StagedWeights | None
         if passthrough:
             staged = await self.run(passthrough.finish())
-        elif self.target.member.current or not checker.missing():
+        elif self.target.member.current or await self._is_whole(checker):
             await self.run_in_thread(checker.staged.prepare)
             staged = checker.staged
         else:
             # Some of a model is no use on top of the wrong weights. This worker agrees to the
             # commit, and then copies the result from a peer.
             staged = None
-        self.progress = replace(self.progress, fingerprint=fingerprint)
+        self.progress = replace(
+            self.progress, fingerprint=fingerprint, vision_fingerprint=vision_fingerprint
+        )
         weights = WeightsId(self.id, fingerprint=fingerprint)
         return PendingCommit(weights, staged) if staged else None
+
+    async def _is_whole(self, checker: UpdateChecker) -> bool:
+        """For a worker that is stale, and so has no vision tower to keep."""
+        missing = checker.missing()
+        if not missing or set(missing) != checker.spec.vision:
+            return not missing
+        with contextlib.suppress(WeightsError):
+            tower = self.target.member.intent.weights.tower_or_source
+            await self.run_in_thread(complete_tower, self.target, checker, tower)
+            self._note_count(checker.count)
+            return True
+        return False

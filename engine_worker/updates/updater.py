@@ -23,7 +23,7 @@ from engine_worker.updates.saving import save_checkpoint
 from engine_worker.updates.target import PendingCommit, UpdateTarget
 from engine_worker.updates.transaction import Transaction
 from readiness.changes.saves import SavedFolder
-from readiness.records import SAVES, Preparation, Report, WeightsId
+from readiness.records import HOLDS_TOWER, SAVES, Preparation, Report, WeightsId
 from readiness.view import FleetView
 from tidegate.runtime.threads import in_thread, return_freed_memory
 from tidegate.runtime.wakeup import Signal
@@ -71,10 +71,11 @@ class Updater:
             self._changed.notify()
 
     def add_to(self, report: Report) -> Report:
+        own_features = (SAVES, HOLDS_TOWER) if self._target.spec.vision else (SAVES,)
         return replace(
             self._groups.add_to(report),
             staging=self._transaction.progress if self._transaction else None,
-            features=(*report.features, SAVES),
+            features=(*report.features, *own_features),
             preparing=self._preparing.progress if self._preparing else None,
             error=self._why_stale if report.state == "stale" else None,
         )
@@ -200,9 +201,9 @@ class Updater:
     def can_export(self, weights: WeightsId) -> bool:
         return self._holds(weights) and bool(self._target.holder.exported)
 
-    def export(self, weights: WeightsId) -> Iterator[bytes]:
+    def export(self, weights: WeightsId, *, with_tower: bool) -> Iterator[bytes]:
         """To be gone through on a thread."""
-        return stream_to_peer(self._live_tensors(weights))
+        return stream_to_peer(self._live_tensors(weights, with_tower=with_tower))
 
     def save(self, weights: WeightsId, path: str) -> SavedFolder:
         """Runs on a thread, and raises WeightsError."""
@@ -210,16 +211,17 @@ class Updater:
         if len(target.holder.exported) < len(target.spec.shapes):
             raise WeightsError(f"the {target.settings.engine} engine can't give its tensors")
         folder = folder_to_write(path, target.weights_root)
-        live = self._live_tensors(weights)
+        live = self._live_tensors(weights, with_tower=True)
         try:
-            fingerprint = save_checkpoint(folder, live, target.spec, target.boot.folder)
+            saved = save_checkpoint(folder, live, target.spec, target.boot.folder)
         except OSError as error:
             raise WeightsError(f"can't save to {folder}: {error}") from error
-        return SavedFolder(str(folder), fingerprint, stamp_shards(folder))
+        return SavedFolder(str(folder), saved.text, stamp_shards(folder), saved.vision)
 
-    def _live_tensors(self, weights: WeightsId) -> Iterator[RawTensor]:
+    def _live_tensors(self, weights: WeightsId, *, with_tower: bool) -> Iterator[RawTensor]:
         holder = self._target.holder
-        for name in sorted(holder.exported):
+        left_out = frozenset() if with_tower else self._target.spec.vision
+        for name in sorted(set(holder.exported) - left_out):
             try:
                 tensor = holder.export(name)
             except Exception:

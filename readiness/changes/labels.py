@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from readiness.changes.snapshot import Snapshot
-from readiness.records import BOOT_WEIGHTS, Intent, PastUpdate, WeightsId
+from readiness.records import BOOT_WEIGHTS, Intent, PastUpdate, Update, UpdateProgress, WeightsId
 from readiness.refusals import Conflict
 
 
@@ -25,31 +25,36 @@ def relabel(fleet: Snapshot, version: str) -> Intent:
     return fleet.changed(weights=replace(weights, version=version))
 
 
-def fingerprints_for(
-    version: str | None,
-    paths: tuple[str, ...],
-    intent: Intent,
-    history: Sequence[PastUpdate] | None,
-) -> tuple[str, ...]:
-    """What the tensors at `paths` may be, to take that label. Empty if any will do.
+def guard_label(update: Update, intent: Intent, history: Sequence[PastUpdate] | None) -> Update:
+    """The update, with what the tensors at its paths must be to take its label.
 
     Without a `history`, the label may be used again.
     """
+    version, paths = update.version, update.paths
     if version is None or history is None:
-        return ()
+        return update
     known = [intent.weights, intent.previous_weights, *_weights_in(history)]
     named = next((each for each in known if each and each.version == version), None)
     if named and named.fingerprint:
-        return named.fingerprint, named.source_fingerprint
+        fingerprints = (named.fingerprint, named.source_fingerprint)
+        return replace(update, label_fingerprints=fingerprints, label_tower=named.tower)
     if named and named.sources != paths:  # 2a532b9's history has no fingerprints
         raise taken(version)
     if not named and version == WeightsId().version and paths != (BOOT_WEIGHTS,):
         raise taken(version)
-    return ()
+    return update
 
 
-def may_take_label(staged: Iterable[str | None], allowed: tuple[str, ...]) -> bool:
-    return not allowed or all(fingerprint in allowed for fingerprint in staged)
+def may_take_label(update: Update, intent: Intent, staged: Iterable[UpdateProgress]) -> bool:
+    allowed = update.label_fingerprints
+    kept = intent.weights.tower.fingerprint if intent.weights.tower else None
+    for each in staged:
+        if allowed and each.fingerprint not in allowed:
+            return False
+        tower = kept if each.vision_fingerprint == "" else each.vision_fingerprint
+        if update.label_tower and not update.label_tower.matches(tower):
+            return False
+    return True
 
 
 def why_taken(version: str | None) -> str:
@@ -66,7 +71,8 @@ def _weights_in(history: Sequence[PastUpdate]) -> list[WeightsId]:
     for past in history:
         if past.version and past.result in ("committed", "relabelled"):
             fingerprint = past.fingerprint or ""
-            weights.append(WeightsId(past.began_at, past.version, fingerprint, past.sources))
+            named = WeightsId(past.began_at, past.version, fingerprint, past.sources)
+            weights.append(replace(named, tower=past.tower))
         if past.replaced:
             weights.append(past.replaced)
     return weights

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from readiness.changes.labels import may_take_label, why_taken
+from readiness.changes.preparations import disagreement
 from readiness.changes.rollback import roll_back
 from readiness.changes.snapshot import Snapshot
 from readiness.records import (
@@ -10,6 +11,7 @@ from readiness.records import (
     Intent,
     Outcome,
     Report,
+    Tower,
     Update,
     UpdateProgress,
     WeightsId,
@@ -27,7 +29,7 @@ def end_update(fleet: Snapshot) -> Intent | None:
     progress = _progress_by_worker(reports, update)
     outcome = (
         _failure(update, reports, progress)
-        or _result_of_staging(update, reports, progress)
+        or _result_of_staging(fleet.intent, update, reports, progress)
         or _timeout(update, progress, fleet.now)
         or _lost_trainer(update, fleet.now)
         or _broken_broadcast(fleet, update, progress)
@@ -39,7 +41,7 @@ def end_update(fleet: Snapshot) -> Intent | None:
     return fleet.changed(
         update=None,
         outcome=outcome,
-        weights=_new_weights(update, progress),
+        weights=_with_tower(_new_weights(update, progress), fleet.intent.weights, update, progress),
         previous_weights=fleet.intent.weights,
     )
 
@@ -86,20 +88,18 @@ def _keeps_in_step(update: Update, staged: UpdateProgress) -> bool:
 
 
 def _result_of_staging(
-    update: Update, reports: dict[str, Report], progress: dict[str, UpdateProgress]
+    intent: Intent, update: Update, reports: dict[str, Report], progress: dict[str, UpdateProgress]
 ) -> Outcome | None:
-    fingerprints = {id: staged.fingerprint for id, staged in progress.items()}
-    if not update.commit or not all(fingerprints.values()):
+    if not update.commit or not all(staged.fingerprint for staged in progress.values()):
         return None
-    if len(set(fingerprints.values())) > 1:
-        message = f"the workers staged different tensors from the same source: {fingerprints}"
+    if message := disagreement(progress):
         return Outcome(update.id, "rejected", message)
     # A partial update needs the old weights beneath it, which a stale worker lacks.
     complete = any(staged.tensors == staged.total for staged in progress.values())
     if not complete and all(report.state == "stale" for report in reports.values()):
         message = "every worker is stale, so it must cover every tensor"
         return Outcome(update.id, "rejected", message)
-    if not may_take_label(fingerprints.values(), update.label_fingerprints):
+    if not may_take_label(update, intent, progress.values()):
         return Outcome(update.id, "rejected", why_taken(update.version), version_taken=True)
     return Outcome(update.id, "committed")
 
@@ -142,6 +142,19 @@ def _new_weights(update: Update, progress: dict[str, UpdateProgress]) -> Weights
         revision=_commit_on_the_hub(update, progress),
         shard_stamps=max(staged.shard_stamps for staged in progress.values()),
     )
+
+
+def _with_tower(
+    new: WeightsId, old: WeightsId, update: Update, progress: dict[str, UpdateProgress]
+) -> WeightsId:
+    staged = {each.vision_fingerprint for each in progress.values()} - {None}
+    if update.preparation and update.preparation.tower:
+        return replace(new, tower=update.preparation.tower)
+    if not staged:
+        return new
+    if fingerprint := max(filter(None, staged), default=None):
+        return replace(new, tower=Tower(fingerprint, new.folders, new.revision))
+    return replace(new, tower=old.tower_or_source, kept_tower=True)
 
 
 def _commit_on_the_hub(update: Update, progress: dict[str, UpdateProgress]) -> str | None:

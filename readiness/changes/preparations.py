@@ -11,7 +11,15 @@ from dataclasses import replace
 from readiness.changes import labels
 from readiness.changes.snapshot import Snapshot, open_preparation
 from readiness.changes.updates import prepared_update
-from readiness.records import Intent, PastUpdate, Preparation, Report, UpdateProgress, WeightsId
+from readiness.records import (
+    Intent,
+    PastUpdate,
+    Preparation,
+    Report,
+    Tower,
+    UpdateProgress,
+    WeightsId,
+)
 from readiness.refusals import Conflict, NotCommitted, Unavailable
 
 # Beginning and ending
@@ -23,12 +31,13 @@ def begin(
     revision: str | None = None,
     fingerprint: str | None = None,
     sender: str = "",
+    tower: Tower | None = None,
 ) -> Preparation:
     """It takes the place of any other. A call that is repeated joins the work under way."""
     _check_possible(fleet)
     current = open_preparation(fleet.preparation, fleet.intent)
     if current and not is_complete(fleet, current):
-        is_same = (current.paths, current.fingerprint) == (paths, fingerprint)
+        is_same = (current.paths, current.fingerprint, current.tower) == (paths, fingerprint, tower)
         if is_same and revision == current.asked_revision:
             return current
     last_id = fleet.preparation.id if fleet.preparation else 0
@@ -39,6 +48,7 @@ def begin(
         revision=revision,
         asked_revision=revision,
         fingerprint=fingerprint,
+        tower=tower,
         sent_by=sender,
     )
 
@@ -98,22 +108,30 @@ def advance(fleet: Snapshot) -> Preparation | None:
     for staged in progress.values():
         if not current.pinned and staged.revision is not None:
             return replace(current, pinned=True, revision=staged.revision or None)
-    fingerprints = {id: each.fingerprint for id, each in progress.items() if each.fingerprint}
-    if len(set(fingerprints.values())) > 1:
-        message = f"the workers staged different tensors from the same source: {fingerprints}"
+    if message := disagreement(progress):
         return replace(current, result="rejected", message=message)
+    return None
+
+
+def disagreement(progress: dict[str, UpdateProgress]) -> str | None:
+    """Among the workers that have finished staging."""
+    of_text = {id: each.fingerprint for id, each in progress.items() if each.fingerprint}
+    towers = {id: each.vision_fingerprint for id, each in progress.items()}
+    of_towers = {id: tower for id, tower in towers.items() if tower is not None}
+    for fingerprints in (of_text, of_towers):
+        if len(set(fingerprints.values())) > 1:
+            return f"the workers staged different tensors from the same source: {fingerprints}"
     return None
 
 
 def is_complete(fleet: Snapshot, preparation: Preparation) -> bool:
     """Whether an update would wait for no worker that could have prepared."""
-    done = _prepared_fingerprints(fleet, preparation)
+    done = _prepared(fleet, preparation)
     waiting = [report for id, report in fleet.reports.items() if id not in done]
     # Workers that are cut off can't hear of it. Others must be there to serve while they catch up.
     if any(fleet.reports[id].role != "prefill" for id in done):
         waiting = [report for report in waiting if not report.cut_off]
-    agreed = len(set(done.values())) <= 1
-    return bool(fleet.reports) and agreed and all(map(_cannot_catch_up, waiting))
+    return bool(fleet.reports) and not disagreement(done) and all(map(_cannot_catch_up, waiting))
 
 
 def is_lost(fleet: Snapshot, preparation: Preparation) -> bool:
@@ -150,10 +168,10 @@ def _progress_by_worker(fleet: Snapshot, preparation: Preparation) -> dict[str, 
     }
 
 
-def _prepared_fingerprints(fleet: Snapshot, preparation: Preparation) -> dict[str, str]:
+def _prepared(fleet: Snapshot, preparation: Preparation) -> dict[str, UpdateProgress]:
     """Of the workers that have finished."""
     progress = _progress_by_worker(fleet, preparation)
-    return {id: each.fingerprint for id, each in progress.items() if each.fingerprint}
+    return {id: each for id, each in progress.items() if each.fingerprint}
 
 
 # The update
@@ -162,8 +180,13 @@ def _prepared_fingerprints(fleet: Snapshot, preparation: Preparation) -> dict[st
 def changes_nothing(fleet: Snapshot, preparation: Preparation, version: str | None) -> bool:
     """Whether the fleet has the prepared tensors already, from that source and under that label."""
     live = fleet.intent.weights
-    prepared = set(_prepared_fingerprints(fleet, preparation).values())
-    same_tensors = prepared == {live.source_fingerprint}
+    prepared = _prepared(fleet, preparation).values()
+    same_tensors = {each.fingerprint for each in prepared} == {live.source_fingerprint}
+    towers = {each.vision_fingerprint for each in prepared} - {None, ""}
+    if preparation.tower:
+        same_tensors &= preparation.tower == live.tower
+    elif towers:
+        same_tensors &= bool(live.tower and live.tower.fingerprint and live.tower.matches(*towers))
     return same_tensors and _came_from(live, preparation) and version in (None, live.version)
 
 
@@ -201,9 +224,9 @@ def commit(
     if is_lost(fleet, preparation) or not is_complete(fleet, current):
         return fleet.intent
     update = prepared_update(fleet, timeout, current, version)
-    prepared = _prepared_fingerprints(fleet, current)
-    allowed = labels.fingerprints_for(version, current.paths, fleet.intent, history)
-    if not labels.may_take_label(prepared.values(), allowed):
+    update = labels.guard_label(update, fleet.intent, history)
+    prepared = _prepared(fleet, current)
+    if not labels.may_take_label(update, fleet.intent, prepared.values()):
         raise labels.taken(version)
     members = tuple(prepared) or update.members
-    return fleet.changed(update=replace(update, members=members, label_fingerprints=allowed))
+    return fleet.changed(update=replace(update, members=members))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from readiness.changes.snapshot import Snapshot
-from readiness.records import SAVES, Intent, Report, WeightsId
+from readiness.records import HOLDS_TOWER, SAVES, Intent, Report, Tower, WeightsId
 from readiness.refusals import Conflict
 
 
@@ -14,6 +14,7 @@ class SavedFolder:
     path: str
     fingerprint: str
     shard_stamps: tuple[str, ...]
+    vision_fingerprint: str | None = None  # unless the tower is a copy of the boot checkpoint's
 
 
 def savers(fleet: Snapshot) -> list[Report]:
@@ -29,12 +30,16 @@ def savers(fleet: Snapshot) -> list[Report]:
     able = [report for report in holders if SAVES in report.features]
     if not able:
         raise Conflict("the workers are of an older release, which can't save", "older_release")
-    return able
+    return [report for report in able if HOLDS_TOWER in report.features] or able
 
 
 def record_save(fleet: Snapshot, saved: WeightsId, folder: SavedFolder) -> Intent:
     def with_source(weights: WeightsId) -> WeightsId:
         earlier = weights.before_any_save()
+        if folder.vision_fingerprint:
+            fingerprint = weights.tower.fingerprint if weights.tower else ""
+            tower = Tower(fingerprint, (folder.path,), None, folder.vision_fingerprint)
+            weights = replace(weights, tower=tower)
         return replace(
             weights,
             earlier_sources=earlier.sources,

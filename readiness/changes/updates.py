@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from readiness.changes.groups import check_group_can_carry
-from readiness.changes.labels import fingerprints_for
+from readiness.changes.labels import guard_label
 from readiness.changes.rollback import roll_back
 from readiness.changes.snapshot import Snapshot, open_preparation
 from readiness.records import (
@@ -21,6 +21,7 @@ from readiness.records import (
     PastUpdate,
     Preparation,
     Rival,
+    Tower,
     Update,
     WeightsId,
     without_list,
@@ -29,23 +30,29 @@ from readiness.refusals import Conflict, Unavailable
 
 
 def claim_fleet(
-    fleet: Snapshot, model: Model, fingerprint: str, shard_stamps: tuple[str, ...] = ()
+    fleet: Snapshot,
+    model: Model,
+    fingerprint: str,
+    shard_stamps: tuple[str, ...] = (),
+    tower: Tower | None = None,
 ) -> Intent:
     """A starting worker names the fleet's model and boot weights, if that displaces nothing."""
     intent = fleet.intent
-    if intent.model == model and intent.weights.fingerprint == fingerprint:
+    weights = WeightsId(fingerprint=fingerprint, shard_stamps=shard_stamps, tower=tower)
+    are_the_fleets = intent.weights.same_fingerprints(weights)
+    if intent.model == model and are_the_fleets:
         return intent
     generation = intent.weights.generation
     held_by_a_member = any(report.generation == generation for report in fleet.reports.values())
     dropped_for_a_sleep = intent.sleep and fleet.reports
     if held_by_a_member or dropped_for_a_sleep or not intent.is_as_booted or intent.update:
         return intent
-    if intent.weights.fingerprint == fingerprint:
+    if are_the_fleets:
         return fleet.changed(model=model)
-    weights = WeightsId(fingerprint=fingerprint, shard_stamps=shard_stamps)
     if intent.model:
         # Tokens of the weights before may have gone out, and their streams may go on with these.
-        version = f"boot-{fingerprint[:8]}"
+        is_same_text = intent.weights.fingerprint == fingerprint
+        version = f"boot-{(tower.fingerprint if tower and is_same_text else fingerprint)[:8]}"
         weights = replace(
             weights, generation=fleet.next_epoch, version=version, sources=(BOOT_WEIGHTS,)
         )
@@ -99,8 +106,7 @@ def update_from_disk(
     else:
         update = _new_update(fleet, timeout)
         update = replace(update, parts=(CheckpointPart(path),), commit=True, version=version)
-    allowed = fingerprints_for(version, (path,), fleet.intent, history)
-    return fleet.changed(update=replace(update, label_fingerprints=allowed))
+    return fleet.changed(update=guard_label(update, fleet.intent, history))
 
 
 def prepared_update(

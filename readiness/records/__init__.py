@@ -27,6 +27,7 @@ from readiness.records.parts import PassthroughPart as PassthroughPart
 from readiness.records.parts import SharedMemoryPart as SharedMemoryPart
 from readiness.records.parts import parse_part as parse_part
 from readiness.records.parts import without_list as without_list
+from readiness.records.report import HOLDS_TOWER as HOLDS_TOWER
 from readiness.records.report import SAVES as SAVES
 from readiness.records.report import Joined as Joined
 from readiness.records.report import MemoryReport as MemoryReport
@@ -40,6 +41,7 @@ from readiness.records.updates import Outcome as Outcome
 from readiness.records.updates import PastUpdate as PastUpdate
 from readiness.records.updates import Preparation as Preparation
 from readiness.records.updates import Rival as Rival
+from readiness.records.updates import Tower as Tower
 from readiness.records.updates import Update as Update
 from readiness.records.updates import WeightsId as WeightsId
 from readiness.records.updates import parse_past_update as parse_past_update

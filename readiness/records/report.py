@@ -10,6 +10,8 @@ from readiness.records.intent import Group
 
 # Among a report's features: it can write the live weights to a folder.
 SAVES = "save"
+# And this: its weights include a vision tower.
+HOLDS_TOWER = "vision_tower"
 
 Role = Literal["both", "prefill", "decode"]
 WorkerState = Literal["serving", "stale", "draining"]
@@ -31,6 +33,8 @@ class UpdateProgress(Record):
     # Once it has looked a source up: the hub's commit, or "" for a preparation's folder.
     revision: str | None = None
     shard_stamps: tuple[str, ...] = ()  # of the folders that it has read, beside `fingerprint`
+    # Beside `fingerprint`, from a worker that holds a vision tower. Empty if none of it was given.
+    vision_fingerprint: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,6 +15,24 @@ UpdateResult = Literal["committed", "rejected", "failed", "cancelled", "timed_ou
 
 
 @dataclass(frozen=True, slots=True)
+class Tower(Record):
+    """Which vision tower some weights have. It may be older than they are.
+
+    The weights' own fingerprint leaves it out, since a fleet's workers need not all hold one.
+    """
+
+    fingerprint: str = ""  # empty if it came while no worker held a tower
+    sources: tuple[str, ...] = ()  # checkpoints that have it; empty for the boot one, or a push
+    revision: str | None = None
+    saved_fingerprint: str | None = None  # as in `WeightsId`
+
+    def matches(self, fingerprint: str | None) -> bool:
+        """What is not known can't differ."""
+        known = (self.fingerprint, self.saved_fingerprint)
+        return not (self.fingerprint and fingerprint) or fingerprint in known
+
+
+@dataclass(frozen=True, slots=True)
 class WeightsId(Record):
     """Which weights these are, as opposed to their tensors."""
 
@@ -30,6 +48,8 @@ class WeightsId(Record):
     # Where they came from before the first save, for when the saved folder has gone.
     earlier_sources: tuple[str, ...] = ()
     earlier_revision: str | None = None
+    tower: Tower | None = None
+    kept_tower: bool = False  # their update had no vision tensor
 
     def before_any_save(self) -> "WeightsId":
         if not self.saved_fingerprint:
@@ -47,9 +67,23 @@ class WeightsId(Record):
         """The first weights have no `sources`, but each worker can read them again."""
         return self.sources if self.generation or self.sources else (BOOT_WEIGHTS,)
 
+    @property
+    def folders(self) -> tuple[str, ...]:
+        return () if self.sources == (BOOT_WEIGHTS,) else self.sources
+
+    @property
+    def tower_or_source(self) -> Tower:
+        """Workers that hold no vision tower record none. It is then wherever the rest is."""
+        return self.tower or Tower("", self.folders, self.revision)
+
     def same_tensors(self, other: "WeightsId") -> bool:
         """The label is left out, since it can change without an update."""
-        return self.generation == other.generation and self.fingerprint == other.fingerprint
+        return self.generation == other.generation and self.same_fingerprints(other)
+
+    def same_fingerprints(self, other: "WeightsId") -> bool:
+        if self.tower and other.tower and not self.tower.matches(other.tower.fingerprint):
+            return False
+        return self.fingerprint == other.fingerprint
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +97,7 @@ class Preparation(Record):
     asked_revision: str | None = None  # as the caller gave it, which the pin leaves alone
     pinned: bool = False  # a worker has looked the source up, and `revision` is a commit or None
     fingerprint: str | None = None  # for a rollback: what the tensors must be
+    tower: Tower | None = None  # for a rollback too
     result: str | None = None  # once it has ended: rejected, failed, cancelled or unchanged
     message: str = ""
     sent_by: str = ""
@@ -94,6 +129,7 @@ class Update(Record):
     preparation: Preparation | None = None  # that of its parts
     sent_by: str = ""
     label_fingerprints: tuple[str, ...] = ()  # of the weights that its label names already
+    label_tower: Tower | None = None  # of the same weights
     rival: Rival | None = None  # the intent's, when it began
     has_part_without_id: bool = False
 
@@ -131,6 +167,7 @@ class PastUpdate(Record):
     preparing_ms: int = 0
     updating_ms: int = 0  # for which readiness was withdrawn
     fingerprint: str | None = None  # of the weights that it left under `version`
+    tower: Tower | None = None  # of the same weights
     sent_by: str = ""
     # The weights before it. The first ones have no entry of their own, and nor has a save.
     replaced: WeightsId | None = None

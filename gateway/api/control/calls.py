@@ -14,6 +14,7 @@ from gateway.api.control.statuses import as_api_error
 from gateway.api.endpoint import Endpoint
 from gateway.api.validation.bodies import Body, bad
 from gateway.settings import GatewaySettings
+from readiness.records import WeightsId
 from readiness.refusals import ControlError
 from tidegate.protocol.commands import SOLE_CALLER
 from tidegate.runtime.errors import ApiError, json_response
@@ -99,9 +100,12 @@ class RouteTable(list[_Route]):
         return register
 
 
-def commit_reply(version: str) -> Json:
+def commit_reply(weights: WeightsId) -> Json:
     """A base model has other end tokens than the fleet, so its caller is told whose apply."""
-    return {"weight_version": version, "kept": ["chat_template", "end_tokens", "sampling_defaults"]}
+    kept = ["chat_template", "end_tokens", "sampling_defaults"]
+    if weights.kept_tower:
+        kept.append("vision_tower")
+    return {"weight_version": weights.version, "kept": kept}
 
 
 def with_success(handler: Callable[[Call], Awaitable[Json]]) -> Handler:

@@ -6,7 +6,7 @@ from gateway.api.control.calls import Call, Json, RouteTable, commit_reply
 from gateway.api.control.fields import ControlBody, Host, Label, Location, Port, check_backend
 from gateway.api.validation.bodies import Count, Positive, bad, validate
 from readiness.changes.groups import why_broken
-from readiness.records import ForeignPart, Group, TransferProtocol
+from readiness.records import ForeignPart, Group, TransferProtocol, WeightsId
 from readiness.refusals import ControlError
 from tidegate.transfer import layouts
 
@@ -76,5 +76,5 @@ async def update_in_one_call(call: Call, given: dict[str, object]) -> Json:
         raise type(error)(error.message + hint, error.code) from None
 
 
-def _reply(version: str) -> Json:
-    return {"status": "ok", **commit_reply(version)}
+def _reply(weights: WeightsId) -> Json:
+    return {"status": "ok", **commit_reply(weights)}

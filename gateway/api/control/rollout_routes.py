@@ -50,10 +50,10 @@ async def update_from_disk(call: Call) -> Json:
     path, label, may_reuse = body.model_path, body.weight_version, body.reuse_version
     if body.revision:  # only a preparation has the workers agree on one
         rolled_out = await _rollout(call).roll_out(path, body.revision, label, may_reuse)
-        version = rolled_out.version
+        weights = rolled_out.weights
     else:
-        version = await call.control.update_from_disk(path, label, call.sender, may_reuse)
-    return {"message": "the update is committed", **commit_reply(version)}
+        weights = await call.control.update_from_disk(path, label, call.sender, may_reuse)
+    return {"message": "the update is committed", **commit_reply(weights)}
 
 
 @routes.add("POST", "/prepare_weights", body=PrepareRequest)
@@ -112,7 +112,7 @@ def _rollout(call: Call) -> WeightRollout:
 
 def _reply(rolled_out: RolledOut) -> Json:
     facts: Json = {"revision": rolled_out.revision, "changed": rolled_out.changed}
-    return commit_reply(rolled_out.version) | facts
+    return commit_reply(rolled_out.weights) | facts
 
 
 def _describe(past: PastUpdate) -> dict[str, Any]:

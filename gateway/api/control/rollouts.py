@@ -13,7 +13,7 @@ from readiness.refusals import ControlError, Unavailable
 
 @dataclass(frozen=True, slots=True)
 class RolledOut:
-    version: str
+    weights: WeightsId
     revision: str | None
     changed: bool
 
@@ -59,7 +59,12 @@ class WeightRollout:
             version = previous.version
             paths = previous.sources_or_boot
             return preparations.begin(
-                fleet, paths, previous.revision, previous.source_fingerprint, self._sender
+                fleet,
+                paths,
+                previous.revision,
+                previous.source_fingerprint,
+                self._sender,
+                previous.tower,
             )
 
         begun = await self._view.record_preparation(begin)
@@ -84,8 +89,8 @@ class WeightRollout:
             shared = preparations.taken_up(fleet, preparation, version)
             if not shared:
                 raise
-        label = await self._control.wait_for_commit(fleet.intent)
-        return RolledOut(label, shared.revision, changed=shared.result != "unchanged")
+        weights = await self._control.wait_for_commit(fleet.intent)
+        return RolledOut(weights, shared.revision, changed=shared.result != "unchanged")
 
     async def _wait_until_prepared(self, preparation: Preparation) -> Preparation:
         """A download takes as long as it takes. Only a lack of Redis or of workers has a limit."""
@@ -118,7 +123,7 @@ class WeightRollout:
         fleet = self._view.snapshot
         if preparations.changes_nothing(fleet, preparation, version):
             await self._view.record_preparation(preparations.end_as_unchanged, preparation)
-            return RolledOut(fleet.intent.weights.version, preparation.revision, changed=False)
+            return RolledOut(fleet.intent.weights, preparation.revision, changed=False)
 
         timeout = self._control.update_timeout_ms
         # It stays current, since any update from here on would end the preparation.
@@ -129,5 +134,5 @@ class WeightRollout:
 
         while not (recorded := await self._view.record(commit, sender=self._sender)).update:
             await self._wait_until_prepared(preparation)
-        label = await self._control.wait_for_commit(recorded)
-        return RolledOut(label, preparation.revision, changed=True)
+        weights = await self._control.wait_for_commit(recorded)
+        return RolledOut(weights, preparation.revision, changed=True)

@@ -27,6 +27,7 @@ from readiness.records import (
     PastUpdate,
     PauseMode,
     Report,
+    WeightsId,
     as_json,
     without_list,
 )
@@ -190,8 +191,8 @@ class ControlService:
 
     async def update_from_disk(
         self, path: str, version: str | None, sender: str, may_reuse_label: bool = True
-    ) -> str:
-        """Returns the new weights' label."""
+    ) -> WeightsId:
+        """Returns the new weights."""
         timeout = self.update_timeout_ms
         history = None if may_reuse_label else await self.history()
         recorded = await self.view.record(
@@ -220,8 +221,8 @@ class ControlService:
 
     async def update_from_broadcast(
         self, part: Part, group_id: int, version: str | None, sender: str
-    ) -> str:
-        """A whole update in one part. Returns the new weights' label."""
+    ) -> WeightsId:
+        """A whole update in one part. Returns the new weights."""
         timeout = self.update_timeout_ms
         recorded = await self.view.record(
             updates.update_from_broadcast, timeout, part, group_id, version, sender=sender
@@ -244,8 +245,8 @@ class ControlService:
 
     async def finish_update(
         self, update_id: int | None, version: str | None, *, is_partial: bool
-    ) -> str:
-        """Returns the new weights' label."""
+    ) -> WeightsId:
+        """Returns the new weights."""
         recorded = await self.view.record(updates.finish_update, update_id, version, is_partial)
         return await self.wait_for_commit(recorded)
 
@@ -280,7 +281,7 @@ class ControlService:
         with_linked = self.workers.with_linked
         return with_linked(await self.view.until(lambda fleet: condition(with_linked(fleet))))
 
-    async def wait_for_commit(self, recorded: Intent) -> str:
+    async def wait_for_commit(self, recorded: Intent) -> WeightsId:
         # After a repeated finish, the update has already made the fleet's weights.
         update_id = recorded.update.id if recorded.update else recorded.weights.generation
         fleet = await self._until(partial(conditions.update_has_committed, update_id))
@@ -289,7 +290,7 @@ class ControlService:
             message = "the update is committed, but no worker has loaded it yet"
             raise Incomplete(f"{message}: {'; '.join(causes)}", "stale_weights")
         self.view.check_kept()
-        return fleet.intent.weights.version
+        return fleet.intent.weights
 
 
 def as_ms(seconds: float) -> int:

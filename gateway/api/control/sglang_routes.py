@@ -156,8 +156,8 @@ async def add_bucket(call: Call) -> Json:
 @routes.add("POST", "/end_weight_update")
 @with_success
 async def end(call: Call) -> Json:
-    version = await call.control.finish_update(None, None, is_partial=False)
-    return {"message": "the update is committed", **commit_reply(version)}
+    weights = await call.control.finish_update(None, None, is_partial=False)
+    return {"message": "the update is committed", **commit_reply(weights)}
 
 
 @routes.add("GET", "/model_info", "/get_model_info", "/get_weight_version")

@@ -161,10 +161,10 @@ async def finish(call: Call) -> Json:
     body = call.body(bodies.FinishRequest)
     if body.baseline is not None:
         raise bad("baseline", "not supported; the workers compare their weights themselves")
-    label = await call.control.finish_update(
+    weights = await call.control.finish_update(
         body.update_id, body.weight_version, is_partial=bool(body.partial)
     )
-    return {"message": "the update is committed", **commit_reply(label)}
+    return {"message": "the update is committed", **commit_reply(weights)}
 
 
 @routes.add("POST", "/update_weight_version", body=bodies.RelabelRequest)

@@ -30,7 +30,7 @@ def test_a_saved_model_is_the_same_model(tmp_path, family):
     boot = save_family(tmp_path / "boot", family)
     loaded, live = load(boot)
     saved = tmp_path / "saved"
-    fingerprint = save_checkpoint(saved, live, loaded.spec, boot)
+    fingerprint = save_checkpoint(saved, live, loaded.spec, boot).text
     assert_same_model(saved, boot)
 
     checker = UpdateChecker(loaded.weight_holder, loaded.spec, Writers())
