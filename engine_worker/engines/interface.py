@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 from engine_worker.checkpoints.tensor import RawTensor, TensorInfo
 from engine_worker.engines.buffers import Buffer
+from engine_worker.engines.images import ImageEncoder
 from engine_worker.scheduling.plan import MemoryNeeds, MemoryPlan
 from engine_worker.scheduling.step import Chunk, Result
 from tidegate.protocol.model import LogprobsMode
@@ -108,6 +109,9 @@ class Engine(WeightHolder, Protocol):
     max_num_batched_tokens: int
     needs: MemoryNeeds
     block_layout: str  # names the order of the values within a block
+    # `start` sets these too. The second says why a model that was given a processor has no encoder.
+    images: ImageEncoder | None
+    no_images: str | None
     overlaps: bool  # whether to launch each step before the one before it is collected
 
     def start(self) -> MemoryPlan:

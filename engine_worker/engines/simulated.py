@@ -20,6 +20,7 @@ from tokenizers import Tokenizer
 from engine_worker.checkpoints.config import FINAL_NORM, ModelConfig
 from engine_worker.checkpoints.tensor import FLOAT_TYPES, RawTensor, TensorInfo
 from engine_worker.engines.buffers import Buffer, Discard, FileBuffer
+from engine_worker.engines.images import ImageEncoder
 from engine_worker.engines.interface import EngineOptions, EngineStatus
 from engine_worker.scheduling.plan import MemoryNeeds, MemoryPlan
 from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, Result
@@ -71,6 +72,8 @@ class SimulatedEngine:
     device = "cpu"
     dtype = "float32"
     exported: Collection[str] = (FINAL_NORM,)
+    images: ImageEncoder | None = None
+    no_images: str | None = None
     block_layout = "simulated"
     needs = MemoryNeeds(block_bytes=1024)  # it has no KV, but a hand-off still moves bytes
 

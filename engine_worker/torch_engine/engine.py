@@ -10,6 +10,7 @@ import torch
 from engine_worker.checkpoints.config import ModelConfig
 from engine_worker.checkpoints.tensor import RawTensor
 from engine_worker.engines.fallbacks import Fallbacks
+from engine_worker.engines.images import ImageEncoder
 from engine_worker.engines.interface import EngineOptions, EngineStatus, StagedWeights, StartupError
 from engine_worker.scheduling.plan import MemoryNeeds, MemoryPlan
 from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, Result
@@ -35,7 +36,12 @@ from engine_worker.torch_engine.device import (
     default_threads,
     note_unusable_gpu,
 )
-from engine_worker.torch_engine.families.choice import check_model, make_model, parameter_spec_of
+from engine_worker.torch_engine.families.choice import (
+    check_model,
+    images_of,
+    make_model,
+    parameter_spec_of,
+)
 from engine_worker.torch_engine.families.model import Executor, Model
 from engine_worker.torch_engine.kernels.cpu.executor import CpuExecutor
 from engine_worker.torch_engine.kernels.plain import PlainExecutor
@@ -63,6 +69,8 @@ class TorchEngine:
     needs: MemoryNeeds
     block_layout: str
     overlaps: bool
+    images: ImageEncoder | None = None
+    no_images: str | None = None
     _model: Model
     _sampler: Sampler
     _plan: MemoryPlan
@@ -103,6 +111,7 @@ class TorchEngine:
         self._model = self._make_model()
         self.needs = memory_needs(self._model, self._options.max_model_len)
         budget = self._start_on_cuda() if self.device == "cuda" else self._start_on_cpu()
+        self.images, self.no_images = images_of(self._model)
         self._plan = plan_pool(self._model, self._options, budget)
         self._use_pool(allocate_pool(self._model, self._options, self._plan))
         self._warm_up()
@@ -166,6 +175,8 @@ class TorchEngine:
             self._executor = None
             self._pool = None
             self._last_sampled = None
+            if self.images:
+                self.images.forget()
 
     def release_weights(self, *, keep_on_host: bool) -> None:
         with self._weights_release.giving_back(self._parameters.bytes_on_gpu()):

@@ -47,6 +47,9 @@ class WorkerSettings(ProcessSettings):
     max_model_len: int | None = setting(
         None, "context length in tokens (default: the model's)", number(int, 2)
     )
+    language_model_only: bool = setting(
+        False, "serve only the text of a multimodal model, and load no vision tower", switch
+    )
 
     _training = Heading("training and updates")
     logprobs_mode: str = setting(

@@ -16,14 +16,18 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from engine_worker.backends.stepped.handoff import HandoffPuller, HandoffSender
+from engine_worker.backends.stepped.images import ImagePreparer
 from engine_worker.backends.stepped.steps import StepFailed, Steps, Suspects
+from engine_worker.engines.images import ImageEncoder
 from engine_worker.engines.interface import Engine
 from engine_worker.membership.backend import Backend, BlockRequest, Membership
 from engine_worker.scheduling.scheduler import Scheduler
-from engine_worker.scheduling.sequence import Request
+from engine_worker.scheduling.sequence import Request, Sequence
 from engine_worker.scheduling.step import Chunk, SequenceId
 from engine_worker.updates.job import describe
 from readiness.records import MemoryState
+from tidegate.protocol.images import PromptImage
+from tidegate.protocol.messages import Refusal
 from tidegate.protocol.sampling import LOGPROB_TOKEN_IDS
 from tidegate.runtime.worker_settings import WorkerSettings
 
@@ -43,12 +47,15 @@ class SteppedBackend(Backend):
         thread: ThreadPoolExecutor,
         scheduler: Scheduler,
         settings: WorkerSettings,
+        encoder: ImageEncoder | None = None,
     ) -> None:
         super().__init__(membership, scheduler)
         self._scheduler = scheduler
         self._engine = engine
         self._thread = thread
         self._step_timeout = settings.step_timeout
+        self._encoder = encoder
+        self._images = ImagePreparer(encoder, scheduler)
         self._steps = Steps(engine)
         self._suspects = Suspects()
         self._busy_since: float | None = None
@@ -66,6 +73,11 @@ class SteppedBackend(Backend):
 
     def forget(self, id: SequenceId) -> None:
         self._puller.cancel(id)
+
+    async def prepare_images(
+        self, sequences: list[Sequence], images: tuple[PromptImage, ...]
+    ) -> Refusal | None:
+        return await self._images.prepare(sequences, images)
 
     def send_blocks(self, request: BlockRequest) -> AsyncIterator[bytes] | None:
         return self._sender.send(request) if self._sender.has(request) else None
@@ -143,7 +155,11 @@ class SteppedBackend(Backend):
         raise RuntimeError(f"the engine has been in one step for {self._busy_for():.0f} s")
 
     def _busy_for(self) -> float:
-        return 0 if self._busy_since is None else time.monotonic() - self._busy_since
+        if self._busy_since is None:
+            return 0
+        # A large image may take a CPU longer than a step is allowed.
+        worked_at = self._encoder.worked_at if self._encoder else 0
+        return time.monotonic() - max(self._busy_since, worked_at)
 
 
 def change_memory(engine: Engine, target: MemoryState) -> str | None:

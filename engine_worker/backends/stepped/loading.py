@@ -10,11 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from engine_worker.backends.digest import model_digest
-from engine_worker.backends.stepped.architecture import Architecture, read_architecture
+from engine_worker.backends.stepped.architecture import Architecture, read_architecture, with_images
 from engine_worker.backends.stepped.backend import SteppedBackend
 from engine_worker.checkpoints.config import ModelConfig
 from engine_worker.checkpoints.files import (
     CONFIG_FILES,
+    PROCESSOR_FILES,
     TENSOR_FILES,
     has_distinct_head,
     list_tensors,
@@ -30,7 +31,7 @@ from engine_worker.engines.simulated import SimulatedEngine, boot_tensor
 from engine_worker.membership.backend import LoadedBackend
 from engine_worker.scheduling.plan import MemoryPlan
 from engine_worker.scheduling.scheduler import Scheduler
-from engine_worker.updates.checker import UpdateChecker
+from engine_worker.updates.checker import Fingerprints, UpdateChecker
 from engine_worker.updates.copying import stage_in_any_order
 from engine_worker.updates.target import BootWeights
 from engine_worker.updates.writers import Writers
@@ -58,7 +59,7 @@ def load_engine(source: str, settings: WorkerSettings, thread: ThreadPoolExecuto
     # The config comes first, so that an unsupported model costs no download.
     _check_runnable(locate(source, CONFIG_FILES, settings.revision), settings)
     simulated = settings.engine == "simulated"
-    files = CONFIG_FILES + TEXT_FILES + ([] if simulated else TENSOR_FILES)
+    files = CONFIG_FILES + TEXT_FILES + ([] if simulated else [*TENSOR_FILES, PROCESSOR_FILES])
     folder = locate(source, files, settings.revision)
 
     with unchanged(folder):
@@ -68,18 +69,21 @@ def load_engine(source: str, settings: WorkerSettings, thread: ThreadPoolExecuto
             architecture = read_architecture(folder, settings, untie=True)
         options = _engine_options(architecture.context, settings)
         text = read_text_settings(folder)
-        engine = _make_engine(architecture, options, text, settings)
+        architecture, engine, fingerprints = _load_model(
+            folder, architecture, options, text, settings
+        )
         spec = architecture.spec(text)
-        tensors = _boot_tensors(folder, spec, simulated)
-        fingerprint = _load_weights(engine, spec, tensors, partial=simulated)
         shard_stamps = _boot_shard_stamps(folder, simulated)
     memory = engine.start()
     if architecture.context.reason and not settings.max_model_len:
         log.warning(f"the context is limited to {_described(architecture.context)}")
+    images, no_images = engine.images, architecture.no_images or engine.no_images
+    if no_images and not settings.language_model_only:
+        log.warning("serving the model's text alone", extra={"fields": {"cause": no_images}})
 
     def stage_again(checker: UpdateChecker) -> None:
         stage_in_any_order(checker, _boot_tensors(folder, spec, simulated))
-        if checker.seal(partial=simulated) != fingerprint:
+        if (checker.seal(partial=simulated), checker.vision_fingerprint) != fingerprints:
             raise WeightsError(f"{folder} has changed since the worker started")
 
     card = ModelCard(
@@ -93,11 +97,14 @@ def load_engine(source: str, settings: WorkerSettings, thread: ThreadPoolExecuto
         eos_token_ids=text.eos_token_ids,
         sampling_defaults=text.sampling_defaults,
         capacity=settings.max_num_seqs + settings.max_waiting,
+        images=images.tokens if images else None,
+        no_images=no_images,
     )
     fields = {
         "device": engine.device,
         "dtype": engine.dtype,
         "model_impl": architecture.implementation,
+        "images": bool(images),
         "kv_tokens": memory.tokens_that_fit(card.max_model_len),
         "seconds": round(time.monotonic() - began, 1),
     }
@@ -118,7 +125,8 @@ def load_engine(source: str, settings: WorkerSettings, thread: ThreadPoolExecuto
         tokenizer=text.files,
         spec=spec,
         weight_holder=engine,
-        boot=BootWeights(fingerprint, stage_again, folder, shard_stamps),
+        boot=BootWeights(fingerprints.text, stage_again, folder, shard_stamps, fingerprints.vision),
+        image_text=(lambda width, height: images.layout(width, height).text) if images else None,
         engine_status=engine.status,
         make_backend=functools.partial(
             SteppedBackend,
@@ -126,6 +134,7 @@ def load_engine(source: str, settings: WorkerSettings, thread: ThreadPoolExecuto
             thread=thread,
             scheduler=scheduler,
             settings=settings,
+            encoder=images,
         ),
     )
 
@@ -159,6 +168,32 @@ def _engine_options(context: Context, settings: WorkerSettings) -> EngineOptions
     return EngineOptions(**given)
 
 
+def _load_model(
+    folder: Path,
+    of_text: Architecture,
+    options: EngineOptions,
+    text: TextSettings,
+    settings: WorkerSettings,
+) -> tuple[Architecture, Engine, Fingerprints]:
+    """A vision tower that can't be loaded costs only the images."""
+    simulated = settings.engine == "simulated"
+
+    def load(architecture: Architecture) -> tuple[Architecture, Engine, Fingerprints]:
+        engine = _make_engine(architecture, options, text, settings)
+        spec = architecture.spec(text)
+        tensors = _boot_tensors(folder, spec, simulated)
+        return architecture, engine, _load_weights(engine, spec, tensors, partial=simulated)
+
+    whole = with_images(of_text, folder, settings)
+    try:
+        return load(whole)
+    except WeightsError as error:
+        if not whole.vision_tensors:
+            raise
+        cause = f"its vision tower can't be loaded ({error})"
+    return load(dataclasses.replace(of_text, no_images=cause))
+
+
 def _make_engine(
     architecture: Architecture, options: EngineOptions, text: TextSettings, settings: WorkerSettings
 ) -> Engine:
@@ -189,8 +224,8 @@ def _boot_shard_stamps(folder: Path, simulated: bool) -> ShardStamps:
 
 def _load_weights(
     engine: Engine, spec: CheckpointSpec, tensors: Iterable[IncomingTensor], *, partial: bool
-) -> str:
-    """The boot weights go in as any update does. Returns their fingerprint."""
+) -> Fingerprints:
+    """The boot weights go in as any update does."""
     checker = UpdateChecker(engine, spec, Writers())
 
     def with_progress() -> Iterator[IncomingTensor]:
@@ -206,7 +241,7 @@ def _load_weights(
     fingerprint = checker.seal(partial=partial)
     checker.staged.prepare()
     checker.staged.commit()
-    return fingerprint
+    return Fingerprints(fingerprint, checker.vision_fingerprint)
 
 
 def _context_that_fits(wanted: int, memory: MemoryPlan) -> int:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from engine_worker.checkpoints.config import ModelConfig
+from engine_worker.engines.images import ImageEncoder
 from engine_worker.torch_engine.families.llama import Llama
 from engine_worker.torch_engine.families.model import Executor, Model
 from engine_worker.torch_engine.parameters.base import Parameters, ParameterSpec
@@ -36,8 +37,22 @@ def check_model(model: Model, make_executor: Callable[[Pool], Executor]) -> None
     """Tests cover our own code. transformers has too many families, so each proves itself."""
     if isinstance(model, Llama):
         return
-    from engine_worker.torch_engine.families.from_transformers.comparison import compare_with_eager
+    from engine_worker.torch_engine.families.from_transformers.comparison import (
+        TOLERANCES,
+        compare_with_eager,
+    )
     from engine_worker.torch_engine.families.from_transformers.model import TransformersModel
 
     assert isinstance(model, TransformersModel)
     compare_with_eager(model, make_executor)
+    model.check_images(make_executor, TOLERANCES[model.dtype])
+
+
+def images_of(model: Model) -> tuple[ImageEncoder | None, str | None]:
+    """As `Engine.images` and `Engine.no_images`. Only after `check_model`."""
+    if isinstance(model, Llama):
+        return None, None
+    from engine_worker.torch_engine.families.from_transformers.model import TransformersModel
+
+    assert isinstance(model, TransformersModel)
+    return model.images, model.no_images

@@ -60,6 +60,7 @@ class Parameters(ABC):
         self.spec = spec
         self.dtype = spec.dtype
         self.live: dict[str, Parameter] = {}  # by fused name
+        self.commits = 0  # what was computed before the last one is out of date
         self.shapes: dict[str, tuple[int, ...]] = {}  # by fused name
         self.locations: dict[str, TensorLocation] = {}  # by checkpoint name
         for name, shape in spec.shapes.items():

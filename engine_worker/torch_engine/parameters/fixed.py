@@ -136,5 +136,6 @@ class _StagedForCopy:
         self._runs = self._parameters.runs_of(self._lent)
 
     def commit(self) -> None:
+        self._parameters.commits += 1
         if self._memory:
             self._parameters.copy_from(self._memory.data, self._runs)

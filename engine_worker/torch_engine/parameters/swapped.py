@@ -122,6 +122,7 @@ class _StagedForSwap:
         live = self._parameters.live
         replaced = dict(live)
         live.update(self._built)
+        self._parameters.commits += 1
         self._built.clear()
         start_thread(lambda: _free(replaced))  # freeing a model takes longer than a step
 

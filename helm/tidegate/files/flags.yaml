@@ -70,6 +70,7 @@ worker:
   host: value
   insecure: switch
   kv-cache-memory: value
+  language-model-only: switch
   lease: value
   log-format: [auto, json, text]
   log-level: [debug, info, warning, error]

@@ -1,6 +1,7 @@
 """All that is known of a model before its weights are: its modules, tensors and context."""
 
 import contextlib
+import copy
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -20,6 +21,7 @@ from engine_worker.checkpoints.config import (
 )
 from engine_worker.checkpoints.library import one_line
 from engine_worker.engines.interface import Context, StartupError, needs_sidecar
+from engine_worker.torch_engine.families.from_transformers.image_processor import ImageProcessor
 from engine_worker.torch_engine.families.from_transformers.mixer_probe import find_mixers
 from engine_worker.torch_engine.families.from_transformers.modules import Modules
 from engine_worker.torch_engine.families.from_transformers.names import naming_of
@@ -40,21 +42,27 @@ _CONTEXT_WITHOUT_ATTENTION = Context(32_768, 1 << 20)
 
 
 class EmptyModel:
-    def __init__(self, raw: dict[str, Any]) -> None:
-        """`raw` is a config.json. Raises ConfigError or StartupError."""
+    def __init__(self, raw: dict[str, Any], processor: ImageProcessor | None = None) -> None:
+        """`raw` is a config.json. Raises ConfigError or StartupError.
+
+        Without a `processor`, only the text of a multimodal model is run.
+        """
+        self.processor = processor
         with as_refusal("transformers can't build the model from config.json"):
             self._class, self._config = _parse(raw)
             text_config = self._config.get_text_config(decoder=True)
-            self._modules = self.build(torch.float32)
+            self._modules = self.build(torch.float32, with_images=bool(processor))
             _check_modules(self._modules)
             self.context = _context_of(text_config)
             self.vocab_size: int = text_config.vocab_size
             self.naming = naming_of(self._modules)
         self._shapes = {name: tuple(each.shape) for name, each in self._modules.tensors.items()}
+        self.vision_tensors = self._modules.vision_tensors
+        self.is_multimodal = "image" in self._class.input_modalities
         self.tie_word_embeddings = self.naming.head not in self._shapes
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every tensor that text needs, by its name in a model that transformers has loaded."""
+        """Every tensor that is used, by its name in a model that transformers has loaded."""
         return self._shapes
 
     def parameter_spec(self, dtype: torch.dtype) -> ParameterSpec:
@@ -68,13 +76,14 @@ class EmptyModel:
         }
         return ParameterSpec(self._shapes, dtype, in_float32=in_float32)
 
-    def build(self, dtype: torch.dtype) -> Modules:
+    def build(self, dtype: torch.dtype, *, with_images: bool = False) -> Modules:
         """The tensors take no memory, and have no values."""
+        config = copy.deepcopy(self._config)  # in which each model notes whose attention it calls
         with torch.device("meta"):
             outer: PreTrainedModel = self._class._from_config(
-                self._config, dtype=dtype, attn_implementation="eager"
+                config, dtype=dtype, attn_implementation="eager"
             )
-        return Modules(outer.eval())
+        return Modules(outer.eval(), with_images=with_images)
 
 
 @contextlib.contextmanager

@@ -2,19 +2,27 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from engine_worker.checkpoints.library import one_line
 from engine_worker.engines.interface import needs_sidecar
 from engine_worker.torch_engine.families.from_transformers.attention import PAGED, attending_with
 from engine_worker.torch_engine.families.from_transformers.attention_probe import probe_attention
 from engine_worker.torch_engine.families.from_transformers.empty_model import EmptyModel, as_refusal
+from engine_worker.torch_engine.families.from_transformers.image_comparison import ImageTrial
+from engine_worker.torch_engine.families.from_transformers.image_processor import ImageProcessor
+from engine_worker.torch_engine.families.from_transformers.image_rows import arguments_with_images
+from engine_worker.torch_engine.families.from_transformers.image_store import ImageStore
 from engine_worker.torch_engine.families.from_transformers.mixers import Mixers
-from engine_worker.torch_engine.families.model import Kernels, float32_logits
+from engine_worker.torch_engine.families.from_transformers.products import use_faster_products
+from engine_worker.torch_engine.families.from_transformers.vision_tower import VisionTower
+from engine_worker.torch_engine.families.model import Executor, Kernels, float32_logits
 from engine_worker.torch_engine.parameters.base import Parameters
+from engine_worker.torch_engine.pool import Pool
 
 
 class TransformersModel:
@@ -29,9 +37,7 @@ class TransformersModel:
         self.vocab_size = empty_model.vocab_size
         with as_refusal("the model's code in transformers fails on paged attention"):
             modules = empty_model.build(self.dtype)
-            modules.compute_buffers(device)
-            modules.empty_the_rest(device)
-            modules.read_from(parameters.live)
+            modules.take_tensors(parameters.live, device)
             self._outer = modules.outer
             self._decoder = modules.decoder
             _use_grouped_products(self._decoder)
@@ -43,15 +49,57 @@ class TransformersModel:
         self._decoder.set_attn_implementation(PAGED)
         if type(modules.head) is nn.Linear:
             modules.head.forward = functools.partial(_project_in_float32, modules.head)  # type: ignore[method-assign]
+        use_faster_products(modules.for_text)
+
+        self.images: ImageStore | None = None
+        self.no_images: str | None = None
+        if empty_model.processor:
+            with self._or_text_alone():
+                self._take_images(empty_model, empty_model.processor, parameters)
+
+    def _take_images(
+        self, empty_model: EmptyModel, processor: ImageProcessor, parameters: Parameters
+    ) -> None:
+        modules = empty_model.build(self.dtype, with_images=True)
+        modules.take_tensors(parameters.live, self.device)
+        _use_grouped_products(modules.decoder)
+        self.images = ImageStore(
+            processor, VisionTower(modules, self.device, self.dtype), parameters
+        )
+        self._trial = ImageTrial.run(self.images)
+        kinds = self._trial.both_ways
+        self.images.both_ways = bool(kinds)
+        self.attention = tuple(
+            layer._replace(
+                both_ways=("sliding_attention" if layer.window else "full_attention") in kinds
+            )
+            for layer in self.attention
+        )
+
+    def check_images(self, make_executor: Callable[[Pool], Executor], tolerance: float) -> None:
+        """Gives up images unless one gets the answers that transformers gives."""
+        if self.images:
+            with self._or_text_alone():
+                self._trial.compare(self, make_executor, tolerance)
+
+    @contextlib.contextmanager
+    def _or_text_alone(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # each family's code has its own ways to fail
+            self.images = None
+            self.no_images = f"an image failed its check at start-up ({one_line(error)})"
 
     def forward(self, tokens: Tensor, outputs: Tensor | None, kernels: Kernels) -> Tensor:
+        if self.images and kernels.batch.has_images:
+            arguments = arguments_with_images(self._decoder, self.images, kernels.batch, tokens)
+        else:
+            arguments = {"input_ids": tokens[None], "position_ids": kernels.positions[None]}
         with (
             attending_with(kernels, self.attention),
             self._mixers.running(kernels.batch, kernels.states),
         ):
-            decoded = self._decoder(
-                input_ids=tokens[None], position_ids=kernels.positions[None], use_cache=False
-            )
+            decoded = self._decoder(**arguments, use_cache=False)
         hidden: Tensor = decoded.last_hidden_state[0]
         return hidden if outputs is None else hidden[outputs]
 

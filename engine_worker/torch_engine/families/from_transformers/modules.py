@@ -1,6 +1,6 @@
-"""The modules of a transformers model that text needs, and how they come by their tensors."""
+"""The modules of a transformers model that the engine runs, and how they come by their tensors."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from engine_worker.torch_engine.parameters.base import Parameter
 
 
 class Modules:
-    def __init__(self, outer: PreTrainedModel) -> None:
+    def __init__(self, outer: PreTrainedModel, *, with_images: bool = False) -> None:
         self.outer = outer  # with its vision tower, if it has one
         self.head: nn.Module = outer.get_output_embeddings()
         self.decoder: PreTrainedModel = outer.get_decoder()
@@ -21,46 +21,64 @@ class Modules:
         # A wrapper's other children are for images or sound. A text model's belong to its head.
         is_wrapper = self.decoder.config is not outer.config
         roots = [self.decoder, self.head] if is_wrapper else [self.decoder, outer]
-        self.for_text = list(dict.fromkeys(inner for root in roots for inner in root.modules()))
+        for_text = dict.fromkeys(inner for root in roots for inner in root.modules())
+        self.for_images = [
+            module
+            for module, path in self.paths.items()
+            if with_images and module not in for_text and "audio" not in path
+        ]
+        self.for_text = list(for_text)
+        self._used = [*for_text, *self.for_images]
 
         # Tied tensors are one object, which goes by the first of its names.
         self._names: dict[int, str] = {}
         self.tensors: dict[str, Tensor] = {}
-        for module in self.for_text:
+        self._name_tensors(for_text)
+        of_text = set(self.tensors)
+        self._name_tensors(self.for_images)
+        self.vision_tensors = frozenset(self.tensors.keys() - of_text)
+
+    def _name_tensors(self, modules: Iterable[nn.Module]) -> None:
+        for module in modules:
             for attribute, tensor in _stored_tensors(module).items():
                 name = f"{self.paths[module]}.{attribute}".removeprefix(".")
                 self.tensors[self._names.setdefault(id(tensor), name)] = tensor
 
-    def paths_beside_text(self) -> Iterator[str]:
-        """Those of the outermost modules that text needs nothing of."""
-        for_text = set(self.for_text)
+    def unused_paths(self) -> Iterator[str]:
+        """Those of the outermost modules of which nothing is used."""
+        used = set(self._used)
         waiting: list[nn.Module] = [self.outer]
         while waiting:
             module = waiting.pop()
-            if for_text.isdisjoint(module.modules()):
+            if used.isdisjoint(module.modules()):
                 yield self.paths[module]
-            elif module not in for_text:
+            else:
                 waiting += module.children()
 
-    def compute_buffers(self, device: torch.device) -> None:
+    def take_tensors(self, live: Mapping[str, Parameter], device: torch.device) -> None:
+        self._compute_buffers(device)
+        self._empty_the_rest(device)
+        self._read_from(live)
+
+    def _compute_buffers(self, device: torch.device) -> None:
         """Those that follow from the config, such as RoPE's frequencies."""
-        for module in self.for_text:
+        for module in self._used:
             for attribute in module._non_persistent_buffers_set:
                 if (buffer := module._buffers.get(attribute)) is not None:
                     module._buffers[attribute] = torch.zeros_like(buffer, device=device)
         self.outer.initialize_weights()
 
-    def empty_the_rest(self, device: torch.device) -> None:
+    def _empty_the_rest(self, device: torch.device) -> None:
         """A wrapper takes its device to be that of its first tensor, which may be for images."""
-        for module in self.paths.keys() - self.for_text:
+        for module in self.paths.keys() - self._used:
             for attribute, tensor in module._parameters.items():
                 if tensor is not None:
                     empty = torch.empty(0, dtype=tensor.dtype, device=device)
                     module._parameters[attribute] = nn.Parameter(empty, requires_grad=False)
 
-    def read_from(self, live: Mapping[str, Parameter]) -> None:
+    def _read_from(self, live: Mapping[str, Parameter]) -> None:
         """From now on, the modules look up each tensor in `live` whenever they use it."""
-        for module in self.for_text:
+        for module in self._used:
             stored = _stored_tensors(module)
             names: dict[str, str | None] = dict.fromkeys(module._parameters)
             for attribute, tensor in stored.items():

@@ -41,7 +41,7 @@ class _Names:
         converters = [each for each in transforms if isinstance(each, WeightConverter)]
         self._rearrangements = [each for each in converters if not _only_fuses(each)]
 
-        self._unused_prefixes = tuple(f"{path}." for path in modules.paths_beside_text())
+        self._unused_prefixes = tuple(f"{path}." for path in modules.unused_paths())
         head = f"{modules.paths[modules.head]}.weight"
         self._known = {*self._held, *(name for name, _ in outer.named_buffers())} - {head}
         # Such as layers for speculative decoding, and the masks that old checkpoints stored.

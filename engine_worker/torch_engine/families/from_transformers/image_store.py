@@ -1,0 +1,98 @@
+"""What is kept of images between steps: pixels that wait for a step, and features after it."""
+
+import functools
+import weakref
+from collections import OrderedDict
+
+import PIL.Image
+
+from engine_worker.engines.images import ImageLayout
+from engine_worker.scheduling.step import Image
+from engine_worker.torch_engine.families.from_transformers.image_processor import (
+    ImageProcessor,
+    Processed,
+)
+from engine_worker.torch_engine.families.from_transformers.vision_tower import Features, VisionTower
+from engine_worker.torch_engine.parameters.base import Parameters
+from tidegate.protocol.image_files import BadImage, read_image
+from tidegate.protocol.images import ImageTokens
+
+_FEATURE_BYTES = 256 << 20  # on the model's device. The newest image is kept whatever its size.
+_PREPARED_BYTES = 1 << 30  # on the host. Past that, a step prepares its own images.
+_REMEMBERED = 4096  # sizes, and hashes
+
+
+class ImageStore:
+    """The torch engine's `ImageEncoder`."""
+
+    both_ways = False  # the model sets it at start-up
+
+    def __init__(
+        self, processor: ImageProcessor, tower: VisionTower, parameters: Parameters
+    ) -> None:
+        self.processor = processor
+        self.tower = tower
+        self.tokens = ImageTokens(processor.placeholder, tower.token_id, processor.settings)
+        self.layout = functools.lru_cache(_REMEMBERED)(self._layout)
+        self._parameters = parameters
+        self._commits = parameters.commits  # whose weights made the features
+        # These two are by hash, with the last used at the end.
+        self._features: OrderedDict[bytes, Features] = OrderedDict()
+        self._encoded: OrderedDict[bytes, None] = OrderedDict()
+        # The images that are waiting for their steps hold these.
+        self._prepared: weakref.WeakValueDictionary[bytes, Processed]
+        self._prepared = weakref.WeakValueDictionary()
+
+    @property
+    def worked_at(self) -> float:
+        return self.tower.worked_at
+
+    def prepare(self, image: Image) -> None:
+        if image.hash in self._encoded and self._commits == self._parameters.commits:
+            return  # its blocks or its features are likely to be cached
+        pixels = self._prepared.get(image.hash)
+        if not pixels and sum(each.size for each in self._prepared.values()) < _PREPARED_BYTES:
+            pixels = self._prepared[image.hash] = self._process(image)
+        image.pixels = pixels
+
+    def features(self, image: Image) -> Features:
+        """Called on the steps' thread."""
+        if self._commits != self._parameters.commits:
+            self.forget()
+        features = self._features.pop(image.hash, None)
+        if not features:
+            prepared = image.pixels
+            pixels = prepared if isinstance(prepared, Processed) else self._process(image)
+            features = self.tower.encode(pixels)
+        image.pixels = None
+        self._keep(image.hash, features)
+        return features
+
+    def forget(self) -> None:
+        self._features.clear()
+        self._encoded.clear()
+        self._commits = self._parameters.commits
+
+    def _keep(self, hash: bytes, features: Features) -> None:
+        size = features.size + sum(each.size for each in self._features.values())
+        while self._features and size > _FEATURE_BYTES:
+            size -= self._features.popitem(last=False)[1].size
+        self._features[hash] = features
+        self._encoded[hash] = None
+        self._encoded.move_to_end(hash)
+        if len(self._encoded) > _REMEMBERED:
+            self._features.pop(self._encoded.popitem(last=False)[0], None)
+
+    def _process(self, image: Image) -> Processed:
+        try:
+            return self.processor.process(read_image(image.file))
+        except BadImage as error:
+            raise ValueError(f"it {error}") from error
+
+    def _layout(self, width: int, height: int) -> ImageLayout:
+        blank = self.processor.process(PIL.Image.new("RGB", (width, height)))
+        count = int((blank.tokens == self.tokens.token_id).sum())
+        if not count:
+            raise ValueError(f"the model makes no token of an image of {width} x {height} pixels")
+        positions = self.tower.positions(blank)
+        return ImageLayout(blank.text, count, positions.shift if positions else 0)

@@ -1,0 +1,299 @@
+"""Prompts with images get transformers' answers, however their steps fall."""
+
+import asyncio
+import hashlib
+import itertools
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+
+from engine_worker.backends.stepped.images import ImagePreparer
+from engine_worker.checkpoints.tensor import WeightsError
+from engine_worker.scheduling.scheduler import Scheduler
+from engine_worker.scheduling.sequence import Sequence
+from engine_worker.torch_engine.families.from_transformers import image_rows, image_store
+from loadtest.harness.checkpoints import edited_checkpoint
+from tests.engine_worker.checkpoints.folders import edit_json, load
+from tests.engine_worker.torch_engine.agreement import TOLERANCE
+from tests.engine_worker.torch_engine.driving import chunk, prompt, reference
+from tests.engine_worker.torch_engine.families.test_updates import update
+from tests.support.families import load_with_transformers
+from tests.support.vision import (
+    VISION_FAMILIES,
+    greedy_reference,
+    inputs_for,
+    picture,
+    save_vision_family,
+    tiny_vision_model,
+)
+from tidegate.protocol.image_files import read_image
+from tidegate.protocol.images import PromptImage
+from tidegate.protocol.sampling import Sampling
+
+GREEDY = Sampling(max_tokens=6, temperature=0, logprobs=0)
+TWO_IMAGES = (picture(0, 48, 32), picture(1, 24, 56))
+_keys = itertools.count()
+
+
+class Served:
+    """A worker's engine and scheduler, without its event loop."""
+
+    def __init__(self, folder, family):
+        self.folder = folder
+        self.placeholder = VISION_FAMILIES[family][3]
+        self.loaded = load(folder, max_model_len=512, kv_cache_memory=4 << 20)
+        assert self.loaded.card.no_images is None
+        self.engine = self.loaded.weight_holder
+        self.tower = self.engine.images.tower
+        self.restart()
+
+    def restart(self, step_tokens=512):
+        """With nothing cached."""
+        self.scheduler = Scheduler(self.engine._plan, 512, 8, step_tokens)
+        self.preparer = ImagePreparer(self.engine.images, self.scheduler)
+        self.engine.images.forget()
+        self.logprobs = {}
+
+    def inputs(self, files, folder=None):
+        text = "Here is " + "".join(f"{self.placeholder} and then " for _ in files) + "a question."
+        return inputs_for(folder or self.folder, text, files)
+
+    def hold(self, files, choices=1, sampling=GREEDY):
+        """The sequences, and their images as a gateway describes them."""
+        tokens = self.inputs(files)["input_ids"][0].tolist()
+        token_id = self.loaded.card.images.token_id
+        places = (place for place, token in enumerate(tokens) if token == token_id)
+        images = []
+        for file in files:
+            size = read_image(file).size
+            own = list(itertools.islice(places, self.engine.images.layout(*size).tokens))
+            digest = hashlib.sha256(file).hexdigest()
+            images.append(PromptImage(digest, own[0], own[-1] + 1, *size, file))
+        sequences = [
+            Sequence(("link", next(_keys)), tokens, len(tokens), sampling) for _ in range(choices)
+        ]
+        for sequence in sequences:
+            self.scheduler.add(sequence)
+        return sequences, tuple(images)
+
+    def prepare(self, sequences, images):
+        return asyncio.run(self.preparer.prepare(sequences, images))
+
+    def submit(self, files, **options):
+        sequences, images = self.hold(files, **options)
+        assert self.prepare(sequences, images) is None
+        for sequence in sequences:
+            self.scheduler.enqueue(sequence)
+        return sequences
+
+    def step(self):
+        chunks = self.scheduler.schedule()
+        results = self.engine.step(chunks)
+        for each, result in zip(chunks, results, strict=True):
+            if result.score:
+                self.logprobs.setdefault(id(each.tokens), []).append(result.score[0])
+        self.scheduler.complete(results)
+
+    def finish(self):
+        while self.scheduler.sequences:
+            self.step()
+
+    def check(self, sequences, files, folder=None):
+        self.finish()
+        tokens, logprobs = greedy_reference(folder or self.folder, self.inputs(files), 6)
+        for sequence in sequences:
+            assert sequence.tokens[sequence.prompt_len :] == tokens
+            found = self.logprobs.pop(id(sequence.tokens))
+            assert found == pytest.approx(logprobs, abs=TOLERANCE)
+
+    def counting_encodes(self):
+        return mock.patch.object(self.tower, "encode", wraps=self.tower.encode)
+
+
+@pytest.fixture(scope="module")
+def serve(tmp_path_factory):
+    known = {}
+
+    def serve(family):
+        if family not in known:
+            known[family] = Served(
+                save_vision_family(tmp_path_factory.mktemp(family), family), family
+            )
+        known[family].restart()
+        return known[family]
+
+    return serve
+
+
+@pytest.fixture(params=VISION_FAMILIES)
+def served(request, serve):
+    return serve(request.param)
+
+
+@pytest.fixture
+def qwen(serve):
+    return serve("qwen3_5")
+
+
+def test_every_row_of_a_prompt_with_two_images_is_scored_as_transformers_scores_it(served):
+    served.restart(step_tokens=23)
+    (sequence,) = served.submit(TWO_IMAGES, sampling=replace(GREEDY, prompt_logprobs=0))
+    scores = sequence.prompt_scores
+    served.finish()
+    inputs = served.inputs(TWO_IMAGES)
+    with torch.inference_mode():
+        logits = load_with_transformers(served.folder)(**inputs).logits[0, :-1]
+    expected = logits.log_softmax(-1).gather(1, inputs["input_ids"][0, 1:, None])[:, 0]
+    assert [score[0] for score in scores] == pytest.approx(expected.tolist(), abs=TOLERANCE)
+
+
+def test_prompts_with_images_share_steps(served):
+    prompts = [TWO_IMAGES, TWO_IMAGES[::-1], ()]
+    submitted = [served.submit(files) for files in prompts]
+    for sequences, files in zip(submitted, prompts, strict=True):
+        served.check(sequences, files)
+
+
+def test_an_image_is_encoded_once_for_all_choices_and_chunks(served):
+    served.restart(step_tokens=5)
+    with served.counting_encodes() as encode:
+        served.check(served.submit(TWO_IMAGES, choices=3), TWO_IMAGES)
+    assert encode.call_count == 2
+
+
+def test_a_preempted_sequence_goes_on_as_it_would_have(served):
+    (sequence,) = served.submit(TWO_IMAGES)
+    while sequence.output_len < 3:
+        served.step()
+    served.scheduler.drop_all_kv()
+    served.engine.images.forget()
+    served.check([sequence], TWO_IMAGES)
+
+
+def test_an_image_whose_blocks_are_cached_is_not_encoded(served):
+    served.submit(TWO_IMAGES)
+    served.finish()
+    served.engine.images.forget()
+    with served.counting_encodes() as encode:
+        (again,) = served.submit(TWO_IMAGES)
+        served.check([again], TWO_IMAGES)
+    assert again.cached_tokens >= again.images[-1].end
+    assert not encode.called
+
+
+def test_two_images_of_one_size_share_no_kv(served):
+    served.submit(TWO_IMAGES)
+    served.finish()
+    files = (TWO_IMAGES[0], picture(2, 24, 56))
+    (other,) = served.submit(files)
+    served.check([other], files)
+    assert other.cached_tokens <= other.images[1].start
+
+
+def test_an_image_is_encoded_again_after_an_update(tmp_path):
+    old, new = (save_vision_family(tmp_path / str(seed), "qwen3_5", seed) for seed in range(2))
+    served = Served(old, "qwen3_5")
+    served.check(served.submit(TWO_IMAGES), TWO_IMAGES)
+    update(served.loaded, tiny_vision_model("qwen3_5", seed=1).state_dict().items())
+    served.scheduler.clear_cache()
+    served.check(served.submit(TWO_IMAGES), TWO_IMAGES, new)
+
+
+def test_an_update_with_some_of_the_tower_is_refused(qwen):
+    tensors = tiny_vision_model("qwen3_5", seed=1).state_dict()
+    del tensors["model.visual.pos_embed.weight"]
+    with pytest.raises(WeightsError, match=r"1 of \d+ tensors are missing: model.visual.pos_embed"):
+        update(qwen.loaded, tensors.items())
+    qwen.check(qwen.submit(TWO_IMAGES), TWO_IMAGES)
+
+
+def test_features_are_bounded_and_go_at_a_sleep(qwen, monkeypatch):
+    monkeypatch.setattr(image_store, "_FEATURE_BYTES", 1)
+    monkeypatch.setattr(image_store, "_PREPARED_BYTES", 1)
+    sequences = qwen.submit(TWO_IMAGES)
+    assert [bool(image.pixels) for image in sequences[0].images] == [True, False]
+    qwen.check(sequences, TWO_IMAGES)
+    assert len(qwen.engine.images._features) == 1
+    assert not qwen.engine.images._prepared
+    qwen.engine.release_pool()
+    assert not qwen.engine.images._features
+    qwen.engine.restore_pool()
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"file": TWO_IMAGES[1][:100]}, "it is damaged or cut short"),
+        ({"width": 300, "height": 1}, "can't take an image of 300 x 1 pixels"),
+        ({"width": 16, "height": 16}, "tokens, but the model gives it 4"),
+    ],
+)
+def test_a_bad_image_is_refused_by_its_number(qwen, change, cause):
+    sequences, (first, second) = qwen.hold(TWO_IMAGES)
+    refusal = qwen.prepare(sequences, (first, replace(second, **change)))
+    assert refusal.code == "invalid"
+    assert refusal.message.startswith("image 2 of the prompt")
+    assert cause in refusal.message
+
+
+def test_no_image_is_prepared_once_its_caller_has_left(qwen):
+    (sequence,), images = qwen.hold(TWO_IMAGES)
+
+    def leave(image):
+        qwen.scheduler.finish(sequence.id)
+
+    with mock.patch.object(qwen.engine.images, "prepare", side_effect=leave) as prepare:
+        qwen.prepare([sequence], images)
+    assert prepare.call_count == 1
+
+
+def assert_serves_text(loaded, folder):
+    tokens = prompt(20)
+    (result,) = loaded.weight_holder.step([chunk(tokens, [0, 1], sampling=GREEDY)])
+    assert result.score[0] == pytest.approx(
+        float(reference(folder, tokens)[-1].max()), abs=TOLERANCE
+    )
+
+
+def _without_the_tower(tensors):
+    for name in [name for name in tensors if "visual" in name]:
+        del tensors[name]
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (_without_the_tower, "has no vision tower"),
+        (lambda tensors: tensors.pop("model.visual.pos_embed.weight"), "tensors are missing"),
+        (lambda tensors: tensors["model.visual.pos_embed.weight"].fill(torch.inf), "pos_embed"),
+    ],
+)
+def test_a_checkpoint_with_a_faulty_tower_serves_its_text(qwen, tmp_path, edit, cause):
+    loaded = load(edited_checkpoint(qwen.folder, tmp_path / "edited", edit))
+    assert not loaded.card.images
+    assert cause in loaded.card.no_images
+    assert_serves_text(loaded, qwen.folder)
+
+
+def test_a_processor_that_does_not_fit_its_model_costs_only_the_images(tmp_path):
+    folder = save_vision_family(tmp_path, "gemma3")
+    edit_json(folder / "processor_config.json", image_seq_length=7)
+    loaded = load(folder)
+    assert not loaded.card.images
+    assert "failed its check" in loaded.card.no_images
+    assert_serves_text(loaded, folder)
+
+
+def test_the_check_at_start_up_notices_wrong_positions(serve, monkeypatch):
+    folder = serve("qwen3_vl").folder
+    monkeypatch.setattr(image_rows, "_positions", lambda batch, overlaps: batch.positions[None])
+    assert "differ from transformers'" in load(folder).card.no_images
+
+
+def test_the_text_alone_has_the_same_digest_and_fingerprint(qwen):
+    whole, text = qwen.loaded, load(qwen.folder, language_model_only=True)
+    assert (text.card.digest, text.boot.fingerprint) == (whole.card.digest, whole.boot.fingerprint)
+    assert text.spec.shapes.keys() == whole.spec.shapes.keys() - whole.spec.vision
+    assert "--language-model-only" in text.card.no_images
