@@ -45,6 +45,8 @@ def sequences_of(link: str, submit: Submit, now: float) -> list[Sequence]:
     prompt_hashes: list[list[bytes]] = [[] for _ in submit.prompts]
     for start in submit.choices:
         prompt = submit.prompts[start.prompt]
+        if submit.images and submit.images[start.prompt] and isinstance(prompt, UnreadPrompt):
+            prompt = prompt.read()  # its images are made ready before it joins the queue
         tokens, unread = _tokens_or_unread(prompt, start.output)
         sequence = Sequence(
             id=(link, start.key),

@@ -4,12 +4,14 @@ from dataclasses import replace
 
 import pytest
 
+from engine_worker.membership.admission import sequences_of
 from engine_worker.membership.member import Member
 from engine_worker.scheduling.plan import MemoryPlan
 from engine_worker.scheduling.scheduler import Scheduler
 from readiness.records import Model
 from tidegate.protocol import prompts
 from tidegate.protocol.commands import ChoiceStart, End, Submit, decode_call, encode_call
+from tidegate.protocol.images import PromptImage
 from tidegate.protocol.sampling import Sampling
 
 LONG = list(range(1000)) * 4
@@ -36,6 +38,13 @@ def test_a_large_call_means_the_same_whatever_its_strings_hold():
     for found, sent in ((first, large), (second, small)):
         assert [len(each) for each in found.prompts] == [len(each) for each in sent.prompts]
         assert replace(found, prompts=[each.read() for each in found.prompts]) == sent
+
+
+def test_a_prompt_with_images_is_parsed_at_once():
+    images = [(PromptImage("a" * 64, start=0, end=2, width=8, height=8),), *[()] * 99]
+    (submit,) = through_a_link(submit_of([LONG] * 100, images=images))
+    with_image, without, *_ = sequences_of("link", submit, 0)
+    assert (with_image.tokens, without.tokens) == (LONG, [])
 
 
 def test_only_the_prompts_that_start_are_parsed(monkeypatch):
