@@ -114,7 +114,8 @@ class BatchingClient:
             connection.socket_timeout = seconds
 
     async def _connect(self) -> AbstractConnection:
-        connection: AbstractConnection = await self._pool.get_connection()
+        connection: AbstractConnection
+        connection = await self._pool.get_connection()  # type: ignore[no-untyped-call]
         self._connection = connection
         await connection.send_command("SCRIPT", "LOAD", self._script)
         await connection.read_response()

@@ -46,7 +46,8 @@ class ResponseStore:
     def __init__(self, redis: Redis, settings: GatewaySettings) -> None:
         self.client = BatchingClient(redis, script.SCRIPT)
         keys = script.keys_of(settings.fleet)
-        self._run_script = ("EVALSHA", self.client.script_digest, len(keys), *keys)
+        digest = self.client.script_digest
+        self._run_script: tuple[Argument, ...] = ("EVALSHA", digest, len(keys), *keys)
         self._lifetime_ms = round(settings.store_ttl * 1000)
         self._size = settings.store_size
         self._capacity = settings.store_size

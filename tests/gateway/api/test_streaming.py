@@ -1,5 +1,7 @@
 """When a stream's head, comments and end reach its client."""
 
+import json
+
 import pytest
 
 from tests.support.calls import generate
@@ -45,3 +47,19 @@ def test_a_request_that_waits_gets_its_head_and_then_comments(started):
             assert read_until(connection, b"\n\n\r\n") == b"b\r\n: waiting\n\n\r\n"
         gateway.call("/resume")
         assert b'"finish_reason":"length"' in read_until(connection, b"\r\n0\r\n\r\n")
+
+
+def test_a_response_that_waits_gets_events_since_codex_ignores_comments(started):
+    gateway = started.gateway
+    gateway.call("/pause", mode="keep")
+    body = {"input": "a", "max_output_tokens": 1, "stream": True}
+    with gateway.http.stream("POST", "/v1/responses", json=body) as reply:
+        lines = (line for line in reply.iter_lines() if line.startswith("data: "))
+        events = (json.loads(line.removeprefix("data: ")) for line in lines)
+        seen = [next(events) for _ in range(3)]
+        gateway.call("/resume")
+        seen += events
+    types = [event["type"].removeprefix("response.") for event in seen]
+    assert types[:3] == ["created", "in_progress", "in_progress"]
+    assert types.count("created") == 1 and types[-1] == "incomplete"
+    assert [event["sequence_number"] for event in seen] == list(range(len(seen)))

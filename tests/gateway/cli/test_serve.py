@@ -131,6 +131,18 @@ def test_commands_control_a_fleet_on_the_embedded_redis(serve, checkpoints):
 
 
 @pytest.mark.slow
+def test_the_embedded_redis_stores_responses_and_the_state_folder_has_none(serve, tmp_path):
+    server = serve("--state-dir", tmp_path / "state", PATH="")
+    body = {"input": "A private question", "max_output_tokens": 2}
+    first = server.http.post("/v1/responses", json=body).json()
+    second = server.http.post("/v1/responses", json=body | {"previous_response_id": first["id"]})
+    assert second.json()["usage"]["input_tokens"] > first["usage"]["input_tokens"]
+    server.http.post("/pause").raise_for_status()
+    kept = "".join(file.read_text() for file in (tmp_path / "state").iterdir())
+    assert "pause" in kept and body["input"] not in kept + server.output()
+
+
+@pytest.mark.slow
 def test_crashed_worker_is_restarted_and_its_stream_goes_on(serve):
     server = serve()
     with server.http.stream(

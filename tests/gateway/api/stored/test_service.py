@@ -5,6 +5,8 @@ import json
 import openai
 import pytest
 
+from gateway.callers import Access, Keys
+from gateway.settings import GatewaySettings
 from loadtest.harness.processes import RedisServer
 from loadtest.harness.waiting import wait_for
 
@@ -151,6 +153,16 @@ def add_gateway(fleet, **settings):
     gateway = fleet.add_gateway(admin_key="admin", **settings)
     fleet.wait_ready(1)
     return gateway
+
+
+def test_a_flags_key_owns_its_responses_whatever_other_keys_a_gateway_has():
+    def owner(key, *keys):
+        settings = GatewaySettings(api_key=keys, admin_key=("admin",))
+        return Keys(settings).access_of({b"x-api-key": key.encode()}).owner
+
+    assert owner("a", "a") == owner("a", "a", "b") == owner("a", "b", "a")
+    assert owner("admin", "a") == owner("admin", "a", "b")
+    assert len({owner("a", "a"), owner("b", "b"), owner("admin", "a"), Access().owner}) == 4
 
 
 def test_with_no_store_nothing_is_kept_and_a_demand_is_refused(started):

@@ -179,6 +179,14 @@ async def test_it_leaves_most_of_a_small_redis_free(open_store, real):
         real.client.config_set("maxmemory", 0)
 
 
+async def test_it_needs_no_more_than_the_documented_rights(open_store, real):
+    rules = "on >secret ~tidegate:* &tidegate:* +@all -@dangerous -@admin"
+    real.client.execute_command("ACL", "SETUSER", "fleet", *rules.split())
+    opened = open_store(real.url.replace("//", "//fleet:secret@"))
+    await opened.store.put("a", "name", response(text(30_000)))
+    assert await opened.store.delete("a", "name")
+
+
 @pytest.mark.parametrize("lost", ["records", "ends", "script", "connection"])
 async def test_it_goes_on_after_redis_loses_something(open_store, real, lost):
     opened = open_store(real.url)
