@@ -164,6 +164,7 @@ def _fewest(
     failed = [turns]
     while True:
         needed: list[Rewrite] = []
+        needless: list[Rewrite] = []
         so_far = turns
         for place, rewrite in enumerate(rewrites):
             changed = rewritten(so_far, [rewrite])
@@ -171,14 +172,16 @@ def _fewest(
                 continue
             without = rewritten(so_far, rewrites[place + 1 :])
             if without == fitted or (without not in failed and is_whole(without)):
+                needless.append(rewrite)
                 fitted = without
             else:
                 failed.append(without)
                 needed.append(rewrite)
                 so_far = changed
-        if len(needed) == len(rewrites):
-            return rewrites
-        rewrites = tuple(needed)  # taking one back can have made another needless
+        if not needless:
+            return tuple(needed)
+        # Without these, one that changed nothing may now do in place of a harsher one.
+        rewrites = tuple(rewrite for rewrite in rewrites if rewrite not in needless)
 
 
 def _check_continuation(message: Message, turn: Message, add_generation_prompt: bool) -> None:

@@ -16,7 +16,7 @@ CHAT = "/v1/chat/completions"
 SITE = "https://app.example"
 KEY = {"x-api-key": "api-secret"}
 QUOTING_TEMPLATE = (
-    "{% if messages[0].role == 'tool' %}{{ raise_exception(messages[0].content) }}{% endif %}"
+    "{% if 'secret' in messages[0].content %}{{ raise_exception(messages[0].content) }}{% endif %}"
 ) + CHAT_TEMPLATE
 every_dialect = pytest.mark.parametrize("dialect", DIALECTS, ids=repr)
 
@@ -201,7 +201,7 @@ def test_what_no_browser_sends_as_an_origin_is_refused_at_the_start(text, capsys
         ("/tokenize", {}, KEY, 400, "bad_request", "prompt:"),
         (
             CHAT,
-            {"messages": [{"role": "tool", "content": "prompt-secret"}]},
+            {"messages": [{"role": "user", "content": "prompt-secret"}]},
             KEY,
             400,
             "bad_request",

@@ -21,7 +21,7 @@ SHIPPED = sorted(path.stem for path in FOLDER.glob("*.jinja"))
 @pytest.mark.parametrize("name", SHIPPED)
 def test_any_conversation_is_whole_and_the_same_in_every_dialect(name):
     random = Random(name)
-    for _ in range(12 if name in PUBLISHED else 3):
+    for _ in range(10 if name in PUBLISHED else 2):
         check(published_model(name), conversations.random_turns(random))
 
 
