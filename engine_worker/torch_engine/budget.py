@@ -1,9 +1,12 @@
 """How many bytes the pool may take, on the CPU and on a GPU."""
 
+import math
+
 import torch
 
 from engine_worker.engines.interface import EngineOptions, StartupError
 from engine_worker.scheduling.plan import MemoryPlan, largest_plan, least_plan, plan_memory
+from engine_worker.scheduling.step import BLOCK_SIZE
 from engine_worker.torch_engine.device import GIB
 from engine_worker.torch_engine.families.model import Model
 from engine_worker.torch_engine.host_memory import host_memory
@@ -69,6 +72,20 @@ def device_budget(model: Model, options: EngineOptions) -> int:
             f"and --staging is {options.staging}"
         )
     return min(spare_memory.total, spare_memory.largest_pool)
+
+
+def less_gathered_copies(model: Model, options: EngineOptions, budget: int) -> int:
+    """Plain attention copies one layer's contexts out of the pool, padded to at most double.
+
+    To allow for such copies, the budget is shared as if there were four more of the largest layer.
+    """
+    plan = plan_pool(model, options, budget)
+    largest_layer = 0
+    for layer in model.attention:
+        tokens = plan.window_blocks.get(layer.window or 0, plan.blocks) * BLOCK_SIZE
+        size = tokens * math.prod(layer.token_shape) * model.dtype.itemsize
+        largest_layer = max(largest_layer, size)
+    return budget * budget // (budget + 4 * largest_layer)
 
 
 def plan_pool(model: Model, options: EngineOptions, budget: int) -> MemoryPlan:

@@ -14,7 +14,11 @@ from engine_worker.engines.fallbacks import Fallbacks
 from engine_worker.engines.interface import EngineOptions, StartupError
 from engine_worker.scheduling.step import Chunk, blocks_for
 from engine_worker.torch_engine.batch import Batch
-from engine_worker.torch_engine.budget import device_budget, device_spare_memory
+from engine_worker.torch_engine.budget import (
+    device_budget,
+    device_spare_memory,
+    less_gathered_copies,
+)
 from engine_worker.torch_engine.deterministic.check import check_same_bits
 from engine_worker.torch_engine.families.choice import check_model
 from engine_worker.torch_engine.families.llama import Llama
@@ -218,12 +222,7 @@ def _pool_budget(model: Model, options: EngineOptions, path: ExecutionPath) -> i
     if options.kv_cache_memory is not None:
         return options.kv_cache_memory
     budget = device_budget(model, options)
-    if not (path.has_plain_attention and model.attention):
-        return budget
-    # Plain attention copies one layer's contexts out of the pool, padded to at most twice their
-    # size. To allow for such copies, the budget is shared as if there were four more layers.
-    layers = len(model.attention)
-    return budget * layers // (layers + 4)
+    return less_gathered_copies(model, options, budget) if path.has_plain_attention else budget
 
 
 def _can_be_captured(model: Model, fallbacks: Fallbacks) -> bool:

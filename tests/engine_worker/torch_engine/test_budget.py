@@ -90,6 +90,12 @@ def test_a_small_recurrent_model_on_a_machine_of_4_gib(monkeypatch):
     assert plan.most_running(OPTIONS.max_num_seqs) >= 7
 
 
+def test_the_plain_path_leaves_space_for_four_copies_of_the_largest_layer():
+    narrow, wide = (LayerAttention(AttentionShape(8, heads, 128), 1.0) for heads in (1, 4))
+    model = described((narrow,) * 12 + (wide,))
+    assert budget.less_gathered_copies(model, OPTIONS, 2 * GIB) == GIB
+
+
 def test_too_small_a_pool_is_told_the_least_that_works():
     model = qwen3_5(state_heads=16, periods=6, kv_heads=2)
     with pytest.raises(StartupError, match="recurrent states; --kv-cache-memory must be") as error:

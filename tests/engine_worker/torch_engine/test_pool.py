@@ -8,12 +8,22 @@ import pytest
 import torch
 
 from engine_worker.scheduling.plan import MemoryNeeds, MemoryPlan
+from engine_worker.scheduling.scheduler import Scheduler
+from engine_worker.scheduling.sequence import Sequence
 from engine_worker.torch_engine.layers import AttentionShape, LayerAttention, StateShape
 from engine_worker.torch_engine.pool import Pool, memory_needs
 from loadtest.harness.checkpoints import write_checkpoint
 from tests.engine_worker.torch_engine.agreement import assert_matches
-from tests.engine_worker.torch_engine.driving import VARIANTS, boot, boot_on_path, chunk, prompt
+from tests.engine_worker.torch_engine.driving import (
+    VARIANTS,
+    boot,
+    boot_on_path,
+    chunk,
+    prompt,
+    reference,
+)
 from tests.support.families import WINDOW, save_family
+from tidegate.protocol.sampling import Sampling
 
 NARROW = LayerAttention(AttentionShape(4, 2, 8), 1.0)
 WIDE = LayerAttention(AttentionShape(8, 1, 24), 1.0)
@@ -100,6 +110,26 @@ def test_blocks_behind_a_window_are_never_read(tmp_path, gemma4, path):
         piece = chunk(tokens, range(5), start, end)
         results += engine.step([replace(piece, window_blocks={window: window_blocks})])
     assert_matches(folder, tokens, *results)
+
+
+def test_sequences_far_longer_than_the_windows_pool_share_it_and_are_right(gemma4):
+    scheduler = Scheduler(MemoryPlan(40, {WINDOW: 5}), 512, 4, max_batched_tokens=64)
+    sampling = Sampling(max_tokens=20, seed=0, logprobs=0)
+    prompts = [prompt(150), prompt(150) + prompt(7), prompt(3)]
+    scores = {}
+    for key, tokens in enumerate(prompts):
+        sequence = Sequence(("link", key), tokens, len(tokens), sampling)
+        scores[sequence] = []
+        scheduler.add(sequence)
+        scheduler.enqueue(sequence)
+    engine = boot(gemma4)
+    while scheduler.sequences:
+        for sequence, _, extra in scheduler.complete(engine.step(scheduler.schedule())):
+            scores[sequence].append(extra["score"][0])
+
+    for sequence, found in scores.items():
+        expected = reference(gemma4, sequence.tokens)[range(-21, -1), sequence.tokens[-20:]]
+        torch.testing.assert_close(torch.tensor(found), expected, atol=1e-4, rtol=0)
 
 
 def test_layers_may_differ_in_their_query_heads(tmp_path):

@@ -13,6 +13,7 @@ from engine_worker.torch_engine.kernels.plain import PlainExecutor
 from engine_worker.torch_engine.layers import AttentionShape, LayerAttention
 from loadtest.harness.checkpoints import write_checkpoint
 from tests.engine_worker.torch_engine.driving import boot
+from tests.support.families import save_family
 
 SHAPE = AttentionShape(heads=32, kv_heads=8, head_dim=16)
 
@@ -76,8 +77,7 @@ def test_a_gpus_pieces_give_what_the_cpu_gives(monkeypatch, context, window, has
 
 
 @torch.inference_mode()
-def test_memory_is_sized_with_many_chunks_and_with_a_long_one(tmp_path):
-    engine = boot(write_checkpoint(tmp_path), dtype="float32")
+def largest_steps(engine, step_tokens):
     steps = []
 
     class Recording(PlainExecutor):
@@ -87,5 +87,17 @@ def test_memory_is_sized_with_many_chunks_and_with_a_long_one(tmp_path):
 
     path = cuda_startup.PLAIN._replace(make_executor=Recording)
     options = EngineOptions(max_model_len=512, max_num_seqs=8)
-    cuda_startup._run_largest_steps(engine._model, path, engine._sampler, options, 256)
-    assert steps == [[(0, 32)] * 8, [(0, 256)], [(1, 256)]]
+    cuda_startup._run_largest_steps(engine._model, path, engine._sampler, options, step_tokens)
+    return steps
+
+
+def test_memory_is_sized_with_many_chunks_and_with_a_long_one(tmp_path):
+    engine = boot(write_checkpoint(tmp_path), dtype="float32")
+    assert largest_steps(engine, 256) == [[(0, 32)] * 8, [(0, 256)], [(1, 256)]]
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "mamba2"])
+def test_memory_is_sized_with_a_decode_of_every_recurrent_state(tmp_path, family):
+    engine = boot(save_family(tmp_path, family))
+    steps = largest_steps(engine, 16)
+    assert steps[-1] == [(1, 2)] * 8
