@@ -36,6 +36,9 @@ ACCEPTED_BUT_NOT_LISTED = (
     "components.schemas.SglangSampling.properties.spaces_between_special_tokens",
 )
 
+# Limits that now let more through: each flag with the release's default, and with ours.
+RAISED_LIMITS = {("--max-body-size", str(32 << 20)): ("--max-body-size", str(64 << 20))}
+
 # Runs a command as its pyproject.toml declares it, and prints each variable that it asks for.
 RUN_COMMAND = """
 import os, pkgutil, sys, tomllib
@@ -192,7 +195,7 @@ def test_every_flag_remains_with_its_choices_and_default(versions, command):
             found.add(flag)
             found.update((flag, choice) for choice in argument.split("|") if "|" in argument)
             found.update((flag, default) for default in re.findall(r"\(default: (\S+)\)", entry))
-        return found
+        return {RAISED_LIMITS.get(each, each) for each in found}
 
     assert_nothing_is_gone(versions, flags)
 

@@ -54,7 +54,9 @@ class ImagePart(Body):
 
 Content = Annotated[
     str | list[str | ImageUrl],
-    PlainValidator(_as_content, json_schema_input_type=str | list[TextPart | ImagePart]),
+    PlainValidator(
+        _as_content, json_schema_input_type=str | list[TextPart] | list[TextPart | ImagePart]
+    ),
 ]
 
 
