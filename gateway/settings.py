@@ -95,7 +95,8 @@ class GatewaySettings(ProcessSettings):
     _model = Heading("the model")
     served_model_name: tuple[str, ...] | None = setting(
         None,
-        "the model's name in the API, or a JSON list of that name and its aliases (default: MODEL)",
+        "the model's name in the API, or a JSON list of that name and its aliases, in which * "
+        "matches anything (default: MODEL)",
         names,
     )
     generation_config: str = setting(

@@ -140,7 +140,7 @@ def thought_in(signature: str, param: str) -> str:
     try:
         return base64.b64decode(signature.removeprefix(_CARRYING_SIGNATURE), validate=True).decode()
     except ValueError:
-        # On Anthropic's own words, Claude Code tries again without its thinking blocks.
+        # It begins with Anthropic's words, by which clients know to drop their thinking blocks.
         problem = "Invalid `signature` in `thinking` block; send it back as it came"
         raise bad(f"{param}.signature", problem) from None
 

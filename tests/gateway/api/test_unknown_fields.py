@@ -129,11 +129,7 @@ def test_the_fields_of_responses_and_messages_that_have_no_effect_are_named(gate
         "thinking": {"type": "enabled", "budget_tokens": 1024},
         "context_management": {"edits": []},
     }
-    assert ignored(gateway.post(MESSAGES, BODIES[MESSAGES] | fields)) == {
-        "context_management",
-        "thinking.budget_tokens",
-        "messages[].content[].is_error",
-    }
+    assert ignored(gateway.post(MESSAGES, BODIES[MESSAGES] | fields)) == {"context_management"}
 
 
 def test_the_header_holds_any_name_and_stays_small(gateway):
