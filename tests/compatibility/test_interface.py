@@ -108,6 +108,8 @@ def fleets(tmp_path_factory, tiny, versions):
 def test_every_route_and_request_field_remains(versions, fleets):
     def documented(version):
         paths = paths_in(fleets[version].gateway.get("/openapi.json").json())
+        # No client breaks because `input` may now be left out beside `previous_response_id`.
+        paths.discard("components.schemas.ResponsesRequest.required")
         return {path for path in paths if not path.startswith(ACCEPTED_BUT_NOT_LISTED)}
 
     assert_nothing_is_gone(versions, documented)
