@@ -74,6 +74,7 @@ class ToolCall(Body):
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content | None = None
+    refusal: str | None = None
     name: str | None = None
     tool_call_id: str | None = None
     reasoning: str | None = None
@@ -129,9 +130,12 @@ def _as_turn(index: int, message: Message, validator: Validator) -> Turn:
     for name in ("audio", "function_call"):
         if message.other_fields.get(name):
             raise bad(f"messages[{index}].{name}", "not supported", "unsupported_parameter")
+    text = _text_of(index, message, validator)
+    if message.refusal:
+        text = f"{text}\n{message.refusal}" if text else message.refusal
     return {
         "role": message.role,
-        "content": _text_of(index, message, validator),
+        "content": text,
         "name": message.name,
         "tool_call_id": message.tool_call_id,
         "reasoning_content": message.reasoning or message.reasoning_content,

@@ -178,10 +178,14 @@ def _fewest(
                 failed.append(without)
                 needed.append(rewrite)
                 so_far = changed
-        if not needless:
-            return tuple(needed)
-        # Without these, one that changed nothing may now do in place of a harsher one.
-        rewrites = tuple(rewrite for rewrite in rewrites if rewrite not in needless)
+        # One that changed nothing comes into play when another is taken back, for better or worse.
+        # So the rest are tried again, first beside those and at last without them.
+        if needless:
+            rewrites = tuple(rewrite for rewrite in rewrites if rewrite not in needless)
+        elif len(needed) < len(rewrites):
+            rewrites = tuple(needed)
+        else:
+            return rewrites
 
 
 def _check_continuation(message: Message, turn: Message, add_generation_prompt: bool) -> None:

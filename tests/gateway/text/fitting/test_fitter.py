@@ -169,6 +169,11 @@ def test_a_turn_with_calls_cannot_be_continued():
         prompt("qwen3", QUESTION, calling("a", content="Wait."), **CONTINUED)
 
 
+def test_a_past_refusal_is_the_turns_text():
+    refusal = {"role": "assistant", "content": None, "refusal": "I won't."}
+    assert "assistant\nI won't.<|im_end|>" in prompt("qwen3", QUESTION, refusal, NEXT)
+
+
 def test_a_failed_result_says_so():
     use = {"type": "tool_use", "id": "a", "name": "get", "input": {"text": "a"}}
     failure = {"type": "tool_result", "tool_use_id": "a", "content": "No file.", "is_error": True}
