@@ -1,8 +1,8 @@
 """Giving tensors that may be fused or in pieces the layout that the model was started with.
 
 transformers 5 holds a layer's experts in two fused tensors, and saves either those or two or three
-matrices for each expert. Some delta nets hold one convolution, and save one each for queries, keys
-and values. A fused tensor's bytes are those of its pieces, one after another.
+matrices for each expert. Some delta nets save their convolutions or projections otherwise than they
+hold them. A fused tensor's bytes are those of its pieces, one after another.
 """
 
 import math
@@ -28,8 +28,14 @@ _PLACES = {
     "w2": ("down_proj", 0),
 }
 _MATRICES_PER_EXPERT = {"gate_up_proj": 2, "up_proj": 1, "down_proj": 1}
-CONVOLUTIONS = ("q_conv1d.weight", "k_conv1d.weight", "v_conv1d.weight")
-_FUSED_CONVOLUTION = "conv1d.weight"
+# By a delta net's module, those whose weights' rows make up its own.
+_STACKS = {
+    "conv1d": ("q_conv1d", "k_conv1d", "v_conv1d"),
+    "in_proj": ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
+}
+_PLACES_IN_STACKS = {
+    piece: (stack, place) for stack, pieces in _STACKS.items() for place, piece in enumerate(pieces)
+}
 
 
 class Piece(NamedTuple):
@@ -42,8 +48,8 @@ class Piece(NamedTuple):
     @property
     def total(self) -> int:
         """How many pieces the fused tensor has."""
-        if _is_convolution(self.fused_name):
-            return len(CONVOLUTIONS)
+        if is_in_stack(self.fused_name):
+            return len(_STACKS[_module_of(self.fused_name)])
         return self.fused_shape[0] * _matrices_per_expert(self.fused_name)
 
     def first_value(self, shape: Shape) -> int:
@@ -54,7 +60,7 @@ class Piece(NamedTuple):
 
     def check_shape(self, name: str, shape: Shape) -> None:
         """Raises WeightsError."""
-        if not _is_convolution(self.fused_name):
+        if not is_in_stack(self.fused_name):
             _, rows, *columns = self.fused_shape
             _check_shape(name, shape, (rows // _matrices_per_expert(self.fused_name), *columns))
             return
@@ -81,14 +87,20 @@ class Piece(NamedTuple):
 def find_piece(name: str, shapes: Shapes) -> Piece | None:
     """None unless `name` is a piece of one of the fused tensors in `shapes`."""
     place = _place(name, shapes)
-    if not place or place[0] not in shapes:
+    if not place or place[0] not in shapes or name in shapes:
         return None
     piece = Piece(place[0], shapes[place[0]], place[1])
     return piece if piece.place < piece.total else None
 
 
+def is_in_stack(name: str) -> bool:
+    """Whether this names a delta net's stack of rows, or one of its pieces."""
+    module = _module_of(name)
+    return module in _STACKS or module in _PLACES_IN_STACKS
+
+
 def lacking_pieces(fused_name: str) -> WeightsError:
-    pieces = "pieces" if _is_convolution(fused_name) else "experts"
+    pieces = "pieces" if is_in_stack(fused_name) else "experts"
     return WeightsError(f"only some of the {pieces} of {fused_name} were given")
 
 
@@ -129,9 +141,10 @@ def _plain(name: str) -> str:
 
 def _place(name: str, shapes: Shapes) -> tuple[str, int] | None:
     """For a piece: its fused tensor, and how many pieces precede it there."""
-    for place, ending in enumerate(CONVOLUTIONS):
-        if name.endswith(f".{ending}"):
-            return name.removesuffix(ending) + _FUSED_CONVOLUTION, place
+    module = _module_of(name)
+    if module in _PLACES_IN_STACKS and name.endswith(".weight"):
+        stack, place = _PLACES_IN_STACKS[module]
+        return name.replace(f"{module}.weight", f"{stack}.weight"), place
     match = _MATRIX.fullmatch(_plain(name))
     if not match:
         return None
@@ -148,8 +161,8 @@ def _have_no_gate(experts: str, shapes: Shapes) -> bool:
     return f"{experts}.up_proj" in shapes
 
 
-def _is_convolution(fused_name: str) -> bool:
-    return fused_name.endswith(_FUSED_CONVOLUTION)
+def _module_of(name: str) -> str:
+    return name.removesuffix(".weight").rpartition(".")[2]
 
 
 def _matrices_per_expert(fused_name: str) -> int:
@@ -159,7 +172,7 @@ def _matrices_per_expert(fused_name: str) -> int:
 def _split(fused: StoredTensor, pieces: dict[int, str], shapes: Shapes) -> Iterator[StoredTensor]:
     names = [pieces[place] for place in sorted(pieces)]
     rows, *columns = shapes[names[0]]
-    if _is_convolution(fused.name):
+    if is_in_stack(fused.name):
         expected = (sum(shapes[name][0] for name in names), *columns)
     else:
         per_expert = _matrices_per_expert(fused.name)

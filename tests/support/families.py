@@ -157,6 +157,11 @@ OTHER_RECURRENT_FAMILIES = {
         "mamba_d_state": 8,
         "chunk_size": 16,
     },
+    "zamba": {
+        "num_hidden_layers": 3,
+        "layers_block_type": ["hybrid", "linear_attention", "hybrid"],
+    },
+    "zaya": EXPERTS | {"num_experts_per_tok": 1, "head_dim": 16},
     "jamba": {"num_experts": 4, "attn_layer_period": 2, "attn_layer_offset": 1},
     "mamba": {"max_position_embeddings": None},
     "mamba2": {

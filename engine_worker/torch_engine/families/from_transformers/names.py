@@ -13,7 +13,7 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
-from engine_worker.checkpoints.fused import CONVOLUTIONS
+from engine_worker.checkpoints.fused import is_in_stack
 from engine_worker.checkpoints.naming import Naming, is_never_used
 from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.engines.interface import USE_THE_SIDECAR
@@ -78,7 +78,5 @@ class _Names:
 def _only_fuses(converter: WeightConverter) -> bool:
     """checkpoints/fused.py does that without transformers, and without a copy."""
     only_joins = all(type(each) in (MergeModulelist, Concatenate) for each in converter.operations)
-    return only_joins and all(
-        "experts" in pattern or pattern.endswith(CONVOLUTIONS)
-        for pattern in converter.source_patterns
-    )
+    fuses_experts = only_joins and all("experts" in each for each in converter.source_patterns)
+    return fuses_experts or all(map(is_in_stack, converter.source_patterns))

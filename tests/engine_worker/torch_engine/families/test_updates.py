@@ -12,7 +12,7 @@ from engine_worker.updates.writers import Writers
 from tests.engine_worker.checkpoints.folders import load, with_config
 from tests.engine_worker.torch_engine.agreement import assert_matches
 from tests.engine_worker.torch_engine.driving import chunk, prompt, raw, tensors_of
-from tests.support.families import FAMILIES, load_with_transformers, save_family
+from tests.support.families import DELTA_NET, FAMILIES, load_with_transformers, save_family
 
 APART = "model.layers.0.block_sparse_moe.experts.2.w3.weight"
 FUSED = "model.layers.0.mlp.experts.gate_up_proj"
@@ -112,6 +112,12 @@ def test_layers_that_draft_tokens_are_skipped(tmp_path, family, layer):
     loaded = load(folder)
     update(loaded, tensors.items())
     assert_computes_as(loaded, folder)
+
+
+def test_a_projection_that_is_saved_fused_is_split(tmp_path):
+    folder = save_family(tmp_path, "lara_mini", **DELTA_NET, head_dim=32)
+    assert "model.layers.0.linear_attn.in_proj.weight" in tensors_of(folder)
+    assert_computes_as(load(folder), folder)
 
 
 CONVOLUTION = "model.layers.0.linear_attn.{}conv1d.weight"
