@@ -16,7 +16,7 @@ from engine_worker.engines.interface import StagedWeights
 from engine_worker.updates.checker import UpdateChecker
 from engine_worker.updates.copying import stage_in_any_order
 from engine_worker.updates.target import UpdateTarget
-from engine_worker.updates.vision import complete_tower
+from engine_worker.updates.vision import complete_tower, keep_tower
 from readiness.records import BOOT_WEIGHTS, Tower
 
 
@@ -68,6 +68,8 @@ def stage_source(target: UpdateTarget, checker: UpdateChecker, source: Source) -
     vision_fingerprint = checker.vision_fingerprint
     if source.fingerprint:
         complete_tower(target, checker, source.tower)
+    else:
+        keep_tower(target, checker)
     checker.staged.prepare()
     return StagedSource(source, files, fingerprint, vision_fingerprint, checker.staged)
 

@@ -16,7 +16,7 @@ from engine_worker.updates.preparing import PreparedWeights
 from engine_worker.updates.receiver.process import PartRefused, TransferBroken
 from engine_worker.updates.staging import Source, read_checkpoints
 from engine_worker.updates.target import PendingCommit
-from engine_worker.updates.vision import complete_tower
+from engine_worker.updates.vision import keep_tower
 from readiness.records import (
     Broadcast,
     BucketPart,
@@ -207,8 +207,7 @@ class Transaction(Job):
         if not missing or set(missing) != checker.spec.vision:
             return not missing
         with contextlib.suppress(WeightsError):
-            tower = self.target.member.intent.weights.tower_or_source
-            await self.run_in_thread(complete_tower, self.target, checker, tower)
+            await self.run_in_thread(keep_tower, self.target, checker)
             self._note_count(checker.count)
             return True
         return False

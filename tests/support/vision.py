@@ -8,8 +8,14 @@ from unittest import mock
 import numpy as np
 import PIL.Image
 import torch
+from safetensors.numpy import load_file
 
-from loadtest.harness.checkpoints import VOCAB_SIZE, byte_tokenizer, write_config_and_tokenizer
+from loadtest.harness.checkpoints import (
+    VOCAB_SIZE,
+    byte_tokenizer,
+    edited_checkpoint,
+    write_config_and_tokenizer,
+)
 from tests.support.families import ALTERNATING, GEMMA, VISION, load_with_transformers, tiny_model
 from tests.support.images import part
 
@@ -188,6 +194,23 @@ def save_vision_family(folder, family, seed=0):
     (folder / "preprocessor_config.json").write_text(json.dumps(sizes))
     tiny_vision_model(family, seed).save_pretrained(folder)
     return folder
+
+
+@functools.cache
+def gemma_of_two_seeds(root, text, tower):
+    """The text of one tiny Gemma 3 with the tower of another, or with no tower for None."""
+    folder = root / f"{text}-{tower}"
+    if text == tower:
+        return save_vision_family(folder, "gemma3", text)
+
+    def edit(tensors):
+        for name in [name for name in tensors if not name.startswith("language_model")]:
+            del tensors[name]
+        if tower is not None:
+            other = gemma_of_two_seeds(root, tower, tower)
+            tensors.update(load_file(other / "model.safetensors") | tensors)
+
+    return edited_checkpoint(gemma_of_two_seeds(root, text, text), folder, edit)
 
 
 def picture(seed=0, width=48, height=32):

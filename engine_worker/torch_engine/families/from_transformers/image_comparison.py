@@ -1,6 +1,5 @@
 """The start-up check that a prompt with an image gets the answers that transformers gives."""
 
-import io
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,8 +16,7 @@ from engine_worker.torch_engine.families.model import Executor, Model
 from engine_worker.torch_engine.pool import Pool, small_pool
 from tidegate.protocol.sampling import Sampling
 
-# Processors that cut an image into tiles make few of a wide one.
-_SIZE = (256, 64)
+_SIZE = (192, 128)
 _TEXT = "What do you see in this picture?"
 _MOST_ROWS = 16  # of the image, and of the text after it
 
@@ -35,19 +33,20 @@ class ImageTrial:
     expected: Tensor  # the probabilities after each of those rows
 
     @classmethod
-    def run(cls, store: ImageStore) -> "ImageTrial":
-        picture = _picture()
-        prompt = store.processor.process(picture, text_around=_TEXT)
+    def run(cls, store: ImageStore, vocab_size: int) -> "ImageTrial":
+        # Each tile takes a CPU seconds.
+        alone = store.processor.process(_picture(), in_one_tile=True)
+        prompt = store.processor.process(_picture(), text_around=_TEXT, in_one_tile=True)
         tokens = prompt.tokens.tolist()
+        if max(tokens) >= vocab_size:  # on a GPU, looking it up would spoil every later step
+            raise ValueError(f"the token {max(tokens)} is beyond the model's vocabulary")
         token_id = store.tokens.token_id
         placeholders = [row for row, token in enumerate(tokens) if token == token_id]
         start, end = placeholders[0], placeholders[-1] + 1
         image_rows = placeholders[:: max(1, len(placeholders) // _MOST_ROWS)]
         text_rows = list(range(end, len(tokens)))[:_MOST_ROWS]
 
-        file = io.BytesIO()
-        picture.save(file, "PNG")
-        image = Image(b"trial", start, end, file.getvalue(), store.layout(*_SIZE).shift)
+        image = Image(b"trial", start, end, b"", store.layout_of(alone).shift, pixels=alone)
         with store.tower.encoding_once():
             both_ways = store.features(image).both_ways
             logits = store.tower.reference(prompt, image_rows + text_rows)

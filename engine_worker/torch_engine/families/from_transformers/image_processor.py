@@ -47,8 +47,12 @@ class ImageProcessor:
         # A tokenizer is for one thread at a time, and a large image takes much memory meanwhile.
         self._lock = threading.Lock()
 
-    def process(self, picture: PIL.Image.Image, text_around: str = "") -> Processed:
+    def process(
+        self, picture: PIL.Image.Image, text_around: str = "", *, in_one_tile: bool = False
+    ) -> Processed:
         """Any thread may call this. Raises ValueError."""
+        cuts_tiles = getattr(self._processor.image_processor, "do_image_splitting", False)
+        options = {"do_image_splitting": False} if in_one_tile and cuts_tiles else {}
         try:
             with self._lock, beside_the_steps(_CPU):
                 output = self._processor(
@@ -58,6 +62,7 @@ class ImageProcessor:
                     padding=False,
                     return_text_replacement_offsets=True,
                     return_tensors="pt",
+                    **options,
                 )
         except Exception as error:  # each family's code has its own ways to fail
             size = f"{picture.width} x {picture.height} pixels"

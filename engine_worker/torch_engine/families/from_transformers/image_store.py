@@ -90,9 +90,11 @@ class ImageStore:
             raise ValueError(f"it {error}") from error
 
     def _layout(self, width: int, height: int) -> ImageLayout:
-        blank = self.processor.process(PIL.Image.new("RGB", (width, height)))
-        count = int((blank.tokens == self.tokens.token_id).sum())
+        return self.layout_of(self.processor.process(PIL.Image.new("RGB", (width, height))))
+
+    def layout_of(self, image: Processed) -> ImageLayout:
+        count = int((image.tokens == self.tokens.token_id).sum())
         if not count:
-            raise ValueError(f"the model makes no token of an image of {width} x {height} pixels")
-        positions = self.tower.positions(blank)
-        return ImageLayout(blank.text, count, positions.shift if positions else 0)
+            raise ValueError("the model's processor makes no token of it")
+        positions = self.tower.positions(image)
+        return ImageLayout(image.text, count, positions.shift if positions else 0)

@@ -63,10 +63,11 @@ class TransformersModel:
         modules = empty_model.build(self.dtype, with_images=True)
         modules.take_tensors(parameters.live, self.device)
         _use_grouped_products(modules.decoder)
+        use_faster_products(modules.for_images)
         self.images = ImageStore(
             processor, VisionTower(modules, self.device, self.dtype), parameters
         )
-        self._trial = ImageTrial.run(self.images)
+        self._trial = ImageTrial.run(self.images, self.vocab_size)
         kinds = self._trial.both_ways
         self.images.both_ways = bool(kinds)
         self.attention = tuple(

@@ -1,115 +1,25 @@
 """Prompts with images get transformers' answers, however their steps fall."""
 
-import asyncio
-import hashlib
-import itertools
 from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
 
-from engine_worker.backends.stepped.images import ImagePreparer
 from engine_worker.checkpoints.tensor import WeightsError
-from engine_worker.scheduling.scheduler import Scheduler
-from engine_worker.scheduling.sequence import Sequence
 from engine_worker.torch_engine.families.from_transformers import image_rows, image_store
 from loadtest.harness.checkpoints import edited_checkpoint
 from tests.engine_worker.checkpoints.folders import edit_json, load
 from tests.engine_worker.torch_engine.agreement import TOLERANCE
 from tests.engine_worker.torch_engine.driving import chunk, prompt, reference
 from tests.engine_worker.torch_engine.families.test_updates import update
-from tests.support.families import load_with_transformers
+from tests.engine_worker.torch_engine.seeing import GREEDY, TWO_IMAGES, Served
 from tests.support.vision import (
     VISION_FAMILIES,
-    greedy_reference,
-    inputs_for,
     picture,
     save_vision_family,
     tiny_vision_model,
 )
-from tidegate.protocol.image_files import read_image
-from tidegate.protocol.images import PromptImage
-from tidegate.protocol.sampling import Sampling
-
-GREEDY = Sampling(max_tokens=6, temperature=0, logprobs=0)
-TWO_IMAGES = (picture(0, 48, 32), picture(1, 24, 56))
-_keys = itertools.count()
-
-
-class Served:
-    """A worker's engine and scheduler, without its event loop."""
-
-    def __init__(self, folder, family):
-        self.folder = folder
-        self.placeholder = VISION_FAMILIES[family][3]
-        self.loaded = load(folder, max_model_len=512, kv_cache_memory=4 << 20)
-        assert self.loaded.card.no_images is None
-        self.engine = self.loaded.weight_holder
-        self.tower = self.engine.images.tower
-        self.restart()
-
-    def restart(self, step_tokens=512):
-        """With nothing cached."""
-        self.scheduler = Scheduler(self.engine._plan, 512, 8, step_tokens)
-        self.preparer = ImagePreparer(self.engine.images, self.scheduler)
-        self.engine.images.forget()
-        self.logprobs = {}
-
-    def inputs(self, files, folder=None):
-        text = "Here is " + "".join(f"{self.placeholder} and then " for _ in files) + "a question."
-        return inputs_for(folder or self.folder, text, files)
-
-    def hold(self, files, choices=1, sampling=GREEDY):
-        """The sequences, and their images as a gateway describes them."""
-        tokens = self.inputs(files)["input_ids"][0].tolist()
-        token_id = self.loaded.card.images.token_id
-        places = (place for place, token in enumerate(tokens) if token == token_id)
-        images = []
-        for file in files:
-            size = read_image(file).size
-            own = list(itertools.islice(places, self.engine.images.layout(*size).tokens))
-            digest = hashlib.sha256(file).hexdigest()
-            images.append(PromptImage(digest, own[0], own[-1] + 1, *size, file))
-        sequences = [
-            Sequence(("link", next(_keys)), tokens, len(tokens), sampling) for _ in range(choices)
-        ]
-        for sequence in sequences:
-            self.scheduler.add(sequence)
-        return sequences, tuple(images)
-
-    def prepare(self, sequences, images):
-        return asyncio.run(self.preparer.prepare(sequences, images))
-
-    def submit(self, files, **options):
-        sequences, images = self.hold(files, **options)
-        assert self.prepare(sequences, images) is None
-        for sequence in sequences:
-            self.scheduler.enqueue(sequence)
-        return sequences
-
-    def step(self):
-        chunks = self.scheduler.schedule()
-        results = self.engine.step(chunks)
-        for each, result in zip(chunks, results, strict=True):
-            if result.score:
-                self.logprobs.setdefault(id(each.tokens), []).append(result.score[0])
-        self.scheduler.complete(results)
-
-    def finish(self):
-        while self.scheduler.sequences:
-            self.step()
-
-    def check(self, sequences, files, folder=None):
-        self.finish()
-        tokens, logprobs = greedy_reference(folder or self.folder, self.inputs(files), 6)
-        for sequence in sequences:
-            assert sequence.tokens[sequence.prompt_len :] == tokens
-            found = self.logprobs.pop(id(sequence.tokens))
-            assert found == pytest.approx(logprobs, abs=TOLERANCE)
-
-    def counting_encodes(self):
-        return mock.patch.object(self.tower, "encode", wraps=self.tower.encode)
 
 
 @pytest.fixture(scope="module")
@@ -139,14 +49,12 @@ def qwen(serve):
 
 def test_every_row_of_a_prompt_with_two_images_is_scored_as_transformers_scores_it(served):
     served.restart(step_tokens=23)
-    (sequence,) = served.submit(TWO_IMAGES, sampling=replace(GREEDY, prompt_logprobs=0))
-    scores = sequence.prompt_scores
-    served.finish()
-    inputs = served.inputs(TWO_IMAGES)
-    with torch.inference_mode():
-        logits = load_with_transformers(served.folder)(**inputs).logits[0, :-1]
-    expected = logits.log_softmax(-1).gather(1, inputs["input_ids"][0, 1:, None])[:, 0]
-    assert [score[0] for score in scores] == pytest.approx(expected.tolist(), abs=TOLERANCE)
+    assert served.errors_of_scores(TWO_IMAGES).max() < TOLERANCE
+
+
+def test_a_model_of_16_bits_takes_images(serve):
+    served = Served(serve("gemma4").folder, "gemma4", dtype="bfloat16")
+    assert served.errors_of_scores(TWO_IMAGES).mean() < 0.04
 
 
 def test_prompts_with_images_share_steps(served):
@@ -192,9 +100,10 @@ def test_two_images_of_one_size_share_no_kv(served):
     assert other.cached_tokens <= other.images[1].start
 
 
-def test_an_image_is_encoded_again_after_an_update(tmp_path):
+@pytest.mark.parametrize("staging", ["host", "device"])
+def test_an_image_is_encoded_again_after_an_update(tmp_path, staging):
     old, new = (save_vision_family(tmp_path / str(seed), "qwen3_5", seed) for seed in range(2))
-    served = Served(old, "qwen3_5")
+    served = Served(old, "qwen3_5", staging=staging, dtype="float32")
     served.check(served.submit(TWO_IMAGES), TWO_IMAGES)
     update(served.loaded, tiny_vision_model("qwen3_5", seed=1).state_dict().items())
     served.scheduler.clear_cache()

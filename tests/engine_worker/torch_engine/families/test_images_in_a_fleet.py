@@ -1,5 +1,6 @@
 """Real workers with a vision tower: moves, updates, peers, saves, sleep, and a real model."""
 
+import functools
 import shutil
 from pathlib import Path
 
@@ -8,15 +9,14 @@ import openai
 import PIL.Image
 import pytest
 from huggingface_hub import snapshot_download
-from safetensors.numpy import load_file
 
-from loadtest.harness.checkpoints import edited_checkpoint
 from loadtest.harness.waiting import wait_for
 from tests.support.calls import Call
 from tests.support.images import saved
 from tests.support.vision import (
     chat_inputs,
     chat_messages,
+    gemma_of_two_seeds,
     greedy_reference,
     picture,
     save_vision_family,
@@ -60,26 +60,7 @@ def replace_the_workers(fleet):
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    """Gemma 3 by the seeds of its text and of its tower. With None, it has no tower."""
-    root = tmp_path_factory.mktemp("gemma3")
-    known = {
-        (seed, seed): save_vision_family(root / str(seed), "gemma3", seed) for seed in range(3)
-    }
-
-    def mixed(text, tower):
-        def edit(tensors):
-            for name in [name for name in tensors if not name.startswith("language_model")]:
-                del tensors[name]
-            if tower is not None:
-                tensors.update(load_file(known[tower, tower] / "model.safetensors") | tensors)
-
-        if (text, tower) not in known:
-            known[text, tower] = edited_checkpoint(
-                known[text, text], root / f"{text}-{tower}", edit
-            )
-        return known[text, tower]
-
-    return mixed
+    return functools.partial(gemma_of_two_seeds, tmp_path_factory.mktemp("gemma3"))
 
 
 def update(fleet, folder, **fields):
@@ -154,6 +135,12 @@ def test_an_update_of_the_text_keeps_the_tower(fleet, folders):
     fleet.gateway.call("/wake_up")
     assert_sees_as(fleet, folders(0, 1))
 
+    fleet.gateway.call("/sleep", level=2)
+    fleet.gateway.call("/wake_up", tags="weights")
+    fleet.gateway.call("/roll_out_weights", {"model_path": str(folders(2, None))})
+    fleet.gateway.call("/wake_up")
+    assert_sees_as(fleet, folders(2, 1))
+
 
 def test_weights_that_differ_only_in_their_tower_are_other_weights(fleet, folders, tmp_path):
     fleet.model = folders(0, 0)
@@ -197,7 +184,7 @@ def test_a_real_model_describes_a_real_picture(fleet):
     fleet.start(**TORCH | {"max_model_len": 1024})
     client = openai.OpenAI(base_url=f"{fleet.gateway.url}/v1", api_key="none")
     reply = client.chat.completions.create(
-        model=name,
+        model="tiny",
         messages=chat_messages(*turn),
         temperature=0,
         max_tokens=12,
@@ -208,5 +195,5 @@ def test_a_real_model_describes_a_real_picture(fleet):
     inputs = chat_inputs(folder, *turn)
     assert reply.prompt_token_ids == inputs["input_ids"][0].tolist()
     (choice,) = reply.choices
-    print(choice.message.content)
+    assert "glasses" in choice.message.content
     assert choice.token_ids == greedy_reference(folder, inputs, len(choice.token_ids))[0]
