@@ -1,7 +1,7 @@
 """The `sh` and `python` blocks of every page, in order, against a real `tidegate serve`.
 
 A page runs as one script, after terminal.sh. Python blocks with no `sh` block between them are one
-program. Only the ports are changed. The script's folder has tiny models under the names of the two
+program. Only the ports are changed. The script's folder has tiny models under the names of the
 real ones, and a folder goes before a hub id.
 
 A page can say two things to this test, in comments that its readers don't see:
@@ -35,6 +35,7 @@ TERMINAL = Path(__file__).with_name("terminal.sh").read_text()
 PORT = re.compile(r"(?:(?<=127\.0\.0\.1:)|(?<=localhost:)|(?<=--port[ =]))\d+")
 STARTS_A_SERVER = re.compile(r"tidegate (?:serve|gateway)[^#\n]*|tidegate-worker|TIDEGATE_\w+=")
 PLAIN_SERVE = ("tidegate serve", f"tidegate serve {REAL_MODEL}")
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ENVIRONMENT = {
     "PATH": f"{Path(sys.executable).parent}:{ROOT}/.tools/bin:{os.environ['PATH']}",
     "CUDA_VISIBLE_DEVICES": "",
@@ -65,6 +66,10 @@ def can_share_a_server(script):
 def running(script, folder, port, *, server_is_shared=False):
     for seed, model in enumerate([REAL_MODEL, REAL_BASE_MODEL]):
         write_checkpoint(folder / model, seed=seed, max_position_embeddings=8192)
+    if VISION_MODEL in script:
+        from tests.support.vision import save_vision_family  # it imports torch
+
+        save_vision_family(folder / VISION_MODEL, "idefics3")
     for name in ("examples", "helm", "loadtest"):
         (folder / name).symlink_to(ROOT / name)
     ports = collections.defaultdict(free_port, {"8000": port})
