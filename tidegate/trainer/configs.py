@@ -1,5 +1,6 @@
 """A push carries only tensors, so the trainer compares the rest of its model with the fleet's."""
 
+import json
 from typing import Any
 
 from tidegate.trainer.control import FleetError
@@ -10,8 +11,12 @@ _COMPARED = (
     "rms_norm_eps",
     "layer_norm_eps",
     "layer_norm_epsilon",
+    "norm_eps",
     "hidden_act",
     "hidden_activation",
+    "mamba_hidden_act",
+    "mlp_hidden_act",
+    "linear_allow_neg_eigval",
     "num_attention_heads",
     "num_key_value_heads",
     "sliding_window",
@@ -43,6 +48,7 @@ def check_config(config: Any, server_info: dict[str, Any]) -> None:
     served = server_info["vllm_config"]["model_config"].get("hf_config")
     if not served or served.get("model_type") not in CONFIG_MAPPING:
         return
+    served = json.loads(json.dumps(served), object_hook=_float_if_tagged)
     fleets = CONFIG_MAPPING[served["model_type"]].from_dict(served).get_text_config().to_dict()
     own = config.get_text_config().to_dict()
     for name in _COMPARED:
@@ -52,3 +58,8 @@ def check_config(config: Any, server_info: dict[str, Any]) -> None:
                 "a push replaces tensors only, so start the fleet on the trainer's model"
             )
             raise FleetError(message, 400, "config_differs")
+
+
+def _float_if_tagged(value: dict[str, Any]) -> Any:
+    """JSON has no Infinity, which Mamba's `time_step_limit` holds."""
+    return float(value["__float__"]) if "__float__" in value else value

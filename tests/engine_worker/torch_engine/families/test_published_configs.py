@@ -12,6 +12,7 @@ from tests.engine_worker.checkpoints.folders import (
     with_config,
 )
 from tests.support.published_configs import CONFIGS, GEMMA, save_published
+from tidegate.trainer.configs import check_config
 
 
 def names_in_update(loaded, folder):
@@ -22,8 +23,12 @@ def names_in_update(loaded, folder):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_it_matches_transformers_and_takes_a_copy_that_was_saved_again(tmp_path, name):
     folder = tmp_path / "published"
-    save_published(folder, name).save_pretrained(tmp_path / "saved")
+    model = save_published(folder, name)
+    model.save_pretrained(tmp_path / "saved")
     assert_computes_as_transformers(folder)
+    # As a trainer does before it pushes the model.
+    served = {"hf_config": read_raw_config(folder)}
+    check_config(model.config, {"vllm_config": {"model_config": served}})
     loaded = load(folder)
     for update in (folder, tmp_path / "saved"):
         assert names_in_update(loaded, update) == set(loaded.spec.shapes)
