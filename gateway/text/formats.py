@@ -79,6 +79,7 @@ class LiteralCalls(CallFormat):
     quote: str = ""  # around a string in which nothing is escaped
     sorts_keys: bool = False
     listed: bool = False  # all calls are within one pair of tags, a line each
+    in_list: bool = False  # or else in a Python list there
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -106,14 +107,17 @@ THOUGHT_FORMATS = (
     ),
 )
 
+# A model whose template knows no tools is told to write this one.
+HERMES = JsonCalls(
+    names=("hermes", "qwen3_json"),
+    example='<tool_call>\n{"name": "name", "arguments": {"key": "value"}}\n</tool_call>',
+    open="<tool_call>",
+    close="</tool_call>",
+    taught_by=r"""<tool_call>\s*\{\s*["'](name|arguments)["']\s*:""",
+)
+
 CALL_FORMATS = (
-    JsonCalls(
-        names=("hermes", "qwen3_json"),
-        example='<tool_call>\n{"name": "name", "arguments": {"key": "value"}}\n</tool_call>',
-        open="<tool_call>",
-        close="</tool_call>",
-        taught_by=r"""<tool_call>\s*\{\s*["'](name|arguments)["']\s*:""",
-    ),
+    HERMES,
     TaggedCalls(
         names=("qwen3_xml", "qwen3_coder"),
         example="<tool_call>\n<function=name>\n<parameter=key>\nvalue\n</parameter>\n"
@@ -186,6 +190,17 @@ CALL_FORMATS = (
         comma=", ",
         listed=True,
         close="</function_calls>",
+    ),
+    LiteralCalls(
+        names=("lfm2",),
+        example='<|tool_call_start|>[name(key="value")]<|tool_call_end|>',
+        open="<|tool_call_start|>",
+        brackets="()",
+        assign="=",
+        comma=", ",
+        in_list=True,
+        close="<|tool_call_end|>",
+        taught_by=r"List of tools: (<\|tool_list_start\|>)?\[",
     ),
 )
 

@@ -148,6 +148,9 @@ def _calls_after_tag(writer: GrammarWriter, options: ToolOptions, tools: list[To
     if isinstance(format, JsonCalls) and format.listed:
         calls = _repeated(call, f'"," {GAP}', options.parallel)
         return f'{GAP} "[" {calls} "]"'
+    if isinstance(format, LiteralCalls) and format.in_list:
+        calls = _repeated(call, quoted(format.comma), options.parallel)
+        return f'"[" {calls} "]" {close}'
     if isinstance(format, LiteralCalls) and format.listed:
         calls = _repeated(call, "GAP", options.parallel)
         return f"{calls} {close}"

@@ -9,7 +9,14 @@ from gateway.api.validation.fields import V1Fields
 from gateway.api.validation.validator import Validator, blaming, or_default
 from gateway.text.arguments import argument_types, schema_for_doubts, strict_arguments
 from gateway.text.fitting.tools import with_tools_described
-from gateway.text.formats import FORCED_CALLS, HARMONY, CallFormat, TaggedCalls, ThoughtFormat
+from gateway.text.formats import (
+    FORCED_CALLS,
+    HARMONY,
+    HERMES,
+    CallFormat,
+    TaggedCalls,
+    ThoughtFormat,
+)
 from gateway.text.grammar import GrammarWriter, turn_grammar
 from gateway.text.parsing.options import ParseOptions, Start, ToolOptions, Types
 from gateway.text.tool_schema import Tool, required_schema
@@ -179,16 +186,14 @@ def _not_among_tools(name: str) -> ApiError:
 def _own_format(validator: Validator) -> CallFormat:
     codec = validator.codec
     parser = validator.settings.tool_call_parser
-    format = codec.formats.calls_for(parser)
-    if format and (codec.shows_tools or parser != "auto"):
+    if parser == "auto" and not codec.shows_tools:
+        return HERMES
+    if format := codec.formats.calls_for(parser):
         return format
-    lack = "can't show tools"
-    if codec.shows_tools:
-        lack = "teaches a call format that this server can't parse"
     raise bad(
         "tool_choice",
-        f"this model's chat template {lack}, so \"auto\" can't work without --tool-call-parser; "
-        'use "required" or name a function',
+        "this model's chat template teaches a call format that this server can't parse, so "
+        '"auto" can\'t work without --tool-call-parser; use "required" or name a function',
     )
 
 

@@ -197,13 +197,18 @@ class LiteralCallReader(CallReader):
         reader = self.reader
         format = self.tools.format
         assert isinstance(format, LiteralCalls)
+        if format.in_list:
+            yield from reader.accept_after_space("[")
         found = False
         while (yield from self._call(format)):
             found = True
             yield from reader.accept_after_space(",")
+            if format.in_list:
+                yield from reader.accept_after_space("]")
             yield from reader.skip_space()
             reader.taken()
-            if not format.listed or (yield from reader.peek()) in ("", "<"):
+            may_go_on = format.listed or format.in_list
+            if not may_go_on or (yield from reader.peek()) in ("", "<"):
                 yield from reader.accept_closing(format.close)
                 reader.taken()
                 break

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from transformers.utils.chat_parsing import parse_response
 
 from gateway.text.codec import Codec
-from gateway.text.formats import CALL_FORMATS, THOUGHT_FORMATS
+from gateway.text.formats import CALL_FORMATS, HERMES, THOUGHT_FORMATS
 from gateway.text.sandbox import compile_template
 from tests.gateway.text.models import NEMO_LIKE
 from tests.gateway.text.splits import joined, seeded
@@ -36,6 +36,7 @@ FAMILIES = {
     "gemma4": ("gemma4", "gemma4", "gemma4_template"),
     "gemma4_v10": ("gemma4", "gemma4", "gemma4_template"),
     "olmo3_instruct": ("olmo3", None, None),
+    "lfm2_2_5_v4": ("lfm2", "qwen3", None),
 }
 ONE_CALL_AND_NO_WORDS = {"llama3_1", "gptoss"}
 NO_WORDS_BEFORE_CALLS = ONE_CALL_AND_NO_WORDS | {"nemo_like", "gemma4", "gemma4_v10"}
@@ -214,6 +215,15 @@ def test_a_response_template_that_fits_no_format_chooses_none(stated):
 def test_no_published_template_is_misread(name):
     """Either "auto" is refused, or a call is read with nothing left over."""
     model = published_model(name)
+    if not model.codec.shows_tools or name in ("lfm2", "lfm2_v3"):  # so it renders no call
+        format = model.codec.formats.calls_for("auto") if model.codec.shows_tools else HERMES
+        output = format.example
+        if model.parse(tools=[tool("name")]).request.text.parsing.start == "thought":
+            output = model.codec.formats.thoughts.close + output
+        assert model.codec.shows_tools or format.example in model.prompt(tools=[tool("name")])
+        _, content, calls = loaded(model.says(output, tools=[tool("name")]))
+        assert (content, calls) == ("", [("name", {"key": "value"})])
+        return
     if not model.codec.formats.calls:
         with pytest.raises(ApiError, match="work without --tool-call-parser"):
             model.parse(tools=TOOLS)
@@ -223,7 +233,7 @@ def test_no_published_template_is_misread(name):
     turn = {"role": "assistant", "content": "", "tool_calls": [call]}
     whole = template.render(messages=[QUESTION, turn], tools=TOOLS, **model.files.special_tokens)
     format = model.codec.formats.calls_for("auto")
-    output = whole[whole.rindex(format.example[:9].strip()) :]
+    output = whole[whole.rindex(format.open if "lfm2" in name else format.example[:9].strip()) :]
     output = output.rstrip().removesuffix("</assistant>")  # which is Laguna's end token
     if model.parse(tools=TOOLS).request.text.parsing.start == "thought":
         output = model.codec.formats.thoughts.close + output

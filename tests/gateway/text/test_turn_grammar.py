@@ -52,7 +52,11 @@ def in_schema(schema, **more):
 
 def turn(family, content="", calls=()):
     parts = possible_turn(family, "Hmm, {no}.", content, list(calls))
-    return rendered_turn(family, *parts, tools=TOOLS)[1]
+    _, output = rendered_turn(family, *parts, tools=TOOLS)
+    if family == "lfm2_2_5_v4":  # its template writes Python's values, and a grammar JSON's
+        for value in (value for _, given in calls for value in given.values()):
+            output = output.replace(f"={value!r}", f"={json.dumps(value)}")
+    return output
 
 
 @pytest.mark.parametrize("family", FAMILIES)
