@@ -149,7 +149,7 @@ VISION_FAMILIES = {
                 "num_key_value_heads": 2,
                 "head_dim": 16,
                 "patch_size": 4,
-                "position_embedding_size": 128,
+                "position_embedding_size": 512,
             },
             "image_token_id": IMAGE,
         },

@@ -47,6 +47,7 @@ class Served:
         self.scheduler = Scheduler(self.engine._plan, 512, 8, step_tokens)
         self.preparer = ImagePreparer(self.engine.images, self.scheduler)
         self.engine.images.forget()
+        self.engine.images._prepared.clear()  # an earlier test's mock may still hold some
         self.logprobs = {}
 
     def inputs(self, files, folder=None):

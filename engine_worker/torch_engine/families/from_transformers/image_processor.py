@@ -18,6 +18,8 @@ from engine_worker.checkpoints.library import one_line
 from engine_worker.torch_engine.parameters.tensor_buffer import beside_the_steps
 
 _CPU = torch.device("cpu")
+# Some processors scale the shorter side to a fixed length, which for a thin line takes gigabytes.
+_LONGEST_RATIO = 200
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +53,9 @@ class ImageProcessor:
         self, picture: PIL.Image.Image, text_around: str = "", *, in_one_tile: bool = False
     ) -> Processed:
         """Any thread may call this. Raises ValueError."""
+        refusal = f"the model can't take an image of {picture.width} x {picture.height} pixels"
+        if max(picture.size) > _LONGEST_RATIO * min(picture.size):
+            raise ValueError(f"{refusal} (one side is over {_LONGEST_RATIO} times the other)")
         cuts_tiles = getattr(self._processor.image_processor, "do_image_splitting", False)
         options = {"do_image_splitting": False} if in_one_tile and cuts_tiles else {}
         try:
@@ -65,9 +70,7 @@ class ImageProcessor:
                     **options,
                 )
         except Exception as error:  # each family's code has its own ways to fail
-            size = f"{picture.width} x {picture.height} pixels"
-            cause = one_line(error)
-            raise ValueError(f"the model can't take an image of {size} ({cause})") from error
+            raise ValueError(f"{refusal} ({one_line(error)})") from error
         arguments = dict(output)
         ((replaced,),) = arguments.pop("text_replacement_offsets")
         return Processed(arguments, replaced["replacement"])

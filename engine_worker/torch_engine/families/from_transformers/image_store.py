@@ -1,6 +1,5 @@
 """What is kept of images between steps: pixels that wait for a step, and features after it."""
 
-import functools
 import weakref
 from collections import OrderedDict
 
@@ -16,10 +15,12 @@ from engine_worker.torch_engine.families.from_transformers.vision_tower import F
 from engine_worker.torch_engine.parameters.base import Parameters
 from tidegate.protocol.image_files import BadImage, read_image
 from tidegate.protocol.images import ImageTokens
+from tidegate.runtime.recent import Recent
 
 _FEATURE_BYTES = 256 << 20  # on the model's device. The newest image is kept whatever its size.
 _PREPARED_BYTES = 1 << 30  # on the host. Past that, a step prepares its own images.
-_REMEMBERED = 4096  # sizes, and hashes
+_LAYOUT_CHARACTERS = 8 << 20
+_MOST_HASHES = 4096
 
 
 class ImageStore:
@@ -33,7 +34,8 @@ class ImageStore:
         self.processor = processor
         self.tower = tower
         self.tokens = ImageTokens(processor.placeholder, tower.token_id, processor.settings)
-        self.layout = functools.lru_cache(_REMEMBERED)(self._layout)
+        self._layouts: Recent[tuple[int, int], ImageLayout]
+        self._layouts = Recent(_LAYOUT_CHARACTERS, lambda layout: len(layout.text))
         self._parameters = parameters
         self._commits = parameters.commits  # whose weights made the features
         # These two are by hash, with the last used at the end.
@@ -46,6 +48,20 @@ class ImageStore:
     @property
     def worked_at(self) -> float:
         return self.tower.worked_at
+
+    def layout(self, width: int, height: int) -> ImageLayout:
+        size = (width, height)
+        if known := self._layouts.get(size):
+            return known
+        blank = self.processor.process(PIL.Image.new("RGB", size))
+        return self._layouts.keep(size, self.layout_of(blank))
+
+    def layout_of(self, image: Processed) -> ImageLayout:
+        count = int((image.tokens == self.tokens.token_id).sum())
+        if not count:
+            raise ValueError("the model's processor makes no token of it")
+        positions = self.tower.positions(image)
+        return ImageLayout(image.text, count, positions.shift if positions else 0)
 
     def prepare(self, image: Image) -> None:
         if image.hash in self._encoded and self._commits == self._parameters.commits:
@@ -80,7 +96,7 @@ class ImageStore:
         self._features[hash] = features
         self._encoded[hash] = None
         self._encoded.move_to_end(hash)
-        if len(self._encoded) > _REMEMBERED:
+        if len(self._encoded) > _MOST_HASHES:
             self._features.pop(self._encoded.popitem(last=False)[0], None)
 
     def _process(self, image: Image) -> Processed:
@@ -88,13 +104,3 @@ class ImageStore:
             return self.processor.process(read_image(image.file))
         except BadImage as error:
             raise ValueError(f"it {error}") from error
-
-    def _layout(self, width: int, height: int) -> ImageLayout:
-        return self.layout_of(self.processor.process(PIL.Image.new("RGB", (width, height))))
-
-    def layout_of(self, image: Processed) -> ImageLayout:
-        count = int((image.tokens == self.tokens.token_id).sum())
-        if not count:
-            raise ValueError("the model's processor makes no token of it")
-        positions = self.tower.positions(image)
-        return ImageLayout(image.text, count, positions.shift if positions else 0)

@@ -1,5 +1,6 @@
 """Prompts with images get transformers' answers, however their steps fall."""
 
+import time
 from dataclasses import replace
 from unittest import mock
 
@@ -62,6 +63,13 @@ def test_prompts_with_images_share_steps(served):
     submitted = [served.submit(files) for files in prompts]
     for sequences, files in zip(submitted, prompts, strict=True):
         served.check(sequences, files)
+
+
+def test_tiny_and_thin_images_are_taken_but_not_a_line(served):
+    files = (picture(0, 1, 1), picture(0, 3, 3), picture(0, 150, 1))
+    assert served.errors_of_scores(files).max() < TOLERANCE
+    with pytest.raises(ValueError, match="one side is over 200 times the other"):
+        served.loaded.image_text(1, 60_000)
 
 
 def test_an_image_is_encoded_once_for_all_choices_and_chunks(served):
@@ -156,6 +164,15 @@ def test_no_image_is_prepared_once_its_caller_has_left(qwen):
     with mock.patch.object(qwen.engine.images, "prepare", side_effect=leave) as prepare:
         qwen.prepare([sequence], images)
     assert prepare.call_count == 1
+
+
+def test_a_step_is_not_stuck_while_its_tower_gets_further(qwen):
+    backend = qwen.loaded.make_backend(mock.Mock())
+    backend._busy_since = qwen.tower.worked_at = time.monotonic() - 3600
+    assert backend.stuck
+    (sequence,) = qwen.submit(TWO_IMAGES)
+    qwen.engine.images.features(sequence.images[0])
+    assert not backend.stuck
 
 
 def assert_serves_text(loaded, folder):

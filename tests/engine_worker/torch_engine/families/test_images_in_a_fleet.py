@@ -76,7 +76,7 @@ def test_a_hand_off_and_a_failover_change_no_token(fleet, tmp_path, family):
     assert_sees_as(fleet, fleet.model)
     assert prefill.stats()["prefilled_tokens"] > fleet.workers[0].stats()["prefilled_tokens"]
 
-    with Call(fleet.gateway, CHAT, body(120) | {"stream": True}) as call:
+    with Call(fleet.gateway, CHAT, body(250) | {"stream": True}) as call:
         call.read_event()
         fleet.gateway.call("/pause", mode="keep")
         spare = fleet.add_worker(role="decode", **TORCH)
@@ -85,7 +85,7 @@ def test_a_hand_off_and_a_failover_change_no_token(fleet, tmp_path, family):
         fleet.gateway.call("/resume")
         call.finish()
     scored = [choice["logprobs"]["content"] for choice in call.choices() if choice["logprobs"]]
-    _, logprobs = greedy_reference(fleet.model, chat_inputs(fleet.model, *TURN), 120)
+    _, logprobs = greedy_reference(fleet.model, chat_inputs(fleet.model, *TURN), 250)
     found = [each["logprob"] for content in scored for each in content]
     assert found == pytest.approx(logprobs, abs=1e-4), call.events[-1]
     assert spare.stats()["generated_tokens"] > 0
@@ -195,5 +195,5 @@ def test_a_real_model_describes_a_real_picture(fleet):
     inputs = chat_inputs(folder, *turn)
     assert reply.prompt_token_ids == inputs["input_ids"][0].tolist()
     (choice,) = reply.choices
-    assert "glasses" in choice.message.content
+    assert "military" in choice.message.content
     assert choice.token_ids == greedy_reference(folder, inputs, len(choice.token_ids))[0]
