@@ -54,7 +54,7 @@ def test_every_row_of_a_prompt_with_two_images_is_scored_as_transformers_scores_
 
 
 def test_a_model_of_16_bits_takes_images(serve):
-    served = Served(serve("gemma4").folder, "gemma4", dtype="bfloat16")
+    served = Served(serve("qwen3_5").folder, "qwen3_5", dtype="bfloat16")
     assert served.errors_of_scores(TWO_IMAGES).mean() < 0.04
 
 
