@@ -11,6 +11,7 @@ from torch import Tensor, nn
 _LEAST_VALUES = 2**18
 # oneDNN compiles code for each number of rows, and keeps half a megabyte of it. So few occur.
 _ROW_MULTIPLE = 16
+_MOST_ROWS = 512  # a vision tower may have any number
 
 
 def use_faster_products(modules: Iterable[nn.Module]) -> None:
@@ -27,6 +28,9 @@ def use_faster_products(modules: Iterable[nn.Module]) -> None:
 def _project(linear: nn.Linear, hidden: Tensor) -> Tensor:
     rows = hidden.reshape(-1, hidden.shape[-1])
     count = len(rows)
+    if count > _MOST_ROWS:
+        pieces = [_project(linear, each) for each in torch.split(rows, _MOST_ROWS)]
+        return torch.cat(pieces).view(*hidden.shape[:-1], linear.out_features)
     multiple = min(1 << (count - 1).bit_length(), _ROW_MULTIPLE)
     if padding := -count % multiple:
         rows = F.pad(rows, (0, 0, 0, padding))

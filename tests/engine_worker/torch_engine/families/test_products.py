@@ -29,11 +29,11 @@ def row_counts(monkeypatch):
 @torch.inference_mode()
 def test_any_number_of_rows_is_padded_to_one_of_a_few(row_counts):
     linear = nn.Linear(24, 40)
-    inputs = [torch.randn(1, 24, count).mT for count in range(50)]
+    inputs = [torch.randn(1, 24, count).mT for count in [*range(50), 1050, 1536]]
     expected = list(map(linear, inputs))
     products.use_faster_products([linear])
     torch.testing.assert_close(list(map(linear, inputs)), expected)
-    assert row_counts - {0} == {1, 2, 4, 8, 16, 32, 48, 64}
+    assert row_counts - {0} == {1, 2, 4, 8, 16, 32, 48, 64, 512}
 
 
 def test_a_model_takes_them_and_follows_a_commit(tmp_path, row_counts):
