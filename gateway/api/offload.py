@@ -11,12 +11,11 @@ threads give a job a little processor time, after which it starts again in the n
 import asyncio
 import contextlib
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from gateway.api.fair_slots import FairSlots
+from gateway.api.fair_slots import FairSlots, FairThreads
 from gateway.api.image_lookup import look_up
 from gateway.api.parsing_child import Job, Models, ParsingChild, run_job
 from gateway.api.validation.validator import Catalog
@@ -45,8 +44,7 @@ class Offload:
         keep_thread_heaps_small()
         self._settings = settings
         self._workers = workers or {}
-        self._threads = ThreadPoolExecutor(_THREADS, "parsing")
-        self._thread_slots = FairSlots(_THREADS)
+        self._threads = FairThreads(_THREADS, "parsing")
         self._child = ParsingChild(settings)
         self._child_slot = FairSlots(1)  # which bounds the memory that large bodies need
 
@@ -81,22 +79,17 @@ class Offload:
             caller = replace(caller, name=f"ordinary bodies of {caller.name}")
         if len(body) <= _THREAD_BYTES:
             with contextlib.suppress(Interrupted):
-                async with self._thread_slots.taken_by(caller):
-                    return await self._run_on_thread(job, body, models)
+                return await self._run_on_thread(job, body, models, caller)
         async with self._child_slot.taken_by(caller):
             return await self._child.run(job, body, models)
 
-    async def _run_on_thread(self, job: Job[T], body: bytes, models: Models) -> T:
+    async def _run_on_thread(self, job: Job[T], body: bytes, models: Models, caller: Caller) -> T:
         budget = Budget(min(_THREAD_SECONDS, self._settings.parse_timeout))
-        loop = asyncio.get_running_loop()
-        work = loop.run_in_executor(self._threads, self._run_within, budget, job, body, models)
+        work = partial(self._run_within, budget, job, body, models)
         try:
-            return await asyncio.shield(work)
-        except asyncio.CancelledError:
-            budget.withdrawn = True
-            # The slot is free, and its time is counted, only once the thread has stopped.
-            await asyncio.gather(work, return_exceptions=True)
-            raise
+            return await self._threads.run(caller, work)
+        finally:
+            budget.withdrawn = True  # which stops the thread, if its caller has left
 
     def _run_within(self, budget: Budget, job: Job[T], body: bytes, models: Models) -> T:
         with budget:

@@ -1,12 +1,13 @@
 """Parsing slots go round the callers by weight, however long one caller's queue is."""
 
 import asyncio
+import threading
 from types import SimpleNamespace
 
 import pytest
 
 from gateway.api import fair_slots
-from gateway.api.fair_slots import FairSlots
+from gateway.api.fair_slots import FairSlots, FairThreads
 from tidegate.protocol.commands import Caller
 
 
@@ -67,3 +68,28 @@ def test_a_job_that_is_cancelled_in_the_queue_keeps_no_slot(has_its_turn):
 
     asyncio.run(run())
     assert ran == ["last"]
+
+
+async def test_a_thread_serves_a_newcomer_before_a_backlog_and_skips_who_has_left():
+    threads = FairThreads(1, "test")
+    begun = threading.Event()
+    go_on = threading.Event()
+    done = []
+
+    def first():
+        begun.set()
+        go_on.wait()
+
+    def start(caller, name):
+        return asyncio.create_task(threads.run(Caller(caller), lambda: done.append(name)))
+
+    jobs = [asyncio.create_task(threads.run(Caller("busy"), first))]
+    await asyncio.to_thread(begun.wait)
+    jobs += [start("busy", "backlog"), start("new", "newcomer")]
+    left = start("new", "left")
+    await asyncio.sleep(0)
+    left.cancel()
+    await asyncio.wait([left])
+    go_on.set()
+    await asyncio.gather(*jobs)
+    assert done == ["newcomer", "backlog"]
