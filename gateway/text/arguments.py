@@ -11,7 +11,7 @@ from gateway.text.parsing.options import WRITTEN_AS_JSON, Types
 from gateway.text.tool_schema import ANNOTATIONS, Schema, Tool, arguments_schema
 
 # Bounds the work for one argument, whose references may form a cycle.
-_MOST_ALTERNATIVES = 64
+_MOST_ALTERNATIVES = 1024
 _LONGEST_SCHEMA_FOR_DOUBTS = 32 << 10
 _ROOT_KEYWORDS = ANNOTATIONS | {
     "type",

@@ -22,6 +22,7 @@ TEXT_BUT_NO_OBJECT = "TEXT_BUT_NO_OBJECT"  # it doesn't begin with a brace
 
 _TERMINALS = r"""GAP: /[ \n]{1,2}/
 TEXT: /(?s:.+)/
+UP_TO_LINE_START: /(?s:.*)\n[ \t\r]*/ | /[ \t\r]+/
 TEXT_BUT_NO_OBJECT: /[ \t\r\n]+/ | /[ \t\r\n]*[^{ \t\r\n](?s:.*)/
 """
 _TAG = re.compile(r"(<[^<>]+>|\[[^\[\]]+\])")
@@ -167,7 +168,8 @@ def _calls_without_tag(
     format = options.format
     assert isinstance(format, TaggedCalls)
     call = writer.one_of(_call(writer, format, tool) for tool in tools)
-    first = f"{writer.until(format.before_name)} {call} ({GAP} {writer.markup(format.close)})?"
+    opening = writer.until(format.before_name, text="UP_TO_LINE_START")
+    first = f"{opening} {call} ({GAP} {writer.markup(format.close)})?"
     later = f"({GAP} {writer.markup(format.open)} {later_calls})?" if options.parallel else ""
     return f"{first} {later} {GAP}"
 

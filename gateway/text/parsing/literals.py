@@ -3,6 +3,7 @@
 import codecs
 import math
 import re
+from dataclasses import dataclass, field
 from json.encoder import encode_basestring
 
 import orjson
@@ -49,6 +50,20 @@ def escaping(sink: Sink) -> Sink:
     return lambda text: sink(encode_basestring(text)[1:-1])
 
 
+@dataclass(slots=True)
+class _Group:
+    """What is within parentheses. It is held back, since only a comma makes it a tuple."""
+
+    outer_sink: Sink
+    pieces: list[str] = field(default_factory=list)
+    has_comma: bool = False
+
+    def close(self) -> Sink:
+        text = "".join(self.pieces)
+        self.outer_sink(text if text and not self.has_comma else f"[{text}]")
+        return self.outer_sink
+
+
 def read_value(
     reader: Reader, sink: Sink, quote: str = "", *, keywords: bool = False
 ) -> Reading[bool]:
@@ -59,6 +74,7 @@ def read_value(
     """
     closers: list[str] = []  # a list and not recursion, so that any depth is safe
     comma = ""  # is sent only with the next item, since JSON allows none after the last
+    groups: list[_Group] = []  # the parentheses that are open within the value
     expects_key = False
     while True:
         yield from reader.skip_space()
@@ -67,10 +83,23 @@ def read_value(
             reader.take(1)
             comma = ", "
             expects_key = closers[-1] == "}"
+            if closers[-1] == ")":
+                groups[-1].has_comma = True
             continue
         if closers and char in ("}", "]", ")"):
             reader.take(1)
-            sink(closers.pop())
+            closer = closers.pop()
+            if closer == ")":
+                sink = groups.pop().close()
+            else:
+                sink(closer)
+            expects_key = False
+        elif char == "(" and (closers or not keywords):
+            reader.take(1)
+            sink(comma)
+            groups.append(_Group(sink))
+            sink = groups[-1].pieces.append
+            closers.append(")")
             expects_key = False
         elif char in ("{", "[", "("):
             reader.take(1)
@@ -119,13 +148,14 @@ def read_raw_string(reader: Reader, sink: Sink, ends: tuple[str, ...]) -> Readin
 
 
 def _python_strings(reader: Reader, sink: Sink, prefix: str) -> Reading[bool]:
-    """Strings in a row are one. JSON's strings are Python's too."""
+    """Strings in a row, or added up, are one. JSON's strings are Python's too."""
     sink('"')
     while (char := (yield from reader.peek())) in _QUOTES:
         quote = char * 3 if (yield from reader.sees(char * 3)) else char
         reader.take(len(quote))
         if not (yield from _string_body(reader, sink, quote, is_raw="r" in prefix.lower())):
             return False
+        yield from reader.accept_after_space("+")
         yield from reader.skip_space()
         prefix = yield from reader.take_while(_STRING_PREFIX)
     sink('"')

@@ -27,6 +27,7 @@ _CALL_READERS: dict[type[formats.CallFormat], type[CallReader]] = {
     formats.LiteralCalls: LiteralCallReader,
     formats.HarmonyCalls: JsonCallReader,
 }
+_FENCE = "```"
 _RECIPIENT = re.compile(r"to=functions\.([^\s<]+)")
 _CHANNEL = re.compile(re.escape(formats.CHANNEL) + r"\s*(\w+)")
 
@@ -138,29 +139,46 @@ class OutputParser:
         reader = self._reader
         call_tag = self._call_tag()
         inner_tag = self._inner_call_tag()
+        # Under a grammar, a line that begins with the inner tag is a call even within a fence.
+        fence = _FENCE if self._calls and inner_tag and not self._calls.tools.in_grammar else ""
         thoughts = self._options.thoughts
         thought_tag = thoughts.open if thoughts and thoughts.anywhere else ""
-        tags = tuple(tag for tag in (call_tag, inner_tag, thought_tag, *ends) if tag)
+        tags = tuple(tag for tag in (call_tag, inner_tag, fence, thought_tag, *ends) if tag)
         if not tags and called:
             yield from reader.skip_space()
             reader.taken()
+        in_fence = False
+        yield from self._calls_without_tag()
         while tags:
             self._answer_resumes()
             # The space before a call is the format's, and not the answer's.
             prose = UntilTag(tags, self._add_answer, trims=self._calls is not None)
             yield from reader.run(prose)
-            if not prose.found or prose.found in ends:
+            found = prose.found
+            if not found or found in ends:
                 self._add_answer("" if self._buffer.calls else prose.space)
                 return
-            if self._calls and prose.found in (call_tag, inner_tag):
-                reader.remember(prose.space + prose.found)
-                if prose.found == inner_tag:
+            if found == fence or (found == inner_tag and (in_fence or "\n" not in prose.space)):
+                in_fence ^= found == fence
+                self._add_answer(prose.space + found)
+            elif self._calls and found in (call_tag, inner_tag):
+                reader.remember(prose.space + found)
+                if found == inner_tag:
                     reader.rewind()
-                yield from self._calls.read()
+                was_call = yield from self._calls.read()
                 self._add_just_read(reader.taken())
+                if was_call:
+                    yield from self._calls_without_tag()
             elif thoughts:
                 self._add_answer(prose.space)
                 yield from self._thought((thoughts.close,), began=len(self._tokens) - 1)
+
+    def _calls_without_tag(self) -> Reading[None]:
+        """At the answer's start, or after a call."""
+        while self._calls and self._inner_call_tag():
+            if not (yield from self._calls.read()):
+                self._reader.rewind()
+                return
 
     def _answer_resumes(self, characters_back: int = 0) -> None:
         if self.answer_scores:
@@ -176,7 +194,7 @@ class OutputParser:
         self._buffer.add_answer(text)
 
     def _inner_call_tag(self) -> str:
-        """The tag before a call's name, with which a model may begin if it forgets the first."""
+        """The tag before a call's name. A model that forgets the first may begin a line with it."""
         format = self._calls.tools.format if self._calls else None
         return format.before_name if isinstance(format, formats.TaggedCalls) else ""
 

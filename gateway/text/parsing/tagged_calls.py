@@ -133,16 +133,26 @@ class TaggedCallReader(CallReader):
         is_mid_line = padding and "\n" not in tag + space
         if (yield from reader.accept_closing(format.before_key)):
             return not is_mid_line or (yield from self._names_key_to_come())
-        if is_mid_line:
-            return (yield from self._call_ends())
-        if (yield from reader.accept_closing(format.after_arguments or format.close)):
+        if (yield from reader.accept_closing(format.close)):
             return True
-        return (yield from reader.accept_closing(format.close))
+        inner_tag = format.after_arguments
+        if not inner_tag or not (yield from reader.accept_closing(inner_tag)):
+            return False
+        if (yield from reader.accept_closing(format.close)) or (yield from self._no_text_follows()):
+            return True
+        # A call without its outer tags may be followed by words, but hardly by more markup.
+        has_own_line = tag.startswith("\n") and space == "\n"
+        return has_own_line and (yield from reader.peek()) != "<"
 
     def _was_left_open(self) -> Reading[bool]:
-        if (yield from self.reader.accept_after_space(self._format.before_key)):
+        reader = self.reader
+        format = self._format
+        if (yield from reader.accept_after_space(format.before_key)):
             return (yield from self._names_key_to_come())
-        return (yield from self._call_ends())
+        yield from reader.accept_closing(format.after_arguments)
+        has_outer_tag = yield from reader.accept_closing(format.close)
+        has_both_tags = has_outer_tag and bool(format.after_arguments)
+        return has_both_tags or (yield from self._no_text_follows())
 
     def _names_key_to_come(self) -> Reading[bool]:
         key = yield from self.reader.take_while(_KEY)
@@ -150,14 +160,10 @@ class TaggedCallReader(CallReader):
             return True
         return key in self._keys_to_come and (yield from self.reader.accept(self._format.after_key))
 
-    def _call_ends(self) -> Reading[bool]:
-        """Whether the call's closing tags come next, and then another call or nothing."""
-        reader = self.reader
+    def _no_text_follows(self) -> Reading[bool]:
+        """Whether another call comes next, or nothing."""
         format = self._format
-        has_inner_tag = yield from reader.accept_closing(format.after_arguments)
-        has_outer_tag = yield from reader.accept_closing(format.close)
-        if not (has_outer_tag or (format.after_arguments and has_inner_tag)):
-            return False
-        if (yield from reader.accept_closing(format.open)):
+        if (yield from self.reader.accept_closing(format.open)):
             return True
-        return bool(format.before_name) and (yield from reader.accept_closing(format.before_name))
+        inner_tag = format.before_name
+        return bool(inner_tag) and (yield from self.reader.accept_closing(inner_tag))

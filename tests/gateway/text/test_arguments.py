@@ -45,6 +45,7 @@ def qwen_call(**values):
         ({"oneOf": [{"type": "integer", "maximum": 9}, STRING]}, "10", "10"),
         ({"oneOf": [{"type": "integer", "maximum": 9}, STRING]}, "9", 9),
         ({"enum": ["1", 2]}, "1", "1"),
+        ({"oneOf": [{"const": str(number)} for number in range(120)]}, "119", "119"),
         ({"enum": ["1", 2]}, "2", 2),
         ({"type": "number"}, "1e999", "1e999"),
         ({}, "12", 12),
@@ -80,6 +81,7 @@ def test_no_schema_makes_a_value_slow_to_read(dialect):
     assert time.process_time() - began < 5
 
 
+XML = "<f>\n  <function>\n    <parameter>a</parameter>\n  </function>\n</f>"
 QUOTING = [
     "end it with </parameter> and go on",
     "like </parameter><parameter=other> so",
@@ -92,7 +94,7 @@ QUOTING = [
 
 @pytest.mark.parametrize(
     "text",
-    [*QUOTING, "a\n</parameter>\nb", "a </parameter>", "</parameter></function></tool_call> b"],
+    [*QUOTING, "a\n</parameter>\nb", "a </parameter>", XML, "a\n</parameter>\n</function>\n</f>"],
 )
 def test_a_value_may_quote_the_formats_tags(text):
     calls = [{"path": "a", "text": text}]
@@ -134,7 +136,31 @@ def test_a_forgotten_tag_loses_nothing(family, output):
     assert read(family, f"Writing.\n{output}\n{output}", WRITE) == ("Writing.", [both, both])
 
 
-@pytest.mark.parametrize("text", ["Use <function=write> for it.", "A <function=other>\n<b>"])
+BARE = BOTH.removeprefix("<tool_call>\n").removesuffix("\n</tool_call>")
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        BOTH.replace("\n</parameter>\n</function>\n", "</parameter></function>"),
+        BOTH.replace("b\n</parameter>", "b"),
+        BARE,
+    ],
+)
+def test_words_after_a_call_stay_out_of_its_last_value(output):
+    content, calls = read("qwen3_coder", f"{output}\nDone.", WRITE)
+    assert (content.strip(), calls) == ("Done.", [{"path": "a", "text": "b"}])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Use <function=write> for it.",
+        "A\n<function=other>\n<b>",
+        f"I will not run `{BARE}` here.",
+        f"Such as:\n```xml\n{BARE}\n```\nSo.",
+    ],
+)
 def test_text_that_only_names_the_inner_tag_stays_text(text):
     assert read("qwen3_coder", text, WRITE) == (text, [])
 
@@ -143,7 +169,9 @@ def test_a_call_without_its_opening_tag_is_still_held_to_a_strict_schema():
     model = published_model("qwen3_coder")
     assert model.may_write("So.\n" + BOTH.removeprefix("<tool_call>\n"), tools=[STRICT_WRITE])
     wrong = qwen_call(other="a").removeprefix("<tool_call>\n")
-    assert not model.may_write("So.\n" + wrong, tools=[STRICT_WRITE])
+    for before in ("", "   ", "So.\n", "So.\n\t"):
+        assert not model.may_write(before + wrong, tools=[STRICT_WRITE])
+    assert model.may_write("Use <function=other> for it.", tools=[STRICT_WRITE])
 
 
 @pytest.mark.filterwarnings("ignore:invalid escape")
@@ -160,19 +188,21 @@ def test_a_call_without_its_opening_tag_is_still_held_to_a_strict_schema():
         "'a' r'\\n' \"b\"",
         "[1_000, 0x1f, .5, 2., +3, -0b11, 'r']",
         "{'r': True, 'f': None}",
+        '("a"\n "b")',
+        "[(1), (1,), (), ((2, 3)), ([4, 5])]",
     ],
 )
 def test_a_literal_is_read_as_python_reads_it(source):
     output = f"<function_calls>write(text={source}, path='a')</function_calls>"
-    calls = [{"text": ast.literal_eval(source), "path": "a"}]
+    calls = [{"text": json.loads(json.dumps(ast.literal_eval(source))), "path": "a"}]
     assert read("olmo3_instruct", output, WRITE) == ("", calls)
 
 
 @pytest.mark.parametrize(
     ("source", "text"),
-    [(r'"C:\users\x\N"', r"C:\users\x\N"), (r'"\ud83c\udf0a"', "🌊")],
+    [('"a" + "b"', "ab"), (r'"C:\users\x\N"', r"C:\users\x\N"), (r'"\ud83c\udf0a"', "🌊")],
 )
-def test_an_escape_that_python_would_refuse_or_halve_still_gives_json(source, text):
+def test_a_string_that_is_no_plain_literal_still_gives_json(source, text):
     output = f"<function_calls>write(text={source})</function_calls>"
     assert read("olmo3_instruct", output, WRITE) == ("", [{"text": text}])
 
