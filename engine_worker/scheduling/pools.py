@@ -93,9 +93,9 @@ class Pools:
             window.publish(sequence, first, hashes)
         sequence.published = full_blocks
 
-    def unpublish(self, sequence: Sequence) -> None:
-        """Take all of its prefixes out of the cache."""
-        for prefix in sequence.hashes(0, sequence.published):
+    def unpublish(self, sequence: Sequence, first_block: int = 0) -> None:
+        """Take its prefixes out of the cache, from the one that ends with this block."""
+        for prefix in sequence.hashes(min(first_block, sequence.published), sequence.published):
             for pool in self.all:
                 pool.discard(prefix)
 

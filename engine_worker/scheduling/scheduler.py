@@ -13,6 +13,7 @@ What raises on behalf of one sequence is put in `faults`, and the other sequence
 from collections import Counter, deque
 from collections.abc import Callable
 
+from engine_worker.scheduling.images import StepImages
 from engine_worker.scheduling.plan import MemoryPlan
 from engine_worker.scheduling.pools import Pools, Spare
 from engine_worker.scheduling.queue import Output, SequenceQueue
@@ -43,6 +44,7 @@ class Scheduler(SequenceQueue):
         self._max_batched_tokens = max_batched_tokens
         self._short_of_blocks = False  # in the last step
         self._in_flight: deque[_Step] = deque()  # the oldest first
+        self._images = StepImages()  # of the step that is scheduled last
 
         # The backend sees to these, and clears them, between `schedule` and its step's launch.
         self.to_pull: list[Sequence] = []  # their new blocks are to be filled by a hand-off
@@ -67,6 +69,7 @@ class Scheduler(SequenceQueue):
                 self.totals.preemptions += 1
                 preempted = True
         step: _Step = []
+        self._images = StepImages()
         budget = self._max_batched_tokens
 
         # Decodes go first, so that a long prompt slows running streams but never stops them.
@@ -93,7 +96,23 @@ class Scheduler(SequenceQueue):
             self._add_newcomers(step, budget)
         if step:
             self._in_flight.append(step)
+            self._images.note_the_rest(self.sequences.values())
         return [chunk for _, chunk in step]
+
+    def note_launch(self) -> dict[Request, str]:
+        """Take what the newest step wrote without an image out of the cache.
+
+        Returns the requests that needed such an image, with the cause. They must end before the
+        next `complete` or `schedule`.
+        """
+        failed = {}
+        for sequence, position, cause in self._images.spoiled():
+            if position is not None:
+                self.pools.unpublish(sequence, position // BLOCK_SIZE)
+            if sequence.state != "finished":
+                failed[sequence.request] = cause
+        self._images = StepImages()
+        return failed
 
     def complete(self, results: list[Result]) -> list[Output]:
         """Take in the results of the oldest step in flight."""
@@ -207,6 +226,7 @@ class Scheduler(SequenceQueue):
             return False
         sequence.cache_epoch = self.cache_epoch
         self.start(sequence, pulls_kv=bool(sequence.pull_url))
+        self._images.note_newcomer(sequence)
         if sequence.pull_url:
             self.to_pull.append(sequence)
         return True
@@ -244,6 +264,8 @@ class Scheduler(SequenceQueue):
         )
         if self.pools.states:
             self.pools.states.direct(sequence, chunk)
+        if sequence.images:
+            self._images.note_chunk(sequence, chunk)
         sequence.last_chunk = len(step)
         step.append((sequence, chunk))
         sequence.computed = end

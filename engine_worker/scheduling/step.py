@@ -51,6 +51,15 @@ class Image:
     pixels: object = None  # the engine's own: what its processor has made of the file
 
 
+class ImageDemand(Protocol):
+    """Lets a step give up an image, and go on with any finite values in that image's rows."""
+
+    given_up: dict[bytes, str]  # the cause, by the image's hash. The engine fills it in `launch`.
+
+    def is_wanted(self, image: Image) -> bool:
+        """Any thread may ask. Once it is false, it stays so."""
+
+
 @dataclass(slots=True)
 class Chunk:
     """Compute the KV of `tokens[start:end]`, given that of `tokens[:start]`.
@@ -82,6 +91,7 @@ class Chunk:
     # Within a step, a slot that is restored from is not written, and one saved to is not read.
     restore: int | None = None  # a slot to copy to `slot` before the forward pass
     save: int | None = None  # a slot to copy `slot` to after it
+    image_demand: ImageDemand | None = None  # without one, no image may be given up
 
     def blocks_of(self, window: int | None) -> list[int]:
         """The blocks of a layer with this window. Those behind it may be another sequence's."""

@@ -116,6 +116,9 @@ class SteppedBackend(Backend):
         except StepFailed as failure:
             await self._recover(failure, was_trial=bool(on_trial))
             return
+        for request, cause in self._scheduler.note_launch().items():
+            log.error("a request's image can't be encoded", extra={"fields": {"cause": cause}})
+            self._membership.end(request.ids, "error")
         if results:
             self._membership.emit(weights, self._scheduler.complete(results))
             self._end_faulty_requests()

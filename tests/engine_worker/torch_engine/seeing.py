@@ -85,6 +85,7 @@ class Served:
     def step(self):
         chunks = self.scheduler.schedule()
         results = self.engine.step(chunks)
+        assert not self.scheduler.note_launch()
         for each, result in zip(chunks, results, strict=True):
             if result.score:
                 self.logprobs.setdefault(id(each.tokens), []).append(result.score[0])

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine_worker.scheduling.step import Chunk, Image
+from engine_worker.checkpoints.library import one_line
+from engine_worker.scheduling.step import Chunk, Image, ImageDemand
 from engine_worker.torch_engine.batch import Batch, Indices
 from engine_worker.torch_engine.families.from_transformers.image_store import ImageStore
 from engine_worker.torch_engine.families.from_transformers.vision_tower import Features
@@ -27,8 +28,11 @@ class _Overlap(NamedTuple):
 
 def arguments_with_images(
     decoder: Any, store: ImageStore, batch: Batch, tokens: Tensor
-) -> dict[str, Any]:
+) -> dict[str, Any] | None:
+    """An image that is given up keeps its placeholders' embeddings. None if all of them are."""
     overlaps = list(_overlaps(store, batch))
+    if not overlaps:
+        return None
     rows = upload(np.concatenate([each.rows for each in overlaps]), tokens.device)
     first = overlaps[0].features
 
@@ -61,7 +65,9 @@ def _overlaps(store: ImageStore, batch: Batch) -> Iterator[_Overlap]:
         for image in chunk.images:
             if image.end <= chunk.start or chunk.end <= image.start:
                 continue
-            features = store.features(image)
+            features = _features(store, image, chunk.image_demand)
+            if not features:
+                continue
             # Other tokens may lie between an image's tiles.
             is_placeholder = (
                 np.array(chunk.tokens[image.start : image.end]) == store.tokens.token_id
@@ -73,6 +79,19 @@ def _overlaps(store: ImageStore, batch: Batch) -> Iterator[_Overlap]:
             part = slice(*np.searchsorted(positions, [chunk.start, chunk.end]).tolist())
             rows = positions[part] - chunk.start + chunk_rows.start
             yield _Overlap(chunk, chunk_rows, image, features, part, rows)
+
+
+def _features(store: ImageStore, image: Image, demand: ImageDemand | None) -> Features | None:
+    """None if the image is given up: nobody wants it, or it fails, such as for lack of memory."""
+    if not demand:
+        return store.features(image)
+    if image.hash in demand.given_up:
+        return None
+    try:
+        return store.features(image, lambda: demand.is_wanted(image))
+    except Exception as error:  # the tower writes to no pool, so the rest of the step is sound
+        demand.given_up[image.hash] = one_line(error)
+        return None
 
 
 def _positions(batch: Batch, overlaps: list[_Overlap]) -> Indices:

@@ -2,6 +2,7 @@
 
 import weakref
 from collections import OrderedDict
+from collections.abc import Callable
 
 import PIL.Image
 
@@ -11,7 +12,11 @@ from engine_worker.torch_engine.families.from_transformers.image_processor impor
     ImageProcessor,
     Processed,
 )
-from engine_worker.torch_engine.families.from_transformers.vision_tower import Features, VisionTower
+from engine_worker.torch_engine.families.from_transformers.vision_tower import (
+    Features,
+    Unwanted,
+    VisionTower,
+)
 from engine_worker.torch_engine.parameters.base import Parameters
 from tidegate.protocol.image_files import BadImage, read_image
 from tidegate.protocol.images import ImageTokens
@@ -71,15 +76,17 @@ class ImageStore:
             pixels = self._prepared[image.hash] = self._process(image)
         image.pixels = pixels
 
-    def features(self, image: Image) -> Features:
-        """Called on the steps' thread."""
+    def features(self, image: Image, is_wanted: Callable[[], bool] = lambda: True) -> Features:
+        """Called on the steps' thread. Raises Unwanted."""
         if self._commits != self._parameters.commits:
             self.forget()
         features = self._features.pop(image.hash, None)
         if not features:
+            if not is_wanted():
+                raise Unwanted
             prepared = image.pixels
             pixels = prepared if isinstance(prepared, Processed) else self._process(image)
-            features = self.tower.encode(pixels)
+            features = self.tower.encode(pixels, is_wanted)
         image.pixels = None
         self._keep(image.hash, features)
         return features

@@ -92,9 +92,10 @@ class TransformersModel:
             self.no_images = f"an image failed its check at start-up ({one_line(error)})"
 
     def forward(self, tokens: Tensor, outputs: Tensor | None, kernels: Kernels) -> Tensor:
+        arguments = None
         if self.images and kernels.batch.has_images:
             arguments = arguments_with_images(self._decoder, self.images, kernels.batch, tokens)
-        else:
+        if not arguments:
             arguments = {"input_ids": tokens[None], "position_ids": kernels.positions[None]}
         with (
             attending_with(kernels, self.attention),

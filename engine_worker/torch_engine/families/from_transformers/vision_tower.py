@@ -6,7 +6,7 @@ one image, and is stopped where it calls the decoder.
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -42,6 +42,10 @@ class Features:
         return sum(each.nbytes for each in tensors if each is not None)
 
 
+class Unwanted(Exception):
+    """Nobody waits for the image any more."""
+
+
 class _ReachedDecoder(Exception):
     def __init__(self, arguments: dict[str, Any]) -> None:
         self.arguments = arguments
@@ -56,8 +60,9 @@ class VisionTower:
         self._decoder = modules.decoder
         self._device = device
         self._dtype = dtype
+        self._is_wanted: Callable[[], bool] | None = None  # of the image that is being encoded
         for module in modules.for_images:
-            module.register_forward_pre_hook(self._note_work)
+            module.register_forward_pre_hook(self._before_module)
             # Eager attention would take memory for each pair of a large image's patches.
             is_tower = (
                 isinstance(module, PreTrainedModel) and module.config is not self._outer.config
@@ -65,8 +70,13 @@ class VisionTower:
             if is_tower and module._supports_sdpa:
                 module.set_attn_implementation("sdpa")
 
-    def encode(self, image: Processed) -> Features:
-        given = self._decoder_arguments(image)
+    def encode(self, image: Processed, is_wanted: Callable[[], bool] | None = None) -> Features:
+        """Raises Unwanted at the first of the tower's modules before which it is not wanted."""
+        self._is_wanted = is_wanted
+        try:
+            given = self._decoder_arguments(image)
+        finally:
+            self._is_wanted = None
         rows = self._placeholders(image)
         per_layer_inputs = given.get("per_layer_inputs")
         return Features(
@@ -133,8 +143,10 @@ class VisionTower:
     def _placeholders(self, image: Processed) -> list[int]:
         return (image.tokens == self.token_id).nonzero()[:, 0].tolist()
 
-    def _note_work(self, module: nn.Module, arguments: object) -> None:
+    def _before_module(self, module: nn.Module, arguments: object) -> None:
         self.worked_at = time.monotonic()
+        if self._is_wanted and not self._is_wanted():
+            raise Unwanted
 
 
 def _sees_ahead(masks: object, row: int) -> frozenset[str]:
