@@ -20,7 +20,7 @@ from engine_worker.torch_engine.budget import (
     less_gathered_copies,
 )
 from engine_worker.torch_engine.deterministic.check import check_same_bits
-from engine_worker.torch_engine.families.choice import check_model
+from engine_worker.torch_engine.families.choice import check_model, reserve_image_memory
 from engine_worker.torch_engine.families.llama import Llama
 from engine_worker.torch_engine.families.model import Executor, Model
 from engine_worker.torch_engine.kernels.operators import PLAIN_ROW_KERNELS, RowKernels
@@ -79,16 +79,18 @@ def start_on_cuda(
         check_same_bits(model, functools.partial(path.make_executor, model), sampler)
 
     torch.cuda.empty_cache()
+    run_steps = functools.partial(_run_largest_steps, model, path, sampler, options, batched_tokens)
     try:
-        _run_largest_steps(model, path, sampler, options, batched_tokens)
+        run_steps()
     except torch.OutOfMemoryError as error:
         raise StartupError(
             f"the GPU has no memory for a step of {batched_tokens} tokens; "
             "lower --max-num-batched-tokens or --max-num-seqs"
         ) from error
-    spare_memory = device_spare_memory(model, options)
+    spare_memory = functools.partial(device_spare_memory, model, options)
+    reserve_image_memory(model, options.max_model_len, run_steps, spare_memory)
     parameters.arena = reserve_arena(
-        parameters.size, model.device, options.staging, spare_memory, fallbacks
+        parameters.size, model.device, options.staging, spare_memory(), fallbacks
     )
     make_executor = functools.partial(_executor, model, path, wants_graphs, options, fallbacks)
     return CudaSetup(make_executor, sampler, _pool_budget(model, options, path))

@@ -9,6 +9,7 @@ from engine_worker.checkpoints.config import ModelConfig
 from engine_worker.engines.images import ImageEncoder
 from engine_worker.torch_engine.families.llama import Llama
 from engine_worker.torch_engine.families.model import Executor, Model
+from engine_worker.torch_engine.parameters.arena import SpareMemory
 from engine_worker.torch_engine.parameters.base import Parameters, ParameterSpec
 from engine_worker.torch_engine.pool import Pool
 
@@ -46,6 +47,21 @@ def check_model(model: Model, make_executor: Callable[[Pool], Executor]) -> None
     assert isinstance(model, TransformersModel)
     compare_with_eager(model, make_executor)
     model.check_images(make_executor, TOLERANCES[model.dtype])
+
+
+def reserve_image_memory(
+    model: Model,
+    context: int,
+    run_largest_steps: Callable[[], None],
+    spare_memory: Callable[[], SpareMemory],
+) -> None:
+    """As `reserve_for_images`, if the model takes images. Only after `check_model`."""
+    if isinstance(model, Llama):
+        return
+    from engine_worker.torch_engine.families.from_transformers.model import TransformersModel
+
+    assert isinstance(model, TransformersModel)
+    model.reserve_image_memory(context, run_largest_steps, spare_memory)
 
 
 def images_of(model: Model) -> tuple[ImageEncoder | None, str | None]:

@@ -22,7 +22,7 @@ from tidegate.protocol.image_files import BadImage, read_image
 from tidegate.protocol.images import ImageTokens
 from tidegate.runtime.recent import Recent
 
-_FEATURE_BYTES = 256 << 20  # on the model's device. The newest image is kept whatever its size.
+FEATURE_BYTES = 256 << 20  # on the model's device. The newest image is kept whatever its size.
 _PREPARED_BYTES = 1 << 30  # on the host. Past that, a step prepares its own images.
 _LAYOUT_CHARACTERS = 8 << 20
 _MOST_HASHES = 4096
@@ -98,7 +98,7 @@ class ImageStore:
 
     def _keep(self, hash: bytes, features: Features) -> None:
         size = features.size + sum(each.size for each in self._features.values())
-        while self._features and size > _FEATURE_BYTES:
+        while self._features and size > FEATURE_BYTES:
             size -= self._features.popitem(last=False)[1].size
         self._features[hash] = features
         self._encoded[hash] = None

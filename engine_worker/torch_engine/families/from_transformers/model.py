@@ -14,6 +14,7 @@ from engine_worker.torch_engine.families.from_transformers.attention import PAGE
 from engine_worker.torch_engine.families.from_transformers.attention_probe import probe_attention
 from engine_worker.torch_engine.families.from_transformers.empty_model import EmptyModel, as_refusal
 from engine_worker.torch_engine.families.from_transformers.image_comparison import ImageTrial
+from engine_worker.torch_engine.families.from_transformers.image_memory import reserve_for_images
 from engine_worker.torch_engine.families.from_transformers.image_processor import ImageProcessor
 from engine_worker.torch_engine.families.from_transformers.image_rows import arguments_with_images
 from engine_worker.torch_engine.families.from_transformers.image_store import ImageStore
@@ -21,6 +22,7 @@ from engine_worker.torch_engine.families.from_transformers.mixers import Mixers
 from engine_worker.torch_engine.families.from_transformers.products import use_faster_products
 from engine_worker.torch_engine.families.from_transformers.vision_tower import VisionTower
 from engine_worker.torch_engine.families.model import Executor, Kernels, float32_logits
+from engine_worker.torch_engine.parameters.arena import SpareMemory
 from engine_worker.torch_engine.parameters.base import Parameters
 from engine_worker.torch_engine.pool import Pool
 
@@ -82,6 +84,19 @@ class TransformersModel:
         if self.images:
             with self._or_text_alone():
                 self._trial.compare(self, make_executor, tolerance)
+
+    def reserve_image_memory(
+        self,
+        context: int,
+        run_largest_steps: Callable[[], None],
+        spare_memory: Callable[[], SpareMemory],
+    ) -> None:
+        """Gives up images if a large one fails for another cause than memory."""
+        if self.images:
+            with self._or_text_alone():
+                reserve_for_images(
+                    self.images, self.device, context, run_largest_steps, spare_memory
+                )
 
     @contextlib.contextmanager
     def _or_text_alone(self) -> Iterator[None]:

@@ -127,7 +127,7 @@ def test_an_update_with_some_of_the_tower_is_refused(qwen):
 
 
 def test_features_are_bounded_and_go_at_a_sleep(qwen, monkeypatch):
-    monkeypatch.setattr(image_store, "_FEATURE_BYTES", 1)
+    monkeypatch.setattr(image_store, "FEATURE_BYTES", 1)
     monkeypatch.setattr(image_store, "_PREPARED_BYTES", 1)
     sequences = qwen.submit(TWO_IMAGES)
     assert [bool(image.pixels) for image in sequences[0].images] == [True, False]
