@@ -13,7 +13,7 @@ from collections.abc import AsyncIterator
 from typing import Any, NamedTuple
 
 from redis.asyncio import Redis
-from redis.exceptions import ResponseError
+from redis.exceptions import OutOfMemoryError, ResponseError
 
 from gateway.api.stored import script
 from gateway.api.stored.batching import Argument, BatchingClient
@@ -54,9 +54,13 @@ class ResponseStore:
         self._knows_redis_memory = False
 
     def check_fits(self, size: int) -> None:
-        limit = self._capacity // _MOST_OF_CAPACITY
-        if size + script.RECORD_OVERHEAD > limit:
+        """Raises Full only for what no state of Redis would let in."""
+        needed = size + script.RECORD_OVERHEAD
+        limit = self._size // _MOST_OF_CAPACITY
+        if needed > limit:
             raise Full(f"{size} bytes are too many for a store that allows one response {limit}")
+        if needed > self._capacity // _MOST_OF_CAPACITY:
+            raise OutOfMemoryError("Redis has too little memory left for this response")
 
     async def put(self, owner: str, name: str, response: StoredResponse) -> None:
         """Raises Full. It replaces a response of the same name."""

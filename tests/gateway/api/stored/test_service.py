@@ -190,7 +190,14 @@ def test_a_store_that_is_full_or_down_fails_only_those_who_demand_it(started, tm
         failed = respond(gateway, stream=True, store=True, metadata=metadata)
         assert (failed["status"], failed["store"]) == ("failed", False)
 
+        store.client.config_set("maxmemory", 1)
+        starved = add_gateway(started, store=store.url)
+        assert respond(starved)["store"] is False  # by now it has seen how little memory is left
+        demand = SHORT | {"input": "a", "store": True}
+        assert error_of(starved.post(PATH, demand)) == (503, "store_unavailable")
+
         store.kill()
+        assert error_of(starved.post(PATH, demand)) == (503, "store_unavailable")
         assert respond(gateway)["store"] is respond(gateway, stream=True)["store"] is False
         for fields in ({"store": True, "stream": True}, {"previous_response_id": stored["id"]}):
             refusal = gateway.post(PATH, SHORT | {"input": "a"} | fields)
