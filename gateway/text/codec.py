@@ -15,7 +15,7 @@ from gateway.text.efforts import ThinkingControls
 from gateway.text.encoder import Encoder
 from gateway.text.errors import TextError, TooLong
 from gateway.text.fitting.fitter import Fitter
-from gateway.text.formats import CallFormat, tags_of
+from gateway.text.formats import HERMES, CallFormat, tags_of
 from gateway.text.image_parts import ImageMarks, MarkedImages
 from gateway.text.special_tokens import SpecialTokenGuard
 from gateway.text.stop import HiddenStops, find_hidden_stops
@@ -85,8 +85,14 @@ class Codec:
         template_kwargs: dict[str, Any],
         limit: int | None,
         images: MarkedImages | None = None,
+        call_format: CallFormat = HERMES,
+        teaches_format: bool = False,
     ) -> list[int]:
-        """A conversation's ids. Only the template can put special tokens among them."""
+        """A conversation's ids. Only the template can put special tokens among them.
+
+        `call_format` is for past calls that the template can't show. If the messages teach that
+        format, it also replaces any other in which the template would show them.
+        """
         fitter = self._tool_fitter if tools else self._fitter
         if fitter is None:
             raise TextError(
@@ -110,6 +116,8 @@ class Codec:
                 continues=continue_final_message,
                 template_kwargs=template_kwargs,
                 max_chars=max_chars,
+                call_format=call_format,
+                always_writes_calls=teaches_format and call_format not in self.formats.calls,
             )
         except Overflow:
             assert limit is not None

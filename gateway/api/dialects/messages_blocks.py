@@ -1,5 +1,6 @@
 """Anthropic's messages and their blocks, and the turns that they make."""
 
+import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
@@ -9,14 +10,14 @@ from gateway.api.dialect import Json
 from gateway.api.dialects.messages_reply import thought_in
 from gateway.api.dialects.messages_tools import OWN_TOOLS, MessagesTool, Toolset
 from gateway.api.validation.bodies import Body, bad, or_string, unsupported
-from gateway.api.validation.conversation import Turn
+from gateway.api.validation.conversation import Turn, left_out_of_result
 from gateway.api.validation.item_fields import TurnsBuilder, required
 from gateway.api.validation.validator import Validator
 from gateway.text.template_samples import tool_call
 
-# Claude Code begins its system prompt with a block that is meant for Anthropic's servers. It
+# Claude Code begins its system prompt with a line that is meant for Anthropic's servers. It
 # differs between requests, so in the prompt it would defeat the prefix cache.
-_BILLING_BLOCK = "x-anthropic-billing-header:"
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 _ROLES = {
     "thinking": "assistant",
     "tool_use": "assistant",
@@ -27,7 +28,6 @@ _ROLES = {
     "tool_addition": "system",
     "tool_removal": "system",
 }
-_DOCUMENT_LEFT_OUT = "[A document was left out, since this model can't read it.]"
 
 
 def _as_blocks(text: str) -> list[Json]:
@@ -42,14 +42,26 @@ class TextBlock(Body):
 TextBlocks = Annotated[list[TextBlock], or_string(list[TextBlock], _as_blocks)]
 
 
-class BlockSource(Body):
-    """Of an image or a document. A search result's is a URL."""
-
+class ImageSource(Body):
     type: str
     media_type: str | None = None
     data: str | None = None
     url: str | None = None
-    content: TextBlocks | None = None
+
+
+class InnerBlock(TextBlock):
+    """Text or an image, in a document or a search result."""
+
+    source: ImageSource | None = None
+
+
+InnerBlocks = Annotated[list[InnerBlock], or_string(list[InnerBlock], _as_blocks)]
+
+
+class BlockSource(ImageSource):
+    """Of an image or a document. A search result's is a URL."""
+
+    content: InnerBlocks | None = None
 
 
 SourceOrUrl = Annotated[
@@ -66,7 +78,7 @@ class SourcedBlock(TextBlock):
 class ResultBlock(SourcedBlock):
     """Text, an image, a document, a search_result or a tool_reference."""
 
-    content: TextBlocks | None = None
+    content: InnerBlocks | None = None
     tool_name: str | None = None
 
 
@@ -113,8 +125,8 @@ class BlockReader:
     def turns(self, system: list[TextBlock], messages: list[BlockMessage]) -> list[Turn]:
         """Raises ApiError."""
         for text in _texts_of(system, "system"):
-            if text and not text.startswith(_BILLING_BLOCK):
-                self._builder.add_text("system", text)
+            if rest := _BILLING_LINE.sub("", text):
+                self._builder.add_text("system", rest)
         users = [index for index, message in enumerate(messages) if message.role == "user"]
         last_user = max(users, default=0)
         for index, message in enumerate(messages):
@@ -169,29 +181,60 @@ class BlockReader:
         for index, block in enumerate(result.content or ()):
             place = f"{param}.content[{index}]"
             if block.type == "tool_reference":
-                name = required(block.tool_name, f"{place}.tool_name")
-                self._tools.load(name, f"{place}.tool_name")
-                texts.append(f"The tool {name} can now be called.")
+                texts.append(self._load_referred(block.tool_name, f"{place}.tool_name"))
             else:
                 texts.append(self._text_of(block, place, in_result=True))
         failed = result.is_error or result.status == "failed"
         self._builder.add_result(id, "\n".join(texts), is_error=failed)
 
+    def _load_referred(self, tool_name: str | None, param: str) -> str:
+        """Returns what the model is told. The tool's server may have gone since it was found."""
+        name = required(tool_name, param)
+        if not self._tools.has(name):
+            return f"The tool {name} is no longer available."
+        self._tools.load(name, param)
+        return f"The tool {name} can now be called."
+
     def _text_of(self, block: ContentBlock | ResultBlock, param: str, *, in_result: bool) -> str:
+        if block.type not in ("document", "search_result"):
+            return self._text_or_image(block, param, in_result=in_result)
+        source = required(block.source, f"{param}.source")
+        if block.type == "search_result":
+            inner = self._inner_texts(block.content or [], param, in_result=in_result)
+            texts = [source.url or "", *inner]
+        else:
+            texts = self._document_texts(source, f"{param}.source", in_result=in_result)
+        return "\n".join(text for text in (block.title, block.context, *texts) if text)
+
+    def _text_or_image(
+        self, block: SourcedBlock | InnerBlock, param: str, *, in_result: bool
+    ) -> str:
         if block.type == "text":
             return required(block.text, f"{param}.text")
-        if block.type not in ("image", "document", "search_result"):
-            advice = "send text, image, document, search_result or tool_reference"
-            raise unsupported(f"{param}.type", advice)
-        source = required(block.source, f"{param}.source")
         if block.type == "image":
-            url = _url_of(source, f"{param}.source")
+            url = _url_of(required(block.source, f"{param}.source"), f"{param}.source")
             return self._validator.images.add(url, param, in_result=in_result)
-        if block.type == "search_result":
-            texts = [source.url or "", *_texts_of(block.content or [], f"{param}.content")]
-        else:
-            texts = _document_texts(source, f"{param}.source", in_result=in_result)
-        return "\n".join(text for text in (block.title, block.context, *texts) if text)
+        if in_result:
+            return left_out_of_result(block.type)
+        raise unsupported(f"{param}.type", "only text or an image can go here")
+
+    def _inner_texts(
+        self, blocks: Sequence[SourcedBlock | InnerBlock], param: str, *, in_result: bool
+    ) -> list[str]:
+        return [
+            self._text_or_image(block, f"{param}.content[{index}]", in_result=in_result)
+            for index, block in enumerate(blocks)
+        ]
+
+    def _document_texts(self, source: BlockSource, param: str, *, in_result: bool) -> list[str]:
+        if source.type == "text":
+            return [required(source.data, f"{param}.data")]
+        if source.type == "content":
+            blocks = required(source.content, f"{param}.content")
+            return self._inner_texts(blocks, param, in_result=in_result)
+        if in_result:
+            return [left_out_of_result("document")]
+        raise unsupported(f"{param}.type", "send the document's text")
 
     def _name_of(self, changed: ChangedTool | None, param: str) -> str:
         tool = required(changed, param)
@@ -212,19 +255,9 @@ def _texts_of(blocks: Sequence[TextBlock], param: str) -> list[str]:
     return texts
 
 
-def _url_of(source: BlockSource, param: str) -> str | None:
+def _url_of(source: ImageSource, param: str) -> str | None:
     """None for a file that is kept at Anthropic."""
     if source.type == "base64":
         media_type = required(source.media_type, f"{param}.media_type")
         return f"data:{media_type};base64,{required(source.data, f'{param}.data')}"
     return required(source.url, f"{param}.url") if source.type == "url" else None
-
-
-def _document_texts(source: BlockSource, param: str, *, in_result: bool) -> list[str]:
-    if source.type == "text":
-        return [required(source.data, f"{param}.data")]
-    if source.type == "content":
-        return _texts_of(required(source.content, f"{param}.content"), f"{param}.content")
-    if in_result:  # an agent sends its results again in every turn, so a refusal would be for good
-        return [_DOCUMENT_LEFT_OUT]
-    raise unsupported(f"{param}.type", "send the document's text")

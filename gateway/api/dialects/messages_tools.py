@@ -57,6 +57,9 @@ class Toolset:
         self._defined[name] = function_tool(name, tool.description, schema, tool.strict)
         return name
 
+    def has(self, name: str) -> bool:
+        return name in self._defined
+
     def load(self, name: str, param: str) -> None:
         if name not in self._defined:
             raise bad(param, f"the tool {name[:80]!r} is not among the tools")

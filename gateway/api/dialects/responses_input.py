@@ -7,17 +7,12 @@ import orjson
 from gateway.api.dialects.responses_body import InputItem, InputPart
 from gateway.api.dialects.responses_tools import CUSTOM_ARGUMENT, SEARCH, Toolbox, function_name
 from gateway.api.validation.bodies import unsupported
-from gateway.api.validation.conversation import Turn
+from gateway.api.validation.conversation import Turn, left_out_of_result
 from gateway.api.validation.item_fields import TurnsBuilder, required
 from gateway.api.validation.validator import Validator
 from gateway.text.template_samples import tool_call
 
 _TEXT_TYPES = ("input_text", "output_text", "reasoning_text", "summary_text", "text")
-# A client sends a result again with every later turn, so a refusal would end its conversation.
-_LEFT_OUT_OF_RESULTS = {
-    "input_file": "[A file was left out here, since this model can't read files.]",
-    "input_audio": "[Audio was left out here, since this model can't hear it.]",
-}
 
 
 def as_turns(
@@ -114,8 +109,8 @@ class _ItemReader:
             elif part.type == "input_image" and role != "assistant":
                 images = self._validator.images
                 texts.append(images.add(part.image_url, place, in_result=role == "tool"))
-            elif part.type in _LEFT_OUT_OF_RESULTS and role == "tool":
-                texts.append(_LEFT_OUT_OF_RESULTS[part.type])
+            elif role == "tool":
+                texts.append(left_out_of_result(part.type))
             else:
                 raise unsupported(f"{place}.type", "send text")
         return "\n".join(texts)

@@ -6,7 +6,7 @@ import orjson
 from pydantic import Field, PlainValidator
 
 from gateway.api.validation.bodies import Body, bad
-from gateway.api.validation.conversation import Conversation, Turn
+from gateway.api.validation.conversation import Conversation, Turn, left_out_of_result
 from gateway.api.validation.validator import Validator
 from gateway.text.template_samples import tool_call
 
@@ -15,7 +15,14 @@ class ImageUrl(NamedTuple):
     url: str | None
 
 
-def _as_content(value: object) -> str | list[str | ImageUrl]:
+class OtherPart(NamedTuple):
+    type: str
+
+
+Part = str | ImageUrl | OtherPart
+
+
+def _as_content(value: object) -> str | list[Part]:
     if isinstance(value, str):
         return value
     if not isinstance(value, list) or not all(isinstance(part, dict) for part in value):
@@ -23,7 +30,7 @@ def _as_content(value: object) -> str | list[str | ImageUrl]:
     return [_as_part(part) for part in value]
 
 
-def _as_part(part: dict[str, Any]) -> str | ImageUrl:
+def _as_part(part: dict[str, Any]) -> Part:
     match part:
         case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
@@ -33,8 +40,7 @@ def _as_part(part: dict[str, Any]) -> str | ImageUrl:
             return ImageUrl(url)
         case {"type": "image_url"}:
             return ImageUrl(None)
-    kind = str(part.get("type"))[:40]
-    raise ValueError(f"parts of type {kind!r} are not supported; use text or image_url")
+    return OtherPart(str(part.get("type"))[:40])
 
 
 class TextPart(Body):
@@ -53,7 +59,7 @@ class ImagePart(Body):
 
 
 Content = Annotated[
-    str | list[str | ImageUrl],
+    str | list[Part],
     PlainValidator(
         _as_content, json_schema_input_type=str | list[TextPart] | list[TextPart | ImagePart]
     ),
@@ -153,6 +159,11 @@ def _text_of(index: int, message: Message, validator: Validator) -> str | None:
             if message.role == "assistant":
                 raise bad(param, "an assistant message can't have an image")
             part = validator.images.add(part.url, param, in_result=message.role == "tool")
+        elif isinstance(part, OtherPart):
+            if message.role != "tool":
+                reason = f"parts of type {part.type!r} are not supported; use text or image_url"
+                raise bad(f"messages[{index}].content", reason)
+            part = left_out_of_result(part.type)
         texts.append(part)
     return "\n".join(texts)
 

@@ -69,6 +69,11 @@ class _CallRules:
         return self.format == FORCED_CALLS
 
 
+def left_out_of_result(kind: str) -> str:
+    """An agent sends a result again with every turn, so a refusal would end its conversation."""
+    return f"[The {kind[:40]} was left out, since this model can't read it.]"
+
+
 def conversation_request(
     conversation: Conversation,
     fields: V1Fields,
@@ -106,7 +111,8 @@ def conversation_prompt(conversation: Conversation, validator: Validator, limit:
     """The tokens that `conversation_request` would send. Raises ApiError past `limit` of them."""
     # To count tokens, nobody has to be able to read the model's calls.
     automatic = conversation.tool_choice == validator.settings.tool_call_parser == "auto"
-    rules = None if automatic else _call_rules(conversation, validator)
+    needs_no_format = automatic and validator.codec.shows_tools
+    rules = None if needs_no_format else _call_rules(conversation, validator)
     return _prompt(conversation, rules, validator, limit)
 
 
@@ -115,8 +121,10 @@ def _prompt(
 ) -> list[int]:
     continues = conversation.continues_last_turn
     messages = conversation.turns
-    if rules and messages and not validator.codec.shows_tools:
-        messages = with_tools_described(messages, conversation.tools, rules.format.example)
+    call_format = rules.format if rules else _format_under_auto(validator) or HERMES
+    teaches_format = bool(rules and messages and not validator.codec.shows_tools)
+    if teaches_format:
+        messages = with_tools_described(messages, conversation.tools, call_format.example)
     variables = validator.codec.thinking.variables(conversation.thinking, conversation.effort)
     with blaming(conversation.param):
         if validator.images:
@@ -130,6 +138,8 @@ def _prompt(
             template_kwargs=variables | conversation.template_variables,
             limit=limit,
             images=validator.images,
+            call_format=call_format,
+            teaches_format=teaches_format,
         )
 
 
@@ -183,12 +193,16 @@ def _not_among_tools(name: str) -> ApiError:
     return bad("tool_choice", f"the function {name[:80]!r} is not among the tools")
 
 
-def _own_format(validator: Validator) -> CallFormat:
+def _format_under_auto(validator: Validator) -> CallFormat | None:
     codec = validator.codec
     parser = validator.settings.tool_call_parser
     if parser == "auto" and not codec.shows_tools:
         return HERMES
-    if format := codec.formats.calls_for(parser):
+    return codec.formats.calls_for(parser)
+
+
+def _own_format(validator: Validator) -> CallFormat:
+    if format := _format_under_auto(validator):
         return format
     raise bad(
         "tool_choice",

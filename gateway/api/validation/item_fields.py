@@ -70,16 +70,12 @@ class _Draft:
     thoughts: list[str] = field(default_factory=list)
     calls: list[dict[str, Any]] = field(default_factory=list)
     call_id: str | None = None
+    ends_with_text: bool = False
 
     def as_turn(self) -> Turn:
-        if self.role != "assistant":
-            return {
-                "role": self.role,
-                "content": "\n".join(self.texts),
-                "tool_call_id": self.call_id,
-            }
-        # These are the pieces of one answer, as the model wrote them.
         text = "".join(self.texts)
+        if self.role != "assistant":
+            return {"role": self.role, "content": text, "tool_call_id": self.call_id}
         return {
             "role": self.role,
             "content": None if self.calls and not text else text,
@@ -100,14 +96,26 @@ class TurnsBuilder:
         self._open_role = None
 
     def add_text(self, role: str, text: str) -> None:
-        self._draft_of(role).texts.append(text)
+        """Neighbouring texts get a line each, as on chat.
+
+        Those around a thought or a call are one answer as the model wrote it, and get no break.
+        """
+        draft = self._draft_of(role)
+        if draft.ends_with_text:
+            draft.texts.append("\n")
+        draft.texts.append(text)
+        draft.ends_with_text = True
 
     def add_thought(self, text: str) -> None:
         if text:
-            self._draft_of("assistant").thoughts.append(text)
+            draft = self._draft_of("assistant")
+            draft.thoughts.append(text)
+            draft.ends_with_text = False
 
     def add_call(self, call: dict[str, Any]) -> None:
-        self._draft_of("assistant").calls.append(call)
+        draft = self._draft_of("assistant")
+        draft.calls.append(call)
+        draft.ends_with_text = False
 
     def add_result(self, call_id: str, text: str, *, is_error: bool = False) -> None:
         # No template has a field for a failure.

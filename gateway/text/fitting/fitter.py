@@ -13,10 +13,11 @@ import functools
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from gateway.text.chat_template import CONTINUES_HERE, ChatTemplate, cannot_continue
 from gateway.text.errors import TextError
+from gateway.text.fitting.call_text import CallWriter
 from gateway.text.fitting.outline import (
     AGENTS_OUTLINE,
     Marks,
@@ -26,17 +27,19 @@ from gateway.text.fitting.outline import (
     stand_in,
 )
 from gateway.text.fitting.pairing import paired
+from gateway.text.fitting.past_thoughts import PastThoughts
 from gateway.text.fitting.rewrites import (
     Rewrite,
     all_rewrites,
+    calls_as_text,
     rewritten,
     tags_hidden,
     thought_fields,
 )
 from gateway.text.fitting.tools import ToolFitter, Tools
-from gateway.text.formats import ThoughtFormat
+from gateway.text.formats import CallFormat, ThoughtFormat
 from gateway.text.json_size import excess_of
-from gateway.text.template_samples import TOOL, Message, Variables
+from gateway.text.template_samples import QUESTION, TOOL, Message, Variables
 
 # These two bound the memory of what is remembered.
 _MOST_REMEMBERED = 512
@@ -46,12 +49,23 @@ _LONGEST_REMEMBERED = 256
 _Switches = tuple[tuple[str, bool], ...]
 
 
+class _Setting(NamedTuple):
+    """All but the outline that decides which rewrites a request needs."""
+
+    has_tools: bool
+    add_generation_prompt: bool
+    continues: bool
+    switches: _Switches
+    call_format: CallFormat
+
+
 class Fitter:
     def __init__(self, template: ChatTemplate, thoughts: ThoughtFormat | None) -> None:
         self._template = template
         self._thoughts = thoughts
         self._tools = ToolFitter(template)
-        self._rewrites = all_rewrites(self._around_thoughts())
+        self._past_thoughts = PastThoughts(thoughts, opened_by_prompt=self._opens_thoughts())
+        self._all_rewrites = functools.cache(self._make_rewrites)
         self._shortened = functools.lru_cache(_MOST_REMEMBERED)(shortened)
         self._remembered = functools.lru_cache(_MOST_REMEMBERED)(self._find_rewrites)
 
@@ -64,8 +78,13 @@ class Fitter:
         continues: bool,
         template_kwargs: Variables,
         max_chars: int | None,
+        call_format: CallFormat,
+        always_writes_calls: bool,
     ) -> str:
-        """Raises TextError, or Overflow past `max_chars`."""
+        """Raises TextError, or Overflow past `max_chars`.
+
+        Past calls are written in `call_format` if the template loses them, or else always.
+        """
         template = self._template
         tools = tools and self._tools.fitted(tools)
         variables = template.variables(tools, add_generation_prompt, template_kwargs)
@@ -73,12 +92,15 @@ class Fitter:
         if continues:
             _check_continuation(messages[-1], turns[-1], add_generation_prompt)
             turns[-1]["content"] += CONTINUES_HERE
+        if always_writes_calls:
+            writer = self._writer(call_format)
+            turns = [calls_as_text(writer, turn) for turn in turns]
         switches = self._switches(template_kwargs) if template_kwargs else ()
-        setting = (bool(tools), add_generation_prompt, continues, switches)
-        outline = outline_of(turns, self._thoughts)
+        setting = _Setting(bool(tools), add_generation_prompt, continues, switches, call_format)
+        outline = outline_of(turns, self._past_thoughts)
         outline = (self._shortened if len(outline) <= _LONGEST_REMEMBERED else shortened)(outline)
         find = self._remembered if len(outline) <= _LONGEST_REMEMBERED else self._find_rewrites
-        turns = rewritten(turns, find(outline, *setting))
+        turns = rewritten(turns, find(outline, setting))
         try:
             return template.render(turns, variables, continues=continues, max_chars=max_chars)
         except TextError:
@@ -116,14 +138,8 @@ class Fitter:
         flags = [(name, value) for name, value in given.items() if isinstance(value, bool)]
         return tuple(flag for flag in flags if flag[0] in self._template.words)
 
-    def _find_rewrites(
-        self,
-        outline: Outline,
-        has_tools: bool,
-        add_generation_prompt: bool,
-        continues: bool,
-        switches: _Switches,
-    ) -> tuple[Rewrite, ...]:
+    def _find_rewrites(self, outline: Outline, setting: _Setting) -> tuple[Rewrite, ...]:
+        has_tools, add_generation_prompt, continues, switches, call_format = setting
         marks = Marks()
         turns = stand_in(outline, marks, continues=continues)
         tools = None
@@ -139,14 +155,26 @@ class Fitter:
 
         if is_whole(turns):
             return ()
-        starts = [self._rewrites]
+        starts = [self._all_rewrites(call_format)]
         if outline != AGENTS_OUTLINE:  # the few that it needs are mostly enough, and quicker to try
-            setting = (has_tools, add_generation_prompt, continues, switches)
-            starts.insert(0, self._remembered(AGENTS_OUTLINE, *setting))
+            starts.insert(0, self._remembered(AGENTS_OUTLINE, setting))
         for rewrites in starts:
             if rewrites and is_whole(rewritten(turns, rewrites)):
                 return _fewest(rewrites, turns, is_whole)
         return ()  # the template is made to leave texts out, or refuses everything
+
+    def _make_rewrites(self, call_format: CallFormat) -> tuple[Rewrite, ...]:
+        return all_rewrites(self._writer(call_format), self._around_thoughts(), self._past_thoughts)
+
+    def _writer(self, format: CallFormat) -> CallWriter:
+        # Marking looks for each of the model's special tokens, and a format has only a few tags.
+        return CallWriter(format, functools.cache(self._template.token_guard.add_marks))
+
+    def _opens_thoughts(self) -> bool:
+        """Whether the prompt ends with a thought's opening tag, when thinking is on."""
+        variables = self._template.thinking.variables(True, None)
+        prompt = self._template.sample([QUESTION], None, True, variables)
+        return bool(self._thoughts and prompt.rstrip().endswith(self._thoughts.open))
 
     def _around_thoughts(self) -> tuple[str, str]:
         """What goes before and after a thought that is written into a turn's text."""
@@ -160,32 +188,45 @@ def _fewest(
     rewrites: tuple[Rewrite, ...], turns: list[Message], is_whole: Callable[[list[Message]], bool]
 ) -> tuple[Rewrite, ...]:
     """The turns are not whole as they are, and are whole after all of `rewrites`."""
-    fitted = rewritten(turns, rewrites)
-    failed = [turns]
+    verdicts = [(turns, False), (rewritten(turns, rewrites), True)]
+
+    def is_whole_once(candidate: list[Message]) -> bool:
+        """Different rewrites often come to the same turns, and rendering those is slow."""
+        for known, verdict in verdicts:
+            if known == candidate:
+                return verdict
+        verdict = is_whole(candidate)
+        verdicts.append((candidate, verdict))
+        return verdict
+
     while True:
-        needed: list[Rewrite] = []
-        needless: list[Rewrite] = []
-        so_far = turns
-        for place, rewrite in enumerate(rewrites):
-            changed = rewritten(so_far, [rewrite])
-            if changed == so_far:
-                continue
-            without = rewritten(so_far, rewrites[place + 1 :])
-            if without == fitted or (without not in failed and is_whole(without)):
-                needless.append(rewrite)
-                fitted = without
-            else:
-                failed.append(without)
-                needed.append(rewrite)
-                so_far = changed
+        needed, needless = _sort_out(rewrites, turns, is_whole_once)
+        if len(needed) == len(rewrites):
+            return rewrites
         # One that changed nothing comes into play when another is taken back, for better or worse.
-        # So the rest are tried again, first beside those and at last without them.
+        # So those stay for as long as any other is taken back.
         if needless:
             rewrites = tuple(rewrite for rewrite in rewrites if rewrite not in needless)
-        elif len(needed) < len(rewrites):
-            rewrites = tuple(needed)
         else:
-            return rewrites
+            rewrites = tuple(needed)
+
+
+def _sort_out(
+    rewrites: tuple[Rewrite, ...], turns: list[Message], is_whole: Callable[[list[Message]], bool]
+) -> tuple[list[Rewrite], list[Rewrite]]:
+    """The needed ones, and those that the later ones make needless. The rest change nothing."""
+    needed = []
+    needless = []
+    for place, rewrite in enumerate(rewrites):
+        changed = rewritten(turns, [rewrite])
+        if changed == turns:
+            continue
+        if is_whole(rewritten(turns, rewrites[place + 1 :])):
+            needless.append(rewrite)
+        else:
+            needed.append(rewrite)
+            turns = changed
+    return needed, needless
 
 
 def _check_continuation(message: Message, turn: Message, add_generation_prompt: bool) -> None:

@@ -12,33 +12,38 @@ from typing import NamedTuple
 
 from gateway.text.chat_template import CONTINUES_HERE
 from gateway.text.fitting.pairing import results_behind
-from gateway.text.fitting.rewrites import holds_no_past_thought, thought_fields
-from gateway.text.formats import ThoughtFormat
+from gateway.text.fitting.past_thoughts import PastThoughts
+from gateway.text.fitting.rewrites import thought_fields
 from gateway.text.template_samples import Message, tool_call
 
-_MARK = re.compile(r"~\d+~")
+_FIRST_NUMBER = 730_194_000_000
+_MARK = re.compile(r"~\d+~|730194\d{6}")
 # An outline of at most this many turns is not worth shortening.
 _SHORT = 8
-_MOST_TAGS = 3  # a thought's two, and one that is quoted
 
 
 class Marks:
     """Texts that must all be in a prompt. No filter of a template changes them."""
 
     def __init__(self) -> None:
-        self._made: set[str] = set()
+        self._made: dict[str, str] = {}  # each with the text that it takes the place of
 
     def new(self) -> str:
         mark = f"~{len(self._made)}~"
-        self._made.add(mark)
+        self._made[mark] = ""
         return mark
 
+    def new_number(self, replaced: str) -> int:
+        """For a place where a template would treat a string differently."""
+        number = _FIRST_NUMBER + len(self._made)
+        self._made[str(number)] = replaced
+        return number
+
     def are_in(self, text: str) -> bool:
-        return bool(text) and self._made <= set(_MARK.findall(text))
+        return bool(text) and self._made.keys() <= set(_MARK.findall(text))
 
-
-def without_marks(text: str) -> str:
-    return _MARK.sub("", text)
+    def removed_from(self, text: str) -> str:
+        return _MARK.sub(lambda mark: self._made.get(mark[0], mark[0]), text)
 
 
 class CallKind(NamedTuple):
@@ -56,15 +61,24 @@ class TurnKind(NamedTuple):
     # want those to alternate.
     last_speaker: str
     has_thought: bool = False
+    thought_in_text: str = ""  # a stand-in for one that begins its text
     # A thought's tags in a text that must be kept whole. The first is "" if words precede them.
     tags: tuple[str, ...] = ()
     calls: tuple[CallKind, ...] = ()
 
 
 Outline = tuple[TurnKind, ...]
-# As much of a turn's kind as bears on which turns may stand beside it. Then whether a
-# question and an answer come later, since templates treat past turns differently.
-_Step = tuple[str, str, bool, bool, bool]
+
+
+class _Step(NamedTuple):
+    """As much of a turn's kind as bears on which turns may stand beside it."""
+
+    role: str  # or "calls"
+    last_speaker: str
+    is_complete: bool  # its last call has a result, or else it has a text
+    # Templates treat past turns differently.
+    precedes_question: bool
+    precedes_answer: bool
 
 
 _ANSWERED = CallKind(has_object=True, has_result=True, result_has_text=True)
@@ -85,7 +99,7 @@ AGENTS_OUTLINE: Outline = (
 _kind = functools.lru_cache(1024)(TurnKind)  # several times faster than making one
 
 
-def outline_of(turns: list[Message], thoughts: ThoughtFormat | None) -> Outline:
+def outline_of(turns: list[Message], past_thoughts: PastThoughts) -> Outline:
     """The turns must be paired."""
     kinds = []
     speaker = ""
@@ -105,8 +119,8 @@ def outline_of(turns: list[Message], thoughts: ThoughtFormat | None) -> Outline:
             place += len(results)
             calls = _call_kinds(turn, results)
         has_thought = "reasoning_content" in turn
-        tags = _tags_in(turn, thoughts) if thoughts and has_text else ()
-        kinds.append(_kind(role, has_text, speaker, has_thought, tags, calls))
+        thought_in_text, tags = past_thoughts.outline(turn) if has_text else ("", ())
+        kinds.append(_kind(role, has_text, speaker, has_thought, thought_in_text, tags, calls))
         speaker = speaker if calls else role
     return tuple(kinds)
 
@@ -123,17 +137,6 @@ def _call_kinds(turn: Message, results: list[Message]) -> tuple[CallKind, ...]:
     return distinct if len(distinct) > 1 else tuple(kinds[:2])
 
 
-def _tags_in(turn: Message, thoughts: ThoughtFormat) -> tuple[str, ...]:
-    content = turn["content"]
-    has_tags = thoughts.open in content or thoughts.close in content
-    if not (has_tags and holds_no_past_thought(turn)):
-        return ()
-    pattern = f"({re.escape(thoughts.open)}|{re.escape(thoughts.close)})"
-    before, *rest = re.split(pattern, content, maxsplit=_MOST_TAGS)
-    tags = tuple(rest[::2])
-    return ("", *tags) if before.strip() else tags
-
-
 def shortened(kinds: Outline) -> Outline:
     """Leaves out stretches that bring nothing new, without making new neighbours.
 
@@ -144,20 +147,23 @@ def shortened(kinds: Outline) -> Outline:
     steps = _steps_of(kinds)
     needed = _needed_places(kinds, steps)
     first_kinds = dict(zip(reversed(steps), reversed(kinds), strict=True))
-    kept: list[TurnKind] = []
-    since: dict[_Step, int] = {}  # places in `kept`, from the last turn that is needed
-    for place, step in enumerate(steps):
-        if place in needed:
-            since = {step: len(kept)}
-            kept.append(kinds[place])
-        elif step in since:  # the conversation has gone in a circle
-            while len(kept) > since[step] + 1:
-                since.popitem()
-                kept.pop()
-        else:
-            since[step] = len(kept)
-            kept.append(first_kinds[step])
+    kept = [kinds[0]]
+    for start, end in pairwise(sorted(needed)):
+        _, *between = _without_circles(steps[start:end])
+        # Any turn with the same step would do. The first stays the same as a conversation grows.
+        kept += [first_kinds[step] for step in between]
+        kept.append(kinds[end])
     return tuple(kept)
+
+
+def _without_circles(steps: list[_Step]) -> list[_Step]:
+    """Where a step comes again, all since its first time is left out."""
+    path: list[_Step] = []
+    for step in steps:
+        if step in path:
+            del path[path.index(step) :]
+        path.append(step)
+    return path
 
 
 def _steps_of(kinds: Outline) -> list[_Step]:
@@ -165,18 +171,19 @@ def _steps_of(kinds: Outline) -> list[_Step]:
     last_question = last_places.get("user", 0)
     last_answer = last_places.get("assistant", 0)
     return [
-        (
-            "calls" if kind.calls else kind.role,
-            kind.last_speaker,
-            kind.calls[-1].has_result if kind.calls else kind.has_text,
-            place < last_question,
-            place < last_answer,
+        _Step(
+            role="calls" if kind.calls else kind.role,
+            last_speaker=kind.last_speaker,
+            is_complete=kind.calls[-1].has_result if kind.calls else kind.has_text,
+            precedes_question=place < last_question,
+            precedes_answer=place < last_answer,
         )
         for place, kind in enumerate(kinds)
     ]
 
 
 def _needed_places(kinds: Outline, steps: list[_Step]) -> set[int]:
+    """Both ends, and the turns that bring a new kind or a new pair of neighbours."""
     needed = {0, len(kinds) - 1}
     neighbours = set()
     counts: Counter[tuple[TurnKind, _Step]] = Counter()
@@ -197,7 +204,9 @@ def stand_in(outline: Outline, marks: Marks, *, continues: bool) -> list[Message
         is_continued = continues and place == len(outline) - 1
         turn: Message = {"role": kind.role}
         if kind.has_text:
-            turn["content"] = "".join(tag + marks.new() for tag in kind.tags or ("",))
+            # After a space, a tag counts as quoted.
+            words = " ".join(tag + marks.new() for tag in kind.tags or ("",))
+            turn["content"] = kind.thought_in_text + words
         elif not kind.calls:
             turn["content"] = ""
         if kind.has_thought:

@@ -5,14 +5,15 @@ template shows. They take paired turns.
 """
 
 import hashlib
-import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import groupby, takewhile
 
-from gateway.text.chat_template import CONTINUES_HERE, TAG_BREAK
+from gateway.text.chat_template import TAG_BREAK
+from gateway.text.fitting.call_text import CallWriter
 from gateway.text.fitting.pairing import result_as_text, results_behind
+from gateway.text.fitting.past_thoughts import PastThoughts, is_continued
 from gateway.text.template_samples import Message
 
 Rewrite = Callable[[list[Message]], Iterable[Message]]
@@ -23,10 +24,12 @@ _TAG_START = re.compile(r"<(?=[^<>\s]{3,40}>)")
 _SHORT_ID_LENGTH = 9
 
 
-def all_rewrites(thought_tags: tuple[str, str]) -> tuple[Rewrite, ...]:
+def all_rewrites(
+    writer: CallWriter, thought_tags: tuple[str, str], past_thoughts: PastThoughts
+) -> tuple[Rewrite, ...]:
     """In the order in which they apply. The earlier one stands, the harder it is avoided."""
     return (
-        _each(calls_as_text),
+        _each(partial(calls_as_text, writer)),
         results_as_text,
         all_system_turns_as_text,
         later_system_turns_as_text,
@@ -40,7 +43,7 @@ def all_rewrites(thought_tags: tuple[str, str]) -> tuple[Rewrite, ...]:
         neighbours_joined,
         user_first,
         alternating_around_calls,
-        _each(thought_tags_hidden),
+        _each(partial(quoted_tags_hidden, past_thoughts)),
         _each(arguments_as_objects),
         _each(short_ids),
         _each(space_for_no_text),
@@ -58,17 +61,8 @@ def thought_fields(thought: str) -> dict[str, str]:
     return dict.fromkeys(_THOUGHT_KEYS, thought)
 
 
-def holds_no_past_thought(turn: Message) -> bool:
-    """Otherwise a thought's tags in its text may be an earlier thought, for the template to cut."""
-    return "reasoning_content" in turn or _is_continued(turn)
-
-
 def _each(rewrite: Callable[[Message], Message]) -> Rewrite:
     return partial(map, rewrite)
-
-
-def _is_continued(turn: Message) -> bool:
-    return bool(turn.get("content", "").endswith(CONTINUES_HERE))
 
 
 def _without(turn: Message, *keys: str) -> Message:
@@ -78,13 +72,15 @@ def _without(turn: Message, *keys: str) -> Message:
 # Roles that a template has no place for
 
 
-def calls_as_text(turn: Message) -> Message:
-    """In the form in which a forced call is written."""
+def calls_as_text(writer: CallWriter, turn: Message) -> Message:
     if "tool_calls" not in turn:
         return turn
-    calls = json.dumps([call["function"] for call in turn["tool_calls"]], ensure_ascii=False)
-    content = f"{turn['content']}\n{calls}" if turn.get("content") else calls
-    return _without(turn, "tool_calls") | {"content": content}
+    functions = [call["function"] for call in arguments_as_objects(turn)["tool_calls"]]
+    calls = [(function["name"], function["arguments"]) for function in functions]
+    words = turn.get("content")
+    # An argument may quote a tag at which the template cuts texts.
+    text = _hidden(writer.write(calls, follows_words=bool(words)))
+    return _without(turn, "tool_calls") | {"content": f"{words}\n{text}" if words else text}
 
 
 def results_as_text(turns: list[Message]) -> Iterator[Message]:
@@ -162,7 +158,7 @@ def one_call_per_turn(turns: list[Message]) -> Iterator[Message]:
 
 
 def continued_thought_in_text(before: str, after: str, turn: Message) -> Message:
-    if not ("reasoning_content" in turn and _is_continued(turn)):
+    if not ("reasoning_content" in turn and is_continued(turn)):
         return turn
     content = before + turn["reasoning_content"] + after + turn["content"]
     return _without(turn, *_THOUGHT_KEYS) | {"content": content}
@@ -231,11 +227,18 @@ def _joined(turns: list[Message], key: str) -> str:
 def tags_hidden(turn: Message) -> Message:
     """The template no longer finds any tag in the turn's texts, but the prompt has them as ever."""
     keys = [key for key in ("content", *_THOUGHT_KEYS) if key in turn]
-    return turn | {key: _TAG_START.sub(f"<{TAG_BREAK}", turn[key]) for key in keys}
+    return turn | {key: _hidden(turn[key]) for key in keys}
 
 
-def thought_tags_hidden(turn: Message) -> Message:
-    return tags_hidden(turn) if holds_no_past_thought(turn) else turn
+def quoted_tags_hidden(past_thoughts: PastThoughts, turn: Message) -> Message:
+    if turn["role"] != "assistant":
+        return turn
+    thought, rest = past_thoughts.split(turn)
+    return turn | {"content": thought + _hidden(rest)} if thought else tags_hidden(turn)
+
+
+def _hidden(text: str) -> str:
+    return _TAG_START.sub(f"<{TAG_BREAK}", text)
 
 
 def arguments_as_objects(turn: Message) -> Message:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gateway.text.chat_template import ChatTemplate
-from gateway.text.fitting.outline import Marks, without_marks
+from gateway.text.fitting.outline import Marks
 from gateway.text.template_samples import QUESTION, TOOL_NAME, Message
 
 Function = dict[str, Any]
@@ -20,6 +20,12 @@ _MOST_REMEMBERED = 4096
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 # Their values are data, or nothing that a model needs, however much they look like schemas.
 _NOT_SCHEMAS = ("default", "examples", "required")
+_TEXTS = ("description", "pattern", "format")
+_BOUNDS = frozenset(
+    {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "uniqueItems"}
+    | {end + kind for end in ("min", "max") for kind in ("Length", "Items", "Properties")}
+    | {"minContains", "maxContains"}
+)
 _BY_NAME = ("$defs", "definitions", "patternProperties", "dependentSchemas")
 # A template that prints this as it is needs no help with any schema.
 _ODD_SCHEMA = {"anyOf": [True], "properties": {"type": {"enum": [None, 1]}, "any": True}}
@@ -63,7 +69,7 @@ class ToolFitter:
         marks = Marks()
         marked_prompt = self._prompt(_marked(function, marks))
         # Some templates skip a property that is named like a keyword, which a mark would disguise.
-        return marks.are_in(marked_prompt) and len(prompt) >= len(without_marks(marked_prompt))
+        return marks.are_in(marked_prompt) and len(prompt) >= len(marks.removed_from(marked_prompt))
 
     def _prompt(self, function: Function) -> str:
         tool = {"type": "function", "function": function}
@@ -85,10 +91,14 @@ def with_tools_described(turns: list[Message], tools: Tools, example: str) -> li
 
 
 def _marked(schema: Any, marks: Marks) -> Any:
-    """With a mark behind each property's name, each description and each string that it allows."""
+    """With a mark for each property's name, description, allowed value, pattern and bound."""
 
-    def marked_text(value: object) -> object:
-        return value.strip() + marks.new() if isinstance(value, str) and value.strip() else value
+    def marked_value(value: object) -> object:
+        if isinstance(value, str):
+            return value.strip() + marks.new() if value.strip() else value
+        if value is None:
+            return None
+        return marks.new_number(str(value) if isinstance(value, int | float) else "")
 
     if isinstance(schema, list):
         return [_marked(item, marks) for item in schema]
@@ -96,10 +106,10 @@ def _marked(schema: Any, marks: Marks) -> Any:
         return schema
     marked = dict(schema)
     for keyword, value in schema.items():
-        if keyword in ("description", "const"):
-            marked[keyword] = marked_text(value)
+        if keyword in (*_TEXTS, "const") or (keyword in _BOUNDS and value is not False):
+            marked[keyword] = marked_value(value)
         elif keyword == "enum" and isinstance(value, list):
-            marked[keyword] = [marked_text(item) for item in value]
+            marked[keyword] = [marked_value(item) for item in value]
         elif keyword == "properties" and isinstance(value, dict):
             names = {name: name + marks.new() for name in value}
             marked[keyword] = {names[name]: _marked(value[name], marks) for name in value}

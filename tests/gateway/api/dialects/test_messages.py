@@ -268,10 +268,6 @@ def user_says(block):
         (user_says({"type": "audio"}), "messages[0].content[0].type: not supported"),
         (user_says({"type": "tool_use"}), "messages[0].content[0]: tool_use blocks belong"),
         (user_says({"type": "tool_result"}), "messages[0].content[0].tool_use_id"),
-        (
-            user_says({"type": "tool_result", "tool_use_id": "a", "content": [{"type": "audio"}]}),
-            "messages[0].content[0].content[0].type: not supported",
-        ),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),
         ({"tools": [{"name": "tide"}]}, "tools[0].input_schema"),
         ({"tools": TOOLS * 2}, "tools[1].name: an earlier tool has this name"),

@@ -6,7 +6,8 @@ import re
 
 import pytest
 
-from gateway.api.dialects import messages
+from gateway.api.dialects import messages, responses
+from gateway.api.validation.conversation import Conversation, conversation_prompt
 from tests.support import published_templates
 from tests.support.images import SightedModel, picture
 from tests.support.scripted_model import ScriptedModel
@@ -16,6 +17,7 @@ QUESTION = {"role": "user", "content": "When is high tide?"}
 PNG = {"type": "base64", "media_type": "image/png", "data": base64.b64encode(picture()).decode()}
 IMAGE = {"type": "image", "source": PNG}
 PDF = {"type": "document", "source": PNG | {"media_type": "application/pdf"}}
+ILLUSTRATED = {"type": "document", "source": {"type": "content", "content": [IMAGE]}}
 
 
 def tool(name, **fields):
@@ -106,11 +108,11 @@ def test_the_model_is_told_that_a_call_failed(model, fields):
 
 
 @pytest.mark.parametrize(
-    "block", [IMAGE, PDF, IMAGE | {"source": {"type": "file", "file_id": "a"}}]
+    "block", [IMAGE, PDF, ILLUSTRATED, IMAGE | {"source": {"type": "file", "file_id": "a"}}]
 )
 def test_what_the_model_cannot_read_is_a_line_in_a_result_and_a_400_from_the_user(model, block):
     turns = with_result({"type": "text", "text": "The chart:"}, block)
-    assert re.search(rf"The chart:\n\[An? {block['type']} was left out", prompt(model, turns))
+    assert re.search(r"The chart:\n\[(An image|The document) was left out", prompt(model, turns))
     with pytest.raises(ApiError, match=r"messages\[0\].content\[0\].*not supported"):
         parse(model, [saying("user", block)])
 
@@ -119,6 +121,59 @@ def test_a_model_that_takes_images_is_given_the_users_and_a_results():
     turns = [saying("user", IMAGE), *with_result(IMAGE)[1:]]
     (images,) = SightedModel().parse(messages, messages=turns).request.images
     assert [(image.width, image.height) for image in images] == [(32, 32)] * 2
+
+
+def test_a_model_that_takes_images_is_given_a_documents():
+    turns = [saying("user", ILLUSTRATED), *with_result(ILLUSTRATED)[1:]]
+    (images,) = SightedModel().parse(messages, messages=turns).request.images
+    assert len(images) == 2
+
+
+@pytest.mark.parametrize(
+    ("block", "line"),
+    [
+        ({"type": "tool_reference", "tool_name": "sun"}, "The tool sun is no longer available."),
+        ({"type": "search_result", "source": "a", "content": [IMAGE]}, "An image was left out"),
+        ({"type": "audio", "data": "AAAA"}, "The audio was left out"),
+    ],
+)
+def test_no_kind_of_block_in_a_result_ends_a_conversation(model, block, line):
+    assert line in prompt(model, with_result(block), tools=TOOLS)
+
+
+def test_an_unreadable_part_of_a_result_makes_the_same_prompt_in_every_dialect(model):
+    parts = [{"type": "video"}]
+    expected = prompt(model, with_result(*parts))
+    called = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "search"}}]}
+    result = {"role": "tool", "tool_call_id": "a", "content": parts}
+    assert model.prompt(messages=[QUESTION, called, result]) == expected
+    called = {"type": "function_call", "call_id": "a", "name": "search"}
+    result = {"type": "function_call_output", "call_id": "a", "output": parts}
+    assert model.prompt(dialect=responses, input=[QUESTION, called, result]) == expected
+
+
+def test_only_the_billing_line_is_dropped_from_the_system_prompt(model):
+    system = "x-anthropic-billing-header: cch=1;\nBe a pirate"
+    assert prompt(model, [QUESTION], system=system) == prompt(
+        model, [QUESTION], system="Be a pirate"
+    )
+
+
+def test_an_answers_texts_get_a_line_each_unless_the_model_wrote_something_between(model):
+    first, second = ({"type": "text", "text": text} for text in ("High", "tide"))
+    turns = [QUESTION, saying("assistant", first, second), QUESTION]
+    assert prompt(model, turns) == model.prompt(messages=turns)
+    called = {"type": "tool_use", "id": "a", "name": "search", "input": {}}
+    for between in (called, {"type": "thinking", "thinking": "Hm"}):
+        turns[1] = saying("assistant", first, between, second)
+        assert "Hightide" in prompt(model, turns)
+
+
+def test_tokens_are_counted_with_the_tools_that_a_template_does_not_show():
+    smol = ScriptedModel(published_templates.files_of("smollm2"))
+    conversation = Conversation(turns=[QUESTION], tools=[{"function": {"name": "search"}}])
+    counted = conversation_prompt(conversation, smol.catalog.validator_for(None), 10_000)
+    assert [counted] == smol.parse(messages=[QUESTION], tools=conversation.tools).request.prompts
 
 
 def test_documents_and_search_results_of_text_are_read(model):
@@ -146,7 +201,6 @@ def hidden_thought(signature):
     [
         (hidden_thought("tidegate.1.é"), "content[0].signature: Invalid `signature`"),
         (hidden_thought("tidegate.1./w=="), "content[0].signature: Invalid `signature`"),
-        (with_result({"type": "tool_reference", "tool_name": "sun"}), "'sun' is not among"),
         (with_result({"type": "image"}), "content[0].content[0].source: Field required"),
         (with_result(status="running"), "content[0].status: not supported"),
         ([QUESTION, change("tool_addition", "sun")], "'sun' is not among"),

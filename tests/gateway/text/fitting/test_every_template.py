@@ -11,7 +11,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from tests.gateway.text.fitting import conversations
 from tests.gateway.text.fitting.conversations import calls_of, chat_body, texts_of
 from tests.support.published_templates import FOLDER, PUBLISHED
-from tests.support.scripted_model import published_model
+from tests.support.scripted_model import QUESTION, published_model
 
 pytestmark = pytest.mark.slow
 
@@ -70,6 +70,14 @@ def prompt_of_transformers(model, turns):
             if all(text in prompt for text in texts_of(turns)):
                 return prompt
     return None
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_an_answer_that_quotes_a_thoughts_tag_is_whole(name):
+    for tag in ("</think>", "<think> and </think>", "<|channel>", "<channel|>", "[/THINK]"):
+        answer = {"role": "assistant", "content": f"word_before {tag} word_after"}
+        prompt = published_model(name).prompt(messages=[QUESTION, answer, QUESTION])
+        assert "word_before" in prompt and "word_after" in prompt
 
 
 @pytest.mark.parametrize("name", PUBLISHED)

@@ -149,9 +149,17 @@ def test_words_before_calls_are_kept_without_costing_the_current_thought():
     assert "First." in text and "analysis<|message|>Hmm.\nSecond." in text
 
 
-def test_an_earlier_thought_is_the_templates_to_drop():
-    answer = {"role": "assistant", "content": "<think>Hmm.</think>Four."}
-    assert "Hmm." not in prompt("deepseek_r1_distill", QUESTION, answer, NEXT)
+@pytest.mark.parametrize("thought", ["<think>Hmm.</think>", "Hmm.\n</think>", "Hmm.</think>"])
+@pytest.mark.parametrize("words", ["Four.", "It ends at </think>, I know."])
+def test_an_earlier_thought_is_the_templates_to_drop(thought, words):
+    answer = {"role": "assistant", "content": thought + words}
+    text = prompt("deepseek_r1_distill", QUESTION, answer, NEXT)
+    assert "Hmm." not in text and words in text
+
+
+def test_a_closing_tag_alone_ends_no_thought_unless_the_prompt_opens_one():
+    answer = {"role": "assistant", "content": "The tag is\n</think>\nand no other."}
+    assert answer["content"] in prompt("qwen3", QUESTION, answer, NEXT)
 
 
 @pytest.mark.parametrize(

@@ -4,11 +4,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.text.fitting.outline import outline_of, shortened
+from gateway.text.fitting.past_thoughts import PastThoughts
 from tests.gateway.text.splits import seeded
+
+NO_THOUGHTS = PastThoughts(None, opened_by_prompt=False)
 
 
 def outline(roles):
-    return shortened(outline_of([{"role": role, "content": "text"} for role in roles], None))
+    return shortened(outline_of([{"role": role, "content": "text"} for role in roles], NO_THOUGHTS))
 
 
 @seeded(60)

@@ -38,6 +38,26 @@ def test_any_schema_is_shown(name):
         assert [word for word in words if word not in prompt] == []
 
 
+@pytest.mark.parametrize("name", ["gemma4", "gptoss", "qwen3_coder"])
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "integer", "enum": [1, 4711], "default": 1},
+        {"type": "number", "const": 4711.5},
+        {"type": "integer", "maximum": 4711},
+        {"type": "string", "pattern": "^4711"},
+        {"type": "array", "items": {"type": "string", "minLength": 4711}},
+    ],
+)
+def test_a_constraint_is_shown(name, schema):
+    assert "4711" in prompt_with(name, [tool("get", {"key": schema})])
+
+
+def test_constraints_that_the_template_shows_are_not_repeated():
+    schema = {"type": "integer", "enum": [1, 4711], "minimum": 0}
+    assert prompt_with("qwen3_coder", [tool("get", {"key": schema})]).count("4711") == 1
+
+
 def test_only_a_tool_that_the_template_cannot_show_gets_its_schema_in_its_description():
     days = {"type": "integer", "enum": [1, 7], "default": 1}
     place = {"type": "string", "enum": ["port", "bay"], "description": "Where. "}
