@@ -82,7 +82,7 @@ def exchange(server, data):
                 ("structured_outputs", {"json": "{"}),
             ]
         ),
-        (CHAT, {"tools": TOOLS}, "tool_choice"),
+        (CHAT, {"tools": TOOLS, "tool_choice": {"function": {"name": "g"}}}, "tool_choice"),
         (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         (CHAT, {"messages": [{"role": "king", "content": "a"}]}, "messages[0].role"),
         (
