@@ -17,7 +17,7 @@ async def look_up(
     if wanted.urls:
         files |= await fetch_all(list(dict.fromkeys(wanted.urls)), settings)
     texts = dict(found.texts)
-    for key in dict.fromkeys(wanted.texts):
+    for key in wanted.texts:
         texts[key] = await _ask_for_text(workers, key)
     return Found(files, texts)
 

@@ -15,6 +15,7 @@ from tidegate.protocol.images import ImageTokens, PromptImage
 from tidegate.runtime.errors import ApiError
 from tidegate.runtime.recent import Recent
 
+_FIRST_SIZES_ASKED = 4
 _REMEMBERED_TOKENS = 1 << 19
 _texts: Recent[TextKey, tuple[str, list[int]]] = Recent(
     _REMEMBERED_TOKENS, lambda text_and_ids: len(text_and_ids[1])
@@ -109,9 +110,13 @@ class RequestImages:
 
     # For prompts that their callers have written
 
-    def all_sized(self) -> list[SizedImage]:
-        """In the order in which they were added. None may be a result's."""
-        self._settle(limit=None)
+    def all_sized(self, prompts: int) -> list[SizedImage]:
+        """In the order in which they were added. None may be a result's. Also raises TooLong."""
+        context = self._card.max_model_len
+        try:
+            self._settle(context * prompts)
+        except TooLong:
+            raise TooLong(context) from None
         return [image.sized for image in self._added if image.sized]
 
     # Inside
@@ -129,7 +134,7 @@ class RequestImages:
     def _one_too_many(self) -> str:
         return f"is beyond the limit of {self._settings.max_images} in a request (--max-images)"
 
-    def _settle(self, limit: int | None) -> None:
+    def _settle(self, limit: int) -> None:
         # An agent needs its latest screenshots, so the oldest give way.
         in_results = [image for image in self._added if image.in_result]
         for image in in_results[: max(0, len(self._added) - self._settings.max_images)]:
@@ -150,10 +155,13 @@ class RequestImages:
                     raise bad_image(image.param, f"the image {flaw}") from None
                 image.flaw = str(flaw)
             tokens += len(image.sized.ids) if image.sized else 0
-            if limit is not None and tokens > limit:
+            if tokens > limit:
                 raise TooLong(limit)
         if wanted.urls or wanted.texts:
-            raise wanted
+            # Each size takes a worker's time, and the first few may fill the context. Asking for
+            # as many again as are known keeps the parses few.
+            most = max(_FIRST_SIZES_ASKED, len(self._found.texts))
+            raise ImagesWanted(self._fleet, wanted.urls, list(dict.fromkeys(wanted.texts))[:most])
 
     # These two give None if something must be looked up first, and add that to `wanted`.
 

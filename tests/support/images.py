@@ -84,11 +84,14 @@ class SightedModel(ScriptedModel):
 
     def run(self, job, **body):
         body = json.dumps(body).encode()
-        try:
-            return job(body, self.catalog)
-        except ImagesWanted as wanted:
-            found = Found(texts={key: _answer(key) for key in wanted.texts})
-        return job(body, replace(self.catalog, found_images=found))
+        self.answers = {}
+        while True:
+            try:
+                return job(body, replace(self.catalog, found_images=Found(texts=self.answers)))
+            except ImagesWanted as wanted:
+                if not wanted.texts:
+                    raise
+                self.answers |= {key: _answer(key) for key in wanted.texts}
 
 
 def _answer(key):

@@ -12,6 +12,7 @@ from gateway.api.dialects.choices_reply import ChoicesReply, finish_reason
 from gateway.api.validation import constraints
 from gateway.api.validation.bodies import Count, bad, validate
 from gateway.api.validation.fields import OpenAIFields, as_token_ids
+from gateway.api.validation.prompt_images import check_has_no_image
 from gateway.api.validation.unknown_fields import ANYWHERE, check_unknown_fields
 from gateway.api.validation.validator import (
     Catalog,
@@ -80,6 +81,8 @@ def parse(body: bytes, catalog: Catalog) -> ParsedBody:
     special = or_default(fields.add_special_tokens, True)
     encode = partial(validator.encode, "prompt", add_special_tokens=special)
     prompts = [encode(each) if isinstance(each, str) else each for each in fields.prompt]
+    for prompt in prompts:
+        check_has_no_image("prompt", prompt, validator, "send it in the messages of a chat")
     constraint = constraints.of_format(fields.response_format, fields.structured_outputs)
     sampling = validator.sampling(
         fields, constraint, logprobs=fields.logprobs, default_max_tokens=_DEFAULT_MAX_TOKENS

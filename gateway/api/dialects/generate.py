@@ -8,7 +8,7 @@ from gateway.api.dialects.choices_reply import ChoicesReply, finish_reason
 from gateway.api.validation import constraints
 from gateway.api.validation.bodies import Count, bad, validate
 from gateway.api.validation.fields import Envelope, SamplingFields, TokenIds
-from gateway.api.validation.prompt_images import Features, with_features
+from gateway.api.validation.prompt_images import Features, check_has_no_image, with_features
 from gateway.api.validation.unknown_fields import (
     ANYWHERE,
     ON_GENERATE_ROUTES,
@@ -83,6 +83,9 @@ def valid_request(
     images: tuple[PromptImage, ...] = ()
     if fields.features:
         prompt, images = with_features(prompt, fields.features, validator)
+    if not images:
+        remedy = "send the features that /v1/chat/completions/render gives"
+        check_has_no_image("token_ids", prompt, validator, remedy)
     request = validator.request(
         fields,
         params,

@@ -18,7 +18,7 @@ from gateway.api.validation.fields import (
     StructuredOutputs,
     as_token_ids,
 )
-from gateway.api.validation.prompt_images import Named, with_images
+from gateway.api.validation.prompt_images import Named, check_has_no_image, with_images
 from gateway.api.validation.unknown_fields import (
     ANYWHERE,
     ON_GENERATE_ROUTES,
@@ -144,6 +144,9 @@ def parse(body: bytes, catalog: Catalog) -> ParsedBody:
     if fields.image_data:
         validator.images.check_taken("image_data")
     prompts, images = with_images(param, given, _images_by_prompt(fields, len(given)), validator)
+    for prompt, own_images in zip(prompts, images, strict=True):
+        if not own_images:
+            check_has_no_image(param, prompt, validator, "send it in image_data")
     request = validator.request(
         fields,
         params,

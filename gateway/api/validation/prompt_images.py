@@ -1,7 +1,7 @@
 """Images beside prompts that a trainer has written itself, as text or as token ids."""
 
 from collections.abc import Sequence
-from itertools import islice
+from itertools import groupby, islice
 
 from gateway.api.validation.bodies import Body, Count, bad
 from gateway.api.validation.validator import Validator, blaming
@@ -11,6 +11,9 @@ from tidegate.protocol.images import ImageTokens, PromptImage
 
 # A prompt's images, each with the caller's name for it. One is a URL, or else base64.
 Named = dict[str, str]
+
+# As many as Qwen's smallest image has. A model may well have sampled fewer by itself.
+_SHORTEST_RUN = 4
 
 
 class Placeholder(Body):
@@ -71,7 +74,8 @@ def with_images(
         for name, image in named.items():
             is_url = ":" in image[:16]
             validator.images.add(image if is_url else f"data:;base64,{image}", name)
-    sized = iter(validator.images.all_sized())
+    with blaming(param):
+        sized = iter(validator.images.all_sized(prompts=sum(map(bool, images))))
     tokens = validator.card.images
     assert tokens
     all_ids = []
@@ -84,6 +88,16 @@ def with_images(
         all_ids.append(ids)
         placed.append(place(ids, own, tokens.token_id))
     return all_ids, placed
+
+
+def check_has_no_image(param: str, prompt: list[int], validator: Validator, remedy: str) -> None:
+    """For a prompt that came without images, to which the model would give a blind answer."""
+    tokens = validator.card.images
+    if not tokens or prompt.count(tokens.token_id) < _SHORTEST_RUN:
+        return
+    for token, run in groupby(prompt):
+        if token == tokens.token_id and (length := len(list(run))) >= _SHORTEST_RUN:
+            raise bad_image(param, f"has {length} image tokens in a row, but no image; {remedy}")
 
 
 def _ids_of(param: str, prompt: str | list[int], validator: Validator) -> list[int]:

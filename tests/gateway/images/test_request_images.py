@@ -204,6 +204,16 @@ def test_images_count_against_the_context():
     assert error.code == "context_length_exceeded"
 
 
+@pytest.mark.parametrize("conversation", [asking, with_results])
+def test_no_more_sizes_are_asked_for_once_the_context_is_full(conversation):
+    first = 100 if conversation is asking else 200  # the gateway remembers sizes
+    files = [picture(size=(first + extra, 99)) for extra in range(40)]
+    model = SightedModel(context=100)
+    assert refusal(model, messages=conversation(*files)).code == "context_length_exceeded"
+    assert len(model.answers) == 4
+    assert len(SightedModel().parse(messages=conversation(*files)).request.images[0]) == 40
+
+
 def test_routing_tells_images_of_one_size_apart_from_where_they_begin():
     def prefixes(file):
         conversation = asking(text="x" * 64) + asking(file, text="y" * 64)

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from gateway.api.dialects import generate, sglang
+from gateway.api.dialects import completions, generate, sglang
 from gateway.api.render import render
 from tests.support.images import PAD, SightedModel, asking, data_url, picture
 from tidegate.runtime.errors import ApiError
@@ -88,3 +88,34 @@ def test_images_that_dont_fit_their_prompt_are_refused(model, body, param):
     with pytest.raises(ApiError) as raised:
         model.parse(sglang, **body)
     assert (raised.value.status, raised.value.param) == (400, param)
+
+
+@pytest.mark.parametrize(
+    ("dialect", "field", "others", "remedy"),
+    [
+        (generate, "token_ids", {}, "features"),
+        (generate, "token_ids", {"features": {}}, "features"),
+        (sglang, "input_ids", {"image_data": []}, "image_data"),
+        (completions, "prompt", {}, "messages"),
+    ],
+)
+def test_an_images_tokens_need_their_image(model, dialect, field, others, remedy):
+    with pytest.raises(ApiError, match=remedy) as raised:
+        model.parse(dialect, **{field: model.encode(f"a{PAD * 4}b")}, **others)
+    assert (raised.value.status, raised.value.param) == (400, field)
+    sampled = model.encode(f"a{PAD * 3}b{PAD}")
+    assert model.parse(dialect, **{field: sampled}, **others).request.prompts == [sampled]
+
+
+def test_a_prompt_of_a_batch_can_not_lack_its_image(model):
+    with pytest.raises(ApiError, match="no image"):
+        model.parse(sglang, text=[PAD * 4] * 2, image_data=[URLS[0], None])
+
+
+def test_no_more_sizes_are_asked_for_once_a_trainers_prompt_is_too_long():
+    model = SightedModel(context=100)
+    urls = [data_url(picture(size=(300 + extra, 98))) for extra in range(40)]
+    with pytest.raises(ApiError) as raised:
+        model.parse(sglang, text=PAD * 40, image_data=urls)
+    assert raised.value.code == "context_length_exceeded"
+    assert len(model.answers) == 4
