@@ -91,7 +91,8 @@ def wander(model, rng, start="", **body):
     output = model.encode(start)
     tags = [*model.codec.control_tokens.values(), *model.encode('"]})')]
     words = ["<tool_call>", "</think>", "<think>", "</parameter>", "</arg_value>", '<|"|>', "null"]
-    words += ["\n</parameter>", "</parameter>\n"]
+    if "</parameter>" in model.files.chat_templates.get("default", ""):
+        words += ["\n</parameter>", "</parameter>\n"]
     spelling = []
     while len(output) < 3000:
         tokens = allowed(output)

@@ -86,7 +86,8 @@ def assert_goes_on_elsewhere(engine, other, request, output):
     last = len(so_far) - 1
 
     engine.step([replace(whole, end=last, samples=False)])
-    other.write_blocks(blocks[::-1], bytearray(engine.read_blocks(blocks)))
+    for window in (None, *engine.needs.window_bytes):
+        other.write_blocks(blocks[::-1], bytearray(engine.read_blocks(blocks, window)), window)
     (handed_off,) = other.step([replace(whole, start=last, blocks=blocks[::-1])])
     (moved,) = other.step([whole])
     assert (handed_off.token, handed_off.score) == output[half][:2]
