@@ -8,9 +8,11 @@ import signal
 
 import pytest
 
+from loadtest.harness.checkpoints import write_checkpoint
 from loadtest.harness.fleet import Fleet
 from loadtest.harness.simulation import expected_tokens
 from loadtest.harness.waiting import hold, wait_for
+from tests.engine_worker.torch_engine.driving import reference
 from tests.support.calls import GENERATE, Call, complete, generate, stream
 
 PROMPT = (5, 6, 7)
@@ -276,6 +278,24 @@ def test_a_prompt_is_handed_off_between_releases(fleet, versions, prefill, decod
         prompt = [10 + number] * 100
         assert complete(gateway, prompt)["token_ids"] == expected_tokens(prompt, 8)
         assert decoder.metric("tidegate_handoffs_total", outcome="received") == number
+    fleet.wait_clean()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("prefill", "decode"), [("old", "new"), ("new", "old")])
+def test_a_window_that_the_releases_keep_differently_is_computed_again(
+    fleet, versions, prefill, decode
+):
+    fleet.model = write_checkpoint(fleet.folder / "model", family="mistral", sliding_window=21)
+    torch = {"engine": "torch", "device": "cpu", "max_model_len": 512}
+    decoder = fleet.add_worker(role="decode", environment=versions[decode].environment, **torch)
+    fleet.add_worker(role="prefill", environment=versions[prefill].environment, **torch)
+    fleet.add_gateway()
+    fleet.wait_ready(2)
+    prompt = list(range(10, 110))
+    tokens = complete(fleet.gateway, prompt, temperature=0)["token_ids"]
+    assert decoder.metric("tidegate_handoffs_total", outcome="failed") == 1
+    assert tokens == reference(fleet.model, prompt + tokens)[99:-1].argmax(1).tolist()
     fleet.wait_clean()
 
 

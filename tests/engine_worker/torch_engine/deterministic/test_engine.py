@@ -86,7 +86,8 @@ def assert_goes_on_elsewhere(engine, other, request, output):
     last = len(so_far) - 1
 
     engine.step([replace(whole, end=last, samples=False)])
-    for window in (None, *engine.needs.window_bytes):
+    full_attention = [None] if engine.needs.block_bytes else []
+    for window in (*full_attention, *engine.needs.window_bytes):
         other.write_blocks(blocks[::-1], bytearray(engine.read_blocks(blocks, window)), window)
     (handed_off,) = other.step([replace(whole, start=last, blocks=blocks[::-1])])
     (moved,) = other.step([whole])
