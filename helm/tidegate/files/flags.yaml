@@ -52,8 +52,8 @@ gateway:
   store: value
   store-size: value
   store-ttl: value
-  tool-call-parser: [auto, gemma4, glm45, glm47, hermes, llama3_json, llama4_json, mistral, olmo3, openai, qwen3_coder, qwen3_json,
-    qwen3_xml]
+  tool-call-parser: [auto, gemma4, glm45, glm47, hermes, lfm2, llama3_json, llama4_json, mistral, olmo3, openai, qwen3_coder,
+    qwen3_json, qwen3_xml]
   unsent-timeout: value
   update-timeout: value
   worker-key: value
