@@ -209,13 +209,14 @@ def test_parsing_takes_linear_time(family, before, repeated):
 
 def test_a_list_of_many_strings_in_pythons_spelling_takes_linear_time():
     options = published_model("qwen3_coder").parse(tools=TOOLS).request.text.parsing
+    end = "</parameter></function></tool_call>"
 
     def seconds(count):
         rows = ["high tide " * 10] * count
         buffer = EventBuffer()
         parser = OutputParser(options, buffer, ())
         started = time.process_time()
-        parser.push(f"<tool_call><function=delete><parameter=rows>{rows}</parameter></function>")
+        parser.push(f"<tool_call><function=delete><parameter=rows>{rows}{end}")
         elapsed = time.process_time() - started
         (call,) = buffer.take()
         assert json.loads(call.arguments) == {"rows": rows}
