@@ -22,6 +22,7 @@ def bench(monkeypatch, tmp_path, tiny):
     monkeypatch.setattr(relay, "SATURATED", replace(relay.SATURATED, connections=100, tokens=50))
     monkeypatch.setattr(relay, "ONE_TOKEN", replace(relay.ONE_TOKEN, requests=5))
     monkeypatch.setattr(relay, "IDLE_REQUESTS", 5)
+    monkeypatch.setattr(relay, "_FAST_TURNS_PER_ROUND", 3)
     monkeypatch.setattr(open_streams, "STREAM_COUNTS", (400,))
     monkeypatch.setattr(open_streams, "MEASURED_SECONDS", 2)
 

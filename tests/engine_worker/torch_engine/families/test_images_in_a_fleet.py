@@ -174,6 +174,7 @@ def test_a_fleet_of_the_text_alone_refuses_images_until_a_worker_has_the_tower(f
     assert_sees_as(fleet, folders(1, 1))
 
 
+@pytest.mark.timeout(480)  # beside other tests, it takes minutes
 def test_a_real_model_describes_a_real_picture(fleet):
     name = "HuggingFaceTB/SmolVLM-256M-Instruct"
     # The US Navy's portrait of Grace Hopper, in the public domain, comes with matplotlib.
