@@ -34,8 +34,11 @@ class Parent:
         return _PART.validate_json(self._lines.get())
 
     def tell(self, reply: Reply) -> None:
-        self._replies.write(orjson.dumps(reply, option=orjson.OPT_APPEND_NEWLINE))
-        self._replies.flush()
+        try:
+            self._replies.write(orjson.dumps(reply, option=orjson.OPT_APPEND_NEWLINE))
+            self._replies.flush()
+        except BrokenPipeError:  # the worker has died, and `_read_lines` has yet to notice
+            os._exit(0)
 
     def borrow(self, tensors: Sequence[TensorInfo], hashed: Container[str]) -> list[Destination]:
         """If the worker has no use for one of them, it kills this process or lends none."""
