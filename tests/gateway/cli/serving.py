@@ -24,6 +24,11 @@ def assert_one_clear_line(done, words):
     assert done.returncode and len(said) == 1 and words in said[0], done.stderr
 
 
+def wait_for_banner(output):
+    """`serve` starts several interpreters afresh, which is slow on a busy machine."""
+    wait_for(lambda: "curl" in output(), seconds=120, describe=output)
+
+
 class Serve(Process):
     def __init__(self, model, port, flags, log, environment):
         simulated = ["--engine=simulated", "--step-ms=1"]
@@ -47,7 +52,7 @@ def servers(folder, model):
         wait_for(lambda: not is_listening(port))
         server = Serve(model, port, flags, folder / f"serve-{len(started)}.log", environment)
         started.append(server)
-        wait_for(lambda: "curl" in server.output(), seconds=120, describe=server.output)
+        wait_for_banner(server.output)
         return server
 
     yield start

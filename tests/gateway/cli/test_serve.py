@@ -15,7 +15,7 @@ import pytest
 from loadtest.harness.processes import ROOT, clean_environment, free_port
 from loadtest.harness.simulation import expected_tokens
 from loadtest.harness.waiting import wait_for
-from tests.gateway.cli.serving import TIDEGATE, assert_one_clear_line, tidegate
+from tests.gateway.cli.serving import TIDEGATE, assert_one_clear_line, tidegate, wait_for_banner
 from tests.support.calls import GENERATE, generate
 
 
@@ -76,7 +76,7 @@ def make_run(tmp_path, tiny):
 
 def wait_until_serving(make, log):
     """Returns the processes that make has started."""
-    wait_for(lambda: "curl" in log.read_text(), describe=log.read_text)
+    wait_for_banner(log.read_text)
     return psutil.Process(make.pid).children(recursive=True)
 
 
