@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 from pathlib import Path
@@ -12,6 +13,9 @@ from tests.support.gated_worker import Gates
 
 # Tests run beside their servers, and OpenMP's threads spin while they wait for a core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # for a worker that is given more threads
+# With Python's own threshold, scanning torch's and transformers' objects is a third of importing.
+gc.set_threshold(50_000, 20, 20)
 
 # Every test in one of these folders has its marker.
 _FOLDER_MARKERS = {

@@ -36,9 +36,9 @@ class Version:
         command = [sys.executable, *map(str, arguments)]
         return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
 
-    def evaluate(self, script: str, *arguments: object) -> Any:
+    def evaluate(self, script: str, *arguments: object, **variables: str) -> Any:
         """Run a script that prints JSON, and return the value."""
-        done = self.python("-c", script, *arguments)
+        done = self.python("-c", script, *arguments, **variables)
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout)
 

@@ -1,6 +1,7 @@
 """Whatever the release offers, this code offers too. The lists are read off the release itself."""
 
 import contextlib
+import functools
 import re
 import socket
 
@@ -39,20 +40,33 @@ ACCEPTED_BUT_NOT_LISTED = (
 # Limits that now let more through: each flag with the release's default, and with ours.
 RAISED_LIMITS = {("--max-body-size", str(32 << 20)): ("--max-body-size", str(64 << 20))}
 
-# Runs a command as its pyproject.toml declares it, and prints each variable that it asks for.
-RUN_COMMAND = """
-import os, pkgutil, sys, tomllib
+# Runs commands as its pyproject.toml declares them, each printing the variables that it asks for.
+# Each runs in a fork, so that they share the imports.
+RUN_COMMANDS = """
+import json, os, pkgutil, sys, tempfile, tomllib
 
-project, *sys.argv = sys.argv[1:]
+project, *commands = sys.argv[1:]
 scripts = tomllib.load(open(project + "/pyproject.toml", "rb"))["project"]["scripts"]
+programs = {name: pkgutil.resolve_name(path) for name, path in scripts.items()}
 read = type(os.environ).__getitem__
 
 def print_and_read(environment, name):
     print("reads", name, file=sys.stderr, flush=True)
     return read(environment, name)
 
-type(os.environ).__getitem__ = print_and_read
-pkgutil.resolve_name(scripts[sys.argv[0]])()
+def run(command):
+    output = tempfile.TemporaryFile("w+")
+    if os.fork() == 0:
+        os.dup2(output.fileno(), 1)
+        os.dup2(output.fileno(), 2)
+        type(os.environ).__getitem__ = print_and_read
+        sys.argv = command.split()
+        sys.exit(programs[sys.argv[0]]())
+    status = os.waitstatus_to_exitcode(os.wait()[1])
+    output.seek(0)
+    return status, output.read()
+
+print(json.dumps({command: run(command) for command in commands}))
 """
 
 DESCRIBE_TRAINER = """
@@ -185,14 +199,32 @@ def test_every_metric_remains_with_its_type_and_labels(versions, fleets):
     assert_nothing_is_gone(versions, series)
 
 
+@functools.cache
+def help_texts(version):
+    commands = [f"{command} --help" for command in COMMANDS]
+    return version.evaluate(RUN_COMMANDS, version.source, *commands, COLUMNS="500")
+
+
+@functools.cache
+def failed_runs(version):
+    """Each command reads its settings, then fails at once on a port or for want of --redis."""
+    with socket.socket() as taken:
+        taken.bind(("127.0.0.1", 0))
+        port = taken.getsockname()[1]
+        given = {
+            "TIDEGATE_PORT": str(port),
+            "TIDEGATE_URL": f"127.0.0.1:{port}",
+            "TIDEGATE_MODEL": "m",
+        }
+        return version.evaluate(RUN_COMMANDS, version.source, *COMMANDS, **given)
+
+
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_flag_remains_with_its_choices_and_default(versions, command):
     def flags(version):
-        done = version.python(
-            "-c", RUN_COMMAND, version.source, *command.split(), "--help", COLUMNS="500"
-        )
+        _, output = help_texts(version)[f"{command} --help"]
         found = set()
-        for entry in re.split(r"\n(?=  --)", done.stdout)[1:]:
+        for entry in re.split(r"\n(?=  --)", output)[1:]:
             flag, argument = entry.split()[:2]
             found.add(flag)
             found.update((flag, choice) for choice in argument.split("|") if "|" in argument)
@@ -205,18 +237,9 @@ def test_every_flag_remains_with_its_choices_and_default(versions, command):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_variable_is_still_read(versions, command):
     def variables(version):
-        # Each command reads its settings, then fails at once on this port or for want of --redis.
-        with socket.socket() as taken:
-            taken.bind(("127.0.0.1", 0))
-            port = taken.getsockname()[1]
-            given = {
-                "TIDEGATE_PORT": str(port),
-                "TIDEGATE_URL": f"127.0.0.1:{port}",
-                "TIDEGATE_MODEL": "m",
-            }
-            done = version.python("-c", RUN_COMMAND, version.source, *command.split(), **given)
-        assert done.returncode == 2, done.stderr
-        return set(re.findall(r"^reads (TIDEGATE_\w+)", done.stderr, re.MULTILINE))
+        status, output = failed_runs(version)[command]
+        assert status == 2, output
+        return set(re.findall(r"^reads (TIDEGATE_\w+)", output, re.MULTILINE))
 
     assert_nothing_is_gone(versions, variables)
 

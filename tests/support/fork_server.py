@@ -198,6 +198,7 @@ def _renumber(descriptors, numbers):
 
 
 def _preload(imports):
+    gc.disable()  # imports leave little garbage, and the search takes a third of their time
     # A release from the git history may lack one of our modules. Its forks import what they need.
     with contextlib.suppress(ModuleNotFoundError):
         if imports == _WORKER_WITHOUT_TORCH:
@@ -207,6 +208,7 @@ def _preload(imports):
             importlib.import_module(name)
     # Or each fork's first collection would touch, and so copy, every object.
     gc.freeze()
+    gc.enable()
     atexit.register(gc.unfreeze)  # or an extension would report its objects as leaked
 
 
