@@ -38,6 +38,7 @@ class _Vocabulary(NamedTuple):
 class _Compiled(NamedTuple):
     """What the choices of a request share."""
 
+    source: GrammarSource
     start: LLMatcher  # before any output
     stop_mask: npt.NDArray[np.uint8]  # laid out as the matcher's masks
 
@@ -53,6 +54,10 @@ class Matcher:
         self._is_shared = is_shared
         self._matcher = None if is_shared else compiled.start
         self._consumed = 0
+
+    @property
+    def source(self) -> GrammarSource:
+        return self._compiled.source
 
     def allowed(self, output: list[int]) -> bytes:
         try:
@@ -120,19 +125,23 @@ class GrammarCompiler:
 
         if not is_wanted():
             return None
-        lark = self._as_lark(grammar, sequences[0].sampling.stop_token_ids)
-        matcher = self._matcher_of(lark, is_wanted)
+        stop_tokens = sequences[0].sampling.stop_token_ids
+        matcher = self._matcher_of(self._as_lark(grammar, stop_tokens), is_wanted)
         if matcher and matcher.is_error():
-            relaxed = without_unenforceable(lark, lambda each: self._can_enforce(each, is_wanted))
-            matcher = self._matcher_of(relaxed, is_wanted) if relaxed != lark else matcher
+            relaxed = without_unenforceable(
+                grammar, lambda each: self._can_enforce(each, is_wanted)
+            )
+            if relaxed != grammar:
+                grammar = relaxed
+                matcher = self._matcher_of(self._as_lark(grammar, stop_tokens), is_wanted)
         if not matcher:
             return None
         if matcher.is_error():
             raise ValueError(matcher.get_error())
-        is_stop = np.isin(np.arange(self._card.vocab_size), sequences[0].sampling.stop_token_ids)
+        is_stop = np.isin(np.arange(self._card.vocab_size), stop_tokens)
         stop_mask = np.packbits(is_stop, bitorder="little")
         _mask_of(matcher, stop_mask)  # finds a grammar that no output can begin
-        return _Compiled(matcher, stop_mask)
+        return _Compiled(grammar, matcher, stop_mask)
 
     def _matcher_of(self, lark: str, is_wanted: Callable[[], bool]) -> LLMatcher | None:
         check_survivable(lark, is_wanted)

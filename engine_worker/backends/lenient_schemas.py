@@ -11,6 +11,7 @@ from typing import Any
 import orjson
 
 from tidegate.protocol.lark import is_lenient
+from tidegate.protocol.sampling import GrammarSource
 
 _SCHEMA_RULE = re.compile(r"^(\w+: %json )(.*)$", re.MULTILINE)
 _MAY_FAIL = (
@@ -25,16 +26,21 @@ _SCHEMAS = (
 )
 
 
-def without_unenforceable(lark: str, can_enforce: Callable[[str], bool]) -> str:
+def without_unenforceable(
+    grammar: GrammarSource, can_enforce: Callable[[str], bool]
+) -> GrammarSource:
     """`can_enforce` is asked about small grammars, each with a few of one schema's keywords."""
 
-    def relaxed_rule(rule: re.Match[str]) -> str:
-        schema = orjson.loads(rule[2])
-        if not is_lenient(schema):
-            return rule[0]
-        return rule[1] + orjson.dumps(_relaxed(schema, can_enforce)).decode()
+    def relaxed_text(text: str) -> str:
+        schema = orjson.loads(text)
+        return orjson.dumps(_relaxed(schema, can_enforce)).decode() if is_lenient(schema) else text
 
-    return _SCHEMA_RULE.sub(relaxed_rule, lark)
+    kind, text = grammar
+    if kind == "json":
+        return kind, relaxed_text(text)
+    if kind == "grammar":
+        return kind, _SCHEMA_RULE.sub(lambda rule: rule[1] + relaxed_text(rule[2]), text)
+    return grammar
 
 
 def _relaxed(schema: Any, can_enforce: Callable[[str], bool]) -> Any:

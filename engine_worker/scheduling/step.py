@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-from tidegate.protocol.sampling import Sampling, Score
+from tidegate.protocol.sampling import GrammarSource, Sampling, Score
 
 BLOCK_SIZE = 16
 
@@ -25,6 +25,10 @@ def has_penalty(sampling: Sampling) -> bool:
 
 class Grammar(Protocol):
     """One choice's place in a structured output."""
+
+    @property
+    def source(self) -> GrammarSource:
+        """The request's grammar, less what can't be enforced of a schema that isn't strict."""
 
     def allowed(self, output: list[int]) -> bytes:
         """The tokens that may follow `output`: token t is bit t % 8 of byte t // 8.

@@ -32,8 +32,8 @@ def json_grammar(schema: dict[str, Any], *, strict: bool) -> GrammarSource:
 
 
 def is_lenient(schema: dict[str, Any]) -> bool:
-    """Of a schema as `as_expression` writes it."""
-    return bool(schema[_OPTIONS_KEY].get("lenient"))
+    """Of a schema as `json_grammar` or `as_expression` writes it."""
+    return bool(schema.get(_OPTIONS_KEY, {}).get("lenient"))
 
 
 def as_expression(grammar: GrammarSource) -> str:

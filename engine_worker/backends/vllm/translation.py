@@ -117,8 +117,8 @@ def generate_body(sequence: Sequence, max_model_len: int, end_tokens: list[int])
         "logprobs": _logprobs_to_ask(sampling),
         "detokenize": False,
     }
-    if sampling.grammar:
-        kind, text = sampling.grammar
+    if sequence.grammar:
+        kind, text = sequence.grammar.source
         if sampling.has_lark:
             ends = [token for token in end_tokens if token in sampling.stop_token_ids]
             text = _ending_in(text, ends)

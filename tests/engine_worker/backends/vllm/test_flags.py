@@ -15,6 +15,7 @@ from loadtest.harness.waiting import wait_for
 from tests.engine_worker.backends.vllm.servers import STAND_IN, Vllm
 from tests.support.calls import complete
 from tests.support.published_templates import source_of
+from tests.support.scripted_model import tool
 
 CHAT = "/v1/chat/completions"
 GUIDANCE = "--structured-outputs-config.backend=guidance"
@@ -90,6 +91,32 @@ def test_a_restart_with_the_documented_flags_enforces_a_strict_tool(fleet):
     assert not allows(lark, call("Paris"))
     assert allows(lark, "No call.") and allows(lark, "No call.", OTHER_END)
     assert not seen(fleet)["reloads"]
+
+
+@pytest.mark.parametrize("thinks", [False, True], ids=["a schema", "in Lark"])
+def test_vllm_gets_no_keyword_that_cannot_be_enforced(fleet, thinks):
+    properties = {
+        "port": {"type": "string", "pattern": "^(?!-)[a-z-]+$"},
+        "id": {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
+        "hour": {"type": "integer", "maximum": 23},
+    }
+
+    def forced(strict):
+        return HELLO | {
+            "tools": [tool("tide", properties, strict=strict)],
+            "tool_choice": "required",
+            "chat_template_kwargs": {"enable_thinking": thinks},
+        }
+
+    def at(hour):
+        return json.dumps([{"name": "tide", "arguments": {"port": "-", "id": 1, "hour": hour}}])
+
+    fleet.gateway.call(CHAT, forced(strict=False))
+    kind, text = seen(fleet)["grammars"][-1]
+    assert kind == ("grammar" if thinks else "json")
+    lark = text if thinks else f'start: %json {text} " "?'  # it may then end
+    assert allows(lark, at(23)) and not allows(lark, at(24))
+    assert fleet.gateway.post(CHAT, forced(strict=True)).status_code == 400
 
 
 def test_a_grammar_that_a_reasoning_parser_would_hold_back_is_refused(fleet):
