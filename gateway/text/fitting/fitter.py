@@ -5,6 +5,8 @@
    prompt, the conversation is rendered as it is.
 3. Otherwise every rewrite is applied to the stand-in (rewrites.py), and each is taken back that it
    can do without. Those that are left are applied to the conversation.
+4. If that is not enough, the speakers' names are written into the texts (names.py), and it starts
+   again.
 
 The outcome is remembered by the outline, so a request usually runs the template only once.
 """
@@ -18,6 +20,7 @@ from typing import Any, NamedTuple
 from gateway.text.chat_template import CONTINUES_HERE, ChatTemplate, cannot_continue
 from gateway.text.errors import TextError
 from gateway.text.fitting.call_text import CallWriter
+from gateway.text.fitting.names import names_as_text
 from gateway.text.fitting.outline import (
     AGENTS_OUTLINE,
     Marks,
@@ -97,10 +100,12 @@ class Fitter:
             turns = [calls_as_text(writer, turn) for turn in turns]
         switches = self._switches(template_kwargs) if template_kwargs else ()
         setting = _Setting(bool(tools), add_generation_prompt, continues, switches, call_format)
-        outline = outline_of(turns, self._past_thoughts)
-        outline = (self._shortened if len(outline) <= _LONGEST_REMEMBERED else shortened)(outline)
-        find = self._remembered if len(outline) <= _LONGEST_REMEMBERED else self._find_rewrites
-        turns = rewritten(turns, find(outline, setting))
+        rewrites = self._rewrites_for(turns, setting)
+        if rewrites is None:
+            turns = names_as_text(turns)
+            rewrites = self._rewrites_for(turns, setting)
+        # If there are still none, the template is made to leave texts out, or refuses everything.
+        turns = rewritten(turns, rewrites or ())
         try:
             return template.render(turns, variables, continues=continues, max_chars=max_chars)
         except TextError:
@@ -138,7 +143,14 @@ class Fitter:
         flags = [(name, value) for name, value in given.items() if isinstance(value, bool)]
         return tuple(flag for flag in flags if flag[0] in self._template.words)
 
-    def _find_rewrites(self, outline: Outline, setting: _Setting) -> tuple[Rewrite, ...]:
+    def _rewrites_for(self, turns: list[Message], setting: _Setting) -> tuple[Rewrite, ...] | None:
+        outline = outline_of(turns, self._past_thoughts)
+        outline = (self._shortened if len(outline) <= _LONGEST_REMEMBERED else shortened)(outline)
+        find = self._remembered if len(outline) <= _LONGEST_REMEMBERED else self._find_rewrites
+        return find(outline, setting)
+
+    def _find_rewrites(self, outline: Outline, setting: _Setting) -> tuple[Rewrite, ...] | None:
+        """None if no rewrites make it whole."""
         has_tools, add_generation_prompt, continues, switches, call_format = setting
         marks = Marks()
         turns = stand_in(outline, marks, continues=continues)
@@ -157,11 +169,11 @@ class Fitter:
             return ()
         starts = [self._all_rewrites(call_format)]
         if outline != AGENTS_OUTLINE:  # the few that it needs are mostly enough, and quicker to try
-            starts.insert(0, self._remembered(AGENTS_OUTLINE, setting))
+            starts.insert(0, self._remembered(AGENTS_OUTLINE, setting) or ())
         for rewrites in starts:
             if rewrites and is_whole(rewritten(turns, rewrites)):
                 return _fewest(rewrites, turns, is_whole)
-        return ()  # the template is made to leave texts out, or refuses everything
+        return None
 
     def _make_rewrites(self, call_format: CallFormat) -> tuple[Rewrite, ...]:
         return all_rewrites(self._writer(call_format), self._around_thoughts(), self._past_thoughts)

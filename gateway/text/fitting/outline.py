@@ -11,6 +11,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from gateway.text.chat_template import CONTINUES_HERE
+from gateway.text.fitting.names import is_named
 from gateway.text.fitting.pairing import results_behind
 from gateway.text.fitting.past_thoughts import PastThoughts
 from gateway.text.fitting.rewrites import thought_fields
@@ -60,6 +61,7 @@ class TurnKind(NamedTuple):
     # The role of the last turn of the user's or the assistant's that has no calls. Some templates
     # want those to alternate.
     last_speaker: str
+    has_name: bool = False
     has_thought: bool = False
     thought_in_text: str = ""  # a stand-in for one that begins its text
     # A thought's tags in a text that must be kept whole. The first is "" if words precede them.
@@ -109,8 +111,9 @@ def outline_of(turns: list[Message], past_thoughts: PastThoughts) -> Outline:
         place += 1
         role = turn["role"]
         has_text = bool(turn.get("content"))
+        has_name = "name" in turn and role != "tool" and is_named(turn)
         if role != "assistant":
-            kinds.append(_kind(role, has_text, speaker))
+            kinds.append(_kind(role, has_text, speaker, has_name))
             speaker = role if role == "user" else speaker
             continue
         calls: tuple[CallKind, ...] = ()
@@ -120,7 +123,8 @@ def outline_of(turns: list[Message], past_thoughts: PastThoughts) -> Outline:
             calls = _call_kinds(turn, results)
         has_thought = "reasoning_content" in turn
         thought_in_text, tags = past_thoughts.outline(turn) if has_text else ("", ())
-        kinds.append(_kind(role, has_text, speaker, has_thought, thought_in_text, tags, calls))
+        kind = _kind(role, has_text, speaker, has_name, has_thought, thought_in_text, tags, calls)
+        kinds.append(kind)
         speaker = speaker if calls else role
     return tuple(kinds)
 
@@ -209,6 +213,8 @@ def stand_in(outline: Outline, marks: Marks, *, continues: bool) -> list[Message
             turn["content"] = kind.thought_in_text + words
         elif not kind.calls:
             turn["content"] = ""
+        if kind.has_name:
+            turn["name"] = marks.new()
         if kind.has_thought:
             turn |= thought_fields(marks.new() if is_continued else "A thought.")
         turns.append(turn)

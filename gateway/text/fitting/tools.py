@@ -85,7 +85,7 @@ def with_tools_described(turns: list[Message], tools: Tools, example: str) -> li
     first, *rest = turns
     if first["role"] in ("system", "developer"):
         return [first | {"content": f"{first['content']}\n\n{description}"}, *rest]
-    if first["role"] == "user":
+    if first["role"] == "user" and not first.get("name"):  # which would label the description
         return [first | {"content": f"{description}\n\n{first['content']}"}, *rest]
     return [{"role": "user", "content": description}, *turns]
 

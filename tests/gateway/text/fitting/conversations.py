@@ -1,7 +1,7 @@
 """Random conversations in which no two texts are alike, and their bodies in each dialect."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count, pairwise
 
 from gateway.api.dialects import messages, responses
@@ -23,6 +23,7 @@ class Turn:
     thought: str = ""
     calls: list[Call] = field(default_factory=list)
     answered: list[Call] = field(default_factory=list)  # the calls, as their results arrive
+    name: str = ""
 
 
 def random_turns(random):
@@ -69,13 +70,22 @@ def random_turns(random):
     return [turn(kind) for kind in kinds[1:]]
 
 
+def with_names(turns, random):
+    """A few speakers share each role, and some turns have no name."""
+    names = [f"{random.choice('ABC')}_the_{turn.role}" for turn in turns]
+    return [
+        replace(turn, name=name) if random.random() < 0.7 else turn
+        for turn, name in zip(turns, names, strict=True)
+    ]
+
+
 def calls_of(turns):
     return [call for turn in turns for call in turn.calls]
 
 
 def texts_of(turns):
     """All that must be in the prompt."""
-    texts = [turn.text for turn in turns]
+    texts = [text for turn in turns for text in (turn.text, turn.name)]
     for call in calls_of(turns):
         texts += [call.value, call.result, call.description]
     return [text for text in texts if text]
@@ -94,6 +104,8 @@ def chat_body(turns):
     sent = []
     for turn in turns:
         message = {"role": turn.role, "content": turn.text}
+        if turn.name:
+            message["name"] = turn.name
         if turn.thought:
             message["reasoning_content"] = turn.thought
         if turn.calls:

@@ -41,6 +41,21 @@ def check(model, turns):
     assert model.prompt(**conversations.messages_body(turns)) == prompt
 
 
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_any_conversation_shows_who_spoke(name):
+    random = Random(f"{name} with names")
+    turns = conversations.with_names(conversations.random_turns(random)[:8], random)
+    prompt = published_model(name).prompt(**chat_body(turns))
+    assert [text for text in texts_of(turns) if text not in prompt] == []
+    assert results_are_paired(prompt, turns)
+    for turn in turns:
+        if turn.name and turn.role != "assistant":
+            assert f"{turn.name}: {turn.text}" in prompt
+        elif turn.name and turn.text:
+            speakers = re.findall(r"Next speaker: (\w+)", prompt.partition(turn.text)[0])
+            assert speakers[-1] == turn.name
+
+
 def results_are_paired(prompt, turns):
     """Results are in the order of their calls, and none is labelled with another's tool."""
     calls = [call for call in calls_of(turns) if call.result]
