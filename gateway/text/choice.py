@@ -247,5 +247,7 @@ class Choice:
         for version, start in reversed(self._span_starts):
             spans.append(Span(version, start, end))
             end = start
-        called_tools = self._buffer is not None and self._buffer.calls > 0
-        return Finish(self.finish_reason, self.stop_reason, called_tools, spans[::-1])
+        buffer = self._buffer
+        unfinished = buffer is not None and buffer.has_unfinished_call
+        called_tools = buffer is not None and buffer.calls > 0 and not unfinished
+        return Finish(self.finish_reason, self.stop_reason, called_tools, spans[::-1], unfinished)

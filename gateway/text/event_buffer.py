@@ -11,10 +11,20 @@ THOUGHT = -2
 class EventBuffer:
     """Cuts the answer at a stop string, and drops whatever follows. It cuts no thought or call."""
 
-    __slots__ = ("_events", "_name", "_section", "_stops", "calls", "pieces", "steady_section")
+    __slots__ = (
+        "_events",
+        "_name",
+        "_section",
+        "_stops",
+        "calls",
+        "has_unfinished_call",
+        "pieces",
+        "steady_section",
+    )
 
     def __init__(self, stops: StopStrings | None = None) -> None:
         self.calls = 0
+        self.has_unfinished_call = False  # the last one's arguments could not be made JSON
         # Growing a string piece by piece can be quadratic, so the last event's text is gathered
         # here and joined once.
         self.pieces: list[str] = []

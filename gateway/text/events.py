@@ -48,8 +48,9 @@ class Span:
 class Finish:
     reason: str  # stop, length, abort or error
     stop_reason: str | int | None  # the caller's stop string or stop token, if one was met
-    called_tools: bool
+    called_tools: bool  # and finished the calls
     spans: list[Span]
+    has_unfinished_call: bool = False  # its last, whose arguments could not be made JSON
 
 
 @dataclass(slots=True)

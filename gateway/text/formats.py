@@ -81,6 +81,10 @@ class LiteralCalls(CallFormat):
     listed: bool = False  # all calls are within one pair of tags, a line each
     in_list: bool = False  # or else in a Python list there
 
+    @property
+    def is_python(self) -> bool:
+        return not self.quote
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class HarmonyCalls(CallFormat):

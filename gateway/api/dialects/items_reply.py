@@ -172,7 +172,7 @@ class ItemsReply(Reply):
     def _note_finish(self, finish: Finish) -> None:
         self._finish = finish
         if self.items:
-            self.items[-1].cut_short = finish.reason != "stop"
+            self.items[-1].cut_short = finish.reason != "stop" or finish.has_unfinished_call
 
     def _close(self) -> bytes:
         item = self.open_item

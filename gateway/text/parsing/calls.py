@@ -9,8 +9,9 @@ from abc import ABC, abstractmethod
 
 from gateway.text.event_buffer import EventBuffer
 from gateway.text.formats import JsonCalls, LiteralCalls, NamedCalls
-from gateway.text.parsing.literals import read_value
+from gateway.text.parsing.literals import is_json, read_value
 from gateway.text.parsing.options import ToolOptions
+from gateway.text.parsing.python_arguments import read_arguments, skip_comments
 from gateway.text.parsing.reader import Reader, Reading
 from gateway.text.parsing.scanners import Sink, discard
 
@@ -202,10 +203,11 @@ class LiteralCallReader(CallReader):
         found = False
         while (yield from self._call(format)):
             found = True
-            yield from reader.accept_after_space(",")
-            if format.in_list:
-                yield from reader.accept_after_space("]")
-            yield from reader.skip_space()
+            yield from self._skip_gap(format)
+            yield from reader.accept(",")
+            yield from self._skip_gap(format)
+            if format.in_list and (yield from reader.accept("]")):
+                yield from self._skip_gap(format)
             reader.taken()
             may_go_on = format.listed or format.in_list
             if not may_go_on or (yield from reader.peek()) in ("", "<"):
@@ -216,11 +218,36 @@ class LiteralCallReader(CallReader):
 
     def _call(self, format: LiteralCalls) -> Reading[bool]:
         reader = self.reader
-        yield from reader.skip_space()
+        yield from self._skip_gap(format)
         if not (yield from reader.accept(format.before_name)):
             return False
         name = yield from self.known_name()
         if name is None or not (yield from reader.sees(format.brackets[0])):
             return False
-        yield from read_value(reader, self.begin_call(name), format.quote, keywords=True)
+        sink = self.begin_call(name)
+        if not (yield from self._arguments(format, sink)):
+            # There is no telling where the call ends, so what follows is neither a call nor words.
+            self._buffer.has_unfinished_call = sink is not discard
+            while (yield from reader.peek()):
+                reader.take_rest()
+                reader.taken()
         return True
+
+    def _arguments(self, format: LiteralCalls, sink: Sink) -> Reading[bool]:
+        """Whether they came to a JSON object."""
+        if format.is_python:
+            return (yield from read_arguments(self.reader, sink))
+        pieces: list[str] = []
+
+        def send(text: str) -> None:
+            pieces.append(text)
+            sink(text)
+
+        is_whole = yield from read_value(self.reader, send, format.quote)
+        return is_whole and is_json("".join(pieces))
+
+    def _skip_gap(self, format: LiteralCalls) -> Reading[None]:
+        if format.is_python:
+            yield from skip_comments(self.reader, up_to_tag=True)
+        else:
+            yield from self.reader.skip_space()

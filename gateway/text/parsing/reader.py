@@ -53,11 +53,11 @@ class Reader:
         self._text = self.taken() + self._text[self._position :]
         self._position = 0
 
-    def peek(self) -> Reading[str]:
-        """The next character, or "" at the end."""
-        while self._position == len(self._text) and not self.ended:
+    def peek(self, count: int = 1) -> Reading[str]:
+        """The next characters, or fewer at the end."""
+        while self._position + count > len(self._text) and not self.ended:
             yield
-        return self._text[self._position : self._position + 1]
+        return self._text[self._position : self._position + count]
 
     def sees(self, word: str) -> Reading[bool]:
         """Whether `word` comes next. It is left unread."""

@@ -9,8 +9,9 @@ from json.encoder import encode_basestring
 
 from gateway.text.formats import TaggedCalls
 from gateway.text.parsing.calls import CallReader
-from gateway.text.parsing.literals import escaping, read_value
+from gateway.text.parsing.literals import read_value
 from gateway.text.parsing.options import WRITTEN_AS_JSON
+from gateway.text.parsing.python_strings import escaping
 from gateway.text.parsing.reader import Reading
 from gateway.text.parsing.scanners import Sink, UntilQuote, discard
 from gateway.text.parsing.value_types import as_typed_json
