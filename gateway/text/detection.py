@@ -60,7 +60,11 @@ def detect_formats(
     calls += [format for format in CALL_FORMATS if _reads_back(format, samples, hide)]
     if not calls:
         calls = [format for format in CALL_FORMATS if _is_taught(format, samples)]
-    return ModelFormats(thoughts or _mentioned_thoughts("".join(sources)), tuple(calls))
+    mentioned = _mentioned_thoughts("".join(sources))
+    # Two stated tags would say nothing of the other messages' headers.
+    if not thoughts or (mentioned and mentioned.framing):
+        thoughts = mentioned
+    return ModelFormats(thoughts, tuple(calls))
 
 
 # From a response template

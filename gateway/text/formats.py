@@ -8,6 +8,24 @@ import re
 from dataclasses import dataclass
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Framing:
+    """Where a turn is a row of messages: thoughts, words and calls, each with a header."""
+
+    start: str  # of every message but the first, whose start is in the prompt
+    ends: tuple[str, ...]  # the first is for a message that another follows
+    header_ends: tuple[str, ...]
+    thought_header: str
+    words_header: str  # of words before a call
+    answer_header: str
+    call_header: str  # with "{name}" for the tool's
+    closes_last: bool = False  # the turn's end token doesn't take the place of a message's end
+
+    @property
+    def between(self) -> str:
+        return self.ends[0] + self.start
+
+
 @dataclass(frozen=True, slots=True)
 class ThoughtFormat:
     names: tuple[str, ...]
@@ -15,11 +33,12 @@ class ThoughtFormat:
     close: str
     # Whether a thought may follow a part of the answer. Not where an answer may quote the tag.
     anywhere: bool = False
+    framing: Framing | None = None
 
     @property
     def ending(self) -> str:
         """What a model writes between a thought and whatever follows it."""
-        return f"{END}{START}assistant" if self == HARMONY else self.close
+        return self.framing.between if self.framing else self.close
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -29,6 +48,7 @@ class CallFormat:
     open: str
     close: str = ""
     taught_by: str | None = None  # a pattern in the prompts that describe this format
+    framing: Framing | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -60,6 +80,9 @@ class TaggedCalls(CallFormat):
     after_value: str
     padding: str = ""  # on both sides of a value, and no part of it
     after_arguments: str = ""
+    listed: bool = False  # several calls may be within one pair of outer tags
+    # What follows `after_key` to say that the value is a string, and that it is JSON.
+    type_marks: tuple[str, str] | None = None
 
     @property
     def strict_value_ends(self) -> tuple[str, ...]:
@@ -97,15 +120,76 @@ CHANNEL = "<|channel|>"
 CONSTRAIN = "<|constrain|>"
 MESSAGE = "<|message|>"
 END = "<|end|>"
-MESSAGE_ENDS = (END, "<|call|>", "<|return|>")
-HARMONY = ThoughtFormat(("openai_gptoss",), f"{CHANNEL}analysis{MESSAGE}", END)
+HARMONY_FRAMING = Framing(
+    start=f"{START}assistant",
+    ends=(END, "<|call|>", "<|return|>"),
+    header_ends=(MESSAGE,),
+    thought_header=f"{CHANNEL}analysis{MESSAGE}",
+    words_header=f"{CHANNEL}commentary{MESSAGE}",
+    answer_header=f"{CHANNEL}final{MESSAGE}",
+    call_header=f" to=functions.{{name}}{CHANNEL}commentary json{MESSAGE}",
+)
+MUSE_FRAMING = Framing(
+    start=f"{START}assistant",
+    ends=("<|eom|>", "<|eot|>"),
+    header_ends=(MESSAGE,),
+    thought_header=f" to=self{MESSAGE}",
+    words_header=f" to=commentary{MESSAGE}",
+    answer_header=f" to=user{MESSAGE}",
+    call_header=f" to={{name}}{MESSAGE}",
+)
+INKLING_FRAMING = Framing(
+    start="<|message_model|>",
+    ends=("<|end_message|>", "<|content_model_end_sampling|>"),
+    header_ends=(
+        *("<|content_thinking|>", "<|content_text|>", "<|content_tool_error|>"),
+        *("<|content_invoke_tool_json|>", "<|content_invoke_tool_text|>"),
+    ),
+    thought_header="<|content_thinking|>",
+    words_header="<|content_text|>",
+    answer_header="<|content_text|>",
+    call_header="{name}<|content_invoke_tool_json|>",
+    closes_last=True,
+)
+# One token, which stands inside each tag of DeepSeek V4's calls.
+DSML = "\uff5cDSML\uff5c"
+
+
+def _thought_message(name: str, framing: Framing) -> ThoughtFormat:
+    return ThoughtFormat((name,), framing.thought_header.lstrip(), framing.ends[0], framing=framing)
+
+
+def _dsml_calls(name: str, calls: str, invoke: str, parameter: str) -> TaggedCalls:
+    """DeepSeek's releases differ in the words of their tags."""
+    return TaggedCalls(
+        names=(name,),
+        example=f'<{DSML}{calls}>\n<{DSML}{invoke} name="name">\n'
+        f'<{DSML}{parameter} name="key" string="true">value</{DSML}{parameter}>\n'
+        f"</{DSML}{invoke}>\n</{DSML}{calls}>",
+        open=f"<{DSML}{calls}>",
+        before_name=f'<{DSML}{invoke} name="',
+        after_name='">',
+        before_key=f'<{DSML}{parameter} name="',
+        after_key='" string="',
+        type_marks=('true">', 'false">'),
+        after_value=f"</{DSML}{parameter}>",
+        after_arguments=f"</{DSML}{invoke}>",
+        listed=True,
+        close=f"</{DSML}{calls}>",
+    )
+
 
 THOUGHT_FORMATS = (
-    HARMONY,
+    _thought_message("openai_gptoss", HARMONY_FRAMING),
+    _thought_message("muse_glimmer", MUSE_FRAMING),
+    _thought_message("inkling", INKLING_FRAMING),
     ThoughtFormat(("gemma4",), "<|channel>thought", "<channel|>", anywhere=True),
     ThoughtFormat(("mistral",), "[THINK]", "[/THINK]", anywhere=True),
     ThoughtFormat(
-        ("qwen3", "deepseek_r1", "deepseek_v3", "glm45", "glm47", "nemotron_v3", "olmo3"),
+        (
+            *("qwen3", "glm45", "glm47", "nemotron_v3", "olmo3"),
+            *("deepseek_r1", "deepseek_v3", "deepseek_v4", "deepseek_v41"),
+        ),
         "<think>",
         "</think>",
     ),
@@ -172,6 +256,30 @@ CALL_FORMATS = (
         names=("openai",),
         example=f' to=functions.name{CHANNEL}commentary json{MESSAGE}{{"key": "value"}}<|call|>',
         open="to=functions.",
+        framing=HARMONY_FRAMING,
+    ),
+    _dsml_calls("deepseek_v4", "tool_calls", "invoke", "parameter"),
+    _dsml_calls("deepseek_v41", " calls", " invoke", " parameter"),
+    TaggedCalls(
+        names=("muse_glimmer",),
+        example=f' to=name{MESSAGE}<atem:function_calls>\n<atem:invoke name="name">\n'
+        '<atem:parameter name="key">value</atem:parameter>\n</atem:invoke>\n</atem:function_calls>',
+        open="<atem:function_calls>",
+        before_name='<atem:invoke name="',
+        after_name='">',
+        before_key='<atem:parameter name="',
+        after_key='">',
+        after_value="</atem:parameter>",
+        after_arguments="</atem:invoke>",
+        close="</atem:function_calls>",
+        framing=MUSE_FRAMING,
+    ),
+    JsonCalls(
+        names=("inkling",),
+        example='name<|content_invoke_tool_json|>{"name": "name", "args": {"key": "value"}}',
+        open="",
+        arguments_key="args",
+        framing=INKLING_FRAMING,
     ),
     LiteralCalls(
         names=("gemma4",),
@@ -225,11 +333,14 @@ _TAG = re.compile(r"<[^<>]+>|\[/?[A-Z_]+\]")
 
 def tags_of(format: ThoughtFormat | CallFormat) -> set[str]:
     """The parts of a format that may be special tokens. The parser must see those."""
-    if format == HARMONY or isinstance(format, HarmonyCalls):
-        return {START, CHANNEL, CONSTRAIN, MESSAGE, *MESSAGE_ENDS}
+    if format.framing == HARMONY_FRAMING:
+        return {START, CHANNEL, CONSTRAIN, MESSAGE, *HARMONY_FRAMING.ends}
     words = [format.open, format.close]
+    if format.framing:
+        words += [format.framing.start, *format.framing.ends, *format.framing.header_ends]
     if isinstance(format, CallFormat):
         words.append(format.example)
     if isinstance(format, NamedCalls):
         words.append(format.before_id)
-    return {format.open, format.close, *_TAG.findall(" ".join(words))}
+    inner = [DSML] if DSML in format.open else []
+    return {format.open, format.close, *inner, *_TAG.findall(" ".join(words))}

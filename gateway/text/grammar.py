@@ -9,7 +9,14 @@ from collections.abc import Iterable
 from gateway.text import formats
 from gateway.text.arguments import Argument, standalone, strict_arguments
 from gateway.text.errors import TextError
-from gateway.text.formats import HarmonyCalls, JsonCalls, LiteralCalls, NamedCalls, TaggedCalls
+from gateway.text.formats import (
+    Framing,
+    HarmonyCalls,
+    JsonCalls,
+    LiteralCalls,
+    NamedCalls,
+    TaggedCalls,
+)
 from gateway.text.interruption import stop_if_asked
 from gateway.text.parsing.options import ParseOptions, ToolOptions
 from gateway.text.tool_schema import Schema, Tool, arguments_schema, call_schema
@@ -25,7 +32,7 @@ TEXT: /(?s:.+)/
 UP_TO_LINE_START: /(?s:.*)\n[ \t\r]*/ | /[ \t\r]+/
 TEXT_BUT_NO_OBJECT: /[ \t\r\n]+/ | /[ \t\r\n]*[^{ \t\r\n](?s:.*)/
 """
-_TAG = re.compile(r"(<[^<>]+>|\[[^\[\]]+\])")
+_TAG = re.compile(rf"({formats.DSML}|<(?!/?{formats.DSML})[^<>]+>|\[[^\[\]]+\])")
 _ANY_OBJECT = {"type": "object"}
 
 
@@ -37,9 +44,11 @@ class GrammarWriter:
         self._max_length = max_length
         self._length = 0
         self._rules: dict[tuple[str, str], str] = {}  # names, by options and right side
+        self._terminals: dict[str, str] = {}  # names, by right side
 
     def finish(self, start: str) -> str:
         rules = [f"{name}{options}: {body}\n" for (options, body), name in self._rules.items()]
+        rules += [f"{name}: {body}\n" for body, name in self._terminals.items()]
         return f"{NO_FORCING}start: {start}\n{''.join(rules)}{_TERMINALS}"
 
     def rule(self, body: str, options: str = "") -> str:
@@ -67,8 +76,13 @@ class GrammarWriter:
     def until(self, tag: str, text: str = TEXT) -> str:
         """Some text and then `tag`. The parser can't tell a tag's token from its spelling."""
         spelled = self.rule(f"{text}? {quoted(tag)}", "[lazy]")
-        as_tokens = self.markup(tag)
-        return self.one_of([spelled, f"{text}? {as_tokens}"]) if "<[" in as_tokens else spelled
+        lead, token, rest = self.markup(tag).partition("<[")
+        if not token:
+            return spelled
+        before = f"{text}?"
+        if lead:  # it must be one terminal with the text, which would otherwise swallow it
+            before = self._terminals.setdefault(f"{before} {lead}", f"LEAD{len(self._terminals)}")
+        return self.one_of([spelled, f"{before} {token}{rest}"])
 
 
 def turn_grammar(
@@ -76,8 +90,8 @@ def turn_grammar(
 ) -> GrammarSource:
     """Without `answer`, the answer is free. `tools` may be called instead. Raises TextError."""
     body = _body(writer, options, answer, tools)
-    if options.in_messages and options.start != "answer":
-        start = _messages(writer, options, body, tools)
+    if options.framing and options.start != "answer":
+        start = _messages(writer, options, options.framing, body, tools)
     else:
         start = f"{_thought(writer, options)} {body}"
     return "grammar", writer.finish(start)
@@ -95,7 +109,7 @@ def _thought(writer: GrammarWriter, options: ParseOptions) -> str:
 def _body(
     writer: GrammarWriter, options: ParseOptions, answer: GrammarSource | None, tools: list[Tool]
 ) -> str:
-    """All that follows the thought, but for Harmony's calls, which are messages of their own."""
+    """All that follows the thought, but for calls that are messages of their own."""
     alternatives = []
     if answer:
         try:
@@ -103,7 +117,7 @@ def _body(
         except ValueError as error:
             raise TextError(f"the grammar is unusable: {error}") from None
         alternatives.append(f"{GAP} {rule}" if answer[0] == "json" else rule)
-    if not options.tools or not tools or isinstance(options.tools.format, HarmonyCalls):
+    if not options.tools or not tools or options.tools.format.framing:
         return writer.one_of(alternatives or [f"{TEXT}?"])
 
     format = options.tools.format
@@ -123,20 +137,48 @@ def _body(
     return writer.one_of(alternatives)
 
 
-def _messages(writer: GrammarWriter, options: ParseOptions, body: str, tools: list[Tool]) -> str:
-    def whole_message(channel: str) -> str:
-        header = writer.markup(f"{formats.CHANNEL}{channel}{formats.MESSAGE}")
-        return f"{header} {writer.until(formats.END)} {writer.markup(f'{formats.START}assistant')}"
+def _messages(
+    writer: GrammarWriter, options: ParseOptions, framing: Framing, body: str, tools: list[Tool]
+) -> str:
+    text = writer.until(framing.ends[0])
 
-    final = writer.markup(f"{formats.CHANNEL}final")
-    alternatives = [f"{final} {_json_marker(writer)} {writer.markup(formats.MESSAGE)} {body}"]
-    if options.tools and isinstance(options.tools.format, HarmonyCalls):
-        preamble = "" if options.answer_grammar else f"({whole_message('commentary')})?"
-        alternatives.append(f"{preamble} {_calls_after_tag(writer, options.tools, tools)}")
+    def whole_message(header: str) -> str:
+        return f"{writer.markup(header)} {text} {writer.markup(framing.start)}"
+
+    header = writer.markup(framing.answer_header)
+    if framing == formats.HARMONY_FRAMING:
+        final = writer.markup(f"{formats.CHANNEL}final")
+        header = f"{final} {_json_marker(writer)} {writer.markup(formats.MESSAGE)}"
+    if framing.closes_last:
+        body = f"{body} {writer.markup(framing.ends[0])}" if options.answer_grammar else text
+    alternatives = [f"{header} {body}"]
+    if options.tools and options.tools.format.framing:
+        preamble = "" if options.answer_grammar else f"({whole_message(framing.words_header)})?"
+        alternatives.append(f"{preamble} {_call_messages(writer, options.tools, framing, tools)}")
     # If thoughts aren't parsed, one would become a part of the answer.
     may_think = options.thoughts or not options.answer_grammar
-    thought = f"({whole_message('analysis')})?" if may_think else ""
+    thought = f"({whole_message(framing.thought_header)})?" if may_think else ""
     return f"{thought} {writer.one_of(alternatives)}"
+
+
+def _call_messages(
+    writer: GrammarWriter, options: ToolOptions, framing: Framing, tools: list[Tool]
+) -> str:
+    format = options.format
+    if isinstance(format, HarmonyCalls):  # its model ends its turn with a call
+        return writer.one_of(_call(writer, format, tool) for tool in tools)
+
+    def message(tool: Tool) -> str:
+        before_name, _, after_name = map(writer.markup, framing.call_header.partition("{name}"))
+        call = _call(writer, format, tool)
+        if isinstance(format, TaggedCalls):
+            opening = f"{writer.markup(format.open)} {GAP} {writer.markup(format.before_name)}"
+            call = f"{opening} {call} {GAP} {writer.markup(format.close)}"
+        return f"{before_name} {quoted(tool.name)} {after_name} {call}"
+
+    one = writer.one_of(map(message, tools))
+    calls = _repeated(one, writer.markup(framing.between), options.parallel)
+    return f"{calls} {writer.markup(framing.ends[0])}" if framing.closes_last else calls
 
 
 def _calls_after_tag(writer: GrammarWriter, options: ToolOptions, tools: list[Tool]) -> str:
@@ -145,7 +187,9 @@ def _calls_after_tag(writer: GrammarWriter, options: ToolOptions, tools: list[To
     call = writer.one_of(_call(writer, format, tool) for tool in tools)
     close = f"{GAP} {writer.markup(format.close)}" if format.close else ""
     if isinstance(format, TaggedCalls):
-        call = f"{GAP} {quoted(format.before_name)} {call}"
+        call = f"{GAP} {writer.markup(format.before_name)} {call}"
+        if format.listed:
+            return f"{_repeated(call, '', options.parallel)} {close}"
     if isinstance(format, JsonCalls) and format.listed:
         calls = _repeated(call, f'"," {GAP}', options.parallel)
         return f'{GAP} "[" {calls} "]"'
@@ -155,7 +199,7 @@ def _calls_after_tag(writer: GrammarWriter, options: ToolOptions, tools: list[To
     if isinstance(format, LiteralCalls) and format.listed:
         calls = _repeated(call, "GAP", options.parallel)
         return f"{calls} {close}"
-    if isinstance(format, HarmonyCalls) or (isinstance(format, JsonCalls) and format.bare):
+    if isinstance(format, JsonCalls) and format.bare:
         return call  # these models end their turn with a call
     between = f"{GAP} {writer.markup(format.open)}"
     return _repeated(f"{call} {close}", between, options.parallel)
@@ -169,7 +213,9 @@ def _calls_without_tag(
     assert isinstance(format, TaggedCalls)
     call = writer.one_of(_call(writer, format, tool) for tool in tools)
     opening = writer.until(format.before_name, text="UP_TO_LINE_START")
-    first = f"{opening} {call} ({GAP} {writer.markup(format.close)})?"
+    between = f"{GAP} {writer.markup(format.before_name)}"
+    calls = _repeated(call, between, options.parallel and format.listed)
+    first = f"{opening} {calls} ({GAP} {writer.markup(format.close)})?"
     later = f"({GAP} {writer.markup(format.open)} {later_calls})?" if options.parallel else ""
     return f"{first} {later} {GAP}"
 
@@ -225,6 +271,8 @@ def _tagged_call(writer: GrammarWriter, format: TaggedCalls, tool: Tool, schema:
         return writer.rule(f"{GAP} {writer.markup(format.before_key)} {key} {before_value} {value}")
 
     any_value = _bare_value(writer, format)
+    if format.type_marks:
+        any_value = f"{writer.one_of(map(quoted, format.type_marks))} {any_value}"
     if tool.strict:
         pieces = []
         for argument in strict_arguments(tool, format.after_value):
@@ -232,7 +280,7 @@ def _tagged_call(writer: GrammarWriter, format: TaggedCalls, tool: Tool, schema:
             piece = tagged(key, _tagged_value(writer, format, argument, schema))
             pieces.append(piece if argument.required else f"{piece}?")
     else:
-        pieces = [tagged(rf"/[^<>\n]+/ {writer.markup(format.after_key)}", any_value) + "*"]
+        pieces = [tagged(rf'/[^<>\n"]+/ {writer.markup(format.after_key)}', any_value) + "*"]
     if format.after_arguments:
         pieces += [GAP, writer.markup(format.after_arguments)]
     return " ".join([quoted(tool.name + format.after_name), *pieces])
@@ -250,14 +298,21 @@ def _tagged_value(
     """With its closing tag."""
     plain = argument.plain
     end = writer.markup(format.after_value)
+    as_string, as_json = map(writer.markup, format.type_marks or ("", ""))
+
+    def one_of(options: Iterable[str]) -> str:
+        padded = [quoted(format.padding + option + format.padding) for option in options]
+        return f"{writer.one_of(padded)} {end}"
+
     if not plain:
         value = writer.json(standalone(argument.schema, document))
-        return f"{writer.markup(format.padding)} {value} {GAP} {end}"
-    if plain.options is None:
-        return _bare_value(writer, format)
-    options = [*plain.options, "null", "None"] if plain.nullable else plain.options
-    padded = [quoted(format.padding + option + format.padding) for option in options]
-    return f"{writer.one_of(padded)} {end}"
+        return f"{as_json} {writer.markup(format.padding)} {value} {GAP} {end}"
+    string = _bare_value(writer, format) if plain.options is None else one_of(plain.options)
+    alternatives = [f"{as_string} {string}"]
+    # With no mark, any text may be a null already.
+    if plain.nullable and (format.type_marks or plain.options is not None):
+        alternatives.append(f"{as_json} {one_of(['null', 'None'])}")
+    return writer.one_of(alternatives)
 
 
 def _literal_call(writer: GrammarWriter, format: LiteralCalls, tool: Tool, schema: Schema) -> str:

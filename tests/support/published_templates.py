@@ -7,6 +7,7 @@ import re
 from functools import cache
 from importlib.metadata import distribution
 
+from gateway.text.formats import DSML
 from loadtest.harness.checkpoints import byte_tokenizer
 from tidegate.protocol.model import TokenizerFiles
 
@@ -18,6 +19,8 @@ _SPECIAL = re.compile(r'<\|[\w"]+\|?>|<\w+\|>|\[/?[A-Z_]{4,}\]')
 # Qwen and GLM have tokens for these that are not special. OLMo spells `<think>` out.
 _ORDINARY = re.compile(r"</?(?:think|tool_call|arg_key|arg_value|function_calls)>")
 _END_TOKENS = ["<|im_end|>", "<|eot_id|>", "<|return|>", "<turn|>", "<|user|>"]
+_END_TOKENS += ["<|eot|>", "<|content_model_end_sampling|>"]
+_DEEPSEEK_END = "<\uff5cend▁of▁sentence\uff5c>"
 
 
 def source_of(name):
@@ -34,8 +37,12 @@ def files_for(source, spelled_out=()):
     special = {"<s>", "</s>", *_SPECIAL.findall(source)}
     if "<|channel|>" in special:
         special.add("<|constrain|>")
+    ends = _END_TOKENS
+    if DSML in source:
+        special |= {DSML, _DEEPSEEK_END} - set(spelled_out)
+        ends = [_DEEPSEEK_END]
     tokenizer.add_special_tokens(sorted(special))
     tokenizer.add_tokens(sorted(set(_ORDINARY.findall(source)) - set(spelled_out)))
-    end = next((token for token in _END_TOKENS if token in source), "</s>")
+    end = next((token for token in ends if token in source), "</s>")
     named = {"bos_token": "<s>", "eos_token": end}
     return TokenizerFiles(tokenizer.to_str(), {"default": source}, named)

@@ -11,7 +11,6 @@ from gateway.text.arguments import argument_types, schema_for_doubts, strict_arg
 from gateway.text.fitting.tools import with_tools_described
 from gateway.text.formats import (
     FORCED_CALLS,
-    HARMONY,
     HERMES,
     CallFormat,
     TaggedCalls,
@@ -149,7 +148,7 @@ def _thinking(conversation: Conversation, prompt: list[int], validator: Validato
     start: Start = "turn"
     if conversation.continues_last_turn:
         start = _start_within(conversation.turns[-1]["content"] or "", format)
-    elif format and format != HARMONY:
+    elif format and not format.framing:
         end = codec.decode(prompt[-_PROMPT_END_TOKENS:], skip_special_tokens=False).rstrip()
         if end.endswith(format.open):
             start = "thought"
@@ -160,7 +159,7 @@ def _thinking(conversation: Conversation, prompt: list[int], validator: Validato
 
 def _start_within(content: str, format: ThoughtFormat | None) -> Start:
     """For a turn that the caller has begun, perhaps with the start of a thought."""
-    if not format or format == HARMONY or format.close in content:
+    if not format or format.framing or format.close in content:
         return "answer"
     return "thought" if content.lstrip().startswith(format.open) else "answer"
 
@@ -229,7 +228,7 @@ def _turn_constraint(
             parsing = replace(parsing, tools=_tool_options(rules, in_grammar=bool(tools)))
     constraint = replace(answer, parsing=parsing if parsing.thoughts or rules else None)
 
-    has_frame = parsing.thoughts or parsing.in_messages
+    has_frame = parsing.thoughts or parsing.framing
     needs_frame = answer.grammar and has_frame and parsing.start in ("turn", "thought")
     if not tools and not needs_frame:
         return constraint

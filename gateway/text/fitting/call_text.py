@@ -6,10 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from gateway.text.formats import (
-    CHANNEL,
-    MESSAGE,
-    START,
     CallFormat,
+    HarmonyCalls,
     JsonCalls,
     LiteralCalls,
     NamedCalls,
@@ -27,6 +25,23 @@ class CallWriter:
 
     def write(self, calls: list[Call], *, follows_words: bool) -> str:
         format = self.format
+        if not format.framing:
+            return self._unframed(calls, follows_words)
+        before_name, _, after_name = map(
+            self.trusted, format.framing.call_header.partition("{name}")
+        )
+        messages = [
+            before_name + call[0] + after_name + self._unframed([call], follows_words=False)
+            for call in calls
+        ]
+        # Harmony's calls have an end of their own.
+        between = (
+            format.framing.start if isinstance(format, HarmonyCalls) else format.framing.between
+        )
+        return self.trusted(between).join(messages)
+
+    def _unframed(self, calls: list[Call], follows_words: bool) -> str:
+        format = self.format
         match format:
             case JsonCalls():
                 return self._json_calls(format, calls, follows_words)
@@ -34,11 +49,13 @@ class CallWriter:
                 open, between = self.trusted(format.open), self.trusted(format.before_arguments)
                 return "".join(open + name + between + _json(given) for name, given in calls)
             case TaggedCalls():
-                return "\n".join(self._tagged_call(format, *call) for call in calls)
+                texts = [self._tagged_call(format, *call) for call in calls]
+                groups = ["".join(texts)] if format.listed else texts
+                return "\n".join(self._in_tags(f"{group}\n") for group in groups)
             case LiteralCalls():
                 return self._literal_calls(format, calls)
             case _:
-                return self._harmony_calls(calls)
+                return "".join(_json(given) + self.trusted("<|call|>") for _, given in calls)
 
     def _in_tags(self, text: str) -> str:
         return self.trusted(self.format.open) + text + self.trusted(self.format.close)
@@ -61,11 +78,14 @@ class CallWriter:
         for key, value in arguments.items():
             text = value if isinstance(value, str) else _json(value)
             label = tag(format.before_key) + key + tag(format.after_key)
+            if format.type_marks:
+                as_string, as_json = format.type_marks
+                label += as_string if isinstance(value, str) else as_json
             padded = format.padding + text + format.padding
             lines.append(label + before_value + padded + tag(format.after_value))
         if format.after_arguments:
             lines.append(tag(format.after_arguments))
-        return self._in_tags("\n".join(lines) + "\n")
+        return "\n".join(lines)
 
     def _literal_calls(self, format: LiteralCalls, calls: list[Call]) -> str:
         left, right = format.brackets[0], format.brackets[1]
@@ -94,15 +114,6 @@ class CallWriter:
             quote = format.quote and self.trusted(format.quote)
             return quote + value + quote if quote else _json(value)
         return _json(value) if format.quote else repr(value)
-
-    def _harmony_calls(self, calls: list[Call]) -> str:
-        header_end = self.trusted(f"{CHANNEL}commentary json{MESSAGE}")
-        end = self.trusted("<|call|>")
-        texts = [
-            f" {self.format.open}{name}{header_end}{_json(arguments)}{end}"
-            for name, arguments in calls
-        ]
-        return f"{self.trusted(START)}assistant".join(texts)
 
 
 def _json(value: object) -> str:

@@ -6,7 +6,7 @@ Templates cut a past answer at a thought's tags, wherever those stand.
 import re
 
 from gateway.text.chat_template import CONTINUES_HERE
-from gateway.text.formats import HARMONY, THOUGHT_FORMATS, ThoughtFormat
+from gateway.text.formats import THOUGHT_FORMATS, ThoughtFormat
 from gateway.text.template_samples import Message
 
 _MOST_TAGS = 3  # a thought's two, and one that is quoted
@@ -19,8 +19,8 @@ def is_continued(turn: Message) -> bool:
 
 class PastThoughts:
     def __init__(self, format: ThoughtFormat | None, *, opened_by_prompt: bool) -> None:
-        # In Harmony a thought is a message of its own, and never a part of a text.
-        self._format = None if format == HARMONY else format
+        # A thought that is a message of its own is never a part of a text.
+        self._format = None if format and format.framing else format
         self._opened_by_prompt = opened_by_prompt
         # A template may cut at the tags of a model that thinks, even if its own model doesn't.
         formats = [*THOUGHT_FORMATS, format] if format else THOUGHT_FORMATS

@@ -15,7 +15,7 @@ from gateway.text.parsing.python_arguments import read_arguments, skip_comments
 from gateway.text.parsing.reader import Reader, Reading
 from gateway.text.parsing.scanners import Sink, discard
 
-_NAME = re.compile(r"[^\n<>\[{(]*")
+_NAME = re.compile(r'[^\n<>\[{("]*')
 _SEPARATORS = re.compile(r"[;, \t\r\n]*")
 _STRING_BODY = re.compile(r'[^"\\]*')
 _ID = re.compile(r"\w*")
@@ -40,7 +40,11 @@ class CallReader(ABC):
 
     def known_name(self) -> Reading[str | None]:
         name = (yield from self.reader.take_while(_NAME)).strip()
-        return name if name in self.tools.types else None
+        if name in self.tools.types:
+            return name
+        # Muse Glimmer's template shows each tool as a namespace too, which invites `get.get`.
+        namespace, _, name = name.partition(".")
+        return name if name == namespace and name in self.tools.types else None
 
     def begin_call(self, name: str) -> Sink:
         """Returns the sink for its arguments."""
@@ -97,7 +101,7 @@ class JsonCallReader(CallReader):
             if key is None or not (yield from reader.accept_after_space(":")):
                 return False
             yield from reader.skip_space()
-            if key in ("arguments", "parameters"):
+            if key in ("arguments", "parameters", "args"):
                 if name is not None and (yield from reader.sees("{")):
                     yield from self._stream_call(name)
                     return True

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from gateway.text.formats import HARMONY, CallFormat, HarmonyCalls, ThoughtFormat
+from gateway.text.formats import CallFormat, Framing, ThoughtFormat
 from gateway.text.tool_schema import Schema
 
 # Where the prompt leaves off. At the start of its turn, a model may still choose to think.
@@ -37,7 +37,7 @@ class ParseOptions:
     scores_answer_alone: bool = False  # if not, scores are given for every token
 
     @property
-    def in_messages(self) -> bool:
-        """Whether the output is in Harmony."""
-        calls = self.tools.format if self.tools else None
-        return self.thoughts == HARMONY or isinstance(calls, HarmonyCalls)
+    def framing(self) -> Framing | None:
+        """If the output is a row of messages."""
+        of_calls = self.tools.format.framing if self.tools else None
+        return of_calls or (self.thoughts.framing if self.thoughts else None)

@@ -3,7 +3,6 @@
 However the text is split into pieces, the events add up to the same.
 """
 
-import re
 from collections.abc import Sized
 
 from gateway.text import formats
@@ -15,9 +14,10 @@ from gateway.text.parsing.calls import (
     LiteralCallReader,
     NamedCallReader,
 )
+from gateway.text.parsing.headers import NO_HEADER, Header, read_header
 from gateway.text.parsing.options import ParseOptions
 from gateway.text.parsing.reader import Reader, Reading
-from gateway.text.parsing.scanners import UntilTag, discard
+from gateway.text.parsing.scanners import Sink, UntilTag, discard
 from gateway.text.parsing.tagged_calls import TaggedCallReader
 
 _CALL_READERS: dict[type[formats.CallFormat], type[CallReader]] = {
@@ -28,8 +28,6 @@ _CALL_READERS: dict[type[formats.CallFormat], type[CallReader]] = {
     formats.HarmonyCalls: JsonCallReader,
 }
 _FENCE = "```"
-_RECIPIENT = re.compile(r"to=functions\.([^\s<]+)")
-_CHANNEL = re.compile(re.escape(formats.CHANNEL) + r"\s*(\w+)")
 
 
 class OutputParser:
@@ -90,8 +88,8 @@ class OutputParser:
             self.answer_scores.end()
 
     def _parse(self) -> Reading[None]:
-        if self._options.in_messages:
-            yield from self._messages()
+        if framing := self._options.framing:
+            yield from self._messages(framing)
         else:
             yield from self._opening_thought()
             yield from self._answer()
@@ -196,10 +194,12 @@ class OutputParser:
     def _inner_call_tag(self) -> str:
         """The tag before a call's name. A model that forgets the first may begin a line with it."""
         format = self._calls.tools.format if self._calls else None
-        return format.before_name if isinstance(format, formats.TaggedCalls) else ""
+        if not isinstance(format, formats.TaggedCalls) or format.framing:
+            return ""
+        return format.before_name
 
     def _call_tag(self) -> str:
-        if not self._calls or isinstance(self._calls.tools.format, formats.HarmonyCalls):
+        if not self._calls or self._calls.tools.format.framing:
             return ""
         return self._calls.tools.format.open
 
@@ -218,53 +218,60 @@ class OutputParser:
         reader.rewind()
         return False
 
-    # Harmony
+    # A row of messages
 
-    def _messages(self) -> Reading[None]:
+    def _messages(self, framing: formats.Framing) -> Reading[None]:
         reader = self._reader
         began = 0
-        header = "" if self._options.start == "answer" else (yield from self._header())
-        while header is not None:
-            recipient = _RECIPIENT.search(header)
-            channel = _CHANNEL.search(header)
-            kind = channel[1] if channel else "final"
-            if recipient and self._calls and recipient[1] in self._calls.tools.types:
-                yield from self._call_message(self._calls, recipient[1])
-            elif kind == "analysis" and self._options.thoughts:
-                yield from self._thought(formats.MESSAGE_ENDS, began)
-            elif kind == "analysis":
+        header: Header | None = NO_HEADER
+        if self._options.start != "answer":
+            header = yield from read_header(reader, framing)
+        while header:
+            calls = self._calls
+            if calls and header.function in calls.tools.types:
+                yield from self._arguments_message(calls.begin_call(header.function), framing)
+            elif calls and header.kind == "call":
+                yield from self._call_message(calls, framing)
+            elif header.kind == "thought" and self._options.thoughts:
+                yield from self._thought(framing.ends, began)
+            elif header.kind == "thought":
                 self._answer_resumes()
-                yield from reader.until(formats.MESSAGE_ENDS, self._add_answer)
+                yield from reader.until(framing.ends, self._add_answer)
             elif self._options.answer_grammar:
                 yield from self._answer()
+                if framing.closes_last:
+                    yield from self._answer_up_to_last(framing.ends[0])
                 return
             else:
-                yield from self._answer(formats.MESSAGE_ENDS)
-                if kind == "final":
+                yield from self._answer(framing.ends)
+                if header.kind == "answer":
                     self._calls = None  # what reads as a call after this is only quoted
             began = len(self._tokens)
-            header = yield from self._header()
+            header = yield from read_header(reader, framing)
 
-    def _header(self) -> Reading[str | None]:
-        """None at the end. Empty if the model has left it out, and begun its answer."""
+    def _answer_up_to_last(self, tag: str) -> Reading[None]:
+        """An answer under a grammar may quote the tag."""
         reader = self._reader
-        yield from reader.skip_space()
-        if not (yield from reader.peek()):
-            return None
-        if not ((yield from reader.sees("<|")) or (yield from reader.sees("to="))):
-            reader.rewind()
-            return ""
-        reader.taken()
-        pieces: list[str] = []
-        found = yield from reader.until((formats.MESSAGE,), pieces.append)
-        return "".join(pieces) if found else None
+        self._answer_resumes()
+        while (yield from reader.until((tag,), self._add_answer)) and (yield from reader.peek()):
+            self._add_answer(tag)
 
-    def _call_message(self, calls: CallReader, name: str) -> Reading[None]:
+    def _arguments_message(self, sink: Sink, framing: formats.Framing) -> Reading[None]:
         reader = self._reader
-        sink = calls.begin_call(name)
         yield from reader.skip_space()
         if (yield from reader.sees("{")):
             yield from reader.brackets(sink)
             sink = discard
         reader.taken()
-        yield from reader.until(formats.MESSAGE_ENDS, sink)
+        yield from reader.until(framing.ends, sink)
+
+    def _call_message(self, calls: CallReader, framing: formats.Framing) -> Reading[None]:
+        """What is no call in it belongs to the answer."""
+        reader = self._reader
+        while True:
+            yield from reader.accept_after_space(calls.tools.format.open)
+            if not (yield from calls.read()):
+                break
+        reader.rewind()
+        self._answer_resumes()
+        yield from reader.until(framing.ends, self._add_answer, trims=True)

@@ -10,13 +10,13 @@ from json.encoder import encode_basestring
 from gateway.text.formats import TaggedCalls
 from gateway.text.parsing.calls import CallReader
 from gateway.text.parsing.literals import read_value
-from gateway.text.parsing.options import WRITTEN_AS_JSON
+from gateway.text.parsing.options import WRITTEN_AS_JSON, Types
 from gateway.text.parsing.python_strings import escaping
 from gateway.text.parsing.reader import Reading
 from gateway.text.parsing.scanners import Sink, UntilQuote, discard
 from gateway.text.parsing.value_types import as_typed_json
 
-_KEY = re.compile(r"[^<>\n]*")
+_KEY = re.compile(r'[^<>\n"]*')
 
 
 class TaggedCallReader(CallReader):
@@ -77,6 +77,10 @@ class TaggedCallReader(CallReader):
         reader = self.reader
         format = self._format
         types = self.tools.types[self._name].get(key, frozenset())
+        schema = None if types == WRITTEN_AS_JSON else self.tools.schemas.get(self._name)
+        if format.type_marks:
+            types = yield from self._marked_types(types, *format.type_marks)
+            schema = None
         padding = format.padding if (yield from reader.accept(format.padding)) else ""
         if types == {"string"}:
             sink('"')
@@ -93,9 +97,16 @@ class TaggedCallReader(CallReader):
         else:
             is_whole = yield from self._text(pieces.append, padding)
         if is_whole:
-            schema = None if types == WRITTEN_AS_JSON else self.tools.schemas.get(self._name)
             sink(as_typed_json(key, "".join(pieces), types, schema))
         return is_whole
+
+    def _marked_types(self, types: Types, as_string: str, as_json: str) -> Reading[Types]:
+        """The model's mark decides among the types that the schema allows."""
+        string = frozenset({"string"})
+        if (yield from self.reader.accept_closing(as_string)):
+            return string if not types or string <= types else types
+        yield from self.reader.accept_closing(as_json)
+        return types - string or types
 
     def _text(self, sink: Sink, padding: str) -> Reading[bool]:
         """Read a value and its closing tag. `padding` is what the value began with."""

@@ -43,8 +43,8 @@ gateway:
   pause-as-error: switch
   port: value
   processes: value
-  reasoning-parser: [auto, none, deepseek_r1, deepseek_v3, gemma4, glm45, glm47, mistral, nemotron_v3, olmo3, openai_gptoss,
-    qwen3]
+  reasoning-parser: [auto, none, deepseek_r1, deepseek_v3, deepseek_v4, deepseek_v41, gemma4, glm45, glm47, inkling, mistral,
+    muse_glimmer, nemotron_v3, olmo3, openai_gptoss, qwen3]
   redis: value
   redis-password: value
   return-sampling-mask: switch
@@ -52,8 +52,8 @@ gateway:
   store: value
   store-size: value
   store-ttl: value
-  tool-call-parser: [auto, gemma4, glm45, glm47, hermes, lfm2, llama3_json, llama4_json, mistral, olmo3, openai, qwen3_coder,
-    qwen3_json, qwen3_xml]
+  tool-call-parser: [auto, deepseek_v4, deepseek_v41, gemma4, glm45, glm47, hermes, inkling, lfm2, llama3_json, llama4_json,
+    mistral, muse_glimmer, olmo3, openai, qwen3_coder, qwen3_json, qwen3_xml]
   unsent-timeout: value
   update-timeout: value
   worker-key: value

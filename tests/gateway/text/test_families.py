@@ -1,7 +1,9 @@
 """Every family's output is read back exactly. Its published template writes that output."""
 
 import json
+import re
 from dataclasses import replace
+from functools import cache
 
 import pytest
 from hypothesis import given
@@ -9,11 +11,11 @@ from hypothesis import strategies as st
 from transformers.utils.chat_parsing import parse_response
 
 from gateway.text.codec import Codec
-from gateway.text.formats import CALL_FORMATS, HERMES, THOUGHT_FORMATS
+from gateway.text.formats import CALL_FORMATS, DSML, HERMES, THOUGHT_FORMATS
 from gateway.text.sandbox import compile_template
 from tests.gateway.text.models import NEMO_LIKE
 from tests.gateway.text.splits import joined, seeded
-from tests.support.published_templates import PUBLISHED, files_for, files_of
+from tests.support.published_templates import PUBLISHED, files_for, files_of, source_of
 from tests.support.scripted_model import QUESTION, ScriptedModel, published_model, tool
 from tidegate.protocol.model import RESPONSE_TEMPLATE
 from tidegate.runtime.errors import ApiError
@@ -37,9 +39,18 @@ FAMILIES = {
     "gemma4_v10": ("gemma4", "gemma4", "gemma4_template"),
     "olmo3_instruct": ("olmo3", None, None),
     "lfm2_2_5_v4": ("lfm2", "qwen3", None),
+    "deepseekv4_1_flash": ("deepseek_v41", "deepseek_v41", None),
+    "deepseek_v4_like": ("deepseek_v4", "deepseek_v4", None),
+    "muse_glimmer": ("muse_glimmer", "muse_glimmer", None),
+    "inkling": ("inkling", "inkling", None),
 }
 ONE_CALL_AND_NO_WORDS = {"llama3_1", "gptoss"}
-NO_WORDS_BEFORE_CALLS = ONE_CALL_AND_NO_WORDS | {"nemo_like", "gemma4", "gemma4_v10"}
+NO_WORDS_BEFORE_CALLS = ONE_CALL_AND_NO_WORDS | {
+    "nemo_like",
+    "gemma4",
+    "gemma4_v10",
+    "muse_glimmer",
+}
 THINKING = {"enable_thinking": True}
 
 PROPERTIES = {
@@ -76,14 +87,20 @@ arguments = st.fixed_dictionaries(
 calls = st.lists(st.tuples(st.sampled_from(["get", "get_tide"]), arguments), max_size=3)
 sizes = st.lists(st.integers(1, 9), min_size=1, max_size=5)
 
-_nemo_like = ScriptedModel(files_for(NEMO_LIKE))
 _templates = {}
 
 pytestmark = pytest.mark.slow
 
 
+@cache
 def model_of(family):
-    return _nemo_like if family == "nemo_like" else published_model(family)
+    if family == "nemo_like":
+        return ScriptedModel(files_for(NEMO_LIKE))
+    if family == "deepseek_v4_like":  # V4.1's template with V4's tags, whose DSML is plain text
+        source = source_of("deepseekv4_1_flash").replace(" calls>", "tool_calls>")
+        source = re.sub(" (invoke|parameter)(>| name=)", r"\1\2", source)
+        return ScriptedModel(files_for(source, spelled_out=[DSML]))
+    return published_model(family)
 
 
 def rendered_turn(family, thought, content, calls, tools=TOOLS):
@@ -233,7 +250,10 @@ def test_no_published_template_is_misread(name):
     turn = {"role": "assistant", "content": "", "tool_calls": [call]}
     whole = template.render(messages=[QUESTION, turn], tools=TOOLS, **model.files.special_tokens)
     format = model.codec.formats.calls_for("auto")
-    output = whole[whole.rindex(format.open if "lfm2" in name else format.example[:9].strip()) :]
+    start = format.open if "lfm2" in name or DSML in format.open else format.example[:9].strip()
+    if format.framing:
+        start = format.framing.call_header.format(name="get")
+    output = whole[whole.rindex(start) :]
     output = output.rstrip().removesuffix("</assistant>")  # which is Laguna's end token
     if model.parse(tools=TOOLS).request.text.parsing.start == "thought":
         output = model.codec.formats.thoughts.close + output
@@ -313,10 +333,11 @@ def _prompt_or_nothing(model, **body):
 
 
 def test_ids_are_respelled_alike_in_a_call_and_its_result():
-    message = _nemo_like.reply('[TOOL_CALLS][{"name": "get", "arguments": {}}]', tools=TOOLS)
+    model = model_of("nemo_like")
+    message = model.reply('[TOOL_CALLS][{"name": "get", "arguments": {}}]', tools=TOOLS)
     message = message["choices"][0]["message"]
     result = {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": "High."}
-    prompt = _nemo_like.prompt(messages=[QUESTION, message, result], tools=TOOLS)
+    prompt = model.prompt(messages=[QUESTION, message, result], tools=TOOLS)
     id = prompt.partition('"id": "')[2].partition('"')[0]
     assert len(id) == 9 and id.isalnum() and f"[TOOL_RESULTS]{id}" in prompt
 
@@ -392,7 +413,7 @@ MARKUP += [format.example[:-20] for format in CALL_FORMATS]
 
 
 @pytest.mark.parametrize(
-    "family", ["qwen3_6", "mistral_large_4", "gptoss", "gemma4", "olmo3_instruct"]
+    "family", ["qwen3_6", "mistral_large_4", "gptoss", "gemma4", "olmo3_instruct", "inkling"]
 )
 @seeded(60)
 @given(output=joined([*MARKUP, *FRAGMENTS], 8), sizes=sizes)

@@ -12,6 +12,7 @@ import pytest
 from pydantic import UUID4, create_model
 from tokenizers import Tokenizer, decoders
 
+from gateway.text.formats import TaggedCalls
 from tests.gateway.text.models import sentencepiece
 from tests.gateway.text.test_families import (
     FAMILIES,
@@ -56,7 +57,8 @@ def turn(family, content="", calls=()):
     if family == "lfm2_2_5_v4":  # its template writes Python's values, and a grammar JSON's
         for value in (value for _, given in calls for value in given.values()):
             output = output.replace(f"={value!r}", f"={json.dumps(value)}")
-    return output
+    # Inkling's template writes a message even for no words.
+    return output.replace("<|content_text|><|end_message|><|message_model|>", "")
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -93,6 +95,9 @@ def wander(model, rng, start="", **body):
     words = ["<tool_call>", "</think>", "<think>", "</parameter>", "</arg_value>", '<|"|>', "null"]
     if "</parameter>" in model.files.chat_templates.get("default", ""):
         words += ["\n</parameter>", "</parameter>\n"]
+    format = model.codec.formats.calls_for("auto")
+    if isinstance(format, TaggedCalls) and format.after_value not in words:
+        words += [format.after_value] * 3
     spelling = []
     while len(output) < 3000:
         tokens = allowed(output)
