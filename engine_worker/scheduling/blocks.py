@@ -1,6 +1,14 @@
 """A pool of KV blocks or of slots, and the prefix cache that lives in those that nobody holds."""
 
 from collections import OrderedDict
+from typing import NamedTuple
+
+
+class Loan(NamedTuple):
+    """What a newcomer asks of one pool."""
+
+    cached: list[int]
+    fresh: int
 
 
 class BlockPool:
@@ -64,7 +72,7 @@ class BlockPool:
 
     def publish(self, block: int, prefix: bytes) -> None:
         """Enter a full block in the cache. It replaces an idle twin, which is nearer eviction."""
-        if self._block_of.get(prefix) in self._idle:
+        if prefix in self._block_of and self._block_of[prefix] not in self._holders:
             self.discard(prefix)
         if prefix not in self._block_of:
             self._block_of[prefix] = block

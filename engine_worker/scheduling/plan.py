@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from engine_worker.scheduling.slab_layout import SlabLayout, Stack, lay_out
 from engine_worker.scheduling.step import BLOCK_SIZE, blocks_for
 
 # A running sequence has a slot, and leaves up to three copies of its state for later prompts.
@@ -12,6 +13,11 @@ _SLOTS_PER_SEQUENCE = 4
 _FEWEST_SLOTS = 3
 # Blocks that take no bytes still cost the prefix cache an entry each.
 _MOST_EMPTY_BLOCKS = 1 << 18
+# With fewer, the slabs that are partly used waste about as much as a fixed division does.
+_FEWEST_SLABS = 32
+# Beside the longest context, a window has these too, or else a sixteenth of the memory. Without
+# them, that prefill would crawl.
+_CHUNK_BLOCKS = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +27,8 @@ class MemoryNeeds:
     block_bytes: int  # of the layers that attend to the whole context; 0 if there are none
     window_bytes: Mapping[int, int] = field(default_factory=dict)  # of a block, by window
     state_bytes: int = 0  # of one sequence's recurrent state
+    # If it has just two pools, and those can lie over each other: the main one's, and the other's.
+    stacks: tuple[Stack, Stack] | None = None
 
     @property
     def bytes_per_token(self) -> int:
@@ -35,17 +43,28 @@ class MemoryPlan:
     blocks: int  # lent even if no layer attends to the whole context, and they take no bytes
     window_blocks: Mapping[int, int] = field(default_factory=dict)  # by window
     slots: int = 0  # for recurrent states
+    # Of the main pool and the one other, if they share their memory. Each size is then what that
+    # pool has while the other has nothing.
+    sharing: tuple[SlabLayout, SlabLayout] | tuple[()] = ()
 
     def size(self, needs: MemoryNeeds) -> int:
         """In bytes."""
         windows = sum(self.window_blocks[each] * size for each, size in needs.window_bytes.items())
-        return self.blocks * needs.block_bytes + windows + self.slots * needs.state_bytes
+        main = 0 if self.sharing else self.blocks * needs.block_bytes
+        return main + windows + self.slots * needs.state_bytes
 
     @property
     def longest_context(self) -> int:
         """The most tokens that one sequence can have."""
         if 0 < self.slots < _FEWEST_SLOTS:
             return 0
+        if self.sharing:
+            main, other = self.sharing
+            left = main.slabs - other.slabs_for(_FEWEST_SLOTS)
+            for window in self.window_blocks:
+                for_chunks = min(other.slabs_for(_CHUNK_BLOCKS), main.slabs // 16)
+                left = main.slabs - other.slabs_for(window_span(window)) - for_chunks
+            return max(0, left) * main.per_slab * BLOCK_SIZE
         windows = self.window_blocks.items()
         too_small = [blocks for window, blocks in windows if blocks < window_span(window)]
         return min([self.blocks, *too_small]) * BLOCK_SIZE
@@ -59,6 +78,10 @@ class MemoryPlan:
         limits = [self.blocks * BLOCK_SIZE]
         for window, blocks in self.window_blocks.items():
             limits.append(context * blocks // min(window_span(window), blocks_for(context)))
+        if self.sharing:
+            # Each limit so far is that of a pool with all the memory.
+            other = context * self.slots if self.slots else limits[1]
+            limits.append(limits[0] * other // (limits[0] + other))
         if self.slots:
             limits.append(context * self.most_running(self.slots))
         return min(limits)
@@ -96,6 +119,30 @@ def plan_memory(
 ) -> MemoryPlan:
     """Divide `budget` bytes. If they are too few for any sequence, `longest_context` is 0."""
     largest = largest_plan(needs, context, sequences, step_tokens)
+    fixed = _fixed_plan(needs, budget, context, largest)
+    if budget >= largest.size(needs):
+        return fixed  # no pool can run short
+    shared = _shared_plan(needs, budget)
+    if shared and shared.longest_context >= min(context, fixed.longest_context):
+        return shared
+    return fixed
+
+
+def _shared_plan(needs: MemoryNeeds, budget: int) -> MemoryPlan | None:
+    if not needs.stacks:
+        return None
+    main_stack, other_stack = needs.stacks
+    other_bytes = needs.state_bytes + sum(needs.window_bytes.values())
+    slabs = budget // (lay_out(other_stack, main_stack, 1).per_slab * other_bytes)
+    if slabs < _FEWEST_SLABS:
+        return None
+    main = lay_out(main_stack, other_stack, slabs)
+    other = lay_out(other_stack, main_stack, slabs)
+    windows = dict.fromkeys(needs.window_bytes, other.blocks)
+    return MemoryPlan(main.blocks, windows, 0 if windows else other.blocks, (main, other))
+
+
+def _fixed_plan(needs: MemoryNeeds, budget: int, context: int, largest: MemoryPlan) -> MemoryPlan:
     slots = 0
     if needs.state_bytes:
         # States get half. They get less if a whole context needs that, and more if KV can't use it.

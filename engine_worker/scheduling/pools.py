@@ -2,7 +2,7 @@
 
 Every sequence has a block of the main pool for each 16 tokens. A model may also have windows and
 recurrent states. A prefix is then reusable only if the window and the state at its end are cached
-as well.
+as well. The main pool may share its memory with one other, as `slabs.py` describes.
 
 A sequence gets its memory in `lend`, and more of it in `grow` and `fit`. It gives back what its
 windows have passed in `in_need`, and all the rest in `free`.
@@ -11,17 +11,20 @@ windows have passed in `in_need`, and all the rest in `free`.
 from collections.abc import Collection
 from typing import NamedTuple
 
-from engine_worker.scheduling.blocks import BlockPool
+from engine_worker.scheduling.blocks import BlockPool, Loan
 from engine_worker.scheduling.plan import MemoryPlan, window_span
 from engine_worker.scheduling.sequence import Sequence
+from engine_worker.scheduling.slabs import SlabPool, Slabs
 from engine_worker.scheduling.states import States
-from engine_worker.scheduling.step import BLOCK_SIZE, blocks_for
+from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, blocks_for
 from engine_worker.scheduling.windows import WindowBlocks
+from tidegate.protocol.sampling import Sampling
 
 # Many templates end a prompt with an opened or empty thought, and leave it out at the next turn.
 _REWRITTEN_TOKENS = 8
 # A copy costs a slot and a step, which a shorter shared prefix doesn't repay.
 _FEWEST_SHARED_BLOCKS = 4
+_IMAGE_TOO_LARGE = "an image doesn't fit a window's pool; raise --kv-cache-memory"
 
 
 class Spare(NamedTuple):
@@ -31,24 +34,64 @@ class Spare(NamedTuple):
     window_blocks: dict[int, list[int]]
     slots: list[int]
 
+    def chunk(self, tokens: list[int], prompt_len: int, rows: range, sampling: Sampling) -> Chunk:
+        """For these positions, within one block. It samples."""
+        return Chunk(
+            tokens=tokens,
+            prompt_len=prompt_len,
+            start=rows.start,
+            end=rows.stop,
+            blocks=self.blocks,
+            sampling=sampling,
+            choice=0,
+            samples=True,
+            window_blocks=self.window_blocks,
+            slot=self.slots[0] if self.slots else 0,
+        )
+
 
 class Pools:
     def __init__(self, plan: MemoryPlan) -> None:
-        self.main = BlockPool(plan.blocks)
-        self.windows = [WindowBlocks(*each) for each in plan.window_blocks.items()]
-        self.states = States(plan.slots) if plan.slots else None
+        self.slabs = Slabs(plan.sharing[0].slabs) if plan.sharing else None
+        self._sharing = [SlabPool(each, self.slabs) for each in plan.sharing] if self.slabs else []
+        sizes = [plan.blocks, *plan.window_blocks.values(), *([plan.slots] if plan.slots else [])]
+        self.all: list[BlockPool] = [*self._sharing] or [BlockPool(size) for size in sizes]
+        self.main = self.all[0]
+        self.windows = list(map(WindowBlocks, plan.window_blocks, self.all[1:]))
+        self.states = States(self.all[-1]) if plan.slots else None
         # Whether a sequence can go on from any position that it has passed.
         self.can_rewind = not (self.windows or self.states)
         self.of_blocks = [self.main, *(each.pool for each in self.windows)]
-        self.all = [*self.of_blocks, *([self.states.pool] if self.states else [])]
+
+    @property
+    def usage(self) -> float:
+        """The share that is held of the fullest memory."""
+        shares = [pool.used / pool.size for pool in self.all]
+        return sum(shares) if self.slabs else max(shares)
+
+    def room_beside(self, running: int) -> list[int]:
+        """By each limit, how many more sequences fit if they take as much as the running ones."""
+        if self.slabs:
+            return [int(running / self.usage) - running] if self.usage else []
+        return [pool.available * running // pool.used for pool in self.of_blocks if pool.used]
 
     def lend(self, sequence: Sequence) -> bool:
         """Give a sequence what it needs to start. False, with nothing given, if a pool lacks it."""
         hashes = sequence.reusable_hashes()
         cached = self.main.lookup(hashes)
-        if not self.can_rewind:
-            return self._lend_of_each(sequence, hashes, cached)
-        return self._lend_main(sequence, cached)
+        if self.can_rewind:
+            blocks = self.main.take(cached, blocks_for(len(sequence.tokens)) - len(cached))
+            if blocks is not None:
+                _lend_main(sequence, blocks, len(cached))
+            return blocks is not None
+        if self._lend_of_each(sequence, hashes, cached):
+            return True
+        if self.main.used:
+            return False
+        # Waiting would free nothing. Its cached blocks may be spread over too many slabs.
+        if not self._lend_of_each(sequence, hashes, found=[]):
+            raise ValueError(_IMAGE_TOO_LARGE)
+        return True
 
     def in_need(self, running: list[Sequence], awaiting: Collection[Sequence]) -> list[Sequence]:
         """Those that may have to `grow`. `awaiting` ones have a token more than they know of."""
@@ -102,22 +145,23 @@ class Pools:
     def free(self, sequence: Sequence) -> None:
         if not sequence.blocks:
             return
-        self.main.free(sequence.blocks)
         for window in self.windows:
             window.free(sequence)
         if self.states:
             self.states.free(sequence)
+        self.main.free(sequence.blocks)
         # New containers, since a step in flight may be reading the old ones.
         sequence.blocks = []
         sequence.window_blocks = {}
 
     def take_spare(self) -> Spare | None:
-        if not all(pool.available for pool in self.all):
+        taken = self._take({pool: Loan([], 1) for pool in self.all})
+        if not taken:
             return None
         return Spare(
-            self.main.take([], 1) or [],
-            {each.window: each.pool.take([], 1) or [] for each in self.windows},
-            (self.states and self.states.pool.take([], 1)) or [],
+            taken[self.main],
+            {each.window: taken[each.pool] for each in self.windows},
+            taken[self.states.pool] if self.states else [],
         )
 
     def free_spare(self, spare: Spare) -> None:
@@ -127,14 +171,15 @@ class Pools:
         if self.states:
             self.states.pool.free(spare.slots)
 
-    def _lend_main(self, sequence: Sequence, cached: list[int]) -> bool:
-        blocks = self.main.take(cached, blocks_for(len(sequence.tokens)) - len(cached))
-        if blocks is None:
-            return False
-        sequence.blocks = blocks
-        sequence.published = len(cached)
-        sequence.computed = len(cached) * BLOCK_SIZE
-        return True
+    def _take(
+        self, loans: dict[BlockPool, Loan], leave: int = 0
+    ) -> dict[BlockPool, list[int]] | None:
+        """All of them, or nothing. `leave` is in slabs."""
+        if self.slabs:
+            return self.slabs.lend({pool: loans[pool] for pool in self._sharing}, leave)
+        if not all(pool.can_take(*loan) for pool, loan in loans.items()):
+            return None
+        return {pool: pool.take(*loan) or [] for pool, loan in loans.items()}
 
     def _lend_of_each(self, sequence: Sequence, hashes: list[bytes], found: list[int]) -> bool:
         """`found` is the main pool's part of the prefix."""
@@ -144,25 +189,29 @@ class Pools:
         start = len(hashes) if pulls else hit
         cached = found[: start - 1 if pulls else start]
         known = [] if pulls else hashes[:start]
-        if not self.main.can_take(cached, blocks_for(len(sequence.tokens)) - len(cached)):
-            return False
+        sequence.reuse_points = _reuse_points(sequence, start, len(found))
 
-        window_loans = []
+        loans = {self.main: Loan(cached, blocks_for(len(sequence.tokens)) - len(cached))}
         for window in self.windows:
             first = window.first_seen(start)
             end = _end_of_first_loan(sequence, window, start)
             in_window = window.pool.lookup(known[first:])
-            if not window.pool.can_take(in_window, end - first - len(in_window)):
-                return False
-            window_loans.append((first, in_window, end))
-
-        sequence.reuse_points = _reuse_points(sequence, start, len(found))
+            loans[window.pool] = Loan(in_window, end - first - len(in_window))
         states = self.states
-        if states and not states.lend(sequence, start, states.pool.lookup(known[-1:])):
+        if states:
+            loans[states.pool] = states.loan(sequence, start, states.pool.lookup(known[-1:]))
+        # If running sequences had every slab, no copy of a state could be kept.
+        leave = self.slabs.scarce_below if self.slabs and states and self.main.used else 0
+        taken = self._take(loans, leave)
+        if not taken:
             return False
-        for window, loan in zip(self.windows, window_loans, strict=True):
-            window.lend(sequence, *loan)
-        return self._lend_main(sequence, cached)
+
+        _lend_main(sequence, taken[self.main], len(cached))
+        for window in self.windows:
+            window.lend(sequence, window.first_seen(start), taken[window.pool])
+        if states:
+            states.lend(sequence, start, loans[states.pool], taken[states.pool])
+        return True
 
     def _longest_hit(self, hashes: list[bytes], blocks: int) -> int:
         """The most of these blocks after which every pool has what it takes to go on."""
@@ -176,18 +225,24 @@ class Pools:
                 return blocks
 
 
+def _lend_main(sequence: Sequence, blocks: list[int], cached: int) -> None:
+    sequence.blocks = blocks
+    sequence.published = cached
+    sequence.computed = cached * BLOCK_SIZE
+
+
 def _shortest_end(sequence: Sequence, start: int) -> int:
     run = sequence.run_across(start + 1)
     return run.stop if run else start + 1
 
 
 def _end_of_first_loan(sequence: Sequence, window: WindowBlocks, start: int) -> int:
-    """A newcomer takes a whole window's worth, so that it starts only if it can go on."""
+    """A newcomer takes a window's and an image's worth, so that it starts only if it can go on."""
     length = blocks_for(len(sequence.tokens))
-    span = window_span(window.window)
     runs = [len(run) for image in sequence.images for run in image.both_ways]
-    if min(length, span + blocks_for(max(runs, default=0))) > window.pool.size:
-        raise ValueError("an image doesn't fit a window's pool; raise --kv-cache-memory")
+    span = window_span(window.window) + blocks_for(max(runs, default=0))
+    if min(length, span) > window.pool.size:
+        raise ValueError(_IMAGE_TOO_LARGE)
     least = blocks_for(_shortest_end(sequence, start * BLOCK_SIZE))
     return max(least, min(length, window.first_seen(start) + span))
 

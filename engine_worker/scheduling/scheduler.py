@@ -286,11 +286,8 @@ class Scheduler(SequenceQueue):
         """As many as have KV blocks too, if newcomers take as many as the running sequences."""
         if self._short_of_blocks and self.waiting:
             return 0
-        slots = super().free_slots
-        for pool in self.pools.of_blocks:
-            if pool.used and self.running:
-                slots = min(slots, pool.available * len(self.running) // pool.used)
-        return slots
+        by_memory = self.pools.room_beside(len(self.running)) if self.running else []
+        return min([super().free_slots, *by_memory])
 
     @property
     def kv_blocks_used(self) -> int:
@@ -302,7 +299,7 @@ class Scheduler(SequenceQueue):
 
     @property
     def kv_usage(self) -> float:
-        return max(pool.used / pool.size for pool in self.pools.all)
+        return self.pools.usage
 
     @property
     def state_slots_used(self) -> int:

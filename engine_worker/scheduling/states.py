@@ -5,14 +5,14 @@ prompt's reuse points, and at each whole block of an answer, where each replaces
 One enters the cache, under the hash of the block at its end, once its step has ended.
 """
 
-from engine_worker.scheduling.blocks import BlockPool
+from engine_worker.scheduling.blocks import BlockPool, Loan
 from engine_worker.scheduling.sequence import Sequence, StateSlots
 from engine_worker.scheduling.step import BLOCK_SIZE, Chunk
 
 
 class States:
-    def __init__(self, size: int) -> None:
-        self.pool = BlockPool(size)
+    def __init__(self, pool: BlockPool) -> None:
+        self.pool = pool
 
     def shorten(self, hashes: list[bytes], blocks: int) -> int:
         """The most of these blocks that have a copy at their end."""
@@ -20,23 +20,21 @@ class States:
             blocks -= 1
         return blocks
 
-    def lend(self, sequence: Sequence, first_block: int, cached: list[int]) -> bool:
+    def loan(self, sequence: Sequence, first_block: int, cached: list[int]) -> Loan:
         """Slots to go on from this block. Without a `cached` copy, a hand-off is to bring one."""
-        last = sequence.reusable_blocks
-        due = [point for point in sequence.reuse_points if point > first_block]
         receives = first_block > 0 and not cached
-        gives = sequence.prefill_only and last in due
-        taken = self.pool.take(cached, 1 + (receives or gives))
-        if taken is None:
-            return False
+        return Loan(cached, 1 + (receives or _will_give(sequence, first_block)))
+
+    def lend(self, sequence: Sequence, first_block: int, loan: Loan, taken: list[int]) -> None:
+        """Give it the slots that have been taken for its loan."""
+        due = [point for point in sequence.reuse_points if point > first_block]
         slots = sequence.state_slots = StateSlots(own=taken[-1], held=taken, due=due)
         if first_block:
             slots.restore = taken[0]
-        if gives:
+        if _will_give(sequence, first_block):
             slots.to_hand_off = taken[-2]
-        elif sequence.prefill_only and cached and first_block == last:
-            slots.to_hand_off = self._hold(slots, cached)
-        return True
+        elif sequence.prefill_only and loan.cached and first_block == sequence.reusable_blocks:
+            slots.to_hand_off = self._hold(slots, loan.cached)
 
     def copies_to_come(self, sequence: Sequence) -> set[bytes]:
         """The prefixes that a running sequence is yet to add to the cache."""
@@ -94,6 +92,12 @@ class States:
         assert taken
         slots.held += taken
         return taken[0]
+
+
+def _will_give(sequence: Sequence, first_block: int) -> bool:
+    """Whether it is yet to compute a copy for a hand-off."""
+    last = sequence.reusable_blocks
+    return sequence.prefill_only and last > first_block and last in sequence.reuse_points
 
 
 def _slots(sequence: Sequence) -> StateSlots:

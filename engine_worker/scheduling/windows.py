@@ -13,9 +13,9 @@ def first_block_seen(position: int, window: int) -> int:
 class WindowBlocks:
     """The pool that all layers with one size of window share."""
 
-    def __init__(self, window: int, size: int) -> None:
+    def __init__(self, window: int, pool: BlockPool) -> None:
         self.window = window
-        self.pool = BlockPool(size)
+        self.pool = pool
 
     def first_seen(self, blocks: int) -> int:
         """The first block that is needed to go on after this many."""
@@ -28,10 +28,8 @@ class WindowBlocks:
                 return index
         return blocks
 
-    def lend(self, sequence: Sequence, first: int, cached: list[int], end: int) -> None:
-        """Its blocks from `first` to `end`, which begin with `cached`. The pool must have them."""
-        blocks = self.pool.take(cached, end - first - len(cached))
-        assert blocks is not None
+    def lend(self, sequence: Sequence, first: int, blocks: list[int]) -> None:
+        """Give it these blocks, which have been taken for it, from position `first` on."""
         sequence.window_blocks[self.window] = [0] * first + blocks
         sequence.window_starts[self.window] = first
 

@@ -13,7 +13,8 @@ from engine_worker.engines.fallbacks import Fallbacks
 from engine_worker.engines.images import ImageEncoder
 from engine_worker.engines.interface import EngineOptions, EngineStatus, StagedWeights, StartupError
 from engine_worker.scheduling.plan import MemoryNeeds, MemoryPlan
-from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, Result
+from engine_worker.scheduling.pools import Pools
+from engine_worker.scheduling.step import Chunk, Result
 from engine_worker.torch_engine.batch import Batch, Sampled
 from engine_worker.torch_engine.budget import (
     allocate_pool,
@@ -124,8 +125,7 @@ class TorchEngine:
         # The CPU computes a step within `launch`, so there an overlap would only delay tokens.
         overlap = self._options.overlap
         wants_overlap = overlap == "on" or (overlap == "auto" and self.device == "cuda")
-        block_count = self._plan.longest_context // BLOCK_SIZE
-        self.overlaps = wants_overlap and overlap_works(self.launch, block_count, self._fallbacks)
+        self.overlaps = wants_overlap and overlap_works(self.launch, self._plan, self._fallbacks)
         return self._plan
 
     def status(self) -> EngineStatus:
@@ -248,17 +248,9 @@ class TorchEngine:
         return host_budget(model, self._options) if asked is None else asked
 
     def _warm_up(self) -> None:
-        chunk = Chunk(
-            tokens=[0, 0],
-            prompt_len=2,
-            start=0,
-            end=2,
-            blocks=[0],
-            sampling=Sampling(max_tokens=1),
-            choice=0,
-            samples=True,
-        )
-        self.step([chunk])
+        spare = Pools(self._plan).take_spare()
+        assert spare
+        self.step([spare.chunk([0, 0], 2, range(2), Sampling(max_tokens=1))])
 
 
 def _cpu_executor(model: Model, options: EngineOptions, pool: Pool) -> tuple[str, Executor]:

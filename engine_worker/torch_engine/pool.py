@@ -9,9 +9,13 @@ import torch
 from torch import Tensor
 
 from engine_worker.scheduling.plan import MemoryNeeds, MemoryPlan
+from engine_worker.scheduling.slab_layout import Stack
 from engine_worker.scheduling.step import BLOCK_SIZE
-from engine_worker.torch_engine.layers import LayerAttention, Layers
+from engine_worker.torch_engine.layers import LayerAttention, Layers, StateShape
 from engine_worker.torch_engine.transfer import upload
+
+# The rest of a state, such as a convolution's, has memory of its own for every slot.
+_LEAST_SHARED_OF_A_STATE = 0.75
 
 
 def memory_needs(model: Layers, context: int) -> MemoryNeeds:
@@ -24,7 +28,8 @@ def memory_needs(model: Layers, context: int) -> MemoryNeeds:
     return MemoryNeeds(
         block_bytes=block_bytes[None],
         window_bytes={window: block_bytes[window] for window in sorted(windows)},
-        state_bytes=sum(math.prod(shape) * dtype.itemsize for shape, dtype in model.states),
+        state_bytes=sum(map(_state_bytes, model.states)),
+        stacks=_two_stacks(model, windows),
     )
 
 
@@ -33,6 +38,8 @@ class Pool:
 
     They begin with any values. Zeroing would make the host map every page now, and not as each is
     first used. It isn't needed either, since nothing is read before it is written.
+
+    If the plan shares memory, two of them are views of the same bytes.
     """
 
     def __init__(
@@ -40,25 +47,39 @@ class Pool:
     ) -> None:
         """`allocate` takes the arguments of `torch.empty`."""
         self._device = model.device
+        shared: list[Tensor] = []
+
+        def allocate_stack(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+            if shared:
+                return shared[0].view(-1).view(dtype).view(shape)
+            stack = allocate(shape, dtype=dtype, device=model.device)
+            if plan.sharing:
+                shared.append(stack)
+            return stack
+
         # By window, a tensor for each shape of layer: [layers, slots, *token_shape].
         self._stacks: dict[int | None, list[Tensor]] = {}
         caches: dict[int, Tensor] = {}
         stacked = _stacked_layers(model.attention, plan.window_blocks)
         for (window, token_shape), layers in stacked.items():
             blocks = plan.window_blocks[window] if window else plan.blocks
-            shape = (len(layers), blocks * BLOCK_SIZE, *token_shape)
-            stack = allocate(shape, dtype=model.dtype, device=model.device)
+            stack = allocate_stack((len(layers), blocks * BLOCK_SIZE, *token_shape), model.dtype)
             self._stacks.setdefault(window, []).append(stack)
             caches.update(zip(layers, stack.unbind(), strict=True))
-
         self.layers = tuple(
             caches[index if layer.shares is None else layer.shares]
             for index, layer in enumerate(model.attention)
         )
-        self.states = tuple(
-            allocate((plan.slots, *shape), dtype=dtype, device=model.device)
-            for shape, dtype in model.states
-        )
+
+        states: dict[int, Tensor] = {}
+        if plan.sharing and plan.slots:
+            (shape, dtype), indices = _largest_states(model.states)
+            stack = allocate_stack((len(indices), plan.slots, *shape), dtype)
+            states.update(zip(indices, stack.unbind(), strict=True))
+        for index, (shape, dtype) in enumerate(model.states):
+            if index not in states:
+                states[index] = allocate((plan.slots, *shape), dtype=dtype, device=model.device)
+        self.states = tuple(states[index] for index in range(len(states)))
 
     def copy_states(self, sources_by_target: dict[int, int]) -> None:
         if not sources_by_target:
@@ -127,6 +148,32 @@ def _stacked_layers(
             window = layer.window if layer.window in windows else None
             stacked.setdefault((window, layer.token_shape), []).append(index)
     return stacked
+
+
+def _state_bytes(state: StateShape) -> int:
+    return math.prod(state.shape) * state.dtype.itemsize
+
+
+def _largest_states(states: tuple[StateShape, ...]) -> tuple[StateShape, list[int]]:
+    """The shape that takes the most bytes in all, and which of the states have it."""
+    largest = max(states, key=lambda state: _state_bytes(state) * states.count(state))
+    return largest, [index for index, state in enumerate(states) if state == largest]
+
+
+def _two_stacks(model: Layers, windows: Collection[int]) -> tuple[Stack, Stack] | None:
+    """That of full attention and that of the other layers, if they make no more than those two."""
+    main: list[Stack] = []
+    other: list[Stack] = []
+    for (window, token_shape), layers in _stacked_layers(model.attention, windows).items():
+        block_bytes = BLOCK_SIZE * math.prod(token_shape) * model.dtype.itemsize
+        (other if window else main).append(Stack(len(layers), block_bytes))
+    if model.states:
+        state, indices = _largest_states(model.states)
+        other.append(Stack(len(indices), _state_bytes(state)))
+        share = len(indices) * _state_bytes(state) / sum(map(_state_bytes, model.states))
+        if share < _LEAST_SHARED_OF_A_STATE:
+            return None
+    return (main[0], other[0]) if len(main) == len(other) == 1 else None
 
 
 def _read(tensors: list[Tensor], indices: list[int]) -> bytes:

@@ -1,12 +1,25 @@
 """An engine for state machines.
 
 Each position's KV and each recurrent state records what it was computed from, so a wrong read
-shows. As in a real engine, a state can be neither cut back nor skipped ahead.
+shows. As in a real engine, a state can be neither cut back nor skipped ahead. If two pools
+share memory, a write to one spoils what the other has in that slab.
 """
 
 from dataclasses import replace
 
+from engine_worker.scheduling.plan import MemoryPlan
+from engine_worker.scheduling.slab_layout import Stack, lay_out
 from engine_worker.scheduling.step import BLOCK_SIZE, Result, has_penalty
+
+
+def shared_plan(slabs, main, other, window=None):
+    """Two pools over one memory, each as (layers, bytes). The other has a window, or states."""
+    layouts = (
+        lay_out(Stack(*main), Stack(*other), slabs),
+        lay_out(Stack(*other), Stack(*main), slabs),
+    )
+    blocks, others = (layout.blocks for layout in layouts)
+    return MemoryPlan(blocks, {window: others} if window else {}, 0 if window else others, layouts)
 
 
 def token_after(tokens):
@@ -28,6 +41,7 @@ class ToyEngine:
         self.kv = {}  # by window, block and row: the content up to there, and the generation
         self.states = {}  # by slot: the content that it has seen, and the generations that made it
         self.last_results = []
+        self._written_by = {}  # by slab: 0 for the main pool, and 1 for the other
 
     def step(self, chunks, generation=0):
         """Results, and for each chunk the generations whose KV and state it read."""
@@ -49,8 +63,14 @@ class ToyEngine:
         return results, generations
 
     def write(self, window, blocks, positions, content, generation):
+        for block in {blocks[position // BLOCK_SIZE] for position in positions}:
+            self._overwrite(1 if window else 0, block)
         for position in positions:
             self.kv[_place(window, blocks, position)] = content[: position + 1], generation
+
+    def write_state(self, slot, content, generations):
+        self._overwrite(1, slot)
+        self.states[slot] = content, generations
 
     def read(self, window, blocks, positions, content):
         """The generations of these positions' KV, which must be that of `content`."""
@@ -68,6 +88,19 @@ class ToyEngine:
                 self.states.pop(slot, None)
             for window in self.windows:
                 self.write(window, chunk.blocks_of(window), range(chunk.start, chunk.end), (), None)
+
+    def _overwrite(self, pool, block):
+        if not self.plan.sharing:
+            return
+        slab = self.plan.sharing[pool].slab_of(block)
+        before = self._written_by.get(slab, pool)
+        self._written_by[slab] = pool
+        for lost in self.plan.sharing[before].blocks_in(slab) if before != pool else []:
+            if before and self.plan.slots:
+                self.states.pop(lost, None)
+                continue
+            for row in range(BLOCK_SIZE):
+                self.kv.pop((self.windows[before], lost, row), None)
 
     def _attend(self, chunk):
         content = content_of(chunk)
@@ -87,9 +120,9 @@ class ToyEngine:
             seen, generations = self.states[source] if chunk.start else ((), set())
             content = content_of(chunk)
             assert seen == content[: chunk.start]
-            self.states[chunk.slot] = content[: chunk.end], generations | {generation}
+            self.write_state(chunk.slot, content[: chunk.end], generations | {generation})
             if chunk.save is not None:
-                self.states[chunk.save] = self.states[chunk.slot]
+                self.write_state(chunk.save, *self.states[chunk.slot])
 
     def _with_its_token(self, chunk):
         if chunk.follows is None:

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections import deque
-from dataclasses import replace
 
 from engine_worker.engines.interface import Engine, LaunchedStep
 from engine_worker.scheduling.pools import Spare
@@ -44,10 +43,8 @@ class Steps:
         """Raises unless it can prefill and decode a request of our own. Overwrites `spare`."""
         tokens = [0, 0, 0]
         sampling = Sampling(max_tokens=2)
-        slot = spare.slots[0] if spare.slots else 0
-        for start, end in ((0, 2), (2, 3)):
-            chunk = Chunk(tokens[:end], 2, start, end, spare.blocks, sampling, 0, samples=True)
-            chunk = replace(chunk, window_blocks=spare.window_blocks, slot=slot)
+        for rows in (range(2), range(2, 3)):
+            chunk = spare.chunk(tokens[: rows.stop], 2, rows, sampling)
             try:
                 self._engine.launch([chunk]).collect()
             except BaseException as error:

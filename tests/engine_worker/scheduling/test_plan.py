@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine_worker.scheduling.plan import MemoryNeeds, MemoryPlan, least_plan, plan_memory
+from engine_worker.scheduling.slab_layout import Stack
 
 GIB = 1 << 30
 # In bfloat16. Gemma has 10 layers with 4 heads of 512, and 50 with 16 heads of 256 and a window.
@@ -15,7 +16,12 @@ all_needs = st.builds(
     block_bytes=st.sampled_from([0, 64, 4096]),
     window_bytes=st.dictionaries(st.sampled_from([5, 128, 1024]), st.sampled_from([64, 40_960])),
     state_bytes=st.sampled_from([0, 100, 1 << 20]),
-).filter(lambda needs: needs != MemoryNeeds(0))
+).filter(lambda needs: needs != MemoryNeeds(0)) | st.sampled_from(
+    [
+        MemoryNeeds(2 * 64, {128: 5 * 192}, stacks=(Stack(2, 64), Stack(5, 192))),
+        MemoryNeeds(2 * 64, state_bytes=2000, stacks=(Stack(2, 64), Stack(3, 640))),
+    ]
+)
 
 
 @settings(max_examples=100, derandomize=True, database=None, deadline=None)

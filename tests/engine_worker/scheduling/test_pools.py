@@ -8,15 +8,19 @@ from engine_worker.scheduling.plan import MemoryPlan
 from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.scheduling.sequence import Sequence
 from engine_worker.scheduling.step import BLOCK_SIZE, Image, Result
-from tests.support.toy_engine import ToyEngine
+from tests.support.toy_engine import ToyEngine, shared_plan
 from tidegate.protocol.sampling import Sampling
 
 PLAIN = MemoryPlan(200)
 WINDOWS = MemoryPlan(200, {32: 24})
 STATES = MemoryPlan(200, slots=16)
 BOTH = MemoryPlan(200, {32: 24}, slots=16)
+WINDOWS_ON_SLABS = shared_plan(60, (2, 1), (3, 1), window=32)
+STATES_ON_SLABS = shared_plan(32, (1, 1), (2, 4))
 each_kind = pytest.mark.parametrize(
-    "plan", [WINDOWS, STATES, BOTH], ids=["windows", "states", "both"]
+    "plan",
+    [WINDOWS, STATES, BOTH, WINDOWS_ON_SLABS, STATES_ON_SLABS],
+    ids=["windows", "states", "both", "windows on slabs", "states on slabs"],
 )
 
 
@@ -167,6 +171,37 @@ def test_after_a_hand_off_breaks_off_a_prompt_starts_from_the_cache(plan):
     worker.chunks.clear()
     worker.run()
     assert worker.chunks[0].start == 32
+
+
+@pytest.mark.parametrize("plan", [WINDOWS_ON_SLABS, STATES_ON_SLABS], ids=["windows", "states"])
+def test_on_slabs_the_tokens_that_are_said_to_fit_run_at_once(plan):
+    for length in (48, 320, plan.longest_context):
+        scheduler = Scheduler(plan, length, 256, 256)
+        count = scheduler.kv_tokens // length
+        for key in range(count):
+            sequence = Sequence(("link", key), [key], 1, Sampling(length))
+            scheduler.add(sequence)
+            scheduler.enqueue(sequence)
+        most_running = 0
+        while chunks := scheduler.schedule():
+            most_running = max(most_running, len(chunks))
+            scheduler.complete([Result(0)] * len(chunks))
+        assert most_running == count > 0 and not scheduler.totals.preemptions
+
+
+def test_a_prompt_whose_cached_blocks_are_in_every_slab_starts_without_them():
+    worker = Worker(shared_plan(6, (1, 1), (4, 1), window=8))
+    sequence = worker.submit(text(6 * 16 + 1))
+    main, (window,) = worker.scheduler.pools.main, worker.scheduler.pools.windows
+    blocks, in_window = main.take([], 20), window.pool.take([], 1)
+    hashes = sequence.hashes(0, 5)
+    for block, prefix in zip(blocks[::4], hashes, strict=True):
+        main.publish(block, prefix)
+    window.pool.publish(in_window[0], hashes[-1])
+    main.free(blocks)
+    window.pool.free(in_window)
+    worker.run()
+    assert sequence.cached_tokens == 0 and sequence.output_len == 1
 
 
 def image(hash, start=40, end=70, both_ways=False):

@@ -24,8 +24,9 @@ from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.scheduling.step import BLOCK_SIZE, Image
 from readiness.changes import Snapshot, pauses
 from readiness.records import Intent, Model, WeightsId
+from tests.engine_worker.scheduling.test_slabs import assert_slabs_are_conserved
 from tests.support.machines import machine_settings
-from tests.support.toy_engine import ToyEngine, content_of, first_seen, token_after
+from tests.support.toy_engine import ToyEngine, content_of, first_seen, shared_plan, token_after
 from tidegate.protocol.commands import SOLE_CALLER, Caller, ChoiceStart, Submit
 from tidegate.protocol.sampling import Sampling
 
@@ -36,6 +37,8 @@ PLANS = {
     "windows": MemoryPlan(12, {8: 5, 24: 7}),
     "states": MemoryPlan(12, slots=6),
     "windows and states": MemoryPlan(9, {20: 6}, slots=4),
+    "windows on slabs": shared_plan(6, (3, 1), (2, 1), window=20),
+    "states on slabs": shared_plan(8, (1, 1), (1, 3)),
 }
 IMAGE = range(10, 28)  # the positions of a prompt's image, if it has one
 CALLERS = [SOLE_CALLER, Caller("light"), Caller("heavy", weight=3)]
@@ -235,7 +238,7 @@ class WorkerMachine(RuleBasedStateMachine):
             first = first_seen(end, window) // BLOCK_SIZE * BLOCK_SIZE
             self.engine.write(window, blocks, range(first, end), content, generation)
         if sequence.state_slots:
-            self.engine.states[sequence.state_slots.restore] = content[:end], {generation}
+            self.engine.write_state(sequence.state_slots.restore, content[:end], {generation})
         self.scheduler.note_computed(sequence, end)
 
     def hand_off(self, sequence):
@@ -322,8 +325,11 @@ class WorkerMachine(RuleBasedStateMachine):
                 held[pools.states.pool].update(sequence.state_slots.held)
         for pool, holders in held.items():
             assert holders == pool._holders
-            assert sorted([*holders, *pool._idle, *pool._blank]) == list(range(pool._never_used))
-            assert pool._never_used <= pool.size
+            if not pools.slabs:
+                known = sorted([*holders, *pool._idle, *pool._blank])
+                assert known == list(range(pool._never_used)) and len(known) <= pool.size
+        if pools.slabs:
+            assert_slabs_are_conserved(pools)
 
     @invariant()
     def cache_holds_only_what_the_live_weights_computed(self):

@@ -69,16 +69,16 @@ def test_gemma_4_31b_on_80_gib(monkeypatch):
     assert round(spare / (60 * 2 * 16 * 512 * 2), -2) == 5100
     plan = budget.plan_pool(model, OPTIONS, spare)
     assert plan.size(memory_needs(model, OPTIONS.max_model_len)) <= spare
-    assert plan.longest_context > 60_000
-    assert plan.tokens_that_fit(16_384) > 60_000
-    assert plan.tokens_that_fit(512) > 6000
+    assert plan.longest_context > 105_000
+    assert plan.tokens_that_fit(16_384) > 73_000
+    assert plan.tokens_that_fit(512) > 11_000
 
 
 def test_a_27b_recurrent_model_on_80_gib_has_a_whole_context_and_a_batch(monkeypatch):
     model = qwen3_5(state_heads=48, periods=16, kv_heads=4)
     plan = budget.plan_pool(model, OPTIONS, budget_on_80_gib(monkeypatch, model, 50 * GIB))
-    assert plan.longest_context > 130_000
-    assert plan.most_running(OPTIONS.max_num_seqs) >= 14
+    assert plan.longest_context > 250_000
+    assert plan.most_running(OPTIONS.max_num_seqs) >= 57
 
 
 def test_a_small_recurrent_model_on_a_machine_of_4_gib(monkeypatch):
@@ -86,8 +86,8 @@ def test_a_small_recurrent_model_on_a_machine_of_4_gib(monkeypatch):
     model = qwen3_5(state_heads=16, periods=6, kv_heads=2, dtype=torch.float32, device="cpu")
     plan = budget.plan_pool(model, OPTIONS, budget.host_budget(model, OPTIONS))
     assert plan.size(memory_needs(model, OPTIONS.max_model_len)) <= GIB
-    assert plan.longest_context > 20_000
-    assert plan.most_running(OPTIONS.max_num_seqs) >= 7
+    assert plan.longest_context > 40_000
+    assert plan.most_running(OPTIONS.max_num_seqs) >= 28
 
 
 def test_the_plain_path_leaves_space_for_four_copies_of_the_largest_layer():

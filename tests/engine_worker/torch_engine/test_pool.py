@@ -7,9 +7,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from engine_worker.scheduling.plan import MemoryNeeds, MemoryPlan
+from engine_worker.scheduling.plan import MemoryNeeds, MemoryPlan, plan_memory
 from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.scheduling.sequence import Sequence
+from engine_worker.scheduling.slab_layout import Stack
 from engine_worker.torch_engine.layers import AttentionShape, LayerAttention, StateShape
 from engine_worker.torch_engine.pool import Pool, memory_needs
 from loadtest.harness.checkpoints import write_checkpoint
@@ -80,9 +81,42 @@ def test_layers_of_one_shape_travel_by_block_and_then_by_layer():
     assert pool.read_blocks([2, 0], None) == torch.cat(pieces).numpy().tobytes()
 
 
+@pytest.mark.parametrize(
+    "others",
+    [
+        {"attention": (WIDE,) * 2 + (NARROW._replace(window=40),) * 3, "states": ()},
+        {
+            "attention": (NARROW,) * 2,
+            "states": (StateShape((3,), torch.bfloat16), StateShape((4, 96), torch.float32)) * 3,
+        },
+    ],
+    ids=["windows", "states"],
+)
+def test_two_pools_overlap_within_a_slab_and_nowhere_else(others):
+    model = SimpleNamespace(**vars(MIXED) | others)
+    needs = memory_needs(model, context=1000)
+    plan = plan_memory(needs, 700_000, context=1000, sequences=256, step_tokens=64)
+    pool = Pool(model, plan, torch.zeros)
+    storages = [tensor.untyped_storage() for tensor in pool.layers + pool.states]
+    sizes = {each.data_ptr(): each.nbytes() for each in storages}
+    assert sum(sizes.values()) == plan.size(needs) <= 700_000
+
+    main, other = plan.sharing
+    for block in range(other.blocks):
+        mark = bytearray([other.slab_of(block)])
+        if model.states:
+            pool.write_state(block, mark * needs.state_bytes)
+        else:
+            pool.write_blocks([block], mark * needs.window_bytes[40], 40)
+    for slab in range(main.slabs):
+        assert set(pool.read_blocks(main.blocks_in(slab), None)) == {slab}
+
+
 def test_gemma_4_stores_each_layer_at_its_own_size_and_shared_ones_not_at_all(gemma4):
     engine = boot(gemma4)
-    assert engine.needs == MemoryNeeds(16 * 2 * 1 * 32 * 4, {WINDOW: 16 * 2 * 2 * 16 * 4})
+    full, windowed = 16 * 2 * 1 * 32 * 4, 16 * 2 * 2 * 16 * 4
+    stacks = Stack(1, full), Stack(1, windowed)
+    assert engine.needs == MemoryNeeds(full, {WINDOW: windowed}, stacks=stacks)
     engine.release_pool()
     assert engine.read_blocks([0], WINDOW) == b""
     engine.restore_pool()
@@ -129,6 +163,41 @@ def test_sequences_far_longer_than_the_windows_pool_share_it_and_are_right(gemma
 
     for sequence, found in scores.items():
         expected = reference(gemma4, sequence.tokens)[range(-21, -1), sequence.tokens[-20:]]
+        torch.testing.assert_close(torch.tensor(found), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "sizes", "memory"),
+    [
+        ("gemma4_text", {}, 320_000),
+        ("qwen3_5_text", {"linear_key_head_dim": 32, "linear_value_head_dim": 32}, 1_320_000),
+    ],
+    ids=["windows", "states"],
+)
+def test_memory_that_moves_between_pools_gives_right_scores(tmp_path, family, sizes, memory):
+    folder = save_family(tmp_path, family, **sizes)
+    engine = boot(folder, kv_cache_memory=memory, max_num_seqs=32, overlap="on")
+    assert engine._plan.sharing and engine.overlaps
+    scheduler = Scheduler(engine._plan, 512, 32, max_batched_tokens=128)
+    short = [prompt(20, seed) for seed in range(24)]
+    scores = {}
+    for key, tokens in enumerate([*short[:20], prompt(480), *short[20:], prompt(480)]):
+        sequence = Sequence(("link", key), tokens, len(tokens), Sampling(3, seed=0, logprobs=0))
+        scores[sequence] = []
+        scheduler.add(sequence)
+        scheduler.enqueue(sequence)
+    ever_busy = {pool: set() for pool in scheduler.pools.all}
+    while scheduler.sequences:
+        chunks = scheduler.schedule()
+        for pool, slabs in ever_busy.items():
+            slabs.update(pool._busy)
+        for sequence, _, extra in scheduler.complete(engine.step(chunks)):
+            scores[sequence].append(extra["score"][0])
+
+    assert set.intersection(*ever_busy.values())
+    for sequence, found in list(scores.items())[18:]:
+        expected = reference(folder, sequence.tokens)[range(-4, -1), sequence.tokens[-3:]]
         torch.testing.assert_close(torch.tensor(found), expected, atol=1e-4, rtol=0)
 
 
