@@ -17,7 +17,7 @@ from engine_worker.scheduling.sequence import Sequence
 from engine_worker.scheduling.slabs import SlabPool, Slabs
 from engine_worker.scheduling.states import States
 from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, blocks_for
-from engine_worker.scheduling.windows import WindowBlocks
+from engine_worker.scheduling.windows import WindowBlocks, first_block_seen
 from tidegate.protocol.sampling import Sampling
 
 # Many templates end a prompt with an opened or empty thought, and leave it out at the next turn.
@@ -154,6 +154,26 @@ class Pools:
         sequence.blocks = []
         sequence.window_blocks = {}
 
+    def spoiled_by(self, failed: list[Chunk], running: list[Sequence]) -> list[Sequence]:
+        """Those that can't go on from what they have computed, after these chunks have failed."""
+        stepped_slots = {chunk.slot for chunk in failed}
+        unwritten = _written_by(failed, None)
+        in_windows = {each: _written_by(failed, each.window) for each in self.windows}
+
+        def can_go_on(sequence: Sequence) -> bool:
+            if sequence.state_slots and sequence.state_slots.own in stepped_slots:
+                return False
+            whole = sequence.computed // BLOCK_SIZE
+            for window, blocks in in_windows.items():
+                first = first_block_seen(sequence.computed, window.window)
+                if first < sequence.window_starts[window.window]:
+                    return False
+                if not blocks.isdisjoint(sequence.window_blocks[window.window][first:whole]):
+                    return False
+            return unwritten.isdisjoint(sequence.blocks[:whole])
+
+        return [sequence for sequence in running if not can_go_on(sequence)]
+
     def take_spare(self) -> Spare | None:
         taken = self._take({pool: Loan([], 1) for pool in self.all})
         if not taken:
@@ -229,6 +249,14 @@ def _lend_main(sequence: Sequence, blocks: list[int], cached: int) -> None:
     sequence.blocks = blocks
     sequence.published = cached
     sequence.computed = cached * BLOCK_SIZE
+
+
+def _written_by(chunks: list[Chunk], window: int | None) -> set[int]:
+    return {
+        block
+        for chunk in chunks
+        for block in chunk.blocks_of(window)[chunk.start // BLOCK_SIZE : blocks_for(chunk.end)]
+    }
 
 
 def _shortest_end(sequence: Sequence, start: int) -> int:

@@ -145,30 +145,29 @@ class Scheduler(SequenceQueue):
         return outputs
 
     def abandon_steps(self) -> list[Request]:
-        """Take back the steps in flight, which have failed. Returns the requests in them."""
+        """Take back the steps in flight, which have failed.
+
+        Returns the requests in them, even those that have ended since, as one may be the cause.
+        """
         requests: dict[Request, None] = {}  # an ordered set
-        unwritten: set[int] = set()
+        chunks = []
         while self._in_flight:
             for sequence, chunk in self._in_flight.pop():
-                last_block = (chunk.end - 1) // BLOCK_SIZE
-                unwritten.update(chunk.blocks[chunk.start // BLOCK_SIZE : last_block + 1])
-                if sequence.state == "running":
-                    sequence.computed = chunk.start
-                    requests[sequence.request] = None
-                    if not self.pools.can_rewind:
-                        sequence.failed_at = max(sequence.failed_at, chunk.end)
-        if not self.pools.can_rewind:
-            self.drop_all_kv()
-            return list(requests)
-        # Those blocks were published ahead of their steps, and newcomers may have taken them.
+                chunks.append(chunk)
+                requests[sequence.request] = None
+                if sequence.state != "running":
+                    continue
+                sequence.computed = chunk.start
+                # If it starts again, a decode is part of a prefill, which may not fail as it did.
+                sequence.failed_at = max(sequence.failed_at, chunk.end + chunk.samples)
+        # Their blocks were published ahead of the steps, and newcomers may have taken them.
         self.clear_cache()
-        for sequence in self.running[::-1]:
-            if not unwritten.isdisjoint(sequence.blocks[: sequence.computed // BLOCK_SIZE]):
-                self.preempt(sequence)
+        for sequence in self.pools.spoiled_by(chunks, self.running[::-1]):
+            self.preempt(sequence)
         return list(requests)
 
     def behind_their_failure(self, requests: set[Request]) -> list[Sequence]:
-        """Their sequences that had to start again, and are not yet past the step that raised."""
+        """Their sequences that are not yet past the step that raised."""
         known = (self.sequences.get(id) for request in requests for id in request.ids)
         return [each for each in known if each and each.computed < each.failed_at]
 
@@ -213,11 +212,17 @@ class Scheduler(SequenceQueue):
                 budget -= self._add_chunk(step, sequence, budget)
 
     def _restart_for_trial(self, step: _Step, budget: int, requests: set[Request]) -> None:
+        """Other requests give way. If a trial couldn't start, its culprit would go unnoticed."""
         for sequence in sorted(self.behind_their_failure(requests), key=self.shares.claim):
             if sequence.state != "waiting":
                 continue
-            if not (budget > 0 and self.can_start and self._start_with_memory(sequence)):
+            if budget <= 0:
                 return
+            while not (self.can_start and self._start_with_memory(sequence)):
+                others = [each for each in self.running if each.request not in requests]
+                if not others:
+                    return
+                self.preempt(max(others, key=self.shares.claim))
             budget -= self._add_chunk(step, sequence, budget)
 
     def _start_with_memory(self, sequence: Sequence) -> bool:

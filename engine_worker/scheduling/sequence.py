@@ -74,7 +74,7 @@ class Sequence:
     reuse_points: list[int] = field(default_factory=list)
     computed: int = 0  # tokens with KV, counting those of the steps in flight
     last_chunk: int = 0  # the index of its chunk, in the last step that had one
-    failed_at: int = 0  # the end of its chunk in a step that raised, if that made it start again
+    failed_at: int = 0  # how far its trial must go after a step that raised
     cache_epoch: int = 0  # the queue's, when it took its blocks
     published: int = 0  # blocks entered in the prefix cache
     cached_tokens: int | None = None  # found in the cache when it first ran

@@ -62,8 +62,8 @@ class Suspects:
     Such a trial is a real step, so the requests that pass it have made progress. If only a whole
     batch fails, such as for lack of memory, every trial passes and nobody is blamed.
 
-    A sequence with a window or a state has to start again, and so its trial lasts until it has
-    passed the position at which it failed.
+    A sequence may have to start again, as one with a state always does. So a trial lasts until its
+    sequences have passed the positions at which they failed.
     """
 
     def __init__(self) -> None:

@@ -6,7 +6,7 @@ import pytest
 
 from engine_worker.scheduling.plan import MemoryPlan
 from engine_worker.scheduling.scheduler import Scheduler
-from engine_worker.scheduling.sequence import Sequence
+from engine_worker.scheduling.sequence import Request, Sequence
 from engine_worker.scheduling.step import BLOCK_SIZE, Image, Result
 from tests.support.toy_engine import ToyEngine, shared_plan
 from tidegate.protocol.sampling import Sampling
@@ -35,7 +35,9 @@ class Worker:
     def submit(self, prompt, max_tokens=1, images=(), **sampling):
         id = ("link", next(self._keys))
         sampling = Sampling(max_tokens, **sampling)
-        sequence = Sequence(id, list(prompt), len(prompt), sampling, images=images)
+        sequence = Sequence(
+            id, list(prompt), len(prompt), sampling, request=Request([id]), images=images
+        )
         self.scheduler.add(sequence)
         self.scheduler.enqueue(sequence)
         return sequence
@@ -202,6 +204,71 @@ def test_a_prompt_whose_cached_blocks_are_in_every_slab_starts_without_them():
     window.pool.free(in_window)
     worker.run()
     assert sequence.cached_tokens == 0 and sequence.output_len == 1
+
+
+def fail_steps(worker, count=1):
+    for _ in range(count):
+        worker.engine.spoil(worker.scheduler.schedule())
+    return worker.scheduler.abandon_steps()
+
+
+def step(worker, only=None):
+    chunks = worker.scheduler.schedule(only)
+    worker.scheduler.complete(worker.engine.step(chunks)[0])
+
+
+@pytest.mark.parametrize("length", range(62, 66))
+def test_decodes_with_a_window_go_on_after_failed_steps_and_compute_nothing_again(length):
+    worker = Worker(WINDOWS, step_tokens=100)
+    worker.submit(text(length), max_tokens=9)
+    step(worker)
+    fail_steps(worker, 2)
+    worker.run()
+    assert worker.scheduler.totals.prefilled_tokens == length
+
+
+def test_a_prefill_whose_window_has_moved_on_starts_again_after_failed_steps():
+    worker = Worker(WINDOWS)
+    worker.submit(text(300))
+    step(worker)
+    fail_steps(worker, 2)
+    worker.run()
+    assert worker.chunks[0].start == 0
+
+
+def test_a_window_that_a_failed_step_was_to_write_is_of_no_use_to_a_newcomer():
+    worker = Worker(WINDOWS, step_tokens=200)
+    worker.submit(text(49), max_tokens=9)
+    step(worker)
+    worker.scheduler.pools.windows[0].pool.clear_cache()
+    worker.submit(text(49))
+    newcomer = worker.submit(text(49))
+    fail_steps(worker)
+    assert newcomer.cached_tokens == 48 and newcomer.state == "waiting"
+    worker.run()
+
+
+def test_a_trial_takes_memory_from_other_requests():
+    worker = Worker(MemoryPlan(8, slots=8), step_tokens=200)
+    suspect = worker.submit(text(70), max_tokens=9)
+    fail_steps(worker)
+    other = Sequence(("link", 9), text(90, 500), 90, Sampling(9), priority=-1)
+    worker.scheduler.add(other)
+    worker.scheduler.enqueue(other)
+    step(worker)
+    assert worker.scheduler.running == [other]
+    step(worker, only={suspect.request})
+    assert worker.scheduler.running == [suspect]
+    worker.run()
+
+
+def test_a_request_that_ends_during_a_failing_step_is_still_a_suspect():
+    """If it weren't, the other would seem to have failed alone."""
+    worker = Worker(PLAIN)
+    innocent, aborted = worker.submit(text(5)), worker.submit(text(6))
+    worker.scheduler.schedule()
+    worker.scheduler.finish(aborted.id)
+    assert worker.scheduler.abandon_steps() == [innocent.request, aborted.request]
 
 
 def image(hash, start=40, end=70, both_ways=False):

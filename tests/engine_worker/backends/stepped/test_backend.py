@@ -11,7 +11,7 @@ from engine_worker.scheduling.plan import MemoryPlan
 from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.scheduling.sequence import Request, Sequence
 from readiness.records import WeightsId
-from tests.support.toy_engine import ToyEngine
+from tests.support.toy_engine import ToyEngine, shared_plan
 from tidegate.protocol.sampling import Sampling
 from tidegate.runtime.worker_settings import WorkerSettings
 
@@ -20,8 +20,13 @@ pytestmark = [
     pytest.mark.parametrize("overlaps", [False, True]),
     pytest.mark.parametrize(
         "plan",
-        [MemoryPlan(14), MemoryPlan(30, {20: 9}), MemoryPlan(14, slots=8)],
-        ids=["attention", "windows", "states"],
+        [
+            MemoryPlan(14),
+            MemoryPlan(30, {20: 9}),
+            MemoryPlan(14, slots=8),
+            shared_plan(10, (1, 1), (1, 2), window=20),
+        ],
+        ids=["attention", "windows", "states", "slabs"],
     ),
 ]
 
@@ -98,6 +103,18 @@ def test_a_request_that_fails_far_from_its_start_is_found(plan, overlaps, positi
 
     _, answers = run(plan, overlaps, fails)
     assert [length == ANSWER for length in answers] == [True, False, True, True]
+
+
+def test_a_request_that_fails_only_its_decodes_is_found_at_once(plan, overlaps):
+    failures = []
+
+    def fails(chunks):
+        failures.append(any(each.sampling.seed == 1 and each.start >= PROMPT for each in chunks))
+        return failures[-1]
+
+    _, answers = run(plan, overlaps, fails)
+    assert [length == ANSWER for length in answers] == [True, False, True, True]
+    assert sum(failures) <= 3  # in the batch, in a half, and alone
 
 
 def test_nobody_is_blamed_if_only_a_batch_fails(plan, overlaps):
