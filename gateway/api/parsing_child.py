@@ -16,6 +16,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
 from gateway.api.validation.validator import Catalog
+from gateway.images.memory import enforce_ceiling
 from gateway.images.wanted import ImagesWanted
 from gateway.settings import GatewaySettings
 from gateway.text.codec import Codec, ServedModel
@@ -124,6 +125,7 @@ def _serve_parent() -> None:
             os._exit(0)
 
     signal.signal(signal.SIGALRM, exit_if_orphaned)
+    enforce_ceiling()
     files, settings, _job = pickle.load(sys.stdin.buffer)
     tokenizers = {fleet: (each, Codec(each)) for fleet, each in files.items()}
     _reply(None)

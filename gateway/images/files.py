@@ -5,20 +5,23 @@ import hashlib
 from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
 
+from gateway.images.memory import under_ceiling
 from gateway.settings import GatewaySettings
 from gateway.text.interruption import expect_work, stop_if_asked
-from tidegate.protocol.image_files import BadImage, count_pixels, upright_size
+from tidegate.protocol.image_files import BadImage, Header, read_header, upright_size
 from tidegate.runtime.recent import Recent
 
 # More than the event loop will give, since even a tiny file can take long.
 _SECONDS_TO_OPEN = 0.02
 # So a thread takes a screenshot, and leaves a large photo and its memory to the child process.
 _SECONDS_PER_PIXEL = 1e-7
+# As in a JPEG or a GIF. A PNG of one row would take its decoder 20 bytes a pixel.
+_LONGEST_SIDE = 65_535
 _MOST_ESCAPES = 1_000_000  # each takes tens of bytes to undo
 _STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
 
 # By digest. An agent sends all of its screenshots again with each turn.
-_sizes: Recent[str, tuple[int, int]] = Recent(4096)
+_known: Recent[str, tuple[Header, tuple[int, int]]] = Recent(4096)
 
 
 class CheckedFile(NamedTuple):
@@ -64,18 +67,30 @@ def checked(file: bytes, settings: GatewaySettings) -> CheckedFile:
     """Raises BadImage."""
     stop_if_asked()
     digest = hashlib.sha256(file).hexdigest()
-    size = _sizes.get(digest)
-    if size:
-        _check_pixels(size[0] * size[1], settings)
+    if known := _known.get(digest):
+        header, size = known
+        _check_header(header, settings)
         return CheckedFile(file, digest, *size)
     expect_work(_SECONDS_TO_OPEN)
-    pixels = count_pixels(file)
-    _check_pixels(pixels, settings)
-    expect_work(pixels * _SECONDS_PER_PIXEL)
-    return CheckedFile(file, digest, *_sizes.keep(digest, upright_size(file)))
+    try:
+        header = read_header(file)
+        _check_header(header, settings)
+        expect_work(header.width * header.height * _SECONDS_PER_PIXEL)
+        with under_ceiling(settings):
+            size = upright_size(file)
+    except MemoryError:
+        raise BadImage("takes too much memory to decode") from None
+    _known.keep(digest, (header, size))
+    return CheckedFile(file, digest, *size)
 
 
-def _check_pixels(pixels: int, settings: GatewaySettings) -> None:
+def _check_header(header: Header, settings: GatewaySettings) -> None:
+    pixels = header.width * header.height
     limit = settings.max_image_pixels
+    if header.format == "WEBP" and pixels > limit // 2:  # its decoder takes 16 bytes a pixel
+        reason = f"over the limit of {limit // 2} for WebP (half of --max-image-pixels)"
+        raise BadImage(f"has {pixels} pixels, {reason}")
     if pixels > limit:
         raise BadImage(f"has {pixels} pixels, over the limit of {limit} (--max-image-pixels)")
+    if max(header.width, header.height) > _LONGEST_SIDE:
+        raise BadImage(f"has a side of over {_LONGEST_SIDE} pixels")

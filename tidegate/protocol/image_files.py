@@ -7,6 +7,7 @@ import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -36,10 +37,16 @@ class BadImage(ValueError):
     """Its message completes "the image ...", and quotes nothing of the file."""
 
 
-def count_pixels(file: bytes) -> int:
-    """From the header alone. Raises BadImage."""
+class Header(NamedTuple):
+    format: str | None  # as Pillow names it
+    width: int
+    height: int
+
+
+def read_header(file: bytes) -> Header:
+    """Decodes nothing. Raises BadImage."""
     with _opened(file) as image:
-        return image.width * image.height
+        return Header(image.format, image.width, image.height)
 
 
 def upright_size(file: bytes) -> tuple[int, int]:

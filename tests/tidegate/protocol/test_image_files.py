@@ -6,7 +6,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from tests.support.images import claiming_size, picture, saved
-from tidegate.protocol.image_files import BadImage, count_pixels, read_image, upright_size
+from tidegate.protocol.image_files import BadImage, read_header, read_image, upright_size
 
 pytestmark = pytest.mark.filterwarnings("ignore:::PIL.Image", "ignore:::PIL.TiffImagePlugin")
 
@@ -73,13 +73,13 @@ def test_each_orientation_is_set_upright(format):
 @pytest.mark.parametrize("format", ["BMP", "TIFF", "EPS"])
 def test_other_formats_are_never_opened(format):
     with pytest.raises(BadImage, match="is not a PNG"):
-        count_pixels(saved(noise(), format))
+        read_header(saved(noise(), format))
 
 
 def test_pixels_are_counted_without_decoding():
-    assert count_pixels(claiming_size(10_000, 12_000)) == 120_000_000
+    assert read_header(claiming_size(10_000, 12_000)) == ("PNG", 10_000, 12_000)
     with pytest.raises(BadImage, match="pixels"):
-        count_pixels(claiming_size(100_000, 100_000))
+        read_header(claiming_size(100_000, 100_000))
 
 
 @pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP", "GIF"])
