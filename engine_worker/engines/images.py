@@ -1,6 +1,7 @@
 """What the worker needs of an engine whose model takes images."""
 
 import itertools
+from collections.abc import Callable, Collection
 from typing import NamedTuple, Protocol
 
 from engine_worker.scheduling.step import Image
@@ -20,6 +21,7 @@ class ImageEncoder(Protocol):
 
     tokens: ImageTokens
     both_ways: bool  # whether an image's tokens attend to its later ones too
+    in_pieces: bool  # whether it is so slow that images are to be encoded between steps
 
     @property
     def worked_at(self) -> float:
@@ -33,6 +35,21 @@ class ImageEncoder(Protocol):
 
         It blocks, may run while steps do, and raises ValueError for a bad image.
         """
+
+    def is_encoded(self, image: Image) -> bool:
+        """By the live weights, so that a step would not have to."""
+
+    def encode_piece(
+        self, image: Image, should_stop: Callable[[], bool], needed: Collection[bytes]
+    ) -> None:
+        """Get further with it, on the steps' thread. After a commit, that starts from the top.
+
+        It must be given the same image until that is encoded, has raised or is abandoned. The
+        images whose hashes are `needed` stay encoded.
+        """
+
+    def abandon_pieces(self) -> None:
+        """Drop the image that is partly encoded, if one is. Called on the steps' thread."""
 
     def forget(self) -> None:
         """Give back the memory of the images that it has encoded. Called on the steps' thread."""

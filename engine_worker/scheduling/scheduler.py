@@ -13,12 +13,13 @@ What raises on behalf of one sequence is put in `faults`, and the other sequence
 from collections import Counter, deque
 from collections.abc import Callable
 
+from engine_worker.scheduling.awaited_images import AwaitedImages
 from engine_worker.scheduling.images import StepImages
 from engine_worker.scheduling.plan import MemoryPlan
 from engine_worker.scheduling.pools import Pools, Spare
 from engine_worker.scheduling.queue import Output, SequenceQueue
 from engine_worker.scheduling.sequence import Request, Sequence
-from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, Result, blocks_for
+from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, Image, Result, blocks_for
 
 _Step = list[tuple[Sequence, Chunk]]
 
@@ -35,7 +36,9 @@ class Scheduler(SequenceQueue):
         max_num_seqs: int,
         max_batched_tokens: int,
         clock: Callable[[], float] = lambda: 0.0,
+        is_encoded: Callable[[Image], bool] | None = None,
     ) -> None:
+        """With `is_encoded`, a sequence gets no chunk while it lacks an image."""
         # A sequence that didn't fit the pools by itself would block the queue for good.
         context = min(max_model_len, memory.longest_context)
         super().__init__(memory.blocks, context, memory.most_running(max_num_seqs), clock)
@@ -45,6 +48,7 @@ class Scheduler(SequenceQueue):
         self._short_of_blocks = False  # in the last step
         self._in_flight: deque[_Step] = deque()  # the oldest first
         self._images = StepImages()  # of the step that is scheduled last
+        self.awaited = AwaitedImages(is_encoded)  # as of the last `schedule`
 
         # The backend sees to these, and clears them, between `schedule` and its step's launch.
         self.to_pull: list[Sequence] = []  # their new blocks are to be filled by a hand-off
@@ -74,7 +78,7 @@ class Scheduler(SequenceQueue):
 
         # Decodes go first, so that a long prompt slows running streams but never stops them.
         prefilling = []
-        for sequence in self.running:
+        for sequence in self.awaited.set_aside(self.running):
             if sequence.pull_url:
                 continue  # its KV is still being pulled
             if only and sequence.request not in only:
@@ -184,7 +188,8 @@ class Scheduler(SequenceQueue):
     def _add_newcomers(self, step: _Step, budget: int) -> None:
         """One whose state another is about to compute lets others pass, but keeps its place.
 
-        That is how the choices of a prompt share its prefill, if the model has states.
+        That is how the choices of a prompt share its prefill, if the model has states. So too
+        one that would only wait for the tower behind another.
         """
         if not (budget > 0 and self.can_start):
             return
@@ -199,11 +204,14 @@ class Scheduler(SequenceQueue):
                 sequence.read_prompt()
                 blocks += blocks_for(len(sequence.tokens))
                 may_wait = to_come and not sequence.pull_url
-                if may_wait and not to_come.isdisjoint(sequence.reusable_hashes()):
+                awaits_copy = may_wait and not to_come.isdisjoint(sequence.reusable_hashes())
+                if awaits_copy or self._would_queue_for_tower(sequence):
                     passed[sequence.caller.name] += 1
                     continue
                 if not self._start_with_memory(sequence):
                     return
+                if self.awaited.note(sequence):
+                    continue
                 to_come |= self._copies_to_come([sequence])
             except Exception as error:
                 self.faults[sequence] = error
@@ -223,7 +231,14 @@ class Scheduler(SequenceQueue):
                 if not others:
                     return
                 self.preempt(max(others, key=self.shares.claim))
-            budget -= self._add_chunk(step, sequence, budget)
+            if not self.awaited.note(sequence):
+                budget -= self._add_chunk(step, sequence, budget)
+
+    def _would_queue_for_tower(self, sequence: Sequence) -> bool:
+        if not (self.awaited.lacking and sequence.images) or sequence.pull_url:
+            return False
+        cached = len(self.pools.main.lookup(sequence.reusable_hashes())) * BLOCK_SIZE
+        return self.awaited.first_lacking(sequence, cached) is not None
 
     def _start_with_memory(self, sequence: Sequence) -> bool:
         if not self.pools.lend(sequence):
@@ -240,7 +255,8 @@ class Scheduler(SequenceQueue):
         states = self.pools.states
         if not states:
             return set()
-        return set().union(*map(states.copies_to_come, filter(self._may_publish, running)))
+        under_way = (each for each in running if each not in self.awaited.lacking)
+        return set().union(*map(states.copies_to_come, filter(self._may_publish, under_way)))
 
     def _add_chunk(self, step: _Step, sequence: Sequence, budget: int) -> int:
         """Returns how many tokens of the budget it took, which for an image may be more."""
@@ -351,5 +367,6 @@ class Scheduler(SequenceQueue):
     def _free(self, sequence: Sequence) -> None:
         super()._free(sequence)
         self.pools.free(sequence)
+        self.awaited.forget(sequence)
         if not self.sequences:
             self._short_of_blocks = False

@@ -4,6 +4,8 @@ If the engine overlaps, each step is launched before the one before it is collec
 has work while the host sends tokens and schedules. Whatever else changes the engine or the batch
 waits until no step is in flight.
 
+On a CPU, a piece of a vision tower's work follows each step for as long as an image is awaited.
+
 A step that raises is taken back, and its requests are tried in smaller groups until the culprit is
 found. If the engine can't even compute a request of our own, the worker exits.
 """
@@ -18,6 +20,7 @@ from typing import Any, TypeVar
 from engine_worker.backends.stepped.handoff import HandoffPuller, HandoffSender
 from engine_worker.backends.stepped.images import ImagePreparer
 from engine_worker.backends.stepped.steps import StepFailed, Steps, Suspects
+from engine_worker.backends.stepped.tower import TowerTurns
 from engine_worker.engines.images import ImageEncoder
 from engine_worker.engines.interface import Engine
 from engine_worker.membership.backend import Backend, BlockRequest, Membership
@@ -56,6 +59,7 @@ class SteppedBackend(Backend):
         self._step_timeout = settings.step_timeout
         self._encoder = encoder
         self._images = ImagePreparer(encoder, scheduler)
+        self._tower = TowerTurns(encoder, scheduler, thread) if encoder else None
         self._steps = Steps(engine)
         self._suspects = Suspects()
         self._busy_since: float | None = None
@@ -103,10 +107,26 @@ class SteppedBackend(Backend):
             chunks = self._scheduler.schedule(on_trial) if membership.may_sample else []
             self._puller.start_due(membership.weights.generation)
             self._end_faulty_requests()
+            encodes = self._tower and self._tower.choose_image() and membership.may_sample
+            began = time.monotonic()
             if chunks or self._steps.in_flight:
                 await self._step(chunks, on_trial)
-            elif not on_trial:
+            elif not (on_trial or encodes):
                 await self._work.wait()
+            if encodes:
+                await self._encode_piece(step_seconds=time.monotonic() - began)
+
+    async def _encode_piece(self, step_seconds: float) -> None:
+        assert self._tower
+        try:
+            await self._on_thread(self._tower.next_piece(step_seconds))
+        except Exception as error:  # the tower writes to no pool, so the others are unharmed
+            for request in self._tower.requests_with_image():
+                self._end_for_its_image(request, describe(error))
+
+    def _end_for_its_image(self, request: Request, cause: str) -> None:
+        log.error("a request's image can't be encoded", extra={"fields": {"cause": cause}})
+        self._membership.end(request.ids, "error")
 
     async def _step(self, chunks: list[Chunk], on_trial: set[Request] | None = None) -> None:
         """Launch `chunks`, if there are any, and send the tokens of the step that ends next."""
@@ -117,8 +137,7 @@ class SteppedBackend(Backend):
             await self._recover(failure, was_trial=bool(on_trial))
             return
         for request, cause in self._scheduler.note_launch().items():
-            log.error("a request's image can't be encoded", extra={"fields": {"cause": cause}})
-            self._membership.end(request.ids, "error")
+            self._end_for_its_image(request, cause)
         if results:
             self._membership.emit(weights, self._scheduler.complete(results))
             self._end_faulty_requests()

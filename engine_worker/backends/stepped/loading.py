@@ -119,6 +119,7 @@ def load_engine(source: str, settings: WorkerSettings, thread: ThreadPoolExecuto
         max_num_seqs=settings.max_num_seqs,
         max_batched_tokens=engine.max_num_batched_tokens,
         clock=time.monotonic,
+        is_encoded=images.is_encoded if images and images.in_pieces else None,
     )
     return LoadedBackend(
         card=card,

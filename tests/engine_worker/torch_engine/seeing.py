@@ -42,9 +42,10 @@ class Served:
         self.tower = self.engine.images.tower
         self.restart()
 
-    def restart(self, step_tokens=512):
-        """With nothing cached."""
-        self.scheduler = Scheduler(self.engine._plan, 512, 8, step_tokens)
+    def restart(self, step_tokens=512, *, in_pieces=False):
+        """With nothing cached. Unless `in_pieces`, steps encode their own images, as on a GPU."""
+        is_encoded = self.engine.images.is_encoded if in_pieces else None
+        self.scheduler = Scheduler(self.engine._plan, 512, 8, step_tokens, is_encoded=is_encoded)
         self.preparer = ImagePreparer(self.engine.images, self.scheduler)
         self.engine.images.forget()
         self.engine.images._prepared.clear()  # an earlier test's mock may still hold some

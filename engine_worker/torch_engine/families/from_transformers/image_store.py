@@ -2,7 +2,7 @@
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import PIL.Image
 
@@ -12,6 +12,7 @@ from engine_worker.torch_engine.families.from_transformers.image_processor impor
     ImageProcessor,
     Processed,
 )
+from engine_worker.torch_engine.families.from_transformers.piecewise import Piecewise
 from engine_worker.torch_engine.families.from_transformers.vision_tower import (
     Features,
     Unwanted,
@@ -22,7 +23,8 @@ from tidegate.protocol.image_files import BadImage, read_image
 from tidegate.protocol.images import ImageTokens
 from tidegate.runtime.recent import Recent
 
-FEATURE_BYTES = 256 << 20  # on the model's device. The newest image is kept whatever its size.
+# On the model's device. The newest image, and those that are `needed`, stay whatever their size.
+FEATURE_BYTES = 256 << 20
 _PREPARED_BYTES = 1 << 30  # on the host. Past that, a step prepares its own images.
 _LAYOUT_CHARACTERS = 8 << 20
 _MOST_HASHES = 4096
@@ -38,6 +40,7 @@ class ImageStore:
     ) -> None:
         self.processor = processor
         self.tower = tower
+        self.in_pieces = tower.device.type == "cpu"
         self.tokens = ImageTokens(processor.placeholder, tower.token_id, processor.settings)
         self._layouts: Recent[tuple[int, int], ImageLayout]
         self._layouts = Recent(_LAYOUT_CHARACTERS, lambda layout: len(layout.text))
@@ -49,6 +52,7 @@ class ImageStore:
         # The images that are waiting for their steps hold these.
         self._prepared: weakref.WeakValueDictionary[bytes, Processed]
         self._prepared = weakref.WeakValueDictionary()
+        self._unfinished: Piecewise[Features] | None = None
 
     @property
     def worked_at(self) -> float:
@@ -80,31 +84,62 @@ class ImageStore:
         """Called on the steps' thread. Raises Unwanted."""
         if self._commits != self._parameters.commits:
             self.forget()
-        features = self._features.pop(image.hash, None)
-        if not features:
+        if image.hash not in self._features:
             if not is_wanted():
                 raise Unwanted
-            prepared = image.pixels
-            pixels = prepared if isinstance(prepared, Processed) else self._process(image)
-            features = self.tower.encode(pixels, is_wanted)
+            self._keep(image, self.tower.encode(self._pixels(image), is_wanted))
         image.pixels = None
-        self._keep(image.hash, features)
-        return features
+        self._note_use(image)
+        return self._features[image.hash]
+
+    def is_encoded(self, image: Image) -> bool:
+        return image.hash in self._features and self._commits == self._parameters.commits
+
+    def encode_piece(
+        self, image: Image, should_stop: Callable[[], bool], needed: Collection[bytes]
+    ) -> None:
+        if self._commits != self._parameters.commits:
+            self.forget()
+        encoding, self._unfinished = self._unfinished, None
+        if not encoding:
+            # Not a part of the pieces, since it takes the processor's lock.
+            pixels = self._pixels(image)
+            encoding = Piecewise(lambda: self.tower.encode(pixels))
+        if features := encoding.advance(should_stop):
+            self._keep(image, features, needed)
+        else:
+            self._unfinished = encoding
+
+    def abandon_pieces(self) -> None:
+        if self._unfinished:
+            self._unfinished.abandon()
+            self._unfinished = None
 
     def forget(self) -> None:
+        self.abandon_pieces()
         self._features.clear()
         self._encoded.clear()
         self._commits = self._parameters.commits
 
-    def _keep(self, hash: bytes, features: Features) -> None:
+    def _keep(self, image: Image, features: Features, needed: Collection[bytes] = ()) -> None:
         size = features.size + sum(each.size for each in self._features.values())
-        while self._features and size > FEATURE_BYTES:
-            size -= self._features.popitem(last=False)[1].size
-        self._features[hash] = features
-        self._encoded[hash] = None
-        self._encoded.move_to_end(hash)
+        for hash in [each for each in self._features if each not in needed]:
+            if size <= FEATURE_BYTES and len(self._features) < _MOST_HASHES:
+                break
+            size -= self._features.pop(hash).size
+        self._features[image.hash] = features
+        image.pixels = None
+        self._note_use(image)
+
+    def _note_use(self, image: Image) -> None:
+        self._features.move_to_end(image.hash)
+        self._encoded[image.hash] = None
+        self._encoded.move_to_end(image.hash)
         if len(self._encoded) > _MOST_HASHES:
-            self._features.pop(self._encoded.popitem(last=False)[0], None)
+            self._encoded.popitem(last=False)
+
+    def _pixels(self, image: Image) -> Processed:
+        return image.pixels if isinstance(image.pixels, Processed) else self._process(image)
 
     def _process(self, image: Image) -> Processed:
         try:

@@ -58,7 +58,7 @@ class VisionTower:
         self.worked_at = 0.0
         self._outer = modules.outer
         self._decoder = modules.decoder
-        self._device = device
+        self.device = device
         self._dtype = dtype
         self._is_wanted: Callable[[], bool] | None = None  # of the image that is being encoded
         for module in modules.for_images:
@@ -98,7 +98,7 @@ class VisionTower:
 
     def reference(self, prompt: Processed, rows: list[int]) -> Tensor:
         """The logits of these rows by transformers alone."""
-        keep = torch.tensor(rows, device=self._device)
+        keep = torch.tensor(rows, device=self.device)
         output = self._outer(**self._on_device(prompt), use_cache=False, logits_to_keep=keep)
         logits: Tensor = output.logits[0].float()
         return logits
@@ -137,7 +137,7 @@ class VisionTower:
         for name, value in arguments.items():
             if isinstance(value, Tensor):
                 dtype = self._dtype if value.is_floating_point() else value.dtype
-                arguments[name] = value.to(self._device, dtype)
+                arguments[name] = value.to(self.device, dtype)
         return arguments
 
     def _placeholders(self, image: Processed) -> list[int]:
