@@ -1,6 +1,7 @@
 """Real workers with a vision tower: moves, updates, peers, saves, sleep, and a real model."""
 
 import functools
+import os
 import shutil
 from pathlib import Path
 
@@ -8,9 +9,16 @@ import matplotlib.cbook
 import openai
 import PIL.Image
 import pytest
-from huggingface_hub import snapshot_download
 
+from engine_worker.checkpoints.files import (
+    CONFIG_FILES,
+    PROCESSOR_FILES,
+    TENSOR_FILES,
+    TEXT_FILES,
+    locate,
+)
 from loadtest.harness.waiting import wait_for
+from tests.engine_worker.checkpoints.folders import edit_json
 from tests.support.calls import Call
 from tests.support.images import saved
 from tests.support.vision import (
@@ -174,15 +182,24 @@ def test_a_fleet_of_the_text_alone_refuses_images_until_a_worker_has_the_tower(f
     assert_sees_as(fleet, folders(1, 1))
 
 
-@pytest.mark.timeout(480)  # beside other tests, it takes minutes
-def test_a_real_model_describes_a_real_picture(fleet):
-    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+def in_one_tile(published, folder):
+    """Its own sizes cut any picture into 5 to 17 tiles, each of which takes a CPU seconds."""
+    settings = folder / "preprocessor_config.json"
+    shutil.copytree(published, folder, copy_function=os.symlink)
+    settings.unlink()  # or the edit would reach the hub's cache
+    shutil.copyfile(published / settings.name, settings)
+    edit_json(settings, size={"longest_edge": 512})
+    return folder
+
+
+def test_a_real_model_describes_a_real_picture(fleet, tmp_path):
+    files = [*CONFIG_FILES, *TEXT_FILES, *TENSOR_FILES, PROCESSOR_FILES]
+    published = locate("HuggingFaceTB/SmolVLM-256M-Instruct", files, None)
+    folder = fleet.model = in_one_tile(published, tmp_path / "model")
     # The US Navy's portrait of Grace Hopper, in the public domain, comes with matplotlib.
     portrait = PIL.Image.open(matplotlib.cbook.get_sample_data("grace_hopper.jpg"))
-    # This model cuts a square picture into 17 tiles, and a narrow one into 5.
-    turn = (saved(portrait.crop((190, 0, 340, 600))), "Describe this picture in one sentence.")
-    fleet.model = name
-    fleet.start(**TORCH | {"max_model_len": 1024})
+    turn = (saved(portrait), "Describe what this person is wearing.")
+    fleet.start(**TORCH)
     client = openai.OpenAI(base_url=f"{fleet.gateway.url}/v1", api_key="none")
     reply = client.chat.completions.create(
         model="tiny",
@@ -192,7 +209,6 @@ def test_a_real_model_describes_a_real_picture(fleet):
         extra_body={"return_token_ids": True},
     )
 
-    folder = Path(snapshot_download(name, local_files_only=True))
     inputs = chat_inputs(folder, *turn)
     assert reply.prompt_token_ids == inputs["input_ids"][0].tolist()
     (choice,) = reply.choices
