@@ -109,21 +109,24 @@ class _ShortOperators(TorchFunctionMode):
         is_causal: bool = False,
         **options: Any,
     ) -> Tensor:
-        attend = functools.partial(F.scaled_dot_product_attention, **options)
+        attend = F.scaled_dot_product_attention
         is_plain = query.dim() == 4 and len(query) == len(key) and not (is_causal or dropout_p)
         if not is_plain:
-            return attend(query, key, value, attn_mask, dropout_p, is_causal)
+            return attend(query, key, value, attn_mask, dropout_p, is_causal, **options)
         tiles, heads, rows, width = query.shape
         keys = key.shape[-2]
         masks = attn_mask
-        if masks is not None:  # the heads are left, since torch copies a mask of booleans
-            masks = masks.expand(torch.broadcast_shapes(masks.shape, (tiles, 1, rows, keys)))
+        if masks is not None:
+            # It is not widened to every head, since torch copies a mask of booleans.
+            mask_heads = masks.shape[-3] if masks.dim() > 2 else 1
+            masks = masks.expand(tiles, mask_heads, rows, keys)
         result = query.new_empty(tiles, heads, rows, value.shape[-1])
         for tile in range(tiles):
             one = slice(tile, tile + 1)
             for part in self._parts(rows, 2 * heads * keys * width):
                 mask = None if masks is None else masks[one, :, part]
-                result[one, :, part] = attend(query[one, :, part], key[one], value[one], mask)
+                queries = query[one, :, part]
+                result[one, :, part] = attend(queries, key[one], value[one], mask, **options)
         return result
 
     def _parts(self, rows: int, multiplications_per_row: int) -> Iterator[slice]:
