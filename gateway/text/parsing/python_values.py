@@ -18,7 +18,7 @@ _ARITHMETIC: dict[type[ast.operator], Callable[[Any, Any], Any]] = {
 }
 # Sources are read on the event loop. These keep that quick, and 9 ** 9 ** 9 from stalling it.
 _LONGEST_SOURCE = 256 << 10
-_LARGEST_OPERAND = 2**128
+_LARGEST_NUMBER = 2**128
 _LARGEST_EXPONENT = 128
 
 
@@ -57,20 +57,32 @@ def _value(node: ast.expr | None) -> Any:
             return -_value(operand)
         case ast.UnaryOp(ast.UAdd(), operand):
             return +_value(operand)
-        case ast.BinOp(left, sign, right) if type(sign) in _ARITHMETIC and not _is_date(node):
+        case ast.BinOp(left, sign, right) if type(sign) in _ARITHMETIC and not _lacks_quotes(node):
             return _computed(_value(left), sign, _value(right))
     raise ValueError("not a literal")
 
 
-def _is_date(node: ast.BinOp) -> bool:
-    """A model that forgets the quotes around 2024-10-15 or 10/15/2024 means no arithmetic."""
-    is_chain = isinstance(node.left, ast.BinOp) and type(node.left.op) is type(node.op)
-    return is_chain and isinstance(node.op, ast.Sub | ast.Div)
+def _lacks_quotes(node: ast.BinOp) -> bool:
+    """A model that writes 2024-10-15, 10/15/2024, 2024-10 or 555-1234 means no arithmetic."""
+    has_no_space = node.right.col_offset - 1 == node.left.end_col_offset
+    match node:
+        case ast.BinOp(ast.Constant(int()), ast.Sub(), ast.Constant(int())):
+            return has_no_space
+        case ast.BinOp(ast.BinOp(op=ast.Div()), ast.Div()):
+            return has_no_space
+    return False
 
 
 def _computed(left: Any, sign: ast.operator, right: Any) -> Any:
-    if not isinstance(sign, ast.Add):
-        most = _LARGEST_EXPONENT if isinstance(sign, ast.Pow) else _LARGEST_OPERAND
-        if abs(left) > _LARGEST_OPERAND or abs(right) > most:  # it raises unless they are numbers
-            raise OverflowError
-    return _ARITHMETIC[type(sign)](left, right)
+    compute = _ARITHMETIC[type(sign)]
+    if isinstance(sign, ast.Add):
+        return compute(left, right)
+    most = _LARGEST_EXPONENT if isinstance(sign, ast.Pow) else _LARGEST_NUMBER
+    result = compute(_at_most(_LARGEST_NUMBER, left), _at_most(most, right))
+    return _at_most(_LARGEST_NUMBER, result)  # or ten characters could become thousands of digits
+
+
+def _at_most(most: int, number: Any) -> Any:
+    if abs(number) > most:  # it raises unless that is a number
+        raise OverflowError
+    return number

@@ -43,6 +43,8 @@ def outcome(output, family="olmo3_instruct"):
         ("f'{{a}}'", "{a}"),
         ("[1_0e1, - 2, 0o7, 1E3, 00]", [100.0, -2, 7, 1000.0, 0]),
         ("[60 * 60, 1 / 4, 2 ** 10 - 1, 7 // 2, 7 % 2]", [3600, 0.25, 1023, 3, 1]),
+        ("[2024 - 10, 2**10-1, 2.5-1, 2 ** 128]", [2014, 1023, 1.5, 2**128]),
+        ("[100 - 20 - 5, 100 / 4 / 5, 1/4]", [75, 5, 0.25]),
         ("[1] + [2]", [1, 2]),
         ("['a' 'b', 'c' + 'd', '#', '<)']", ["ab", "cd", "#", "<)"]),
         ("[ # it's (a < b\n 1, # one\n]", [1]),
@@ -58,6 +60,7 @@ def test_a_value_has_pythons_meaning(source, value):
     "arguments",
     [
         *(f"text={number}" for number in ("1e999", "-1e999", "2j", "1 / 0", "007", "2024-10-15")),
+        *(f"text={number}" for number in ("2024-10", "[555-1234]", "10/15/2024", "(9**40)**99")),
         *(f"text={source}" for source in ("name", "len('a')", "...", "[n for n in 'a']", "")),
         *(f"text={source}" for source in ("'a'.upper()", "'a' * 2", "'a' +", "f'{a}'", r"b'\xff'")),
         *(f"text={source}" for source in ("{(1, 2): 3}", "{**a}", "[1 2]", "[1}", "'a")),
