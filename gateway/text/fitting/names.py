@@ -9,7 +9,7 @@ from gateway.text.template_samples import Message
 
 def is_named(turn: Message) -> bool:
     """Some frameworks name a turn after its role, which the prompt shows anyway."""
-    return "name" in turn and turn["name"] != turn["role"]
+    return turn.get("name") not in (None, "", turn["role"])
 
 
 def names_as_text(turns: list[Message]) -> list[Message]:

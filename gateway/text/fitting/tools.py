@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gateway.text.chat_template import ChatTemplate
+from gateway.text.fitting.names import is_named
 from gateway.text.fitting.outline import Marks
 from gateway.text.template_samples import QUESTION, TOOL_NAME, Message
 
@@ -85,7 +86,7 @@ def with_tools_described(turns: list[Message], tools: Tools, example: str) -> li
     first, *rest = turns
     if first["role"] in ("system", "developer"):
         return [first | {"content": f"{first['content']}\n\n{description}"}, *rest]
-    if first["role"] == "user" and not first.get("name"):  # which would label the description
+    if first["role"] == "user" and not is_named(first):  # its name would label the description
         return [first | {"content": f"{description}\n\n{first['content']}"}, *rest]
     return [{"role": "user", "content": description}, *turns]
 

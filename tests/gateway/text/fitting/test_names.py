@@ -55,6 +55,13 @@ def test_a_name_that_says_nothing_new_changes_nothing():
     assert prompt("qwen3", *named) == prompt("qwen3", *plain)
 
 
+def test_nor_does_it_move_the_description_of_the_tools():
+    def shown(message):
+        return published_model("smollm2").prompt(messages=[message], tools=[tool("get")])
+
+    assert shown(QUESTION | {"name": "user"}) == shown(QUESTION)
+
+
 def test_a_named_turn_is_continued_as_it_was_begun():
     begun = said("assistant", "poet", "The sea")
     text = prompt("qwen2_5", QUESTION, begun, continue_final_message=True)
