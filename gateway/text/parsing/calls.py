@@ -63,7 +63,7 @@ class JsonCallReader(CallReader):
         if format.listed:
             return (yield from self.call_list())
         if not format.close:
-            return (yield from self._calls_in_a_row(needs_arguments=True))
+            return (yield from self._calls_in_a_row(needs_arguments=not format.framing))
         if not (yield from self._call(needs_arguments=False)):
             return False
         yield from self.reader.accept_closing(format.close)

@@ -13,7 +13,8 @@ Kind = Literal["thought", "words", "answer", "call"]
 _FUNCTION = re.compile(r"to=functions\.([^\s<]+)")
 _CHANNEL = re.compile(re.escape(formats.CHANNEL) + r"\s*(\w+)")
 _RECIPIENT = re.compile(r"to=([^\s<]+)")
-_TOOL_NAME = re.compile(r"[\w.:-]*")
+_TOOL_NAME = re.compile(r"[\w.:/-]*")
+_HEADER_STARTS = ("<|", "to=")
 _BY_CHANNEL: dict[str, Kind] = {"analysis": "thought", "final": "answer"}
 _BY_RECIPIENT: dict[str, Kind] = {"self": "thought", "commentary": "words", "user": "answer"}
 
@@ -21,28 +22,44 @@ _BY_RECIPIENT: dict[str, Kind] = {"self": "thought", "commentary": "words", "use
 class Header(NamedTuple):
     kind: Kind
     function: str = ""  # in Harmony, a message of any kind is a call if it names one
+    recipient: str = ""  # Muse's
 
 
-NO_HEADER = Header("answer")
+def missing_header(framing: Framing) -> Header:
+    """Text with no header is the answer. Inkling may still call a tool after that."""
+    return Header("words" if framing.words_header == framing.answer_header else "answer")
 
 
 def read_header(reader: Reader, framing: Framing) -> Reading[Header | None]:
-    """None at the end. A model that leaves the header out has begun its answer."""
+    """None at the end. If the model left the header out, the message's text is left unread."""
+    may_be_header = yield from _may_be_header(reader, framing)
+    reader.rewind()
+    if not may_be_header:
+        return missing_header(framing)
+    while True:
+        pieces: list[str] = []
+        end = yield from reader.until((*framing.header_ends, *framing.ends), pieces.append)
+        text = "".join(pieces).lstrip().removeprefix(framing.start).lstrip()
+        if end in framing.header_ends:
+            return _meaning(text, end, framing)
+        is_cut_name = not end and reader.cut_off and _TOOL_NAME.fullmatch(text)
+        if text and not text.startswith(_HEADER_STARTS) and not is_cut_name:
+            reader.remember(text + end)
+            reader.rewind()
+            return missing_header(framing)
+        if not end:
+            return None
+
+
+def _may_be_header(reader: Reader, framing: Framing) -> Reading[bool]:
+    """Looks no further ahead than it must, so that an answer with no header streams."""
     yield from reader.skip_space()
     if framing == formats.INKLING_FRAMING:
-        name = yield from reader.take_while(_TOOL_NAME)
-        if name and not (yield from reader.peek()) and not reader.cut_off:
-            reader.rewind()
-            return NO_HEADER
-    if not (yield from reader.peek()):
-        return None
-    if not ((yield from reader.sees("<|")) or (yield from reader.sees("to="))):
-        reader.rewind()
-        return NO_HEADER
-    reader.taken()
-    pieces: list[str] = []
-    end = yield from reader.until(framing.header_ends, pieces.append)
-    return _meaning("".join(pieces), end, framing) if end else None
+        yield from reader.take_while(_TOOL_NAME)
+    for start in _HEADER_STARTS:
+        if (yield from reader.sees(start)):
+            return True
+    return not (yield from reader.peek())
 
 
 def _meaning(text: str, end: str, framing: Framing) -> Header:
@@ -51,8 +68,10 @@ def _meaning(text: str, end: str, framing: Framing) -> Header:
             return Header("thought")
         return Header("call" if framing.call_header.endswith(end) else "words")
     if framing == formats.MUSE_FRAMING:
-        recipient = _RECIPIENT.search(text)
-        return Header(_BY_RECIPIENT.get(recipient[1], "call") if recipient else "answer")
+        addressed = _RECIPIENT.search(text)
+        if not addressed:
+            return Header("answer")
+        return Header(_BY_RECIPIENT.get(addressed[1], "call"), recipient=addressed[1])
     function = _FUNCTION.search(text)
     channel = _CHANNEL.search(text)
     kind = _BY_CHANNEL.get(channel[1], "words") if channel else "answer"

@@ -14,8 +14,8 @@ from gateway.text.parsing.calls import (
     LiteralCallReader,
     NamedCallReader,
 )
-from gateway.text.parsing.headers import NO_HEADER, Header, read_header
-from gateway.text.parsing.options import ParseOptions
+from gateway.text.parsing.headers import Header, missing_header, read_header
+from gateway.text.parsing.options import ParseOptions, ToolOptions
 from gateway.text.parsing.reader import Reader, Reading
 from gateway.text.parsing.scanners import Sink, UntilTag, discard
 from gateway.text.parsing.tagged_calls import TaggedCallReader
@@ -223,14 +223,14 @@ class OutputParser:
     def _messages(self, framing: formats.Framing) -> Reading[None]:
         reader = self._reader
         began = 0
-        header: Header | None = NO_HEADER
+        header: Header | None = missing_header(framing)
         if self._options.start != "answer":
             header = yield from read_header(reader, framing)
         while header:
             calls = self._calls
             if calls and header.function in calls.tools.types:
                 yield from self._arguments_message(calls.begin_call(header.function), framing)
-            elif calls and header.kind == "call":
+            elif calls and (yield from self._is_call(header, calls.tools)):
                 yield from self._call_message(calls, framing)
             elif header.kind == "thought" and self._options.thoughts:
                 yield from self._thought(framing.ends, began)
@@ -248,6 +248,12 @@ class OutputParser:
                     self._calls = None  # what reads as a call after this is only quoted
             began = len(self._tokens)
             header = yield from read_header(reader, framing)
+
+    def _is_call(self, header: Header, tools: ToolOptions) -> Reading[bool]:
+        if header.kind == "call":
+            return True
+        # A tool may be named "user" or "self".
+        return header.recipient in tools.types and (yield from self._reader.sees(tools.format.open))
 
     def _answer_up_to_last(self, tag: str) -> Reading[None]:
         """An answer under a grammar may quote the tag."""

@@ -9,14 +9,18 @@ from json.encoder import encode_basestring
 
 from gateway.text.formats import TaggedCalls
 from gateway.text.parsing.calls import CallReader
-from gateway.text.parsing.literals import read_value
+from gateway.text.parsing.literals import is_json, read_value
 from gateway.text.parsing.options import WRITTEN_AS_JSON, Types
 from gateway.text.parsing.python_strings import escaping
 from gateway.text.parsing.reader import Reading
 from gateway.text.parsing.scanners import Sink, UntilQuote, discard
 from gateway.text.parsing.value_types import as_typed_json
+from gateway.text.tool_schema import Schema
 
 _KEY = re.compile(r'[^<>\n"]*')
+_MARK = re.compile(r"[^<>\n]*")
+_AFTER_UNMARKED_KEY = '">'  # where a model forgets its format's type mark
+_STRING: Types = frozenset({"string"})
 
 
 class TaggedCallReader(CallReader):
@@ -55,10 +59,14 @@ class TaggedCallReader(CallReader):
     def _arguments(self, sink: Sink) -> Reading[bool]:
         reader = self.reader
         format = self._format
+        key_ends = (
+            (format.after_key, _AFTER_UNMARKED_KEY) if format.type_marks else (format.after_key,)
+        )
         comma = ""
         while (yield from reader.accept_after_space(format.before_key)):
             pieces: list[str] = []
-            if not (yield from reader.until((format.after_key,), pieces.append)):
+            key_end = yield from reader.until(key_ends, pieces.append)
+            if not key_end:
                 return False
             if not (yield from reader.accept_after_space(format.before_value)):
                 return False
@@ -66,23 +74,52 @@ class TaggedCallReader(CallReader):
             self._keys_to_come.discard(key)
             sink(f"{comma}{encode_basestring(key)}: ")
             comma = ", "
-            if not (yield from self._value(key, sink)):
+            is_marked = format.type_marks and key_end == format.after_key
+            if not (yield from (self._marked_value if is_marked else self._value)(key, sink)):
                 return False
         if (yield from reader.sees(format.after_arguments or format.close)) or not reader.cut_off:
             return True
         reader.take_rest()  # the start of a tag
         return False
 
+    def _types(self, key: str) -> Types:
+        return self.tools.types[self._name].get(key, frozenset())
+
     def _value(self, key: str, sink: Sink) -> Reading[bool]:
+        types = self._types(key)
+        schema = None if types == WRITTEN_AS_JSON else self.tools.schemas.get(self._name)
+        return (yield from self._typed_value(key, types, schema, sink))
+
+    def _marked_value(self, key: str, sink: Sink) -> Reading[bool]:
+        """The model's mark decides among the types that the schema allows."""
+        reader = self.reader
+        types = self._types(key)
+        mark = yield from reader.take_while(_MARK)
+        yield from reader.accept(">")
+        if not mark.lower().startswith("false"):
+            types = _STRING if not types or types >= _STRING else types
+        elif types != WRITTEN_AS_JSON and (yield from reader.sees('"')):
+            return (yield from self._quoted_value(sink))
+        else:
+            types = types - _STRING or types
+        return (yield from self._typed_value(key, types, None, sink))
+
+    def _quoted_value(self, sink: Sink) -> Reading[bool]:
+        """A JSON string, or else a text that begins with a quote."""
+        pieces: list[str] = []
+        is_whole = yield from self._text(pieces.append, padding="")
+        if is_whole:
+            text = "".join(pieces)
+            sink(text if is_json(text) else encode_basestring(text))
+        return is_whole
+
+    def _typed_value(
+        self, key: str, types: Types, schema: Schema | None, sink: Sink
+    ) -> Reading[bool]:
         reader = self.reader
         format = self._format
-        types = self.tools.types[self._name].get(key, frozenset())
-        schema = None if types == WRITTEN_AS_JSON else self.tools.schemas.get(self._name)
-        if format.type_marks:
-            types = yield from self._marked_types(types, *format.type_marks)
-            schema = None
         padding = format.padding if (yield from reader.accept(format.padding)) else ""
-        if types == {"string"}:
+        if types == _STRING:
             sink('"')
             is_whole = yield from self._text(escaping(sink), padding)
             sink('"' if is_whole else "")
@@ -99,14 +136,6 @@ class TaggedCallReader(CallReader):
         if is_whole:
             sink(as_typed_json(key, "".join(pieces), types, schema))
         return is_whole
-
-    def _marked_types(self, types: Types, as_string: str, as_json: str) -> Reading[Types]:
-        """The model's mark decides among the types that the schema allows."""
-        string = frozenset({"string"})
-        if (yield from self.reader.accept_closing(as_string)):
-            return string if not types or string <= types else types
-        yield from self.reader.accept_closing(as_json)
-        return types - string or types
 
     def _text(self, sink: Sink, padding: str) -> Reading[bool]:
         """Read a value and its closing tag. `padding` is what the value began with."""
