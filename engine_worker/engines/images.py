@@ -42,7 +42,7 @@ class ImageEncoder(Protocol):
     def encode_piece(
         self, image: Image, should_stop: Callable[[], bool], needed: Collection[bytes]
     ) -> None:
-        """Get further with it, on the steps' thread. After a commit, that starts from the top.
+        """Get further with it, on the steps' thread. A new tower starts from the top.
 
         It must be given the same image until that is encoded, has raised or is abandoned. The
         images whose hashes are `needed` stay encoded.

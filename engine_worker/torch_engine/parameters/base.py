@@ -60,7 +60,9 @@ class Parameters(ABC):
         self.spec = spec
         self.dtype = spec.dtype
         self.live: dict[str, Parameter] = {}  # by fused name
-        self.commits = 0  # what was computed before the last one is out of date
+        self.commits = 0
+        self.for_images: frozenset[str] = frozenset()  # the tensors that go into an encoded image
+        self.image_commits = 0  # the commits that may have changed any of those
         self.shapes: dict[str, tuple[int, ...]] = {}  # by fused name
         self.locations: dict[str, TensorLocation] = {}  # by checkpoint name
         for name, shape in spec.shapes.items():

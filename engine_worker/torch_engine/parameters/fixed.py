@@ -137,5 +137,7 @@ class _StagedForCopy:
 
     def commit(self) -> None:
         self._parameters.commits += 1
+        if not self._lent.isdisjoint(self._parameters.for_images):
+            self._parameters.image_commits += 1
         if self._memory:
             self._parameters.copy_from(self._memory.data, self._runs)

@@ -95,6 +95,8 @@ class _StagedForSwap:
         self._built: dict[str, Parameter] = {}  # by fused name
         self._host_limit: HostLimit | None = None  # as the first tensor found it
         self._taken_bytes = 0
+        # The `image_commits` at which its tensors for images were found equal to the live ones.
+        self._sees_alike_at: int | None = None
 
     def lend(self, tensor: TensorInfo) -> Buffer:
         if self._parameters.pack:
@@ -115,6 +117,10 @@ class _StagedForSwap:
             for fused_name, names in self._parameters.names_in.items():
                 if any(name in self._lent for name in names):
                     self._build(fused_name, names)
+            # A trainer that has frozen the vision tower may still send it with each update.
+            image_commits = self._parameters.image_commits
+            if all(map(self._is_as_live, self._parameters.for_images & self._built.keys())):
+                self._sees_alike_at = image_commits
         if self._parameters.pack:
             return_freed_memory()
 
@@ -123,8 +129,14 @@ class _StagedForSwap:
         replaced = dict(live)
         live.update(self._built)
         self._parameters.commits += 1
+        if self._sees_alike_at != self._parameters.image_commits:
+            self._parameters.image_commits += 1
         self._built.clear()
         start_thread(lambda: _free(replaced))  # freeing a model takes longer than a step
+
+    def _is_as_live(self, fused_name: str) -> bool:
+        live = self._parameters.live.get(fused_name)
+        return live is not None and _unpacked(live).equal(_unpacked(self._built[fused_name]))
 
     def _allocate(self, size: int) -> Region:
         """Raises MemoryError, if that saves weights that are live."""

@@ -47,7 +47,10 @@ class ImageTrial:
         text_rows = list(range(end, len(tokens)))[:_MOST_ROWS]
 
         image = Image(b"trial", start, end, b"", store.layout_of(alone).shift, pixels=alone)
-        with store.tower.encoding_once():
+        with store.tower.encoding_once() as forget_result:
+            if store.tower.reads_the_text(alone):
+                store.depend_on_the_text()
+                forget_result()  # that test has spoiled it
             both_ways = store.features(image).both_ways
             logits = store.tower.reference(prompt, image_rows + text_rows)
         if both_ways:

@@ -40,18 +40,17 @@ def arguments_with_images(
         """Given a tensor of each overlap's features."""
         return torch.cat([each[it.part] for each, it in zip(tensors, overlaps, strict=True)])
 
-    def in_rows(of_text: Tensor, tensors: list[Any]) -> Tensor:
-        return of_text.index_copy(1, rows, joined(tensors)[None].to(of_text.dtype))
-
     of_text = decoder.get_input_embeddings()(tokens[None])
+    of_images = joined([each.features.embeddings for each in overlaps])
     arguments: dict[str, Any] = {
-        "inputs_embeds": in_rows(of_text, [each.features.embeddings for each in overlaps]),
+        "inputs_embeds": of_text.index_copy(1, rows, of_images[None].to(of_text.dtype)),
         "position_ids": upload(_positions(batch, overlaps), tokens.device),
     }
-    if first.per_layer_inputs is not None:
-        of_text = decoder.get_per_layer_inputs(tokens[None], None)
-        of_images = [each.features.per_layer_inputs for each in overlaps]
-        arguments["per_layer_inputs"] = in_rows(of_text, of_images)
+    if first.has_per_layer_inputs:
+        # An image's are the padding token's. They are no features, since the text's updates
+        # change them.
+        padded = tokens.index_fill(0, rows, decoder.config.pad_token_id)
+        arguments["per_layer_inputs"] = decoder.get_per_layer_inputs(padded[None], None)
     if first.deepstack:
         by_layer = zip(*(each.features.deepstack for each in overlaps), strict=True)
         arguments["deepstack_visual_embeds"] = [joined(list(layer)) for layer in by_layer]

@@ -45,10 +45,11 @@ class ImageStore:
         self._layouts: Recent[tuple[int, int], ImageLayout]
         self._layouts = Recent(_LAYOUT_CHARACTERS, lambda layout: len(layout.text))
         self._parameters = parameters
-        self._commits = parameters.commits  # whose weights made the features
+        parameters.for_images = tower.tensors
+        self._image_commits = parameters.image_commits  # whose weights made the features
         # These two are by hash, with the last used at the end.
         self._features: OrderedDict[bytes, Features] = OrderedDict()
-        self._encoded: OrderedDict[bytes, None] = OrderedDict()
+        self._used_at: OrderedDict[bytes, int] = OrderedDict()  # after how many commits
         # The images that are waiting for their steps hold these.
         self._prepared: weakref.WeakValueDictionary[bytes, Processed]
         self._prepared = weakref.WeakValueDictionary()
@@ -73,8 +74,8 @@ class ImageStore:
         return ImageLayout(image.text, count, positions.shift if positions else 0)
 
     def prepare(self, image: Image) -> None:
-        if image.hash in self._encoded and self._commits == self._parameters.commits:
-            return  # its blocks or its features are likely to be cached
+        if self.is_encoded(image) or self._used_at.get(image.hash) == self._parameters.commits:
+            return  # its features are cached, or its blocks are likely to be
         pixels = self._prepared.get(image.hash)
         if not pixels and sum(each.size for each in self._prepared.values()) < _PREPARED_BYTES:
             pixels = self._prepared[image.hash] = self._process(image)
@@ -82,7 +83,7 @@ class ImageStore:
 
     def features(self, image: Image, is_wanted: Callable[[], bool] = lambda: True) -> Features:
         """Called on the steps' thread. Raises Unwanted."""
-        if self._commits != self._parameters.commits:
+        if self._is_outdated():
             self.forget()
         if image.hash not in self._features:
             if not is_wanted():
@@ -93,12 +94,12 @@ class ImageStore:
         return self._features[image.hash]
 
     def is_encoded(self, image: Image) -> bool:
-        return image.hash in self._features and self._commits == self._parameters.commits
+        return image.hash in self._features and not self._is_outdated()
 
     def encode_piece(
         self, image: Image, should_stop: Callable[[], bool], needed: Collection[bytes]
     ) -> None:
-        if self._commits != self._parameters.commits:
+        if self._is_outdated():
             self.forget()
         encoding, self._unfinished = self._unfinished, None
         if not encoding:
@@ -118,8 +119,15 @@ class ImageStore:
     def forget(self) -> None:
         self.abandon_pieces()
         self._features.clear()
-        self._encoded.clear()
-        self._commits = self._parameters.commits
+        self._used_at.clear()
+        self._image_commits = self._parameters.image_commits
+
+    def depend_on_the_text(self) -> None:
+        """For a model whose text tensors go into an image's features too."""
+        self._parameters.for_images = frozenset(self._parameters.shapes)
+
+    def _is_outdated(self) -> bool:
+        return self._image_commits != self._parameters.image_commits
 
     def _keep(self, image: Image, features: Features, needed: Collection[bytes] = ()) -> None:
         size = features.size + sum(each.size for each in self._features.values())
@@ -133,10 +141,10 @@ class ImageStore:
 
     def _note_use(self, image: Image) -> None:
         self._features.move_to_end(image.hash)
-        self._encoded[image.hash] = None
-        self._encoded.move_to_end(image.hash)
-        if len(self._encoded) > _MOST_HASHES:
-            self._encoded.popitem(last=False)
+        self._used_at[image.hash] = self._parameters.commits
+        self._used_at.move_to_end(image.hash)
+        if len(self._used_at) > _MOST_HASHES:
+            self._used_at.popitem(last=False)
 
     def _pixels(self, image: Image) -> Processed:
         return image.pixels if isinstance(image.pixels, Processed) else self._process(image)

@@ -30,7 +30,7 @@ class Features:
     """Each tensor has a row for each of an image's placeholder tokens."""
 
     embeddings: Tensor
-    per_layer_inputs: Tensor | None  # embeddings for each layer, as in Gemma 4
+    has_per_layer_inputs: bool  # whether the decoder takes embeddings for each layer, as Gemma 4's
     deepstack: list[Tensor]  # added after the first layers, as in Qwen3-VL
     positions: Positions | None
     # The kinds of layer, as in `layer_types`, in which these rows attend to later ones too.
@@ -38,8 +38,7 @@ class Features:
 
     @property
     def size(self) -> int:
-        tensors = [self.embeddings, self.per_layer_inputs, *self.deepstack]
-        return sum(each.nbytes for each in tensors if each is not None)
+        return sum(each.nbytes for each in [self.embeddings, *self.deepstack])
 
 
 class Unwanted(Exception):
@@ -56,6 +55,8 @@ class VisionTower:
         """`modules` have their tensors, and are no step's: their attention is transformers' own."""
         self.token_id: int = modules.outer.config.image_token_id
         self.worked_at = 0.0
+        self.tensors = modules.vision_tensors  # by name
+        self._for_text = modules.for_text
         self._outer = modules.outer
         self._decoder = modules.decoder
         self.device = device
@@ -78,14 +79,25 @@ class VisionTower:
         finally:
             self._is_wanted = None
         rows = self._placeholders(image)
-        per_layer_inputs = given.get("per_layer_inputs")
         return Features(
             embeddings=given["inputs_embeds"][0, rows],
-            per_layer_inputs=None if per_layer_inputs is None else per_layer_inputs[0, rows],
+            has_per_layer_inputs=given.get("per_layer_inputs") is not None,
             deepstack=list(given.get("deepstack_visual_embeds") or ()),
             positions=self.positions(image),
             both_ways=_sees_ahead(given.get("attention_mask"), rows[0]),
         )
+
+    def reads_the_text(self, image: Processed) -> bool:
+        """Whether anything that the text's modules compute reaches an image's features."""
+
+        def spoil(module: nn.Module, arguments: object, output: Any) -> Any:
+            return output * torch.nan if isinstance(output, Tensor) else output
+
+        with contextlib.ExitStack() as hooks:
+            for module in self._for_text:
+                hooks.enter_context(module.register_forward_hook(spoil))
+            features = self.encode(image)
+        return any(each.isnan().any() for each in [features.embeddings, *features.deepstack])
 
     def positions(self, image: Processed) -> Positions | None:
         """It needs no weights, so any thread may ask."""
@@ -104,8 +116,11 @@ class VisionTower:
         return logits
 
     @contextlib.contextmanager
-    def encoding_once(self) -> Iterator[None]:
-        """For calls that all have the same image, which may take a CPU many seconds."""
+    def encoding_once(self) -> Iterator[Callable[[], None]]:
+        """For calls that all have the same image, which may take a CPU many seconds.
+
+        It gives a function that makes it forget the result.
+        """
         model: Any = self._outer.base_model
         encode = model.get_image_features
         results: list[Any] = []
@@ -117,7 +132,7 @@ class VisionTower:
 
         model.get_image_features = encode_once
         try:
-            yield
+            yield results.clear
         finally:
             del model.get_image_features
 

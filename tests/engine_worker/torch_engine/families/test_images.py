@@ -9,10 +9,11 @@ import torch
 
 from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.torch_engine.families.from_transformers import image_rows, image_store
+from engine_worker.torch_engine.families.from_transformers.image_comparison import ImageTrial
 from loadtest.harness.checkpoints import edited_checkpoint
 from tests.engine_worker.checkpoints.folders import edit_json, load
 from tests.engine_worker.torch_engine.agreement import TOLERANCE
-from tests.engine_worker.torch_engine.driving import chunk, prompt, reference
+from tests.engine_worker.torch_engine.driving import chunk, prompt, reference, stage
 from tests.engine_worker.torch_engine.families.test_updates import update
 from tests.engine_worker.torch_engine.seeing import GREEDY, TWO_IMAGES, Served
 from tests.support.vision import (
@@ -116,6 +117,38 @@ def test_an_image_is_encoded_again_after_an_update(tmp_path, staging):
     update(served.loaded, tiny_vision_model("qwen3_5", seed=1).state_dict().items())
     served.scheduler.clear_cache()
     served.check(served.submit(TWO_IMAGES), TWO_IMAGES, new)
+
+
+def test_an_update_that_was_prepared_before_another_brings_its_own_tower(tmp_path):
+    served = Served(save_vision_family(tmp_path, "qwen3_5"), "qwen3_5")
+    as_booted = stage(served.engine, tiny_vision_model("qwen3_5").state_dict())
+    update(served.loaded, tiny_vision_model("qwen3_5", seed=1).state_dict().items())
+    served.submit(TWO_IMAGES)
+    served.finish()
+    as_booted.commit()
+    served.scheduler.clear_cache()
+    served.check(served.submit(TWO_IMAGES), TWO_IMAGES)
+
+
+def test_features_that_the_text_goes_into_outlast_no_update(tmp_path, monkeypatch):
+    from transformers import Idefics3Model
+
+    merge = Idefics3Model.inputs_merger
+
+    def add_to_the_text(model, **arguments):
+        return merge(model, **arguments) + arguments["inputs_embeds"]
+
+    served = Served(save_vision_family(tmp_path, "idefics3"), "idefics3")
+    assert served.engine._parameters.for_images == served.tower.tensors
+    monkeypatch.setattr(Idefics3Model, "inputs_merger", add_to_the_text)
+    with torch.inference_mode():
+        ImageTrial.run(served.engine.images, served.engine._model.vocab_size)
+    (sequence,) = served.submit(TWO_IMAGES)
+    served.finish()
+    assert served.engine.images.is_encoded(sequence.images[0])
+    tensors = tiny_vision_model("idefics3", seed=1).state_dict().items()
+    update(served.loaded, [each for each in tensors if each[0] not in served.tower.tensors])
+    assert not served.engine.images.is_encoded(sequence.images[0])
 
 
 def test_an_update_with_some_of_the_tower_is_refused(qwen):

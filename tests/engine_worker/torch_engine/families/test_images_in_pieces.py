@@ -205,6 +205,32 @@ async def test_a_commit_starts_the_image_again_with_the_new_tower(tmp_path):
         assert worker.encode.call_count == 3
 
 
+@pytest.mark.parametrize(("family", "sends_the_tower"), [("qwen3_5", True), ("gemma4", False)])
+async def test_commits_that_keep_the_tower_restart_no_image(tmp_path, family, sends_the_tower):
+    served = Served(save_vision_family(tmp_path, family), family)
+    tower = served.tower.tensors
+    trained = tiny_vision_model(family)
+    text = tiny_vision_model(family, seed=1).state_dict()
+    trained.load_state_dict({name: text[name] for name in text.keys() - tower}, strict=False)
+    new = save_vision_family(tmp_path / "new", family)
+    trained.save_pretrained(new)
+    tensors = [
+        each for each in trained.state_dict().items() if sends_the_tower or each[0] not in tower
+    ]
+    async with running(served) as worker:
+        worker.is_held = False
+        await worker.check(await worker.submit(TWO_IMAGES[:1]), TWO_IMAGES[:1])
+        worker.is_held = True
+        seeing = await worker.submit(TWO_IMAGES)
+        for _ in range(2):
+            await worker.until_in_the_tower()
+            worker.commit = lambda: update(served.loaded, tensors)
+            await worker.until(lambda: not worker.commit)
+        worker.is_held = False
+        await worker.check(seeing, TWO_IMAGES, new)
+        assert worker.encode.call_count == 2
+
+
 async def test_a_sleep_drops_the_work_in_progress(worker):
     seeing = await worker.submit(TWO_IMAGES)
     await worker.until_in_the_tower()
