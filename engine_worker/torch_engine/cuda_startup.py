@@ -12,6 +12,7 @@ import torch
 
 from engine_worker.engines.fallbacks import Fallbacks
 from engine_worker.engines.interface import EngineOptions, StartupError
+from engine_worker.scheduling.pools import Pools
 from engine_worker.scheduling.step import Chunk, blocks_for
 from engine_worker.torch_engine.batch import Batch
 from engine_worker.torch_engine.budget import (
@@ -245,6 +246,8 @@ def _capture_graphs(
     from engine_worker.torch_engine.kernels.cuda import checks, fused, graphs
 
     assert isinstance(eager, fused.FusedExecutor)
+    spare = Pools(eager.pool.plan).take_spare()
+    assert spare
     try:
         executor = graphs.GraphExecutor(
             eager,
@@ -252,11 +255,11 @@ def _capture_graphs(
             max_model_len=options.max_model_len,
             capture=graphs.CudaCapture(),
         )
-        checks.check_graphs(model, executor, eager)
+        checks.check_graphs(model, executor, eager, spare)
         if options.deterministic:
             from engine_worker.torch_engine.kernels.fixed_order.checks import check_graph_bits
 
-            check_graph_bits(model, executor, eager, options.max_num_seqs)
+            check_graph_bits(model, executor, eager, spare, options.max_num_seqs)
     except (RuntimeError, checks.MismatchError) as error:
         fallbacks.take("graphs", _WITHOUT_GRAPHS, repr(error))
         return None

@@ -46,6 +46,7 @@ class Pool:
         self, model: Layers, plan: MemoryPlan, allocate: Callable[..., Tensor] = torch.empty
     ) -> None:
         """`allocate` takes the arguments of `torch.empty`."""
+        self.plan = plan
         self._device = model.device
         shared: list[Tensor] = []
 

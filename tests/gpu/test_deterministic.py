@@ -37,6 +37,7 @@ from tests.gpu.test_kernels import (  # without a device, this skips the module
     assert_close,
     batch,
     load,
+    path_on_shared_memory,
     poisoned_pool,
 )
 
@@ -303,6 +304,13 @@ def test_the_usual_attention_would_fail_the_check(monkeypatch):
     monkeypatch.setattr(checks, "FixedOrderExecutor", fused.FusedExecutor)
     with pytest.raises(MismatchError, match="gives a row other bits"):
         checks._check_attention(attention_only(3, 1, 24, None, torch.float32), layer=0)
+
+
+@torch.inference_mode()
+def test_graphs_have_the_same_bits_on_pools_that_share_memory(tmp_path):
+    sizes = MODELS["smallest"] | {"family": "qwen2", "num_hidden_layers": 2}
+    model = load(tmp_path, "qwen2", **sizes)
+    assert path_on_shared_memory(model, FixedOrderExecutor, 200_000, deterministic=True) == "graphs"
 
 
 @torch.inference_mode()

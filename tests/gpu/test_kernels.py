@@ -10,12 +10,14 @@ import pytest
 import torch
 
 from engine_worker.engines.fallbacks import Fallbacks
+from engine_worker.engines.interface import EngineOptions
+from engine_worker.scheduling.plan import plan_memory
 from engine_worker.torch_engine.batch import Batch, Sampled
-from engine_worker.torch_engine.cuda_startup import PLAIN, choose_path
+from engine_worker.torch_engine.cuda_startup import PLAIN, ExecutionPath, _executor, choose_path
 from engine_worker.torch_engine.families.choice import check_model, make_model, parameter_spec_of
 from engine_worker.torch_engine.kernels.plain import PlainExecutor
 from engine_worker.torch_engine.parameters.fixed import FixedParameters
-from engine_worker.torch_engine.pool import small_pool
+from engine_worker.torch_engine.pool import Pool, memory_needs, small_pool
 from loadtest.harness.checkpoints import write_checkpoint
 from tests.engine_worker.torch_engine.driving import (
     VARIANTS,
@@ -48,11 +50,11 @@ from engine_worker.torch_engine.kernels.cuda import (  # noqa: E402 (they import
 )
 
 
-def load(folder, variant="llama"):
+def load(folder, variant="llama", **sizes):
     if variant not in VARIANTS:
-        save_family(folder, variant)
+        save_family(folder, variant, **sizes)
     else:
-        write_checkpoint(folder, **VARIANTS[variant])
+        write_checkpoint(folder, **VARIANTS[variant] | sizes)
     config = engine_config(folder)
     parameters = FixedParameters(parameter_spec_of(config, torch.float32), DEVICE)
     stage_files(parameters, folder).commit()
@@ -141,6 +143,24 @@ def test_a_window_has_blocks_of_its_own_and_reads_none_behind_it(tmp_path):
         whole = chunk(prompt(35), [0, 1, 2], start, end)
         found = executor.run(Batch.of([replace(whole, window_blocks={WINDOW: window_blocks})]))
         assert_close(found, plain.run(Batch.of([whole])))
+
+
+def path_on_shared_memory(model, executor_class, budget, **options):
+    """The one that start-up takes, if the window's pool and the main one are the same bytes."""
+    plan = plan_memory(memory_needs(model, 512), budget, 512, sequences=64, step_tokens=64)
+    assert plan.sharing
+    path = ExecutionPath("kernels", executor_class, reductions=None)
+    options = EngineOptions(max_model_len=16, max_num_seqs=1, **options)
+    return _executor(model, path, True, options, Fallbacks(are_fatal=True), Pool(model, plan))[0]
+
+
+@torch.inference_mode()
+def test_graphs_pass_their_check_on_pools_that_share_memory(tmp_path, monkeypatch):
+    if INTERPRETED:
+        monkeypatch.setattr(graphs, "CudaCapture", lambda: lambda forward: forward)
+    # As in Gemma 4 31B, a token takes less in a layer of full attention than in a window.
+    model = load(tmp_path, "gemma4_text", global_head_dim=8)
+    assert path_on_shared_memory(model, fused.FusedExecutor, 600_000) == "graphs"
 
 
 def test_an_images_rows_see_each_other():

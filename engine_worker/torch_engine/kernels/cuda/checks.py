@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import cast
 
 import torch
 from torch import Tensor
 
+from engine_worker.scheduling.pools import Spare
 from engine_worker.scheduling.step import Chunk
 from engine_worker.torch_engine.batch import Batch
 from engine_worker.torch_engine.families.llama import Llama
@@ -49,10 +51,10 @@ def kernel_checks(
     return checks | {"cutoffs": functools.partial(_check_cutoffs, model)}
 
 
-def check_graphs(model: Model, graphs: Executor, eager: Executor) -> None:
-    """Compare a replayed decode with an eager one. Overwrites block 0 of the pool."""
-    prefill = Batch.of([sample_chunk(model, start=0, end=9, blocks=[0])])
-    decode = Batch.of([sample_chunk(model, start=9, end=10, blocks=[0])])
+def check_graphs(model: Model, graphs: Executor, eager: Executor, spare: Spare) -> None:
+    """Compare a replayed decode with an eager one. Overwrites `spare`."""
+    prefill = Batch.of([spare_chunk(model, start=0, end=9, spare=spare)])
+    decode = Batch.of([spare_chunk(model, start=9, end=10, spare=spare)])
     eager.run(prefill)
     compare("a graph's output", graphs.run(decode), eager.run(decode))
 
@@ -143,6 +145,12 @@ def sample_chunk(model: Model, start: int, end: int, blocks: list[int]) -> Chunk
         choice=0,
         samples=True,
     )
+
+
+def spare_chunk(model: Model, start: int, end: int, spare: Spare) -> Chunk:
+    """For the real pool, in which a window's block may be the main one of the same number."""
+    chunk = sample_chunk(model, start, end, spare.blocks)
+    return replace(chunk, window_blocks=spare.window_blocks)
 
 
 def random_pool(model: Model, blocks: int) -> Pool:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from engine_worker.scheduling.pools import Spare
 from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, blocks_for
 from engine_worker.torch_engine.batch import Batch
 from engine_worker.torch_engine.families.llama import Llama
@@ -16,6 +17,7 @@ from engine_worker.torch_engine.kernels.cuda.checks import (
     compare,
     random_values,
     sample_chunk,
+    spare_chunk,
 )
 from engine_worker.torch_engine.kernels.fixed_order import attention
 from engine_worker.torch_engine.kernels.fixed_order.executor import FixedOrderExecutor
@@ -44,9 +46,11 @@ def check_kernels(model: Llama) -> None:
         _check_attention(model, layers.index(layer))
 
 
-def check_graph_bits(model: Model, graphs: Executor, eager: Executor, max_num_seqs: int) -> None:
-    """Replayed decodes must have the bits of an eager prefill. Overwrites block 0 of the pool."""
-    prompt = sample_chunk(model, start=0, end=BLOCK_SIZE, blocks=[0])
+def check_graph_bits(
+    model: Model, graphs: Executor, eager: Executor, spare: Spare, max_num_seqs: int
+) -> None:
+    """Replayed decodes must have the bits of an eager prefill. Overwrites `spare`."""
+    prompt = spare_chunk(model, start=0, end=BLOCK_SIZE, spare=spare)
     expected = eager.run(replace(Batch.of([prompt]), outputs=np.arange(BLOCK_SIZE)))
     # One row has a graph of its own, and the others are padded.
     for count in (1, 3, _PRODUCT_ROWS):
