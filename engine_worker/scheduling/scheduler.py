@@ -220,19 +220,29 @@ class Scheduler(SequenceQueue):
                 budget -= self._add_chunk(step, sequence, budget)
 
     def _restart_for_trial(self, step: _Step, budget: int, requests: set[Request]) -> None:
-        """Other requests give way. If a trial couldn't start, its culprit would go unnoticed."""
+        """One that lacks an image leaves the trial, which would hold up everyone for the tower."""
         for sequence in sorted(self.behind_their_failure(requests), key=self.shares.claim):
             if sequence.state != "waiting":
                 continue
             if budget <= 0:
                 return
-            while not (self.can_start and self._start_with_memory(sequence)):
-                others = [each for each in self.running if each.request not in requests]
-                if not others:
+            try:
+                if not self._start_ahead_of_others(sequence, requests):
                     return
-                self.preempt(max(others, key=self.shares.claim))
+            except Exception as error:
+                self.faults[sequence] = error
+                return
             if not self.awaited.note(sequence):
                 budget -= self._add_chunk(step, sequence, budget)
+
+    def _start_ahead_of_others(self, sequence: Sequence, on_trial: set[Request]) -> bool:
+        """Other requests give way. If a trial couldn't start, its culprit would go unnoticed."""
+        while not (self.can_start and self._start_with_memory(sequence)):
+            others = [each for each in self.running if each.request not in on_trial]
+            if not others:
+                return False
+            self.preempt(max(others, key=self.shares.claim))
+        return True
 
     def _would_queue_for_tower(self, sequence: Sequence) -> bool:
         if not (self.awaited.lacking and sequence.images) or sequence.pull_url:

@@ -289,6 +289,16 @@ def test_an_image_that_attends_both_ways_is_one_chunk_even_in_small_steps(plan):
     assert [chunk.end for chunk in worker.chunks] == [25, 40, 70, 75]
 
 
+def test_a_trial_that_has_outgrown_a_window_fails_its_own_request():
+    worker = Worker(MemoryPlan(200, {32: 4}, slots=8))
+    sequence = worker.submit(text(60), 20, images=image(b"cat", 20, 50, both_ways=True))
+    while sequence.output_len < 10:
+        step(worker)
+    fail_steps(worker)
+    assert not worker.scheduler.schedule({sequence.request})
+    assert "--kv-cache-memory" in str(worker.scheduler.faults[sequence])
+
+
 def test_an_image_that_no_window_can_hold_fails_its_own_request():
     worker = Worker(MemoryPlan(200, {32: 4}))
     sequence = worker.submit(text(200), images=image(b"cat", end=190, both_ways=True))

@@ -272,6 +272,28 @@ async def test_a_failing_tower_ends_only_the_requests_with_its_image(worker):
     assert worker.ended == {failing.id: "error"}
 
 
+async def test_a_request_that_fails_its_steps_is_found_although_its_trial_lacks_an_image(
+    worker, monkeypatch
+):
+    engine = worker.served.engine
+    launch = engine.launch
+
+    def fail_a_decode(chunks):
+        if not any(each.sampling.seed == 1 and each.start > each.prompt_len for each in chunks):
+            return launch(chunks)
+        if worker.encode.call_count == 1:
+            engine.images.forget()
+        raise MemoryError
+
+    monkeypatch.setattr(engine, "launch", fail_a_decode)
+    worker.is_held = False
+    (failing,) = await worker.submit(TWO_IMAGES[:1], sampling=replace(GREEDY, seed=1))
+    await worker.check(await worker.submit(TWO_IMAGES[:1]), TWO_IMAGES[:1])
+    await worker.until(lambda: worker.ended)
+    assert worker.ended == {failing.id: "error"}
+    assert worker.encode.call_count == 2
+
+
 async def test_a_prompt_keeps_its_images_although_they_overfill_the_store(worker, monkeypatch):
     monkeypatch.setattr(image_store, "FEATURE_BYTES", 1)
     worker.is_held = False
