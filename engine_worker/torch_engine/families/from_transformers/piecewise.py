@@ -67,6 +67,8 @@ class Piecewise(Generic[T]):
     def _wait_until_asked(self) -> None:
         should_stop = self._asked.get()
         if not should_stop:
+            # Its way out may call torch, as the end of `no_grad` does, and nobody would ask again.
+            self._should_stop: Callable[[], bool] = lambda: False
             raise _Abandoned
         self._should_stop = should_stop
 

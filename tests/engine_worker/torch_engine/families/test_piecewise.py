@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from engine_worker.torch_engine.families.from_transformers import piecewise
 from engine_worker.torch_engine.families.from_transformers.piecewise import Piecewise
+from tidegate.runtime.threads import start_thread
 
 _draws = torch.Generator().manual_seed(0)
 QUERY, KEY, VALUE = torch.randn(3, 2, 4, 10, 8, generator=_draws)
@@ -36,3 +37,15 @@ def test_an_operator_in_pieces_gives_its_own_result(
         stops += 1
     assert stops == cuts
     torch.testing.assert_close(found, operator(*arguments, **options))
+
+
+def test_work_is_abandoned_although_its_way_out_calls_torch():
+    def with_no_gradient():
+        with torch.no_grad():
+            for _ in range(100):
+                torch.zeros(1)
+
+    work = Piecewise(with_no_gradient)
+    for _ in range(50):
+        work.advance(lambda: True)
+    start_thread(work.abandon).result(timeout=10)
