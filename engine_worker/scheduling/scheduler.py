@@ -188,24 +188,28 @@ class Scheduler(SequenceQueue):
     def _add_newcomers(self, step: _Step, budget: int) -> None:
         """One whose state another is about to compute lets others pass, but keeps its place.
 
-        That is how the choices of a prompt share its prefill, if the model has states. So too
-        one that would only wait for the tower behind another.
+        That is how the choices of a prompt share its prefill, if the model has states. One that
+        would only wait for the tower behind another keeps no place, since that may take minutes.
         """
         if not (budget > 0 and self.can_start):
             return
         to_come = self._copies_to_come(self.running)
         passed: Counter[str] = Counter()  # by caller
         blocks = 0
-        for _ in range(min(len(self.waiting), self._max_num_seqs - len(self.running))):
-            if budget <= 0 or blocks >= _BLOCKS_STARTED_PER_STEP:
+        places = self._max_num_seqs - len(self.running)
+        for _ in range(len(self.waiting)):
+            if not places or budget <= 0 or blocks >= _BLOCKS_STARTED_PER_STEP:
                 return
             sequence = self.shares.next_to_start(passed)
             try:
                 sequence.read_prompt()
                 blocks += blocks_for(len(sequence.tokens))
+                if self._would_queue_for_tower(sequence):
+                    passed[sequence.caller.name] += 1
+                    continue
+                places -= 1
                 may_wait = to_come and not sequence.pull_url
-                awaits_copy = may_wait and not to_come.isdisjoint(sequence.reusable_hashes())
-                if awaits_copy or self._would_queue_for_tower(sequence):
+                if may_wait and not to_come.isdisjoint(sequence.reusable_hashes()):
                     passed[sequence.caller.name] += 1
                     continue
                 if not self._start_with_memory(sequence):

@@ -177,6 +177,14 @@ async def test_a_prompt_whose_images_are_cached_passes_one_that_waits(worker):
     assert len(worker.served.scheduler.running) == 1
 
 
+async def test_text_passes_more_waiting_images_than_the_batch_has_places(worker):
+    seeing = await worker.submit(TWO_IMAGES, choices=10)
+    await worker.until_in_the_tower()
+    await worker.check(await worker.submit(()), ())
+    worker.is_held = False
+    await worker.check(seeing, TWO_IMAGES)
+
+
 async def test_the_tower_rests_during_a_pause_and_then_goes_on(worker):
     seeing = await worker.submit(TWO_IMAGES)
     await worker.until_in_the_tower()
