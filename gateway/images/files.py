@@ -73,7 +73,7 @@ def checked(file: bytes, settings: GatewaySettings) -> CheckedFile:
         return CheckedFile(file, digest, *size)
     expect_work(_SECONDS_TO_OPEN)
     try:
-        header = read_header(file)
+        header = _header_of(file, settings)
         _check_header(header, settings)
         expect_work(header.width * header.height * _SECONDS_PER_PIXEL)
         with under_ceiling(settings):
@@ -82,6 +82,15 @@ def checked(file: bytes, settings: GatewaySettings) -> CheckedFile:
         raise BadImage("takes too much memory to decode") from None
     _known.keep(digest, (header, size))
     return CheckedFile(file, digest, *size)
+
+
+def _header_of(file: bytes, settings: GatewaySettings) -> Header:
+    """A JPEG's metadata may take 30 times its bytes."""
+    if file.startswith(b"RIFF"):
+        # Opening a WebP reserves its pixels, so under the ceiling a large one would seem damaged.
+        return read_header(file)
+    with under_ceiling(settings):
+        return read_header(file)
 
 
 def _check_header(header: Header, settings: GatewaySettings) -> None:

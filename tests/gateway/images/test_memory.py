@@ -43,13 +43,7 @@ def with_empty_segments(jpeg, count):
     return jpeg[:2] + (b"\xff\xe5" + struct.pack(">H", 2)) * count + jpeg[2:]
 
 
-@pytest.mark.slow
-def test_the_child_decodes_the_costliest_ordinary_files_but_stops_one_that_takes_more():
-    settings = GatewaySettings(max_image_pixels=2000 * 2000, max_image_size=1 << 20)
-    jpeg = saved(Image.new("CMYK", (2000, 2000)), "JPEG", progressive=True, subsampling=0)
-    webp = saved(Image.new("RGBA", (2000, 1000)), "WEBP", lossless=True, method=0)
-    files = [jpeg, with_empty_segments(jpeg, 250_000), webp]
-
+def outcomes_in_the_child(settings, files):
     async def outcomes():
         child = ParsingChild(settings)
         try:
@@ -60,6 +54,27 @@ def test_the_child_decodes_the_costliest_ordinary_files_but_stops_one_that_takes
             child._process.kill()
             child._process.communicate()
 
-    of_jpeg, of_bloated, of_webp = asyncio.run(outcomes())
+    return asyncio.run(outcomes())
+
+
+@pytest.mark.slow
+def test_the_child_decodes_the_costliest_ordinary_files_but_stops_one_that_takes_more():
+    settings = GatewaySettings(max_image_pixels=2000 * 2000, max_image_size=1 << 20)
+    jpeg = saved(Image.new("CMYK", (2000, 2000)), "JPEG", progressive=True, subsampling=0)
+    webp = saved(Image.new("RGBA", (2000, 1000)), "WEBP", lossless=True, method=0)
+    files = [jpeg, with_empty_segments(jpeg, 250_000), webp]
+
+    of_jpeg, of_bloated, of_webp = outcomes_in_the_child(settings, files)
     assert (of_jpeg, of_webp) == (2000, 2000)
     assert of_bloated in ("takes too much memory to decode", "is damaged or cut short")
+
+
+@pytest.mark.slow
+def test_the_ceiling_holds_before_the_pixels_are_counted():
+    settings = GatewaySettings(max_image_pixels=100, max_image_size=1 << 20)
+    bloated = with_empty_segments(picture(format="JPEG"), 250_000)
+    webp = saved(Image.new("RGB", (2000, 2000)), "WEBP", lossless=True, method=0)
+
+    of_bloated, of_webp = outcomes_in_the_child(settings, [bloated, webp])
+    assert of_bloated == "takes too much memory to decode"
+    assert of_webp.startswith("has 4000000 pixels")
