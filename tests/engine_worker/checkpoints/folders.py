@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import torch
 
@@ -10,6 +11,8 @@ from engine_worker.backends.vllm.attaching import read_spec
 from engine_worker.backends.vllm.spool import index_checkpoint
 from engine_worker.checkpoints.stored import tensors_in
 from engine_worker.checkpoints.tokenizer import read_text_settings
+from engine_worker.scheduling.pools import Pools
+from engine_worker.scheduling.step import blocks_for
 from tests.engine_worker.torch_engine.driving import chunk, logprobs, prompt, reference
 from tidegate.runtime.worker_settings import WorkerSettings
 
@@ -50,9 +53,23 @@ def contents(tensors):
     return found
 
 
+def step_alone(loaded, tokens):
+    """On what the pools lend: where they share memory, the same number may be the same bytes."""
+    engine = loaded.weight_holder
+    pools = Pools(engine._plan)
+    spares = [pools.take_spare() for _ in range(blocks_for(len(tokens)))]
+    blocks = [spare.blocks[0] for spare in spares]
+    window_blocks = {
+        window: [spare.window_blocks[window][0] for spare in spares]
+        for window in spares[0].window_blocks
+    }
+    slot = spares[0].slots[0] if pools.states else 0
+    return engine.step([replace(chunk(tokens, blocks), window_blocks=window_blocks, slot=slot)])
+
+
 def assert_computes_as_transformers(folder):
     tokens = prompt(40)
-    results = load(folder).weight_holder.step([chunk(tokens, range(3))])
+    results = step_alone(load(folder), tokens)
     torch.testing.assert_close(logprobs(*results), reference(folder, tokens), atol=1e-4, rtol=0)
 
 

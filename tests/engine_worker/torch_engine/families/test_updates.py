@@ -9,9 +9,9 @@ from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.updates.checker import UpdateChecker
 from engine_worker.updates.copying import stage_in_order
 from engine_worker.updates.writers import Writers
-from tests.engine_worker.checkpoints.folders import load, with_config
+from tests.engine_worker.checkpoints.folders import load, step_alone, with_config
 from tests.engine_worker.torch_engine.agreement import assert_matches
-from tests.engine_worker.torch_engine.driving import chunk, prompt, raw, tensors_of
+from tests.engine_worker.torch_engine.driving import prompt, raw, tensors_of
 from tests.support.families import DELTA_NET, FAMILIES, load_with_transformers, save_family
 
 APART = "model.layers.0.block_sparse_moe.experts.2.w3.weight"
@@ -28,7 +28,7 @@ def update(loaded, tensors, partial=False):
 
 def assert_computes_as(loaded, folder):
     tokens = prompt(20)
-    assert_matches(folder, tokens, *loaded.weight_holder.step([chunk(tokens, [0, 1])]))
+    assert_matches(folder, tokens, *step_alone(loaded, tokens))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
