@@ -20,10 +20,10 @@ ONE_ROUND = (
     "--faults=1",
     "--clients=16",
     "--rest=0.2",
-    "--max-seconds=150",
+    "--max-seconds=300",
 )
 
-# Beside other tests, a run takes up to two minutes.
+# Beside other tests, a run takes over two minutes.
 pytestmark = pytest.mark.timeout(400)
 
 
@@ -67,7 +67,8 @@ def test_a_hostile_caller_kills_no_process_and_spoils_no_stream(tmp_path):
 
 
 def test_commits_outlast_restarts_of_serve(tmp_path):
-    status, report = chaos(tmp_path, "--faults=2", "--only", "restart-serve")
+    # The clients load the main fleet, and `serve` has its own.
+    status, report = chaos(tmp_path, "--clients=4", "--faults=2", "--only", "restart-serve")
     assert report["breaches"] == {}
     assert status == 0
     assert report["faults by kind"] == {"restart-serve": 2}

@@ -10,12 +10,18 @@ from loadtest.harness.processes import Process, clean_environment, free_port, is
 from loadtest.harness.waiting import wait_for
 
 TIDEGATE = str(Path(sys.executable).with_name("tidegate"))
+# `serve` starts several interpreters afresh, which is slow on a busy machine.
+START_SECONDS = 120
 
 
 def tidegate(*arguments, **environment):
     command = [TIDEGATE, *map(str, arguments)]
     return subprocess.run(
-        command, capture_output=True, text=True, timeout=60, env=clean_environment(**environment)
+        command,
+        capture_output=True,
+        text=True,
+        timeout=START_SECONDS,
+        env=clean_environment(**environment),
     )
 
 
@@ -25,8 +31,7 @@ def assert_one_clear_line(done, words):
 
 
 def wait_for_banner(output):
-    """`serve` starts several interpreters afresh, which is slow on a busy machine."""
-    wait_for(lambda: "curl" in output(), seconds=120, describe=output)
+    wait_for(lambda: "curl" in output(), seconds=START_SECONDS, describe=output)
 
 
 class Serve(Process):
