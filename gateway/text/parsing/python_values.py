@@ -3,6 +3,7 @@
 import ast
 import json
 import operator
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -21,13 +22,17 @@ _LONGEST_SOURCE = 256 << 10
 _LARGEST_NUMBER = 2**128
 _LARGEST_EXPONENT = 128
 
+_SOURCE_NAME = "<a model's call>"
+# Python warns about some spellings, such as `1if`, which would let a caller fill the log.
+warnings.filterwarnings("ignore", module=_SOURCE_NAME)
+
 
 def python_as_json(source: str) -> str | None:
     """None if it is no literal or sum of literals, or if JSON has no such value."""
     if len(source) > _LONGEST_SOURCE:
         return None
     try:
-        value = _value(ast.parse(source, mode="eval").body)
+        value = _value(ast.parse(source, _SOURCE_NAME, mode="eval").body)
         text = json.dumps(value, ensure_ascii=False, allow_nan=False)
     # Python's parser raises the last two for a source that is nested too deeply.
     except (SyntaxError, ValueError, TypeError, ArithmeticError, RecursionError, MemoryError):

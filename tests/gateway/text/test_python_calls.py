@@ -1,6 +1,8 @@
 """A call in Python's syntax has Python's meaning in JSON, or is not reported as finished."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given
@@ -103,6 +105,13 @@ def test_a_bare_value_may_be_in_python_too():
     offered = tool("write", {"text": {"type": "array"}})
     output = qwen_call(text="{'a', (1, 2)}")
     assert read("qwen3_coder", output, offered) == ("", [{"text": ["a", [1, 2]]}])
+
+
+def test_pythons_warnings_about_a_call_stay_out_of_the_log():
+    """In a process of its own, since pytest replaces the filters for warnings."""
+    program = "from gateway.text.parsing.python_values import *; python_as_json('1if 1 else 2')"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
+    assert done.stderr == b""
 
 
 FRAGMENTS = [*"()[]{},:'\"#\n\\ +-*.=", "1", "e999", "j", "b", "f", "r", "'a'", "None", "path="]
