@@ -1,5 +1,7 @@
 import io
 import random
+import struct
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -96,3 +98,19 @@ def test_a_damaged_file_that_passes_the_gateway_reads_on_the_worker(format):
         except BadImage:
             continue
         assert read_image(bytes(file)).size == size
+
+
+@pytest.mark.parametrize("format", ["PNG", "WEBP"])
+def test_tags_that_overlap_take_no_more_memory_than_a_few_copies_of_the_file(format):
+    count, size = 200, 1 << 20
+    head = b"II*\0" + struct.pack("<LH", 8, count)
+    start = len(head) + 12 * count + 4
+    tags = [struct.pack("<HHLL", 40_000 + index, 7, size, start) for index in range(count)]
+    file = saved(noise(), format, exif=head + b"".join(tags) + bytes(4 + size))
+    tracemalloc.start()
+    try:
+        assert upright_size(file) == SIZE
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 10 * len(file)
