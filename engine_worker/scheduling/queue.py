@@ -11,7 +11,14 @@ from operator import attrgetter
 
 from engine_worker.scheduling.sequence import Sequence, State
 from engine_worker.scheduling.shares import Shares
-from engine_worker.scheduling.step import BLOCK_SIZE, Grammar, Image, Result, SequenceId
+from engine_worker.scheduling.step import (
+    BLOCK_SIZE,
+    Grammar,
+    Image,
+    Result,
+    SequenceId,
+    has_penalty,
+)
 from tidegate.protocol.sampling import Extra
 
 Output = tuple[Sequence, int | None, Extra | None]
@@ -73,11 +80,15 @@ class SequenceQueue:
     def add(self, sequence: Sequence) -> None:
         self._arrivals += 1
         sequence.order = (sequence.priority, sequence.own_priority, self._arrivals)
+        asked = sequence.prompt_len + sequence.sampling.max_tokens
+        sequence.longest = min(asked, self.max_model_len)
+        sequence.needs_history = has_penalty(sequence.sampling)
         self.shares.of(sequence.caller).queued += 1
         self.sequences[sequence.id] = sequence
 
     def constrain(self, sequence: Sequence, grammar: Grammar) -> None:
         sequence.grammar = grammar
+        sequence.needs_history = True
 
     def show(self, sequence: Sequence, images: tuple[Image, ...]) -> None:
         """Give a held sequence its prompt's images."""
@@ -128,7 +139,7 @@ class SequenceQueue:
             extra["mask"] = result.mask
         if result.token in sequence.sampling.stop_set:
             extra["finish"] = "stop"
-        elif len(sequence.tokens) >= self._longest(sequence):
+        elif len(sequence.tokens) >= sequence.longest:
             extra["finish"] = "length"
         if "finish" in extra:
             self.finish(sequence.id)
@@ -215,9 +226,6 @@ class SequenceQueue:
         sequence.computed = 0
 
     # Inside
-
-    def _longest(self, sequence: Sequence) -> int:
-        return min(sequence.prompt_len + sequence.sampling.max_tokens, self.max_model_len)
 
     def _move(self, sequence: Sequence, state: State) -> None:
         share = self.shares.by_caller[sequence.caller.name]

@@ -181,7 +181,7 @@ class Scheduler(SequenceQueue):
             each
             for each in self.running
             if each.computed == len(each.tokens)
-            and each.computed + 1 < self._longest(each)
+            and each.computed + 1 < each.longest
             and not each.prefill_only
         }
 

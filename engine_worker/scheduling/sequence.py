@@ -5,7 +5,7 @@ from array import array
 from dataclasses import dataclass, field
 from typing import Literal
 
-from engine_worker.scheduling.step import BLOCK_SIZE, Grammar, Image, SequenceId, has_penalty
+from engine_worker.scheduling.step import BLOCK_SIZE, Grammar, Image, SequenceId
 from tidegate.protocol.commands import SOLE_CALLER, Caller
 from tidegate.protocol.prompts import UnreadPrompt
 from tidegate.protocol.sampling import Sampling, Score
@@ -62,6 +62,9 @@ class Sequence:
 
     state: State = "held"
     order: tuple[int, int, int] = (0, 0, 0)  # the two priorities, then arrival
+    longest: int = 0  # the most tokens that it may reach, with its prompt
+    # Whether the host must know all of its tokens before the next can be sampled.
+    needs_history: bool = False
     started_at: float | None = None
     first_output_at: float | None = None
     grammar: Grammar | None = None
@@ -104,11 +107,6 @@ class Sequence:
     @property
     def has_stopped(self) -> bool:
         return self.output_len > 0 and self.tokens[-1] in self.sampling.stop_set
-
-    @property
-    def needs_history(self) -> bool:
-        """Whether the host must know all of its tokens before the next can be sampled."""
-        return self.grammar is not None or has_penalty(self.sampling)
 
     @property
     def stage(self) -> str:
