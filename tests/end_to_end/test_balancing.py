@@ -81,6 +81,7 @@ def test_a_draining_worker_gives_up_its_queue_even_to_a_full_one(fleet, how):
     assert {call.finish().terminal()["finish_reason"] for call in calls} == {"abort"}
 
 
+@pytest.mark.slow
 def test_drain_and_undo(fleet, checkpoints):
     gateway = fleet.start(workers=2).gateway
     first, second = (worker_id(fleet, worker) for worker in fleet.workers)

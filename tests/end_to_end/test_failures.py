@@ -95,6 +95,7 @@ def test_request_that_kills_workers_is_stopped(fleet):
     assert fleet.total("generated_tokens") == 0
 
 
+@pytest.mark.slow
 def test_stuck_engine_leaves_the_fleet_and_a_slow_one_does_not(fleet, gates):
     gates.allow("step", 2)
     fleet.start(step_timeout=3 * LEASE + 1, **gates.settings)

@@ -16,6 +16,7 @@ from tidegate import TrainerClient
 TORCH = {"engine": "torch", "device": "cpu"}
 
 
+@pytest.mark.slow
 def test_saved_weights_are_found_by_restarts_and_rollbacks(fleet, tmp_path, checkpoints):
     fleet.start(**TORCH)
     gateway = fleet.gateway

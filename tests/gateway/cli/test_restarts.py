@@ -30,7 +30,11 @@ def versions_in_history(server):
     return [each["weight_version"] for each in server.http.get("/weight_history").json()["updates"]]
 
 
-@pytest.mark.parametrize("environment", [{}, {"PATH": ""}], ids=["redis", "embedded"])
+@pytest.mark.parametrize(
+    "environment",
+    [pytest.param({}, marks=pytest.mark.slow), {"PATH": ""}],
+    ids=["redis", "embedded"],
+)
 def test_a_rollout_outlasts_a_kill(serve, tmp_path, checkpoints, environment):
     home = tmp_path / "home"
     environment = environment | {"XDG_STATE_HOME": str(home)}

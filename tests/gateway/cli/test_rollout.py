@@ -20,6 +20,7 @@ def run(fleet, *words):
     return done.returncode, done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_a_rollout_waits_for_the_fleet_and_shows_each_worker(fleet, gates, checkpoints, tmp_path):
     fleet.add_gateway()
     words = ["rollout", str(checkpoints["v1"]), "--version=[b]v1", "--wait=60"]

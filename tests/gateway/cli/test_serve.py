@@ -107,6 +107,7 @@ def test_make_run_fails_when_the_server_does(make_run):
     assert "--port: expected a whole number" in log.read_text()
 
 
+@pytest.mark.slow
 def test_commands_control_a_fleet_on_the_embedded_redis(serve, checkpoints):
     server = serve(PATH="")
     assert "embedded" in server.output()

@@ -150,6 +150,7 @@ def test_push_reuses_its_group_and_forms_it_again_when_members_change(started, t
     assert_computes_as(started, tied["v1"], "v1")
 
 
+@pytest.mark.slow
 def test_one_small_step_in_float32_arrives(started, trainer, tied):
     model = model_of(tied["v1"])
     tokens = torch.tensor([[5, 6, 0, *complete(started.gateway, [5, 6, 0])["token_ids"]]])
