@@ -7,7 +7,7 @@ from gateway.text.interruption import stop_if_asked
 from gateway.text.special_tokens import SpecialTokenGuard
 
 # Setting up a batch costs more than it saves on a text this short.
-_SHORT_CHARS = 256
+_SHORT_CHARS = 32
 _CHUNK_CHARS = 32_768
 # Cutting a text changes only the tokens next to the cut, and adds fewer than this many.
 _TOKENS_PER_CUT = 64
