@@ -5,7 +5,7 @@ For our engines, `Scheduler` adds that planning.
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -13,6 +13,7 @@ from engine_worker.scheduling.sequence import Sequence, State
 from engine_worker.scheduling.shares import Shares
 from engine_worker.scheduling.step import (
     BLOCK_SIZE,
+    Adapter,
     Grammar,
     Image,
     Result,
@@ -25,6 +26,7 @@ Output = tuple[Sequence, int | None, Extra | None]
 
 _ORDER = attrgetter("order")
 _QUEUED = ("held", "waiting")
+_NO_CACHE_EPOCH = -1  # of a sequence whose KV may never enter the cache
 
 
 @dataclass(slots=True)
@@ -51,6 +53,7 @@ class SequenceQueue:
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
         self.retained: list[Sequence] = []
+        self.adapters: dict[str, Adapter] = {}  # the live ones, by name
         self.totals = Totals()
         self.shares = Shares()
         # Counts how often the prefix cache has been cleared. A sequence that began before a
@@ -163,6 +166,37 @@ class SequenceQueue:
             if not self.sequences:
                 self.shares.by_caller.clear()
 
+    # Adapters
+
+    def set_adapters(
+        self, live: Iterable[Adapter], lacking: Collection[str] = (), *, keeps_kv: bool = False
+    ) -> list[SequenceId]:
+        """As `Backend.set_adapters`. Returns the sequences that must now end as "moved"."""
+        self.adapters = {adapter.name: adapter for adapter in live}
+        moved = []
+        crossing = []
+        for sequence in self.sequences.values():
+            old = sequence.adapter
+            if not old:
+                continue
+            new = self.adapters.get(old.name, old)
+            is_other = new.generation != old.generation
+            if old.name in lacking or (is_other and sequence.state == "retained"):
+                moved.append(sequence.id)
+            elif is_other:
+                crossing.append((sequence, new))
+            else:
+                sequence.adapter = new  # it may have a new label
+        for sequence, _ in crossing:
+            self._forget_handoff(sequence)
+            # A half-scored prompt would get scores of two versions under one label.
+            if sequence.state == "running" and (sequence.scores_prompt or not keeps_kv):
+                self.preempt(sequence)
+            sequence.cache_epoch = _NO_CACHE_EPOCH
+        for sequence, new in crossing:
+            sequence.change_adapter(new)
+        return moved
+
     # Hand-offs from a prefill worker. `backends/stepped/handoff.py` moves the bytes.
 
     def expect_handoff(self, sequences: list[Sequence], url: str) -> None:
@@ -183,11 +217,14 @@ class SequenceQueue:
     def forget_handoffs(self) -> None:
         """Compute and score here, after all, each handed-off prompt that has no output yet."""
         for sequence in self.sequences.values():
-            if sequence.prefilled_elsewhere and not sequence.output_len:
-                sequence.prefilled_elsewhere = False
-                self.stop_pulling(sequence)
-                if sequence.state == "running":
-                    self.preempt(sequence)
+            self._forget_handoff(sequence)
+
+    def _forget_handoff(self, sequence: Sequence) -> None:
+        if sequence.prefilled_elsewhere and not sequence.output_len:
+            sequence.prefilled_elsewhere = False
+            self.stop_pulling(sequence)
+            if sequence.state == "running":
+                self.preempt(sequence)
 
     # What a planner of memory extends
 

@@ -20,6 +20,7 @@ from engine_worker.scheduling.pools import Pools, Spare
 from engine_worker.scheduling.queue import Output, SequenceQueue
 from engine_worker.scheduling.sequence import Request, Sequence
 from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, Image, Result, blocks_for
+from engine_worker.scheduling.turns import AdapterTurns
 
 _Step = list[tuple[Sequence, Chunk]]
 
@@ -37,6 +38,7 @@ class Scheduler(SequenceQueue):
         max_batched_tokens: int,
         clock: Callable[[], float] = lambda: 0.0,
         is_encoded: Callable[[Image], bool] | None = None,
+        max_loras: int = 1,
     ) -> None:
         """With `is_encoded`, a sequence gets no chunk while it lacks an image."""
         # A sequence that didn't fit the pools by itself would block the queue for good.
@@ -48,6 +50,7 @@ class Scheduler(SequenceQueue):
         self._short_of_blocks = False  # in the last step
         self._in_flight: deque[_Step] = deque()  # the oldest first
         self._images = StepImages()  # of the step that is scheduled last
+        self._turns = AdapterTurns(max_loras)
         self.awaited = AwaitedImages(is_encoded)  # as of the last `schedule`
 
         # The backend sees to these, and clears them, between `schedule` and its step's launch.
@@ -78,11 +81,7 @@ class Scheduler(SequenceQueue):
 
         # Decodes go first, so that a long prompt slows running streams but never stops them.
         prefilling = []
-        for sequence in self.awaited.set_aside(self.running):
-            if sequence.pull_url:
-                continue  # its KV is still being pulled
-            if only and sequence.request not in only:
-                continue
+        for sequence in self._turns.choose(self._able_to_step(only)):
             uncomputed = len(sequence.tokens) - sequence.computed
             if uncomputed > 1:
                 prefilling.append(sequence)
@@ -175,6 +174,11 @@ class Scheduler(SequenceQueue):
         known = (self.sequences.get(id) for request in requests for id in request.ids)
         return [each for each in known if each and each.computed < each.failed_at]
 
+    def _able_to_step(self, only: set[Request] | None) -> list[Sequence]:
+        """The running sequences that wait neither for an image nor for their KV to be pulled."""
+        able = [each for each in self.awaited.set_aside(self.running) if not each.pull_url]
+        return [each for each in able if each.request in only] if only else able
+
     def _awaiting_a_token(self) -> set[Sequence]:
         """Those for which the step in flight samples a token, and which may go on after it."""
         return {
@@ -220,7 +224,7 @@ class Scheduler(SequenceQueue):
             except Exception as error:
                 self.faults[sequence] = error
                 return
-            if not sequence.pull_url:
+            if not sequence.pull_url and self._turns.join(sequence):
                 budget -= self._add_chunk(step, sequence, budget)
 
     def _restart_for_trial(self, step: _Step, budget: int, requests: set[Request]) -> None:
@@ -236,7 +240,7 @@ class Scheduler(SequenceQueue):
             except Exception as error:
                 self.faults[sequence] = error
                 return
-            if not self.awaited.note(sequence):
+            if not self.awaited.note(sequence) and self._turns.join(sequence):
                 budget -= self._add_chunk(step, sequence, budget)
 
     def _start_ahead_of_others(self, sequence: Sequence, on_trial: set[Request]) -> bool:
@@ -296,6 +300,7 @@ class Scheduler(SequenceQueue):
             sequence.last_chunk if follows else None,
             sequence.images,
             sequence.window_blocks,
+            sequence.adapter,
         )
         if self.pools.states:
             self.pools.states.direct(sequence, chunk)

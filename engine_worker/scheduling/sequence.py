@@ -5,7 +5,7 @@ from array import array
 from dataclasses import dataclass, field
 from typing import Literal
 
-from engine_worker.scheduling.step import BLOCK_SIZE, Grammar, Image, SequenceId
+from engine_worker.scheduling.step import BLOCK_SIZE, Adapter, Grammar, Image, SequenceId
 from tidegate.protocol.commands import SOLE_CALLER, Caller
 from tidegate.protocol.prompts import UnreadPrompt
 from tidegate.protocol.sampling import Sampling, Score
@@ -59,6 +59,7 @@ class Sequence:
     prompt_hashes: list[bytes] = field(default_factory=list)
     unread: UnreadPrompt | None = None  # its prompt, while `tokens` is still empty
     images: tuple[Image, ...] = ()  # in order; they are there before it enters the queue
+    adapter: Adapter | None = None
 
     state: State = "held"
     order: tuple[int, int, int] = (0, 0, 0)  # the two priorities, then arrival
@@ -125,6 +126,12 @@ class Sequence:
             self.tokens = self.unread.read()
             self.unread = None
 
+    def change_adapter(self, adapter: Adapter) -> None:
+        """Its blocks get other hashes. The choices of a prompt must all change at once."""
+        self.adapter = adapter
+        self.prompt_hashes.clear()
+        self._output_hashes.clear()
+
     def run_across(self, position: int) -> range | None:
         """The run of an image that a chunk would split if it ended at this position."""
         for image in self.images:
@@ -142,13 +149,13 @@ class Sequence:
         return self.hashes(blocks - 1, blocks)[0]
 
     def hashes(self, start: int, end: int) -> list[bytes]:
-        """For each of these full blocks, a hash of the salt and of all that comes up to its end."""
+        """For each of these full blocks, a hash of the salt, the adapter and all up to its end."""
         shared = self.prompt_hashes
         own = self._output_hashes
         prompt_blocks = self.prompt_len // BLOCK_SIZE
         for index in range(len(shared) + len(own), end):
             known = own or shared
-            parent = known[-1] if known else _hash(b"salt" + self.cache_salt.encode())
+            parent = known[-1] if known else self._first_hash()
             tokens = array("i", self.tokens[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE])
             hashes = shared if index < prompt_blocks else own
             images = self._images_in(index) if self.images else b""
@@ -158,6 +165,14 @@ class Sequence:
         if start >= prompt_blocks:
             return own[start - prompt_blocks : end - prompt_blocks]
         return shared[start:] + own[: end - prompt_blocks]
+
+    def _first_hash(self) -> bytes:
+        salted = _hash(b"salt" + self.cache_salt.encode())
+        if not self.adapter:
+            return salted
+        # Adapters that are loaded together may share a generation.
+        adapter = f"adapter {self.adapter.generation} {self.adapter.name}"
+        return _hash(adapter.encode() + salted)
 
     def _images_in(self, block: int) -> bytes:
         """Two images of one size have the same tokens."""

@@ -40,6 +40,16 @@ class Grammar(Protocol):
         """Its choice is back in the queue, so give up what `allowed` can make again."""
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Adapter:
+    """One generation of a LoRA adapter. Its memory is free once no sequence or queue has it."""
+
+    name: str
+    generation: int  # grows with each load under this name
+    version: str  # the user's label for it
+    weights: object  # the engine's own: what its `load_adapter` has returned
+
+
 @dataclass(slots=True, eq=False)
 class Image:
     """One image of a prompt. The choices of the prompt share it."""
@@ -90,6 +100,7 @@ class Chunk:
     follows: int | None = None
     images: tuple[Image, ...] = ()  # all of its prompt's, in order
     window_blocks: Mapping[int, list[int]] | None = None  # by window; read through `blocks_of`
+    adapter: Adapter | None = None  # a step has at most `--max-loras` different ones
     # The slot of its recurrent state, which holds nothing of use if `start` is 0.
     slot: int = 0
     # Within a step, a slot that is restored from is not written, and one saved to is not read.
