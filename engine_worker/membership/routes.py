@@ -18,6 +18,7 @@ from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.membership.backend import BlockRequest
 from engine_worker.membership.images import ImageTexts
 from engine_worker.membership.links import Link
+from engine_worker.membership.upload_routes import ADAPTER_UPLOAD, HoldAdapter, send_upload
 from engine_worker.membership.worker import Worker
 from readiness.records import WeightsId
 from tidegate.protocol import wire
@@ -59,7 +60,9 @@ def build_app(worker: Worker, settings: WorkerSettings) -> Guard:
         Route("/tokenizer", partial(_constant, worker.loaded.tokenizer)),
         Route("/config", partial(_constant, worker.boot_config)),
         Route("/stats", handlers.stats),
+        Route(ADAPTER_UPLOAD, HoldAdapter(worker), methods=["PUT"]),
         # For peers
+        Route(ADAPTER_UPLOAD, partial(send_upload, worker)),
         Route("/links/{id}/blocks/{key:int}", handlers.blocks),
         Route("/weights/{generation:int}/{fingerprint}", handlers.weights),
         Route("/weights/{generation:int}/{fingerprint}/save", handlers.save, methods=["POST"]),
@@ -69,7 +72,8 @@ def build_app(worker: Worker, settings: WorkerSettings) -> Guard:
         Route("/ready", handlers.ready),
         Route("/metrics", handlers.metrics),
     ]
-    return Guard(routes, check_access, _LIMITS, reads_own_body=lambda route: route == _UPLOAD)
+    streamed = (_UPLOAD, ADAPTER_UPLOAD)
+    return Guard(routes, check_access, _LIMITS, reads_own_body=lambda route: route in streamed)
 
 
 @dataclass

@@ -20,6 +20,7 @@ from engine_worker.scheduling.sequence import Sequence
 from engine_worker.updates.groups import BroadcastGroups
 from engine_worker.updates.target import UpdateTarget
 from engine_worker.updates.updater import Updater
+from engine_worker.updates.uploads import Uploads
 from readiness.records import Intent, MemoryState, Model, Report, Role, WeightsId
 from readiness.store import REDIS_ERRORS, Store
 from readiness.view import FleetListener, FleetView, Trust
@@ -63,6 +64,7 @@ class Worker(FleetListener):
         self.commands = CommandHandler(self.member, backend, self.links, constrain, card.vocab_size)
         self.metrics = WorkerMetrics(id, loaded, backend, settings.engine)
 
+        self.uploads = Uploads(settings.worker_key)
         passthrough = backend.passthrough
         device = loaded.weight_holder.device if settings.device == "auto" else settings.device
         target = UpdateTarget(

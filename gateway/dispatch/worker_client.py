@@ -33,17 +33,21 @@ class WorkerClient:
         self._timeout = timeout
         # Loading certificates would stall every stream, so it is done only where it is needed.
         self._tls = httpx.create_ssl_context(verify=url.startswith("https"), trust_env=False)
-        self._http = httpx.AsyncClient(
-            base_url=url,
-            headers=bearer(key),
-            timeout=timeout,
+        self._http = self.separate_http()
+        self._text_calls = asyncio.Semaphore(_CALLS_FOR_IMAGES)
+        self._file_calls = asyncio.Semaphore(_CALLS_FOR_IMAGES)
+
+    def separate_http(self) -> httpx.AsyncClient:
+        """A client with connections of its own, which its caller closes."""
+        return httpx.AsyncClient(
+            base_url=self.url,
+            headers=bearer(self._key),
+            timeout=self._timeout,
             # httpx scans all of a pool's connections for every request, so there are few.
             limits=httpx.Limits(max_connections=16, max_keepalive_connections=2),
             verify=self._tls,
             trust_env=False,
         )
-        self._text_calls = asyncio.Semaphore(_CALLS_FOR_IMAGES)
-        self._file_calls = asyncio.Semaphore(_CALLS_FOR_IMAGES)
 
     async def aclose(self) -> None:
         await self._http.aclose()

@@ -5,11 +5,12 @@ import contextlib
 import logging
 import random
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
 from urllib.parse import unquote
 
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
@@ -62,7 +63,7 @@ class Guard:
     # Takes the place of both the check and the route for a browser's preflight, which has no key.
     answer_preflight: Callable[[str, Headers], Response] | None = None
     more_headers: Callable[[Scope, Headers], RawHeaders] = lambda *_: ()  # for any response
-    # Such a route gets no `body`, and must keep limits of its own.
+    # Such a route gets no `body`, and must keep limits of its own. See `body_in_pieces`.
     reads_own_body: Callable[[str], bool] = lambda route: False
 
     closing: bool = False  # while set, each reply tells its client not to reuse the connection
@@ -88,7 +89,6 @@ class Guard:
         declared_path = scope["state"]["route"] = route.path if route else ""
         reply_started = False
         reply_ended = False
-        body_unread = True
 
         async def send_with_headers(message: Message) -> None:
             nonlocal reply_started, reply_ended
@@ -108,7 +108,7 @@ class Guard:
                 raise _no_websockets()
             if self.answer_preflight and _is_preflight(scope, headers):
                 response = self.answer_preflight(declared_path, headers)
-                await self._send_early(response, scope, receive, send_with_headers, body_unread)
+                await self._send_early(response, scope, receive, send_with_headers)
                 return
             scope["state"]["access"] = self.check_access(declared_path, headers)
             if not route:
@@ -117,7 +117,6 @@ class Guard:
                 scope["state"]["body"] = await self._read_body(connection, headers, receive)
                 if scope["state"]["body"] is None:
                     return
-                body_unread = False
             if scope["method"] == "POST":
                 self._posting.add(connection)
             try:
@@ -133,7 +132,7 @@ class Guard:
             api_error.__traceback__ = None  # it holds this frame, which holds it
             if not reply_started:
                 response = self.answer_error(api_error, scope)
-                await self._send_early(response, scope, receive, send_with_headers, body_unread)
+                await self._send_early(response, scope, receive, send_with_headers)
         finally:
             # Hypercorn would send a 500 to a client that has only closed its sending half, and a
             # clean end of half a reply would pass for success. A cut connection misleads neither.
@@ -168,7 +167,7 @@ class Guard:
             self.limits.check_size(received)
 
     async def _send_early(
-        self, response: Response, scope: Scope, receive: Receive, send: Send, body_unread: bool
+        self, response: Response, scope: Scope, receive: Receive, send: Send
     ) -> None:
         timed_out = response.status_code == 408
         if timed_out:
@@ -182,9 +181,33 @@ class Guard:
         await send({"type": "http.response.body", "body": response.body, "more_body": True})
         # Hypercorn hangs at the end of a reply while unread pieces of the request fill its queue.
         # So the reply is ended only after they have been read.
-        if body_unread:
+        if "body" not in scope["state"]:
             await _discard_body(scope, receive, seconds=0 if timed_out else self.limits.seconds)
         await send({"type": "http.response.body"})
+
+
+async def body_in_pieces(request: Request, limits: BodyLimits) -> AsyncIterator[bytes]:
+    """For a route that reads its own body. The time limit is for each piece."""
+    while True:
+        try:
+            async with asyncio.timeout(limits.seconds):
+                message = await request.receive()
+        except TimeoutError:
+            raise limits.too_slow() from None
+        if not message.get("more_body"):
+            break
+        yield message["body"]
+    request.state.body = b""  # so that an error's reply waits for no more
+    if message["type"] == "http.disconnect":
+        raise ApiError(400, "the connection closed in the middle of the body")
+
+
+def announced_size(request: Request, limits: BodyLimits) -> int:
+    if "content-length" not in request.headers or "transfer-encoding" in request.headers:
+        raise ApiError(411, "this route needs a Content-Length")
+    size = int(request.headers["content-length"])
+    limits.check_size(size)
+    return size
 
 
 def _match(routes: Sequence[Route], scope: Scope) -> Route | None:

@@ -1,0 +1,73 @@
+"""An adapter's two PEFT files as one HTTP body, from a trainer or from another worker.
+
+The body has a line of JSON, with `adapter_config.json` and a checksum in it, and then the bytes of
+`adapter_model.safetensors`.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import orjson
+import xxhash
+
+MOST_BYTES = 2 << 30
+
+_FORMAT = 1
+_FIRST_LINE = re.compile(rb"[^\n]{0,4194304}\n")
+_ALIGNMENT = 64  # of the weights in the body, so that tensors can be read where they lie
+_PIECE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class AdapterFiles:
+    config: bytes
+    weights: bytes | memoryview
+
+
+class AdapterBody:
+    """It can be sent any number of times."""
+
+    def __init__(self, files: AdapterFiles) -> None:
+        fields = {
+            "format": _FORMAT,
+            "config": files.config.hex(),
+            "checksum": _checksum(files),
+        }
+        line = orjson.dumps(fields)
+        self._first_line = line + b" " * (-(len(line) + 1) % _ALIGNMENT) + b"\n"
+        self._weights = memoryview(files.weights)
+        self.size = len(self._first_line) + len(self._weights)
+        self.headers = {
+            "content-type": "application/octet-stream",
+            "content-length": str(self.size),
+        }
+
+    def __iter__(self) -> Iterator[bytes]:
+        yield self._first_line
+        for start in range(0, len(self._weights), _PIECE_BYTES):
+            yield self._weights[start : start + _PIECE_BYTES].tobytes()
+
+
+def parse_adapter_body(body: memoryview) -> AdapterFiles:
+    """The weights are a view of `body`. Raises ValueError."""
+    found = _FIRST_LINE.match(body)
+    line = found[0] if found else b""
+    try:
+        fields = orjson.loads(line)
+        if fields["format"] != _FORMAT:
+            raise ValueError
+        files = AdapterFiles(bytes.fromhex(fields["config"]), body[len(line) :])
+        checksum = fields["checksum"]
+    except (ValueError, KeyError, TypeError):
+        message = f"the body is no adapter in format {_FORMAT}, as TrainerClient.push sends it"
+        raise ValueError(message) from None
+    if checksum != _checksum(files):
+        raise ValueError("the adapter was damaged on its way")
+    return files
+
+
+def _checksum(files: AdapterFiles) -> str:
+    digest = xxhash.xxh3_64(files.config)
+    digest.update(files.weights)
+    return digest.hexdigest()
