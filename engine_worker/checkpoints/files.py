@@ -16,7 +16,7 @@ from engine_worker.checkpoints.json_files import ConfigError, parse_json, read_j
 from engine_worker.checkpoints.naming import USUAL_NAMING, Naming
 from engine_worker.checkpoints.spec import CheckpointSpec
 from engine_worker.checkpoints.stored import StoredTensor, tensors_in
-from engine_worker.checkpoints.tensor import IncomingTensor, WeightsError
+from engine_worker.checkpoints.tensor import IncomingTensor, NotFoundError, WeightsError
 from engine_worker.checkpoints.tokenizer import TEXT_FILES
 
 log = logging.getLogger("tidegate.worker")
@@ -38,7 +38,7 @@ def locate(
 
     Unless the commit must be the `current` one, the cache will do when the hub fails.
     """
-    if _is_on_the_hub(source):
+    if is_on_the_hub(source):
         folder = _download(source, files, revision, current=current)
     else:
         folder = Path(source).expanduser()
@@ -88,7 +88,7 @@ def is_hub_snapshot(folder: Path) -> bool:
     return folder.match("models--*/snapshots/*")
 
 
-def _is_on_the_hub(source: str) -> bool:
+def is_on_the_hub(source: str) -> bool:
     """False for a folder. Raises WeightsError if it can be neither."""
     try:
         folder = Path(source).expanduser()
@@ -98,13 +98,13 @@ def _is_on_the_hub(source: str) -> bool:
     except (OSError, RuntimeError) as error:
         raise WeightsError(f"can't open {source!r}: {error}") from error
     if not _HUB_ID.fullmatch(source) or folder.exists():
-        raise WeightsError(f"{source!r} is not a folder")
+        raise NotFoundError(f"{source!r} is not a folder")
     return True
 
 
 def hub_commit(source: str, root: Path | None, revision: str | None) -> str | None:
     """The commit that `revision` of a hub id is at. None for a folder."""
-    if root or not _is_on_the_hub(source):
+    if root or not is_on_the_hub(source):
         if revision:
             raise WeightsError(f"{source!r} is a folder, so it has no revision {revision!r}")
         return None
@@ -116,19 +116,19 @@ def fetch_checkpoint(source: str, root: Path | None, revision: str | None = None
     """The folder of a checkpoint that is to replace the model's tensors."""
     if not root:
         return locate(source, CONFIG_FILES + TEXT_FILES + TENSOR_FILES, revision)
-    folder = _confined(root / source, root)
+    folder = confined(root / source, root)
     with explaining_denials():
         if not folder.is_dir():
             raise WeightsError(f"{source!r} is not a folder under --weights-root")
     if _is_adapter(folder):
-        raise _not_a_model(source, _confined(folder / _ADAPTER_CONFIG, root))
+        raise _not_a_model(source, confined(folder / _ADAPTER_CONFIG, root))
     return folder
 
 
 def folder_to_write(path: str, root: Path | None) -> Path:
     """Where a checkpoint is saved. Later updates must be able to read it there."""
     if root:
-        return _confined(root / path, root).absolute()
+        return confined(root / path, root).absolute()
     return Path(os.path.expanduser(path)).absolute()
 
 
@@ -144,7 +144,7 @@ def open_checkpoint(
     with unchanged(folder):
         try:
             if (folder / "config.json").exists():
-                _confined(folder / "config.json", root)
+                confined(folder / "config.json", root)
                 spec.check_config(folder)
             if not committed and _may_read_text(folder, root):
                 spec.check_text(folder)
@@ -204,7 +204,7 @@ def _contents(tensor: StoredTensor) -> Iterator[object]:
 
 
 def stored_tensors(folder: Path, root: Path | None = None) -> list[StoredTensor]:
-    paths = [_confined(path, root) for path in tensor_files(folder, root)]
+    paths = [confined(path, root) for path in tensor_files(folder, root)]
     return [tensor for path in paths for tensor in tensors_in(path)]
 
 
@@ -244,7 +244,7 @@ def _check_no_shards_beside(single_file: Path, index: Path, root: Path | None) -
 
 
 def _read_shard_index(index: Path, root: Path | None) -> list[Path]:
-    return [index.parent / name for name in _shard_names(_confined(index, root))]
+    return [index.parent / name for name in _shard_names(confined(index, root))]
 
 
 def _shard_names(index: Path) -> list[str]:
@@ -264,7 +264,7 @@ def _is_within(path: Path, root: Path | None) -> bool:
     return root is None or path.resolve().is_relative_to(root.resolve())
 
 
-def _confined(path: Path, root: Path | None) -> Path:
+def confined(path: Path, root: Path | None) -> Path:
     """Return `path`, unless it leads out of `root` once its links are followed."""
     if not _is_within(path, root):
         raise WeightsError(f"{path} is outside --weights-root")

@@ -5,10 +5,15 @@ import sys
 from pathlib import Path
 
 from huggingface_hub import constants, model_info, snapshot_download
-from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RevisionNotFoundError
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
 from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
-from engine_worker.checkpoints.tensor import WeightsError
+from engine_worker.checkpoints.tensor import NotFoundError, WeightsError
 
 _LONGEST_CAUSE = 400
 _COMMIT = re.compile("[0-9a-f]{40}")
@@ -48,7 +53,10 @@ def download_current(model_id: str, files: list[str], revision: str | None) -> P
 
 
 def _not_given(model_id: str, error: Exception) -> WeightsError:
-    return WeightsError(
+    is_absent = isinstance(error, RepositoryNotFoundError | RevisionNotFoundError)
+    is_uncached = constants.HF_HUB_OFFLINE and isinstance(error, FileNotFoundError)
+    kind = NotFoundError if is_absent or is_uncached else WeightsError
+    return kind(
         f"{model_id!r} is neither a folder nor a model that the hub gives: {_explain(error)}"
     )
 

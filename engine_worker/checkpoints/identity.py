@@ -16,24 +16,24 @@ Stamps = dict[Path, tuple[int, ...]]
 
 
 @contextlib.contextmanager
-def unchanged(folder: Path) -> Iterator[None]:
-    """Raises WeightsError if a model's file is written, replaced, added or removed in the block.
+def unchanged(folder: Path, files: list[str] = _MODEL_FILES) -> Iterator[None]:
+    """Raises WeightsError if one of `files` is written, replaced, added or removed in the block.
 
     It does so too if the block lacks the permission to read one.
     """
-    before = stamps_of(folder)
+    before = stamps_of(folder, files)
     try:
         with explaining_denials():
             yield
     except (WeightsError, ConfigError):
         # A file that is half written looks damaged, but the save is the cause to report.
-        _check_stamps(folder, before)
+        _check_stamps(folder, files, before)
         raise
-    _check_stamps(folder, before)
+    _check_stamps(folder, files, before)
 
 
-def _check_stamps(folder: Path, before: Stamps) -> None:
-    after = stamps_of(folder)
+def _check_stamps(folder: Path, files: list[str], before: Stamps) -> None:
+    after = stamps_of(folder, files)
     for path in sorted(before | after):
         if before.get(path) != after.get(path):
             raise WeightsError(
@@ -42,9 +42,9 @@ def _check_stamps(folder: Path, before: Stamps) -> None:
             )
 
 
-def stamps_of(folder: Path) -> Stamps:
+def stamps_of(folder: Path, files: list[str] = _MODEL_FILES) -> Stamps:
     stamps: Stamps = {}
-    for pattern in _MODEL_FILES:
+    for pattern in files:
         # Whoever reads a file that can't be reached reports it.
         with contextlib.suppress(OSError):
             for path in folder.glob(pattern):

@@ -30,6 +30,10 @@ class WeightsError(Exception):
     """The weights are unusable. The message names the tensor or the file."""
 
 
+class NotFoundError(WeightsError):
+    """There is nothing at the path, or the hub gives nothing under the id."""
+
+
 @dataclass(frozen=True, slots=True)
 class TensorInfo:
     name: str  # as in a Hugging Face checkpoint

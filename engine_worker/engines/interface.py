@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from engine_worker.checkpoints.lora import Lora
 from engine_worker.checkpoints.tensor import RawTensor, TensorInfo
 from engine_worker.engines.buffers import Buffer
 from engine_worker.engines.images import ImageEncoder
@@ -45,6 +46,9 @@ class EngineOptions:
     deterministic: bool = False
     overlap: str = "auto"
     require_fast_paths: bool = False
+    enable_lora: bool = False
+    max_loras: int = 8  # in one step
+    max_lora_rank: int = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +101,13 @@ class WeightHolder(Protocol):
 
     def export(self, name: str) -> RawTensor:
         """A copy of a live tensor, for a peer. May run while steps do."""
+
+    def load_adapter(self, lora: Lora) -> object:
+        """The engine's own form of an adapter, for `Adapter.weights`. Dropping it frees it.
+
+        Does all the slow work. May run on any thread once the engine has started, beside steps or
+        during a sleep. Raises WeightsError if the engine can't apply all of it.
+        """
 
 
 class Engine(WeightHolder, Protocol):

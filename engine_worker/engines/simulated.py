@@ -18,6 +18,7 @@ import xxhash
 from tokenizers import Tokenizer
 
 from engine_worker.checkpoints.config import FINAL_NORM, ModelConfig
+from engine_worker.checkpoints.lora import Lora
 from engine_worker.checkpoints.tensor import FLOAT_TYPES, RawTensor, TensorInfo
 from engine_worker.engines.buffers import Buffer, Discard, FileBuffer
 from engine_worker.engines.images import ImageEncoder
@@ -120,6 +121,9 @@ class SimulatedEngine:
 
     def export(self, name: str) -> RawTensor:
         return self.norm
+
+    def load_adapter(self, lora: Lora) -> int:
+        return salt_of(lora.fingerprint.encode())
 
     def read_blocks(self, blocks: list[int], window: int | None = None) -> bytes:
         return bytes(len(blocks) * self.needs.block_bytes)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from engine_worker.checkpoints.config import ModelConfig
+from engine_worker.checkpoints.lora import Lora
 from engine_worker.checkpoints.tensor import RawTensor
 from engine_worker.engines.fallbacks import Fallbacks
 from engine_worker.engines.images import ImageEncoder
@@ -15,6 +16,7 @@ from engine_worker.engines.interface import EngineOptions, EngineStatus, StagedW
 from engine_worker.scheduling.plan import MemoryNeeds, MemoryPlan
 from engine_worker.scheduling.pools import Pools
 from engine_worker.scheduling.step import Chunk, Result
+from engine_worker.torch_engine.adapters.loaded import LoadedAdapter
 from engine_worker.torch_engine.batch import Batch, Sampled
 from engine_worker.torch_engine.budget import (
     allocate_pool,
@@ -105,6 +107,9 @@ class TorchEngine:
 
     def export(self, name: str) -> RawTensor:
         return self._parameters.export(name)
+
+    def load_adapter(self, lora: Lora) -> LoadedAdapter:
+        return LoadedAdapter.of(lora, self._parameters)
 
     @torch.inference_mode()
     def start(self) -> MemoryPlan:

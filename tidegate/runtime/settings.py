@@ -93,6 +93,38 @@ def names(text: str) -> tuple[str, ...]:
     raise ValueError(f'expected a name, or a JSON list such as ["a", "b"], not {text!r}')
 
 
+@dataclass(frozen=True)
+class LoraModule:
+    name: str
+    path: str  # a folder or a hub id
+
+
+def lora_modules(text: str) -> tuple[LoraModule, ...]:
+    """NAME=PATH, or a JSON object with a name and a path, or a JSON list of either."""
+    listed = _json_or_text(text)
+    modules = tuple(map(_lora_module, listed if isinstance(listed, list) else [listed]))
+    if len({module.name for module in modules}) < len(modules):
+        raise ValueError("two adapters have the same name")
+    return modules
+
+
+def _lora_module(given: object) -> LoraModule:
+    fields = _json_or_text(given) if isinstance(given, str) else given
+    if isinstance(fields, str):
+        name, _, path = fields.partition("=")
+        fields = {"name": name, "path": path}
+    match fields:
+        case {"name": str(name), "path": str(path), **others} if name and path:
+            # vLLM takes these two as well. Neither changes an adapter that is served here.
+            if others.keys() <= {"base_model_name", "is_3d_lora_weight"}:
+                return LoraModule(name, path)
+    raise ValueError(f'expected NAME=PATH or {{"name": NAME, "path": PATH}}, not {given!r}')
+
+
+def _json_or_text(text: str) -> object:
+    return json.loads(text) if text.lstrip().startswith(("[", "{")) else text
+
+
 def _fleet_name(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9._-]+", text):
         raise ValueError(f"a fleet's name has letters, digits, '.', '_' and '-' only, not {text!r}")
@@ -184,6 +216,8 @@ def _add_flag(parser: argparse._ActionsContainer, field: dataclasses.Field[Any])
 
     if field.metadata["parse"] is switch:
         parser.add_argument(flag, help=help, action="store_const", const="true")
+    elif field.metadata["parse"] is lora_modules:
+        parser.add_argument(flag, help=help, metavar="NAME=PATH", action="extend", nargs="+")
     else:
         last_word = field.name.split("_")[-1]
         metavar = "|".join(field.metadata["choices"]) or last_word.upper()

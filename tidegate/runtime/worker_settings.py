@@ -7,8 +7,10 @@ from dataclasses import dataclass
 
 from tidegate.runtime.settings import (
     Heading,
+    LoraModule,
     ProcessSettings,
     count,
+    lora_modules,
     names,
     number,
     seconds,
@@ -65,6 +67,14 @@ class WorkerSettings(ProcessSettings):
     weights_root: str | None = setting(
         None, "folder outside which no update is read; rules out hub ids"
     )
+
+    _adapters = Heading("adapters")
+    enable_lora: bool = setting(False, "serve LoRA adapters beside the model", switch)
+    lora_modules: tuple[LoraModule, ...] = setting(
+        (), "adapters to load at the start, each from a folder or a hub id", lora_modules
+    )
+    max_loras: int = setting(8, "adapters in one step; any number may be loaded", count)
+    max_lora_rank: int = setting(64, "highest rank of an adapter", count)
 
     _engine = Heading("the engine")
     engine: str = setting(

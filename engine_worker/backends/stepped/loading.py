@@ -47,6 +47,8 @@ async def load_stepped_backend(source: str, settings: WorkerSettings) -> LoadedB
     """Raises StartupError, ConfigError or WeightsError."""
     if settings.upstream:
         raise StartupError("--upstream needs --engine vllm")
+    if settings.lora_modules and not settings.enable_lora:
+        raise StartupError("--lora-modules needs --enable-lora")
     # torch keeps its thread count and its device per thread, so the steps' thread does the loading.
     thread = ThreadPoolExecutor(1, "steps")
     loop = asyncio.get_running_loop()

@@ -71,6 +71,8 @@ async def attach(
     """Raises StartupError, ConfigError or WeightsError."""
     if settings.deterministic:
         raise StartupError("--deterministic needs --engine torch")
+    if settings.enable_lora or settings.lora_modules:
+        raise StartupError("--enable-lora and --lora-modules need --engine torch")
     if not settings.upstream or not _URL.fullmatch(settings.upstream):
         raise StartupError("--engine vllm needs --upstream, such as http://127.0.0.1:8100")
     if settings.role == "prefill":

@@ -19,6 +19,7 @@ import orjson
 import xxhash
 
 from engine_worker.checkpoints.files import tensor_files
+from engine_worker.checkpoints.lora import Lora
 from engine_worker.checkpoints.stored import Extent, StoredTensor, tensors_in
 from engine_worker.checkpoints.tensor import (
     Bytes,
@@ -118,6 +119,9 @@ class Spool:
         if not live:
             raise WeightsError("only vLLM holds these weights")
         return live.read(name)
+
+    def load_adapter(self, lora: Lora) -> object:
+        raise WeightsError("the vLLM sidecar serves no adapters")
 
 
 class Spooled(Files):

@@ -63,6 +63,7 @@ worker:
   device: value
   drain-timeout: value
   dtype: value
+  enable-lora: switch
   engine: [torch, simulated, vllm]
   fleet: value
   gpu-memory-utilization: value
@@ -75,6 +76,9 @@ worker:
   log-format: [auto, json, text]
   log-level: [debug, info, warning, error]
   logprobs-mode: [raw_logprobs, processed_logprobs]
+  lora-modules: value
+  max-lora-rank: value
+  max-loras: value
   max-model-len: value
   max-num-batched-tokens: value
   max-num-seqs: value

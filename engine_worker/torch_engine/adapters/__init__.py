@@ -1,0 +1,1 @@
+"""LoRA adapters: many of them, and the base model, in one batch."""
