@@ -24,6 +24,7 @@ log = logging.getLogger("tidegate.http")
 _PRINTABLE_ID = re.compile(rb"[ -~]{1,512}")
 _SCHEME_AND_HOST = re.compile(rb"https?://[^/]*", re.IGNORECASE)
 LONGEST_QUOTED_PATH = 200
+_BODY_READ = "body_read"  # in a request's state, so that an error's reply waits for no more of it
 
 RawHeaders = Sequence[tuple[bytes, bytes]]
 
@@ -117,6 +118,7 @@ class Guard:
                 scope["state"]["body"] = await self._read_body(connection, headers, receive)
                 if scope["state"]["body"] is None:
                     return
+                scope["state"][_BODY_READ] = True
             if scope["method"] == "POST":
                 self._posting.add(connection)
             try:
@@ -181,7 +183,7 @@ class Guard:
         await send({"type": "http.response.body", "body": response.body, "more_body": True})
         # Hypercorn hangs at the end of a reply while unread pieces of the request fill its queue.
         # So the reply is ended only after they have been read.
-        if "body" not in scope["state"]:
+        if _BODY_READ not in scope["state"]:
             await _discard_body(scope, receive, seconds=0 if timed_out else self.limits.seconds)
         await send({"type": "http.response.body"})
 
@@ -197,7 +199,7 @@ async def body_in_pieces(request: Request, limits: BodyLimits) -> AsyncIterator[
         if not message.get("more_body"):
             break
         yield message["body"]
-    request.state.body = b""  # so that an error's reply waits for no more
+    request.scope["state"][_BODY_READ] = True
     if message["type"] == "http.disconnect":
         raise ApiError(400, "the connection closed in the middle of the body")
 
