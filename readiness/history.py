@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from readiness.changes import Snapshot
+from readiness.changes.adapters import LoadOutcome, outcome_of
 from readiness.records import Intent, PastUpdate, Preparation, WeightsId
 
 
@@ -11,6 +12,8 @@ def entry_for_intent(fleet: Snapshot, intent: Intent, sender: str) -> PastUpdate
         _ended_update(fleet, intent)
         or _replaced_boot_weights(fleet, intent)
         or _new_label(fleet, intent, sender)
+        or _ended_load(fleet, intent)
+        or _unloaded_adapter(fleet, intent, sender)
     )
 
 
@@ -63,6 +66,45 @@ def _new_label(fleet: Snapshot, intent: Intent, sender: str) -> PastUpdate | Non
         sent_by=sender,
     )
     return _with_weights(entry, before, after)
+
+
+def _ended_load(fleet: Snapshot, intent: Intent) -> PastUpdate | None:
+    still_open = {load.id for load in intent.adapter_loads}
+    load = next((each for each in fleet.intent.adapter_loads if each.id not in still_open), None)
+    if not load:
+        return None
+    outcome = outcome_of(fleet, load)
+    if not outcome or any(each.name == load.name for each in intent.adapter_loads):
+        outcome = LoadOutcome("cancelled", "a later load of that name took its place")
+    entry = PastUpdate(
+        began_at=load.id,
+        result=outcome.result,
+        message=outcome.message,
+        version=load.version,
+        sources=(load.source,) if load.source else (),
+        preparing_ms=max(0, fleet.now - load.id),
+        sent_by=load.sent_by,
+        adapter=load.name,
+    )
+    new = intent.adapter_named(load.name)
+    if not new or new.generation != load.id:
+        return entry
+    return replace(entry, version=new.version, fingerprint=new.fingerprint, revision=new.revision)
+
+
+def _unloaded_adapter(fleet: Snapshot, intent: Intent, sender: str) -> PastUpdate | None:
+    names = {adapter.name for adapter in intent.adapters}
+    gone = next((each for each in fleet.intent.adapters if each.name not in names), None)
+    if not gone or not sender:  # without one, --lora-modules has changed
+        return None
+    return PastUpdate(
+        began_at=fleet.now,
+        result="unloaded",
+        version=gone.version,
+        fingerprint=gone.fingerprint,
+        sent_by=sender,
+        adapter=gone.name,
+    )
 
 
 def entry_for_preparation(fleet: Snapshot, preparation: Preparation) -> PastUpdate | None:

@@ -27,7 +27,8 @@ class Keeper:
         """Raises only if Redis fails."""
         intent = fleet.intent
         # Whatever adds to the history, or loses it, changes one of these.
-        marks = (intent.weights, intent.outcome, fleet.preparation, fleet.recovering_until)
+        of_weights = (intent.weights, intent.outcome, fleet.preparation)
+        marks = (*of_weights, intent.adapters_epoch, fleet.recovering_until)
         if marks != self._history_read_for and await self._merge_history():
             self._history_read_for = marks
         if self._state_file:
@@ -65,6 +66,10 @@ def _ended_at(entry: PastUpdate) -> int:
 
 
 def _without_progress(intent: Intent) -> tuple[Intent, int | None]:
-    """A restart rolls the open update back, so its parts are not worth a write each."""
+    """A restart rolls the open update back, so its parts are not worth a write each.
+
+    Nor is the beginning of a load, which has promised nothing yet.
+    """
     update_id = intent.update.id if intent.update else None
-    return replace(intent, epoch=0, update=None), update_id
+    without_loads = replace(intent, adapter_loads=(), adapters_epoch=0, awaited_epoch=0)
+    return replace(without_loads, epoch=0, update=None), update_id

@@ -22,6 +22,10 @@ class UnknownWorker(ControlError):
     """The call names a worker that is no member."""
 
 
+class UnknownAdapter(ControlError):
+    """The call names an adapter that the fleet doesn't have."""
+
+
 class Unavailable(ControlError):
     """Redis or the workers are missing, so the same call may succeed later."""
 
@@ -31,4 +35,4 @@ class Incomplete(ControlError):
 
 
 class NotCommitted(ControlError):
-    """An update or a preparation was recorded, and has ended. `code` says how."""
+    """An update, a preparation or a load was recorded, and has ended. `code` says how."""

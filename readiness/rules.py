@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from readiness.changes import Snapshot, preparations
+from readiness.changes.adapters import end_load
 from readiness.changes.outcomes import end_update
 from readiness.changes.pauses import end_unrenewed_holds
 from readiness.changes.recovery import is_behind, restore
@@ -53,6 +54,11 @@ def can_decode(report: Report) -> bool:
     return report.state == "serving" and report.role != "prefill"
 
 
+def _is_ready(report: Report) -> bool:
+    """Whether the fleet's readiness can rest on it."""
+    return can_decode(report) and not (report.adapters and report.adapters.is_starting)
+
+
 def keeps_the_fleet_ready(report: Report) -> bool:
     """Whether storing it can't take the last decoder away. A prefill worker never was one."""
     return report.state == "serving"
@@ -81,10 +87,12 @@ def why_unready(intent: Intent, reports: Collection[Report]) -> Reason | None:
         return "starting"
     if not applied(reports, intent.pause_epoch):
         return "resuming"
-    if not applied(reports, intent.epoch) or _a_backend_is_joining(intent, reports):
+    if not applied(reports, intent.epoch_for_readiness) or _a_backend_is_joining(intent, reports):
         return "updating"
-    if any(can_decode(report) for report in reports):
+    if any(_is_ready(report) for report in reports):
         return None
+    if any(can_decode(report) for report in reports):
+        return "starting"
     if any(report.state == "stale" and not report.unreachable for report in reports):
         return "stale_weights"
     return "no_workers"
@@ -111,7 +119,7 @@ class Renewal:
 
 @dataclass(frozen=True, slots=True)
 class Write:
-    """One atomic write. A new intent deletes the ready key, and needs `revision` to be current."""
+    """One atomic write. A new intent needs `revision` to be current."""
 
     revision: str
     intent: Intent | None = None
@@ -124,6 +132,7 @@ class Write:
     # If the revision is current: the ready key's new expiry, 0 to delete it, None to leave it.
     ready_until: int | None = None
     whole_part: bytes = b""  # the intent's last part with its list of tensors, to store apart
+    keeps_ready_key: bool = False  # otherwise a new intent deletes it
     # In place of all the above. It needs `revision` to be current, and leaves the ready key alone.
     preparation: Preparation | None = None
     for_history: PastUpdate | None = None  # goes with an intent or a preparation
@@ -133,7 +142,13 @@ def write_intent(
     fleet: Snapshot, intent: Intent, whole_part: bytes = b"", sender: str = ""
 ) -> Write:
     entry = entry_for_intent(fleet, intent, sender)
-    return Write(fleet.revision, intent, whole_part=whole_part, for_history=entry)
+    return Write(
+        fleet.revision,
+        intent,
+        whole_part=whole_part,
+        keeps_ready_key=intent.epoch_for_readiness < intent.epoch,
+        for_history=entry,
+    )
 
 
 def write_preparation(fleet: Snapshot, preparation: Preparation) -> Write:
@@ -164,7 +179,9 @@ def next_write(
 
     # A worker's new report may change how the update ends, so that is written first.
     if trusted and not any(fleet.reports.get(each.id) != each for each in reports):
-        ended = end_update(fleet) or end_wake(fleet) or end_unrenewed_holds(fleet)
+        ended = (
+            end_update(fleet) or end_wake(fleet) or end_unrenewed_holds(fleet) or end_load(fleet)
+        )
         if ended:
             return write_intent(fleet, ended)
         if preparation := preparations.advance(fleet):
@@ -209,5 +226,5 @@ def _ready_until(fleet: Snapshot, renewed: list[Report], lease_until: int, trust
     # If every process dies, nobody deletes the key. So it expires with the last serving worker.
     # After a brief read, the key's present expiry stands for the leases that we don't know.
     leases = {**fleet.leases, **{report.id: lease_until for report in renewed}}
-    decoders = [id for id, member in members.items() if can_decode(member)]
+    decoders = [id for id, member in members.items() if _is_ready(member)]
     return max(leases.get(id, fleet.ready_until) for id in decoders)

@@ -52,7 +52,15 @@ local stored = redis.call('HMGET', state, 'epoch', 'revision', 'recovering_until
 local epoch_now, revision_now = stored[1] or '', stored[2] or ''
 local function remember(entry)
   if entry == '' then return end
-  redis.call('LPUSH', history, entry)
+  if redis.call('LPUSH', history, entry) <= {HISTORY_LENGTH} then return end
+  -- A trainer's stream of adapters must not push out what is known of the model's own weights.
+  local of_adapters, oldest = 0, nil
+  for _, each in ipairs(redis.call('LRANGE', history, 0, -1)) do
+    if string.find(each, '"adapter":"', 1, true) then
+      of_adapters, oldest = of_adapters + 1, each
+    end
+  end
+  if of_adapters > {HISTORY_LENGTH // 2} then redis.call('LREM', history, -1, oldest) end
   redis.call('LTRIM', history, 0, {HISTORY_LENGTH - 1})
 end
 """
@@ -87,11 +95,13 @@ local revision_read, fresh, channel = ARGV[1], ARGV[2], ARGV[3]
 local intent, epoch, recovering = ARGV[4], ARGV[5], ARGV[6]
 local lease_until, ready_until, own = ARGV[7], ARGV[8], ARGV[9] == '1'
 local last_part, whole_part, past_update = ARGV[10], ARGV[11], ARGV[12]
+local keeps_ready_key = ARGV[13] == '1'
 local current = revision_now == revision_read
 if intent ~= '' then
   if not current then return 0 end
   if whole_part ~= '' then redis.call('HSET', parts, last_part, whole_part) end
-  if last_part == '' then redis.call('DEL', ready, parts) else redis.call('DEL', ready) end
+  if last_part == '' then redis.call('DEL', parts) end
+  if not keeps_ready_key then redis.call('DEL', ready) end
   redis.call('HSET', state, 'intent', intent, 'epoch', epoch, 'revision', fresh)
   if recovering ~= '0' then redis.call('HSET', state, 'recovering_until', recovering) end
   remember(past_update)
@@ -100,7 +110,7 @@ if intent ~= '' then
 end
 -- Only a worker itself knows that its report is the newest, whatever has changed since it read.
 if not current and not own then return 0 end
-for at = 13, #ARGV, 5 do
+for at = 14, #ARGV, 5 do
   local id, report, applied = ARGV[at], ARGV[at + 1], tonumber(ARGV[at + 2])
   local may_join, serves = ARGV[at + 3] == '1', ARGV[at + 4] == '1'
   local member = tonumber(redis.call('ZSCORE', leases, id) or 0) > now
@@ -234,6 +244,7 @@ class Store:
         arguments += [write.lease_until, "" if write.ready_until is None else write.ready_until]
         arguments.append(int(write.report is not None))
         arguments += [_last_part_field(write.intent), write.whole_part, past_update]
+        arguments.append(int(write.keeps_ready_key))
         own = [Renewal(write.report, write.may_join)] if write.report else []
         for renewal in own or write.renewals:
             report = renewal.report

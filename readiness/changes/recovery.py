@@ -8,13 +8,14 @@ highest epoch, but would undo what the fleet has done since.
 from dataclasses import replace
 
 from readiness.changes.snapshot import Snapshot
-from readiness.records import Intent
+from readiness.records import AdapterId, Intent
 
 
 def undoes(intent: Intent, other: Intent) -> bool:
-    """Whether `intent` lacks the model, a commit, a pause or a resume that `other` has."""
+    """Whether `intent` lacks the model, a commit, an unload, a pause or a resume of `other`."""
     older_weights = _weights_order(intent) < _weights_order(other)
-    return older_weights or _pause_order(intent) < _pause_order(other)
+    older_pause = _pause_order(intent) < _pause_order(other)
+    return older_weights or older_pause or _has_older_adapters(intent, other)
 
 
 def is_behind(intent: Intent, known: Intent) -> bool:
@@ -34,7 +35,7 @@ def restore(fleet: Snapshot, known: Intent) -> Intent:
     outcome = max(outcomes, key=lambda each: each.update, default=None)
     last_ended = max(outcome.update if outcome else 0, of_weights.weights.generation)
     return replace(
-        newer,
+        _with_later_adapters(newer, older),
         epoch=max(fleet.next_epoch, known.epoch + 1),
         model=of_weights.model,
         weights=of_weights.weights,
@@ -50,6 +51,36 @@ def restore(fleet: Snapshot, known: Intent) -> Intent:
         abort_epoch=max(newer.abort_epoch, older.abort_epoch),
         recompute_epoch=max(newer.recompute_epoch, older.recompute_epoch),
         reset_epoch=max(newer.reset_epoch, older.reset_epoch),
+    )
+
+
+def _has_older_adapters(intent: Intent, other: Intent) -> bool:
+    if intent.adapters_epoch < other.adapters_epoch:
+        return True
+    return intent.adapters is not other.adapters and _latest(intent, other) != intent.adapters
+
+
+def _with_later_adapters(newer: Intent, older: Intent) -> Intent:
+    """The later change says which names there are. Each stands for its latest generation."""
+    earlier, later = sorted((older, newer), key=lambda intent: intent.adapters_epoch)
+    generations = {adapter.name: adapter.generation for adapter in earlier.adapters}
+    loads = [load for load in later.adapter_loads if load.id > generations.get(load.name, 0)]
+    return replace(
+        newer,
+        adapters=_latest(later, earlier),
+        adapter_loads=tuple(loads),
+        unloaded_adapters=later.unloaded_adapters,
+        overridden_modules=later.overridden_modules,
+        adapters_epoch=later.adapters_epoch,
+    )
+
+
+def _latest(intent: Intent, other: Intent) -> tuple[AdapterId, ...]:
+    """The adapters of `intent`, but those of `other` where it has a later one of that name."""
+    others = {adapter.name: adapter for adapter in other.adapters}
+    return tuple(
+        max(adapter, others.get(adapter.name, adapter), key=lambda each: each.generation)
+        for adapter in intent.adapters
     )
 
 

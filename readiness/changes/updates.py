@@ -49,6 +49,8 @@ def claim_fleet(
         return intent
     if are_the_fleets:
         return fleet.changed(model=model)
+    if intent.model and intent.model.digest != model.digest and _has_loaded_adapters(intent):
+        return intent
     if intent.model:
         # Tokens of the weights before may have gone out, and their streams may go on with these.
         is_same_text = intent.weights.fingerprint == fingerprint
@@ -57,6 +59,11 @@ def claim_fleet(
             weights, generation=fleet.next_epoch, version=version, sources=(BOOT_WEIGHTS,)
         )
     return fleet.changed(model=model, weights=weights)
+
+
+def _has_loaded_adapters(intent: Intent) -> bool:
+    """Like weights that someone has chosen, they tie a fleet to its model."""
+    return any(not adapter.is_module for adapter in intent.adapters)
 
 
 def with_sender(fleet: Snapshot, intent: Intent, sender: str) -> Intent:

@@ -4,6 +4,10 @@ Times are Redis's, in milliseconds. Two releases share these records during an u
 record may gain a field with a default, but never a new value for an existing `Literal`.
 """
 
+from readiness.records.adapters import AdapterAttempt as AdapterAttempt
+from readiness.records.adapters import AdapterId as AdapterId
+from readiness.records.adapters import AdapterLoad as AdapterLoad
+from readiness.records.adapters import AdapterReport as AdapterReport
 from readiness.records.base import FormatError as FormatError
 from readiness.records.base import as_json as as_json
 from readiness.records.intent import FORMAT as FORMAT

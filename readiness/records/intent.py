@@ -1,4 +1,4 @@
-"""The one record of what operators and trainers want: the pause, the weights and the groups."""
+"""The one record of what operators and trainers want: the pause, weights, adapters and groups."""
 
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from pydantic import TypeAdapter
 
+from readiness.records.adapters import AdapterId, AdapterLoad
 from readiness.records.base import FormatError, Record
 from readiness.records.updates import BOOT_WEIGHTS, Outcome, Rival, Update, WeightsId
 
@@ -128,6 +129,20 @@ class Intent(Record):
     holds: tuple[PauseHold, ...] = ()
     holds_epoch: int = 0
     rival: Rival | None = None
+    adapters: tuple[AdapterId, ...] = ()
+    adapter_loads: tuple[AdapterLoad, ...] = ()  # the open ones, at most one for each name
+    unloaded_adapters: tuple[str, ...] = ()  # the last names, which no alias may take for the base
+    overridden_modules: tuple[str, ...] = ()  # of --lora-modules: a call replaced or unloaded them
+    adapters_epoch: int = 0  # of the last change to those four
+    awaited_epoch: int = 0  # the `epoch_for_readiness` as of that change
+
+    @property
+    def epoch_for_readiness(self) -> int:
+        """The fleet is ready only once every member has applied this one."""
+        return self.awaited_epoch if self.adapters_epoch == self.epoch else self.epoch
+
+    def adapter_named(self, name: str) -> AdapterId | None:
+        return next((adapter for adapter in self.adapters if adapter.name == name), None)
 
     def group_named(self, name: str | None) -> Group | None:
         if name is None:

@@ -5,6 +5,7 @@ from typing import Any, Literal, get_args
 
 from pydantic import TypeAdapter
 
+from readiness.records.adapters import AdapterAttempt, AdapterId, AdapterReport
 from readiness.records.base import Record
 from readiness.records.intent import Group
 
@@ -84,9 +85,18 @@ class Report(Record):
     preparing: UpdateProgress | None = None
     # What it can do beyond the basics. A request or a call that needs more is not sent to it.
     features: tuple[str, ...] = ()
+    adapters: AdapterReport | None = None  # None if it takes none
 
     def is_newer_than(self, other: "Report") -> bool:
         return (self.epoch, self.serial) > (other.epoch, other.serial)
+
+    def holds(self, adapter: AdapterId) -> bool:
+        return self.adapters is not None and adapter.generation in self.adapters.live
+
+    def attempt_at(self, generation: int) -> AdapterAttempt | None:
+        """For the adapter, or the load, of that generation."""
+        attempts = self.adapters.attempts if self.adapters else ()
+        return next((each for each in attempts if each.generation == generation), None)
 
     def joined(self, group: Group) -> Joined | None:
         if self.group == group.id:

@@ -155,7 +155,10 @@ class Outcome(Record):
 
 @dataclass(frozen=True, slots=True)
 class PastUpdate(Record):
-    """An entry of the history: an update, a new label, or a preparation that led to no update."""
+    """An entry of the history: an update, a new label, or a preparation that led to no update.
+
+    With an `adapter`, it is a load or an unload of that.
+    """
 
     began_at: int
     result: str
@@ -171,6 +174,7 @@ class PastUpdate(Record):
     sent_by: str = ""
     # The weights before it. The first ones have no entry of their own, and nor has a save.
     replaced: WeightsId | None = None
+    adapter: str | None = None
 
 
 parse_preparation = TypeAdapter(Preparation).validate_json

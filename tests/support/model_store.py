@@ -40,11 +40,8 @@ class ModelStore:
             return current
         if write.intent:
             if current:
-                self.intent, self.revision, self.ready_until = (
-                    write.intent,
-                    str(next(_revisions)),
-                    0,
-                )
+                self.intent, self.revision = write.intent, str(next(_revisions))
+                self.ready_until = self.ready_until if write.keeps_ready_key else 0
                 self.recovering_until = write.recovering_until or self.recovering_until
             return current
         own = [Renewal(write.report, write.may_join)] if write.report else []

@@ -6,11 +6,12 @@ from tidegate.runtime.errors import ApiError
 _BY_KIND: dict[type[refusals.ControlError], int] = {
     refusals.Impossible: 400,
     refusals.UnknownWorker: 404,
+    refusals.UnknownAdapter: 404,
     refusals.Conflict: 409,
     refusals.Incomplete: 500,
     refusals.Unavailable: 503,
 }
-_BY_RESULT: dict[str | None, int] = {"rejected": 400, "failed": 500}
+_BY_RESULT: dict[str | None, int] = {"rejected": 400, "not_found": 404, "failed": 500}
 
 
 def status_of(error: refusals.ControlError) -> int:
