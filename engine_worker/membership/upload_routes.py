@@ -15,7 +15,7 @@ from engine_worker.updates.uploads import ArrivingAdapter
 from tidegate.runtime.errors import ApiError
 from tidegate.runtime.guard import BodyLimits, announced_size, body_in_pieces
 from tidegate.runtime.threads import in_thread
-from tidegate.transfer.adapter_files import MOST_BYTES, AdapterBody, AdapterFiles
+from tidegate.transfer.adapter_files import MOST_BYTES, AdapterBody, LoraFiles
 
 ADAPTER_UPLOAD = "/links/{id}/adapters/{upload}"
 _LIMITS = BodyLimits(MOST_BYTES, seconds=3600)
@@ -37,7 +37,7 @@ class HoldAdapter:
             await _until_gateway_leaves(receive, link)
 
 
-async def _receive(request: Request) -> AdapterFiles:
+async def _receive(request: Request) -> LoraFiles:
     adapter = ArrivingAdapter(announced_size(request, _LIMITS))
     async for piece in body_in_pieces(request, _LIMITS):
         adapter.add(piece)
@@ -64,7 +64,7 @@ async def send_upload(worker: Worker, request: Request) -> Response:
     return await adapter_response(files)
 
 
-async def adapter_response(files: AdapterFiles) -> Response:
+async def adapter_response(files: LoraFiles) -> Response:
     """The other end of `fetch_adapter`."""
     body = await in_thread(lambda: AdapterBody(files))
 

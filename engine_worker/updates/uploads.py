@@ -11,7 +11,7 @@ import numpy as np
 
 from engine_worker.checkpoints.tensor import WeightsError
 from tidegate.runtime.keys import bearer
-from tidegate.transfer.adapter_files import AdapterFiles, parse_adapter_body
+from tidegate.transfer.adapter_files import LoraFiles, parse_adapter_body
 
 _SILENCE_SECONDS = 30
 
@@ -21,20 +21,20 @@ class Uploads:
 
     def __init__(self, worker_key: str | None) -> None:
         self._worker_key = worker_key
-        self._by_id: dict[str, AdapterFiles] = {}
+        self._by_id: dict[str, LoraFiles] = {}
 
     @contextlib.contextmanager
-    def holding(self, id: str, files: AdapterFiles) -> Iterator[None]:
+    def holding(self, id: str, files: LoraFiles) -> Iterator[None]:
         self._by_id[id] = files
         try:
             yield
         finally:
             self._by_id.pop(id, None)
 
-    def get(self, id: str) -> AdapterFiles | None:
+    def get(self, id: str) -> LoraFiles | None:
         return self._by_id.get(id)
 
-    def read(self, url: str) -> AdapterFiles:
+    def read(self, url: str) -> LoraFiles:
         """On any worker, and on a thread. An upload's URL ends with its id, which is random."""
         return self.get(url.rpartition("/")[2]) or fetch_adapter(url, self._worker_key)
 
@@ -51,14 +51,14 @@ class ArrivingAdapter:
         self._body[self._received : end] = piece
         self._received = end
 
-    def files(self) -> AdapterFiles:
+    def files(self) -> LoraFiles:
         try:
             return parse_adapter_body(self._body[: self._received].toreadonly())
         except ValueError as error:
             raise WeightsError(str(error)) from None
 
 
-def fetch_adapter(url: str, key: str | None) -> AdapterFiles:
+def fetch_adapter(url: str, key: str | None) -> LoraFiles:
     """From another worker. It blocks, and raises WeightsError."""
     request = httpx.stream(
         "GET",

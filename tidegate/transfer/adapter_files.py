@@ -6,7 +6,7 @@ The body has a line of JSON, with `adapter_config.json` and a checksum in it, an
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import orjson
 import xxhash
@@ -15,20 +15,19 @@ MOST_BYTES = 2 << 30
 
 _FORMAT = 1
 _FIRST_LINE = re.compile(rb"[^\n]{0,4194304}\n")
-_ALIGNMENT = 64  # of the weights in the body, so that tensors can be read where they lie
+_ALIGNMENT = 64  # of the tensors in the body, so that they can be read where they lie
 _PIECE_BYTES = 1 << 20
 
 
-@dataclass(frozen=True, slots=True)
-class AdapterFiles:
-    config: bytes
-    weights: bytes | memoryview
+class LoraFiles(NamedTuple):
+    config: bytes  # adapter_config.json
+    tensors: bytes | memoryview  # adapter_model.safetensors
 
 
 class AdapterBody:
     """It can be sent any number of times."""
 
-    def __init__(self, files: AdapterFiles) -> None:
+    def __init__(self, files: LoraFiles) -> None:
         fields = {
             "format": _FORMAT,
             "config": files.config.hex(),
@@ -36,8 +35,8 @@ class AdapterBody:
         }
         line = orjson.dumps(fields)
         self._first_line = line + b" " * (-(len(line) + 1) % _ALIGNMENT) + b"\n"
-        self._weights = memoryview(files.weights)
-        self.size = len(self._first_line) + len(self._weights)
+        self._tensors = memoryview(files.tensors)
+        self.size = len(self._first_line) + len(self._tensors)
         self.headers = {
             "content-type": "application/octet-stream",
             "content-length": str(self.size),
@@ -45,19 +44,19 @@ class AdapterBody:
 
     def __iter__(self) -> Iterator[bytes]:
         yield self._first_line
-        for start in range(0, len(self._weights), _PIECE_BYTES):
-            yield self._weights[start : start + _PIECE_BYTES].tobytes()
+        for start in range(0, len(self._tensors), _PIECE_BYTES):
+            yield self._tensors[start : start + _PIECE_BYTES].tobytes()
 
 
-def parse_adapter_body(body: memoryview) -> AdapterFiles:
-    """The weights are a view of `body`. Raises ValueError."""
+def parse_adapter_body(body: memoryview) -> LoraFiles:
+    """The tensors are a view of `body`. Raises ValueError."""
     found = _FIRST_LINE.match(body)
     line = found[0] if found else b""
     try:
         fields = orjson.loads(line)
         if fields["format"] != _FORMAT:
             raise ValueError
-        files = AdapterFiles(bytes.fromhex(fields["config"]), body[len(line) :])
+        files = LoraFiles(bytes.fromhex(fields["config"]), body[len(line) :])
         checksum = fields["checksum"]
     except (ValueError, KeyError, TypeError):
         message = f"the body is no adapter in format {_FORMAT}, as TrainerClient.push sends it"
@@ -67,7 +66,7 @@ def parse_adapter_body(body: memoryview) -> AdapterFiles:
     return files
 
 
-def _checksum(files: AdapterFiles) -> str:
+def _checksum(files: LoraFiles) -> str:
     digest = xxhash.xxh3_64(files.config)
-    digest.update(files.weights)
+    digest.update(files.tensors)
     return digest.hexdigest()
