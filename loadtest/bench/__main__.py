@@ -93,16 +93,30 @@ def _recurrent(flags: argparse.Namespace) -> list[Figure]:
     return recurrent.measure(flags.rounds)
 
 
+def _sampler(flags: argparse.Namespace) -> list[Figure]:
+    from loadtest.bench import sampler  # it imports torch too
+
+    return sampler.measure(flags.rounds)
+
+
+def _handoff(flags: argparse.Namespace) -> list[Figure]:
+    from loadtest.bench import handoff  # it imports torch too
+
+    return handoff.measure(flags.rounds)
+
+
 _BENCHMARKS = {
     "gateway": _gateway,
     "parsing": _parsing,
     "conversations": _conversations,
     "overlap": _overlap,
+    "sampler": _sampler,
     "serving": _serving,
     "families": _families,
     "recurrent": _recurrent,
     "sharing": _sharing,
     "split": _split,
+    "handoff": _handoff,
     "fleet": _fleet,
     "updates": _updates,
     "rollouts": _rollouts,

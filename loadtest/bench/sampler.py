@@ -1,0 +1,121 @@
+"""What the sampler costs: the host's share of a GPU's step, and all of it on the CPU.
+
+The host's share is measured without a GPU. The CPU stands in for one: each of torch's operators is
+timed and left out, and is charged what launching it would cost.
+"""
+
+import functools
+import itertools
+import random
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from engine_worker.scheduling.step import Chunk
+from engine_worker.torch_engine.sampling.sampler import Sampler
+from loadtest.bench.figures import Figure
+from tidegate.protocol.sampling import Sampling
+
+_GPU_ROWS = 256
+_GPU_CONTEXT = 1500
+_GPU_VOCABULARY = 128_256  # Llama 3's
+_CPU_CONTEXT = 160
+_CPU_VOCABULARY = 49_152  # SmolLM2's
+_LAUNCH_SECONDS = 8e-6
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "greedy": {"temperature": 0},
+    "a temperature": {"temperature": 0.8},
+    "a penalty and a temperature": {"temperature": 0.8, "repetition_penalty": 1.1},
+}
+
+
+class _StandInDevice(TorchFunctionMode):
+    """Adds up by how much the host would be quicker if a GPU ran the operators."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seconds_saved = 0.0
+        self._results: list[object] = []  # freeing them takes the host no time on a GPU
+
+    def __torch_function__(
+        self, call: Callable[..., Any], types: Any, arguments: Any = (), named: Any = None
+    ) -> Any:
+        began = time.perf_counter()
+        result = call(*arguments, **named or {})
+        seconds = time.perf_counter() - began
+        self._results.append(result)
+        # What takes no longer than a launch, such as a view, is the host's work on a GPU too.
+        if seconds > _LAUNCH_SECONDS and call.__name__ != "tolist":
+            self.seconds_saved += seconds - _LAUNCH_SECONDS
+        return result
+
+
+def measure(rounds: int) -> list[Figure]:
+    with torch.inference_mode():
+        figures = [_host_work(steps=5 * rounds)]
+        figures += [_on_the_cpu(rows, steps=100 * rounds) for rows in (1, 16)]
+    return figures
+
+
+def _host_work(steps: int) -> Figure:
+    # Other threads would go on spinning after an operator, and slow the host's work down.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    values = {}
+    for name, settings in reversed(_SETTINGS.items()):
+        step = _decodes(_GPU_ROWS, _GPU_CONTEXT, _GPU_VOCABULARY, settings, overlapped=True)
+        values[name] = 1e6 * statistics.median(_host_seconds(next(step)) for _ in range(steps))
+    torch.set_num_threads(threads)
+    return Figure(f"{_GPU_ROWS} rows of {_GPU_CONTEXT} tokens", "µs of the host's work", values)
+
+
+def _on_the_cpu(rows: int, steps: int) -> Figure:
+    values = {}
+    for name, settings in _SETTINGS.items():
+        step = _decodes(rows, _CPU_CONTEXT, _CPU_VOCABULARY, settings, overlapped=False)
+        values[name] = 1e6 * statistics.median(_seconds(next(step)) for _ in range(steps))
+    return Figure(f"A batch of {rows} on the CPU", "µs", values)
+
+
+def _seconds(step: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    step()
+    return time.perf_counter() - began
+
+
+def _host_seconds(step: Callable[[], object]) -> float:
+    with _StandInDevice() as device:
+        return _seconds(step) - device.seconds_saved
+
+
+def _decodes(
+    rows: int, context: int, vocab_size: int, settings: dict[str, Any], *, overlapped: bool
+) -> Iterator[Callable[[], object]]:
+    """Step after step, of one batch in which the oldest sequence gives way every eighth step."""
+    rng = random.Random(0)
+    logits = torch.randn(rows, vocab_size)
+    sampler = Sampler(lambda hidden: hidden, vocab_size, "raw_logprobs")
+
+    def newcomer() -> Chunk:
+        tokens = rng.choices(range(vocab_size), k=context)
+        sampling = Sampling(max_tokens=context, seed=rng.getrandbits(32), **settings)
+        return Chunk(tokens, context // 2, context - 1, context, [], sampling, 0, samples=True)
+
+    chunks = [newcomer() for _ in range(rows)]
+    for number in itertools.count(1):
+        yield functools.partial(sampler.results, logits.clone(), chunks)
+        for chunk in chunks:
+            # The token of an overlapped chunk reaches the host only after the chunk's launch.
+            known = chunk.end if overlapped else chunk.end + 1
+            chunk.tokens += rng.choices(range(vocab_size), k=known - len(chunk.tokens))
+        chunks = [
+            replace(chunk, start=chunk.end, end=chunk.end + 1, follows=row if overlapped else None)
+            for row, chunk in enumerate(chunks)
+        ]
+        if number % 8 == 0:
+            chunks = [*chunks[1:], newcomer()]
