@@ -18,7 +18,6 @@ from engine_worker.scheduling.step import (
     Image,
     Result,
     SequenceId,
-    has_penalty,
 )
 from tidegate.protocol.sampling import Extra
 
@@ -85,13 +84,11 @@ class SequenceQueue:
         sequence.order = (sequence.priority, sequence.own_priority, self._arrivals)
         asked = sequence.prompt_len + sequence.sampling.max_tokens
         sequence.longest = min(asked, self.max_model_len)
-        sequence.needs_history = has_penalty(sequence.sampling)
         self.shares.of(sequence.caller).queued += 1
         self.sequences[sequence.id] = sequence
 
     def constrain(self, sequence: Sequence, grammar: Grammar) -> None:
         sequence.grammar = grammar
-        sequence.needs_history = True
 
     def show(self, sequence: Sequence, images: tuple[Image, ...]) -> None:
         """Give a held sequence its prompt's images."""

@@ -65,8 +65,8 @@ class Scheduler(SequenceQueue):
         With `only`, it has none but those requests' sequences that were in a step that raised.
         """
         awaiting = self._awaiting_a_token()
-        if any(sequence.needs_history for sequence in awaiting):
-            return []
+        if any(sequence.grammar for sequence in awaiting):
+            return []  # a grammar needs each token on the host
         preempted = False
         for sequence in self.pools.in_need(self.running, awaiting):
             while sequence.state == "running" and not self.pools.grow(sequence):

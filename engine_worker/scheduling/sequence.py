@@ -64,8 +64,6 @@ class Sequence:
     state: State = "held"
     order: tuple[int, int, int] = (0, 0, 0)  # the two priorities, then arrival
     longest: int = 0  # the most tokens that it may reach, with its prompt
-    # Whether the host must know all of its tokens before the next can be sampled.
-    needs_history: bool = False
     started_at: float | None = None
     first_output_at: float | None = None
     grammar: Grammar | None = None

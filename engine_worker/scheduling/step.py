@@ -17,12 +17,6 @@ def blocks_for(tokens: int) -> int:
     return (tokens + BLOCK_SIZE - 1) // BLOCK_SIZE
 
 
-def has_penalty(sampling: Sampling) -> bool:
-    return bool(
-        sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
-    )
-
-
 class Grammar(Protocol):
     """One choice's place in a structured output."""
 
@@ -84,7 +78,7 @@ class Chunk:
     not be changed.
     """
 
-    tokens: list[int]  # the prompt, then the output so far
+    tokens: list[int]  # the prompt, then the output so far; a sequence's list only grows
     prompt_len: int
     start: int
     end: int
@@ -96,7 +90,7 @@ class Chunk:
     scores_prompt: bool = False  # whether to score `scored_tokens`
     grammar: Grammar | None = None
     # Set if the step before is still sampling this chunk's one token, which `tokens` therefore
-    # lacks. It is the index of the chunk that samples it. Never set with a grammar or a penalty.
+    # lacks. It is the index of the chunk that samples it. Never set with a grammar.
     follows: int | None = None
     images: tuple[Image, ...] = ()  # all of its prompt's, in order
     window_blocks: Mapping[int, list[int]] | None = None  # by window; read through `blocks_of`

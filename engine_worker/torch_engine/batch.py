@@ -18,11 +18,11 @@ Indices = npt.NDArray[np.int64]
 class Sampled(NamedTuple):
     """What a step has sampled, or soon will have, on the device."""
 
-    chunks: list[Chunk]
+    samples: list[bool]  # whether each of its chunks does
     tokens: Tensor  # one for each chunk that samples
 
     def tokens_of(self, chunk_indices: list[int]) -> Tensor:
-        rows = np.cumsum([chunk.samples for chunk in self.chunks], dtype=np.int64) - 1
+        rows = np.cumsum(self.samples, dtype=np.int64) - 1
         return self.tokens[upload(rows[chunk_indices], self.tokens.device)]
 
 

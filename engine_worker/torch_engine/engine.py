@@ -17,7 +17,7 @@ from engine_worker.scheduling.plan import MemoryNeeds, MemoryPlan
 from engine_worker.scheduling.pools import Pools
 from engine_worker.scheduling.step import Chunk, Result
 from engine_worker.torch_engine.adapters.loaded import LoadedAdapter
-from engine_worker.torch_engine.batch import Batch, Sampled
+from engine_worker.torch_engine.batch import Batch
 from engine_worker.torch_engine.budget import (
     allocate_pool,
     host_budget,
@@ -81,7 +81,6 @@ class TorchEngine:
     # A sleep takes these two away.
     _pool: Pool | None
     _executor: Executor | None
-    _last_sampled: Sampled | None = None
 
     def __init__(self, config: "ModelConfig | EmptyModel", options: EngineOptions) -> None:
         self._fallbacks = Fallbacks(are_fatal=options.require_fast_paths)
@@ -145,13 +144,11 @@ class TorchEngine:
             pool.copy_states(
                 {each.slot: each.restore for each in chunks if each.restore is not None}
             )
-        hidden = self._executor.run(Batch.of(chunks, self._last_sampled))
+        hidden = self._executor.run(Batch.of(chunks, self._sampler.last_sampled))
         if pool.states:
             # Ahead of the sampler, so that a step whose results are in has saved its states too.
             pool.copy_states({each.save: each.slot for each in chunks if each.save is not None})
-        pending = self._sampler.launch(hidden, chunks)
-        self._last_sampled = Sampled(chunks, pending.samples.on_device) if pending.samples else None
-        return pending
+        return self._sampler.launch(hidden, chunks)
 
     def step(self, chunks: list[Chunk]) -> list[Result]:
         return self.launch(chunks).collect() if chunks else []
@@ -179,7 +176,7 @@ class TorchEngine:
         with self._pool_release.giving_back(pool_bytes):
             self._executor = None
             self._pool = None
-            self._last_sampled = None
+            self._sampler.forget()
             if self.images:
                 self.images.forget()
 

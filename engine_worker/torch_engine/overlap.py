@@ -17,6 +17,8 @@ _IN_TURN = "running steps in turn, with no overlap"
 _SEQUENCES = 3
 _STEPS = 4
 _SAMPLING = Sampling(max_tokens=_STEPS, temperature=0, logprobs=0)
+# The first sequence has this, and repeats itself only if the device counts a token in time.
+_REPEATING = replace(_SAMPLING, presence_penalty=-1000)
 # Both runs have the same batches, but a sparse model may sum its experts in any order.
 _TOLERANCE = 0.05
 
@@ -64,7 +66,8 @@ def _run_in_turn(
 
 
 def _chunk(tokens: list[int], spare: Spare, position: int, follows: int | None = None) -> Chunk:
-    chunk = spare.chunk(tokens, 1, range(position, position + 1), _SAMPLING)
+    sampling = _REPEATING if tokens[0] == 0 else _SAMPLING
+    chunk = spare.chunk(tokens, 1, range(position, position + 1), sampling)
     return replace(chunk, follows=follows)
 
 

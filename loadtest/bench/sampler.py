@@ -1,7 +1,7 @@
 """What the sampler costs: the host's share of a GPU's step, and all of it on the CPU.
 
-The host's share is measured without a GPU. The CPU stands in for one: each of torch's operators is
-timed and left out, and is charged what launching it would cost.
+The host's share is measured without a GPU. Torch's `meta` device, which computes nothing, stands in
+for one. Each operator there is charged what a launch costs, in place of the time that it took.
 """
 
 import functools
@@ -14,9 +14,11 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from engine_worker.scheduling.step import Chunk
+from engine_worker.torch_engine.sampling.reductions import CPU_REDUCTIONS, PLAIN_REDUCTIONS
 from engine_worker.torch_engine.sampling.sampler import Sampler
 from loadtest.bench.figures import Figure
 from tidegate.protocol.sampling import Sampling
@@ -34,50 +36,48 @@ _SETTINGS: dict[str, dict[str, Any]] = {
 }
 
 
-class _StandInDevice(TorchFunctionMode):
-    """Adds up by how much the host would be quicker if a GPU ran the operators."""
-
+class _StandInGpu(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self.seconds_saved = 0.0
-        self._results: list[object] = []  # freeing them takes the host no time on a GPU
+        self.correction = 0.0  # the seconds to add to those measured
 
     def __torch_function__(
         self, call: Callable[..., Any], types: Any, arguments: Any = (), named: Any = None
     ) -> Any:
-        began = time.perf_counter()
+        if call is Tensor.pin_memory:
+            return arguments[0].clone()
+        if call is Tensor.to and arguments[1] == "cpu":
+            self.correction += _LAUNCH_SECONDS
+            return torch.ones_like(arguments[0], device="cpu")
+        began = time.thread_time()
         result = call(*arguments, **named or {})
-        seconds = time.perf_counter() - began
-        self._results.append(result)
-        # What takes no longer than a launch, such as a view, is the host's work on a GPU too.
-        if seconds > _LAUNCH_SECONDS and call.__name__ != "tolist":
-            self.seconds_saved += seconds - _LAUNCH_SECONDS
+        seconds = time.thread_time() - began
+        first = result[0] if isinstance(result, tuple) else result
+        if isinstance(first, Tensor) and first.is_meta:
+            self.correction += _LAUNCH_SECONDS - seconds
         return result
 
 
 def measure(rounds: int) -> list[Figure]:
     with torch.inference_mode():
-        figures = [_host_work(steps=5 * rounds)]
+        figures = [_host_work(steps=40 * rounds)]
         figures += [_on_the_cpu(rows, steps=100 * rounds) for rows in (1, 16)]
     return figures
 
 
 def _host_work(steps: int) -> Figure:
-    # Other threads would go on spinning after an operator, and slow the host's work down.
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
     values = {}
     for name, settings in reversed(_SETTINGS.items()):
-        step = _decodes(_GPU_ROWS, _GPU_CONTEXT, _GPU_VOCABULARY, settings, overlapped=True)
-        values[name] = 1e6 * statistics.median(_host_seconds(next(step)) for _ in range(steps))
-    torch.set_num_threads(threads)
+        step = _decodes(_GPU_ROWS, _GPU_CONTEXT, _GPU_VOCABULARY, settings, as_on_a_gpu=True)
+        _host_seconds(next(step))  # every sequence is new to the first
+        values[name] = 1e6 * statistics.mean(_host_seconds(next(step)) for _ in range(steps))
     return Figure(f"{_GPU_ROWS} rows of {_GPU_CONTEXT} tokens", "µs of the host's work", values)
 
 
 def _on_the_cpu(rows: int, steps: int) -> Figure:
     values = {}
     for name, settings in _SETTINGS.items():
-        step = _decodes(rows, _CPU_CONTEXT, _CPU_VOCABULARY, settings, overlapped=False)
+        step = _decodes(rows, _CPU_CONTEXT, _CPU_VOCABULARY, settings, as_on_a_gpu=False)
         values[name] = 1e6 * statistics.median(_seconds(next(step)) for _ in range(steps))
     return Figure(f"A batch of {rows} on the CPU", "µs", values)
 
@@ -89,17 +89,20 @@ def _seconds(step: Callable[[], object]) -> float:
 
 
 def _host_seconds(step: Callable[[], object]) -> float:
-    with _StandInDevice() as device:
-        return _seconds(step) - device.seconds_saved
+    with _StandInGpu() as gpu:
+        began = time.thread_time()
+        step()
+        return time.thread_time() - began + gpu.correction
 
 
 def _decodes(
-    rows: int, context: int, vocab_size: int, settings: dict[str, Any], *, overlapped: bool
+    rows: int, context: int, vocab_size: int, settings: dict[str, Any], *, as_on_a_gpu: bool
 ) -> Iterator[Callable[[], object]]:
     """Step after step, of one batch in which the oldest sequence gives way every eighth step."""
     rng = random.Random(0)
-    logits = torch.randn(rows, vocab_size)
-    sampler = Sampler(lambda hidden: hidden, vocab_size, "raw_logprobs")
+    logits = torch.randn(rows, vocab_size, device="meta" if as_on_a_gpu else "cpu")
+    reductions = PLAIN_REDUCTIONS if as_on_a_gpu else CPU_REDUCTIONS
+    sampler = Sampler(lambda hidden: hidden, vocab_size, "raw_logprobs", reductions)
 
     def newcomer() -> Chunk:
         tokens = rng.choices(range(vocab_size), k=context)
@@ -111,10 +114,10 @@ def _decodes(
         yield functools.partial(sampler.results, logits.clone(), chunks)
         for chunk in chunks:
             # The token of an overlapped chunk reaches the host only after the chunk's launch.
-            known = chunk.end if overlapped else chunk.end + 1
+            known = chunk.end if as_on_a_gpu else chunk.end + 1
             chunk.tokens += rng.choices(range(vocab_size), k=known - len(chunk.tokens))
         chunks = [
-            replace(chunk, start=chunk.end, end=chunk.end + 1, follows=row if overlapped else None)
+            replace(chunk, start=chunk.end, end=chunk.end + 1, follows=row if as_on_a_gpu else None)
             for row, chunk in enumerate(chunks)
         ]
         if number % 8 == 0:

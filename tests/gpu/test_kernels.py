@@ -188,7 +188,9 @@ def test_tokens_of_the_step_before_reach_their_rows(tmp_path, prompt_length):
     executor.run(before)
     plain.run(before)
 
-    sampled = Sampled(before.chunks, torch.tensor([17, 29], device=DEVICE))
+    sampled = Sampled(
+        [each.samples for each in before.chunks], torch.tensor([17, 29], device=DEVICE)
+    )
     newcomer = chunk(prompt(prompt_length), [3], sampling=GREEDY)
     known = [
         chunk([*prompt(4), 29], [2], 4, sampling=GREEDY),

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from engine_worker.scheduling.plan import MemoryPlan
 from engine_worker.scheduling.slab_layout import Stack, lay_out
-from engine_worker.scheduling.step import BLOCK_SIZE, Result, has_penalty
+from engine_worker.scheduling.step import BLOCK_SIZE, Result
 
 
 def shared_plan(slabs, main, other, window=None):
@@ -127,7 +127,7 @@ class ToyEngine:
     def _with_its_token(self, chunk):
         if chunk.follows is None:
             return chunk
-        assert not (chunk.grammar or has_penalty(chunk.sampling) or chunk.scores_prompt)
+        assert not (chunk.grammar or chunk.scores_prompt)
         assert chunk.start == len(chunk.tokens) == chunk.end - 1
         return replace(chunk, tokens=[*chunk.tokens, self.last_results[chunk.follows].token])
 

@@ -1,4 +1,4 @@
-"""What changes logits before the temperature: bias, penalties, `min_tokens` and the grammar."""
+"""What a request's lists of tokens do to logits: its bias, `min_tokens` and its grammar."""
 
 import math
 import weakref
@@ -9,7 +9,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from engine_worker.scheduling.step import Chunk, has_penalty
+from engine_worker.scheduling.step import Chunk
 from engine_worker.torch_engine.transfer import upload
 from tidegate.protocol.sampling import Sampling
 
@@ -81,21 +81,21 @@ def _build(sampling: Sampling, vocab_size: int, device: torch.device) -> Tables:
 
 
 def needs_adjusting(chunk: Chunk) -> bool:
-    return bool(
-        chunk.sampling.logit_bias
-        or has_penalty(chunk.sampling)
-        or _may_not_stop(chunk)
-        or chunk.grammar
-    )
+    return bool(chunk.sampling.logit_bias or chunk.grammar or _may_not_stop(chunk))
 
 
-def adjust(logits: Tensor, chunks: list[Chunk], tables: TableCache) -> dict[int, str]:
-    """Change `logits`, [chunks, vocab_size], in place.
+def add_bias(logits: Tensor, chunks: list[Chunk], tables: TableCache) -> None:
+    """Change `logits`, [chunks, vocab_size], in place."""
+    biases = {
+        row: tables.of(chunk.sampling, logits.device).bias
+        for row, chunk in enumerate(chunks)
+        if chunk.sampling.logit_bias
+    }
+    _add_offsets(logits, biases)
 
-    Returns the reason for each row whose grammar can't go on.
-    """
-    _add_bias(logits, chunks, tables)
-    _penalise(logits, chunks)
+
+def apply_masks(logits: Tensor, chunks: list[Chunk], tables: TableCache) -> dict[int, str]:
+    """Change `logits` in place. Returns the reason for each row whose grammar can't go on."""
     _forbid_stopping(logits, chunks, tables)
     return _apply_grammars(logits, chunks, tables)
 
@@ -104,11 +104,6 @@ def _may_not_stop(chunk: Chunk) -> bool:
     """Whether it has stop tokens, and its output is still shorter than `min_tokens`."""
     output_length = chunk.end - chunk.prompt_len
     return output_length < chunk.sampling.min_tokens and bool(chunk.sampling.stop_token_ids)
-
-
-def _upload_clipped(values: npt.ArrayLike, device: torch.device) -> Tensor:
-    clipped = np.clip(np.asarray(values, np.float64), -LARGEST, LARGEST)
-    return upload(clipped.astype(np.float32), device)
 
 
 def _add_offsets(logits: Tensor, by_row: dict[int, Offsets]) -> None:
@@ -130,58 +125,6 @@ def _add_offsets(logits: Tensor, by_row: dict[int, Offsets]) -> None:
         logits.view(-1).index_add_(0, flat_indices, upload(np.concatenate(amounts), device))
     for whole_row, rows in rows_to_add_to.items():
         logits.index_add_(0, upload(np.array(rows), device), whole_row.expand(len(rows), -1))
-
-
-def _add_bias(logits: Tensor, chunks: list[Chunk], tables: TableCache) -> None:
-    biases = {
-        row: tables.of(chunk.sampling, logits.device).bias
-        for row, chunk in enumerate(chunks)
-        if chunk.sampling.logit_bias
-    }
-    _add_offsets(logits, biases)
-
-
-def _penalise(logits: Tensor, chunks: list[Chunk]) -> None:
-    vocab_size = logits.shape[1]
-    row_indices = []
-    row_factors = []
-    row_costs = []
-    for row, chunk in enumerate(chunks):
-        if has_penalty(chunk.sampling):
-            tokens, factors, costs = _penalties(chunk)
-            row_indices.append(row * vocab_size + tokens)
-            row_factors.append(factors)
-            row_costs.append(costs)
-    if not row_indices:
-        return
-
-    indices = upload(np.concatenate(row_indices), logits.device)
-    factor = _upload_clipped(np.concatenate(row_factors), logits.device)
-    cost = _upload_clipped(np.concatenate(row_costs), logits.device)
-    old = logits.view(-1)[indices]
-    scaled = torch.where(old > 0, old / factor, old * factor)
-    new = scaled.clamp_(-LARGEST, LARGEST) - cost
-    logits.view(-1).index_copy_(0, indices, new)
-
-
-def _penalties(
-    chunk: Chunk,
-) -> tuple[npt.NDArray[np.int64], npt.NDArray[np.float64], npt.NDArray[np.float64]]:
-    """The tokens to penalise, the factor that scales each one's logit, and what to subtract."""
-    sampling = chunk.sampling
-    # The repetition penalty covers the prompt too. The other two count only the output.
-    first = chunk.prompt_len if sampling.repetition_penalty == 1 else 0
-    history = np.array(chunk.tokens[first : chunk.end], np.int64)
-    tokens, index_in_tokens = np.unique(history, return_inverse=True)
-    output_start = chunk.prompt_len - first
-    output_counts = np.bincount(index_in_tokens[output_start:], minlength=len(tokens))
-
-    repetition = max(float(sampling.repetition_penalty), 1 / LARGEST)
-    frequency = min(max(float(sampling.frequency_penalty), -LARGEST), LARGEST)
-    presence = float(sampling.presence_penalty)
-    factors = np.full(len(tokens), repetition)
-    costs = output_counts * frequency + np.where(output_counts, presence, 0.0)
-    return tokens, factors, costs
 
 
 def _forbid_stopping(logits: Tensor, chunks: list[Chunk], tables: TableCache) -> None:

@@ -9,6 +9,8 @@ nearly tie. To need few random numbers, groups of tokens race first, and then th
 winning group.
 """
 
+from typing import TypeVar
+
 import numpy as np
 import numpy.typing as npt
 import torch
@@ -20,8 +22,11 @@ from engine_worker.torch_engine.sampling.reductions import Reductions
 from engine_worker.torch_engine.transfer import upload
 
 GROUP_SIZE = 256
-_Words = npt.NDArray[np.uint64]
-_SPLITMIX_INCREMENT = np.uint64(0x9E37_79B9_7F4A_7C15)
+# Torch has next to no arithmetic for unsigned words, so these are signed ones with the same bits.
+_Words = TypeVar("_Words", npt.NDArray[np.int64], Tensor)
+_INCREMENT = 0x9E37_79B9_7F4A_7C15 - 2**64
+_FIRST_FACTOR = 0xBF58_476D_1CE4_E5B9 - 2**64
+_SECOND_FACTOR = 0x94D0_49BB_1331_11EB - 2**64
 
 
 def draw(weights: Tensor, chunks: list[Chunk], reductions: Reductions) -> Tensor:
@@ -31,7 +36,7 @@ def draw(weights: Tensor, chunks: list[Chunk], reductions: Reductions) -> Tensor
         weights = F.pad(weights, (0, padding))
     groups = weights.view(len(chunks), -1, GROUP_SIZE)  # [rows, groups, GROUP_SIZE]
 
-    variates = upload(_exponentials(chunks, GROUP_SIZE + groups.shape[1]), weights.device)
+    variates = exponentials(chunks, GROUP_SIZE + groups.shape[1], weights.device)
     member_variates = variates[:, :GROUP_SIZE]
     group_variates = variates[:, GROUP_SIZE:]
 
@@ -42,29 +47,37 @@ def draw(weights: Tensor, chunks: list[Chunk], reductions: Reductions) -> Tensor
     return winning_group * GROUP_SIZE + winning_member
 
 
-def _exponentials(chunks: list[Chunk], count: int) -> npt.NDArray[np.float32]:
-    """[chunks, count], each positive and finite."""
+def exponentials(chunks: list[Chunk], count: int, device: torch.device) -> Tensor:
+    """[chunks, count], each positive and finite. The host makes only one key for each chunk."""
+    keys = _keys(chunks)[:, None]
+    # Each key starts a SplitMix64 stream.
+    steps = np.arange(1, count + 1, dtype=np.int64) * _INCREMENT
+    bits = _mix(upload(keys, device) + upload(steps, device))
+    # A uniform value of 0 or 1 would give an infinite or zero variate. The half rules out both.
+    uniform = _shift_right(bits, 12).double().add_(0.5).mul_(2.0**-52)
+    return uniform.log_().neg_().float()
+
+
+def _keys(chunks: list[Chunk]) -> npt.NDArray[np.int64]:
     seeds = [chunk.sampling.seed % 2**64 for chunk in chunks]
     choices = [chunk.choice for chunk in chunks]
     positions = [chunk.end for chunk in chunks]
-    keys = np.zeros(len(chunks), np.uint64)
-    for words in (seeds, choices, positions):
-        keys = _mix((keys ^ np.array(words, np.uint64)) + _SPLITMIX_INCREMENT)
-
-    # Each key starts a SplitMix64 stream.
-    counters = np.arange(1, count + 1, dtype=np.uint64)
-    bits = _mix(keys[:, None] + counters * _SPLITMIX_INCREMENT)
-    top_52_bits = (bits >> np.uint64(12)).view(np.int64)
-    # A uniform value of 0 or 1 would give an infinite or zero variate. The half rules out both.
-    uniform = (top_52_bits + 0.5) * 2.0**-52
-    return (-np.log(uniform)).astype(np.float32)
+    keys = np.zeros(len(chunks), np.int64)
+    for words in np.array([seeds, choices, positions], np.uint64).view(np.int64):
+        keys = _mix((keys ^ words) + _INCREMENT)
+    return keys
 
 
 def _mix(words: _Words) -> _Words:
     """SplitMix64's output function, in place."""
-    words ^= words >> np.uint64(30)
-    words *= np.uint64(0xBF58_476D_1CE4_E5B9)
-    words ^= words >> np.uint64(27)
-    words *= np.uint64(0x94D0_49BB_1331_11EB)
-    words ^= words >> np.uint64(31)
+    words ^= _shift_right(words, 30)
+    words *= _FIRST_FACTOR
+    words ^= _shift_right(words, 27)
+    words *= _SECOND_FACTOR
+    words ^= _shift_right(words, 31)
     return words
+
+
+def _shift_right(words: _Words, bits: int) -> _Words:
+    """As for unsigned words, which bring in zeros."""
+    return (words >> bits) & ((1 << (64 - bits)) - 1)

@@ -13,14 +13,17 @@ import torch
 from torch import Tensor
 
 from engine_worker.scheduling.step import Chunk, Result
+from engine_worker.torch_engine.batch import Sampled
 from engine_worker.torch_engine.sampling.adjustments import (
     LARGEST,
     TableCache,
-    adjust,
+    add_bias,
+    apply_masks,
     needs_adjusting,
 )
 from engine_worker.torch_engine.sampling.noise import draw
-from engine_worker.torch_engine.sampling.reductions import PLAIN_REDUCTIONS, Reductions
+from engine_worker.torch_engine.sampling.penalties import Penalties, has_penalty
+from engine_worker.torch_engine.sampling.reductions import CPU_REDUCTIONS, Reductions
 from engine_worker.torch_engine.sampling.scores import Scores
 from engine_worker.torch_engine.transfer import Mark, download, upload
 from tidegate.protocol.masks import encode_mask
@@ -94,7 +97,7 @@ class Sampler:
         compute_logits: Callable[[Tensor], Tensor],
         vocab_size: int,
         mode: LogprobsMode,
-        reductions: Reductions = PLAIN_REDUCTIONS,
+        reductions: Reductions = CPU_REDUCTIONS,
     ) -> None:
         """`compute_logits` turns hidden states into float32 [rows, vocab_size]."""
         self._compute_logits = compute_logits
@@ -102,6 +105,13 @@ class Sampler:
         self._raw_logprobs = mode == "raw_logprobs"
         self._reductions = reductions
         self._tables = TableCache(vocab_size)
+        self._penalties = Penalties(vocab_size, reductions)
+        self.last_sampled: Sampled | None = None
+
+    def forget(self) -> None:
+        """Give up what it keeps on the device from one step to the next."""
+        self._penalties.forget()
+        self.last_sampled = None
 
     def results(self, hidden: Tensor, chunks: list[Chunk]) -> list[Result]:
         return self.launch(hidden, chunks).collect()
@@ -118,11 +128,13 @@ class Sampler:
         pending_scores = []
         if scoring_chunks:
             pending_scores = self._score_prompts(hidden[sample_count:], scoring_chunks)
+        samples = [chunk.samples for chunk in chunks]
+        self.last_sampled = Sampled(samples, pending_samples.on_device) if pending_samples else None
         return PendingResults(chunks, pending_samples, pending_scores, Mark(hidden.device))
 
     def _sample(self, hidden: Tensor, chunks: list[Chunk]) -> _PendingSamples:
         raw_logits = self._compute_logits(hidden)
-        is_finite = download(raw_logits.amax(1).isfinite())
+        is_finite = download(self._reductions.maxima(raw_logits).isfinite())
 
         scored_rows = []
         alternatives = []
@@ -138,10 +150,15 @@ class Sampler:
         masked_rows = [row for row, chunk in enumerate(chunks) if chunk.sampling.masks]
         rewrites = scores_processed or bool(masked_rows)
         adjusts = any(needs_adjusting(chunk) for chunk in chunks)
+        penalises = any(has_penalty(chunk.sampling) for chunk in chunks)
 
-        # Both work in place, which would spoil the logits that raw logprobs come from.
-        logits = raw_logits.clone() if scores_raw and (adjusts or rewrites) else raw_logits
-        grammar_errors = adjust(logits, chunks, self._tables) if adjusts else {}
+        # These work in place, which would spoil the logits that raw logprobs come from.
+        changes = adjusts or penalises or rewrites
+        logits = raw_logits.clone() if scores_raw and changes else raw_logits
+        if adjusts:
+            add_bias(logits, chunks, self._tables)
+        self._penalties.apply(logits, chunks, self.last_sampled)
+        grammar_errors = apply_masks(logits, chunks, self._tables) if adjusts else {}
         tokens = self._choose_tokens(logits, chunks, rewrite_logits=rewrites)
 
         kept = None
@@ -171,7 +188,7 @@ class Sampler:
             row for row, chunk in enumerate(chunks) if chunk.sampling.temperature >= GREEDY_BELOW
         ]
         if len(random_rows) < len(chunks):
-            tokens = logits.max(1).indices
+            tokens = self._reductions.argmax(logits)
         else:
             tokens = logits.new_empty(len(chunks), dtype=torch.int64)
         if not random_rows:
@@ -179,7 +196,7 @@ class Sampler:
 
         rows = _row_index(random_rows, logits)
         random_chunks = [chunks[row] for row in random_rows]
-        scaled = _apply_temperature(logits[rows], random_chunks)
+        scaled = _apply_temperature(logits[rows], random_chunks, self._reductions)
         probabilities = self._reductions.softmax(scaled)
         cutoffs = self._cutoffs(probabilities, random_chunks)
         if cutoffs is not None:
@@ -211,7 +228,7 @@ class Sampler:
 
         min_p_cutoffs = None
         if min_p.any():
-            min_p_cutoffs = probabilities.amax(1) * upload(min_p, device)
+            min_p_cutoffs = self._reductions.maxima(probabilities) * upload(min_p, device)
             probabilities.masked_fill_(probabilities < min_p_cutoffs[:, None], 0)
         if top_k.min() == vocab_size and top_p.min() >= 1:
             return min_p_cutoffs
@@ -247,12 +264,12 @@ class Sampler:
         return slices
 
 
-def _apply_temperature(logits: Tensor, chunks: list[Chunk]) -> Tensor:
+def _apply_temperature(logits: Tensor, chunks: list[Chunk], reductions: Reductions) -> Tensor:
     """A new tensor, in which each row's largest logit is zero."""
     temperatures = [min(chunk.sampling.temperature, LARGEST) for chunk in chunks]
     # A small temperature could overflow a positive logit to infinity, and the softmax would give
     # NaNs. With the maximum subtracted first, a logit can only overflow to minus infinity.
-    shifted = logits - logits.amax(1, keepdim=True)
+    shifted = logits - reductions.maxima(logits)[:, None]
     divisors = upload(np.array(temperatures, np.float32), logits.device)
     return shifted.div_(divisors[:, None])
 

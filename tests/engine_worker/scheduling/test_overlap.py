@@ -1,5 +1,7 @@
 """Scheduling a step while the one before it is in flight."""
 
+from unittest import mock
+
 import pytest
 
 from engine_worker.scheduling.plan import MemoryPlan
@@ -53,8 +55,14 @@ def test_a_block_is_cached_once_its_last_token_is_known(scheduler):
     assert (same.cached_tokens, other.cached_tokens) == (BLOCK_SIZE, 0)
 
 
-def test_a_penalty_waits_for_its_last_token(scheduler):
-    submit(scheduler, [1, 2], presence_penalty=1.0)
+def test_a_penalty_keeps_the_overlap(scheduler):
+    submit(scheduler, [1, 2], presence_penalty=1.0, repetition_penalty=1.1)
+    scheduler.schedule()
+    assert [chunk.follows for chunk in scheduler.schedule()] == [0]
+
+
+def test_a_grammar_waits_for_its_last_token(scheduler):
+    scheduler.constrain(submit(scheduler, [1, 2]), mock.Mock())
     scheduler.schedule()
     assert not scheduler.schedule()
     scheduler.complete([Result(5)])

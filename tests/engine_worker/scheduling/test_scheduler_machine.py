@@ -6,6 +6,7 @@ They check invariants 2 and 4 to 8, for each kind of memory that a model may hav
 from collections import Counter, deque
 from dataclasses import replace
 from itertools import permutations
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import strategies as st
@@ -51,8 +52,8 @@ prompts = st.builds(
     st.sampled_from([0, 14, 15, 31, 47]),
     st.integers(0, 2),
 )
-# A stop token ends a sequence with its next step in flight, and a penalty needs each token first.
-SAMPLING_EXTRAS = [{}, {"stop_token_ids": [3]}, {"presence_penalty": 1.0}]
+# A stop token ends a sequence with its next step in flight, and a grammar needs each token first.
+SAMPLING_EXTRAS = [{}, {"stop_token_ids": [3]}, {"grammar": ("regex", ".*")}]
 
 
 class WorkerMachine(RuleBasedStateMachine):
@@ -106,6 +107,9 @@ class WorkerMachine(RuleBasedStateMachine):
             submit = replace(submit, choices=starts[:1], handoff="give")
         if not self.member.refusal(submit):
             sequences = self.member.hold("link", submit, 0)
+            if sampling.grammar:
+                for sequence in sequences:
+                    self.scheduler.constrain(sequence, SimpleNamespace(release=lambda: None))
             if image and len(prompt) >= IMAGE.stop:
                 images = (Image(image, IMAGE.start, IMAGE.stop, b"", both_ways=(IMAGE,)),)
                 for sequence in sequences:

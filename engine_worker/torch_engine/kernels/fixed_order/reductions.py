@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from engine_worker.torch_engine.kernels.cuda.cutoff_kernels import find_cutoffs
-from engine_worker.torch_engine.sampling.reductions import Reductions
+from engine_worker.torch_engine.sampling.reductions import PLAIN_REDUCTIONS
 
 
 def softmax(logits: Tensor) -> Tensor:
@@ -44,7 +44,13 @@ def likeliest(logprobs: Tensor, counts: list[int]) -> tuple[Tensor, Tensor]:
     return logprobs.gather(1, tokens), tokens
 
 
-FIXED_ORDER_REDUCTIONS = Reductions(softmax, log_softmax, sum_groups, likeliest, find_cutoffs)
+FIXED_ORDER_REDUCTIONS = PLAIN_REDUCTIONS._replace(
+    softmax=softmax,
+    log_softmax=log_softmax,
+    sum_groups=sum_groups,
+    likeliest=likeliest,
+    find_cutoffs=find_cutoffs,
+)
 
 
 def _normalised(logits: Tensor, *, log: bool) -> Tensor:
