@@ -144,6 +144,8 @@ def _by_projection(given: Mapping[str, Pair], spec: CheckpointSpec) -> dict[str,
             _check_shape(module, pair, weight, spec)
             if pairs.setdefault(weight.removesuffix(".weight"), pair) is not pair:
                 raise WeightsError(f"{module} is there twice, under different prefixes")
+        elif weight in spec.naming.tied:
+            raise WeightsError(f"{module} shares its matrix with another, so it can't be adapted")
         elif not spec.naming.is_unused(weight):
             raise WeightsError(f"the adapter's {module} matches no projection of the model")
     if not pairs:
@@ -165,7 +167,7 @@ def _weight_of(module: str, spec: CheckpointSpec) -> str:
 
 def _check_shape(module: str, pair: Pair, weight: str, spec: CheckpointSpec) -> None:
     stored = spec.shapes[weight]
-    expected = stored[::-1] if weight in spec.transposed else stored
+    expected = stored[::-1] if weight in spec.naming.transposed else stored
     product = (len(pair.b), pair.a.shape[1])
     if product != expected:
         raise WeightsError(

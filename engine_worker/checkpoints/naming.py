@@ -35,6 +35,8 @@ class Naming:
     is_unused: Callable[[str], bool] = is_never_used
     # The other names under which a trainer may send the embedding and the head.
     aliases: tuple[str, ...] = ()
+    transposed: frozenset[str] = frozenset()  # the matrices that are [inputs, outputs], as GPT-2's
+    tied: frozenset[str] = frozenset()  # the weights that are used, but held under another name
 
 
 USUAL_NAMING = Naming()

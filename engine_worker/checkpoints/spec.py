@@ -29,7 +29,6 @@ class CheckpointSpec:
     naming: Naming = USUAL_NAMING
     on_vllm: bool = False
     vision: frozenset[str] = frozenset()  # those of `shapes` that only images need
-    transposed: frozenset[str] = frozenset()  # the matrices that are [inputs, outputs], as GPT-2's
 
     def check_text(self, folder: Path) -> None:
         """Raises WeightsError if the weights in `folder` expect other prompts or sampling."""

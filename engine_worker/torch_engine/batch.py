@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, blocks_for
+from engine_worker.torch_engine.adapters.step import StepAdapters
 from engine_worker.torch_engine.transfer import upload
 
 Indices = npt.NDArray[np.int64]
@@ -44,9 +45,15 @@ class Batch:
     outputs: Indices
     carried: _Carried | None
     has_images: bool  # whether any row is an image's
+    adapters: StepAdapters | None  # None if all rows are the base model's
 
     @classmethod
-    def of(cls, chunks: list[Chunk], previous: Sampled | None = None) -> "Batch":
+    def of(
+        cls,
+        chunks: list[Chunk],
+        previous: Sampled | None = None,
+        adapters: StepAdapters | None = None,
+    ) -> "Batch":
         offsets = [0]
         tokens: list[int] = []
         positions: list[int] = []
@@ -92,6 +99,7 @@ class Batch:
             outputs=np.array(sampled_rows + scored_rows, np.int64),
             carried=carried,
             has_images=has_images,
+            adapters=adapters,
         )
 
     def slots(self, window: int | None) -> Indices:

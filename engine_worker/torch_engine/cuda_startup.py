@@ -14,6 +14,7 @@ from engine_worker.engines.fallbacks import Fallbacks
 from engine_worker.engines.interface import EngineOptions, StartupError
 from engine_worker.scheduling.pools import Pools
 from engine_worker.scheduling.step import Chunk, blocks_for
+from engine_worker.torch_engine.adapters.slots import Slots
 from engine_worker.torch_engine.batch import Batch
 from engine_worker.torch_engine.budget import (
     device_budget,
@@ -65,6 +66,7 @@ def start_on_cuda(
     options: EngineOptions,
     batched_tokens: int,
     fallbacks: Fallbacks,
+    slots: Slots | None = None,
 ) -> CudaSetup:
     torch.cuda.set_device(model.device)
     path = deterministic_path(model) if options.deterministic else choose_path(model, fallbacks)
@@ -80,7 +82,9 @@ def start_on_cuda(
         check_same_bits(model, functools.partial(path.make_executor, model), sampler)
 
     torch.cuda.empty_cache()
-    run_steps = functools.partial(_run_largest_steps, model, path, sampler, options, batched_tokens)
+    run_steps = functools.partial(
+        _run_largest_steps, model, path, sampler, options, batched_tokens, slots
+    )
     try:
         run_steps()
     except torch.OutOfMemoryError as error:
@@ -93,7 +97,9 @@ def start_on_cuda(
     parameters.arena = reserve_arena(
         parameters.size, model.device, options.staging, spare_memory(), fallbacks
     )
-    make_executor = functools.partial(_executor, model, path, wants_graphs, options, fallbacks)
+    make_executor = functools.partial(
+        _executor, model, path, wants_graphs, options, fallbacks, slots=slots
+    )
     return CudaSetup(make_executor, sampler, _pool_budget(model, options, path))
 
 
@@ -104,10 +110,12 @@ def _executor(
     options: EngineOptions,
     fallbacks: Fallbacks,
     pool: Pool,
+    slots: Slots | None = None,
 ) -> tuple[str, Executor]:
     """With its path's name. Graphs hold addresses, so each new pool gets new, checked ones."""
     if wants_graphs:
-        graph_executor = _capture_graphs(model, path.make_executor(model, pool), options, fallbacks)
+        eager = path.make_executor(model, pool)
+        graph_executor = _capture_graphs(model, eager, slots, options, fallbacks)
         if graph_executor is not None:
             return "graphs", graph_executor
     return path.name, path.make_executor(model, pool)
@@ -174,6 +182,7 @@ def _run_largest_steps(
     sampler: Sampler,
     options: EngineOptions,
     batched_tokens: int,
+    slots: Slots | None = None,
 ) -> None:
     """Run as many rows as a step may have: in the most chunks, and in the longest.
 
@@ -196,7 +205,9 @@ def _run_largest_steps(
     pool = overlapping_pool(model, blocks_for(longest), slots=most_chunks)
     executor = path.make_executor(model, pool)
     for chunks in steps:
-        sampler.results(executor.run(Batch.of(chunks)), chunks)
+        rows = sum(chunk.end - chunk.start for chunk in chunks)
+        adapters = slots.for_trial(rows) if slots else None
+        sampler.results(executor.run(Batch.of(chunks, adapters=adapters)), chunks)
 
 
 def _costly_chunks(count: int, start: int, end: int) -> list[Chunk]:
@@ -241,7 +252,7 @@ def _can_be_captured(model: Model, fallbacks: Fallbacks) -> bool:
 
 
 def _capture_graphs(
-    model: Model, eager: Executor, options: EngineOptions, fallbacks: Fallbacks
+    model: Model, eager: Executor, slots: Slots | None, options: EngineOptions, fallbacks: Fallbacks
 ) -> Executor | None:
     from engine_worker.torch_engine.kernels.cuda import checks, fused, graphs
 
@@ -264,4 +275,13 @@ def _capture_graphs(
         fallbacks.take("graphs", _WITHOUT_GRAPHS, repr(error))
         return None
     fallbacks.clear("graphs")
+
+    if slots:
+        try:
+            executor.capture_adapters(slots)
+            checks.check_adapter_graphs(model, executor, eager, spare, slots)
+            fallbacks.clear("adapter_graphs")
+        except (RuntimeError, checks.MismatchError) as error:
+            executor.forget_adapters()
+            fallbacks.take("adapter_graphs", f"{_WITHOUT_GRAPHS} for adapters", repr(error))
     return executor

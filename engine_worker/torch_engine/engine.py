@@ -9,7 +9,7 @@ import torch
 
 from engine_worker.checkpoints.config import ModelConfig
 from engine_worker.checkpoints.lora import Lora
-from engine_worker.checkpoints.tensor import RawTensor
+from engine_worker.checkpoints.tensor import RawTensor, WeightsError
 from engine_worker.engines.fallbacks import Fallbacks
 from engine_worker.engines.images import ImageEncoder
 from engine_worker.engines.interface import EngineOptions, EngineStatus, StagedWeights, StartupError
@@ -17,6 +17,7 @@ from engine_worker.scheduling.plan import MemoryNeeds, MemoryPlan
 from engine_worker.scheduling.pools import Pools
 from engine_worker.scheduling.step import Chunk, Result
 from engine_worker.torch_engine.adapters.loaded import LoadedAdapter
+from engine_worker.torch_engine.adapters.serving import Adapters
 from engine_worker.torch_engine.batch import Batch
 from engine_worker.torch_engine.budget import (
     allocate_pool,
@@ -40,6 +41,7 @@ from engine_worker.torch_engine.device import (
     note_unusable_gpu,
 )
 from engine_worker.torch_engine.families.choice import (
+    adapter_targets,
     check_model,
     images_of,
     make_model,
@@ -75,6 +77,7 @@ class TorchEngine:
     images: ImageEncoder | None = None
     no_images: str | None = None
     _model: Model
+    _adapters: Adapters
     _sampler: Sampler
     _plan: MemoryPlan
     _make_executor: Callable[[Pool], tuple[str, Executor]]  # with its path
@@ -108,13 +111,16 @@ class TorchEngine:
         return self._parameters.export(name)
 
     def load_adapter(self, lora: Lora) -> LoadedAdapter:
-        return LoadedAdapter.of(lora, self._parameters)
+        if not self._options.enable_lora:
+            raise WeightsError("the worker was started without --enable-lora")
+        return self._adapters.load(lora)
 
     @torch.inference_mode()
     def start(self) -> MemoryPlan:
         torch.set_num_threads(self._options.threads or default_threads())
         self._model = self._make_model()
         self.needs = memory_needs(self._model, self._options.max_model_len)
+        self._adapters = self._make_adapters()
         budget = self._start_on_cuda() if self.device == "cuda" else self._start_on_cpu()
         self.images, self.no_images = images_of(self._model)
         self._plan = plan_pool(self._model, self._options, budget)
@@ -144,7 +150,8 @@ class TorchEngine:
             pool.copy_states(
                 {each.slot: each.restore for each in chunks if each.restore is not None}
             )
-        hidden = self._executor.run(Batch.of(chunks, self._sampler.last_sampled))
+        batch = Batch.of(chunks, self._sampler.last_sampled, self._adapters.for_step(chunks))
+        hidden = self._executor.run(batch)
         if pool.states:
             # Ahead of the sampler, so that a step whose results are in has saved its states too.
             pool.copy_states({each.save: each.slot for each in chunks if each.save is not None})
@@ -173,7 +180,8 @@ class TorchEngine:
 
     def release_pool(self) -> None:
         pool_bytes = self._plan.size(self.needs) if self._pool else 0
-        with self._pool_release.giving_back(pool_bytes):
+        with self._pool_release.giving_back(pool_bytes + self._adapters.bytes_on_gpu()):
+            self._adapters.release()
             self._executor = None
             self._pool = None
             self._sampler.forget()
@@ -192,6 +200,7 @@ class TorchEngine:
     def restore_pool(self) -> None:
         self._pool_release.forget()
         if self._pool is None:
+            self._adapters.restore()
             self._use_pool(Pool(self._model, self._plan))
 
     def _read(self, read: Callable[[Pool], bytes]) -> bytes:
@@ -211,6 +220,17 @@ class TorchEngine:
         model_class = DeterministicCudaLlama if self.device == "cuda" else DeterministicLlama
         return model_class(self._config, self._parameters, self._device)
 
+    def _make_adapters(self) -> Adapters:
+        if not self._options.enable_lora:
+            return Adapters({})
+        model = self._model
+        plain = functools.partial(PlainExecutor, model)
+        adapters = Adapters(adapter_targets(model, self._parameters, plain))
+        if self.device == "cuda":
+            torch.cuda.set_device(self._device)
+            adapters.use_slots(self._options, model.dtype, self._device, self._fallbacks)
+        return adapters
+
     def _use_pool(self, pool: Pool) -> None:
         self.path, self._executor = self._make_executor(pool)
         self._pool = pool
@@ -224,6 +244,7 @@ class TorchEngine:
             self._options,
             self.max_num_batched_tokens,
             self._fallbacks,
+            self._adapters.slots,
         )
         self._make_executor = setup.make_executor
         self._sampler = setup.sampler

@@ -7,8 +7,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engine_worker.checkpoints.lora import Lora
-from engine_worker.torch_engine.parameters.base import Parameters
+from engine_worker.checkpoints.lora import Pair
+
+
+class Target(NamedTuple):
+    """Where the model computes one of a checkpoint's projections. Native code fuses some."""
+
+    projection: str  # such as "model.layers.0.self_attn.qkv_proj"
+    inputs: int
+    columns: slice  # of that projection's output
 
 
 class Term(NamedTuple):
@@ -22,18 +29,15 @@ class Term(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class LoadedAdapter:
-    # By projection, such as "model.layers.0.self_attn.qkv_proj". No two terms share a column.
-    terms: Mapping[str, tuple[Term, ...]]
+    terms: Mapping[str, tuple[Term, ...]]  # by projection; no two share a column
+    rank: int  # the highest of its terms'
 
     @classmethod
-    def of(cls, lora: Lora, parameters: Parameters) -> "LoadedAdapter":
-        """Copies nothing."""
+    def of(cls, pairs: Mapping[str, Pair], targets: Mapping[str, Target]) -> "LoadedAdapter":
+        """Both are by the checkpoint's name for a projection."""
         terms: dict[str, tuple[Term, ...]] = {}
-        for name, (a, b, scale) in lora.pairs.items():
-            fused_name, values = parameters.locations[f"{name}.weight"]
-            first = values.start // a.shape[1]
-            columns = slice(first, first + len(b))
+        for name, (a, b, scale) in pairs.items():
+            projection, _, columns = targets[name]
             term = Term(torch.from_numpy(a), torch.from_numpy(b), scale, columns)
-            projection = fused_name.removesuffix(".weight")
             terms[projection] = (*terms.get(projection, ()), term)
-        return cls(terms)
+        return cls(terms, rank=max(len(pair.a) for pair in pairs.values()))

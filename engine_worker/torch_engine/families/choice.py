@@ -7,6 +7,7 @@ import torch
 
 from engine_worker.checkpoints.config import ModelConfig
 from engine_worker.engines.images import ImageEncoder
+from engine_worker.torch_engine.adapters.loaded import Target
 from engine_worker.torch_engine.families.llama import Llama
 from engine_worker.torch_engine.families.model import Executor, Model
 from engine_worker.torch_engine.parameters.arena import SpareMemory
@@ -47,6 +48,34 @@ def check_model(model: Model, make_executor: Callable[[Pool], Executor]) -> None
     assert isinstance(model, TransformersModel)
     compare_with_eager(model, make_executor)
     model.check_images(make_executor, TOLERANCES[model.dtype])
+
+
+def adapter_targets(
+    model: Model, parameters: Parameters, make_executor: Callable[[Pool], Executor]
+) -> dict[str, Target]:
+    """The projections that take a step's adapters from now on. Raises StartupError."""
+    if isinstance(model, Llama):
+        return _native_targets(parameters)
+    from engine_worker.torch_engine.families.from_transformers.adapter_probe import (
+        adapt_projections,
+    )
+    from engine_worker.torch_engine.families.from_transformers.empty_model import as_refusal
+    from engine_worker.torch_engine.families.from_transformers.model import TransformersModel
+
+    assert isinstance(model, TransformersModel)
+    with as_refusal("the model's code in transformers fails with --enable-lora"):
+        return adapt_projections(model, make_executor)
+
+
+def _native_targets(parameters: Parameters) -> dict[str, Target]:
+    targets = {}
+    for name, (fused_name, values) in parameters.locations.items():
+        if name.endswith("_proj.weight"):
+            inputs = parameters.shapes[fused_name][1]
+            columns = slice(values.start // inputs, values.stop // inputs)
+            projection = fused_name.removesuffix(".weight")
+            targets[name.removesuffix(".weight")] = Target(projection, inputs, columns)
+    return targets
 
 
 def reserve_image_memory(

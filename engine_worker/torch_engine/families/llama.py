@@ -40,28 +40,35 @@ class Llama:
         residual = F.embedding(tokens, self._tensor(EMBEDDING)).to(self.dtype)  # [rows, hidden]
         # The output of the last attention or MLP, which the next norm adds to the residual.
         update = None
+        adapters = kernels.batch.adapters
+
+        def project(rows: Tensor, name: str) -> Tensor:
+            product = self._project(kernels, rows, name)
+            if adapters:
+                adapters.add(name, rows, product)
+            return product
+
         for layer in range(self.config.num_hidden_layers):
             prefix = f"model.layers.{layer}."
 
             attention_norm = self._tensor(prefix + "input_layernorm.weight")
             hidden = kernels.add_norm(residual, update, attention_norm, eps)
-            qkv = self._project(kernels, hidden, prefix + "self_attn.qkv_proj")
+            qkv = project(hidden, prefix + "self_attn.qkv_proj")
             attended = kernels.attend(layer, qkv, Rotation(angles, self._head_norms(prefix), eps))
             if outputs is not None and layer == last_layer:
                 # All of the KV is stored by now, so only the output rows need the remaining work.
                 attended = attended[outputs]
                 residual = residual[outputs]
+                adapters = adapters and adapters.of_rows(outputs)
                 if len(outputs) == 0:
                     return residual
-            update = self._project(kernels, attended, prefix + "self_attn.o_proj")
+            update = project(attended, prefix + "self_attn.o_proj")
 
             mlp_norm = self._tensor(prefix + "post_attention_layernorm.weight")
             hidden = kernels.add_norm(residual, update, mlp_norm, eps)
             # A name for the product, the widest tensor of a step, would keep it in memory longer.
-            activated = kernels.activate(
-                self._project(kernels, hidden, prefix + "mlp.gate_up_proj")
-            )
-            update = self._project(kernels, activated, prefix + "mlp.down_proj")
+            activated = kernels.activate(project(hidden, prefix + "mlp.gate_up_proj"))
+            update = project(activated, prefix + "mlp.down_proj")
         return kernels.add_norm(residual, update, self._tensor(FINAL_NORM), eps)
 
     def logits(self, hidden: Tensor) -> Tensor:

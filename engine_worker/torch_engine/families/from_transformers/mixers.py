@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from engine_worker.scheduling.step import Chunk
 from engine_worker.torch_engine.batch import Batch
+from engine_worker.torch_engine.families.from_transformers.adapted import adapting_rows
 from engine_worker.torch_engine.families.from_transformers.mixer_probe import (
     Interceptor,
     Mix,
@@ -91,7 +92,8 @@ class _Decodes:
     ) -> _Mixed:
         in_place = self._slots if call.steps_in_place else None
         cache = StateCache(states, self._slot_index, in_place=in_place)
-        output = mix(hidden[0, self._rows, None], cache)
+        with adapting_rows(self._rows):
+            output = mix(hidden[0, self._rows, None], cache)
         cache.write_back()
         return self._rows, output
 
@@ -110,7 +112,9 @@ def _prefill(
     cache = StateCache(states, slot, is_start=is_start, stepped_rows=stepped_rows)
     firsts = range(rows.start, rows.stop, stepped_rows or rows.stop)
     for first, end in itertools.pairwise([*firsts, rows.stop]):
-        yield slice(first, end), mix(hidden[:, first:end], cache)
+        with adapting_rows(slice(first, end)):
+            output = mix(hidden[:, first:end], cache)
+        yield slice(first, end), output
 
 
 def _index(numbers: list[int], device: torch.device) -> slice | Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from engine_worker.checkpoints.library import one_line
 from engine_worker.engines.interface import needs_sidecar
+from engine_worker.torch_engine.families.from_transformers.adapted import adapting
 from engine_worker.torch_engine.families.from_transformers.attention import PAGED, attending_with
 from engine_worker.torch_engine.families.from_transformers.attention_probe import probe_attention
 from engine_worker.torch_engine.families.from_transformers.empty_model import EmptyModel, as_refusal
@@ -42,6 +43,7 @@ class TransformersModel:
             modules.take_tensors(parameters.live, device)
             self._outer = modules.outer
             self._decoder = modules.decoder
+            self.decoder_modules = {modules.paths[each]: each for each in self._decoder.modules()}
             _use_grouped_products(self._decoder)
             self._mixers = Mixers(self._decoder, device)
             self.states = self._mixers.states
@@ -114,6 +116,7 @@ class TransformersModel:
             arguments = {"input_ids": tokens[None], "position_ids": kernels.positions[None]}
         with (
             attending_with(kernels, self.attention),
+            adapting(kernels.batch.adapters),
             self._mixers.running(kernels.batch, kernels.states),
         ):
             decoded = self._decoder(**arguments, use_cache=False)

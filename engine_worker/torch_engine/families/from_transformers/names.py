@@ -12,6 +12,7 @@ from transformers.core_model_loading import (
     rename_source_key,
     revert_weight_conversion,
 )
+from transformers.pytorch_utils import Conv1D
 
 from engine_worker.checkpoints.fused import is_in_stack
 from engine_worker.checkpoints.naming import Naming, is_never_used
@@ -25,7 +26,12 @@ def naming_of(modules: Modules) -> Naming:
     embedding = f"{modules.paths[modules.decoder.get_input_embeddings()]}.weight"
     head = f"{modules.paths[modules.head]}.weight"
     aliases = (*names.aliases_of(embedding), *names.aliases_of(head))
-    return Naming(embedding, head, names.rename, names.is_unused, aliases)
+    weights = {f"{modules.paths[each]}.weight": each for each in modules.for_text}
+    transposed = frozenset(name for name, each in weights.items() if isinstance(each, Conv1D))
+    tied = frozenset(
+        name for name, each in weights.items() if "weight" in each._parameters
+    ).difference(modules.tensors)
+    return Naming(embedding, head, names.rename, names.is_unused, aliases, transposed, tied)
 
 
 class _Names:

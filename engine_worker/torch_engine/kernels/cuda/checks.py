@@ -5,11 +5,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from engine_worker.scheduling.pools import Spare
 from engine_worker.scheduling.step import Chunk
+from engine_worker.torch_engine.adapters.slots import Slots
+from engine_worker.torch_engine.adapters.trial import trial_adapter
 from engine_worker.torch_engine.batch import Batch
 from engine_worker.torch_engine.families.llama import Llama
 from engine_worker.torch_engine.families.model import Executor, Kernels, Model, Rotation
@@ -57,6 +60,18 @@ def check_graphs(model: Model, graphs: Executor, eager: Executor, spare: Spare) 
     decode = Batch.of([spare_chunk(model, start=9, end=10, spare=spare)])
     eager.run(prefill)
     compare("a graph's output", graphs.run(decode), eager.run(decode))
+
+
+def check_adapter_graphs(
+    model: Model, graphs: Executor, eager: Executor, spare: Spare, slots: Slots
+) -> None:
+    """As `check_graphs`, with an adapter of each rank that has graphs."""
+    eager.run(Batch.of([spare_chunk(model, start=0, end=9, spare=spare)]))
+    chunk = spare_chunk(model, start=9, end=10, spare=spare)
+    for rank in slots.ranks:
+        adapters = slots.for_step([trial_adapter(slots, rank)], np.zeros(1, np.int64))
+        decode = Batch.of([chunk], adapters=adapters)
+        compare("an adapted graph's output", graphs.run(decode), eager.run(decode))
 
 
 def _check(model: Model, executor_class: type[FusedExecutor], trial: _Trial) -> None:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 import triton
 from torch import Tensor
 
+from engine_worker.torch_engine.adapters.step import StepAdapters
 from engine_worker.torch_engine.batch import Batch, Indices
 from engine_worker.torch_engine.families.model import Model, Rotation
 from engine_worker.torch_engine.kernels.cuda import row_kernels
@@ -94,9 +95,11 @@ class FusedExecutor:
         outputs = upload(batch.outputs, self.model.device)
         return self.model.forward(kernels.tokens, outputs, kernels)
 
-    def run_all_rows(self, packed: dict[LayerKind, KernelBatch]) -> Tensor:
+    def run_all_rows(
+        self, packed: dict[LayerKind, KernelBatch], adapters: StepAdapters | None = None
+    ) -> Tensor:
         """Run a packed batch that is already on the device. This is what a graph captures."""
-        kernels = FusedKernels(self, Batch.of([]), packed)
+        kernels = FusedKernels(self, Batch.of([], adapters=adapters), packed)
         return self.model.forward(kernels.tokens, outputs=None, kernels=kernels)
 
     def pack(self, batch: Batch, pad_to: int = 0) -> dict[LayerKind, tuple[Layout, Indices]]:

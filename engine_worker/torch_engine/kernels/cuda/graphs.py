@@ -2,7 +2,8 @@
 
 A graph reads the same addresses at every replay. The parameters never move, because a commit copies
 in place, and neither does the pool. Each step's batch is padded to the next size that has a graph,
-and copied into a static array for each kind of layer.
+and copied into a static array for each kind of layer. Steps with adapters have graphs of their own,
+which read each row's slot from one more such array.
 """
 
 import functools
@@ -13,6 +14,8 @@ import torch
 from torch import Tensor
 
 from engine_worker.scheduling.step import blocks_for
+from engine_worker.torch_engine.adapters.slots import InSlots, Slots
+from engine_worker.torch_engine.adapters.step import BASE
 from engine_worker.torch_engine.batch import Batch, Indices
 from engine_worker.torch_engine.families.model import Model
 from engine_worker.torch_engine.kernels.cuda.fused import FusedExecutor, tokens_in
@@ -37,6 +40,7 @@ class GraphExecutor:
         capture: Callable[[Forward], Forward],
     ) -> None:
         self._eager = eager
+        self._capture = capture
         largest = min(max_num_seqs, _MOST_ROWS)
         self._sizes = _graph_sizes(largest)
 
@@ -48,17 +52,27 @@ class GraphExecutor:
             for kind in eager.tiles
         }
 
-        # The largest graph is captured first, so that the others fit in the memory that it used.
-        self._replays: dict[int, Forward] = {}
-        for size in reversed(self._sizes):
-            # Capturing runs the model. A batch of nothing but padding leaves the pool untouched.
-            padding = self._fill_static_arrays(eager.pack(Batch.of([]), pad_to=size))
-            self._replays[size] = capture(functools.partial(eager.run_all_rows, padding))
+        self._row_slots = torch.full([largest], BASE, device=eager.model.device)
+        self._replays = self._capture_each_size(eager.run_all_rows)
+        self._adapted_replays: dict[int, dict[int, Forward]] = {}  # by rank, then by size
+
+    def capture_adapters(self, slots: Slots) -> None:
+        """Until then, a step with adapters runs without a graph."""
+        self._adapted_replays = {
+            rank: self._capture_each_size(
+                functools.partial(_run_adapted, self._eager, slots, self._row_slots, rank)
+            )
+            for rank in reversed(slots.ranks)
+        }
+
+    def forget_adapters(self) -> None:
+        self._adapted_replays = {}
 
     def run(self, batch: Batch) -> Tensor:
         rows = len(batch.tokens)
         has_prefill = rows > len(batch.chunks)
-        if has_prefill or batch.has_images or rows > self._sizes[-1]:
+        replays = self._replays_for(batch)
+        if has_prefill or batch.has_images or rows > self._sizes[-1] or not replays:
             return self._eager.run(batch)
 
         size = self._sizes[bisect_left(self._sizes, rows)]
@@ -67,12 +81,30 @@ class GraphExecutor:
             return self._eager.run(batch)
 
         batch.carry_into(tokens_in(self._fill_static_arrays(packed)))
-        hidden = self._replays[size]()  # [size, hidden]
+        if isinstance(batch.adapters, InSlots):
+            self._row_slots[:rows] = batch.adapters.row_slots
+        hidden = replays[size]()  # [size, hidden]
         # Usually every row samples and none scores a prompt. Then the outputs are the first rows,
         # in order, and a slice saves uploading their indices.
         if all(chunk.samples for chunk in batch.chunks) and len(batch.outputs) == rows:
             return hidden[:rows]
         return hidden[upload(batch.outputs, hidden.device)]
+
+    def _replays_for(self, batch: Batch) -> dict[int, Forward] | None:
+        if isinstance(batch.adapters, InSlots):
+            return self._adapted_replays.get(batch.adapters.rank)
+        return None if batch.adapters else self._replays
+
+    def _capture_each_size(
+        self, run: Callable[[dict[LayerKind, KernelBatch]], Tensor]
+    ) -> dict[int, Forward]:
+        # The largest graph is captured first, so that the others fit in the memory that it used.
+        replays = {}
+        for size in reversed(self._sizes):
+            # Capturing runs the model. A batch of nothing but padding leaves the pool untouched.
+            padding = self._fill_static_arrays(self._eager.pack(Batch.of([]), pad_to=size))
+            replays[size] = self._capture(functools.partial(run, padding))
+        return replays
 
     def _fill_static_arrays(
         self, packed: dict[LayerKind, tuple[Layout, Indices]]
@@ -83,6 +115,18 @@ class GraphExecutor:
             static_array[: len(array)] = upload(array, static_array.device)
             views[kind] = layout.view(static_array)
         return views
+
+
+def _run_adapted(
+    eager: FusedExecutor,
+    slots: Slots,
+    row_slots: Tensor,
+    rank: int,
+    packed: dict[LayerKind, KernelBatch],
+) -> Tensor:
+    """`InSlots` is made within the graph, so that each replay reads `row_slots` again."""
+    rows = len(tokens_in(packed))
+    return eager.run_all_rows(packed, InSlots(slots, row_slots[:rows], rank))
 
 
 def waits_for_the_gpu(model: Model) -> bool:
