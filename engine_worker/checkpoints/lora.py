@@ -3,20 +3,22 @@
 An adapted projection gives `W x + scale * B (A x)`. Everything here raises WeightsError.
 """
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 import orjson
 import xxhash
-from safetensors import SafetensorError, deserialize
 
 from engine_worker.checkpoints.lora_config import CONFIG_FILE, Scaling, parse_lora_config
 from engine_worker.checkpoints.spec import CheckpointSpec
+from engine_worker.checkpoints.stored import TensorInMemory, tensors_in_memory
 from engine_worker.checkpoints.tensor import WeightsError, not_finite
+from tidegate.transfer.adapter_files import LoraFiles
 
 TENSOR_FILE = "adapter_model.safetensors"
 Matrix = npt.NDArray[np.float32]
@@ -24,17 +26,14 @@ Matrix = npt.NDArray[np.float32]
 _HALF_OF_A_PAIR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<half>[AB])\.weight")
 # What a multimodal model puts before the names in its text model, now and in earlier releases.
 _WRAPPER = re.compile(r"(model\.language_model|language_model\.model|language_model|model)\.")
-_NUMPY_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2"}
+_NUMPY_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _LONGEST_NAME = 500
 _SPARE_BYTES = 64 << 20
 
 
-class LoraFiles(NamedTuple):
-    config: bytes  # adapter_config.json
-    tensors: bytes  # adapter_model.safetensors
-
-
 class Pair(NamedTuple):
+    """The matrices may be views of the file's bytes."""
+
     a: Matrix  # [rank, inputs]
     b: Matrix  # [outputs, rank]
     scale: float
@@ -69,16 +68,14 @@ def most_tensor_bytes(spec: CheckpointSpec, max_rank: int) -> int:
     return widths * max_rank * np.dtype(np.float64).itemsize + _SPARE_BYTES
 
 
-def _halves_by_module(data: bytes) -> dict[str, dict[str, Matrix]]:
-    try:
-        tensors = deserialize(data)
-    except SafetensorError as error:
-        raise WeightsError(f"{TENSOR_FILE} is not a readable safetensors file: {error}") from error
+def _halves_by_module(data: bytes | memoryview) -> dict[str, dict[str, Matrix]]:
+    tensors = tensors_in_memory(TENSOR_FILE, data)
     if not tensors:
         raise WeightsError(f"{TENSOR_FILE} holds no tensor")
 
     halves: dict[str, dict[str, Matrix]] = {}
-    for name, tensor in sorted(tensors, key=lambda named: named[0]):
+    for tensor in tensors:
+        name = tensor.name
         match = _HALF_OF_A_PAIR.fullmatch(name) if len(name) <= _LONGEST_NAME else None
         if not match:
             raise WeightsError(
@@ -88,26 +85,28 @@ def _halves_by_module(data: bytes) -> dict[str, dict[str, Matrix]]:
         of_module = halves.setdefault(match["module"], {})
         if match["half"] in of_module:
             raise WeightsError(f"tensor {name} is there twice, under different prefixes")
-        of_module[match["half"]] = _in_float32(name, tensor)
+        of_module[match["half"]] = _in_float32(tensor)
     return halves
 
 
-def _in_float32(name: str, tensor: dict[str, Any]) -> Matrix:
+def _in_float32(tensor: TensorInMemory) -> Matrix:
     """PEFT too computes an adapter in float32, whatever its file holds."""
-    dtype, shape = tensor["dtype"], tensor["shape"]
+    name, dtype, shape, data = tensor
+    if dtype not in _NUMPY_TYPES:
+        raise WeightsError(f"tensor {name} has type {dtype[:20]}; expected F64, F32, F16 or BF16")
     if len(shape) != 2 or 0 in shape:
         raise WeightsError(f"tensor {name} has shape {shape[:8]}; expected a matrix")
-    if dtype == "BF16":
-        values = (np.frombuffer(tensor["data"], "<u2").astype(np.uint32) << 16).view(np.float32)
-    elif dtype in _NUMPY_TYPES:
-        stored = np.frombuffer(tensor["data"], _NUMPY_TYPES[dtype])
-        with np.errstate(over="ignore"):
-            values = stored.astype(np.float32, copy=False)
-    else:
-        raise WeightsError(f"tensor {name} has type {dtype}; expected F64, F32, F16 or BF16")
+    if len(data) != math.prod(shape) * np.dtype(_NUMPY_TYPES[dtype]).itemsize:
+        raise WeightsError(f"tensor {name} has {len(data)} bytes, which its shape doesn't take")
+
+    stored = np.frombuffer(data, _NUMPY_TYPES[dtype]).reshape(shape)
+    if dtype == "BF16":  # the upper half of a float32
+        stored = (stored.astype(np.uint32) << 16).view(np.float32)
+    with np.errstate(over="ignore"):
+        values: Matrix = stored.astype(np.float32, copy=False)
     if not np.isfinite(values).all():
         raise not_finite(name)
-    return values.reshape(shape)
+    return values
 
 
 def _pair(module: str, halves: dict[str, Matrix], scaling: Scaling, max_rank: int) -> Pair:

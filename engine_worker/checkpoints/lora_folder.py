@@ -8,13 +8,13 @@ from engine_worker.checkpoints.identity import unchanged
 from engine_worker.checkpoints.lora import (
     TENSOR_FILE,
     Lora,
-    LoraFiles,
     most_tensor_bytes,
     parse_lora,
 )
 from engine_worker.checkpoints.lora_config import CONFIG_FILE, MOST_CONFIG_BYTES, parse_lora_config
 from engine_worker.checkpoints.spec import CheckpointSpec
 from engine_worker.checkpoints.tensor import NotFoundError, WeightsError
+from tidegate.transfer.adapter_files import LoraFiles
 
 _FILES = [CONFIG_FILE, TENSOR_FILE]
 

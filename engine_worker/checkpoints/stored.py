@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import orjson
+from pydantic import BaseModel, NonNegativeInt, TypeAdapter, ValidationError
 from safetensors import SafetensorError, safe_open
 
 from engine_worker.checkpoints.tensor import PIECE_BYTES, Bytes, IncomingTensor, WeightsError
@@ -14,6 +15,7 @@ from engine_worker.checkpoints.tensor import PIECE_BYTES, Bytes, IncomingTensor,
 DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 # A safetensors file holds the size of its JSON header, then the header, then the tensors' data.
 SIZE_FIELD_BYTES = 8
+_MOST_HEADER_BYTES = 16 << 20
 
 
 class Extent(NamedTuple):
@@ -75,3 +77,47 @@ def tensors_in(path: Path) -> list[StoredTensor]:
     except (OSError, SafetensorError, ValueError, KeyError) as error:
         raise WeightsError(f"{path} is not a readable safetensors file: {error}") from error
     return sorted(tensors, key=lambda tensor: tensor.extents)
+
+
+class TensorInMemory(NamedTuple):
+    name: str
+    dtype: str
+    shape: list[int]
+    data: memoryview
+
+
+class _Entry(BaseModel):
+    dtype: str
+    shape: list[NonNegativeInt]
+    data_offsets: tuple[NonNegativeInt, NonNegativeInt]
+
+
+_ENTRIES = TypeAdapter(dict[str, _Entry])
+
+
+def tensors_in_memory(file_name: str, contents: bytes | memoryview) -> list[TensorInMemory]:
+    """Views of a file's `contents`, of which the safetensors library would make copies."""
+    unreadable = f"{file_name} is not a readable safetensors file"
+    view = memoryview(contents)
+    start = SIZE_FIELD_BYTES + int.from_bytes(view[:SIZE_FIELD_BYTES], "little")
+    if start > min(len(view), _MOST_HEADER_BYTES):
+        raise WeightsError(f"{unreadable}: its header is cut short or too large")
+    try:
+        header = orjson.loads(view[SIZE_FIELD_BYTES:start])
+        header.pop("__metadata__", None)
+        entries = _ENTRIES.validate_python(header)
+    except (orjson.JSONDecodeError, ValidationError, AttributeError, TypeError) as error:
+        raise WeightsError(f"{unreadable}: its header is damaged") from error
+
+    tensors = []
+    data = view[start:]
+    position = 0
+    for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
+        begin, end = entry.data_offsets
+        if not position == begin <= end:
+            raise WeightsError(f"{unreadable}: its tensors overlap or leave gaps")
+        tensors.append(TensorInMemory(name, entry.dtype, entry.shape, data[begin:end]))
+        position = end
+    if position != len(data):
+        raise WeightsError(f"{unreadable}: it has {len(data)} bytes of data, not {position}")
+    return tensors

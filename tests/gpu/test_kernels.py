@@ -12,9 +12,18 @@ import torch
 from engine_worker.engines.fallbacks import Fallbacks
 from engine_worker.engines.interface import EngineOptions
 from engine_worker.scheduling.plan import plan_memory
+from engine_worker.scheduling.step import Adapter
+from engine_worker.torch_engine.adapters.serving import Adapters
+from engine_worker.torch_engine.adapters.step import OneByOne, number_rows
+from engine_worker.torch_engine.adapters.trial import trial_adapter
 from engine_worker.torch_engine.batch import Batch, Sampled
 from engine_worker.torch_engine.cuda_startup import PLAIN, ExecutionPath, _executor, choose_path
-from engine_worker.torch_engine.families.choice import check_model, make_model, parameter_spec_of
+from engine_worker.torch_engine.families.choice import (
+    adapter_targets,
+    check_model,
+    make_model,
+    parameter_spec_of,
+)
 from engine_worker.torch_engine.kernels.plain import PlainExecutor
 from engine_worker.torch_engine.parameters.fixed import FixedParameters
 from engine_worker.torch_engine.pool import Pool, memory_needs, small_pool
@@ -51,6 +60,10 @@ from engine_worker.torch_engine.kernels.cuda import (  # noqa: E402 (they import
 
 
 def load(folder, variant="llama", **sizes):
+    return load_with_parameters(folder, variant, **sizes)[0]
+
+
+def load_with_parameters(folder, variant, **sizes):
     if variant not in VARIANTS:
         save_family(folder, variant, **sizes)
     else:
@@ -58,7 +71,7 @@ def load(folder, variant="llama", **sizes):
     config = engine_config(folder)
     parameters = FixedParameters(parameter_spec_of(config, torch.float32), DEVICE)
     stage_files(parameters, folder).commit()
-    return make_model(config, parameters, DEVICE)
+    return make_model(config, parameters, DEVICE), parameters
 
 
 def poisoned_pool(model, blocks):
@@ -143,6 +156,36 @@ def test_a_window_has_blocks_of_its_own_and_reads_none_behind_it(tmp_path):
         whole = chunk(prompt(35), [0, 1, 2], start, end)
         found = executor.run(Batch.of([replace(whole, window_blocks={WINDOW: window_blocks})]))
         assert_close(found, plain.run(Batch.of([whole])))
+
+
+@pytest.mark.parametrize("variant", ["qwen2", "gemma2"])
+@torch.inference_mode()
+def test_graphs_apply_any_mix_of_adapters(tmp_path, monkeypatch, variant):
+    if INTERPRETED:
+        monkeypatch.setattr(graphs, "CudaCapture", lambda: lambda forward: forward)
+    model, parameters = load_with_parameters(tmp_path, variant, num_hidden_layers=2)
+    options = EngineOptions(max_model_len=16, max_num_seqs=2, max_loras=2, max_lora_rank=24)
+    adapters = Adapters(adapter_targets(model, parameters, functools.partial(PlainExecutor, model)))
+    adapters.use_slots(options, model.dtype, DEVICE, Fallbacks(are_fatal=True))
+    path = ExecutionPath("kernels", fused.FusedExecutor, reductions=None)
+    fatal = Fallbacks(are_fatal=True)
+    _, executor = _executor(model, path, True, options, fatal, small_pool(model, 2), adapters.slots)
+    monkeypatch.setattr(executor._eager, "run", None)  # every step below must be a replay
+
+    plain = PlainExecutor(model, small_pool(model, 2))
+    low, high, other = (
+        Adapter("name", 1, "version", trial_adapter(adapters.slots, rank, seed=rank))
+        for rank in (4, 24, 16)
+    )
+    for position, mix in enumerate([(None, low), (high, other), (low, high), (None, None)]):
+        chunks = [
+            replace(chunk(prompt(position + 1), [block], position, sampling=GREEDY), adapter=each)
+            for block, each in enumerate(mix)
+        ]
+        assert_close(
+            executor.run(Batch.of(chunks, adapters=adapters.for_step(chunks))),
+            plain.run(Batch.of(chunks, adapters=OneByOne(*number_rows(chunks)))),
+        )
 
 
 def path_on_shared_memory(model, executor_class, budget, **options):

@@ -7,7 +7,7 @@ import numpy as np
 import safetensors.numpy
 
 from engine_worker.checkpoints.config import parse_config, read_raw_config
-from engine_worker.checkpoints.lora import LoraFiles
+from tidegate.transfer.adapter_files import LoraFiles
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
