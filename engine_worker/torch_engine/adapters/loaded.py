@@ -38,10 +38,6 @@ class LoadedAdapter:
         terms: dict[str, tuple[Term, ...]] = {}
         for name, (a, b, scale) in pairs.items():
             projection, _, columns = targets[name]
-<<<<<<< Updated upstream
-            term = Term(torch.from_numpy(a), torch.from_numpy(b), scale, columns)
-=======
             term = Term(torch.from_numpy(a.copy()), torch.from_numpy(b.copy()), scale, columns)
->>>>>>> Stashed changes
             terms[projection] = (*terms.get(projection, ()), term)
         return cls(terms, rank=max(len(pair.a) for pair in pairs.values()))

@@ -71,7 +71,6 @@ def test_a_dropped_adapter_is_freed(base, trained, in_slots):
     serving.assert_matches(trained[:1], [adapter])
     weights = weakref.ref(adapter.weights)
     del adapter
-    serving.assert_matches([None])  # an engine keeps the chunks of its last step
     gc.collect()
     assert weights() is None
 
