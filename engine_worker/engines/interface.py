@@ -140,16 +140,16 @@ class Engine(WeightHolder, Protocol):
         May run while later steps do.
         """
 
-    def write_blocks(self, blocks: list[int], data: bytearray, window: int | None = None) -> None:
+    def write_blocks(self, blocks: list[int], data: memoryview, window: int | None = None) -> None:
         """Store what `read_blocks` gave on another worker, behind the steps in flight.
 
-        Called on the steps' thread.
+        Called on the steps' thread. Once it has returned, `data` may be overwritten.
         """
 
     def read_state(self, slot: int) -> bytes:
         """As `read_blocks`, for a recurrent state."""
 
-    def write_state(self, slot: int, data: bytearray) -> None:
+    def write_state(self, slot: int, data: memoryview) -> None:
         """As `write_blocks`."""
 
     # Sleep. These are called on the steps' thread, and each does nothing if it is done already.

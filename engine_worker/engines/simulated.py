@@ -128,14 +128,14 @@ class SimulatedEngine:
     def read_blocks(self, blocks: list[int], window: int | None = None) -> bytes:
         return bytes(len(blocks) * self.needs.block_bytes)
 
-    def write_blocks(self, blocks: list[int], data: bytearray, window: int | None = None) -> None:
+    def write_blocks(self, blocks: list[int], data: memoryview, window: int | None = None) -> None:
         if len(data) != len(blocks) * self.needs.block_bytes:
             raise ValueError(f"{len(data)} bytes are not {len(blocks)} blocks")
 
     def read_state(self, slot: int) -> bytes:
         return b""
 
-    def write_state(self, slot: int, data: bytearray) -> None:
+    def write_state(self, slot: int, data: memoryview) -> None:
         """It has no recurrent layer."""
 
     def release_pool(self) -> None:

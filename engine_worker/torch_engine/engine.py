@@ -165,7 +165,7 @@ class TorchEngine:
         return self._read(lambda pool: pool.read_blocks(blocks, window))
 
     @torch.inference_mode()
-    def write_blocks(self, blocks: list[int], data: bytearray, window: int | None = None) -> None:
+    def write_blocks(self, blocks: list[int], data: memoryview, window: int | None = None) -> None:
         assert self._pool
         self._pool.write_blocks(blocks, data, window)
 
@@ -174,7 +174,7 @@ class TorchEngine:
         return self._read(lambda pool: pool.read_state(slot))
 
     @torch.inference_mode()
-    def write_state(self, slot: int, data: bytearray) -> None:
+    def write_state(self, slot: int, data: memoryview) -> None:
         assert self._pool
         self._pool.write_state(slot, data)
 

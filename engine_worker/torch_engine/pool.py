@@ -94,13 +94,13 @@ class Pool:
         """The bytes are ordered by block, then by the layers' shape, then by layer."""
         return _read(self._by_block(window), blocks)
 
-    def write_blocks(self, blocks: list[int], data: bytearray, window: int | None) -> None:
+    def write_blocks(self, blocks: list[int], data: memoryview, window: int | None) -> None:
         _write(self._by_block(window), blocks, data)
 
     def read_state(self, slot: int) -> bytes:
         return _read(self._by_slot(), [slot])
 
-    def write_state(self, slot: int, data: bytearray) -> None:
+    def write_state(self, slot: int, data: memoryview) -> None:
         _write(self._by_slot(), [slot], data)
 
     def _by_block(self, window: int | None) -> list[Tensor]:
@@ -189,10 +189,14 @@ def _read(tensors: list[Tensor], indices: list[int]) -> bytes:
     return b"".join(array[index].tobytes() for index in indices for array in arrays)
 
 
-def _write(tensors: list[Tensor], indices: list[int], data: bytearray) -> None:
+def _write(tensors: list[Tensor], indices: list[int], data: memoryview) -> None:
     device = tensors[0].device
     targets = upload(np.array(indices, np.int64), device)
     received = upload(np.frombuffer(data, np.uint8), device).view(len(indices), -1)
     pieces = torch.split(received, [tensor[0].numel() for tensor in tensors], 1)
     for tensor, piece in zip(tensors, pieces, strict=True):
-        tensor[targets] = torch.unflatten(piece, 1, tensor.shape[1:])
+        values = torch.unflatten(piece, 1, tensor.shape[1:])
+        if tensor.is_cuda:
+            tensor[targets] = values
+        else:
+            tensor.numpy()[indices] = values.numpy()  # torch would copy byte by byte

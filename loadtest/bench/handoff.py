@@ -41,7 +41,7 @@ _NEEDS = memory_needs(_MODEL, _TOKENS)
 _BYTES = _TOKENS // BLOCK_SIZE * _NEEDS.block_bytes
 _PIECE_BYTES = 16 << 20
 
-_Write = Callable[[list[int], bytearray], None]
+_Write = Callable[[list[int], memoryview], None]
 
 
 def measure(rounds: int) -> list[Figure]:

@@ -11,7 +11,6 @@ once all the blocks have followed.
 import asyncio
 import logging
 import time
-from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -20,7 +19,9 @@ from typing import NamedTuple
 
 import anyio
 import httpx
+import numpy as np
 
+from engine_worker.backends.stepped.download import Download
 from engine_worker.engines.interface import Engine
 from engine_worker.membership.backend import BlockRequest, HandoffCounts, Membership
 from engine_worker.scheduling.scheduler import Scheduler
@@ -43,7 +44,7 @@ class _Piece(NamedTuple):
 
     size: int  # in bytes
     read: Callable[[], bytes]
-    write: Callable[[bytearray], None]
+    write: Callable[[memoryview], None]
     blocks: int = 0  # how many of the main pool's it has
 
 
@@ -152,7 +153,6 @@ class HandoffPuller:
     counts: HandoffCounts
     on_end: Callable[[], None]
     _pulls: dict[SequenceId, anyio.CancelScope] = field(default_factory=dict)
-    _clients: dict[bool, httpx.AsyncClient] = field(default_factory=dict)
 
     def start_due(self, generation: int) -> None:
         """Fill the blocks that the scheduler has just lent for hand-offs."""
@@ -171,14 +171,15 @@ class HandoffPuller:
         self, sequence: Sequence, blocks: list[int], generation: int, scope: anyio.CancelScope
     ) -> None:
         outcome = "cancelled"
+        worker_url = (sequence.pull_url or "").partition("/links/")[0]
         with scope:
             try:
                 if await self._pull(sequence, blocks, generation):
                     outcome = "received"
             except Exception as error:  # whatever it was, computing the prompt here puts it right
                 outcome = "failed"
-                if isinstance(error, httpx.TimeoutException):
-                    self._give_up_on(str(error.request.url).partition("/links/")[0])
+                if isinstance(error, TimeoutError):
+                    self._give_up_on(worker_url)
                 log.warning("a hand-off failed", extra={"fields": {"cause": repr(error)[:200]}})
         self.counts.outcomes[outcome] += 1
         if self._pulls.get(sequence.id) is scope:
@@ -198,25 +199,22 @@ class HandoffPuller:
             start=start, end=end, generation=generation, layout=_layout(self.engine)
         )
         slot = sequence.state_slots.restore if sequence.state_slots else None
-        unfilled = deque(_pieces(self.engine, sequence, start, end, slot))
-        buffer = bytearray()
-        async with self._client(url).stream("GET", url, params=query) as response:
-            response.raise_for_status()
-            async for data in response.aiter_raw():
-                buffer += data
-                while unfilled and len(buffer) >= unfilled[0].size:
-                    piece = unfilled.popleft()
-                    filling = buffer
-                    buffer = filling[piece.size :]
-                    del filling[piece.size :]
-                    if not await self._write(sequence, blocks, piece, filling):
-                        return False
-        if unfilled:
-            raise ConnectionError("the transfer broke off")
+        pieces = list(_pieces(self.engine, sequence, start, end, slot))
+        # Unlike a bytearray, it is not filled with zeros first.
+        buffer = np.empty(max((piece.size for piece in pieces), default=0), np.uint8).data
+        headers = bearer(self.settings.worker_key)
+        with Download(httpx.URL(url, params=query), headers, self.settings.lease) as download:
+            await download.start()
+            for piece in pieces:
+                data = buffer[: piece.size]
+                await download.fill(data)
+                if not await self._write(sequence, blocks, piece, data):
+                    return False
+            await download.finish()
         return True
 
     async def _write(
-        self, sequence: Sequence, blocks: list[int], piece: _Piece, data: bytearray
+        self, sequence: Sequence, blocks: list[int], piece: _Piece, data: memoryview
     ) -> bool:
         # The sequence may lose its blocks during the write too. That is safe: the steps' thread
         # works in order, so whoever gets them next writes after us.
@@ -235,15 +233,3 @@ class HandoffPuller:
         for sequence in list(self.scheduler.waiting):
             if sequence.pull_url and sequence.pull_url.startswith(f"{worker_url}/"):
                 self.scheduler.stop_pulling(sequence)
-
-    def _client(self, url: str) -> httpx.AsyncClient:
-        secure = url.startswith("https")  # loading certificates is slow, so only where needed
-        if secure not in self._clients:
-            self._clients[secure] = httpx.AsyncClient(
-                headers=bearer(self.settings.worker_key),
-                timeout=self.settings.lease,
-                limits=httpx.Limits(max_connections=None, max_keepalive_connections=8),
-                verify=secure,
-                trust_env=False,
-            )
-        return self._clients[secure]
