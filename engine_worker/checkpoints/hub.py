@@ -8,7 +8,6 @@ from huggingface_hub import constants, model_info, snapshot_download
 from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
-    RepositoryNotFoundError,
     RevisionNotFoundError,
 )
 from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
@@ -53,12 +52,17 @@ def download_current(model_id: str, files: list[str], revision: str | None) -> P
 
 
 def _not_given(model_id: str, error: Exception) -> WeightsError:
-    is_absent = isinstance(error, RepositoryNotFoundError | RevisionNotFoundError)
-    is_uncached = constants.HF_HUB_OFFLINE and isinstance(error, FileNotFoundError)
-    kind = NotFoundError if is_absent or is_uncached else WeightsError
+    kind = NotFoundError if _is_absent(error) else WeightsError
     return kind(
         f"{model_id!r} is neither a folder nor a model that the hub gives: {_explain(error)}"
     )
+
+
+def _is_absent(error: Exception) -> bool:
+    if not isinstance(error, HfHubHTTPError):
+        return constants.HF_HUB_OFFLINE and isinstance(error, FileNotFoundError)
+    # To a stranger, the hub answers 401 for a model that doesn't exist.
+    return error.response.status_code in (401, 404) and not isinstance(error, GatedRepoError)
 
 
 def _explain(error: Exception) -> str:

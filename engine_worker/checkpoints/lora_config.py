@@ -19,7 +19,7 @@ _MATCHING_SECONDS = 5
 _READ = {"peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"}
 _WITHOUT_EFFECT = {
     # These describe the adapter.
-    *("auto_mapping", "base_model_name_or_path", "revision", "peft_version"),
+    *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "task_type"),
     # These choose modules, and the tensors show which were chosen.
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     # PEFT overrules this by the kind of each module. A and B have the same shapes either way.
@@ -33,7 +33,6 @@ _WITHOUT_EFFECT = {
 # Any other field must be off: null, false or empty.
 _SERVED_VALUES: dict[str, tuple[object, ...]] = {
     "bias": ("none",),
-    "task_type": ("CAUSAL_LM",),
     # The other ways to initialise an adapter change the base model's weights too.
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal", "mica", "nora"),
 }

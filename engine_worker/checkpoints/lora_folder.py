@@ -35,7 +35,7 @@ def read_lora(
             limit = most_tensor_bytes(spec, max_rank)
             tensors = _read(confined(folder / TENSOR_FILE, root), limit)
             return parse_lora(LoraFiles(config, tensors), spec, max_rank)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RuntimeError) as error:
         raise WeightsError(f"can't read {source!r}: {error}") from error
 
 

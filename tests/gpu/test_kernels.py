@@ -158,12 +158,13 @@ def test_a_window_has_blocks_of_its_own_and_reads_none_behind_it(tmp_path):
         assert_close(found, plain.run(Batch.of([whole])))
 
 
-@pytest.mark.parametrize("variant", ["qwen2", "gemma2"])
+@pytest.mark.parametrize("variant", ["llama"] if INTERPRETED else ["qwen2", "gemma2"])
 @torch.inference_mode()
 def test_graphs_apply_any_mix_of_adapters(tmp_path, monkeypatch, variant):
     if INTERPRETED:
         monkeypatch.setattr(graphs, "CudaCapture", lambda: lambda forward: forward)
-    model, parameters = load_with_parameters(tmp_path, variant, num_hidden_layers=2)
+    layers = 1 if INTERPRETED else 2
+    model, parameters = load_with_parameters(tmp_path, variant, num_hidden_layers=layers)
     options = EngineOptions(max_model_len=16, max_num_seqs=2, max_loras=2, max_lora_rank=24)
     adapters = Adapters(adapter_targets(model, parameters, functools.partial(PlainExecutor, model)))
     adapters.use_slots(options, model.dtype, DEVICE, Fallbacks(are_fatal=True))
