@@ -68,7 +68,6 @@ def start_on_cuda(
     fallbacks: Fallbacks,
     slots: Slots | None = None,
 ) -> CudaSetup:
-    torch.cuda.set_device(model.device)
     path = deterministic_path(model) if options.deterministic else choose_path(model, fallbacks)
     check_model(model, functools.partial(path.make_executor, model))
     wants_graphs = not path.has_plain_attention and _can_be_captured(model, fallbacks)

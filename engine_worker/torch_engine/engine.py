@@ -118,6 +118,8 @@ class TorchEngine:
     @torch.inference_mode()
     def start(self) -> MemoryPlan:
         torch.set_num_threads(self._options.threads or default_threads())
+        if self.device == "cuda":
+            torch.cuda.set_device(self._device)
         self._model = self._make_model()
         self.needs = memory_needs(self._model, self._options.max_model_len)
         self._adapters = self._make_adapters()
@@ -227,7 +229,6 @@ class TorchEngine:
         plain = functools.partial(PlainExecutor, model)
         adapters = Adapters(adapter_targets(model, self._parameters, plain))
         if self.device == "cuda":
-            torch.cuda.set_device(self._device)
             adapters.use_slots(self._options, model.dtype, self._device, self._fallbacks)
         return adapters
 

@@ -1,15 +1,21 @@
 """Adapters and the base model in one batch, against PEFT's own logprobs."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 from safetensors.torch import load_file, save_file
 
+from engine_worker.checkpoints.lora_folder import read_lora
 from engine_worker.checkpoints.tensor import WeightsError
+from engine_worker.scheduling.step import Adapter
 from loadtest.harness.checkpoints import write_checkpoint
 from tests.engine_worker.torch_engine.adapters.training import Serving, Trained
 from tests.engine_worker.torch_engine.driving import VARIANTS
+from tests.engine_worker.torch_engine.seeing import TWO_IMAGES, Served
+from tests.support import vision
 from tests.support.families import save_family
+from tests.support.vision import save_vision_family
 
 EITHER_WAY = pytest.mark.parametrize("in_slots", [False, True], ids=["one by one", "in slots"])
 # The first pattern that matches wins, and it must match from a dot or the start to the end.
@@ -63,6 +69,20 @@ def test_other_families(tmp_path, family, fields):
     first, second = (Trained(base, tmp_path / str(seed), seed, **fields) for seed in range(2))
     for in_slots in (False, True):
         Serving(base, in_slots=in_slots).assert_matches([first, None, second, first])
+
+
+def test_an_images_rows_are_adapted_as_the_texts_are(tmp_path, monkeypatch):
+    base = save_vision_family(tmp_path / "base", "qwen3_vl")
+    trained = Trained(base, tmp_path / "adapter")
+    served = Served(base, "qwen3_vl", enable_lora=True)
+    lora = read_lora(str(trained.folder), served.loaded.spec, max_rank=4)
+    adapter = Adapter("name", 1, "version", served.engine.load_adapter(lora))
+    step = served.engine.step
+    monkeypatch.setattr(
+        served.engine, "step", lambda chunks: step([replace(it, adapter=adapter) for it in chunks])
+    )
+    monkeypatch.setattr(vision, "load_with_transformers", lambda _: trained.model)
+    served.check(served.submit(TWO_IMAGES), TWO_IMAGES)
 
 
 @pytest.mark.parametrize("prefix", ["model.", "language_model.model."])

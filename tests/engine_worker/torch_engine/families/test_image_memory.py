@@ -58,7 +58,6 @@ def gpu(engine, monkeypatch):
 
 
 def test_the_pool_gets_what_the_largest_image_leaves(gpu, engine, monkeypatch, caplog):
-    monkeypatch.setattr(torch.cuda, "set_device", mock.Mock())
     monkeypatch.setattr(cuda_startup, "choose_path", lambda *_: cuda_startup.PLAIN)
     monkeypatch.setattr(cuda_startup, "check_model", mock.Mock())
     monkeypatch.setattr(cuda_startup, "reserve_arena", mock.Mock())
