@@ -31,9 +31,9 @@ class Agreement:
         if loaded.quantization:
             self._settings["quantization"] = loaded.quantization
         if settings.deterministic:
-            # On the CPU, "auto" packs the matrices, and so is not the same as float32.
-            packs = card.device == "cpu" and settings.dtype == "auto"
-            dtype = "auto" if packs else card.dtype
+            # The record tells these two apart, though the CPU gives both the same bits.
+            is_auto = card.device == "cpu" and settings.dtype == "auto"
+            dtype = "auto" if is_auto else card.dtype
             self._settings["--dtype"] = f"{dtype} on {card.device}"
         self._worker_id = worker_id
         self._view = view

@@ -78,14 +78,12 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     return _DTYPES[name]
 
 
-def check_weights_fit(
-    shapes: Mapping[str, tuple[int, ...]], options: EngineOptions, *, can_pack: bool
-) -> None:
+def check_weights_fit(shapes: Mapping[str, tuple[int, ...]], options: EngineOptions) -> None:
     """Raises StartupError for weights that even an empty device couldn't hold."""
     device = choose_device(options.device)
     dtype = choose_dtype(options.dtype, device)
-    # On the CPU, "auto" may pack a matrix in 16 bits.
-    bytes_per_value = 2 if can_pack and options.dtype == "auto" else dtype.itemsize
+    # On the CPU, "auto" keeps a 16-bit matrix as it is.
+    bytes_per_value = 2 if options.dtype == "auto" else dtype.itemsize
     needed = sum(map(math.prod, shapes.values())) * bytes_per_value
     if device.type == "cuda":
         total = torch.cuda.get_device_properties(device).total_memory

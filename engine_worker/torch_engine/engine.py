@@ -16,7 +16,6 @@ from engine_worker.engines.interface import EngineOptions, EngineStatus, StagedW
 from engine_worker.scheduling.plan import MemoryNeeds, MemoryPlan
 from engine_worker.scheduling.pools import Pools
 from engine_worker.scheduling.step import Chunk, Result
-from engine_worker.torch_engine.adapters.loaded import LoadedAdapter
 from engine_worker.torch_engine.adapters.serving import Adapters
 from engine_worker.torch_engine.batch import Batch
 from engine_worker.torch_engine.budget import (
@@ -28,11 +27,7 @@ from engine_worker.torch_engine.budget import (
 )
 from engine_worker.torch_engine.cuda_startup import start_on_cuda
 from engine_worker.torch_engine.deterministic.check import check_same_bits, source_of_bits
-from engine_worker.torch_engine.deterministic.model import (
-    DeterministicCudaLlama,
-    DeterministicExecutor,
-    DeterministicLlama,
-)
+from engine_worker.torch_engine.deterministic.model import DeterministicCudaLlama
 from engine_worker.torch_engine.device import (
     GIB,
     choose_device,
@@ -48,13 +43,12 @@ from engine_worker.torch_engine.families.choice import (
     parameter_spec_of,
 )
 from engine_worker.torch_engine.families.model import Executor, Model
-from engine_worker.torch_engine.kernels.cpu.executor import CpuExecutor
+from engine_worker.torch_engine.kernels.cpu.choice import adapter_for, can_compile, cpu_executor
 from engine_worker.torch_engine.kernels.plain import PlainExecutor
 from engine_worker.torch_engine.overlap import overlap_works
 from engine_worker.torch_engine.parameters.arena import log_staging, reserve_arena
 from engine_worker.torch_engine.parameters.base import Parameters, ParameterSpec
 from engine_worker.torch_engine.parameters.fixed import FixedParameters
-from engine_worker.torch_engine.parameters.packed import packing_works
 from engine_worker.torch_engine.parameters.swapped import SwappedParameters
 from engine_worker.torch_engine.pool import Pool, memory_needs
 from engine_worker.torch_engine.releasing import Release
@@ -66,10 +60,13 @@ from tidegate.transfer.group import dtype_name
 if TYPE_CHECKING:
     from engine_worker.torch_engine.families.from_transformers.empty_model import EmptyModel
 
+# By path. Workers with the same layout can exchange blocks.
+_BLOCK_LAYOUTS = {"graphs": "kernels", "kernels": "kernels", "compiled": "paged", "plain": "plain"}
+
 
 class TorchEngine:
     # `start` sets all of these. The path is "graphs" or "kernels" (Triton without graphs) on CUDA,
-    # "paged" or "deterministic" on the CPU, or "plain" on either.
+    # "compiled" on the CPU, or "plain" on either.
     path: str
     needs: MemoryNeeds
     block_layout: str
@@ -100,7 +97,8 @@ class TorchEngine:
         self._pool_release = Release(device)
         self._weights_release = Release(device)
         spec = parameter_spec_of(config, dtype)
-        self._parameters = _empty_parameters(spec, device, options, self._fallbacks)
+        self._is_compiled = self.device == "cpu" and can_compile(dtype, options, self._fallbacks)
+        self._parameters = _empty_parameters(spec, device, options, in_panels=self._is_compiled)
         if self.device == "cuda":
             self._read_stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
@@ -110,10 +108,11 @@ class TorchEngine:
     def export(self, name: str) -> RawTensor:
         return self._parameters.export(name)
 
-    def load_adapter(self, lora: Lora) -> LoadedAdapter:
+    def load_adapter(self, lora: Lora) -> object:
         if not self._options.enable_lora:
             raise WeightsError("the worker was started without --enable-lora")
-        return self._adapters.load(lora)
+        loaded = self._adapters.load(lora)
+        return adapter_for(self._model, loaded) if self._is_compiled else loaded
 
     @torch.inference_mode()
     def start(self) -> MemoryPlan:
@@ -130,8 +129,7 @@ class TorchEngine:
         self._warm_up()
         return_freed_memory()  # staging the first weights left it behind
 
-        # Graphs replay the same kernels, so workers with and without them can exchange blocks.
-        self.block_layout = "kernels" if self.path == "graphs" else self.path
+        self.block_layout = _BLOCK_LAYOUTS[self.path]
         if self._options.deterministic:
             self.block_layout = f"deterministic on {source_of_bits(self._model.device)}"
         # The CPU computes a step within `launch`, so there an overlap would only delay tokens.
@@ -216,11 +214,10 @@ class TorchEngine:
             return read(pool)
 
     def _make_model(self) -> Model:
-        if not self._options.deterministic:
+        if not (self._options.deterministic and self.device == "cuda"):
             return make_model(self._config, self._parameters, self._device)
         assert isinstance(self._config, ModelConfig)  # `check_supported` has seen to that
-        model_class = DeterministicCudaLlama if self.device == "cuda" else DeterministicLlama
-        return model_class(self._config, self._parameters, self._device)
+        return DeterministicCudaLlama(self._config, self._parameters, self._device)
 
     def _make_adapters(self) -> Adapters:
         if not self._options.enable_lora:
@@ -254,7 +251,7 @@ class TorchEngine:
     def _start_on_cpu(self) -> int:
         """Choose the executor and the sampler, and return the bytes for the pool."""
         model = self._model
-        self._make_executor = functools.partial(_cpu_executor, model, self._options)
+        self._make_executor = functools.partial(cpu_executor, model, self._is_compiled)
         self._sampler = Sampler(model.logits, model.vocab_size, self._options.logprobs_mode)
         check_model(model, lambda pool: self._make_executor(pool)[1])
         if self._options.deterministic:
@@ -277,31 +274,13 @@ class TorchEngine:
         self.step([spare.chunk([0, 0], 2, range(2), Sampling(max_tokens=1))])
 
 
-def _cpu_executor(model: Model, options: EngineOptions, pool: Pool) -> tuple[str, Executor]:
-    if options.deterministic:
-        return "deterministic", DeterministicExecutor(model, pool)
-    # All heads read the same latents, so there a copy and a matrix product beat sums in the pool.
-    if model.dtype == torch.float32 and not any(layer.is_latent for layer in model.attention):
-        return "paged", CpuExecutor(model, pool)
-    return "plain", PlainExecutor(model, pool)
-
-
 def _empty_parameters(
-    spec: ParameterSpec, device: torch.device, options: EngineOptions, fallbacks: Fallbacks
+    spec: ParameterSpec, device: torch.device, options: EngineOptions, *, in_panels: bool
 ) -> Parameters:
-    pack = spec.for_native_code and device.type == "cpu" and options.dtype == "auto"
     if device.type == "cpu" and options.staging != "device":
-        if pack and not packing_works():
-            cause = "torch's packed product is missing, or is wrong on this CPU"
-            fallbacks.take("packing", "keeping matrices in float32", cause)
-            pack = False
-        return SwappedParameters(spec, pack=pack)
-    if pack:
-        raise StartupError(
-            "on the CPU, --staging device needs another --dtype than auto, which packs matrices"
-        )
+        return SwappedParameters(spec, in_panels=in_panels, keeps_types=options.dtype == "auto")
     try:
-        return FixedParameters(spec, device)
+        return FixedParameters(spec, device, in_panels=in_panels)
     except RuntimeError as error:
         values = sum(math.prod(shape) for shape in spec.shapes.values())
         size = values * spec.dtype.itemsize / GIB

@@ -1,4 +1,4 @@
-"""SmolLM2 through the whole stack. Every comparison is to the bit."""
+"""SmolLM2 through the whole stack, with no flag. Every comparison is to the bit."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +9,7 @@ from tests.support.calls import GENERATE, complete, generate, stream
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]  # the first run downloads the model
 
-WORKER = {"engine": "torch", "device": "cpu", "max_model_len": 1024, "deterministic": True}
+WORKER = {"engine": "torch", "device": "cpu", "max_model_len": 1024}
 PROMPTS = [list(range(1000 + 100 * seed, 1003 + 109 * seed)) for seed in range(8)]
 
 
@@ -89,7 +89,7 @@ def test_handed_off_in_chunks_to_a_worker_with_other_threads(alone, fleet):
     ],
 )
 def test_a_worker_that_can_not_keep_it_exits(fleet, settings, cause):
-    worker = fleet.add_worker(**WORKER | settings)
+    worker = fleet.add_worker(deterministic=True, **WORKER | settings)
     assert worker.popen.wait(60) != 0
     assert cause in worker.output()
 

@@ -14,7 +14,7 @@ def test_status_and_metrics_name_the_path_and_each_fallback(fleet):
     cause = worker["engine"]["fallbacks"]["overlap"]
     assert worker["engine"] == {
         "name": "torch",
-        "path": "paged",
+        "path": "compiled",
         "overlap": False,
         "staging": "host",
         "fallbacks": {"overlap": cause},
@@ -23,7 +23,7 @@ def test_status_and_metrics_name_the_path_and_each_fallback(fleet):
     assert len(cause) < 500
 
     ours = {"model_name": "tiny", "engine": worker["id"]}
-    how = {"kind": "torch", "path": "paged", "overlap": "off", "staging": "host"}
+    how = {"kind": "torch", "path": "compiled", "overlap": "off", "staging": "host"}
     assert labels_of(gateway, "tidegate_engine_info") == [ours | how]
     fallback = {"part": "overlap", "cause": cause}
     assert labels_of(gateway, "tidegate_engine_fallback") == [ours | fallback]

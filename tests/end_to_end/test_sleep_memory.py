@@ -105,8 +105,7 @@ def test_the_boot_weights_go_too_and_come_back_from_their_files(fleet, models, s
 
 
 @pytest.mark.alone
-def test_packed_weights_go_too_but_for_what_glibc_keeps(fleet, tmp_path):
-    """They lie on a thread's heap, and glibc may keep the last 64 MiB of that."""
+def test_weights_in_their_own_type_go_too(fleet, tmp_path):
     model = write_checkpoint(tmp_path / "large", **SHAPE | {"num_hidden_layers": 24})
     gateway = start(fleet, model, "auto", dtype="auto").gateway
     before = logprobs(fleet)
@@ -116,9 +115,7 @@ def test_packed_weights_go_too_but_for_what_glibc_keeps(fleet, tmp_path):
     given_back = at_level_1 - resident(fleet)
     gateway.call("/wake_up")
     assert logprobs(fleet) == before
-    packed = size_of(model) // 2
-    print(f"MiB: {given_back // MIB} of {packed // MIB}")
-    assert given_back > packed - 64 * MIB
+    assert given_back > 0.95 * size_of(model)
 
 
 @pytest.mark.parametrize("staging", STAGINGS)

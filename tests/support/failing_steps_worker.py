@@ -4,7 +4,7 @@ from engine_worker import main
 from engine_worker.scheduling.pools import Pools
 from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.torch_engine.batch import Batch
-from engine_worker.torch_engine.kernels.cpu.executor import CpuExecutor
+from engine_worker.torch_engine.kernels.cpu.step import CompiledStepExecutor
 from engine_worker.torch_engine.sampling.sampler import PendingResults, Sampler
 from tests.support.raising_worker import Panic
 
@@ -50,7 +50,7 @@ if __name__ == "__main__":
     _before(Scheduler, "_publish", lambda _, sequence, __: _check_sequence("publish", sequence))
     _before(Scheduler, "add_result", lambda _, sequence, __: _check_sequence("advance", sequence))
     _before(Batch, "of", lambda chunks, *_: _check_chunks("pack", chunks))
-    _before(CpuExecutor, "run", lambda _, batch: _check_chunks("forward", batch.chunks))
+    _before(CompiledStepExecutor, "run", lambda _, batch: _check_chunks("forward", batch.chunks))
     _before(Sampler, "launch", lambda _, __, chunks: _check_chunks("sample", chunks))
     _before(PendingResults, "collect", lambda step: _check_chunks("collect", step.chunks))
     main.main()

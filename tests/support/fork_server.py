@@ -29,11 +29,12 @@ _CONFIGS = ("transformers.models.llama.configuration_llama", "transformers.token
 _GATEWAY = ("gateway.cli.main",)
 _WORKER_WITHOUT_TORCH = ("engine_worker.main", *_CONFIGS)
 _TRAINER = ("torch", "transformers.models.llama.modeling_llama", *_CONFIGS)
-_TORCH_WORKER = ("engine_worker.main", "engine_worker.torch_engine.engine", *_TRAINER)
+_ENGINE = ("engine_worker.torch_engine.engine", "engine_worker.torch_engine.compiled.kernels")
+_TORCH_WORKER = ("engine_worker.main", *_TRAINER, *_ENGINE)
 # Python or a library reads variables that begin so while it is imported. Programs share a server
 # only if they agree on those.
 _READ_AT_IMPORT = ("PYTHON", "LD_", "HF_", "TRANSFORMERS_", "PROMETHEUS_")
-_READ_AT_IMPORT += ("TORCH", "TRITON_", "CUDA_", "NCCL_", "OMP_", "MKL_")
+_READ_AT_IMPORT += ("TORCH", "TRITON_", "CUDA_", "NCCL_", "OMP_", "MKL_", "NUMBA_")
 # A fork can't use CUDA if its parent has, and an import may do that.
 _HAS_GPU = Path("/dev/nvidiactl").exists()
 

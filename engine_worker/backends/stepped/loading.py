@@ -149,11 +149,9 @@ def _check_runnable(folder: Path, settings: WorkerSettings) -> None:
         from engine_worker.torch_engine.deterministic.check import check_supported
         from engine_worker.torch_engine.device import check_weights_fit
 
-        is_native = architecture.implementation == "native"
         if options.deterministic:
-            check_supported(options, is_native=is_native)
-        shapes = architecture.for_engine.tensor_shapes()
-        check_weights_fit(shapes, options, can_pack=is_native)
+            check_supported(options, is_native=architecture.implementation == "native")
+        check_weights_fit(architecture.for_engine.tensor_shapes(), options)
 
 
 def _described(context: Context) -> str:

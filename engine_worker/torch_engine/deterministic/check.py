@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
 
-import numpy as np
 import torch
 
 from engine_worker.engines.interface import EngineOptions, StartupError
@@ -44,8 +43,9 @@ def check_supported(options: EngineOptions, *, is_native: bool) -> None:
 def source_of_bits(device: torch.device) -> str:
     """The hardware and the libraries. Where these differ, the same sums may give other bits."""
     if device.type == "cpu":
+        # The compiled step is the same everywhere, but the sampler is torch's.
         instructions = torch.backends.cpu.get_cpu_capability()
-        return f"a CPU with {instructions}, torch {torch.__version__} and numpy {np.__version__}"
+        return f"a CPU with {instructions} and torch {torch.__version__}"
     import triton
 
     major, minor = torch.cuda.get_device_capability(device)

@@ -1,7 +1,5 @@
 """The Llama-family decoder: Llama, Mistral, Qwen2 and Qwen3 differ only in their config."""
 
-from typing import cast
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,7 +9,6 @@ from engine_worker.checkpoints.library import import_transformers
 from engine_worker.torch_engine.families.model import Angles, Kernels, Rotation, float32_logits
 from engine_worker.torch_engine.layers import AttentionShape, LayerAttention, StateShape
 from engine_worker.torch_engine.parameters.base import Parameters
-from engine_worker.torch_engine.parameters.packed import PackedMatrix
 
 
 class Llama:
@@ -29,21 +26,23 @@ class Llama:
         self.attention = tuple(
             LayerAttention(shape, scale, window) for window in config.sliding_windows
         )
-        frequencies, self._rope_gain = rope_frequencies(config)
-        self._frequencies = frequencies.to(device)
+        frequencies, self.rope_gain = rope_frequencies(config)
+        self.frequencies = frequencies.to(device)
+        self.parameters = parameters
         self._live = parameters.live
 
     def forward(self, tokens: Tensor, outputs: Tensor | None, kernels: Kernels) -> Tensor:
         eps = self.config.rms_norm_eps
         angles = self.angles(kernels.positions)
         last_layer = self.config.num_hidden_layers - 1
-        residual = F.embedding(tokens, self._tensor(EMBEDDING)).to(self.dtype)  # [rows, hidden]
+        residual = F.embedding(tokens, self._live[EMBEDDING]).to(self.dtype)  # [rows, hidden]
         # The output of the last attention or MLP, which the next norm adds to the residual.
         update = None
         adapters = kernels.batch.adapters
 
         def project(rows: Tensor, name: str) -> Tensor:
-            product = self._project(kernels, rows, name)
+            bias = self._live.get(name + ".bias")
+            product = kernels.project(rows, self._live[name + ".weight"], bias)
             if adapters:
                 adapters.add(name, rows, product)
             return product
@@ -51,7 +50,7 @@ class Llama:
         for layer in range(self.config.num_hidden_layers):
             prefix = f"model.layers.{layer}."
 
-            attention_norm = self._tensor(prefix + "input_layernorm.weight")
+            attention_norm = self._live[prefix + "input_layernorm.weight"]
             hidden = kernels.add_norm(residual, update, attention_norm, eps)
             qkv = project(hidden, prefix + "self_attn.qkv_proj")
             attended = kernels.attend(layer, qkv, Rotation(angles, self._head_norms(prefix), eps))
@@ -64,45 +63,28 @@ class Llama:
                     return residual
             update = project(attended, prefix + "self_attn.o_proj")
 
-            mlp_norm = self._tensor(prefix + "post_attention_layernorm.weight")
+            mlp_norm = self._live[prefix + "post_attention_layernorm.weight"]
             hidden = kernels.add_norm(residual, update, mlp_norm, eps)
             # A name for the product, the widest tensor of a step, would keep it in memory longer.
             activated = kernels.activate(project(hidden, prefix + "mlp.gate_up_proj"))
             update = project(activated, prefix + "mlp.down_proj")
-        return kernels.add_norm(residual, update, self._tensor(FINAL_NORM), eps)
+        return kernels.add_norm(residual, update, self._live[FINAL_NORM], eps)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        head = self._live[LM_HEAD]
-        if isinstance(head, PackedMatrix):
-            return head.project(hidden)
-        return float32_logits(hidden, head)
+        return float32_logits(hidden, self._live[LM_HEAD])
 
     def angles(self, positions: Tensor) -> Angles:
-        angles = positions[:, None] * self._frequencies
-        if self._rope_gain == 1.0:
+        angles = positions[:, None] * self.frequencies
+        if self.rope_gain == 1.0:
             return Angles(angles.cos(), angles.sin(), self.dtype)
-        return Angles(angles.cos() * self._rope_gain, angles.sin() * self._rope_gain, self.dtype)
-
-    def _project(self, kernels: Kernels, rows: Tensor, name: str) -> Tensor:
-        weight = self._live[name + ".weight"]
-        bias = cast("Tensor | None", self._live.get(name + ".bias"))
-        if not isinstance(weight, PackedMatrix):
-            return kernels.project(rows, weight, bias)
-        product = weight.project(rows)
-        if bias is not None:
-            product.add_(bias)
-        return product
+        return Angles(angles.cos() * self.rope_gain, angles.sin() * self.rope_gain, self.dtype)
 
     def _head_norms(self, prefix: str) -> tuple[Tensor, Tensor] | None:
         if not self.config.qk_norm:
             return None
-        query_norm = self._tensor(prefix + "self_attn.q_norm.weight")
-        key_norm = self._tensor(prefix + "self_attn.k_norm.weight")
+        query_norm = self._live[prefix + "self_attn.q_norm.weight"]
+        key_norm = self._live[prefix + "self_attn.k_norm.weight"]
         return query_norm, key_norm
-
-    def _tensor(self, name: str) -> Tensor:
-        """A parameter that is never packed."""
-        return cast("Tensor", self._live[name])
 
 
 def rope_frequencies(config: ModelConfig) -> tuple[Tensor, float]:

@@ -18,7 +18,6 @@ from torch import Tensor
 from engine_worker.scheduling.step import Chunk
 from engine_worker.torch_engine.batch import Batch, context_slots
 from engine_worker.torch_engine.families.model import Model
-from engine_worker.torch_engine.kernels.cpu.pages import LOWEST_SCORE
 from engine_worker.torch_engine.kernels.gathered import Group, group_chunks
 from engine_worker.torch_engine.kernels.prefill import Prefill
 from engine_worker.torch_engine.layers import LayerAttention, widened
@@ -31,6 +30,9 @@ _EXPANDED_VALUES = 2**25
 # On the CPU a decode copies a longer context out in pieces, which stay in the processor's cache. A
 # copy of the whole would cost more than the attention.
 _TOKENS_PER_PIECE = 512
+# Scores far below a head's best would give subnormal weights, which are many times slower to
+# multiply. So they are raised to this.
+_LOWEST_SCORE = -60
 
 
 class LatentAttention:
@@ -126,7 +128,7 @@ class _DecodeInPieces:
             if layer.softcap:
                 scores = torch.tanh(scores / layer.softcap) * layer.softcap
             best = scores.amax(1, keepdim=True)
-            weights = scores.sub_(best).clamp_(min=LOWEST_SCORE).exp_()
+            weights = scores.sub_(best).clamp_(min=_LOWEST_SCORE).exp_()
             bests.append(best)
             masses.append(weights.sum(1, keepdim=True))
             sums.append(weights @ context)

@@ -17,10 +17,8 @@ from torch import Tensor
 from engine_worker.checkpoints.config import ModelConfig
 from engine_worker.checkpoints.tensor import RawTensor
 from engine_worker.engines.interface import StagedWeights
-from engine_worker.torch_engine.parameters.packed import PackedMatrix
 from tidegate.transfer.group import dtype_name
 
-Parameter = Tensor | PackedMatrix
 _FUSED_INTO = {
     "q_proj": "qkv_proj",
     "k_proj": "qkv_proj",
@@ -36,15 +34,21 @@ class ParameterSpec:
 
     shapes: Mapping[str, tuple[int, ...]]  # by checkpoint name
     dtype: torch.dtype
-    for_native_code: bool = False  # which takes fused and packed matrices
+    for_native_code: bool = False  # which takes fused matrices
     head_is_embedding: bool = False  # whether `Parameters.live` has the embedding as LM_HEAD too
     in_float32: Collection[str] = ()  # whatever `dtype` is
+    # By checkpoint name, those that `F.linear` or `F.embedding` reads.
+    matrices: Collection[str] = ()
 
     @classmethod
     def native(cls, config: ModelConfig, dtype: torch.dtype) -> "ParameterSpec":
         shapes = config.tensor_shapes()
         return cls(
-            shapes, dtype, for_native_code=True, head_is_embedding=config.tie_word_embeddings
+            shapes,
+            dtype,
+            for_native_code=True,
+            head_is_embedding=config.tie_word_embeddings,
+            matrices={name for name, shape in shapes.items() if len(shape) == 2},
         )
 
 
@@ -56,10 +60,11 @@ class TensorLocation(NamedTuple):
 
 
 class Parameters(ABC):
-    def __init__(self, spec: ParameterSpec) -> None:
+    def __init__(self, spec: ParameterSpec, in_panels: bool) -> None:
+        """With `in_panels`, the live matrices are those of compiled/matrices.py."""
         self.spec = spec
         self.dtype = spec.dtype
-        self.live: dict[str, Parameter] = {}  # by fused name
+        self.live: dict[str, Tensor] = {}  # by fused name
         self.commits = 0
         self.for_images: frozenset[str] = frozenset()  # the tensors that go into an encoded image
         self.image_commits = 0  # the commits that may have changed any of those
@@ -72,6 +77,8 @@ class Parameters(ABC):
             values = slice(first_value, first_value + math.prod(shape))
             self.locations[name] = TensorLocation(fused_name, values)
             self.shapes[fused_name] = (earlier[0] + shape[0], *shape[1:]) if earlier else shape
+        names = spec.matrices if in_panels else ()
+        self.in_panels = {self.locations[name].fused_name for name in names}
 
     @property
     def staging(self) -> str:
@@ -116,6 +123,13 @@ class Parameters(ABC):
             shape=tuple(tensor.shape),
             data=tensor.reshape(-1).view(torch.uint8).numpy(),
         )
+
+
+def to_panels(matrix: Tensor) -> Tensor:
+    """It is reordered where it lies."""
+    from engine_worker.torch_engine.compiled.matrices import PanelMatrix  # which imports Numba
+
+    return PanelMatrix.taking(matrix)
 
 
 def _fused_name(name: str) -> str:

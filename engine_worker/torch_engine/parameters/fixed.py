@@ -8,7 +8,6 @@ straight into the live block.
 import itertools
 import threading
 from collections.abc import Collection
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -19,7 +18,7 @@ from engine_worker.engines.buffers import Address, Buffer
 from engine_worker.engines.interface import StagedWeights
 from engine_worker.torch_engine.host_memory import tightest_limit
 from engine_worker.torch_engine.parameters.arena import Arena
-from engine_worker.torch_engine.parameters.base import Parameters, ParameterSpec
+from engine_worker.torch_engine.parameters.base import Parameters, ParameterSpec, to_panels
 from engine_worker.torch_engine.parameters.tensor_buffer import TensorBuffer
 from tidegate.transfer.group import dtype_name
 from tidegate.transfer.memory import SharedMemory
@@ -28,8 +27,11 @@ _ALIGNMENT = 512  # as that of a tensor which torch allocates by itself
 
 
 class FixedParameters(Parameters):
-    def __init__(self, spec: ParameterSpec, device: torch.device) -> None:
-        super().__init__(spec)
+    def __init__(
+        self, spec: ParameterSpec, device: torch.device, *, in_panels: bool = False
+    ) -> None:
+        """With `in_panels`, which is for the CPU, each commit ends by copying the matrices."""
+        super().__init__(spec, in_panels)
         self.arena: Arena | None = None  # set when the engine starts
         self.size = 0
         self._offsets: dict[str, int] = {}  # by fused name
@@ -44,10 +46,14 @@ class FixedParameters(Parameters):
 
     def _live_in(self, memory: Tensor) -> None:
         self.memory = memory
+        self.make_live_tensors()
+
+    def make_live_tensors(self) -> None:
         for fused_name, offset in self._offsets.items():
-            data = memory[offset : offset + self.bytes_of(fused_name)]
-            values = data.view(self.dtype_of(fused_name))
-            self.live[fused_name] = values.view(self.shapes[fused_name])
+            data = self.memory[offset : offset + self.bytes_of(fused_name)]
+            tensor = data.view(self.dtype_of(fused_name)).view(self.shapes[fused_name])
+            is_in_panels = fused_name in self.in_panels
+            self.live[fused_name] = to_panels(tensor.clone()) if is_in_panels else tensor
         if self.spec.head_is_embedding:
             self.live[LM_HEAD] = self.live[EMBEDDING]
 
@@ -81,7 +87,7 @@ class FixedParameters(Parameters):
                 # Graphs may be checked before any commit, and zeros would pass any check.
                 self._live_in(torch.empty(self.size, dtype=torch.uint8, device=self._device))
                 for tensor in self.live.values():
-                    cast("Tensor", tensor).normal_(std=0.02)
+                    tensor.normal_(std=0.02)
         if self.arena and self.arena.is_released:
             self.arena = self.arena.renewed()
 
@@ -141,3 +147,5 @@ class _StagedForCopy:
             self._parameters.image_commits += 1
         if self._memory:
             self._parameters.copy_from(self._memory.data, self._runs)
+        if self._parameters.in_panels:
+            self._parameters.make_live_tensors()

@@ -13,7 +13,6 @@ from engine_worker.checkpoints.tensor import RawTensor
 from engine_worker.engines.interface import EngineOptions
 from engine_worker.scheduling.step import Chunk
 from engine_worker.torch_engine.engine import TorchEngine
-from engine_worker.torch_engine.kernels.plain import PlainExecutor
 from loadtest.harness.checkpoints import VOCAB_SIZE
 from tests.support.families import load_with_transformers
 from tidegate.protocol.sampling import Sampling
@@ -90,11 +89,11 @@ def boot(folder, tensors=None, model_impl="auto", **options):
 
 
 def boot_on_path(folder, path):
-    """Float32 on the "fast" or "deterministic" path, or the "plain" one of other types."""
-    if path != "plain":
-        return boot(folder, deterministic=path == "deterministic")
-    with mock.patch("engine_worker.torch_engine.engine.CpuExecutor", PlainExecutor):
-        return boot(folder, dtype="float32")
+    """Float32 on the "compiled" path, or on the "plain" one of other types."""
+    if path == "compiled":
+        return boot(folder)
+    with mock.patch("engine_worker.torch_engine.engine.can_compile", return_value=False):
+        return boot(folder)
 
 
 def prompt(length, seed=0):

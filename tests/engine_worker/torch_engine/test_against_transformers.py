@@ -23,7 +23,7 @@ def folder(request, tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp(request.param), **VARIANTS[request.param])
 
 
-@pytest.fixture(scope="module", params=["fast", "plain", "deterministic"])
+@pytest.fixture(scope="module", params=["compiled", "plain"])
 def engine(request, folder):
     return boot_on_path(folder, request.param)
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from engine_worker.scheduling.step import Image
 from engine_worker.torch_engine.batch import Batch
 from engine_worker.torch_engine.kernels import prefill
-from engine_worker.torch_engine.kernels.cpu.executor import CpuExecutor
+from engine_worker.torch_engine.kernels.cpu.attention import CompiledAttentionExecutor
 from engine_worker.torch_engine.kernels.plain import PlainExecutor
 from engine_worker.torch_engine.layers import AttentionShape, LayerAttention
 from engine_worker.torch_engine.pool import small_pool
@@ -51,7 +51,7 @@ def assert_runs_see_both_ways(executor_class, device, window):
             torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("executor_class", [CpuExecutor, PlainExecutor])
+@pytest.mark.parametrize("executor_class", [CompiledAttentionExecutor, PlainExecutor])
 @pytest.mark.parametrize("window", [None, 11])
 def test_on_the_cpu(executor_class, window):
     assert_runs_see_both_ways(executor_class, CPU, window)

@@ -79,10 +79,12 @@ def test_steps_take_turns_if_overlapping_them_goes_wrong(
     assert warning in caplog.text
 
 
-@pytest.mark.parametrize("path", ["fast", "plain"])
+@pytest.mark.parametrize("path", ["compiled", "plain"])
 def test_nans_stay_in_their_own_sequence_and_out_of_recycled_blocks(folder, path):
     engine, clean = boot_on_path(folder, path), boot_on_path(folder, path)
-    engine._parameters.live[EMBEDDING][0] = math.nan  # staging would refuse it
+    embeddings = engine._parameters.live[EMBEDDING]
+    of_token_0 = embeddings.panels[0, :, 0] if path == "compiled" else embeddings[0]
+    of_token_0[:] = math.nan  # staging would refuse it
     first, second = ([token or 1 for token in prompt(length)] for length in (18, 29))
     steps = [
         [chunk(first, [0, 1], 0, 17), chunk(second, [2, 3], 0, 28), chunk([0] * 20, [4, 5], 0, 19)],

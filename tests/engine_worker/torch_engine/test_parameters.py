@@ -9,11 +9,9 @@ import torch
 from engine_worker.checkpoints.config import EMBEDDING, LM_HEAD, read_config
 from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.engines.fallbacks import Fallbacks
-from engine_worker.torch_engine import engine as torch_engine
 from engine_worker.torch_engine.parameters import arena, swapped
 from engine_worker.torch_engine.parameters.base import ParameterSpec
 from engine_worker.torch_engine.parameters.fixed import FixedParameters
-from engine_worker.torch_engine.parameters.packed import PackedMatrix, packing_works
 from engine_worker.torch_engine.parameters.swapped import Regions, SwappedParameters
 from loadtest.harness.checkpoints import write_checkpoint
 from tests.engine_worker.torch_engine.driving import (
@@ -29,6 +27,7 @@ from tests.engine_worker.torch_engine.driving import (
 )
 
 CPU = torch.device("cpu")
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 KEYS = "model.layers.0.self_attn.k_proj.weight"
 VALUES = "model.layers.0.self_attn.v_proj.weight"
 QKV = "model.layers.0.self_attn.qkv_proj.weight"
@@ -97,7 +96,7 @@ def test_a_tensor_may_come_in_pieces_and_in_another_type(start, folder, new):
     assert answer(engine).equal(answer(start(tensors_of(folder) | {KEYS: new[KEYS]})))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_a_peer_computes_the_same_from_an_export(start, new, dtype):
     engine, peer = start({name: (tensor / 3).to(dtype) for name, tensor in new.items()}), start()
     staged = peer.stage()
@@ -123,36 +122,33 @@ def test_values_beyond_the_engines_type_are_refused(folder, new):
         stage(boot(folder, dtype="float16"), {KEYS: new[KEYS] * 1e6})
 
 
-@pytest.mark.parametrize(
-    ("change", "packs"),
-    [
-        (torch.Tensor.bfloat16, True),
-        (lambda keys: keys * 2.0**20, False),
-        (lambda keys: keys / 3, False),
-        (lambda keys: keys.bfloat16().float() / 2**12, True),
-        (lambda keys: keys + 1e-6, False),
-        (lambda keys: keys.nextafter(keys + 1), False),
-    ],
-    ids=["bfloat16", "too large", "too precise", "bfloat16 as float32", "one step", "last bit"],
-)
-def test_only_matrices_that_float16_can_hold_are_packed(folder, new, change, packs):
-    if not packing_works():
-        pytest.skip("this torch has no packed float16 product")
-    parameters = SwappedParameters(
-        ParameterSpec.native(read_config(folder), torch.float32), pack=True
-    )
-    stage(parameters, new | {KEYS: change(new[KEYS])}).commit()
-    assert isinstance(parameters.live[QKV], PackedMatrix) == packs
-    assert isinstance(parameters.live[LM_HEAD], PackedMatrix)
-    torch.testing.assert_close(
-        parameters.read(KEYS).float(), change(new[KEYS]).float(), atol=2**-25, rtol=0
-    )
+@pytest.mark.parametrize("others", DTYPES)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("is_partial", [False, True])
+def test_a_matrix_keeps_its_type_and_every_bit(folder, new, others, dtype, is_partial):
+    spec = ParameterSpec.native(read_config(folder), torch.float32)
+    parameters = SwappedParameters(spec, in_panels=True, keeps_types=True)
+    first = {name: (tensor / 3).to(others) for name, tensor in new.items()}
+    # From the largest that the type holds to those that another type would round to 0.
+    keys = (new[KEYS].double() / new[KEYS].abs().max() * torch.finfo(dtype).max).to(dtype)
+    keys[0] = torch.finfo(dtype).tiny / 4
+    if is_partial:
+        stage(parameters, first).commit()
+    stage(parameters, {KEYS: keys} if is_partial else first | {KEYS: keys}).commit()
+
+    assert parameters.live[QKV].panels.dtype == (dtype if dtype == others else torch.float32)
+    assert parameters.live[LM_HEAD] is parameters.live[EMBEDDING]
+    assert parameters.read(KEYS).float().equal(keys.float())
+    assert parameters.read(VALUES).float().equal(first[VALUES].float())
 
 
-def test_a_torch_without_the_packed_product_uses_float32(folder, monkeypatch):
-    monkeypatch.setattr(torch.ops, "quantized", object())
-    monkeypatch.setattr(torch_engine, "packing_works", packing_works.__wrapped__)
-    assert answer(boot(folder)).equal(answer(boot(folder, dtype="float32")))
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_weights_give_the_bits_that_they_would_in_float32(folder, new, dtype, monkeypatch):
+    monkeypatch.setattr(arena, "_prove_shared", lambda arena: None)
+    tensors = {name: (tensor / 3).to(dtype) for name, tensor in new.items()}
+    expected = answer(boot(folder, tensors, dtype="float32"))
+    assert answer(boot(folder, tensors)).equal(expected)
+    assert answer(boot(folder, tensors, staging="device")).equal(expected)
 
 
 def test_a_commit_of_fixed_parameters_is_one_copy_and_moves_no_tensor(folder, new):
@@ -218,9 +214,10 @@ def test_staging_uses_one_core_and_leaves_the_steps_theirs(folder, new, monkeypa
     with ThreadPoolExecutor(1) as steps:
         engine, seen = steps.submit(boot, folder, threads=2).result(), set()
 
-        def note_threads():
+        def note_threads(matrix):
             seen.add((torch.get_num_threads(), steps.submit(torch.get_num_threads).result()))
+            return matrix
 
-        monkeypatch.setattr(swapped, "return_freed_memory", note_threads)
+        monkeypatch.setattr(swapped, "to_panels", note_threads)
         stage(engine, new)
     assert seen == {(1, 2)}

@@ -123,9 +123,11 @@ def test_gemma_4_stores_each_layer_at_its_own_size_and_shared_ones_not_at_all(ge
     assert len(engine.read_blocks([0], WINDOW)) == engine.needs.window_bytes[WINDOW]
 
 
-@pytest.mark.parametrize("path", ["fast", "plain", "deterministic"])
-def test_blocks_behind_a_window_are_never_read(tmp_path, gemma4, path):
-    folder = write_checkpoint(tmp_path, **VARIANTS["qwen2"]) if path == "deterministic" else gemma4
+@pytest.mark.parametrize(
+    ("path", "is_native"), [("compiled", False), ("compiled", True), ("plain", False)]
+)
+def test_blocks_behind_a_window_are_never_read(tmp_path, gemma4, path, is_native):
+    folder = write_checkpoint(tmp_path, **VARIANTS["qwen2"]) if is_native else gemma4
     engine = boot_on_path(folder, path)
     ((window, block_bytes),) = engine.needs.window_bytes.items()
     nans = torch.full([block_bytes // 4], math.nan)

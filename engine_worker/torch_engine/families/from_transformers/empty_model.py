@@ -74,7 +74,8 @@ class EmptyModel:
         in_float32 = {
             name for name in self._shapes if any(re.search(each, name) for each in patterns)
         }
-        return ParameterSpec(self._shapes, dtype, in_float32=in_float32)
+        matrices = self._modules.matrices()
+        return ParameterSpec(self._shapes, dtype, in_float32=in_float32, matrices=matrices)
 
     def build(self, dtype: torch.dtype, *, with_images: bool = False) -> Modules:
         """The tensors take no memory, and have no values."""

@@ -20,7 +20,6 @@ from engine_worker.torch_engine.families.from_transformers.image_processor impor
 from engine_worker.torch_engine.families.from_transformers.image_rows import arguments_with_images
 from engine_worker.torch_engine.families.from_transformers.image_store import ImageStore
 from engine_worker.torch_engine.families.from_transformers.mixers import Mixers
-from engine_worker.torch_engine.families.from_transformers.products import use_faster_products
 from engine_worker.torch_engine.families.from_transformers.vision_tower import VisionTower
 from engine_worker.torch_engine.families.model import Executor, Kernels, float32_logits
 from engine_worker.torch_engine.parameters.arena import SpareMemory
@@ -53,7 +52,6 @@ class TransformersModel:
         self._decoder.set_attn_implementation(PAGED)
         if type(modules.head) is nn.Linear:
             modules.head.forward = functools.partial(_project_in_float32, modules.head)  # type: ignore[method-assign]
-        use_faster_products(modules.for_text)
 
         self.images: ImageStore | None = None
         self.no_images: str | None = None
@@ -67,7 +65,6 @@ class TransformersModel:
         modules = empty_model.build(self.dtype, with_images=True)
         modules.take_tensors(parameters.live, self.device)
         _use_grouped_products(modules.decoder)
-        use_faster_products(modules.for_images)
         self.images = ImageStore(
             processor, VisionTower(modules, self.device, self.dtype), parameters
         )

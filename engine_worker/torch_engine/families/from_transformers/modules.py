@@ -6,8 +6,6 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from engine_worker.torch_engine.parameters.base import Parameter
-
 
 class Modules:
     def __init__(self, outer: PreTrainedModel, *, with_images: bool = False) -> None:
@@ -44,6 +42,11 @@ class Modules:
                 name = f"{self.paths[module]}.{attribute}".removeprefix(".")
                 self.tensors[self._names.setdefault(id(tensor), name)] = tensor
 
+    def matrices(self) -> set[str]:
+        """The names of the tensors of linear layers and embeddings."""
+        layers = [each for each in self._used if isinstance(each, nn.Linear | nn.Embedding)]
+        return {self._names[id(layer.weight)] for layer in layers if layer.weight.dim() == 2}
+
     def unused_paths(self) -> Iterator[str]:
         """Those of the outermost modules of which nothing is used."""
         used = set(self._used)
@@ -55,7 +58,7 @@ class Modules:
             else:
                 waiting += module.children()
 
-    def take_tensors(self, live: Mapping[str, Parameter], device: torch.device) -> None:
+    def take_tensors(self, live: Mapping[str, Tensor], device: torch.device) -> None:
         self._compute_buffers(device)
         self._empty_the_rest(device)
         self._read_from(live)
@@ -76,7 +79,7 @@ class Modules:
                     empty = torch.empty(0, dtype=tensor.dtype, device=device)
                     module._parameters[attribute] = nn.Parameter(empty, requires_grad=False)
 
-    def _read_from(self, live: Mapping[str, Parameter]) -> None:
+    def _read_from(self, live: Mapping[str, Tensor]) -> None:
         """From now on, the modules look up each tensor in `live` whenever they use it."""
         for module in self._used:
             stored = _stored_tensors(module)
@@ -87,17 +90,17 @@ class Modules:
             module._parameters = _LiveTensors(names, live)
 
 
-class _LiveTensors(Mapping[str, Parameter | None]):
+class _LiveTensors(Mapping[str, Tensor | None]):
     """Stands in for a module's own parameters.
 
     It keeps no tensor, so a commit or a sleep that changes `live` has nothing else to change.
     """
 
-    def __init__(self, names: dict[str, str | None], live: Mapping[str, Parameter]) -> None:
+    def __init__(self, names: dict[str, str | None], live: Mapping[str, Tensor]) -> None:
         self._names = names  # by attribute; None is one that the module leaves out, such as a bias
         self._live = live
 
-    def __getitem__(self, attribute: str) -> Parameter | None:
+    def __getitem__(self, attribute: str) -> Tensor | None:
         name = self._names[attribute]
         return None if name is None else self._live[name]
 

@@ -1,1 +1,1 @@
-"""The fast path on the CPU: packed matrices, and attention that reads the pool where it lies."""
+"""The fast path on the CPU: what a step hands to the kernels in compiled/."""

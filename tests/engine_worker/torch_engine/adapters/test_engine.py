@@ -93,7 +93,7 @@ def test_adapters_outlast_a_sleep_and_may_be_loaded_during_one(base, trained, in
 
 
 def test_slots_that_fail_their_check_give_way(base, trained, monkeypatch):
-    serving = Serving(base)
+    serving = Serving(base, is_plain=True)
     engine = serving.engine
     monkeypatch.setattr(InSlots, "add", lambda *_: None)
     fallbacks = Fallbacks()

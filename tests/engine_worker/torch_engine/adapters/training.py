@@ -1,14 +1,17 @@
 """Adapters that PEFT itself makes, saves and runs, and an engine that serves them."""
 
+import contextlib
 import itertools
 import warnings
 from dataclasses import replace
+from unittest import mock
 
 import torch
 
 from engine_worker.checkpoints.lora_folder import read_lora
 from engine_worker.engines.fallbacks import Fallbacks
 from engine_worker.scheduling.step import Adapter
+from engine_worker.torch_engine import engine as torch_engine
 from tests.engine_worker.checkpoints.folders import load
 from tests.engine_worker.torch_engine.agreement import TOLERANCE
 from tests.engine_worker.torch_engine.driving import chunk, logprobs, prompt, reference
@@ -36,10 +39,12 @@ class Trained:
 
 
 class Serving:
-    def __init__(self, base, *, in_slots=False, **settings):
+    def __init__(self, base, *, in_slots=False, is_plain=False, **settings):
         """With `in_slots`, the CPU applies adapters as a GPU does."""
         self.base = base
-        self.loaded = load(base, enable_lora=True, max_num_seqs=8, **settings)
+        no_compiling = mock.patch.object(torch_engine, "can_compile", return_value=False)
+        with no_compiling if in_slots or is_plain else contextlib.nullcontext():
+            self.loaded = load(base, enable_lora=True, max_num_seqs=8, **settings)
         engine = self.engine = self.loaded.weight_holder
         if in_slots:
             dtype, device = engine._model.dtype, engine._device

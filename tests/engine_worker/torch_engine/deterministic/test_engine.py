@@ -1,4 +1,4 @@
-"""The real scheduler and the engine, on tiny models. Every comparison is to the bit."""
+"""The real scheduler and the engine, on tiny models with no flag. Comparisons are to the bit."""
 
 import random
 from dataclasses import replace
@@ -12,14 +12,12 @@ from engine_worker.scheduling.plan import MemoryPlan
 from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.scheduling.sequence import Sequence
 from engine_worker.scheduling.step import blocks_for
-from engine_worker.torch_engine.deterministic import model as deterministic_model
-from engine_worker.torch_engine.deterministic.products import agreeing_counts
-from engine_worker.torch_engine.kernels.cpu.pages import PagedPrefill
+from engine_worker.torch_engine.kernels.cpu.step import CompiledStepExecutor
 from engine_worker.torch_engine.sampling.cutoffs import _row_sums
 from engine_worker.torch_engine.sampling.reductions import PLAIN_REDUCTIONS
 from engine_worker.torch_engine.sampling.scores import Scores
 from loadtest.harness.checkpoints import write_checkpoint
-from tests.engine_worker.torch_engine.driving import VARIANTS, boot, chunk, prompt
+from tests.engine_worker.torch_engine.driving import VARIANTS, boot, boot_on_path, chunk, prompt
 from tidegate.protocol.sampling import Sampling
 
 SETTINGS = [
@@ -100,9 +98,9 @@ def folder(request, tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp(request.param), **VARIANTS[request.param])
 
 
-@pytest.fixture(scope="module", params=["auto", "float32"])
-def engine(request, folder):
-    return boot(folder, deterministic=True, dtype=request.param)
+@pytest.fixture(scope="module")
+def engine(folder):
+    return boot(folder)
 
 
 @pytest.fixture(scope="module")
@@ -128,8 +126,18 @@ def test_in_overlapped_steps(engine, alone):
 
 
 def test_handed_off_and_then_moved(engine, alone, folder):
-    other = boot(folder, deterministic=True, dtype=engine._options.dtype)
+    other = boot(folder)
     assert_goes_on_elsewhere(engine, other, REQUESTS[4], alone[4])
+
+
+@pytest.mark.parametrize(
+    "options", [{"threads": 2}, {"threads": 5, "deterministic": True}], ids=str
+)
+def test_on_other_threads(folder, alone, options):
+    try:
+        assert run(boot(folder, **options), REQUESTS)[0] == alone
+    finally:
+        torch.set_num_threads(1)
 
 
 def test_preempted(engine, alone):
@@ -143,13 +151,13 @@ def test_scoring_a_sample_gives_the_logprobs_that_it_was_sampled_with(engine, al
 
 
 def test_processed_logprobs_and_masks(tiny):
-    engine = boot(tiny, deterministic=True, logprobs_mode="processed_logprobs")
+    engine = boot(tiny, logprobs_mode="processed_logprobs")
     masked = [(tokens, replace(each, masks=each.temperature > 0)) for tokens, each in REQUESTS]
     assert run(engine, masked)[0] == each_alone(engine)
 
 
-def test_without_the_flag_a_crowd_changes_the_bits(tiny):
-    engine = boot(tiny)
+def test_on_the_plain_path_a_crowd_changes_the_bits(tiny):
+    engine = boot_on_path(tiny, "plain")
     assert run(engine, REQUESTS, step_tokens=7)[0] != each_alone(engine)
 
 
@@ -170,22 +178,14 @@ def test_top_p_measures_a_lone_row_of_a_real_vocabulary_as_in_a_batch():
         torch.set_num_threads(threads)
 
 
-@pytest.mark.parametrize(
-    ("product", "counts"),
-    [
-        (lambda rows: rows + (len(rows) % 3), [3, 6, 12, 24, 48, 96, 120]),
-        (lambda rows: rows + (torch.arange(len(rows)) >= 5)[:, None], [1, 2, 3, 4]),
-        (lambda rows: rows + torch.arange(len(rows))[:, None], [1]),
-    ],
-    ids=["varies with the count", "varies past five rows", "varies with every place"],
-)
-def test_a_product_is_used_only_at_counts_that_agree(product, counts):
-    assert agreeing_counts(product, torch.arange(120.0)[:, None]) == counts
+def test_a_worker_whose_steps_vary_does_not_meet_the_demand(tiny):
+    usual_run = CompiledStepExecutor.run
 
+    def varying_run(executor, batch):
+        return usual_run(executor, batch) + 1e-5 * len(batch.tokens)
 
-def test_a_worker_whose_attention_varies_does_not_start(tiny):
     with (
-        mock.patch.object(deterministic_model, "DeterministicPrefill", PagedPrefill),
+        mock.patch.object(CompiledStepExecutor, "run", varying_run),
         pytest.raises(StartupError, match="logprobs in chunks differ"),
     ):
         boot(tiny, deterministic=True)

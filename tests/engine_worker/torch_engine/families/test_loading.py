@@ -106,13 +106,13 @@ def test_the_config_alone_is_refused_with_its_cause_and_the_sidecar(tmp_path, co
     assert "vLLM sidecar" in message
 
 
-def test_weights_that_would_fit_only_if_packed_are_too_large_for_transformers_code(tmp_path):
+def test_weights_that_would_fit_only_in_16_bits_are_too_large_for_float32(tmp_path):
     vocab_size = host_memory() // 3 // SIZES["hidden_size"]
     config = SIZES | {"model_type": "llama", "tie_word_embeddings": True, "vocab_size": vocab_size}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert "too large for one device" in refusal(tmp_path, model_impl="transformers")
+    assert "too large for one device" in refusal(tmp_path, dtype="float32")
     with pytest.raises(WeightsError, match=r"has no \.safetensors file"):
-        load(tmp_path, model_impl="native")
+        load(tmp_path)
 
 
 @pytest.mark.parametrize(

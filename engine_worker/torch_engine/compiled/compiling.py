@@ -1,0 +1,100 @@
+"""How kernels are compiled and cached, and the types of what they take."""
+
+import functools
+import struct
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, cast, get_args
+
+import numba
+import numpy as np
+import numpy.typing as npt
+import xxhash
+from numba import types
+from numba.core.registry import cpu_target
+from numba.extending import register_jitable
+from torch import Tensor
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# The fields of a struct, which is a NamedTuple. Each takes 8 bytes. On Python's side, a pointer is
+# a tensor, an array or an address.
+Floats = Annotated[Any, types.CPointer(types.float32)]
+Integers = Annotated[Any, types.CPointer(types.int64)]
+
+# The triple, the processor's name and its features. NUMBA_CPU_NAME and NUMBA_CPU_FEATURES set them.
+TARGET: tuple[str, str, str] = cpu_target.target_context.codegen().magic_tuple()
+FEATURES = {each[1:] for each in TARGET[2].split(",") if each.startswith("+")}
+IS_X86 = TARGET[0].startswith("x86")
+
+# Without `fastmath`, LLVM neither reorders sums nor fuses them with products.
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
+
+
+def compiled(function: F) -> F:
+    """For a function that only compiled code calls."""
+    # A dispatcher would compile it again for each constant that it is passed.
+    return cast("F", register_jitable(no_cfunc_wrapper=True, **_OPTIONS)(function))
+
+
+def compile_for_c(function: Callable[[Any], None], argument: types.Type) -> Any:
+    """A C function of a pointer to `argument`. It is cached on disk where that can be done."""
+    signature = types.void(types.CPointer(argument))
+    # Numba names the cache's files so. By itself it would miss a change in a file that is called.
+    function.__qualname__ += f"_{_digest()}"
+    try:
+        return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+    except Exception:  # no folder can be written to, the disk is full, or a file is damaged
+        return numba.cfunc(signature, **_OPTIONS)(function)
+
+
+@functools.cache
+def _digest() -> str:
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    return xxhash.xxh3_64_hexdigest(repr((sources, TARGET, numba.__version__)).encode())
+
+
+def numba_type(annotation: Any) -> types.Type:
+    if annotation is int:
+        return types.int64
+    if annotation is float:
+        return types.float64
+    if get_args(annotation):
+        return get_args(annotation)[1]
+    fields = [numba_type(each) for each in annotation.__annotations__.values()]
+    return types.BaseTuple.from_types(fields, annotation)
+
+
+def pointer_to(struct_class: type) -> types.Type:
+    return types.CPointer(numba_type(struct_class))
+
+
+def packed(structs: Iterable[tuple[Any, ...]]) -> bytes:
+    """The structs as they lie in memory. It doesn't keep alive what they point to."""
+    return b"".join(struct.pack(_format(type(each)), *_words(each)) for each in structs)
+
+
+def table(structs: Iterable[tuple[Any, ...]]) -> npt.NDArray[np.int64]:
+    """As `packed`, for a pointer in another struct."""
+    return np.frombuffer(packed(structs), np.int64)
+
+
+@functools.cache
+def _format(annotation: Any) -> str:
+    if annotation is float:
+        return "d"
+    if annotation is int or get_args(annotation):
+        return "q"
+    return "".join(map(_format, annotation.__annotations__.values()))
+
+
+def _words(fields: tuple[Any, ...]) -> Iterator[int | float]:
+    for field in fields:
+        if isinstance(field, int | float):
+            yield field
+        elif isinstance(field, tuple):
+            yield from _words(field)
+        elif isinstance(field, Tensor):
+            yield field.data_ptr()
+        else:
+            yield field.ctypes.data

@@ -1,0 +1,171 @@
+"""A whole step of the Llama-family decoder. families/llama.py has the same in torch."""
+
+import math
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+
+from engine_worker.torch_engine.compiled.attention import Contexts, Layer, Piece, attend, store_row
+from engine_worker.torch_engine.compiled.compiling import Floats, Integers, compiled, pointer_to
+from engine_worker.torch_engine.compiled.products import Adapted, Matrix, Rows, multiply
+from engine_worker.torch_engine.compiled.threads import Thread, jobs
+from engine_worker.torch_engine.compiled.vectors import (
+    LANES,
+    copy,
+    exp,
+    is_given,
+    load_first,
+    multiply_add,
+    store_first,
+    total,
+    vector_of,
+)
+
+STAGES_PER_LAYER = 13
+# By these names, in this order, each layer's matrices are numbered for adapters.
+MATRICES = ("self_attn.qkv_proj", "self_attn.o_proj", "mlp.gate_up_proj", "mlp.down_proj")
+_MATRIX_COUNT = len(MATRICES)
+
+
+class DecoderLayer(NamedTuple):
+    qkv: Matrix
+    output: Matrix
+    gate_up: Matrix
+    down: Matrix
+    attention_norm: Floats
+    mlp_norm: Floats
+    query_norm: Floats  # or null
+    key_norm: Floats
+    attention: Layer
+    contexts: int  # which of the step's
+
+
+class Decoder(NamedTuple):
+    layers: Annotated[Any, pointer_to(DecoderLayer)]
+    layer_count: int
+    width: int
+    final_norm: Floats
+    eps: float
+
+
+class Buffers(NamedTuple):
+    residual: Rows  # it comes with the embeddings
+    kept: Rows  # the residual of the output rows
+    normed: Rows
+    qkv: Rows
+    attended: Rows
+    gate_up: Rows
+    scratch: Rows
+
+
+class Step(NamedTuple):
+    decoder: Decoder
+    buffers: Buffers
+    row_count: int
+    angles: Floats  # [row_count, head_dim]: RoPE's cosines, then its sines
+    contexts: Annotated[Any, pointer_to(Contexts)]
+    adapted: Adapted
+    outputs: Integers  # the rows whose hidden states are wanted
+    output_count: int
+    adapted_outputs: Adapted
+    hidden: Rows  # where those go
+
+
+@compiled
+def run_decoder(thread: Thread, step: Step) -> None:
+    decoder = step.decoder
+    residual, kept, normed, qkv, attended, gate_up, scratch = step.buffers
+    count = step.row_count
+    adapted = step.adapted
+    for number in range(decoder.layer_count):
+        layer = decoder.layers[number]
+        contexts = step.contexts[layer.contexts]
+        matrix = number * _MATRIX_COUNT
+
+        _norm_rows(thread, decoder, residual, count, layer.attention_norm, normed)
+        multiply(thread, normed, count, layer.qkv, qkv, False, adapted, matrix)
+        for job in jobs(thread, contexts.piece_count):
+            _rotate_and_store(layer, contexts.pieces[job], qkv, step.angles, decoder.eps)
+        attend(thread, layer.attention, contexts, qkv, attended, scratch)
+
+        if number == decoder.layer_count - 1:
+            # All of the KV is stored by now, so only the output rows need the remaining work.
+            count = step.output_count
+            for row in jobs(thread, count):
+                _copy_row(kept, row, residual, step.outputs[row], decoder.width)
+                _copy_row(qkv, row, attended, step.outputs[row], layer.output.depth)
+            residual, attended, adapted = kept, qkv, step.adapted_outputs
+        multiply(thread, attended, count, layer.output, residual, True, adapted, matrix + 1)
+
+        _norm_rows(thread, decoder, residual, count, layer.mlp_norm, normed)
+        multiply(thread, normed, count, layer.gate_up, gate_up, False, adapted, matrix + 2)
+        for row in jobs(thread, count):
+            _activate(gate_up.values + row * gate_up.stride, layer.down.depth)
+        multiply(thread, gate_up, count, layer.down, residual, True, adapted, matrix + 3)
+    _norm_rows(thread, decoder, residual, count, decoder.final_norm, step.hidden)
+
+
+@compiled
+def _copy_row(target: Rows, target_row: int, source: Rows, source_row: int, width: int) -> None:
+    values = source.values + source_row * source.stride
+    copy(target.values + target_row * target.stride, values, width)
+
+
+@compiled
+def _norm_rows(
+    thread: Thread, decoder: Decoder, rows: Rows, count: int, weight: Floats, out: Rows
+) -> None:
+    for row in jobs(thread, count):
+        values = rows.values + row * rows.stride
+        _norm(values, decoder.width, weight, decoder.eps, out.values + row * out.stride)
+
+
+@compiled
+def _norm(values: Floats, width: int, weight: Floats, eps: float, out: Floats) -> None:
+    squares = vector_of(0)
+    for column in range(0, width, LANES):
+        some = load_first(values + column, width - column)
+        squares = multiply_add(some, some, squares)
+    factor = 1 / math.sqrt(np.float64(total(squares)) / width + eps)
+    for column in range(0, width, LANES):
+        left = width - column
+        normed = load_first(values + column, left) * factor * load_first(weight + column, left)
+        store_first(out + column, normed, left)
+
+
+@compiled
+def _rotate_and_store(
+    layer: DecoderLayer, piece: Piece, qkv: Rows, angles: Floats, eps: float
+) -> None:
+    attention = layer.attention
+    head_dim = attention.head_dim
+    for row in range(piece.first_row, piece.first_row + piece.size):
+        for number in range(attention.heads + attention.kv_heads):
+            head = qkv.values + row * qkv.stride + number * head_dim
+            norm = layer.query_norm if number < attention.heads else layer.key_norm
+            if is_given(norm):
+                _norm(head, head_dim, norm, eps, head)
+            _rotate(head, head_dim // 2, angles + row * head_dim)
+        store_row(attention, piece, row - piece.first_row, qkv)
+
+
+@compiled
+def _rotate(head: Floats, half: int, angles: Floats) -> None:
+    for column in range(0, half, LANES):
+        left = half - column
+        first = load_first(head + column, left)
+        second = load_first(head + half + column, left)
+        cos = load_first(angles + column, left)
+        sin = load_first(angles + half + column, left)
+        store_first(head + column, first * cos - second * sin, left)
+        store_first(head + half + column, second * cos + first * sin, left)
+
+
+@compiled
+def _activate(gate_up: Floats, half: int) -> None:
+    """The first half becomes its SiLU, times the second half."""
+    for column in range(0, half, LANES):
+        left = half - column
+        gate = load_first(gate_up + column, left)
+        up = load_first(gate_up + half + column, left)
+        store_first(gate_up + column, gate / (1 + exp(0 - gate)) * up, left)

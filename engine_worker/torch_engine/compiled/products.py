@@ -1,0 +1,140 @@
+"""Rows times a matrix, plus its bias, plus the two small products of each row's adapter."""
+
+from typing import Annotated, Any, NamedTuple
+
+from engine_worker.torch_engine.compiled.compiling import Floats, compiled, pointer_to
+from engine_worker.torch_engine.compiled.threads import Thread, jobs
+from engine_worker.torch_engine.compiled.tiles import (
+    PANEL,
+    times_bfloat16,
+    times_float16,
+    times_float32,
+    times_narrow,
+)
+from engine_worker.torch_engine.compiled.vectors import LANES, is_given, load, load_first, store
+
+FLOAT32, FLOAT16, BFLOAT16 = range(3)
+# This many rows stay in a core's cache while the panels pass by.
+BLOCK_ROWS = 66
+PAIRS_PER_MATRIX = 3  # a fused matrix has the queries, keys and values
+
+
+class Matrix(NamedTuple):
+    panels: Floats  # [panel_count, depth, PANEL] of `value_type`
+    value_type: int
+    panel_count: int
+    depth: int
+    bias: Floats  # [outputs], or null
+    outputs: int
+
+
+class Rows(NamedTuple):
+    values: Floats
+    stride: int  # a product writes whole panels, so its rows need room for them
+
+
+class Pair(NamedTuple):
+    """An adapter's two matrices for some of a matrix's panels. Its rank is 0 if it has none."""
+
+    down: Floats  # [rank / LANES, depth, LANES]
+    up: Floats  # [panels, rank, PANEL], scaled
+    rank: int
+    first_panel: int
+    end_panel: int
+
+
+class Run(NamedTuple):
+    """Neighbouring rows with one adapter, all in one block."""
+
+    first_row: int
+    size: int
+    pairs: Annotated[Any, pointer_to(Pair)]  # [the model's matrices, PAIRS_PER_MATRIX]
+
+
+class Adapted(NamedTuple):
+    runs: Annotated[Any, pointer_to(Run)]
+    run_count: int
+    narrowed: Floats  # [rows, PAIRS_PER_MATRIX, most_rank], between the two products
+    most_rank: int  # a multiple of LANES
+
+
+NOT_ADAPTED = Adapted(runs=0, run_count=0, narrowed=0, most_rank=0)
+
+
+@compiled
+def multiply(
+    thread: Thread,
+    rows: Rows,
+    count: int,
+    matrix: Matrix,
+    out: Rows,
+    adds: bool,
+    adapted: Adapted,
+    matrix_number: int,
+) -> None:
+    """Write the product to `out`, or add it to that. It takes up to two stages."""
+    first_pair = matrix_number * PAIRS_PER_MATRIX
+    if adapted.run_count:
+        for job in jobs(thread, adapted.run_count * PAIRS_PER_MATRIX):
+            run, part = divmod(job, PAIRS_PER_MATRIX)
+            _narrow(rows, matrix.depth, adapted, adapted.runs[run], first_pair, part)
+
+    blocks = -(-count // BLOCK_ROWS)
+    for job in jobs(thread, blocks * matrix.panel_count):
+        block, panel = divmod(job, matrix.panel_count)
+        first = block * BLOCK_ROWS
+        size = min(BLOCK_ROWS, count - first)
+        inputs = Rows(rows.values + first * rows.stride, rows.stride)
+        outputs = Rows(out.values + first * out.stride + panel * PANEL, out.stride)
+        _multiply_panel(inputs, size, matrix, panel, outputs, adds)
+        for run in range(adapted.run_count):
+            if first <= adapted.runs[run].first_row < first + size:
+                _widen(adapted, adapted.runs[run], first_pair, panel, out)
+
+
+@compiled
+def _multiply_panel(
+    rows: Rows, count: int, matrix: Matrix, panel: int, out: Rows, adds: bool
+) -> None:
+    depth = matrix.depth
+    start = panel * depth * PANEL
+    if matrix.value_type == FLOAT32:
+        values = matrix.panels + start
+        times_float32(rows.values, rows.stride, count, values, depth, out.values, out.stride, adds)
+    elif matrix.value_type == FLOAT16:
+        values = matrix.panels + start // 2
+        times_float16(rows.values, rows.stride, count, values, depth, out.values, out.stride, adds)
+    else:
+        values = matrix.panels + start // 2
+        times_bfloat16(rows.values, rows.stride, count, values, depth, out.values, out.stride, adds)
+
+    if is_given(matrix.bias):
+        for column in range(0, PANEL, LANES):
+            output = panel * PANEL + column
+            bias = load_first(matrix.bias + output, matrix.outputs - output)
+            for row in range(count):
+                sums = out.values + row * out.stride + column
+                store(sums, load(sums) + bias)
+
+
+@compiled
+def _narrow(rows: Rows, depth: int, adapted: Adapted, run: Run, first_pair: int, part: int) -> None:
+    pair = run.pairs[first_pair + part]
+    inputs = rows.values + run.first_row * rows.stride
+    stride = PAIRS_PER_MATRIX * adapted.most_rank
+    narrowed = adapted.narrowed + run.first_row * stride + part * adapted.most_rank
+    for column in range(0, pair.rank, LANES):
+        down = pair.down + column * depth
+        times_narrow(inputs, rows.stride, run.size, down, depth, narrowed + column, stride, False)
+
+
+@compiled
+def _widen(adapted: Adapted, run: Run, first_pair: int, panel: int, out: Rows) -> None:
+    outputs = out.values + run.first_row * out.stride + panel * PANEL
+    stride = PAIRS_PER_MATRIX * adapted.most_rank
+    for part in range(PAIRS_PER_MATRIX):
+        pair = run.pairs[first_pair + part]
+        if pair.first_panel <= panel < pair.end_panel:
+            narrowed = adapted.narrowed + run.first_row * stride + part * adapted.most_rank
+            up = pair.up + (panel - pair.first_panel) * pair.rank * PANEL
+            times_float32(narrowed, stride, run.size, up, pair.rank, outputs, out.stride, True)

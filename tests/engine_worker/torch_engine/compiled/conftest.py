@@ -1,0 +1,10 @@
+import pytest
+import torch
+
+
+@pytest.fixture
+def threads():
+    """Sets torch's count until the test's end."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
