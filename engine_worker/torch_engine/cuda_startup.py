@@ -6,6 +6,7 @@ Torch's builds for the CPU come without Triton, so the modules that need it are 
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -35,6 +36,7 @@ from engine_worker.torch_engine.sampling.sampler import Sampler
 from tidegate.protocol.sampling import Sampling
 
 _WITHOUT_GRAPHS = "decoding without CUDA graphs"
+_SHARE_FOR_COPIES_OF_EXPERTS = 1 / 64  # of the GPU's memory
 
 
 class ExecutionPath(NamedTuple):
@@ -50,6 +52,14 @@ class ExecutionPath(NamedTuple):
 
 
 PLAIN = ExecutionPath("plain", PlainExecutor, PLAIN_REDUCTIONS)
+
+
+class _GraphPlan(NamedTuple):
+    most_rows: int
+    extra_bytes: int = 0  # beyond what the pool's budget leaves for any graphs
+
+
+_NO_GRAPHS = _GraphPlan(most_rows=0)
 
 
 class CudaSetup(NamedTuple):
@@ -68,9 +78,10 @@ def start_on_cuda(
     fallbacks: Fallbacks,
     slots: Slots | None = None,
 ) -> CudaSetup:
-    path = deterministic_path(model) if options.deterministic else choose_path(model, fallbacks)
+    find_path = deterministic_path if options.deterministic else choose_path
+    path = find_path(model, fallbacks)
     check_model(model, functools.partial(path.make_executor, model))
-    wants_graphs = not path.has_plain_attention and _can_be_captured(model, fallbacks)
+    graphs = _NO_GRAPHS if path.has_plain_attention else _plan_graphs(model, options, fallbacks)
     sampler = Sampler(
         compute_logits=model.logits,
         vocab_size=model.vocab_size,
@@ -96,10 +107,11 @@ def start_on_cuda(
     parameters.arena = reserve_arena(
         parameters.size, model.device, options.staging, spare_memory(), fallbacks
     )
+    graph_options = replace(options, max_num_seqs=graphs.most_rows)
     make_executor = functools.partial(
-        _executor, model, path, wants_graphs, options, fallbacks, slots=slots
+        _executor, model, path, graphs.most_rows > 0, graph_options, fallbacks, slots=slots
     )
-    return CudaSetup(make_executor, sampler, _pool_budget(model, options, path))
+    return CudaSetup(make_executor, sampler, _pool_budget(model, options, path, graphs))
 
 
 def _executor(
@@ -161,7 +173,7 @@ def choose_path(model: Model, fallbacks: Fallbacks) -> ExecutionPath:
     )
 
 
-def deterministic_path(model: Model) -> ExecutionPath:
+def deterministic_path(model: Model, fallbacks: Fallbacks) -> ExecutionPath:
     """Raises StartupError. No other path repeats its bits, so there is none to fall back on."""
     from engine_worker.torch_engine.kernels.fixed_order import checks, executor, reductions
 
@@ -172,7 +184,16 @@ def deterministic_path(model: Model) -> ExecutionPath:
         raise StartupError(
             f"--deterministic can't be kept on this GPU. Its Triton kernels failed: {error!r}"
         ) from error
-    return ExecutionPath("kernels", executor.FixedOrderExecutor, reductions.FIXED_ORDER_REDUCTIONS)
+    # Float32 takes no tensor cores, so it is not the tile that limits its speed.
+    large_tiles = model.dtype.itemsize == 2
+    try:
+        if large_tiles:
+            checks.check_large_tiles(model)
+    except Exception as error:
+        fallbacks.take("large_tiles", "multiplying prompts in a decode's tiles", repr(error))
+        large_tiles = False
+    make_executor = functools.partial(executor.FixedOrderExecutor, large_tiles=large_tiles)
+    return ExecutionPath("kernels", make_executor, reductions.FIXED_ORDER_REDUCTIONS)
 
 
 def _run_largest_steps(
@@ -231,23 +252,37 @@ def _costly_chunks(count: int, start: int, end: int) -> list[Chunk]:
     ]
 
 
-def _pool_budget(model: Model, options: EngineOptions, path: ExecutionPath) -> int:
+def _pool_budget(
+    model: Model, options: EngineOptions, path: ExecutionPath, graphs: _GraphPlan
+) -> int:
     if options.kv_cache_memory is not None:
         return options.kv_cache_memory
     budget = device_budget(model, options)
+    # Graphs that then lack memory are dropped, which is better than a pool with next to none.
+    budget -= min(graphs.extra_bytes, budget // 2)
     return less_gathered_copies(model, options, budget) if path.has_plain_attention else budget
 
 
-def _can_be_captured(model: Model, fallbacks: Fallbacks) -> bool:
+def _plan_graphs(model: Model, options: EngineOptions, fallbacks: Fallbacks) -> _GraphPlan:
     from engine_worker.torch_engine.kernels.cuda import graphs
 
     if model.states:
         fallbacks.take("graphs", _WITHOUT_GRAPHS, "the host picks the slots of recurrent layers")
-        return False
-    if isinstance(model, Llama) or not graphs.waits_for_the_gpu(model):
-        return True
+        return _NO_GRAPHS
+    if isinstance(model, Llama) or not graphs.waits_for_the_gpu(model, rows=2):
+        return _GraphPlan(options.max_num_seqs)
+    from engine_worker.torch_engine.families.from_transformers.model import TransformersModel
+
+    assert isinstance(model, TransformersModel)
+    _, gpu_bytes = torch.cuda.mem_get_info(model.device)
+    copies = int(gpu_bytes * _SHARE_FOR_COPIES_OF_EXPERTS)
+    model.batch_experts_of_few_rows(copies)
+    for rows in (16, 8, 4, 2, 1):
+        if not graphs.waits_for_the_gpu(model, rows):
+            # The graphs keep the copies' memory, and so does the run that precedes their capture.
+            return _GraphPlan(min(rows, options.max_num_seqs), extra_bytes=2 * copies)
     fallbacks.take("graphs", _WITHOUT_GRAPHS, "the model's code waits for the GPU")
-    return False
+    return _NO_GRAPHS
 
 
 def _capture_graphs(

@@ -53,6 +53,7 @@ from engine_worker.torch_engine.parameters.swapped import SwappedParameters
 from engine_worker.torch_engine.pool import Pool, memory_needs
 from engine_worker.torch_engine.releasing import Release
 from engine_worker.torch_engine.sampling.sampler import PendingResults, Sampler
+from engine_worker.torch_engine.transfer import on_stream
 from tidegate.protocol.sampling import Sampling
 from tidegate.runtime.threads import return_freed_memory
 from tidegate.transfer.group import dtype_name
@@ -99,8 +100,6 @@ class TorchEngine:
         spec = parameter_spec_of(config, dtype)
         self._is_compiled = self.device == "cpu" and can_compile(dtype, options, self._fallbacks)
         self._parameters = _empty_parameters(spec, device, options, in_panels=self._is_compiled)
-        if self.device == "cuda":
-            self._read_stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
     def stage(self) -> StagedWeights:
         return self._parameters.stage()
@@ -207,10 +206,7 @@ class TorchEngine:
         pool = self._pool
         if pool is None:
             return b""  # a sleep has overtaken the call, and ended its sequence
-        if self.device == "cpu":
-            return read(pool)
-        # On the steps' stream, each piece would wait for every step that is queued.
-        with torch.cuda.stream(self._read_stream):
+        with on_stream("hand-offs", self._device):
             return read(pool)
 
     def _make_model(self) -> Model:

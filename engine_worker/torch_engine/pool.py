@@ -12,7 +12,7 @@ from engine_worker.scheduling.plan import MemoryNeeds, MemoryPlan
 from engine_worker.scheduling.slab_layout import Stack
 from engine_worker.scheduling.step import BLOCK_SIZE
 from engine_worker.torch_engine.layers import LayerAttention, Layers, StateShape
-from engine_worker.torch_engine.transfer import upload
+from engine_worker.torch_engine.transfer import read_now, upload
 
 # The rest of a state, such as a convolution's, has memory of its own for every slot.
 _LEAST_SHARED_OF_A_STATE = 0.75
@@ -182,7 +182,7 @@ def _read(tensors: list[Tensor], indices: list[int]) -> bytes:
     if tensors[0].is_cuda:
         pieces = [tensor[indices].flatten(1) for tensor in tensors]
         joined = pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
-        return joined.cpu().numpy().tobytes()
+        return read_now(joined).numpy().tobytes()
     # This runs beside the steps, and torch would start a second team of threads for the copy.
     # Numpy copies on the calling thread.
     arrays = [tensor.numpy() for tensor in tensors]

@@ -1,10 +1,16 @@
 """Copies between the host and the device that don't wait for the device."""
 
-from typing import Any
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any, Literal
 
 import numpy.typing as npt
 import torch
 from torch import Tensor
+
+# What runs beside the steps. On their stream, each would wait for every step that is queued.
+Purpose = Literal["staging", "exports", "hand-offs", "graphs"]
 
 
 def upload(array: npt.NDArray[Any], device: torch.device) -> Tensor:
@@ -30,3 +36,27 @@ class Mark:
     def wait(self) -> None:
         if self._event is not None:
             self._event.synchronize()
+
+
+def read_now(tensor: Tensor) -> Tensor:
+    """A GPU's tensor in pinned memory, of which torch keeps as much as the largest has taken."""
+    copy = download(tensor)
+    Mark(tensor.device).wait()
+    return copy
+
+
+@functools.cache
+def stream_for(purpose: Purpose, device: torch.device) -> torch.cuda.Stream:
+    """Always the same, since the allocator and cuBLAS keep memory for each stream that they see."""
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+
+@contextlib.contextmanager
+def on_stream(purpose: Purpose, device: torch.device) -> Iterator[None]:
+    """For the calling thread. It does nothing on the CPU."""
+    if device.type != "cuda":
+        yield
+        return
+    # A new thread's device is the first GPU, and leaving a stream would open a context there.
+    with torch.cuda.device(device), torch.cuda.stream(stream_for(purpose, device)):
+        yield

@@ -5,12 +5,14 @@ import math
 import random
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
+from engine_worker.checkpoints.config import read_config
 from engine_worker.engines.fallbacks import Fallbacks
 from engine_worker.engines.interface import EngineOptions, StartupError
 from engine_worker.scheduling.step import BLOCK_SIZE
@@ -19,6 +21,7 @@ from engine_worker.torch_engine import engine as engine_module
 from engine_worker.torch_engine.budget import host_spare_memory
 from engine_worker.torch_engine.deterministic import check as prompt_check
 from engine_worker.torch_engine.deterministic.model import DeterministicCudaLlama
+from engine_worker.torch_engine.families.llama import Llama
 from engine_worker.torch_engine.kernels.plain import PlainExecutor
 from engine_worker.torch_engine.layers import AttentionShape, LayerAttention
 from engine_worker.torch_engine.pool import small_pool
@@ -299,6 +302,26 @@ def test_a_worker_whose_product_varies_does_not_start(tmp_path, monkeypatch):
     monkeypatch.setattr(checks, "multiply", varying)
     with pytest.raises(StartupError, match="for 1 of the rows, gives a row other bits"):
         boot_with_flag(write_checkpoint(tmp_path))
+
+
+@pytest.mark.parametrize("varies", [False, True])
+def test_long_prompts_take_large_tiles_if_those_keep_the_bits(tmp_path, monkeypatch, varies):
+    # The interpreter sums each pass of the loop by itself, so there a row must fit in one.
+    sizes = MODELS["smallest"] | {"head_dim": 16} if INTERPRETED else MODELS["wide"]
+    config = read_config(write_checkpoint(tmp_path, **sizes))
+    model = mock.Mock(Llama, config=config, dtype=torch.float16, device=DEVICE, states=())
+    shape = AttentionShape(config.num_attention_heads, config.num_key_value_heads, config.head_dim)
+    model.attention = (LayerAttention(shape, scale=1, window=None),)
+
+    def multiply(*arguments, large_tile=False):
+        return product.multiply(*arguments, large_tile=large_tile) + (varies and large_tile)
+
+    monkeypatch.setattr(checks, "check_kernels", lambda model: None)  # slow, and they pass
+    monkeypatch.setattr(checks, "multiply", multiply)
+    fallbacks = Fallbacks()
+    path = cuda_startup.deterministic_path(model, fallbacks)
+    assert list(fallbacks.causes) == ["large_tiles"] * varies
+    assert path.make_executor.keywords == {"large_tiles": not varies}
 
 
 def test_the_usual_attention_would_fail_the_check(monkeypatch):

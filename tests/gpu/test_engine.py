@@ -1,6 +1,8 @@
 """The whole engine on a GPU."""
 
 import dataclasses
+import subprocess
+import sys
 import warnings
 from types import SimpleNamespace
 
@@ -14,6 +16,8 @@ from engine_worker.torch_engine import host_memory
 from engine_worker.torch_engine.engine import TorchEngine
 from engine_worker.torch_engine.kernels.prefill import Prefill
 from engine_worker.torch_engine.layers import AttentionShape, LayerAttention
+from engine_worker.torch_engine.sampling.noise import exponentials
+from engine_worker.torch_engine.sampling.reductions import PLAIN_REDUCTIONS
 from engine_worker.torch_engine.sampling.sampler import NOT_FINITE
 from loadtest.harness.checkpoints import write_checkpoint
 from readiness.records import MemoryState
@@ -29,6 +33,7 @@ from tests.engine_worker.torch_engine.driving import (
     tensors_of,
 )
 from tests.engine_worker.torch_engine.test_sampler import FixedGrammar
+from tests.engine_worker.torch_engine.test_sampler_steps import run_a_changing_batch, seeded_rows
 from tests.support.contained_worker import limit_container
 from tests.support.families import save_family
 from tidegate.protocol.sampling import Sampling
@@ -127,8 +132,10 @@ def test_a_dense_family_from_transformers_decodes_in_graphs(tmp_path, family, dt
 def test_a_sparse_family_from_transformers_matches_in_float32(tmp_path, family):
     folder = save_family(tmp_path, family)
     engine = boot(folder, device="cuda", dtype="float32")
-    assert engine.path in ("graphs", "kernels")
+    # In float32 the grouped product waits on any GPU, so the graphs hold the batched one.
+    assert engine.path == "graphs"
     assert_matches(engine, folder, "float32")
+    assert_matches_alone(engine, folder, "float32")
 
 
 def test_grouped_products_in_bfloat16_decode_in_graphs(tmp_path):
@@ -200,6 +207,65 @@ def test_host_memory_is_pinned_by_the_first_update(folder, tmp_path):
     assert_matches(engine, new, "float32")
 
 
+def test_a_level_1_sleep_keeps_the_weights_pinned_until_the_wake(folder):
+    engine = boot(folder, device="cuda", dtype="float32", require_fast_paths=True)
+    assert change_memory(engine, MemoryState.WEIGHTS_ON_HOST) is None
+    on_host = engine._parameters.memory
+    assert on_host.is_pinned()
+    assert (
+        engine.export(EMBEDDING).data.tobytes() == tensors_of(folder)[EMBEDDING].numpy().tobytes()
+    )
+    assert change_memory(engine, MemoryState.AWAKE) is None
+    assert not on_host.is_pinned()
+    assert_matches(engine, folder, "float32")
+
+
+def test_updates_and_wakes_leave_no_memory_behind(folder):
+    engine = boot(folder, device="cuda", dtype="float32", kv_cache_memory=64 << 20)
+    reserved = []
+    for _ in range(4):
+        assert change_memory(engine, MemoryState.WEIGHTS_ON_HOST) is None
+        assert change_memory(engine, MemoryState.AWAKE) is None
+        stage(engine, tensors_of(folder)).commit()
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] <= reserved[1]
+
+
+def test_an_export_never_waits_for_the_steps_that_are_queued(folder):
+    engine = boot(folder, device="cuda", dtype="float32")
+    engine.export(EMBEDDING)  # a first call may wait
+    torch.cuda.synchronize()
+
+    torch.cuda._sleep(4 * 10**9)  # in cycles; it stands for a long step
+    long_step = torch.cuda.current_stream().record_event()
+    exported = engine.export(EMBEDDING)
+    assert not long_step.query()
+    assert exported.data.tobytes() == tensors_of(folder)[EMBEDDING].numpy().tobytes()
+
+
+ON_THE_SECOND_GPU = """
+import sys, torch
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from tests.engine_worker.torch_engine.driving import boot, stage, tensors_of
+
+folder = Path(sys.argv[1])
+engine = boot(folder, device="cuda:1")
+for work in (
+    lambda: stage(engine, tensors_of(folder)),
+    lambda: engine.export("model.norm.weight"),
+    lambda: engine.read_blocks([0]),
+):
+    ThreadPoolExecutor(1).submit(work).result()
+assert not torch._C._cuda_hasPrimaryContext(0)
+"""
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_no_thread_opens_a_context_on_another_gpu(folder):
+    subprocess.run([sys.executable, "-c", ON_THE_SECOND_GPU, folder], check=True)
+
+
 def test_a_sleep_that_the_host_has_no_room_for_keeps_the_weights(folder, tmp_path, monkeypatch):
     engine = boot(folder, device="cuda", dtype="float32")
     limit_container(tmp_path, limit=1 << 30, used=1 << 30)
@@ -249,6 +315,17 @@ def test_launching_a_step_never_waits_for_the_device(folder, start):
     ]
     assert not waits
     assert all(result.token is not None for result in launched.collect())
+
+
+def test_penalties_follow_a_changing_batch_through_overlapped_steps():
+    run_a_changing_batch(PLAIN_REDUCTIONS, "cuda")
+
+
+def test_the_gpu_makes_the_noise_that_the_cpu_makes():
+    found, expected = (
+        exponentials(seeded_rows(), 900, torch.device(device)).cpu() for device in ("cuda", "cpu")
+    )
+    assert found.equal(expected)
 
 
 def test_a_hand_off_never_waits_for_the_steps_that_are_queued(folder):

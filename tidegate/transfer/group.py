@@ -134,7 +134,8 @@ def broadcast(group: Any, data: torch.Tensor, sender: int = 0) -> None:
     # On the default stream, a broadcast that hangs would hold up every thread's work on the GPU.
     stream = torch.cuda.Stream(data.device)  # type: ignore[no-untyped-call]
     stream.wait_stream(torch.cuda.current_stream(data.device))
-    with torch.cuda.stream(stream):
+    # Leaving a stream would open a context on this thread's device, which may be another GPU.
+    with torch.cuda.device(data.device), torch.cuda.stream(stream):
         group.broadcast([data], options).wait()
     stream.synchronize()
 

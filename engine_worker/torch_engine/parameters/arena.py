@@ -1,24 +1,20 @@
 """The arena in which parameters that never move are staged, and where it lives: `--staging`."""
 
-import contextlib
 import logging
-import mmap
 import subprocess
 import sys
 import threading
 from dataclasses import dataclass, replace
-from typing import Any
 
 import orjson
 import torch
 from pydantic import TypeAdapter
-from torch import Tensor
 
 from engine_worker.engines.fallbacks import Fallbacks
 from engine_worker.engines.interface import StartupError
 from engine_worker.torch_engine.device import GIB
 from engine_worker.torch_engine.host_memory import tightest_limit
-from engine_worker.torch_engine.parameters.tensor_buffer import beside_the_steps
+from engine_worker.torch_engine.parameters.pinning import pin, unpin
 from tidegate.transfer.handles import CudaHandle, Handle
 from tidegate.transfer.memory import SharedMemory, open_memory, read_mark, write_mark
 
@@ -59,7 +55,7 @@ class Arena:
         self.where = where  # "device" or "host"
         self._size = size
         self._device = device
-        self._fallbacks = fallbacks
+        self.fallbacks = fallbacks
         self._lock = threading.Lock()
         self._memory = _uncounted(size, device) if where == "device" else None
         self._is_pinned = False
@@ -80,20 +76,19 @@ class Arena:
     def release(self) -> None:
         with self._lock:
             if self._memory and self._is_pinned:
-                # Pinned memory stays in use, whatever becomes of its mapping.
-                _cuda_runtime().cudaHostUnregister(self._memory.data.data_ptr())
+                unpin(self._memory.data, self._device)
             self._memory = None
             self.is_released = True
 
     def renewed(self) -> "Arena":
         """Another in the same place, for after a sleep."""
-        return Arena(self._size, self._device, self.where, self._fallbacks)
+        return Arena(self._size, self._device, self.where, self.fallbacks)
 
     def _take_host_memory(self) -> SharedMemory:
         tightest_limit().check(self._size, "staging an update")
         memory = SharedMemory(self._size, _CPU)
         if self._device.type == "cuda":
-            self._is_pinned = _pin(memory.data, self._device, self._fallbacks)
+            self._is_pinned = pin(memory.data, self._device, self.fallbacks)
         return memory
 
 
@@ -158,27 +153,6 @@ def _prove_shared(trial: SharedMemory) -> None:
         raise RuntimeError(child.stderr.decode(errors="replace").strip()[-300:])
     if read_mark(trial.data).encode() not in child.stdout:
         raise RuntimeError("what another process wrote did not arrive")
-
-
-def _pin(data: Tensor, device: torch.device, fallbacks: Fallbacks) -> bool:
-    """A GPU reads pinned memory several times faster than memory that the kernel may move."""
-    # Steps may have to wait while the driver pins, so the slow part is done first: mapping pages.
-    with beside_the_steps(_CPU):
-        data[:: mmap.PAGESIZE].zero_()
-    with torch.cuda.device(device):  # or this thread would open a context on the first GPU
-        status = int(_cuda_runtime().cudaHostRegister(data.data_ptr(), data.nbytes, 0))
-        if not status:
-            fallbacks.clear("pinning")
-            return True
-        # CUDA reports the error once more, to the next kernel.
-        with contextlib.suppress(RuntimeError):
-            torch.ones(1, device=device)
-    fallbacks.take("pinning", "staging in unpinned memory", f"pinning gave CUDA error {status}")
-    return False
-
-
-def _cuda_runtime() -> Any:
-    return torch.cuda.cudart()  # type: ignore[no-untyped-call]
 
 
 if __name__ == "__main__":

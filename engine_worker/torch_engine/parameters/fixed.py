@@ -5,6 +5,7 @@ so the commit of a whole model is one copy. The first weights have nothing to re
 straight into the live block.
 """
 
+import contextlib
 import itertools
 import threading
 from collections.abc import Collection
@@ -19,11 +20,14 @@ from engine_worker.engines.interface import StagedWeights
 from engine_worker.torch_engine.host_memory import tightest_limit
 from engine_worker.torch_engine.parameters.arena import Arena
 from engine_worker.torch_engine.parameters.base import Parameters, ParameterSpec, to_panels
-from engine_worker.torch_engine.parameters.tensor_buffer import TensorBuffer
+from engine_worker.torch_engine.parameters.pinning import copy_to_pinned
+from engine_worker.torch_engine.parameters.tensor_buffer import TensorBuffer, beside_the_steps
+from engine_worker.torch_engine.transfer import read_now
 from tidegate.transfer.group import dtype_name
 from tidegate.transfer.memory import SharedMemory
 
 _ALIGNMENT = 512  # as that of a tensor which torch allocates by itself
+_EXPORTED_PIECE_BYTES = 16 << 20
 
 
 class FixedParameters(Parameters):
@@ -42,6 +46,7 @@ class FixedParameters(Parameters):
         # Without it, a read for a peer could see a tensor that a commit has half written.
         self._lock = threading.Lock()
         self._device = device
+        self._pinning = contextlib.ExitStack()  # of `memory`, in a level 1 sleep
         self._live_in(torch.empty(self.size, dtype=torch.uint8, device=device))
 
     def _live_in(self, memory: Tensor) -> None:
@@ -66,8 +71,12 @@ class FixedParameters(Parameters):
         return _StagedForCopy(self)
 
     def read(self, name: str) -> Tensor:
-        with self._lock:
-            data = self.memory[self.slice_of(name)].to("cpu", copy=True)
+        with self._lock, beside_the_steps(self._device, "exports"):
+            source = self.memory[self.slice_of(name)]
+            data = torch.empty(len(source), dtype=torch.uint8)
+            for start in range(0, len(source), _EXPORTED_PIECE_BYTES):
+                piece = slice(start, start + _EXPORTED_PIECE_BYTES)
+                data[piece] = read_now(source[piece])
         return data.view(self.dtype_of(name)).view(self.spec.shapes[name])
 
     def release(self, *, keep_on_host: bool) -> None:
@@ -76,13 +85,19 @@ class FixedParameters(Parameters):
         if keep_on_host and not self.memory.is_cpu:
             tightest_limit().check(self.size, "keeping the weights through a level 1 sleep")
         with self._lock:
-            self.memory = self.memory.cpu() if keep_on_host else torch.empty(0, dtype=torch.uint8)
+            if not keep_on_host:
+                self._pinning.close()
+                self.memory = torch.empty(0, dtype=torch.uint8)
+            elif self.memory.is_cuda:
+                assert self.arena
+                self.memory = copy_to_pinned(self.memory, self.arena.fallbacks, self._pinning)
             self.live.clear()
 
     def restore(self) -> None:
         with self._lock:
             if not self.live and len(self.memory):
                 self._live_in(self.memory.to(self._device))
+                self._pinning.close()
             elif not self.live:
                 # Graphs may be checked before any commit, and zeros would pass any check.
                 self._live_in(torch.empty(self.size, dtype=torch.uint8, device=self._device))

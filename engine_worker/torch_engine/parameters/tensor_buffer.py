@@ -10,6 +10,7 @@ from torch import Tensor
 
 from engine_worker.checkpoints.tensor import Bytes, TensorInfo, WeightsError, not_finite
 from engine_worker.engines.buffers import Address
+from engine_worker.torch_engine.transfer import Purpose, on_stream
 from tidegate.transfer.group import dtype_name
 
 
@@ -54,7 +55,7 @@ def check_range(name: str, low: float, high: float, dtype: torch.dtype) -> None:
 
 
 @contextlib.contextmanager
-def beside_the_steps(device: torch.device) -> Iterator[None]:
+def beside_the_steps(device: torch.device, purpose: Purpose = "staging") -> Iterator[None]:
     """Keep the calling thread's operators on one core, and on a CUDA stream of their own.
 
     Two teams of spinning threads would stall each other, and on the steps' stream a step would
@@ -62,9 +63,8 @@ def beside_the_steps(device: torch.device) -> Iterator[None]:
     """
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
     try:
-        with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
+        with on_stream(purpose, device):
             yield
     finally:
         torch.set_num_threads(threads)

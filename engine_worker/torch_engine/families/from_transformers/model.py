@@ -14,6 +14,7 @@ from engine_worker.torch_engine.families.from_transformers.adapted import adapti
 from engine_worker.torch_engine.families.from_transformers.attention import PAGED, attending_with
 from engine_worker.torch_engine.families.from_transformers.attention_probe import probe_attention
 from engine_worker.torch_engine.families.from_transformers.empty_model import EmptyModel, as_refusal
+from engine_worker.torch_engine.families.from_transformers.experts import batch_few_rows
 from engine_worker.torch_engine.families.from_transformers.image_comparison import ImageTrial
 from engine_worker.torch_engine.families.from_transformers.image_memory import reserve_for_images
 from engine_worker.torch_engine.families.from_transformers.image_processor import ImageProcessor
@@ -77,6 +78,9 @@ class TransformersModel:
             )
             for layer in self.attention
         )
+
+    def batch_experts_of_few_rows(self, most_bytes: int) -> None:
+        batch_few_rows(self._decoder, most_bytes)
 
     def check_images(self, make_executor: Callable[[Pool], Executor], tolerance: float) -> None:
         """Gives up images unless one gets the answers that transformers gives."""

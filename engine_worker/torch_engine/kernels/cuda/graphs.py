@@ -22,7 +22,7 @@ from engine_worker.torch_engine.kernels.cuda.fused import FusedExecutor, tokens_
 from engine_worker.torch_engine.kernels.cuda.kernel_batch import KernelBatch, Layout
 from engine_worker.torch_engine.layers import LayerKind
 from engine_worker.torch_engine.pool import small_pool
-from engine_worker.torch_engine.transfer import upload
+from engine_worker.torch_engine.transfer import stream_for, upload
 
 # With more rows than this, a step's arithmetic takes longer than launching its kernels one by one,
 # so a graph would gain nothing.
@@ -129,13 +129,13 @@ def _run_adapted(
     return eager.run_all_rows(packed, InSlots(slots, row_slots[:rows], rank))
 
 
-def waits_for_the_gpu(model: Model) -> bool:
-    """Whether a decode does, which no graph can hold. A capture that fails may leave memory behind.
+def waits_for_the_gpu(model: Model, rows: int) -> bool:
+    """Whether so many decodes do, which no graph can hold. A failed capture may keep its memory.
 
     The test is a setting of the whole process, so no other thread may use the GPU meanwhile.
     """
     eager = FusedExecutor(model, small_pool(model, blocks=1))
-    forward = functools.partial(eager.run_all_rows, eager.upload(Batch.of([]), pad_to=2))
+    forward = functools.partial(eager.run_all_rows, eager.upload(Batch.of([]), pad_to=rows))
     forward()  # a first run may wait while it sets things up
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -162,9 +162,7 @@ class CudaCapture:
 
     def __init__(self) -> None:
         self._memory = torch.cuda.graph_pool_handle()
-        # Torch hands out a few streams in turn. After a sleep, an update may be staging on those
-        # of the usual priority.
-        self._stream = torch.cuda.Stream(priority=-1)  # type: ignore[no-untyped-call]
+        self._stream = stream_for("graphs", torch.device("cuda", torch.cuda.current_device()))
 
     def __call__(self, forward: Forward) -> Forward:
         graph = torch.cuda.CUDAGraph()

@@ -33,6 +33,7 @@ from engine_worker.torch_engine.sampling.reductions import PLAIN_REDUCTIONS
 _ATTENTION_ROWS = 256
 _LONGEST_WINDOW = 8192  # that a trial's context outgrows
 _PRODUCT_ROWS = 70  # more than a tile
+_LARGE_TILE_ROWS = 257  # many, for the same reason as with attention
 
 
 def check_kernels(model: Llama) -> None:
@@ -59,16 +60,34 @@ def check_graph_bits(
         _compare_bits(f"a graph of {len(positions)} decodes", found, expected[positions])
 
 
-def _check_products(model: Llama) -> None:
-    """Each shape of matrix has a kernel of its own."""
-    config = model.config
+def check_large_tiles(model: Llama) -> None:
+    """Raises MismatchError unless they give the small tiles' bits, or whatever Triton does."""
+    for outputs, width in _layer_matrices(model):
+        weight = random_values(model, outputs, width).mul_(width**-0.5)
+        rows = random_values(model, _LARGE_TILE_ROWS, width)
+        for bias in (None, random_values(model, outputs)):
+            small = multiply(rows, weight, bias, model.dtype)
+            large = multiply(rows, weight, bias, model.dtype, large_tile=True)
+            _compare_bits(f"a large tile of a {outputs} x {width} matrix", large, small)
+
+
+def _layer_matrices(model: Llama) -> list[tuple[int, int]]:
+    """Each shape has a kernel of its own."""
+    hidden = model.config.hidden_size
+    intermediate = model.config.intermediate_size
     shape = model.attention[0].shape
-    hidden = config.hidden_size
-    _check_product(model, (shape.heads + 2 * shape.kv_heads) * shape.head_dim, hidden, model.dtype)
-    _check_product(model, hidden, shape.heads * shape.head_dim, model.dtype)
-    _check_product(model, 2 * config.intermediate_size, hidden, model.dtype)
-    _check_product(model, hidden, config.intermediate_size, model.dtype)
-    _check_product(model, model.vocab_size, hidden, torch.float32)
+    return [
+        ((shape.heads + 2 * shape.kv_heads) * shape.head_dim, hidden),
+        (hidden, shape.heads * shape.head_dim),
+        (2 * intermediate, hidden),
+        (hidden, intermediate),
+    ]
+
+
+def _check_products(model: Llama) -> None:
+    for outputs, width in _layer_matrices(model):
+        _check_product(model, outputs, width, model.dtype)
+    _check_product(model, model.vocab_size, model.config.hidden_size, torch.float32)
 
 
 def _check_product(model: Model, outputs: int, width: int, dtype: torch.dtype) -> None:

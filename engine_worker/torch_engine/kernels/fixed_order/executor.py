@@ -1,5 +1,6 @@
 """The executor of the usual kernels, with its products and its attention replaced."""
 
+import functools
 from typing import Any
 
 from torch import Tensor
@@ -16,6 +17,9 @@ from engine_worker.torch_engine.kernels.fixed_order import attention
 from engine_worker.torch_engine.kernels.fixed_order.product import multiply
 from engine_worker.torch_engine.layers import AttentionShape, LayerAttention
 from engine_worker.torch_engine.pool import Pool
+
+# With so few rows, large tiles would leave some of a GPU's processors without one.
+_MOST_ROWS_IN_SMALL_TILES = 512
 
 
 class FixedOrderAttention(TiledAttention):
@@ -89,12 +93,15 @@ class FixedOrderAttention(TiledAttention):
         )
 
 
-def _project(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return multiply(rows, weight, bias, rows.dtype)
+def _project(large_tiles: bool, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    large_tile = large_tiles and len(rows) > _MOST_ROWS_IN_SMALL_TILES
+    return multiply(rows, weight, bias, rows.dtype, large_tile=large_tile)
 
 
 class FixedOrderExecutor(FusedExecutor):
     attention_class = FixedOrderAttention
 
-    def __init__(self, model: Model, pool: Pool) -> None:
-        super().__init__(model, pool, TRITON_ROW_KERNELS._replace(project=_project))
+    def __init__(self, model: Model, pool: Pool, *, large_tiles: bool = False) -> None:
+        """`large_tiles` only once `check_large_tiles` has passed."""
+        project = functools.partial(_project, large_tiles)
+        super().__init__(model, pool, TRITON_ROW_KERNELS._replace(project=project))

@@ -1,7 +1,8 @@
 """One matrix product for one row and for many.
 
-cuBLAS picks its tile by the number of rows, and may share a sum among programs. Here the tile
-follows from the matrix alone, and one program takes each sum from its first term to its last.
+cuBLAS picks its tile by the number of rows, and may share a sum among programs. Here one program
+takes each sum from its first term to its last, in a tile that follows from the matrix alone. A long
+prompt may take a larger tile, once start-up has found that it gives the same bits.
 """
 
 import math
@@ -16,15 +17,24 @@ _TILE_ROWS = 64  # those of one of Hopper's matrix instructions
 _FEWEST_PROGRAMS = 128
 # So many tiles of rows go through the matrix together, so that both stay in the cache.
 _TILES_PER_BAND = 16
+# For 16-bit types. These are the sizes of vLLM's batch-invariant product, and take 96 KiB.
+_LARGE_TILE = {"TILE_ROWS": 128, "TILE_OUTPUTS": 128, "SPAN": 64, "num_warps": 8, "num_stages": 3}
 
 
-def multiply(rows: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def multiply(
+    rows: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    *,
+    large_tile: bool = False,
+) -> Tensor:
     """As `F.linear`. The sums are float32, and are rounded once, to `dtype`."""
     row_count = len(rows)
     outputs, width = weight.shape
     out = rows.new_empty((row_count, outputs), dtype=dtype)
-    tile = tile_for(outputs, weight.dtype)
-    row_tiles = math.ceil(row_count / _TILE_ROWS)
+    tile = _LARGE_TILE if large_tile else _small_tile(outputs, weight.dtype)
+    row_tiles = math.ceil(row_count / tile["TILE_ROWS"])
     grid = (
         min(row_tiles, _TILES_PER_BAND),
         math.ceil(outputs / tile["TILE_OUTPUTS"]),
@@ -39,13 +49,11 @@ def multiply(rows: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dty
         OUTPUTS=outputs,
         WIDTH=width,
         **tile,
-        num_warps=4,
-        num_stages=4,
     )
     return out
 
 
-def tile_for(outputs: int, dtype: torch.dtype) -> dict[str, int]:
+def _small_tile(outputs: int, dtype: torch.dtype) -> dict[str, int]:
     """The widest tile that makes enough programs. Four passes of it fit in 96 KiB."""
     tile_outputs = 128
     while tile_outputs > 32 and outputs < tile_outputs * _FEWEST_PROGRAMS:
@@ -55,6 +63,8 @@ def tile_for(outputs: int, dtype: torch.dtype) -> dict[str, int]:
         "TILE_ROWS": _TILE_ROWS,
         "TILE_OUTPUTS": tile_outputs,
         "SPAN": span_bytes // dtype.itemsize,
+        "num_warps": 4,
+        "num_stages": 4,
     }
 
 

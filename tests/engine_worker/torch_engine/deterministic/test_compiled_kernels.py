@@ -1,5 +1,6 @@
 """What Triton makes of the launches of `--deterministic` on CUDA. Compiling needs no GPU."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -50,6 +51,21 @@ def test_an_h100_runs_the_same_code_for_every_batch(monkeypatch):
         reductions.sum_groups(torch.empty(rows, 197, 256))
     names = sorted(kernel.name for kernel in set(kernels))
     assert names == ["attend", "merge", "multiply_tiles", "normalise", "store", "sum_each_group"]
+
+
+@pytest.mark.slow
+def test_a_long_prompts_tile_fits_a_small_gpu_and_adds_as_many_terms_at_once(monkeypatch):
+    rows = torch.empty(600, 512, dtype=torch.bfloat16)
+    weight = torch.empty(4096, 512, dtype=torch.bfloat16)
+    for gpu in (RTX_3090, H100):
+        with monkeypatch.context() as patch:
+            kernels = compile_for(gpu, patch)
+            for count in (1, 600):
+                executor._project(True, rows[:count], weight, None)
+        assert [kernel.metadata.num_warps for kernel in kernels] == [4, 8]
+        for kernel in kernels:
+            assert kernel.metadata.shared <= LEAST_SHARED_MEMORY
+            assert set(re.findall(r"mma\S*\.m\d+n\d+k(\d+)", kernel.asm["ptx"])) == {"16"}
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
