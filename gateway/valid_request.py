@@ -90,6 +90,7 @@ class ValidRequest(NamedTuple):
     fleet: str = ""  # the name of the one that serves its model
     caller: Caller = SOLE_CALLER
     model_name: str | None = None  # as the caller wrote it
+    adapter: str | None = None  # its name
     weight_version: str | None = None  # the only one that may serve it
     is_trainers: bool = False  # its caller knows an aborted choice from a whole one
     images: Sequence[tuple[PromptImage, ...]] = ()  # of each prompt, if any has some

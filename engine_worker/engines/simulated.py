@@ -1,7 +1,7 @@
 """An engine with no model arithmetic, for load and failure tests.
 
-Its tokens are a pure function of the weights, the request and the position, so a test can check
-each token, and the version that it is labelled with, by calling `next_token`.
+Its tokens are a pure function of the weights, the adapter, the request and the position, so a test
+can check each token, and the version that it is labelled with, by calling `next_token`.
 
 Its device is a timetable, which runs without the host as a GPU does. A step begins when it has been
 launched and the one before it has ended.
@@ -47,6 +47,11 @@ def _is_word(text: str) -> bool:
 def salt_of(final_norm: bytes) -> int:
     """The one number through which the weights decide the engine's tokens."""
     return xxhash.xxh32_intdigest(final_norm)
+
+
+def with_adapter(salt: int, adapter_salt: object) -> int:
+    """The salt of the weights with an adapter, whose own is `salt_of` its fingerprint."""
+    return salt_of(f"{salt} {adapter_salt}".encode())
 
 
 def next_token(
@@ -166,6 +171,8 @@ class SimulatedEngine:
             candidates = self._candidates(chunk)
         except ValueError as error:
             return Result(error=str(error))
+        if chunk.adapter:
+            salt = with_adapter(salt, chunk.adapter.weights)
         greedy = not sampling.temperature
         result.token = next_token(
             candidates,

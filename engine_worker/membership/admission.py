@@ -1,8 +1,10 @@
 """Who may join a worker's queue, and who may leave it for another's."""
 
+from collections.abc import Mapping
+
 from engine_worker.scheduling.queue import SequenceQueue
 from engine_worker.scheduling.sequence import Request, Sequence
-from engine_worker.scheduling.step import SequenceId
+from engine_worker.scheduling.step import Adapter, SequenceId
 from tidegate.protocol.commands import Submit
 from tidegate.protocol.messages import Refusal
 from tidegate.protocol.prompts import UnreadPrompt
@@ -11,7 +13,12 @@ from tidegate.protocol.prompts import UnreadPrompt
 def refusal(
     queue: SequenceQueue, submit: Submit, max_waiting: int, already_held: int
 ) -> Refusal | None:
-    """Why a request doesn't fit the context or the queue."""
+    """Why a request doesn't fit the worker's adapters, its context or its queue."""
+    # One that is held has its adapter already, and goes on as if it were running.
+    if submit.adapter and not already_held:
+        adapter = queue.adapters.get(submit.adapter)
+        if not adapter or adapter.generation < submit.adapter_generation:
+            return Refusal("unavailable", "the worker lacks the adapter")
     context = queue.max_model_len
     longest = max(len(submit.prompts[each.prompt]) + len(each.output) for each in submit.choices)
     least_output = 1 if submit.sampling.max_tokens else 0
@@ -39,8 +46,11 @@ def refusal(
     return None
 
 
-def sequences_of(link: str, submit: Submit, now: float) -> list[Sequence]:
+def sequences_of(
+    link: str, submit: Submit, now: float, adapters: Mapping[str, Adapter]
+) -> list[Sequence]:
     sequences = []
+    adapter = adapters[submit.adapter] if submit.adapter else None
     request = Request([(link, start.key) for start in submit.choices], submit.no_requeue)
     prompt_hashes: list[list[bytes]] = [[] for _ in submit.prompts]
     for start in submit.choices:
@@ -63,6 +73,7 @@ def sequences_of(link: str, submit: Submit, now: float) -> list[Sequence]:
             arrived_at=now,
             prefill_only=submit.handoff == "give",
             prompt_hashes=prompt_hashes[start.prompt],
+            adapter=adapter,
         )
         sequences.append(sequence)
     return sequences
@@ -89,6 +100,8 @@ def movable(queue: SequenceQueue, link: str, choices: int, *, is_leaving: bool) 
             break
         request = sequence.request
         pinned = request.started or sequence.prefill_only or (request.no_requeue and not is_leaving)
-        if sequence.id[0] == link and not pinned:
+        # No worker would accept it again.
+        is_unloaded = sequence.adapter and sequence.adapter.name not in queue.adapters
+        if sequence.id[0] == link and not pinned and not is_unloaded:
             chosen |= dict.fromkeys(request.ids)
     return list(chosen)

@@ -7,7 +7,7 @@ event loop. To add a backend, extend `Backend` and give `engine_worker/main.py` 
 import asyncio
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Collection, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -16,7 +16,7 @@ from engine_worker.checkpoints.spec import CheckpointSpec
 from engine_worker.engines.interface import EngineStatus, WeightHolder
 from engine_worker.scheduling.queue import Output, SequenceQueue
 from engine_worker.scheduling.sequence import Sequence
-from engine_worker.scheduling.step import Adapter, SequenceId
+from engine_worker.scheduling.step import SequenceId
 from engine_worker.updates.target import BootWeights, Passthrough, PendingCommit
 from readiness.records import MemoryState, WeightsId
 from tidegate.protocol.commands import Submit
@@ -133,18 +133,6 @@ class Backend(ABC):
     @abstractmethod
     def forget(self, id: SequenceId) -> None:
         """The worker has ended a sequence. Stop whatever is being done for it."""
-
-    def set_adapters(
-        self, live: Iterable[Adapter], lacking: Collection[str] = (), *, keeps_kv: bool = False
-    ) -> None:
-        """Make these the adapters that new requests can name. Only with no step in flight.
-
-        The sequences of one that has a new generation cross over to it, as at a commit: their KV
-        is computed again, unless `keeps_kv`. `lacking` names the fleet's adapters of which this
-        worker hasn't the newest generation, and their sequences move to another worker. Those of
-        an adapter that has been unloaded run to their end.
-        """
-        self._membership.end(self.queue.set_adapters(live, lacking, keeps_kv=keeps_kv), "moved")
 
     def refusal(self, submit: Submit) -> Refusal | None:
         """Why it can't honour a request."""

@@ -59,8 +59,7 @@ class CommandHandler:
             case End():
                 self.member.end(_ids(link, command.keys), command.reason)
             case HandOff():
-                self.member.take_over(_ids(link, command.keys), command.url, command.generation)
-                self.backend.wake()
+                self._take_over(link, command)
             case GiveBack():
                 self.member.give_back(link.id, command.choices)
             case Malformed():
@@ -82,6 +81,15 @@ class CommandHandler:
             run_in_background(self._prepare_and_accept(link, submit, sequences))
         else:
             self._accept(link, submit, sequences)
+
+    def _take_over(self, link: Link, handoff: HandOff) -> None:
+        ids = _ids(link, handoff.keys)
+        url = handoff.url
+        for sequence in filter(None, map(self.member.queue.sequences.get, ids)):
+            if sequence.adapter and sequence.adapter.generation != handoff.adapter_generation:
+                url = None
+        self.member.take_over(ids, url, handoff.generation)
+        self.backend.wake()
 
     def _flaw(self, link: Link, submit: Submit) -> Refusal | None:
         """What no gateway should send. Left alone, it could break the device for good."""

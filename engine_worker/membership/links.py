@@ -1,12 +1,14 @@
 """The worker's end of its links, one to each gateway."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from engine_worker.scheduling.queue import Output
+from engine_worker.scheduling.step import Adapter
 from readiness.records import WeightsId
 from tidegate.protocol import messages
-from tidegate.protocol.messages import Message, Step
+from tidegate.protocol.messages import Message, Step, StepAdapter
 from tidegate.runtime.connection import Connection
 
 
@@ -77,14 +79,19 @@ class Links:
             link.send(message)
 
     def send_step(self, weights: WeightsId, outputs: list[Output]) -> None:
-        by_link: dict[str, list[messages.Output]] = {id: [] for id in self._by_id}
+        """A link gets a message for the base model, and one for each adapter, in one write."""
+        by_link: dict[str, dict[Adapter | None, list[messages.Output]]] = {
+            id: defaultdict(list) for id in self._by_id
+        }
         for sequence, token, extra in outputs:
             link_id, key = sequence.id
             if extra or token is None:
-                by_link[link_id].append((key, token, extra or {}))
+                by_link[link_id][sequence.adapter].append((key, token, extra or {}))
             else:
-                by_link[link_id].append((key, token))
+                by_link[link_id][sequence.adapter].append((key, token))
         for link in self:
+            for adapter, its_outputs in by_link[link.id].items():
+                adapter_id = StepAdapter(adapter.generation, adapter.version) if adapter else None
+                link.send(Step(weights.generation, weights.version, its_outputs, adapter_id))
             if by_link[link.id]:
-                link.send(Step(weights.generation, weights.version, by_link[link.id]))
                 link.flush()  # now, since the next step's thread will compete for the interpreter

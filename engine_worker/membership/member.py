@@ -251,7 +251,7 @@ class Member:
 
     def hold(self, link: str, submit: Submit, now: float) -> list[Sequence]:
         """Own a request's choices, so that an abort finds them, without running them yet."""
-        sequences = admission.sequences_of(link, submit, now)
+        sequences = admission.sequences_of(link, submit, now, self.queue.adapters)
         for sequence in sequences:
             self.queue.add(sequence)
         return sequences

@@ -168,7 +168,14 @@ class SequenceQueue:
     def set_adapters(
         self, live: Iterable[Adapter], lacking: Collection[str] = (), *, keeps_kv: bool = False
     ) -> list[SequenceId]:
-        """As `Backend.set_adapters`. Returns the sequences that must now end as "moved"."""
+        """Make these the adapters that new requests can name. Only with no step in flight.
+
+        The sequences of one that has a new generation cross over to it, as at a commit: their KV
+        is computed again, unless `keeps_kv`. Those of one that has been unloaded run to their end.
+        `lacking` names the fleet's adapters whose newest generation is not here.
+
+        Returns the sequences that must now end as "moved".
+        """
         self.adapters = {adapter.name: adapter for adapter in live}
         moved = []
         crossing = []

@@ -65,6 +65,8 @@ def account(
         "requeues": causes.count("requeued"),
         **timeline.seconds(ended_at=time.monotonic()),
     }
+    if choices and output.valid.adapter:
+        fields |= {"adapter": output.valid.adapter, "base_versions": output.base_versions()}
     log_often(log, "request", fields)
     if gateway.tracing:
         gateway.tracing.request_ended(request, scope, caller, status, failure.get("code"))

@@ -109,6 +109,7 @@ class Lookup(Generic[T]):
     referenced: dict[str, str]  # those of the ones whose items it names, with a field for errors
     body: bytes
     job: Callable[[bytes, Catalog], T]  # takes what was found, joined to the body
+    lacks_model: bool = False  # so it takes the previous response's
 
 
 class ParsedBody(NamedTuple):

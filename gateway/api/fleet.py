@@ -72,13 +72,14 @@ class Fleet:
 
     def on_intent(self, intent: Intent) -> None:
         self.workers.on_intent(intent)
-        if intent.weights != self._previous_intent.weights:
+        previous = self._previous_intent
+        if (intent.weights, intent.adapters) != (previous.weights, previous.adapters):
             for request in self._requests():
                 request.output.check_fleets_weights()
-        self._trace(intent, self._previous_intent)
+        self._trace(intent, previous)
         # With --processes, every process sees each intent. The first speaks for them all.
         if self._settings.process_index == 0:
-            self._account_for(intent, self._previous_intent)
+            self._account_for(intent, previous)
         self._previous_intent = intent
 
     def _trace(self, intent: Intent, previous: Intent) -> None:

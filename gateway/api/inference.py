@@ -10,16 +10,19 @@ from urllib.parse import quote
 from starlette.types import Message, Receive, Scope, Send
 
 from gateway.api.accounting import account, log_fields
-from gateway.api.dialect import Dialect, Lookup, Reply, ReplyContext
+from gateway.api.dialect import Dialect, Lookup, ParsedBody, Reply, ReplyContext
 from gateway.api.dialects import DIALECTS
 from gateway.api.endpoint import Endpoint
+from gateway.api.parsing_child import Models
 from gateway.api.state import Gateway
 from gateway.api.streaming import EventStream, ThreadedEventStream
 from gateway.api.validation.bodies import bad
 from gateway.api.validation.fields import LONGEST_VERSION
 from gateway.api.whole_reply import INLINE_SCORES, send_whole
+from gateway.callers import Access
 from gateway.dispatch.request import LiveRequest
 from gateway.text.choice import Choice
+from gateway.text.codec import ServedModel
 from gateway.valid_request import ValidRequest
 from tidegate.runtime.connection import connection_of
 from tidegate.runtime.errors import ApiError
@@ -100,21 +103,11 @@ class _Inference:
         gateway = self._gateway
         if gateway.closing:
             raise ApiError(503, "this gateway is shutting down", code="draining")
-        models = gateway.served_models()
         access = scope["state"]["access"]
         # The body is taken out of the scope, so that it isn't kept for as long as the stream lasts.
-        parsing = gateway.offload.start(
-            self._dialect.parse, scope["state"].pop("body"), models, access.caller
+        parsed, model = await gateway.with_models(
+            partial(self._parse, request, scope["state"].pop("body"), access)
         )
-        if not parsing.done():
-            await request.unless_failed(parsing)
-        parsed = parsing.result()
-        if isinstance(parsed, Lookup):
-            looking_up = asyncio.create_task(gateway.stored.look_up(parsed, models, access))
-            await request.unless_failed(looking_up)
-            parsed = looking_up.result()
-            del parsing  # whose result holds the body
-        model = models[parsed.request.fleet]
         workers = gateway.fleets[parsed.request.fleet].workers
         if parsed.ignored_fields:
             self._log_ignored(parsed.ignored_fields)
@@ -124,7 +117,7 @@ class _Inference:
         context = ReplyContext(
             id=request.ids[-1],
             request=parsed.request,
-            model_name=model.card.name,
+            model_name=parsed.request.adapter or model.card.name,
             codec=model.codec,
         )
         reply = parsed.make_reply(context)
@@ -134,7 +127,7 @@ class _Inference:
             if feature:
                 problem = "not supported by the vllm engine, or by workers of an older release"
                 raise bad(feature, problem, "unsupported_parameter")
-        if valid.weight_version not in (None, workers.view.intent.weights.version):
+        if valid.weight_version and valid.weight_version != workers.version_of(valid.adapter):
             await workers.refresh()  # its commit may have just returned on another gateway
         store = None
         if parsed.storing:
@@ -155,6 +148,27 @@ class _Inference:
         request.begin(valid, model, workers, show=stream.show)
         await _send_stream(request, reply, stream, store, scope, send)
         return None
+
+    async def _parse(
+        self, request: LiveRequest, body: bytes, access: Access, models: Models
+    ) -> tuple[ParsedBody, ServedModel]:
+        gateway = self._gateway
+        parsing = gateway.offload.start(self._dialect.parse, body, models, access.caller)
+        if not parsing.done():
+            await request.unless_failed(parsing)
+        parsed = parsing.result()
+        if isinstance(parsed, Lookup):
+            looking_up = asyncio.create_task(gateway.stored.look_up(parsed, models, access))
+            await request.unless_failed(looking_up)
+            parsed = looking_up.result()
+        model = models[parsed.request.fleet]
+        name = parsed.request.model_name
+        if name and name != model.card.name and not parsed.request.adapter:
+            # An alias's pattern may have stood in for an adapter that has only just been loaded.
+            is_exact = name in (gateway.settings.served_model_name or ())
+            if not is_exact and name.endswith(tuple(await gateway.find_new_adapters(models))):
+                return await self._parse(request, body, access, gateway.served_models())
+        return parsed, model
 
     def _log_ignored(self, names: list[str]) -> None:
         for name in names:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 import orjson
@@ -17,7 +18,7 @@ from gateway.api.dialects.responses_body import ResponsesRequest
 from gateway.api.endpoint import ID_PARAMETER, Endpoint
 from gateway.api.fleet import Fleet
 from gateway.api.inference import CLIENT_LEFT
-from gateway.api.parsing_child import Job
+from gateway.api.parsing_child import Job, Models
 from gateway.api.render import render
 from gateway.api.state import Gateway
 from gateway.api.validation.bodies import Body, bad, validate
@@ -46,34 +47,51 @@ class DetokenizeRequest(Body):
 
 
 def model_routes(gateway: Gateway, fleet: Fleet) -> list[Endpoint]:
-    def describe(name: str, card: ModelCard) -> dict[str, Any]:
+    def describe(name: str, card: ModelCard, created: int = gateway.started_at) -> dict[str, Any]:
         return {
             "id": name,
             "object": "model",
-            "created": gateway.started_at,
+            "created": created,
             "owned_by": "tidegate",
             "max_model_len": card.max_model_len,
             # Anthropic's clients ask the same route, and read these.
             "type": "model",
             "display_name": name,
-            "created_at": datetime.fromtimestamp(gateway.started_at, UTC).isoformat(),
+            "created_at": datetime.fromtimestamp(created, UTC).isoformat(),
             "lifecycle": "active",
             "max_input_tokens": card.max_model_len,
         }
 
+    def describe_adapters(fleet_name: str, card: ModelCard) -> dict[str, dict[str, Any]]:
+        described = {}
+        for adapter in gateway.fleets[fleet_name].view.intent.adapters:
+            loaded_at = adapter.generation // 1000  # an epoch is a time in milliseconds
+            described[adapter.name] = describe(adapter.name, card, loaded_at) | {
+                "root": adapter.source or adapter.name,
+                "parent": card.name,
+                "weight_version": adapter.version,
+            }
+        return described
+
     async def models(request: Request) -> Response:
+        """The model comes first, since many clients take the first entry for it."""
+        await gateway.find_new_adapters(gateway.served_models())
         catalog = Catalog(gateway.served_models(), gateway.settings)
-        described = [
-            describe(name, served.card)
-            for served in catalog.models.values()
-            for name in catalog.names_of(served)
-        ]
+        described = []
+        for fleet_name, served in catalog.models.items():
+            described += [describe(name, served.card) for name in catalog.names_of(served)]
+            described += describe_adapters(fleet_name, served.card).values()
         return json_response({"object": "list", "data": described, "has_more": False})
 
+    async def describe_named(name: str, models: Models) -> dict[str, Any]:
+        named = Catalog(models, gateway.settings).validator_for(name)
+        if named.adapter:
+            return describe_adapters(named.fleet, named.card)[named.adapter]
+        return describe(name or named.card.name, named.card)
+
     async def model(request: Request) -> Response:
-        name = request.path_params["id"]
-        card = Catalog(gateway.served_models(), gateway.settings).validator_for(name).card
-        return json_response(describe(name or card.name, card))
+        described = await gateway.with_models(partial(describe_named, request.path_params["id"]))
+        return json_response(described)
 
     async def tokenizer_info(request: Request) -> Response:
         """In vLLM's shape, which lm-eval reads."""
@@ -114,15 +132,15 @@ def model_routes(gateway: Gateway, fleet: Fleet) -> list[Endpoint]:
 def _offloaded(
     gateway: Gateway, job: Job[bytes | Lookup[bytes]]
 ) -> Callable[[Request], Awaitable[Response]]:
-    async def run(body: bytes, access: Access) -> bytes:
-        models = gateway.served_models()
+    async def run(body: bytes, access: Access, models: Models) -> bytes:
         result = await gateway.offload.start(job, body, models, access.caller)
         if isinstance(result, Lookup):
             return await gateway.stored.look_up(result, models, access)
         return result
 
     async def answer(request: Request) -> Response:
-        work = asyncio.create_task(run(request.state.body, request.state.access))
+        run_on = partial(run, request.state.body, request.state.access)
+        work = asyncio.create_task(gateway.with_models(run_on))
         connection = connection_of(request.scope)
         connection.on_close = work.cancel
         if connection.closed:

@@ -58,7 +58,7 @@ class ParsingChild:
         await self._until_ready(job, models)
         process = self._process
         assert process
-        cards = {fleet: model.card for fleet, model in models.items()}
+        cards = {fleet: (model.card, model.adapters) for fleet, model in models.items()}
         try:
             result = await in_thread(lambda: _exchange(process, (job, body, cards)))
         except BaseException as error:
@@ -137,7 +137,10 @@ def _next_result(
     tokenizers: Mapping[str, tuple[TokenizerFiles, Codec]], settings: GatewaySettings
 ) -> object:
     job, body, cards = pickle.load(sys.stdin.buffer)
-    models = {fleet: ServedModel(card, *tokenizers[fleet]) for fleet, card in cards.items()}
+    models = {
+        fleet: ServedModel(card, *tokenizers[fleet], adapters)
+        for fleet, (card, adapters) in cards.items()
+    }
     signal.setitimer(signal.ITIMER_REAL, _PARENT_CHECK_SECONDS, _PARENT_CHECK_SECONDS)
     # It counts processor time, so a busy host refuses nothing. Its signal ends the process.
     signal.setitimer(signal.ITIMER_PROF, settings.parse_timeout)

@@ -36,7 +36,7 @@ def render(body: bytes, catalog: Catalog) -> bytes:
     if sum(len(image.file) for image in images) > limit:  # as one URL, given many times, could be
         raise bad("messages", f"its images come to over {limit} bytes (--max-body-size)")
     reply = {
-        "model": request.model_name,
+        "model": request.adapter or request.model_name,
         "request_id": parsed.reply_id,
         "token_ids": request.prompts[0],
         "features": _features(images) if images else None,

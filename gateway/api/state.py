@@ -1,7 +1,8 @@
 """What one gateway process holds, for its routes to share."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TypeVar
 
 from gateway.api.dialects import DIALECTS
 from gateway.api.fleet import Fleet
@@ -17,6 +18,8 @@ from gateway.tracing import start_tracing
 from readiness.rules import Reason
 from readiness.store import Store
 from tidegate.runtime.errors import ApiError
+
+T = TypeVar("T")
 
 # However long the lease, a probe with a timeout of 3 s gets its answer.
 _PROBE_SECONDS = 2
@@ -50,6 +53,28 @@ class Gateway:
         if not models:
             raise ApiError(503, "no worker has loaded the model yet", code="no_workers")
         return models
+
+    async def with_models(self, work: Callable[[Mapping[str, ServedModel]], Awaitable[T]]) -> T:
+        """An unknown name may be of an adapter whose load has just returned on another gateway."""
+        models = self.served_models()
+        try:
+            return await work(models)
+        except ApiError as error:
+            if error.code != "model_not_found":
+                raise
+            if not await self.find_new_adapters(models):
+                raise
+        return await work(self.served_models())
+
+    async def find_new_adapters(self, models: Mapping[str, ServedModel]) -> set[str]:
+        """The names that `models` lack, from a read of Redis that begins after this call."""
+        names: set[str] = set()
+        for name, model in models.items():
+            workers = self.fleets[name].workers
+            if workers.take_adapters:
+                await workers.refresh(_PROBE_SECONDS)
+                names |= workers.served_model().adapters.loaded - model.adapters.loaded
+        return names
 
     async def why_unready(self, fleet: Fleet) -> Reason | None:
         """From a read of Redis that begins after this call, so never staler than a control call."""

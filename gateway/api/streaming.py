@@ -98,7 +98,8 @@ class ThreadedEventStream(EventStream):
             delta = choice.take_delta()
             # While the reader lags, a choice's output merges, so that the backlog stays short.
             earlier = self._newest.get(delta.index)
-            if earlier and earlier.version == delta.version:
+            labels = (delta.version, delta.base_version)
+            if earlier and (earlier.version, earlier.base_version) == labels:
                 earlier.extend(delta)
             else:
                 self._backlog.append(delta)

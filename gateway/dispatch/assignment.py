@@ -63,7 +63,7 @@ class Assignment:
     _prefill: _Attempt | None = None
     # If anything goes wrong with the prefill there is none, and the decode worker does the work.
     _blocks_url: str | None = None
-    _blocks_generation: int = 0
+    _blocks_generations: tuple[int, int] = (0, 0)  # of the weights and of the adapter
     _move: Visit | None = None  # the last, until a worker has gone on with it
 
     @property
@@ -145,10 +145,10 @@ class Assignment:
             link = self._prefill.link
             if not extra or "error" in extra:
                 self._on_prefill_event(Lost())
-            elif self.output.accepts_weights(step.generation, step.version):
+            elif self.output.accepts_weights(step.generations, step.labels.version):
                 self.output.on_prompt_computed(step, extra)
                 self._blocks_url = link.blocks_url(self._prefill.open_choices[choice])
-                self._blocks_generation = step.generation
+                self._blocks_generations = step.generations
                 if "prefill_seconds" in extra:
                     self.timeline.note_prefill(extra["prefill_seconds"], link.id)
                 self._follow(placement.prefill_ended(self.placement))
@@ -190,7 +190,9 @@ class Assignment:
 
     def _situation(self) -> Situation:
         workers = self.workers
-        decoders = workers.serving(self.output.model.card)
+        card = self.output.model.card
+        adapter = self.valid.adapter
+        decoders = workers.serving(card, adapter)
         can_prefill = bool(self._prefill_links())
         all_refused = all(link.id in self.placement.refusals for link in decoders)
         return Situation(
@@ -203,6 +205,7 @@ class Assignment:
             decode_room=self._decode_room(decoders) if can_prefill else 0,
             why_unready=workers.why_unready() if all_refused else None,
             expects_link=all_refused and any(link.is_reopening for link in workers.links.values()),
+            missing_adapter=workers.why_nobody_holds(adapter, card) if adapter else None,
         )
 
     def _decode_room(self, decoders: list[WorkerLink]) -> int:
@@ -222,7 +225,7 @@ class Assignment:
         has_full_block = len(request.prompts) == 1 and len(request.prompts[0]) > _BLOCK_TOKENS
         if not has_full_block or not request.sampling.max_tokens or self._has_tokens():
             return []
-        return self.workers.serving(self.output.model.card, prefill=True)
+        return self.workers.serving(self.output.model.card, request.adapter, prefill=True)
 
     def _follow(self, transition: Transition) -> None:
         state, action = transition
@@ -235,7 +238,7 @@ class Assignment:
             case Do.SEND_HANDOFF:
                 assert self._decode
                 keys = list(self._decode.open_choices.values())
-                self._decode.link.send(HandOff(keys, self._blocks_url, self._blocks_generation))
+                self._decode.link.send(HandOff(keys, self._blocks_url, *self._blocks_generations))
             case Do.WAIT_FOR_WORKER:
                 self.workers.waiting.add(self.wake)
             case Do.ABORT:
@@ -303,6 +306,9 @@ class Assignment:
             no_requeue=self.placement.requeues >= _MOST_REQUEUES,
             images=request.images,
         )
+        if request.adapter:
+            submit.adapter = request.adapter
+            submit.adapter_generation = max(choice.adapter_generation for choice in self.choices)
         link = routing.choose(links, request.prefixes)
         if handoff == "give":
             submit.sampling = replace(

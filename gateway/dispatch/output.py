@@ -13,9 +13,10 @@ from typing import Protocol, TypeVar
 from gateway.text.choice import Choice
 from gateway.text.codec import ServedModel
 from gateway.valid_request import ThoughtLimit, ValidRequest
+from readiness.records import AdapterId
 from readiness.view import FleetView
 from tidegate.protocol.masks import decode_mask
-from tidegate.protocol.messages import Step
+from tidegate.protocol.messages import Labels, Step
 from tidegate.protocol.sampling import NEEDS_STOP_TOKEN, EndReason, Extra
 from tidegate.runtime.errors import ApiError
 
@@ -36,19 +37,24 @@ class ProgressListener(Protocol):
 
 @dataclass(slots=True)
 class _VersionDemand:
-    """A request's `weight_version`: one set of weights serves all of it, or it fails."""
+    """A request's `weight_version`: one set of weights serves all of it, or it fails.
+
+    With an adapter, it is the adapter's label, and the weights beneath may not change either.
+    """
 
     version: str
     # A label may be used again, so the request also keeps to the weights that had this one when a
     # worker accepted it. Before then, this gateway may not have heard of the last commit.
-    generation: int | None = None
+    generations: tuple[int, int] | None = None  # as in a `Step`
 
-    def is_met_by(self, generation: int, version: str) -> bool:
-        return version == self.version and self.generation in (None, generation)
+    def is_met_by(self, generations: tuple[int, int], version: str) -> bool:
+        return version == self.version and self.generations in (None, generations)
 
-    def error(self, fleets_version: str) -> ApiError:
+    def error(self, fleets_version: str, adapter: str | None) -> ApiError:
         problem = f"the fleet serves {fleets_version!r}, not {self.version!r}"
-        if fleets_version == self.version:
+        if fleets_version == self.version and adapter:
+            problem = "the adapter, or the weights beneath, changed while the request was running"
+        elif fleets_version == self.version:
             problem = f"other weights took the label {self.version!r} while the request was running"
         return ApiError(409, f"weight_version: {problem}", "weight_version", "wrong_weight_version")
 
@@ -69,6 +75,7 @@ class RequestOutput:
         self._request_id = request_id
         self._on_end: Callable[[], None] | None = on_end
         self._pause_as_error = pause_as_error
+        self._adapter: AdapterId | None = None  # the last that the fleet had under its name
         self._demand: _VersionDemand | None = None
         self._thought_limit: ThoughtLimit | None = None
         self._unshown: dict[Choice, None] = {}  # an ordered set
@@ -83,6 +90,11 @@ class RequestOutput:
         self.show = show
         self._view = view
         self._thought_limit = valid.thought_limit
+        if valid.adapter:
+            self._adapter = view.intent.adapter_named(valid.adapter)
+            if not self._adapter:
+                message = f"the adapter {valid.adapter!r} has been unloaded"
+                self.fail(ApiError(404, message, "model", "model_not_found"))
         if valid.weight_version:
             self._demand = _VersionDemand(valid.weight_version)
             self.check_fleets_weights()
@@ -106,19 +118,24 @@ class RequestOutput:
     # From workers
 
     def on_accepted(self) -> None:
-        if self._demand and self._demand.generation is None:
-            self._demand.generation = self._view.intent.weights.generation
+        if self._demand and self._demand.generations is None:
+            self._demand.generations, _ = self._fleets_weights()
 
     def on_output(self, choice: Choice, step: Step, token: int | None, extra: Extra | None) -> None:
         """Runs for every token."""
         try:
-            if self._demand and not self.accepts_weights(step.generation, step.version):
+            if self._demand and not self.accepts_weights(step.generations, step.labels.version):
                 return
             choice.generation = step.generation
             if extra and "prefill_seconds" in extra:
                 self.listeners[choice.prompt].on_first_output(extra["prefill_seconds"])
-            if step.version != choice.version and token is not None:
-                self._begin_span(choice, step.version)
+            if adapter := step.adapter:
+                choice.adapter_generation = adapter.generation
+                is_new = adapter.version != choice.version or step.version != choice.base_label
+                if is_new and token is not None:
+                    self._begin_span(choice, step.labels)
+            elif step.version != choice.version and token is not None:
+                self._begin_span(choice, step.labels)
             if extra is None and token is not None:
                 choice.push(token)
             elif not self._push_with(choice, step, token, extra or {}):
@@ -136,7 +153,7 @@ class RequestOutput:
         """By a prefill worker, which gets only requests of one prompt."""
         for choice in self.choices:
             choice.note_prompt_facts(extra)
-            choice.note_prompt_version(step.version)
+            choice.note_prompt_version(*step.labels)
 
     def on_end(self, choice: Choice, reason: EndReason) -> None:
         """Its worker has ended it between steps, and for good."""
@@ -160,12 +177,22 @@ class RequestOutput:
                 self.fail_unexpectedly()
         self._unshown.clear()
 
-    def accepts_weights(self, generation: int, version: str) -> bool:
+    def accepts_weights(self, generations: tuple[int, int], version: str) -> bool:
         """If not, the request has failed."""
-        if not self._demand or self._demand.is_met_by(generation, version):
+        if not self._demand or self._demand.is_met_by(generations, version):
             return True
-        self.fail_after_output(self._demand.error(self._view.intent.weights.version))
+        _, labels = self._fleets_weights()
+        self.fail_after_output(self._demand.error(labels.version, self.valid.adapter))
         return False
+
+    def _fleets_weights(self) -> tuple[tuple[int, int], Labels]:
+        """The generations and labels that a step would have now. An unloaded adapter keeps its."""
+        intent = self._view.intent
+        weights = intent.weights
+        if not self._adapter:
+            return (weights.generation, 0), Labels(weights.version)
+        adapter = self._adapter = intent.adapter_named(self._adapter.name) or self._adapter
+        return (weights.generation, adapter.generation), Labels(adapter.version, weights.version)
 
     def _end_thought(self, choice: Choice, ending: list[int]) -> None:
         """Not within a character, and not unless there is room for an answer."""
@@ -177,11 +204,11 @@ class RequestOutput:
                 choice.push(token)
             self.listeners[choice.prompt].on_tokens_added()
 
-    def _begin_span(self, choice: Choice, version: str) -> None:
+    def _begin_span(self, choice: Choice, labels: Labels) -> None:
         self.listeners[choice.prompt].on_span_begun()
         if choice in self._unshown:
             self.flush()  # a chunk has one label
-        choice.begin_span(version)
+        choice.begin_span(*labels)
 
     def _push_with(self, choice: Choice, step: Step, token: int | None, extra: Extra) -> bool:
         """False if that has failed the request."""
@@ -196,7 +223,7 @@ class RequestOutput:
         if "mask" in extra and not self._keep_mask(choice, extra["mask"]):
             return False
         if token is None:
-            choice.note_prompt_version(step.version)
+            choice.note_prompt_version(*step.labels)
         choice.push_with(token, extra, self.model.card.eos_token_ids)
         return True
 
@@ -241,8 +268,8 @@ class RequestOutput:
 
     def check_fleets_weights(self) -> None:
         if self.open and self._demand:
-            weights = self._view.intent.weights
-            self.accepts_weights(weights.generation, weights.version)
+            generations, labels = self._fleets_weights()
+            self.accepts_weights(generations, labels.version)
 
     def fail(self, error: ApiError) -> None:
         self.error = self.error or error
@@ -285,7 +312,8 @@ class RequestOutput:
 
     def _cut_short(self, choice: Choice, reason: EndReason) -> None:
         # A commit may come before the reply is rendered, so the label is settled now.
-        choice.label = choice.label or self._view.intent.weights.version
+        if not choice.label:
+            _, (choice.label, choice.base_label) = self._fleets_weights()
         choice.end(reason)
         self._unshown[choice] = None
 
@@ -307,12 +335,13 @@ class RequestOutput:
 
     def versions(self) -> list[str]:
         """Of the weights that computed it, in the order of its choices and their tokens."""
-        labels: dict[str, None] = {}  # an ordered set
-        for choice in self.choices:
-            for label in (*choice.versions, choice.label):
-                if label:
-                    labels[label] = None
-        return list(labels)
+        labels = (each for choice in self.choices for each in choice.all_labels)
+        return list(dict.fromkeys(each.version for each in labels))
+
+    def base_versions(self) -> list[str]:
+        """Likewise, of the weights beneath its adapter."""
+        labels = (each for choice in self.choices for each in choice.all_labels)
+        return list(dict.fromkeys(each.base_version for each in labels if each.base_version))
 
 
 def _engines_error(cause: str) -> ApiError:

@@ -69,19 +69,28 @@ class Policy:
     failover_timeout: float
 
 
+class MissingAdapter(NamedTuple):
+    """Why no worker that serves holds a request's adapter. If for neither reason, one soon may."""
+
+    name: str
+    is_unloaded: bool = False
+    why_lost: str | None = None  # if every worker has failed to get it
+
+
 @dataclass(slots=True)
 class Situation:
     """The fleet and the request, at a moment when the request needs a worker."""
 
     now: float
     intent: Intent
-    decoders: list[str]  # the ids of those that serve
+    decoders: list[str]  # the ids of those that serve, and hold its adapter if it has one
     open_choices: int
     has_tokens: bool
     can_prefill: bool  # a prefill worker serves, and the request has something to hand off
     decode_room: int  # in choices, less what is promised; needed only if `can_prefill`
     why_unready: str | None  # needed only if no decoder takes it
     expects_link: bool = False  # a decoder's link has just closed, and is being opened again
+    missing_adapter: MissingAdapter | None = None
 
 
 # Actions
@@ -141,19 +150,27 @@ def place(state: Placement, situation: Situation, policy: Policy) -> Transition:
 def _nobody_takes_it(state: Placement, situation: Situation, policy: Policy) -> Transition:
     refusals = list(state.refusals.values())
     state = state._replace(refusals={})  # the next search asks everyone again
+    missing = situation.missing_adapter
+    if missing and missing.is_unloaded:
+        message = f"the adapter {missing.name!r} was unloaded before the request could finish"
+        return end(state), Fail(404, message, "model_not_found")
     if refusals and all(refusal.code == "invalid" for refusal in refusals):
         message = f"no worker can continue the request: {refusals[0].message}"
         return end(state), Fail(502, message, "worker_lost")
 
     # A new request is turned away at once, except that a `keep` pause makes it wait. So does a link
     # that is on its way back: workers close theirs to a gateway that has stood still for a lease.
+    # And so does an adapter that is on its way to a worker.
     if not state.accepted:
         for code, status in (("caller_limit", 429), ("overloaded", 503)):
             for refusal in refusals:
                 if refusal.code == code:
                     return end(state), Fail(status, refusal.message, code)
         pause = situation.intent.pause
-        waits = pause == "keep" or (situation.expects_link and not pause)
+        is_expected = situation.expects_link or (missing and not missing.why_lost)
+        waits = pause == "keep" or (is_expected and not pause)
+        if not waits and missing and not pause:
+            return end(state), _nobody_holds(missing)
         if not waits:
             reason = situation.why_unready or "no_workers"
             cause = f" ({refusals[0].message})" if refusals else ""
@@ -165,8 +182,16 @@ def _nobody_takes_it(state: Placement, situation: Situation, policy: Policy) -> 
         return state._replace(waiting_since=situation.now), Do.WAIT_FOR_WORKER
     if situation.now - state.waiting_since < policy.failover_timeout:
         return state, Do.WAIT_FOR_WORKER
+    if missing:
+        return end(state), _nobody_holds(missing)
     message = f"the request lost its worker, and none came within {policy.failover_timeout:g} s"
     return end(state), Fail(503, message, "no_workers")
+
+
+def _nobody_holds(adapter: MissingAdapter) -> Fail:
+    if adapter.why_lost:
+        return Fail(503, adapter.why_lost, "adapter_lost")
+    return Fail(503, f"no worker that serves holds the adapter {adapter.name!r} yet", "no_workers")
 
 
 # Events from the decode worker

@@ -18,7 +18,7 @@ from gateway.dispatch.timeline import Timeline
 from gateway.dispatch.workers import Workers
 from gateway.text.choice import Choice
 from gateway.text.codec import ServedModel
-from gateway.valid_request import ValidRequest
+from gateway.valid_request import ValidRequest, salted
 
 
 class LiveRequest:
@@ -52,7 +52,9 @@ class LiveRequest:
         self.timeline.pauses = workers.pauses
         if not self.output.open:
             return
-        links = workers.serving(model.card) if len(valid.prompts) > 1 else []
+        if valid.adapter and (adapter := workers.view.intent.adapter_named(valid.adapter)):
+            valid = valid._replace(prefixes=salted(valid.prefixes, f"adapter {adapter.generation}"))
+        links = workers.serving(model.card, valid.adapter) if len(valid.prompts) > 1 else []
         if len(links) > 1:
             self._spread(valid, links)
         else:

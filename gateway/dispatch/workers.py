@@ -9,12 +9,13 @@ from dataclasses import replace
 import anyio
 
 from gateway.dispatch.link import WorkerLink
-from gateway.dispatch.placement import Policy
+from gateway.dispatch.placement import MissingAdapter, Policy
 from gateway.dispatch.timeline import Pauses
 from gateway.dispatch.worker_client import WorkerClient
-from gateway.text.codec import Codec, ServedModel
+from gateway.text.codec import NO_ADAPTERS, AdapterNames, Codec, ServedModel
 from readiness import rules
 from readiness.changes import Snapshot
+from readiness.changes.adapters import why_lost
 from readiness.records import Intent, Model, Report
 from readiness.view import FleetView
 from tidegate.protocol.model import ModelCard, TokenizerFiles
@@ -40,6 +41,7 @@ class Workers:
         self._tokenizers: dict[str, tuple[TokenizerFiles, Codec]] = {}  # by the model's digest
         self._learning = asyncio.Lock()
         self._cache_epoch = 0
+        self._adapter_names = NO_ADAPTERS
         self._balance_is_due = False
 
     def served_model(self) -> ServedModel:
@@ -47,9 +49,14 @@ class Workers:
             raise ApiError(503, "no worker has loaded the model yet", code="no_workers")
         return self.model
 
-    def serving(self, card: ModelCard, *, prefill: bool = False) -> list[WorkerLink]:
-        """The workers that serve this model: those that decode, or else those that only prefill."""
-        return [
+    def serving(
+        self, card: ModelCard, adapter: str | None = None, *, prefill: bool = False
+    ) -> list[WorkerLink]:
+        """The workers that serve this model: those that decode, or else those that only prefill.
+
+        With an adapter's name, they are those that hold its newest generation.
+        """
+        links = [
             link
             for link in self.links.values()
             if link.report
@@ -58,6 +65,29 @@ class Workers:
             and link.card
             and link.card.digest == card.digest
         ]
+        if not adapter:
+            return links
+        newest = self.view.intent.adapter_named(adapter)
+        return [link for link in links if newest and link.report and link.report.holds(newest)]
+
+    def why_nobody_holds(self, adapter: str, card: ModelCard) -> MissingAdapter | None:
+        """None if a worker does, or if none serves at all."""
+        newest = self.view.intent.adapter_named(adapter)
+        if not newest:
+            return MissingAdapter(adapter, is_unloaded=True)
+        if self.serving(card, adapter) or not self.serving(card):
+            return None
+        return MissingAdapter(adapter, why_lost=why_lost(newest, self.members()))
+
+    @property
+    def take_adapters(self) -> bool:
+        return any(report.adapters for report in self.view.snapshot.reports.values())
+
+    def version_of(self, adapter: str | None) -> str | None:
+        """The fleet's label for this adapter, or for the weights if there is none."""
+        intent = self.view.intent
+        newest = intent.adapter_named(adapter) if adapter else intent.weights
+        return newest.version if newest else None
 
     def can_serve(self) -> bool:
         return self.started and self.model is not None and bool(self.serving(self.model.card))
@@ -130,6 +160,8 @@ class Workers:
         for link in self.links.values():
             if link.report and link.report.cut_off:
                 link.send_intent()
+        loaded = frozenset(adapter.name for adapter in intent.adapters)
+        self._adapter_names = AdapterNames(loaded, frozenset(intent.unloaded_adapters))
         self.on_link_changed()
         # Until a `wait` pause has returned, requests go on.
         self.pauses.note(bool(intent.pause) and not intent.finishing, time.monotonic())
@@ -156,7 +188,9 @@ class Workers:
             with_images = [card for card in cards if card.images]
             card = replace((with_images or cards)[-1], max_model_len=context)
             files, codec = self._tokenizers[card.digest]
-            self.model = ServedModel(card, files, codec)
+            self.model = ServedModel(card, files, codec, self._adapter_names)
+        elif self.model:
+            self.model = replace(self.model, adapters=self._adapter_names)
         members = self.view.snapshot.reports
         for link in self.links.values():
             if link.id not in members or (link.report and link.report.cut_off):

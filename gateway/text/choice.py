@@ -10,13 +10,14 @@ from dataclasses import InitVar, dataclass, field
 from gateway.text.codec import Codec
 from gateway.text.detokenizer import Detokenizer
 from gateway.text.event_buffer import ANSWER, EventBuffer
-from gateway.text.events import Delta, Event, Finish, Span, pack_score
+from gateway.text.events import AdapterSpan, Delta, Event, Finish, Span, pack_score
 from gateway.text.formats import tags_of
 from gateway.text.parsing.answer_scores import AnswerScores
 from gateway.text.parsing.options import ParseOptions
 from gateway.text.parsing.parser import OutputParser
 from gateway.text.stop import StopStrings
 from tidegate.protocol.masks import Mask
+from tidegate.protocol.messages import Labels
 from tidegate.protocol.sampling import Extra, Score
 
 
@@ -58,9 +59,11 @@ class Choice:
     tokens: list[int] = field(default_factory=list)
     version: str | None = None  # of the last token
     generation: int = 0  # of the weights that gave its last output
+    adapter_generation: int = 0  # likewise
     # The version that its reply names: that of its last token, or else the one that computed
     # its prompt, or else the fleet's when it ended. Empty until there is one.
     label: str = ""
+    base_label: str | None = None  # if `label` is an adapter's
     finish_reason: str | None = None
     stop_reason: str | int | None = None
     cached_tokens: int = 0
@@ -69,7 +72,7 @@ class Choice:
     _packed_scores: bytearray = field(default_factory=bytearray)
     _masks: list[Mask] | None = None
     _prompt_scores: list[Score] | None = None
-    _span_starts: list[tuple[str, int]] = field(default_factory=list)
+    _span_starts: list[tuple[Labels, int]] = field(default_factory=list)
     _text: list[str] = field(default_factory=list)  # safe to show, and not yet taken
     _taken: int | None = None  # how many tokens earlier deltas have held
     _detokenizer: Detokenizer | None = None
@@ -117,11 +120,12 @@ class Choice:
 
     # In
 
-    def begin_span(self, version: str) -> None:
+    def begin_span(self, version: str, base_version: str | None = None) -> None:
         """The tokens from here on were sampled by `version`."""
         self.version = version
         self.label = version
-        self._span_starts.append((version, len(self.tokens)))
+        self.base_label = base_version
+        self._span_starts.append((Labels(version, base_version), len(self.tokens)))
 
     def push(self, token: int) -> None:
         """Runs for every token. Finishes the choice if the token completes a stop string."""
@@ -164,9 +168,10 @@ class Choice:
         self._masks.append(mask)
 
     @property
-    def versions(self) -> list[str]:
-        """Of the weights that sampled its tokens, in order."""
-        return [version for version, _ in self._span_starts]
+    def all_labels(self) -> list[Labels]:
+        """Of the weights that sampled its tokens, in order, and then its reply's own."""
+        spans = [labels for labels, _ in self._span_starts]
+        return [*spans, Labels(self.label, self.base_label)] if self.label else spans
 
     def note_prompt_facts(self, extra: Extra) -> None:
         self.cached_tokens = max(self.cached_tokens, extra.get("cached_tokens", 0))
@@ -174,10 +179,11 @@ class Choice:
             self._prompt_scores = extra["prompt_scores"]
             self.is_prompt_scored = True
 
-    def note_prompt_version(self, version: str) -> None:
+    def note_prompt_version(self, version: str, base_version: str | None = None) -> None:
         """`version` has computed its prompt."""
         if not self.tokens:
             self.label = version
+            self.base_label = base_version
 
     def end(self, reason: str) -> None:
         """Release the text that was held back. If that completes a stop string, it wins."""
@@ -233,6 +239,7 @@ class Choice:
             cached_tokens=self.cached_tokens,
             reasoning_tokens=self.reasoning_tokens,
             scored_tokens=scored_tokens,
+            base_version=self.base_label,
         )
         self._packed_scores = bytearray()
         self._masks = None
@@ -244,8 +251,11 @@ class Choice:
             return None
         spans = []
         end = len(self.tokens)
-        for version, start in reversed(self._span_starts):
-            spans.append(Span(version, start, end))
+        for (version, base_version), start in reversed(self._span_starts):
+            if base_version is None:
+                spans.append(Span(version, start, end))
+            else:
+                spans.append(AdapterSpan(version, start, end, base_version))
             end = start
         buffer = self._buffer
         unfinished = buffer is not None and buffer.has_unfinished_call

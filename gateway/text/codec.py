@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
@@ -173,8 +173,17 @@ def _register_special_tokens(tokenizer: Tokenizer, named: set[str]) -> dict[str,
     }
 
 
+class AdapterNames(NamedTuple):
+    loaded: frozenset[str]
+    unloaded: frozenset[str]  # those that the fleet still remembers
+
+
+NO_ADAPTERS = AdapterNames(frozenset(), frozenset())
+
+
 @dataclass(frozen=True, slots=True)
 class ServedModel:
     card: ModelCard
     files: TokenizerFiles
     codec: Codec
+    adapters: AdapterNames = NO_ADAPTERS

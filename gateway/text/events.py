@@ -45,6 +45,13 @@ class Span:
 
 
 @dataclass(slots=True)
+class AdapterSpan(Span):
+    """Its `version` is an adapter's, which was applied to the weights labelled `base_version`."""
+
+    base_version: str
+
+
+@dataclass(slots=True)
 class Finish:
     reason: str  # stop, length, abort or error
     stop_reason: str | int | None  # the caller's stop string or stop token, if one was met
@@ -71,6 +78,7 @@ class Delta:
     cached_tokens: int = 0
     reasoning_tokens: int = 0
     scored_tokens: list[int] | None = None  # if only the answer's have scores
+    base_version: str | None = None  # if `version` is an adapter's
 
     @property
     def text(self) -> str:

@@ -139,21 +139,21 @@ def _callers_context(scope: Mapping[str, Any]) -> Context:
 
 def _model_asked_for(output: RequestOutput) -> str:
     """It may be an alias."""
-    return output.valid.model_name or output.model.card.name
+    return output.valid.model_name or output.valid.adapter or output.model.card.name
 
 
 def _generation(request: LiveRequest) -> Attributes:
     output = request.output
     sampling = output.valid.sampling
     choices = output.choices
-    return {
+    attributes: Attributes = {
         "gen_ai.request.model": _model_asked_for(output),
         "gen_ai.request.max_tokens": sampling.max_tokens,
         "gen_ai.request.temperature": sampling.temperature,
         "gen_ai.request.top_p": sampling.top_p,
         "gen_ai.request.choice.count": output.valid.n,
         "gen_ai.response.id": request.ids[-1],
-        "gen_ai.response.model": output.model.card.name,
+        "gen_ai.response.model": output.valid.adapter or output.model.card.name,
         "gen_ai.response.finish_reasons": [
             each.finish_reason for each in choices if each.finish_reason
         ],
@@ -164,6 +164,9 @@ def _generation(request: LiveRequest) -> Attributes:
         "tidegate.weight_versions": output.versions(),
         "tidegate.workers": request.timeline.workers,
     }
+    if output.valid.adapter:
+        attributes["tidegate.base_versions"] = output.base_versions()
+    return attributes
 
 
 def _phases(timeline: Timeline, ended_at: float) -> Iterator[tuple[str, Stretch, Attributes]]:

@@ -6,7 +6,7 @@ On the wire, the commands are:
 
     ["submit", Submit]
     ["abort", choice keys] and ["stop", choice keys]
-    ["source", [choice keys, URL, generation]]
+    ["source", [choice keys, URL, generation]], with the adapter's generation too if there is one
     ["give_back", choices]
 """
 
@@ -79,6 +79,8 @@ class Submit:
     # It has changed queues often enough, so a `GiveBack` passes it over.
     no_requeue: Annotated[bool, Field(alias="stays")] = False
     images: Sequence[tuple[PromptImage, ...]] = ()  # of each prompt, if any has some
+    adapter: str | None = None  # its name. Only to a worker that reports holding it.
+    adapter_generation: int = 0  # as `generation`
 
     @property
     def needed_features(self) -> tuple[str, ...]:
@@ -105,12 +107,13 @@ class HandOff:
     """Lets choices that wait for a hand-off go on.
 
     They pull their prompt's KV from `url`. If there is none, or the KV is of another generation
-    than the worker's weights, they compute it.
+    than the worker's weights or its adapter, they compute it.
     """
 
     keys: list[int]
     url: str | None
     generation: int
+    adapter_generation: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -171,7 +174,9 @@ def _encode(command: Command) -> tuple[str, object]:
         case End():
             return command.reason, command.keys
         case HandOff():
-            return "source", (command.keys, command.url, command.generation)
+            source = (command.keys, command.url, command.generation)
+            of_adapter = command.adapter_generation
+            return "source", (*source, of_adapter) if of_adapter else source
         case GiveBack():
             return "give_back", command.choices
 
@@ -203,6 +208,9 @@ def _encode_submit(submit: Submit) -> dict[str, object]:
         fields["stays"] = True
     if submit.images:
         fields["images"] = [list(map(_without_file, images)) for images in submit.images]
+    if submit.adapter:
+        fields["adapter"] = submit.adapter
+        fields["adapter_generation"] = submit.adapter_generation
     return fields
 
 
@@ -214,7 +222,7 @@ def _without_file(image: PromptImage) -> dict[str, object]:
 
 _SUBMIT = TypeAdapter(Submit)
 _KEYS = TypeAdapter(list[int])
-_HANDOFF = TypeAdapter(tuple[list[int], str | None, int])
+_HANDOFF = TypeAdapter(tuple[list[int], str | None, int, int])
 
 
 def decode_call(body: bytes) -> Call:
@@ -244,6 +252,8 @@ def _decode(command: Any, set_aside: list[list[UnreadPrompt]]) -> Command:
             return End(_KEYS.validate_python(keys), "abort")
         case ["stop", keys]:
             return End(_KEYS.validate_python(keys), "stop")
+        case ["source", [keys, url, generation]]:
+            return HandOff(*_HANDOFF.validate_python((keys, url, generation, 0)))
         case ["source", fields]:
             return HandOff(*_HANDOFF.validate_python(fields))
         case ["give_back", int(choices)]:

@@ -7,6 +7,7 @@ On the wire, the messages are:
     ["accepted", key] and ["refused", key, [code, message, param]]
     ["images", key, digests]
     ["step", generation, version, outputs]
+    ["step", generation, version, outputs, [the adapter's generation, its version]]
     ["end", choice key, reason]
     ["warm", prefix hashes]
     ["room", choices]
@@ -76,13 +77,37 @@ class ImagesMissing:
     digests: list[str]
 
 
+class StepAdapter(NamedTuple):
+    """Which generation of the adapter that a request has named."""
+
+    generation: int
+    version: str
+
+
+class Labels(NamedTuple):
+    """What a caller is told of the weights that gave an output."""
+
+    version: str  # the adapter's, if there is one
+    base_version: str | None = None  # only beside an adapter's
+
+
 @dataclass(slots=True)
 class Step:
-    """What one step gave this link's choices, and which weights it ran on."""
+    """What one step gave this link's choices of one adapter or of none, and on which weights."""
 
     generation: int
     version: str
     outputs: list[Output]
+    adapter: StepAdapter | None = None
+
+    @property
+    def labels(self) -> Labels:
+        return Labels(self.adapter.version, self.version) if self.adapter else Labels(self.version)
+
+    @property
+    def generations(self) -> tuple[int, int]:
+        """The base's, and the adapter's or 0."""
+        return self.generation, self.adapter.generation if self.adapter else 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,7 +163,8 @@ def encode(message: Message) -> bytes:
 def _as_array(message: Message) -> tuple[object, ...]:
     match message:
         case Step():
-            return "step", message.generation, message.version, message.outputs
+            step = ("step", message.generation, message.version, message.outputs)
+            return (*step, tuple(message.adapter)) if message.adapter else step
         case Accepted():
             return "accepted", message.key
         case Acknowledged():
@@ -186,6 +212,8 @@ def decode(line: bytes, known: Intent) -> list[Message | Malformed]:
             return [Accepted(key)]
         case ["ack", int(number)]:
             return [Acknowledged(number)]
+        case ["step", int(generation), str(version), list(outputs), [int(), str()] as adapter]:
+            return _decode_step(generation, version, outputs, StepAdapter(*adapter))
         case ["refused" | "end" | "accepted" | "images", int(key), *_]:
             return [_decode_keyed(key, array)]
         case ["beat", dict(report), int(choices_held)]:
@@ -206,19 +234,23 @@ def decode(line: bytes, known: Intent) -> list[Message | Malformed]:
     raise ValueError("a message is malformed, and names no request")
 
 
-def _decode_step(generation: int, version: str, outputs: list[Any]) -> list[Message | Malformed]:
+def _decode_step(
+    generation: int, version: str, outputs: list[Any], adapter: StepAdapter | None = None
+) -> list[Message | Malformed]:
     try:
-        return [Step(generation, version, _OUTPUTS.validate_python(outputs))]
+        return [Step(generation, version, _OUTPUTS.validate_python(outputs), adapter)]
     except ValidationError:
-        return [_decode_alone(generation, version, output) for output in outputs]
+        return [_decode_alone(generation, version, output, adapter) for output in outputs]
 
 
-def _decode_alone(generation: int, version: str, output: Any) -> Step | Malformed:
+def _decode_alone(
+    generation: int, version: str, output: Any, adapter: StepAdapter | None
+) -> Step | Malformed:
     if not isinstance(output, list) or not readable_keys(output[:1]):
         raise ValueError("a step's output names no choice")
     shape = _LONG_OUTPUT if len(output) > 2 else _SHORT_OUTPUT
     try:
-        return Step(generation, version, [shape.validate_python(output)])
+        return Step(generation, version, [shape.validate_python(output)], adapter)
     except ValidationError as error:
         return Malformed([output[0]], describe(error))
 

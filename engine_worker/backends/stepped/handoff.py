@@ -48,12 +48,15 @@ class _Piece(NamedTuple):
     blocks: int = 0  # how many of the main pool's it has
 
 
-def _layout(engine: Engine) -> str:
+def _layout(engine: Engine, sequence: Sequence) -> str:
+    """What both ends must agree on, besides the generation of the weights."""
     needs = engine.needs
     parts = [engine.block_layout, engine.dtype, str(needs.block_bytes)]
     parts += [f"window{window}x{size}" for window, size in sorted(needs.window_bytes.items())]
     if needs.state_bytes:
         parts.append(f"state{needs.state_bytes}")
+    if sequence.adapter:
+        parts.append(f"adapter{sequence.adapter.generation}")
     return "-".join(parts)
 
 
@@ -110,7 +113,7 @@ class HandoffSender:
             # A commit clears the cache, so KV of the present cache epoch is of the live weights.
             and sequence.cache_epoch == self.scheduler.cache_epoch
             and request.generation == self.membership.weights.generation
-            and request.layout == _layout(self.engine)
+            and request.layout == _layout(self.engine, sequence)
             and (self.scheduler.pools.can_rewind or _has_the_end(sequence, request.end))
         )
 
@@ -196,7 +199,7 @@ class HandoffPuller:
         start = sequence.computed // BLOCK_SIZE
         end = sequence.reusable_blocks
         query = httpx.QueryParams(
-            start=start, end=end, generation=generation, layout=_layout(self.engine)
+            start=start, end=end, generation=generation, layout=_layout(self.engine, sequence)
         )
         slot = sequence.state_slots.restore if sequence.state_slots else None
         pieces = list(_pieces(self.engine, sequence, start, end, slot))

@@ -122,6 +122,7 @@ def load_engine(source: str, settings: WorkerSettings, thread: ThreadPoolExecuto
         max_batched_tokens=engine.max_num_batched_tokens,
         clock=time.monotonic,
         is_encoded=images.is_encoded if images and images.in_pieces else None,
+        max_loras=settings.max_loras,
     )
     return LoadedBackend(
         card=card,

@@ -90,7 +90,8 @@ def _read(finish: Callable[[_Asked], T], body: bytes, catalog: Catalog) -> T | L
         param = "previous_response_id" if previous else next(iter(names.values()))
         raise unsupported(param, _SEND_IT_ALL)
     previous_name = stored_name(previous) if previous else None
-    return Lookup(previous_name, names, body, partial(_read_with_found, finish))
+    lacks_model = not (fields.model or fields.lora_path)
+    return Lookup(previous_name, names, body, partial(_read_with_found, finish), lacks_model)
 
 
 def _read_with_found(finish: Callable[[_Asked], T], joined: bytes, catalog: Catalog) -> T:
@@ -102,7 +103,7 @@ def _read_with_found(finish: Callable[[_Asked], T], joined: bytes, catalog: Cata
 def _check(
     fields: ResponsesRequest, as_sent: Json, found: Found | None, catalog: Catalog
 ) -> _Asked:
-    validator = catalog.validator_for(fields.model)
+    validator = catalog.validator_for(fields.model or (found.previous_model if found else None))
     ignored = check_unknown_fields(fields, _UNSUPPORTED)
     fields.refuse_chats_fields()
     if "message.output_text.logprobs" in (fields.include or ()):

@@ -63,18 +63,23 @@ def referenced_names(fields: ResponsesRequest) -> dict[str, str]:
 
 
 class Found(NamedTuple):
-    """What the store had for a `Lookup`. Each is a JSON list of items, less its brackets."""
+    """What the store had for a `Lookup`. The first two are JSON lists, less their brackets."""
 
     earlier: bytes  # the previous response's whole conversation, with its output
     outputs: bytes  # of the responses whose items are referred to
+    previous_fields: bytes = b""  # all but its output, if the body names no model
+
+    @property
+    def previous_model(self) -> str | None:
+        return orjson.loads(self.previous_fields)["model"] if self.previous_fields else None
 
     def before(self, body: bytes) -> bytes:
         return b"\n".join((*self, body))
 
     @classmethod
     def split_from(cls, joined: bytes) -> tuple["Found", bytes]:
-        earlier, outputs, body = joined.split(b"\n", 2)
-        return cls(earlier, outputs), body
+        earlier, outputs, previous_fields, body = joined.split(b"\n", 3)
+        return cls(earlier, outputs, previous_fields), body
 
 
 def list_contents(items: Sequence[object]) -> bytes:

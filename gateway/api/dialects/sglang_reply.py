@@ -65,6 +65,8 @@ class SglangReply(Reply):
             "cached_tokens": delta.cached_tokens,
             "weight_version": delta.version,
         }
+        if delta.base_version is not None:
+            info["base_version"] = delta.base_version
         if delta.finish:
             info["weight_versions"] = delta.finish.spans
         if self._shown.alternatives is not None:

@@ -78,11 +78,13 @@ class StoredResponses:
     async def look_up(self, lookup: Lookup[T], models: Models, access: Access) -> T:
         """Fetch what a body refers to, and finish parsing it."""
         try:
-            earlier = await self._conversation_of(lookup.previous, access.owner)
+            previous = await self._previous(lookup.previous, access.owner)
             outputs = await self._outputs_of(lookup.referenced, access.owner)
         except REDIS_ERRORS as error:
             raise self._unavailable(error) from None
-        joined = Found(earlier, outputs).before(lookup.body)
+        earlier = joined_contents(previous.conversation, previous.output)
+        fields = previous.other_fields if lookup.lacks_model else b""
+        joined = Found(earlier, outputs, fields).before(lookup.body)
         if len(joined) > self._settings.max_body_size:
             raise too_much_stored(self._settings.max_body_size)
         return await self._offload.start(lookup.job, joined, models, access.caller)
@@ -115,13 +117,13 @@ class StoredResponses:
             if storing.is_demanded:
                 raise refusal from None
 
-    async def _conversation_of(self, name: str | None, owner: str) -> bytes:
+    async def _previous(self, name: str | None, owner: str) -> StoredResponse:
         if not name:
-            return b""
+            return StoredResponse(b"", b"", b"")
         response = await self._store.get(owner, name, whole=True)
         if not response:
             raise not_stored(PREVIOUS)
-        return joined_contents(response.conversation, response.output)
+        return response
 
     async def _outputs_of(self, params: dict[str, str], owner: str) -> bytes:
         outputs = []

@@ -89,6 +89,7 @@ class SamplingFields(Body):
 
 class Envelope(Body):
     model: str | None = None
+    lora_path: str | list[str | None] | None = None  # SGLang's place for an adapter's name
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     cache_salt: str | None = None

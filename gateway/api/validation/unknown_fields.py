@@ -48,7 +48,7 @@ ANYWHERE: UnsupportedFields = {
     # Which weights
     **all_of(
         "adapter_id lora lora_id lora_name lora_path lora_request",
-        "merge the adapter into the weights",
+        "load the adapter, and give its name as the model",
     ),
     # The prompt
     **all_of("input_ids prompt_token_ids", "send ids to /v1/completions or to a generate route"),

@@ -5,9 +5,9 @@ import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
+from gateway.api.validation import model_names
 from gateway.api.validation.bodies import bad, load_json
 from gateway.api.validation.constraints import Constraint
 from gateway.api.validation.fields import Envelope, SamplingFields
@@ -28,7 +28,6 @@ T = TypeVar("T")
 _GREEDY_BELOW = 1e-5
 _LONGEST_TOKEN_ID = 11  # digits
 _MOST_NAMED_TOKENS = 128  # as in vLLM
-_LONGEST_MATCHED_NAME = 256  # since a trace repeats it
 
 
 @dataclass(slots=True)
@@ -36,10 +35,18 @@ class Validator:
     """For one body, and the model that it names. Its methods raise ApiError."""
 
     fleet: str
-    card: ModelCard
-    codec: Codec
+    model: ServedModel
+    adapter: str | None
     settings: GatewaySettings
     images: RequestImages
+
+    @property
+    def card(self) -> ModelCard:
+        return self.model.card
+
+    @property
+    def codec(self) -> Codec:
+        return self.model.codec
 
     @property
     def counting_limit(self) -> int:
@@ -144,6 +151,9 @@ class Validator:
         images: Sequence[tuple[PromptImage, ...]] = (),
     ) -> ValidRequest:
         limits = self.settings
+        adapter = self.adapter
+        if envelope.lora_path:
+            adapter = model_names.with_lora_path(adapter, envelope.lora_path, self.model)
         if sampling.grammar and len(sampling.grammar[1]) > limits.max_grammar_size:
             problem = f"the grammar is longer than the limit of {limits.max_grammar_size}"
             raise bad(constraint.param, problem)
@@ -170,6 +180,7 @@ class Validator:
             mask_limit=None if envelope.stream else limits.max_mask_ids,
             fleet=self.fleet,
             model_name=envelope.model,
+            adapter=adapter,
             weight_version=envelope.weight_version,
             is_trainers=envelope.is_trainers,
             images=images if any(images) else (),
@@ -244,24 +255,10 @@ class Catalog:
         """Without a name, it is the first model's."""
         aliases = (self.settings.served_model_name or ()) + route_aliases
         for fleet, model in self.models.items():
-            if not name or name == model.card.name or _is_among(name, aliases):
+            if found := model_names.match(name, model, aliases):
                 images = RequestImages(fleet, model, self.settings, self.found_images)
-                return Validator(fleet, model.card, model.codec, self.settings, images)
-        served = dict.fromkeys([*(model.card.name for model in self.models.values()), *aliases])
-        message = (
-            f"the model {str(name)[:200]!r} does not exist; this server has "
-            f"{', '.join(map(repr, served))}, and a JSON list in a gateway's "
-            "--served-model-name adds aliases"
-        )
-        raise ApiError(404, message, "model", "model_not_found")
-
-
-def _is_among(name: str, aliases: tuple[str, ...]) -> bool:
-    """An alias with a `*` is a pattern, as in a shell."""
-    if name in aliases:
-        return True
-    patterns = [alias for alias in aliases if "*" in alias]
-    return len(name) <= _LONGEST_MATCHED_NAME and any(fnmatchcase(name, each) for each in patterns)
+                return Validator(fleet, model, found.adapter, self.settings, images)
+        raise model_names.no_such_model(str(name), list(self.models.values()), aliases)
 
 
 def _text_options(fields: SamplingFields, constraint: Constraint, continues: bool) -> TextOptions:

@@ -34,7 +34,7 @@ def process_id(body, catalog):
 def test_a_panic_in_parsing_fails_only_its_request(size, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     files = TokenizerFiles(byte_tokenizer().to_str(), chat_templates={}, special_tokens={})
-    models = {"f": SimpleNamespace(card=None, codec=object(), files=files)}
+    models = {"f": SimpleNamespace(card=None, adapters=None, codec=object(), files=files)}
     offload = Offload(GatewaySettings())
 
     async def parse_in_turn():
@@ -51,7 +51,7 @@ def test_a_panic_in_parsing_fails_only_its_request(size, monkeypatch):
 
 
 async def test_an_ordinary_body_passes_its_own_callers_large_ones():
-    models = {"f": SimpleNamespace(card=None, codec=object())}
+    models = {"f": SimpleNamespace(card=None, adapters=None, codec=object())}
     offload = Offload(GatewaySettings())
     started = []
 

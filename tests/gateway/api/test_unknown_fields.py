@@ -22,7 +22,7 @@ BODIES = {
 }
 # A value that changes the answer elsewhere, and one that doesn't.
 FOREIGN = {
-    "lora_path": ("adapter", None),
+    "lora_name": ("adapter", None),
     "lora": ([{"id": 0, "scale": 1}], []),
     "prompt_token_ids": ([5], None),
     "moderation": ({"model": "any"}, None),

@@ -18,7 +18,7 @@ from tidegate.protocol.commands import (
     encode_call,
 )
 from tidegate.protocol.images import PromptImage
-from tidegate.protocol.messages import Refusal, Step
+from tidegate.protocol.messages import Refusal, Step, StepAdapter
 from tidegate.protocol.sampling import Fallback, Sampling
 from tidegate.protocol.wire import Malformed
 
@@ -49,6 +49,7 @@ def wire_submit(**changes):
         messages.Accepted(1),
         messages.SubmitRefused(1, Refusal("invalid", "too long", "prompt")),
         Step(3, "v\u2028", [(2, 7), (3, 7, {"score": SCORE}), (4, None, {"finish": "length"})]),
+        Step(3, "v", [(2, 7)], StepAdapter(5, "a1")),
         messages.Ended(2, "moved"),
         messages.PrefixesSeen([2**64 - 1]),
         messages.Room(-3),
@@ -65,6 +66,7 @@ def test_commands_arrive_as_they_were_sent():
         End([2], "abort"),
         End([2], "stop"),
         HandOff([2], "http://w", 3),
+        HandOff([2], "http://w", 3, adapter_generation=5),
         GiveBack(2),
     ]
     call = decode_call(encode_call(9, Intent(epoch=3), commands))
@@ -79,11 +81,18 @@ def test_no_field_of_a_submit_is_left_behind():
     submit = dataclasses.replace(
         SUBMIT, sampling=sampling, caller=Caller("a", 2, 5), no_requeue=True, images=[(IMAGE,)]
     )
+    submit = dataclasses.replace(submit, adapter="a", adapter_generation=5)
     assert decode_call(encode_call(1, None, [submit])).commands == [submit]
     ((_, fields),) = json.loads(encode_call(1, None, [submit]))["commands"]
     assert fields["stays"] is True
     assert len(fields) == len(dataclasses.fields(Submit))
     assert list(fields["sampling"]) == [field.name for field in dataclasses.fields(Sampling)]
+
+
+def test_a_request_without_an_adapter_says_nothing_of_adapters():
+    assert b"adapter" not in encode_call(1, None, [SUBMIT])
+    assert encode_call(1, None, [HandOff([2], None, 3)]).endswith(b'["source",[[2],null,3]]]}')
+    assert messages.encode(Step(3, "v", [(2, 7)])) == b'["step",3,"v",[[2,7]]]\n'
 
 
 def test_no_file_goes_on_the_link():

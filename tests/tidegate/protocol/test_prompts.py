@@ -43,7 +43,7 @@ def test_a_large_call_means_the_same_whatever_its_strings_hold():
 def test_a_prompt_with_images_is_parsed_at_once():
     images = [(PromptImage("a" * 64, start=0, end=2, width=8, height=8),), *[()] * 99]
     (submit,) = through_a_link(submit_of([LONG] * 100, images=images))
-    with_image, without, *_ = sequences_of("link", submit, 0)
+    with_image, without, *_ = sequences_of("link", submit, 0, adapters={})
     assert (with_image.tokens, without.tokens) == (LONG, [])
 
 

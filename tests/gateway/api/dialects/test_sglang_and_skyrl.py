@@ -126,7 +126,7 @@ def test_each_event_of_a_stream_has_all_the_output_so_far(gateway, expected):
 @pytest.mark.parametrize(
     ("body", "param"),
     [
-        (sglang({"lora_path": "a"}), "lora_path"),
+        (sglang({"lora_path": ["a", "b"]}), "lora_path"),
         (sglang({"return_routed_experts": True}), "return_routed_experts"),
         (sglang({"image_data": ["a"]}), "image_data"),
         (sglang({"max_new_tokens": 5}), "max_new_tokens"),
