@@ -35,4 +35,5 @@ def _run(
     expert_bytes = (up.nbytes + experts.down_proj.nbytes) // len(up)
     if len(hidden_states) > _MOST_ROWS or top_k_index.numel() * expert_bytes > most_bytes:
         return grouped(hidden_states, top_k_index, top_k_weights)
-    return batched_mm_experts_forward(experts, hidden_states, top_k_index, top_k_weights)
+    out: Tensor = batched_mm_experts_forward(experts, hidden_states, top_k_index, top_k_weights)
+    return out

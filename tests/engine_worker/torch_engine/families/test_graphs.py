@@ -10,7 +10,7 @@ from engine_worker.torch_engine import cuda_startup
 from engine_worker.torch_engine.batch import Batch
 from engine_worker.torch_engine.kernels.plain import PlainExecutor
 from engine_worker.torch_engine.pool import small_pool
-from tests.engine_worker.torch_engine.driving import boot, chunk
+from tests.engine_worker.torch_engine.driving import boot, boot_on_path, chunk
 from tests.support.families import MAIN_FAMILIES, save_family
 
 # These read a value on the host, make a tensor from one, or have a shape that depends on values.
@@ -65,7 +65,7 @@ def test_dynamic_rope_has_one(tmp_path):
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
 def test_batched_experts_serve_a_few_rows_with_the_same_results(tmp_path, family):
-    model = boot(save_family(tmp_path, family), dtype="float32")._model
+    model = boot_on_path(save_family(tmp_path, family), "plain")._model
     _, expected = decode(model, rows=16)
     model.batch_experts_of_few_rows(most_bytes=1 << 30)
     names, found = decode(model, rows=16)
@@ -80,7 +80,7 @@ def test_graphs_hold_as_many_rows_as_have_room_for_their_experts(
 ):
     """As on a GPU whose grouped product waits."""
     graphs = pytest.importorskip("engine_worker.torch_engine.kernels.cuda.graphs")
-    engine = boot(save_family(tmp_path, "qwen3_moe"), dtype="float32")
+    engine = boot_on_path(save_family(tmp_path, "qwen3_moe"), "plain")
     config = engine._model._decoder.config
     row_bytes = (
         config.num_experts_per_tok * 3 * config.hidden_size * config.moe_intermediate_size * 4
