@@ -93,6 +93,7 @@ async def _run(source: str, settings: WorkerSettings) -> None:
                     worker.reporter.keep_links(),
                     worker.reporter.watch_for_gateways(),
                     claim_fleet(worker.view, worker.member, loaded.boot, settings.fleet),
+                    *([worker.adapter_jobs.record_modules()] if worker.adapter_jobs else []),
                 ],
                 lambda: worker.drain(settings.drain_timeout),
             )

@@ -46,6 +46,7 @@ class Lora:
     # By the model's name for the projection, such as "model.layers.0.mlp.up_proj".
     pairs: Mapping[str, Pair] = field(repr=False)
     files: LoraFiles = field(repr=False)  # for a peer
+    commit: str | None = None  # of its source on the hub
 
 
 def parse_lora(files: LoraFiles, spec: CheckpointSpec, max_rank: int) -> Lora:

@@ -1,9 +1,10 @@
 """Reading an adapter from a PEFT folder or the hub. Raises WeightsError."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from engine_worker.checkpoints.access import explaining_denials
-from engine_worker.checkpoints.files import confined, is_on_the_hub
+from engine_worker.checkpoints.files import confined, is_hub_snapshot, is_on_the_hub
 from engine_worker.checkpoints.identity import unchanged
 from engine_worker.checkpoints.lora import (
     TENSOR_FILE,
@@ -34,7 +35,8 @@ def read_lora(
             parse_lora_config(config)  # its refusals say more than that of a large file would
             limit = most_tensor_bytes(spec, max_rank)
             tensors = _read(confined(folder / TENSOR_FILE, root), limit)
-            return parse_lora(LoraFiles(config, tensors), spec, max_rank)
+            lora = parse_lora(LoraFiles(config, tensors), spec, max_rank)
+        return replace(lora, commit=folder.name) if is_hub_snapshot(folder) else lora
     except (OSError, ValueError, RuntimeError) as error:
         raise WeightsError(f"can't read {source!r}: {error}") from error
 

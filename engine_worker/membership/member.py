@@ -13,6 +13,7 @@ from engine_worker.membership.states import Event, States
 from engine_worker.scheduling.queue import SequenceQueue
 from engine_worker.scheduling.sequence import Sequence
 from engine_worker.scheduling.step import SequenceId
+from engine_worker.updates.held_adapters import HeldAdapters
 from readiness.changes import Snapshot
 from readiness.records import Intent, MemoryState, Model, Report, WeightsId, WorkerState
 from tidegate.protocol.commands import Submit
@@ -29,6 +30,7 @@ class Member:
         max_waiting: int,
         on_end: Callable[[Sequence, EndReason, str], None],
         sleep_obstacle: str | None = None,
+        adapters: HeldAdapters | None = None,
     ) -> None:
         """`on_end` is told of each sequence that `end` ends, and of the stage that it was in."""
         self.queue = queue
@@ -37,6 +39,7 @@ class Member:
         self.weights = WeightsId(fingerprint=boot_fingerprint)  # the live ones, and their label
         self.states = States()
         self.memory = Memory(sleep_obstacle)
+        self.adapters = adapters  # None if it takes none
         self._max_waiting = max_waiting
         self._on_end = on_end
         self._settled_intent = Intent()
@@ -91,9 +94,13 @@ class Member:
     @property
     def is_steady(self) -> bool:
         """Whether `settle` and `take_due_memory` would leave the batch and the engine alone."""
-        if self.intent is not self._settled_intent or self.intent.pause:
+        if self.intent is not self._settled_intent or self.intent.pause or self.has_adapter_news:
             return False
         return self.may_sample and self.current and self.memory.next_state(self.intent) is None
+
+    @property
+    def has_adapter_news(self) -> bool:
+        return self.adapters is not None and self.adapters.has_news
 
     @property
     def keeps_kv(self) -> bool:
@@ -144,6 +151,8 @@ class Member:
         self.queue.forget_handoffs()
 
     def settle(self, *, can_report: bool = True) -> None:
+        if self.intent is not self._settled_intent or self.has_adapter_news:
+            self._settle_adapters()
         states = self.states
         current = self.current
         if current:
@@ -178,7 +187,15 @@ class Member:
             memory=self.memory.report(),
             generation=self.weights.generation if fleet_knows_weights else None,
             version=self.weights.version,
+            adapters=self.adapters.report(self.intent) if self.adapters else None,
         )
+
+    def _settle_adapters(self) -> None:
+        """An old generation goes even if the new one is missing. Its requests then move."""
+        if self.adapters:
+            live = self.adapters.settle(self.intent)
+            lacking = {each.name for each in self.intent.adapters} - {each.name for each in live}
+            self.end(self.queue.set_adapters(live, lacking, keeps_kv=self.keeps_kv), "moved")
 
     def _reported_state(self) -> WorkerState:
         if self.states.weights == "stale":

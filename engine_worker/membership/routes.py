@@ -18,8 +18,14 @@ from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.membership.backend import BlockRequest
 from engine_worker.membership.images import ImageTexts
 from engine_worker.membership.links import Link
-from engine_worker.membership.upload_routes import ADAPTER_UPLOAD, HoldAdapter, send_upload
+from engine_worker.membership.upload_routes import (
+    ADAPTER_UPLOAD,
+    HoldAdapter,
+    adapter_response,
+    send_upload,
+)
 from engine_worker.membership.worker import Worker
+from readiness.changes.adapters import lacks_adapters
 from readiness.records import WeightsId
 from tidegate.protocol import wire
 from tidegate.protocol.commands import decode_call
@@ -63,6 +69,7 @@ def build_app(worker: Worker, settings: WorkerSettings) -> Guard:
         Route(ADAPTER_UPLOAD, HoldAdapter(worker), methods=["PUT"]),
         # For peers
         Route(ADAPTER_UPLOAD, partial(send_upload, worker)),
+        Route("/adapters/{fingerprint}", handlers.adapter),
         Route("/links/{id}/blocks/{key:int}", handlers.blocks),
         Route("/weights/{generation:int}/{fingerprint}", handlers.weights),
         Route("/weights/{generation:int}/{fingerprint}/save", handlers.save, methods=["POST"]),
@@ -221,6 +228,13 @@ class _Handlers:
             raise ApiError(status, str(error)) from error
         return json_response(saved)
 
+    async def adapter(self, request: Request) -> Response:
+        held = self.worker.member.adapters
+        prepared = held and held.with_fingerprint(request.path_params["fingerprint"])
+        if not prepared:
+            raise ApiError(404, "this worker holds no such adapter")
+        return await adapter_response(prepared.files)
+
     async def blocks(self, request: Request) -> Response:
         query = request.query_params
         try:
@@ -245,12 +259,14 @@ class _Handlers:
         return json_response({"live": True})
 
     async def ready(self, request: Request) -> Response:
-        """Whether it holds the fleet's weights and gateways reach it, paused or not.
+        """Whether it holds the fleet's weights and adapters, and gateways reach it, paused or not.
 
-        A Kubernetes rolling update waits for this, so it never removes the weights' last copy.
+        A Kubernetes rolling update waits for this, so it never removes their last copy.
         """
         report = self.worker.reporter.report()
         state: str = "unreachable" if report.unreachable else report.state
+        if state == "serving" and lacks_adapters(report, self.worker.view.snapshot):
+            state = "stale"
         if not self.worker.backend.healthy:
             state = "stuck"
         serving = state == "serving"

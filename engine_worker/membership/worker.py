@@ -17,6 +17,8 @@ from engine_worker.membership.metrics import WorkerMetrics
 from engine_worker.membership.reports import Reporter
 from engine_worker.scheduling.queue import Output
 from engine_worker.scheduling.sequence import Sequence
+from engine_worker.updates.adapter_jobs import AdapterJobs
+from engine_worker.updates.adapter_reader import AdapterReader
 from engine_worker.updates.groups import BroadcastGroups
 from engine_worker.updates.target import UpdateTarget
 from engine_worker.updates.updater import Updater
@@ -51,6 +53,11 @@ class Worker(FleetListener):
         self.boot_config = read_raw_config(loaded.boot.folder)
         self.view = FleetView(store, trust, listener=self)
         backend = self.backend = loaded.make_backend(self)
+        self.uploads = Uploads(settings.worker_key)
+        self.adapter_jobs = None
+        if settings.enable_lora:
+            reader = AdapterReader(loaded.weight_holder, loaded.spec, settings, self.uploads)
+            self.adapter_jobs = AdapterJobs(id, reader, self.view, self._wake_and_announce)
         self.member = Member(
             backend.queue,
             Model(card.name, card.digest),
@@ -58,13 +65,13 @@ class Worker(FleetListener):
             settings.max_waiting,
             on_end=self._on_end,
             sleep_obstacle=loaded.sleep_obstacle,
+            adapters=self.adapter_jobs.held if self.adapter_jobs else None,
         )
         self.member.weights = replace(self.member.weights, tower=loaded.boot.tower)
         self.links = Links(on_close=self._on_link_closed)
         self.commands = CommandHandler(self.member, backend, self.links, constrain, card.vocab_size)
         self.metrics = WorkerMetrics(id, loaded, backend, settings.engine)
 
-        self.uploads = Uploads(settings.worker_key)
         passthrough = backend.passthrough
         device = loaded.weight_holder.device if settings.device == "auto" else settings.device
         target = UpdateTarget(
@@ -126,6 +133,8 @@ class Worker(FleetListener):
             self.member.weights = replace(self.weights, generation=intent.weights.generation)
         self.member.adopt(intent, drained=self.id in intent.drained)
         self.updater.on_intent()
+        if self.adapter_jobs:
+            self.adapter_jobs.on_intent()
         self.backend.wake()
 
     def on_read(self) -> None:
@@ -157,11 +166,12 @@ class Worker(FleetListener):
         return self.member.is_steady and not self.updater.commit_is_due
 
     def settle(self) -> None:
+        had_adapter_news = self.member.has_adapter_news
         self.member.settle(can_report=self.view.redis_up)
         self.reporter.room_may_have_changed()
         # This runs before every step, and building a report only to compare it would show.
         settled = (self.member.applied, self.member.frozen, self.member.may_sample)
-        if settled != self._last_settled:
+        if settled != self._last_settled or had_adapter_news:
             self._last_settled = settled
             self.reporter.announce()
 

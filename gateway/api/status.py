@@ -8,6 +8,7 @@ import orjson
 from starlette.requests import Request
 from starlette.responses import Response
 
+from gateway.api.control.adapter_routes import describe_adapters
 from gateway.api.control.fields import refusing_other_fields
 from gateway.api.control.rollout_routes import describe_preparation
 from gateway.api.endpoint import Endpoint
@@ -60,6 +61,7 @@ def status_route(gateway: Gateway, fleet: Fleet) -> Endpoint:
             "update": update,
             "preparation": describe_preparation(replace(fleet.view.snapshot, intent=intent)),
             "last_update": orjson.Fragment(as_json(intent.outcome)) if intent.outcome else None,
+            **describe_adapters(intent, members),
             "redis_up": fleet.view.redis_up,
             "redis_error": fleet.view.redis_error,
             "state_error": fleet.keeper.error,

@@ -199,6 +199,16 @@ def why_lost(adapter: AdapterId, reports: Collection[Report]) -> str | None:
     return f"no worker holds the adapter {adapter.name!r} ({cause}); load it again, or unload it"
 
 
+def lacks_adapters(report: Report, fleet: Snapshot) -> bool:
+    """Whether a worker is still getting its first ones, or has failed to get another member's."""
+    if not report.adapters:
+        return False
+    failed = {attempt.generation for attempt in report.adapters.attempts if attempt.error}
+    missing = [adapter for adapter in fleet.intent.adapters if adapter.generation in failed]
+    others_hold = any(other.holds(each) for other in fleet.reports.values() for each in missing)
+    return report.adapters.is_starting or others_hold
+
+
 # Recording
 
 

@@ -100,11 +100,13 @@ class RouteTable(list[_Route]):
         return register
 
 
-def commit_reply(weights: WeightsId) -> Json:
+def commit_reply(call: Call, weights: WeightsId) -> Json:
     """A base model has other end tokens than the fleet, so its caller is told whose apply."""
     kept = ["chat_template", "end_tokens", "sampling_defaults"]
     if weights.kept_tower:
         kept.append("vision_tower")
+    if call.control.view.intent.adapters:
+        kept.append("adapters")
     return {"weight_version": weights.version, "kept": kept}
 
 
@@ -124,7 +126,8 @@ def with_success(handler: Callable[[Call], Awaitable[Json]]) -> Handler:
 class _Failure(ApiError):
     def response(self) -> Response:
         details = self.details()
-        body = {"success": False, "message": details["message"], "error": details}
+        words = details["message"]  # its routes for adapters call them `error_message`
+        body = {"success": False, "message": words, "error_message": words, "error": details}
         return json_response(body, self.status, self.headers)
 
 

@@ -53,7 +53,7 @@ async def update_from_disk(call: Call) -> Json:
         weights = rolled_out.weights
     else:
         weights = await call.control.update_from_disk(path, label, call.sender, may_reuse)
-    return {"message": "the update is committed", **commit_reply(weights)}
+    return {"message": "the update is committed", **commit_reply(call, weights)}
 
 
 @routes.add("POST", "/prepare_weights", body=PrepareRequest)
@@ -75,15 +75,17 @@ async def roll_out(call: Call) -> Json:
         raise bad("model_path", "give either model_path or boot")
     rollout = _rollout(call)
     if body.model_path:
-        return _reply(await rollout.roll_out(body.model_path, body.revision, body.weight_version))
+        return _reply(
+            call, await rollout.roll_out(body.model_path, body.revision, body.weight_version)
+        )
     if body.revision:
         raise bad("revision", "the boot weights have the revision that the workers were given")
-    return _reply(await rollout.roll_out_boot_weights(body.weight_version))
+    return _reply(call, await rollout.roll_out_boot_weights(body.weight_version))
 
 
 @routes.add("POST", "/roll_back_weights")
 async def roll_back(call: Call) -> Json:
-    return _reply(await _rollout(call).roll_back())
+    return _reply(call, await _rollout(call).roll_back())
 
 
 @routes.add("GET", "/weight_history")
@@ -110,15 +112,16 @@ def _rollout(call: Call) -> WeightRollout:
     return WeightRollout(call.control, call.sender)
 
 
-def _reply(rolled_out: RolledOut) -> Json:
+def _reply(call: Call, rolled_out: RolledOut) -> Json:
     facts: Json = {"revision": rolled_out.revision, "changed": rolled_out.changed}
-    return commit_reply(rolled_out.weights) | facts
+    return commit_reply(call, rolled_out.weights) | facts
 
 
 def _describe(past: PastUpdate) -> dict[str, Any]:
     began = datetime.fromtimestamp(past.began_at / 1000, UTC)
     return {
         "began_at": began.isoformat(timespec="seconds"),
+        "adapter": past.adapter,
         "weight_version": past.version,
         "fingerprint": past.fingerprint,
         "sent_by": past.sent_by or None,

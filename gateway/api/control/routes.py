@@ -6,6 +6,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from gateway.api.control import (
+    adapter_routes,
     prime_rl_routes,
     rollout_routes,
     sglang_routes,
@@ -25,15 +26,13 @@ _TABLES = (
     tidegate_routes,
     sleep_routes,
     rollout_routes,
+    adapter_routes,
 )
 
-_MERGE = "merge the adapter into the weights"
 _SEND_WHOLE = "send whole tensors, or a checkpoint's folder"
 # Other servers' routes that we lack. Trainers would retry a 404, or pass over it.
 _ADVICE = {
-    "/v1/load_lora_adapter": _MERGE,
-    "/load_lora_adapter": _MERGE,
-    "/skyrl/v1/load_lora_adapter": _MERGE,
+    "/load_lora_adapter_from_tensors": "use /load_lora_adapter with a folder, or TrainerClient",
     "/fetch_weights": _SEND_WHOLE,
     "/pull_weights": _SEND_WHOLE,
     "/update_weights_from_tensor": "use /update_weights_from_distributed, or a checkpoint's folder",

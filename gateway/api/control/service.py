@@ -133,7 +133,7 @@ class ControlService:
     async def _wait_for_pause(self, recorded: Intent) -> None:
         holds = partial(conditions.pause_or_resume_holds, recorded)
         members = set(self.view.snapshot.reports)
-        while (fleet := await self._until(holds)).intent.finishing:
+        while (fleet := await self.until(holds)).intent.finishing:
             if members - set(fleet.reports):
                 # A worker has just gone. Its requests need a moment to reach another one.
                 members = set(fleet.reports)
@@ -149,7 +149,7 @@ class ControlService:
             recorded = await self.view.record(pauses.release_pause, pause_id)
         if recorded.pause:
             return "sleeping" if recorded.sleep else "paused"
-        await self._until(partial(conditions.pause_or_resume_holds, recorded))
+        await self.until(partial(conditions.pause_or_resume_holds, recorded))
         self.view.check_kept()
         return "resumed"
 
@@ -170,7 +170,7 @@ class ControlService:
     ) -> None:
         recorded = await self.view.record(sleep.fall_asleep, mode, kv_cache, level, sender)
         await self._wait_for_pause(recorded)
-        await self._until(partial(conditions.sleep_or_wake_holds, recorded))
+        await self.until(partial(conditions.sleep_or_wake_holds, recorded))
         self.view.check_kept()
 
     async def wake_up(self, *, kv_cache: bool, weights: bool, resumes: bool) -> Woken:
@@ -179,7 +179,7 @@ class ControlService:
         )
         if recorded.finishing and recorded.memory:
             await self._wait_for_pause(recorded)  # until it ends, no worker gives anything back
-        fleet = await self._until(partial(conditions.sleep_or_wake_holds, recorded))
+        fleet = await self.until(partial(conditions.sleep_or_wake_holds, recorded))
         self.view.check_kept()
         if recorded.memory:
             return Woken(fully=False, why_stale=None)
@@ -203,7 +203,7 @@ class ControlService:
     async def form_group(self, request: Group, update_id: int | None) -> int:
         """Returns the group's id."""
         recorded = await self.view.record(groups.set_group, request, update_id)
-        await self._until(partial(conditions.group_has_formed, recorded, request.name))
+        await self.until(partial(conditions.group_has_formed, recorded, request.name))
         return recorded.epoch
 
     @contextlib.asynccontextmanager
@@ -241,7 +241,7 @@ class ControlService:
         recorded = await self.view.record(change, *arguments, whole_part=whole_part, sender=sender)
         assert recorded.update
         with _never_repeated(part):
-            await self._until(partial(conditions.parts_are_staged, recorded.update))
+            await self.until(partial(conditions.parts_are_staged, recorded.update))
 
     async def finish_update(
         self, update_id: int | None, version: str | None, *, is_partial: bool
@@ -267,24 +267,24 @@ class ControlService:
         if intent.update and intent.update.is_training_step:
             await self.finish_update(intent.update.id, None, is_partial=False)
         elif intent.pause and outcome and outcome.update > intent.pause_epoch:
-            await self._until(partial(conditions.update_has_committed, outcome.update))
+            await self.until(partial(conditions.update_has_committed, outcome.update))
 
     # Waiting
 
     async def apply(self, change: Change[*Ts], *arguments: *Ts, sender: str = "") -> Intent:
         """Record a change, and wait until every member has acted on it."""
         recorded = await self.view.record(change, *arguments, sender=sender)
-        await self._until(partial(conditions.is_applied, recorded))
+        await self.until(partial(conditions.is_applied, recorded))
         return recorded
 
-    async def _until(self, condition: Callable[[Snapshot], bool]) -> Snapshot:
+    async def until(self, condition: Callable[[Snapshot], bool]) -> Snapshot:
         with_linked = self.workers.with_linked
         return with_linked(await self.view.until(lambda fleet: condition(with_linked(fleet))))
 
     async def wait_for_commit(self, recorded: Intent) -> WeightsId:
         # After a repeated finish, the update has already made the fleet's weights.
         update_id = recorded.update.id if recorded.update else recorded.weights.generation
-        fleet = await self._until(partial(conditions.update_has_committed, update_id))
+        fleet = await self.until(partial(conditions.update_has_committed, update_id))
         if conditions.all_are_stale(fleet):
             causes = [f"worker {id}: {each.error or 'stale'}" for id, each in fleet.reports.items()]
             message = "the update is committed, but no worker has loaded it yet"

@@ -157,7 +157,7 @@ async def add_bucket(call: Call) -> Json:
 @with_success
 async def end(call: Call) -> Json:
     weights = await call.control.finish_update(None, None, is_partial=False)
-    return {"message": "the update is committed", **commit_reply(weights)}
+    return {"message": "the update is committed", **commit_reply(call, weights)}
 
 
 @routes.add("GET", "/model_info", "/get_model_info", "/get_weight_version")
@@ -191,7 +191,6 @@ def server_fields(control: ControlService) -> Json:
         "tp_size": len(control.workers.members()),
         "pp_size": 1,
         "dp_size": 1,
-        "enable_lora": False,
         # slime requires its own value, which is false for a server that it has not started.
         "enable_memory_saver": False,
     }

@@ -4,7 +4,7 @@ import asyncio
 from importlib.metadata import version
 from typing import get_args
 
-from gateway.api.control import prime_rl_routes, sglang_routes, vllm_transfers
+from gateway.api.control import adapter_routes, prime_rl_routes, sglang_routes, vllm_transfers
 from gateway.api.control import vllm_bodies as bodies
 from gateway.api.control.calls import Call, Json, RouteTable, commit_reply
 from gateway.api.control.fields import harmless
@@ -164,7 +164,7 @@ async def finish(call: Call) -> Json:
     weights = await call.control.finish_update(
         body.update_id, body.weight_version, is_partial=bool(body.partial)
     )
-    return {"message": "the update is committed", **commit_reply(weights)}
+    return {"message": "the update is committed", **commit_reply(call, weights)}
 
 
 @routes.add("POST", "/update_weight_version", body=bodies.RelabelRequest)
@@ -207,6 +207,9 @@ async def server_info(call: Call) -> Json:
     backend = call.control.broadcast_backend()
     members = call.control.workers.members()
     methods = (member.answer_settings.get("quantization") for member in members)
+    lora_config = adapter_routes.lora_config(members)
+    # With more than one, TRL merges its adapter, since vLLM's load would reach only one replica.
+    replicas = 1 if lora_config else len(members)
     config = {
         "model_config": {
             "model": card.name,
@@ -217,9 +220,9 @@ async def server_info(call: Call) -> Json:
             "logprobs_mode": card.logprobs_mode,
             "return_sampling_mask": call.settings.return_sampling_mask,
         },
-        "parallel_config": {"data_parallel_size": len(members)},
-        "lora_config": None,
+        "parallel_config": {"data_parallel_size": replicas},
+        "lora_config": lora_config,
         "weight_transfer_config": {"backend": card.vllm_backend or backend},
     }
     reply: Json = {"vllm_config": config, "tidegate_backend": backend}
-    return reply | sglang_routes.server_fields(call.control)
+    return reply | sglang_routes.server_fields(call.control) | {"enable_lora": bool(lora_config)}

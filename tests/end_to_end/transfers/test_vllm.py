@@ -286,7 +286,7 @@ def test_a_pickle_is_never_run(started, ipc_gateway, tmp_path):
         ("/update_weights_from_disk", {"model_path": "a", "keep_pause": True}, "keep_pause"),
         ("/wake_up?tag=weights", {}, "tag"),
         ("/weight_checker", {}, "compare their weights"),
-        ("/v1/load_lora_adapter", {}, "merge the adapter"),
+        ("/load_lora_adapter_from_tensors", {}, "with a folder"),
     ],
 )
 def test_what_cannot_be_honoured_is_named(started, path, body, words):
