@@ -10,7 +10,7 @@ launched and the one before it has ended.
 import math
 import os
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -49,8 +49,12 @@ def salt_of(final_norm: bytes) -> int:
     return xxhash.xxh32_intdigest(final_norm)
 
 
+def salt_of_adapter(matrices: Iterable[bytes]) -> int:
+    """Likewise for an adapter, from its A and B matrices in float32, in any order."""
+    return sum(map(salt_of, matrices))
+
+
 def with_adapter(salt: int, adapter_salt: object) -> int:
-    """The salt of the weights with an adapter, whose own is `salt_of` its fingerprint."""
     return salt_of(f"{salt} {adapter_salt}".encode())
 
 
@@ -128,7 +132,8 @@ class SimulatedEngine:
         return self.norm
 
     def load_adapter(self, lora: Lora) -> int:
-        return salt_of(lora.fingerprint.encode())
+        pairs = lora.pairs.values()
+        return salt_of_adapter(half.tobytes() for pair in pairs for half in (pair.a, pair.b))
 
     def read_blocks(self, blocks: list[int], window: int | None = None) -> bytes:
         return bytes(len(blocks) * self.needs.block_bytes)

@@ -21,7 +21,7 @@ _UPDATES = {
 # A killed child is not among these, since its sibling takes every new request.
 _RESTARTS = {"kill-gateway", "term-gateway"}
 _FREEZE = {"freeze-gateway"}
-# HAProxy rides out a rollout's commit, unless one of these holds that up for a lease.
+# HAProxy rides out the commit of a rollout or a swap, unless one of these delays it for a lease.
 _DELAYS_OF_A_COMMIT = {
     "kill-worker",
     "freeze-worker",
@@ -63,7 +63,7 @@ def check_refusals(history: History, lease: float) -> Iterator[Breach]:
         if not exchange.request.trainer:
             kinds |= _PAUSES | _UPDATES
             if explains(_DELAYS_OF_A_COMMIT, None, exchange):
-                kinds |= {"rollout"}
+                kinds |= {"rollout", "adapter-swap"}
         return all(explains(kinds, gateway, exchange) for gateway in GATEWAYS)
 
     for exchange in history.exchanges:

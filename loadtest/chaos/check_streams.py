@@ -1,10 +1,11 @@
 """Judges each exchange: how it ended, and every token and label of its choices."""
 
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Protocol
 
-from loadtest.chaos.history import Breach, Exchange, History, Json, Output
-from loadtest.chaos.spans import labels_of, spans_of
+from loadtest.chaos.history import Breach, Exchange, History, Json, Output, WeightVersion
+from loadtest.chaos.spans import Label, labels_of, spans_of
 from loadtest.harness.checkpoints import byte_tokenizer
 
 _TOKENIZER = byte_tokenizer()
@@ -33,6 +34,7 @@ def check_streams(history: History, reference: Reference) -> Iterator[Breach]:
 
 def _check_exchange(history: History, reference: Reference, exchange: Exchange) -> Iterator[Breach]:
     yield from _check_ending(history, exchange)
+    yield from _check_absences(history, exchange)
     if exchange.ending == "complete":
         yield from _check_usage(exchange)
     for output in exchange.outputs:
@@ -59,6 +61,18 @@ def _check_ending(history: History, exchange: Exchange) -> Iterator[Breach]:
         ending == "cut" and not _was_on_a_killed_process(history, exchange)
     ):
         yield Breach("no lost stream", f"{ending}, status {exchange.status}: {exchange.detail}")
+
+
+def _check_absences(history: History, exchange: Exchange) -> Iterator[Breach]:
+    """A request lacks its adapter when that has been unloaded, and only then."""
+    period = exchange.period
+    absences = [each for each in history.absences if each.name == exchange.request.adapter]
+    may_be_absent = any(absence.possible.overlaps(period) for absence in absences)
+    if exchange.ending == "no adapter" and not may_be_absent:
+        yield Breach("no lost stream", f"its adapter was loaded: {exchange.detail}")
+    is_absent = any(absence.certain and absence.certain.contains(period) for absence in absences)
+    if is_absent and any(output.tokens for output in exchange.outputs):
+        yield Breach("invariant 8", "it was answered after its adapter had been unloaded")
 
 
 def _was_on_a_killed_process(history: History, exchange: Exchange) -> bool:
@@ -150,41 +164,53 @@ def _check_tokens(
             detail = f"the spans {output.spans} don't tile {len(output.tokens)} tokens"
             yield Breach("invariant 7", detail)
             return
-        if output.labels and output.labels != labels:
-            detail = f"the chunks said {spans_of(output.labels)}, and the spans say {spans}"
+        if output.labels and output.labels != [label.version for label in labels]:
+            said = spans_of(list(map(Label, output.labels)))
+            detail = f"the chunks said {said}, and the spans say {spans}"
             yield Breach("invariant 7", detail)
         if labels:
             yield from _check_labels(history, reference, exchange, index, labels)
-    elif output.labels:
-        yield from _check_labels(history, reference, exchange, index, output.labels)
+    elif output.labels and not exchange.request.adapter:
+        labels = list(map(Label, output.labels))
+        yield from _check_labels(history, reference, exchange, index, labels)
     else:
         # The generate route labels tokens only at the end, so a broken-off stream has no labels.
-        # Nor has an unstreamed reply of text only.
+        # Nor has an unstreamed reply of text only. An adapter's chunks don't name the base's.
         flaw = reference.flaw_in_unlabelled(exchange, index)
         if flaw:
             yield Breach("right tokens", flaw)
 
 
 def _check_labels(
-    history: History, reference: Reference, exchange: Exchange, index: int, labels: list[str]
+    history: History, reference: Reference, exchange: Exchange, index: int, labels: list[Label]
 ) -> Iterator[Breach]:
-    """`labels` has the weight version that the fleet gave for each of the choice's tokens."""
-    versions = history.servable_versions()
-    unknown = set(labels) - set(versions)
-    if unknown:
-        detail = f"{sorted(unknown)} sampled tokens without ever being committed"
-        yield Breach("invariant 7", detail)
-        return
+    """`labels` has the versions that the fleet gave for each of the choice's tokens."""
+    bases = history.servable_versions()
+    name = exchange.request.adapter
+    adapters = history.versions_of(name)
+    for label in dict.fromkeys(labels):
+        is_its_adapter = label.adapter in adapters if name else label.adapter is None
+        if label.base not in bases or not is_its_adapter:
+            detail = f"{label} sampled tokens without ever being committed for {name or 'the base'}"
+            yield Breach("invariant 7", detail)
+            return
 
-    spans = spans_of(labels)
-    flaw = reference.flaw_in_labelled(exchange, index, spans)
+    flaw = reference.flaw_in_labelled(exchange, index, spans_of(labels))
     if flaw:
         yield Breach("invariant 7", flaw)
+    yield from _check_order(exchange, [label.base for label in labels], bases)
+    if name:
+        yield from _check_order(exchange, [label.version for label in labels], adapters)
 
+
+def _check_order(
+    exchange: Exchange, labels: list[str], versions: dict[str, WeightVersion]
+) -> Iterator[Breach]:
+    used = [label for label, _ in groupby(labels)]
     oldest_first = list(versions)
-    positions = [oldest_first.index(span["version"]) for span in spans]
+    positions = list(map(oldest_first.index, used))
     if positions != sorted(positions):
-        yield Breach("invariant 7", f"it went back to older weights: {spans}")
+        yield Breach("invariant 7", f"it went back to older weights: {used}")
 
     for newer in oldest_first[positions[0] + 1 :]:
         if versions[newer].committed_by < exchange.period.began:

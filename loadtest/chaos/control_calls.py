@@ -12,6 +12,8 @@ from loadtest.chaos.watch import WAIT_SECONDS, Snapshot, Stalled, Watcher
 
 UPDATE_FROM_DISK = "/update_weights_from_disk"
 ROLL_OUT = "/roll_out_weights"
+LOAD_ADAPTER = "/load_lora_adapter"
+UNLOAD_ADAPTER = "/unload_lora_adapter"
 
 
 class ControlCalls:
@@ -71,7 +73,8 @@ class ControlCalls:
         is_retry = False
         while True:
             status, reply = await http_client.fetch(port, path, body, seconds=WAIT_SECONDS)
-            if status == expect:
+            was_unloaded_already = status == 400 and is_retry and path == UNLOAD_ADAPTER
+            if status == expect or was_unloaded_already:
                 return reply
             # An attempt whose reply was lost may have opened the update that is now in the way.
             commits = path in (UPDATE_FROM_DISK, ROLL_OUT)

@@ -14,6 +14,7 @@ Ending = Literal[
     "hung up",  # the client left, as it had planned to
     "refused",  # with a 503
     "interrupted",  # by the error which says that a pause or an abort ended it
+    "no adapter",  # by the error which says that its adapter is not loaded
     "cut",  # the connection broke, which a client notices
     "quiet",  # the stream ended cleanly without [DONE], which a client may not notice
     "error",
@@ -50,6 +51,7 @@ class Request:
     hang_up_after: float | None = None  # in seconds
     trainer: bool = False  # a trainer uses HAProxy's listener that ignores readiness
     text_only: bool = False  # it asks for no token ids or spans, so it must get no partial output
+    adapter: str | None = None
 
 
 @dataclass(slots=True)
@@ -109,6 +111,26 @@ class WeightVersion:
     keeps_kv: bool = False  # choices that run at its commit may go on from older weights' KV
 
 
+@dataclass(slots=True)
+class AdapterVersion(WeightVersion):
+    """Its `checkpoint` is a folder of PEFT's."""
+
+    name: str = ""
+
+
+@dataclass(slots=True)
+class Absence:
+    """An adapter is unloaded, until it is loaded again."""
+
+    name: str
+    possible: Period  # from the call that unloads it until the next load has returned
+    certain: Period | None = None  # between those two calls
+
+    def end_certainty(self, now: float) -> None:
+        if self.certain:
+            self.certain.ended = min(self.certain.ended, now)
+
+
 @dataclass(frozen=True, slots=True)
 class Probe:
     """One look at a gateway's /ready, or at the ready key."""
@@ -134,6 +156,9 @@ class History:
     probes: list[Probe] = field(default_factory=list)
     # By label, in the order in which they were offered to the fleet.
     versions: dict[str, WeightVersion] = field(default_factory=_boot_versions)
+    adapters: dict[str, AdapterVersion] = field(default_factory=dict)  # likewise
+    adapter_names: list[str] = field(default_factory=list)  # each has been loaded at some time
+    absences: list[Absence] = field(default_factory=list)
     # Periods throughout which a pause or an update was certainly in force, by its description.
     unready_periods: dict[str, Period] = field(default_factory=dict)
     # Periods in which any request may be aborted.
@@ -172,6 +197,9 @@ class History:
 
     def servable_versions(self) -> dict[str, WeightVersion]:
         return {label: version for label, version in self.versions.items() if version.may_serve}
+
+    def versions_of(self, adapter: str | None) -> dict[str, WeightVersion]:
+        return {label: each for label, each in self.adapters.items() if each.name == adapter}
 
     def faults_of(self, kind: str, target: str | None) -> list[Fault]:
         return [fault for fault in self.faults if fault.kind == kind and fault.target == target]

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from loadtest.chaos.check_memory import long_lived
-from loadtest.chaos.history import Breach, Fault, History, Json
+from loadtest.chaos.history import Breach, Exchange, Fault, History, Json
 
 _EXAMPLES_SHOWN = 5
 _LISTS = ("fault log", "own stalls", "failed pushes", "memory in MiB", "breaches")
@@ -30,6 +30,7 @@ def summarise(history: History, tokens_checked: int, breaches: list[Breach]) -> 
         "requests that changed workers": sum(each.moves > 0 for each in history.exchanges),
         "requests that changed queues": sum(each.requeues > 0 for each in history.exchanges),
         "choices that crossed a commit": sum(len(output.spans or ()) > 1 for output in outputs),
+        "tokens of adapters": sum(map(_tokens_of_adapter, history.exchanges)),
         "readiness probes": len(history.probes),
         "probes within a pause or update": _probes_while_unready(history),
         "audits": len(history.audits),
@@ -42,6 +43,10 @@ def summarise(history: History, tokens_checked: int, breaches: list[Breach]) -> 
         "memory in MiB": history.memory,
         "breaches": _details_by_promise(breaches),
     }
+
+
+def _tokens_of_adapter(exchange: Exchange) -> int:
+    return sum(len(output.tokens) for output in exchange.outputs) if exchange.request.adapter else 0
 
 
 def _probes_while_unready(history: History) -> int:

@@ -10,6 +10,7 @@ import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from loadtest.chaos.adapters import Adapters
 from loadtest.chaos.audit import audit
 from loadtest.chaos.control_calls import ControlCalls
 from loadtest.chaos.controls import Controls
@@ -61,6 +62,7 @@ class Rounds:
         controls = Controls(stack, history, self._watcher, self._calls, self._traffic)
         pushes = Pushes(stack, history, self._watcher, self._calls, self._trainer)
         network = NetworkFaults(stack, history, self._watcher)
+        adapters = Adapters(stack, history, self._calls, self._traffic)
         of_control = controls.faults() | pushes.faults() | Rollouts(self._calls).faults()
         of_workers = self._outages.of_workers() | network.of_links()
         # The faults of workers are fewer, so they rest longer.
@@ -70,6 +72,7 @@ class Rounds:
             _Lane(self._outages.of_gateways() | network.of_redis(), rest=settings.rest),
             _Lane(HostileCaller(stack, history).faults(), rest=3 * settings.rest),
             _Lane(Restarts(stack.folder, stack.model, history).faults(), rest=3 * settings.rest),
+            _Lane(adapters.faults(), rest=3 * settings.rest),
         ]
         self.kinds: list[str] = []
         for lane in self._lanes:

@@ -92,6 +92,11 @@ class Stack:
         self.redis_proxies = (self.workers_to_redis, self.gateways_to_redis)
         self.use_redis(RedisServer(folder))
 
+    @property
+    def takes_adapters(self) -> bool:
+        """Not beside another release, whose workers may not know the flags."""
+        return not self.versions
+
     def use_redis(self, redis: RedisServer) -> None:
         """New connections go to this server."""
         self.redis = redis
@@ -133,6 +138,8 @@ class Stack:
             settings["engine"] = self.engine
             settings["max_num_seqs"] = self._max_num_seqs
             settings |= EVERY_WORKER | ENGINES[self.engine] | WORKERS[name]
+            if self.takes_adapters:
+                settings |= {"enable_lora": True, "max_loras": 2}
             if name == PROXIED_WORKER:
                 settings["advertise"] = self.advertised_url(name)
         else:

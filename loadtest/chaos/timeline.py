@@ -20,6 +20,7 @@ _CONTROL_COLOURS = {
     "pause": "#e0a020",
     "update": "#8a5cb8",
     "rollout": "#8a5cb8",
+    "adapter": "#8a5cb8",
 }
 _OUTAGE_COLOUR = "#c23b3b"
 _LINE_COLOUR = "#2b6ca3"

@@ -13,6 +13,7 @@ from loadtest.harness.checkpoints import byte_tokenizer
 
 _TOKENIZER = byte_tokenizer()
 _STUCK_SECONDS = 90
+_NO_SUCH_MODEL = "model_not_found"
 # Its choices all fit in one worker's queue, and its sockets under a limit of 1,024 open files.
 _BURST_REQUESTS = 400
 
@@ -26,7 +27,8 @@ class Traffic:
         # Only the simulated engine's text gives its tokens, and an earlier release cuts it short.
         may_be_text_only = self._stack.engine == "simulated" and not self._stack.versions
         while not stop.is_set():
-            exchange = self.new_exchange(random_request(rng, may_be_text_only))
+            request = random_request(rng, may_be_text_only, self._history.adapter_names)
+            exchange = self.new_exchange(request)
             await self.send(exchange)
             longest_rest = 1 if exchange.ending == "refused" else 0.05
             await asyncio.sleep(rng.uniform(0, longest_rest))
@@ -94,6 +96,8 @@ class Traffic:
                     done = True
                 elif not event.startswith(b":"):  # a colon begins a comment
                     self._record_event(exchange, orjson.loads(event.removeprefix(b"data: ")))
+        if done and _NO_SUCH_MODEL in exchange.detail:
+            return "no adapter"
         if exchange.detail:
             return "interrupted" if done and _is_interruption(exchange.detail) else "error"
         return "complete" if done else "quiet"
@@ -147,6 +151,8 @@ def _is_interruption(error: str) -> bool:
 def _ending_of_failure(status: int, body: bytes) -> Ending:
     if _is_interruption(body.decode()):
         return "interrupted"
+    if status == 404 and _NO_SUCH_MODEL in body.decode():
+        return "no adapter"
     # When a gateway breaks off before its reply, HAProxy answers 502 with a page that is not JSON.
     if status == 502 and not body.startswith(b"{"):
         return "cut"

@@ -6,6 +6,7 @@ A client can't see those happen, so each possible KV is followed as a candidate,
 rules it out. A token that fits no candidate is wrong.
 """
 
+import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,8 +14,10 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from loadtest.chaos.history import Exchange, History, Json
+from loadtest.chaos.spans import Label, label_of
 
 # Float32 differs by rounding alone, and other weights differ by about 1.
 _TOLERANCE = 0.001
@@ -31,8 +34,9 @@ class TransformersReference:
     def __init__(self, history: History, boot_checkpoint: Path) -> None:
         self.tokens_checked = 0
         self._versions = history.versions
+        self._adapters = history.adapters
         self._boot_checkpoint = boot_checkpoint
-        self._models: dict[str, Any] = {}  # by label
+        self._models: dict[Label, Any] = {}
         # For so small a model, threads cost more than they save.
         torch.set_num_threads(1)
         transformers.logging.disable_progress_bar()
@@ -45,12 +49,13 @@ class TransformersReference:
 
         is_greedy = not exchange.request.seed
         candidates: list[_Candidate] = []
+        label = None
         for span in spans:
-            label = span["version"]
+            before, label = label, label_of(span)
             tokens = [*exchange.prompt, *output.tokens[: span["end"]]]
             count = span["end"] - span["start"]
             recomputed = self._compute(label, tokens, count, kv=None)
-            if not self._versions[label].keeps_kv:
+            if not (before and self._may_keep_kv(before, label)):
                 candidates = []
             candidates = [self._compute(label, tokens, count, each.kv) for each in candidates]
             for offset, logprob in enumerate(output.logprobs[span["start"] : span["end"]]):
@@ -67,8 +72,13 @@ class TransformersReference:
         """Without labels there are no weights to compare with, so these tokens don't count."""
         return None
 
+    def _may_keep_kv(self, before: Label, label: Label) -> bool:
+        if label.base != before.base and not self._versions[label.base].keeps_kv:
+            return False
+        return label.adapter == before.adapter or self._adapters[label.version].keeps_kv
+
     @torch.inference_mode()
-    def _compute(self, label: str, tokens: list[int], count: int, kv: Any) -> _Candidate:
+    def _compute(self, label: Label, tokens: list[int], count: int, kv: Any) -> _Candidate:
         """Score the last `count` tokens. `kv` covers what preceded their span, and is used up."""
         # Each token is scored at the position before it.
         inputs = tokens[:-1] if kv is None else tokens[-count - 1 : -1]
@@ -81,13 +91,25 @@ class TransformersReference:
             best_logprobs=logprobs.amax(dim=1).tolist(),
         )
 
-    def _model(self, label: str) -> Any:
+    def _model(self, label: Label) -> Any:
         if label not in self._models:
-            checkpoint = self._versions[label].checkpoint or self._boot_checkpoint
+            checkpoint = self._versions[label.base].checkpoint or self._boot_checkpoint
             self._models[label] = transformers.AutoModelForCausalLM.from_pretrained(
                 checkpoint, dtype=torch.float32
             )
+            if label.adapter and (folder := self._adapters[label.adapter].checkpoint):
+                _merge(self._models[label], folder)
         return self._models[label]
+
+
+def _merge(model: Any, adapter: Path) -> None:
+    config = json.loads((adapter / "adapter_config.json").read_text())
+    tensors = load_file(adapter / "adapter_model.safetensors")
+    for name, weight in model.named_parameters():
+        module = f"base_model.model.{name.removesuffix('.weight')}"
+        if f"{module}.lora_A.weight" in tensors:
+            change = tensors[f"{module}.lora_B.weight"] @ tensors[f"{module}.lora_A.weight"]
+            weight.data = weight.data + config["lora_alpha"] / config["r"] * change
 
 
 def _fits(candidate: _Candidate, offset: int, logprob: float, is_greedy: bool) -> bool:

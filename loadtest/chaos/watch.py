@@ -11,6 +11,7 @@ from redis.exceptions import RedisError
 from loadtest.chaos import http_client
 from loadtest.chaos.history import History, Json, Period, Probe
 from loadtest.chaos.stack import Stack
+from readiness.records import parse_intent
 
 # The source of the probes that read Redis. Other probes have a gateway's name.
 READY_KEY = "ready key"
@@ -172,8 +173,10 @@ class Watcher:
 
     def _check_ready_key(self, snapshot: Snapshot) -> None:
         causes = _pause_and_update(snapshot.intent)
+        # A new adapter, or the end of one, changes nothing that is being served.
+        awaited = parse_intent(snapshot.intent).epoch_for_readiness
         for member in snapshot.members:
-            if member["epoch"] < snapshot.intent["epoch"]:
+            if member["epoch"] < awaited:
                 causes.append(f"{member['id']} is behind")
         if snapshot.ready and causes:
             detail = f"the ready key exists despite: {', '.join(causes)}"

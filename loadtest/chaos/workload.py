@@ -24,7 +24,7 @@ def random_prompt(rng: random.Random, length: int) -> tuple[int, ...]:
     return tuple(rng.choices(_LETTER_TOKENS, k=length))
 
 
-def random_request(rng: random.Random, may_be_text_only: bool) -> Request:
+def random_request(rng: random.Random, may_be_text_only: bool, adapters: list[str]) -> Request:
     route = rng.choice(list(PATHS))
     prefix_rng = random.Random(rng.randrange(_SHARED_PREFIXES))
     prefix = random_prompt(prefix_rng, length=rng.choice((0, 32, 64)))
@@ -45,6 +45,7 @@ def random_request(rng: random.Random, may_be_text_only: bool) -> Request:
 
     # Its tokens can be checked only if its prompt is known, and no stop string hides any.
     shows_every_token = route == "completions" and not stop
+    adapter = rng.choice(adapters) if adapters and rng.random() < 0.4 else None
     return Request(
         route=route,
         prompt=prefix + random_prompt(rng, length=rng.randint(1, 20)),
@@ -56,6 +57,7 @@ def random_request(rng: random.Random, may_be_text_only: bool) -> Request:
         hang_up_after=hang_up_after,
         trainer=rng.random() < 0.4,
         text_only=may_be_text_only and shows_every_token and rng.random() < 0.5,
+        adapter=adapter,
     )
 
 
@@ -64,6 +66,8 @@ def body_of(request: Request, with_logprobs: bool) -> Json:
         "stream": request.stream,
         "stream_options": {"include_usage": True} if request.stream else None,
     }
+    if request.adapter:
+        body["model"] = request.adapter
     sampling: Json = {
         "max_tokens": request.max_tokens,
         "n": request.n,

@@ -9,7 +9,13 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from engine_worker.checkpoints.config import FINAL_NORM
-from engine_worker.engines.simulated import next_token, plain_tokens, salt_of
+from engine_worker.engines.simulated import (
+    next_token,
+    plain_tokens,
+    salt_of,
+    salt_of_adapter,
+    with_adapter,
+)
 from loadtest.harness.checkpoints import byte_tokenizer
 
 _PLAIN_TOKENS = plain_tokens(byte_tokenizer())
@@ -24,6 +30,12 @@ def _salt(checkpoint: Path | None) -> int:
     return salt_of(tensors[FINAL_NORM].tobytes())
 
 
+@functools.cache
+def _adapters_salt(folder: Path) -> int:
+    tensors = load_file(folder / "adapter_model.safetensors")
+    return salt_of_adapter(tensor.astype("<f4").tobytes() for tensor in tensors.values())
+
+
 def expected_tokens(
     prompt: Iterable[int],
     spans: Sequence[Mapping[str, Any]] | int,
@@ -34,7 +46,8 @@ def expected_tokens(
     """The output that must follow `prompt`.
 
     `spans` says which version of the weights sampled which tokens, as a reply lists them. A number
-    stands for that many tokens on the boot weights. `checkpoints` has each other version's folder.
+    stands for that many tokens on the boot weights. `checkpoints` has each other version's folder,
+    an adapter's too.
     """
     if isinstance(spans, int):
         spans = [{"version": "default", "start": 0, "end": spans}]
@@ -44,7 +57,11 @@ def expected_tokens(
     for span in spans:
         assert span["start"] == len(tokens) - prompt_length, spans
         assert span["start"] < span["end"], spans
-        salt = _salt(folders[span["version"]])
+        if "base_version" in span:
+            adapter = _adapters_salt(folders[span["version"]])
+            salt = with_adapter(_salt(folders[span["base_version"]]), adapter)
+        else:
+            salt = _salt(folders[span["version"]])
         for _ in range(span["start"], span["end"]):
             token = next_token(
                 _PLAIN_TOKENS, salt, seed, choice, position=len(tokens), previous=tokens[-1]

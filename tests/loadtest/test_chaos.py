@@ -45,11 +45,13 @@ def test_fleet_keeps_its_promises_through_overlapping_faults(tmp_path):
     faults += ["restore-redis", "full-redis", "one-way-link", "burst", "update-two-trainers"]
     faults += ["kill-gateway-child", "freeze-gateway", "rollout", "rollout-bad", "rollout-taken"]
     faults += ["slow-redis", "failover-redis", "cut-workers-off", "slow-link"]
+    faults += ["adapter-load", "adapter-swap", "adapter-unload", "adapter-bad"]
     status, report = chaos(tmp_path, "--only", *faults)
     assert report["breaches"] == {}
     assert status == 0
     assert report["faults by kind"] == dict.fromkeys(faults, 1)
     assert report["tokens checked"] == report["tokens received"] > 0
+    assert report["tokens of adapters"]
     assert report["probes within a pause or update"]
     assert report["audits"]
     assert (tmp_path / "timeline.png").read_bytes().startswith(b"\x89PNG")
@@ -76,11 +78,13 @@ def test_commits_outlast_restarts_of_serve(tmp_path):
 
 def test_torch_engine_gives_the_logprobs_of_the_weights_that_it_names(tmp_path):
     faults = ["update", "update-paused", "update-push", "update-push-killed", "kill-worker"]
+    faults += ["adapter-load", "adapter-swap"]
     status, report = chaos(tmp_path, "--engine=torch", "--only", *faults)
     assert report["breaches"] == {}
     assert status == 0
     assert report["faults by kind"] == dict.fromkeys(faults, 1)
     assert report["tokens checked"] > report["tokens received"] / 2
+    assert report["tokens of adapters"]
     assert report["choices that crossed a commit"]
 
 

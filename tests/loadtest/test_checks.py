@@ -11,6 +11,8 @@ from loadtest.chaos.check_memory import check_memory
 from loadtest.chaos.check_refusals import check_refusals
 from loadtest.chaos.check_streams import check_streams
 from loadtest.chaos.history import (
+    Absence,
+    AdapterVersion,
     Exchange,
     Fault,
     History,
@@ -22,6 +24,8 @@ from loadtest.chaos.history import (
 )
 from loadtest.chaos.logs import lives_of, redis_outages
 from loadtest.chaos.simulated_reference import SimulatedReference
+from loadtest.chaos.spans import Label, spans_of
+from loadtest.harness.adapters import write_adapter
 from loadtest.harness.checkpoints import byte_tokenizer, write_checkpoint
 from loadtest.harness.processes import Process
 from loadtest.harness.simulation import expected_tokens
@@ -92,6 +96,53 @@ def test_one_flaw_in_a_stream_breaks_its_promise(checkpoint, part, field, value,
 def test_weights_may_not_go_back(checkpoint):
     history = history_of(checkpoint, runs=(("v1", 0, 10), ("default", 10, 20)))
     assert broken_promises(history) == {"invariant 7"}
+
+
+@pytest.fixture(scope="module")
+def adapters(checkpoint):
+    return {f"a{seed}": write_adapter(checkpoint / f"a{seed}", checkpoint, seed) for seed in (1, 2)}
+
+
+def history_with_adapter(checkpoint, adapters, labels):
+    """Its stream asks for the adapter "a", and gets 10 tokens from each of two `labels`."""
+    history = history_of(checkpoint)
+    for (label, folder), loaded_at in zip(adapters.items(), (0.5, 2), strict=True):
+        history.adapters[label] = AdapterVersion(folder, committed_by=loaded_at, name="a")
+    (exchange,) = history.exchanges
+    exchange.request = replace(exchange.request, adapter="a")
+    runs = spans_of([Label(*label) for label in labels for _ in range(10)])
+    tokens = expected_tokens(PROMPT, runs, {"v1": checkpoint, **adapters})
+    exchange.outputs = [Output(tokens, finishes=["length"], spans=runs)]
+    return history
+
+
+@pytest.mark.parametrize(
+    ("labels", "is_sound"),
+    [
+        ([("default", "a1"), ("v1", "a2")], True),
+        ([("default", "a2"), ("v1", "a2")], True),
+        ([("default", "a2"), ("v1", "a1")], False),
+        ([("v1", "a1"), ("default", "a2")], False),
+        ([("default", "a1"), ("default", None)], False),
+    ],
+)
+def test_an_adapters_tokens_are_its_own_and_never_go_back(checkpoint, adapters, labels, is_sound):
+    history = history_with_adapter(checkpoint, adapters, labels)
+    assert broken_promises(history) == (set() if is_sound else {"invariant 7"})
+    (exchange,) = history.exchanges
+    exchange.ending = "hung up"
+    exchange.outputs = [Output(exchange.outputs[0].tokens)]
+    assert broken_promises(history) == (set() if is_sound else {"right tokens"})
+
+
+def test_an_adapter_is_missing_only_and_always_while_it_is_unloaded(checkpoint, adapters):
+    history = history_with_adapter(checkpoint, adapters, [("default", "a1"), ("v1", "a1")])
+    unloaded = [Absence("a", possible=Period(0.7), certain=Period(0.8))]
+    assert broken_promises(replace(history, absences=unloaded)) == {"invariant 8"}
+    history.exchanges[0].ending = "no adapter"
+    history.exchanges[0].outputs = [Output()]
+    assert not broken_promises(replace(history, absences=unloaded))
+    assert broken_promises(history) == {"no lost stream"}
 
 
 def test_abort_needs_a_cause(checkpoint):

@@ -6,7 +6,7 @@ import pytest
 
 from loadtest.chaos.check_streams import check_streams
 from loadtest.chaos.history import Exchange, History, Output, Period, Request, WeightVersion
-from loadtest.chaos.spans import spans_of
+from loadtest.chaos.spans import Label, spans_of
 from loadtest.chaos.transformers_reference import TransformersReference
 from loadtest.harness.waiting import wait_for
 from tests.support.calls import ENDLESS, stream
@@ -66,7 +66,7 @@ def assert_wrong_token(breaches, position=None):
 
 def relabelled(output, commit_at, label="v1"):
     labels = ["default"] * commit_at + [label] * (len(output.tokens) - commit_at)
-    return replace(output, spans=spans_of(labels))
+    return replace(output, spans=spans_of(list(map(Label, labels))))
 
 
 def test_sound_choice_passes(sound, breaches):
@@ -97,7 +97,7 @@ def test_new_request_on_the_kv_of_older_weights_is_caught(sound, breaches):
     """The tokens after the commit are passed off as the whole of another request."""
     commit_at = sound.spans[1]["start"]
     tokens = sound.tokens[commit_at:]
-    spans = spans_of(["v1"] * len(tokens))
+    spans = spans_of([Label("v1")] * len(tokens))
     tail = replace(sound, tokens=tokens, logprobs=sound.logprobs[commit_at:], spans=spans)
     assert_wrong_token(breaches(tail, prompt=(*PROMPT, *sound.tokens[:commit_at])))
 
