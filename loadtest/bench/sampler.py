@@ -46,15 +46,16 @@ class _StandInGpu(TorchFunctionMode):
     ) -> Any:
         if call is Tensor.pin_memory:
             return arguments[0].clone()
-        if call is Tensor.to and arguments[1] == "cpu":
-            self.correction += _LAUNCH_SECONDS
-            return torch.ones_like(arguments[0], device="cpu")
-        began = time.thread_time()
-        result = call(*arguments, **named or {})
-        seconds = time.thread_time() - began
+        began = time.perf_counter()
+        is_download = call is Tensor.to and arguments[1] == "cpu"
+        if is_download:
+            result = torch.ones_like(arguments[0], device="cpu")
+        else:
+            result = call(*arguments, **named or {})
         first = result[0] if isinstance(result, tuple) else result
-        if isinstance(first, Tensor) and first.is_meta:
-            self.correction += _LAUNCH_SECONDS - seconds
+        is_on_device = isinstance(first, Tensor) and first.is_meta
+        if is_download or call is Tensor.__setitem__ or (is_on_device and call is not Tensor.view):
+            self.correction += _LAUNCH_SECONDS - (time.perf_counter() - began)
         return result
 
 
@@ -89,10 +90,10 @@ def _seconds(step: Callable[[], object]) -> float:
 
 
 def _host_seconds(step: Callable[[], object]) -> float:
-    with _StandInGpu() as gpu:
-        began = time.thread_time()
-        step()
-        return time.thread_time() - began + gpu.correction
+    gpu = _StandInGpu()
+    with gpu:
+        seconds = _seconds(step)
+    return seconds + gpu.correction
 
 
 def _decodes(

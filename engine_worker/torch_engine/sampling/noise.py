@@ -9,6 +9,7 @@ nearly tie. To need few random numbers, groups of tokens race first, and then th
 winning group.
 """
 
+import functools
 from typing import TypeVar
 
 import numpy as np
@@ -37,25 +38,27 @@ def draw(weights: Tensor, chunks: list[Chunk], reductions: Reductions) -> Tensor
     groups = weights.view(len(chunks), -1, GROUP_SIZE)  # [rows, groups, GROUP_SIZE]
 
     variates = exponentials(chunks, GROUP_SIZE + groups.shape[1], weights.device)
-    member_variates = variates[:, :GROUP_SIZE]
-    group_variates = variates[:, GROUP_SIZE:]
+    member_variates, group_variates = variates.tensor_split([GROUP_SIZE], 1)
 
     winning_group = (reductions.sum_groups(groups) / group_variates).argmax(1)
     rows = torch.arange(len(chunks), device=weights.device)
     members = groups[rows, winning_group]  # [rows, GROUP_SIZE]
     winning_member = (members / member_variates).argmax(1)
-    return winning_group * GROUP_SIZE + winning_member
+    return winning_member.add_(winning_group, alpha=GROUP_SIZE)
 
 
 def exponentials(chunks: list[Chunk], count: int, device: torch.device) -> Tensor:
     """[chunks, count], each positive and finite. The host makes only one key for each chunk."""
-    keys = _keys(chunks)[:, None]
     # Each key starts a SplitMix64 stream.
-    steps = np.arange(1, count + 1, dtype=np.int64) * _INCREMENT
-    bits = _mix(upload(keys, device) + upload(steps, device))
+    bits = _mix(upload(_keys(chunks)[:, None], device) + _offsets(count, device))
     # A uniform value of 0 or 1 would give an infinite or zero variate. The half rules out both.
     uniform = _shift_right(bits, 12).double().add_(0.5).mul_(2.0**-52)
     return uniform.log_().neg_().float()
+
+
+@functools.cache
+def _offsets(count: int, device: torch.device) -> Tensor:
+    return upload(np.arange(1, count + 1, dtype=np.int64) * _INCREMENT, device)
 
 
 def _keys(chunks: list[Chunk]) -> npt.NDArray[np.int64]:

@@ -20,6 +20,8 @@ from tidegate.protocol.sampling import Sampling
 
 # A token's count has 1 if the prompt has the token, and this for each time that the output has it.
 _IN_OUTPUT = 2
+# The identity of a sequence's list of tokens, and whether its prompt is left out of its counts.
+_Key = tuple[int, bool]
 
 
 @dataclass(slots=True)
@@ -39,78 +41,73 @@ class Penalties:
         self._vocab_size = vocab_size
         self._reductions = reductions
         self._counts: Tensor | None = None  # [sequences, vocab_size]
-        self._counted: dict[tuple[int, bool], _Counted] = {}  # by `_key`
+        self._counted: dict[_Key, _Counted] = {}
 
     def forget(self) -> None:
         self._counts = None
         self._counted = {}
 
-    def apply(self, logits: Tensor, chunks: list[Chunk], previous: Sampled | None) -> None:
-        """Change `logits`, [chunks, vocab_size], in place."""
-        rows = [row for row, chunk in enumerate(chunks) if has_penalty(chunk.sampling)]
-        if not rows:
-            self.forget()
-            return
+    def apply(
+        self, logits: Tensor, rows: list[int], chunks: list[Chunk], previous: Sampled | None
+    ) -> None:
+        """Change these rows of `logits`, [chunks, vocab_size], in place."""
         penalised = [chunks[row] for row in rows]
-        counts, counted = self._catch_up(penalised, logits.device)
+        keys = [(id(each.tokens), each.sampling.repetition_penalty == 1) for each in penalised]
+        counts, counted = self._catch_up(penalised, keys, logits.device)
 
         # A step that fails is sampled again, so a token from the device counts for this step only.
         flat_counts = counts.view(-1)
         carried = self._carried(penalised, previous)
         if carried is not None:
             _count(flat_counts, carried, _IN_OUTPUT)
-        most = sum(each.most_different + 1 for each in counted)
+        most = sum(each.most_different for each in counted) + len(counted)
         indices = self._reductions.nonzero(flat_counts, min(most, len(flat_counts)))
-        _penalise(logits, rows, penalised, indices, flat_counts[indices])
+        _penalise(logits, rows, penalised, indices, counts.take(indices))
         if carried is not None:
             _count(flat_counts, carried, -_IN_OUTPUT)
 
         self._counts = counts
-        self._counted = dict(zip(map(_key, penalised), counted, strict=True))
+        self._counted = dict(zip(keys, counted, strict=True))
 
-    def _catch_up(self, chunks: list[Chunk], device: torch.device) -> tuple[Tensor, list[_Counted]]:
+    def _catch_up(
+        self, chunks: list[Chunk], keys: list[_Key], device: torch.device
+    ) -> tuple[Tensor, list[_Counted]]:
         """A row of counts for each chunk, with all of its tokens that the host knows."""
-        earlier = [self._take_earlier(chunk) for chunk in chunks]
-        counts = self._take_rows(earlier, device)
         counted = []
-        prompts = []  # these two have indices in the flattened counts
+        sources = []  # the rows of the last step's counts
+        prompts = {}  # of the newcomers, by row. These two have indices in the flattened counts.
         outputs = []
-        for row, (chunk, sequence) in enumerate(zip(chunks, earlier, strict=True)):
+        for row, (chunk, key) in enumerate(zip(chunks, keys, strict=True)):
+            sequence = self._counted.pop(key, None)
             row_start = row * self._vocab_size
-            if not sequence:
-                prompt = _penalised_prompt(chunk)
-                prompts.append(row_start + prompt)
-                sequence = _Counted(chunk.tokens, row, chunk.prompt_len, len(prompt))
+            if not sequence or sequence.length > chunk.end:
+                prompts[row] = row_start + _penalised_prompt(chunk)
+                sequence = _Counted(chunk.tokens, 0, chunk.prompt_len, len(prompts[row]))
             for token in chunk.tokens[sequence.length : chunk.end]:
                 outputs.append(row_start + token)
                 sequence.length += 1
                 sequence.most_different += 1
+            sources.append(sequence.row)
             sequence.row = row
             counted.append(sequence)
 
+        counts = self._take_rows(sources, device)
         if prompts:
-            _count(counts.view(-1), upload(np.concatenate(prompts), device), 1)
+            counts.index_fill_(0, upload(np.array(list(prompts)), device), 0)
+            _count(counts.view(-1), upload(np.concatenate(list(prompts.values())), device), 1)
         if outputs:
             _count(counts.view(-1), upload(np.array(outputs, np.int64), device), _IN_OUTPUT)
         return counts, counted
 
-    def _take_earlier(self, chunk: Chunk) -> _Counted | None:
-        counted = self._counted.pop(_key(chunk), None)
-        return counted if counted and counted.length <= chunk.end else None
-
-    def _take_rows(self, earlier: list[_Counted | None], device: torch.device) -> Tensor:
-        """The last step's counts in this step's order, with zeros for a newcomer."""
+    def _take_rows(self, rows: list[int], device: torch.device) -> Tensor:
+        """Of the last step's counts, if it had any."""
         counts = self._counts
         self.forget()  # so that a step which raises leaves nothing half counted
         if counts is None:
-            return torch.zeros((len(earlier), self._vocab_size), dtype=torch.int32, device=device)
-        sources = [each.row if each else 0 for each in earlier]
-        if sources != list(range(len(counts))):
-            counts = counts.index_select(0, upload(np.array(sources), device))
-        newcomers = [row for row, each in enumerate(earlier) if not each]
-        if newcomers:
-            counts.index_fill_(0, upload(np.array(newcomers), device), 0)
-        return counts
+            return torch.empty((len(rows), self._vocab_size), dtype=torch.int32, device=device)
+        if rows == list(range(len(counts))):
+            return counts
+        return counts.index_select(0, upload(np.array(rows), device))
 
     def _carried(self, chunks: list[Chunk], previous: Sampled | None) -> Tensor | None:
         """Where the flattened counts have the tokens that the step before is still sampling."""
@@ -130,10 +127,6 @@ def has_penalty(sampling: Sampling) -> bool:
     )
 
 
-def _key(chunk: Chunk) -> tuple[int, bool]:
-    return id(chunk.tokens), chunk.sampling.repetition_penalty == 1
-
-
 def _penalised_prompt(chunk: Chunk) -> npt.NDArray[np.int64]:
     """Each token once. Only the repetition penalty covers the prompt."""
     covered = chunk.prompt_len if chunk.sampling.repetition_penalty != 1 else 0
@@ -141,7 +134,7 @@ def _penalised_prompt(chunk: Chunk) -> npt.NDArray[np.int64]:
 
 
 def _count(flat_counts: Tensor, indices: Tensor, amount: int) -> None:
-    flat_counts.index_add_(0, indices, flat_counts.new_full(indices.shape, amount))
+    flat_counts.scatter_(0, indices, amount, reduce="add")
 
 
 def _penalise(
@@ -159,7 +152,7 @@ def _penalise(
     in_output = counts // _IN_OUTPUT
     factor = repetition.float()
     cost = (in_output * frequency + (in_output > 0) * presence).clamp_(-LARGEST, LARGEST).float()
-    old = logits.view(-1)[indices]
+    old = logits.take(indices)
     scaled = torch.where(old > 0, old / factor, old * factor)
     new = scaled.clamp_(-LARGEST, LARGEST) - cost
     logits.view(-1).index_copy_(0, indices, new.where(counts > 0, old))

@@ -150,16 +150,22 @@ class Sampler:
         masked_rows = [row for row, chunk in enumerate(chunks) if chunk.sampling.masks]
         rewrites = scores_processed or bool(masked_rows)
         adjusts = any(needs_adjusting(chunk) for chunk in chunks)
-        penalises = any(has_penalty(chunk.sampling) for chunk in chunks)
+        penalised_rows = [row for row, chunk in enumerate(chunks) if has_penalty(chunk.sampling)]
+        random_rows = [
+            row for row, chunk in enumerate(chunks) if chunk.sampling.temperature >= GREEDY_BELOW
+        ]
 
         # These work in place, which would spoil the logits that raw logprobs come from.
-        changes = adjusts or penalises or rewrites
+        changes = adjusts or penalised_rows or random_rows
         logits = raw_logits.clone() if scores_raw and changes else raw_logits
         if adjusts:
             add_bias(logits, chunks, self._tables)
-        self._penalties.apply(logits, chunks, self.last_sampled)
+        if penalised_rows:
+            self._penalties.apply(logits, penalised_rows, chunks, self.last_sampled)
+        else:
+            self._penalties.forget()
         grammar_errors = apply_masks(logits, chunks, self._tables) if adjusts else {}
-        tokens = self._choose_tokens(logits, chunks, rewrite_logits=rewrites)
+        tokens = self._choose_tokens(logits, chunks, random_rows, rewrite_logits=rewrites)
 
         kept = None
         if masked_rows:
@@ -182,36 +188,39 @@ class Sampler:
             kept=kept,
         )
 
-    def _choose_tokens(self, logits: Tensor, chunks: list[Chunk], rewrite_logits: bool) -> Tensor:
-        """Each row's token. With `rewrite_logits`, `logits` become those it was drawn from."""
-        random_rows = [
-            row for row, chunk in enumerate(chunks) if chunk.sampling.temperature >= GREEDY_BELOW
-        ]
-        if len(random_rows) < len(chunks):
-            tokens = self._reductions.argmax(logits)
-        else:
-            tokens = logits.new_empty(len(chunks), dtype=torch.int64)
-        if not random_rows:
-            return tokens
+    def _choose_tokens(
+        self, logits: Tensor, chunks: list[Chunk], random_rows: list[int], rewrite_logits: bool
+    ) -> Tensor:
+        """Each row's token. The `random_rows` of `logits` may be overwritten.
 
-        rows = _row_index(random_rows, logits)
+        With `rewrite_logits`, they become those that their tokens were drawn from.
+        """
+        if not random_rows:
+            return self._reductions.argmax(logits)
+        if len(random_rows) == len(chunks):
+            return self._draw_tokens(logits, chunks, rewrite_logits)
+
+        tokens = self._reductions.argmax(logits)
+        rows = upload(np.array(random_rows), logits.device)
+        random_logits = logits[rows]
         random_chunks = [chunks[row] for row in random_rows]
-        scaled = _apply_temperature(logits[rows], random_chunks, self._reductions)
-        probabilities = self._reductions.softmax(scaled)
-        cutoffs = self._cutoffs(probabilities, random_chunks)
+        tokens[rows] = self._draw_tokens(random_logits, random_chunks, rewrite_logits)
+        if rewrite_logits:
+            logits[rows] = random_logits
+        return tokens
+
+    def _draw_tokens(self, logits: Tensor, chunks: list[Chunk], rewrite_logits: bool) -> Tensor:
+        _apply_temperature(logits, chunks, self._reductions)
+        probabilities = self._reductions.softmax(logits)
+        cutoffs = self._cutoffs(probabilities, chunks)
         if cutoffs is not None:
             dropped = probabilities < cutoffs[:, None]
             probabilities.masked_fill_(dropped, 0)
             if rewrite_logits:
-                scaled.masked_fill_(dropped, -torch.inf)
-        if rewrite_logits:
-            logits[rows] = scaled
-
+                logits.masked_fill_(dropped, -torch.inf)
         # A row of NaNs may draw from the padding past the vocabulary. Scoring still uses that token
         # as an index, so it is brought back in range.
-        drawn = draw(probabilities, random_chunks, self._reductions)
-        tokens[rows] = drawn.clamp_(max=self._vocab_size - 1)
-        return tokens
+        return draw(probabilities, chunks, self._reductions).clamp_(max=self._vocab_size - 1)
 
     def _cutoffs(self, probabilities: Tensor, chunks: list[Chunk]) -> Tensor | None:
         """Each row's smallest surviving probability, or None if all survive.
@@ -221,6 +230,8 @@ class Sampler:
         device = probabilities.device
         vocab_size = self._vocab_size
         settings = [chunk.sampling for chunk in chunks]
+        if not any(each.top_k or each.top_p < 1 or each.min_p for each in settings):
+            return None
         min_p = np.array([min(sampling.min_p, 1) for sampling in settings], np.float32)
         top_p = np.array([sampling.top_p for sampling in settings], np.float32)
         asked_top_k = [sampling.top_k for sampling in settings]
@@ -264,14 +275,14 @@ class Sampler:
         return slices
 
 
-def _apply_temperature(logits: Tensor, chunks: list[Chunk], reductions: Reductions) -> Tensor:
-    """A new tensor, in which each row's largest logit is zero."""
+def _apply_temperature(logits: Tensor, chunks: list[Chunk], reductions: Reductions) -> None:
+    """In place. Each row's largest logit becomes zero."""
     temperatures = [min(chunk.sampling.temperature, LARGEST) for chunk in chunks]
     # A small temperature could overflow a positive logit to infinity, and the softmax would give
     # NaNs. With the maximum subtracted first, a logit can only overflow to minus infinity.
-    shifted = logits - reductions.maxima(logits)[:, None]
+    logits.sub_(reductions.maxima(logits)[:, None])
     divisors = upload(np.array(temperatures, np.float32), logits.device)
-    return shifted.div_(divisors[:, None])
+    logits.div_(divisors[:, None])
 
 
 def _read_prompt_scores(slices: list[Scores]) -> Iterator[tuple[Score, bool]]:
