@@ -7,6 +7,7 @@ from engine_worker.checkpoints.config import EMBEDDING, read_config
 from engine_worker.engines.interface import EngineOptions, StartupError
 from engine_worker.torch_engine.batch import Batch
 from engine_worker.torch_engine.engine import TorchEngine
+from engine_worker.torch_engine.sampling.penalties import Penalties
 from engine_worker.torch_engine.sampling.sampler import NOT_FINITE
 from loadtest.harness.checkpoints import write_checkpoint
 from tests.engine_worker.torch_engine.driving import (
@@ -77,6 +78,12 @@ def test_steps_take_turns_if_overlapping_them_goes_wrong(
     monkeypatch.setattr(Batch, "carry_into", fault)
     assert not boot(folder, overlap="on").overlaps
     assert warning in caplog.text
+
+
+def test_steps_take_turns_if_a_penalty_misses_the_token_in_flight(folder, monkeypatch):
+    assert boot(folder, overlap="on").overlaps
+    monkeypatch.setattr(Penalties, "_carried", lambda *_: None)
+    assert not boot(folder, overlap="on").overlaps
 
 
 @pytest.mark.parametrize("path", ["compiled", "plain"])

@@ -6,6 +6,7 @@ import random
 import ssl
 import subprocess
 from http.client import HTTPException
+from unittest import mock
 
 import httpx
 import psutil
@@ -13,7 +14,13 @@ import pytest
 
 from engine_worker.backends.stepped import download
 from engine_worker.backends.stepped.download import Download
+from engine_worker.backends.stepped.handoff import HandoffPuller
+from engine_worker.membership.backend import HandoffCounts
+from engine_worker.scheduling.plan import MemoryNeeds, MemoryPlan
+from engine_worker.scheduling.scheduler import Scheduler
+from engine_worker.scheduling.sequence import Sequence
 from loadtest.harness.waiting import wait_for
+from tidegate.protocol.sampling import Sampling
 
 CHUNKED = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n"
 LAST_CHUNK = b"0\r\n\r\n"
@@ -116,6 +123,27 @@ async def test_a_cancel_closes_the_connection_under_a_waiting_read(sent):
         await asyncio.wait([receiving], timeout=0.05)
         assert receiving.cancel()
         await asyncio.wait_for(server.was_left.wait(), 10)
+
+
+async def test_a_silent_prefill_worker_costs_its_queued_hand_offs_no_timeout_of_their_own():
+    scheduler = Scheduler(MemoryPlan(8), 100, max_num_seqs=1, max_batched_tokens=100)
+    engine = mock.Mock(needs=MemoryNeeds(block_bytes=64), block_layout="plain", dtype="float32")
+    counts, ended = HandoffCounts(), asyncio.Event()
+    puller = HandoffPuller(
+        scheduler, engine, None, mock.Mock(lease=0.05, worker_key=None), counts, ended.set
+    )
+    async with serving(b"", hangs=True) as server:
+        hung = f"http://127.0.0.1:{server.port}"
+        for key in range(2):
+            sequence = Sequence(("link", key), [key] * 20, 20, Sampling(1))
+            sequence.pull_url = f"{hung}/links/link/blocks/{key}"
+            scheduler.add(sequence)
+            scheduler.enqueue(sequence)
+        scheduler.schedule()
+        puller.start_due(generation=0)
+        await ended.wait()
+    assert counts.outcomes == {"failed": 1}
+    assert [each.pull_url for each in scheduler.sequences.values()] == [None, None]
 
 
 async def test_tls_needs_a_trusted_certificate(tmp_path, monkeypatch):
