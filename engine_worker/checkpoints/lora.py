@@ -130,7 +130,7 @@ def _pair(module: str, halves: dict[str, Matrix], scaling: Scaling, max_rank: in
 def _by_projection(given: Mapping[str, Pair], spec: CheckpointSpec) -> dict[str, Pair]:
     pairs: dict[str, Pair] = {}
     for module, pair in given.items():
-        weight = _weight_of(module, spec)
+        weight = weight_of(module, spec)
         if weight in (spec.naming.embedding, spec.naming.head):
             raise WeightsError(f"{module} is the model's embedding or head, which can't be adapted")
         # `target_modules="all-linear"` takes in a vision tower, whose B stays zero on text.
@@ -153,7 +153,7 @@ def _by_projection(given: Mapping[str, Pair], spec: CheckpointSpec) -> dict[str,
     return pairs
 
 
-def _weight_of(module: str, spec: CheckpointSpec) -> str:
+def weight_of(module: str, spec: CheckpointSpec) -> str:
     """The model's name for the module's matrix, if it has one.
 
     The trainer's model may have a multimodal wrapper that the worker's lacks, or the reverse.

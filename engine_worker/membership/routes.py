@@ -25,6 +25,7 @@ from engine_worker.membership.upload_routes import (
     send_upload,
 )
 from engine_worker.membership.worker import Worker
+from engine_worker.updates.samples import sample_of
 from readiness.changes.adapters import lacks_adapters
 from readiness.records import WeightsId
 from tidegate.protocol import wire
@@ -66,6 +67,7 @@ def build_app(worker: Worker, settings: WorkerSettings) -> Guard:
         Route("/tokenizer", partial(_constant, worker.loaded.tokenizer)),
         Route("/config", partial(_constant, worker.boot_config)),
         Route("/stats", handlers.stats),
+        Route("/weights/{generation:int}/{fingerprint}/sample", handlers.sample),
         Route(ADAPTER_UPLOAD, HoldAdapter(worker), methods=["PUT"]),
         # For peers
         Route(ADAPTER_UPLOAD, partial(send_upload, worker)),
@@ -217,6 +219,14 @@ class _Handlers:
         with_tower = "tower" in request.query_params
         pieces = self.worker.updater.export(self._held_weights(request), with_tower=with_tower)
         return StreamingResponse(pieces, media_type="application/octet-stream")
+
+    async def sample(self, request: Request) -> Response:
+        self._held_weights(request)
+        loaded = self.worker.loaded
+        name = request.query_params.get("name", "")
+        sample = await in_thread(lambda: sample_of(name, loaded.weight_holder, loaded.spec))
+        self._held_weights(request)  # or a commit has come between
+        return json_response(sample)
 
     async def save(self, request: Request) -> Response:
         wanted = self._held_weights(request)

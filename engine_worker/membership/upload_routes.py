@@ -66,7 +66,7 @@ async def send_upload(worker: Worker, request: Request) -> Response:
 
 async def adapter_response(files: LoraFiles) -> Response:
     """The other end of `fetch_adapter`."""
-    body = await in_thread(lambda: AdapterBody(files))
+    body = await in_thread(lambda: AdapterBody(*files))
 
     async def pieces() -> AsyncIterator[bytes]:
         for piece in body:

@@ -9,6 +9,7 @@ from starlette.routing import Route
 from starlette.types import Scope
 
 from gateway.api.accounting import answer_error
+from gateway.api.control.adapter_push import PUSH_ADAPTER
 from gateway.api.control.routes import control_routes
 from gateway.api.endpoint import describe
 from gateway.api.inference import inference_routes
@@ -85,6 +86,7 @@ def build_app(gateway: Gateway) -> Guard:
         answer_error=functools.partial(answer_error, gateway.metrics),
         answer_preflight=cors.answer_preflight,
         more_headers=more_headers,
+        reads_own_body=lambda route: route == PUSH_ADAPTER,
     )
 
 

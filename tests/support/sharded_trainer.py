@@ -32,12 +32,12 @@ def trained(checkpoint, adapters):
     return model
 
 
-def assert_fleet_computes_as(model, url, version):
+def assert_fleet_computes_as(model, url, version, /, **fields):
     """The ranks take turns, and so do the idle workers."""
     for turn in range(2):
         choices = [None]
         if dist.get_rank() == 0:
-            body = generate([5, 6, turn], logprobs=0)
+            body = generate([5, 6, turn], logprobs=0) | fields
             choices = httpx.post(url + GENERATE, json=body, trust_env=False).json()["choices"]
         dist.broadcast_object_list(choices)
         (choice,) = choices
@@ -53,6 +53,10 @@ def main(rank, meeting, url, checkpoint):
     dist.init_process_group("gloo", f"file://{meeting}", rank=int(rank), world_size=2)
     with TrainerClient(url, bucket_size=10_000) as fleet:
         model = trained(checkpoint, adapters=True)
+        assert fleet.push(model, "unmerged", adapter="policy") == "unmerged"
+        assert_fleet_computes_as(model, url, "unmerged", model="policy")
+        if dist.get_rank() == 0:
+            fleet.unload_adapter("policy")
         assert fleet.push(model, "adapters") == "adapters"
         assert_fleet_computes_as(model, url, "adapters")
 

@@ -6,10 +6,12 @@ import os
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Literal, Self
+from urllib.parse import urlencode
 
 import tenacity
 import torch
 
+from tidegate.trainer.adapters import ActiveAdapter
 from tidegate.trainer.bucket_sender import BucketSender
 from tidegate.trainer.configs import check_config, config_of
 from tidegate.trainer.control import ControlClient, FleetError
@@ -24,7 +26,7 @@ __all__ = ["FleetError", "Tensors", "TrainerClient"]
 # A killed worker spoils one attempt, and stays a member for long enough to spoil the next.
 _ATTEMPTS = 4
 # A worker joined or left during the push. Another attempt forms a group with the new members.
-_RETRIED_CODES = ("group_changed", "world_size_mismatch")
+_RETRIED_CODES = ("group_changed", "world_size_mismatch", "upload_lost")
 # On the CPU a bucket should stay in the cache between its uses. On a GPU each bucket costs a few
 # turns of the scheduler that the trainer shares with the worker.
 _BUCKET_BYTES = {"cpu": 16 << 20, "cuda": 256 << 20}
@@ -68,6 +70,7 @@ class TrainerClient:
         tensors: Pushable,
         version: str | None = None,
         *,
+        adapter: str | None = None,
         partial: bool = False,
         ranks: "torch.distributed.ProcessGroup | None" = None,
         check: Callable[[], None] | None = None,
@@ -81,11 +84,15 @@ class TrainerClient:
         If the tensors are sharded, every rank calls this: those of `ranks`, or else of the default
         group. A FleetError with a 4xx status means that the old weights serve on.
 
+        With `adapter`, only a PEFT model's active adapter is sent. It is served under that name, in
+        the place of any that had it, and the fleet's own weights stay.
+
         `check` is called once the update is open, so that no other can commit. It may raise.
         """
         if version is not None and not isinstance(version, str):
             raise FleetError(f"version must be a string, not {version!r}", 400)
-        repeatable = RepeatableTensors(tensors)
+        if adapter is not None and partial:
+            raise ValueError("an adapter is always pushed whole, so `partial` can't go with it")
 
         def check_all() -> None:
             if config := config_of(tensors):
@@ -93,9 +100,19 @@ class TrainerClient:
             if check:
                 check()
 
+        on_every_rank = ranks is not None
+        if adapter is None:
+            repeatable = RepeatableTensors(tensors)
+            push_once = functools.partial(self._push_once, version, partial, check_all)
+        else:
+            active = ActiveAdapter(tensors)
+            on_every_rank |= active.is_sharded
+            repeatable = RepeatableTensors(active.tensors)
+            push_once = functools.partial(self._push_adapter, active, adapter, version, check_all)
+
         def attempt() -> str:
-            with repeatable.one_pass(on_every_rank=ranks is not None) as each:
-                push = functools.partial(self._push_once, each, version, partial, check_all)
+            with repeatable.one_pass(on_every_rank=on_every_rank) as each:
+                push = functools.partial(push_once, each)
                 return push_together(ranks, each, push) if each.on_every_rank else push()
 
         retrying = tenacity.Retrying(
@@ -109,6 +126,18 @@ class TrainerClient:
         body = {"model_path": path, "weight_version": version}
         reply = post_when_free(self._control, "/update_weights_from_disk", body)
         return str(reply["weight_version"])
+
+    def load_adapter(
+        self, name: str, path: str | os.PathLike[str], version: str | None = None
+    ) -> str:
+        """From a hub id or a PEFT folder that the workers can read. Returns the adapter's label."""
+        body = {"lora_name": name, "lora_path": os.fspath(path), "weight_version": version}
+        reply = self._control.post("/load_lora_adapter", body, repeatable=True)
+        return str(reply["weight_version"])
+
+    def unload_adapter(self, name: str) -> None:
+        """Its running requests finish, and new ones get 404."""
+        self._control.post("/unload_lora_adapter", {"lora_name": name})
 
     def prepare(self, path: str, *, revision: str | None = None) -> None:
         """Have every worker stage a checkpoint while the fleet stays ready.
@@ -170,8 +199,22 @@ class TrainerClient:
     def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
         self.close()
 
+    def _push_adapter(
+        self,
+        adapter: ActiveAdapter,
+        name: str,
+        version: str | None,
+        check: Callable[[], None],
+        tensors: Pass,
+    ) -> str:
+        check()
+        query = {"lora_name": name} | ({} if version is None else {"weight_version": version})
+        body = adapter.body(tensors)
+        reply = self._control.post(f"/push_lora_adapter?{urlencode(query)}", body, repeatable=True)
+        return str(reply["weight_version"])
+
     def _push_once(
-        self, tensors: Pass, version: str | None, partial: bool, check: Callable[[], None]
+        self, version: str | None, partial: bool, check: Callable[[], None], tensors: Pass
     ) -> str:
         control = self._control
         started = post_when_free(control, f"/start_weight_update?lease={DEADLINE_SECONDS}")

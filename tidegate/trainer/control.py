@@ -10,6 +10,7 @@ import httpx
 import tenacity
 
 from tidegate.runtime.keys import bearer
+from tidegate.transfer.adapter_files import AdapterBody
 
 # The gateway has done nothing, and another one or a later moment may do better.
 _RETRIED_CODES = ("draining", "starting")
@@ -81,8 +82,12 @@ class ControlClient:
         return retrying(self._call, method, path, body)
 
     def _call(self, method: str, path: str, body: object, **options: Any) -> dict[str, Any]:
+        if isinstance(body, AdapterBody):
+            options |= {"content": body, "headers": body.headers}
+        else:
+            options |= {"json": body}
         try:
-            response = self._http.request(method, path, json=body, **options)
+            response = self._http.request(method, path, **options)
         except httpx.HTTPError as error:
             raise FleetError(f"{path} got no answer: {error!r}") from error
         status = response.status_code

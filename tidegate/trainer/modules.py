@@ -1,7 +1,7 @@
 """A module's tensors as its checkpoint would hold them: whole, and with PEFT's adapters merged."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -26,19 +26,19 @@ def gathered(tensor: Tensor) -> Tensor:
 
 
 def is_sharded_module(model: nn.Module) -> bool:
-    _reshard(model)
+    reshard(model.modules())
     return any(is_sharded(parameter) for parameter in model.parameters())
 
 
 def tensors_of(model: nn.Module) -> NamedTensors:
     """Each is gathered or merged only when it is asked for. The model is left as it was."""
-    _reshard(model)
+    reshard(model.modules())
     return _walk(model, prefix="", seen=set())
 
 
-def _reshard(model: nn.Module) -> None:
+def reshard(modules: Iterable[nn.Module]) -> None:
     """After a forward pass, FSDP2 may show whole copies of some parameters, in another type."""
-    for module in model.modules():
+    for module in modules:
         if _is_instance(module, "torch.distributed.fsdp", "FSDPModule"):
             module.reshard()  # type: ignore[operator]
         if _is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel"):
@@ -56,7 +56,7 @@ def _walk(module: Any, prefix: str, seen: set[int]) -> NamedTensors:
         yield from _walk(module.get_base_model(), prefix, seen)
     elif _is_instance(module, "peft.utils.other", "AuxiliaryTrainingWrapper"):
         yield from _walk(_module_in_use(module), prefix, seen)
-    elif _is_tuner_layer(module):
+    elif is_tuner_layer(module):
         for name, tensor in _merged(module).items():
             yield prefix + name, tensor
     else:
@@ -103,7 +103,7 @@ class _Merging(nn.Module):
 
     def forward(self) -> dict[str, Tensor]:
         # Adapters of several parameters of one module are nested in each other.
-        tuners = [module for module in self.layer.modules() if _is_tuner_layer(module)]
+        tuners = [module for module in self.layer.modules() if is_tuner_layer(module)]
         unmerged = [tuner for tuner in tuners if not tuner.merged and not tuner.disable_adapters]
         for tuner in unmerged:
             tuner.merge()
@@ -115,7 +115,7 @@ class _Merging(nn.Module):
         return merged
 
 
-def _is_tuner_layer(module: nn.Module) -> bool:
+def is_tuner_layer(module: nn.Module) -> bool:
     return _is_instance(module, "peft.tuners.tuners_utils", "BaseTunerLayer")
 
 

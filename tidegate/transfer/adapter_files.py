@@ -27,25 +27,29 @@ class LoraFiles(NamedTuple):
 class AdapterBody:
     """It can be sent any number of times."""
 
-    def __init__(self, files: LoraFiles) -> None:
-        fields = {
-            "format": _FORMAT,
-            "config": files.config.hex(),
-            "checksum": _checksum(files),
-        }
-        line = orjson.dumps(fields)
-        self._first_line = line + b" " * (-(len(line) + 1) % _ALIGNMENT) + b"\n"
-        self._tensors = memoryview(files.tensors)
-        self.size = len(self._first_line) + len(self._tensors)
+    def __init__(self, config: bytes, *tensor_file: bytes | memoryview) -> None:
+        """The file of tensors may be in any number of parts, which are not copied."""
+        checksum = _checksum(config, *tensor_file)
+        line = orjson.dumps({"format": _FORMAT, "config": config.hex(), "checksum": checksum})
+        line += b" " * (-(len(line) + 1) % _ALIGNMENT) + b"\n"
+        self._parts = [memoryview(part) for part in (line, *tensor_file)]
         self.headers = {
             "content-type": "application/octet-stream",
-            "content-length": str(self.size),
+            "content-length": str(sum(map(len, self._parts))),
         }
 
     def __iter__(self) -> Iterator[bytes]:
-        yield self._first_line
-        for start in range(0, len(self._tensors), _PIECE_BYTES):
-            yield self._tensors[start : start + _PIECE_BYTES].tobytes()
+        """In pieces of about one size, since each costs a write and is copied by each layer."""
+        gathered: list[memoryview] = []
+        size = 0
+        for part in self._parts:
+            for start in range(0, len(part), _PIECE_BYTES):
+                gathered.append(part[start : start + _PIECE_BYTES])
+                size += len(gathered[-1])
+                if size >= _PIECE_BYTES:
+                    yield b"".join(gathered)
+                    gathered, size = [], 0
+        yield b"".join(gathered)
 
 
 def parse_adapter_body(body: memoryview) -> LoraFiles:
@@ -61,12 +65,13 @@ def parse_adapter_body(body: memoryview) -> LoraFiles:
     except (ValueError, KeyError, TypeError):
         message = f"the body is no adapter in format {_FORMAT}, as TrainerClient.push sends it"
         raise ValueError(message) from None
-    if checksum != _checksum(files):
+    if checksum != _checksum(*files):
         raise ValueError("the adapter was damaged on its way")
     return files
 
 
-def _checksum(files: LoraFiles) -> str:
-    digest = xxhash.xxh3_64(files.config)
-    digest.update(files.tensors)
+def _checksum(*parts: bytes | memoryview) -> str:
+    digest = xxhash.xxh3_64()
+    for part in parts:
+        digest.update(part)
     return digest.hexdigest()

@@ -3,7 +3,7 @@
 Other servers' fields that can change nothing here are listed as harmless, beside their routes.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import ConfigDict, Field, ValidationError, model_validator
@@ -70,14 +70,9 @@ def harmless(*names: str) -> list[dict[str, Any]]:
 def refusing_other_fields(endpoint: Endpoint, settings: GatewaySettings) -> Endpoint:
     """A body's model checks its own fields. With none, the body may hold the query's."""
     names = [parameter["name"] for parameter in endpoint.parameters]
-    lists = [each["name"] for each in endpoint.parameters if each["schema"].get("type") == "array"]
 
     async def handler(request: Request) -> Response:
-        query = request.query_params
-        refuse_unknown(query, names, place="query parameter")
-        for name in query.keys() - lists:
-            if len(set(query.getlist(name))) > 1:
-                raise bad(name, "is given twice, with different values")
+        check_query(request, endpoint.parameters)
         if not endpoint.body:
             refuse_unknown(read_body(request, Body, settings).other_fields, names)
         response: Response = await endpoint.endpoint(request)
@@ -91,6 +86,15 @@ def refusing_other_fields(endpoint: Endpoint, settings: GatewaySettings) -> Endp
         parameters=endpoint.parameters,
         other_responses=endpoint.other_responses,
     )
+
+
+def check_query(request: Request, parameters: Sequence[dict[str, Any]]) -> None:
+    query = request.query_params
+    refuse_unknown(query, [each["name"] for each in parameters], place="query parameter")
+    lists = [each["name"] for each in parameters if each["schema"].get("type") == "array"]
+    for name in query.keys() - lists:
+        if len(set(query.getlist(name))) > 1:
+            raise bad(name, "is given twice, with different values")
 
 
 def refuse_unknown(

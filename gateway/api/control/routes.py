@@ -14,6 +14,7 @@ from gateway.api.control import (
     tidegate_routes,
     vllm_routes,
 )
+from gateway.api.control.adapter_push import push_route
 from gateway.api.control.service import ControlService
 from gateway.api.endpoint import Endpoint
 from gateway.settings import GatewaySettings
@@ -44,7 +45,7 @@ _ADVICE = {
 def control_routes(control: ControlService, settings: GatewaySettings) -> list[Endpoint]:
     supported = [route.bind(control, settings) for table in _TABLES for route in table.routes]
     unsupported = [Endpoint("POST", path, partial(_refuse, path)) for path in _ADVICE]
-    return supported + unsupported
+    return [*supported, push_route(control, settings), *unsupported]
 
 
 async def _refuse(path: str, request: Request) -> Response:

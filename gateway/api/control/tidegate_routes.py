@@ -2,14 +2,17 @@
 
 from functools import partial
 from typing import Annotated
+from urllib.parse import urlencode
 
 import httpx
 from pydantic import TypeAdapter
+from starlette.responses import Response
 
 from gateway.api.control import conditions
 from gateway.api.control.calls import Call, Json, RouteTable
 from gateway.api.control.fields import ControlBody, Label, Location, RenewWithin, UpdateCall
 from gateway.api.control.service import as_ms
+from gateway.api.endpoint import query_parameter
 from gateway.api.validation.bodies import AllowsFloat
 from gateway.dispatch.link import WorkerLink
 from readiness.changes import drains, saves, updates
@@ -18,6 +21,8 @@ from readiness.refusals import Unavailable
 from tidegate.runtime.errors import ApiError
 
 routes = RouteTable()
+
+_SAMPLE_SECONDS = 10
 
 
 class RenewRequest(ControlBody):
@@ -73,6 +78,18 @@ async def save(call: Call) -> Json:
     await view.until(partial(conditions.is_applied, recorded))
     view.check_kept()
     return {"path": folder.path, "weight_version": weights.version, "worker": link.id}
+
+
+@routes.add("GET", "/weight_sample", parameters=[query_parameter("name", type="string")])
+async def weight_sample(call: Call) -> Response:
+    """A tensor's shape and first values, by which a trainer knows its adapter's base."""
+    weights = (await call.control.intent()).weights
+    query = urlencode({"name": call.parameters().get("name", "")})
+    path = f"/weights/{weights.generation}/{weights.fingerprint}/sample?{query}"
+    for link in [link for link in call.control.workers.links.values() if link.report]:
+        if sample := await link.client.try_get(path, _SAMPLE_SECONDS):
+            return Response(sample, media_type="application/json")
+    raise Unavailable("this gateway has no link to a worker that can give the weights")
 
 
 async def _save_on(link: WorkerLink, weights: WeightsId, path: str) -> saves.SavedFolder:

@@ -28,8 +28,8 @@ TORCH = {"engine": "torch", "device": "cpu", "kv_cache_memory": "16MiB"}
 def started(module_fleet):
     """The first worker stages as on a GPU: in an arena that it copies from, and lends again."""
     module_fleet.common["lease"] = 3
-    module_fleet.add_worker(**TORCH, staging="device", dtype="float32")
-    module_fleet.add_worker(**TORCH)
+    module_fleet.add_worker(**TORCH, enable_lora=True, staging="device", dtype="float32")
+    module_fleet.add_worker(**TORCH, enable_lora=True)
     module_fleet.add_gateway()
     module_fleet.wait_ready(2)
     return module_fleet
