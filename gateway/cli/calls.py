@@ -10,14 +10,18 @@ from typing import Any
 from urllib.parse import quote
 
 import httpx
+import tenacity
 
 from gateway.cli.display import progress_lines
 from tidegate.runtime.keys import bearer
 from tidegate.runtime.lifetime import Fatal
-from tidegate.runtime.settings import keys, setting
+from tidegate.runtime.settings import keys, seconds, setting
 from tidegate.runtime.threads import start_thread
 
 _PROGRESS_SECONDS = 0.25
+_PASSING_STATUSES = (None, 502, 503)  # no gateway answers, or one that is starting does
+# Workers that take adapters may be about to replace those that take none.
+_PASSING_CODES = ("updating", "sleeping", "adapters_not_enabled")
 
 
 def _first_key(text: str) -> str | None:
@@ -29,6 +33,11 @@ def _first_key(text: str) -> str | None:
 class ClientSettings:
     url: str = setting("http://127.0.0.1:8000", "a gateway's address")
     admin_key: str | None = setting(None, "the gateway's admin key", _first_key)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WaitingSettings(ClientSettings):
+    wait: float = setting(0, "seconds to keep trying while the fleet is starting or busy", seconds)
 
 
 class CallFailed(Fatal):
@@ -65,6 +74,35 @@ def post_with_progress(
     except KeyboardInterrupt:
         raise Fatal(after_ctrl_c) from None
     return call.result()
+
+
+def post_when_possible(
+    settings: WaitingSettings, path: str, body: object, after_ctrl_c: str
+) -> dict[str, Any]:
+    """For a call that is safe to repeat, such as a rollout of the live weights."""
+    causes: set[str] = set()
+
+    def say_why(attempt: tenacity.RetryCallState) -> None:
+        assert attempt.outcome
+        cause = str(attempt.outcome.exception())
+        if cause not in causes:
+            causes.add(cause)
+            print(f"waiting: {cause}", flush=True)
+
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(_may_pass),
+        stop=tenacity.stop_after_delay(settings.wait),
+        wait=tenacity.wait_fixed(1),
+        before_sleep=say_why,
+        reraise=True,
+    )
+    return retrying(post_with_progress, settings, path, body, after_ctrl_c)
+
+
+def _may_pass(error: BaseException) -> bool:
+    if not isinstance(error, CallFailed):
+        return False
+    return error.status in _PASSING_STATUSES or error.code in _PASSING_CODES
 
 
 def get_status(settings: ClientSettings) -> dict[str, Any]:

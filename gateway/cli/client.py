@@ -6,27 +6,25 @@ from dataclasses import dataclass
 from typing import Any
 
 import orjson
-import tenacity
 from rich.console import Console, RenderableType
 from rich.live import Live
 from rich.text import Text
 
 from gateway.cli.calls import (
-    CallFailed,
     ClientSettings,
+    WaitingSettings,
     as_workers_see,
     call_gateway,
     get_status,
+    post_when_possible,
     post_with_progress,
 )
 from gateway.cli.display import history_table, status_table, table_console
 from tidegate.runtime.lifetime import Fatal
-from tidegate.runtime.settings import seconds, setting, switch
+from tidegate.runtime.settings import setting, switch
 
 _REDRAW_SECONDS = 0.5
 _REPRINT_SECONDS = 1.0
-_PASSING_STATUSES = (None, 502, 503)  # no gateway answers, or one that is starting does
-_PASSING_CODES = ("updating", "sleeping")
 _AFTER_CTRL_C = "it goes on without this command; `tidegate rollout --cancel` stops it"
 
 
@@ -56,14 +54,13 @@ class DrainSettings(ClientSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RolloutSettings(ClientSettings):
+class RolloutSettings(WaitingSettings):
     version: str | None = setting(None, "label for the new weights (default: a fresh one)")
     # Not `revision`, whose variable is that of the workers' first model.
     source_revision: str | None = setting(None, "branch, tag or commit of a SOURCE on the hub")
     boot: bool = setting(False, "roll out the weights that the workers started with", switch)
     prepare_only: bool = setting(False, "leave the commit to a later rollout of SOURCE", switch)
     cancel: bool = setting(False, "drop what is prepared, or being prepared", switch)
-    wait: float = setting(0, "seconds to keep trying while the fleet is starting or busy", seconds)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -175,11 +172,11 @@ def rollout(source: str | None, settings: RolloutSettings) -> None:
     body: dict[str, object] = {"revision": settings.source_revision}
     body |= {"model_path": as_workers_see(source)} if source else {"boot": True}
     if settings.prepare_only:
-        revision = _post_when_possible(settings, "/prepare_weights", body)["revision"]
+        revision = post_when_possible(settings, "/prepare_weights", body, _AFTER_CTRL_C)["revision"]
         print(f"prepared at commit {revision}" if revision else "prepared")
         return
     body["weight_version"] = settings.version
-    reply = _post_when_possible(settings, "/roll_out_weights", body)
+    reply = post_when_possible(settings, "/roll_out_weights", body, _AFTER_CTRL_C)
     _print_result(settings, reply, "committed as")
 
 
@@ -202,33 +199,6 @@ def history(settings: HistorySettings) -> None:
         table_console().print(history_table(updates))
     else:
         print("no update is on record")
-
-
-def _post_when_possible(settings: RolloutSettings, path: str, body: object) -> dict[str, Any]:
-    """Repeating it is safe, since a rollout of the live weights changes nothing."""
-    causes: set[str] = set()
-
-    def say_why(attempt: tenacity.RetryCallState) -> None:
-        assert attempt.outcome
-        cause = str(attempt.outcome.exception())
-        if cause not in causes:
-            causes.add(cause)
-            print(f"waiting: {cause}", flush=True)
-
-    retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(_may_pass),
-        stop=tenacity.stop_after_delay(settings.wait),
-        wait=tenacity.wait_fixed(1),
-        before_sleep=say_why,
-        reraise=True,
-    )
-    return retrying(post_with_progress, settings, path, body, _AFTER_CTRL_C)
-
-
-def _may_pass(error: BaseException) -> bool:
-    if not isinstance(error, CallFailed):
-        return False
-    return error.status in _PASSING_STATUSES or error.code in _PASSING_CODES
 
 
 def _print_result(settings: ClientSettings, reply: dict[str, Any], verb: str) -> None:

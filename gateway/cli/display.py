@@ -15,6 +15,7 @@ from rich.text import Text
 
 from gateway.callers import Keys
 from readiness.changes import Snapshot
+from readiness.changes.adapters import why_lost
 from readiness.records import Intent
 from readiness.rules import WAYS_OUT_OF_STALE, can_decode
 
@@ -33,7 +34,7 @@ _NUMBER_COLUMNS = {
     "prefilled": "prefilled_tokens",
     "generated": "generated_tokens",
 }
-_HISTORY_COLUMNS = ("began", "version", "tensors", "from", "by", "preparing", "updating", "result")
+_HISTORY_COLUMNS = ("version", "tensors", "from", "by", "preparing", "updating", "result")
 
 
 def table_console() -> Console:
@@ -46,6 +47,7 @@ def table_console() -> Console:
 
 def status_table(status: dict[str, Any]) -> Group:
     notes = _fleet_lines(status) + _preparation_lines(status) + progress_lines(status)
+    notes += _adapter_lines(status)
     for worker in status["workers"]:
         if worker["error"]:
             notes.append(f"{worker['id']}: {worker['error']}")
@@ -54,7 +56,10 @@ def status_table(status: dict[str, Any]) -> Group:
     if status["reason"] == "stale_weights":
         notes.append(WAYS_OUT_OF_STALE)
     note_lines = [Text(_printable(note)) for note in notes]
-    return Group(_headline(status), _worker_table(status["workers"]), *note_lines)
+    tables = [_worker_table(status["workers"])]
+    if status.get("adapters"):
+        tables.append(_adapter_table(status["adapters"]))
+    return Group(_headline(status), *tables, *note_lines)
 
 
 def progress_lines(status: dict[str, Any]) -> list[str]:
@@ -69,16 +74,17 @@ def progress_lines(status: dict[str, Any]) -> list[str]:
 
 
 def history_table(updates: list[dict[str, Any]]) -> Group:
-    table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0))
-    for heading in _HISTORY_COLUMNS:
-        table.add_column(heading, overflow="fold")
+    has_adapters = any(update.get("adapter") for update in updates)
+    table = _table("began", *(["adapter"] if has_adapters else []), *_HISTORY_COLUMNS)
     causes = []
     for update in updates:
+        source = _source(update["sources"], update["revision"]) or "a push"
         cells = [
             update["began_at"],
+            *([update.get("adapter")] if has_adapters else []),
             update["weight_version"],
             (update.get("fingerprint") or "-")[:8],
-            _source(update["sources"], update["revision"]) or "a push",
+            None if update["result"] == "unloaded" else source,
             update.get("sent_by"),
             f"{update['preparing_seconds']:.2f} s",
             f"{update['updating_seconds']:.2f} s",
@@ -134,9 +140,7 @@ def _headline(status: dict[str, Any]) -> Text:
 
 
 def _worker_table(workers: list[dict[str, Any]]) -> Table:
-    table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0))
-    for heading in _TEXT_COLUMNS:
-        table.add_column(heading, overflow="fold")
+    table = _table(*_TEXT_COLUMNS)
     for heading in _NUMBER_COLUMNS:
         table.add_column(heading, justify="right")
     keys = [*_TEXT_COLUMNS.values(), *_NUMBER_COLUMNS.values()]
@@ -145,6 +149,31 @@ def _worker_table(workers: list[dict[str, Any]]) -> Table:
         entry = worker | {"path": engine.get("path") or engine.get("name")}
         cells = [Text(_printable(entry[key])) for key in keys]
         table.add_row(*cells)
+    return table
+
+
+def _adapter_table(adapters: list[dict[str, Any]]) -> Table:
+    table = _table("adapter", "version", "from", "workers")
+    for adapter in adapters:
+        source = _source([adapter["source"] or "a push"], adapter["revision"])
+        cells = [adapter["name"], adapter["weight_version"], source, adapter["workers"]]
+        table.add_row(*(Text(_printable(cell)) for cell in cells))
+    return table
+
+
+def _adapter_lines(status: dict[str, Any]) -> list[str]:
+    errors = [each["error"] for each in status.get("adapters", ()) if each["error"]]
+    loads = [
+        f"loading the adapter {load['name']} from {load['source'] or 'a push'}"
+        for load in status.get("adapter_loads", ())
+    ]
+    return errors + loads
+
+
+def _table(*headings: str) -> Table:
+    table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0))
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
     return table
 
 
@@ -171,6 +200,9 @@ def _banner_notes(fleet: Snapshot) -> list[str]:
         notes.append(f"Its weights are {weights.version}, from {source}.")
     if intent.previous_weights and intent.previous_weights.sources_or_boot:
         notes.append(f"`tidegate rollback` returns to {intent.previous_weights.version}.")
+    for adapter in intent.adapters:
+        lost = why_lost(adapter, fleet.reports.values())
+        notes.append(lost or f"It has the adapter {adapter.name}, as {adapter.version}.")
     if intent.sleep:
         notes.append("It is NOT READY: it sleeps until POST /wake_up.")
     elif intent.pause:

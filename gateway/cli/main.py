@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from importlib.metadata import version
 
-from gateway.cli import client
+from gateway.cli import adapters, client
 from gateway.cli.calls import ClientSettings
 from gateway.cli.gateways import run_gateways
 from gateway.cli.serve import ServeSettings, serve
@@ -17,7 +17,7 @@ from tidegate.runtime.worker_settings import WorkerSettings
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # Each command's function, its summary, and the settings that give it its flags. The function takes
-# the command's argument, if it has one, and then those settings.
+# the command's arguments, if it has any, and then those settings.
 _COMMANDS: dict[str, tuple[Callable[..., None], str, list[type]]] = {
     "serve": (
         serve,
@@ -45,6 +45,8 @@ _COMMANDS: dict[str, tuple[Callable[..., None], str, list[type]]] = {
         [ClientSettings],
     ),
     "save": (client.save, "write the live weights to a folder, as their source", [ClientSettings]),
+    "load": (adapters.load, "load a LoRA adapter, or replace one", [adapters.LoadSettings]),
+    "unload": (adapters.unload, "unload a LoRA adapter", [adapters.UnloadSettings]),
     "history": (client.history, "list the last updates", [client.HistorySettings]),
 }
 
@@ -58,7 +60,7 @@ def main() -> None:
     flags = parser.parse_args()
     run, _, settings_classes = _COMMANDS[flags.command]
     command_parser = command_parsers[flags.command]
-    arguments = [flags.argument] if "argument" in flags else []
+    arguments = [getattr(flags, each) for each in ("adapter", "argument") if each in flags]
     try:
         run(*arguments, *(read_settings(each, command_parser, flags) for each in settings_classes))
     except Fatal as error:
@@ -96,6 +98,9 @@ def _add_commands(parser: argparse.ArgumentParser) -> dict[str, argparse.Argumen
     commands["save"].add_argument(
         "argument", metavar="FOLDER", help="a new or empty one that the workers can write to"
     )
+    for name in ("load", "unload"):
+        commands[name].add_argument("adapter", metavar="NAME", help="what requests give as `model`")
+    commands["load"].add_argument("argument", metavar="SOURCE", help=source)
     return commands
 
 
