@@ -30,10 +30,16 @@ weights:
   version: ""
   # Branch, tag or commit of a hub id.
   revision: ""
-  # For the fleet to start, and for the rollout. Give Helm's --timeout as long.
+  # For the fleet to start, and for the rollout. Give Helm's --timeout as long. These three hold for the jobs of
+  # `adapters` too.
   timeoutSeconds: 3600
   podLabels: {}
   podAnnotations: {}
+
+# LoRA adapters, by the name that requests give as `model`. They need worker.settings.enable-lora. A job loads them after
+# each install, upgrade and rollback, and another unloads those that are no longer listed. Neither restarts a pod.
+#   pirate: {source: org/pirate-lora, version: v3}    # a hub id or a folder; and optionally a label
+adapters: {}
 
 # The start of every object's name. Default: the release's name, with "-tidegate" unless it has that.
 fullnameOverride: ""

@@ -133,7 +133,8 @@ class Release:
         hooks = {}
 
         def has_ended():
-            for name, pod in self.pods("weights").items():
+            pods = self.pods("weights") | self.pods("load") | self.pods("unload")
+            for name, pod in pods.items():
                 if pod["status"]["phase"] == "Pending":
                     hooks[name] = pod["spec"]["containers"][0]
                     self._set_status(name, {"phase": job_ends})

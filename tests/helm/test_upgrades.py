@@ -57,6 +57,25 @@ def test_weights_roll_out_and_back_with_no_pod_restarted(release):
     assert templates(release) == before
 
 
+def test_adapters_come_and_go_with_no_pod_restarted(release):
+    def listing(*names):
+        adapters = {name: {"source": f"org/{name}"} for name in names}
+        return IMAGE | {"worker": {"settings": {"enable-lora": True}}, "adapters": adapters}
+
+    def jobs(*arguments, values=None):
+        return [job["args"][1:] for job in release.run(*arguments, values=values)]
+
+    load_a = ["load", "a", "org/a", ""]
+    assert jobs("install", CHART, values=listing("a")) == [load_a]
+    before = templates(release)
+    assert jobs("upgrade", CHART, values=listing("a", "b")) == [[*load_a, "b", "org/b", ""]]
+    assert jobs("upgrade", CHART, values=listing("a")) == [["unload", "a"], load_a]
+    assert jobs("upgrade", CHART, values=listing()) == [["unload"]]
+    assert jobs("upgrade", CHART, values=listing()) == []
+    assert jobs("rollback", 1) == [["unload", "a"], [], load_a]  # the second is that of `weights`
+    assert templates(release) == before
+
+
 @pytest.mark.parametrize("server_side", ["true", "false"])
 def test_a_failed_upgrade_does_not_make_every_later_one_undo_a_trainers_weights(
     release, server_side

@@ -2,7 +2,7 @@
 {{- if .Values.networkPolicy.enabled }}
 {{- $values := .Values.networkPolicy }}
 {{- $pods := dict }}
-{{- range list "gateway" "worker" "redis" "test" "weights" }}
+{{- range list "gateway" "worker" "redis" "test" "weights" "load" "unload" }}
 {{- $labels := include "tidegate.selector" (dict "root" $ "component" .) | fromYaml }}
 {{- $_ := set $pods . (dict "podSelector" (dict "matchLabels" $labels)) }}
 {{- end }}
@@ -10,7 +10,7 @@
 
 {{- $toGateways := dict "ports" $http }}
 {{- if $values.clients }}
-{{- $_ := set $toGateways "from" (concat (list $pods.test $pods.weights) $values.clients $values.trainers $values.scrapers) }}
+{{- $_ := set $toGateways "from" (concat (list $pods.test $pods.weights $pods.load $pods.unload) $values.clients $values.trainers $values.scrapers) }}
 {{- end }}
 {{- $rules := dict "gateway" (list $toGateways) }}
 
