@@ -81,6 +81,12 @@ def _updates(flags: argparse.Namespace) -> list[Figure]:
     return updates.measure(flags.rounds)
 
 
+def _swaps(flags: argparse.Namespace) -> list[Figure]:
+    from loadtest.bench import swaps  # it imports torch too
+
+    return swaps.measure(flags.rounds)
+
+
 def _families(flags: argparse.Namespace) -> list[Figure]:
     from loadtest.bench import families  # it imports torch too
 
@@ -119,6 +125,7 @@ _BENCHMARKS = {
     "handoff": _handoff,
     "fleet": _fleet,
     "updates": _updates,
+    "swaps": _swaps,
     "rollouts": _rollouts,
 }
 
