@@ -7,8 +7,9 @@ from dataclasses import replace
 from engine_worker.membership.member import Member
 from engine_worker.scheduling.plan import MemoryPlan
 from engine_worker.scheduling.scheduler import Scheduler
+from engine_worker.updates.held_adapters import HeldAdapters, PreparedAdapter
 from engine_worker.updates.preparing import due_preparation
-from readiness.records import MemoryState, Model, Report, WeightsId
+from readiness.records import AdapterAttempt, AdapterLoad, MemoryState, Model, Report, WeightsId
 from readiness.view import Bystander, FleetView, Trust
 
 LEASE = 1000
@@ -109,7 +110,9 @@ class Worker(Process):
         self.memory = MemoryState.AWAKE
         self.holds_weights = True
         self.gpu_is_full = False
-        self.member = Member(Scheduler(MemoryPlan(8), 100, 4, 8), MODEL, "boot", 4, lambda *_: None)
+        self.adapters = HeldAdapters(max_loras=2, max_rank=8)
+        queue = Scheduler(MemoryPlan(8), 100, 4, 8)
+        self.member = Member(queue, MODEL, "boot", 4, lambda *_: None, adapters=self.adapters)
 
     def own_report(self):
         report = self.member.report(Report(self.id, "", cut_off=self.cut_off))
@@ -124,6 +127,8 @@ class Worker(Process):
         before = self.member.intent
         assert intent.weights.generation >= before.weights.generation
         assert intent.pause_epoch >= before.pause_epoch
+        for adapter in intent.adapters:
+            assert adapter.generation >= (before.adapter_named(adapter.name) or adapter).generation
         self.member.adopt(intent)
 
     def on_read(self):
@@ -135,6 +140,27 @@ class Worker(Process):
 
     def due_preparation(self):
         return due_preparation(self, self.view)  # as a target, it needs only its `member`
+
+    def get_adapters(self, peers, folder_holds="the adapter"):
+        """With None, the folder is gone. It always is by the time that a late worker looks."""
+        for wanted in self.adapters.still_wanted(self.view.intent):
+            if isinstance(wanted, AdapterLoad):
+                generation = wanted.id
+                fingerprint = folder_holds and f"{folder_holds} of {generation}"
+                prepared = fingerprint and PreparedAdapter(fingerprint, None, fingerprint, None)
+            else:
+                generation = wanted.generation
+                copies = (peer.adapters.with_fingerprint(wanted.fingerprint) for peer in peers)
+                prepared = next(filter(None, copies), None)
+            if prepared:
+                self.adapters.add(generation, prepared)
+            else:
+                self.adapters.add_failure(wanted, AdapterAttempt(generation, error="gone"))
+
+    def adapters_in_use(self):
+        queue = self.member.queue
+        of_sequences = [each.adapter for each in queue.sequences.values() if each.adapter]
+        return [*queue.adapters.values(), *of_sequences]
 
     def between_steps(self, truth):
         intent = self.view.intent

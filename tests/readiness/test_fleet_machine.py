@@ -1,4 +1,4 @@
-"""Random interleavings of a whole fleet's reads and writes (invariants 1 to 3 and 7 to 9).
+"""Random interleavings of a whole fleet's reads and writes (invariants 1 to 3 and 7 to 11).
 
 Each process's FleetView, each worker's Member, the rules and the conditions that control calls wait
 for are the real ones. Redis is a model of the store's scripts, which test_store.py checks against
@@ -7,6 +7,7 @@ the real server.
 
 import contextlib
 import copy
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -15,8 +16,15 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from gateway.api.control import conditions
 from readiness import rules
-from readiness.changes import outcomes, pauses, preparations, recovery, sleep, updates
-from readiness.records import CheckpointPart, Intent, MemoryState, UpdateProgress, WeightsId
+from readiness.changes import adapters, outcomes, pauses, preparations, recovery, sleep, updates
+from readiness.records import (
+    AdapterLoad,
+    CheckpointPart,
+    Intent,
+    MemoryState,
+    UpdateProgress,
+    WeightsId,
+)
 from readiness.refusals import ControlError, Unavailable
 from tests.readiness.stepped_processes import LEASE, MODEL, Gateway, Worker
 from tests.support.machines import machine_settings
@@ -44,6 +52,16 @@ CHANGES = {
     "wake": partial(sleep.wake_up, kv_cache=True, weights=True, resumes=True),
 }
 some = st.integers(0, 4)
+adapter_names = st.sampled_from(["a", "b"])
+
+
+def changes_what_is_served(before, after):
+    """Anything does but a change of adapters in which no name in use gets another one."""
+    of_adapters = ["adapters", "adapter_loads", "unloaded_adapters", "adapters_epoch"]
+    unchanged = {name: getattr(before, name) for name in [*of_adapters, "epoch", "awaited_epoch"]}
+    if after.adapters_epoch == before.adapters_epoch or replace(after, **unchanged) != before:
+        return True
+    return any(before.adapter_named(new.name) not in (None, new) for new in after.adapters)
 
 
 class FleetMachine(RuleBasedStateMachine):
@@ -56,6 +74,9 @@ class FleetMachine(RuleBasedStateMachine):
         # The newest intent that was ever recorded.
         self.truth = Intent(epoch=1, model=MODEL, weights=WeightsId(fingerprint="boot"))
         self.redis.write(rules.Write("", self.truth))
+        self.withdrawn_at = 1  # the last epoch that had to withdraw readiness
+        self.loaders = {}  # the loads whose callers wait, with the intent that has ended each
+        self.load_returned = {}  # the generation of the last one to return, by name
         self.saved = None
         self.rollout = None  # the preparation that a caller means to commit
         self.callers = []  # the intents whose callers still wait
@@ -78,9 +99,15 @@ class FleetMachine(RuleBasedStateMachine):
             assert (self.redis.intent, self.redis.ready_until) == before
         if written and write.intent and not write.recovering_until:
             assert write.intent.epoch > self.truth.epoch
+            self.check_new_adapters(write.intent)
+            if changes_what_is_served(self.truth, write.intent):
+                self.withdrawn_at = write.intent.epoch
+            else:
+                assert self.redis.ready_until == before[1]
             self.truth = write.intent
         elif written and write.intent and write.intent.epoch > self.truth.epoch:
             self.truth = write.intent
+            self.withdrawn_at = write.intent.epoch
         self.pause_returned &= self.truth.pause is not None
         self.gave_back = {
             id: min(memory, self.truth.memory) for id, memory in self.gave_back.items()
@@ -88,10 +115,32 @@ class FleetMachine(RuleBasedStateMachine):
         self.ready_key_is_never_a_lie()  # also between the writes of one rule
         return written
 
+    def check_new_adapters(self, intent):
+        """Every member has prepared the very adapter that is committed."""
+        members = self.redis.read().reports
+        for adapter in set(intent.adapters) - set(self.truth.adapters):
+            assert members
+            for worker in self.workers:
+                if worker.id in members:
+                    assert worker.adapters.with_fingerprint(adapter.fingerprint)
+
     def go_on(self, process):
         process.go_on()
         if process is self.gateways[0] and not process.in_a_cycle:
             self.callers = [intent for intent in self.callers if not self.is_answered(intent)]
+            for load in list(self.loaders):
+                self.answer_loader(load)
+
+    def answer_loader(self, load):
+        view = self.gateways[0].view
+        if not self.loaders[load] and view.meets(partial(conditions.load_has_ended, load)):
+            self.loaders[load] = view.snapshot.intent
+        ended = self.loaders[load]
+        if ended and view.meets(partial(conditions.is_applied, ended)):
+            del self.loaders[load]
+            adapter = ended.adapter_named(load.name)
+            if adapter and adapter.generation == load.id:
+                self.load_returned[load.name] = load.id
 
     def is_answered(self, recorded):
         meets = self.gateways[0].view.meets
@@ -175,6 +224,29 @@ class FleetMachine(RuleBasedStateMachine):
                 error="bad" if fails else None,
             )
 
+    @rule(name=adapter_names, gateway=st.integers(0, 1), heartbeats=st.integers(0, 3))
+    def an_adapter_is_loaded(self, name, gateway, heartbeats):
+        self.redis.now += 1
+        load = AdapterLoad(name=name, source="folder")
+        begin = partial(adapters.begin_load, load=load, timeout=TIMEOUT, may_replace=True)
+        with contextlib.suppress(ControlError):
+            self.loaders[self.gateways[gateway].record(begin).adapter_loads[-1]] = None
+        self.time_passes(heartbeats, engines_run=True)
+
+    @precondition(lambda self: self.truth.adapters)
+    @rule(name=adapter_names, heartbeats=st.integers(0, 1))
+    def an_adapter_is_unloaded(self, name, heartbeats):
+        with contextlib.suppress(ControlError):
+            self.gateways[1].record(partial(adapters.unload, name=name))
+        self.time_passes(heartbeats, engines_run=True)
+
+    @precondition(lambda self: self.workers and self.truth.adapter_loads)
+    @rule(index=some, folder_holds=st.sampled_from(["the adapter", "another", None]))
+    def worker_reads_an_adapters_folder(self, index, folder_holds):
+        worker = self.pick(index, self.workers)
+        worker.view.learn(self.truth)
+        worker.get_adapters(self.workers, folder_holds)
+
     @rule(path=st.sampled_from(["path", "other"]), heartbeats=st.integers(0, 3))
     def a_rollout_begins(self, path, heartbeats=0):
         with contextlib.suppress(ControlError):
@@ -226,13 +298,15 @@ class FleetMachine(RuleBasedStateMachine):
         worker.gpu_is_full = not worker.gpu_is_full
 
     @precondition(lambda self: self.workers)
-    @rule(index=some, busy=st.booleans(), moved=st.booleans())
-    def engine_runs(self, index, busy, moved=False):
+    @rule(index=some, busy=st.booleans(), moved=st.booleans(), adapter=adapter_names)
+    def engine_runs(self, index, busy, moved=False, adapter=None):
         worker = self.pick(index, self.workers)
         member = worker.member
         worker.keys += 1
         starts = [ChoiceStart(worker.keys, 0, 0, [])]
         submit = Submit(0, [[1]], starts, Sampling(5), continuation=moved)
+        if adapter in member.queue.adapters:
+            submit.adapter = adapter
         if not busy:
             member.end(list(member.queue.sequences), "stop")
         elif not member.refusal(submit):
@@ -308,10 +382,13 @@ class FleetMachine(RuleBasedStateMachine):
             self.redis.write(rules.Write(past.revision, fork))
             if not recovery.undoes(fork, self.truth):
                 self.truth = fork
+                self.withdrawn_at = fork.epoch
         weights = self.truth.weights.generation
         pause = (self.truth.pause, self.truth.sleep)
+        loaded = self.truth.adapters
         self.time_passes(1, engines_run=False)
         restored = self.redis.intent
+        assert restored.adapters == loaded
         assert (restored.weights.generation, (restored.pause, restored.sleep)) == (weights, pause)
 
     @rule(heartbeats=st.sampled_from([1, 2, 6]), engines_run=st.booleans())
@@ -321,6 +398,7 @@ class FleetMachine(RuleBasedStateMachine):
             for index, worker in enumerate(self.workers):
                 if engines_run:
                     self.worker_stages_or_catches_up(index, fails=False)
+                    worker.get_adapters(self.workers)
                     worker.between_steps(self.truth)
                 for _ in range(4):
                     self.go_on(worker)
@@ -333,7 +411,7 @@ class FleetMachine(RuleBasedStateMachine):
         fleet = self.redis.read()
         if fleet.ready_until:
             assert not self.truth.pause and not self.truth.update
-            assert all(report.epoch == self.truth.epoch for report in fleet.reports.values())
+            assert all(report.epoch >= self.withdrawn_at for report in fleet.reports.values())
             assert any(
                 report.state == "serving" and report.generation == self.truth.weights.generation
                 for report in fleet.reports.values()
@@ -351,6 +429,17 @@ class FleetMachine(RuleBasedStateMachine):
             if is_member and member.may_sample:
                 assert not self.pause_returned
                 assert member.weights.generation >= self.commit_returned
+                for adapter in worker.adapters_in_use():
+                    is_loaded = self.truth.adapter_named(adapter.name)
+                    returned = self.load_returned.get(adapter.name, 0) if is_loaded else 0
+                    assert adapter.generation >= returned
+
+    @invariant()
+    def a_generation_is_the_same_adapter_on_every_worker(self):
+        fingerprints = {each.generation: each.fingerprint for each in self.truth.adapters}
+        for worker in self.workers:
+            for adapter in worker.adapters_in_use():
+                assert adapter.weights == fingerprints.get(adapter.generation, adapter.weights)
 
     @invariant()
     def sleep_gives_memory_back_and_nothing_runs_without_it(self):
@@ -376,6 +465,7 @@ class FleetMachine(RuleBasedStateMachine):
         self.time_passes(7 if self.truth.sleep else 3, engines_run=True)
         assert self.redis.read().ready_until
         self.a_rollout_outlasts_a_death_a_newcomer_and_the_loss_of_redis()
+        self.a_swap_outlasts_them_too()
 
     def a_rollout_outlasts_a_death_a_newcomer_and_the_loss_of_redis(self):
         generation = self.truth.weights.generation
@@ -390,6 +480,21 @@ class FleetMachine(RuleBasedStateMachine):
                 assert self.try_to_commit_the_rollout() in (None, "starting")
         assert self.truth.weights.generation > generation
         assert self.truth.weights.sources == ("last",)
+        assert self.redis.read().ready_until
+
+    def a_swap_outlasts_them_too(self):
+        self.an_adapter_is_loaded("a", 0, heartbeats=3)
+        self.engine_runs(1, busy=True, adapter="a")
+        self.an_adapter_is_loaded("a", 0, heartbeats=0)
+        (swap,) = self.truth.adapter_loads
+        self.worker_joins()
+        self.worker_dies(0)
+        self.redis_loses_its_data()
+        self.time_passes(9, engines_run=True)
+        assert self.load_returned["a"] == swap.id
+        self.members_keep_what_calls_promised()
+        for worker in self.workers:
+            assert worker.member.queue.adapters["a"].generation == swap.id
         assert self.redis.read().ready_until
 
 

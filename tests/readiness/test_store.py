@@ -47,6 +47,7 @@ async def test_scripts_do_what_the_state_machines_model_does(store):
         epoch = real.intent.epoch
         if chance.random() < 0.15:
             write = Write("", Intent(epoch=epoch + 1), recovering_until=chance.choice([0, later]))
+            write = replace(write, keeps_ready_key=chance.random() < 0.5)
         elif chance.random() < 0.1:
             write = Write("", preparation=Preparation(chance.randrange(5), epoch, ("path",)))
         else:
@@ -95,6 +96,16 @@ async def test_the_history_keeps_the_last_hundred_writes_that_took_effect(store)
         assert not await store.write(replace(write, revision="old"))
         assert await store.write(replace(write, revision=(await store.read()).revision))
     assert [each.began_at for each in await store.read_history()] == list(range(120, 20, -1))
+
+
+async def test_adapters_push_no_update_out_of_the_latest_half_of_the_history(store):
+    for number in range(1, 201):
+        adapter = "a" if number > 60 else None
+        entry = PastUpdate(number, "loaded", message='"adapter":"a"', adapter=adapter)
+        revision = (await store.read()).revision
+        assert await store.write(Write(revision, Intent(epoch=number), for_history=entry))
+    kept = [each.began_at for each in await store.read_history()]
+    assert kept == [*range(200, 150, -1), *range(60, 10, -1)]
 
 
 async def test_a_brief_read_notices_every_change_of_the_members(server, store):

@@ -4,7 +4,7 @@ from functools import partial
 
 from gateway.api.control import conditions
 from gateway.api.control.service import ControlService
-from readiness.changes import Snapshot, adapters
+from readiness.changes import adapters
 from readiness.records import AdapterId, AdapterLoad, PastUpdate
 from readiness.refusals import Conflict, Incomplete, NotCommitted
 
@@ -14,7 +14,7 @@ async def see_through(control: ControlService, load: AdapterLoad, may_replace: b
     timeout = control.update_timeout_ms
     recorded = await control.view.record(adapters.begin_load, load, timeout, may_replace)
     load = recorded.adapter_loads[-1]
-    ended = (await control.until(partial(_has_ended, load))).intent
+    ended = (await control.until(partial(conditions.load_has_ended, load))).intent
     adapter = ended.adapter_named(load.name)
     if not adapter or adapter.generation != load.id:
         adapter = _loaded_according_to(await control.history(), load)
@@ -26,13 +26,6 @@ async def see_through(control: ControlService, load: AdapterLoad, may_replace: b
         raise Incomplete(message, "adapter_lost")
     control.view.check_kept()
     return adapter
-
-
-def _has_ended(load: AdapterLoad, fleet: Snapshot) -> bool:
-    """A trainer may send one load to each gateway. The last then stands for them all."""
-    asked = (load.name, load.source, load.upload, load.version)
-    still_open = fleet.intent.adapter_loads
-    return all((each.name, each.source, each.upload, each.version) != asked for each in still_open)
 
 
 def _loaded_according_to(history: list[PastUpdate], load: AdapterLoad) -> AdapterId:

@@ -5,7 +5,7 @@ Each is False while the call must go on waiting, and raises if it never can succ
 
 from readiness import rules
 from readiness.changes import Snapshot, sleep
-from readiness.records import Intent, Update
+from readiness.records import AdapterLoad, Intent, Update
 from readiness.refusals import Conflict, Impossible, Incomplete, NotCommitted
 
 
@@ -63,7 +63,8 @@ def parts_are_staged(update: Update, fleet: Snapshot) -> bool:
 def update_has_committed(update_id: int, fleet: Snapshot) -> bool:
     """On every member. A rollback is raised only when every member has rolled back."""
     intent = fleet.intent
-    if _is_open(update_id, fleet) or not is_applied(intent, fleet):
+    is_followed = rules.applied(fleet.reports.values(), intent.epoch_for_readiness)
+    if _is_open(update_id, fleet) or not is_followed:
         return False
     if intent.weights.generation == update_id:
         return True
@@ -75,6 +76,13 @@ def update_has_committed(update_id: int, fleet: Snapshot) -> bool:
         effect = "every worker is stale until it holds complete weights"
     message = f"the update was rolled back, and {effect}: {outcome.message}"
     raise NotCommitted(message, "version_taken" if outcome.version_taken else outcome.result)
+
+
+def load_has_ended(load: AdapterLoad, fleet: Snapshot) -> bool:
+    """A trainer may send one load to each gateway. The last then stands for them all."""
+    asked = (load.name, load.source, load.upload, load.version)
+    still_open = fleet.intent.adapter_loads
+    return all((each.name, each.source, each.upload, each.version) != asked for each in still_open)
 
 
 def all_are_stale(fleet: Snapshot) -> bool:

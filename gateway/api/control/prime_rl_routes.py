@@ -65,19 +65,17 @@ async def update_in_one_call(call: Call, given: dict[str, object]) -> Json:
             async with control.expecting_broadcast(group_name=None):
                 label = validate(WeightDirRequest, given).weight_version
                 part = ForeignPart(layouts.FLAT, needs_no_list=True)
-                return _reply(
-                    call, await control.update_from_broadcast(part, group.id, label, sender)
-                )
+                weights = await control.update_from_broadcast(part, group.id, label, sender)
+                return _reply(call, weights)
         hint = f" (the folder was read because the broadcaster's group has broken: {cause})"
     body = validate(WeightDirRequest, given)
     if not body.weight_dir:
         raise bad("weight_dir", f"expected a checkpoint's folder{hint}")
     try:
-        return _reply(
-            call, await control.update_from_disk(body.weight_dir, body.weight_version, sender)
-        )
+        weights = await control.update_from_disk(body.weight_dir, body.weight_version, sender)
     except ControlError as error:
         raise type(error)(error.message + hint, error.code) from None
+    return _reply(call, weights)
 
 
 def _reply(call: Call, weights: WeightsId) -> Json:

@@ -75,9 +75,8 @@ async def roll_out(call: Call) -> Json:
         raise bad("model_path", "give either model_path or boot")
     rollout = _rollout(call)
     if body.model_path:
-        return _reply(
-            call, await rollout.roll_out(body.model_path, body.revision, body.weight_version)
-        )
+        rolled_out = await rollout.roll_out(body.model_path, body.revision, body.weight_version)
+        return _reply(call, rolled_out)
     if body.revision:
         raise bad("revision", "the boot weights have the revision that the workers were given")
     return _reply(call, await rollout.roll_out_boot_weights(body.weight_version))
