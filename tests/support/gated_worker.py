@@ -78,6 +78,7 @@ if __name__ == "__main__":
     simulated._Step.collect = _gated("step", simulated._Step.collect)
     engine = simulated.SimulatedEngine
     engine.read_blocks = _gated("read_blocks", engine.read_blocks)
+    engine.load_adapter = _gated("load_adapter", engine.load_adapter)
     for name in ("lend", "prepare", "commit"):
         setattr(simulated._Staged, name, _gated(name, getattr(simulated._Staged, name)))
     main.main()
