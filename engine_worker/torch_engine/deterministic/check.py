@@ -29,10 +29,10 @@ def check_supported(options: EngineOptions, *, is_native: bool) -> None:
             "--deterministic needs native model code, which covers Llama, Mistral, Qwen2 and Qwen3"
         )
     device = choose_device(options.device)
-    if options.enable_lora:
+    if device.type == "cuda" and options.enable_lora:
         raise StartupError(
-            "--deterministic can't be kept with --enable-lora: adapters go through torch's "
-            "products, whose order of sums depends on the batch"
+            "--deterministic can't be kept with --enable-lora on CUDA, where adapters go through "
+            "torch's products, whose order of sums depends on the batch"
         )
     if device.type == "cuda" and not importlib.util.find_spec("triton"):
         raise StartupError("--deterministic needs Triton on CUDA, and it is not installed")

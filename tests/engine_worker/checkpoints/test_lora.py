@@ -16,8 +16,8 @@ from engine_worker.checkpoints.lora import parse_lora
 from engine_worker.checkpoints.lora_folder import read_lora
 from engine_worker.checkpoints.spec import CheckpointSpec
 from engine_worker.checkpoints.tensor import NotFoundError, WeightsError
+from loadtest.harness.adapters import adapter_files, adapter_tensors, write_adapter
 from loadtest.harness.checkpoints import VOCAB_SIZE, write_config_and_tokenizer
-from tests.support.adapters import adapter_files, adapter_tensors, write_adapter
 
 MODULE = "model.layers.0.self_attn.q_proj"
 A, B = (f"base_model.model.{MODULE}.lora_{half}.weight" for half in "AB")

@@ -9,18 +9,19 @@ import torch
 
 from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.engines.fallbacks import Fallbacks
-from engine_worker.engines.interface import StartupError
+from engine_worker.engines.interface import EngineOptions, StartupError
 from engine_worker.torch_engine.adapters.slots import InSlots
 from engine_worker.torch_engine.batch import Batch
+from engine_worker.torch_engine.deterministic import check
 from engine_worker.torch_engine.families.from_transformers import mixers
 from engine_worker.torch_engine.kernels.plain import PlainExecutor
 from engine_worker.torch_engine.pool import small_pool
+from loadtest.harness.adapters import adapter_tensors, write_adapter
 from loadtest.harness.checkpoints import write_checkpoint
 from tests.engine_worker.torch_engine.adapters.test_logprobs import EITHER_WAY
 from tests.engine_worker.torch_engine.adapters.training import Serving, Trained
 from tests.engine_worker.torch_engine.driving import chunk, logprobs, prompt, stage_files
 from tests.engine_worker.torch_engine.families.test_graphs import WAITING, Operators
-from tests.support.adapters import adapter_tensors, write_adapter
 from tests.support.families import save_family
 
 
@@ -49,6 +50,21 @@ def test_an_overflow_stays_in_its_adapters_rows(base, trained, tmp_path, code, i
     _, *expected = serving.run([None, *adapters[1:]])
     for (_, found), (_, alone) in zip(others, expected, strict=True):
         torch.testing.assert_close(logprobs(*found), logprobs(*alone), atol=1e-5, rtol=0)
+
+
+def test_deterministic_holds_on_the_cpu(base, trained):
+    serving = Serving(base, deterministic=True)
+    first, second, third = (serving.load(each.folder) for each in trained)
+    (tokens, in_company), *_ = serving.run([first, second, None, first, third])
+    alone = serving.engine.step([replace(chunk(tokens, [0]), adapter=first)])
+    assert logprobs(*alone).equal(logprobs(*in_company))
+
+
+def test_deterministic_is_refused_on_cuda(monkeypatch):
+    monkeypatch.setattr(check, "choose_device", torch.device)
+    options = EngineOptions(16, device="cuda", deterministic=True, enable_lora=True)
+    with pytest.raises(StartupError, match="can't be kept with --enable-lora on CUDA"):
+        check.check_supported(options, is_native=True)
 
 
 def test_a_slot_takes_no_value_that_its_type_cannot_hold(base, tmp_path):

@@ -45,6 +45,14 @@ def test_a_mixed_batch_has_pefts_logprobs(base, mixed, code, in_slots):
     Serving(base, model_impl=code, in_slots=in_slots).assert_matches(mixed)
 
 
+def test_projections_that_share_a_panel_of_the_compiled_step(tmp_path):
+    sizes = VARIANTS["llama-odd-heads"] | {"intermediate_size": 50}
+    base = write_checkpoint(tmp_path / "base", **sizes)
+    whole = Trained(base, tmp_path / "whole", **PATTERNS)
+    part = Trained(base, tmp_path / "part", 1, r=33, target_modules=["k_proj", "up_proj"])
+    Serving(base).assert_matches([whole, part, None, whole])
+
+
 @EITHER_WAY
 def test_bfloat16_is_near(base, mixed, in_slots):
     Serving(base, dtype="bfloat16", in_slots=in_slots).assert_matches(mixed, tolerance=0.3)
