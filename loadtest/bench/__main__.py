@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from loadtest.bench import (
+    adapters,
     conversations,
     fleet_size,
     open_streams,
@@ -57,6 +58,10 @@ def _overlap(flags: argparse.Namespace) -> list[Figure]:
 def _serving(flags: argparse.Namespace) -> list[Figure]:
     peers = dict(peer.split("=", 1) for peer in flags.peer)
     return serving.measure(peers, flags.rounds)
+
+
+def _adapters(flags: argparse.Namespace) -> list[Figure]:
+    return adapters.measure(flags.rounds)
 
 
 def _sharing(flags: argparse.Namespace) -> list[Figure]:
@@ -120,6 +125,7 @@ _BENCHMARKS = {
     "serving": _serving,
     "families": _families,
     "recurrent": _recurrent,
+    "adapters": _adapters,
     "sharing": _sharing,
     "split": _split,
     "handoff": _handoff,
