@@ -1,9 +1,10 @@
-"""Each dialect keeps the same promises about disconnects, pauses, failures, limits and spans."""
+"""Each dialect keeps the same promises: on hang-ups, pauses, failures, limits and adapters."""
 
 import itertools
 
 import pytest
 
+from loadtest.harness.adapters import write_adapter
 from loadtest.harness.checkpoints import byte_tokenizer
 from loadtest.harness.simulation import expected_tokens
 from loadtest.harness.waiting import wait_for
@@ -19,7 +20,13 @@ CONTEXT = 32_768
 def started(module_fleet):
     module_fleet.add_gateway(max_body_size="1MiB")
     module_fleet.add_gateway(pause_as_error=True)
-    return module_fleet.start(gateways=0)
+    return module_fleet.start(gateways=0, enable_lora=True)
+
+
+@pytest.fixture(scope="module")
+def adapters(tmp_path_factory, tiny):
+    """By their labels."""
+    return {f"a{seed}": write_adapter(tmp_path_factory.mktemp("a"), tiny, seed) for seed in (1, 2)}
 
 
 @pytest.fixture
@@ -37,6 +44,11 @@ def ask_every_way(fleet, gateway, **options):
     generated = fleet.total("generated_tokens")
     wait_for(lambda: fleet.total("generated_tokens") > generated + 3 * len(askings))
     return askings
+
+
+def load(gateway, adapters, label):
+    body = {"lora_name": "ebb", "lora_path": str(adapters[label]), "weight_version": label}
+    gateway.call("/load_lora_adapter", body)
 
 
 def assert_sound(answer, finish, checkpoints=None):
@@ -163,6 +175,42 @@ def test_the_limits_hold(shared, dialect):
 def test_a_body_that_a_child_process_reads_gives_the_same_answer(shared, dialect):
     asking = dialect.ask(shared.gateway, max_tokens=5, padding=" " * 600_000)
     assert_sound(asking.finish(), "length")
+
+
+@every_dialect
+def test_an_adapter_answers_under_its_name_until_it_is_unloaded(shared, dialect, adapters):
+    load(shared.gateways[1], adapters, "a1")
+    ways = [
+        {"model": "ebb"},
+        {"model": "tiny:ebb", "stream": True},
+        {"model": "tiny", "lora_path": "ebb"},
+        {"model": "ebb", "padding": " " * 600_000},
+    ]
+    for way in ways:
+        answer = dialect.ask(shared.gateway, max_tokens=5, **way).finish()
+        assert_sound(answer, "length", adapters)
+        assert answer.model == "ebb"
+        assert answer.spans == [{"version": "a1", "base_version": "default", "start": 0, "end": 5}]
+
+    shared.gateways[1].call("/unload_lora_adapter", {"lora_name": "ebb"})
+    for way in ways:
+        error = dialect.ask(shared.gateway, **way).finish().error
+        assert error["code"] == "model_not_found"
+        assert "'ebb' has been unloaded" in error["message"]
+
+
+def test_an_adapters_answers_go_on_through_a_swap_and_an_unload(shared, adapters):
+    load(shared.gateway, adapters, "a1")
+    askings = ask_every_way(shared, shared.gateway, model="ebb")
+    load(shared.gateway, adapters, "a2")
+    shared.gateway.call("/unload_lora_adapter", {"lora_name": "ebb"})
+    generated = shared.total("generated_tokens")
+    wait_for(lambda: shared.total("generated_tokens") > generated + 3 * len(askings))
+    shared.gateway.call("/pause")
+    for asking in askings:
+        answer = asking.finish()
+        assert_sound(answer, "abort", adapters)
+        assert [span["version"] for span in answer.spans] == ["a1", "a2"]
 
 
 def test_answers_go_on_through_a_keep_pause_an_update_and_a_lost_worker(fleet, checkpoints):

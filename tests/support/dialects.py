@@ -9,6 +9,7 @@ from tests.support.calls import ENDLESS, Call
 @dataclass
 class Answer:
     id: str | None = None
+    model: str | None = None
     text: str = ""
     prompt: list | None = None
     tokens: list = field(default_factory=list)
@@ -62,7 +63,7 @@ class Chat(Dialect):
         return (choice.get("message") or choice["delta"]).get("content") or ""
 
     def read_whole(self, answer, reply):
-        answer.id = reply["id"]
+        answer.id, answer.model = reply["id"], reply["model"]
         answer.version = reply["system_fingerprint"]
         answer.prompt = answer.prompt or reply.get("prompt_token_ids")
         for choice in reply["choices"]:
@@ -95,14 +96,14 @@ class Responses(Dialect):
         return {"input": text}
 
     def read_whole(self, answer, reply):
-        answer.id = reply["id"]
+        answer.id, answer.model = reply["id"], reply["model"]
         answer.text = "".join(item["content"][0]["text"] for item in reply["output"])
         self._read_end(answer, reply)
 
     def read_event(self, answer, event):
         match event["type"]:
             case "response.created":
-                answer.id = event["response"]["id"]
+                answer.id, answer.model = event["response"]["id"], event["response"]["model"]
             case "response.output_text.delta":
                 answer.text += event["delta"]
             case "response.completed" | "response.incomplete":
@@ -122,14 +123,14 @@ class Messages(Dialect):
     stop_field = "stop_sequences"
 
     def read_whole(self, answer, reply):
-        answer.id = reply["id"]
+        answer.id, answer.model = reply["id"], reply["model"]
         answer.text = "".join(block["text"] for block in reply["content"])
         self._read_end(answer, reply, reply["usage"])
 
     def read_event(self, answer, event):
         match event["type"]:
             case "message_start":
-                answer.id = event["message"]["id"]
+                answer.id, answer.model = event["message"]["id"], event["message"]["model"]
             case "content_block_delta":
                 answer.text += event["delta"]["text"]
             case "message_delta":

@@ -34,6 +34,11 @@ def content_of(holder):
     return tuple(content)
 
 
+def maker_of(holder, generation):
+    """What a chunk's or a sequence's KV records of its weights, and of its adapter if any."""
+    return (generation, holder.adapter) if holder.adapter else generation
+
+
 class ToyEngine:
     def __init__(self, plan):
         self.plan = plan
@@ -52,7 +57,8 @@ class ToyEngine:
             content = content_of(chunk)
             for window in self.windows:
                 blocks = chunk.blocks_of(window)
-                self.write(window, blocks, range(chunk.start, chunk.end), content, generation)
+                maker = maker_of(chunk, generation)
+                self.write(window, blocks, range(chunk.start, chunk.end), content, maker)
         generations = [self._attend(chunk) for chunk in chunks]
         if self.plan.slots:
             self._advance_states(chunks, generation)
@@ -120,7 +126,8 @@ class ToyEngine:
             seen, generations = self.states[source] if chunk.start else ((), set())
             content = content_of(chunk)
             assert seen == content[: chunk.start]
-            self.write_state(chunk.slot, content[: chunk.end], generations | {generation})
+            makers = generations | {maker_of(chunk, generation)}
+            self.write_state(chunk.slot, content[: chunk.end], makers)
             if chunk.save is not None:
                 self.write_state(chunk.save, *self.states[chunk.slot])
 

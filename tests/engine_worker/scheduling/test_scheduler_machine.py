@@ -1,4 +1,4 @@
-"""Random interleavings of submits, aborts, steps, hand-offs, pauses and commits.
+"""Random interleavings of submits, aborts, steps, hand-offs, pauses, commits and adapters.
 
 They check invariants 2 and 4 to 8, for each kind of memory that a model may have.
 """
@@ -23,16 +23,27 @@ from engine_worker.membership.member import Member
 from engine_worker.scheduling.plan import MemoryPlan
 from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.scheduling.step import BLOCK_SIZE, Image
+from engine_worker.scheduling.turns import STEPS_PER_TURN
+from engine_worker.updates.held_adapters import HeldAdapters, PreparedAdapter
 from readiness.changes import Snapshot, pauses
-from readiness.records import Intent, Model, WeightsId
+from readiness.records import AdapterId, Intent, Model, WeightsId
 from tests.engine_worker.scheduling.test_slabs import assert_slabs_are_conserved
 from tests.support.machines import machine_settings
-from tests.support.toy_engine import ToyEngine, content_of, first_seen, shared_plan, token_after
+from tests.support.toy_engine import (
+    ToyEngine,
+    content_of,
+    first_seen,
+    maker_of,
+    shared_plan,
+    token_after,
+)
 from tidegate.protocol.commands import SOLE_CALLER, Caller, ChoiceStart, Submit
 from tidegate.protocol.sampling import Sampling
 
 MODEL = Model("m", "d")
-MAX_SEQS, BUDGET = 3, 24
+MAX_SEQS, BUDGET, MAX_LORAS = 3, 24, 1
+ADAPTERS = ["ebb", "flood"]
+adapters = st.sampled_from([None, *ADAPTERS])
 PLANS = {
     "attention": MemoryPlan(7),
     "windows": MemoryPlan(12, {8: 5, 24: 7}),
@@ -56,17 +67,31 @@ prompts = st.builds(
 SAMPLING_EXTRAS = [{}, {"stop_token_ids": [3]}, {"grammar": ("regex", ".*")}]
 
 
+def parts_of(maker):
+    return maker if isinstance(maker, tuple) else (maker, None)
+
+
+def name_of(adapter):
+    return adapter.name if adapter else None
+
+
 class WorkerMachine(RuleBasedStateMachine):
     def __init__(self, plan):
         super().__init__()
-        self.scheduler = Scheduler(plan, 1000, MAX_SEQS, BUDGET)
-        self.member = Member(self.scheduler, MODEL, "", 12, self.on_end)
+        self.scheduler = Scheduler(plan, 1000, MAX_SEQS, BUDGET, max_loras=MAX_LORAS)
+        self.member = Member(
+            self.scheduler, MODEL, "", 12, self.on_end, adapters=HeldAdapters(1, 8)
+        )
         self.member.adopt(Intent(epoch=1, model=MODEL))
         self.member.settle()
         self.engine = ToyEngine(plan)
         self.pulls = []  # each sequence that is pulling, with the blocks that it had then
         self.open = {}  # the tokens of each accepted choice that has had no terminal result
         self.oldest_kv = {}  # the oldest generation whose KV each choice may read
+        self.adapter_of = {}  # the name that each choice asked for
+        self.oldest_adapter = {}  # as `oldest_kv`
+        self.newest = {}  # the last generation that the worker has applied, by the adapter's name
+        self.passed_over = Counter()  # for how many steps in a row, by the adapter's name
         self.asked_to_keep_kv = False
         self.keys = 0
         self.in_flight = deque()
@@ -76,9 +101,15 @@ class WorkerMachine(RuleBasedStateMachine):
         self.least_leads = {}  # of each other caller over one that waits, since it began to
         self.started = set()  # requests, by their first key
 
-    @initialize(overlaps=st.sampled_from([True, True, False]))
-    def choose_the_loop(self, overlaps):
+    @initialize(
+        overlaps=st.sampled_from([True, True, False]),
+        has_adapters=st.sampled_from([True, True, False]),
+    )
+    def choose_the_loop(self, overlaps, has_adapters):
         self.most_in_flight = 2 if overlaps else 1
+        for name in ADAPTERS if has_adapters else []:
+            self.load_adapter(name, is_here=True)
+        self.settle()
 
     def on_end(self, sequence, reason, stage=None):
         assert reason != "requeued" or sequence.request.ids[0] not in self.started
@@ -97,12 +128,16 @@ class WorkerMachine(RuleBasedStateMachine):
         extras=st.sampled_from(SAMPLING_EXTRAS),
         image=st.sampled_from([None, None, b"cat", b"dog"]),
         handoff=st.sampled_from([None, None, None, "give", "arrives", "breaks off"]),
+        adapter=adapters,
     )
-    def submit(self, prompt, n, max_tokens, priority, moved, caller, extras, image, handoff):
+    def submit(
+        self, prompt, n, max_tokens, priority, moved, caller, extras, image, handoff, adapter
+    ):
         starts = [ChoiceStart(self.keys + choice, 0, choice, []) for choice in range(n)]
         self.keys += n
         sampling = Sampling(max_tokens, **extras)
         submit = Submit(0, [prompt], starts, sampling, priority, continuation=moved, caller=caller)
+        submit.adapter = adapter
         if handoff == "give":
             submit = replace(submit, choices=starts[:1], handoff="give")
         if not self.member.refusal(submit):
@@ -124,13 +159,15 @@ class WorkerMachine(RuleBasedStateMachine):
                     list(prompt),
                     self.member.weights.generation,
                 )
+                self.adapter_of[sequence.id] = adapter
+                self.oldest_adapter[sequence.id] = self.newest.get(adapter)
 
     @rule(caller=st.sampled_from(CALLERS), priority=st.sampled_from([0, -999]), prompt=prompts)
     def flood(self, caller, priority, prompt):
         if self.scheduler.queued < 40:
             for _ in range(20):
                 urgency = 0 if caller.may_jump else priority
-                self.submit(prompt, 1, 40, urgency, True, caller, {}, None, None)
+                self.submit(prompt, 1, 40, urgency, True, caller, {}, None, None, None)
 
     @precondition(lambda self: not self.keys)  # at most once, since it is slow
     @rule(callers=st.permutations(CALLERS))
@@ -145,12 +182,29 @@ class WorkerMachine(RuleBasedStateMachine):
         prompt=prompts.filter(lambda prompt: len(prompt) >= IMAGE.stop),
         images=st.lists(st.sampled_from([None, b"cat", b"dog"]), min_size=2, max_size=3),
         handoff=st.sampled_from([None, "give", "arrives", "breaks off"]),
+        names=st.lists(adapters, min_size=3, max_size=3),
     )
-    def submit_alike_and_begin(self, prompt, images, handoff):
+    def submit_alike_and_begin(self, prompt, images, handoff, names):
         """Long prompts that meet each other in the cache, which `submit` seldom makes."""
-        for image in images:
-            self.submit(prompt, 2, 20, 0, True, SOLE_CALLER, {}, image, handoff)
+        for image, name in zip(images, names, strict=False):
+            self.submit(prompt, 2, 20, 0, True, SOLE_CALLER, {}, image, handoff, name)
         self.run(5)
+
+    @rule(prompt=prompts, half_steps=st.sampled_from([3, 30]), keeps_kv=st.booleans())
+    def swap_among_alike(self, prompt, half_steps, keeps_kv):
+        """One prompt on each adapter and on the base, before and after a swap."""
+        for name in [*ADAPTERS, None]:
+            self.submit(prompt, 1, 40, 0, True, SOLE_CALLER, {}, None, None, name)
+        self.run(half_steps)
+        if keeps_kv:
+            self.pause("keep", clear_cache=False)
+            self.run(3)
+        self.load_adapter(ADAPTERS[0], is_here=True)
+        self.run(3)
+        if self.member.intent.pause:
+            self.resume()
+        self.run(half_steps)
+        self.submit(prompt, 2, 3, 0, True, SOLE_CALLER, {}, None, None, ADAPTERS[0])
 
     @rule(choices=st.integers(1, 5))
     def give_back(self, choices):
@@ -177,6 +231,26 @@ class WorkerMachine(RuleBasedStateMachine):
     @rule()
     def commit(self):
         self.record(lambda fleet: fleet.changed(weights=WeightsId(fleet.next_epoch)))
+
+    @rule(name=st.sampled_from(ADAPTERS), is_here=st.sampled_from([True, True, True, False]))
+    def load_adapter(self, name, is_here):
+        """Under a name in use, it is a swap. The worker may have missed its preparation."""
+
+        def commit(fleet):
+            new = AdapterId(name, fleet.next_epoch, "the same label", "the same fingerprint")
+            if is_here:
+                prepared = PreparedAdapter(new.fingerprint, None, object(), None)
+                self.member.adapters.add(new.generation, prepared)
+            return fleet.changed(adapters=(*self.adapters_but(name), new))
+
+        self.record(commit)
+
+    @rule(name=st.sampled_from(ADAPTERS))
+    def unload_adapter(self, name):
+        self.record(lambda fleet: fleet.changed(adapters=self.adapters_but(name)))
+
+    def adapters_but(self, name):
+        return tuple(each for each in self.member.intent.adapters if each.name != name)
 
     @precondition(lambda self: self.in_flight)
     @rule()
@@ -205,7 +279,7 @@ class WorkerMachine(RuleBasedStateMachine):
             if not (self.pause_returned and self.asked_to_keep_kv):
                 self.oldest_kv = dict.fromkeys(self.oldest_kv, member.intent.weights.generation)
             member.committed(replace(member.intent.weights))
-        member.settle()
+        self.settle()
         if member.may_sample:
             assert not self.pause_returned
             self.no_waiting_caller_falls_far_behind()
@@ -225,6 +299,21 @@ class WorkerMachine(RuleBasedStateMachine):
         assert not (member.frozen and self.in_flight)
         return bool(chunks)
 
+    def settle(self):
+        """A swap touches the sequences of its own adapter alone."""
+        wanted = {each.name: each.generation for each in self.member.intent.adapters}
+        swapped = {name for name in wanted if wanted[name] != self.newest.get(name)}
+        self.newest |= wanted
+        if swapped and not (self.pause_returned and self.asked_to_keep_kv):
+            for id in self.open:
+                if self.adapter_of[id] in swapped:
+                    self.oldest_adapter[id] = self.newest[self.adapter_of[id]]
+        others = [each for each in self.scheduler.running if name_of(each.adapter) not in swapped]
+        cache_epoch = self.scheduler.cache_epoch
+        self.member.settle()
+        if cache_epoch == self.scheduler.cache_epoch:
+            assert all(each.state == "running" for each in others)
+
     def end_pulls(self):
         for sequence, blocks in self.pulls:
             if sequence.blocks is not blocks:
@@ -236,7 +325,8 @@ class WorkerMachine(RuleBasedStateMachine):
         self.pulls = []
 
     def receive(self, sequence, end):
-        content, generation = content_of(sequence), self.member.weights.generation
+        content = content_of(sequence)
+        generation = maker_of(sequence, self.member.weights.generation)
         self.engine.write(None, sequence.blocks, range(sequence.computed, end), content, generation)
         for window, blocks in sequence.window_blocks.items():
             first = first_seen(end, window) // BLOCK_SIZE * BLOCK_SIZE
@@ -262,11 +352,27 @@ class WorkerMachine(RuleBasedStateMachine):
         self.in_flight.append((weights, results, chunks))
         for chunk, read in zip(chunks, generations, strict=True):
             (sequence,) = (each for each in self.scheduler.running if each.tokens is chunk.tokens)
-            assert min(read) >= self.oldest_kv[sequence.id]
+            name = self.adapter_of[sequence.id]
+            assert name_of(chunk.adapter) == name
+            assert not name or chunk.adapter.generation == self.newest[name]
+            for generation, adapter in map(parts_of, read):
+                assert generation >= self.oldest_kv[sequence.id]
+                assert name_of(adapter) == name
+                assert not name or adapter.generation >= self.oldest_adapter[sequence.id]
             assert chunk.end <= sequence.prompt_len + max(sequence.sampling.max_tokens - 1, 0)
             caller = sequence.caller
             self.served[caller.name] += (chunk.end - chunk.start) / caller.weight
             self.started.add(sequence.request.ids[0])
+        self.adapters_take_turns(chunks)
+
+    def adapters_take_turns(self, chunks):
+        in_step = {chunk.adapter for chunk in chunks if chunk.adapter}
+        assert len(in_step) <= MAX_LORAS
+        running = {each.adapter for each in self.scheduler.running if not each.pull_url}
+        left_out = {each.name for each in running - in_step if each}
+        self.passed_over = Counter({name: self.passed_over[name] + 1 for name in left_out})
+        # A turn may find the step's budget spent on an earlier prompt.
+        assert max(self.passed_over.values(), default=0) <= 2 * STEPS_PER_TURN
 
     def no_slot_is_idle_for_fairness(self, chunks):
         has_budget = sum(chunk.end - chunk.start for chunk in chunks) < BUDGET
@@ -348,7 +454,7 @@ class WorkerMachine(RuleBasedStateMachine):
         }
         for slot in pools.states.pool._hash_of if pools.states else []:
             generations |= self.engine.states[slot][1]
-        assert generations <= {self.member.weights.generation}
+        assert {parts_of(each)[0] for each in generations} <= {self.member.weights.generation}
 
     def teardown(self):
         self.resume()

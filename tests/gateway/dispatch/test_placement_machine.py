@@ -1,4 +1,4 @@
-"""Random lives of one request: admission, failover and both hand-off orders (invariants 4 to 7).
+"""Random lives of one request: admission, failover, hand-offs and adapters (invariants 4 to 7).
 
 The placement's state machine runs inside the real LiveRequest, on real links whose connection is
 replaced by the test. The test plays the workers, and may delay any answer for as long as it likes.
@@ -6,7 +6,9 @@ replaced by the test. The test plays the workers, and may delay any answer for a
 
 import asyncio
 import contextlib
+from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -19,9 +21,10 @@ from gateway.dispatch.placement import Phase, Policy
 from gateway.dispatch.request import LiveRequest
 from gateway.dispatch.workers import Workers
 from gateway.text.codec import ServedModel
+from gateway.text.events import AdapterSpan, Span
 from gateway.valid_request import ValidRequest
 from readiness.changes import Snapshot, pauses
-from readiness.records import Intent, Model, Report
+from readiness.records import AdapterAttempt, AdapterId, AdapterReport, Intent, Model, Report
 from tests.support.machines import machine_settings
 from tidegate.protocol import messages
 from tidegate.protocol.commands import End, HandOff, Submit
@@ -54,12 +57,24 @@ class PlayedWorker(WorkerLink):
         self.held = {}  # each choice's tokens so far, by key
         self.awaiting_handoff = set()
         self.submitted = []
+        self.adapter = None  # the generation that it holds
+        self.in_use = None  # the one that the request has here, which outlasts an unload
+        self.failures = ()
         self._on_submit = on_submit
         self.come_up()
 
     def come_up(self):
+        self.adapter = self._view.intent.adapter_named("a")
+        self.failures = ()
         self.say(messages.NewIntent(self._view.intent))
-        self.say(messages.Heartbeat(Report(self.id, "", ROLES[self.id], "serving"), 0))
+        self.send_report()
+
+    def send_report(self):
+        live = (self.adapter.generation,) if self.adapter else ()
+        adapters = AdapterReport(8, 8, live, self.failures)
+        self.say(
+            messages.Heartbeat(Report(self.id, "", ROLES[self.id], "serving", adapters=adapters), 0)
+        )
 
     def go_down(self):
         self.unanswered.clear()
@@ -74,7 +89,8 @@ class PlayedWorker(WorkerLink):
         assert self.report, "a command was queued on a link that is down"
         match command:
             case Submit():
-                self._on_submit(command)
+                self._on_submit(self, command)
+                self.in_use = self.adapter if command.adapter else None
                 self.submitted.append(command)
                 self.unanswered.append(command)
                 self.held |= {start.key: list(start.output) for start in command.choices}
@@ -88,6 +104,10 @@ class PlayedWorker(WorkerLink):
             case End():
                 for key in command.keys:
                     self.held.pop(key, None)
+
+    def step(self, generation, outputs):
+        adapter = self.in_use and messages.StepAdapter(self.in_use.generation, self.in_use.version)
+        self.say(messages.Step(generation, "v", outputs, adapter))
 
     def runnable(self):
         unanswered = {start.key for submit in self.unanswered for start in submit.choices}
@@ -122,9 +142,11 @@ class PlacementMachine(RuleBasedStateMachine):
         capacity=st.sampled_from([1, 100]),
         paused=st.booleans(),
         is_trainers=st.booleans(),
+        adapter=st.sampled_from([None, "a"]),
     )
-    def arrive(self, context_first, n, prompt_length, capacity, paused, is_trainers):
+    def arrive(self, context_first, n, prompt_length, capacity, paused, is_trainers, adapter):
         intent = Intent(epoch=1, model=Model("m", "d"), pause="keep" if paused else None)
+        intent = replace(intent, adapters=(AdapterId("a", 1, "a1", ""),))
         self.view = SimpleNamespace(
             intent=intent,
             snapshot=Snapshot(intent, {}, 0),
@@ -142,10 +164,13 @@ class PlacementMachine(RuleBasedStateMachine):
         self.was_accepted = False
         self.stream_opened = False
         self.generation = 0  # of the last token
+        self.adapter_generation = 0  # likewise
+        self.labels = {}  # of the adapter that gave each token, by its choice
+        self.was_unloaded = False
         self.placed_at = 0  # when a decode worker last had it
         valid = ValidRequest(
             [[5] * prompt_length], n, Sampling(MAX_TOKENS), False, None, 0, "", [], "prompt", None
-        )._replace(is_trainers=is_trainers)
+        )._replace(is_trainers=is_trainers, adapter=adapter)
 
         def begin():
             for id in ROLES:
@@ -164,7 +189,11 @@ class PlacementMachine(RuleBasedStateMachine):
             self.stream_opened = True
             await self.request.until_ended()
 
-    def check_submit(self, submit):
+    def check_submit(self, link, submit):
+        assert submit.adapter == self.request.output.valid.adapter
+        assert submit.adapter_generation == self.adapter_generation
+        if submit.adapter:
+            assert link.adapter and link.adapter == self.view.intent.adapter_named("a")
         assert submit.continuation == self.request.assignments[0].placement.accepted
         assert submit.generation == self.generation
 
@@ -175,6 +204,15 @@ class PlacementMachine(RuleBasedStateMachine):
             if delta.finish:
                 assert delta.finish.reason != "abort" or self.request.output.valid.is_trainers
                 self.finished[delta.index] = delta.finish.reason
+                self.check_spans(delta.finish.spans, self.labels.get(delta.index, []))
+
+    def check_spans(self, spans, labels):
+        expected = []
+        for label, run in groupby(labels):
+            start = expected[-1].end if expected else 0
+            end = start + len(list(run))
+            expected.append(AdapterSpan(label, start, end, "v") if label else Span("v", start, end))
+        assert spans == expected
 
     def links(self, prefill=None):
         links = self.fleet.links.values()
@@ -204,13 +242,16 @@ class PlacementMachine(RuleBasedStateMachine):
             for key in link.runnable()[: 1 if first_only else None]:
                 tokens = link.held[key]
                 tokens.append(len(tokens))
+                labels = self.labels.setdefault(link.choice_of(key).index, [])
+                labels.append(link.in_use and link.in_use.version)
                 if len(tokens) < MAX_TOKENS:
                     outputs.append((key, tokens[-1]))
                 else:
                     outputs.append((key, link.held.pop(key)[-1], {"finish": "length"}))
             if outputs:
                 self.generation += 1
-                self.do(partial(link.say, messages.Step(self.generation, "v", outputs)))
+                self.adapter_generation = link.in_use.generation if link.in_use else 0
+                self.do(partial(link.step, self.generation, outputs))
 
     @rule(fails=st.sampled_from([False, False, True]))
     def prefill_ends(self, fails):
@@ -222,8 +263,7 @@ class PlacementMachine(RuleBasedStateMachine):
                 if fails:
                     del link.held[key]
                 extra = {"finish": "error", "error": "NaN"} if fails else {"cached_tokens": 0}
-                step = messages.Step(0, "v", [(key, None, extra)])
-                self.do(partial(link.say, step))
+                self.do(partial(link.step, 0, [(key, None, extra)]))
 
     @rule(id=workers, reason=st.sampled_from(["moved", "requeued"]))
     def worker_hands_everything_back(self, id, reason):
@@ -239,7 +279,40 @@ class PlacementMachine(RuleBasedStateMachine):
         link = self.fleet.links[id]
         self.do(link.go_down if link.report else link.come_up)
 
+    @rule(id=workers, gets_it=st.booleans())
+    def worker_tries_to_get_the_adapter(self, id, gets_it):
+        link = self.fleet.links[id]
+        newest = self.view.intent.adapter_named("a")
+        if link.report and newest and not link.adapter:
+            link.adapter = newest if gets_it else None
+            link.failures = () if gets_it else (AdapterAttempt(newest.generation, error="no peer"),)
+            self.do(link.send_report)
+
     # The rest of the world
+
+    @rule(missed_by=st.sets(workers))
+    def adapter_is_loaded_or_swapped(self, missed_by):
+        epoch = self.view.intent.epoch + 1
+        new = AdapterId("a", epoch, f"a{epoch}", "")
+        self.view.intent = replace(self.view.intent, epoch=epoch, adapters=(new,))
+        self.do(self.fleet.on_link_changed)
+        for link in [link for link in self.links() if link.report]:
+            link.adapter = None if link.id in missed_by else new
+            if link.in_use and link.adapter:
+                link.in_use = new
+            elif link.in_use:
+                self.end_everything(link, "moved")
+            self.do(link.send_report)
+
+    @precondition(lambda self: self.now)  # else few requests would get far
+    @rule()
+    def adapter_is_unloaded(self):
+        self.view.intent = replace(self.view.intent, epoch=self.view.intent.epoch + 1, adapters=())
+        self.was_unloaded = True
+        for link in [link for link in self.links() if link.report]:
+            link.adapter = None
+            self.do(link.send_report)
+        self.do(self.fleet.on_link_changed)
 
     @rule(mode=st.sampled_from(["keep", "wait", None, None]))
     def pause_or_resume(self, mode):
@@ -303,10 +376,13 @@ class PlacementMachine(RuleBasedStateMachine):
     @invariant()
     def an_accepted_request_is_never_turned_away(self):
         error = self.request.output.error
-        if self.was_accepted and error:
+        if error and error.code in ("model_not_found", "adapter_lost"):
+            assert self.request.output.valid.adapter
+            assert self.was_unloaded or error.code == "adapter_lost"
+        elif self.was_accepted and error:
             cut_short = () if self.request.output.valid.is_trainers else ("paused", "aborted")
             assert error.status == 499 or error.code in ("worker_lost", "no_workers", *cut_short)
-        if self.was_accepted and error and error.code == "no_workers":
+        if self.was_accepted and error and error.code in ("no_workers", "adapter_lost"):
             assert self.now - self.placed_at >= FAILOVER_TIMEOUT
         self.was_accepted |= self.request.assignments[0].placement.accepted
         assert self.stream_opened or not self.was_accepted
