@@ -164,9 +164,11 @@ def test_a_demanded_version_is_the_adapters_and_holds_for_the_base_too(gateway, 
     assert fails(flood)
 
 
+@pytest.mark.slow
 def test_an_adapter_follows_a_hand_off_and_a_lost_worker_until_nobody_holds_it(
     fleet, folders, tmp_path
 ):
+    fleet.common["lease"] = 2
     fleet.add_worker(role="prefill", enable_lora=True)
     fleet.add_worker(enable_lora=True)
     fleet.add_worker(enable_lora=True)
@@ -177,7 +179,7 @@ def test_an_adapter_follows_a_hand_off_and_a_lost_worker_until_nobody_holds_it(
     shutil.rmtree(tmp_path / "deleted")
 
     call = stream(gateway, "ebb")
-    busy = fleet.busy_worker()
+    (busy,) = (worker for worker in decoders if worker.stats()["running"])
     assert busy.metric("tidegate_handoffs_total", outcome="received") == 1
     busy.kill()
     wait_for(lambda: fleet.total("running"))

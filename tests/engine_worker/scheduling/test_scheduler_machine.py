@@ -190,7 +190,11 @@ class WorkerMachine(RuleBasedStateMachine):
             self.submit(prompt, 2, 20, 0, True, SOLE_CALLER, {}, image, handoff, name)
         self.run(5)
 
-    @rule(prompt=prompts, half_steps=st.sampled_from([3, 30]), keeps_kv=st.booleans())
+    @rule(
+        prompt=prompts,
+        half_steps=st.sampled_from([3, 30]),
+        keeps_kv=st.sampled_from([True, True, False]),
+    )
     def swap_among_alike(self, prompt, half_steps, keeps_kv):
         """One prompt on each adapter and on the base, before and after a swap."""
         for name in [*ADAPTERS, None]:
@@ -203,7 +207,8 @@ class WorkerMachine(RuleBasedStateMachine):
         self.run(3)
         if self.member.intent.pause:
             self.resume()
-        self.run(half_steps)
+        self.run(60)
+        self.cache_holds_for_an_adapter_only_what_that_generation_computed()
         self.submit(prompt, 2, 3, 0, True, SOLE_CALLER, {}, None, None, ADAPTERS[0])
 
     @rule(choices=st.integers(1, 5))
@@ -455,6 +460,15 @@ class WorkerMachine(RuleBasedStateMachine):
         for slot in pools.states.pool._hash_of if pools.states else []:
             generations |= self.engine.states[slot][1]
         assert {parts_of(each)[0] for each in generations} <= {self.member.weights.generation}
+
+    @invariant()
+    def cache_holds_for_an_adapter_only_what_that_generation_computed(self):
+        pool = self.scheduler.pools.main
+        for sequence in self.scheduler.running:
+            for prefix in sequence.hashes(0, sequence.published):
+                for block in pool.lookup([prefix]):
+                    makers = {self.engine.kv[None, block, row][1] for row in range(BLOCK_SIZE)}
+                    assert {parts_of(each)[1] for each in makers} == {sequence.adapter}
 
     def teardown(self):
         self.resume()

@@ -304,6 +304,13 @@ class PlacementMachine(RuleBasedStateMachine):
                 self.end_everything(link, "moved")
             self.do(link.send_report)
 
+    @rule(missed_by=st.sets(workers, max_size=1))
+    def adapter_is_swapped_after_a_token(self, missed_by):
+        """Which the other rules seldom bring about."""
+        self.workers_answer(None)
+        self.decoders_step(first_only=False)
+        self.adapter_is_loaded_or_swapped(missed_by)
+
     @precondition(lambda self: self.now)  # else few requests would get far
     @rule()
     def adapter_is_unloaded(self):
