@@ -3,7 +3,7 @@
     speed          decode and prefill rates; on CUDA, the share of memory bandwidth
     scaling        a step's cost at ten times the longest context, batch and pool
     update         the longest gap in a stream while all weights are replaced
-    deterministic  what --deterministic costs, in turns with the usual engine
+    deterministic  what --deterministic costs on CUDA, in turns with the usual engine
 
 Run one as `python -m loadtest.bench_engine speed`. Times are the host's, of whole `step` calls
 with their sampling.

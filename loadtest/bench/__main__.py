@@ -20,8 +20,10 @@ from loadtest.bench import (
     serving,
     sharing,
     split,
+    start_up,
 )
 from loadtest.bench.figures import Figure, plot
+from loadtest.harness.checkpoints import REAL_MODEL
 from loadtest.harness.versions import CHECKOUT, UnknownCommit, Version, install_commit
 
 
@@ -57,7 +59,11 @@ def _overlap(flags: argparse.Namespace) -> list[Figure]:
 
 def _serving(flags: argparse.Namespace) -> list[Figure]:
     peers = dict(peer.split("=", 1) for peer in flags.peer)
-    return serving.measure(peers, flags.rounds)
+    return serving.measure(flags.model, peers, flags.rounds)
+
+
+def _start_up(flags: argparse.Namespace) -> list[Figure]:
+    return start_up.measure(flags.rounds)
 
 
 def _adapters(flags: argparse.Namespace) -> list[Figure]:
@@ -123,6 +129,7 @@ _BENCHMARKS = {
     "overlap": _overlap,
     "sampler": _sampler,
     "serving": _serving,
+    "start-up": _start_up,
     "families": _families,
     "recurrent": _recurrent,
     "adapters": _adapters,
@@ -156,6 +163,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="NAME=URL",
         help="a running server of the same model",
     )
+    parser.add_argument("--model", default=REAL_MODEL, help="the model that serving serves")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--out", type=Path, default=Path("out"), help="folder for the plots")
     return parser

@@ -23,7 +23,7 @@ def measure(rounds: int) -> list[Figure]:
         subjects: dict[str, Callable[[], float]] = {}
         for implementation in ("transformers", "native"):
             fleet = stack.enter_context(new_fleet())
-            fleet.start(engine="torch", threads=None, dtype="float32", model_impl=implementation)
+            fleet.start(engine="torch", threads=None, model_impl=implementation)
             run = partial(tokens_per_second, fleet.gateway.url, _STREAMS)
             subjects[f"--model-impl {implementation}"] = run
         model = AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=torch.float32)
@@ -32,7 +32,7 @@ def measure(rounds: int) -> list[Figure]:
         for subject in subjects.values():
             subject()  # to warm it up
         rates = medians_in_turns(subjects, rounds, lambda subject: subject())
-    return [Figure(f"{_STREAMS} at a time in float32", "output tokens/s", rates)]
+    return [Figure(f"{_STREAMS} at a time", "output tokens/s", rates)]
 
 
 def _generate_batch(model: Any) -> float:

@@ -46,7 +46,6 @@ def measure(rounds: int) -> list[Figure]:
         size = sum(sizes)
         fleet.start(
             engine="torch",
-            dtype="bfloat16",
             threads=None,
             max_model_len=8192,
             gpu_memory_utilization=0.7,  # the trainer's copy needs room too
@@ -79,9 +78,10 @@ def measure(rounds: int) -> list[Figure]:
         from_disk = partial(sharing.update_from_disk, str(fleet.model))
         times = medians_in_turns({"update": from_disk}, rounds, _milliseconds)
         figures.append(Figure("An update from the page cache", "ms", times))
-        figures.append(gap_figure("A stream across it", fleet, from_disk, rounds))
+        figures.append(_worker_memory_figure("A worker during it", fleet, from_disk, size))
+        figures.append(gap_figure("A stream across it", fleet, from_disk, turns))
         push = partial(sharing.push, weights)
-        figures.append(gap_figure("A stream across a push", fleet, push, rounds))
+        figures.append(gap_figure("A stream across a push", fleet, push, turns))
         return figures
 
 
