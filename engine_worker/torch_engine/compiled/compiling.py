@@ -2,12 +2,12 @@
 
 import functools
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from array import array
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast, get_args
 
 import numba
-import numpy as np
 import numpy.typing as npt
 import xxhash
 from numba import types
@@ -74,9 +74,9 @@ def packed(structs: Iterable[tuple[Any, ...]]) -> bytes:
     return b"".join(struct.pack(_format(type(each)), *_words(each)) for each in structs)
 
 
-def table(structs: Iterable[tuple[Any, ...]]) -> npt.NDArray[np.int64]:
+def table(structs: Iterable[tuple[Any, ...]]) -> "array[int]":
     """As `packed`, for a pointer in another struct."""
-    return np.frombuffer(packed(structs), np.int64)
+    return array("q", packed(structs))
 
 
 @functools.cache
@@ -88,13 +88,19 @@ def _format(annotation: Any) -> str:
     return "".join(map(_format, annotation.__annotations__.values()))
 
 
-def _words(fields: tuple[Any, ...]) -> Iterator[int | float]:
+def _words(fields: tuple[Any, ...]) -> list[int | float]:
+    words: list[int | float] = []
     for field in fields:
-        if isinstance(field, int | float):
-            yield field
+        if isinstance(field, (int, float)):
+            words.append(field)
         elif isinstance(field, tuple):
-            yield from _words(field)
-        elif isinstance(field, Tensor):
-            yield field.data_ptr()
+            words += _words(field)
         else:
-            yield field.ctypes.data
+            words.append(address_of(field))
+    return words
+
+
+def address_of(memory: "array[int] | npt.NDArray[Any] | Tensor") -> int:
+    if isinstance(memory, array):
+        return memory.buffer_info()[0]
+    return memory.data_ptr() if isinstance(memory, Tensor) else memory.ctypes.data

@@ -7,7 +7,7 @@ import numpy as np
 
 from engine_worker.torch_engine.compiled.attention import Contexts, Layer, Piece, attend, store_row
 from engine_worker.torch_engine.compiled.compiling import Floats, Integers, compiled, pointer_to
-from engine_worker.torch_engine.compiled.products import Adapted, Matrix, Rows, multiply
+from engine_worker.torch_engine.compiled.products import Adapted, Matrix, Rows, look_up, multiply
 from engine_worker.torch_engine.compiled.threads import Thread, jobs
 from engine_worker.torch_engine.compiled.vectors import (
     LANES,
@@ -41,20 +41,24 @@ class DecoderLayer(NamedTuple):
 
 
 class Decoder(NamedTuple):
+    embeddings: Matrix
     layers: Annotated[Any, pointer_to(DecoderLayer)]
     layer_count: int
     width: int
     final_norm: Floats
     eps: float
+    frequencies: Floats  # RoPE's
+    rope_gain: float
 
 
 class Buffers(NamedTuple):
-    residual: Rows  # it comes with the embeddings
+    residual: Rows
     kept: Rows  # the residual of the output rows
     normed: Rows
     qkv: Rows
     attended: Rows
     gate_up: Rows
+    angles: Rows  # RoPE's cosines, then its sines
     scratch: Rows
 
 
@@ -62,7 +66,8 @@ class Step(NamedTuple):
     decoder: Decoder
     buffers: Buffers
     row_count: int
-    angles: Floats  # [row_count, head_dim]: RoPE's cosines, then its sines
+    tokens: Integers
+    positions: Integers
     contexts: Annotated[Any, pointer_to(Contexts)]
     adapted: Adapted
     outputs: Integers  # the rows whose hidden states are wanted
@@ -74,9 +79,12 @@ class Step(NamedTuple):
 @compiled
 def run_decoder(thread: Thread, step: Step) -> None:
     decoder = step.decoder
-    residual, kept, normed, qkv, attended, gate_up, scratch = step.buffers
+    residual, kept, normed, qkv, attended, gate_up, angles, scratch = step.buffers
     count = step.row_count
     adapted = step.adapted
+    for row in jobs(thread, count):
+        look_up(decoder.embeddings, step.tokens[row], residual.values + row * residual.stride)
+        _find_angles(decoder, step.positions[row], angles.values + row * angles.stride)
     for number in range(decoder.layer_count):
         layer = decoder.layers[number]
         contexts = step.contexts[layer.contexts]
@@ -85,7 +93,7 @@ def run_decoder(thread: Thread, step: Step) -> None:
         _norm_rows(thread, decoder, residual, count, layer.attention_norm, normed)
         multiply(thread, normed, count, layer.qkv, qkv, False, adapted, matrix)
         for job in jobs(thread, contexts.piece_count):
-            _rotate_and_store(layer, contexts.pieces[job], qkv, step.angles, decoder.eps)
+            _rotate_and_store(layer, contexts.pieces[job], qkv, angles, decoder.eps)
         attend(thread, layer.attention, contexts, qkv, attended, scratch)
 
         if number == decoder.layer_count - 1:
@@ -103,6 +111,16 @@ def run_decoder(thread: Thread, step: Step) -> None:
             _activate(gate_up.values + row * gate_up.stride, layer.down.depth)
         multiply(thread, gate_up, count, layer.down, residual, True, adapted, matrix + 3)
     _norm_rows(thread, decoder, residual, count, decoder.final_norm, step.hidden)
+
+
+@compiled
+def _find_angles(decoder: Decoder, position: int, out: Floats) -> None:
+    """An angle is a float32, as in training. A float32 cosine of it might vary by processor."""
+    half = decoder.layers[0].attention.head_dim // 2
+    for index in range(half):
+        angle = np.float64(np.float32(position) * decoder.frequencies[index])
+        out[index] = math.cos(angle) * decoder.rope_gain
+        out[half + index] = math.sin(angle) * decoder.rope_gain
 
 
 @compiled
@@ -135,7 +153,7 @@ def _norm(values: Floats, width: int, weight: Floats, eps: float, out: Floats) -
 
 @compiled
 def _rotate_and_store(
-    layer: DecoderLayer, piece: Piece, qkv: Rows, angles: Floats, eps: float
+    layer: DecoderLayer, piece: Piece, qkv: Rows, angles: Rows, eps: float
 ) -> None:
     attention = layer.attention
     head_dim = attention.head_dim
@@ -145,7 +163,7 @@ def _rotate_and_store(
             norm = layer.query_norm if number < attention.heads else layer.key_norm
             if is_given(norm):
                 _norm(head, head_dim, norm, eps, head)
-            _rotate(head, head_dim // 2, angles + row * head_dim)
+            _rotate(head, head_dim // 2, angles.values + row * angles.stride)
         store_row(attention, piece, row - piece.first_row, qkv)
 
 

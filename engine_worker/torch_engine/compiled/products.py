@@ -6,6 +6,8 @@ from engine_worker.torch_engine.compiled.compiling import Floats, compiled, poin
 from engine_worker.torch_engine.compiled.threads import Thread, jobs
 from engine_worker.torch_engine.compiled.tiles import (
     PANEL,
+    bfloat16_at,
+    float16_at,
     times_bfloat16,
     times_float16,
     times_float32,
@@ -90,6 +92,20 @@ def multiply(
         for run in range(adapted.run_count):
             if first <= adapted.runs[run].first_row < first + size:
                 _widen(adapted, adapted.runs[run], first_pair, panel, out)
+
+
+@compiled
+def look_up(matrix: Matrix, output: int, out: Floats) -> None:
+    """The weights of one output, which in an embedding is a token."""
+    panel, column = divmod(output, PANEL)
+    for index in range(matrix.depth):
+        at = (panel * matrix.depth + index) * PANEL + column
+        if matrix.value_type == FLOAT32:
+            out[index] = matrix.panels[at]
+        elif matrix.value_type == FLOAT16:
+            out[index] = float16_at(matrix.panels, at)
+        else:
+            out[index] = bfloat16_at(matrix.panels, at)
 
 
 @compiled

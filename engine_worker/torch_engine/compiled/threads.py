@@ -7,10 +7,10 @@ its core, as to a weight update, holds the others up only if it was in the middl
 """
 
 import ctypes
+from array import array
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
@@ -31,6 +31,7 @@ from engine_worker.torch_engine.compiled.vectors import call_llvm, instruction
 _NO_JOB = -1
 _LINE = 8  # each counter has a cache line to itself
 _SPINS_BEFORE_YIELDING = 1000
+_ZERO = array("q", [0])
 _POINTER = types.CPointer(types.int64)
 
 # A pool of our own would fight torch's for the cores, since both spin for a while after their work.
@@ -60,7 +61,7 @@ class Kernel:
 
     def run(self, task: tuple[Any, ...], stages: int, threads: int) -> None:
         """It may have no more than `stages`."""
-        counters = np.zeros((stages + 1) * (threads + 1) * _LINE, np.int64)
+        counters = _ZERO * ((stages + 1) * (threads + 1) * _LINE)
         _run_on_threads(self._address, packed([Team(threads, counters), task]), threads, 0)
 
 

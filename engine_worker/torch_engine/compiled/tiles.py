@@ -25,7 +25,7 @@ from engine_worker.torch_engine.compiled.vectors import (
 PANEL = 4 * LANES if "avx512f" in FEATURES else LANES
 _TILE_ROWS = 6
 _CACHE_LINE = 64
-_PREFETCH_BYTES = 4096
+_PREFETCH_BYTES = 8192
 
 _INDEX = ir.IntType(64)
 _POINTER = types.CPointer(types.float32)
@@ -147,6 +147,19 @@ def _emit_store(builder: ir.IRBuilder, out: ir.Value, sums: ir.Value, adds: ir.V
             builder.store(builder.fadd(builder.load(target, align=4), sums), target, align=4)
         with replacing:
             builder.store(sums, target, align=4)
+
+
+@instruction(types.float32(_POINTER, types.int64))
+def float16_at(builder: ir.IRBuilder, values: ir.Value, index: ir.Value) -> ir.Value:
+    halves = builder.bitcast(values, ir.HalfType().as_pointer())
+    return builder.fpext(builder.load(builder.gep(halves, [index])), ir.FloatType())
+
+
+@instruction(types.float32(_POINTER, types.int64))
+def bfloat16_at(builder: ir.IRBuilder, values: ir.Value, index: ir.Value) -> ir.Value:
+    halves = builder.bitcast(values, ir.IntType(16).as_pointer())
+    word = builder.zext(builder.load(builder.gep(halves, [index])), ir.IntType(32))
+    return builder.bitcast(builder.shl(word, word.type(16)), ir.FloatType())
 
 
 times_float32 = _panel_product(_Float32(), PANEL)

@@ -8,7 +8,7 @@ import numpy.typing as npt
 import torch
 
 from engine_worker.torch_engine.adapters.loaded import LoadedAdapter, Term
-from engine_worker.torch_engine.compiled.compiling import table
+from engine_worker.torch_engine.compiled.compiling import address_of, table
 from engine_worker.torch_engine.compiled.decoder import MATRICES
 from engine_worker.torch_engine.compiled.products import (
     BLOCK_ROWS,
@@ -32,7 +32,7 @@ class PanelAdapter:
             self._pairs += map(_pair_of, terms)
             self._pairs += [_NO_PAIR] * (PAIRS_PER_MATRIX - len(terms))
         self.table = table(self._pairs)
-        self.address: int = self.table.ctypes.data
+        self.address = address_of(self.table)
         self.rank = max(pair.rank for pair in self._pairs)
 
 

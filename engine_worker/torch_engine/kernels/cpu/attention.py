@@ -1,6 +1,7 @@
 """Compiled attention, with a model's other operators left to its own code."""
 
-import numpy as np
+from array import array
+
 import torch
 from torch import Tensor
 
@@ -76,29 +77,19 @@ class StepContexts:
     """`fields` points to memory that lasts as long as this object."""
 
     def __init__(self, batch: Batch, window: int | None, both_ways: bool = False) -> None:
-        blocks: list[int] = []
-        ends: list[int] = []
-        first_blocks = []
-        for chunk in batch.chunks:
-            own_blocks = chunk.blocks_of(window)[: blocks_for(chunk.end)]
-            if len(own_blocks) < blocks_for(chunk.end):
-                raise ValueError("a chunk has too few blocks")
-            first_blocks.append(len(blocks))
-            blocks += own_blocks
-            ends += range(chunk.start + 1, chunk.end + 1)
-        self._blocks = np.array(blocks, np.int64)
-        self._ends = np.array(ends, np.int64)
-        for run, rows in batch.both_ways_rows() if both_ways else ():
-            self._ends[rows] = run.end
-
+        self._blocks = [array("q", each.blocks_of(window)) for each in batch.chunks]
+        ends = array("q")
         pieces = []
-        address = self._blocks.ctypes.data
-        for (chunk, rows), first_block in zip(batch.chunk_rows(), first_blocks, strict=True):
-            own_address = address + first_block * self._blocks.itemsize
+        for (chunk, rows), blocks in zip(batch.chunk_rows(), self._blocks, strict=True):
+            if len(blocks) < blocks_for(chunk.end):
+                raise ValueError("a chunk has too few blocks")
+            ends.extend(range(chunk.start + 1, chunk.end + 1))
             for row in range(rows.start, rows.stop, PIECE_ROWS):
                 size = min(PIECE_ROWS, rows.stop - row)
-                pieces.append(Piece(row, size, chunk.start + row - rows.start, own_address))
-        self.fields = Contexts(table(pieces), len(pieces), self._ends)
+                pieces.append(Piece(row, size, chunk.start + row - rows.start, blocks))
+        for run, rows in batch.both_ways_rows() if both_ways else ():
+            ends[rows] = array("q", [run.end] * (run.end - run.start))
+        self.fields = Contexts(table(pieces), len(pieces), ends)
 
 
 def layer_fields(layer: LayerAttention, cache: Tensor, sinks: Tensor | None = None) -> Layer:

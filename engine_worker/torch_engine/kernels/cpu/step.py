@@ -2,7 +2,6 @@
 
 from typing import cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,7 +37,6 @@ class CompiledStepExecutor:
         self._live = model.parameters.live
         self._pool = pool
         self._windows = list({layer.window for layer in model.attention})
-        self._frequencies = model.frequencies.numpy()
         self._threads = torch.get_num_threads()
         self._buffers = self._new_buffers(rows=1)
         # It has only addresses, so that a commit frees the old weights at once.
@@ -51,9 +49,10 @@ class CompiledStepExecutor:
         assert len(batch.outputs) <= count
         if count > len(self._buffers.residual.values):
             self._buffers = self._new_buffers(rows=1 << (count - 1).bit_length())
-        embeddings = cast("PanelMatrix", self._live[EMBEDDING])
-        tokens = batch.upload_tokens(self._model.device)
-        self._buffers.residual.values[:count, : config.hidden_size] = embeddings.look_up(tokens)
+        if not all(0 <= token < config.vocab_size for token in batch.tokens.tolist()):
+            raise IndexError("a token is not in the vocabulary")
+        if batch.carried:
+            batch.carry_into(torch.from_numpy(batch.tokens))
 
         contexts = [StepContexts(batch, window) for window in self._windows]
         adapted, adapted_outputs = _adapted(batch)
@@ -62,24 +61,18 @@ class CompiledStepExecutor:
             decoder=self._live_decoder(),
             buffers=self._buffers,
             row_count=count,
-            angles=self._angles(batch),
+            tokens=batch.tokens,
+            positions=batch.positions,
             contexts=table(each.fields for each in contexts),
             adapted=adapted,
             outputs=batch.outputs,
             output_count=len(batch.outputs),
             adapted_outputs=adapted_outputs,
-            hidden=rows_of(hidden),
+            hidden=Rows(hidden, config.hidden_size),
         )
-        stages = STAGES_PER_LAYER * config.num_hidden_layers + 2
+        stages = STAGES_PER_LAYER * config.num_hidden_layers + 3
         STEP.run(step, stages, self._threads)
         return hidden
-
-    def _angles(self, batch: Batch) -> Tensor:
-        """An angle is a float32, as in training. Its float32 cosine would vary by processor."""
-        angles = batch.positions[:, None].astype(np.float32) * self._frequencies
-        exact = angles.astype(np.float64)
-        both = np.concatenate([np.cos(exact), np.sin(exact)], 1) * self._model.rope_gain
-        return torch.from_numpy(both.astype(np.float32))
 
     def _new_buffers(self, rows: int) -> Buffers:
         config = self._model.config
@@ -95,6 +88,7 @@ class CompiledStepExecutor:
             qkv=rows_for((heads + 2 * kv_heads) * head_dim),
             attended=rows_for(heads * head_dim),
             gate_up=rows_for(2 * config.intermediate_size),
+            angles=rows_for(head_dim),
             scratch=new_scratch(self._model, self._threads),
         )
 
@@ -103,11 +97,14 @@ class CompiledStepExecutor:
         if self._decoder is None or self._decoder_commits != commits:
             config = self._model.config
             self._decoder = Decoder(
+                embeddings=self._matrix(EMBEDDING.removesuffix(".weight")),
                 layers=table(map(self._layer, range(config.num_hidden_layers))),
                 layer_count=config.num_hidden_layers,
                 width=config.hidden_size,
                 final_norm=self._address(FINAL_NORM),
                 eps=config.rms_norm_eps,
+                frequencies=self._model.frequencies,
+                rope_gain=self._model.rope_gain,
             )
             self._decoder_commits = commits
         return self._decoder
