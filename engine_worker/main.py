@@ -58,6 +58,10 @@ def main() -> None:
     configure_logs("worker", settings.log_level, settings.log_format)
     if settings.engine != "torch":
         hide_torch()
+    if "OMP_WAIT_POLICY" not in os.environ:
+        # torch reads this at import. By default its idle threads spin through the whole pause
+        # between two steps, on the cores that the gateway needs just then.
+        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     run_process(parser.prog, lambda: _run(flags.model, settings))
 
 
