@@ -36,7 +36,7 @@ _MIB = 1 << 20
 # Each turn is short, so a median of a few would be mostly noise.
 _TURNS_PER_ROUND = 5
 # A worker frees its old weights after the commit, which is no cost of the next turn.
-_SETTLE_SECONDS = 0.2
+_SETTLE_SECONDS = 0.5
 
 
 def measure(rounds: int) -> list[Figure]:

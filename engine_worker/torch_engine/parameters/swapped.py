@@ -6,6 +6,8 @@ Each update is staged in fresh shared memory. A tensor goes live there, reordere
 import functools
 import math
 import mmap
+import threading
+import time
 import weakref
 from typing import TYPE_CHECKING, NamedTuple, cast
 
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
     from engine_worker.torch_engine.compiled.matrices import PanelMatrix
 
 _CPU = torch.device("cpu")
+_PAUSE_OVER_WORK = 4
 
 
 class SwappedParameters(Parameters):
@@ -37,6 +40,7 @@ class SwappedParameters(Parameters):
         """With `keeps_types`, a matrix in panels stays in the type that it came in."""
         super().__init__(spec, in_panels)
         self.keeps_types = keeps_types
+        self.replaced = _Replaced([])
         self.names_in: dict[str, list[str]] = {}  # the checkpoint tensors, by fused name
         for name, location in self.locations.items():
             self.names_in.setdefault(location.fused_name, []).append(name)
@@ -58,11 +62,33 @@ class SwappedParameters(Parameters):
         return fused.view(-1)[self.locations[name].values].view(self.spec.shapes[name])
 
     def release(self, *, keep_on_host: bool) -> None:
+        self.replaced.free_now()
         if not keep_on_host:
             self.live.clear()
 
     def restore(self) -> None:
         """Each update brings its own memory."""
+
+
+class _Replaced:
+    """Frees the tensors that a commit has replaced, with pauses.
+
+    At full speed that would take a core from the very step that computes the streams' KV again.
+    """
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self._is_urgent = threading.Event()
+        self._freeing = start_thread(lambda: self._free(tensors))
+
+    def free_now(self) -> None:
+        self._is_urgent.set()
+        self._freeing.result()
+
+    def _free(self, tensors: list[Tensor]) -> None:
+        while tensors:
+            began = time.thread_time()
+            tensors.pop()
+            self._is_urgent.wait(_PAUSE_OVER_WORK * (time.thread_time() - began))
 
 
 class Region(NamedTuple):
@@ -132,18 +158,19 @@ class _StagedForSwap:
 
     def commit(self) -> None:
         live = self._parameters.live
-        replaced = dict(live)
+        replaced = [live[name] for name in self._built if name in live]
         live.update(self._built)
         self._parameters.commits += 1
         if not self._sees_alike or self._compared_at != self._parameters.image_commits:
             self._parameters.image_commits += 1
         self._built.clear()
-        start_thread(replaced.clear)  # freeing a model takes longer than a step
+        self._parameters.replaced = _Replaced(replaced)
 
     def _allocate(self, size: int) -> Region:
         """Raises MemoryError, if that saves weights that are live."""
         self._taken_bytes += size
         if self._parameters.live:
+            self._parameters.replaced.free_now()
             self._host_limit = self._host_limit or tightest_limit()
             self._host_limit.check(self._taken_bytes, "staging this much of an update")
         return self._regions.allocate(size)
