@@ -3,15 +3,20 @@
 from typing import Any, NamedTuple
 
 from engine_worker.torch_engine.compiled.attention import Contexts, Layer, attend, store_row
+from engine_worker.torch_engine.compiled.compiling import Integers
 from engine_worker.torch_engine.compiled.decoder import Step, run_decoder
 from engine_worker.torch_engine.compiled.products import Adapted, Matrix, Rows, multiply
 from engine_worker.torch_engine.compiled.threads import Kernel, jobs, join
 
 
 class Product(NamedTuple):
+    """A stack of matrices, such as a layer's experts, each with its own run of the rows."""
+
     rows: Rows
-    row_count: int
-    matrix: Matrix
+    first_matrix: Matrix
+    matrix_count: int
+    matrix_words: int  # how far apart they lie, in units of 4 bytes
+    ends: Integers  # the end of each one's rows
     out: Rows
     adapted: Adapted
 
@@ -26,8 +31,16 @@ class Attention(NamedTuple):
 
 
 def _product(call: Any) -> None:
-    team, (rows, count, matrix, out, adapted) = call[0]
-    multiply(join(team), rows, count, matrix, out, False, adapted, 0)
+    team, (rows, first_matrix, matrix_count, matrix_words, ends, out, adapted) = call[0]
+    thread = join(team)
+    start = 0
+    for number in range(matrix_count):
+        if ends[number] > start:
+            matrix = Matrix(first_matrix.panels + number * matrix_words, *first_matrix[1:])
+            inputs = Rows(rows.values + start * rows.stride, rows.stride)
+            outputs = Rows(out.values + start * out.stride, out.stride)
+            multiply(thread, inputs, ends[number] - start, matrix, outputs, False, adapted, 0)
+            start = ends[number]
 
 
 def _attention(call: Any) -> None:

@@ -1,6 +1,8 @@
 """A matrix in panels, which torch code can use as it would any float32 tensor."""
 
 import functools
+from array import array
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -32,19 +34,20 @@ _NEEDS_NO_VALUES = {
 
 
 class PanelMatrix(Tensor):
-    """Its values stay in the type that they came in.
+    """A matrix or a stack of experts' matrices, whose values stay in the type that they came in.
 
-    `F.linear` and `F.embedding` read the panels. Any other operator gets a float32 copy, which is
-    made once and kept.
+    `F.linear` and `F.embedding` read the panels, and so does `F.grouped_mm` with a stack's
+    transpose. Any other operator gets a float32 copy, which is made once and kept.
     """
 
-    panels: Tensor  # [panel count, inputs, PANEL]
+    panels: Tensor  # [panel count, inputs, PANEL], or a stack of those
     fields: Matrix  # for compiled code, without a bias
 
     @classmethod
     def taking(cls, weight: Tensor) -> "PanelMatrix":
-        """`weight` is [outputs, inputs]. It is reordered where it lies, so it is of no more use."""
-        outputs, inputs = weight.shape
+        """`weight` is [..., outputs, inputs]. It is reordered where it lies, and so used up."""
+        matrix = _without_values(weight.shape).as_subclass(cls)
+        *stack, outputs, inputs = weight.shape
         if padding := -outputs % PANEL:
             weight = F.pad(weight, (0, 0, 0, padding))
         by_output = weight.view(-1, PANEL, inputs)
@@ -54,35 +57,51 @@ class PanelMatrix(Tensor):
             some = slice(first, first + per_slice)
             panels[some] = by_output[some].clone().transpose(1, 2)
 
-        matrix = torch.tensor(torch.nan).expand(outputs, inputs).as_subclass(cls)
-        matrix.panels = panels
+        panel_count = (outputs + padding) // PANEL
         value_type = _VALUE_TYPES[panels.dtype]
-        matrix.fields = Matrix(panels.data_ptr(), value_type, len(panels), inputs, 0, outputs)
+        matrix.panels = panels.view(*stack, panel_count, inputs, PANEL)
+        matrix.fields = Matrix(panels.data_ptr(), value_type, panel_count, inputs, 0, outputs)
         return matrix
 
     def as_given(self) -> Tensor:
-        """A copy of the matrix that it was made of."""
-        by_output = self.panels.transpose(1, 2).clone(memory_format=torch.contiguous_format)
-        return by_output.flatten(0, 1)[: self.fields.outputs]
+        """A copy of the tensor that it was made of."""
+        by_output = self.panels.mT.clone(memory_format=torch.contiguous_format)
+        return by_output.flatten(-3, -2)[..., : self.fields.outputs, :].contiguous()
 
     @functools.cached_property
-    def _in_float32(self) -> Tensor:
+    def in_float32(self) -> Tensor:
         return self.as_given().float()
 
-    def project(self, rows: Tensor, bias: Tensor | None) -> Tensor:
-        """As `F.linear`, for float32."""
+    def project(self, rows: Tensor, bias: Tensor | None, ends: list[int]) -> Tensor:
+        """Each matrix of the stack multiplies the rows up to its end."""
         matrix = self.fields
-        if rows.shape[-1] != matrix.depth or (bias is not None and bias.shape != (matrix.outputs,)):
-            raise ValueError(f"can't multiply rows of {tuple(rows.shape)} by {tuple(self.shape)}")
-        if bias is not None:
-            matrix = matrix._replace(bias=bias.float().contiguous())
-        rows = rows.contiguous()
         count = rows.numel() // matrix.depth
+        matrix_values = matrix.panel_count * matrix.depth * PANEL
+        if not (
+            rows.dtype == torch.float32
+            and rows.shape[-1] == matrix.depth
+            and (bias is None or bias.shape == (matrix.outputs,))
+            and len(ends) * matrix_values == self.panels.numel()
+            and max(ends) <= count
+        ):
+            described = f"{rows.dtype} rows of {tuple(rows.shape)}"
+            raise ValueError(f"can't multiply {described} by {tuple(self.shape)}")
+
         stride = matrix.panel_count * PANEL
         out = torch.empty((*rows.shape[:-1], stride), dtype=torch.float32)
-        task = Product(Rows(rows, matrix.depth), count, matrix, Rows(out, stride), NOT_ADAPTED)
-        is_large = count * stride * matrix.depth >= _MULTIPLICATIONS_TO_SHARE
-        PRODUCT.run(task, stages=1, threads=torch.get_num_threads() if is_large else 1)
+        task = Product(
+            rows=Rows(rows.contiguous(), matrix.depth),
+            first_matrix=matrix
+            if bias is None
+            else matrix._replace(bias=bias.float().contiguous()),
+            matrix_count=len(ends),
+            matrix_words=matrix_values * self.panels.itemsize // 4,
+            ends=array("q", ends),
+            out=Rows(out, stride),
+            adapted=NOT_ADAPTED,
+        )
+        is_large = count * matrix_values >= _MULTIPLICATIONS_TO_SHARE
+        PRODUCT.run(task, stages=len(ends), threads=torch.get_num_threads() if is_large else 1)
         return out if stride == matrix.outputs else out[..., : matrix.outputs].contiguous()
 
     def look_up(self, numbers: Tensor) -> Tensor:
@@ -101,17 +120,51 @@ class PanelMatrix(Tensor):
         if operator is F.embedding and named.get("max_norm") is None:
             numbers, matrix = arguments
             return matrix.look_up(numbers)
-        if operator in _NEEDS_NO_VALUES:
-            return super().__torch_function__(operator, types, arguments, named)  # type: ignore[no-untyped-call]
-        arguments, named = tree_map_only(cls, lambda each: each._in_float32, (arguments, named))
-        return operator(*arguments, **named)
+        if operator is Tensor.transpose and arguments[1:] == (-2, -1):
+            return _Transpose.of(arguments[0])
+        return _usual(operator, arguments, named)
+
+
+class _Transpose(Tensor):
+    matrix: PanelMatrix
+
+    @classmethod
+    def of(cls, matrix: PanelMatrix) -> "_Transpose":
+        transpose = _without_values(matrix.shape).mT.as_subclass(cls)
+        transpose.matrix = matrix
+        return transpose
+
+    @property
+    def in_float32(self) -> Tensor:
+        return self.matrix.in_float32.mT
+
+    @classmethod
+    def __torch_function__(
+        cls, operator: Any, types: Any, arguments: Any = (), named: Any = None
+    ) -> Any:
+        named = named or {}
+        options = {name for name, value in named.items() if value is not None}
+        if operator is torch._grouped_mm and options == {"offs"}:
+            rows, transpose = arguments
+            return transpose.matrix.project(rows, None, named["offs"].tolist())
+        return _usual(operator, arguments, named)
+
+
+def _without_values(shape: torch.Size) -> Tensor:
+    """Code that got past `__torch_function__` would read NaNs, and so fail its check."""
+    return torch.tensor(torch.nan).expand(shape)
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if isinstance(input, PanelMatrix):
-        input = input._in_float32
-    if not isinstance(weight, PanelMatrix):
-        return F.linear(input, weight, bias)
-    if input.dtype != torch.float32:
-        return F.linear(input, weight._in_float32, bias)  # which raises torch's own error
-    return weight.project(input, bias)
+    if isinstance(weight, PanelMatrix) and not isinstance(input, PanelMatrix):
+        return weight.project(input, bias, [input.numel() // input.shape[-1]])
+    product: Tensor = _usual(F.linear, (input, weight, bias), {})
+    return product
+
+
+def _usual(operator: Any, arguments: Any, named: dict[str, Any]) -> Any:
+    if operator in _NEEDS_NO_VALUES:
+        with torch._C.DisableTorchFunctionSubclass():
+            return operator(*arguments, **named)
+    widened = tree_map_only((PanelMatrix, _Transpose), attrgetter("in_float32"), (arguments, named))
+    return operator(*widened[0], **widened[1])

@@ -37,7 +37,7 @@ class ParameterSpec:
     for_native_code: bool = False  # which takes fused matrices
     head_is_embedding: bool = False  # whether `Parameters.live` has the embedding as LM_HEAD too
     in_float32: Collection[str] = ()  # whatever `dtype` is
-    # By checkpoint name, those that `F.linear` or `F.embedding` reads.
+    # By checkpoint name, those that `F.linear`, `F.embedding` or `F.grouped_mm` reads.
     matrices: Collection[str] = ()
 
     @classmethod

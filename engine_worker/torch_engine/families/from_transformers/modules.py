@@ -43,9 +43,15 @@ class Modules:
                 self.tensors[self._names.setdefault(id(tensor), name)] = tensor
 
     def matrices(self) -> set[str]:
-        """The names of the tensors of linear layers and embeddings."""
-        layers = [each for each in self._used if isinstance(each, nn.Linear | nn.Embedding)]
-        return {self._names[id(layer.weight)] for layer in layers if layer.weight.dim() == 2}
+        """The names of the tensors of linear layers, embeddings and experts."""
+        tensors = []
+        for module in self._used:
+            if isinstance(module, nn.Linear | nn.Embedding) and module.weight.dim() == 2:
+                tensors.append(module.weight)
+            # transformers gives this attribute to each module that has its interface for experts.
+            elif hasattr(module, "is_concatenated") and not module.is_transposed:
+                tensors += [each for each in module.parameters(recurse=False) if each.dim() == 3]
+        return {self._names[id(tensor)] for tensor in tensors}
 
     def unused_paths(self) -> Iterator[str]:
         """Those of the outermost modules of which nothing is used."""

@@ -4,6 +4,7 @@ import shutil
 from dataclasses import replace
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from engine_worker.checkpoints.lora_folder import read_lora
@@ -11,7 +12,7 @@ from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.scheduling.step import Adapter
 from loadtest.harness.checkpoints import write_checkpoint
 from tests.engine_worker.torch_engine.adapters.training import Serving, Trained
-from tests.engine_worker.torch_engine.driving import VARIANTS
+from tests.engine_worker.torch_engine.driving import VARIANTS, chunk, logprobs, prompt
 from tests.engine_worker.torch_engine.seeing import TWO_IMAGES, Served
 from tests.support import vision
 from tests.support.families import save_family
@@ -119,3 +120,21 @@ def test_a_target_that_a_step_would_pass_over_is_refused(tmp_path, family, targe
     trained = Trained(base, tmp_path / "adapter", target_modules=[target])
     with pytest.raises(WeightsError, match=words):
         Serving(base).load(trained.folder)
+
+
+def test_the_compiled_step_gives_an_adapters_rows_the_same_bits_in_any_batch(base, mixed):
+    """The prompts are longer than a product's block of rows."""
+    serving = Serving(base, deterministic=True)
+    chunks = []
+    for place, trained in enumerate(mixed[:4]):
+        adapter = trained and serving.load(trained.folder)
+        whole = chunk(prompt(90, place), range(6 * place, 6 * place + 6))
+        chunks.append(replace(whole, adapter=adapter))
+    together = serving.engine.step(chunks)
+    for trained, whole, result in zip(mixed, chunks, together, strict=False):
+        (decoded,) = serving.engine.step([replace(whole, start=89)])
+        assert decoded.score == result.score
+        assert serving.engine.step([whole]) == [result]
+        if trained:
+            expected = trained.logprobs(whole.tokens)
+            torch.testing.assert_close(logprobs(result), expected, atol=1e-4, rtol=0)

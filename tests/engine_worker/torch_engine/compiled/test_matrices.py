@@ -41,11 +41,24 @@ def test_other_torch_code_sees_a_float32_matrix(dtype):
     assert (matrix.shape, matrix.dtype, len(matrix)) == ((70, 9), torch.float32, 70)
     assert F.embedding(numbers, matrix).equal(weight.float()[numbers])
     assert F.linear(random(2, 3, 9), weight=matrix).shape == (2, 3, 70)
-    assert "_in_float32" not in vars(matrix)
+    assert "in_float32" not in vars(matrix)
 
     assert matrix.T.equal(weight.float().T)
     assert torch.cat([matrix, matrix])[70:].equal(weight.float())
     assert matrix.as_given().dtype == dtype and matrix.as_given().equal(weight)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_each_expert_multiplies_its_own_rows(dtype, threads):
+    threads(2)
+    weights, rows = random(5, 70, 40).to(dtype), random(80, 40)
+    stack = PanelMatrix.taking(weights.clone())
+    ends = torch.tensor([0, 3, 3, 79, 80], dtype=torch.int32)
+    product = F.grouped_mm(rows, stack.transpose(-2, -1), offs=ends)
+    assert "in_float32" not in vars(stack)
+    torch.testing.assert_close(product, F.grouped_mm(rows, weights.float().mT, offs=ends))
+    assert stack.transpose(-2, -1)[3].equal(weights[3].float().T)
+    assert stack.as_given().equal(weights)
 
 
 def test_wrong_shapes_raise_and_read_no_other_memory():
