@@ -94,8 +94,8 @@ class WorkerSettings(ProcessSettings):
     )
     deterministic: bool = setting(
         False,
-        "give a request the same tokens and logprobs, to the bit, in any batch; on CUDA it takes "
-        "Triton kernels of its own, which have not yet run on a GPU",
+        "demand the same tokens and logprobs, to the bit, in any batch, as native code gives on "
+        "the CPU anyway; on CUDA it takes Triton kernels that have not yet run on a GPU",
         switch,
     )
     overlap: str = setting(

@@ -26,9 +26,16 @@ Integers = Annotated[Any, types.CPointer(types.int64)]
 TARGET: tuple[str, str, str] = cpu_target.target_context.codegen().magic_tuple()
 FEATURES = {each[1:] for each in TARGET[2].split(",") if each.startswith("+")}
 IS_X86 = TARGET[0].startswith("x86")
+_NEEDED_ON_X86 = {"avx2", "fma", "f16c"}
 
 # Without `fastmath`, LLVM neither reorders sums nor fuses them with products.
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
+
+
+def check_processor() -> None:
+    """Raises RuntimeError for one on which LLVM would call a function for each multiply-add."""
+    if IS_X86 and (missing := _NEEDED_ON_X86 - FEATURES):
+        raise RuntimeError(f"the processor lacks {', '.join(sorted(missing))}")
 
 
 def compiled(function: F) -> F:

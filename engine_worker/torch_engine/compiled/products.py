@@ -2,6 +2,8 @@
 
 from typing import Annotated, Any, NamedTuple
 
+from torch import Tensor
+
 from engine_worker.torch_engine.compiled.compiling import Floats, compiled, pointer_to
 from engine_worker.torch_engine.compiled.threads import Thread, jobs
 from engine_worker.torch_engine.compiled.tiles import (
@@ -61,6 +63,10 @@ class Adapted(NamedTuple):
 
 
 NOT_ADAPTED = Adapted(runs=0, run_count=0, narrowed=0, most_rank=0)
+
+
+def rows_of(tensor: Tensor) -> Rows:
+    return Rows(tensor, tensor.stride(0))
 
 
 @compiled

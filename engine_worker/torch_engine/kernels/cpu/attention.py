@@ -16,7 +16,7 @@ from engine_worker.torch_engine.compiled.attention import (
 )
 from engine_worker.torch_engine.compiled.compiling import table
 from engine_worker.torch_engine.compiled.kernels import ATTENTION, Attention
-from engine_worker.torch_engine.compiled.products import Rows
+from engine_worker.torch_engine.compiled.products import Rows, rows_of
 from engine_worker.torch_engine.families.model import Model, Rotation
 from engine_worker.torch_engine.kernels.operators import RowOperators
 from engine_worker.torch_engine.layers import LayerAttention, Layers
@@ -107,7 +107,3 @@ def new_scratch(model: Layers, threads: int) -> Rows:
     shapes = {layer.shape for layer in model.attention}
     size = max((scratch_size(*shape) for shape in shapes), default=0)
     return rows_of(torch.empty(threads, size))
-
-
-def rows_of(tensor: Tensor) -> Rows:
-    return Rows(tensor, tensor.stride(0))

@@ -17,6 +17,10 @@ def can_compile(dtype: torch.dtype, options: EngineOptions, fallbacks: Fallbacks
     if dtype != torch.float32:
         return False
     try:
+        from engine_worker.torch_engine.compiled.compiling import check_processor
+
+        check_processor()
+        # This import compiles the kernels, unless a cache has them.
         from engine_worker.torch_engine.compiled.check import check_kernels
 
         check_kernels()

@@ -18,7 +18,7 @@ from engine_worker.torch_engine.compiled.decoder import (
 )
 from engine_worker.torch_engine.compiled.kernels import STEP
 from engine_worker.torch_engine.compiled.matrices import PanelMatrix
-from engine_worker.torch_engine.compiled.products import NOT_ADAPTED, Adapted, Matrix, Rows
+from engine_worker.torch_engine.compiled.products import NOT_ADAPTED, Adapted, Matrix, Rows, rows_of
 from engine_worker.torch_engine.compiled.tiles import PANEL
 from engine_worker.torch_engine.families.llama import Llama
 from engine_worker.torch_engine.kernels.cpu.adapters import PanelAdapter, adapted_rows
@@ -26,7 +26,6 @@ from engine_worker.torch_engine.kernels.cpu.attention import (
     StepContexts,
     layer_fields,
     new_scratch,
-    rows_of,
 )
 from engine_worker.torch_engine.pool import Pool
 

@@ -13,7 +13,7 @@ import xxhash
 
 from engine_worker.engines.interface import StartupError
 from engine_worker.torch_engine.batch import Batch
-from engine_worker.torch_engine.compiled import check, compiling
+from engine_worker.torch_engine.compiled import check, compiling, kernels
 from loadtest.harness.checkpoints import write_checkpoint
 from tests.engine_worker.torch_engine.driving import VARIANTS, boot, chunk, logprobs, prompt
 
@@ -82,9 +82,8 @@ def test_it_compiles_where_no_folder_can_be_written_to(monkeypatch):
 
 @pytest.fixture
 def without_avx2(monkeypatch):
-    monkeypatch.setattr(check, "IS_X86", True)
-    monkeypatch.setattr(check, "FEATURES", {"fma", "f16c"})
-    monkeypatch.setattr(check, "check_kernels", check.check_kernels.__wrapped__)
+    monkeypatch.setattr(compiling, "IS_X86", True)
+    monkeypatch.setattr(compiling, "FEATURES", {"fma", "f16c"})
 
 
 def test_an_old_processor_takes_the_plain_path(tiny, request):
@@ -101,3 +100,11 @@ def test_an_old_processor_takes_the_plain_path(tiny, request):
 def test_an_old_processor_meets_no_demand(tiny, without_avx2, demand):
     with pytest.raises(StartupError, match=f"--{demand.replace('_', '-')} .* lacks avx2"):
         boot(tiny, **{demand: True})
+
+
+@pytest.mark.parametrize(("kernel", "cause"), [("PRODUCT", "product"), ("ATTENTION", "attention")])
+def test_a_wrong_kernel_is_not_used(tiny, monkeypatch, kernel, cause):
+    monkeypatch.setattr(getattr(kernels, kernel), "run", lambda task, **_: task.out.values.zero_())
+    monkeypatch.setattr(check, "check_kernels", check.check_kernels.__wrapped__)
+    status = boot(tiny).status()
+    assert status.path == "plain" and cause in status.fallbacks["compiling"]
