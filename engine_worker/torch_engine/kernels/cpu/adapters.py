@@ -50,6 +50,7 @@ def adapted_rows(adapters: Sequence[PanelAdapter | None]) -> Adapted:
             first_row += size
     if not runs:
         return NOT_ADAPTED
+    runs.sort(key=lambda run: run.pairs)  # so that an adapter's later runs find it in the cache
     narrowed = torch.empty(len(adapters), PAIRS_PER_MATRIX, most_rank)
     return Adapted(table(runs), len(runs), narrowed, most_rank)
 

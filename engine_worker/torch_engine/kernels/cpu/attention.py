@@ -47,7 +47,7 @@ class _Kernels(RowOperators):
         self._threads = torch.get_num_threads()
         self._scratch = new_scratch(model, self._threads)
         kinds = {(layer.window, layer.both_ways) for layer in model.attention}
-        self._contexts = {kind: StepContexts(batch, *kind) for kind in kinds}
+        self._contexts = {kind: StepContexts(batch, pool, *kind) for kind in kinds}
 
     def attend(
         self, layer: int, qkv: Tensor, rotation: Rotation | None = None, sinks: Tensor | None = None
@@ -76,13 +76,16 @@ class _Kernels(RowOperators):
 class StepContexts:
     """`fields` points to memory that lasts as long as this object."""
 
-    def __init__(self, batch: Batch, window: int | None, both_ways: bool = False) -> None:
+    def __init__(
+        self, batch: Batch, pool: Pool, window: int | None, both_ways: bool = False
+    ) -> None:
         self._blocks = [array("q", each.blocks_of(window)) for each in batch.chunks]
+        pool_blocks = pool.plan.window_blocks.get(window or 0, pool.plan.blocks)
         ends = array("q")
         pieces = []
         for (chunk, rows), blocks in zip(batch.chunk_rows(), self._blocks, strict=True):
-            if len(blocks) < blocks_for(chunk.end):
-                raise ValueError("a chunk has too few blocks")
+            if len(blocks) < blocks_for(chunk.end) or max(blocks) >= pool_blocks:
+                raise IndexError("a chunk has too few blocks, or one that the pool lacks")
             ends.extend(range(chunk.start + 1, chunk.end + 1))
             for row in range(rows.start, rows.stop, PIECE_ROWS):
                 size = min(PIECE_ROWS, rows.stop - row)

@@ -53,7 +53,7 @@ class CompiledStepExecutor:
         if batch.carried:
             batch.carry_into(torch.from_numpy(batch.tokens))
 
-        contexts = [StepContexts(batch, window) for window in self._windows]
+        contexts = [StepContexts(batch, self._pool, window) for window in self._windows]
         adapted, adapted_outputs = _adapted(batch)
         hidden = torch.empty(len(batch.outputs), config.hidden_size)
         step = Step(

@@ -11,7 +11,7 @@ from engine_worker.torch_engine.batch import Batch
 from engine_worker.torch_engine.kernels.cpu.attention import CompiledAttentionExecutor
 from engine_worker.torch_engine.layers import AttentionShape, LayerAttention
 from engine_worker.torch_engine.pool import small_pool
-from tests.engine_worker.torch_engine.driving import chunk
+from tests.engine_worker.torch_engine.driving import boot, chunk
 
 LENGTH = 300
 BLOCKS = [(7 * number + 3) % 20 for number in range(19)]
@@ -73,3 +73,10 @@ def test_it_is_right_and_has_the_same_bits_in_any_chunks(layer, threads):
     assert attention_in_chunks(layer, range(1, LENGTH)).equal(whole)
     threads(3)
     assert attention_in_chunks(layer, [5, 127, 129, 130, 200, 256]).equal(whole)
+
+
+@pytest.mark.parametrize("blocks", [[0], [0, 1 << 20]])
+@pytest.mark.parametrize("code", ["native", "transformers"])
+def test_a_chunk_that_would_write_outside_the_pool_raises(tiny, code, blocks):
+    with pytest.raises(IndexError, match="too few blocks, or one that the pool lacks"):
+        boot(tiny, model_impl=code).step([chunk([0] * 20, blocks)])
