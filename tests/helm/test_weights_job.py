@@ -2,10 +2,10 @@
 
 import pytest
 
+from loadtest.harness.adapters import write_adapter
 from loadtest.harness.checkpoints import write_checkpoint
 from tests.helm.chart import CPU
 from tests.helm.pods import Pod, local_values
-from tests.support.adapters import write_adapter
 
 KEYS = {name: {"value": f"{name}-for-tests"} for name in ("adminKey", "apiKey", "redisPassword")}
 ODD_LABEL = "-$(TIDEGATE_ADMIN_KEY) 'é\""

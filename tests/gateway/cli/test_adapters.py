@@ -7,7 +7,7 @@ import pytest
 
 from gateway.cli.adapters import UnloadSettings, unload
 from gateway.cli.main import main
-from tests.support.adapters import write_adapter
+from loadtest.harness.adapters import write_adapter
 from tidegate.runtime.lifetime import Fatal
 
 

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-from tests.support.adapters import adapter_files
+from loadtest.harness.adapters import adapter_files
 from tests.support.logprobs import assert_computes_as, model_of
 from tests.support.settings import FOR_TRAINERS
 from tidegate import FleetError, TrainerClient

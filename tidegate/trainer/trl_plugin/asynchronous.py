@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import functools
+import time
 from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from tidegate.trainer.control import FleetError
@@ -16,6 +18,7 @@ from tidegate.trainer.trl_plugin.sampling import (
     Json,
     asking_for_spans,
     asks_for_samples,
+    bases_in,
     versions_in,
     was_cut,
 )
@@ -23,12 +26,17 @@ from tidegate.trainer.trl_plugin.watch import POLL_SECONDS, is_of_run, raise_unl
 
 _MODULE = "trainer.async_grpo_trainer"
 
+Times = tuple[float, float, float]  # at which a sync's pause, barrier and transfer ended
+
 
 def plug_in() -> None:
     patching.replace(_MODULE, "WeightTransferClient", lambda **description: None)
     patching.wrap(_MODULE, "AsyncVLLMClient.__init__", _connect)
     patching.wrap(_MODULE, "AsyncGRPOTrainer.__init__", _initialize)
     patching.wrap(_MODULE, "AsyncGRPOTrainer._streaming_iter", _push_instead)
+    # TRL's own way with an adapter needs a shared disk, and pauses the fleet for everybody.
+    patching.replace(_MODULE, "select_adapter_sync", lambda *_, **__: False)
+    patching.wrap(_MODULE, "AsyncGRPOTrainer._sync_weight_merged", _sync_adapter_or_merge)
 
 
 def _connect(connect: Callable[..., None], client: Any, *args: Any, **options: Any) -> None:
@@ -47,8 +55,35 @@ def _initialize(initialize: Callable[..., None], trainer: Any, *args: Any, **opt
     if trainer.accelerator.is_main_process:
         trainer.weight_transfer = _Pauses(run)
         worker = trainer.rollout_worker
-        worker._loop_cls = functools.partial(_make_checked_loop, worker._loop_cls, run.name, url)
+        worker.start = functools.partial(_start_child, worker, worker.start, run, url)
         worker.check_health = functools.partial(_look_after, trainer, worker.check_health)
+
+
+def _start_child(worker: Any, start: Callable[[], None], run: Run, url: str) -> None:
+    """By now the first push has shown whether the run samples from an adapter."""
+    policy = _Policy(run.name, run.watch.adapter, run.watch.base_version)
+    worker._loop_cls = functools.partial(_make_checked_loop, worker._loop_cls, policy, url)
+    start()
+
+
+def _sync_adapter_or_merge(
+    sync_merged: Callable[[Any, float], Times], trainer: Any, began: float
+) -> Times:
+    """An adapter needs no pause: its running requests cross over, and no others notice."""
+    watch = trainer.tidegate_run.watch
+    watch.has_sampled = watch.version is not None  # a step has been taken since that push
+    if not _push_adapter(trainer, all_ranks(trainer.accelerator)):
+        return sync_merged(trainer, began)
+    if trainer.accelerator.is_main_process:
+        trainer.model_version += 1
+        trainer.rollout_worker.update_model_version(trainer.model_version)
+    return began, began, time.time()
+
+
+def _push_adapter(trainer: Any, ranks: Any) -> bool:
+    run: Run = trainer.tidegate_run
+    # Once the child asks for an adapter, it goes on doing so.
+    return run.push_adapter(trainer.state.global_step, ranks, may_merge=not run.watch.version)
 
 
 def _push_instead(tensors_of: Callable[[Any], NamedTensors], trainer: Any) -> Iterator[object]:
@@ -73,7 +108,8 @@ def _look_after(trainer: Any, check_health: Callable[[float], None], seconds: fl
         watch.can_sample()
     except FleetError as error:
         raise_unless_a_push_helps(error, _why_not_push_alone(trainer))
-        _push(trainer, ranks=None)
+        if not _push_adapter(trainer, ranks=None):
+            _push(trainer, ranks=None)
     check_health(seconds)
 
 
@@ -96,9 +132,7 @@ class _Pauses:
 
     def pause(self) -> None:
         """It keeps the KV, as TRL's own does."""
-        watch = self._run.watch
-        watch.has_sampled = watch.version is not None  # a step has been taken since that push
-        watch.wait_until_pushable()
+        self._run.watch.wait_until_pushable()
         self._held.enter_context(self._run.client.paused("keep", clear_cache=False))
 
     def send_weights(self, nothing: Iterator[object]) -> None:
@@ -116,17 +150,28 @@ class _Pauses:
 # In the child process
 
 
+@dataclass(frozen=True, slots=True)
+class _Policy:
+    run_name: str
+    adapter: str | None
+    base_version: str | None  # beneath the adapter
+
+    def has_sampled(self, reply: Json) -> bool:
+        is_ours = all(is_of_run(version, self.run_name) for version in versions_in(reply))
+        return is_ours and bases_in(reply) <= {self.base_version}
+
+
 def _make_checked_loop(
-    loop_class: Callable[..., Any], run_name: str, url: str, **arguments: Any
+    loop_class: Callable[..., Any], policy: _Policy, url: str, **arguments: Any
 ) -> Any:
     loop = loop_class(**arguments)
     loop.vllm_server_url = url.rstrip("/")
-    loop._post = functools.partial(_post_until_good, loop._post, run_name)
+    loop._post = functools.partial(_post_until_good, loop._post, policy)
     return loop
 
 
 async def _post_until_good(
-    post: Callable[..., Awaitable[Json]], run_name: str, path: str, body: Json, *arguments: Any
+    post: Callable[..., Awaitable[Json]], policy: _Policy, path: str, body: Json, *arguments: Any
 ) -> Json:
     """Only whole samples of this run's own versions go on to the trainer.
 
@@ -134,9 +179,13 @@ async def _post_until_good(
     """
     if not asks_for_samples(path):
         return await post(path, body, *arguments)
+    body = asking_for_spans(path, body) | {"model": policy.adapter or body["model"]}
     while True:
-        reply = await post(path, asking_for_spans(path, body), *arguments)
-        is_ours = all(is_of_run(version, run_name) for version in versions_in(reply))
-        if is_ours and not was_cut(reply):
-            return reply
+        try:
+            reply = await post(path, body, *arguments)
+            if policy.has_sampled(reply) and not was_cut(reply):
+                return reply
+        except Exception as error:  # aiohttp's, which only this trainer of TRL's needs
+            if not policy.adapter or getattr(error, "status", None) != 404:
+                raise
         await asyncio.sleep(POLL_SECONDS)

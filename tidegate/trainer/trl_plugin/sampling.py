@@ -30,6 +30,12 @@ def versions_in(reply: Json) -> set[str]:
     return {span["version"] for choice in reply["choices"] for span in choice["weight_versions"]}
 
 
+def bases_in(reply: Json) -> set[str | None]:
+    """The labels of the weights beneath an adapter. None stands for a span with no adapter."""
+    spans = [span for choice in reply["choices"] for span in choice["weight_versions"]]
+    return {span.get("base_version") for span in spans}
+
+
 def was_cut(reply: Json) -> bool:
     """By a pause or an abort. TRL doesn't look, and would train on it as a whole sample."""
     return any(choice["finish_reason"] == "abort" for choice in reply["choices"])
@@ -38,6 +44,8 @@ def was_cut(reply: Json) -> bool:
 def sample(run: Run, path: str, body: Json) -> Json:
     """Asks again until the reply is good, or the run's watch raises."""
     body = asking_for_spans(path, body) | {"weight_version": run.watch.version}
+    if run.watch.adapter:
+        body["model"] = run.watch.adapter
     failing_since = None
     while True:
         try:
@@ -66,7 +74,8 @@ def _post_while_watching(run: Run, path: str, body: Json) -> Json:
     try:
         reply = call.result()
     except FleetError as error:
-        if error.status in (None, 409, 429, 502, 503, 504):
+        lacks_adapter = run.watch.adapter and error.status == 404
+        if lacks_adapter or error.status in (None, 409, 429, 502, 503, 504):
             raise _AskAgain(error) from None
         raise
     if was_cut(reply):
@@ -74,4 +83,6 @@ def _post_while_watching(run: Run, path: str, body: Json) -> Json:
     # A gateway of the last release ignores `weight_version`.
     if others := versions_in(reply) - {body["weight_version"]}:
         raise _AskAgain(f"a rollout was sampled by {min(others)!r}")
+    if bases_in(reply) - {run.watch.base_version}:
+        raise _AskAgain("a rollout was sampled on another base model")
     return reply

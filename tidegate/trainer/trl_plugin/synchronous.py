@@ -82,6 +82,8 @@ class _Generation:
         needs = _needs_of(generation, trainer)
         url = _url_of(generation)
         self._run = Run(name, url, generation.server_timeout, needs, generation.model)
+        if trainer:
+            trainer.tidegate_run = self._run
         if generation.accelerator.is_main_process:
             client = generation.vllm_client
             self._base_url = client.base_url
@@ -96,11 +98,20 @@ class _Generation:
     def push(self) -> None:
         """A commit empties the prefix cache by itself."""
         step = self._trainer.state.global_step if self._trainer else self._pushes
-        self._run.push(self._generation._iter_named_params, step, self._ranks)
+        if not self._push_adapter(step):
+            self._run.push(self._generation._iter_named_params, step, self._ranks)
         self._pushes += 1
 
+    def _push_adapter(self, step: int) -> bool:
+        if not self._run.may_push_adapter:
+            return False
+        trained = [each for each in self._generation.model.parameters() if each.requires_grad]
+        with self._generation._dist.gather_params(trained):  # only ZeRO-3 needs it
+            return self._run.push_adapter(step, self._ranks)
+
     def generate(self, generate: Callable[[], Any]) -> Any:
-        if not self._pushes:  # some trainers take it that the server has their first weights
+        # Some trainers take it that the server has their first weights, or still has their last.
+        if not self._run.watch.version:
             self.push()
         while True:
             self._is_generating = True

@@ -42,6 +42,8 @@ class Watch:
 
     def __init__(self, control: ControlClient, run_name: str, timeout: float) -> None:
         self.version: str | None = None  # of the run's last push
+        self.adapter: str | None = None  # the name under which it pushes only an adapter
+        self.base_version: str | None = None  # of the weights beneath that adapter
         self.has_sampled = False
         self._control = control
         self._run_name = run_name
@@ -62,16 +64,31 @@ class Watch:
             return could_sample
 
     def wait_until_pushable(self) -> None:
+        self._wait_until_gone(_why_not_push)
+
+    def wait_until_weights_are_held(self) -> None:
+        self._wait_until_gone(lambda status: _why_not_push(status) or _why_not_held(status))
+
+    def _wait_until_gone(self, obstacle_in: Callable[[Status], str | None]) -> None:
         with self._lock:
-            while not self._look(_why_not_push):
+            while not self._look(obstacle_in):
                 time.sleep(POLL_SECONDS)
 
     def check_owner(self) -> None:
         """Raises if somebody else has updated the fleet since the run's last push."""
-        self._check_owner(self._control.get("/weight_info")["weight_version"])
+        self._check_owner(self._control.get("/status" if self.adapter else "/weight_info"))
+
+    def _has_lost_the_last_push(self, status: Status) -> bool:
+        if not self.adapter:
+            return status["reason"] == "stale_weights" or status["weight_version"] != self.version
+        own = self._own_adapter(status)
+        return not own or own["weight_version"] != self.version or bool(own["error"])
+
+    def _own_adapter(self, status: Status) -> Status | None:
+        return next((each for each in status["adapters"] if each["name"] == self.adapter), None)
 
     def _why_not_sample(self, status: Status) -> str | None:
-        if status["reason"] == "stale_weights" or status["weight_version"] != self.version:
+        if self._has_lost_the_last_push(status):
             raise FleetError(f"the fleet has lost {self.version!r}", code=_WEIGHTS_LOST)
         if status["pause"]:
             return _describe_pause(status)
@@ -85,7 +102,7 @@ class Watch:
                 raise
             self._wait_for(f"the gateway is out of reach: {error}")
             return False
-        self._check_owner(status["weight_version"])
+        self._check_owner(status)
         obstacle = obstacle_in(status)
         # A pause in the middle of a run may last for any time. One that a run finds at its start
         # may be that of a trainer that has died.
@@ -95,16 +112,28 @@ class Watch:
             self._wait_for(obstacle)
         return not obstacle
 
-    def _check_owner(self, version: str) -> None:
+    def _check_owner(self, status: Status) -> None:
         """A run's first push replaces anything. A fleet on its boot weights has started afresh."""
-        is_boot = _BOOT_VERSION.fullmatch(version)
-        if not self.version or is_boot or is_of_run(version, self._run_name):
+        version = status["weight_version"]
+        if not self.version:
             return
-        message = (
-            f"another update replaced this run's weights {self.version!r} with {version!r}"
-            f"{self._sender_of(version)}; give each run a fleet of its own"
-        )
-        raise FleetError(message, 409, "wrong_weight_version")
+        if not self.adapter:
+            if not _BOOT_VERSION.fullmatch(version) and not is_of_run(version, self._run_name):
+                advice = "give each run a fleet of its own, or train adapters"
+                raise self._replaced(f"weights {self.version!r}", version, advice)
+            return
+        if version != self.base_version:
+            advice = "runs can share a fleet only while all of them train adapters"
+            raise self._replaced(f"base model {self.base_version!r}", version, advice)
+        own = self._own_adapter(status)
+        if own and not is_of_run(own["weight_version"], self._run_name):
+            advice = f"nobody else may load an adapter as {self.adapter!r}"
+            raise self._replaced(f"adapter {self.version!r}", own["weight_version"], advice)
+
+    def _replaced(self, ours: str, theirs: str, advice: str) -> FleetError:
+        message = f"another update replaced this run's {ours} with {theirs!r}"
+        message += f"{self._sender_of(theirs)}; {advice}"
+        return FleetError(message, 409, "wrong_weight_version")
 
     def _sender_of(self, version: str) -> str:
         with contextlib.suppress(FleetError):
@@ -133,6 +162,12 @@ def _why_not_push(status: Status) -> str | None:
         return "the fleet has no workers"
     weights_are_asleep = status["sleep"] and status["sleep"].get("level")
     return _describe_pause(status) if weights_are_asleep else None
+
+
+def _why_not_held(status: Status) -> str | None:
+    if any(worker["state"] == "serving" for worker in status["workers"]):
+        return None
+    return f"no worker holds the fleet's weights, {status['weight_version']!r}"
 
 
 def _describe_pause(status: Status) -> str:
