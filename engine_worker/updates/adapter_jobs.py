@@ -73,8 +73,7 @@ class AdapterJobs:
         last_cause = None
         prepared = self._modules.take(adapter)
         while not prepared:
-            await self._view.refresh()
-            peers = self._holders(adapter)
+            peers = await self._find_holders(adapter)
             try:
                 prepared = await self._fetch(adapter, peers)
             except WeightsError as error:
@@ -121,6 +120,13 @@ class AdapterJobs:
             await self._view.next_cycle()
             if any(peer.id not in known for peer in self._holders(adapter)):
                 return
+
+    async def _find_holders(self, adapter: AdapterId) -> list[Report]:
+        """That there are none is believed only once Redis lists every member."""
+        await self._view.refresh()
+        while not (self._holders(adapter) or self._view.trusted):
+            await self._view.next_cycle()
+        return self._holders(adapter)
 
     def _holders(self, adapter: AdapterId) -> list[Report]:
         """Just after a commit, a report may show it only as prepared."""

@@ -106,6 +106,8 @@ class Fleet:
             fields["update"] = intent.update.id
             fields["parts"] = len(intent.update.parts)
             fields["commit"] = intent.update.commit
+        if intent.adapters_epoch != previous.adapters_epoch:
+            fields |= _adapter_changes(intent, previous)
         outcome = intent.outcome
         if previous.epoch and outcome and outcome != previous.outcome:
             fields["outcome"] = outcome.result
@@ -126,3 +128,13 @@ class Fleet:
             request.output.abort()
         await asyncio.gather(*(link.delivered() for link in links))
         return len(matching)
+
+
+def _adapter_changes(intent: Intent, previous: Intent) -> dict[str, object]:
+    new = [each for each in intent.adapters if each != previous.adapter_named(each.name)]
+    changes = {
+        "loading": [load.name for load in intent.adapter_loads],
+        "loaded": {adapter.name: adapter.version for adapter in new},
+        "unloaded": [old.name for old in previous.adapters if not intent.adapter_named(old.name)],
+    }
+    return {name: listed for name, listed in changes.items() if listed}

@@ -14,6 +14,7 @@ from gateway.api.endpoint import Endpoint, query_parameter
 from gateway.api.fleet import Fleet
 from gateway.api.state import Gateway
 from gateway.api.worker_metrics import WorkerTotals, merge_pages, page_of
+from readiness.changes.adapters import why_lost
 from readiness.rules import Reason
 from tidegate.runtime.errors import ApiError, json_response
 
@@ -128,6 +129,9 @@ def _gauges(gateway: Gateway, fleet: Fleet, reason: Reason | None) -> Iterator[G
     states: list[str] = [member.state for member in members]
     counts = {state: states.count(state) for state in _WORKER_STATES}
     yield _by("state", counts, "tidegate_workers", "Members of the fleet.")
+    lost = sum(why_lost(adapter, members) is not None for adapter in view.intent.adapters)
+    counts = {"loaded": len(view.intent.adapters) - lost, "lost": lost}
+    yield _by("state", counts, "tidegate_adapters", "LoRA adapters. No worker holds a lost one.")
 
 
 def _by(label: str, values: Mapping[str, float], name: str, help: str) -> GaugeMetricFamily:

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from loadtest.harness.adapters import adapter_tensors, write_adapter
 from loadtest.harness.waiting import wait_for
 from tests.support.adapter_loads import LOAD, UNLOAD, Trainer, adapters_of, ask, stream_of
-from tests.support.adapters import adapter_tensors, write_adapter
 from tests.support.calls import Call
 from tests.support.gated_worker import Gates
 
@@ -68,6 +68,7 @@ def test_a_name_is_usable_on_every_gateway_once_its_load_has_returned(started, g
         assert adapters_of(gateway)["a"]["workers"] == 2
     gateway.call(UNLOAD, {"lora_name": "a"})
     assert [ask(each, "a").status_code for each in reversed(started.gateways)] == [404, 404]
+    assert {"a": "a3"} in [record.get("loaded") for record in gateway.events("intent")]
 
 
 def test_only_a_swap_withdraws_readiness(started, gateway, trainer):

@@ -2,8 +2,8 @@
 
 import shutil
 
+from loadtest.harness.adapters import write_adapter
 from loadtest.harness.simulation import expected_tokens
-from tests.support.adapters import write_adapter
 from tests.support.calls import ENDLESS, GENERATE, Call, generate
 
 LOAD = "/load_lora_adapter"

@@ -82,6 +82,7 @@ def test_without_a_peer_only_an_unchanged_folder_brings_an_adapter_back(fleet, t
 
     trainer.assert_serves(gateway, "intact", "intact")
     assert complete(gateway)["finish_reason"] == "length"
+    assert gateway.metric("tidegate_adapters", state="lost") == 2
     for name, cause in {"rewritten": "holds another adapter", "deleted": "not a folder"}.items():
         described = adapters_of(gateway)[name]
         assert described["workers"] == 0 and cause in described["error"]

@@ -11,6 +11,7 @@ import pytest
 from loadtest.harness.simulation import expected_tokens
 from loadtest.harness.waiting import wait_for
 from tests.gateway.cli.serving import assert_one_clear_line, tidegate
+from tests.support.adapter_loads import UNLOAD, Trainer, ask
 from tests.support.calls import GENERATE, generate
 from tests.support.logprobs import tensors_of
 from tidegate import TrainerClient
@@ -98,6 +99,27 @@ def test_an_open_update_is_rolled_back_and_a_lost_source_is_named(serve, tmp_pat
     assert f"{str(source)!r} is not a folder" in server.output()
     server.run("rollout", "--boot")
     assert_serves(server, "default")
+
+
+@pytest.mark.slow
+def test_adapters_outlast_a_kill_if_their_folders_do(serve, tmp_path, tiny):
+    trainer = Trainer(tmp_path, tiny)
+    flags = ["--enable-lora", f"--lora-modules=module={trainer.save('module', 'm1')['lora_path']}"]
+    server = serve(*flags, PATH="")
+    trainer.assert_serves(server, "module", "m1")
+    server.http.post(UNLOAD, json={"lora_name": "module"}).raise_for_status()
+    for name in ("intact", "rewritten"):
+        trainer.load(server, name, name)
+    trainer.save("rewritten", "other")
+    server.kill()
+
+    server = serve(*flags, PATH="")
+    assert_serves(server, "default")
+    trainer.assert_serves(server, "intact", "intact")
+    assert ask(server, "rewritten").json()["error"]["code"] == "adapter_lost"
+    assert ask(server, "module").status_code == 404
+    assert "no worker holds the adapter 'rewritten'" in server.output()
+    assert "a call has replaced or unloaded it" in server.output()
 
 
 @pytest.mark.slow
