@@ -193,6 +193,18 @@ def test_trainers_load_side_by_side(started, gateway, trainer):
     assert trainer.check(*ended_spans(gateway, evaluating)) == ["fixed"]
 
 
+@pytest.mark.slow
+def test_a_burst_of_loads_costs_no_readiness_and_each_gets_its_own_result(gateway, trainer, tiny):
+    good = trainer.save("a", "a1")
+    bad = good | {"lora_path": str(tiny)}
+    bodies = [good if number % 10 == 0 else bad for number in range(120)]
+    calls = [Call(gateway, LOAD, body | {"lora_name": f"n{at}"}) for at, body in enumerate(bodies)]
+    assert gateway.reason() is None
+    codes = [call.json().get("error", {}).get("code") for call in calls]
+    assert codes == [None if body is good else "not_found" for body in bodies]
+    assert not gateway.events("Redis is unreachable")
+
+
 def test_a_repeated_load_succeeds_twice_and_another_takes_its_place(
     started, gateway, gates, trainer
 ):

@@ -1,4 +1,7 @@
-"""Loading an adapter, in no dialect: record the load, and wait until every member serves it."""
+"""Loading and unloading an adapter, in no dialect: record that, and wait for every member.
+
+Calls raise one of `readiness.refusals`.
+"""
 
 from functools import partial
 
@@ -6,13 +9,25 @@ from gateway.api.control import conditions
 from gateway.api.control.service import ControlService
 from readiness.changes import adapters
 from readiness.records import AdapterId, AdapterLoad, PastUpdate
-from readiness.refusals import Conflict, Incomplete, NotCommitted
+from readiness.refusals import Conflict, Incomplete, NotCommitted, Unavailable
 
 
-async def see_through(control: ControlService, load: AdapterLoad, may_replace: bool) -> AdapterId:
-    """Raises one of `readiness.refusals`."""
+async def unload(control: ControlService, name: str, sender: str) -> None:
+    async with control.recording_adapters:
+        recorded = await control.view.record(adapters.unload, name, sender=sender)
+    await control.until(partial(conditions.is_applied, recorded))
+    control.view.check_kept()
+
+
+async def load(control: ControlService, asked: AdapterLoad, may_replace: bool) -> AdapterId:
+    async with control.adapter_loads:
+        return await _see_through(control, asked, may_replace)
+
+
+async def _see_through(control: ControlService, load: AdapterLoad, may_replace: bool) -> AdapterId:
     timeout = control.update_timeout_ms
-    recorded = await control.view.record(adapters.begin_load, load, timeout, may_replace)
+    async with control.recording_adapters:
+        recorded = await control.view.record(adapters.begin_load, load, timeout, may_replace)
     load = recorded.adapter_loads[-1]
     ended = (await control.until(partial(conditions.load_has_ended, load))).intent
     adapter = ended.adapter_named(load.name)
@@ -31,6 +46,9 @@ async def see_through(control: ControlService, load: AdapterLoad, may_replace: b
 def _loaded_according_to(history: list[PastUpdate], load: AdapterLoad) -> AdapterId:
     """For a load that has failed, or has been repeated, replaced or unloaded already."""
     entries = [past for past in reversed(history) if _stands_for(past, load)]
+    if not entries:
+        message = f"the load of {load.name!r} has ended, and the history no longer says how"
+        raise Unavailable(f"{message}; repeat it")
     past = next((each for each in entries if each.result != "cancelled"), None)
     if not past:
         raise Conflict(f"a later load of {load.name!r} took this one's place", "superseded")

@@ -56,7 +56,7 @@ async def load_as_vllm(call: Call) -> Response:
 @routes.add("POST", "/v1/unload_lora_adapter", body=UnloadRequest)
 async def unload_as_vllm(call: Call) -> Response:
     name = call.body(UnloadRequest).lora_name
-    await _unload(call, name)
+    await adapter_loads.unload(call.control, name, call.sender)
     return PlainTextResponse(f"Success: the adapter {name!r} is unloaded.\n")
 
 
@@ -71,8 +71,9 @@ async def load_as_sglang(call: Call) -> Json:
 @routes.add("POST", "/unload_lora_adapter", body=UnloadRequest)
 @with_success
 async def unload_as_sglang(call: Call) -> Json:
+    name = call.body(UnloadRequest).lora_name
     try:
-        await _unload(call, call.body(UnloadRequest).lora_name)
+        await adapter_loads.unload(call.control, name, call.sender)
     except UnknownAdapter as error:
         raise Impossible(error.message, error.code) from None
     return _sglang_reply(call)
@@ -99,7 +100,7 @@ async def load_adapter(
     load = AdapterLoad(
         name=name, source=source, upload=upload, version=version, sent_by=call.sender
     )
-    return await adapter_loads.see_through(call.control, load, may_replace)
+    return await adapter_loads.load(call.control, load, may_replace)
 
 
 async def _load(
@@ -112,11 +113,6 @@ async def _load(
         version=body.weight_version,
         may_replace=body.load_inplace,
     )
-
-
-async def _unload(call: Call, name: str) -> None:
-    await call.control.apply(adapters.unload, name, sender=call.sender)
-    call.control.view.check_kept()
 
 
 def _load_reply(adapter: AdapterId) -> Json:

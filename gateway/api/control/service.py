@@ -39,6 +39,8 @@ from tidegate.runtime.errors import ApiError
 
 _STATS_SECONDS = 1.5
 _RENEWALS_PER_DEADLINE = 4
+# Each is a thread on every worker, and its result must still be in the history when it is read.
+_LOADS_AT_ONCE = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +55,9 @@ class ControlService:
         self.view = workers.view
         self._aborts = aborts
         self.update_timeout_ms = as_ms(update_timeout)
+        self.adapter_loads = asyncio.Semaphore(_LOADS_AT_ONCE)
+        # Many calls that compared and set at once would retry until Redis had no connection left.
+        self.recording_adapters = asyncio.Lock()
 
     # Looking
 
