@@ -2,12 +2,15 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import cast
 
 import numpy as np
 import numpy.typing as npt
 import torch
 
 from engine_worker.torch_engine.adapters.loaded import LoadedAdapter, Term
+from engine_worker.torch_engine.batch import Batch
 from engine_worker.torch_engine.compiled.compiling import address_of, table
 from engine_worker.torch_engine.compiled.decoder import MATRICES
 from engine_worker.torch_engine.compiled.products import (
@@ -31,13 +34,36 @@ class PanelAdapter:
             terms = loaded.terms.get(f"model.layers.{layer}.{matrix}", ())
             self._pairs += map(_pair_of, terms)
             self._pairs += [_NO_PAIR] * (PAIRS_PER_MATRIX - len(terms))
-        self.table = table(self._pairs)
-        self.address = address_of(self.table)
-        self.rank = max(pair.rank for pair in self._pairs)
+        self._table = table(self._pairs)
+        self.address = address_of(self._table)
+        self.rank = loaded.rank
 
 
-def adapted_rows(adapters: Sequence[PanelAdapter | None]) -> Adapted:
-    """`adapters` has each row's, and must outlive the result."""
+def grouped_by_adapter(batch: Batch) -> Batch:
+    """The same outputs, from rows in an order that has each adapter read only once."""
+    in_order = sorted(batch.chunk_rows(), key=lambda each: id(each[0].adapter))
+    rows = np.concatenate([np.arange(rows.start, rows.stop) for _, rows in in_order])
+    chunks = [chunk for chunk, _ in in_order]
+    return replace(
+        batch,
+        chunks=chunks,
+        offsets=[0, *itertools.accumulate(chunk.end - chunk.start for chunk in chunks)],
+        tokens=batch.tokens[rows],
+        positions=batch.positions[rows],
+        outputs=np.argsort(rows)[batch.outputs],
+    )
+
+
+def adapted_step(batch: Batch) -> tuple[Adapted, Adapted]:
+    """For all rows, and for the output rows. The batch must outlive them."""
+    of_rows: list[PanelAdapter | None] = []
+    for chunk in batch.chunks:
+        weights = cast("PanelAdapter", chunk.adapter.weights) if chunk.adapter else None
+        of_rows += [weights] * (chunk.end - chunk.start)
+    return _adapted_rows(of_rows), _adapted_rows([of_rows[row] for row in batch.outputs])
+
+
+def _adapted_rows(adapters: Sequence[PanelAdapter | None]) -> Adapted:
     runs = []
     most_rank = 0
     for block in range(0, len(adapters), BLOCK_ROWS):
@@ -50,7 +76,6 @@ def adapted_rows(adapters: Sequence[PanelAdapter | None]) -> Adapted:
             first_row += size
     if not runs:
         return NOT_ADAPTED
-    runs.sort(key=lambda run: run.pairs)  # so that an adapter's later runs find it in the cache
     narrowed = torch.empty(len(adapters), PAIRS_PER_MATRIX, most_rank)
     return Adapted(table(runs), len(runs), narrowed, most_rank)
 

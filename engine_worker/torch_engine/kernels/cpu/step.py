@@ -18,10 +18,10 @@ from engine_worker.torch_engine.compiled.decoder import (
 )
 from engine_worker.torch_engine.compiled.kernels import STEP
 from engine_worker.torch_engine.compiled.matrices import PanelMatrix
-from engine_worker.torch_engine.compiled.products import NOT_ADAPTED, Adapted, Matrix, Rows, rows_of
+from engine_worker.torch_engine.compiled.products import NOT_ADAPTED, Matrix, Rows, rows_of
 from engine_worker.torch_engine.compiled.tiles import PANEL
 from engine_worker.torch_engine.families.llama import Llama
-from engine_worker.torch_engine.kernels.cpu.adapters import PanelAdapter, adapted_rows
+from engine_worker.torch_engine.kernels.cpu.adapters import adapted_step, grouped_by_adapter
 from engine_worker.torch_engine.kernels.cpu.attention import (
     StepContexts,
     layer_fields,
@@ -53,8 +53,11 @@ class CompiledStepExecutor:
         if batch.carried:
             batch.carry_into(torch.from_numpy(batch.tokens))
 
+        adapted = adapted_outputs = NOT_ADAPTED
+        if batch.adapters:
+            batch = grouped_by_adapter(batch)
+            adapted, adapted_outputs = adapted_step(batch)
         contexts = [StepContexts(batch, self._pool, window) for window in self._windows]
-        adapted, adapted_outputs = _adapted(batch)
         hidden = torch.empty(len(batch.outputs), config.hidden_size)
         step = Step(
             decoder=self._live_decoder(),
@@ -132,14 +135,3 @@ class CompiledStepExecutor:
     def _address(self, name: str) -> int:
         """Null for a tensor that the model lacks."""
         return self._live[name].data_ptr() if name in self._live else 0
-
-
-def _adapted(batch: Batch) -> tuple[Adapted, Adapted]:
-    """For all rows, and for the output rows."""
-    if not any(chunk.adapter for chunk in batch.chunks):
-        return NOT_ADAPTED, NOT_ADAPTED
-    of_rows: list[PanelAdapter | None] = []
-    for chunk in batch.chunks:
-        weights = cast("PanelAdapter", chunk.adapter.weights) if chunk.adapter else None
-        of_rows += [weights] * (chunk.end - chunk.start)
-    return adapted_rows(of_rows), adapted_rows([of_rows[row] for row in batch.outputs])
