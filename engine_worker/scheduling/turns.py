@@ -18,7 +18,10 @@ class AdapterTurns:
 
     def choose(self, sequences: list[Sequence]) -> list[Sequence]:
         """Begins a step. Of the sequences that could be in it, returns those that may."""
-        wanted = dict.fromkeys([each.adapter.name for each in sequences if each.adapter])
+        names = [each.adapter.name for each in sequences if each.adapter]
+        if not (names or self._line):
+            return sequences
+        wanted = dict.fromkeys(names)
         line = self._line = list(dict.fromkeys(filter(wanted.__contains__, self._line)) | wanted)
         if len(line) <= self._max_loras:
             return sequences

@@ -1,5 +1,6 @@
 """A request's way with an adapter: how it names one, where it goes, and what it is told."""
 
+import json
 import shutil
 
 import pytest
@@ -114,6 +115,18 @@ def test_sglangs_route_takes_one_adapter_and_names_both_versions(gateway, folder
     ]:
         refused = gateway.post("/generate", body | fields)
         assert (refused.status_code, refused.json()["error"]["param"]) == (status, "lora_path")
+
+
+def test_a_prompts_scores_and_their_line_in_the_log_name_the_adapter(gateway):
+    body = {"model": "flood", "prompt": PROMPT, "max_tokens": 0, "echo": True, "logprobs": 0}
+    reply = gateway.call("/v1/completions", body)
+    assert (reply["model"], reply["system_fingerprint"]) == ("flood", "a3")
+    (line,) = wait_for(
+        lambda: [each for each in gateway.output().splitlines() if reply["id"] in each]
+    )
+    logged = json.loads(line)
+    assert (logged["adapter"], logged["versions"]) == ("flood", ["a3"])
+    assert logged["base_versions"] == [gateway.status()["weight_version"]]
 
 
 def test_a_stored_conversation_keeps_its_adapter_unless_a_model_is_named(gateway):
