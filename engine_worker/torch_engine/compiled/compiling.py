@@ -2,6 +2,7 @@
 
 import functools
 import struct
+import sys
 from array import array
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -11,6 +12,7 @@ import numba
 import numpy.typing as npt
 import xxhash
 from numba import types
+from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
 from numba.extending import register_jitable
 from torch import Tensor
@@ -50,15 +52,45 @@ def compile_for_c(function: Callable[[Any], None], argument: types.Type) -> Any:
     # Numba names the cache's files so. By itself it would miss a change in a file that is called.
     function.__qualname__ += f"_{_digest()}"
     try:
-        return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
-    except Exception:  # no folder can be written to, the disk is full, or a file is damaged
+        files = _CachedFiles(function)
+        files.remove_if_damaged()
+        code = numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+        if not code.cache_hits:
+            files.write_checksum()
+    except Exception:  # no folder can be written to, or the disk is full
         return numba.cfunc(signature, **_OPTIONS)(function)
+    return code
+
+
+class _CachedFiles:
+    """Those of one function. Numba has no checksum, and would run whatever a crash left in them."""
+
+    def __init__(self, function: Callable[[Any], None]) -> None:
+        self._name = f"{function.__name__}_{_digest()}"
+        self._folder = Path(FunctionCache(function).cache_path)
+        self._checksum_file = self._folder / f"{self._name}.checksum"
+
+    def remove_if_damaged(self) -> None:
+        recorded = self._checksum_file.read_bytes() if self._checksum_file.exists() else None
+        if recorded != self._checksum():
+            for path in self._paths():
+                path.unlink(missing_ok=True)
+
+    def write_checksum(self) -> None:
+        self._checksum_file.write_bytes(self._checksum())
+
+    def _checksum(self) -> bytes:
+        return xxhash.xxh3_64_digest(b"".join(path.read_bytes() for path in self._paths()))
+
+    def _paths(self) -> list[Path]:
+        return sorted(self._folder.glob(f"*.{self._name}-*.nb[ci]"))
 
 
 @functools.cache
 def _digest() -> str:
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-    return xxhash.xxh3_64_hexdigest(repr((sources, TARGET, numba.__version__)).encode())
+    versions = numba.__version__, sys.version
+    return xxhash.xxh3_64_hexdigest(repr((sources, TARGET, versions)).encode())
 
 
 def numba_type(annotation: Any) -> types.Type:

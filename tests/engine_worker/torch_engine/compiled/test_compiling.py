@@ -64,14 +64,28 @@ def compile_and_run():
     return bool(code.cache_hits)
 
 
-def test_a_cache_is_used_until_the_source_changes_and_a_damaged_one_is_not(tmp_path, monkeypatch):
+def test_a_cache_is_used_until_the_source_changes(tmp_path, monkeypatch):
     monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
     assert [compile_and_run(), compile_and_run()] == [False, True]
     monkeypatch.setattr(compiling, "_digest", lambda: "another")
     assert not compile_and_run()
-    for path in tmp_path.rglob("*.nbc"):
-        path.write_bytes(path.read_bytes()[:100])
-    assert not compile_and_run()
+
+
+DAMAGES = {
+    "cut short": lambda data: data[:4],
+    # Numba reads this without complaint, as it would a page of zeros in the machine code.
+    "one more byte": lambda data: data + b"\0",
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGES.values(), ids=DAMAGES)
+@pytest.mark.parametrize("suffix", ["nbc", "nbi", "checksum"])
+def test_a_damaged_cache_is_replaced(tmp_path, monkeypatch, suffix, damage):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    compile_and_run()
+    (path,) = tmp_path.rglob(f"*.{suffix}")
+    path.write_bytes(damage(path.read_bytes()))
+    assert [compile_and_run(), compile_and_run()] == [False, True]
 
 
 def test_it_compiles_where_no_folder_can_be_written_to(monkeypatch):
