@@ -175,8 +175,10 @@ def test_what_a_worker_writes_is_on_a_volume(default):
     mounts = tuple(
         mount["mountPath"] for mount in container["volumeMounts"] if not mount.get("readOnly")
     )
-    for name in ("HOME", "HF_HOME", "TRITON_CACHE_DIR"):
-        assert variables(container)[name].startswith(mounts)
+    assert variables(container)["HOME"].startswith(mounts)
+    assert "/cache" in mounts  # which `modelCache.existingClaim` keeps for the next pod
+    for name in ("HF_HOME", "NUMBA_CACHE_DIR", "TRITON_CACHE_DIR"):
+        assert variables(container)[name].startswith("/cache/")
 
 
 def test_numbers_reach_flags_as_written(everything):

@@ -125,6 +125,7 @@ spec:
 {{- /* torch looks the user's name up, and an image may not know the pod's uid. */}}
 - {name: USER, value: tidegate}
 - {name: HF_HOME, value: /cache/huggingface}
+- {name: NUMBA_CACHE_DIR, value: /cache/numba}
 - {name: TRITON_CACHE_DIR, value: /cache/triton}
 {{- end }}
 
