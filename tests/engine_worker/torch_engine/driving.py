@@ -75,7 +75,9 @@ def stage_files(target, folder):
     shapes = architecture.for_engine.tensor_shapes()
     staged = target.stage()
     for stored in in_layout(stored_tensors(folder), shapes, architecture.naming):
-        staged.lend(stored.incoming()).write(0, np.concatenate(list(stored.pieces())))
+        buffer = staged.lend(stored.incoming())
+        if pieces := list(stored.pieces()):
+            buffer.write(0, np.concatenate(pieces))
     staged.prepare()
     return staged
 

@@ -51,7 +51,8 @@ class Modules:
             # transformers gives this attribute to each module that has its interface for experts.
             elif hasattr(module, "is_concatenated") and not module.is_transposed:
                 tensors += [each for each in module.parameters(recurse=False) if each.dim() == 3]
-        return {self._names[id(tensor)] for tensor in tensors}
+        # A mixture without a shared expert may have one of width 0.
+        return {self._names[id(tensor)] for tensor in tensors if tensor.numel()}
 
     def unused_paths(self) -> Iterator[str]:
         """Those of the outermost modules of which nothing is used."""

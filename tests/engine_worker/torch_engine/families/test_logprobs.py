@@ -40,6 +40,13 @@ def test_a_native_family_forced_onto_transformers_code(tmp_path, variant):
     assert_matches(folder, tokens, *engine.step([chunk(tokens, range(5))]))
 
 
+@pytest.mark.filterwarnings("ignore:Initializing zero-element tensors")
+def test_a_shared_expert_of_width_0(tmp_path):
+    folder = save_family(tmp_path, "glm4_moe", n_shared_experts=0)
+    tokens = prompt(20)
+    assert_matches(folder, tokens, *boot(folder).step([chunk(tokens, range(2))]))
+
+
 def test_bfloat16_is_near(folder):
     tokens = prompt(40)
     results = boot(folder, dtype="bfloat16").step([chunk(tokens, range(3))])
