@@ -70,14 +70,19 @@ def test_a_load_outlasts_a_death_a_newcomer_and_the_loss_of_redis(fleet, gates, 
     assert [each["adapter"] for each in history] == ["b", "gone", "gone", "a"]
 
 
-def test_without_a_peer_only_an_unchanged_folder_brings_an_adapter_back(fleet, trainer):
+def test_without_a_peer_only_an_unchanged_folder_brings_an_adapter_back(fleet, gates, trainer):
     gateway = fleet.start(enable_lora=True).gateway
     for name in ("intact", "rewritten", "deleted"):
         trainer.load(gateway, name, name)
     trainer.save("rewritten", "other")
     shutil.rmtree(trainer.folder_of("deleted"))
     fleet.workers[0].kill()
-    add_ready_worker(fleet)
+    wait_for(lambda: not gateway.status()["workers"])
+    gates.shut("load_adapter")
+    fleet.add_worker(enable_lora=True, **gates.settings)
+    wait_for(lambda: gateway.metric("tidegate_workers", state="serving"))
+    assert gateway.reason() == "starting" and not fleet.ready_key()
+    gates.open("load_adapter")
     fleet.wait_ready(1)
 
     trainer.assert_serves(gateway, "intact", "intact")
