@@ -53,7 +53,7 @@ class ArrivingAdapter:
 
     def files(self) -> LoraFiles:
         try:
-            return parse_adapter_body(self._body[: self._received].toreadonly())
+            return parse_adapter_body(self._body[: self._received])
         except ValueError as error:
             raise WeightsError(str(error)) from None
 

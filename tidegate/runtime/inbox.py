@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Callable
 
 _MAX_BYTES = 4 << 20
+# The parser copies what it takes several times. Larger copies leave the cache and need new pages.
+_TAKEN_BYTES = 256 << 10
 # Requests that start together share one call to their worker, so ordinary load gets large batches.
 _STARTS_PER_TURN = 64
 # A burst fills every turn for seconds, and a token needs several turns to get through.
@@ -53,7 +55,7 @@ class Inbox:
         self._transport = transport
         self._gets = gets
         self._others = others
-        self._pieces: list[bytes] = []
+        self._pieces: deque[bytes] = deque()
         self._size = 0
         self._ended = False
         self._held_by_pacer = False
@@ -85,15 +87,15 @@ class Inbox:
     # From the parser
 
     async def take(self) -> bytes:
-        """All that has arrived, or nothing once the input has ended."""
+        """What has arrived, or its start if that is much. Nothing once the input has ended."""
         while self._held_by_pacer or not (self._pieces or self._ended):
             self._changed.clear()
             await self._changed.wait()
-        if self._size > _MAX_BYTES:
+        was_full = self._size > _MAX_BYTES
+        data = self._take_some() if self._pieces else b""
+        self._size -= len(data)
+        if was_full and self._size <= _MAX_BYTES:
             self._resume_reading()
-        data = b"".join(self._pieces)
-        self._pieces.clear()
-        self._size = 0
         return data
 
     def expect_request(self, *, head_begun: bool) -> None:
@@ -110,6 +112,14 @@ class Inbox:
         if self._size > _MAX_BYTES:
             self._resume_reading()
             self._overflow()
+
+    def _take_some(self) -> bytes:
+        taken = [self._pieces.popleft()]
+        size = len(taken[0])
+        while self._pieces and size + len(self._pieces[0]) <= _TAKEN_BYTES:
+            taken.append(self._pieces.popleft())
+            size += len(taken[-1])
+        return b"".join(taken)
 
     def _begin_head(self) -> None:
         self._held_by_pacer = False

@@ -1,6 +1,7 @@
 """A PEFT model's adapter, as the two files that `save_pretrained` would write."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlencode
 
@@ -36,7 +37,7 @@ class ActiveAdapter:
             raise NotAnAdapter(
                 f"an adapter is pushed as a PEFT model, not a {type(model).__name__}"
             )
-        modules = list(model.named_modules())
+        modules = list(_modules_of(model, prefix=""))
         try:
             reshard(module for _, module in modules)
         except TypeError as error:
@@ -54,7 +55,6 @@ class ActiveAdapter:
     def tensors(self) -> NamedTensors:
         """Also those that the fleet will refuse, such as an embedding's, so that none is lost."""
         for path, layer in self._layers:
-            path = without_wrappers(path)
             for kind in layer.adapter_layer_names:
                 own = getattr(layer, kind, {})
                 if self._name not in own:
@@ -119,6 +119,14 @@ def _active_name(layers: list[Any]) -> str:
     if len(names) != 1:
         raise NotAnAdapter(f"the model must have one active adapter, but has {sorted(names)}")
     return names.pop()
+
+
+def _modules_of(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    """As `named_modules`, without the empty containers that are half of a PEFT model's."""
+    yield prefix, module
+    for name, child in module._modules.items():
+        if child is not None and (child._modules or child._parameters):
+            yield from _modules_of(child, f"{prefix}.{name}" if prefix else name)
 
 
 def _parameters_of(modules: list[tuple[str, nn.Module]]) -> NamedTensors:

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from engine_worker.checkpoints.lora import Pair
+from engine_worker.checkpoints.lora import Matrix, Pair
 
 
 class Target(NamedTuple):
@@ -38,6 +39,11 @@ class LoadedAdapter:
         terms: dict[str, tuple[Term, ...]] = {}
         for name, (a, b, scale) in pairs.items():
             projection, _, columns = targets[name]
-            term = Term(torch.from_numpy(a.copy()), torch.from_numpy(b.copy()), scale, columns)
+            term = Term(_as_tensor(a), _as_tensor(b), scale, columns)
             terms[projection] = (*terms.get(projection, ()), term)
         return cls(terms, rank=max(len(pair.a) for pair in pairs.values()))
+
+
+def _as_tensor(matrix: Matrix) -> Tensor:
+    """A view of the adapter's file, which is kept for peers anyway, if torch can use that."""
+    return torch.from_numpy(np.require(matrix, requirements=["C", "ALIGNED", "WRITEABLE"]))

@@ -17,6 +17,7 @@ from tidegate import FleetError, TrainerClient
 from tidegate.runtime.threads import start_thread
 from tidegate.trainer.adapters import ActiveAdapter, check_base
 from tidegate.trainer.control import ControlClient
+from tidegate.trainer.tensors import RepeatableTensors
 from tidegate.transfer.adapter_files import MOST_BYTES, AdapterBody, parse_adapter_body
 
 PUSH = "/push_lora_adapter"
@@ -53,7 +54,8 @@ def test_what_is_sent_is_what_peft_saves(tiny, tmp_path):
     layers[0] = checkpoint_wrapper(layers[0])
 
     adapter = ActiveAdapter(torch.compile(model))
-    files = parse_adapter_body(memoryview(b"".join(adapter.body(adapter.tensors()))))
+    with RepeatableTensors(adapter.tensors).one_pass(on_every_rank=False) as tensors:
+        files = parse_adapter_body(memoryview(b"".join(adapter.body(tensors))))
     saved = safetensors.torch.load_file(tmp_path / "adapter_model.safetensors")
     torch.testing.assert_close(safetensors.torch.load(bytes(files.tensors)), saved, rtol=0, atol=0)
     config = json.loads((tmp_path / "adapter_config.json").read_text())
@@ -143,3 +145,26 @@ def test_another_base_is_told_from_the_same_one_in_another_type(started, checkpo
     with pytest.raises(FleetError, match=r"layers\.0\.self_attn\.q_proj\.weight differs"):
         check_base(ActiveAdapter(adapted(checkpoints["v1"])).base_samples(), control)
     control.close()
+
+
+@pytest.mark.slow
+def test_a_push_starts_over_if_the_worker_that_takes_it_dies(fleet, tiny, monkeypatch):
+    fleet.start(workers=2, enable_lora=True)
+    pieces_of = AdapterBody.__iter__
+    attempts = []
+
+    def kill_the_holder_midway(body):
+        attempts.append(body)
+        (whole,) = pieces_of(body)
+        yield whole[:100]
+        if len(attempts) == 1:
+            for worker in fleet.workers:  # since either may be the one
+                worker.kill()
+            fleet.add_worker(enable_lora=True)
+            fleet.wait_ready(1)
+        yield whole[100:]
+
+    monkeypatch.setattr(AdapterBody, "__iter__", kill_the_holder_midway)
+    with TrainerClient(fleet.gateway.url) as client:
+        assert client.push(adapted(tiny), "v1", adapter="policy") == "v1"
+    assert (len(attempts), labels(fleet)) == (2, {"policy": "v1"})
