@@ -16,6 +16,8 @@ from loadtest.bench.stacks import new_fleet
 PROMPT_TOKENS = 128
 OUTPUT_TOKENS = 64
 _LONG_PROMPT_TOKENS = 4000
+# One stream takes under a second, so a median of a few would be mostly noise.
+_SHORT_TURNS_PER_ROUND = 5
 
 
 def measure(model: str, peers: Mapping[str, str], rounds: int) -> list[Figure]:
@@ -27,16 +29,14 @@ def measure(model: str, peers: Mapping[str, str], rounds: int) -> list[Figure]:
         for url in servers.values():
             tokens_per_second(url, streams=1)  # to warm it up
 
-        loads = {
-            "1 at a time": partial(tokens_per_second, streams=1),
-            "16 at a time": partial(tokens_per_second, streams=16),
-            f"After a prompt of {_LONG_PROMPT_TOKENS:,}": partial(
-                tokens_per_second, streams=1, prompt_tokens=_LONG_PROMPT_TOKENS
-            ),
-        }
+        def figure(load: str, turns: int, streams: int, prompt_tokens: int) -> Figure:
+            run = partial(tokens_per_second, streams=streams, prompt_tokens=prompt_tokens)
+            return Figure(load, "output tokens/s", medians_in_turns(servers, turns, run))
+
         return [
-            Figure(name, "output tokens/s", medians_in_turns(servers, rounds, load))
-            for name, load in loads.items()
+            figure("1 at a time", rounds * _SHORT_TURNS_PER_ROUND, 1, PROMPT_TOKENS),
+            figure("16 at a time", rounds, 16, PROMPT_TOKENS),
+            figure(f"After a prompt of {_LONG_PROMPT_TOKENS:,}", rounds, 1, _LONG_PROMPT_TOKENS),
         ]
 
 

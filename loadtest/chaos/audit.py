@@ -15,7 +15,7 @@ from loadtest.chaos.watch import Watcher
 # Links, pooled connections and probes come to about 30 files, and the hand-offs' pools to 24 more
 # on a prefill worker. A process that leaks one for each request or fault soon has more than this.
 _MAX_OPEN_FILES = 64
-# By engine. A process starts at about 85 MiB, or 470 with torch and Numba, and a burst adds about 10.
+# By engine. A process starts at about 85 MiB, or 470 with torch and Numba. A burst adds 10.
 _MAX_WORKER_MEBIBYTES = {"simulated": 160, "torch": 564}
 _MAX_GATEWAY_MEBIBYTES = 160
 _MAX_RECEIVER_MEBIBYTES = 320  # a worker's child, which starts at about 235 MiB
