@@ -37,7 +37,7 @@ class PanelMatrix(Tensor):
     """A matrix or a stack of experts' matrices, whose values stay in the type that they came in.
 
     `F.linear` and `F.embedding` read the panels, and so does `F.grouped_mm` with a stack's
-    transpose. Any other operator gets a float32 copy, which is made once and kept.
+    transpose. Any other operator gets a float32 copy, which is made once and kept. It is read-only.
     """
 
     panels: Tensor  # [panel count, inputs, PANEL], or a stack of those
@@ -166,5 +166,14 @@ def _usual(operator: Any, arguments: Any, named: dict[str, Any]) -> Any:
     if operator in _NEEDS_NO_VALUES:
         with torch._C.DisableTorchFunctionSubclass():
             return operator(*arguments, **named)
+    if _writes_in_place(operator) and isinstance(arguments[0], PanelMatrix | _Transpose):
+        # Only the copy would change, and products would go on with the old values.
+        raise RuntimeError(f"{operator.__name__} can't change a matrix that lies in panels")
     widened = tree_map_only((PanelMatrix, _Transpose), attrgetter("in_float32"), (arguments, named))
     return operator(*widened[0], **widened[1])
+
+
+def _writes_in_place(operator: Any) -> bool:
+    """`*=` and its kind arrive here under such names as `mul_`."""
+    name: str = operator.__name__
+    return name in ("__setitem__", "__set__") or (name.endswith("_") and not name.endswith("__"))

@@ -99,10 +99,11 @@ class FixedParameters(Parameters):
                 self._live_in(self.memory.to(self._device))
                 self._pinning.close()
             elif not self.live:
-                # Graphs may be checked before any commit, and zeros would pass any check.
                 self._live_in(torch.empty(self.size, dtype=torch.uint8, device=self._device))
-                for tensor in self.live.values():
-                    tensor.normal_(std=0.02)
+                if not self.in_panels:
+                    # Graphs may be checked before any commit, and zeros would pass any check.
+                    for tensor in self.live.values():
+                        tensor.normal_(std=0.02)
         if self.arena and self.arena.is_released:
             self.arena = self.arena.renewed()
 

@@ -1,3 +1,5 @@
+import operator
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -59,6 +61,20 @@ def test_each_expert_multiplies_its_own_rows(dtype, threads):
     torch.testing.assert_close(product, F.grouped_mm(rows, weights.float().mT, offs=ends))
     assert stack.transpose(-2, -1)[3].equal(weights[3].float().T)
     assert stack.as_given().equal(weights)
+
+
+WRITES = {
+    "div_": lambda matrix: matrix.div_(2),
+    "*=": lambda matrix: operator.imul(matrix, 2),
+    "item": lambda matrix: operator.setitem(matrix, 0, 1),
+    "data": lambda matrix: setattr(matrix, "data", random(70, 9)),
+}
+
+
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_a_write_is_refused_and_not_lost(write):
+    with pytest.raises(RuntimeError, match="can't change a matrix"):
+        write(PanelMatrix.taking(random(70, 9)))
 
 
 def test_wrong_shapes_raise_and_read_no_other_memory():
