@@ -15,7 +15,7 @@ from engine_worker.scheduling.step import BLOCK_SIZE
 from engine_worker.torch_engine.compiled.compiling import Floats, Integers, compiled, pointer_to
 from engine_worker.torch_engine.compiled.products import Rows
 from engine_worker.torch_engine.compiled.threads import Thread, jobs
-from engine_worker.torch_engine.compiled.tiles import PANEL, times_float32
+from engine_worker.torch_engine.compiled.tiles import ADD, OVERWRITE, PANEL, times_float32
 from engine_worker.torch_engine.compiled.vectors import (
     LANES,
     copy,
@@ -171,7 +171,7 @@ def _score(layer: Layer, piece: Piece, kv_head: int, sums: _Sums, start: int, st
                 store(target + component * PANEL, load(keys + component * BLOCK_SIZE))
         scores = sums.weights + first % SEGMENT
         times_float32(
-            sums.queries, sums.width, sums.size, sums.panels, depth, scores, SEGMENT, False
+            sums.queries, sums.width, sums.size, sums.panels, depth, scores, SEGMENT, OVERWRITE
         )
 
 
@@ -229,7 +229,7 @@ def _add_values(
                 store(target + lane, load_first(values + lane, head_dim - column - lane))
         weighted = sums.weighted + column
         depth = stop - start
-        times_float32(weights, SEGMENT, sums.size, sums.panels, depth, weighted, sums.width, True)
+        times_float32(weights, SEGMENT, sums.size, sums.panels, depth, weighted, sums.width, ADD)
 
 
 @compiled

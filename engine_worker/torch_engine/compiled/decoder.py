@@ -7,8 +7,16 @@ import numpy as np
 
 from engine_worker.torch_engine.compiled.attention import Contexts, Layer, Piece, attend, store_row
 from engine_worker.torch_engine.compiled.compiling import Floats, Integers, compiled, pointer_to
-from engine_worker.torch_engine.compiled.products import Adapted, Matrix, Rows, look_up, multiply
+from engine_worker.torch_engine.compiled.products import (
+    STAGES_PER_PRODUCT,
+    Adapted,
+    Matrix,
+    Rows,
+    look_up,
+    multiply,
+)
 from engine_worker.torch_engine.compiled.threads import Thread, jobs
+from engine_worker.torch_engine.compiled.tiles import ADD, OVERWRITE
 from engine_worker.torch_engine.compiled.vectors import (
     LANES,
     copy,
@@ -21,7 +29,6 @@ from engine_worker.torch_engine.compiled.vectors import (
     vector_of,
 )
 
-STAGES_PER_LAYER = 13
 # By these names, in this order, each layer's matrices are numbered for adapters.
 MATRICES = ("self_attn.qkv_proj", "self_attn.o_proj", "mlp.gate_up_proj", "mlp.down_proj")
 _MATRIX_COUNT = len(MATRICES)
@@ -76,6 +83,14 @@ class Step(NamedTuple):
     hidden: Rows  # where those go
 
 
+def most_stages(layer_count: int) -> int:
+    """Keep it in step with `run_decoder`, which has counters for no more."""
+    # Besides its products, a layer norms twice, rotates, attends and activates.
+    per_layer = _MATRIX_COUNT * STAGES_PER_PRODUCT + 5
+    # A step also embeds, picks the output rows and norms them.
+    return layer_count * per_layer + 3
+
+
 @compiled
 def run_decoder(thread: Thread, step: Step) -> None:
     decoder = step.decoder
@@ -91,7 +106,7 @@ def run_decoder(thread: Thread, step: Step) -> None:
         matrix = number * _MATRIX_COUNT
 
         _norm_rows(thread, decoder, residual, count, layer.attention_norm, normed)
-        multiply(thread, normed, count, layer.qkv, qkv, False, adapted, matrix)
+        multiply(thread, normed, count, layer.qkv, qkv, OVERWRITE, adapted, matrix)
         for job in jobs(thread, contexts.piece_count):
             _rotate_and_store(layer, contexts.pieces[job], qkv, angles, decoder.eps)
         attend(thread, layer.attention, contexts, qkv, attended, scratch)
@@ -103,13 +118,13 @@ def run_decoder(thread: Thread, step: Step) -> None:
                 _copy_row(kept, row, residual, step.outputs[row], decoder.width)
                 _copy_row(qkv, row, attended, step.outputs[row], layer.output.depth)
             residual, attended, adapted = kept, qkv, step.adapted_outputs
-        multiply(thread, attended, count, layer.output, residual, True, adapted, matrix + 1)
+        multiply(thread, attended, count, layer.output, residual, ADD, adapted, matrix + 1)
 
         _norm_rows(thread, decoder, residual, count, layer.mlp_norm, normed)
-        multiply(thread, normed, count, layer.gate_up, gate_up, False, adapted, matrix + 2)
+        multiply(thread, normed, count, layer.gate_up, gate_up, OVERWRITE, adapted, matrix + 2)
         for row in jobs(thread, count):
             _activate(gate_up.values + row * gate_up.stride, layer.down.depth)
-        multiply(thread, gate_up, count, layer.down, residual, True, adapted, matrix + 3)
+        multiply(thread, gate_up, count, layer.down, residual, ADD, adapted, matrix + 3)
     _norm_rows(thread, decoder, residual, count, decoder.final_norm, step.hidden)
 
 

@@ -7,6 +7,7 @@ from engine_worker.torch_engine.compiled.compiling import Integers
 from engine_worker.torch_engine.compiled.decoder import Step, run_decoder
 from engine_worker.torch_engine.compiled.products import Adapted, Matrix, Rows, multiply
 from engine_worker.torch_engine.compiled.threads import Kernel, jobs, join
+from engine_worker.torch_engine.compiled.tiles import OVERWRITE
 
 
 class Product(NamedTuple):
@@ -39,7 +40,7 @@ def _product(call: Any) -> None:
             matrix = Matrix(first_matrix.panels + number * matrix_words, *first_matrix[1:])
             inputs = Rows(rows.values + start * rows.stride, rows.stride)
             outputs = Rows(out.values + start * out.stride, out.stride)
-            multiply(thread, inputs, ends[number] - start, matrix, outputs, False, adapted, 0)
+            multiply(thread, inputs, ends[number] - start, matrix, outputs, OVERWRITE, adapted, 0)
             start = ends[number]
 
 

@@ -7,6 +7,8 @@ from torch import Tensor
 from engine_worker.torch_engine.compiled.compiling import Floats, compiled, pointer_to
 from engine_worker.torch_engine.compiled.threads import Thread, jobs
 from engine_worker.torch_engine.compiled.tiles import (
+    ADD,
+    OVERWRITE,
     PANEL,
     bfloat16_at,
     float16_at,
@@ -20,6 +22,7 @@ from engine_worker.torch_engine.compiled.vectors import LANES, is_given, load, l
 FLOAT32, FLOAT16, BFLOAT16 = range(3)
 # This many rows stay in a core's cache while the panels pass by.
 BLOCK_ROWS = 66
+STAGES_PER_PRODUCT = 2  # the first only with adapters
 PAIRS_PER_MATRIX = 3  # a fused matrix has the queries, keys and values
 
 
@@ -80,7 +83,7 @@ def multiply(
     adapted: Adapted,
     matrix_number: int,
 ) -> None:
-    """Write the product to `out`, or add it to that. It takes up to two stages."""
+    """Write the product to `out`, or add it to that."""
     first_pair = matrix_number * PAIRS_PER_MATRIX
     if adapted.run_count:
         for job in jobs(thread, adapted.run_count * PAIRS_PER_MATRIX):
@@ -147,7 +150,9 @@ def _narrow(rows: Rows, depth: int, adapted: Adapted, run: Run, first_pair: int,
     narrowed = adapted.narrowed + run.first_row * stride + part * adapted.most_rank
     for column in range(0, pair.rank, LANES):
         down = pair.down + column * depth
-        times_narrow(inputs, rows.stride, run.size, down, depth, narrowed + column, stride, False)
+        times_narrow(
+            inputs, rows.stride, run.size, down, depth, narrowed + column, stride, OVERWRITE
+        )
 
 
 @compiled
@@ -159,4 +164,4 @@ def _widen(adapted: Adapted, run: Run, first_pair: int, panel: int, out: Rows) -
         if pair.first_panel <= panel < pair.end_panel:
             narrowed = adapted.narrowed + run.first_row * stride + part * adapted.most_rank
             up = pair.up + (panel - pair.first_panel) * pair.rank * PANEL
-            times_float32(narrowed, stride, run.size, up, pair.rank, outputs, out.stride, True)
+            times_float32(narrowed, stride, run.size, up, pair.rank, outputs, out.stride, ADD)

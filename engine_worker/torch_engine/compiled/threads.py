@@ -30,6 +30,7 @@ from engine_worker.torch_engine.compiled.vectors import call_llvm, instruction
 
 _NO_JOB = -1
 _LINE = 8  # each counter has a cache line to itself
+_STAGE, _JOBS_TAKEN, _SHARES_DONE = range(3)  # a thread's progress
 _SPINS_BEFORE_YIELDING = 1000
 _ZERO = array("q", [0])
 _POINTER = types.CPointer(types.int64)
@@ -92,22 +93,24 @@ def _next_job(thread: Thread, count: int) -> int:
     """_NO_JOB comes once all `count` are done, and begins the next stage."""
     size, counters = thread.team
     progress = counters + (thread.number + 1) * _LINE
-    stage, jobs_done, shares_done = progress[0], progress[1], progress[2]
-    all_done = counters + (stage + 1) * (size + 1) * _LINE
+    all_done = counters + (progress[_STAGE] + 1) * (size + 1) * _LINE
 
-    for turn in range(shares_done, size):
-        owner = (thread.number + turn) % size
+    while progress[_SHARES_DONE] < size:
+        owner = (thread.number + progress[_SHARES_DONE]) % size
         job: int = count * owner // size + _fetch_and_add(all_done + (owner + 1) * _LINE, 1)
         if job < count * (owner + 1) // size:
-            progress[1], progress[2] = jobs_done + 1, turn
+            progress[_JOBS_TAKEN] += 1
             return job
+        progress[_SHARES_DONE] += 1
 
-    _fetch_and_add(all_done, jobs_done)
+    _fetch_and_add(all_done, progress[_JOBS_TAKEN])
     spins = 0
     while _fetch(all_done) < count:
         spins += 1
         _wait(spins > _SPINS_BEFORE_YIELDING)  # the awaited thread may be waiting for this core
-    progress[0], progress[1], progress[2] = stage + 1, 0, 0
+    progress[_STAGE] += 1
+    progress[_JOBS_TAKEN] = 0
+    progress[_SHARES_DONE] = 0
     return _NO_JOB
 
 

@@ -23,6 +23,8 @@ from engine_worker.torch_engine.compiled.vectors import (
 
 # A tile's sums take 24 of AVX-512's 32 registers, 12 of AVX2's 16, or 24 of NEON's 32.
 PANEL = 4 * LANES if "avx512f" in FEATURES else LANES
+# What a product does to its output, as the argument `adds`.
+OVERWRITE, ADD = False, True
 _TILE_ROWS = 6
 _CACHE_LINE = 64
 _PREFETCH_BYTES = 8192

@@ -10,11 +10,11 @@ from engine_worker.torch_engine.batch import Batch
 from engine_worker.torch_engine.compiled.compiling import table
 from engine_worker.torch_engine.compiled.decoder import (
     MATRICES,
-    STAGES_PER_LAYER,
     Buffers,
     Decoder,
     DecoderLayer,
     Step,
+    most_stages,
 )
 from engine_worker.torch_engine.compiled.kernels import STEP
 from engine_worker.torch_engine.compiled.matrices import PanelMatrix
@@ -72,8 +72,7 @@ class CompiledStepExecutor:
             adapted_outputs=adapted_outputs,
             hidden=Rows(hidden, config.hidden_size),
         )
-        stages = STAGES_PER_LAYER * config.num_hidden_layers + 3
-        STEP.run(step, stages, self._threads)
+        STEP.run(step, most_stages(config.num_hidden_layers), self._threads)
         return hidden
 
     def _new_buffers(self, rows: int) -> Buffers:
