@@ -61,7 +61,8 @@ def _not_a_model(source: str, adapter_config: Path) -> WeightsError:
         base = read_json(adapter_config).get("base_model_name_or_path")
     of_base = f" for {str(base)[:_LONGEST_NAME]!r}" if base else ""
     return WeightsError(
-        f"{source!r} is a PEFT adapter{of_base}, not a whole model; merge it with "
+        f"{source!r} is a PEFT adapter{of_base}, not a whole model; serve its base with "
+        "--enable-lora and give it to `tidegate load`, or else merge it with "
         "`peft.AutoPeftModelForCausalLM.from_pretrained(ADAPTER).merge_and_unload()"
         ".save_pretrained(FOLDER)`, save the tokenizer there too, and give that folder"
     )

@@ -78,7 +78,7 @@ def test_an_adapter_is_called_one_at_a_start_and_in_an_update(loaded, tiny, tmp_
     adapter = write_adapter(tmp_path / "adapter")
     if with_config:
         shutil.copytree(tiny, adapter, ignore=lambda *_: ["model.safetensors"], dirs_exist_ok=True)
-    advice = "is a PEFT adapter for 'org/base'.*merge_and_unload"
+    advice = "is a PEFT adapter for 'org/base'.*tidegate load.*merge_and_unload"
     with pytest.raises(WeightsError, match=advice):
         load(adapter)
     for root in (None, tmp_path):
