@@ -95,6 +95,9 @@ class Keys:
                 found = access
         return found
 
+    def opens_control(self, access: Access) -> bool:
+        return access.is_admin or not (self.has_admin or self.guards_inference)
+
     async def follow_file(self) -> None:
         """A mounted Secret changes by a swap of links, so the file is simply read again."""
         while self._path:

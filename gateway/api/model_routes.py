@@ -62,12 +62,16 @@ def model_routes(gateway: Gateway, fleet: Fleet) -> list[Endpoint]:
             "max_input_tokens": card.max_model_len,
         }
 
-    def describe_adapters(fleet_name: str, card: ModelCard) -> dict[str, dict[str, Any]]:
+    def describe_adapters(
+        fleet_name: str, card: ModelCard, access: Access
+    ) -> dict[str, dict[str, Any]]:
+        """Their sources are only for those who could read them in /status."""
+        shows_sources = gateway.keys.opens_control(access)
         described = {}
         for adapter in gateway.fleets[fleet_name].view.intent.adapters:
             loaded_at = adapter.generation // 1000  # an epoch is a time in milliseconds
             described[adapter.name] = describe(adapter.name, card, loaded_at) | {
-                "root": adapter.source or adapter.name,
+                "root": adapter.source if adapter.source and shows_sources else adapter.name,
                 "parent": card.name,
                 "weight_version": adapter.version,
             }
@@ -80,18 +84,18 @@ def model_routes(gateway: Gateway, fleet: Fleet) -> list[Endpoint]:
         described = []
         for fleet_name, served in catalog.models.items():
             described += [describe(name, served.card) for name in catalog.names_of(served)]
-            described += describe_adapters(fleet_name, served.card).values()
+            described += describe_adapters(fleet_name, served.card, request.state.access).values()
         return json_response({"object": "list", "data": described, "has_more": False})
 
-    async def describe_named(name: str, models: Models) -> dict[str, Any]:
+    async def describe_named(name: str, access: Access, models: Models) -> dict[str, Any]:
         named = Catalog(models, gateway.settings).validator_for(name)
         if named.adapter:
-            return describe_adapters(named.fleet, named.card)[named.adapter]
+            return describe_adapters(named.fleet, named.card, access)[named.adapter]
         return describe(name or named.card.name, named.card)
 
     async def model(request: Request) -> Response:
-        described = await gateway.with_models(partial(describe_named, request.path_params["id"]))
-        return json_response(described)
+        describe_it = partial(describe_named, request.path_params["id"], request.state.access)
+        return json_response(await gateway.with_models(describe_it))
 
     async def tokenizer_info(request: Request) -> Response:
         """In vLLM's shape, which lm-eval reads."""

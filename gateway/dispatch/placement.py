@@ -74,7 +74,7 @@ class MissingAdapter(NamedTuple):
 
     name: str
     is_unloaded: bool = False
-    why_lost: str | None = None  # if every worker has failed to get it
+    is_lost: bool = False  # every worker has failed to get it
 
 
 @dataclass(slots=True)
@@ -167,7 +167,7 @@ def _nobody_takes_it(state: Placement, situation: Situation, policy: Policy) -> 
                 if refusal.code == code:
                     return end(state), Fail(status, refusal.message, code)
         pause = situation.intent.pause
-        is_expected = situation.expects_link or (missing and not missing.why_lost)
+        is_expected = situation.expects_link or (missing and not missing.is_lost)
         waits = pause == "keep" or (is_expected and not pause)
         if not waits and missing and not pause:
             return end(state), _nobody_holds(missing)
@@ -189,8 +189,10 @@ def _nobody_takes_it(state: Placement, situation: Situation, policy: Policy) -> 
 
 
 def _nobody_holds(adapter: MissingAdapter) -> Fail:
-    if adapter.why_lost:
-        return Fail(503, adapter.why_lost, "adapter_lost")
+    if adapter.is_lost:
+        # The cause has the workers' paths, which are not for every caller.
+        message = f"no worker holds the adapter {adapter.name!r}; `tidegate status` says why"
+        return Fail(503, message, "adapter_lost")
     return Fail(503, f"no worker that serves holds the adapter {adapter.name!r} yet", "no_workers")
 
 

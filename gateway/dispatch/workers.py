@@ -77,7 +77,7 @@ class Workers:
             return MissingAdapter(adapter, is_unloaded=True)
         if self.serving(card, adapter) or not self.serving(card):
             return None
-        return MissingAdapter(adapter, why_lost=why_lost(newest, self.members()))
+        return MissingAdapter(adapter, is_lost=why_lost(newest, self.members()) is not None)
 
     @property
     def take_adapters(self) -> bool:

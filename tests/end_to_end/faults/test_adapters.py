@@ -93,6 +93,7 @@ def test_without_a_peer_only_an_unchanged_folder_brings_an_adapter_back(fleet, g
         assert described["workers"] == 0 and cause in described["error"]
         refusal = ask(gateway, name)
         assert (refusal.status_code, refusal.json()["error"]["code"]) == (503, "adapter_lost")
+        assert described["source"] not in refusal.text
 
     # A restarted trainer needs no `load_inplace`, and a folder that comes back is found.
     assert gateway.post("/v1/load_lora_adapter", trainer.save("rewritten", "other")).is_success
