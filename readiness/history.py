@@ -74,8 +74,11 @@ def _ended_load(fleet: Snapshot, intent: Intent) -> PastUpdate | None:
     if not load:
         return None
     outcome = outcome_of(fleet, load)
-    if not outcome or any(each.name == load.name for each in intent.adapter_loads):
-        outcome = LoadOutcome("cancelled", "a later load of that name took its place")
+    new = intent.adapter_named(load.name)
+    is_committed = new is not None and new.generation == load.id
+    is_replaced = any(each.name == load.name for each in intent.adapter_loads)
+    if not outcome or is_replaced or (outcome.result == "loaded" and not is_committed):
+        outcome = LoadOutcome("cancelled", "a later load or unload of that name took its place")
     entry = PastUpdate(
         began_at=load.id,
         result=outcome.result,
@@ -86,8 +89,7 @@ def _ended_load(fleet: Snapshot, intent: Intent) -> PastUpdate | None:
         sent_by=load.sent_by,
         adapter=load.name,
     )
-    new = intent.adapter_named(load.name)
-    if not new or new.generation != load.id:
+    if not new or not is_committed:
         return entry
     return replace(entry, version=new.version, fingerprint=new.fingerprint, revision=new.revision)
 

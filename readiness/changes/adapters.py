@@ -45,7 +45,11 @@ def begin_load(fleet: Snapshot, load: AdapterLoad, timeout: int, may_replace: bo
 
 
 def unload(fleet: Snapshot, name: str) -> Intent:
+    """One step of it. An open load of the name ends first, since it would bring the name back."""
     intent = fleet.intent
+    others = tuple(load for load in intent.adapter_loads if load.name != name)
+    if others != intent.adapter_loads:
+        return _changed(fleet, adapter_loads=others)
     if not intent.adapter_named(name):
         raise UnknownAdapter(f"no adapter is named {name!r}", "adapter_not_found")
     return _without_adapters(fleet, [name], overridden_modules=_overriding(intent, name))
@@ -135,7 +139,9 @@ def _prepared_adapter(fleet: Snapshot, load: AdapterLoad) -> AdapterId:
 
 
 def default_version(name: str, fingerprint: str) -> str:
-    return f"{name}@{fingerprint[:8]}"
+    """Short enough for a request to demand it."""
+    ending = f"@{fingerprint[:8]}"
+    return name[: LONGEST_NAME - len(ending)] + ending
 
 
 # A starting worker's --lora-modules. They count unless a call has said otherwise.

@@ -10,7 +10,7 @@ import pytest
 from loadtest.harness.adapters import adapter_tensors, write_adapter
 from loadtest.harness.waiting import wait_for
 from tests.support.adapter_loads import LOAD, UNLOAD, Trainer, adapters_of, ask, stream_of
-from tests.support.calls import Call
+from tests.support.calls import GENERATE, Call, generate
 from tests.support.gated_worker import Gates
 
 
@@ -24,8 +24,9 @@ def started(module_fleet, gates):
     """Its first worker can be held at the gates."""
     module_fleet.add_worker(enable_lora=True, max_lora_rank=16, **gates.settings)
     module_fleet.add_worker(enable_lora=True)
-    for _ in range(2):
-        module_fleet.add_gateway(served_model_name=json.dumps(["tiny", "alias"]))
+    names = json.dumps(["tiny", "alias"])
+    module_fleet.add_gateway(served_model_name=names)
+    module_fleet.add_gateway(served_model_name=names, admin_key="root", api_key="user")
     module_fleet.wait_ready(2)
     return module_fleet
 
@@ -69,6 +70,17 @@ def test_a_name_is_usable_on_every_gateway_once_its_load_has_returned(started, g
     gateway.call(UNLOAD, {"lora_name": "a"})
     assert [ask(each, "a").status_code for each in reversed(started.gateways)] == [404, 404]
     assert {"a": "a3"} in [record.get("loaded") for record in gateway.events("intent")]
+
+
+def test_only_an_admin_may_load_an_adapter_or_see_its_folder(started, gateway, trainer):
+    guarded = started.gateways[1].http
+    as_user = {"authorization": "Bearer user"}
+    body = trainer.save("a", "a1")
+    assert guarded.post(LOAD, json=body, headers=as_user).status_code == 401
+    assert guarded.post(LOAD, json=body).status_code == 200
+    for path in ("/v1/models", "/v1/models/a"):
+        assert body["lora_path"] in guarded.get(path).text
+        assert body["lora_path"] not in guarded.get(path, headers=as_user).raise_for_status().text
 
 
 def test_only_a_swap_withdraws_readiness(started, gateway, trainer):
@@ -216,6 +228,24 @@ def test_a_repeated_load_succeeds_twice_and_another_takes_its_place(
     gates.open("load_adapter")
     assert [call.json()["weight_version"] for call in repeats] == ["a2", "a2"]
     trainer.assert_serves(gateway, "a", "a2")
+
+
+@pytest.mark.parametrize("is_a_swap", [False, True])
+def test_no_earlier_load_brings_an_unloaded_name_back(gateway, gates, trainer, is_a_swap):
+    if is_a_swap:
+        trainer.load(gateway, "a", "a1")
+    earlier = held_load(gateway, gates, trainer.save("a", "a2"))
+    gateway.call(UNLOAD, {"lora_name": "a"})
+    gates.open("load_adapter")
+    assert earlier.json().get("error", {}).get("code") == "superseded"
+    assert ask(gateway, "a").status_code == 404
+
+
+def test_a_request_can_demand_the_default_label_of_the_longest_name(gateway, trainer):
+    name = "a" * 256
+    body = trainer.save("a", "a1") | {"lora_name": name, "weight_version": None}
+    demand = {"model": name, "weight_version": gateway.call(LOAD, body)["weight_version"]}
+    assert gateway.post(GENERATE, generate() | demand).status_code == 200
 
 
 def test_a_load_completes_without_its_caller(gateway, gates, trainer):

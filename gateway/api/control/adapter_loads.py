@@ -15,6 +15,8 @@ from readiness.refusals import Conflict, Incomplete, NotCommitted, Unavailable
 async def unload(control: ControlService, name: str, sender: str) -> None:
     async with control.recording_adapters:
         recorded = await control.view.record(adapters.unload, name, sender=sender)
+        while recorded.adapter_named(name):  # that step has only ended an open load
+            recorded = await control.view.record(adapters.unload, name, sender=sender)
     await control.until(partial(conditions.is_applied, recorded))
     control.view.check_kept()
 
@@ -51,7 +53,7 @@ def _loaded_according_to(history: list[PastUpdate], load: AdapterLoad) -> Adapte
         raise Unavailable(f"{message}; repeat it")
     past = next((each for each in entries if each.result != "cancelled"), None)
     if not past:
-        raise Conflict(f"a later load of {load.name!r} took this one's place", "superseded")
+        raise Conflict(f"a later call for {load.name!r} took this one's place", "superseded")
     if past.result != "loaded":
         message = f"the adapter was not loaded, and nothing has changed: {past.message}"
         raise NotCommitted(message, past.result)
