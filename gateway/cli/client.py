@@ -156,7 +156,7 @@ def _update_from(path: str, settings: UpdateSettings) -> None:
     advice = "the update goes on without this command; `tidegate update --cancel` rolls it back"
     reply = post_with_progress(settings, "/update_weights_from_disk", body, advice)
     _print_worker_versions(settings)
-    print(f"committed as {reply['weight_version']}")
+    _print_commit(reply, "committed as")
 
 
 def rollout(source: str | None, settings: RolloutSettings) -> None:
@@ -204,9 +204,15 @@ def history(settings: HistorySettings) -> None:
 def _print_result(settings: ClientSettings, reply: dict[str, Any], verb: str) -> None:
     _print_worker_versions(settings)
     if reply["changed"]:
-        print(f"{verb} {reply['weight_version']}")
+        _print_commit(reply, verb)
     else:
         print(f"the fleet has these weights already, as {reply['weight_version']}")
+
+
+def _print_commit(reply: dict[str, Any], verb: str) -> None:
+    print(f"{verb} {reply['weight_version']}")
+    if "adapters" in reply.get("kept", ()):
+        print("the adapters stay, and now apply to these weights")
 
 
 def _print_worker_versions(settings: ClientSettings) -> None:
