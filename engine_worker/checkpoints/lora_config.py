@@ -42,7 +42,7 @@ _OFF: tuple[object, ...] = (None, False, [], {})
 _MATCHER = """
 import json, re, signal, sys
 seconds, patterns, modules = json.load(sys.stdin)
-signal.alarm(seconds)
+signal.setitimer(signal.ITIMER_PROF, seconds)  # processor time, so a busy host refuses nothing
 try:
     compiled = {each: re.compile(rf"(.*\\.)?({each})$") for each in patterns}
 except Exception as error:
