@@ -46,8 +46,8 @@ class ActiveAdapter:
         self.is_sharded = any(is_sharded(parameter) for _, parameter in parameters)
         self._layers: list[Any] = [named for named in modules if is_tuner_layer(named[1])]
         self._name = _active_name(self._layers)
-        configs = next(each.peft_config for _, each in modules if "peft_config" in vars(each))
-        self._config = configs[self._name]  # type: ignore[index]
+        configs: Any = next(each.peft_config for _, each in modules if "peft_config" in vars(each))
+        self._config = configs[self._name]
         if self._config.peft_type != "LORA":
             raise NotAnAdapter(f"only LoRA is served, and this is {self._config.peft_type.value}")
         _check_nothing_else_trains(parameters)

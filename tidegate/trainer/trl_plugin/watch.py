@@ -80,7 +80,8 @@ class Watch:
 
     def _has_lost_the_last_push(self, status: Status) -> bool:
         if not self.adapter:
-            return status["reason"] == "stale_weights" or status["weight_version"] != self.version
+            version: str = status["weight_version"]
+            return version != self.version or status["reason"] == "stale_weights"
         own = self._own_adapter(status)
         return not own or own["weight_version"] != self.version or bool(own["error"])
 
