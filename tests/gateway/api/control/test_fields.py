@@ -24,7 +24,8 @@ def test_every_control_route_refuses_an_unknown_field_and_changes_nothing(gatewa
     ]
     assert len(routes) > 50
     for method, path in routes:
-        for where in ("params", "json"):
+        has_binary_body = path == "/push_lora_adapter"
+        for where in ("params",) if has_binary_body else ("params", "json"):
             reply = gateway.http.request(method, path, **{where: {"surprise": 1}})
             is_unsupported = reply.json().get("error", {}).get("code") == "unsupported_route"
             assert is_unsupported or refused_param(reply) == "surprise", (path, where)
