@@ -233,7 +233,7 @@ class FleetMachine(RuleBasedStateMachine):
             self.loaders[self.gateways[gateway].record(begin).adapter_loads[-1]] = None
         self.time_passes(heartbeats, engines_run=True)
 
-    @precondition(lambda self: self.truth.adapters)
+    @precondition(lambda self: self.truth.adapters or self.truth.adapter_loads)
     @rule(name=adapter_names, heartbeats=st.integers(0, 1))
     def an_adapter_is_unloaded(self, name, heartbeats):
         with contextlib.suppress(ControlError):
