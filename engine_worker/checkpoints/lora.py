@@ -19,6 +19,7 @@ from engine_worker.checkpoints.spec import CheckpointSpec
 from engine_worker.checkpoints.stored import TensorInMemory, tensors_in_memory
 from engine_worker.checkpoints.tensor import WeightsError, not_finite
 from tidegate.transfer.adapter_files import LoraFiles
+from tidegate.transfer.names import without_wrappers
 
 TENSOR_FILE = "adapter_model.safetensors"
 Matrix = npt.NDArray[np.float32]
@@ -77,7 +78,7 @@ def _halves_by_module(data: bytes | memoryview) -> dict[str, dict[str, Matrix]]:
     halves: dict[str, dict[str, Matrix]] = {}
     for tensor in tensors:
         name = tensor.name
-        match = _HALF_OF_A_PAIR.fullmatch(name) if len(name) <= _LONGEST_NAME else None
+        match = len(name) <= _LONGEST_NAME and _HALF_OF_A_PAIR.fullmatch(without_wrappers(name))
         if not match:
             raise WeightsError(
                 f"tensor {name[:_LONGEST_NAME]} is neither a lora_A.weight nor a lora_B.weight; "

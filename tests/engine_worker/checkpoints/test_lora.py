@@ -144,6 +144,12 @@ def test_names_may_have_a_wrapper_that_the_model_lacks(parse, wrapper):
     assert list(parse(tensors=pair_of(MODULE.replace("model.", wrapper))).pairs) == [MODULE]
 
 
+def test_names_may_be_those_of_a_compiled_or_checkpointed_model(parse):
+    pair = pair_of(MODULE.replace("self_attn", "_checkpoint_wrapped_module.self_attn"))
+    wrapped = {f"_orig_mod.{name}": each for name, each in pair.items()}
+    assert parse(tensors=wrapped).fingerprint == parse(tensors=pair_of(MODULE)).fingerprint
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16])
 def test_the_fingerprint_follows_the_maths_and_not_the_files(model, spec, parse, dtype):
     exact = {name: np.round(each * 64) / 64 for name, each in adapter_tensors(model).items()}
