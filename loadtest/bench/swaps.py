@@ -17,7 +17,7 @@ from tidegate.runtime.threads import start_thread
 
 _RANK = 16
 _TURNS_PER_ROUND = 5
-_SETTLE_SECONDS = 0.2  # in which a worker frees what the last turn has replaced
+_SETTLE_SECONDS = 0.5  # in which a worker frees what the last turn has replaced
 
 
 def measure(rounds: int) -> list[Figure]:
@@ -30,6 +30,9 @@ def measure(rounds: int) -> list[Figure]:
         config = peft.LoraConfig(r=_RANK, target_modules="all-linear", init_lora_weights=False)
         model = peft.get_peft_model(base, config)
 
+        folder = str(fleet.folder / "adapter")
+        model.save_pretrained(folder)
+
         with TrainerClient(fleet.gateway.url) as trainer:
             swap = partial(trainer.push, model, adapter="policy")
             pushes: dict[str, Callable[[], object]] = {
@@ -37,9 +40,10 @@ def measure(rounds: int) -> list[Figure]:
                 "a whole model": partial(trainer.push, weights),
                 "the adapter, merged": partial(trainer.push, model),
             }
+            from_folder = {"its folder": partial(trainer.load_adapter, "policy", folder)}
             for push in pushes.values():
                 push()  # the first forms a group, or adds the name
-            times = medians_in_turns(pushes, turns, _milliseconds)
+            times = medians_in_turns(pushes | from_folder, turns, _milliseconds)
 
             loads = [partial(trainer.push, model, adapter=f"new-{turn}") for turn in range(turns)]
             swapping = [_absence_of_the_ready_key(fleet, start_thread(swap)) for _ in range(turns)]
