@@ -25,6 +25,7 @@ TENSOR_FILE = "adapter_model.safetensors"
 Matrix = npt.NDArray[np.float32]
 
 _HALF_OF_A_PAIR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<half>[AB])\.weight")
+_AS_IN_A_STATE_DICT = re.compile(r"\.lora_[AB]\.[^.]+\.weight$")
 # What a multimodal model puts before the names in its text model, now and in earlier releases.
 _WRAPPER = re.compile(r"(model\.language_model|language_model\.model|language_model|model)\.")
 _NUMPY_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
@@ -80,15 +81,19 @@ def _halves_by_module(data: bytes | memoryview) -> dict[str, dict[str, Matrix]]:
         name = tensor.name
         match = len(name) <= _LONGEST_NAME and _HALF_OF_A_PAIR.fullmatch(without_wrappers(name))
         if not match:
-            raise WeightsError(
-                f"tensor {name[:_LONGEST_NAME]} is neither a lora_A.weight nor a lora_B.weight; "
-                "only the projections in a model's layers can be adapted, not its embedding or head"
-            )
+            raise _not_half_of_a_pair(name[:_LONGEST_NAME])
         of_module = halves.setdefault(match["module"], {})
         if match["half"] in of_module:
             raise WeightsError(f"tensor {name} is there twice, under different prefixes")
         of_module[match["half"]] = _in_float32(tensor)
     return halves
+
+
+def _not_half_of_a_pair(name: str) -> WeightsError:
+    advice = "only the projections in a model's layers can be adapted, not its embedding or head"
+    if _AS_IN_A_STATE_DICT.search(name):
+        advice = "it has an adapter's name in it, as in a state_dict; save with save_pretrained"
+    return WeightsError(f"tensor {name} is neither a lora_A.weight nor a lora_B.weight; {advice}")
 
 
 def _in_float32(tensor: TensorInMemory) -> Matrix:

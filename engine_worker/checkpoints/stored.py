@@ -15,6 +15,7 @@ from engine_worker.checkpoints.tensor import PIECE_BYTES, Bytes, IncomingTensor,
 DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 # A safetensors file holds the size of its JSON header, then the header, then the tensors' data.
 SIZE_FIELD_BYTES = 8
+_LFS_POINTER = b"version https://git-lfs"
 _MOST_HEADER_BYTES = 16 << 20
 
 
@@ -99,6 +100,8 @@ def tensors_in_memory(file_name: str, contents: bytes | memoryview) -> list[Tens
     """Views of a file's `contents`, of which the safetensors library would make copies."""
     unreadable = f"{file_name} is not a readable safetensors file"
     view = memoryview(contents)
+    if view[: len(_LFS_POINTER)] == _LFS_POINTER:
+        raise WeightsError(f"{file_name} is only a Git LFS pointer; run `git lfs pull`")
     start = SIZE_FIELD_BYTES + int.from_bytes(view[:SIZE_FIELD_BYTES], "little")
     if start > min(len(view), _MOST_HEADER_BYTES):
         raise WeightsError(f"{unreadable}: its header is cut short or too large")

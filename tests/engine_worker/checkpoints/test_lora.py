@@ -106,6 +106,7 @@ def pair_of(module, inputs=64, outputs=64):
         (pair_of("lm_head", outputs=VOCAB_SIZE), "lm_head is the model's embedding or head"),
         (pair_of(MODULE.replace("model.", "model.language_model.")), "is there twice"),
         ({f"{MODULE}.lora_magnitude_vector": np.ones(64)}, "lora_magnitude_vector is neither"),
+        ({f"{MODULE}.lora_A.default.weight": np.ones((4, 64))}, "save with save_pretrained"),
     ],
 )
 def test_a_tensor_that_is_wrong_is_named(model, parse, changes, words):
@@ -119,6 +120,12 @@ def test_an_adapter_that_would_do_nothing_is_refused(parse):
         parse(tensors={})
     with pytest.raises(WeightsError, match="only modules that are never run"):
         parse(tensors=pair_of("v_head.summary"))
+
+
+def test_a_clone_without_its_large_files_is_named_as_one(model, spec):
+    pointer = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n"
+    with pytest.raises(WeightsError, match="Git LFS pointer"):
+        parse_lora(adapter_files(model)._replace(tensors=pointer), spec, MAX_RANK)
 
 
 def test_the_highest_rank_is_taken_and_no_higher(parse):
