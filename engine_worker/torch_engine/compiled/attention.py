@@ -13,9 +13,15 @@ from typing import Annotated, Any, NamedTuple
 
 from engine_worker.scheduling.step import BLOCK_SIZE
 from engine_worker.torch_engine.compiled.compiling import Floats, Integers, compiled, pointer_to
-from engine_worker.torch_engine.compiled.products import Rows
 from engine_worker.torch_engine.compiled.threads import Thread, jobs
-from engine_worker.torch_engine.compiled.tiles import ADD, OVERWRITE, PANEL, times_float32
+from engine_worker.torch_engine.compiled.tiles import (
+    ADD,
+    NO_MEMORY,
+    OVERWRITE,
+    PANEL,
+    Rows,
+    times_float32,
+)
 from engine_worker.torch_engine.compiled.vectors import (
     LANES,
     copy,
@@ -159,6 +165,7 @@ def _begin(layer: Layer, piece: Piece, kv_head: int, qkv: Rows, memory: Floats) 
 def _score(layer: Layer, piece: Piece, kv_head: int, sums: _Sums, start: int, stop: int) -> None:
     """The scores from `start` to `stop`. Others in the same panels get any values."""
     depth = layer.head_dim
+    queries = Rows(sums.queries, sums.width)
     for first in range(start - start % PANEL, stop, PANEL):
         for position in range(first, first + PANEL, BLOCK_SIZE):
             # Only the blocks from `start` to `stop` are sure to be the sequence's.
@@ -169,10 +176,8 @@ def _score(layer: Layer, piece: Piece, kv_head: int, sums: _Sums, start: int, st
             for component in range(depth):
                 prefetch(values + component * BLOCK_SIZE)
                 store(target + component * PANEL, load(keys + component * BLOCK_SIZE))
-        scores = sums.weights + first % SEGMENT
-        times_float32(
-            sums.queries, sums.width, sums.size, sums.panels, depth, scores, SEGMENT, OVERWRITE
-        )
+        scores = Rows(sums.weights + first % SEGMENT, SEGMENT)
+        times_float32(queries, sums.size, sums.panels, depth, scores, OVERWRITE, NO_MEMORY)
 
 
 @compiled
@@ -217,7 +222,7 @@ def _add_values(
     layer: Layer, piece: Piece, kv_head: int, sums: _Sums, start: int, stop: int, end: int
 ) -> None:
     head_dim = layer.head_dim
-    weights = sums.weights + start % SEGMENT
+    weights = Rows(sums.weights + start % SEGMENT, SEGMENT)
     for column in range(0, head_dim, PANEL):
         for position in range(start, stop):
             offset = position % BLOCK_SIZE * head_dim + column
@@ -227,9 +232,8 @@ def _add_values(
             for lane in range(0, PANEL, LANES):
                 prefetch(next_keys + lane)
                 store(target + lane, load_first(values + lane, head_dim - column - lane))
-        weighted = sums.weighted + column
-        depth = stop - start
-        times_float32(weights, SEGMENT, sums.size, sums.panels, depth, weighted, sums.width, ADD)
+        weighted = Rows(sums.weighted + column, sums.width)
+        times_float32(weights, sums.size, sums.panels, stop - start, weighted, ADD, NO_MEMORY)
 
 
 @compiled

@@ -11,7 +11,7 @@ from engine_worker.torch_engine.compiled.attention import Contexts, Layer, Piece
 from engine_worker.torch_engine.compiled.compiling import table
 from engine_worker.torch_engine.compiled.kernels import ATTENTION, Attention
 from engine_worker.torch_engine.compiled.matrices import PanelMatrix
-from engine_worker.torch_engine.compiled.products import rows_of
+from engine_worker.torch_engine.compiled.tiles import rows_of
 
 
 @functools.cache

@@ -11,12 +11,11 @@ from engine_worker.torch_engine.compiled.products import (
     STAGES_PER_PRODUCT,
     Adapted,
     Matrix,
-    Rows,
     look_up,
     multiply,
 )
 from engine_worker.torch_engine.compiled.threads import Thread, jobs
-from engine_worker.torch_engine.compiled.tiles import ADD, OVERWRITE
+from engine_worker.torch_engine.compiled.tiles import ADD, OVERWRITE, Rows
 from engine_worker.torch_engine.compiled.vectors import (
     LANES,
     copy,

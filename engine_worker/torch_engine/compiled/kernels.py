@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 from engine_worker.torch_engine.compiled.attention import Contexts, Layer, attend, store_row
 from engine_worker.torch_engine.compiled.compiling import Integers
 from engine_worker.torch_engine.compiled.decoder import Step, run_decoder
-from engine_worker.torch_engine.compiled.products import Adapted, Matrix, Rows, multiply
+from engine_worker.torch_engine.compiled.products import Adapted, Matrix, multiply
 from engine_worker.torch_engine.compiled.threads import Kernel, jobs, join
-from engine_worker.torch_engine.compiled.tiles import OVERWRITE
+from engine_worker.torch_engine.compiled.tiles import OVERWRITE, Rows, moved
 
 
 class Product(NamedTuple):
@@ -38,8 +38,8 @@ def _product(call: Any) -> None:
     for number in range(matrix_count):
         if ends[number] > start:
             matrix = Matrix(first_matrix.panels + number * matrix_words, *first_matrix[1:])
-            inputs = Rows(rows.values + start * rows.stride, rows.stride)
-            outputs = Rows(out.values + start * out.stride, out.stride)
+            inputs = moved(rows, start, 0)
+            outputs = moved(out, start, 0)
             multiply(thread, inputs, ends[number] - start, matrix, outputs, OVERWRITE, adapted, 0)
             start = ends[number]
 

@@ -17,9 +17,8 @@ from engine_worker.torch_engine.compiled.products import (
     FLOAT32,
     NOT_ADAPTED,
     Matrix,
-    Rows,
 )
-from engine_worker.torch_engine.compiled.tiles import PANEL
+from engine_worker.torch_engine.compiled.tiles import PANEL, Rows
 
 _VALUE_TYPES = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
 # Reordering takes this much working memory, which stays in a core's cache.

@@ -2,16 +2,18 @@
 
 from typing import Annotated, Any, NamedTuple
 
-from torch import Tensor
-
 from engine_worker.torch_engine.compiled.compiling import Floats, compiled, pointer_to
 from engine_worker.torch_engine.compiled.threads import Thread, jobs
 from engine_worker.torch_engine.compiled.tiles import (
     ADD,
+    NO_MEMORY,
     OVERWRITE,
     PANEL,
+    Memory,
+    Rows,
     bfloat16_at,
     float16_at,
+    moved,
     times_bfloat16,
     times_float16,
     times_float32,
@@ -35,11 +37,6 @@ class Matrix(NamedTuple):
     outputs: int
 
 
-class Rows(NamedTuple):
-    values: Floats
-    stride: int  # a product writes whole panels, so its rows need room for them
-
-
 class Pair(NamedTuple):
     """An adapter's two matrices for some of a matrix's panels. Its rank is 0 if it has none."""
 
@@ -56,6 +53,7 @@ class Run(NamedTuple):
     first_row: int
     size: int
     pairs: Annotated[Any, pointer_to(Pair)]  # [the model's matrices, PAIRS_PER_MATRIX]
+    memory: Annotated[Any, pointer_to(Memory)]  # where each matrix's pairs lie, and then NO_MEMORY
 
 
 class Adapted(NamedTuple):
@@ -66,10 +64,6 @@ class Adapted(NamedTuple):
 
 
 NOT_ADAPTED = Adapted(runs=0, run_count=0, narrowed=0, most_rank=0)
-
-
-def rows_of(tensor: Tensor) -> Rows:
-    return Rows(tensor, tensor.stride(0))
 
 
 @compiled
@@ -95,9 +89,11 @@ def multiply(
         block, panel = divmod(job, matrix.panel_count)
         first = block * BLOCK_ROWS
         size = min(BLOCK_ROWS, count - first)
-        inputs = Rows(rows.values + first * rows.stride, rows.stride)
-        outputs = Rows(out.values + first * out.stride + panel * PANEL, out.stride)
-        _multiply_panel(inputs, size, matrix, panel, outputs, adds)
+        wanted = NO_MEMORY
+        if adapted.run_count and blocks == 1:
+            wanted = _share_to_fetch(adapted, matrix_number + 1, panel, matrix.panel_count)
+        outputs = moved(out, first, panel * PANEL)
+        _multiply_panel(moved(rows, first, 0), size, matrix, panel, outputs, adds, wanted)
         for run in range(adapted.run_count):
             if first <= adapted.runs[run].first_row < first + size:
                 _widen(adapted, adapted.runs[run], first_pair, panel, out)
@@ -118,20 +114,27 @@ def look_up(matrix: Matrix, output: int, out: Floats) -> None:
 
 
 @compiled
+def _share_to_fetch(adapted: Adapted, matrix_number: int, panel: int, panel_count: int) -> Memory:
+    """With few rows each, adapters mostly wait for memory. So the product before fetches them."""
+    turn, run = divmod(panel, adapted.run_count)
+    turns = -(-(panel_count - run) // adapted.run_count)
+    memory = adapted.runs[run].memory[matrix_number]
+    share = memory.size // turns
+    return Memory(memory.address + turn * share, share)
+
+
+@compiled
 def _multiply_panel(
-    rows: Rows, count: int, matrix: Matrix, panel: int, out: Rows, adds: bool
+    rows: Rows, count: int, matrix: Matrix, panel: int, out: Rows, adds: bool, wanted: Memory
 ) -> None:
     depth = matrix.depth
     start = panel * depth * PANEL
     if matrix.value_type == FLOAT32:
-        values = matrix.panels + start
-        times_float32(rows.values, rows.stride, count, values, depth, out.values, out.stride, adds)
+        times_float32(rows, count, matrix.panels + start, depth, out, adds, wanted)
     elif matrix.value_type == FLOAT16:
-        values = matrix.panels + start // 2
-        times_float16(rows.values, rows.stride, count, values, depth, out.values, out.stride, adds)
+        times_float16(rows, count, matrix.panels + start // 2, depth, out, adds, wanted)
     else:
-        values = matrix.panels + start // 2
-        times_bfloat16(rows.values, rows.stride, count, values, depth, out.values, out.stride, adds)
+        times_bfloat16(rows, count, matrix.panels + start // 2, depth, out, adds, wanted)
 
     if is_given(matrix.bias):
         for column in range(0, PANEL, LANES):
@@ -145,23 +148,24 @@ def _multiply_panel(
 @compiled
 def _narrow(rows: Rows, depth: int, adapted: Adapted, run: Run, first_pair: int, part: int) -> None:
     pair = run.pairs[first_pair + part]
-    inputs = rows.values + run.first_row * rows.stride
-    stride = PAIRS_PER_MATRIX * adapted.most_rank
-    narrowed = adapted.narrowed + run.first_row * stride + part * adapted.most_rank
+    inputs = moved(rows, run.first_row, 0)
     for column in range(0, pair.rank, LANES):
-        down = pair.down + column * depth
-        times_narrow(
-            inputs, rows.stride, run.size, down, depth, narrowed + column, stride, OVERWRITE
-        )
+        out = moved(_narrowed(adapted, run, part), 0, column)
+        times_narrow(inputs, run.size, pair.down + column * depth, depth, out, OVERWRITE, NO_MEMORY)
 
 
 @compiled
 def _widen(adapted: Adapted, run: Run, first_pair: int, panel: int, out: Rows) -> None:
-    outputs = out.values + run.first_row * out.stride + panel * PANEL
-    stride = PAIRS_PER_MATRIX * adapted.most_rank
+    outputs = moved(out, run.first_row, panel * PANEL)
     for part in range(PAIRS_PER_MATRIX):
         pair = run.pairs[first_pair + part]
         if pair.first_panel <= panel < pair.end_panel:
-            narrowed = adapted.narrowed + run.first_row * stride + part * adapted.most_rank
+            inputs = _narrowed(adapted, run, part)
             up = pair.up + (panel - pair.first_panel) * pair.rank * PANEL
-            times_float32(narrowed, stride, run.size, up, pair.rank, outputs, out.stride, ADD)
+            times_float32(inputs, run.size, up, pair.rank, outputs, ADD, NO_MEMORY)
+
+
+@compiled
+def _narrowed(adapted: Adapted, run: Run, part: int) -> Rows:
+    every = Rows(adapted.narrowed, PAIRS_PER_MATRIX * adapted.most_rank)
+    return moved(every, run.first_row, part * adapted.most_rank)

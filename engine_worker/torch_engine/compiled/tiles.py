@@ -5,13 +5,14 @@ multiply-adds from depth 0 up, whatever the size of the tile that it is in.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from torch import Tensor
 
-from engine_worker.torch_engine.compiled.compiling import FEATURES, Floats, compiled
+from engine_worker.torch_engine.compiled.compiling import FEATURES, Floats, compiled, numba_type
 from engine_worker.torch_engine.compiled.vectors import (
     LANES,
     call_llvm,
@@ -31,6 +32,29 @@ _PREFETCH_BYTES = 8192
 
 _INDEX = ir.IntType(64)
 _POINTER = types.CPointer(types.float32)
+
+
+class Rows(NamedTuple):
+    values: Floats
+    stride: int  # a product writes whole panels, so its rows need room for them
+
+
+class Memory(NamedTuple):
+    address: int
+    size: int  # in bytes
+
+
+NO_MEMORY = Memory(0, 0)
+
+
+def rows_of(tensor: Tensor) -> Rows:
+    return Rows(tensor, tensor.stride(0))
+
+
+@compiled
+def moved(rows: Rows, row: int, column: int) -> Rows:
+    """From this row and column on."""
+    return Rows(rows.values + row * rows.stride + column, rows.stride)
 
 
 class _Float32:
@@ -83,16 +107,25 @@ def _emit_tile(
     inputs: list[ir.Value],
     panel: ir.Value,
     depth: ir.Value,
+    wanted: ir.Value,
 ) -> list[ir.Value]:
-    """The sums for each of the rows `inputs`."""
+    """The sums for each of the rows `inputs`.
+
+    It prefetches the panel, or, if `wanted` is an address, `depth` cache lines from there.
+    """
     floats = ir.VectorType(ir.FloatType(), width)
     sums = [cgutils.alloca_once_value(builder, floats(None)) for _ in inputs]
     panel = builder.bitcast(panel, cgutils.voidptr_t)
     line_bytes = width * values.size
+    is_wanted = cgutils.is_not_null(builder, wanted)
+    in_panel = builder.gep(panel, [_INDEX(_PREFETCH_BYTES)])
+    ahead = builder.select(is_wanted, builder.inttoptr(wanted, panel.type), in_panel)
+    pace = builder.select(is_wanted, _INDEX(_CACHE_LINE), _INDEX(line_bytes))
     with cgutils.for_range(builder, depth) as loop:
-        line = builder.gep(panel, [builder.mul(loop.index, _INDEX(line_bytes))])
+        next_lines = builder.gep(ahead, [builder.mul(loop.index, pace)])
         for offset in range(0, line_bytes, _CACHE_LINE):
-            emit_prefetch(builder, builder.gep(line, [_INDEX(_PREFETCH_BYTES + offset)]))
+            emit_prefetch(builder, builder.gep(next_lines, [_INDEX(offset)]))
+        line = builder.gep(panel, [builder.mul(loop.index, _INDEX(line_bytes))])
         weights = values.load(builder, line, width)
         for row, so_far in zip(inputs, sums, strict=True):
             factor = repeated(builder, builder.load(builder.gep(row, [loop.index])), width)
@@ -102,42 +135,42 @@ def _emit_tile(
 
 
 def _panel_product(values: _Float32, width: int) -> Callable[..., None]:
+    rows_type = numba_type(Rows)
     integer = types.int64
-    arguments = _POINTER, integer, integer, _POINTER, integer, _POINTER, integer, types.boolean
 
-    @instruction(types.void(*arguments))
+    @instruction(
+        types.void(rows_type, integer, _POINTER, integer, rows_type, types.boolean, integer)
+    )
     def multiply_tile(builder: ir.IRBuilder, *given: ir.Value) -> None:
         """It has code for each number of rows."""
-        rows, row_stride, count, panel, depth, out, out_stride, adds = given
+        rows, count, panel, depth, out, adds, wanted = given
 
-        def row_of(start: ir.Value, stride: ir.Value, row: int) -> ir.Value:
+        def row_of(some_rows: ir.Value, row: int) -> ir.Value:
+            start, stride = cgutils.unpack_tuple(builder, some_rows)
             return builder.gep(start, [builder.mul(stride, _INDEX(row))])
 
         for size in range(1, _TILE_ROWS + 1):
             with builder.if_then(builder.icmp_signed("==", count, _INDEX(size))):
-                inputs = [row_of(rows, row_stride, row) for row in range(size)]
-                for row, sums in enumerate(
-                    _emit_tile(builder, values, width, inputs, panel, depth)
-                ):
-                    _emit_store(builder, row_of(out, out_stride, row), sums, adds)
+                inputs = [row_of(rows, row) for row in range(size)]
+                tile = _emit_tile(builder, values, width, inputs, panel, depth, wanted)
+                for row, sums in enumerate(tile):
+                    _emit_store(builder, row_of(out, row), sums, adds)
 
     @compiled
     def multiply_panel(
-        rows: Floats,
-        row_stride: int,
-        count: int,
-        panel: Any,
-        depth: int,
-        out: Floats,
-        out_stride: int,
-        adds: bool,
+        rows: Rows, count: int, panel: Floats, depth: int, out: Rows, adds: bool, wanted: Memory
     ) -> None:
-        """Write [count, depth] times the panel to `out`, or add it to that."""
+        """Write [count, depth] times the panel to `out`, or add it to that.
+
+        Only the first tile waits for the panel to come from memory, so the others fetch `wanted`.
+        """
         for row in range(0, count, _TILE_ROWS):
+            fetched = (row // _TILE_ROWS - 1) * depth * _CACHE_LINE
+            address = wanted.address + fetched if 0 <= fetched < wanted.size else 0
             size = min(_TILE_ROWS, count - row)
-            inputs = rows + row * row_stride
-            outputs = out + row * out_stride
-            multiply_tile(inputs, row_stride, size, panel, depth, outputs, out_stride, adds)
+            multiply_tile(
+                moved(rows, row, 0), size, panel, depth, moved(out, row, 0), adds, address
+            )
 
     return multiply_panel
 

@@ -16,7 +16,7 @@ from engine_worker.torch_engine.compiled.attention import (
 )
 from engine_worker.torch_engine.compiled.compiling import table
 from engine_worker.torch_engine.compiled.kernels import ATTENTION, Attention
-from engine_worker.torch_engine.compiled.products import Rows, rows_of
+from engine_worker.torch_engine.compiled.tiles import Rows, rows_of
 from engine_worker.torch_engine.families.model import Model, Rotation
 from engine_worker.torch_engine.kernels.operators import RowOperators
 from engine_worker.torch_engine.layers import LayerAttention, Layers

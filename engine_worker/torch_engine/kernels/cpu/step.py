@@ -18,8 +18,8 @@ from engine_worker.torch_engine.compiled.decoder import (
 )
 from engine_worker.torch_engine.compiled.kernels import STEP
 from engine_worker.torch_engine.compiled.matrices import PanelMatrix
-from engine_worker.torch_engine.compiled.products import NOT_ADAPTED, Matrix, Rows, rows_of
-from engine_worker.torch_engine.compiled.tiles import PANEL
+from engine_worker.torch_engine.compiled.products import NOT_ADAPTED, Matrix
+from engine_worker.torch_engine.compiled.tiles import PANEL, Rows, rows_of
 from engine_worker.torch_engine.families.llama import Llama
 from engine_worker.torch_engine.kernels.cpu.adapters import adapted_step, grouped_by_adapter
 from engine_worker.torch_engine.kernels.cpu.attention import (
