@@ -70,10 +70,10 @@ class TrainerClient:
         tensors: Pushable,
         version: str | None = None,
         *,
-        adapter: str | None = None,
         partial: bool = False,
         ranks: "torch.distributed.ProcessGroup | None" = None,
         check: Callable[[], None] | None = None,
+        adapter: str | None = None,
     ) -> str:
         """Replace the fleet's weights, and return their label once every worker has committed.
 

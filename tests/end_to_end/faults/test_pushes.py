@@ -119,7 +119,7 @@ def test_a_killed_receiver_leaves_no_mix(shared, checkpoints, tmp_path, victim, 
         trainer.signal(signal.SIGCONT)
         assert trainer.popen.wait(90) == 0, trainer.output()
     if victim == "worker":
-        shared.add_worker(**TORCH)
+        shared.add_worker(**TORCH, enable_lora=True)
         shared.workers[1], shared.workers[-1] = shared.workers[-1], worker
     shared.wait_ready(2)
     printed = trainer.output().splitlines()[-1]
