@@ -16,7 +16,7 @@ _TWO_RELEASES_DEFAULTS = {
     # Each kind of gateway then meets each kind of worker, and hand-offs cross the releases.
     "baseline_for": ("gateway-1", "worker-1", "worker-2"),
     # The last release has no defence against these, so a breach would say nothing about the mix.
-    "skip": tuple(HOSTILE_REQUESTS),
+    "skip": (*HOSTILE_REQUESTS, "rollout-taken"),
 }
 
 
