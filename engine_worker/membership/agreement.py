@@ -26,7 +26,8 @@ class Agreement:
     ) -> None:
         card = loaded.card
         self._settings = describe_text(loaded.tokenizer, card.eos_token_ids, card.sampling_defaults)
-        self._settings["--logprobs-mode"] = card.logprobs_mode
+        if card.logprobs_mode:
+            self._settings["--logprobs-mode"] = card.logprobs_mode
         self._settings["--deterministic"] = "on" if settings.deterministic else "off"
         if loaded.quantization:
             self._settings["quantization"] = loaded.quantization

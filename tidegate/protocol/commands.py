@@ -19,6 +19,7 @@ from pydantic import ConfigDict, Field, GetPydanticSchema, TypeAdapter, with_con
 
 from readiness.records import Intent, as_json, parse_intent
 from tidegate.protocol.images import IMAGES, PromptImage
+from tidegate.protocol.pooling import PooledInput
 from tidegate.protocol.prompts import UnreadPrompt, set_prompts_aside
 from tidegate.protocol.sampling import Count, Sampling
 from tidegate.protocol.wire import Malformed, describe, readable_keys
@@ -81,6 +82,7 @@ class Submit:
     images: Sequence[tuple[PromptImage, ...]] = ()  # of each prompt, if any has some
     adapter: str | None = None  # its name. Only to a worker that reports holding it.
     adapter_generation: int = 0  # as `generation`
+    pooled: Sequence[PooledInput] = ()  # of each prompt. Only to a worker whose model pools.
 
     @property
     def needed_features(self) -> tuple[str, ...]:
@@ -211,6 +213,8 @@ def _encode_submit(submit: Submit) -> dict[str, object]:
     if submit.adapter:
         fields["adapter"] = submit.adapter
         fields["adapter_generation"] = submit.adapter_generation
+    if submit.pooled:
+        fields["pooled"] = list(map(tuple, submit.pooled))
     return fields
 
 
@@ -272,6 +276,8 @@ def _decode_submit(fields: Any, set_aside: list[list[UnreadPrompt]]) -> Submit:
         raise ValueError("a choice names a prompt that is not there")
     if submit.images:
         _check_places_of_images(submit)
+    if submit.pooled and len(submit.pooled) != len(submit.prompts):
+        raise ValueError("`pooled` must have an entry for each prompt")
     return submit
 
 

@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import TypeAdapter
 
 from tidegate.protocol.images import ImageTokens
+from tidegate.protocol.pooling import Pooling
 
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 
@@ -23,13 +24,16 @@ class ModelCard:
     vocab_size: int
     dtype: str
     device: str
-    logprobs_mode: LogprobsMode
+    # None beside `pooling`. A gateway that would take such a model for one that generates can't
+    # read that, and so opens no link.
+    logprobs_mode: LogprobsMode | None
     eos_token_ids: list[int]
     sampling_defaults: dict[str, float]
     capacity: int  # the choices that it can hold, running or waiting
     vllm_backend: str | None = None  # of vLLM's own weight transfer, where that is set up
     images: ImageTokens | None = None  # None if it takes none
     no_images: str | None = None  # why not, for callers, where the checkpoint itself could
+    pooling: Pooling | None = None  # None if it generates
 
 
 @dataclass(frozen=True, slots=True)

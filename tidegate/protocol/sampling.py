@@ -92,5 +92,6 @@ class Extra(TypedDict, total=False):
     # For each prompt token but the first. There may be a million, and checking them would stall
     # every stream. A flaw in them shows when the reply is rendered, and fails only that request.
     prompt_scores: SkipValidation[list[Score]]
+    vector: str  # see pooling.py
     finish: EndReason
     error: str  # the cause, when `finish` is "error"
