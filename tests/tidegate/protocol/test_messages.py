@@ -19,6 +19,7 @@ from tidegate.protocol.commands import (
 )
 from tidegate.protocol.images import PromptImage
 from tidegate.protocol.messages import Refusal, Step, StepAdapter
+from tidegate.protocol.pooling import PooledInput
 from tidegate.protocol.sampling import Fallback, Sampling
 from tidegate.protocol.wire import Malformed
 
@@ -75,6 +76,7 @@ def test_commands_arrive_as_they_were_sent():
 
 def test_no_field_of_a_submit_is_left_behind():
     assert "images" not in wire_submit()[1]
+    assert "pooled" not in wire_submit()[1]
     assert "masks" not in wire_submit()[1]["sampling"]
     assert "logprob_token_ids" not in wire_submit()[1]["sampling"]
     sampling = Sampling(4, masks=True, fallback=Fallback(("regex", "a")), logprob_token_ids=[7])
@@ -82,6 +84,7 @@ def test_no_field_of_a_submit_is_left_behind():
         SUBMIT, sampling=sampling, caller=Caller("a", 2, 5), no_requeue=True, images=[(IMAGE,)]
     )
     submit = dataclasses.replace(submit, adapter="a", adapter_generation=5)
+    submit = dataclasses.replace(submit, pooled=[PooledInput(second_start=1, skip=1)])
     assert decode_call(encode_call(1, None, [submit])).commands == [submit]
     ((_, fields),) = json.loads(encode_call(1, None, [submit]))["commands"]
     assert fields["stays"] is True
