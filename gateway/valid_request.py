@@ -8,6 +8,7 @@ import xxhash
 
 from gateway.text.choice import TextOptions
 from tidegate.protocol.commands import SOLE_CALLER, Caller, needed_features
+from tidegate.protocol.experts import ExpertShape
 from tidegate.protocol.images import PromptImage
 from tidegate.protocol.sampling import Sampling
 from tidegate.runtime.errors import ApiError
@@ -66,6 +67,25 @@ class ScoreLimit(NamedTuple):
         return ApiError(400, message, "logprobs")
 
 
+class ExpertDemand(NamedTuple):
+    """A request wants routed experts, and the gateway will hold so many ids for it."""
+
+    shape: ExpertShape
+    most_ids: int
+    param: str
+
+    def ids_in(self, rows: int) -> int:
+        return rows * self.shape.layers * self.shape.top_k
+
+    def error(self) -> ApiError:
+        message = (
+            f"{self.param}: the routed experts, at {self.ids_in(1)} ids for each token of each "
+            f"choice, are over the limit of {self.most_ids} (--max-routed-experts); "
+            "start them later in the prompt, or lower n or max_tokens"
+        )
+        return ApiError(400, message, self.param)
+
+
 class ThoughtLimit(NamedTuple):
     """After this many tokens of thought, the gateway writes `ending` in the model's place."""
 
@@ -95,6 +115,7 @@ class ValidRequest(NamedTuple):
     is_trainers: bool = False  # its caller knows an aborted choice from a whole one
     images: Sequence[tuple[PromptImage, ...]] = ()  # of each prompt, if any has some
     thought_limit: ThoughtLimit | None = None
+    experts: ExpertDemand | None = None
 
     @property
     def needed_features(self) -> tuple[str, ...]:

@@ -49,6 +49,7 @@ class EngineOptions:
     enable_lora: bool = False
     max_loras: int = 8  # in one step
     max_lora_rank: int = 64
+    enable_return_routed_experts: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,6 +12,7 @@ from tidegate.runtime.connection import Connection, connection_of
 INLINE_SCORES = 2000
 _SCORES_PER_CHOICE = 8  # what rendering a choice costs, besides its tokens
 _TOKENS_PER_SCORE = 64  # how many plain tokens cost as much as one logprob
+_EXPERTS_PER_SCORE = 128  # and how many ids of routed experts do
 _BATCH_BYTES = 1 << 20
 _JSON = (b"content-type", b"application/json")
 
@@ -45,6 +46,8 @@ def _rendering_cost(output: RequestOutput) -> int:
     valid = output.valid
     scores_per_token = valid.score_limit.per_token if valid.score_limit else 0
     cost = valid.prompt_scores + output.mask_ids // _TOKENS_PER_SCORE
+    if output.experts:
+        cost += output.experts.ids // _EXPERTS_PER_SCORE
     for choice in output.choices:
         tokens = len(choice.tokens)
         prompt = len(valid.prompts[choice.prompt])  # which each choice may repeat

@@ -312,10 +312,17 @@ class Assignment:
         link = routing.choose(links, request.prefixes)
         if handoff == "give":
             submit.sampling = replace(
-                request.sampling, max_tokens=0, masks=False, logprob_token_ids=[]
+                request.sampling,
+                max_tokens=0,
+                masks=False,
+                logprob_token_ids=[],
+                routed_experts_start=None,
             )
             link.submit(submit, choices, self._on_prefill_event, output=self)
         else:
+            if request.experts:
+                so_far = (choice.routed_experts for choice in choices)
+                submit.experts_from = [each.end for each in so_far if each is not None]
             link.submit(submit, choices, self._on_decode_event, self.output)
         visit = Visit(link.id, decodes=handoff != "give")
         self.timeline.visits.append(visit)

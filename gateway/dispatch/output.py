@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
+from gateway.dispatch.experts import ExpertCollector
 from gateway.text.choice import Choice
 from gateway.text.codec import ServedModel
 from gateway.valid_request import ThoughtLimit, ValidRequest
@@ -72,6 +73,7 @@ class RequestOutput:
         self.listeners: list[ProgressListener] = []  # by prompt
         self.show: Show | None = None  # is given the choices that have new output, if it streams
         self.mask_ids = 0
+        self.experts: ExpertCollector | None = None
         self._request_id = request_id
         self._on_end: Callable[[], None] | None = on_end
         self._pause_as_error = pause_as_error
@@ -102,6 +104,8 @@ class RequestOutput:
             for _ in range(valid.n):
                 choice = Choice(len(self.choices), prompt, tokens, valid.text, model.codec)
                 self.choices.append(choice)
+        if valid.experts:
+            self.experts = ExpertCollector(valid.experts, valid, self.choices)
         if not self.open and not self.error:  # it was aborted while it was being tokenised
             self.abort()
 
@@ -211,7 +215,7 @@ class RequestOutput:
         choice.begin_span(*labels)
 
     def _push_with(self, choice: Choice, step: Step, token: int | None, extra: Extra) -> bool:
-        """False if that has failed the request."""
+        """False if that has failed the request, or leaves nothing to show."""
         if "error" in extra:
             self.fail_after_output(_engines_error(extra["error"]))
             return False
@@ -221,6 +225,8 @@ class RequestOutput:
                 self.fail(self.valid.score_limit.error(self._scored_tokens))
                 return False
         if "mask" in extra and not self._keep_mask(choice, extra["mask"]):
+            return False
+        if self.experts and not self._keep_experts(self.experts, choice, extra):
             return False
         if token is None:
             choice.note_prompt_version(*step.labels)
@@ -238,6 +244,16 @@ class RequestOutput:
                 "(--max-mask-ids); stream it, or set top_k"
             )
             self.fail(ApiError(400, message, "sampling_params.top_k"))
+        return self.open
+
+    def _keep_experts(self, experts: ExpertCollector, choice: Choice, extra: Extra) -> bool:
+        if "prompt_experts" in extra:
+            experts.add_shared(choice, extra["prompt_experts"])
+            return False
+        if "experts" in extra:
+            experts.add_own(choice, extra["experts"])
+        if experts.ids > experts.demand.most_ids:
+            self.fail(experts.demand.error())
         return self.open
 
     def _finished(self, choice: Choice, *, tell_worker: bool) -> None:

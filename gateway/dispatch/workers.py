@@ -186,7 +186,9 @@ class Workers:
             context = min(card.max_model_len for card in cards)
             # One with images goes only to workers that take them, so any of those will do.
             with_images = [card for card in cards if card.images]
-            card = replace((with_images or cards)[-1], max_model_len=context)
+            experts = next(filter(None, (card.routed_experts for card in cards)), None)
+            card = (with_images or cards)[-1]
+            card = replace(card, max_model_len=context, routed_experts=experts)
             files, codec = self._tokenizers[card.digest]
             self.model = ServedModel(card, files, codec, self._adapter_names)
         elif self.model:

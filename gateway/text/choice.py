@@ -11,6 +11,7 @@ from gateway.text.codec import Codec
 from gateway.text.detokenizer import Detokenizer
 from gateway.text.event_buffer import ANSWER, EventBuffer
 from gateway.text.events import AdapterSpan, Delta, Event, Finish, Span, pack_score
+from gateway.text.experts import RoutedExperts
 from gateway.text.formats import tags_of
 from gateway.text.parsing.answer_scores import AnswerScores
 from gateway.text.parsing.options import ParseOptions
@@ -68,6 +69,7 @@ class Choice:
     stop_reason: str | int | None = None
     cached_tokens: int = 0
     is_prompt_scored: bool = False
+    routed_experts: RoutedExperts | None = None  # if its request wants them
     # Scores are kept only until a delta takes them.
     _packed_scores: bytearray = field(default_factory=bytearray)
     _masks: list[Mask] | None = None
@@ -260,4 +262,11 @@ class Choice:
         buffer = self._buffer
         unfinished = buffer is not None and buffer.has_unfinished_call
         called_tools = buffer is not None and buffer.calls > 0 and not unfinished
-        return Finish(self.finish_reason, self.stop_reason, called_tools, spans[::-1], unfinished)
+        return Finish(
+            self.finish_reason,
+            self.stop_reason,
+            called_tools,
+            spans[::-1],
+            unfinished,
+            self.routed_experts,
+        )

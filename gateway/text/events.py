@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import starmap
 
+from gateway.text.experts import RoutedExperts
 from tidegate.protocol.masks import Mask
 from tidegate.protocol.sampling import Score
 
@@ -58,6 +59,7 @@ class Finish:
     called_tools: bool  # and finished the calls
     spans: list[Span]
     has_unfinished_call: bool = False  # its last, whose arguments could not be made JSON
+    routed_experts: RoutedExperts | None = None
 
 
 @dataclass(slots=True)

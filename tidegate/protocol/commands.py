@@ -82,6 +82,8 @@ class Submit:
     images: Sequence[tuple[PromptImage, ...]] = ()  # of each prompt, if any has some
     adapter: str | None = None  # its name. Only to a worker that reports holding it.
     adapter_generation: int = 0  # as `generation`
+    # For each choice, the first position whose routed experts the gateway lacks, if it wants any.
+    experts_from: Sequence[Count] = ()
     pooled: Sequence[PooledInput] = ()  # of each prompt. Only to a worker whose model pools.
 
     @property
@@ -192,6 +194,8 @@ def _encode_submit(submit: Submit) -> dict[str, object]:
         sampling["fallback"] = submit.sampling.fallback
     if submit.sampling.logprob_token_ids:
         sampling["logprob_token_ids"] = submit.sampling.logprob_token_ids
+    if submit.sampling.routed_experts_start is not None:
+        sampling["routed_experts_start"] = submit.sampling.routed_experts_start
     fields: dict[str, object] = {
         "key": submit.key,
         "prompts": submit.prompts,
@@ -206,6 +210,8 @@ def _encode_submit(submit: Submit) -> dict[str, object]:
     }
     if submit.caller is not SOLE_CALLER:
         fields["caller"] = submit.caller
+    if submit.experts_from:
+        fields["experts_from"] = submit.experts_from
     if submit.no_requeue:
         fields["stays"] = True
     if submit.images:
@@ -274,6 +280,9 @@ def _decode_submit(fields: Any, set_aside: list[list[UnreadPrompt]]) -> Submit:
             submit = _SUBMIT.validate_python(fields)
     if any(choice.prompt >= len(submit.prompts) for choice in submit.choices):
         raise ValueError("a choice names a prompt that is not there")
+    wants_experts = submit.sampling.routed_experts_start is not None
+    if len(submit.experts_from) != wants_experts * len(submit.choices):
+        raise ValueError("experts_from doesn't match the choices")
     if submit.images:
         _check_places_of_images(submit)
     if submit.pooled and len(submit.pooled) != len(submit.prompts):

@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import TypeAdapter
 
+from tidegate.protocol.experts import ExpertShape
 from tidegate.protocol.images import ImageTokens
 from tidegate.protocol.pooling import Pooling
 
@@ -33,6 +34,7 @@ class ModelCard:
     vllm_backend: str | None = None  # of vLLM's own weight transfer, where that is set up
     images: ImageTokens | None = None  # None if it takes none
     no_images: str | None = None  # why not, for callers, where the checkpoint itself could
+    routed_experts: ExpertShape | None = None  # None unless it records them
     pooling: Pooling | None = None  # None if it generates
 
 

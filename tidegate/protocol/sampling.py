@@ -7,6 +7,8 @@ from typing import Annotated, Literal
 from pydantic import Field, SkipValidation
 from typing_extensions import TypedDict  # pydantic can't read typing's before Python 3.12
 
+from tidegate.protocol.experts import OUTPUT_ONLY, ROUTED_EXPERTS, EncodedRows
+
 LOGPROB_FLOOR = -9999.0
 # Among the features in a worker's report, if it honours the field of this name.
 LOGPROB_TOKEN_IDS = "logprob_token_ids"
@@ -66,6 +68,8 @@ class Sampling:
     # With `logprobs`, each sampled token's score lists these, in order, in place of the likeliest.
     # Prompt tokens' scores don't.
     logprob_token_ids: list[int] = field(default_factory=list)
+    # The first position whose routed experts are wanted, or OUTPUT_ONLY. None asks for none.
+    routed_experts_start: Annotated[int, Field(ge=OUTPUT_ONLY)] | None = None
 
     @cached_property
     def stop_set(self) -> frozenset[int]:
@@ -75,7 +79,8 @@ class Sampling:
     @property
     def needed_features(self) -> tuple[str, ...]:
         """A worker gets the request only if its report lists all of these among its `features`."""
-        return (LOGPROB_TOKEN_IDS,) if self.logprob_token_ids else ()
+        needed = (LOGPROB_TOKEN_IDS,) if self.logprob_token_ids else ()
+        return needed if self.routed_experts_start is None else (*needed, ROUTED_EXPERTS)
 
     @property
     def has_lark(self) -> bool:
@@ -87,6 +92,10 @@ class Extra(TypedDict, total=False):
 
     score: Score
     mask: str  # see masks.py
+    # The routed experts up to the token before this one. If a choice's first begin after its start,
+    # the rows before them are the newest `prompt_experts` of its prompt.
+    experts: EncodedRows
+    prompt_experts: EncodedRows  # a piece of them, in an output that has nothing else
     cached_tokens: int
     prefill_seconds: float  # with a choice's first output on a worker
     # For each prompt token but the first. There may be a million, and checking them would stall

@@ -59,6 +59,9 @@ class WorkerSettings(ProcessSettings):
         "whether logprobs precede or follow penalties, temperature and top-k/p",
         choices=("raw_logprobs", "processed_logprobs"),
     )
+    enable_return_routed_experts: bool = setting(
+        False, "record the experts that a mixture routes each token to, for trainers", switch
+    )
     staging: str = setting(
         "auto",
         "where new weights wait for their commit; auto is a GPU's own memory if there is room",
