@@ -179,6 +179,7 @@ class GatewaySettings(ProcessSettings):
     )
     max_output_scores: int = setting(10_000_000, "most logprobs in an unstreamed output", count)
     max_mask_ids: int = setting(50_000_000, "most ids in an unstreamed output's masks", count)
+    max_routed_experts: int = setting(500_000_000, "most ids of routed experts in a reply", count)
     max_grammar_size: int = setting(256 << 10, "largest schema, regex or list of choices", size)
     max_unsent_size: int = setting(4 << 20, "unsent output at which a client is dropped", size)
     unsent_timeout: float = setting(

@@ -32,6 +32,7 @@ gateway:
   max-output-scores: value
   max-prompt-logprobs: value
   max-prompt-scores: value
+  max-routed-experts: value
   max-stop-strings: value
   max-top-logprobs: value
   max-unsent-size: value
@@ -64,6 +65,7 @@ worker:
   drain-timeout: value
   dtype: value
   enable-lora: switch
+  enable-return-routed-experts: switch
   engine: [torch, simulated, vllm]
   fleet: value
   gpu-memory-utilization: value
