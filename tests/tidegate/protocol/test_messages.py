@@ -79,11 +79,15 @@ def test_no_field_of_a_submit_is_left_behind():
     assert "pooled" not in wire_submit()[1]
     assert "masks" not in wire_submit()[1]["sampling"]
     assert "logprob_token_ids" not in wire_submit()[1]["sampling"]
+    assert "routed_experts_start" not in wire_submit()[1]["sampling"]
+    assert "experts_from" not in wire_submit()[1]
     sampling = Sampling(4, masks=True, fallback=Fallback(("regex", "a")), logprob_token_ids=[7])
+    sampling = dataclasses.replace(sampling, routed_experts_start=0)
     submit = dataclasses.replace(
         SUBMIT, sampling=sampling, caller=Caller("a", 2, 5), no_requeue=True, images=[(IMAGE,)]
     )
     submit = dataclasses.replace(submit, adapter="a", adapter_generation=5)
+    submit = dataclasses.replace(submit, experts_from=[0] * len(submit.choices))
     submit = dataclasses.replace(submit, pooled=[PooledInput(second_start=1, skip=1)])
     assert decode_call(encode_call(1, None, [submit])).commands == [submit]
     ((_, fields),) = json.loads(encode_call(1, None, [submit]))["commands"]
