@@ -25,7 +25,8 @@ _LOCK_POLL_SECONDS = 0.02
 
 
 async def run_gateway(settings: GatewaySettings) -> None:
-    gateway = Gateway(settings, {settings.fleet: open_store(settings)})
+    stores = {name: open_store(own) for name, own in settings.by_fleet.items()}
+    gateway = Gateway(settings, stores)
     listener = listen(settings.host, settings.port, settings.listen_fd)
     app = build_app(gateway)
     port = _SharedPort(settings.siblings_lock, gateway) if settings.siblings_lock else None

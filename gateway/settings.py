@@ -1,7 +1,9 @@
 """A gateway's settings."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any, Self
 
 from gateway.text.formats import REASONING_PARSERS, TOOL_PARSERS
 from tidegate.protocol.image_files import MOST_PIXELS
@@ -9,9 +11,11 @@ from tidegate.runtime.settings import (
     Heading,
     ProcessSettings,
     count,
+    fleet_name,
     keys,
     names,
     number,
+    parse_setting,
     seconds,
     setting,
     size,
@@ -22,6 +26,27 @@ from tidegate.runtime.settings import (
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://([a-z0-9._-]+|\[[0-9a-f:]+\])(:\d+)?")
 _HOST = re.compile(r"([a-z0-9._-]+|\[[0-9a-f:]+\])(:\d+)?")
 _DEFAULT_PORT = re.compile(r"^(http://.*):80$|^(https://.*):443$")
+
+_PER_FLEET = re.compile(r"(?P<fleet>[^:=]+):(--)?(?P<flag>[a-z_-]+)=(?P<value>.*)", re.DOTALL)
+
+# With several fleets, these could be right for one at most.
+_OF_ONE_MODEL = ("served_model_name", "tool_call_parser", "reasoning_parser", "state_file")
+_MAY_DIFFER_BY_FLEET = (
+    *_OF_ONE_MODEL,
+    "generation_config",
+    "return_sampling_mask",
+    "packed_layout",
+    "update_timeout",
+    "handoff_order",
+    "max_moves",
+    "failover_timeout",
+)
+
+
+def _fleet_names(text: str) -> str:
+    """Sorted, so that the flags' order can't matter. No fleet's name holds a comma."""
+    listed = [fleet_name(name.strip()) for each in names(text) or [""] for name in each.split(",")]
+    return ",".join(sorted(set(listed)))
 
 
 def _listed(text: str) -> list[str]:
@@ -71,6 +96,19 @@ class GatewaySettings(ProcessSettings):
     )
 
     _fleet = Heading("the fleet")
+    fleet: str = setting(
+        "default",
+        "name of the fleet within Redis; a gateway follows several if it repeats, or has commas",
+        _fleet_names,
+        repeats=True,
+    )
+    per_fleet: tuple[str, ...] = setting(
+        (),
+        "FLEET:FLAG=VALUE, a flag for one of several fleets, such as chat:tool-call-parser=hermes; "
+        "it may repeat",
+        names,
+        repeats=True,
+    )
     processes: int = setting(1, "gateway processes that share the port", count)
     drain_delay: float = setting(
         5.0, "seconds to serve on after SIGTERM, while /ready fails", seconds
@@ -193,3 +231,49 @@ class GatewaySettings(ProcessSettings):
     process_index: int = setting(0, None, number(int, 0))
     state_file: str | None = setting(None, None)
     siblings_lock: str | None = setting(None, None)
+
+    def __post_init__(self) -> None:
+        """Raises ValueError."""
+        for text in self.per_fleet:
+            self._read_per_fleet(text)
+        for name in _OF_ONE_MODEL if len(self.fleet_names) > 1 else ():
+            if getattr(self, name) not in (None, (), "auto", "none"):
+                flag = name.replace("_", "-")
+                raise ValueError(
+                    f"--{flag} is about one model, and there are several fleets; "
+                    f"say which, as in --per-fleet {self.fleet_names[0]}:{flag}=VALUE"
+                )
+
+    @cached_property
+    def fleet_names(self) -> tuple[str, ...]:
+        return tuple(self.fleet.split(","))
+
+    @cached_property
+    def by_fleet(self) -> dict[str, Self]:
+        """Each fleet's settings, as if the gateway followed no other."""
+        own: dict[str, dict[str, Any]] = {fleet: {} for fleet in self.fleet_names}
+        for text in self.per_fleet:
+            fleet, name, value = self._read_per_fleet(text)
+            if name == "served_model_name":  # aliases add up
+                value = own[fleet].get(name, self.served_model_name or ()) + value
+            own[fleet][name] = value
+        return {fleet: replace(self, fleet=fleet, per_fleet=(), **own[fleet]) for fleet in own}
+
+    def _read_per_fleet(self, text: str) -> tuple[str, str, Any]:
+        """The fleet, the setting's name and its value."""
+        given = _PER_FLEET.fullmatch(text.strip())
+        if not given:
+            raise ValueError(f"--per-fleet: expected FLEET:FLAG=VALUE, not {text!r}")
+        fleet, flag = given["fleet"], given["flag"]
+        if fleet not in self.fleet_names:
+            raise ValueError(f"--per-fleet: {fleet!r} is none of {', '.join(self.fleet_names)}")
+        allowed = {each.name: each for each in fields(self) if each.name in _MAY_DIFFER_BY_FLEET}
+        field = allowed.get(flag.replace("-", "_"))
+        if not field:
+            public = [name for name, each in allowed.items() if each.metadata["help"]]
+            flags = ", ".join(public).replace("_", "-")
+            raise ValueError(f"--per-fleet: {flag} can't differ by fleet; these can: {flags}")
+        try:
+            return fleet, field.name, parse_setting(field, given["value"])
+        except ValueError as error:
+            raise ValueError(f"--per-fleet {fleet}:{flag}: {error}") from None

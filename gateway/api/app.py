@@ -10,6 +10,7 @@ from starlette.types import Scope
 
 from gateway.api.accounting import answer_error
 from gateway.api.control.adapter_push import PUSH_ADAPTER
+from gateway.api.control.calls import Call
 from gateway.api.control.routes import control_routes
 from gateway.api.endpoint import describe
 from gateway.api.inference import inference_routes
@@ -22,21 +23,25 @@ from tidegate.runtime.errors import ApiError, json_response
 from tidegate.runtime.guard import BodyLimits, Guard, RawHeaders
 from tidegate.runtime.keys import Headers, from_another_site, is_loopback
 
+_FLEETS = "/fleets/"
 _EXPOSED = b"x-request-id, request-id, retry-after, x-should-retry, x-tidegate-ignored-fields"
 
 
 def build_app(gateway: Gateway) -> Guard:
     settings = gateway.settings
-    # A route that is about one fleet is built for that fleet. An inference route serves any.
-    fleet = gateway.fleets[settings.fleet]
+
+    def as_call(request: Request) -> Call:
+        fleet = gateway.fleet_of(request.scope)
+        return Call(request, fleet.control, fleet.settings)
+
     groups = {
         "inference": [
             *inference_routes(gateway),
-            *model_routes(gateway, fleet),
+            *model_routes(gateway),
             gateway.stored.route(),
         ],
-        "probes": probe_routes(gateway, fleet),
-        "control": [status_route(gateway, fleet), *control_routes(fleet.control, settings)],
+        "probes": probe_routes(gateway),
+        "control": [status_route(gateway), *control_routes(as_call, settings)],
     }
     probe_paths = {route.path for route in groups["probes"]}
     control_paths = {route.path for route in groups["control"]}
@@ -87,7 +92,16 @@ def build_app(gateway: Gateway) -> Guard:
         answer_preflight=cors.answer_preflight,
         more_headers=more_headers,
         reads_own_body=lambda route: route == PUSH_ADAPTER,
+        take_prefix=_take_fleet,
+        check_prefix=gateway.fleet_named_by,
     )
+
+
+def _take_fleet(scope: Scope) -> None:
+    """Under /fleets/<name> is every route, for that fleet alone."""
+    if scope["path"].startswith(_FLEETS):
+        scope["state"]["fleet"], _, rest = scope["path"].removeprefix(_FLEETS).partition("/")
+        scope["path"] = f"/{rest}"
 
 
 class _Cors:

@@ -2,16 +2,19 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from gateway.api.control.aborts import AbortChannel
 from gateway.api.control.service import ControlService
+from gateway.api.validation.directory import FleetNames
 from gateway.dispatch.placement import Policy
 from gateway.dispatch.request import LiveRequest
 from gateway.dispatch.workers import Workers
 from gateway.metrics import GatewayMetrics
 from gateway.settings import GatewaySettings
+from gateway.text.codec import ServedModel
 from readiness.keeper import Keeper
 from readiness.records import Intent, Report
 from readiness.store import Store
@@ -21,6 +24,15 @@ if TYPE_CHECKING:
     from gateway.tracing.spans import Tracing
 
 log = logging.getLogger("tidegate.control")
+
+
+class Offer(NamedTuple):
+    """What a catalog needs to know of a fleet."""
+
+    names: FleetNames
+    model: ServedModel | None = None
+    is_ready: bool = False
+    takes_adapters: bool = False
 
 
 class Fleet:
@@ -34,7 +46,9 @@ class Fleet:
         metrics: GatewayMetrics,
         tracing: "Tracing | None",
     ) -> None:
-        """All but `store` are the whole gateway's."""
+        """`store` and `settings` are this fleet's, and the others the whole gateway's."""
+        self.name = settings.fleet
+        self.settings = settings
         trust = Trust(settings.lease, fresh_redis=settings.fresh_redis)
         policy = Policy(
             context_first=settings.handoff_order == "context-first",
@@ -45,15 +59,30 @@ class Fleet:
         self.view = FleetView(store, trust, listener=self, keeper=self.keeper)
         self.workers = Workers(self.view, settings.worker_key, policy)
         self._aborts = AbortChannel(self.view, self._abort_own)
+        # What to do with a message on each of the fleet's channels in Redis.
+        self.channels = {"reports": lambda _: self.view.wake(), **self._aborts.channels}
         self.control = ControlService(self.workers, self._aborts, settings.update_timeout)
-        self._settings = settings
         self._all_requests = requests
         self._metrics = metrics
         self._tracing = tracing
         self._previous_intent = Intent()
+        self.offer = Offer(FleetNames(None, settings.served_model_name or ()))
+        self.on_change: Callable[[], None] = lambda: None  # of its offer
+        self.workers.on_change = self._renew_offer
 
     async def follow(self) -> None:
-        await self.view.run({"reports": lambda _: self.view.wake(), **self._aborts.channels})
+        await self.view.run(self.channels)
+
+    def _renew_offer(self) -> None:
+        workers = self.workers
+        known = self.view.intent.model or (workers.model and workers.model.card)
+        names = self.offer.names._replace(
+            model=known.name if known else None, adapters=workers.adapter_names
+        )
+        offer = Offer(names, workers.model, not workers.why_unready(), workers.take_adapters)
+        if offer != self.offer:
+            self.offer = offer
+            self.on_change()
 
     def _requests(self) -> list[LiveRequest]:
         """One whose body is still being parsed may be any fleet's."""
@@ -69,6 +98,7 @@ class Fleet:
 
     def on_read(self) -> None:
         self.workers.on_read()
+        self._renew_offer()
 
     def on_intent(self, intent: Intent) -> None:
         self.workers.on_intent(intent)
@@ -78,7 +108,7 @@ class Fleet:
                 request.output.check_fleets_weights()
         self._trace(intent, previous)
         # With --processes, every process sees each intent. The first speaks for them all.
-        if self._settings.process_index == 0:
+        if self.settings.process_index == 0:
             self._account_for(intent, previous)
         self._previous_intent = intent
 

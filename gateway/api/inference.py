@@ -13,13 +13,12 @@ from gateway.api.accounting import account, log_fields
 from gateway.api.dialect import Dialect, Lookup, ParsedBody, Reply, ReplyContext
 from gateway.api.dialects import DIALECTS
 from gateway.api.endpoint import Endpoint
-from gateway.api.parsing_child import Models
 from gateway.api.state import Gateway
 from gateway.api.streaming import EventStream, ThreadedEventStream
 from gateway.api.validation.bodies import bad
 from gateway.api.validation.fields import LONGEST_VERSION
+from gateway.api.validation.validator import Catalog
 from gateway.api.whole_reply import INLINE_SCORES, send_whole
-from gateway.callers import Access
 from gateway.dispatch.request import LiveRequest
 from gateway.text.choice import Choice
 from gateway.text.codec import ServedModel
@@ -105,8 +104,8 @@ class _Inference:
             raise ApiError(503, "this gateway is shutting down", code="draining")
         access = scope["state"]["access"]
         # The body is taken out of the scope, so that it isn't kept for as long as the stream lasts.
-        parsed, model = await gateway.with_models(
-            partial(self._parse, request, scope["state"].pop("body"), access)
+        parsed, model = await gateway.with_catalog(
+            scope, partial(self._parse, request, scope["state"].pop("body"), scope)
         )
         workers = gateway.fleets[parsed.request.fleet].workers
         if parsed.ignored_fields:
@@ -150,25 +149,21 @@ class _Inference:
         return None
 
     async def _parse(
-        self, request: LiveRequest, body: bytes, access: Access, models: Models
+        self, request: LiveRequest, body: bytes, scope: Scope, catalog: Catalog
     ) -> tuple[ParsedBody, ServedModel]:
         gateway = self._gateway
-        parsing = gateway.offload.start(self._dialect.parse, body, models, access.caller)
+        access = scope["state"]["access"]
+        parsing = gateway.offload.start(self._dialect.parse, body, catalog, access.caller)
         if not parsing.done():
             await request.unless_failed(parsing)
         parsed = parsing.result()
         if isinstance(parsed, Lookup):
-            looking_up = asyncio.create_task(gateway.stored.look_up(parsed, models, access))
+            looking_up = asyncio.create_task(gateway.stored.look_up(parsed, catalog, access))
             await request.unless_failed(looking_up)
             parsed = looking_up.result()
-        model = models[parsed.request.fleet]
-        name = parsed.request.model_name
-        if name and name != model.card.name and not parsed.request.adapter:
-            # An alias's pattern may have stood in for an adapter that has only just been loaded.
-            is_exact = name in (gateway.settings.served_model_name or ())
-            if not is_exact and name.endswith(tuple(await gateway.find_new_adapters(models))):
-                return await self._parse(request, body, access, gateway.served_models())
-        return parsed, model
+        if await gateway.catalogs.has_missed_an_adapter(parsed.request, catalog):
+            return await self._parse(request, body, scope, gateway.catalog_for(scope))
+        return parsed, catalog.models[parsed.request.fleet]
 
     def _log_ignored(self, names: list[str]) -> None:
         for name in names:

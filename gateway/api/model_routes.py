@@ -16,9 +16,8 @@ from gateway.api.dialects.messages import MessagesRequest, count_tokens
 from gateway.api.dialects.responses import count_input_tokens
 from gateway.api.dialects.responses_body import ResponsesRequest
 from gateway.api.endpoint import ID_PARAMETER, Endpoint
-from gateway.api.fleet import Fleet
 from gateway.api.inference import CLIENT_LEFT
-from gateway.api.parsing_child import Job, Models
+from gateway.api.parsing_child import Job
 from gateway.api.render import render
 from gateway.api.state import Gateway
 from gateway.api.validation.bodies import Body, bad, validate
@@ -46,7 +45,7 @@ class DetokenizeRequest(Body):
     tokens: TokenIds
 
 
-def model_routes(gateway: Gateway, fleet: Fleet) -> list[Endpoint]:
+def model_routes(gateway: Gateway) -> list[Endpoint]:
     def describe(name: str, card: ModelCard, created: int = gateway.started_at) -> dict[str, Any]:
         return {
             "id": name,
@@ -78,28 +77,28 @@ def model_routes(gateway: Gateway, fleet: Fleet) -> list[Endpoint]:
         return described
 
     async def models(request: Request) -> Response:
-        """The model comes first, since many clients take the first entry for it."""
-        await gateway.find_new_adapters(gateway.served_models())
-        catalog = Catalog(gateway.served_models(), gateway.settings)
+        """A model comes before its adapters, since many clients take the first entry for it."""
+        await gateway.catalogs.find_new_adapters(gateway.catalog_for(request.scope))
         described = []
-        for fleet_name, served in catalog.models.items():
-            described += [describe(name, served.card) for name in catalog.names_of(served)]
-            described += describe_adapters(fleet_name, served.card, request.state.access).values()
+        for fleet, served in gateway.catalog_for(request.scope).models.items():
+            names = gateway.fleets[fleet].offer.names.of_the_model
+            described += [describe(name, served.card) for name in names]
+            described += describe_adapters(fleet, served.card, request.state.access).values()
         return json_response({"object": "list", "data": described, "has_more": False})
 
-    async def describe_named(name: str, access: Access, models: Models) -> dict[str, Any]:
-        named = Catalog(models, gateway.settings).validator_for(name)
+    async def describe_named(name: str, access: Access, catalog: Catalog) -> dict[str, Any]:
+        named = catalog.validator_for(name)
         if named.adapter:
             return describe_adapters(named.fleet, named.card, access)[named.adapter]
         return describe(name or named.card.name, named.card)
 
     async def model(request: Request) -> Response:
         describe_it = partial(describe_named, request.path_params["id"], request.state.access)
-        return json_response(await gateway.with_models(describe_it))
+        return json_response(await gateway.with_catalog(request.scope, describe_it))
 
     async def tokenizer_info(request: Request) -> Response:
         """In vLLM's shape, which lm-eval reads."""
-        served = fleet.workers.served_model()
+        served = gateway.fleet_of(request.scope).workers.served_model()
         info = {
             "eos_token": None,  # lm-eval looks for this key
             **served.files.special_tokens,
@@ -136,15 +135,15 @@ def model_routes(gateway: Gateway, fleet: Fleet) -> list[Endpoint]:
 def _offloaded(
     gateway: Gateway, job: Job[bytes | Lookup[bytes]]
 ) -> Callable[[Request], Awaitable[Response]]:
-    async def run(body: bytes, access: Access, models: Models) -> bytes:
-        result = await gateway.offload.start(job, body, models, access.caller)
+    async def run(body: bytes, access: Access, catalog: Catalog) -> bytes:
+        result = await gateway.offload.start(job, body, catalog, access.caller)
         if isinstance(result, Lookup):
-            return await gateway.stored.look_up(result, models, access)
+            return await gateway.stored.look_up(result, catalog, access)
         return result
 
     async def answer(request: Request) -> Response:
         run_on = partial(run, request.state.body, request.state.access)
-        work = asyncio.create_task(gateway.with_models(run_on))
+        work = asyncio.create_task(gateway.with_catalog(request.scope, run_on))
         connection = connection_of(request.scope)
         connection.on_close = work.cancel
         if connection.closed:

@@ -17,7 +17,7 @@ from typing import TypeVar
 
 from gateway.api.fair_slots import FairSlots, FairThreads
 from gateway.api.image_lookup import look_up
-from gateway.api.parsing_child import Job, Models, ParsingChild, run_job
+from gateway.api.parsing_child import Job, ParsingChild, run_job
 from gateway.api.validation.validator import Catalog
 from gateway.dispatch.workers import Workers
 from gateway.images.wanted import NOTHING_FOUND, Found, ImagesWanted
@@ -48,52 +48,56 @@ class Offload:
         self._child = ParsingChild(settings)
         self._child_slot = FairSlots(1)  # which bounds the memory that large bodies need
 
-    def start(self, job: Job[T], body: bytes, models: Models, caller: Caller) -> asyncio.Future[T]:
+    def start(
+        self, job: Job[T], body: bytes, catalog: Catalog, caller: Caller
+    ) -> asyncio.Future[T]:
         """Cancelling the future stops the job. A small body's is done already, or this raises."""
         if len(body) <= _INLINE_BYTES:
             done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
             try:
-                done.set_result(self._run_within(Budget(_INLINE_SECONDS), job, body, models))
+                done.set_result(self._run_within(Budget(_INLINE_SECONDS), job, body, catalog))
                 return done
             except (Interrupted, ImagesWanted):
                 pass  # it starts again on a thread
-        return asyncio.create_task(self._run_with_images(job, body, models, caller))
+        return asyncio.create_task(self._run_with_images(job, body, catalog, caller))
 
-    async def _run_with_images(self, job: Job[T], body: bytes, models: Models, caller: Caller) -> T:
+    async def _run_with_images(
+        self, job: Job[T], body: bytes, catalog: Catalog, caller: Caller
+    ) -> T:
         """It holds no thread and no child while it waits for what the job has asked for."""
         found = NOTHING_FOUND
         informed = job
         while True:
             try:
-                return await self._run_off_the_loop(informed, body, models, caller)
+                return await self._run_off_the_loop(informed, body, catalog, caller)
             except ImagesWanted as error:
                 wanted = error.with_traceback(None)  # whose frames hold the parsed body
             found = await look_up(wanted, found, self._workers[wanted.fleet], self._settings)
             informed = partial(_given, found, job)
 
     async def _run_off_the_loop(
-        self, job: Job[T], body: bytes, models: Models, caller: Caller
+        self, job: Job[T], body: bytes, catalog: Catalog, caller: Caller
     ) -> T:
         if len(body) <= _ORDINARY_BYTES:
             # Clients that share a key, or have none, are one caller. So these queue by themselves.
             caller = replace(caller, name=f"ordinary bodies of {caller.name}")
         if len(body) <= _THREAD_BYTES:
             with contextlib.suppress(Interrupted):
-                return await self._run_on_thread(job, body, models, caller)
+                return await self._run_on_thread(job, body, catalog, caller)
         async with self._child_slot.taken_by(caller):
-            return await self._child.run(job, body, models)
+            return await self._child.run(job, body, catalog)
 
-    async def _run_on_thread(self, job: Job[T], body: bytes, models: Models, caller: Caller) -> T:
+    async def _run_on_thread(self, job: Job[T], body: bytes, catalog: Catalog, caller: Caller) -> T:
         budget = Budget(min(_THREAD_SECONDS, self._settings.parse_timeout))
-        work = partial(self._run_within, budget, job, body, models)
+        work = partial(self._run_within, budget, job, body, catalog)
         try:
             return await self._threads.run(caller, work)
         finally:
             budget.withdrawn = True  # which stops the thread, if its caller has left
 
-    def _run_within(self, budget: Budget, job: Job[T], body: bytes, models: Models) -> T:
+    def _run_within(self, budget: Budget, job: Job[T], body: bytes, catalog: Catalog) -> T:
         with budget:
-            return run_job(job, body, Catalog(models, self._settings))
+            return run_job(job, body, catalog)
 
 
 def _given(found: Found, job: Job[T], body: bytes, catalog: Catalog) -> T:

@@ -13,6 +13,7 @@ import subprocess
 import sys
 import traceback
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 from gateway.api.validation.validator import Catalog
@@ -53,14 +54,16 @@ class ParsingChild:
         self._codecs: dict[str, Codec] = {}  # those that the process has, or is loading
         self._ready: asyncio.Future[None] | None = None
 
-    async def run(self, job: Job[T], body: bytes, models: Models) -> T:
+    async def run(self, job: Job[T], body: bytes, catalog: Catalog) -> T:
         """Kills the process if this is cancelled."""
+        models = catalog.models
         await self._until_ready(job, models)
         process = self._process
         assert process
         cards = {fleet: (model.card, model.adapters) for fleet, model in models.items()}
+        message = (job, body, replace(catalog, models={}), cards)
         try:
-            result = await in_thread(lambda: _exchange(process, (job, body, cards)))
+            result = await in_thread(lambda: _exchange(process, message))
         except BaseException as error:
             process.kill()
             self._process = None
@@ -136,7 +139,7 @@ def _serve_parent() -> None:
 def _next_result(
     tokenizers: Mapping[str, tuple[TokenizerFiles, Codec]], settings: GatewaySettings
 ) -> object:
-    job, body, cards = pickle.load(sys.stdin.buffer)
+    job, body, catalog, cards = pickle.load(sys.stdin.buffer)
     models = {
         fleet: ServedModel(card, *tokenizers[fleet], adapters)
         for fleet, (card, adapters) in cards.items()
@@ -145,7 +148,7 @@ def _next_result(
     # It counts processor time, so a busy host refuses nothing. Its signal ends the process.
     signal.setitimer(signal.ITIMER_PROF, settings.parse_timeout)
     try:
-        return run_job(job, body, Catalog(models, settings))
+        return run_job(job, body, replace(catalog, models=models))
     except (ApiError, ImagesWanted) as error:
         return error.with_traceback(None)
     except Exception:  # it is sent as text, since not every exception pickles

@@ -23,32 +23,39 @@ _TOTALS_SECONDS = 1  # how long a page of totals is served again
 _WORKER_STATES = ("serving", "stale", "draining")
 
 
-def probe_routes(gateway: Gateway, fleet: Fleet) -> list[Endpoint]:
-    workers = fleet.workers
+def probe_routes(gateway: Gateway) -> list[Endpoint]:
+    def fleets_of(request: Request) -> list[Fleet]:
+        fleet = gateway.fleet_named_by(request.scope)
+        return [fleet] if fleet else list(gateway.fleets.values())
 
     async def live(request: Request) -> Response:
         return json_response({"live": True})
 
     async def health(request: Request) -> Response:
-        if not workers.started:
+        started = [fleet.workers for fleet in fleets_of(request) if fleet.workers.started]
+        if not started:
             raise ApiError(503, "the gateway is starting")
-        if not workers.model or not any(link.report for link in workers.links.values()):
+        links = (link for workers in started if workers.model for link in workers.links.values())
+        if not any(link.report for link in links):
             raise ApiError(503, "no worker has its model loaded")
         return json_response({"healthy": True})
 
     async def ready(request: Request) -> Response:
-        reason = await gateway.why_unready(fleet)
+        reasons = await asyncio.gather(*map(gateway.why_unready, fleets_of(request)))
+        reason = reasons[0] if all(reasons) else None
         return json_response({"ready": not reason, "reason": reason}, 503 if reason else 200)
 
-    pages = _MetricsPages(gateway, fleet)
+    pages_by_fleet = {name: _MetricsPages(gateway, fleet) for name, fleet in gateway.fleets.items()}
 
     async def metrics(request: Request) -> Response:
+        pages = pages_by_fleet[gateway.fleet_of(request.scope).name]
         by_scope = {"gateway": pages.gateway, "totals": pages.totals}
         page = by_scope.get(request.query_params.get("scope", ""), pages.fleet)
         return Response(await page(), media_type=CONTENT_TYPE_LATEST)
 
     async def totals(request: Request) -> Response:
         """For a scraper that can be given a path, but no query."""
+        pages = pages_by_fleet[gateway.fleet_of(request.scope).name]
         return Response(await pages.totals(), media_type=CONTENT_TYPE_LATEST)
 
     scope = query_parameter("scope", enum=["fleet", "gateway", "totals"], default="fleet")

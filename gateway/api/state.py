@@ -2,18 +2,23 @@
 
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
 from typing import TypeVar
 
+from starlette.types import Scope
+
+from gateway.api.catalogs import Catalogs
 from gateway.api.dialects import DIALECTS
 from gateway.api.fleet import Fleet
 from gateway.api.offload import Offload
 from gateway.api.stored.service import StoredResponses
 from gateway.api.streaming import StreamClock
+from gateway.api.validation.model_names import quoted
+from gateway.api.validation.validator import Catalog
 from gateway.callers import Keys
 from gateway.dispatch.request import LiveRequest
 from gateway.metrics import GatewayMetrics
 from gateway.settings import GatewaySettings
-from gateway.text.codec import ServedModel
 from gateway.tracing import start_tracing
 from readiness.rules import Reason
 from readiness.store import Store
@@ -34,9 +39,11 @@ class Gateway:
         self.metrics = GatewayMetrics(dialect.path for dialect in DIALECTS)
         self.requests: set[LiveRequest] = set()
         self.fleets = {
-            name: Fleet(store, settings, self.requests, self.metrics, self.tracing)
+            name: Fleet(store, settings.by_fleet[name], self.requests, self.metrics, self.tracing)
             for name, store in stores.items()
         }
+        self._only_fleet = self.fleets[settings.fleet] if len(self.fleets) == 1 else None
+        self.catalogs = Catalogs(settings, self.fleets)
         workers = {name: fleet.workers for name, fleet in self.fleets.items()}
         self.offload = Offload(settings, workers)
         self.stored = StoredResponses(settings, self.offload, self.metrics)
@@ -45,36 +52,45 @@ class Gateway:
         self.draining = False  # /ready fails
         self.closing = False  # and new requests are refused
 
-    def served_models(self) -> dict[str, ServedModel]:
-        """By the fleet's name. A request's body chooses among them. Raises if there is none."""
-        models = {
-            name: fleet.workers.model for name, fleet in self.fleets.items() if fleet.workers.model
-        }
-        if not models:
-            raise ApiError(503, "no worker has loaded the model yet", code="no_workers")
-        return models
+    def fleet_named_by(self, scope: Scope) -> Fleet | None:
+        """The fleet in a call's path, or else the only one. None if the call is about several."""
+        name = scope["state"].get("fleet")
+        if name is None:
+            return self._only_fleet
+        if name not in self.fleets:
+            # The probes need no key, so this lists no fleets.
+            message = f"this gateway follows no fleet {quoted(name)}; /status has those it follows"
+            raise ApiError(404, message, code="fleet_not_found")
+        return self.fleets[name]
 
-    async def with_models(self, work: Callable[[Mapping[str, ServedModel]], Awaitable[T]]) -> T:
+    def fleet_of(self, scope: Scope) -> Fleet:
+        """For a call that must be about one fleet."""
+        fleet = self.fleet_named_by(scope)
+        if not fleet:
+            message = (
+                f"this gateway follows the fleets {', '.join(self.fleets)}; "
+                f"say which one, as in /fleets/{next(iter(self.fleets))}{scope['path']}"
+            )
+            raise ApiError(400, message, code="fleet_required")
+        return fleet
+
+    def catalog_for(self, scope: Scope) -> Catalog:
+        """The names that a call's body may give."""
+        catalog = self.catalogs.of(self.fleet_named_by(scope))
+        fixed_name = scope["state"].get("fixed_name")
+        return replace(catalog, fixed_name=fixed_name) if fixed_name else catalog
+
+    async def with_catalog(self, scope: Scope, work: Callable[[Catalog], Awaitable[T]]) -> T:
         """An unknown name may be of an adapter whose load has just returned on another gateway."""
-        models = self.served_models()
+        catalog = self.catalog_for(scope)
         try:
-            return await work(models)
+            return await work(catalog)
         except ApiError as error:
-            if error.code != "model_not_found":
+            if error.code not in ("model_not_found", "model_not_known_yet"):
                 raise
-            if not await self.find_new_adapters(models):
+            if not await self.catalogs.find_new_adapters(catalog):
                 raise
-        return await work(self.served_models())
-
-    async def find_new_adapters(self, models: Mapping[str, ServedModel]) -> set[str]:
-        """The names that `models` lack, from a read of Redis that begins after this call."""
-        names: set[str] = set()
-        for name, model in models.items():
-            workers = self.fleets[name].workers
-            if workers.take_adapters:
-                await workers.refresh(_PROBE_SECONDS)
-                names |= workers.served_model().adapters.loaded - model.adapters.loaded
-        return names
+        return await work(self.catalog_for(scope))
 
     async def why_unready(self, fleet: Fleet) -> Reason | None:
         """From a read of Redis that begins after this call, so never staler than a control call."""

@@ -32,8 +32,20 @@ _WORKER_COUNTS = (
 _MEMORY_STATES = {state.value: state.name.lower() for state in MemoryState}
 
 
-def status_route(gateway: Gateway, fleet: Fleet) -> Endpoint:
+def status_route(gateway: Gateway) -> Endpoint:
     async def status(request: Request) -> Response:
+        if fleet := gateway.fleet_named_by(request.scope):
+            return json_response(await status_of(fleet))
+        statuses = await asyncio.gather(*map(status_of, gateway.fleets.values()))
+        reply = {
+            "ready": any(each["ready"] for each in statuses),
+            "conflicts": gateway.catalogs.directory.conflicts(),
+            "gateway_requests": len(gateway.requests),
+            "fleets": dict(zip(gateway.fleets, statuses, strict=True)),
+        }
+        return json_response(reply)
+
+    async def status_of(fleet: Fleet) -> dict[str, Any]:
         reason = await gateway.why_unready(fleet)
         intent = fleet.view.intent
         previous = intent.previous_weights
@@ -46,7 +58,7 @@ def status_route(gateway: Gateway, fleet: Fleet) -> Endpoint:
             }
         members = sorted(fleet.workers.members(), key=lambda member: member.id)
         describing = [_describe(each, fleet.workers.links.get(each.id)) for each in members]
-        reply = {
+        return {
             "ready": not reason,
             "reason": reason,
             "epoch": intent.epoch,
@@ -70,7 +82,6 @@ def status_route(gateway: Gateway, fleet: Fleet) -> Endpoint:
             "gateway_requests": len(gateway.requests),
             "workers": await asyncio.gather(*describing),
         }
-        return json_response(reply)
 
     return refusing_other_fields(Endpoint("GET", "/status", status), gateway.settings)
 

@@ -37,11 +37,12 @@ class Workers:
         self.started = False  # it has seen a whole list of members
         self.waiting: set[Callable[[], None]] = set()  # wakes each request that has no worker
         self.promised = 0  # choices in prefill that have yet to be given a decode worker
+        self.on_change: Callable[[], None] = lambda: None  # of the links, or of the model
         self._key = key
         self._tokenizers: dict[str, tuple[TokenizerFiles, Codec]] = {}  # by the model's digest
         self._learning = asyncio.Lock()
         self._cache_epoch = 0
-        self._adapter_names = NO_ADAPTERS
+        self.adapter_names = NO_ADAPTERS
         self._balance_is_due = False
 
     def served_model(self) -> ServedModel:
@@ -161,7 +162,7 @@ class Workers:
             if link.report and link.report.cut_off:
                 link.send_intent()
         loaded = frozenset(adapter.name for adapter in intent.adapters)
-        self._adapter_names = AdapterNames(loaded, frozenset(intent.unloaded_adapters))
+        self.adapter_names = AdapterNames(loaded, frozenset(intent.unloaded_adapters))
         self.on_link_changed()
         # Until a `wait` pause has returned, requests go on.
         self.pauses.note(bool(intent.pause) and not intent.finishing, time.monotonic())
@@ -190,13 +191,14 @@ class Workers:
             card = (with_images or cards)[-1]
             card = replace(card, max_model_len=context, routed_experts=experts)
             files, codec = self._tokenizers[card.digest]
-            self.model = ServedModel(card, files, codec, self._adapter_names)
+            self.model = ServedModel(card, files, codec, self.adapter_names)
         elif self.model:
-            self.model = replace(self.model, adapters=self._adapter_names)
+            self.model = replace(self.model, adapters=self.adapter_names)
         members = self.view.snapshot.reports
         for link in self.links.values():
             if link.id not in members or (link.report and link.report.cut_off):
                 self.view.wake()  # Redis won't tell us of this worker's changes
+        self.on_change()
         self._wake_waiting()
 
     def on_room_changed(self) -> None:

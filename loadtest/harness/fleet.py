@@ -25,10 +25,17 @@ _WORKER_DEFAULTS: dict[str, Any] = {
 class Fleet:
     """Settings become flags. `common` holds those that gateways and workers share."""
 
-    def __init__(self, folder: Path | str, model: Path | str, **common: object) -> None:
+    def __init__(
+        self,
+        folder: Path | str,
+        model: Path | str,
+        shared_redis: RedisServer | None = None,
+        **common: object,
+    ) -> None:
+        self.name = common.get("fleet", "default")
         self.folder = Path(folder)
         self.model = model
-        self.redis = RedisServer(folder)
+        self.redis = shared_redis or RedisServer(folder)
         self.common: dict[str, Any] = {"redis": self.redis.url, "fresh_redis": True, **common}
         self.gateways: list[Server] = []
         self.workers: list[Server] = []
@@ -90,10 +97,10 @@ class Fleet:
             wait_for(partial(_is_ready, gateway, workers), seconds=120, describe=self.logs)
 
     def ready_key(self) -> bool:
-        return bool(self.redis.client.exists("tidegate:default:ready"))
+        return bool(self.redis.client.exists(f"tidegate:{self.name}:ready"))
 
     def intent(self) -> Any:
-        stored = self.redis.client.hget("tidegate:default:state", "intent")
+        stored = self.redis.client.hget(f"tidegate:{self.name}:state", "intent")
         return json.loads(stored or "{}")
 
     def total(self, name: str) -> int:

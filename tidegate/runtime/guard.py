@@ -66,6 +66,10 @@ class Guard:
     more_headers: Callable[[Scope, Headers], RawHeaders] = lambda *_: ()  # for any response
     # Such a route gets no `body`, and must keep limits of its own. See `body_in_pieces`.
     reads_own_body: Callable[[str], bool] = lambda route: False
+    # Before the match, it may move the start of the path into the state. Only a caller who has
+    # access learns from the check, which raises ApiError, whether that names anything.
+    take_prefix: Callable[[Scope], None] = lambda scope: None
+    check_prefix: Callable[[Scope], object] = lambda scope: None
 
     closing: bool = False  # while set, each reply tells its client not to reuse the connection
     _posting: set[Connection] = field(default_factory=set)
@@ -86,6 +90,7 @@ class Guard:
         if not _PRINTABLE_ID.fullmatch(request_id):
             request_id = random.randbytes(16).hex().encode()  # it is no secret
         scope["state"]["request_id"] = request_id.decode()
+        self.take_prefix(scope)
         route = _match(self.routes, scope)
         declared_path = scope["state"]["route"] = route.path if route else ""
         reply_started = False
@@ -112,6 +117,7 @@ class Guard:
                 await self._send_early(response, scope, receive, send_with_headers)
                 return
             scope["state"]["access"] = self.check_access(declared_path, headers)
+            self.check_prefix(scope)
             if not route:
                 raise HTTPException(404)
             if not self.reads_own_body(declared_path):

@@ -20,9 +20,19 @@ _SIZE = re.compile(r"(?P<amount>\d+(?:\.\d+)?) ?(?:(?P<prefix>[kmgt])(?P<binary>
 _PREFIX_POWERS = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
-def setting(default: T, help: str | None, parse: Parser = str, *, choices: Sequence[str] = ()) -> T:
-    """A field with a flag. One without `help` is internal: a supervisor sets it for its child."""
-    metadata = {"help": help, "parse": parse, "choices": choices}
+def setting(
+    default: T,
+    help: str | None,
+    parse: Parser = str,
+    *,
+    choices: Sequence[str] = (),
+    repeats: bool = False,
+) -> T:
+    """A field with a flag. One without `help` is internal: a supervisor sets it for its child.
+
+    If a flag that `repeats` is given more than once, `parse` gets a JSON list.
+    """
+    metadata = {"help": help, "parse": parse, "choices": choices, "repeats": repeats}
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -125,7 +135,7 @@ def _json_or_text(text: str) -> object:
     return json.loads(text) if text.lstrip().startswith(("[", "{")) else text
 
 
-def _fleet_name(text: str) -> str:
+def fleet_name(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9._-]+", text):
         raise ValueError(f"a fleet's name has letters, digits, '.', '_' and '-' only, not {text!r}")
     return text
@@ -153,7 +163,7 @@ class ProcessSettings:
     )
     # Not stripped: a Redis that reads the same Secret, as the chart's does, keeps its newline too.
     redis_password: str | None = setting(None, "Redis password, where the URL has none")
-    fleet: str = setting("default", "name of the fleet within Redis", _fleet_name)
+    fleet: str = setting("default", "name of the fleet within Redis", fleet_name)
     lease: float = setting(
         5.0, "seconds of silence after which a process counts as gone", number(float, 0.2)
     )
@@ -221,7 +231,8 @@ def _add_flag(parser: argparse._ActionsContainer, field: dataclasses.Field[Any])
     else:
         last_word = field.name.split("_")[-1]
         metavar = "|".join(field.metadata["choices"]) or last_word.upper()
-        action = "append" if field.metadata["parse"] is keys else "store"
+        repeats = field.metadata["repeats"] or field.metadata["parse"] is keys
+        action = "append" if repeats else "store"
         parser.add_argument(flag, help=help, metavar=metavar, action=action)
 
 
@@ -238,14 +249,21 @@ def read_settings(cls: type[T], parser: argparse.ArgumentParser, flags: argparse
             text = os.environ.get(given_as)
             if not text:
                 continue
-        choices = field.metadata["choices"]
-        if choices and text not in choices:
-            parser.error(f"{given_as}: expected one of {', '.join(choices)}, not {text!r}")
         try:
-            values[field.name] = field.metadata["parse"](text)
+            values[field.name] = parse_setting(field, text)
         except ValueError as error:
             parser.error(f"{given_as}: {error}")
-    return cls(**values)
+    try:
+        return cls(**values)
+    except ValueError as error:  # the settings don't go together
+        parser.error(str(error))
+
+
+def parse_setting(field: dataclasses.Field[Any], text: str) -> Any:
+    choices = field.metadata["choices"]
+    if choices and text not in choices:
+        raise ValueError(f"expected one of {', '.join(choices)}, not {text!r}")
+    return field.metadata["parse"](text)
 
 
 def as_environment(settings: Any) -> dict[str, str]:

@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from gateway.api.control.adapter_routes import load_adapter
-from gateway.api.control.calls import Call
+from gateway.api.control.calls import AsCall
 from gateway.api.control.fields import ControlBody, Label, check_query
 from gateway.api.control.service import ControlService
 from gateway.api.control.statuses import as_api_error
@@ -15,7 +15,6 @@ from gateway.api.endpoint import Endpoint, query_parameter
 from gateway.api.validation.bodies import validate
 from gateway.dispatch.adapter_upload import uploading
 from gateway.dispatch.link import WorkerLink
-from gateway.settings import GatewaySettings
 from readiness.changes.adapters import why_no_adapters
 from readiness.refusals import ControlError
 from tidegate.runtime.errors import ApiError, json_response
@@ -31,19 +30,19 @@ class PushQuery(ControlBody):
     weight_version: Label | None = None
 
 
-def push_route(control: ControlService, settings: GatewaySettings) -> Endpoint:
+def push_route(as_call: AsCall) -> Endpoint:
     """Its body is passed on as it arrives, so --max-body-size doesn't apply."""
-    return Endpoint("POST", PUSH_ADAPTER, partial(_push, control, settings), parameters=_PARAMETERS)
+    return Endpoint("POST", PUSH_ADAPTER, partial(_push, as_call), parameters=_PARAMETERS)
 
 
-async def _push(control: ControlService, settings: GatewaySettings, request: Request) -> Response:
+async def _push(as_call: AsCall, request: Request) -> Response:
+    call = as_call(request)
     check_query(request, _PARAMETERS)
     query = validate(PushQuery, dict(request.query_params))
-    limits = BodyLimits(MOST_BYTES, settings.body_timeout)
+    limits = BodyLimits(MOST_BYTES, call.settings.body_timeout)
     size = announced_size(request, limits)
-    call = Call(request, control, settings)
     try:
-        link = await _choose_holder(control)
+        link = await _choose_holder(call.control)
         async with uploading(link, body_in_pieces(request, limits), size) as url:
             loaded = await load_adapter(
                 call, query.lora_name, upload=url, version=query.weight_version

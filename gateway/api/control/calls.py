@@ -1,4 +1,4 @@
-"""What a control route's handler is given, and how a table of handlers becomes a fleet's routes."""
+"""What a control route's handler is given, and how a table of handlers becomes routes."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -30,7 +30,7 @@ _LONGEST_SENDER = 200
 class Call:
     request: Request
     control: ControlService  # of the fleet that is called
-    settings: GatewaySettings
+    settings: GatewaySettings  # that fleet's
 
     def body(self, model: type[B]) -> B:
         return read_body(self.request, model, self.settings)
@@ -58,6 +58,7 @@ class Call:
         return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
+AsCall = Callable[[Request], Call]  # finds the fleet that is called, or raises ApiError
 Handler = Callable[[Call], Awaitable[Json | Response]]
 
 
@@ -69,10 +70,10 @@ class _Route:
     body: type[Body] | None
     parameters: Sequence[dict[str, Any]]
 
-    def bind(self, control: ControlService, settings: GatewaySettings) -> Endpoint:
+    def bind(self, as_call: AsCall, settings: GatewaySettings) -> Endpoint:
         async def answer(request: Request) -> Response:
             try:
-                reply = await self.handler(Call(request, control, settings))
+                reply = await self.handler(as_call(request))
             except ControlError as error:
                 raise as_api_error(error) from error
             return reply if isinstance(reply, Response) else json_response(reply)
@@ -84,7 +85,7 @@ class _Route:
 
 
 class RouteTable(list[_Route]):
-    """Handlers that belong to no fleet until they are bound to one."""
+    """Handlers that serve any fleet."""
 
     def add(
         self,

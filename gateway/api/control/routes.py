@@ -1,4 +1,4 @@
-"""Every control route of one fleet. Each family of trainers has a table of its own."""
+"""Every control route. Each family of trainers has a table of its own."""
 
 from functools import partial
 
@@ -15,7 +15,7 @@ from gateway.api.control import (
     vllm_routes,
 )
 from gateway.api.control.adapter_push import push_route
-from gateway.api.control.service import ControlService
+from gateway.api.control.calls import AsCall
 from gateway.api.endpoint import Endpoint
 from gateway.settings import GatewaySettings
 from tidegate.runtime.errors import ApiError
@@ -42,10 +42,10 @@ _ADVICE = {
 }
 
 
-def control_routes(control: ControlService, settings: GatewaySettings) -> list[Endpoint]:
-    supported = [route.bind(control, settings) for table in _TABLES for route in table.routes]
+def control_routes(as_call: AsCall, settings: GatewaySettings) -> list[Endpoint]:
+    supported = [route.bind(as_call, settings) for table in _TABLES for route in table.routes]
     unsupported = [Endpoint("POST", path, partial(_refuse, path)) for path in _ADVICE]
-    return [*supported, push_route(control, settings), *unsupported]
+    return [*supported, push_route(as_call), *unsupported]
 
 
 async def _refuse(path: str, request: Request) -> Response:

@@ -19,9 +19,9 @@ from gateway.api.dialects.responses_history import (
 from gateway.api.dialects.responses_reply import ResponsesReply
 from gateway.api.endpoint import ID_PARAMETER, Endpoint
 from gateway.api.offload import Offload
-from gateway.api.parsing_child import Models
 from gateway.api.stored.store import Full, ResponseStore, StoredResponse
 from gateway.api.validation.bodies import bad, unsupported
+from gateway.api.validation.validator import Catalog
 from gateway.callers import Access
 from gateway.metrics import GatewayMetrics
 from gateway.settings import GatewaySettings
@@ -75,7 +75,7 @@ class StoredResponses:
 
     # For a request that generates
 
-    async def look_up(self, lookup: Lookup[T], models: Models, access: Access) -> T:
+    async def look_up(self, lookup: Lookup[T], catalog: Catalog, access: Access) -> T:
         """Fetch what a body refers to, and finish parsing it."""
         try:
             previous = await self._previous(lookup.previous, access.owner)
@@ -87,7 +87,7 @@ class StoredResponses:
         joined = Found(earlier, outputs, fields).before(lookup.body)
         if len(joined) > self._settings.max_body_size:
             raise too_much_stored(self._settings.max_body_size)
-        return await self._offload.start(lookup.job, joined, models, access.caller)
+        return await self._offload.start(lookup.job, joined, catalog, access.caller)
 
     async def check(self, storing: Storing) -> None:
         """Refuse a demand that can't be met, before any token is generated for it."""

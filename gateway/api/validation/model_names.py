@@ -30,7 +30,7 @@ def match(name: str | None, model: ServedModel, aliases: tuple[str, ...]) -> Mat
             return Match(adapter)
         if adapter in model.adapters.unloaded:
             raise no_such_adapter(adapter, model, "model")
-    return Match(None) if _fits_a_pattern(name, aliases) else None
+    return Match(None) if fits_a_pattern(name, aliases) else None
 
 
 def _as_adapters(name: str, base: str, aliases: tuple[str, ...]) -> Iterator[str]:
@@ -40,11 +40,11 @@ def _as_adapters(name: str, base: str, aliases: tuple[str, ...]) -> Iterator[str
         if name.startswith(f"{known}:"):
             yield name[len(known) + 1 :]
     before, colon, after = name.partition(":")
-    if colon and _fits_a_pattern(before, aliases):
+    if colon and fits_a_pattern(before, aliases):
         yield after
 
 
-def _fits_a_pattern(name: str, aliases: tuple[str, ...]) -> bool:
+def fits_a_pattern(name: str, aliases: tuple[str, ...]) -> bool:
     """An alias with a `*` is a pattern, as in a shell."""
     patterns = [alias for alias in aliases if "*" in alias]
     return len(name) <= _LONGEST_MATCHED_NAME and any(fnmatchcase(name, each) for each in patterns)
@@ -69,27 +69,27 @@ def with_lora_path(
 
 def no_such_adapter(name: str, model: ServedModel, param: str) -> ApiError:
     problem = "has been unloaded" if name in model.adapters.unloaded else "does not exist"
-    message = f"the adapter {_quoted(name)} {problem}; this server has {_adapters_of([model])}"
+    message = f"the adapter {quoted(name)} {problem}; this server has {_adapters_of(model)}"
     return ApiError(404, message, param, "model_not_found")
 
 
-def no_such_model(name: str, models: list[ServedModel], aliases: tuple[str, ...]) -> ApiError:
-    served = ", ".join(map(repr, dict.fromkeys([*(each.card.name for each in models), *aliases])))
-    if any(model.adapters.loaded for model in models):
-        served += f" with {_adapters_of(models)}"
+def no_such_model(name: str, model: ServedModel, aliases: tuple[str, ...]) -> ApiError:
+    served = ", ".join(map(repr, dict.fromkeys([model.card.name, *aliases])))
+    if model.adapters.loaded:
+        served += f" with {_adapters_of(model)}"
     message = (
-        f"the model {_quoted(name)} does not exist; this server has {served}, "
+        f"the model {quoted(name)} does not exist; this server has {served}, "
         "and a JSON list in a gateway's --served-model-name adds aliases"
     )
     return ApiError(404, message, "model", "model_not_found")
 
 
-def _adapters_of(models: list[ServedModel]) -> str:
-    names = sorted(name for model in models for name in model.adapters.loaded)
+def _adapters_of(model: ServedModel) -> str:
+    names = sorted(model.adapters.loaded)
     listed = ", ".join(map(repr, names[:_MOST_LISTED_ADAPTERS]))
     more = " and more" if len(names) > _MOST_LISTED_ADAPTERS else ""
     return f"the adapters {listed}{more}" if names else "no adapter"
 
 
-def _quoted(name: str) -> str:
+def quoted(name: str) -> str:
     return repr(name[:_LONGEST_QUOTED_NAME])

@@ -4,12 +4,13 @@ import hashlib
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from gateway.api.validation import model_names
 from gateway.api.validation.bodies import bad, load_json
 from gateway.api.validation.constraints import Constraint
+from gateway.api.validation.directory import Directory
 from gateway.api.validation.fields import Envelope, SamplingFields
 from gateway.images.request_images import RequestImages
 from gateway.images.wanted import NOTHING_FOUND, Found
@@ -235,30 +236,66 @@ class Validator:
         self.check_in_vocabulary(param, prompt)
 
 
+class Named(NamedTuple):
+    """What a name stands for."""
+
+    fleet: str
+    adapter: str | None  # None for the fleet's model itself
+
+
+class Route(Protocol):
+    """A name that stands for one of several others. It must pickle, for the parsing child."""
+
+    def choose(self, catalog: "Catalog", user: str | None) -> str:
+        """The name of a model or an adapter. Raises ApiError."""
+
+
 @dataclass(slots=True)
 class Catalog:
-    """The models that a body may name. Its methods raise ApiError."""
+    """The one place where a name becomes a fleet and an adapter. Its methods raise ApiError.
 
-    models: Mapping[str, ServedModel]  # by the fleet's name
+    Many calls share one, so it is replaced rather than changed.
+    """
+
+    models: Mapping[str, ServedModel]  # by the fleet's name; one that was never linked has none
     settings: GatewaySettings
     found_images: Found = NOTHING_FOUND
+    directory: Directory | None = None  # without one, `models` and `settings` are one fleet's
+    ready: frozenset[str] = frozenset()  # the fleets that are
+    routes: Mapping[str, Route] = field(default_factory=dict)
+    fixed_name: str | None = None  # takes the place of whatever name a body gives
 
     def load(self, body: bytes) -> dict[str, Any]:
         return load_json(body, self.settings.max_json_depth)
 
-    def names_of(self, model: ServedModel) -> list[str]:
-        """The workers' name for the model, then its aliases that aren't patterns."""
-        aliases = [alias for alias in self.settings.served_model_name or () if "*" not in alias]
-        return list(dict.fromkeys([model.card.name, *aliases]))
+    def validator_for(
+        self, name: str | None, more_aliases: tuple[str, ...] = (), *, user: str | None = None
+    ) -> Validator:
+        """`more_aliases` are the dialect's own. A route keeps a `user` on one side."""
+        name = self.fixed_name or name
+        if name and name in self.routes:
+            name = self.routes[name].choose(self, user)
+        fleet, adapter = self.find(name, more_aliases)
+        model = self.models[fleet]
+        settings = self.settings_of(fleet)
+        images = RequestImages(fleet, model, settings, self.found_images)
+        return Validator(fleet, model, adapter, settings, images)
 
-    def validator_for(self, name: str | None, route_aliases: tuple[str, ...] = ()) -> Validator:
-        """Without a name, it is the first model's."""
-        aliases = (self.settings.served_model_name or ()) + route_aliases
-        for fleet, model in self.models.items():
-            if found := model_names.match(name, model, aliases):
-                images = RequestImages(fleet, model, self.settings, self.found_images)
-                return Validator(fleet, model, found.adapter, self.settings, images)
-        raise model_names.no_such_model(str(name), list(self.models.values()), aliases)
+    def find(self, name: str | None, more_aliases: tuple[str, ...] = ()) -> Named:
+        """For the name of a model, an alias or an adapter. A sole fleet's model needs none."""
+        fleet = self.directory.fleet_of(name) if self.directory else next(iter(self.models))
+        aliases = (self.settings_of(fleet).served_model_name or ()) + more_aliases
+        model = self.models.get(fleet)
+        found = model and model_names.match(name, model, aliases)
+        if found:
+            return Named(fleet, found.adapter)
+        if model and not self.directory:
+            raise model_names.no_such_model(str(name), model, aliases)
+        message = f"no worker of the fleet {fleet!r} has loaded the model yet"
+        raise ApiError(503, message, code="no_workers")
+
+    def settings_of(self, fleet: str) -> GatewaySettings:
+        return self.settings.by_fleet[fleet] if self.directory else self.settings
 
 
 def _text_options(fields: SamplingFields, constraint: Constraint, continues: bool) -> TextOptions:

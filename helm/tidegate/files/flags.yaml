@@ -42,6 +42,7 @@ gateway:
   packed-layout: ['0.35', '0.28']
   parse-timeout: value
   pause-as-error: switch
+  per-fleet: value
   port: value
   processes: value
   reasoning-parser: [auto, none, deepseek_r1, deepseek_v3, deepseek_v4, deepseek_v41, gemma4, glm45, glm47, inkling, mistral,

@@ -9,6 +9,8 @@ import pytest
 
 from gateway.api.dialects import completions
 from gateway.api.offload import Offload
+from gateway.api.validation.directory import Directory, FleetNames
+from gateway.api.validation.validator import Catalog
 from gateway.settings import GatewaySettings
 from gateway.text.codec import Codec, ServedModel
 from loadtest.harness.checkpoints import byte_tokenizer
@@ -34,14 +36,15 @@ def process_id(body, catalog):
 def test_a_panic_in_parsing_fails_only_its_request(size, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     files = TokenizerFiles(byte_tokenizer().to_str(), chat_templates={}, special_tokens={})
-    models = {"f": SimpleNamespace(card=None, adapters=None, codec=object(), files=files)}
+    model = SimpleNamespace(card=None, adapters=None, codec=object(), files=files)
+    catalog = Catalog({"f": model}, GatewaySettings())
     offload = Offload(GatewaySettings())
 
     async def parse_in_turn():
-        parser = await offload.start(process_id, bytes(size), models, SOLE_CALLER)
+        parser = await offload.start(process_id, bytes(size), catalog, SOLE_CALLER)
         with pytest.raises(RuntimeError, match="panicked"):
-            await offload.start(panic, bytes(size), models, SOLE_CALLER)
-        assert await offload.start(process_id, bytes(size), models, SOLE_CALLER) == parser
+            await offload.start(panic, bytes(size), catalog, SOLE_CALLER)
+        assert await offload.start(process_id, bytes(size), catalog, SOLE_CALLER) == parser
 
     try:
         asyncio.run(parse_in_turn())
@@ -51,7 +54,7 @@ def test_a_panic_in_parsing_fails_only_its_request(size, monkeypatch):
 
 
 async def test_an_ordinary_body_passes_its_own_callers_large_ones():
-    models = {"f": SimpleNamespace(card=None, adapters=None, codec=object())}
+    catalog = Catalog({}, GatewaySettings())
     offload = Offload(GatewaySettings())
     started = []
 
@@ -60,7 +63,7 @@ async def test_an_ordinary_body_passes_its_own_callers_large_ones():
 
     sizes = [1 << 18] * 10 + [1 << 12]
     await asyncio.gather(
-        *(offload.start(note_size, bytes(size), models, SOLE_CALLER) for size in sizes)
+        *(offload.start(note_size, bytes(size), catalog, SOLE_CALLER) for size in sizes)
     )
     assert started.index(1 << 12) < 6
 
@@ -74,15 +77,17 @@ def test_a_body_chooses_the_fleet_that_serves_its_model(size):
         return ServedModel(card, files, Codec(files))
 
     models = {"first": served("small", 10), "second": served("large", 100)}
+    directory = Directory({fleet: FleetNames(each.card.name) for fleet, each in models.items()})
+    catalog = Catalog(models, GatewaySettings(fleet="first,second"), directory=directory)
     offload = Offload(GatewaySettings())
 
     async def parse(**fields):
         body = json.dumps({"prompt": [5], "max_tokens": 1000, **fields}).encode() + b" " * size
-        request = (await offload.start(completions.parse, body, models, SOLE_CALLER)).request
+        request = (await offload.start(completions.parse, body, catalog, SOLE_CALLER)).request
         return request.fleet, request.sampling.max_tokens
 
     async def parse_in_turn():
-        assert await parse() == ("first", 10)
+        assert await parse(model="small") == ("first", 10)
         assert await parse(model="large") == ("second", 100)
         with pytest.raises(ApiError, match="has 'small', 'large'"):
             await parse(model="other")

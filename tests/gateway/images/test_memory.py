@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 from gateway.api.parsing_child import ParsingChild
+from gateway.api.validation.validator import Catalog
 from gateway.images import memory
 from gateway.images.files import checked
 from gateway.settings import GatewaySettings
@@ -48,7 +49,8 @@ def outcomes_in_the_child(settings, files):
         child = ParsingChild(settings)
         try:
             return [
-                await child.run(functools.partial(outcome, settings), each, {}) for each in files
+                await child.run(functools.partial(outcome, settings), each, Catalog({}, settings))
+                for each in files
             ]
         finally:
             child._process.kill()

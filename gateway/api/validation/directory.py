@@ -1,0 +1,132 @@
+"""Which of several fleets a name belongs to. `model_names.py` then reads it within that fleet."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from gateway.api.validation.bodies import bad
+from gateway.api.validation.model_names import fits_a_pattern, quoted
+from gateway.text.codec import NO_ADAPTERS, AdapterNames
+from tidegate.runtime.errors import ApiError
+
+_MOST_LISTED_NAMES = 32
+_MOST_REMEMBERED_NAMES = 1024
+_LONGEST_REMEMBERED_NAME = 256
+
+
+class FleetNames(NamedTuple):
+    """What one fleet answers to."""
+
+    model: str | None  # None until a worker has told it
+    aliases: tuple[str, ...] = ()
+    adapters: AdapterNames = NO_ADAPTERS
+
+    @property
+    def of_the_model(self) -> list[str]:
+        """Without patterns."""
+        names = [self.model, *(alias for alias in self.aliases if "*" not in alias)]
+        return list(dict.fromkeys(filter(None, names)))
+
+
+class Directory:
+    """It is made anew when a name changes, so that finding one doesn't go through the fleets."""
+
+    def __init__(self, fleets: Mapping[str, FleetNames]) -> None:
+        self.fleets = dict(sorted(fleets.items()))
+        self._unnamed = [fleet for fleet, names in self.fleets.items() if not names.model]
+        self._models: dict[str, set[str]] = {}  # this and the next two give a name's fleets
+        self._loaded: dict[str, set[str]] = {}
+        self._unloaded: dict[str, set[str]] = {}
+        for fleet, names in self.fleets.items():
+            _enter(self._models, names.of_the_model, fleet)
+            _enter(self._loaded, names.adapters.loaded, fleet)
+            _enter(self._unloaded, names.adapters.unloaded, fleet)
+        self._longest_name = max(map(len, self._models), default=0)
+        self._fitting: dict[str, set[str]] = {}  # the fleets whose patterns a name was seen to fit
+
+    def owners_of(self, name: str) -> set[str]:
+        """The fleets that have exactly this name, for their model or for an adapter."""
+        return self._models.get(name, set()) | self._loaded.get(name, set())
+
+    def conflicts(self) -> dict[str, list[str]]:
+        """The names that several fleets claim, with those fleets."""
+        owners = {name: self.owners_of(name) for name in sorted({*self._models, *self._loaded})}
+        return {name: sorted(fleets) for name, fleets in owners.items() if len(fleets) > 1}
+
+    def fleet_of(self, name: str | None) -> str:
+        """Raises ApiError unless there is exactly one."""
+        if not name:
+            problem = f"is required, since this server has several: {self._listed_models()}"
+            raise bad("model", problem, "model_required")
+        fleets = self.owners_of(name) or self._with_base_and_adapter(name)
+        if not fleets and name in self._unloaded and not self._unnamed:
+            return min(self._unloaded[name])  # which will say that it has been unloaded
+        if not fleets and name not in self._unloaded:
+            fleets = self._by_pattern(name)
+        if not fleets:
+            raise self._not_found(name)
+        if len(fleets) > 1:
+            raise _claimed_by_several(name, sorted(fleets))
+        return min(fleets)
+
+    def _with_base_and_adapter(self, name: str) -> set[str]:
+        """SGLang's `base:adapter`. The base may hold colons itself, or fit a pattern."""
+        fleets: set[str] = set()
+        colon = name.find(":")
+        while 0 <= colon <= max(self._longest_name, _LONGEST_REMEMBERED_NAME):
+            base, adapter = name[:colon], name[colon + 1 :]
+            holders = self._loaded.get(adapter, set()) | self._unloaded.get(adapter, set())
+            if holders:
+                fleets |= holders & (self._models.get(base) or self._by_pattern(base))
+            colon = name.find(":", colon + 1)
+        return fleets
+
+    def _by_pattern(self, name: str) -> set[str]:
+        if len(name) > _LONGEST_REMEMBERED_NAME:
+            return set()
+        fleets = self._fitting.get(name)
+        if fleets is None:
+            fleets = {fleet for fleet in self.fleets if fits_a_pattern(name, self._aliases(fleet))}
+            if len(self._fitting) < _MOST_REMEMBERED_NAMES:
+                self._fitting[name] = fleets
+        return fleets
+
+    def _aliases(self, fleet: str) -> tuple[str, ...]:
+        """A `*` would take the requests for a model whose name is yet to be told."""
+        aliases = self.fleets[fleet].aliases
+        return tuple(each for each in aliases if each.strip("*")) if self._unnamed else aliases
+
+    def _not_found(self, name: str) -> ApiError:
+        if self._unnamed:
+            message = (
+                f"the model {quoted(name)} is not known yet: no worker has loaded the model of "
+                f"{_the_fleets(self._unnamed)}; so far this server has {self._listed_models()}"
+            )
+            return ApiError(503, message, "model", "model_not_known_yet")
+        message = (
+            f"the model {quoted(name)} does not exist; this server has {self._listed_models()}, "
+            "and a gateway's --per-fleet FLEET:served-model-name=ALIAS adds an alias"
+        )
+        return ApiError(404, message, "model", "model_not_found")
+
+    def _listed_models(self) -> str:
+        names = list(dict.fromkeys([*self._models, *sorted(self._loaded)]))
+        listed = ", ".join(map(repr, names[:_MOST_LISTED_NAMES])) or "none that has loaded"
+        return listed + (" and more" if len(names) > _MOST_LISTED_NAMES else "")
+
+
+def _enter(index: dict[str, set[str]], names: Iterable[str], fleet: str) -> None:
+    for name in names:
+        index.setdefault(name, set()).add(fleet)
+
+
+def _claimed_by_several(name: str, fleets: list[str]) -> ApiError:
+    problem = (
+        f"{_the_fleets(fleets)} each answer to {quoted(name)}; rename one, "
+        f"or choose one with a base URL such as /fleets/{fleets[0]}/v1"
+    )
+    return bad("model", problem, "ambiguous_model")
+
+
+def _the_fleets(fleets: list[str]) -> str:
+    *others, last = map(repr, fleets)
+    return f"the fleets {', '.join(others)} and {last}" if others else f"the fleet {last}"
