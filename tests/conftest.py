@@ -7,6 +7,7 @@ import pytest
 
 from loadtest.harness.checkpoints import write_checkpoint
 from loadtest.harness.fleet import Fleet
+from loadtest.harness.fleets import Fleets
 from loadtest.harness.processes import Process
 from tests.support import fork_server
 from tests.support.gated_worker import Gates
@@ -68,8 +69,8 @@ def checkpoints(tmp_path_factory):
     }
 
 
-def _fleet(folder, model):
-    fleet = Fleet(folder, model)
+def _fleet(folder, model, kind=Fleet):
+    fleet = kind(folder, model)
     yield fleet
     fleet.close()
     print(fleet.logs())
@@ -86,6 +87,17 @@ def fleet(tmp_path, tiny):
 @pytest.fixture(scope="module")
 def module_fleet(tmp_path_factory, tiny):
     yield from _fleet(tmp_path_factory.mktemp("fleet"), tiny)
+
+
+@pytest.fixture
+def fleets(tmp_path, tiny):
+    """Several behind one gateway: the test adds them."""
+    yield from _fleet(tmp_path, tiny, Fleets)
+
+
+@pytest.fixture(scope="module")
+def module_fleets(tmp_path_factory, tiny):
+    yield from _fleet(tmp_path_factory.mktemp("fleets"), tiny, Fleets)
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,7 @@ from loadtest.harness.processes import RedisServer, Server
 class Fleets:
     """`fleets["a"]` is a `Fleet` like any other, whose gateways' URLs end in /fleets/a."""
 
-    def __init__(self, folder: Path | str, model: Path | str, **common: object) -> None:
+    def __init__(self, folder: Path | str, model: Path | str, **common: Any) -> None:
         self._all = Fleet(folder, model, **common)  # it has the gateways, and no workers
         self._common = common
         self._fleets: dict[str, Fleet] = {}
@@ -27,6 +27,10 @@ class Fleets:
     def gateway(self) -> Server:
         return self.gateways[0]
 
+    @property
+    def workers(self) -> list[Server]:
+        return [worker for fleet in self._fleets.values() for worker in fleet.workers]
+
     def add(
         self, name: str, model: Path | str | None = None, workers: int = 1, **worker: Any
     ) -> Fleet:
@@ -34,8 +38,9 @@ class Fleets:
         folder = self._all.folder / name
         folder.mkdir()
         fleet = Fleet(folder, model or self._all.model, self.redis, fleet=name, **self._common)
+        worker.setdefault("served_model_name", name)
         for _ in range(workers):
-            fleet.add_worker(**{"served_model_name": name} | worker)
+            fleet.add_worker(**worker)
         self._fleets[name] = fleet
         return fleet
 
