@@ -10,9 +10,11 @@ from engine_worker.engines.buffers import Buffer
 from engine_worker.engines.images import ImageEncoder
 from engine_worker.scheduling.plan import MemoryNeeds, MemoryPlan
 from engine_worker.scheduling.step import Chunk, Result
+from tidegate.protocol.experts import ExpertShape
 from tidegate.protocol.model import LogprobsMode
 
 USE_THE_SIDECAR = "serve it with the vLLM sidecar (--engine vllm)"
+NO_EXPERTS = "the model is dense, and routes to no experts"
 
 
 class StartupError(Exception):
@@ -21,6 +23,10 @@ class StartupError(Exception):
 
 def needs_sidecar(cause: str) -> StartupError:
     return StartupError(f"the torch engine can't run this model: {cause}; {USE_THE_SIDECAR}")
+
+
+def cannot_record(cause: str) -> StartupError:
+    return StartupError(f"--enable-return-routed-experts can't be kept: {cause}")
 
 
 class Context(NamedTuple):
@@ -124,6 +130,7 @@ class Engine(WeightHolder, Protocol):
     # `start` sets these too. The second says why a model that was given a processor has no encoder.
     images: ImageEncoder | None
     no_images: str | None
+    routed_experts: ExpertShape | None  # if it records them, and then each result has its chunk's
     overlaps: bool  # whether to launch each step before the one before it is collected
 
     def start(self) -> MemoryPlan:

@@ -25,12 +25,16 @@ from engine_worker.engines.images import ImageEncoder
 from engine_worker.engines.interface import EngineOptions, EngineStatus
 from engine_worker.scheduling.plan import MemoryNeeds, MemoryPlan
 from engine_worker.scheduling.step import BLOCK_SIZE, Chunk, Result
+from tidegate.protocol.experts import ExpertShape, Rows
 from tidegate.protocol.masks import encode_mask
 from tidegate.protocol.sampling import Score
 from tidegate.transfer.handles import MemoryFile
 
 _DEFAULT_BLOCKS = 1 << 20
 _CANDIDATE_TOKENS = 2048
+_EXPERTS = 64
+_TOP_K = 8
+_MOST_BYTES_OF_EXPERTS = 1 << 28  # which are real, unlike its KV
 
 
 def plain_tokens(tokenizer: Tokenizer) -> list[int]:
@@ -64,6 +68,16 @@ def next_token(
     """One of `tokens`. `seed` and `choice` are 0 for greedy sampling."""
     digest = hash((salt, seed, choice, position, previous))
     return tokens[digest % len(tokens)]
+
+
+def routed_experts(salt: int, layers: int, tokens: list[int], start: int = 0) -> Rows:
+    """Of these tokens, the first of which is at `start`. Any model's first layer is dense."""
+    positions = enumerate(tokens, start)
+    firsts = np.array([hash((salt, *each)) % _EXPERTS for each in positions], np.uint8)
+    offsets = (np.arange(layers * _TOP_K) % _EXPERTS).astype(np.uint8).reshape(layers, _TOP_K)
+    rows = (firsts[:, None, None] + offsets) % np.uint8(_EXPERTS)
+    rows[:, 0] = 0
+    return rows
 
 
 def boot_tensor(config: ModelConfig) -> RawTensor:
@@ -103,6 +117,11 @@ class SimulatedEngine:
             self._block_count = options.kv_cache_memory // _real_block_bytes(config)
         else:
             self._block_count = _DEFAULT_BLOCKS
+        self.routed_experts: ExpertShape | None = None
+        if options.enable_return_routed_experts:
+            self.routed_experts = ExpertShape(config.num_hidden_layers, _TOP_K, _EXPERTS)
+            block_bytes = BLOCK_SIZE * self.routed_experts.row_bytes
+            self._block_count = min(self._block_count, _MOST_BYTES_OF_EXPERTS // block_bytes)
 
     def stage(self) -> "_Staged":
         return _Staged(self)
@@ -118,6 +137,9 @@ class SimulatedEngine:
             raise RuntimeError("a step was asked of an engine that sleeps")
         salt = salt_of(self.norm.data.tobytes())
         results = [self._compute(chunk, salt) for chunk in chunks]
+        if self.routed_experts:
+            for chunk, result in zip(chunks, results, strict=True):
+                result.experts = self._route(chunk, salt, self.routed_experts.layers)
         begins_at = max(time.monotonic(), self._last_step.ends_at)
         self._last_step = _Step(self, results, ends_at=begins_at + self._step_seconds)
         self.steps_in_flight += 1
@@ -194,6 +216,14 @@ class SimulatedEngine:
             named = [(token, logprob) for token in sampling.logprob_token_ids]
             result.score = logprob, rank, named or likeliest
         return result
+
+    def _route(self, chunk: Chunk, salt: int, layers: int) -> Rows:
+        if chunk.adapter:
+            salt = with_adapter(salt, chunk.adapter.weights)
+        tokens = chunk.tokens[chunk.start : chunk.end]
+        if chunk.follows is not None:
+            tokens = [self._last_token(chunk)]
+        return routed_experts(salt, layers, tokens, chunk.start)
 
     def _last_token(self, chunk: Chunk) -> int:
         if chunk.follows is None:

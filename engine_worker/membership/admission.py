@@ -53,7 +53,7 @@ def sequences_of(
     adapter = adapters[submit.adapter] if submit.adapter else None
     request = Request([(link, start.key) for start in submit.choices], submit.no_requeue)
     prompt_hashes: list[list[bytes]] = [[] for _ in submit.prompts]
-    for start in submit.choices:
+    for index, start in enumerate(submit.choices):
         prompt = submit.prompts[start.prompt]
         if submit.images and submit.images[start.prompt] and isinstance(prompt, UnreadPrompt):
             prompt = prompt.read()  # its images are made ready before it joins the queue
@@ -74,6 +74,8 @@ def sequences_of(
             prefill_only=submit.handoff == "give",
             prompt_hashes=prompt_hashes[start.prompt],
             adapter=adapter,
+            prompt_index=start.prompt,
+            experts_from=submit.experts_from[index] if submit.experts_from else None,
         )
         sequences.append(sequence)
     return sequences

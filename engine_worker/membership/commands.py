@@ -57,6 +57,8 @@ class CommandHandler:
             case Submit():
                 self._submit(link, command)
             case End():
+                if command.reason == "abort":  # which is always of a whole submit
+                    link.backlogs.drop(command.keys)
                 self.member.end(_ids(link, command.keys), command.reason)
             case HandOff():
                 self._take_over(link, command)

@@ -4,6 +4,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
+from engine_worker.membership.backlogs import Backlogs
 from engine_worker.scheduling.queue import Output
 from engine_worker.scheduling.step import Adapter
 from readiness.records import WeightsId
@@ -19,6 +20,7 @@ class Link:
         self.silent_heartbeats = 0
         self.last_call = 0  # the number of the last call whose commands were carried out
         self.closed = asyncio.Event()
+        self.backlogs = Backlogs(self.send, connection.drained)
         self._upload: Connection | None = None
         self._unsent: list[bytes] = []
 
@@ -51,6 +53,10 @@ class Links:
     def __len__(self) -> int:
         return len(self._by_id)
 
+    @property
+    def has_backlog(self) -> bool:
+        return any(link.backlogs.by_key for link in self)
+
     def get(self, id: str) -> Link | None:
         return self._by_id.get(id)
 
@@ -63,6 +69,7 @@ class Links:
     def close(self, link: Link) -> None:
         if self._by_id.pop(link.id, None):
             link.closed.set()
+            link.backlogs.drop(link.backlogs.by_key)
             link.connection.drop()
             link.replace_upload(None)
             self._on_close(link)
@@ -85,13 +92,34 @@ class Links:
         }
         for sequence, token, extra in outputs:
             link_id, key = sequence.id
+            if sequence.experts_from is not None and self._hold(weights, (sequence, token, extra)):
+                continue
             if extra or token is None:
                 by_link[link_id][sequence.adapter].append((key, token, extra or {}))
             else:
                 by_link[link_id][sequence.adapter].append((key, token))
         for link in self:
             for adapter, its_outputs in by_link[link.id].items():
-                adapter_id = StepAdapter(adapter.generation, adapter.version) if adapter else None
-                link.send(Step(weights.generation, weights.version, its_outputs, adapter_id))
+                link.send(_step(weights, adapter, its_outputs))
             if by_link[link.id]:
                 link.flush()  # now, since the next step's thread will compete for the interpreter
+
+    def _hold(self, weights: WeightsId, output: Output) -> bool:
+        """Whether it has to wait behind its request's routed experts."""
+        sequence, token, extra = output
+        link_id, key = sequence.id
+        backlogs = self._by_id[link_id].backlogs
+        if sequence.prompt_experts:
+            keys = [each for _, each in sequence.request.ids]
+            labels = _step(weights, sequence.adapter, [])
+            backlogs.add_rows(keys, key, labels, *sequence.prompt_experts)
+            sequence.prompt_experts = None
+        if key not in backlogs.by_key:
+            return False
+        backlogs.send(key, _step(weights, sequence.adapter, [(key, token, extra or {})]))
+        return True
+
+
+def _step(weights: WeightsId, adapter: Adapter | None, outputs: list[messages.Output]) -> Step:
+    adapter_id = StepAdapter(adapter.generation, adapter.version) if adapter else None
+    return Step(weights.generation, weights.version, outputs, adapter_id)

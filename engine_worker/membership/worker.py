@@ -26,6 +26,7 @@ from engine_worker.updates.uploads import Uploads
 from readiness.records import Intent, MemoryState, Model, Report, Role, WeightsId
 from readiness.store import REDIS_ERRORS, Store
 from readiness.view import FleetListener, FleetView, Trust
+from tidegate.protocol.experts import ROUTED_EXPERTS
 from tidegate.protocol.images import IMAGES
 from tidegate.protocol.messages import Ended, NewIntent
 from tidegate.protocol.sampling import EndReason
@@ -83,6 +84,7 @@ class Worker(FleetListener):
         ranks = passthrough.ranks if passthrough else 0
         identity = Report(id, url, cast(Role, settings.role), vllm_ranks=ranks)
         features = identity.features + backend.features + ((IMAGES,) if card.images else ())
+        features += (ROUTED_EXPERTS,) if card.routed_experts else ()
         identity = replace(identity, features=features)
         self.agreement = Agreement(id, loaded, self.view, settings)
         self.reporter = Reporter(
@@ -107,7 +109,7 @@ class Worker(FleetListener):
         self._wake_and_announce()
         deadline = time.monotonic() + timeout
         await self.view.refresh()
-        while sequences and time.monotonic() < deadline:
+        while (sequences or self.links.has_backlog) and time.monotonic() < deadline:
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
         self.member.end(list(sequences), "moved")
 
@@ -203,7 +205,7 @@ class Worker(FleetListener):
         link_id, key = sequence.id
         link = self.links.get(link_id)
         if link:
-            link.send(Ended(key, reason))
+            link.backlogs.send(key, Ended(key, reason))
 
     def _on_link_closed(self, link: Link) -> None:
         self.member.end([id for id in self.member.queue.sequences if id[0] == link.id], "abort")

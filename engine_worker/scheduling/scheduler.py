@@ -14,6 +14,7 @@ from collections import Counter, deque
 from collections.abc import Callable
 
 from engine_worker.scheduling.awaited_images import AwaitedImages
+from engine_worker.scheduling.experts import ExpertStore
 from engine_worker.scheduling.images import StepImages
 from engine_worker.scheduling.plan import MemoryPlan
 from engine_worker.scheduling.pools import Pools, Spare
@@ -39,12 +40,14 @@ class Scheduler(SequenceQueue):
         clock: Callable[[], float] = lambda: 0.0,
         is_encoded: Callable[[Image], bool] | None = None,
         max_loras: int = 1,
+        experts: ExpertStore | None = None,
     ) -> None:
         """With `is_encoded`, a sequence gets no chunk while it lacks an image."""
         # A sequence that didn't fit the pools by itself would block the queue for good.
         context = min(max_model_len, memory.longest_context)
         super().__init__(memory.blocks, context, memory.most_running(max_num_seqs), clock)
         self.pools = Pools(memory)
+        self.experts = experts
         self._memory = memory
         self._max_batched_tokens = max_batched_tokens
         self._short_of_blocks = False  # in the last step
@@ -121,7 +124,10 @@ class Scheduler(SequenceQueue):
         """Take in the results of the oldest step in flight."""
         outputs = []
         states = self.pools.states
-        for (sequence, chunk), result in zip(self._in_flight.popleft(), results, strict=True):
+        step = self._in_flight.popleft()
+        if self.experts:
+            self.experts.write_step(zip((chunk for _, chunk in step), results, strict=True))
+        for (sequence, chunk), result in zip(step, results, strict=True):
             if sequence.state != "running" and sequence.has_stopped:
                 continue  # this chunk was scheduled before its stop token was known
             length = chunk.end - chunk.start
@@ -142,7 +148,10 @@ class Scheduler(SequenceQueue):
                 if result.error:
                     self.pools.unpublish(sequence)  # a NaN may have spread to earlier positions
                 if result.error or chunk.end == len(sequence.tokens):
-                    outputs.append(self.add_result(sequence, result))
+                    output = self.add_result(sequence, result)
+                    if self.experts and sequence.experts_from is not None:
+                        output = self.experts.with_unsent(output, chunk.blocks)
+                    outputs.append(output)
             except Exception as error:
                 self.faults[sequence] = error
         return outputs
@@ -155,6 +164,8 @@ class Scheduler(SequenceQueue):
         requests: dict[Request, None] = {}  # an ordered set
         chunks = []
         while self._in_flight:
+            if self.experts:
+                self.experts.end_step()
             for sequence, chunk in self._in_flight.pop():
                 chunks.append(chunk)
                 requests[sequence.request] = None
@@ -369,6 +380,10 @@ class Scheduler(SequenceQueue):
             super().preempt(sequence)
         elif self.pools.states and self._may_publish(sequence):
             self.pools.states.publish_received(sequence)
+
+    def receive_experts(self, blocks: list[int], data: memoryview) -> None:
+        assert self.experts
+        self.experts.write_blocks(blocks, data, steps_in_flight=len(self._in_flight))
 
     def take_spare(self) -> Spare:
         """Only with no step in flight. The caller gives it back to the pools."""

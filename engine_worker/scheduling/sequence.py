@@ -7,6 +7,7 @@ from typing import Literal
 
 from engine_worker.scheduling.step import BLOCK_SIZE, Adapter, Grammar, Image, SequenceId
 from tidegate.protocol.commands import SOLE_CALLER, Caller
+from tidegate.protocol.experts import Rows
 from tidegate.protocol.prompts import UnreadPrompt
 from tidegate.protocol.sampling import Sampling, Score
 
@@ -24,6 +25,8 @@ class Request:
     ids: list[SequenceId] = field(default_factory=list)
     no_requeue: bool = False  # unless the worker drains
     started: bool = False  # any of them has
+    # By prompt: the KV whose routed experts were last sent for its choices to share.
+    sources_of_experts: dict[int, object] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -60,6 +63,8 @@ class Sequence:
     unread: UnreadPrompt | None = None  # its prompt, while `tokens` is still empty
     images: tuple[Image, ...] = ()  # in order; they are there before it enters the queue
     adapter: Adapter | None = None
+    prompt_index: int = 0  # in its request
+    experts_from: int | None = None  # the first position whose routed experts are yet to be sent
 
     state: State = "held"
     order: tuple[int, int, int] = (0, 0, 0)  # the two priorities, then arrival
@@ -81,6 +86,7 @@ class Sequence:
     published: int = 0  # blocks entered in the prefix cache
     cached_tokens: int | None = None  # found in the cache when it first ran
     prompt_scores: list[Score] = field(default_factory=list)
+    prompt_experts: tuple[int, Rows] | None = None  # from a position, until its link takes them
 
     # For a hand-off from a prefill worker
     prefilled_elsewhere: bool = False  # that worker has also scored the prompt

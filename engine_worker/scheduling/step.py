@@ -1,9 +1,10 @@
 """What the scheduler asks of an engine in one step, and what it gets back."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
+from tidegate.protocol.experts import Rows
 from tidegate.protocol.sampling import GrammarSource, Sampling, Score
 
 BLOCK_SIZE = 16
@@ -119,5 +120,7 @@ class Result:
     score: Score | None = None
     mask: str | None = None  # encoded
     prompt_scores: list[Score] | None = None
+    # Of each of the chunk's positions, from an engine that records them, even beside an error.
+    experts: Rows | None = field(default=None, compare=False)
     # Why this chunk's choice can't go on, such as NaN logits. Its neighbours are unaffected.
     error: str | None = None

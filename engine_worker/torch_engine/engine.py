@@ -12,7 +12,14 @@ from engine_worker.checkpoints.lora import Lora
 from engine_worker.checkpoints.tensor import RawTensor, WeightsError
 from engine_worker.engines.fallbacks import Fallbacks
 from engine_worker.engines.images import ImageEncoder
-from engine_worker.engines.interface import EngineOptions, EngineStatus, StagedWeights, StartupError
+from engine_worker.engines.interface import (
+    EngineOptions,
+    EngineStatus,
+    LaunchedStep,
+    StagedWeights,
+    StartupError,
+    cannot_record,
+)
 from engine_worker.scheduling.plan import MemoryNeeds, MemoryPlan
 from engine_worker.scheduling.pools import Pools
 from engine_worker.scheduling.step import Chunk, Result
@@ -41,6 +48,7 @@ from engine_worker.torch_engine.families.choice import (
     images_of,
     make_model,
     parameter_spec_of,
+    record_routing,
 )
 from engine_worker.torch_engine.families.model import Executor, Model
 from engine_worker.torch_engine.kernels.cpu.choice import adapter_for, can_compile, cpu_executor
@@ -52,14 +60,16 @@ from engine_worker.torch_engine.parameters.fixed import FixedParameters
 from engine_worker.torch_engine.parameters.swapped import SwappedParameters
 from engine_worker.torch_engine.pool import Pool, memory_needs
 from engine_worker.torch_engine.releasing import Release
-from engine_worker.torch_engine.sampling.sampler import PendingResults, Sampler
+from engine_worker.torch_engine.sampling.sampler import Sampler
 from engine_worker.torch_engine.transfer import on_stream
+from tidegate.protocol.experts import ExpertShape
 from tidegate.protocol.sampling import Sampling
 from tidegate.runtime.threads import return_freed_memory
 from tidegate.transfer.group import dtype_name
 
 if TYPE_CHECKING:
     from engine_worker.torch_engine.families.from_transformers.empty_model import EmptyModel
+    from engine_worker.torch_engine.families.from_transformers.routing import RoutingRecorder
 
 # By path. Workers with the same layout can exchange blocks.
 _BLOCK_LAYOUTS = {"graphs": "kernels", "kernels": "kernels", "compiled": "paged", "plain": "plain"}
@@ -74,6 +84,8 @@ class TorchEngine:
     overlaps: bool
     images: ImageEncoder | None = None
     no_images: str | None = None
+    routed_experts: ExpertShape | None = None
+    _recorder: "RoutingRecorder | None" = None
     _model: Model
     _adapters: Adapters
     _sampler: Sampler
@@ -121,6 +133,10 @@ class TorchEngine:
         self._model = self._make_model()
         self.needs = memory_needs(self._model, self._options.max_model_len)
         self._adapters = self._make_adapters()
+        if self._options.enable_return_routed_experts:
+            most_rows = max(self.max_num_batched_tokens, self._options.max_num_seqs)
+            self._recorder = record_routing(self._model, most_rows)
+            self.routed_experts = self._recorder.shape
         budget = self._start_on_cuda() if self.device == "cuda" else self._start_on_cpu()
         self.images, self.no_images = images_of(self._model)
         self._plan = plan_pool(self._model, self._options, budget)
@@ -142,7 +158,7 @@ class TorchEngine:
         return EngineStatus(self.path, self.overlaps, staging, self._fallbacks.causes)
 
     @torch.inference_mode()
-    def launch(self, chunks: list[Chunk]) -> PendingResults:
+    def launch(self, chunks: list[Chunk]) -> LaunchedStep:
         pool = self._pool
         assert pool and self._executor
         if pool.states:
@@ -154,6 +170,8 @@ class TorchEngine:
         if pool.states:
             # Ahead of the sampler, so that a step whose results are in has saved its states too.
             pool.copy_states({each.save: each.slot for each in chunks if each.save is not None})
+        if self._recorder:
+            return self._recorder.with_experts(batch, lambda: self._sampler.launch(hidden, chunks))
         return self._sampler.launch(hidden, chunks)
 
     def step(self, chunks: list[Chunk]) -> list[Result]:
@@ -228,6 +246,21 @@ class TorchEngine:
     def _use_pool(self, pool: Pool) -> None:
         self.path, self._executor = self._make_executor(pool)
         self._pool = pool
+        if self._recorder:
+            self._check_recording(self._recorder)
+
+    def _check_recording(self, recorder: "RoutingRecorder") -> None:
+        spare = Pools(self._plan).take_spare()
+        assert spare and self._executor
+        if recorder.records_with(self._executor, spare):
+            return
+        if self.path != "graphs":
+            raise cannot_record("a step doesn't call the model's modules of experts")
+        from engine_worker.torch_engine.kernels.cuda.graphs import GraphExecutor
+
+        assert isinstance(self._executor, GraphExecutor)
+        self._fallbacks.take("graphs", "decoding without CUDA graphs", "they record no experts")
+        self.path, self._executor = "kernels", self._executor.without_graphs
 
     def _start_on_cuda(self) -> int:
         """Choose the executor and the sampler, and return the bytes for the pool."""

@@ -40,6 +40,8 @@ def maker_of(holder, generation):
 
 
 class ToyEngine:
+    routed_experts = None
+
     def __init__(self, plan):
         self.plan = plan
         self.windows = [None, *plan.window_blocks]

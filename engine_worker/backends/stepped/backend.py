@@ -100,6 +100,8 @@ class SteppedBackend(Backend):
             self._work.clear()
             target = membership.take_due_memory()
             if target is not None:
+                if target > MemoryState.AWAKE and self._scheduler.experts:
+                    self._scheduler.experts.release()
                 error = await self._on_thread(change_memory, self._engine, target)
                 membership.memory_changed(error)
                 continue

@@ -5,7 +5,8 @@ full blocks that it lacks, and computes the rest of the prompt itself. So a fail
 it computes more.
 
 The windows and the recurrent state at the end of those blocks come first. They are of use only
-once all the blocks have followed.
+once all the blocks have followed. Routed experts come ahead of the blocks too, so no block is
+ever without them.
 """
 
 import asyncio
@@ -46,6 +47,7 @@ class _Piece(NamedTuple):
     read: Callable[[], bytes]
     write: Callable[[memoryview], None]
     blocks: int = 0  # how many of the main pool's it has
+    is_for_host: bool = False  # so it is written on the event loop, and not on the steps' thread
 
 
 def _layout(engine: Engine, sequence: Sequence) -> str:
@@ -55,18 +57,25 @@ def _layout(engine: Engine, sequence: Sequence) -> str:
     parts += [f"window{window}x{size}" for window, size in sorted(needs.window_bytes.items())]
     if needs.state_bytes:
         parts.append(f"state{needs.state_bytes}")
+    if engine.routed_experts:
+        parts.append(f"experts{engine.routed_experts.row_bytes}")
     if sequence.adapter:
         parts.append(f"adapter{sequence.adapter.generation}")
     return "-".join(parts)
 
 
 def _pieces(
-    engine: Engine, sequence: Sequence, start: int, end: int, slot: int | None
+    engine: Engine, scheduler: Scheduler, sequence: Sequence, start: int, end: int, slot: int | None
 ) -> Iterator[_Piece]:
     """What a worker that has `start` blocks needs in order to go on after `end`."""
     if start >= end:
         return
     needs = engine.needs
+    if experts := scheduler.experts:
+        for blocks in _divided(sequence.blocks[start:end], experts.block_bytes):
+            read = partial(experts.read_blocks, blocks)
+            write = partial(scheduler.receive_experts, blocks)
+            yield _Piece(len(blocks) * experts.block_bytes, read, write, is_for_host=True)
     if slot is not None:
         read = partial(engine.read_state, slot)
         yield _Piece(needs.state_bytes, read, partial(engine.write_state, slot))
@@ -122,7 +131,8 @@ class HandoffSender:
         if not sequence:
             return
         slot = sequence.state_slots.to_hand_off if sequence.state_slots else None
-        for piece in list(_pieces(self.engine, sequence, request.start, request.end, slot)):
+        pieces = _pieces(self.engine, self.scheduler, sequence, request.start, request.end, slot)
+        for piece in list(pieces):
             data = await asyncio.to_thread(piece.read)
             # If the sequence ended during the copy, its blocks may have been reused.
             if request.id not in self.scheduler.sequences:
@@ -202,7 +212,7 @@ class HandoffPuller:
             start=start, end=end, generation=generation, layout=_layout(self.engine, sequence)
         )
         slot = sequence.state_slots.restore if sequence.state_slots else None
-        pieces = list(_pieces(self.engine, sequence, start, end, slot))
+        pieces = list(_pieces(self.engine, self.scheduler, sequence, start, end, slot))
         # Unlike a bytearray, it is not filled with zeros first.
         buffer = np.empty(max((piece.size for piece in pieces), default=0), np.uint8).data
         headers = bearer(self.settings.worker_key)
@@ -223,6 +233,9 @@ class HandoffPuller:
         # works in order, so whoever gets them next writes after us.
         if sequence.blocks is not blocks:
             return False
+        if piece.is_for_host:
+            piece.write(data)
+            return True
         loop = asyncio.get_running_loop()
         await loop.run_in_executor(self.steps_thread, piece.write, data)
         if sequence.blocks is not blocks:

@@ -29,6 +29,7 @@ from engine_worker.checkpoints.tokenizer import TEXT_FILES, TextSettings, read_t
 from engine_worker.engines.interface import Context, Engine, EngineOptions, StartupError
 from engine_worker.engines.simulated import SimulatedEngine, boot_tensor
 from engine_worker.membership.backend import LoadedBackend
+from engine_worker.scheduling.experts import ExpertStore
 from engine_worker.scheduling.plan import MemoryPlan
 from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.updates.checker import Fingerprints, UpdateChecker
@@ -77,6 +78,7 @@ def load_engine(source: str, settings: WorkerSettings, thread: ThreadPoolExecuto
         spec = architecture.spec(text)
         shard_stamps = _boot_shard_stamps(folder, simulated)
     memory = engine.start()
+    experts = engine.routed_experts
     if architecture.context.reason and not settings.max_model_len:
         log.warning(f"the context is limited to {_described(architecture.context)}")
     images, no_images = engine.images, architecture.no_images or engine.no_images
@@ -101,6 +103,7 @@ def load_engine(source: str, settings: WorkerSettings, thread: ThreadPoolExecuto
         capacity=settings.max_num_seqs + settings.max_waiting,
         images=images.tokens if images else None,
         no_images=no_images,
+        routed_experts=experts,
     )
     fields = {
         "device": engine.device,
@@ -123,6 +126,7 @@ def load_engine(source: str, settings: WorkerSettings, thread: ThreadPoolExecuto
         clock=time.monotonic,
         is_encoded=images.is_encoded if images and images.in_pieces else None,
         max_loras=settings.max_loras,
+        experts=ExpertStore(experts, memory.blocks) if experts else None,
     )
     return LoadedBackend(
         card=card,
@@ -149,9 +153,12 @@ def _check_runnable(folder: Path, settings: WorkerSettings) -> None:
     if settings.engine != "simulated":
         from engine_worker.torch_engine.deterministic.check import check_supported
         from engine_worker.torch_engine.device import check_weights_fit
+        from engine_worker.torch_engine.families.choice import check_has_experts
 
         if options.deterministic:
             check_supported(options, is_native=architecture.implementation == "native")
+        if options.enable_return_routed_experts:
+            check_has_experts(architecture.for_engine)
         check_weights_fit(architecture.for_engine.tensor_shapes(), options)
 
 

@@ -71,6 +71,8 @@ async def attach(
     """Raises StartupError, ConfigError or WeightsError."""
     if settings.deterministic:
         raise StartupError("--deterministic needs --engine torch")
+    if settings.enable_return_routed_experts:
+        raise StartupError("--enable-return-routed-experts needs --engine torch")
     if settings.enable_lora or settings.lora_modules:
         raise StartupError("--enable-lora and --lora-modules need --engine torch")
     if not settings.upstream or not _URL.fullmatch(settings.upstream):

@@ -7,6 +7,7 @@ import torch
 
 from engine_worker.checkpoints.config import ModelConfig
 from engine_worker.engines.images import ImageEncoder
+from engine_worker.engines.interface import NO_EXPERTS, cannot_record
 from engine_worker.torch_engine.adapters.loaded import Target
 from engine_worker.torch_engine.families.llama import Llama
 from engine_worker.torch_engine.families.model import Executor, Model
@@ -16,6 +17,7 @@ from engine_worker.torch_engine.pool import Pool
 
 if TYPE_CHECKING:
     from engine_worker.torch_engine.families.from_transformers.empty_model import EmptyModel
+    from engine_worker.torch_engine.families.from_transformers.routing import RoutingRecorder
 
 
 def parameter_spec_of(config: "ModelConfig | EmptyModel", dtype: torch.dtype) -> ParameterSpec:
@@ -76,6 +78,25 @@ def _native_targets(parameters: Parameters) -> dict[str, Target]:
             projection = fused_name.removesuffix(".weight")
             targets[name.removesuffix(".weight")] = Target(projection, inputs, columns)
     return targets
+
+
+def check_has_experts(config: "ModelConfig | EmptyModel") -> None:
+    """Raises StartupError unless their routing can be recorded. It needs no weights."""
+    if isinstance(config, ModelConfig):
+        raise cannot_record(NO_EXPERTS)
+    from engine_worker.torch_engine.families.from_transformers.routing import sparse_layers
+
+    sparse_layers(config.decoder)
+
+
+def record_routing(model: Model, most_rows: int) -> "RoutingRecorder":
+    """Of every forward pass from now on. Raises StartupError."""
+    if isinstance(model, Llama):
+        raise cannot_record(NO_EXPERTS)
+    from engine_worker.torch_engine.families.from_transformers.model import TransformersModel
+
+    assert isinstance(model, TransformersModel)
+    return model.record_routing(most_rows)
 
 
 def reserve_image_memory(

@@ -61,6 +61,10 @@ class EmptyModel:
         self.is_multimodal = "image" in self._class.input_modalities
         self.tie_word_embeddings = self.naming.head not in self._shapes
 
+    @property
+    def decoder(self) -> PreTrainedModel:
+        return self._modules.decoder
+
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor that is used, by its name in a model that transformers has loaded."""
         return self._shapes

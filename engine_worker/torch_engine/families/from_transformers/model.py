@@ -21,6 +21,7 @@ from engine_worker.torch_engine.families.from_transformers.image_processor impor
 from engine_worker.torch_engine.families.from_transformers.image_rows import arguments_with_images
 from engine_worker.torch_engine.families.from_transformers.image_store import ImageStore
 from engine_worker.torch_engine.families.from_transformers.mixers import Mixers
+from engine_worker.torch_engine.families.from_transformers.routing import RoutingRecorder
 from engine_worker.torch_engine.families.from_transformers.vision_tower import VisionTower
 from engine_worker.torch_engine.families.model import Executor, Kernels, float32_logits
 from engine_worker.torch_engine.parameters.arena import SpareMemory
@@ -78,6 +79,9 @@ class TransformersModel:
             )
             for layer in self.attention
         )
+
+    def record_routing(self, most_rows: int) -> RoutingRecorder:
+        return RoutingRecorder(self, self._decoder, most_rows)
 
     def batch_experts_of_few_rows(self, most_bytes: int) -> None:
         batch_few_rows(self._decoder, most_bytes)

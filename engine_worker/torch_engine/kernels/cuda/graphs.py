@@ -56,6 +56,10 @@ class GraphExecutor:
         self._replays = self._capture_each_size(eager.run_all_rows)
         self._adapted_replays: dict[int, dict[int, Forward]] = {}  # by rank, then by size
 
+    @property
+    def without_graphs(self) -> FusedExecutor:
+        return self._eager
+
     def capture_adapters(self, slots: Slots) -> None:
         """Until then, a step with adapters runs without a graph."""
         self._adapted_replays = {
