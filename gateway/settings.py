@@ -34,6 +34,7 @@ _OF_ONE_MODEL = ("served_model_name", "tool_call_parser", "reasoning_parser", "s
 _MAY_DIFFER_BY_FLEET = (
     *_OF_ONE_MODEL,
     "generation_config",
+    "auto_truncate",
     "return_sampling_mask",
     "packed_layout",
     "update_timeout",
@@ -152,6 +153,9 @@ class GatewaySettings(ProcessSettings):
         "the format of the model's thinking; auto takes it from the model's files, and none "
         "leaves thinking in the answer",
         choices=("auto", "none", *REASONING_PARSERS),
+    )
+    auto_truncate: bool = setting(
+        False, "cut a text that is too long to embed or score, in place of refusing it", switch
     )
 
     _stored = Heading("stored responses")

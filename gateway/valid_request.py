@@ -10,6 +10,7 @@ from gateway.text.choice import TextOptions
 from tidegate.protocol.commands import SOLE_CALLER, Caller, needed_features
 from tidegate.protocol.experts import ExpertShape
 from tidegate.protocol.images import PromptImage
+from tidegate.protocol.pooling import PooledInput
 from tidegate.protocol.sampling import Sampling
 from tidegate.runtime.errors import ApiError
 
@@ -116,6 +117,7 @@ class ValidRequest(NamedTuple):
     images: Sequence[tuple[PromptImage, ...]] = ()  # of each prompt, if any has some
     thought_limit: ThoughtLimit | None = None
     experts: ExpertDemand | None = None
+    pooled: Sequence[PooledInput] = ()  # of each prompt, if the model embeds or classifies
 
     @property
     def needed_features(self) -> tuple[str, ...]:

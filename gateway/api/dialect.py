@@ -58,6 +58,8 @@ class ReplyOptions:
 class Reply(ABC):
     """Renders one request's output, either whole or as server-sent events."""
 
+    extra_values = 0  # how many numbers a whole one holds, besides tokens and their logprobs
+
     def __init__(self, context: ReplyContext) -> None:
         self.context = context
         self.request = context.request

@@ -24,6 +24,7 @@ from gateway.api.validation.bodies import Body, bad, validate
 from gateway.api.validation.chat_messages import ConversationFields, Messages, as_conversation
 from gateway.api.validation.conversation import conversation_prompt
 from gateway.api.validation.fields import TokenIds
+from gateway.api.validation.tasks import describe_task
 from gateway.api.validation.unknown_fields import check_unknown_fields
 from gateway.api.validation.validator import Catalog, blaming, or_default
 from gateway.callers import Access
@@ -53,6 +54,7 @@ def model_routes(gateway: Gateway) -> list[Endpoint]:
             "created": created,
             "owned_by": "tidegate",
             "max_model_len": card.max_model_len,
+            **describe_task(card),
             # Anthropic's clients ask the same route, and read these.
             "type": "model",
             "display_name": name,
@@ -87,7 +89,7 @@ def model_routes(gateway: Gateway) -> list[Endpoint]:
         return json_response({"object": "list", "data": described, "has_more": False})
 
     async def describe_named(name: str, access: Access, catalog: Catalog) -> dict[str, Any]:
-        named = catalog.validator_for(name)
+        named = catalog.validator_for(name, any_task=True)
         if named.adapter:
             return describe_adapters(named.fleet, named.card, access)[named.adapter]
         return describe(name or named.card.name, named.card)
@@ -160,7 +162,7 @@ def _offloaded(
 def _tokenize(body: bytes, catalog: Catalog) -> bytes:
     as_sent = catalog.load(body)
     fields = validate(TokenizeRequest, as_sent)
-    validator = catalog.validator_for(fields.model)
+    validator = catalog.validator_for(fields.model, any_task=True)
     check_unknown_fields(fields)
     if (fields.prompt is None) == (fields.messages is None):
         raise bad("prompt", "give either prompt or messages")
@@ -181,7 +183,7 @@ def _tokenize(body: bytes, catalog: Catalog) -> bytes:
 
 def _detokenize(body: bytes, catalog: Catalog) -> bytes:
     fields = validate(DetokenizeRequest, catalog.load(body))
-    validator = catalog.validator_for(fields.model)
+    validator = catalog.validator_for(fields.model, any_task=True)
     check_unknown_fields(fields)
     validator.check_in_vocabulary("tokens", fields.tokens)
     text = validator.codec.decode(fields.tokens, skip_special_tokens=False)

@@ -25,7 +25,7 @@ async def send_whole(
     A longer one has no content-length, and is sent when the caller awaits what this returns.
     """
     connection = connection_of(scope)
-    if _rendering_cost(output) < INLINE_SCORES:
+    if _rendering_cost(output) + reply.extra_values // _TOKENS_PER_SCORE < INLINE_SCORES:
         body = reply.whole(output.choices)
     else:
         pieces = reply.whole_in_pieces(output.choices)

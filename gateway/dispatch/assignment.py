@@ -284,13 +284,13 @@ class Assignment:
         request = self.valid
         accepted = self.placement.accepted
         keys = {choice: _new_key() for choice in choices}
-        first_prompt = self.choices[0].prompt
+        places = {choice.prompt: place for place, choice in enumerate(self.choices[:: request.n])}
         starts = []
         for choice, key in keys.items():
             # With a seed, a prompt gets the same output in a list as alone. Without one, equal
             # prompts in a list get different outputs.
             number = choice.index % request.n if request.seeded else choice.index
-            starts.append(ChoiceStart(key, choice.prompt - first_prompt, number, choice.tokens[:]))
+            starts.append(ChoiceStart(key, places[choice.prompt], number, choice.tokens[:]))
         submit = Submit(
             key=_new_key(),
             prompts=request.prompts,
@@ -305,6 +305,7 @@ class Assignment:
             caller=request.caller,
             no_requeue=self.placement.requeues >= _MOST_REQUEUES,
             images=request.images,
+            pooled=request.pooled,
         )
         if request.adapter:
             submit.adapter = request.adapter

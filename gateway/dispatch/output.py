@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 from gateway.dispatch.experts import ExpertCollector
+from gateway.dispatch.vectors import Vectors
 from gateway.text.choice import Choice
 from gateway.text.codec import ServedModel
 from gateway.valid_request import ThoughtLimit, ValidRequest
@@ -70,10 +71,11 @@ class RequestOutput:
         self.open = True
         self.error: ApiError | None = None
         self.choices: list[Choice] = []
-        self.listeners: list[ProgressListener] = []  # by prompt
+        self.listeners: dict[int, ProgressListener] = {}  # by prompt
         self.show: Show | None = None  # is given the choices that have new output, if it streams
         self.mask_ids = 0
         self.experts: ExpertCollector | None = None
+        self.vectors: Vectors | None = None  # if its model embeds or classifies
         self._request_id = request_id
         self._on_end: Callable[[], None] | None = on_end
         self._pause_as_error = pause_as_error
@@ -114,7 +116,8 @@ class RequestOutput:
             self._end()
         # Each of these refers back to the request, which would then wait for a garbage collection.
         self.show = None
-        self.listeners = []
+        self.listeners = {}
+        self.vectors = None
         self._on_end = None
         if self.error:
             self.error.__traceback__ = None
@@ -228,6 +231,8 @@ class RequestOutput:
             return False
         if self.experts and not self._keep_experts(self.experts, choice, extra):
             return False
+        if self.vectors and "vector" in extra:
+            self.vectors.add(choice, step, extra["vector"])
         if token is None:
             choice.note_prompt_version(*step.labels)
         choice.push_with(token, extra, self.model.card.eos_token_ids)
@@ -259,6 +264,10 @@ class RequestOutput:
     def _finished(self, choice: Choice, *, tell_worker: bool) -> None:
         self.listeners[choice.prompt].on_finished(choice, tell_worker=tell_worker)
         self._finished_choices += 1
+        if self.vectors and (flaw := self.vectors.flaw_of(choice)):
+            self.fail(flaw)
+        elif self.vectors and self._finished_choices == len(self.choices):
+            self._finished_choices -= self.vectors.compute_outdated_again(self.choices)
         if self._finished_choices == len(self.choices):
             self._end()
 

@@ -14,7 +14,9 @@ from gateway.dispatch import routing
 from gateway.dispatch.assignment import Assignment
 from gateway.dispatch.link import WorkerLink
 from gateway.dispatch.output import RequestOutput, Show
+from gateway.dispatch.placement import Placement
 from gateway.dispatch.timeline import Timeline
+from gateway.dispatch.vectors import Vectors
 from gateway.dispatch.workers import Workers
 from gateway.text.choice import Choice
 from gateway.text.codec import ServedModel
@@ -54,14 +56,36 @@ class LiveRequest:
             return
         if valid.adapter and (adapter := workers.view.intent.adapter_named(valid.adapter)):
             valid = valid._replace(prefixes=salted(valid.prefixes, f"adapter {adapter.generation}"))
-        links = workers.serving(model.card, valid.adapter) if len(valid.prompts) > 1 else []
-        if len(links) > 1:
-            self._spread(valid, links)
-        else:
-            self._assign(valid, self.output.choices, worker=None)
+        if model.card.pooling:
+            self.output.vectors = Vectors(model.card.pooling, self._compute_again)
+        self._spread(valid, self.output.choices)
 
-    def _spread(self, valid: ValidRequest, links: list[WorkerLink]) -> None:
+    def _compute_again(self, choices: list[Choice]) -> None:
+        """Inputs whose vectors are of older weights than the others'."""
+        assert self.output.vectors
+        whole = self.output.valid
+        valid = whole._replace(
+            prompts=[whole.prompts[choice.prompt] for choice in choices],
+            pooled=[whole.pooled[choice.prompt] for choice in choices],
+        )
+        accepted_at = self.assignments[0].placement.accepted_at
+        self.assignments = []
+        if self.output.vectors.holds_updates:
+            self._assign(valid, choices, worker=None)
+        else:
+            self._spread(valid, choices)
+        for assignment in self.assignments:  # so that no pause or full queue refuses them as new
+            assignment.placement = Placement(accepted_at=accepted_at)
+        self._wake()
+
+    def _spread(self, valid: ValidRequest, choices: list[Choice]) -> None:
         """An assignment for each worker that should get some of the prompts."""
+        assert self.workers
+        card = self.output.model.card
+        links = self.workers.serving(card, valid.adapter) if len(valid.prompts) > 1 else []
+        if len(links) <= 1:
+            self._assign(valid, choices, worker=None)
+            return
         first = 0
         for link, count in routing.spread(links, len(valid.prompts), valid.n).items():
             images = valid.images[first : first + count]
@@ -69,9 +93,9 @@ class LiveRequest:
                 prompts=valid.prompts[first : first + count],
                 prefixes=[] if first else valid.prefixes,
                 images=images if any(images) else (),
+                pooled=valid.pooled[first : first + count],
             )
-            choices = self.output.choices[first * valid.n : (first + count) * valid.n]
-            self._assign(own, choices, link.id)
+            self._assign(own, choices[first * valid.n : (first + count) * valid.n], link.id)
             first += count
 
     def _assign(self, valid: ValidRequest, choices: list[Choice], worker: str | None) -> None:
@@ -80,7 +104,8 @@ class LiveRequest:
             valid, choices, worker, self.workers, self.output, self.timeline, self._wake
         )
         self.assignments.append(assignment)
-        self.output.listeners += [assignment] * len(valid.prompts)
+        for choice in choices:
+            self.output.listeners[choice.prompt] = assignment
 
     async def until_accepted(self) -> None:
         """Raises ApiError for a failure before then. A later one belongs in the stream."""

@@ -7,6 +7,9 @@ stop string. All of this state is in the gateway, so a move to another worker di
 from collections.abc import Callable
 from dataclasses import InitVar, dataclass, field
 
+import numpy as np
+from numpy.typing import NDArray
+
 from gateway.text.codec import Codec
 from gateway.text.detokenizer import Detokenizer
 from gateway.text.event_buffer import ANSWER, EventBuffer
@@ -69,6 +72,7 @@ class Choice:
     stop_reason: str | int | None = None
     cached_tokens: int = 0
     is_prompt_scored: bool = False
+    vector: NDArray[np.float32] | None = None  # an embedding or scores, in place of tokens
     routed_experts: RoutedExperts | None = None  # if its request wants them
     # Scores are kept only until a delta takes them.
     _packed_scores: bytearray = field(default_factory=bytearray)

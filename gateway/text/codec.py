@@ -17,6 +17,7 @@ from gateway.text.errors import TextError, TooLong
 from gateway.text.fitting.fitter import Fitter
 from gateway.text.formats import HERMES, CallFormat, tags_of
 from gateway.text.image_parts import ImageMarks, MarkedImages
+from gateway.text.inputs import InputEncoder
 from gateway.text.special_tokens import SpecialTokenGuard
 from gateway.text.stop import HiddenStops, find_hidden_stops
 from gateway.text.template_samples import TemplateSamples
@@ -43,6 +44,7 @@ class Codec:
         special_ids = _register_special_tokens(tokenizer, set(files.special_tokens.values()))
         self._token_guard = SpecialTokenGuard(special_ids)
         self._encoder = Encoder(tokenizer, special_ids, self._token_guard)
+        self.inputs = InputEncoder(tokenizer)
         self.image_marks = ImageMarks(self._token_guard)
         self._vocabulary = Vocabulary(tokenizer)
         self.encode = self._encoder.encode
@@ -57,6 +59,7 @@ class Codec:
             if name in ("default", "tool_use")
         }
         tool_template = templates.get("tool_use", templates.get("default"))
+        self._template = templates.get("default")
         self._special_ids = special_ids
         self._special = frozenset(special_ids.values())
         self._hidden_stops = functools.lru_cache(maxsize=64)(self._find_hidden_stops)
@@ -126,6 +129,20 @@ class Codec:
             trusted = self._token_guard.add_marks
             text = self.image_marks.replace(text, lambda number: trusted(images.show(number)))
         return self._encoder.encode_marked(text, add_special_tokens=add_special_tokens, limit=limit)
+
+    def encode_turns(
+        self, turns: list[dict[str, Any]], template_kwargs: dict[str, Any], limit: int
+    ) -> list[int]:
+        """The template's own rendering of turns with any roles, such as a reranker's."""
+        if self._template is None:
+            raise TextError("This model has no chat template.")
+        variables = self._template.variables(None, False, template_kwargs)
+        max_chars = limit * self._encoder.longest_token
+        try:
+            text = self._template.render(turns, variables, continues=False, max_chars=max_chars)
+        except Overflow:
+            raise TooLong(limit) from None
+        return self._encoder.encode_marked(text, add_special_tokens=False, limit=limit)
 
     def decode(self, ids: list[int], *, skip_special_tokens: bool) -> str:
         return self._vocabulary.decode(ids, self._special if skip_special_tokens else frozenset())

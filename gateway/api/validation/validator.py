@@ -12,6 +12,7 @@ from gateway.api.validation.bodies import bad, load_json
 from gateway.api.validation.constraints import Constraint
 from gateway.api.validation.directory import Directory
 from gateway.api.validation.fields import Envelope, SamplingFields
+from gateway.api.validation.tasks import check_generates
 from gateway.images.request_images import RequestImages
 from gateway.images.wanted import NOTHING_FOUND, Found
 from gateway.settings import GatewaySettings
@@ -269,14 +270,24 @@ class Catalog:
         return load_json(body, self.settings.max_json_depth)
 
     def validator_for(
-        self, name: str | None, more_aliases: tuple[str, ...] = (), *, user: str | None = None
+        self,
+        name: str | None,
+        more_aliases: tuple[str, ...] = (),
+        *,
+        user: str | None = None,
+        any_task: bool = False,
     ) -> Validator:
-        """`more_aliases` are the dialect's own. A route keeps a `user` on one side."""
+        """`more_aliases` are the dialect's own. A route keeps a `user` on one side.
+
+        Without `any_task`, a model that doesn't generate is refused.
+        """
         name = self.fixed_name or name
         if name and name in self.routes:
             name = self.routes[name].choose(self, user)
         fleet, adapter = self.find(name, more_aliases)
         model = self.models[fleet]
+        if not any_task:
+            check_generates(model.card)
         settings = self.settings_of(fleet)
         images = RequestImages(fleet, model, settings, self.found_images)
         return Validator(fleet, model, adapter, settings, images)

@@ -5,6 +5,7 @@ gateway:
   allowed-media-domains: value
   allowed-origins: value
   api-key: value
+  auto-truncate: switch
   body-timeout: value
   drain-delay: value
   drain-timeout: value

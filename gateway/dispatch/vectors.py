@@ -1,0 +1,58 @@
+"""A request's embeddings or scores, which one set of weights must have computed, all of them.
+
+An update may come between two of its inputs. Those from before it are then computed again. A
+trainer could outrun that for ever, so after a few rounds the request goes to one worker, which
+finishes it before it takes up other weights.
+"""
+
+from collections.abc import Callable
+
+from gateway.text.choice import Choice
+from tidegate.protocol.messages import Step
+from tidegate.protocol.pooling import Pooling, decode_vector
+from tidegate.runtime.errors import ApiError
+
+# How often a request is computed again in the usual way, which holds up no update.
+_PLAIN_ROUNDS = 1
+
+
+class Vectors:
+    def __init__(self, pooling: Pooling, compute: Callable[[list[Choice]], None]) -> None:
+        self.rounds = 0  # in which some inputs were computed again
+        self._dimensions = pooling.dimensions
+        self._compute = compute
+        self._generation = 0  # the newest that has given an output
+        self._version = ""  # its newest label
+
+    @property
+    def holds_updates(self) -> bool:
+        return self.rounds > _PLAIN_ROUNDS
+
+    def add(self, choice: Choice, step: Step, encoded: str) -> None:
+        choice.vector = decode_vector(encoded)
+        if step.generation >= self._generation:
+            self._generation = step.generation
+            self._version = step.version
+
+    def flaw_of(self, choice: Choice) -> ApiError | None:
+        """Once it has finished."""
+        if choice.vector is not None and len(choice.vector) == self._dimensions:
+            return None
+        return ApiError(500, f"the worker gave no whole vector for input {choice.index}")
+
+    def compute_outdated_again(self, choices: list[Choice]) -> int:
+        """Once all have finished. Returns how many are open again."""
+        outdated = [choice for choice in choices if choice.generation != self._generation]
+        if not outdated:
+            for choice in choices:  # the same weights may have been given another label
+                choice.label = self._version
+            return 0
+        self.rounds += 1
+        if self.holds_updates:
+            outdated = choices  # the weights may change again before it starts
+        for choice in outdated:
+            choice.vector = None
+            choice.finish_reason = None
+            choice.generation = self._generation  # so that no worker with older weights takes it
+        self._compute(outdated)
+        return len(outdated)
