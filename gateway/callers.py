@@ -31,6 +31,7 @@ class _CallerEntry(BaseModel):
     keys: list[Key]
     weight: Annotated[float, Field(ge=0.001, le=1e6)] = 1.0
     max_waiting: Annotated[int, Field(ge=0, le=2**31)] | None = None
+    max_running: Annotated[int, Field(ge=1, le=2**31)] | None = None
     priority: bool = False
     cache: Name | None = None
 
@@ -191,7 +192,7 @@ def _access_of_named_callers(file: _KeysFile, taken_names: set[str]) -> dict[str
     for name, entry in file.callers.items():
         if name in taken_names:
             raise KeysError(f"no caller may be named {name!r}")
-        caller = Caller(name, entry.weight, entry.max_waiting, entry.priority)
+        caller = Caller(name, entry.weight, entry.max_waiting, entry.priority, entry.max_running)
         cache = _identity("name", entry.cache or name)
         access = Access(caller, cache, owner=_identity("name", name))
         for key in entry.keys:

@@ -121,7 +121,7 @@ class ValidRequest(NamedTuple):
 
     @property
     def needed_features(self) -> tuple[str, ...]:
-        return needed_features(self.sampling, self.images)
+        return needed_features(self.sampling, self.images, self.caller)
 
     @property
     def prompt_tokens(self) -> int:

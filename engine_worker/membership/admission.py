@@ -30,13 +30,13 @@ def refusal(
 
     caller = submit.caller
     share = queue.shares.by_caller.get(caller.name)
-    own_ahead = (share.queued if share else 0) - already_held
     # A request with more choices than a limit would be refused at every retry. So a caller with
     # nothing in the queue may send one of any size.
-    if not own_ahead:
+    if not share or share.queued == already_held:
         return None
-    own_queue = own_ahead + len(submit.choices)
-    if caller.max_waiting is not None and own_queue - queue.free_slots > caller.max_waiting:
+    own_queue = share.queued - already_held + len(submit.choices)
+    starting = min(queue.free_slots, share.allowance)
+    if caller.max_waiting is not None and own_queue - starting > caller.max_waiting:
         message = f"caller {caller.name!r} is at its limit of {caller.max_waiting} waiting choices"
         return Refusal("caller_limit", message)
     # One caller may fill the whole queue, but that keeps no other from its share of it.
@@ -104,6 +104,8 @@ def movable(queue: SequenceQueue, link: str, choices: int, *, is_leaving: bool) 
         pinned = request.started or sequence.prefill_only or (request.no_requeue and not is_leaving)
         # No worker would accept it again.
         is_unloaded = sequence.adapter and sequence.adapter.name not in queue.adapters
-        if sequence.id[0] == link and not pinned and not is_unloaded:
+        # It waits for its caller's limit, and is in nobody's way.
+        is_held_back = not (is_leaving or queue.shares.by_caller[sequence.caller.name].allowance)
+        if sequence.id[0] == link and not (pinned or is_unloaded or is_held_back):
             chosen |= dict.fromkeys(request.ids)
     return list(chosen)

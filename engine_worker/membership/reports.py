@@ -40,7 +40,7 @@ class Reporter:
     # Until Redis says otherwise, there may be gateways that can't reach us.
     _gateways_lack_us: bool = True
     _saw_wrong_key: bool = False
-    _sent_room: int | None = None
+    _sent_room: tuple[int, int] | None = None
     _room_is_due: bool = False
 
     def report(self) -> Report:
@@ -131,10 +131,14 @@ class Reporter:
             asyncio.get_running_loop().call_later(_GATHER_SECONDS, self._send_room_if_changed)
 
     def send_room(self) -> None:
-        self._sent_room = self.member.room
-        self.links.broadcast(Room(self._sent_room))
+        self._sent_room = self._room_and_held_back()
+        self.links.broadcast(Room(self.member.room))
+
+    def _room_and_held_back(self) -> tuple[int, int]:
+        """A gateway takes each choice that it sends off the room, even one that is held back."""
+        return self.member.room, self.member.queue.shares.held_back
 
     def _send_room_if_changed(self) -> None:
         self._room_is_due = False
-        if self.member.room != self._sent_room:
+        if self._room_and_held_back() != self._sent_room:
             self.send_room()

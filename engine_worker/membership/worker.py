@@ -26,6 +26,7 @@ from engine_worker.updates.uploads import Uploads
 from readiness.records import Intent, MemoryState, Model, Report, Role, WeightsId
 from readiness.store import REDIS_ERRORS, Store
 from readiness.view import FleetListener, FleetView, Trust
+from tidegate.protocol.commands import MAX_RUNNING
 from tidegate.protocol.experts import ROUTED_EXPERTS
 from tidegate.protocol.images import IMAGES
 from tidegate.protocol.messages import Ended, NewIntent
@@ -85,7 +86,7 @@ class Worker(FleetListener):
         identity = Report(id, url, cast(Role, settings.role), vllm_ranks=ranks)
         features = identity.features + backend.features + ((IMAGES,) if card.images else ())
         features += (ROUTED_EXPERTS,) if card.routed_experts else ()
-        identity = replace(identity, features=features)
+        identity = replace(identity, features=(*features, MAX_RUNNING))
         self.agreement = Agreement(id, loaded, self.view, settings)
         self.reporter = Reporter(
             identity, self.member, self.updater, backend, self.links, self.view, self.agreement

@@ -69,13 +69,14 @@ class SequenceQueue:
 
     @property
     def can_start(self) -> bool:
-        """Whether a sequence waits, and the batch has a slot for it."""
-        return bool(self.waiting) and len(self.running) < self._max_num_seqs
+        """Whether a sequence waits, its caller may run another, and the batch has a slot."""
+        has_slot = len(self.running) < self._max_num_seqs
+        return bool(self.waiting) and has_slot and self.shares.any_may_start
 
     @property
     def room(self) -> int:
         """How many more sequences could start at once. Below zero, it is the backlog."""
-        return self.free_slots - self.queued
+        return self.free_slots - self.queued + self.shares.held_back
 
     # A sequence's life, in order
 
@@ -277,6 +278,9 @@ class SequenceQueue:
         }
         for old in lists.get(sequence.state, ()):
             del old[bisect_left(old, sequence.order, key=_ORDER)]
+        if sequence.state == "running":
+            self.shares.note_stopped(share)
+        share.running += state == "running"
         if state == "waiting" and not share.waits_with(sequence.priority):
             self.shares.begin_waiting(share, sequence.priority)
         for new in lists.get(state, ()):

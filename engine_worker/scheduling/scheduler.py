@@ -216,6 +216,8 @@ class Scheduler(SequenceQueue):
             if not places or budget <= 0 or blocks >= _BLOCKS_STARTED_PER_STEP:
                 return
             sequence = self.shares.next_to_start(passed)
+            if not sequence:
+                return
             try:
                 sequence.read_prompt()
                 blocks += blocks_for(len(sequence.tokens))
@@ -256,7 +258,8 @@ class Scheduler(SequenceQueue):
 
     def _start_ahead_of_others(self, sequence: Sequence, on_trial: set[Request]) -> bool:
         """Other requests give way. If a trial couldn't start, its culprit would go unnoticed."""
-        while not (self.can_start and self._start_with_memory(sequence)):
+        share = self.shares.by_caller[sequence.caller.name]
+        while not (self.can_start and share.allowance and self._start_with_memory(sequence)):
             others = [each for each in self.running if each.request not in on_trial]
             if not others:
                 return False

@@ -24,6 +24,9 @@ from tidegate.protocol.prompts import UnreadPrompt, set_prompts_aside
 from tidegate.protocol.sampling import Count, Sampling
 from tidegate.protocol.wire import Malformed, describe, readable_keys
 
+# Among the features in a worker's report, if it honours a caller's field of this name.
+MAX_RUNNING = "max_running"
+
 # The prompts of a call with more bytes than this are parsed one by one, as each starts.
 _LARGE_CALL = 1 << 20
 _PromptsOnTheWire = list[Annotated[list[int], Field(min_length=1)]]
@@ -47,6 +50,7 @@ class Caller:
     weight: Annotated[float, Field(gt=0)] = 1.0
     max_waiting: Count | None = None  # choices in one worker's queue
     may_jump: bool = False  # its priorities order its requests among everyone's, not only its own
+    max_running: Annotated[int, Field(ge=1)] | None = None  # choices in one worker's batch
 
 
 # Of every request to a gateway that has one key or none.
@@ -88,14 +92,15 @@ class Submit:
 
     @property
     def needed_features(self) -> tuple[str, ...]:
-        return needed_features(self.sampling, self.images)
+        return needed_features(self.sampling, self.images, self.caller)
 
 
 def needed_features(
-    sampling: Sampling, images: Sequence[tuple[PromptImage, ...]]
+    sampling: Sampling, images: Sequence[tuple[PromptImage, ...]], caller: Caller
 ) -> tuple[str, ...]:
     """A worker gets a request only if its report lists all of these among its `features`."""
-    return (*sampling.needed_features, IMAGES) if images else sampling.needed_features
+    needed = (*sampling.needed_features, IMAGES) if images else sampling.needed_features
+    return (*needed, MAX_RUNNING) if caller.max_running else needed
 
 
 @dataclass(frozen=True, slots=True)
@@ -209,7 +214,7 @@ def _encode_submit(submit: Submit) -> dict[str, object]:
         "handoff": submit.handoff,
     }
     if submit.caller is not SOLE_CALLER:
-        fields["caller"] = submit.caller
+        fields["caller"] = _encode_caller(submit.caller)
     if submit.experts_from:
         fields["experts_from"] = submit.experts_from
     if submit.no_requeue:
@@ -221,6 +226,13 @@ def _encode_submit(submit: Submit) -> dict[str, object]:
         fields["adapter_generation"] = submit.adapter_generation
     if submit.pooled:
         fields["pooled"] = list(map(tuple, submit.pooled))
+    return fields
+
+
+def _encode_caller(caller: Caller) -> dict[str, object]:
+    fields = {name: getattr(caller, name) for name in ("name", "weight", "max_waiting", "may_jump")}
+    if caller.max_running:
+        fields["max_running"] = caller.max_running
     return fields
 
 

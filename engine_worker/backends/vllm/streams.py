@@ -69,6 +69,7 @@ class Streams:
     def _start_next(self) -> Sequence:
         queue = self.queue
         sequence = queue.shares.next_to_start()
+        assert sequence
         with contextlib.suppress(ValueError):  # its prompt is left empty, which vLLM refuses
             sequence.read_prompt()
         queue.start(sequence)

@@ -76,3 +76,48 @@ def test_a_callers_limit_holds_on_a_worker_that_is_short_of_blocks():
     worker.submit(limited, 3, prompt_len=60)
     worker.run(1)
     assert [worker.submit(limited) for _ in range(2)] == [None, "caller_limit"]
+
+
+def test_a_caller_at_its_max_running_leaves_the_other_slots_free():
+    worker = Worker(blocks=100, slots=8)
+    assert worker.submit(Caller("batch", max_running=3), 30) is None
+    assert worker.run(2) == {"batch": 6}
+    assert (worker.scheduler.room, worker.scheduler.can_start) == (5, False)
+    worker.submit(EARLY, 5)
+    assert worker.run(1) == {"batch": 3, "early": 5}
+    assert [worker.run(1)["batch"] for _ in range(37)] == [3] * 37
+    assert not worker.scheduler.sequences
+
+
+def test_a_changed_max_running_holds_from_the_callers_next_request():
+    worker = Worker(blocks=100, slots=8)
+    worker.submit(Caller("batch", max_running=4), 20)
+    worker.run(1)
+    worker.submit(Caller("batch", max_running=1))
+    assert [worker.run(1)["batch"] for _ in range(5)] == [4, 4, 4, 1, 1]
+
+
+def test_a_caller_at_its_max_running_gives_a_latecomer_no_credit():
+    worker = Worker(blocks=100, slots=5)
+    worker.submit(Caller("batch", max_running=1), 200)
+    worker.submit(EARLY, 400)
+    worker.run(200)
+    worker.submit(LATE, 100)
+    served = worker.run(40)
+    assert served["batch"] == 40
+    assert abs(served["early"] - served["late"]) <= 16
+
+
+def test_choices_that_max_running_holds_back_count_as_waiting():
+    worker = Worker(blocks=100, slots=8)
+    limited = Caller("limited", max_waiting=2, max_running=1)
+    assert [worker.submit(limited) for _ in range(4)] == [None, None, None, "caller_limit"]
+
+
+def test_choices_that_max_running_holds_back_are_not_given_back_for_anothers_backlog():
+    worker = Worker(blocks=100, slots=2)
+    worker.submit(Caller("batch", max_running=1), 5)
+    worker.submit(EARLY, 3)
+    worker.run(1)
+    worker.member.give_back("link", 100)
+    assert [each.caller.name for each in worker.scheduler.waiting] == ["batch"] * 4
