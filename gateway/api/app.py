@@ -13,6 +13,7 @@ from gateway.api.control.adapter_push import PUSH_ADAPTER
 from gateway.api.control.calls import Call
 from gateway.api.control.routes import control_routes
 from gateway.api.endpoint import describe
+from gateway.api.episode_routes import episode_routes
 from gateway.api.inference import inference_routes
 from gateway.api.model_routes import model_routes
 from gateway.api.probes import probe_routes
@@ -42,9 +43,10 @@ def build_app(gateway: Gateway) -> Guard:
         ],
         "probes": probe_routes(gateway),
         "control": [status_route(gateway), *control_routes(as_call, settings)],
+        "episodes": episode_routes(gateway),
     }
     probe_paths = {route.path for route in groups["probes"]}
-    control_paths = {route.path for route in groups["control"]}
+    control_paths = {route.path for route in groups["control"] + groups["episodes"]}
     on_loopback = is_loopback(settings.host)
     keys = gateway.keys
     keyless = Access()

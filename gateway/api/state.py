@@ -11,6 +11,7 @@ from gateway.api.catalogs import Catalogs
 from gateway.api.dialects import DIALECTS
 from gateway.api.fleet import Fleet
 from gateway.api.offload import Offload
+from gateway.api.stored.episodes import Episodes
 from gateway.api.stored.service import StoredResponses
 from gateway.api.streaming import StreamClock
 from gateway.api.validation.model_names import quoted
@@ -47,6 +48,7 @@ class Gateway:
         workers = {name: fleet.workers for name, fleet in self.fleets.items()}
         self.offload = Offload(settings, workers)
         self.stored = StoredResponses(settings, self.offload, self.metrics)
+        self.episodes = Episodes(self.stored.storages)
         self.stream_clock = StreamClock(settings.keepalive_interval)
         self.started_at = int(time.time())
         self.draining = False  # /ready fails

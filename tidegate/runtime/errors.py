@@ -5,6 +5,8 @@ from collections.abc import Mapping
 import orjson
 from starlette.responses import Response
 
+from tidegate.runtime.episode_ids import without_episode_ids
+
 _TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -25,10 +27,11 @@ class ApiError(Exception):
     def __init__(
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:
+        message = without_episode_ids(message)
         super().__init__(status, message, param, code)
         self.status = status
         self.message = message
-        self.param = param
+        self.param = param and without_episode_ids(param)
         self.code = code
         self.headers = dict(_HEADERS.get(status, {}))
         self.cause = message  # for the log, so it must quote nothing of a prompt

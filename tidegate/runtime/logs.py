@@ -10,6 +10,7 @@ from typing import Any
 
 import orjson
 
+from tidegate.runtime.episode_ids import without_episode_ids
 from tidegate.runtime.stderr import stderr
 
 
@@ -41,13 +42,13 @@ class _Formatter(logging.Formatter):
             }
             if trace:
                 entry["trace"] = trace
-            return _quote(entry)
+            return without_episode_ids(_quote(entry))
 
         clock = time.strftime("%H:%M:%S", time.localtime(at))
         headline = event if level == "info" else f"{level}: {event}"
         values = [f"{name}={_quote(value)}" for name, value in fields.items() if value is not None]
         line = " ".join([clock, self._process, headline, *values])
-        return f"{line}\n{trace}" if trace else line
+        return without_episode_ids(f"{line}\n{trace}" if trace else line)
 
 
 class _Handler(logging.Handler):

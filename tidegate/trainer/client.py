@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import Any, Literal, Self
 from urllib.parse import urlencode
@@ -15,13 +15,14 @@ from tidegate.trainer.adapters import ActiveAdapter
 from tidegate.trainer.bucket_sender import BucketSender
 from tidegate.trainer.configs import check_config, config_of
 from tidegate.trainer.control import ControlClient, FleetError
+from tidegate.trainer.episodes import Episode
 from tidegate.trainer.packing import Buckets
 from tidegate.trainer.ranks import push_together
 from tidegate.trainer.renewals import DEADLINE_SECONDS, holding_pause, post_when_free, renewing
 from tidegate.trainer.tensors import Pass, Pushable, RepeatableTensors, Tensors
 from tidegate.transfer.buckets import Backend
 
-__all__ = ["FleetError", "Tensors", "TrainerClient"]
+__all__ = ["Episode", "FleetError", "Tensors", "TrainerClient"]
 
 # A killed worker spoils one attempt, and stays a member for long enough to spoil the next.
 _ATTEMPTS = 4
@@ -34,7 +35,7 @@ _CANCEL_SECONDS = 30
 
 
 class TrainerClient:
-    """Use it from one thread. It leaves the trainer's own process groups alone.
+    """Use it from one thread, but for `episode`. It leaves the trainer's process groups alone.
 
     `master_address` is where the workers reach this process; by default, its address on the route
     to the gateway. By default, a worker on the trainer's own GPU or host reads its memory, and the
@@ -187,6 +188,27 @@ class TrainerClient:
 
     def resume(self) -> None:
         self._control.post("/resume", repeatable=True)
+
+    def episode(
+        self,
+        model: str | None = None,
+        *,
+        sampling: Mapping[str, float] | None = None,
+        token_budget: int | None = None,
+        time_limit: float | None = None,
+    ) -> Episode:
+        """For `with` or `async with`. What an agent does at its `base_url` is recorded.
+
+        The model or adapter, and each field of `sampling`, hold whatever the agent asks for.
+        `token_budget` is for all of its output, and `time_limit` is in seconds.
+        """
+        terms = {
+            "model": model,
+            "sampling": dict(sampling or {}),
+            "token_budget": token_budget,
+            "time_limit": time_limit,
+        }
+        return Episode(self._control, terms)
 
     def close(self) -> None:
         self._leave_group()

@@ -9,11 +9,12 @@ from typing import Any
 import httpx
 import tenacity
 
+from tidegate.runtime.episode_ids import without_episode_ids
 from tidegate.runtime.keys import bearer
 from tidegate.transfer.adapter_files import AdapterBody
 
 # The gateway has done nothing, and another one or a later moment may do better.
-_RETRIED_CODES = ("draining", "starting")
+_RETRIED_CODES = ("draining", "starting", "store_unavailable")
 _LONGEST_NAME = 80  # the gateway keeps 200 characters of the header
 
 
@@ -21,7 +22,7 @@ class FleetError(Exception):
     """A call failed. `status` is the gateway's, or None if it gave none."""
 
     def __init__(self, message: str, status: int | None = None, code: str | None = None) -> None:
-        super().__init__(message)
+        super().__init__(without_episode_ids(message))
         self.status = status
         self.code = code
 
@@ -46,6 +47,8 @@ class ControlClient:
             headers=[*key, (b"x-tidegate-client", _describe_client(name))],
             # An update can take minutes, and the fleet has its own deadline for it.
             timeout=httpx.Timeout(30, connect=5, read=None),
+            # With many episodes at once, none of their calls, nor a push, should wait for another.
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=20),
             trust_env=False,
         )
         self.url = self._http.base_url
@@ -57,6 +60,9 @@ class ControlClient:
     def post(self, path: str, body: object = None, *, repeatable: bool = False) -> dict[str, Any]:
         """A `repeatable` call is made again even if it may have had its effect."""
         return self._call_with_retries("POST", path, body, repeatable)
+
+    def delete(self, path: str) -> dict[str, Any]:
+        return self._call_with_retries("DELETE", path, None, repeatable=True)
 
     def get_once(self, path: str, seconds: float) -> dict[str, Any]:
         return self._call("GET", path, None, timeout=seconds)

@@ -4,21 +4,27 @@ Calls form a tree. Each holds only the tokens that it adds to those of its paren
 """
 
 import hashlib
+import math
 import re
 import secrets
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
+import orjson
 
-from gateway.text.events import Span
+from gateway.text.events import AdapterSpan, Span
 from tidegate.protocol.masks import Mask
 
 Tokens = npt.NDArray[np.int32]
 
 _ID = re.compile(r"ep_([0-9a-f]{8})[0-9a-f]{32}")
+_TOKEN = np.dtype("<i4")
+_LOGPROB = np.dtype("<f4")
+_HEAD_SIZE = struct.Struct("<I")
 
 
 def new_episode_id(fleet: str) -> str:
@@ -56,8 +62,26 @@ class Episode(NamedTuple):
     fleet: str
     terms: Terms
     calls: int  # how many had been recorded
-    tokens_left: int | None
-    seconds_left: float | None
+    output_tokens: int  # of those
+    age: float  # in seconds
+
+    @property
+    def tokens_left(self) -> int | None:
+        budget = self.terms.token_budget
+        return None if budget is None else budget - self.output_tokens
+
+    @property
+    def seconds_left(self) -> float | None:
+        limit = self.terms.time_limit
+        return None if limit is None else limit - self.age
+
+    @property
+    def reached_limit(self) -> str | None:
+        if self.tokens_left is not None and self.tokens_left <= 0:
+            return "token_budget"
+        if self.seconds_left is not None and self.seconds_left <= 0:
+            return "time_limit"
+        return None
 
 
 class Earlier(NamedTuple):
@@ -85,3 +109,66 @@ class Call:
     routed_experts: npt.NDArray[np.integer[Any]] | None = None
     name: str = field(default_factory=lambda: secrets.token_hex(8))
     is_abandoned: bool = False  # its reply is known not to have reached the agent
+
+
+def pack_tokens(call: Call) -> bytes:
+    return b"".join(np.asarray(ids, _TOKEN).tobytes() for ids in (call.prompt, call.output))
+
+
+def unpack_tokens(packed: bytes) -> Tokens:
+    return np.frombuffer(packed, _TOKEN)
+
+
+def pack_details(call: Call) -> bytes:
+    """All that only the trainer reads: a head in JSON, and then arrays."""
+    arrays: dict[str, npt.NDArray[Any]] = {"logprobs": np.asarray(call.logprobs, _LOGPROB)}
+    if call.masks is not None:
+        arrays["mask_sizes"] = np.array([len(mask) for mask in call.masks], _TOKEN)
+        arrays["mask_ids"] = np.concatenate([np.empty(0, _TOKEN), *call.masks], dtype=_TOKEN)
+    if call.routed_experts is not None:
+        arrays["routed_experts"] = call.routed_experts
+    head = orjson.dumps(
+        {
+            "parent": call.parent,
+            "began_after": call.began_after,
+            "prompt_tokens": len(call.prompt),
+            "spans": list(call.spans),
+            "facts": call.facts,
+            "arrays": {name: (array.dtype.str, array.shape) for name, array in arrays.items()},
+        }
+    )
+    contents = [np.ascontiguousarray(array).data for array in arrays.values()]
+    return b"".join([_HEAD_SIZE.pack(len(head)), head, *contents])
+
+
+def unpack_call(name: str, tokens: bytes, details: bytes, is_abandoned: bool) -> Call:
+    """Without its key and its note, which only later calls need."""
+    offset = _HEAD_SIZE.size + _HEAD_SIZE.unpack_from(details)[0]
+    head = orjson.loads(details[_HEAD_SIZE.size : offset])
+    arrays = {}
+    for array_name, (dtype, shape) in head["arrays"].items():
+        array = np.frombuffer(details, dtype, math.prod(shape), offset)
+        arrays[array_name] = array.reshape(shape)
+        offset += array.nbytes
+    masks = None
+    if "mask_sizes" in arrays:
+        masks = np.split(arrays["mask_ids"], np.cumsum(arrays["mask_sizes"]))[:-1]
+    ids = unpack_tokens(tokens)
+    return Call(
+        key=b"",
+        parent=head["parent"],
+        began_after=head["began_after"],
+        prompt=ids[: head["prompt_tokens"]],
+        output=ids[head["prompt_tokens"] :],
+        logprobs=arrays["logprobs"],
+        spans=[_span(fields) for fields in head["spans"]],
+        facts=head["facts"],
+        masks=masks,
+        routed_experts=arrays.get("routed_experts"),
+        name=name,
+        is_abandoned=is_abandoned,
+    )
+
+
+def _span(fields: dict[str, Any]) -> Span:
+    return AdapterSpan(**fields) if "base_version" in fields else Span(**fields)

@@ -8,7 +8,11 @@ The records form trees. A leaf is a response, and its ancestors are the blocks o
 Only a record with no child is ever dropped, so a response never loses a part of its conversation.
 
 Redis runs nothing else meanwhile, not even a heartbeat, so one call handles only so many records.
+
+Episodes count against the same cap, and never give way. Their part is in episode_script.py.
 """
+
+from gateway.api.stored import episode_script
 
 # A release that changes the records' form changes this, and then doesn't see the older ones.
 _VERSION = "v1"
@@ -22,16 +26,19 @@ RECORD_OVERHEAD = 400  # about what Redis needs for a record, besides its value
 WRITTEN = 1
 NO_PARENT = 0
 CALL_AGAIN = -1
+FULL = episode_script.FULL
 
 
 def keys_of(fleet: str) -> list[str]:
-    return [f"tidegate:{fleet}:stored:{_VERSION}:{name}" for name in ("records", "ends")]
+    own = [f"tidegate:{fleet}:stored:{_VERSION}:{name}" for name in ("records", "ends")]
+    return own + episode_script.keys_of(fleet)
 
 
 SCRIPT = f"""
 local records, ends = KEYS[1], KEYS[2]
 local lifetime, capacity = tonumber(ARGV[2]), tonumber(ARGV[3])
 local FIRST = 4  -- of an action's own arguments
+local CALL_AGAIN = {CALL_AGAIN}
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 local used = tonumber(redis.call('HGET', records, 'bytes') or 0)
@@ -43,6 +50,10 @@ if used > 0 and redis.call('EXISTS', ends) == 0 then
   used = 0
 end
 local used_before = used
+{episode_script.ACCOUNTS}
+local function fits()
+  return used + episode_bytes <= capacity
+end
 
 local function has(key)
   return redis.call('HEXISTS', records, key) == 1
@@ -69,7 +80,7 @@ end
 local function tidy(time)
   while drops_left > 0 do
     local oldest = redis.call('ZRANGE', ends, 0, 0, 'WITHSCORES')
-    if #oldest == 0 or (used <= capacity and tonumber(oldest[2]) > time) then return true end
+    if #oldest == 0 or (fits() and tonumber(oldest[2]) > time) then return true end
     drop(oldest[1])
     drops_left = drops_left - 1
   end
@@ -77,7 +88,7 @@ local function tidy(time)
 end
 
 local function make_room()
-  return used <= capacity or tidy(-1)
+  return fits() or tidy(-1)
 end
 
 -- If no gateway is left to tidy up, Redis removes everything when the last record ends.
@@ -104,12 +115,13 @@ end
 
 local actions = {{}}
 
--- Takes a parent's key, and then the key and value of each of its descendants in turn.
+-- Takes a response's size, a parent's key, and then the key and value of each descendant in turn.
 function actions.write()
-  if not make_room() then return {CALL_AGAIN} end
-  local parent = ARGV[FIRST]
+  if episode_bytes + ARGV[FIRST] > capacity then return {FULL} end
+  if not make_room() then return CALL_AGAIN end
+  local parent = ARGV[FIRST + 1]
   if parent ~= '' and not has(parent) then return {NO_PARENT} end
-  for index = FIRST + 1, #ARGV, 2 do
+  for index = FIRST + 2, #ARGV, 2 do
     add(ARGV[index], ARGV[index + 1], parent)
     parent = ARGV[index]
   end
@@ -171,9 +183,9 @@ end
 
 -- Returns the bytes in use.
 function actions.tidy()
-  return tidy(now) and used or {CALL_AGAIN}
+  return drop_unused_episodes() and tidy(now) and used + episode_bytes or CALL_AGAIN
 end
-
+{episode_script.ACTIONS}
 local result = actions[ARGV[1]]()
 if used ~= used_before then
   if used > 0 then redis.call('HSET', records, 'bytes', used) else redis.call('UNLINK', records) end

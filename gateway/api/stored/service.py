@@ -1,7 +1,9 @@
 """What requests ask of stored responses, and the errors that they get."""
 
 import asyncio
-import logging
+import itertools
+import re
+from collections.abc import AsyncIterator
 from typing import TypeVar
 
 from starlette.requests import Request
@@ -19,7 +21,8 @@ from gateway.api.dialects.responses_history import (
 from gateway.api.dialects.responses_reply import ResponsesReply
 from gateway.api.endpoint import ID_PARAMETER, Endpoint
 from gateway.api.offload import Offload
-from gateway.api.stored.store import Full, ResponseStore, StoredResponse
+from gateway.api.stored.storage import Full, open_storages
+from gateway.api.stored.store import ResponseStore, StoredResponse
 from gateway.api.validation.bodies import bad, unsupported
 from gateway.api.validation.validator import Catalog
 from gateway.callers import Access
@@ -28,50 +31,30 @@ from gateway.settings import GatewaySettings
 from gateway.text.choice import Choice
 from readiness.store import REDIS_ERRORS
 from tidegate.runtime.errors import ApiError, json_response
-from tidegate.runtime.lifetime import Fatal
-from tidegate.runtime.redis_client import connect, redis_timeout
-
-log = logging.getLogger("tidegate.store")
 
 T = TypeVar("T")
 
-_CHECK_SECONDS = 1
-_CHECKS_PER_TIDYING = 10
+_OUR_ID = re.compile("resp_[0-9a-f]{32}")
 
 
-def open_response_store(settings: GatewaySettings) -> ResponseStore:
-    """It has its own connection, even to the fleet's Redis. That is made at its first use."""
-    # The fleet's password is no business of another server's.
-    password = None if settings.store else settings.redis_password
-    url = settings.store or settings.redis or ""
-    try:
-        return ResponseStore(connect(url, redis_timeout(settings.lease), password), settings)
-    except ValueError as error:
-        raise Fatal(f"--store: {error}") from error
+def open_response_store(settings: GatewaySettings) -> None:
+    """Raises Fatal for a bad --store."""
+    open_storages(settings)
 
 
 class StoredResponses:
-    """Its methods raise ApiError."""
+    """Each is kept by the fleet that made it, and is looked for in all. Methods raise ApiError."""
 
     def __init__(self, settings: GatewaySettings, offload: Offload, metrics: GatewayMetrics):
         self._settings = settings
-        self._store = open_response_store(settings)
+        self.storages = open_storages(settings)
+        self._stores = {fleet: ResponseStore(storage) for fleet, storage in self.storages.items()}
         self._offload = offload
         self._outcomes = metrics.stored_responses
-        self._last_warning = ""
 
     async def keep_tidy(self) -> None:
-        """A store that has failed is tried at each check, since requests may be passing it by."""
-        checks = 0
-        while not self._settings.no_store:
-            await asyncio.sleep(_CHECK_SECONDS)
-            checks += 1
-            if self._store.client.failure or checks % _CHECKS_PER_TIDYING == 0:
-                try:
-                    await self._store.tidy()
-                    self._last_warning = ""
-                except REDIS_ERRORS as error:
-                    self._unavailable(error)
+        if not self._settings.no_store:
+            await asyncio.gather(*(storage.keep_tidy() for storage in self.storages.values()))
 
     # For a request that generates
 
@@ -92,9 +75,10 @@ class StoredResponses:
     async def check(self, storing: Storing) -> None:
         """Refuse a demand that can't be met, before any token is generated for it."""
         try:
-            self._store.check_fits(len(storing.conversation))
-            if self._store.client.failure:
-                await self._store.tidy()
+            for store in self._stores.values():
+                store.check_fits(len(storing.conversation))
+                if store.storage.client.failure:
+                    await store.storage.tidy()
         except (Full, *REDIS_ERRORS) as error:
             raise self._not_kept(error) from None
 
@@ -103,13 +87,16 @@ class StoredResponses:
     ) -> None:
         """Comes before the reply's end, so that its client can at once go on at any gateway."""
         assert isinstance(reply, ResponsesReply)
-        if self._store.client.is_stalled and not storing.is_demanded:
+        store = self._stores[reply.context.request.fleet]
+        if store.storage.client.is_stalled and not storing.is_demanded:
             reply.is_stored = False
             self._outcomes["unavailable"].inc()
             return
         response = StoredResponse(*reply.to_store(choices), storing.conversation)
         try:
-            await self._store.put(access.owner, reply.name, response)
+            await store.put(access.owner, reply.name, response)
+            if not _OUR_ID.fullmatch(reply.context.id):  # its caller may have used it before
+                await self._delete_in_all(access.owner, reply.name, but=store)
             self._outcomes["stored"].inc()
         except (Full, *REDIS_ERRORS) as error:
             reply.is_stored = False
@@ -120,7 +107,7 @@ class StoredResponses:
     async def _previous(self, name: str | None, owner: str) -> StoredResponse:
         if not name:
             return StoredResponse(b"", b"", b"")
-        response = await self._store.get(owner, name, whole=True)
+        response = await self._find(owner, name, whole=True)
         if not response:
             raise not_stored(PREVIOUS)
         return response
@@ -128,7 +115,7 @@ class StoredResponses:
     async def _outputs_of(self, params: dict[str, str], owner: str) -> bytes:
         outputs = []
         size = 0
-        async for output in self._store.use_outputs(owner, list(params)):
+        async for output in self._use_outputs(owner, list(params)):
             outputs.append(output)
             size += len(output)
             if size > self._settings.max_body_size:
@@ -136,6 +123,31 @@ class StoredResponses:
         if len(outputs) < len(params):
             raise not_stored(list(params.values())[len(outputs)])
         return joined_contents(*outputs)
+
+    # In whichever fleet
+
+    async def _find(self, owner: str, name: str, *, whole: bool) -> StoredResponse | None:
+        for store in self._stores.values():
+            if response := await store.get(owner, name, whole=whole):
+                return response
+        return None
+
+    async def _use_outputs(self, owner: str, names: list[str]) -> AsyncIterator[bytes]:
+        """In order, up to one that no fleet has."""
+        done = 0
+        misses = 0  # how many fleets lack the next one
+        for store in itertools.cycle(self._stores.values()):
+            if done == len(names) or misses == len(self._stores):
+                return
+            async for output in store.use_outputs(owner, names[done:]):
+                yield output
+                done += 1
+                misses = 0
+            misses += 1
+
+    async def _delete_in_all(self, owner: str, name: str, but: ResponseStore | None = None) -> bool:
+        others = [store for store in self._stores.values() if store is not but]
+        return any([await store.delete(owner, name) for store in others])
 
     # GET and DELETE
 
@@ -158,14 +170,14 @@ class StoredResponses:
             raise self._unavailable(error) from None
 
     async def _fetch(self, owner: str, id: str) -> Response:
-        response = await self._store.get(owner, stored_name(id), whole=False)
+        response = await self._find(owner, stored_name(id), whole=False)
         if not response:
             raise not_stored("id", 404)
         body = b'%b,"output":[%b]}' % (response.other_fields.removesuffix(b"}"), response.output)
         return Response(body, media_type="application/json")
 
     async def _delete(self, owner: str, id: str) -> Response:
-        if not await self._store.delete(owner, stored_name(id)):
+        if not await self._delete_in_all(owner, stored_name(id)):
             raise not_stored("id", 404)
         return json_response({"id": id, "object": "response.deleted", "deleted": True})
 
@@ -178,11 +190,7 @@ class StoredResponses:
         return self._unavailable(error)
 
     def _unavailable(self, error: Exception) -> ApiError:
-        # Redis may quote a command's arguments in an error, and those hold prompts.
-        cause = type(error).__name__
-        if cause != self._last_warning:
-            self._last_warning = cause
-            log.warning("the store of responses fails", extra={"fields": {"cause": cause}})
+        next(iter(self.storages.values())).warn_of(error)  # all are in one Redis
         message = "the Redis that stores responses is down or full; try again, or send the whole"
         message += " conversation with store: false"
         return ApiError(503, message, code="store_unavailable")

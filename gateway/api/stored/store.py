@@ -6,18 +6,14 @@ whether their client names the last response or sends everything again.
 """
 
 import asyncio
-import contextlib
 import hashlib
-import re
 from collections.abc import AsyncIterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from redis.asyncio import Redis
-from redis.exceptions import OutOfMemoryError, ResponseError
+from redis.exceptions import OutOfMemoryError
 
 from gateway.api.stored import script
-from gateway.api.stored.batching import Argument, BatchingClient
-from gateway.settings import GatewaySettings
+from gateway.api.stored.storage import Full, Storage
 
 _BLOCK_BYTES = 4000  # with Redis's own header, this just fits an allocation of 4 KiB
 _KEY_DIGITS = 32
@@ -25,11 +21,6 @@ _BLOCKS_SENT_UNASKED = 4  # to send this many again costs less than to ask wheth
 _BYTES_HASHED_INLINE = 1 << 20
 _WRITE_ATTEMPTS = 3
 _MOST_OF_CAPACITY = 4  # one response may take a quarter, so that it can't empty the store
-_MOST_OF_REDIS = 3  # the store may take a third of the memory that nothing else uses
-
-
-class Full(Exception):
-    """The store can't take this response, even if older ones give way."""
 
 
 class StoredResponse(NamedTuple):
@@ -43,29 +34,21 @@ class StoredResponse(NamedTuple):
 class ResponseStore:
     """Its methods raise `REDIS_ERRORS`. An `owner` sees only its own responses."""
 
-    def __init__(self, redis: Redis, settings: GatewaySettings) -> None:
-        self.client = BatchingClient(redis, script.SCRIPT)
-        keys = script.keys_of(settings.fleet)
-        digest = self.client.script_digest
-        self._run_script: tuple[Argument, ...] = ("EVALSHA", digest, len(keys), *keys)
-        self._lifetime_ms = round(settings.store_ttl * 1000)
-        self._size = settings.store_size
-        self._capacity = settings.store_size
-        self._knows_redis_memory = False
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
 
     def check_fits(self, size: int) -> None:
         """Raises Full only for what no state of Redis would let in."""
         needed = size + script.RECORD_OVERHEAD
-        limit = self._size // _MOST_OF_CAPACITY
+        limit = self.storage.size // _MOST_OF_CAPACITY
         if needed > limit:
             raise Full(f"{size} bytes are too many for a store that allows one response {limit}")
-        if needed > self._capacity // _MOST_OF_CAPACITY:
+        if needed > self.storage.capacity // _MOST_OF_CAPACITY:
             raise OutOfMemoryError("Redis has too little memory left for this response")
 
     async def put(self, owner: str, name: str, response: StoredResponse) -> None:
         """Raises Full. It replaces a response of the same name."""
-        if not self._knows_redis_memory:
-            await self.tidy()
+        await self.storage.learn_capacity()
         self.check_fits(sum(map(len, response)))
         conversation = response.conversation
         if len(conversation) > _BYTES_HASHED_INLINE:
@@ -84,7 +67,7 @@ class ResponseStore:
         values: list[bytes] = []
         key = _response_key(owner, name)
         while key and (whole or not values):
-            found = await self._run("read", key, script.RECORDS_PER_CALL if whole else 1)
+            found = await self.storage.run("read", key, script.RECORDS_PER_CALL if whole else 1)
             if not found:
                 return None
             key = found.pop()
@@ -99,7 +82,7 @@ class ResponseStore:
         while done < len(names):
             some = names[done : done + script.RECORDS_PER_CALL]
             keys = [_response_key(owner, name) for name in some]
-            outputs = await self._run("use_first_lines", *keys)
+            outputs = await self.storage.run("use_first_lines", *keys)
             if not outputs:
                 return
             done += len(outputs)
@@ -108,28 +91,18 @@ class ResponseStore:
 
     async def delete(self, owner: str, name: str) -> bool:
         """Its conversation goes too, as far as no other response shares it."""
-        existed = await self._run("delete", _response_key(owner, name))
-        await self._run_until_done("tidy")
+        existed = await self.storage.run("delete", _response_key(owner, name))
+        await self.storage.run_until_done("tidy")
         return bool(existed)
-
-    async def tidy(self) -> None:
-        """Drop what has expired, and fit the cap to the memory that Redis has."""
-        used = await self._run_until_done("tidy")
-        with contextlib.suppress(ResponseError):  # not every server or user has this command
-            memory = _numbers_in(await self.client.call("INFO", "memory"))
-            self._capacity = self._size
-            if memory.get(b"maxmemory"):
-                free = memory[b"maxmemory"] - memory.get(b"used_memory", 0)
-                self._capacity = min(self._size, max(0, free + used) // _MOST_OF_REDIS)
-        self._knows_redis_memory = True
 
     async def _write(
         self, keys: list[bytes], conversation: bytes, key: bytes, value: bytes
     ) -> bool:
         """False if a block that was there has given way meanwhile."""
+        size = len(conversation) + len(value) + (len(keys) + 1) * script.RECORD_OVERHEAD
         start = 0
         if len(keys) > _BLOCKS_SENT_UNASKED:
-            start = await self._run("count_held", b"".join(keys), len(keys[0]))
+            start = await self.storage.run("count_held", b"".join(keys), len(keys[0]))
         for first in range(start, len(keys) + 1, script.RECORDS_PER_CALL):
             end = first + script.RECORDS_PER_CALL
             records: list[bytes] = []
@@ -139,18 +112,12 @@ class ResponseStore:
             if end > len(keys):
                 records += (key, value)
             parent = keys[first - 1] if first else b""
-            if await self._run_until_done("write", parent, *records) == script.NO_PARENT:
+            result = await self.storage.run_until_done("write", size, parent, *records)
+            if result == script.FULL:
+                raise Full("the store has no room beside its episodes")
+            if result == script.NO_PARENT:
                 return False
         return True
-
-    async def _run_until_done(self, action: str, *arguments: Argument) -> int:
-        while (result := await self._run(action, *arguments)) == script.CALL_AGAIN:
-            pass
-        return int(result)
-
-    def _run(self, action: str, *arguments: Argument) -> asyncio.Future[Any]:
-        limits = (self._lifetime_ms, self._capacity)
-        return self.client.call(*self._run_script, action, *limits, *arguments)
 
 
 def _response_key(owner: str, name: str) -> bytes:
@@ -166,7 +133,3 @@ def _block_keys(owner: str, conversation: bytes) -> list[bytes]:
         digest.update(conversation[end - _BLOCK_BYTES : end])
         keys.append(script.BLOCK + digest.hexdigest()[:_KEY_DIGITS].encode())
     return keys
-
-
-def _numbers_in(info: bytes) -> dict[bytes, int]:
-    return {name: int(value) for name, value in re.findall(rb"(?m)^(\w+):(\d+)\r?$", info)}

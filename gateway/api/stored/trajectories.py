@@ -1,0 +1,171 @@
+"""From an episode's calls to its trajectories, and to their JSON. Nothing here does I/O.
+
+A trajectory is a line of calls, each of which goes on from the one before.
+
+- A call that another went on from has reached the agent, and always counts.
+- Any other is left out if its client had left, or if the same prompt was sent again after it was
+  recorded. That is how a retry looks when a reply is lost on its way.
+- Calls that are the same token for token are one.
+- Where lines branch, the calls that they share count in the loss of the first alone.
+"""
+
+import base64
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import orjson
+import xxhash
+
+from gateway.api.stored.episode_records import Call
+
+_NUMBERS_PER_PIECE = 1 << 15
+_BYTES_PER_PIECE = 3 << 16  # a multiple of 3, so that pieces of base64 can be joined
+
+
+class LeftOut(NamedTuple):
+    call: Call
+    reason: str  # abandoned, retried or duplicate
+
+
+class Tree(NamedTuple):
+    parents: dict[Call, Call | None]  # of the calls that count, in order
+    left_out: list[LeftOut]
+
+
+class Trajectory(NamedTuple):
+    calls: list[Call]
+    shared: int  # how many of the first count in an earlier trajectory's loss
+
+
+def tree_of(calls: Sequence[Call], keep_retried: bool = False) -> Tree:
+    """`calls` are all of an episode's, in the order in which they were recorded."""
+    prompts: dict[str, bytes] = {}  # by a call's name, a hash of all the tokens before its output
+    wholes: dict[str | None, bytes] = {None: b""}  # and one with its output
+    last_asked: dict[bytes, int] = {}
+    for call in calls:
+        prompt = prompts[call.name] = _hash(wholes[call.parent], call.prompt)
+        wholes[call.name] = _hash(prompt, call.output)
+        last_asked[prompt] = max(call.began_after, last_asked.get(prompt, 0))
+
+    continued = {call.parent for call in calls}
+    tree = Tree({}, [])
+    counted: dict[bytes, Call] = {}
+    for number, call in enumerate(calls, start=1):
+        is_last = call.name not in continued
+        if is_last and call.is_abandoned:
+            tree.left_out.append(LeftOut(call, "abandoned"))
+        elif is_last and last_asked[prompts[call.name]] >= number and not keep_retried:
+            tree.left_out.append(LeftOut(call, "retried"))
+        elif wholes[call.name] in counted:
+            tree.left_out.append(LeftOut(call, "duplicate"))
+        else:
+            counted[wholes[call.name]] = call
+            tree.parents[call] = counted[wholes[call.parent]] if call.parent else None
+    return tree
+
+
+def trajectories_of(tree: Tree) -> Iterator[Trajectory]:
+    """In the order in which they ended. Each is made when it is asked for, as they may be many."""
+    inner = set(tree.parents.values())
+    in_a_loss: set[Call] = set()
+    for last in tree.parents:
+        if last in inner:
+            continue
+        calls = [last]
+        while parent := tree.parents[calls[-1]]:
+            calls.append(parent)
+        yield Trajectory(calls[::-1], shared=len(in_a_loss.intersection(calls)))
+        in_a_loss.update(calls)
+
+
+def _hash(before: bytes, tokens: npt.NDArray[Any]) -> bytes:
+    return xxhash.xxh3_128_digest(before + tokens.tobytes())
+
+
+# JSON comes in pieces that are quickly made, since the interpreter does nothing else meanwhile.
+
+
+def episode_json(head: dict[str, Any], tree: Tree) -> Iterator[bytes]:
+    yield orjson.dumps(head).removesuffix(b"}")
+    yield b',"trajectories":['
+    for index, trajectory in enumerate(trajectories_of(tree)):
+        yield b"," if index else b""
+        yield from _trajectory_json(trajectory)
+    left_out = (call.facts | {"reason": reason} for call, reason in tree.left_out)
+    yield from _list(b'],"left_out":', map(orjson.dumps, left_out))
+    yield b"}"
+
+
+def _trajectory_json(trajectory: Trajectory) -> Iterator[bytes]:
+    calls = trajectory.calls
+    ends = list(accumulate(len(call.prompt) + len(call.output) for call in calls))
+    logprobs = np.zeros(ends[-1], np.float32)
+    loss_mask = np.zeros(ends[-1], np.uint8)
+    spans = []
+    stretches = []
+    for index, (call, end) in enumerate(zip(calls, ends, strict=True)):
+        output_start = end - len(call.output)
+        is_sampled = ~np.isnan(call.logprobs)
+        logprobs[output_start:end] = np.where(is_sampled, call.logprobs, 0)
+        if index >= trajectory.shared:
+            loss_mask[output_start:end] = is_sampled
+        for span in call.spans:
+            place = {"start": output_start + span.start, "end": output_start + span.end}
+            spans.append(dataclasses.asdict(span) | place)
+        start = output_start - len(call.prompt)
+        stretches.append(call.facts | {"start": start, "output_start": output_start, "end": end})
+
+    tokens = np.concatenate([ids for call in calls for ids in (call.prompt, call.output)])
+    yield from _list(b'{"token_ids":', _numbers(tokens))
+    yield from _list(b',"loss_mask":', _numbers(loss_mask))
+    yield from _list(b',"logprobs":', _numbers(logprobs))
+    yield from _list(b',"weight_versions":', map(orjson.dumps, spans))
+    yield from _list(b',"calls":', map(orjson.dumps, stretches))
+    if any(call.masks is not None for call in calls):
+        yield from _list(b',"sampling_masks":', _masks(calls))
+    if any(call.routed_experts is not None for call in calls):
+        yield b',"routed_experts":'
+        yield from _routed_experts(calls, positions=ends[-1] - 1)
+    yield b"}"
+
+
+def _list(opening: bytes, items: Iterable[bytes]) -> Iterator[bytes]:
+    yield opening + b"["
+    for index, item in enumerate(items):
+        yield b"," + item if index else item
+    yield b"]"
+
+
+def _numbers(array: npt.NDArray[Any]) -> Iterator[bytes]:
+    for start in range(0, len(array), _NUMBERS_PER_PIECE):
+        piece = array[start : start + _NUMBERS_PER_PIECE]
+        yield orjson.dumps(piece, option=orjson.OPT_SERIALIZE_NUMPY)[1:-1]
+
+
+def _masks(calls: list[Call]) -> Iterator[bytes]:
+    """Null for a token that has none."""
+    for call in calls:
+        masks = call.masks or ()
+        if without := len(call.prompt) + len(call.output) - len(masks):
+            yield b",".join([b"null"] * without)
+        for mask in masks:
+            yield b"[%b]" % b",".join(_numbers(mask)) if len(mask) else b"null"
+
+
+def _routed_experts(calls: list[Call], positions: int) -> Iterator[bytes]:
+    """Null unless each token but the last has its row, since a gap would shift the later ones."""
+    parts = [call.routed_experts for call in calls if call.routed_experts is not None]
+    if sum(map(len, parts)) != positions:
+        yield b"null"
+        return
+    rows = np.concatenate([part for part in parts if len(part)] or parts)
+    yield orjson.dumps({"shape": rows.shape, "dtype": rows.dtype.name}).removesuffix(b"}")
+    yield b',"data":"'
+    data = rows.reshape(-1).view(np.uint8)
+    for start in range(0, len(data), _BYTES_PER_PIECE):
+        yield base64.b64encode(data[start : start + _BYTES_PER_PIECE].data)
+    yield b'"}'
