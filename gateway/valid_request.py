@@ -7,6 +7,7 @@ from typing import NamedTuple
 import xxhash
 
 from gateway.text.choice import TextOptions
+from gateway.text.echoes import Transcript
 from tidegate.protocol.commands import SOLE_CALLER, Caller, needed_features
 from tidegate.protocol.experts import ExpertShape
 from tidegate.protocol.images import PromptImage
@@ -94,6 +95,13 @@ class ThoughtLimit(NamedTuple):
     ending: list[int]
 
 
+class TurnStart(NamedTuple):
+    """Where a call under an episode stands in its conversation."""
+
+    transcript: Transcript
+    kept_tokens: int  # how many of its prompt's are an earlier call's; 0 for a new trajectory
+
+
 class ValidRequest(NamedTuple):
     prompts: list[list[int]]
     n: int  # choices for each prompt
@@ -116,6 +124,7 @@ class ValidRequest(NamedTuple):
     is_trainers: bool = False  # its caller knows an aborted choice from a whole one
     images: Sequence[tuple[PromptImage, ...]] = ()  # of each prompt, if any has some
     thought_limit: ThoughtLimit | None = None
+    turn_start: TurnStart | None = None
     experts: ExpertDemand | None = None
     pooled: Sequence[PooledInput] = ()  # of each prompt, if the model embeds or classifies
 

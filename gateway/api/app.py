@@ -19,6 +19,7 @@ from gateway.api.model_routes import model_routes
 from gateway.api.probes import probe_routes
 from gateway.api.state import Gateway
 from gateway.api.status import status_route
+from gateway.api.turns.routes import episodes_access, open_to_episodes, take_episode
 from gateway.callers import Access
 from tidegate.runtime.errors import ApiError, json_response
 from tidegate.runtime.guard import BodyLimits, Guard, RawHeaders
@@ -45,6 +46,7 @@ def build_app(gateway: Gateway) -> Guard:
         "control": [status_route(gateway), *control_routes(as_call, settings)],
         "episodes": episode_routes(gateway),
     }
+    open_to_episodes(gateway, groups["inference"])
     probe_paths = {route.path for route in groups["probes"]}
     control_paths = {route.path for route in groups["control"] + groups["episodes"]}
     on_loopback = is_loopback(settings.host)
@@ -94,9 +96,15 @@ def build_app(gateway: Gateway) -> Guard:
         answer_preflight=cors.answer_preflight,
         more_headers=more_headers,
         reads_own_body=lambda route: route == PUSH_ADAPTER,
-        take_prefix=_take_fleet,
+        take_prefix=_take_prefixes,
         check_prefix=gateway.fleet_named_by,
+        access_by_prefix=episodes_access,
     )
+
+
+def _take_prefixes(scope: Scope) -> None:
+    _take_fleet(scope)
+    take_episode(scope)
 
 
 def _take_fleet(scope: Scope) -> None:

@@ -22,6 +22,8 @@ from tidegate.runtime.keys import Headers
 T = TypeVar("T")
 Json = dict[str, Any]
 
+CLIENT_LEFT = 499  # as a status, in logs and metrics
+
 
 class ReplyContext(NamedTuple):
     id: str

@@ -10,11 +10,13 @@ from urllib.parse import quote
 from starlette.types import Message, Receive, Scope, Send
 
 from gateway.api.accounting import account, log_fields
-from gateway.api.dialect import Dialect, Lookup, ParsedBody, Reply, ReplyContext
+from gateway.api.dialect import CLIENT_LEFT, Dialect, Lookup, ParsedBody, Reply, ReplyContext
 from gateway.api.dialects import DIALECTS
 from gateway.api.endpoint import Endpoint
 from gateway.api.state import Gateway
 from gateway.api.streaming import EventStream, ThreadedEventStream
+from gateway.api.turns.call import EpisodeCall
+from gateway.api.turns.replies import HeldReply
 from gateway.api.validation.bodies import bad
 from gateway.api.validation.fields import LONGEST_VERSION
 from gateway.api.validation.validator import Catalog
@@ -28,7 +30,6 @@ from tidegate.runtime.errors import ApiError
 
 log = logging.getLogger("tidegate.request")
 
-CLIENT_LEFT = 499
 _MOST_LOGGED_NAMES = 1000
 
 _WEIGHT_VERSION = "x-tidegate-weight-version"
@@ -103,10 +104,10 @@ class _Inference:
         if gateway.closing:
             raise ApiError(503, "this gateway is shutting down", code="draining")
         access = scope["state"]["access"]
-        # The body is taken out of the scope, so that it isn't kept for as long as the stream lasts.
-        parsed, model = await gateway.with_catalog(
-            scope, partial(self._parse, request, scope["state"].pop("body"), scope)
-        )
+        episode = None
+        if "episode_id" in scope["state"]:
+            episode = await EpisodeCall.open(gateway, scope, request)
+        parsed, model = await self._read_body(request, scope, episode)
         workers = gateway.fleets[parsed.request.fleet].workers
         if parsed.ignored_fields:
             self._log_ignored(parsed.ignored_fields)
@@ -133,6 +134,13 @@ class _Inference:
             if parsed.storing.is_demanded:
                 await gateway.stored.check(parsed.storing)
             store = partial(gateway.stored.keep, parsed.storing, access, reply)
+        if episode:
+            episode.begin(request, valid, model, workers)
+            held = HeldReply(episode, request, reply, store, scope, send)
+            if not parsed.stream:
+                return await held.send_whole()
+            await held.send_stream(gateway.settings.keepalive_interval)
+            return None
         if not parsed.stream:
             request.begin(valid, model, workers, show=None)
             await request.until_ended()
@@ -147,6 +155,16 @@ class _Inference:
         request.begin(valid, model, workers, show=stream.show)
         await _send_stream(request, reply, stream, store, scope, send)
         return None
+
+    async def _read_body(
+        self, request: LiveRequest, scope: Scope, episode: EpisodeCall | None
+    ) -> tuple[ParsedBody, ServedModel]:
+        # The body is taken out of the scope, so that it isn't kept for as long as the stream lasts.
+        parse = partial(self._parse, request, scope["state"].pop("body"), scope)
+        if not episode:
+            return await self._gateway.with_catalog(scope, parse)
+        parsed, model = await episode.parse(partial(self._gateway.with_catalog, scope, parse))
+        return parsed._replace(request=episode.within_budget(parsed.request)), model
 
     async def _parse(
         self, request: LiveRequest, body: bytes, scope: Scope, catalog: Catalog

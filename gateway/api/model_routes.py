@@ -10,13 +10,12 @@ import orjson
 from starlette.requests import Request
 from starlette.responses import Response
 
-from gateway.api.dialect import Lookup
+from gateway.api.dialect import CLIENT_LEFT, Lookup
 from gateway.api.dialects.chat import ChatRequest
 from gateway.api.dialects.messages import MessagesRequest, count_tokens
 from gateway.api.dialects.responses import count_input_tokens
 from gateway.api.dialects.responses_body import ResponsesRequest
 from gateway.api.endpoint import ID_PARAMETER, Endpoint
-from gateway.api.inference import CLIENT_LEFT
 from gateway.api.parsing_child import Job
 from gateway.api.render import render
 from gateway.api.state import Gateway

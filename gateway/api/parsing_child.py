@@ -16,6 +16,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar, cast
 
+from gateway.api.validation.episode import EarlierWanted
 from gateway.api.validation.validator import Catalog
 from gateway.images.memory import enforce_ceiling
 from gateway.images.wanted import ImagesWanted
@@ -149,7 +150,7 @@ def _next_result(
     signal.setitimer(signal.ITIMER_PROF, settings.parse_timeout)
     try:
         return run_job(job, body, replace(catalog, models=models))
-    except (ApiError, ImagesWanted) as error:
+    except (ApiError, EarlierWanted, ImagesWanted) as error:
         return error.with_traceback(None)
     except Exception:  # it is sent as text, since not every exception pickles
         return RuntimeError(traceback.format_exc())

@@ -80,7 +80,10 @@ class Gateway:
         """The names that a call's body may give."""
         catalog = self.catalogs.of(self.fleet_named_by(scope))
         fixed_name = scope["state"].get("fixed_name")
-        return replace(catalog, fixed_name=fixed_name) if fixed_name else catalog
+        episode = scope["state"].get("episode")
+        if fixed_name or episode:
+            return replace(catalog, fixed_name=fixed_name, episode=episode)
+        return catalog
 
     async def with_catalog(self, scope: Scope, work: Callable[[Catalog], Awaitable[T]]) -> T:
         """An unknown name may be of an adapter whose load has just returned on another gateway."""

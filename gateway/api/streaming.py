@@ -12,7 +12,7 @@ from gateway.text.choice import Choice
 from gateway.text.events import Delta
 from tidegate.runtime.connection import connection_of
 
-_HEADERS = [
+STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
@@ -47,7 +47,7 @@ class EventStream:
         """The head goes out with the first output, or alone if that is slow to come."""
         connection = self._connection
         connection.cork()
-        await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
+        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         self._write = connection.write_chunk if self._chunked else connection.write
         self._holds_head = True
         self._send(b"".join(self._before_head))

@@ -25,7 +25,7 @@ async def send_whole(
     A longer one has no content-length, and is sent when the caller awaits what this returns.
     """
     connection = connection_of(scope)
-    if _rendering_cost(output) + reply.extra_values // _TOKENS_PER_SCORE < INLINE_SCORES:
+    if rendering_cost(output) + reply.extra_values // _TOKENS_PER_SCORE < INLINE_SCORES:
         body = reply.whole(output.choices)
     else:
         pieces = reply.whole_in_pieces(output.choices)
@@ -41,7 +41,7 @@ async def send_whole(
     return None
 
 
-def _rendering_cost(output: RequestOutput) -> int:
+def rendering_cost(output: RequestOutput) -> int:
     """In logprobs."""
     valid = output.valid
     scores_per_token = valid.score_limit.per_token if valid.score_limit else 0

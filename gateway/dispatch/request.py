@@ -45,9 +45,17 @@ class LiveRequest:
             raise self.output.error
 
     def begin(
-        self, valid: ValidRequest, model: ServedModel, workers: Workers, show: Show | None
+        self,
+        valid: ValidRequest,
+        model: ServedModel,
+        workers: Workers,
+        show: Show | None,
+        worker: str | None = None,
     ) -> None:
-        """`show` is given the choices that have new output. A whole reply needs none."""
+        """`show` is given the choices that have new output. A whole reply needs none.
+
+        `worker` is asked first, if it serves.
+        """
         self.workers = workers
         self.output.begin(valid, model, workers.view, show)
         self.timeline.dispatched_at = time.monotonic()
@@ -58,7 +66,10 @@ class LiveRequest:
             valid = valid._replace(prefixes=salted(valid.prefixes, f"adapter {adapter.generation}"))
         if model.card.pooling:
             self.output.vectors = Vectors(model.card.pooling, self._compute_again)
-        self._spread(valid, self.output.choices)
+        if worker:
+            self._assign(valid, self.output.choices, worker)
+        else:
+            self._spread(valid, self.output.choices)
 
     def _compute_again(self, choices: list[Choice]) -> None:
         """Inputs whose vectors are of older weights than the others'."""

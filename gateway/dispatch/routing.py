@@ -65,16 +65,21 @@ T = TypeVar("T", bound=Candidate)
 def choose(workers: Sequence[T], prefixes: list[Prefix]) -> T:
     if len(workers) == 1:
         return workers[0]
-    if all(worker.room is not None for worker in workers):
-        # No prefix is worth a wait while a slot is free.
-        workers = [worker for worker in workers if (worker.room or 0) > 0] or workers
-    bound = 2 * min(worker.load for worker in workers) + _LOAD_SLACK
 
     def cost(worker: T) -> tuple[float, int]:
         work = worker.load * _TOKENS_PER_CHOICE - worker.affinity.tokens_saved(prefixes)
         return work, worker.last_chosen
 
-    return min((worker for worker in workers if worker.load <= bound), key=cost)
+    return min(not_too_busy(workers), key=cost)
+
+
+def not_too_busy(workers: Sequence[T]) -> list[T]:
+    """Those that a request may go to for the sake of a prefix."""
+    if all(worker.room is not None for worker in workers):
+        # No prefix is worth a wait while a slot is free.
+        workers = [worker for worker in workers if (worker.room or 0) > 0] or workers
+    bound = 2 * min((worker.load for worker in workers), default=0) + _LOAD_SLACK
+    return [worker for worker in workers if worker.load <= bound]
 
 
 def spread(workers: Sequence[T], prompts: int, choices_per_prompt: int) -> dict[T, int]:

@@ -105,6 +105,15 @@ class RequestImages:
         self._shown.append(image)
         return image.text
 
+    def forget_shown(self) -> None:
+        """Before the conversation is rendered once more."""
+        self._shown.clear()
+
+    def digest(self, number: int) -> str:
+        image = self._added[number].sized
+        assert image
+        return image.checked.digest
+
     def placed_in(self, prompt: list[int]) -> tuple[PromptImage, ...]:
         return place(prompt, self._shown, self._tokens.token_id)
 

@@ -74,6 +74,8 @@ class Choice:
     is_prompt_scored: bool = False
     vector: NDArray[np.float32] | None = None  # an embedding or scores, in place of tokens
     routed_experts: RoutedExperts | None = None  # if its request wants them
+    # Each sampled token's, by its position, if whoever began it has put a dictionary here.
+    logprobs: dict[int, float] | None = None
     # Scores are kept only until a delta takes them.
     _packed_scores: bytearray = field(default_factory=bytearray)
     _masks: list[Mask] | None = None
@@ -81,6 +83,7 @@ class Choice:
     _span_starts: list[tuple[Labels, int]] = field(default_factory=list)
     _text: list[str] = field(default_factory=list)  # safe to show, and not yet taken
     _taken: int | None = None  # how many tokens earlier deltas have held
+    _peeked: Delta | None = None
     _detokenizer: Detokenizer | None = None
     # Plain text without stop strings needs none of these.
     _stops: StopStrings | None = None
@@ -151,6 +154,8 @@ class Choice:
 
     def push_with(self, token: int | None, extra: Extra, eos_token_ids: list[int]) -> None:
         self.note_prompt_facts(extra)
+        if self.logprobs is not None and "score" in extra:
+            self.logprobs[len(self.tokens)] = extra["score"][0]
         if "score" in extra and self._answer_scores and token is not None:
             self._answer_scores.add_token(token, extra["score"])
         elif "score" in extra:
@@ -223,7 +228,15 @@ class Choice:
         self._taken = len(self.tokens)
         return text
 
+    def peek_delta(self) -> Delta:
+        """Of a choice that has ended: what `take_delta` will give."""
+        self._peeked = self.take_delta()
+        return self._peeked
+
     def take_delta(self) -> Delta:
+        if peeked := self._peeked:
+            self._peeked = None
+            return peeked
         first = self._taken is None
         start = self._taken or 0
         events: list[Event] = self._buffer.take() if self._buffer else [self.take_text()]

@@ -90,11 +90,13 @@ class Codec:
         images: MarkedImages | None = None,
         call_format: CallFormat = HERMES,
         teaches_format: bool = False,
+        after: str = "",
     ) -> list[int]:
         """A conversation's ids. Only the template can put special tokens among them.
 
         `call_format` is for past calls that the template can't show. If the messages teach that
-        format, it also replaces any other in which the template would show them.
+        format, it also replaces any other in which the template would show them. With `after`,
+        only what follows that text is encoded.
         """
         fitter = self._tool_fitter if tools else self._fitter
         if fitter is None:
@@ -128,6 +130,8 @@ class Codec:
         if images:
             trusted = self._token_guard.add_marks
             text = self.image_marks.replace(text, lambda number: trusted(images.show(number)))
+        if after:
+            _, _, text = text.partition(after)
         return self._encoder.encode_marked(text, add_special_tokens=add_special_tokens, limit=limit)
 
     def encode_turns(

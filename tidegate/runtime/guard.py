@@ -70,6 +70,8 @@ class Guard:
     # access learns from the check, which raises ApiError, whether that names anything.
     take_prefix: Callable[[Scope], None] = lambda scope: None
     check_prefix: Callable[[Scope], object] = lambda scope: None
+    # A prefix may itself be a key. If this gives an `access`, `check_access` is not asked.
+    access_by_prefix: Callable[[Scope], object] = lambda scope: None
 
     closing: bool = False  # while set, each reply tells its client not to reuse the connection
     _posting: set[Connection] = field(default_factory=set)
@@ -116,7 +118,8 @@ class Guard:
                 response = self.answer_preflight(declared_path, headers)
                 await self._send_early(response, scope, receive, send_with_headers)
                 return
-            scope["state"]["access"] = self.check_access(declared_path, headers)
+            access = self.access_by_prefix(scope) or self.check_access(declared_path, headers)
+            scope["state"]["access"] = access
             self.check_prefix(scope)
             if not route:
                 raise HTTPException(404)

@@ -1,10 +1,12 @@
 """A conversation in no dialect, and the request that it makes: a prompt, and rules for the turn."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from gateway.api.validation.bodies import bad
 from gateway.api.validation.constraints import Constraint
+from gateway.api.validation.episode_prompt import EpisodePrompt
 from gateway.api.validation.fields import V1Fields
 from gateway.api.validation.validator import Validator, blaming, or_default
 from gateway.text.arguments import argument_types, schema_for_doubts, strict_arguments
@@ -19,7 +21,7 @@ from gateway.text.formats import (
 from gateway.text.grammar import GrammarWriter, turn_grammar
 from gateway.text.parsing.options import ParseOptions, Start, ToolOptions, Types
 from gateway.text.tool_schema import Tool, required_schema
-from gateway.valid_request import ThoughtLimit, ValidRequest
+from gateway.valid_request import ThoughtLimit, TurnStart, ValidRequest
 from tidegate.protocol.lark import json_grammar
 from tidegate.protocol.sampling import Fallback, GrammarSource
 from tidegate.runtime.errors import ApiError
@@ -81,14 +83,18 @@ def conversation_request(
     logprobs: int | None = None,
     logprob_token_ids: list[int] | None = None,
 ) -> ValidRequest:
-    """Raises ApiError."""
+    """Raises ApiError, and under an episode `EarlierWanted`."""
+    episode = validator.episode
+    if episode:
+        fields = episode.overrule(fields)
     rules = _call_rules(conversation, validator)
-    prompt = _prompt(conversation, rules, validator, validator.card.max_model_len)
+    prompt, turn_start = _prompt(conversation, rules, validator, validator.card.max_model_len)
     thinking = _thinking(conversation, prompt, validator)
     if logprobs is not None and not fields.is_trainers:
         thinking = replace(thinking, scores_answer_alone=True)
     constraint = _turn_constraint(thinking, rules, conversation.format, validator)
-    sampling = validator.sampling(fields, constraint, logprobs=logprobs)
+    neutral = episode is not None and episode.fixes_distribution
+    sampling = validator.sampling(fields, constraint, logprobs=logprobs, neutral=neutral)
     sampling = validator.with_named_tokens(sampling, logprob_token_ids)
     request = validator.request(
         fields,
@@ -100,6 +106,8 @@ def conversation_request(
         continues_prompt=conversation.continues_last_turn,
         images=[validator.images.placed_in(prompt)] if validator.images else (),
     )
+    if turn_start:
+        request = request._replace(turn_start=turn_start)
     if conversation.thinking_budget is None or not thinking.thoughts:
         return request
     ending = validator.encode("thinking", thinking.thoughts.ending, add_special_tokens=False)
@@ -112,12 +120,13 @@ def conversation_prompt(conversation: Conversation, validator: Validator, limit:
     automatic = conversation.tool_choice == validator.settings.tool_call_parser == "auto"
     needs_no_format = automatic and validator.codec.shows_tools
     rules = None if needs_no_format else _call_rules(conversation, validator)
-    return _prompt(conversation, rules, validator, limit)
+    prompt, _ = _prompt(conversation, rules, validator, limit)
+    return prompt
 
 
 def _prompt(
     conversation: Conversation, rules: _CallRules | None, validator: Validator, limit: int
-) -> list[int]:
+) -> tuple[list[int], TurnStart | None]:
     continues = conversation.continues_last_turn
     messages = conversation.turns
     call_format = rules.format if rules else _format_under_auto(validator) or HERMES
@@ -125,21 +134,29 @@ def _prompt(
     if teaches_format:
         messages = with_tools_described(messages, conversation.tools, call_format.example)
     variables = validator.codec.thinking.variables(conversation.thinking, conversation.effort)
+    variables = variables | conversation.template_variables
+    encode_chat = partial(
+        validator.codec.encode_chat,
+        tools=conversation.tools,
+        add_generation_prompt=or_default(conversation.add_generation_prompt, not continues),
+        continue_final_message=continues,
+        add_special_tokens=conversation.add_special_tokens,
+        template_kwargs=variables,
+        limit=limit,
+        images=validator.images,
+        call_format=call_format,
+        teaches_format=teaches_format,
+    )
     with blaming(conversation.param):
         if validator.images:
             messages = validator.images.settled(messages, limit)
-        return validator.codec.encode_chat(
-            messages,
-            tools=conversation.tools,
-            add_generation_prompt=or_default(conversation.add_generation_prompt, not continues),
-            continue_final_message=continues,
-            add_special_tokens=conversation.add_special_tokens,
-            template_kwargs=variables | conversation.template_variables,
-            limit=limit,
-            images=validator.images,
-            call_format=call_format,
-            teaches_format=teaches_format,
+        if not validator.episode:
+            return encode_chat(messages), None
+        options = [variables, conversation.add_special_tokens]
+        in_episode = EpisodePrompt(
+            validator.episode, validator, encode_chat, conversation.tools, options, continues
         )
+        return in_episode.of(messages)
 
 
 def _thinking(conversation: Conversation, prompt: list[int], validator: Validator) -> ParseOptions:

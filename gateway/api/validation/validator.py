@@ -11,6 +11,7 @@ from gateway.api.validation import model_names
 from gateway.api.validation.bodies import bad, load_json
 from gateway.api.validation.constraints import Constraint
 from gateway.api.validation.directory import Directory
+from gateway.api.validation.episode import InEpisode
 from gateway.api.validation.fields import Envelope, SamplingFields
 from gateway.api.validation.tasks import check_generates
 from gateway.images.request_images import RequestImages
@@ -41,6 +42,7 @@ class Validator:
     adapter: str | None
     settings: GatewaySettings
     images: RequestImages
+    episode: InEpisode | None = None
 
     @property
     def card(self) -> ModelCard:
@@ -265,6 +267,7 @@ class Catalog:
     ready: frozenset[str] = frozenset()  # the fleets that are
     routes: Mapping[str, Route] = field(default_factory=dict)
     fixed_name: str | None = None  # takes the place of whatever name a body gives
+    episode: InEpisode | None = None
 
     def load(self, body: bytes) -> dict[str, Any]:
         return load_json(body, self.settings.max_json_depth)
@@ -290,7 +293,7 @@ class Catalog:
             check_generates(model.card)
         settings = self.settings_of(fleet)
         images = RequestImages(fleet, model, settings, self.found_images)
-        return Validator(fleet, model, adapter, settings, images)
+        return Validator(fleet, model, adapter, settings, images, self.episode)
 
     def find(self, name: str | None, more_aliases: tuple[str, ...] = ()) -> Named:
         """For the name of a model, an alias or an adapter. A sole fleet's model needs none."""

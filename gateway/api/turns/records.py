@@ -1,0 +1,118 @@
+"""What a trainer needs of a call: how it is asked of a worker, and the record that it makes."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import orjson
+
+from gateway.api.dialects.choices_reply import finish_reason
+from gateway.api.stored.episode_records import Call, Earlier, Episode
+from gateway.api.validation.episode import Ending, Note
+from gateway.api.validation.experts import with_routed_experts
+from gateway.dispatch.request import LiveRequest
+from gateway.settings import GatewaySettings
+from gateway.text.choice import Choice
+from gateway.text.events import CallDelta, Delta
+from gateway.text.template_samples import Message, tool_call
+from gateway.valid_request import ValidRequest
+from tidegate.protocol.masks import Mask
+from tidegate.protocol.model import ModelCard
+from tidegate.runtime.errors import ApiError
+
+_NO_MASK = np.empty(0, np.int32)
+
+
+def with_what_is_recorded(
+    valid: ValidRequest, card: ModelCard, settings: GatewaySettings
+) -> ValidRequest:
+    """Logprobs, and masks and routed experts where the fleet returns them. Raises ApiError."""
+    assert valid.turn_start
+    sampling = valid.sampling
+    drops_tokens = sampling.top_k or sampling.top_p < 1 or sampling.min_p or sampling.grammar
+    has_masks = settings.return_sampling_mask and card.logprobs_mode == "processed_logprobs"
+    masks = bool(has_masks and drops_tokens and sampling.temperature)
+    sampling = replace(sampling, logprobs=sampling.logprobs or 0, masks=masks)
+    valid = valid._replace(sampling=sampling, mask_limit=settings.max_mask_ids)
+    if card.routed_experts:
+        start = max(0, valid.turn_start.kept_tokens - 1)  # a row comes with the next token
+        valid = with_routed_experts(valid, start, valid.prompt_param, card, settings)
+    return valid
+
+
+def call_of(
+    choice: Choice, request: LiveRequest, episode: Episode, earlier: Earlier | None, route: str
+) -> Call:
+    """Of a choice that has ended. Raises ApiError."""
+    valid = request.output.valid
+    card = request.output.model.card
+    assert valid.turn_start and choice.logprobs is not None
+    transcript, kept_tokens = valid.turn_start
+    delta = choice.peek_delta()
+    assert delta.finish
+    if choice.tokens and not choice.logprobs:
+        raise ApiError(500, "the worker gave no logprobs, so the call can't be recorded")
+    logprobs = np.full(len(choice.tokens), np.nan, np.float32)
+    logprobs[list(choice.logprobs)] = list(choice.logprobs.values())
+
+    echo = transcript.with_reply(_as_message(delta))
+    note = Note(_ending(choice, delta, card), request.timeline.last_decoder, echo.thoughts)
+    facts: dict[str, Any] = {
+        "id": request.ids[-1],
+        "route": route,
+        "model": valid.adapter or card.name,
+        "finish_reason": finish_reason(delta),
+        "stop_reason": choice.stop_reason,
+    }
+    if valid.n > 1:
+        facts["choice"] = choice.index
+    images = valid.images[0] if valid.images else ()
+    if new_images := [image for image in images if image.start >= kept_tokens]:
+        facts["images"] = [
+            {"digest": image.digest, "start": image.start, "end": image.end} for image in new_images
+        ]
+    return Call(
+        key=echo.key,
+        parent=earlier.name if earlier and kept_tokens else None,
+        began_after=episode.calls,
+        prompt=np.array(valid.prompts[0][kept_tokens:], np.int32),
+        output=np.array(choice.tokens, np.int32),
+        logprobs=logprobs,
+        spans=delta.finish.spans,
+        facts=facts,
+        note=orjson.dumps(tuple(note)),
+        masks=_masks(choice, delta) if valid.sampling.masks else None,
+        routed_experts=None if choice.routed_experts is None else choice.routed_experts.rows(),
+    )
+
+
+def _as_message(delta: Delta) -> Message:
+    """As a faithful agent would send it back."""
+    names = []
+    arguments: list[list[str]] = []
+    for piece in delta.events:
+        if isinstance(piece, CallDelta):
+            if piece.name is not None:
+                names.append(piece.name)
+                arguments.append([])
+            arguments[-1].append(piece.arguments)
+    texts = map("".join, arguments)
+    calls = [tool_call("", name, text) for name, text in zip(names, texts, strict=True)]
+    return {"content": delta.text, "reasoning_content": delta.reasoning, "tool_calls": calls}
+
+
+def _ending(choice: Choice, delta: Delta, card: ModelCard) -> Ending:
+    if not choice.tokens:
+        return "broken"
+    if choice.tokens[-1] in card.eos_token_ids:
+        return "whole"
+    is_in_text = bool(delta.events) and isinstance(delta.events[-1], str)
+    if not is_in_text:
+        return "broken"
+    return "stop_string" if choice.finish_reason == "stop" else "cut"
+
+
+def _masks(choice: Choice, delta: Delta) -> list[Mask]:
+    """A token that the gateway wrote was drawn from none."""
+    by_position = dict(zip(choice.logprobs or (), delta.masks, strict=True))
+    return [by_position.get(position, _NO_MASK) for position in range(len(choice.tokens))]
