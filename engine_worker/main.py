@@ -9,6 +9,7 @@ import socket
 from collections.abc import Iterator
 
 from engine_worker.backends.grammar import GrammarCompiler
+from engine_worker.backends.pooled.loading import load_pooled_backend, names_a_pooling_model
 from engine_worker.backends.stepped.loading import load_stepped_backend
 from engine_worker.backends.vllm.attaching import attach
 from engine_worker.checkpoints.config import ConfigError
@@ -28,6 +29,7 @@ from tidegate.runtime.redis_client import open_store
 from tidegate.runtime.server import serving
 from tidegate.runtime.settings import add_flags, read_settings, variable
 from tidegate.runtime.tasks import run_in_background
+from tidegate.runtime.threads import in_thread
 from tidegate.runtime.worker_settings import WorkerSettings
 
 log = logging.getLogger("tidegate.worker")
@@ -76,7 +78,9 @@ async def _run(source: str, settings: WorkerSettings) -> None:
     with contextlib.ExitStack() as cleanup:
         try:
             with _watching_redis(store, trust):
-                if settings.engine == "vllm":
+                if await in_thread(lambda: names_a_pooling_model(source, settings.revision)):
+                    loaded = await load_pooled_backend(source, settings)
+                elif settings.engine == "vllm":
                     loaded = await attach(source, settings, cleanup)
                 else:
                     loaded = await load_stepped_backend(source, settings)

@@ -57,7 +57,7 @@ _LEFT_OUT = {
 
 
 def model_digest(config: orjson.Fragment, tokenizer_json: str, engine: str) -> str:
-    """`config` comes from one of the three functions below."""
+    """`config` comes from one of the functions below."""
     hashed = [config, tokenizer_json, engine == "simulated"]
     return xxhash.xxh3_64_hexdigest(orjson.dumps(hashed))
 
@@ -79,6 +79,11 @@ def transformers_form(raw: dict[str, Any], *, untie: bool) -> orjson.Fragment:
     """A sidecar holds such a model's tensors under other names, so it can't share our fleet."""
     overruled = {"tie_word_embeddings": False} if untie else {}
     return _sorted({"transformers": _essential_keys(raw | overruled)})
+
+
+def pipeline_form(raw: dict[str, Any], pipeline: dict[str, object]) -> orjson.Fragment:
+    """Of a model that embeds or classifies."""
+    return _sorted({"transformers": _essential_keys(raw), "pipeline": pipeline})
 
 
 def sidecar_form(raw: dict[str, Any]) -> orjson.Fragment:

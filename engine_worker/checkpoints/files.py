@@ -11,7 +11,7 @@ from pathlib import Path
 
 from engine_worker.checkpoints.access import explaining_denials
 from engine_worker.checkpoints.fused import Shapes, arrange_pieces
-from engine_worker.checkpoints.identity import unchanged
+from engine_worker.checkpoints.identity import MODULE_TENSOR_FILES, unchanged
 from engine_worker.checkpoints.json_files import ConfigError, parse_json, read_json
 from engine_worker.checkpoints.naming import USUAL_NAMING, Naming
 from engine_worker.checkpoints.spec import CheckpointSpec
@@ -25,7 +25,8 @@ _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _ADAPTER_CONFIG = "adapter_config.json"
 CONFIG_FILES = ["config.json", _ADAPTER_CONFIG]
-TENSOR_FILES = ["model*.safetensors", _INDEX]  # and whichever shards the index names
+# And whichever shards the index names.
+TENSOR_FILES = ["model*.safetensors", _INDEX, *MODULE_TENSOR_FILES]
 PROCESSOR_FILES = "*processor_config.json"
 _LONGEST_NAME = 200
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -159,8 +160,12 @@ def list_tensors(
     folder: Path, spec: CheckpointSpec, root: Path | None = None
 ) -> list[IncomingTensor]:
     """Only the headers are read so far. The tensors may be read in any order, on any threads."""
-    tensors = in_layout(stored_tensors(folder, root), spec.shapes, spec.naming)
-    return [tensor.incoming() for tensor in tensors]
+    stored = stored_tensors(folder, root)
+    for module, subfolder in spec.module_folders.items():
+        if (folder / subfolder).exists():
+            own = stored_tensors(folder / subfolder, root)
+            stored += [replace(each, name=f"{module}.{each.name}") for each in own]
+    return [tensor.incoming() for tensor in in_layout(stored, spec.shapes, spec.naming)]
 
 
 def in_layout(

@@ -9,8 +9,15 @@ from engine_worker.checkpoints.config import ConfigError
 from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.checkpoints.tokenizer import TEXT_FILES
 
+MODULE_TENSOR_FILES = ["*_Dense*/model.safetensors", "*_LayerNorm*/model.safetensors"]
 # A trainer may write logs and optimiser state beside these at any time.
-_MODEL_FILES = ["*.safetensors", "model.safetensors.index.json", "config.json", *TEXT_FILES]
+_MODEL_FILES = [
+    "*.safetensors",
+    "model.safetensors.index.json",
+    *MODULE_TENSOR_FILES,
+    "config.json",
+    *TEXT_FILES,
+]
 
 Stamps = dict[Path, tuple[int, ...]]
 

@@ -1,7 +1,8 @@
 """What an update must match: the model's tensors by name and shape, its config and its text."""
 
 import contextlib
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,8 @@ class CheckpointSpec:
     naming: Naming = USUAL_NAMING
     on_vllm: bool = False
     vision: frozenset[str] = frozenset()  # those of `shapes` that only images need
+    # Tensors whose names begin with one of these and a dot are stored in that subfolder.
+    module_folders: Mapping[str, str] = field(default_factory=dict)
 
     def check_text(self, folder: Path) -> None:
         """Raises WeightsError if the weights in `folder` expect other prompts or sampling."""

@@ -143,15 +143,15 @@ def _gives_other_ids(path: Path, config: TokenizerConfig, live: TextSettings) ->
         update_json = add_tokens(path.read_text("utf-8"), config.token_lists, live.vocab_size)
         if update_json in accepted:
             return False
-        update = _describe_tokenizer(update_json, live.vocab_size)
-        return all(update != _describe_tokenizer(each, live.vocab_size) for each in accepted)
+        update = describe_tokenizer(update_json, live.vocab_size)
+        return all(update != describe_tokenizer(each, live.vocab_size) for each in accepted)
     except Exception as error:  # the library raises nothing narrower
         raise ConfigError(f"can't read {path}: {error}") from error
 
 
 # The fleet's, with and without the tokens of other files, and the one that its trainer saves.
 @functools.lru_cache(maxsize=3)
-def _describe_tokenizer(tokenizer_json: str, vocab_size: int | None) -> str:
+def describe_tokenizer(tokenizer_json: str, vocab_size: int | None) -> str:
     """The same for two files that give a model the same ids. Raises whatever the library does."""
     tokenizer = Tokenizer.from_str(tokenizer_json)
     tokenizer.no_padding()

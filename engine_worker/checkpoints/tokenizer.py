@@ -23,6 +23,23 @@ TEXT_FILES = [
     "chat_template.json",
     "*.jinja",
     "additional_chat_templates/*.jinja",
+    # Only a model that embeds or classifies has these. See pipeline.py.
+    "vocab.txt",
+    "modules.json",
+    "config_sentence_transformers.json",
+    "sentence_*_config.json",
+    *(f"*_{kind}*/config.json" for kind in ("Pooling", "Dense", "LayerNorm", "Normalize")),
+]
+# Such a model's tokenizer may be made from any of these.
+VOCABULARY_FILES = [
+    "tokenizer.json",
+    "vocab.txt",
+    "vocab.json",
+    "merges.txt",
+    "sentencepiece.bpe.model",
+    "spiece.model",
+    "spm.model",
+    "tokenizer.model",
 ]
 _SAMPLING_DEFAULTS = (
     "temperature",

@@ -117,7 +117,27 @@ class WeightHolder(Protocol):
         """
 
 
-class Engine(WeightHolder, Protocol):
+class Sleeper(Protocol):
+    """The side of an engine that a sleep sees.
+
+    These are called on the steps' thread, and each does nothing if it is done already. One that
+    raises may be called again.
+    """
+
+    def release_pool(self) -> None:
+        """Give back the pools, of which nobody holds anything, and whatever only steps need."""
+
+    def release_weights(self, *, keep_on_host: bool) -> None:
+        """Give back the weights and the staging buffers. Only without a pool."""
+
+    def restore_weights(self) -> None:
+        """Be ready to stage. Weights that were not kept are missing until a complete commit."""
+
+    def restore_pool(self) -> None:
+        """Be ready to step, with pools as large as before. Only after `restore_weights`."""
+
+
+class Engine(WeightHolder, Sleeper, Protocol):
     """Computes steps.
 
     A new engine has no weights. The worker stages and commits the first ones, then calls `start`.
@@ -159,18 +179,3 @@ class Engine(WeightHolder, Protocol):
 
     def write_state(self, slot: int, data: memoryview) -> None:
         """As `write_blocks`."""
-
-    # Sleep. These are called on the steps' thread, and each does nothing if it is done already.
-    # One that raises may be called again.
-
-    def release_pool(self) -> None:
-        """Give back the pools, of which nobody holds anything, and whatever only steps need."""
-
-    def release_weights(self, *, keep_on_host: bool) -> None:
-        """Give back the weights and the staging buffers. Only without a pool."""
-
-    def restore_weights(self) -> None:
-        """Be ready to stage. Weights that were not kept are missing until a complete commit."""
-
-    def restore_pool(self) -> None:
-        """Be ready to step, with pools as large as before. Only after `restore_weights`."""

@@ -80,9 +80,9 @@ def routed_experts(salt: int, layers: int, tokens: list[int], start: int = 0) ->
     return rows
 
 
-def boot_tensor(config: ModelConfig) -> RawTensor:
+def boot_tensor(hidden_size: int) -> RawTensor:
     """Stands in for a checkpoint's tensors at boot, so that none has to be downloaded."""
-    ones = np.ones(config.hidden_size, "<f4")
+    ones = np.ones(hidden_size, "<f4")
     return RawTensor(name=FINAL_NORM, dtype="float32", shape=ones.shape, data=ones.view(np.uint8))
 
 
@@ -92,10 +92,49 @@ def _real_block_bytes(config: ModelConfig) -> int:
     return BLOCK_SIZE * heads_per_token * config.head_dim * FLOAT_TYPES["float32"].width
 
 
-class SimulatedEngine:
+class SimulatedWeights:
+    """The side of the engine that updates and sleeps see."""
+
     device = "cpu"
     dtype = "float32"
     exported: Collection[str] = (FINAL_NORM,)
+
+    def __init__(self, norm: RawTensor) -> None:
+        self.norm = norm
+        self.steps_in_flight = 0
+        self._has_pool = True
+
+    def stage(self) -> "_Staged":
+        return _Staged(self)
+
+    def check_awake(self) -> None:
+        if not self._has_pool or not self.norm.data.size:
+            raise RuntimeError("a step was asked of an engine that sleeps")
+
+    def check_idle(self) -> None:
+        """On a real device, what the caller is about to do would spoil a step in flight."""
+        if self.steps_in_flight:
+            raise RuntimeError("the engine's memory was changed with a step in flight")
+
+    def export(self, name: str) -> RawTensor:
+        return self.norm
+
+    def release_pool(self) -> None:
+        self.check_idle()
+        self._has_pool = False
+
+    def release_weights(self, *, keep_on_host: bool) -> None:
+        if not keep_on_host:
+            self.norm = RawTensor(FINAL_NORM, "float32", (0,), np.empty(0, np.uint8))
+
+    def restore_weights(self) -> None:
+        """Each update brings its own buffer."""
+
+    def restore_pool(self) -> None:
+        self._has_pool = True
+
+
+class SimulatedEngine(SimulatedWeights):
     images: ImageEncoder | None = None
     no_images: str | None = None
     block_layout = "simulated"
@@ -104,12 +143,10 @@ class SimulatedEngine:
     def __init__(
         self, config: ModelConfig, options: EngineOptions, tokenizer: Tokenizer, step_ms: float
     ) -> None:
+        super().__init__(boot_tensor(config.hidden_size))
         self.max_num_batched_tokens = options.max_num_batched_tokens or 2048
-        self.norm = boot_tensor(config)
         self.overlaps = options.overlap != "off"
-        self.steps_in_flight = 0
         self._last_step = _Step(self, results=[], ends_at=0)
-        self._has_pool = True
         self._tokens = plain_tokens(tokenizer)
         self._vocab_size = config.vocab_size
         self._step_seconds = step_ms / 1000
@@ -123,9 +160,6 @@ class SimulatedEngine:
             block_bytes = BLOCK_SIZE * self.routed_experts.row_bytes
             self._block_count = min(self._block_count, _MOST_BYTES_OF_EXPERTS // block_bytes)
 
-    def stage(self) -> "_Staged":
-        return _Staged(self)
-
     def start(self) -> MemoryPlan:
         return MemoryPlan(self._block_count)
 
@@ -133,8 +167,7 @@ class SimulatedEngine:
         return EngineStatus(path="simulated", overlap=self.overlaps, staging="host")
 
     def launch(self, chunks: list[Chunk]) -> "_Step":
-        if not self._has_pool or not self.norm.data.size:
-            raise RuntimeError("a step was asked of an engine that sleeps")
+        self.check_awake()
         salt = salt_of(self.norm.data.tobytes())
         results = [self._compute(chunk, salt) for chunk in chunks]
         if self.routed_experts:
@@ -144,14 +177,6 @@ class SimulatedEngine:
         self._last_step = _Step(self, results, ends_at=begins_at + self._step_seconds)
         self.steps_in_flight += 1
         return self._last_step
-
-    def check_idle(self) -> None:
-        """On a real device, what the caller is about to do would spoil a step in flight."""
-        if self.steps_in_flight:
-            raise RuntimeError("the engine's memory was changed with a step in flight")
-
-    def export(self, name: str) -> RawTensor:
-        return self.norm
 
     def load_adapter(self, lora: Lora) -> int:
         pairs = lora.pairs.values()
@@ -169,20 +194,6 @@ class SimulatedEngine:
 
     def write_state(self, slot: int, data: memoryview) -> None:
         """It has no recurrent layer."""
-
-    def release_pool(self) -> None:
-        self.check_idle()
-        self._has_pool = False
-
-    def release_weights(self, *, keep_on_host: bool) -> None:
-        if not keep_on_host:
-            self.norm = RawTensor(FINAL_NORM, "float32", (0,), np.empty(0, np.uint8))
-
-    def restore_weights(self) -> None:
-        """Each update brings its own buffer."""
-
-    def restore_pool(self) -> None:
-        self._has_pool = True
 
     def _compute(self, chunk: Chunk, salt: int) -> Result:
         result = Result()
@@ -262,7 +273,7 @@ class _Step:
 class _Staged:
     """Keeps the final norm, the only tensor that the engine uses, and drops the others."""
 
-    def __init__(self, engine: SimulatedEngine) -> None:
+    def __init__(self, engine: SimulatedWeights) -> None:
         self._engine = engine
         self._norm = engine.norm
         self._lent: tuple[TensorInfo, MemoryFile] | None = None

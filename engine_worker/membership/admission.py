@@ -7,6 +7,7 @@ from engine_worker.scheduling.sequence import Request, Sequence
 from engine_worker.scheduling.step import Adapter, SequenceId
 from tidegate.protocol.commands import Submit
 from tidegate.protocol.messages import Refusal
+from tidegate.protocol.pooling import PooledInput
 from tidegate.protocol.prompts import UnreadPrompt
 
 
@@ -76,6 +77,7 @@ def sequences_of(
             adapter=adapter,
             prompt_index=start.prompt,
             experts_from=submit.experts_from[index] if submit.experts_from else None,
+            pooled=submit.pooled[start.prompt] if submit.pooled else PooledInput(),
         )
         sequences.append(sequence)
     return sequences

@@ -8,6 +8,7 @@ from typing import Literal
 from engine_worker.scheduling.step import BLOCK_SIZE, Adapter, Grammar, Image, SequenceId
 from tidegate.protocol.commands import SOLE_CALLER, Caller
 from tidegate.protocol.experts import Rows
+from tidegate.protocol.pooling import PooledInput
 from tidegate.protocol.prompts import UnreadPrompt
 from tidegate.protocol.sampling import Sampling, Score
 
@@ -65,6 +66,7 @@ class Sequence:
     adapter: Adapter | None = None
     prompt_index: int = 0  # in its request
     experts_from: int | None = None  # the first position whose routed experts are yet to be sent
+    pooled: PooledInput = field(default_factory=PooledInput)  # if its model pools
 
     state: State = "held"
     order: tuple[int, int, int] = (0, 0, 0)  # the two priorities, then arrival

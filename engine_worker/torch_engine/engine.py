@@ -1,23 +1,19 @@
 """The real engine: a model and our sampler, on torch."""
 
 import functools
-import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
 
 from engine_worker.checkpoints.config import ModelConfig
 from engine_worker.checkpoints.lora import Lora
-from engine_worker.checkpoints.tensor import RawTensor, WeightsError
-from engine_worker.engines.fallbacks import Fallbacks
+from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.engines.images import ImageEncoder
 from engine_worker.engines.interface import (
     EngineOptions,
     EngineStatus,
     LaunchedStep,
-    StagedWeights,
-    StartupError,
     cannot_record,
 )
 from engine_worker.scheduling.plan import MemoryNeeds, MemoryPlan
@@ -35,13 +31,6 @@ from engine_worker.torch_engine.budget import (
 from engine_worker.torch_engine.cuda_startup import start_on_cuda
 from engine_worker.torch_engine.deterministic.check import check_same_bits, source_of_bits
 from engine_worker.torch_engine.deterministic.model import DeterministicCudaLlama
-from engine_worker.torch_engine.device import (
-    GIB,
-    choose_device,
-    choose_dtype,
-    default_threads,
-    note_unusable_gpu,
-)
 from engine_worker.torch_engine.families.choice import (
     adapter_targets,
     check_model,
@@ -51,21 +40,18 @@ from engine_worker.torch_engine.families.choice import (
     record_routing,
 )
 from engine_worker.torch_engine.families.model import Executor, Model
-from engine_worker.torch_engine.kernels.cpu.choice import adapter_for, can_compile, cpu_executor
+from engine_worker.torch_engine.kernels.cpu.choice import adapter_for, cpu_executor
 from engine_worker.torch_engine.kernels.plain import PlainExecutor
 from engine_worker.torch_engine.overlap import overlap_works
 from engine_worker.torch_engine.parameters.arena import log_staging, reserve_arena
-from engine_worker.torch_engine.parameters.base import Parameters, ParameterSpec
 from engine_worker.torch_engine.parameters.fixed import FixedParameters
-from engine_worker.torch_engine.parameters.swapped import SwappedParameters
 from engine_worker.torch_engine.pool import Pool, memory_needs
-from engine_worker.torch_engine.releasing import Release
 from engine_worker.torch_engine.sampling.sampler import Sampler
 from engine_worker.torch_engine.transfer import on_stream
+from engine_worker.torch_engine.weights import TorchWeights
 from tidegate.protocol.experts import ExpertShape
 from tidegate.protocol.sampling import Sampling
 from tidegate.runtime.threads import return_freed_memory
-from tidegate.transfer.group import dtype_name
 
 if TYPE_CHECKING:
     from engine_worker.torch_engine.families.from_transformers.empty_model import EmptyModel
@@ -75,7 +61,7 @@ if TYPE_CHECKING:
 _BLOCK_LAYOUTS = {"graphs": "kernels", "kernels": "kernels", "compiled": "paged", "plain": "plain"}
 
 
-class TorchEngine:
+class TorchEngine(TorchWeights):
     # `start` sets all of these. The path is "graphs" or "kernels" (Triton without graphs) on CUDA,
     # "compiled" on the CPU, or "plain" on either.
     path: str
@@ -96,28 +82,9 @@ class TorchEngine:
     _executor: Executor | None
 
     def __init__(self, config: "ModelConfig | EmptyModel", options: EngineOptions) -> None:
-        self._fallbacks = Fallbacks(are_fatal=options.require_fast_paths)
-        note_unusable_gpu(options.device, self._fallbacks)
-        device = choose_device(options.device)
-        dtype = choose_dtype(options.dtype, device)
-        self.device = device.type
-        self.dtype = dtype_name(dtype)
-        self.max_num_batched_tokens = step_tokens(options, device)
-        self.exported: Collection[str] = tuple(config.tensor_shapes())
+        super().__init__(functools.partial(parameter_spec_of, config), options)
+        self.max_num_batched_tokens = step_tokens(options, self._device)
         self._config = config
-        self._device = device
-        self._options = options
-        self._pool_release = Release(device)
-        self._weights_release = Release(device)
-        spec = parameter_spec_of(config, dtype)
-        self._is_compiled = self.device == "cpu" and can_compile(dtype, options, self._fallbacks)
-        self._parameters = _empty_parameters(spec, device, options, in_panels=self._is_compiled)
-
-    def stage(self) -> StagedWeights:
-        return self._parameters.stage()
-
-    def export(self, name: str) -> RawTensor:
-        return self._parameters.export(name)
 
     def load_adapter(self, lora: Lora) -> object:
         if not self._options.enable_lora:
@@ -127,9 +94,7 @@ class TorchEngine:
 
     @torch.inference_mode()
     def start(self) -> MemoryPlan:
-        torch.set_num_threads(self._options.threads or default_threads())
-        if self.device == "cuda":
-            torch.cuda.set_device(self._device)
+        self._take_thread()
         self._model = self._make_model()
         self.needs = memory_needs(self._model, self._options.max_model_len)
         self._adapters = self._make_adapters()
@@ -204,14 +169,6 @@ class TorchEngine:
             self._sampler.forget()
             if self.images:
                 self.images.forget()
-
-    def release_weights(self, *, keep_on_host: bool) -> None:
-        with self._weights_release.giving_back(self._parameters.bytes_on_gpu()):
-            self._parameters.release(keep_on_host=keep_on_host)
-
-    def restore_weights(self) -> None:
-        self._weights_release.forget()
-        self._parameters.restore()
 
     @torch.inference_mode()
     def restore_pool(self) -> None:
@@ -301,18 +258,3 @@ class TorchEngine:
         spare = Pools(self._plan).take_spare()
         assert spare
         self.step([spare.chunk([0, 0], 2, range(2), Sampling(max_tokens=1))])
-
-
-def _empty_parameters(
-    spec: ParameterSpec, device: torch.device, options: EngineOptions, *, in_panels: bool
-) -> Parameters:
-    if device.type == "cpu" and options.staging != "device":
-        return SwappedParameters(spec, in_panels=in_panels, keeps_types=options.dtype == "auto")
-    try:
-        return FixedParameters(spec, device, in_panels=in_panels)
-    except RuntimeError as error:
-        values = sum(math.prod(shape) for shape in spec.shapes.values())
-        size = values * spec.dtype.itemsize / GIB
-        first_sentence = str(error).partition(". ")[0]
-        reason = first_sentence.partition("\n")[0]
-        raise StartupError(f"can't put {size:.1f} GiB of weights on {device}: {reason}") from error

@@ -4,6 +4,7 @@ import contextlib
 import json
 import shutil
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,14 @@ import xxhash
 from engine_worker.checkpoints.files import PROCESSOR_FILES, stored_tensors
 from engine_worker.checkpoints.json_files import parse_json
 from engine_worker.checkpoints.naming import is_never_used
+from engine_worker.checkpoints.pipeline_text import has_vocabulary
 from engine_worker.checkpoints.spec import CheckpointSpec
 from engine_worker.checkpoints.tensor import RawTensor, WeightsError
-from engine_worker.checkpoints.tokenizer import TEXT_FILES
+from engine_worker.checkpoints.tokenizer import TEXT_FILES, VOCABULARY_FILES
 from engine_worker.checkpoints.writing import flush_to_disk, write_tensors
 from engine_worker.updates.checker import Fingerprints, fingerprints_of, tensor_hash
 
-_COPIED_FILES = [*TEXT_FILES, PROCESSOR_FILES]
+_COPIED_FILES = {*TEXT_FILES, *VOCABULARY_FILES, PROCESSOR_FILES}
 _IN_PROGRESS = "save-in-progress"
 
 
@@ -32,13 +34,18 @@ def save_checkpoint(
     """
     hashes: dict[str, bytes] = {}
     dtypes: set[str] = set()
+    in_subfolders: dict[str, list[RawTensor]] = {path: [] for path in spec.module_folders.values()}
 
     def every_tensor(usual_dtype: object) -> Iterator[RawTensor]:
         for held in live:
             tensor = _as_type_if_exact(held, usual_dtype)
             hashes[tensor.name] = tensor_hash(tensor, xxhash.xxh3_128_digest(tensor.data.data))
-            dtypes.add(tensor.dtype)
-            yield tensor
+            module, _, name = tensor.name.partition(".")
+            if module in spec.module_folders:
+                in_subfolders[spec.module_folders[module]].append(replace(tensor, name=name))
+            else:
+                dtypes.add(tensor.dtype)
+                yield tensor
         yield from _tensors_not_held(boot_folder, spec)
 
     with _writing_to(folder):
@@ -46,6 +53,8 @@ def save_checkpoint(
         spec.check_text(folder)
         config = parse_json((boot_folder / "config.json").read_bytes())
         write_tensors(folder, every_tensor(config.get("dtype") or config.get("torch_dtype")))
+        for path, tensors in in_subfolders.items():
+            write_tensors(folder / path, tensors)
         # transformers loads in the config's type, and float32 holds each of the others exactly.
         dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
         _write_config(config, folder, dtype, has_own_head=spec.naming.head in spec.shapes)
@@ -75,7 +84,7 @@ def _writing_to(folder: Path) -> Iterator[None]:
 
 
 def _copy_text_files(boot_folder: Path, folder: Path) -> None:
-    if not (boot_folder / "tokenizer.json").exists():
+    if not has_vocabulary(boot_folder):
         raise WeightsError(f"the tokenizer is copied from {boot_folder}, which no longer has it")
     for pattern in _COPIED_FILES:
         for path in boot_folder.glob(pattern):

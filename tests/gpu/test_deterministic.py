@@ -97,7 +97,7 @@ def cpu_in_place_of_a_gpu():
         if INTERPRETED:
             engine_class = engine_module.TorchEngine
             patch.setattr(engine_class, "_start_on_cpu", engine_class._start_on_cuda)
-            patch.setattr(engine_module, "can_compile", lambda *_: False)
+            patch.setattr("engine_worker.torch_engine.weights.can_compile", lambda *_: False)
             patch.setattr(engine_module, "make_model", DeterministicCudaLlama)
             patch.setattr(torch.cuda, "set_device", lambda device: None)
             patch.setattr(cuda_startup, "device_spare_memory", host_spare_memory)

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from engine_worker.backends.stepped.backend import change_memory
+from engine_worker.backends.step_thread import change_memory
 from engine_worker.checkpoints.config import EMBEDDING, read_config
 from engine_worker.engines.interface import EngineOptions, StartupError
 from engine_worker.torch_engine import host_memory

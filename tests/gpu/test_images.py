@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from engine_worker.backends.stepped.backend import change_memory
+from engine_worker.backends.step_thread import change_memory
 from readiness.records import MemoryState
 from tests.engine_worker.torch_engine.seeing import TWO_IMAGES, Served
 from tests.gpu.test_engine import TOLERANCES

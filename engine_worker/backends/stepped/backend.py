@@ -13,10 +13,10 @@ found. If the engine can't even compute a request of our own, the worker exits.
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
 
+from engine_worker.backends.step_thread import StepThread, change_memory
 from engine_worker.backends.stepped.handoff import HandoffPuller, HandoffSender
 from engine_worker.backends.stepped.images import ImagePreparer
 from engine_worker.backends.stepped.steps import StepFailed, Steps, Suspects
@@ -36,8 +36,6 @@ from tidegate.runtime.worker_settings import WorkerSettings
 
 log = logging.getLogger("tidegate.worker")
 
-T = TypeVar("T")
-
 
 class SteppedBackend(Backend):
     features = (LOGPROB_TOKEN_IDS,)
@@ -55,14 +53,14 @@ class SteppedBackend(Backend):
         super().__init__(membership, scheduler)
         self._scheduler = scheduler
         self._engine = engine
-        self._thread = thread
-        self._step_timeout = settings.step_timeout
-        self._encoder = encoder
+        # A large image may take a CPU longer than a step is allowed.
+        self._thread = StepThread(
+            thread, settings.step_timeout, lambda: encoder.worked_at if encoder else 0
+        )
         self._images = ImagePreparer(encoder, scheduler)
         self._tower = TowerTurns(encoder, scheduler, thread) if encoder else None
         self._steps = Steps(engine)
         self._suspects = Suspects()
-        self._busy_since: float | None = None
         self._sender = HandoffSender(membership, scheduler, engine, settings)
         counts = self.handoff_counts
         counts.outcomes.update(received=0, failed=0, cancelled=0)
@@ -70,10 +68,10 @@ class SteppedBackend(Backend):
 
     @property
     def stuck(self) -> bool:
-        return self._busy_for() > self._step_timeout
+        return self._thread.stuck
 
     async def run(self) -> None:
-        await asyncio.gather(self._loop(), self._sender.expire(), self._exit_when_hung())
+        await asyncio.gather(self._loop(), self._sender.expire(), self._thread.exit_when_hung())
 
     def forget(self, id: SequenceId) -> None:
         self._puller.cancel(id)
@@ -93,7 +91,7 @@ class SteppedBackend(Backend):
                 await self._step([])
             pending = membership.take_due_commit()
             if pending:
-                await self._on_thread(pending.staged.commit)
+                await self._thread.run(pending.staged.commit)
                 membership.committed(pending)
                 continue  # the intent may have moved on meanwhile
             membership.settle()
@@ -102,7 +100,7 @@ class SteppedBackend(Backend):
             if target is not None:
                 if target > MemoryState.AWAKE and self._scheduler.experts:
                     self._scheduler.experts.release()
-                error = await self._on_thread(change_memory, self._engine, target)
+                error = await self._thread.run(change_memory, self._engine, target)
                 membership.memory_changed(error)
                 continue
             on_trial = self._suspects.take_group() if membership.may_sample else None
@@ -121,7 +119,7 @@ class SteppedBackend(Backend):
     async def _encode_piece(self, step_seconds: float) -> None:
         assert self._tower
         try:
-            await self._on_thread(self._tower.next_piece(step_seconds))
+            await self._thread.run(self._tower.next_piece(step_seconds))
         except Exception as error:  # the tower writes to no pool, so the others are unharmed
             for request in self._tower.requests_with_image():
                 self._end_for_its_image(request, describe(error))
@@ -134,7 +132,7 @@ class SteppedBackend(Backend):
         """Launch `chunks`, if there are any, and send the tokens of the step that ends next."""
         weights = self._membership.weights
         try:
-            results = await self._on_thread(self._steps.advance, chunks, not on_trial)
+            results = await self._thread.run(self._steps.advance, chunks, not on_trial)
         except StepFailed as failure:
             await self._recover(failure, was_trial=bool(on_trial))
             return
@@ -151,7 +149,7 @@ class SteppedBackend(Backend):
         if not was_trial:
             log.warning("a step failed", exc_info=failure.__cause__)
         spare = self._scheduler.take_spare()
-        await self._on_thread(self._steps.check_engine, spare)
+        await self._thread.run(self._steps.check_engine, spare)
         self._scheduler.pools.free_spare(spare)
         culprit = self._suspects.note_failure(requests, was_trial=was_trial)
         if culprit:
@@ -164,39 +162,3 @@ class SteppedBackend(Backend):
             if sequence.state != "finished":
                 log.error("a request can't be scheduled", exc_info=error)
                 self._membership.end(sequence.request.ids, "error")
-
-    async def _on_thread(self, call: Callable[..., T], *arguments: Any) -> T:
-        self._busy_since = time.monotonic()
-        try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, call, *arguments)
-        finally:
-            self._busy_since = None
-
-    async def _exit_when_hung(self) -> None:
-        """Where no liveness probe restarts a stuck worker, its exit lets a supervisor do so."""
-        while self._busy_for() < 2 * self._step_timeout:
-            await asyncio.sleep(self._step_timeout / 4)
-        raise RuntimeError(f"the engine has been in one step for {self._busy_for():.0f} s")
-
-    def _busy_for(self) -> float:
-        if self._busy_since is None:
-            return 0
-        # A large image may take a CPU longer than a step is allowed.
-        worked_at = self._encoder.worked_at if self._encoder else 0
-        return time.monotonic() - max(self._busy_since, worked_at)
-
-
-def change_memory(engine: Engine, target: MemoryState) -> str | None:
-    """Runs on the steps' thread. Returns the cause of a failure, such as a GPU that is full."""
-    try:
-        if target > MemoryState.AWAKE:
-            engine.release_pool()
-        if target > MemoryState.NO_KV_CACHE:
-            engine.release_weights(keep_on_host=target == MemoryState.WEIGHTS_ON_HOST)
-        else:
-            engine.restore_weights()
-        if target == MemoryState.AWAKE:
-            engine.restore_pool()
-    except Exception as error:  # a worker that exited would lose weights that only it may hold
-        return describe(error)
-    return None

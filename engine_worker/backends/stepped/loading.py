@@ -5,10 +5,10 @@ import dataclasses
 import functools
 import logging
 import time
-from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from engine_worker.backends.boot import boot_shard_stamps, described, engine_options, load_weights
 from engine_worker.backends.digest import model_digest
 from engine_worker.backends.stepped.architecture import Architecture, read_architecture, with_images
 from engine_worker.backends.stepped.backend import SteppedBackend
@@ -22,11 +22,10 @@ from engine_worker.checkpoints.files import (
     locate,
 )
 from engine_worker.checkpoints.identity import unchanged
-from engine_worker.checkpoints.shards import ShardStamps, stamp_shards
 from engine_worker.checkpoints.spec import CheckpointSpec
 from engine_worker.checkpoints.tensor import IncomingTensor, WeightsError
 from engine_worker.checkpoints.tokenizer import TEXT_FILES, TextSettings, read_text_settings
-from engine_worker.engines.interface import Context, Engine, EngineOptions, StartupError
+from engine_worker.engines.interface import Engine, EngineOptions, StartupError
 from engine_worker.engines.simulated import SimulatedEngine, boot_tensor
 from engine_worker.membership.backend import LoadedBackend
 from engine_worker.scheduling.experts import ExpertStore
@@ -35,13 +34,10 @@ from engine_worker.scheduling.scheduler import Scheduler
 from engine_worker.updates.checker import Fingerprints, UpdateChecker
 from engine_worker.updates.copying import stage_in_any_order
 from engine_worker.updates.target import BootWeights
-from engine_worker.updates.writers import Writers
 from tidegate.protocol.model import ModelCard
 from tidegate.runtime.worker_settings import WorkerSettings
 
 log = logging.getLogger("tidegate.worker")
-
-_LOG_EVERY_SECONDS = 2
 
 
 async def load_stepped_backend(source: str, settings: WorkerSettings) -> LoadedBackend:
@@ -70,17 +66,17 @@ def load_engine(source: str, settings: WorkerSettings, thread: ThreadPoolExecuto
         is_tied = architecture.for_engine.tie_word_embeddings
         if is_tied and not simulated and has_distinct_head(folder, architecture.naming):
             architecture = read_architecture(folder, settings, untie=True)
-        options = _engine_options(architecture.context, settings)
+        options = engine_options(architecture.context, settings)
         text = read_text_settings(folder)
         architecture, engine, fingerprints = _load_model(
             folder, architecture, options, text, settings
         )
         spec = architecture.spec(text)
-        shard_stamps = _boot_shard_stamps(folder, simulated)
+        shard_stamps = boot_shard_stamps(folder, simulated)
     memory = engine.start()
     experts = engine.routed_experts
     if architecture.context.reason and not settings.max_model_len:
-        log.warning(f"the context is limited to {_described(architecture.context)}")
+        log.warning(f"the context is limited to {described(architecture.context)}")
     images, no_images = engine.images, architecture.no_images or engine.no_images
     if no_images and not settings.language_model_only:
         log.warning("serving the model's text alone", extra={"fields": {"cause": no_images}})
@@ -149,7 +145,7 @@ def load_engine(source: str, settings: WorkerSettings, thread: ThreadPoolExecuto
 
 def _check_runnable(folder: Path, settings: WorkerSettings) -> None:
     architecture = read_architecture(folder, settings)
-    options = _engine_options(architecture.context, settings)
+    options = engine_options(architecture.context, settings)
     if settings.engine != "simulated":
         from engine_worker.torch_engine.deterministic.check import check_supported
         from engine_worker.torch_engine.device import check_weights_fit
@@ -160,21 +156,6 @@ def _check_runnable(folder: Path, settings: WorkerSettings) -> None:
         if options.enable_return_routed_experts:
             check_has_experts(architecture.for_engine)
         check_weights_fit(architecture.for_engine.tensor_shapes(), options)
-
-
-def _described(context: Context) -> str:
-    return ", ".join(filter(None, [f"the model's {context.longest} positions", context.reason]))
-
-
-def _engine_options(context: Context, settings: WorkerSettings) -> EngineOptions:
-    max_model_len = settings.max_model_len or context.default
-    if max_model_len > context.longest:
-        raise StartupError(f"--max-model-len is beyond {_described(context)}")
-    # Each option has a setting of the same name.
-    names = [field.name for field in dataclasses.fields(EngineOptions)]
-    given = {name: getattr(settings, name) for name in names}
-    given["max_model_len"] = max_model_len
-    return EngineOptions(**given)
 
 
 def _load_model(
@@ -191,7 +172,7 @@ def _load_model(
         engine = _make_engine(architecture, options, text, settings)
         spec = architecture.spec(text)
         tensors = _boot_tensors(folder, spec, simulated)
-        return architecture, engine, _load_weights(engine, spec, tensors, partial=simulated)
+        return architecture, engine, load_weights(engine, spec, tensors, partial=simulated)
 
     whole = with_images(of_text, folder, settings)
     try:
@@ -219,38 +200,7 @@ def _boot_tensors(folder: Path, spec: CheckpointSpec, simulated: bool) -> list[I
     if not simulated:
         return list_tensors(folder, spec)
     assert isinstance(spec.config, ModelConfig)
-    return [boot_tensor(spec.config).incoming()]
-
-
-def _boot_shard_stamps(folder: Path, simulated: bool) -> ShardStamps:
-    try:
-        return stamp_shards(folder)
-    except WeightsError:
-        if simulated:  # whose folder needs no tensors
-            return ()
-        raise
-
-
-def _load_weights(
-    engine: Engine, spec: CheckpointSpec, tensors: Iterable[IncomingTensor], *, partial: bool
-) -> Fingerprints:
-    """The boot weights go in as any update does."""
-    checker = UpdateChecker(engine, spec, Writers())
-
-    def with_progress() -> Iterator[IncomingTensor]:
-        logged_at = 0.0
-        for tensor in tensors:
-            if time.monotonic() - logged_at > _LOG_EVERY_SECONDS:
-                logged_at = time.monotonic()
-                fields = {"tensors": checker.count, "of": len(spec.shapes)}
-                log.info("loading weights", extra={"fields": fields})
-            yield tensor
-
-    stage_in_any_order(checker, with_progress())
-    fingerprint = checker.seal(partial=partial)
-    checker.staged.prepare()
-    checker.staged.commit()
-    return Fingerprints(fingerprint, checker.vision_fingerprint)
+    return [boot_tensor(spec.config.hidden_size).incoming()]
 
 
 def _context_that_fits(wanted: int, memory: MemoryPlan) -> int:

@@ -94,7 +94,7 @@ def boot_on_path(folder, path):
     """Float32 on the "compiled" path, or on the "plain" one of other types."""
     if path == "compiled":
         return boot(folder)
-    with mock.patch("engine_worker.torch_engine.engine.can_compile", return_value=False):
+    with mock.patch("engine_worker.torch_engine.weights.can_compile", return_value=False):
         return boot(folder)
 
 

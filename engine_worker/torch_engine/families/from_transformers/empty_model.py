@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -70,16 +69,7 @@ class EmptyModel:
         return self._shapes
 
     def parameter_spec(self, dtype: torch.dtype) -> ParameterSpec:
-        """As in transformers, a few tensors that 16 bits would spoil stay in float32."""
-        outer = self._modules.outer
-        patterns = list(outer._keep_in_fp32_modules_strict or ())
-        if dtype == torch.float16:
-            patterns += outer._keep_in_fp32_modules or ()
-        in_float32 = {
-            name for name in self._shapes if any(re.search(each, name) for each in patterns)
-        }
-        matrices = self._modules.matrices()
-        return ParameterSpec(self._shapes, dtype, in_float32=in_float32, matrices=matrices)
+        return self._modules.parameter_spec(dtype)
 
     def build(self, dtype: torch.dtype, *, with_images: bool = False) -> Modules:
         """The tensors take no memory, and have no values."""

@@ -1,18 +1,24 @@
 """The modules of a transformers model that the engine runs, and how they come by their tensors."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from engine_worker.torch_engine.parameters.base import ParameterSpec
+
 
 class Modules:
-    def __init__(self, outer: PreTrainedModel, *, with_images: bool = False) -> None:
+    def __init__(
+        self, outer: PreTrainedModel, *, with_images: bool = False, is_whole: bool = False
+    ) -> None:
+        """A model that `is_whole` runs in one call, so it counts as its own decoder and head."""
         self.outer = outer  # with its vision tower, if it has one
-        self.head: nn.Module = outer.get_output_embeddings()
-        self.decoder: PreTrainedModel = outer.get_decoder()
-        if self.decoder.get_output_embeddings() is self.head:
+        self.head: nn.Module = outer if is_whole else outer.get_output_embeddings()
+        self.decoder: PreTrainedModel = outer if is_whole else outer.get_decoder()
+        if not is_whole and self.decoder.get_output_embeddings() is self.head:
             self.decoder = self.decoder.get_decoder()
         self.paths = {module: path for path, module in outer.named_modules()}
 
@@ -41,6 +47,15 @@ class Modules:
             for attribute, tensor in _stored_tensors(module).items():
                 name = f"{self.paths[module]}.{attribute}".removeprefix(".")
                 self.tensors[self._names.setdefault(id(tensor), name)] = tensor
+
+    def parameter_spec(self, dtype: torch.dtype) -> ParameterSpec:
+        """As in transformers, a few tensors that 16 bits would spoil stay in float32."""
+        patterns = list(self.outer._keep_in_fp32_modules_strict or ())
+        if dtype == torch.float16:
+            patterns += self.outer._keep_in_fp32_modules or ()
+        shapes = {name: tuple(each.shape) for name, each in self.tensors.items()}
+        in_float32 = {name for name in shapes if any(re.search(each, name) for each in patterns)}
+        return ParameterSpec(shapes, dtype, in_float32=in_float32, matrices=self.matrices())
 
     def matrices(self) -> set[str]:
         """The names of the tensors of linear layers, embeddings and experts."""

@@ -22,7 +22,7 @@ from engine_worker.torch_engine.families.from_transformers.modules import Module
 
 
 def naming_of(modules: Modules) -> Naming:
-    names = _Names(modules)
+    names = Names(modules)
     embedding = f"{modules.paths[modules.decoder.get_input_embeddings()]}.weight"
     head = f"{modules.paths[modules.head]}.weight"
     aliases = (*names.aliases_of(embedding), *names.aliases_of(head))
@@ -34,7 +34,7 @@ def naming_of(modules: Modules) -> Naming:
     return Naming(embedding, head, names.rename, names.is_unused, aliases, transposed, tied)
 
 
-class _Names:
+class Names:
     def __init__(self, modules: Modules) -> None:
         outer = self._outer = modules.outer
         self._held = dict.fromkeys(outer.state_dict(), True)

@@ -11,7 +11,7 @@ import torch
 from engine_worker.checkpoints.lora_folder import read_lora
 from engine_worker.engines.fallbacks import Fallbacks
 from engine_worker.scheduling.step import Adapter
-from engine_worker.torch_engine import engine as torch_engine
+from engine_worker.torch_engine import weights as torch_weights
 from tests.engine_worker.checkpoints.folders import load
 from tests.engine_worker.torch_engine.agreement import TOLERANCE
 from tests.engine_worker.torch_engine.driving import chunk, logprobs, prompt, reference
@@ -42,7 +42,7 @@ class Serving:
     def __init__(self, base, *, in_slots=False, is_plain=False, **settings):
         """With `in_slots`, the CPU applies adapters as a GPU does."""
         self.base = base
-        no_compiling = mock.patch.object(torch_engine, "can_compile", return_value=False)
+        no_compiling = mock.patch.object(torch_weights, "can_compile", return_value=False)
         with no_compiling if in_slots or is_plain else contextlib.nullcontext():
             self.loaded = load(base, enable_lora=True, max_num_seqs=8, **settings)
         engine = self.engine = self.loaded.weight_holder

@@ -201,7 +201,7 @@ def test_no_image_is_prepared_once_its_caller_has_left(qwen):
 
 def test_a_step_is_not_stuck_while_its_tower_gets_further(qwen):
     backend = qwen.loaded.make_backend(mock.Mock())
-    backend._busy_since = qwen.tower.worked_at = time.monotonic() - 3600
+    backend._thread._busy_since = qwen.tower.worked_at = time.monotonic() - 3600
     assert backend.stuck
     (sequence,) = qwen.submit(TWO_IMAGES)
     qwen.engine.images.features(sequence.images[0])

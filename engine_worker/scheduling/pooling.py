@@ -1,0 +1,73 @@
+"""The queue of a model that embeds or classifies, where each sequence takes one step.
+
+A batch is padded to its longest input. The sequence whose turn it is always starts, so none
+starves. Those behind it join in their order, if they add little padding.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from engine_worker.scheduling.queue import Output, SequenceQueue
+from engine_worker.scheduling.sequence import Sequence
+from engine_worker.scheduling.step import Result
+
+# How far into each caller's queue a batch looks for inputs of its length.
+_LOOK_AHEAD = 1024
+_PADDING_PER_TOKEN = 0.05
+
+
+@dataclass(frozen=True, slots=True)
+class BatchLimits:
+    tokens: int  # with the padding. An input that is longer has a step to itself.
+    free_padding: int  # so many tokens cost about as much as one more step would
+    can_pad: bool = True  # else a batch's inputs all have one length
+
+    def allow(self, count: int, longest: int, tokens: int) -> bool:
+        padded = count * longest
+        most_padding = self.free_padding + _PADDING_PER_TOKEN * tokens if self.can_pad else 0
+        return padded <= self.tokens and padded - tokens <= most_padding
+
+
+class PoolingQueue(SequenceQueue):
+    def __init__(
+        self, limits: BatchLimits, max_model_len: int, max_num_seqs: int, clock: Callable[[], float]
+    ) -> None:
+        super().__init__(0, max_model_len, max_num_seqs, clock)
+        self.limits = limits
+
+    @property
+    def kv_usage(self) -> float:
+        return 0
+
+    def next_batch(self) -> list[Sequence]:
+        """Of waiting sequences. The caller reads their prompts, and starts them."""
+        batch: list[Sequence] = []
+        longest = tokens = 0
+        for sequence in self._candidates():
+            length = sequence.prompt_len
+            if batch and not self.limits.allow(
+                len(batch) + 1, max(longest, length), tokens + length
+            ):
+                continue
+            batch.append(sequence)
+            longest = max(longest, length)
+            tokens += length
+            if len(batch) == self.free_slots or (len(batch) + 1) * longest > self.limits.tokens:
+                break
+        return batch
+
+    def start(self, sequence: Sequence, *, pulls_kv: bool = False) -> None:
+        super().start(sequence)
+        self.shares.charge(sequence, sequence.prompt_len)
+
+    def add_vector(self, sequence: Sequence, vector: str) -> Output:
+        """It finishes a running sequence."""
+        self.totals.prefilled_tokens += sequence.prompt_len
+        _, _, extra = self.add_result(sequence, Result())
+        return sequence, None, {**(extra or {}), "vector": vector, "finish": "stop"}
+
+    def _candidates(self) -> Iterator[Sequence]:
+        queues = [share.waiting for share in self.shares.by_caller.values() if share.waiting]
+        for waiting in sorted(queues, key=lambda waiting: self.shares.claim(waiting[0])):
+            yield from islice(waiting, _LOOK_AHEAD)
