@@ -1,9 +1,7 @@
 """One gateway process, from listening to draining."""
 
 import asyncio
-import fcntl
 import logging
-import os
 import time
 from collections.abc import Awaitable
 
@@ -17,11 +15,11 @@ from tidegate.runtime.lifetime import run_until_drained
 from tidegate.runtime.listener import listen, url_of
 from tidegate.runtime.redis_client import open_store
 from tidegate.runtime.server import serving
+from tidegate.runtime.shared_port import SharedPort
 
 log = logging.getLogger("tidegate.gateway")
 
 _DRAIN_POLL_SECONDS = 0.05
-_LOCK_POLL_SECONDS = 0.02
 
 
 async def run_gateway(settings: GatewaySettings) -> None:
@@ -29,7 +27,7 @@ async def run_gateway(settings: GatewaySettings) -> None:
     gateway = Gateway(settings, stores)
     listener = listen(settings.host, settings.port, settings.listen_fd)
     app = build_app(gateway)
-    port = _SharedPort(settings.siblings_lock, gateway) if settings.siblings_lock else None
+    port = SharedPort(settings.siblings_lock, gateway.servable) if settings.siblings_lock else None
     async with serving(
         app,
         listener,
@@ -77,44 +75,3 @@ async def _drain(gateway: Gateway, app: Guard, clients: Clients) -> None:
     await until_idle(1)
     if gateway.tracing:
         await gateway.tracing.flush()
-
-
-class _SharedPort:
-    """Among processes that share a port, leaves the clients to those that can serve them.
-
-    Each holds a shared lock on one file while it can serve. The kernel releases the lock of a
-    process that is killed, so the file is never out of date.
-    """
-
-    def __init__(self, lock_file: str, gateway: Gateway) -> None:
-        self._file = os.open(lock_file, os.O_RDWR | os.O_CREAT, 0o600)
-        self._gateway = gateway
-        self._holds_lock = False
-
-    def may_accept(self) -> bool:
-        """When none can serve, all accept, so that the probes are answered."""
-        # A pause doesn't count against a process, since a pause holds for all alike.
-        fleets = self._gateway.fleets.values()
-        if not self._gateway.closing and any(fleet.workers.can_serve() for fleet in fleets):
-            self._holds_lock = self._holds_lock or self._try_lock(fcntl.LOCK_SH)
-            return True
-        self._holds_lock = False
-        nobody_serves = self._try_lock(fcntl.LOCK_EX)
-        fcntl.flock(self._file, fcntl.LOCK_UN)
-        return nobody_serves
-
-    async def follow(self, clients: Clients) -> None:
-        """Keep the lock current, and send away the clients that a sibling would serve better."""
-        while True:
-            if not self.may_accept():
-                clients.close_idle(len(clients.open))
-            # A client that kept its connection would stay here after a sibling became able.
-            clients.unwanted = not self._holds_lock
-            await asyncio.sleep(_LOCK_POLL_SECONDS)
-
-    def _try_lock(self, kind: int) -> bool:
-        try:
-            fcntl.flock(self._file, kind | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        return True

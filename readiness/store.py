@@ -170,6 +170,7 @@ class Store:
     def __init__(self, redis: Redis, fleet: str, *, brief: bool = False) -> None:
         """With `brief`, a read leaves out the leases if no member has come, gone or changed."""
         self.redis = redis
+        self.fleet = fleet
         self._brief = brief
         prefix = f"tidegate:{fleet}:"
         self._keys = [prefix + name for name in _KEYS]

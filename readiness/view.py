@@ -22,6 +22,7 @@ from readiness.store import REDIS_ERRORS, Store, explain, is_from_cluster, is_fr
 log = logging.getLogger("tidegate.fleet")
 
 HEARTBEATS_PER_LEASE = 5
+_LONGEST_FAULT = 300
 
 Ts = TypeVarTuple("Ts")
 Prepared = TypeVar("Prepared", bound=Preparation | None)
@@ -45,7 +46,7 @@ class FleetListener(Protocol):
         return
 
     def on_read(self) -> None:
-        """The view has a new snapshot."""
+        """The view has a new snapshot, or a fault."""
         return
 
 
@@ -94,6 +95,9 @@ class FleetView:
         self.intent = Intent()
         self.snapshot = Snapshot(self.intent, {}, 0)
         self.trusted = False  # whether `snapshot` lists every member
+        # A record that can't be read ends a process, unless that has other fleets to serve.
+        self.outlives_faults = False
+        self.fault: str | None = None
         # The last pause and the last updates that this process began.
         self.own_pause: Intent | None = None
         self.own_updates: deque[int] = deque(maxlen=2)
@@ -193,6 +197,8 @@ class FleetView:
         """Wait until the fleet meets `condition`. Cancelling only stops the waiting."""
         await self.refresh()
         while not self.meets(condition):
+            if self.fault:
+                raise Unavailable(f"the fleet's records in Redis can't be read: {self.fault}")
             if not self.redis_up:
                 message = "the change is recorded and will complete, but Redis has failed"
                 raise Unavailable(self._with_cause(message))
@@ -258,6 +264,18 @@ class FleetView:
                 # After a failover behind one address, only new connections reach the new primary.
                 with contextlib.suppress(*REDIS_ERRORS):
                     await self.store.reconnect()
+        except Exception as error:
+            if not self.outlives_faults:
+                raise
+            self._note_fault(error)
+
+    def _note_fault(self, error: Exception) -> None:
+        fault = f"{type(error).__name__}: {error}"[:_LONGEST_FAULT]
+        if fault != self.fault:
+            log.error("the fleet's records can't be read", extra={"fields": {"cause": fault}})
+        self.fault = fault
+        self.trusted = False
+        self._listener.on_read()
 
     def lose_redis(self, error: Exception, connection: str = "commands") -> None:
         cause = explain(error)
@@ -298,6 +316,7 @@ class FleetView:
             await self.keeper.keep(fleet)
 
         self._has_answered = True
+        self.fault = None
         self._regain_redis("commands")
         if not self._problems:
             self._trust.redis_answered()
@@ -338,10 +357,16 @@ class FleetView:
                             return
                         self._regain_redis("subscription")
                         if message:
-                            channel, data = message
-                            channels[channel](data)
+                            _deliver(*message, channels)
             except REDIS_ERRORS as error:
                 # The pool reconnects without a word, so this may be the only sign of a restart.
                 self.lose_redis(error, "subscription")
                 self.wake()
                 await asyncio.sleep(self.heartbeat / 2)
+
+
+def _deliver(channel: str, data: bytes, channels: Channels) -> None:
+    try:
+        channels[channel](data)
+    except (ValueError, TypeError):
+        log.warning("ignoring a malformed message", extra={"fields": {"channel": channel}})

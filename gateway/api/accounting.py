@@ -10,15 +10,14 @@ from starlette.types import Scope
 from gateway.api.dialects import DIALECTS
 from gateway.api.state import Gateway
 from gateway.dispatch.request import LiveRequest
-from gateway.metrics import GatewayMetrics
 from tidegate.runtime.errors import ApiError
 from tidegate.runtime.guard import LONGEST_QUOTED_PATH
 from tidegate.runtime.logs import log_often
 
 log = logging.getLogger("tidegate.request")
 
-# Set in the scope of a call that has its log line already.
-_LOGGED = "tidegate.logged"
+# Set in the scope of a call that has its log line already. It holds the name of its fleet, if any.
+_COUNTED_FOR = "tidegate.counted_for"
 _LONGEST_CAUSE = 500
 
 
@@ -38,18 +37,20 @@ def account(
     prompt_tokens = output.valid.prompt_tokens if choices else 0
     completion_tokens = sum(len(choice.tokens) for choice in choices)
     causes = [move.departure for move in timeline.moves]
-    metrics = gateway.metrics
-    metrics.requests_with(path, status).inc()
+    fleet = request.fleet
+    metrics = gateway.metrics.of(fleet)
+    metrics.requests(path, status).inc()
     for cause in causes:
-        (metrics.requeues if cause == "requeued" else metrics.failovers.labels(cause)).inc()
+        (metrics.requeues if cause == "requeued" else metrics.failovers(cause)).inc()
     if timeline.prefills or completion_tokens:
-        metrics.tokens_with(caller, "prompt").inc(prompt_tokens)
-        metrics.tokens_with(caller, "output").inc(completion_tokens)
+        metrics.tokens(caller, "prompt").inc(prompt_tokens)
+        metrics.tokens(caller, "output").inc(completion_tokens)
 
     fields = {
         "request_id": request.ids[0],
         "id": request.ids[-1],
         "route": path,
+        **_fleet_field(gateway, fleet),
         "caller": caller,
         "status": status,
         **failure,
@@ -70,20 +71,22 @@ def account(
     log_often(log, "request", fields)
     if gateway.tracing:
         gateway.tracing.request_ended(request, scope, caller, status, failure.get("code"))
-    scope[_LOGGED] = True
+    scope[_COUNTED_FOR] = fleet
 
 
-def answer_error(metrics: GatewayMetrics, error: ApiError, scope: Scope) -> Response:
+def answer_error(gateway: Gateway, error: ApiError, scope: Scope) -> Response:
     """For a call to any route that ends in an error's status."""
     path = scope["path"]
     request_id = scope["state"]["request_id"]
     # Codes are never a caller's text, so there are few of them.
     cause = error.code or HTTPStatus(error.status).name.lower()
-    metrics.refusals.labels(error.status, cause).inc()
-    if not scope.get(_LOGGED):
+    fleet = scope.get(_COUNTED_FOR) or scope["state"].get("fleet")
+    gateway.metrics.of(fleet).refusals(error.status, cause).inc()
+    if _COUNTED_FOR not in scope:
         fields = {
             "request_id": request_id,
             "route": path[:LONGEST_QUOTED_PATH],
+            **_fleet_field(gateway, fleet),
             "status": error.status,
             **log_fields(error),
         }
@@ -97,6 +100,11 @@ def answer_error(metrics: GatewayMetrics, error: ApiError, scope: Scope) -> Resp
             body = dialect.error_body(error, request_id)
             return Response(body, error.status, error.headers, media_type="application/json")
     return error.response()
+
+
+def _fleet_field(gateway: Gateway, name: str | None) -> dict[str, str | None]:
+    """A sole fleet goes without saying."""
+    return {"fleet": name if name in gateway.fleets else None} if len(gateway.fleets) > 1 else {}
 
 
 def log_fields(error: ApiError) -> dict[str, str | None]:

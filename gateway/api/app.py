@@ -34,7 +34,11 @@ def build_app(gateway: Gateway) -> Guard:
 
     def as_call(request: Request) -> Call:
         fleet = gateway.fleet_of(request.scope)
-        return Call(request, fleet.control, fleet.settings)
+        if fleet.view.fault:
+            message = f"the fleet's records in Redis can't be read: {fleet.view.fault}"
+            raise ApiError(503, message, code="unreadable")
+        others = functools.partial(gateway.catalogs.others_with_name, fleet)
+        return Call(request, fleet.control, fleet.settings, others)
 
     groups = {
         "inference": [
@@ -84,7 +88,9 @@ def build_app(gateway: Gateway) -> Guard:
     document = functools.cache(lambda: describe(groups))
 
     async def openapi(request: Request) -> Response:
-        return json_response(document())
+        fleet = request.scope["state"].get("fleet")
+        servers = {"servers": [{"url": _FLEETS + fleet}]} if fleet else {}
+        return json_response(document() | servers)
 
     routes: list[Route] = [route for group in groups.values() for route in group]
     routes.append(Route("/openapi.json", openapi))
@@ -92,7 +98,7 @@ def build_app(gateway: Gateway) -> Guard:
         routes,
         check_access,
         BodyLimits(settings.max_body_size, settings.body_timeout),
-        answer_error=functools.partial(answer_error, gateway.metrics),
+        answer_error=functools.partial(answer_error, gateway),
         answer_preflight=cors.answer_preflight,
         more_headers=more_headers,
         reads_own_body=lambda route: route == PUSH_ADAPTER,

@@ -65,6 +65,20 @@ class Catalogs:
             return False
         return name.endswith(tuple(await self.find_new_adapters(catalog)))
 
+    async def others_with_name(self, own: Fleet, name: str) -> list[str]:
+        """The fleets from which `own` would take the name, if it were to load such an adapter."""
+        if name in own.offer.names.adapters.loaded:
+            return []
+        others = [fleet for fleet in self._fleets.values() if fleet is not own]
+        await asyncio.gather(*(fleet.workers.refresh(_REFRESH_SECONDS) for fleet in others))
+        owners = self.directory.owners_of(name)
+        return [
+            fleet.name
+            for fleet in others
+            if fleet.name in owners
+            or name in (load.name for load in fleet.view.intent.adapter_loads)
+        ]
+
     def _renew(self) -> None:
         offers = {name: fleet.offer for name, fleet in self._fleets.items()}
         names = {name: offer.names for name, offer in offers.items()}
@@ -72,6 +86,7 @@ class Catalogs:
             self.directory = Directory(names)
             self._log_new_conflicts()
         self._take_adapters = [name for name, offer in offers.items() if offer.takes_adapters]
+        self.servable = sum(offer.can_serve for offer in offers.values())  # paused ones included
         self._by_fleet = {}
         self._of_all = Catalog(
             {name: offer.model for name, offer in offers.items() if offer.model},

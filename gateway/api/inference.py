@@ -59,6 +59,7 @@ class _Inference:
         gateway = self._gateway
         ids = [scope["state"]["request_id"], self._dialect.id_prefix + os.urandom(16).hex()]
         request = LiveRequest(ids, pause_as_error=self._pause_as_error)
+        request.fleet = gateway.likely_fleet(scope)
         output = request.output
         gateway.requests.add(request)
 

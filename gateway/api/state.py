@@ -9,7 +9,7 @@ from starlette.types import Scope
 
 from gateway.api.catalogs import Catalogs
 from gateway.api.dialects import DIALECTS
-from gateway.api.fleet import Fleet
+from gateway.api.fleet import Fleet, Unready
 from gateway.api.offload import Offload
 from gateway.api.stored.episodes import Episodes
 from gateway.api.stored.service import StoredResponses
@@ -21,7 +21,6 @@ from gateway.dispatch.request import LiveRequest
 from gateway.metrics import GatewayMetrics
 from gateway.settings import GatewaySettings
 from gateway.tracing import start_tracing
-from readiness.rules import Reason
 from readiness.store import Store
 from tidegate.runtime.errors import ApiError
 
@@ -37,10 +36,10 @@ class Gateway:
         self.settings = settings
         self.keys = Keys(settings)
         self.tracing = start_tracing(settings)
-        self.metrics = GatewayMetrics(dialect.path for dialect in DIALECTS)
+        self.metrics = GatewayMetrics([dialect.path for dialect in DIALECTS], stores.keys())
         self.requests: set[LiveRequest] = set()
         self.fleets = {
-            name: Fleet(store, settings.by_fleet[name], self.requests, self.metrics, self.tracing)
+            name: Fleet(store, settings, self.requests, self.metrics, self.tracing)
             for name, store in stores.items()
         }
         self._only_fleet = self.fleets[settings.fleet] if len(self.fleets) == 1 else None
@@ -76,6 +75,15 @@ class Gateway:
             raise ApiError(400, message, code="fleet_required")
         return fleet
 
+    def servable(self) -> int:
+        """How many fleets this process can serve. A pause holds for all alike, so is no bar."""
+        return 0 if self.closing else self.catalogs.servable
+
+    def likely_fleet(self, scope: Scope) -> str | None:
+        """Whose an inference request is, as far as can be told before its body is parsed."""
+        fleet = self.fleet_named_by(scope)
+        return fleet.name if fleet else self.catalogs.directory.guess(scope["state"]["body"])
+
     def catalog_for(self, scope: Scope) -> Catalog:
         """The names that a call's body may give."""
         catalog = self.catalogs.of(self.fleet_named_by(scope))
@@ -97,7 +105,7 @@ class Gateway:
                 raise
         return await work(self.catalog_for(scope))
 
-    async def why_unready(self, fleet: Fleet) -> Reason | None:
+    async def why_unready(self, fleet: Fleet) -> Unready | None:
         """From a read of Redis that begins after this call, so never staler than a control call."""
         await fleet.workers.refresh(_PROBE_SECONDS)
-        return "draining" if self.draining else fleet.workers.why_unready()
+        return "draining" if self.draining else fleet.why_unready()

@@ -75,11 +75,11 @@ def status_route(gateway: Gateway) -> Endpoint:
             "last_update": orjson.Fragment(as_json(intent.outcome)) if intent.outcome else None,
             **describe_adapters(intent, members),
             "redis_up": fleet.view.redis_up,
-            "redis_error": fleet.view.redis_error,
+            "redis_error": fleet.view.fault or fleet.view.redis_error,
             "state_error": fleet.keeper.error,
             "keys_error": gateway.keys.file_error,
             "process_index": gateway.settings.process_index,
-            "gateway_requests": len(gateway.requests),
+            "gateway_requests": len(fleet.requests()),
             "workers": await asyncio.gather(*describing),
         }
 

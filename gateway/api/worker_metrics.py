@@ -1,5 +1,6 @@
 """One page of Prometheus metrics from those of several workers."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
@@ -11,6 +12,7 @@ from prometheus_client.samples import Sample
 
 _USAGE = "vllm:kv_cache_usage_perc"
 _POOL = "vllm:cache_config_info"
+_SAMPLE_START = re.compile(rb"^(?P<name>[^#{ \n]+)(?P<brace>\{?)", re.MULTILINE)
 _COUNTING_TYPES = ("counter", "histogram")
 # A worker that was frozen or cut off comes back with its counts, which must not be added twice.
 _ABSENT_WORKERS_KEPT = 256
@@ -20,6 +22,16 @@ _Series = tuple[str, frozenset[tuple[str, str]]]
 
 def page_of(families: Iterable[Metric]) -> bytes:
     return generate_latest(SimpleNamespace(collect=lambda: families))
+
+
+def with_fleet(fleet: str, page: bytes) -> bytes:
+    """The page with one more label on each sample. A fleet's name needs no escapes."""
+
+    def labelled(start: re.Match[bytes]) -> bytes:
+        end = b"," if start["brace"] else b"}"
+        return b'%b{fleet="%b"%b' % (start["name"], fleet.encode(), end)
+
+    return _SAMPLE_START.sub(labelled, page)
 
 
 def merge_pages(pages: Iterable[bytes]) -> bytes:

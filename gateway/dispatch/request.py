@@ -28,13 +28,26 @@ class LiveRequest:
         self.ids = ids
         self.output = RequestOutput(ids[0], self._end, pause_as_error)
         self.timeline = Timeline(arrived_at=time.monotonic())
+        self.fleet: str | None = None  # only a guess until it begins
         self.workers: Workers | None = None  # of its fleet, once its body has named a model
+        self._aborted_in: tuple[str, ...] = ()  # the fleets whose aborts came before it began
         self.assignments: list[Assignment] = []
         self._wakeup: asyncio.Future[None] | None = None
 
     @property
     def links(self) -> list[WorkerLink]:
         return [link for assignment in self.assignments for link in assignment.links]
+
+    @property
+    def is_aborted(self) -> bool:
+        return self.fleet in self._aborted_in
+
+    def abort_if_of(self, fleet: str) -> None:
+        """One that is still being parsed may be any fleet's, so it finds out when it begins."""
+        if not self.workers:
+            self._aborted_in += (fleet,)
+        elif fleet == self.fleet:
+            self.output.abort()
 
     async def unless_failed(self, work: asyncio.Future[Any]) -> None:
         """Wait for `work`, or raise if the request fails first. The work is then cancelled."""
@@ -56,10 +69,13 @@ class LiveRequest:
 
         `worker` is asked first, if it serves.
         """
+        self.fleet = valid.fleet
         self.workers = workers
         self.output.begin(valid, model, workers.view, show)
         self.timeline.dispatched_at = time.monotonic()
         self.timeline.pauses = workers.pauses
+        if self.output.open and self.is_aborted:
+            self.output.abort()
         if not self.output.open:
             return
         if valid.adapter and (adapter := workers.view.intent.adapter_named(valid.adapter)):

@@ -79,6 +79,7 @@ class Tracing:
                 "http.response.status_code": status,
                 "tidegate.request_id": request.ids[0],
                 "tidegate.caller": caller,
+                **({"tidegate.fleet": request.fleet} if request.fleet else {}),
                 **(_generation(request) if output.choices else {}),
             }
         )
@@ -96,14 +97,19 @@ class Tracing:
             phase.end(nanoseconds(stretch.end))
         span.end(nanoseconds(ended_at))
 
-    def pause_ended(self, began: Intent, now: Intent) -> None:
-        attributes = {"tidegate.pause.mode": began.pause, "tidegate.pause.sleep": bool(began.sleep)}
+    def pause_ended(self, fleet: str, began: Intent, now: Intent) -> None:
+        attributes = {
+            "tidegate.fleet": fleet,
+            "tidegate.pause.mode": began.pause,
+            "tidegate.pause.sleep": bool(began.sleep),
+        }
         self._between_epochs("pause", began.epoch, now.pause_epoch, attributes)
 
-    def update_ended(self, intent: Intent) -> None:
+    def update_ended(self, fleet: str, intent: Intent) -> None:
         outcome = intent.outcome
         assert outcome
         attributes = {
+            "tidegate.fleet": fleet,
             "tidegate.update.id": outcome.update,
             "tidegate.update.result": outcome.result,
             "tidegate.weight_version": intent.weights.version,
@@ -201,8 +207,9 @@ def open_provider(settings: GatewaySettings) -> TracerProvider:
     ours = {
         "service.name": "tidegate",
         "service.version": version("tidegate"),
-        "tidegate.fleet": settings.fleet,
     }
+    if len(settings.fleet_names) == 1:
+        ours["tidegate.fleet"] = settings.fleet
     logging.getLogger(parse_env_headers.__module__).addFilter(_hide_header)
     resource = Resource.create(ours).merge(OTELResourceDetector().detect())
     try:

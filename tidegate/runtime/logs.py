@@ -6,12 +6,16 @@ Values go in `extra={"fields": ...}`. They are quoted as JSON, so no text can fo
 import logging
 import sys
 import time
+from contextvars import ContextVar
 from typing import Any
 
 import orjson
 
 from tidegate.runtime.episode_ids import without_episode_ids
 from tidegate.runtime.stderr import stderr
+
+# Set for the tasks that follow one of several fleets.
+logged_fleet: ContextVar[str | None] = ContextVar("logged_fleet", default=None)
 
 
 class _Formatter(logging.Formatter):
@@ -23,6 +27,8 @@ class _Formatter(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         fields = getattr(record, "fields", {})
+        if fleet := logged_fleet.get():
+            fields = {"fleet": fleet, **fields}
         trace = self.formatException(record.exc_info) if record.exc_info else None
         level = record.levelname.lower()
         return self.line(record.created, level, record.getMessage(), fields, trace)

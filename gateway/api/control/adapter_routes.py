@@ -97,6 +97,9 @@ async def load_adapter(
     """Returns once every member serves it. Give a `source`, or else an `upload`."""
     if name in (call.settings.served_model_name or ()):
         raise bad("lora_name", f"{name!r} is a name of the base model", "bad_adapter_name")
+    if others := await call.other_fleets_with(name):
+        problem = f"{name!r} is a name in the fleet {others[0]!r}, which this gateway follows too"
+        raise bad("lora_name", problem, "bad_adapter_name")
     load = AdapterLoad(
         name=name, source=source, upload=upload, version=version, sent_by=call.sender
     )

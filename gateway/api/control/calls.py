@@ -31,6 +31,7 @@ class Call:
     request: Request
     control: ControlService  # of the fleet that is called
     settings: GatewaySettings  # that fleet's
+    other_fleets_with: Callable[[str], Awaitable[list[str]]]  # those that answer to a name
 
     def body(self, model: type[B]) -> B:
         return read_body(self.request, model, self.settings)

@@ -1,7 +1,10 @@
 """Which of several fleets a name belongs to. `model_names.py` then reads it within that fleet."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
+
+import orjson
 
 from gateway.api.validation.bodies import bad
 from gateway.api.validation.model_names import fits_a_pattern, quoted
@@ -10,7 +13,9 @@ from tidegate.runtime.errors import ApiError
 
 _MOST_LISTED_NAMES = 32
 _MOST_REMEMBERED_NAMES = 1024
-_LONGEST_REMEMBERED_NAME = 256
+_LONGEST_NAME = 256  # that fits a pattern, or comes before a colon
+_MODEL_FIELD = re.compile(rb'"model"\s{0,8}:\s{0,8}("[^"]{1,512}")')
+_SEARCHED_BYTES = 128 << 10  # at each end of a body
 
 
 class FleetNames(NamedTuple):
@@ -19,6 +24,7 @@ class FleetNames(NamedTuple):
     model: str | None  # None until a worker has told it
     aliases: tuple[str, ...] = ()
     adapters: AdapterNames = NO_ADAPTERS
+    generates: bool = True  # until a worker's card says otherwise
 
     @property
     def of_the_model(self) -> list[str]:
@@ -40,7 +46,8 @@ class Directory:
             _enter(self._models, names.of_the_model, fleet)
             _enter(self._loaded, names.adapters.loaded, fleet)
             _enter(self._unloaded, names.adapters.unloaded, fleet)
-        self._longest_name = max(map(len, self._models), default=0)
+        self._generating = {fleet for fleet, names in self.fleets.items() if names.generates}
+        self._listed = _listed([*self._models, *sorted(self._loaded)])
         self._fitting: dict[str, set[str]] = {}  # the fleets whose patterns a name was seen to fit
 
     def owners_of(self, name: str) -> set[str]:
@@ -52,16 +59,30 @@ class Directory:
         owners = {name: self.owners_of(name) for name in sorted({*self._models, *self._loaded})}
         return {name: sorted(fleets) for name, fleets in owners.items() if len(fleets) > 1}
 
-    def fleet_of(self, name: str | None) -> str:
-        """Raises ApiError unless there is exactly one."""
+    def guess(self, body: bytes) -> str | None:
+        """A body's fleet, at a glance. It is for queues and counts, since it may be wrong."""
+        field = _MODEL_FIELD.search(body, 0, _SEARCHED_BYTES)
+        if not field and len(body) > _SEARCHED_BYTES:
+            field = _MODEL_FIELD.search(body, len(body) - _SEARCHED_BYTES)
+        try:
+            return self.fleet_of(orjson.loads(field[1])) if field else None
+        except (ApiError, orjson.JSONDecodeError):
+            return None
+
+    def fleet_of(self, name: str | None, more_aliases: tuple[str, ...] = ()) -> str:
+        """Raises ApiError unless there is exactly one.
+
+        `more_aliases` are a dialect's. They name the model that generates, if only one does.
+        """
         if not name:
-            problem = f"is required, since this server has several: {self._listed_models()}"
+            problem = f"is required, since this server has several: {self._listed}"
             raise bad("model", problem, "model_required")
         fleets = self.owners_of(name) or self._with_base_and_adapter(name)
-        if not fleets and name in self._unloaded and not self._unnamed:
-            return min(self._unloaded[name])  # which will say that it has been unloaded
-        if not fleets and name not in self._unloaded:
-            fleets = self._by_pattern(name)
+        if not fleets and name in self._unloaded:
+            return min(self._unloaded[name])  # which will say so, and no pattern stands in for it
+        fleets = fleets or self._by_pattern(name)
+        if not fleets and len(self._generating) == 1 and fits_a_pattern(name, more_aliases):
+            fleets = self._generating
         if not fleets:
             raise self._not_found(name)
         if len(fleets) > 1:
@@ -72,7 +93,7 @@ class Directory:
         """SGLang's `base:adapter`. The base may hold colons itself, or fit a pattern."""
         fleets: set[str] = set()
         colon = name.find(":")
-        while 0 <= colon <= max(self._longest_name, _LONGEST_REMEMBERED_NAME):
+        while 0 <= colon <= _LONGEST_NAME:
             base, adapter = name[:colon], name[colon + 1 :]
             holders = self._loaded.get(adapter, set()) | self._unloaded.get(adapter, set())
             if holders:
@@ -81,7 +102,7 @@ class Directory:
         return fleets
 
     def _by_pattern(self, name: str) -> set[str]:
-        if len(name) > _LONGEST_REMEMBERED_NAME:
+        if len(name) > _LONGEST_NAME:
             return set()
         fleets = self._fitting.get(name)
         if fleets is None:
@@ -99,19 +120,20 @@ class Directory:
         if self._unnamed:
             message = (
                 f"the model {quoted(name)} is not known yet: no worker has loaded the model of "
-                f"{_the_fleets(self._unnamed)}; so far this server has {self._listed_models()}"
+                f"{_the_fleets(self._unnamed)}; so far this server has {self._listed}"
             )
             return ApiError(503, message, "model", "model_not_known_yet")
         message = (
-            f"the model {quoted(name)} does not exist; this server has {self._listed_models()}, "
+            f"the model {quoted(name)} does not exist; this server has {self._listed}, "
             "and a gateway's --per-fleet FLEET:served-model-name=ALIAS adds an alias"
         )
         return ApiError(404, message, "model", "model_not_found")
 
-    def _listed_models(self) -> str:
-        names = list(dict.fromkeys([*self._models, *sorted(self._loaded)]))
-        listed = ", ".join(map(repr, names[:_MOST_LISTED_NAMES])) or "none that has loaded"
-        return listed + (" and more" if len(names) > _MOST_LISTED_NAMES else "")
+
+def _listed(names: list[str]) -> str:
+    names = list(dict.fromkeys(names))
+    listed = ", ".join(map(repr, names[:_MOST_LISTED_NAMES])) or "none that has loaded"
+    return listed + (" and more" if len(names) > _MOST_LISTED_NAMES else "")
 
 
 def _enter(index: dict[str, set[str]], names: Iterable[str], fleet: str) -> None:

@@ -297,7 +297,8 @@ class Catalog:
 
     def find(self, name: str | None, more_aliases: tuple[str, ...] = ()) -> Named:
         """For the name of a model, an alias or an adapter. A sole fleet's model needs none."""
-        fleet = self.directory.fleet_of(name) if self.directory else next(iter(self.models))
+        directory = self.directory
+        fleet = directory.fleet_of(name, more_aliases) if directory else next(iter(self.models))
         aliases = (self.settings_of(fleet).served_model_name or ()) + more_aliases
         model = self.models.get(fleet)
         found = model and model_names.match(name, model, aliases)
@@ -307,6 +308,9 @@ class Catalog:
             raise model_names.no_such_model(str(name), model, aliases)
         message = f"no worker of the fleet {fleet!r} has loaded the model yet"
         raise ApiError(503, message, code="no_workers")
+
+    def likely_fleet(self, body: bytes) -> str | None:
+        return self.directory.guess(body) if self.directory else next(iter(self.models), None)
 
     def settings_of(self, fleet: str) -> GatewaySettings:
         return self.settings.by_fleet[fleet] if self.directory else self.settings
