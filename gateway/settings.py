@@ -30,9 +30,9 @@ _DEFAULT_PORT = re.compile(r"^(http://.*):80$|^(https://.*):443$")
 _PER_FLEET = re.compile(r"(?P<fleet>[^:=]+):(--)?(?P<flag>[a-z_-]+)=(?P<value>.*)", re.DOTALL)
 
 # With several fleets, these could be right for one at most.
-_OF_ONE_MODEL = ("served_model_name", "tool_call_parser", "reasoning_parser", "state_file")
-_MAY_DIFFER_BY_FLEET = (
-    *_OF_ONE_MODEL,
+OF_ONE_MODEL = ("served_model_name", "tool_call_parser", "reasoning_parser", "state_file")
+MAY_DIFFER_BY_FLEET = (
+    *OF_ONE_MODEL,
     "generation_config",
     "auto_truncate",
     "return_sampling_mask",
@@ -240,7 +240,7 @@ class GatewaySettings(ProcessSettings):
         """Raises ValueError."""
         for text in self.per_fleet:
             self._read_per_fleet(text)
-        for name in _OF_ONE_MODEL if len(self.fleet_names) > 1 else ():
+        for name in OF_ONE_MODEL if len(self.fleet_names) > 1 else ():
             if getattr(self, name) not in (None, (), "auto", "none"):
                 flag = name.replace("_", "-")
                 raise ValueError(
@@ -271,7 +271,7 @@ class GatewaySettings(ProcessSettings):
         fleet, flag = given["fleet"], given["flag"]
         if fleet not in self.fleet_names:
             raise ValueError(f"--per-fleet: {fleet!r} is none of {', '.join(self.fleet_names)}")
-        allowed = {each.name: each for each in fields(self) if each.name in _MAY_DIFFER_BY_FLEET}
+        allowed = {each.name: each for each in fields(self) if each.name in MAY_DIFFER_BY_FLEET}
         field = allowed.get(flag.replace("-", "_"))
         if not field:
             public = [name for name, each in allowed.items() if each.metadata["help"]]

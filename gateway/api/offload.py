@@ -10,7 +10,8 @@ threads give a job a little processor time, after which it starts again in the n
 
 import asyncio
 import contextlib
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
@@ -34,6 +35,7 @@ _ORDINARY_BYTES = 64 << 10
 _THREAD_BYTES = 512 << 10
 _THREAD_SECONDS = 0.5
 _THREADS = 2
+_CHILDREN = 2
 
 
 class Offload:
@@ -45,8 +47,12 @@ class Offload:
         self._settings = settings
         self._workers = workers or {}
         self._threads = FairThreads(_THREADS, "parsing")
-        self._child = ParsingChild(settings)
-        self._child_slot = FairSlots(1)  # which bounds the memory that large bodies need
+        # The children bound the memory that large bodies need. A fleet has one at a time, so its
+        # backlog leaves the other free. Bodies whose fleet can't be told count as one more fleet.
+        children = min(_CHILDREN, len(settings.fleet_names))
+        self._idle_children = [ParsingChild() for _ in range(children)]
+        self._child_slots = FairSlots(children)
+        self._slot_of_fleet: dict[str | None, FairSlots] = defaultdict(lambda: FairSlots(1))
 
     def start(
         self, job: Job[T], body: bytes, catalog: Catalog, caller: Caller
@@ -78,14 +84,27 @@ class Offload:
     async def _run_off_the_loop(
         self, job: Job[T], body: bytes, catalog: Catalog, caller: Caller
     ) -> T:
+        fleet = catalog.likely_fleet(body)
+        caller = replace(caller, name=f"{caller.name} in {fleet}")
         if len(body) <= _ORDINARY_BYTES:
             # Clients that share a key, or have none, are one caller. So these queue by themselves.
             caller = replace(caller, name=f"ordinary bodies of {caller.name}")
         if len(body) <= _THREAD_BYTES:
             with contextlib.suppress(Interrupted):
                 return await self._run_on_thread(job, body, catalog, caller)
-        async with self._child_slot.taken_by(caller):
-            return await self._child.run(job, body, catalog)
+        async with self._child_for(fleet, caller) as child:
+            return await child.run(job, body, catalog)
+
+    @contextlib.asynccontextmanager
+    async def _child_for(self, fleet: str | None, caller: Caller) -> AsyncIterator[ParsingChild]:
+        async with self._slot_of_fleet[fleet].taken_by(caller), self._child_slots.taken_by(caller):
+            # The second child starts only once two bodies need one at the same time.
+            child = max(self._idle_children, key=lambda it: (fleet in it.codecs, len(it.codecs)))
+            self._idle_children.remove(child)
+            try:
+                yield child
+            finally:
+                self._idle_children.append(child)
 
     async def _run_on_thread(self, job: Job[T], body: bytes, catalog: Catalog, caller: Caller) -> T:
         budget = Budget(min(_THREAD_SECONDS, self._settings.parse_timeout))

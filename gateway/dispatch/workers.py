@@ -12,7 +12,7 @@ from gateway.dispatch.link import WorkerLink
 from gateway.dispatch.placement import MissingAdapter, Policy
 from gateway.dispatch.timeline import Pauses
 from gateway.dispatch.worker_client import WorkerClient
-from gateway.text.codec import NO_ADAPTERS, AdapterNames, Codec, ServedModel
+from gateway.text.codec import NO_ADAPTERS, AdapterNames, Codec, ServedModel, codec_of
 from readiness import rules
 from readiness.changes import Snapshot
 from readiness.changes.adapters import why_lost
@@ -177,7 +177,7 @@ class Workers:
             # The digest leaves out the template, which may be another once every worker is new.
             files = await worker.tokenizer_files()
             if not known or files != known[0]:
-                self._tokenizers[card.digest] = (files, await asyncio.to_thread(Codec, files))
+                self._tokenizers[card.digest] = (files, await asyncio.to_thread(codec_of, files))
 
     def on_link_changed(self) -> None:
         linked = [link.card for link in self.links.values() if link.report and link.card]

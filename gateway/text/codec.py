@@ -2,6 +2,8 @@
 
 import functools
 import re
+import threading
+import weakref
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -180,6 +182,21 @@ class Codec:
     def _without_hidden_tokens(self, text: str, format: CallFormat) -> str:
         hidden = [token for token in self._special_ids.keys() - tags_of(format) if token in text]
         return re.sub("|".join(map(re.escape, sorted(hidden, key=len, reverse=True))), "", text)
+
+
+_files_in_use: weakref.WeakKeyDictionary[Codec, TokenizerFiles] = weakref.WeakKeyDictionary()
+_making = threading.Lock()
+
+
+def codec_of(files: TokenizerFiles) -> Codec:
+    """Fleets with equal files share one, since it is large, and loading it holds the GIL."""
+    with _making:
+        for codec, its_files in _files_in_use.items():
+            if its_files == files:
+                return codec
+        codec = Codec(files)
+        _files_in_use[codec] = files
+        return codec
 
 
 def _register_special_tokens(tokenizer: Tokenizer, named: set[str]) -> dict[str, int]:

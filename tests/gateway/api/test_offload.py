@@ -28,6 +28,12 @@ def panic(body, catalog):
     raise Panic("index out of bounds")
 
 
+def end_children(offload):
+    for child in offload._idle_children:
+        if child._process:
+            child._process.communicate()  # it ends when its input does
+
+
 def process_id(body, catalog):
     return os.getpid()
 
@@ -49,8 +55,7 @@ def test_a_panic_in_parsing_fails_only_its_request(size, monkeypatch):
     try:
         asyncio.run(parse_in_turn())
     finally:
-        if offload._child._process:
-            offload._child._process.communicate()  # it ends when its input does
+        end_children(offload)
 
 
 async def test_an_ordinary_body_passes_its_own_callers_large_ones():
@@ -95,5 +100,4 @@ def test_a_body_chooses_the_fleet_that_serves_its_model(size):
     try:
         asyncio.run(parse_in_turn())
     finally:
-        if offload._child._process:
-            offload._child._process.communicate()
+        end_children(offload)

@@ -46,7 +46,7 @@ def with_empty_segments(jpeg, count):
 
 def outcomes_in_the_child(settings, files):
     async def outcomes():
-        child = ParsingChild(settings)
+        child = ParsingChild()
         try:
             return [
                 await child.run(functools.partial(outcome, settings), each, Catalog({}, settings))
