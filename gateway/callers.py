@@ -23,6 +23,7 @@ _ADMIN = Caller("admin", may_jump=True)
 
 Key = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 Name = Annotated[str, Field(min_length=1, max_length=64)]
+ModelName = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
 
 class _CallerEntry(BaseModel):
@@ -32,6 +33,7 @@ class _CallerEntry(BaseModel):
     weight: Annotated[float, Field(ge=0.001, le=1e6)] = 1.0
     max_waiting: Annotated[int, Field(ge=0, le=2**31)] | None = None
     max_running: Annotated[int, Field(ge=1, le=2**31)] | None = None
+    models: list[ModelName] | None = None
     priority: bool = False
     cache: Name | None = None
 
@@ -52,6 +54,7 @@ class Access:
     cache: str = ""  # callers with the same one share cached prefixes
     is_admin: bool = False
     owner: str = ""  # of what it stores; the same on every gateway, whatever other keys each has
+    models: tuple[str, ...] | None = None  # the names and patterns that it is limited to
 
     def apply_to(self, request: ValidRequest) -> ValidRequest:
         if self.caller is SOLE_CALLER:
@@ -194,7 +197,8 @@ def _access_of_named_callers(file: _KeysFile, taken_names: set[str]) -> dict[str
             raise KeysError(f"no caller may be named {name!r}")
         caller = Caller(name, entry.weight, entry.max_waiting, entry.priority, entry.max_running)
         cache = _identity("name", entry.cache or name)
-        access = Access(caller, cache, owner=_identity("name", name))
+        models = None if entry.models is None else tuple(entry.models)
+        access = Access(caller, cache, owner=_identity("name", name), models=models)
         for key in entry.keys:
             other = table.setdefault(key, access)
             if other is not access:

@@ -58,8 +58,8 @@ class FleetMetrics(NamedTuple):
 class GatewayMetrics:
     def __init__(self, inference_paths: Collection[str], fleets: Collection[str]) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._registry = CollectorRegistry()
-        counter = functools.partial(Counter, registry=self._registry)
+        self.registry = CollectorRegistry()
+        counter = functools.partial(Counter, registry=self.registry)
         by_fleet = ["fleet"] if len(fleets) > 1 else []
         self._requests = counter(
             "tidegate_requests",
@@ -95,7 +95,7 @@ class GatewayMetrics:
             "From an update's start to its end. "
             "Every gateway sees every update: take the max, not the sum.",
             [*by_fleet, "outcome"],
-            registry=self._registry,
+            registry=self.registry,
             buckets=_UPDATE_SECONDS,
         )
         stderr.on_drop = counter(
@@ -116,7 +116,7 @@ class GatewayMetrics:
         """Without other fleets' series, or else with those of all."""
         # With --processes the counts are in shared files, so any process can give the sum.
         shared = "PROMETHEUS_MULTIPROC_DIR" in os.environ
-        source = MultiProcessCollector(None) if shared else self._registry  # type: ignore[no-untyped-call]
+        source = MultiProcessCollector(None) if shared else self.registry  # type: ignore[no-untyped-call]
         for family in source.collect():
             if fleet:
                 samples = family.samples

@@ -43,6 +43,7 @@ async def run_gateway(settings: GatewaySettings) -> None:
             log.warning("open to the network without a key", extra={"fields": {"routes": routes}})
         loops: list[Awaitable[None]] = [
             gateway.keys.follow_file(),
+            gateway.splits.follow(),
             gateway.stored.keep_tidy(),
             gateway.stream_clock.keep_silent_streams_alive(),
         ]

@@ -55,7 +55,7 @@ def write_state(path: Path, state: State) -> None:
         fcntl.flock(lock, fcntl.LOCK_EX)  # each of a gateway's processes writes
         stored = read_state(path)
         if not stored or stored.intent.epoch <= state.intent.epoch:
-            _replace(path, _encode(state))
+            replace_file(path, _encode(state))
 
 
 def _encode(state: State) -> bytes:
@@ -68,7 +68,7 @@ def _encode(state: State) -> bytes:
     )
 
 
-def _replace(path: Path, content: bytes) -> None:
+def replace_file(path: Path, content: bytes) -> None:
     """A crash at any point leaves the old file or the new one."""
     new = path.with_suffix(".new")
     with new.open("wb") as file:

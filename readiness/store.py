@@ -269,8 +269,12 @@ class Store:
 
     async def count_gateways(self) -> int:
         """Counting those who hear a message would also count an operator who only watches."""
-        inboxes = await self.redis.pubsub_channels(f"{self._channel_prefix}{GATEWAY_INBOX}*")
-        return len(inboxes)
+        return len(await self.channels_beginning(GATEWAY_INBOX))
+
+    async def channels_beginning(self, start: str) -> list[str]:
+        """Those on which someone listens."""
+        names = await self.redis.pubsub_channels(f"{self._channel_prefix}{start}*")
+        return [cast(bytes, name).decode().removeprefix(self._channel_prefix) for name in names]
 
     async def reconnect(self) -> None:
         """Drop every connection, so that the next ones reach whatever the address now means."""

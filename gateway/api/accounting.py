@@ -8,6 +8,7 @@ from starlette.responses import Response
 from starlette.types import Scope
 
 from gateway.api.dialects import DIALECTS
+from gateway.api.splits.attempts import chosen_side
 from gateway.api.state import Gateway
 from gateway.dispatch.request import LiveRequest
 from tidegate.runtime.errors import ApiError
@@ -68,6 +69,8 @@ def account(
     }
     if choices and output.valid.adapter:
         fields |= {"adapter": output.valid.adapter, "base_versions": output.base_versions()}
+    if chosen := chosen_side(scope):
+        fields |= {"model_route": chosen.split, "side": chosen.side}
     log_often(log, "request", fields)
     if gateway.tracing:
         gateway.tracing.request_ended(request, scope, caller, status, failure.get("code"))

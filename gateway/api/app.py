@@ -17,6 +17,7 @@ from gateway.api.episode_routes import episode_routes
 from gateway.api.inference import inference_routes
 from gateway.api.model_routes import model_routes
 from gateway.api.probes import probe_routes
+from gateway.api.split_endpoints import split_endpoints
 from gateway.api.state import Gateway
 from gateway.api.status import status_route
 from gateway.api.turns.routes import episodes_access, open_to_episodes, take_episode
@@ -47,7 +48,11 @@ def build_app(gateway: Gateway) -> Guard:
             gateway.stored.route(),
         ],
         "probes": probe_routes(gateway),
-        "control": [status_route(gateway), *control_routes(as_call, settings)],
+        "control": [
+            status_route(gateway),
+            *split_endpoints(gateway),
+            *control_routes(as_call, settings),
+        ],
         "episodes": episode_routes(gateway),
     }
     open_to_episodes(gateway, groups["inference"])

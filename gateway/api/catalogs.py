@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from gateway.api.fleet import Fleet
 from gateway.api.validation.directory import Directory
-from gateway.api.validation.validator import Catalog, Route
+from gateway.api.validation.validator import Catalog, Chooser
 from gateway.settings import GatewaySettings
 from gateway.valid_request import ValidRequest
 
@@ -19,7 +19,7 @@ class Catalogs:
     def __init__(self, settings: GatewaySettings, fleets: Mapping[str, Fleet]) -> None:
         self._settings = settings
         self._fleets = fleets
-        self._routes: Mapping[str, Route] = {}
+        self._splits: Mapping[str, Chooser] = {}
         self._by_fleet: dict[str, Catalog] = {}
         self._conflicts: dict[str, list[str]] = {}
         self.directory = Directory({})
@@ -36,12 +36,16 @@ class Catalogs:
                 {fleet.name: fleet.workers.served_model()},
                 fleet.settings,
                 ready=self._of_all.ready & {fleet.name},
-                routes=self._routes,
+                splits=self._splits,
             )
         return self._by_fleet[fleet.name]
 
-    def set_routes(self, routes: Mapping[str, Route]) -> None:
-        self._routes = routes
+    def of_the_gateway(self) -> Catalog:
+        """With a directory, even if there is one fleet or it has no model yet."""
+        return self._of_all
+
+    def set_splits(self, splits: Mapping[str, Chooser]) -> None:
+        self._splits = splits
         self._renew()
 
     async def find_new_adapters(self, catalog: Catalog) -> set[str]:
@@ -58,7 +62,7 @@ class Catalogs:
     async def has_missed_an_adapter(self, request: ValidRequest, catalog: Catalog) -> bool:
         """An alias's pattern may have stood in for an adapter that has only just been loaded."""
         name = request.model_name
-        if not name or request.adapter or catalog.fixed_name or name in catalog.routes:
+        if not name or request.adapter or catalog.fixed_name or name in catalog.splits:
             return False
         names = self._fleets[request.fleet].offer.names
         if name == names.model or name in names.aliases:
@@ -93,7 +97,7 @@ class Catalogs:
             self._settings,
             directory=self.directory,
             ready=frozenset(name for name, offer in offers.items() if offer.is_ready),
-            routes=self._routes,
+            splits=self._splits,
         )
 
     def _log_new_conflicts(self) -> None:

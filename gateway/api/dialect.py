@@ -30,6 +30,7 @@ class ReplyContext(NamedTuple):
     request: ValidRequest
     model_name: str
     codec: Codec
+    is_split: bool = False  # so even a reply that has no `model` otherwise says who answered
 
 
 @dataclass(slots=True)
@@ -113,7 +114,7 @@ class Lookup(Generic[T]):
     referenced: dict[str, str]  # those of the ones whose items it names, with a field for errors
     body: bytes
     job: Callable[[bytes, Catalog], T]  # takes what was found, joined to the body
-    lacks_model: bool = False  # so it takes the previous response's
+    needs_model: bool = False  # the previous response's
 
 
 class ParsedBody(NamedTuple):

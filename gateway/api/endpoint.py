@@ -46,12 +46,13 @@ class Error(BaseModel):
 
 def describe(groups: Mapping[str, list[Endpoint]]) -> dict[str, Any]:
     models: list[type[BaseModel]] = [Error]
-    paths = {}
+    paths: dict[str, dict[str, Any]] = {}
     for tag, endpoints in groups.items():
         for endpoint in endpoints:
             methods = (endpoint.methods or set()) - {"HEAD"}
             operation = _operation(endpoint, tag)
-            paths[endpoint.path_format] = {method.lower(): operation for method in methods}
+            operations = paths.setdefault(endpoint.path_format, {})
+            operations |= {method.lower(): operation for method in methods}
             if endpoint.body:
                 models.append(endpoint.body)
     _, definitions = models_json_schema(

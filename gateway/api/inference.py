@@ -13,6 +13,7 @@ from gateway.api.accounting import account, log_fields
 from gateway.api.dialect import CLIENT_LEFT, Dialect, Lookup, ParsedBody, Reply, ReplyContext
 from gateway.api.dialects import DIALECTS
 from gateway.api.endpoint import Endpoint
+from gateway.api.splits.attempts import Attempts, chosen_side
 from gateway.api.state import Gateway
 from gateway.api.streaming import EventStream, ThreadedEventStream
 from gateway.api.turns.call import EpisodeCall
@@ -57,11 +58,21 @@ class _Inference:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         gateway = self._gateway
+        if gateway.splits.table.live:
+            attempts = Attempts(scope, gateway.fleets, gateway.splits.metrics)
+            await attempts.run(partial(self._attempt, scope, attempts), send)
+        else:
+            await self._attempt(scope, None, send)
+
+    async def _attempt(self, scope: Scope, attempts: Attempts | None, send: Send) -> None:
+        gateway = self._gateway
         ids = [scope["state"]["request_id"], self._dialect.id_prefix + os.urandom(16).hex()]
         request = LiveRequest(ids, pause_as_error=self._pause_as_error)
         request.fleet = gateway.likely_fleet(scope)
         output = request.output
         gateway.requests.add(request)
+        if attempts:
+            attempts.begin(request)
 
         def on_client_left() -> None:
             if output.open or not output.choices:  # an aborted one may still be being parsed
@@ -89,7 +100,9 @@ class _Inference:
             if not long_reply:
                 gateway.requests.discard(request)
             failure = refusal or (log_fields(output.error) if output.error else {})
-            account(gateway, request, scope, status, failure)
+            goes_on = attempts and attempts.end(request, status, failure.get("code"))
+            if not goes_on:
+                account(gateway, request, scope, status, failure)
         # A slow reader's time is not counted as the request's, but a drain must wait for it.
         if long_reply:
             try:
@@ -120,6 +133,7 @@ class _Inference:
             request=parsed.request,
             model_name=parsed.request.adapter or model.card.name,
             codec=model.codec,
+            is_split=chosen_side(scope) is not None,
         )
         reply = parsed.make_reply(context)
         valid = _with_version_of_header(access.apply_to(parsed.request), scope["headers"])

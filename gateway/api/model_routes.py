@@ -29,7 +29,7 @@ from gateway.api.validation.validator import Catalog, blaming, or_default
 from gateway.callers import Access
 from tidegate.protocol.model import ModelCard
 from tidegate.runtime.connection import connection_of
-from tidegate.runtime.errors import json_response
+from tidegate.runtime.errors import ApiError, json_response
 
 
 class TokenizeRequest(ConversationFields):
@@ -80,14 +80,22 @@ def model_routes(gateway: Gateway) -> list[Endpoint]:
     async def models(request: Request) -> Response:
         """A model comes before its adapters, since many clients take the first entry for it."""
         await gateway.catalogs.find_new_adapters(gateway.catalog_for(request.scope))
+        catalog = gateway.catalog_for(request.scope)
         described = []
-        for fleet, served in gateway.catalog_for(request.scope).models.items():
-            names = gateway.fleets[fleet].offer.names.of_the_model
-            described += [describe(name, served.card) for name in names]
-            described += describe_adapters(fleet, served.card, request.state.access).values()
+        for fleet, served in catalog.models.items():
+            names = catalog.names_of(fleet)
+            described += [describe(name, served.card) for name in names.of_the_model]
+            adapters = describe_adapters(fleet, served.card, request.state.access)
+            described += [adapters[name] for name in adapters if name in names.adapters.loaded]
+        cards = {name: split.card(catalog) for name, split in catalog.splits.items()}
+        splits = {name: describe(name, card) for name, card in cards.items() if card}
+        # One that has a model's name takes that model's place.
+        described = [*(splits.pop(each["id"], each) for each in described), *splits.values()]
         return json_response({"object": "list", "data": described, "has_more": False})
 
     async def describe_named(name: str, access: Access, catalog: Catalog) -> dict[str, Any]:
+        if name in catalog.splits and (card := catalog.splits[name].card(catalog)):
+            return describe(name, card)
         named = catalog.validator_for(name, any_task=True)
         if named.adapter:
             return describe_adapters(named.fleet, named.card, access)[named.adapter]
@@ -99,6 +107,8 @@ def model_routes(gateway: Gateway) -> list[Endpoint]:
 
     async def tokenizer_info(request: Request) -> Response:
         """In vLLM's shape, which lm-eval reads."""
+        if request.state.access.models is not None:
+            _check_may_use_a_name(gateway.catalog_for(request.scope))
         served = gateway.fleet_of(request.scope).workers.served_model()
         info = {
             "eos_token": None,  # lm-eval looks for this key
@@ -133,6 +143,16 @@ def model_routes(gateway: Gateway) -> list[Endpoint]:
     ]
 
 
+def _check_may_use_a_name(catalog: Catalog) -> None:
+    """For a call about a fleet's tokenizer, which its adapters share."""
+    if catalog.directory:
+        message = "this gateway follows several fleets; put /fleets/<name> before the path"
+        raise ApiError(400, message, code="fleet_required")
+    [names] = map(catalog.names_of, catalog.models)
+    if not names.model and not names.adapters.loaded:
+        raise ApiError(404, "this key may use no model of this fleet", code="model_not_found")
+
+
 def _offloaded(
     gateway: Gateway, job: Job[bytes | Lookup[bytes]]
 ) -> Callable[[Request], Awaitable[Response]]:
@@ -161,7 +181,7 @@ def _offloaded(
 def _tokenize(body: bytes, catalog: Catalog) -> bytes:
     as_sent = catalog.load(body)
     fields = validate(TokenizeRequest, as_sent)
-    validator = catalog.validator_for(fields.model, any_task=True)
+    validator = catalog.validator_for(fields.model, body=fields, any_task=True)
     check_unknown_fields(fields)
     if (fields.prompt is None) == (fields.messages is None):
         raise bad("prompt", "give either prompt or messages")
@@ -182,7 +202,7 @@ def _tokenize(body: bytes, catalog: Catalog) -> bytes:
 
 def _detokenize(body: bytes, catalog: Catalog) -> bytes:
     fields = validate(DetokenizeRequest, catalog.load(body))
-    validator = catalog.validator_for(fields.model, any_task=True)
+    validator = catalog.validator_for(fields.model, body=fields, any_task=True)
     check_unknown_fields(fields)
     validator.check_in_vocabulary("tokens", fields.tokens)
     text = validator.codec.decode(fields.tokens, skip_special_tokens=False)

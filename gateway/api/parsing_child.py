@@ -79,6 +79,8 @@ class ParsingChild:
             if isinstance(error, ApiError) and process.returncode == -signal.SIGPROF:
                 raise _too_slow(catalog.settings.parse_timeout) from None
             raise
+        if catalog.side_choice:
+            result, catalog.side_choice.chosen = result
         if isinstance(result, Exception):
             raise result
         return cast(T, result)
@@ -189,6 +191,12 @@ def _next_result(tokenizers: Tokenizers) -> object:
     if isinstance(message, _Load):
         tokenizers.update({fleet: (each, codec_of(each)) for fleet, each in message.files.items()})
         return None
+    result = _parse(message, tokenizers)
+    choice = message.catalog.side_choice
+    return (result, choice.chosen) if choice else result
+
+
+def _parse(message: _Parse, tokenizers: Tokenizers) -> object:
     catalog = replace(message.catalog, models=_Models(message, tokenizers))
     signal.setitimer(signal.ITIMER_REAL, _PARENT_CHECK_SECONDS, _PARENT_CHECK_SECONDS)
     # It counts processor time, so a busy host refuses nothing. Its signal ends the process.

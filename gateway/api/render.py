@@ -35,8 +35,9 @@ def render(body: bytes, catalog: Catalog) -> bytes:
     limit = catalog.settings.max_body_size
     if sum(len(image.file) for image in images) > limit:  # as one URL, given many times, could be
         raise bad("messages", f"its images come to over {limit} bytes (--max-body-size)")
+    chosen = catalog.side_choice and catalog.side_choice.chosen
     reply = {
-        "model": request.adapter or request.model_name,
+        "model": request.adapter or (chosen.side if chosen else request.model_name),
         "request_id": parsed.reply_id,
         "token_ids": request.prompts[0],
         "features": _features(images) if images else None,

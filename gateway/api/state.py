@@ -11,6 +11,9 @@ from gateway.api.catalogs import Catalogs
 from gateway.api.dialects import DIALECTS
 from gateway.api.fleet import Fleet, Unready
 from gateway.api.offload import Offload
+from gateway.api.splits.attempts import side_choice_of
+from gateway.api.splits.metrics import SplitMetrics
+from gateway.api.splits.shared import SharedSplits
 from gateway.api.stored.episodes import Episodes
 from gateway.api.stored.service import StoredResponses
 from gateway.api.streaming import StreamClock
@@ -44,6 +47,7 @@ class Gateway:
         }
         self._only_fleet = self.fleets[settings.fleet] if len(self.fleets) == 1 else None
         self.catalogs = Catalogs(settings, self.fleets)
+        self.splits = SharedSplits(self.fleets, self.catalogs, SplitMetrics(self.metrics.registry))
         workers = {name: fleet.workers for name, fleet in self.fleets.items()}
         self.offload = Offload(settings, workers)
         self.stored = StoredResponses(settings, self.offload, self.metrics)
@@ -87,6 +91,11 @@ class Gateway:
     def catalog_for(self, scope: Scope) -> Catalog:
         """The names that a call's body may give."""
         catalog = self.catalogs.of(self.fleet_named_by(scope))
+        allowed = scope["state"]["access"].models
+        if "episode_id" in scope["state"]:  # whose calls must all go to one model
+            catalog = replace(catalog, splits={})
+        elif catalog.splits or allowed is not None:
+            catalog = replace(catalog, side_choice=side_choice_of(scope), allowed=allowed)
         fixed_name = scope["state"].get("fixed_name")
         episode = scope["state"].get("episode")
         if fixed_name or episode:

@@ -21,6 +21,7 @@ from gateway.dispatch.workers import Workers
 from gateway.text.choice import Choice
 from gateway.text.codec import ServedModel
 from gateway.valid_request import ValidRequest, salted
+from tidegate.runtime.errors import ApiError
 
 
 class LiveRequest:
@@ -32,6 +33,8 @@ class LiveRequest:
         self.workers: Workers | None = None  # of its fleet, once its body has named a model
         self._aborted_in: tuple[str, ...] = ()  # the fleets whose aborts came before it began
         self.assignments: list[Assignment] = []
+        # While another model could take it, it fails rather than wait for a worker.
+        self.has_elsewhere_to_go: Callable[[], bool] | None = None
         self._wakeup: asyncio.Future[None] | None = None
 
     @property
@@ -170,6 +173,9 @@ class LiveRequest:
         self.workers.waiting.discard(self._wake)
         for assignment in self.assignments:
             assignment.place_if_unplaced()
+        has_elsewhere = self.has_elsewhere_to_go
+        if has_elsewhere and self._wake in self.workers.waiting and has_elsewhere():
+            self.output.fail(ApiError(503, "no worker can serve", code="no_workers"))
         if self.output.open:
             await self._sleep()
 

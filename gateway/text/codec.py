@@ -79,6 +79,9 @@ class Codec:
         self._fitter = fitters.get("default")
         self._tool_fitter = fitters.get("tool_use", self._fitter)
 
+    def has_the_ids_of(self, other: "Codec") -> bool:
+        return other is self or other._vocabulary.digest == self._vocabulary.digest
+
     def encode_chat(
         self,
         messages: list[dict[str, Any]],

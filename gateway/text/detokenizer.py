@@ -1,6 +1,7 @@
 """From token ids to text, all at once or one token at a time."""
 
 import codecs
+import functools
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -92,6 +93,12 @@ class Vocabulary:
         # By the set of hidden tokens, the texts of the tokens that are whole characters. Filled on
         # first use, which keeps start-up short; threads that race here store the same value.
         self._tables: dict[frozenset[int], dict[int, str]] = {}
+
+    @functools.cached_property
+    def digest(self) -> int:
+        """Of every token's piece, however the tokenizer's file was written."""
+        ids = range(self._tokenizer.get_vocab_size())
+        return hash(tuple(map(self.token_piece, ids)))
 
     def token_piece(self, token: int) -> str:
         """The vocabulary's own spelling, such as `Ġthe`."""

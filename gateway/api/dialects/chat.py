@@ -88,7 +88,7 @@ class ChatRequest(OpenAIFields, ConversationFields):
 def parse(body: bytes, catalog: Catalog) -> ParsedBody:
     as_sent = catalog.load(body)
     fields = validate(ChatRequest, as_sent)
-    validator = catalog.validator_for(fields.model)
+    validator = catalog.validator_for(fields.model, body=fields)
     ignored = check_unknown_fields(fields, _UNSUPPORTED)
     if fields.top_logprobs and not fields.logprobs:
         raise bad("top_logprobs", "needs logprobs to be true")

@@ -26,7 +26,7 @@ class ClassifyRequest(SingleInputFields):
 def parse(body: bytes, catalog: Catalog) -> ParsedBody:
     as_sent = with_messages_in_place(catalog.load(body))
     fields = validate(ClassifyRequest, as_sent)
-    validator = catalog.validator_for(fields.model, user=fields.user, any_task=True)
+    validator = catalog.validator_for(fields.model, body=fields, any_task=True)
     pooling = pooling_for(validator.card, "classify", "classify")
     ignored = check_unknown_fields(fields, UNSUPPORTED)
     inputs = Inputs(fields, validator)

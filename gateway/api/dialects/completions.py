@@ -69,7 +69,7 @@ class _Echo:
 
 def parse(body: bytes, catalog: Catalog) -> ParsedBody:
     fields = validate(CompletionRequest, catalog.load(body))
-    validator = catalog.validator_for(fields.model)
+    validator = catalog.validator_for(fields.model, body=fields)
     ignored = check_unknown_fields(fields, ANYWHERE)
     limits = validator.settings
     check_at_most("logprobs", fields.logprobs, limits.max_top_logprobs)

@@ -50,7 +50,7 @@ class _Form:
 def parse(body: bytes, catalog: Catalog) -> ParsedBody:
     as_sent = with_messages_in_place(catalog.load(body))
     fields = validate(EmbeddingRequest, as_sent)
-    validator = catalog.validator_for(fields.model, user=fields.user, any_task=True)
+    validator = catalog.validator_for(fields.model, body=fields, any_task=True)
     pooling = pooling_for(validator.card, "embed", "give embeddings")
     ignored = check_unknown_fields(fields, UNSUPPORTED)
     make_reply = partial(EmbeddingReply, _form(fields, pooling))

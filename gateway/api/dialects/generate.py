@@ -70,7 +70,7 @@ def valid_request(
 ) -> tuple[ValidRequest, list[str], Validator]:
     """Also returns the names of the fields that are ignored, and its model's validator."""
     refuse_misplaced_fields(fields, GenerateSampling)
-    validator = catalog.validator_for(fields.model)
+    validator = catalog.validator_for(fields.model, body=fields)
     ignored = check_unknown_fields(fields, _UNSUPPORTED)
     constraint = constraints.of_format(None, params.structured_outputs)
     logprobs = _alternatives(params, validator)
@@ -113,7 +113,8 @@ class GenerateReply(ChoicesReply):
     shows_text = False
 
     def envelope(self, version: str) -> Json:
-        return {"request_id": self.context.id}
+        model = {"model": self.context.model_name} if self.context.is_split else {}
+        return {"request_id": self.context.id, **model}
 
     def entry(self, delta: Delta) -> Json:
         logprobs = None

@@ -91,7 +91,7 @@ class MessagesRequest(ItemFields):
 
 def parse(body: bytes, catalog: Catalog) -> ParsedBody:
     fields = validate(MessagesRequest, catalog.load(body))
-    validator = catalog.validator_for(fields.model, _CLAUDES_NAMES)
+    validator = catalog.validator_for(fields.model, _CLAUDES_NAMES, body=fields)
     ignored = check_unknown_fields(fields, _UNSUPPORTED)
     fields.refuse_chats_fields()
     _refuse_compaction(fields.other_fields.get("context_management"))
@@ -114,7 +114,7 @@ def _refuse_compaction(context_management: object) -> None:
 
 def count_tokens(body: bytes, catalog: Catalog) -> bytes:
     fields = validate(MessagesRequest, catalog.load(body))
-    validator = catalog.validator_for(fields.model, _CLAUDES_NAMES)
+    validator = catalog.validator_for(fields.model, _CLAUDES_NAMES, body=fields)
     check_unknown_fields(fields, _UNSUPPORTED)
     fields.refuse_chats_fields()
     conversation = _conversation(fields, Toolset(fields.tools or []), validator)

@@ -22,6 +22,7 @@ from gateway.api.validation.conversation import (
     conversation_request,
 )
 from gateway.api.validation.item_fields import UNSUPPORTED_WITH_ITEMS, required
+from gateway.api.validation.side_choice import NO_CONVERSATION, ConversationSoFar
 from gateway.api.validation.unknown_fields import (
     Unsupported,
     UnsupportedFields,
@@ -90,8 +91,8 @@ def _read(finish: Callable[[_Asked], T], body: bytes, catalog: Catalog) -> T | L
         param = "previous_response_id" if previous else next(iter(names.values()))
         raise unsupported(param, _SEND_IT_ALL)
     previous_name = stored_name(previous) if previous else None
-    lacks_model = not (fields.model or fields.lora_path)
-    return Lookup(previous_name, names, body, partial(_read_with_found, finish), lacks_model)
+    needs_model = not (fields.model or fields.lora_path) or fields.model in catalog.splits
+    return Lookup(previous_name, names, body, partial(_read_with_found, finish), needs_model)
 
 
 def _read_with_found(finish: Callable[[_Asked], T], joined: bytes, catalog: Catalog) -> T:
@@ -103,7 +104,11 @@ def _read_with_found(finish: Callable[[_Asked], T], joined: bytes, catalog: Cata
 def _check(
     fields: ResponsesRequest, as_sent: Json, found: Found | None, catalog: Catalog
 ) -> _Asked:
-    validator = catalog.validator_for(fields.model or (found.previous_model if found else None))
+    so_far = NO_CONVERSATION
+    if found:
+        so_far = ConversationSoFar(found.previous_model, next(iter(referenced_names(fields)), None))
+    name = fields.model or so_far.last_model
+    validator = catalog.validator_for(name, body=fields, conversation=so_far)
     ignored = check_unknown_fields(fields, _UNSUPPORTED)
     fields.refuse_chats_fields()
     if "message.output_text.logprobs" in (fields.include or ()):

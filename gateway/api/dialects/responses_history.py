@@ -67,7 +67,7 @@ class Found(NamedTuple):
 
     earlier: bytes  # the previous response's whole conversation, with its output
     outputs: bytes  # of the responses whose items are referred to
-    previous_fields: bytes = b""  # all but its output, if the body names no model
+    previous_fields: bytes = b""  # all but its output, if the body names a route or nothing
 
     @property
     def previous_model(self) -> str | None:

@@ -69,7 +69,7 @@ class _Scoring:
 
 def parse_score(body: bytes, catalog: Catalog) -> ParsedBody:
     fields = validate(ScoreRequest, catalog.load(body))
-    validator = catalog.validator_for(fields.model, user=fields.user, any_task=True)
+    validator = catalog.validator_for(fields.model, body=fields, any_task=True)
     ignored = check_unknown_fields(fields, UNSUPPORTED)
     given = {name for side in _SIDES for name in side if getattr(fields, name) is not None}
     names = next((side for side in _SIDES if set(side) == given), None)
@@ -83,7 +83,7 @@ def parse_score(body: bytes, catalog: Catalog) -> ParsedBody:
 
 def parse_rerank(body: bytes, catalog: Catalog) -> ParsedBody:
     fields = validate(RerankRequest, catalog.load(body))
-    validator = catalog.validator_for(fields.model, user=fields.user, any_task=True)
+    validator = catalog.validator_for(fields.model, body=fields, any_task=True)
     ignored = check_unknown_fields(fields, UNSUPPORTED)
     names = ("query", "documents")
     request, scoring = _pairs(fields, names, [fields.query], fields.documents, validator)

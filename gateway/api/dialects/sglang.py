@@ -116,7 +116,7 @@ def parse(body: bytes, catalog: Catalog) -> ParsedBody:
     fields = validate(SglangRequest, catalog.load(body))
     params = fields.sampling_params or SglangSampling.model_validate({})
     refuse_misplaced_fields(fields, SglangSampling)
-    validator = catalog.validator_for(fields.model)
+    validator = catalog.validator_for(fields.model, body=fields)
     ignored = check_unknown_fields(fields, _UNSUPPORTED)
     if params.prompt_logprobs is not None:
         raise bad("sampling_params.prompt_logprobs", "use return_logprob and logprob_start_len")

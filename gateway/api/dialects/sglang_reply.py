@@ -65,6 +65,8 @@ class SglangReply(Reply):
             "cached_tokens": delta.cached_tokens,
             "weight_version": delta.version,
         }
+        if self.context.is_split:
+            info["model"] = self.context.model_name
         if delta.base_version is not None:
             info["base_version"] = delta.base_version
         if delta.finish:

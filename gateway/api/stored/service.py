@@ -66,7 +66,7 @@ class StoredResponses:
         except REDIS_ERRORS as error:
             raise self._unavailable(error) from None
         earlier = joined_contents(previous.conversation, previous.output)
-        fields = previous.other_fields if lookup.lacks_model else b""
+        fields = previous.other_fields if lookup.needs_model else b""
         joined = Found(earlier, outputs, fields).before(lookup.body)
         if len(joined) > self._settings.max_body_size:
             raise too_much_stored(self._settings.max_body_size)

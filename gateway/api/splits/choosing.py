@@ -1,0 +1,158 @@
+"""Which side of a split gets a request. It runs while the body is parsed, and does no I/O."""
+
+import contextlib
+import math
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import xxhash
+
+from gateway.api.dialects.responses_history import stored_name
+from gateway.api.splits.table import SLOTS, Side, Split
+from gateway.api.validation.bodies import Body, bad
+from gateway.api.validation.model_names import quoted
+from gateway.api.validation.side_choice import Chosen, ConversationSoFar, SideChoice
+from gateway.api.validation.validator import Catalog, Named
+from gateway.text.codec import ServedModel
+from tidegate.protocol.model import ModelCard
+from tidegate.runtime.errors import ApiError
+
+_FIELDS_OF_IDS = (
+    "token_ids",
+    "input_ids",
+    "tokens",
+    "logit_bias",
+    "stop_token_ids",
+    "logprob_token_ids",
+    "token_ids_logprob",
+)
+_FIELDS_OF_TEXT_OR_IDS = ("prompt", "input")
+
+
+class Candidate(NamedTuple):
+    """A side that this gateway serves, and that the request's caller may use."""
+
+    side: Side
+    named: Named
+    model: ServedModel
+
+
+@dataclass(frozen=True, slots=True)
+class SideChooser:
+    """A split, as a catalog holds it. Its methods raise ApiError."""
+
+    split: Split
+
+    def choose(self, catalog: Catalog, body: Body | None, conversation: ConversationSoFar) -> str:
+        """If the request can have no side, the name means what it would without the split."""
+        name = self.split.name
+        choice = catalog.side_choice or SideChoice()
+        fields = _fields_of(body)
+        # Each of these is about one model's weights.
+        if choice.demands_version or fields.get("weight_version") or fields.get("lora_path"):
+            if not catalog.find_if_there(name) and self._candidates(catalog):
+                param = "lora_path" if fields.get("lora_path") else "weight_version"
+                raise bad(param, f"needs one model, and {quoted(name)} is a route")
+            return name
+        candidates = self._candidates(catalog)
+        if candidates and (_has_token_ids(fields) or choice.gives_token_ids):
+            candidates = self._with_one_tokenizer(candidates, catalog)
+        if not candidates:
+            return name
+        left = [each for each in candidates if each.side.model not in choice.passed_over]
+        # A response's own name is as good as a random key, and later turns may refer to its items.
+        reply_id = fields.get("request_id") or choice.reply_id or random.random()
+        key = _user_of(fields) or conversation.first_response or stored_name(str(reply_id))
+        in_order = self._in_order(left or candidates, key, conversation.last_model)
+        ready = [each for each in in_order if each.named.fleet in catalog.ready]
+        chosen = (ready or in_order)[0]
+        others = tuple(each.named.fleet for each in left if each is not chosen)
+        choice.chosen = Chosen(name, chosen.side.model, in_order[0].side.model, others)
+        return chosen.side.model
+
+    def card(self, catalog: Catalog) -> ModelCard | None:
+        with contextlib.suppress(ApiError):
+            cards = [each.model.card for each in self._candidates(catalog)]
+            return min(cards, key=lambda card: card.max_model_len, default=None)
+        return None
+
+    def _candidates(self, catalog: Catalog) -> list[Candidate]:
+        """Raises if there are none, but one may be of a fleet that is yet to start."""
+        candidates = []
+        not_yet = None
+        for side in self.split.sides:
+            try:
+                named = catalog.find_exactly(side.model) if side.weight else None
+            except ApiError as error:
+                not_yet = error if error.status == 503 else not_yet
+                continue
+            # Its name may have passed to a model that embeds since the split was made.
+            if named and not _embeds(catalog.models[named.fleet]):
+                candidates.append(Candidate(side, named, catalog.models[named.fleet]))
+        if not_yet and not candidates:
+            raise not_yet
+        return candidates
+
+    def _with_one_tokenizer(self, candidates: list[Candidate], catalog: Catalog) -> list[Candidate]:
+        """An id is another word to another tokenizer. A model's name says whose the ids are."""
+        own = catalog.find_if_there(self.split.name)
+        codec = catalog.models[(own or candidates[0].named).fleet].codec
+        alike = [each for each in candidates if codec.has_the_ids_of(each.model.codec)]
+        if not own and len(alike) < len(candidates):
+            problem = f"the models of the route {quoted(self.split.name)} have different tokenizers"
+            raise bad("model", f"{problem}, so a call with token ids must name one of them")
+        return alike
+
+    def _in_order(
+        self, candidates: list[Candidate], key: str, last_model: str | None
+    ) -> list[Candidate]:
+        """The side that has the conversation, then the key's own, then the others by weight."""
+        seed = xxhash.xxh3_64_intdigest(self.split.name.encode())
+        hashed = xxhash.xxh3_64_intdigest(key.encode(errors="replace"), seed)
+
+        def rank(candidate: Candidate) -> tuple[bool, bool, float]:
+            side = candidate.side
+            has_conversation = last_model == (candidate.named.adapter or candidate.model.card.name)
+            # Each side draws a waiting time at the rate of its weight, and the shortest wins.
+            draw = (xxhash.xxh32_intdigest(side.model.encode(), hashed >> 32) + 1) / 2**32
+            return has_conversation, side.owns(hashed % SLOTS), math.log(draw) / side.weight
+
+        return sorted(candidates, key=rank, reverse=True)
+
+
+def _embeds(model: ServedModel) -> bool:
+    return model.card.pooling is not None and model.card.pooling.task == "embed"
+
+
+def _fields_of(body: object) -> Mapping[str, Any]:
+    """Dialects have these fields under the same names, whether they declare them or not."""
+    if isinstance(body, Body):
+        return {**vars(body), **body.other_fields}
+    return body if isinstance(body, dict) else {}
+
+
+def _user_of(fields: Mapping[str, Any]) -> str | None:
+    """OpenAI's field and the two that replace it, and Anthropic's."""
+    names = (
+        fields.get("user"),
+        fields.get("safety_identifier"),
+        _fields_of(fields.get("metadata")).get("user_id"),
+        fields.get("prompt_cache_key"),
+    )
+    return next((name for name in names if name and isinstance(name, str)), None)
+
+
+def _has_token_ids(fields: Mapping[str, Any]) -> bool:
+    if any(map(fields.get, _FIELDS_OF_IDS)):
+        return True
+    if any(_begins_with_an_id(fields.get(name)) for name in _FIELDS_OF_TEXT_OR_IDS):
+        return True
+    return "sampling_params" in fields and _has_token_ids(_fields_of(fields["sampling_params"]))
+
+
+def _begins_with_an_id(value: object) -> bool:
+    while value and isinstance(value, list):
+        value = value[0]
+    return isinstance(value, int)
