@@ -50,12 +50,17 @@ class NewEpisode(ControlBody):
     time_limit: Annotated[float, Field(gt=0, le=1e9)] | None = None
 
 
+class UnusedEpisodes(ControlBody):
+    seconds: Annotated[float, Field(ge=0, le=1e9)]
+
+
 def episode_routes(gateway: Gateway) -> list[Endpoint]:
     routes = _Routes(gateway)
     parameters = [ID_PARAMETER, _KEEP_RETRIED]
     return [
         Endpoint("POST", "/episodes", routes.create, body=NewEpisode),
         Endpoint("GET DELETE", "/episodes/{id}", routes.read_or_delete, parameters=parameters),
+        Endpoint("POST", "/delete_unused_episodes", routes.delete_unused, body=UnusedEpisodes),
     ]
 
 
@@ -128,15 +133,27 @@ class _Routes:
     async def _delete(self, id: str, fleet: str) -> Response:
         """It aborts even if the episode has gone, so that a DELETE that failed can be repeated."""
         existed = await self._gateway.episodes.delete(id)
-        try:
-            aborted = await self._gateway.fleets[fleet].control.abort([tag_of(id)])
-        except ControlError as error:
-            refusal = as_api_error(error)
-            message = f"the episode has ended, but calls may still run: {refusal.message}"
-            raise ApiError(refusal.status, message, code=refusal.code) from None
+        aborted = await self._abort(fleet, [tag_of(id)])
         if not existed:
             raise no_such_episode()
         return json_response({"id": id, "deleted": True, "aborted": aborted})
+
+    async def delete_unused(self, request: Request) -> Response:
+        """For those of a trainer that has died, and taken their ids with it."""
+        check_query(request, [])
+        body = read_body(request, UnusedEpisodes, self._gateway.settings)
+        fleet = self._gateway.fleet_of(request.scope).name
+        tags = await self._gateway.episodes.delete_unused(fleet, body.seconds)
+        aborted = await self._abort(fleet, tags) if tags else 0  # no ids would mean all requests
+        return json_response({"deleted": len(tags), "aborted": aborted})
+
+    async def _abort(self, fleet: str, tags: list[str]) -> int:
+        try:
+            return await self._gateway.fleets[fleet].control.abort(tags)
+        except ControlError as error:
+            refusal = as_api_error(error)
+            message = f"deleted, but calls may still run: {refusal.message}"
+            raise ApiError(refusal.status, message, code=refusal.code) from None
 
 
 class _PacedJson(Response):

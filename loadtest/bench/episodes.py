@@ -24,9 +24,10 @@ from huggingface_hub import snapshot_download
 from loadtest.bench.figures import Figure
 from loadtest.bench.stacks import new_fleet
 from loadtest.harness.fleet import Fleet
+from tidegate.runtime.threads import start_thread
 
 EPISODES = 256
-TURNS = (10, 20)
+TURNS = 20
 INPUT_WORDS = 1190  # of a turn; each is a token, and the template adds about ten
 OUTPUT_TOKENS = 400
 _WORDS = ("the", "sea", "and", "moon", "rise", "fall", "with", "each", "day", "water", "far")
@@ -47,34 +48,21 @@ def measure() -> list[Figure]:
         model = _with_long_context(fleet.model, fleet.folder / "model")
         fleet.start(model=model, step_ms=0, max_num_batched_tokens=1 << 16)
         _run(fleet, conversations=2, turns=2, in_episodes=True)  # the first calls load code
-        runs = {
-            turns: {
-                "episodes": _run(fleet, EPISODES, turns, in_episodes=True),
-                "chats": _run(fleet, EPISODES, turns, in_episodes=False),
-            }
-            for turns in sorted(TURNS, reverse=True)
-        }
-    by_size = {f"{turns} turns": both["episodes"] for turns, both in runs.items()}
-    figures = [
-        Figure(
-            f"{EPISODES} episodes",
-            "bytes of Redis's memory for each token",
-            {size: run.redis_bytes / run.tokens for size, run in by_size.items()},
-        ),
-        Figure(
-            f"{EPISODES} episodes",
-            "µs of the gateway's CPU for each token",
-            {size: run.cpu_seconds / run.tokens * 1e6 for size, run in by_size.items()},
-        ),
+        half = _run(fleet, EPISODES, TURNS // 2, in_episodes=True)
+        whole = _run(fleet, EPISODES, TURNS, in_episodes=True)
+        chats = _run(fleet, EPISODES, TURNS, in_episodes=False)
+    sizes = {f"{TURNS} turns": whole, f"{TURNS // 2} turns": half}
+    memory = {size: run.redis_bytes / run.tokens for size, run in sizes.items()}
+    cpu = {size: run.cpu_seconds / run.tokens * 1e6 for size, run in sizes.items()}
+    both = {"episodes": whole, "chats": chats}
+    load = f"{EPISODES} of {TURNS} turns and {whole.tokens // EPISODES:,} tokens"
+    return [
+        Figure(f"{EPISODES} episodes", "bytes in Redis per token", memory),
+        Figure(f"{EPISODES} episodes", "µs of CPU per token", cpu),
+        Figure(load, "s of CPU", {name: run.cpu_seconds for name, run in both.items()}),
+        *_delays("A pause", {name: run.pauses for name, run in both.items()}),
+        *_delays("A heartbeat", {name: run.heartbeats for name, run in both.items()}),
     ]
-    for turns, both in runs.items():
-        load = f"{EPISODES} of {turns} turns and {both['episodes'].tokens // EPISODES:,} tokens"
-        cpu = {name: run.cpu_seconds for name, run in both.items()}
-        figures.append(Figure(load, "s of the gateway's CPU", cpu))
-    largest = runs[max(TURNS)]
-    figures += _delays("A pause", {name: run.pauses for name, run in largest.items()})
-    figures += _delays("A heartbeat", {name: run.heartbeats for name, run in largest.items()})
-    return figures
 
 
 def _with_long_context(model: Path | str, folder: Path) -> Path:
@@ -174,7 +162,7 @@ def _probing(fleet: Fleet, run: _Run) -> Iterator[None]:
     stopped = threading.Event()
 
     def probe() -> None:
-        while not stopped.wait(_PROBE_SECONDS):
+        while not stopped.wait(_PROBE_SECONDS) or not run.pauses:
             began = time.perf_counter()
             fleet.gateway.get("/ready")
             run.heartbeats.append(time.perf_counter() - began)
@@ -184,10 +172,9 @@ def _probing(fleet: Fleet, run: _Run) -> Iterator[None]:
                 run.pauses.append(time.perf_counter() - began)
                 fleet.gateway.call("/resume")
 
-    thread = threading.Thread(target=probe)
-    thread.start()
+    probing = start_thread(probe)
     try:
         yield
     finally:
         stopped.set()
-        thread.join()
+        probing.result()

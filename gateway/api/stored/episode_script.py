@@ -42,7 +42,7 @@ def keys_of(fleet: str) -> list[str]:
     return [f"tidegate:{fleet}:episodes:{_VERSION}:{name}" for name in ("sizes", "ends")]
 
 
-# The responses' part needs these two.
+# The responses' part builds on this.
 ACCOUNTS = """
 local episode_sizes, episode_ends = KEYS[3], KEYS[4]
 
@@ -61,17 +61,20 @@ local function set_size(tag, size)
   if episode_bytes == 0 then redis.call('UNLINK', episode_sizes) end
 end
 
+-- A Redis that is out of memory refuses a script whose first write may take more. So here and in
+-- `mark_used` one that can't comes first, and episodes can still be read and deleted.
 local function drop_episode(tag)
-  set_size(tag, 0)
+  local existed = redis.call('UNLINK', episode_ends .. ':' .. tag)
   redis.call('ZREM', episode_ends, tag)
-  return redis.call('UNLINK', episode_ends .. ':' .. tag)
+  set_size(tag, 0)
+  return existed
 end
 
--- True when no more are left.
-local function drop_unused_episodes()
-  local tags = redis.call('ZRANGEBYSCORE', episode_ends, 0, now, 'LIMIT', 0, 8)
+-- Drops a few of those that would end by `time`, and returns their tags.
+local function drop_episodes(time)
+  local tags = redis.call('ZRANGEBYSCORE', episode_ends, 0, time, 'LIMIT', 0, 8)
   for _, tag in ipairs(tags) do drop_episode(tag) end
-  return #tags < 8
+  return tags
 end
 """
 
@@ -88,12 +91,16 @@ local function server_id()
   if tostring(info.err):lower():find('unknown') then return '' end
 end
 
+local function keep(key)
+  redis.call('PEXPIRE', key, math.max(idle_ms + {_GRACE_MS}, redis.call('PTTL', key)))
+end
+
 local function mark_used()
+  keep(episode)
   set_size(tag, tonumber(redis.call('HGET', episode, 'bytes')))
   redis.call('ZADD', episode_ends, now + idle_ms, tag)
-  for _, key in ipairs({{episode, episode_sizes, episode_ends}}) do
-    redis.call('PEXPIRE', key, math.max(idle_ms + {_GRACE_MS}, redis.call('PTTL', key)))
-  end
+  keep(episode_sizes)
+  keep(episode_ends)
 end
 
 local function add_field(field, value)
@@ -214,5 +221,10 @@ end)
 
 function actions.delete_episode()
   return drop_episode(tag)
+end
+
+-- Takes an empty tag, and milliseconds. Returns the tags of some that were unused for that long.
+function actions.delete_unused_episodes()
+  return drop_episodes(now + idle_ms - ARGV[OWN])
 end
 """

@@ -28,7 +28,8 @@ IDLE_SECONDS = 24 * 3600
 
 _PIECE_BYTES = 32_000  # with Redis's own header, this just fits an allocation of 32 KiB
 _SMALLEST_CALL = 1000  # in bytes
-_MASKS_PACKED_INLINE = 1000
+_BYTES_PACKED_INLINE = 1 << 20
+_BYTES_PER_MASK = 1000  # what handling one costs, besides its ids
 
 Field = tuple[Argument, bytes]
 
@@ -85,11 +86,10 @@ class EpisodeStore:
 
     async def record(self, episode: Episode, call: Call) -> None:
         """Nobody sees the call until its last write."""
-        if len(call.masks or ()) > _MASKS_PACKED_INLINE:
-            details = await asyncio.to_thread(pack_details, call)
+        if _is_large(call):
+            fields, entry = await asyncio.to_thread(_fields_of, call)
         else:
-            details = pack_details(call)
-        fields, entry = _fields_of(call, details)
+            fields, entry = _fields_of(call)
         size_left = _size_of(fields) + len(entry) + len(script.RECORDED) + 2 * script.FIELD_OVERHEAD
         facts = (call.name, len(call.output), episode.terms.token_budget or 0)
         batches = list(_in_batches(fields))
@@ -118,6 +118,14 @@ class EpisodeStore:
 
     async def delete(self, id: str) -> bool:
         return bool(await self._run("delete_episode", id))
+
+    async def delete_unused(self, seconds: float) -> list[str]:
+        """Returns their tags."""
+        tags: list[str] = []
+        times = (self._idle_ms, round(seconds * 1000))
+        while some := await self.storage.run("delete_unused_episodes", "", *times):
+            tags += map(bytes.decode, some)
+        return tags
 
     async def _tokens_up_to(self, id: str, piece: bytes) -> bytes:
         pieces: list[bytes] = []
@@ -164,10 +172,17 @@ def _layout(entry: str) -> tuple[str, list[str], list[str]]:
     return name, [*tokens, name], details
 
 
-def _fields_of(call: Call, details: bytes) -> tuple[list[Field], str]:
+def _is_large(call: Call) -> bool:
+    size = sum(mask.nbytes + _BYTES_PER_MASK for mask in call.masks or ())
+    if call.routed_experts is not None:
+        size += call.routed_experts.nbytes
+    return size > _BYTES_PACKED_INLINE
+
+
+def _fields_of(call: Call) -> tuple[list[Field], str]:
     """And its entry. Its key comes last, so that no call can go on from half of it."""
     token_pieces = _cut(pack_tokens(call))
-    detail_pieces = _cut(details)
+    detail_pieces = _cut(pack_details(call))
     entry = f"{call.name} {len(token_pieces)} {len(detail_pieces)}"
     _, token_fields, detail_fields = _layout(entry)
     fields: list[Field] = list(zip(detail_fields, detail_pieces, strict=True))

@@ -73,6 +73,11 @@ class Episodes:
         with self._using(self.fleet_of(id)) as store:
             return await store.delete(id)
 
+    async def delete_unused(self, fleet: str, seconds: float) -> list[str]:
+        """Returns their tags."""
+        with self._using(fleet) as store:
+            return await store.delete_unused(seconds)
+
     @contextlib.contextmanager
     def _using(self, fleet: str) -> Iterator[EpisodeStore]:
         store = self._stores[fleet]
@@ -102,14 +107,15 @@ def no_such_episode() -> ApiError:
 
 
 def _over_budget(episode: Episode) -> ApiError:
-    message = f"this episode's budget of {episode.terms.token_budget} tokens has no room for this"
-    return ApiError(400, f"{message} call", code="episode_budget_spent")
+    budget = episode.terms.token_budget
+    message = f"this episode's budget of {budget} tokens has no room for this call"
+    return ApiError(400, message, code="episode_budget_spent")
 
 
 def _full(storage: Storage) -> ApiError:
     limit = "--store-size" if storage.capacity == storage.size else "Redis's maxmemory"
     message = (
         f"episodes fill the store's {storage.capacity} bytes; "
-        f"delete those that have been read, or raise {limit}"
+        f"delete each once it is read, POST /delete_unused_episodes, or raise {limit}"
     )
     return ApiError(503, message, code="store_full")

@@ -183,7 +183,7 @@ end
 
 -- Returns the bytes in use.
 function actions.tidy()
-  return drop_unused_episodes() and tidy(now) and used + episode_bytes or CALL_AGAIN
+  return #drop_episodes(now) == 0 and tidy(now) and used + episode_bytes or CALL_AGAIN
 end
 {episode_script.ACTIONS}
 local result = actions[ARGV[1]]()

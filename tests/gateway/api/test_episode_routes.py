@@ -139,3 +139,26 @@ async def test_a_client_runs_many_episodes_at_once_and_leaves_none(started, capl
     assert len({each.id for each in episodes}) == 16
     assert "/episodes/<id>" in caplog.text and episode.id not in caplog.text
     assert set(started.redis.client.keys("tidegate:b:episodes:*:episode-*")) == set(before)
+
+
+async def test_deleting_an_episode_aborts_its_calls_on_every_gateway_and_no_others(started):
+    fleet = started["a"]
+    ended, other = (begin(fleet.gateway)["id"] for _ in range(2))
+    body = {"messages": [{"role": "user", "content": "a"}], "ignore_eos": True}
+    async with httpx.AsyncClient(trust_env=False, timeout=60) as agent:
+
+        def ask(gateway, id):
+            url = f"{gateway.url}/episodes/{id}/v1/chat/completions"
+            return asyncio.create_task(agent.post(url, json=body))
+
+        calls = [ask(gateway, ended) for gateway in started.gateways]
+        unrelated = ask(started.gateway, other)
+        await asyncio.to_thread(wait_for, lambda: fleet.total("running") == 3)
+        assert started.gateway.http.delete(f"/episodes/{ended}").json()["aborted"] == 2
+        assert all(reply.is_client_error for reply in await asyncio.gather(*calls))
+
+        assert fleet.gateway.call("/delete_unused_episodes", {"seconds": 3600})["deleted"] == 0
+        wait_for(lambda: fleet.total("running") == 1)
+        assert fleet.gateway.call("/delete_unused_episodes", {"seconds": 0})["aborted"] == 1
+        assert (await unrelated).is_client_error
+    assert started.redis.client.keys("tidegate:a:episodes:*") == []

@@ -4,6 +4,7 @@ import asyncio
 
 import numpy as np
 import pytest
+from redis.exceptions import OutOfMemoryError
 
 from gateway.api.stored import episode_script
 from gateway.api.stored.episode_records import Terms, tag_of
@@ -197,3 +198,17 @@ async def test_it_begins_no_episode_whose_loss_it_could_not_see(open_store, real
     episode = await begin(opened)
     await converse(opened, episode, 1, 3, 3)
     assert len(await read(opened, episode)) == 1
+
+
+async def test_episodes_can_be_read_and_deleted_while_redis_is_out_of_memory(open_store, real):
+    opened = open_store(real.url)
+    episode = await begin(opened)
+    await converse(opened, episode, 1, 3, 3)
+    real.client.config_set("maxmemory", 1)
+    try:
+        with pytest.raises(OutOfMemoryError):
+            await converse(opened, episode, 1, 3, 3)
+        assert len(await read(opened, episode)) == 1
+        assert await opened.episodes.delete(episode.id)
+    finally:
+        real.client.config_set("maxmemory", 0)
