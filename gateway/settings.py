@@ -36,6 +36,7 @@ MAY_DIFFER_BY_FLEET = (
     "generation_config",
     "auto_truncate",
     "return_sampling_mask",
+    "routed_experts_form",
     "packed_layout",
     "update_timeout",
     "handoff_order",
@@ -184,6 +185,11 @@ class GatewaySettings(ProcessSettings):
     _training = Heading("training and updates")
     return_sampling_mask: bool = setting(
         False, "have /inference/v1/generate list the tokens that each token was drawn from", switch
+    )
+    routed_experts_form: str = setting(
+        "vllm",
+        "whose form /inference/v1/generate gives routed experts in",
+        choices=("vllm", "prime-rl"),
     )
     pause_as_error: bool = setting(
         False,

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import xxhash
 
@@ -16,6 +16,9 @@ from tidegate.protocol.sampling import Sampling
 from tidegate.runtime.errors import ApiError
 
 _STRIDE = 16
+
+# Whose way a reply spells its routed experts.
+ExpertForm = Literal["vllm", "sglang", "skyrl", "prime-rl"]
 
 
 class Prefix(NamedTuple):
@@ -75,6 +78,7 @@ class ExpertDemand(NamedTuple):
     shape: ExpertShape
     most_ids: int
     param: str
+    form: ExpertForm | None  # None if its reply doesn't show them
 
     def ids_in(self, rows: int) -> int:
         return rows * self.shape.layers * self.shape.top_k
@@ -131,6 +135,10 @@ class ValidRequest(NamedTuple):
     @property
     def needed_features(self) -> tuple[str, ...]:
         return needed_features(self.sampling, self.images, self.caller)
+
+    @property
+    def expert_form(self) -> ExpertForm | None:
+        return self.experts.form if self.experts else None
 
     @property
     def prompt_tokens(self) -> int:

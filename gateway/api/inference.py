@@ -163,7 +163,7 @@ class _Inference:
                 await store(request.output.choices)
             return await send_whole(request.output, reply, scope, send)
         clock = gateway.stream_clock
-        if parsed.request.prompt_scores < INLINE_SCORES:
+        if valid.prompt_scores < INLINE_SCORES and not valid.expert_form:
             stream = EventStream(reply, scope, clock)
         else:
             stream = ThreadedEventStream(reply, scope, clock, request.output)

@@ -9,6 +9,7 @@ from gateway.api.dialects import chat
 from gateway.api.validation.bodies import bad
 from gateway.api.validation.validator import Catalog
 from gateway.valid_request import ValidRequest
+from tidegate.protocol.experts import first_position
 from tidegate.protocol.images import PromptImage
 from tidegate.protocol.sampling import GrammarSource
 
@@ -69,8 +70,14 @@ def _sampling_params(request: ValidRequest) -> dict[str, Any]:
         "stop": request.text.stop,
         "logit_bias": {str(token): bias for token, bias in sampling.logit_bias},
         "logprob_token_ids": sampling.logprob_token_ids,
+        "routed_experts_prompt_start": _start_of_experts(request),
         "structured_outputs": _structured_outputs(sampling.grammar, request.grammar_param),
     }
+
+
+def _start_of_experts(request: ValidRequest) -> int | None:
+    start = request.sampling.routed_experts_start
+    return start and first_position(start, len(request.prompts[0]))
 
 
 def _structured_outputs(grammar: GrammarSource | None, param: str | None) -> dict[str, Any] | None:

@@ -82,7 +82,7 @@ class EventStream:
 
 
 class ThreadedEventStream(EventStream):
-    """For a reply that scores a long prompt. Rendering that would hold up the link for seconds."""
+    """For a long prompt's scores, or for routed experts. Rendering them would hold up the link."""
 
     def __init__(
         self, reply: Reply, scope: Scope, clock: "StreamClock", output: RequestOutput

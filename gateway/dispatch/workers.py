@@ -187,8 +187,10 @@ class Workers:
             context = min(card.max_model_len for card in cards)
             # One with images goes only to workers that take them, so any of those will do.
             with_images = [card for card in cards if card.images]
-            experts = next(filter(None, (card.routed_experts for card in cards)), None)
             card = (with_images or cards)[-1]
+            # Likewise for routed experts, which only a worker that decodes sends.
+            able = [link.card for link in self.serving(card) if link.card] or cards
+            experts = next(filter(None, (each.routed_experts for each in able)), None)
             card = replace(card, max_model_len=context, routed_experts=experts)
             files, codec = self._tokenizers[card.digest]
             self.model = ServedModel(card, files, codec, self.adapter_names)

@@ -1,7 +1,7 @@
-"""JSON whose long lists are made only while they are being encoded."""
+"""JSON whose long lists and strings are made only while they are being encoded."""
 
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 
 import orjson
 
@@ -20,31 +20,42 @@ class LazyList:
         self.items_per_piece = items_per_piece
 
 
+class LazyText:
+    """Likewise for a string, of which no piece needs escaping."""
+
+    __slots__ = ("pieces",)
+
+    def __init__(self, pieces: Iterable[bytes]) -> None:
+        self.pieces = chain([b'"'], pieces, [b'"'])
+
+
 def lazy_if_long(items: Iterable[object], length: int) -> LazyList | list[object]:
     """A stream's chunk has a token or two, and for those a plain list is cheaper."""
     return LazyList(items) if length > _ITEMS_PER_PIECE else list(items)
 
 
 def encode(value: object) -> bytes:
-    return orjson.dumps(value, _as_list)
+    return orjson.dumps(value, _made_whole)
 
 
 def encode_in_pieces(value: object) -> Iterator[bytes]:
     """The same bytes as `encode`, with only a few items of each lazy list in memory at a time."""
-    lazy_lists: list[LazyList] = []
+    left_out: list[LazyList | LazyText] = []
 
-    def leave_gap(lazy: LazyList) -> orjson.Fragment:
-        lazy_lists.append(lazy)
+    def leave_gap(lazy: LazyList | LazyText) -> orjson.Fragment:
+        left_out.append(lazy)
         return GAP
 
     first, *after_gaps = orjson.dumps(value, leave_gap).split(b"\0")
     yield first
-    for lazy, after in zip(lazy_lists, after_gaps, strict=True):
-        yield from _list_in_pieces(lazy)
+    for lazy, after in zip(left_out, after_gaps, strict=True):
+        yield from lazy.pieces if isinstance(lazy, LazyText) else _list_in_pieces(lazy)
         yield after
 
 
-def _as_list(lazy: LazyList) -> list[object]:
+def _made_whole(lazy: LazyList | LazyText) -> object:
+    if isinstance(lazy, LazyText):
+        return orjson.Fragment(b"".join(lazy.pieces))
     return list(lazy.items)
 
 

@@ -12,11 +12,13 @@ from engine_worker.checkpoints.config import FINAL_NORM
 from engine_worker.engines.simulated import (
     next_token,
     plain_tokens,
+    routed_experts,
     salt_of,
     salt_of_adapter,
     with_adapter,
 )
 from loadtest.harness.checkpoints import byte_tokenizer
+from tidegate.protocol.experts import Rows
 
 _PLAIN_TOKENS = plain_tokens(byte_tokenizer())
 
@@ -34,6 +36,31 @@ def _salt(checkpoint: Path | None) -> int:
 def _adapters_salt(folder: Path) -> int:
     tensors = load_file(folder / "adapter_model.safetensors")
     return salt_of_adapter(tensor.astype("<f4").tobytes() for tensor in tensors.values())
+
+
+def _salt_of_span(span: Mapping[str, Any], folders: Mapping[str, Any]) -> int:
+    if "base_version" not in span:
+        return _salt(folders[span["version"]])
+    adapter = _adapters_salt(folders[span["version"]])
+    return with_adapter(_salt(folders[span["base_version"]]), adapter)
+
+
+def expected_experts(
+    prompt: list[int],
+    output: list[int],
+    spans: Sequence[Mapping[str, Any]] | None = None,
+    checkpoints: Mapping[str, Path | None] | None = None,
+) -> Rows:
+    """Of the tiny model, from position 0. Each row is by the weights that gave the next token."""
+    folders = {**(checkpoints or {}), "default": None}
+    tokens = prompt + output
+    pieces = []
+    start = 0
+    for span in spans or [{"version": "default", "end": len(output)}]:
+        end = len(prompt) + span["end"] - 1
+        pieces.append(routed_experts(_salt_of_span(span, folders), 2, tokens[start:end], start))
+        start = end
+    return np.concatenate(pieces)
 
 
 def expected_tokens(
@@ -57,11 +84,7 @@ def expected_tokens(
     for span in spans:
         assert span["start"] == len(tokens) - prompt_length, spans
         assert span["start"] < span["end"], spans
-        if "base_version" in span:
-            adapter = _adapters_salt(folders[span["version"]])
-            salt = with_adapter(_salt(folders[span["base_version"]]), adapter)
-        else:
-            salt = _salt(folders[span["version"]])
+        salt = _salt_of_span(span, folders)
         for _ in range(span["start"], span["end"]):
             token = next_token(
                 _PLAIN_TOKENS, salt, seed, choice, position=len(tokens), previous=tokens[-1]

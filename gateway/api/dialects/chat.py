@@ -13,6 +13,7 @@ from gateway.api.validation import constraints
 from gateway.api.validation.bodies import Count, Positive, bad, validate
 from gateway.api.validation.chat_messages import ConversationFields, Messages, as_conversation
 from gateway.api.validation.conversation import conversation_request
+from gateway.api.validation.experts import ExpertFields, as_either_asks
 from gateway.api.validation.fields import OpenAIFields
 from gateway.api.validation.unknown_fields import (
     ANYWHERE,
@@ -75,7 +76,7 @@ ToolChoice = Annotated[
 ]
 
 
-class ChatRequest(OpenAIFields, ConversationFields):
+class ChatRequest(OpenAIFields, ConversationFields, ExpertFields):
     messages: Messages
     max_tokens: Positive | None = None
     logprobs: bool | None = None
@@ -109,6 +110,7 @@ def parse(body: bytes, catalog: Catalog) -> ParsedBody:
         logprobs=(fields.top_logprobs or 0) if fields.logprobs else None,
         logprob_token_ids=fields.logprob_token_ids,
     )
+    request = as_either_asks(request, fields, validator, stream=fields.stream)
     options = ReplyOptions.of(fields, tokens_as_ids=fields.return_tokens_as_token_ids)
     parsing = request.text.parsing if request.text else None
     if parsing and parsing.thoughts and not parsing.shows_reasoning and fields.is_trainers:

@@ -8,6 +8,7 @@ from itertools import chain, starmap
 import orjson
 
 from gateway.api.dialect import Json, Reply, ReplyContext, ReplyOptions, data_event
+from gateway.api.dialects.expert_forms import in_form
 from gateway.text.choice import Choice
 from gateway.text.event_buffer import ANSWER
 from gateway.text.events import Delta
@@ -112,7 +113,7 @@ class ChoicesReply(Reply):
         reply = self.envelope(_last_version(choices))
         reply["choices"] = LazyList(map(self._full_entry, deltas), items_per_piece=1)
         reply["usage"] = self._usage(choices)
-        return reply | self.about_prompt(first)
+        return reply | self.about_prompt(first) | self._sglangs_extension(first)
 
     def events_of(self, delta: Delta) -> bytes:
         about = {} if self._begun else self.about_prompt(delta)
@@ -122,8 +123,12 @@ class ChoicesReply(Reply):
         opening = self.opening_entry(delta.index) if delta.first else None
         entry = self._full_entry(delta)
         if opening:
-            return self._chunk(delta.version, opening, about) + self._chunk(delta.version, entry)
-        return self._chunk(delta.version, entry, about)
+            events = self._chunk(delta.version, opening, about) + self._chunk(delta.version, entry)
+        else:
+            events = self._chunk(delta.version, entry, about)
+        if delta.finish and (extension := self._sglangs_extension(delta)):
+            events += data_event(encode(self.envelope(delta.version) | {"choices": []} | extension))
+        return events
 
     def next_events(self, choice: Choice) -> bytes:
         """Nearly every token only adds text, so that chunk is rendered once and then filled in."""
@@ -155,7 +160,16 @@ class ChoicesReply(Reply):
             entry["stop_reason"] = delta.finish.stop_reason
             if self.options.spans:
                 entry["weight_versions"] = delta.finish.spans
+            form = self.request.expert_form
+            if form and form != "sglang":
+                entry["routed_experts"] = in_form(form, delta.finish)
         return entry
+
+    def _sglangs_extension(self, delta: Delta) -> Json:
+        """Of a request's only choice."""
+        if self.request.expert_form != "sglang" or not delta.finish:
+            return {}
+        return {"sglext": {"routed_experts": in_form("sglang", delta.finish)}}
 
     def _chunk(self, version: str, entry: Json | None, about: Json | None = None) -> bytes:
         if not entry:

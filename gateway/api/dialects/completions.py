@@ -11,6 +11,7 @@ from gateway.api.dialect import Dialect, Json, ParsedBody, ReplyContext, ReplyOp
 from gateway.api.dialects.choices_reply import ChoicesReply, finish_reason
 from gateway.api.validation import constraints
 from gateway.api.validation.bodies import Count, bad, validate
+from gateway.api.validation.experts import ExpertFields, as_either_asks
 from gateway.api.validation.fields import OpenAIFields, as_token_ids
 from gateway.api.validation.prompt_images import check_has_no_image
 from gateway.api.validation.unknown_fields import ANYWHERE, check_unknown_fields
@@ -51,7 +52,7 @@ Prompts = Annotated[
 ]
 
 
-class CompletionRequest(OpenAIFields):
+class CompletionRequest(OpenAIFields, ExpertFields):
     prompt: Prompts
     logprobs: Count | None = None
     echo: bool | None = None
@@ -99,6 +100,7 @@ def parse(body: bytes, catalog: Catalog) -> ParsedBody:
         sampling=sampling,
         constraint=constraint,
     )
+    request = as_either_asks(request, fields, validator, stream=fields.stream)
     echo = None
     if fields.echo:
         echo = [

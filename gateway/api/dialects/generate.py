@@ -1,12 +1,13 @@
 """vLLM's /inference/v1/generate: token ids in, token ids out."""
 
 from functools import partial
-from typing import Literal
+from typing import Literal, cast
 
 from gateway.api.dialect import Dialect, Json, ParsedBody, ReplyOptions
 from gateway.api.dialects.choices_reply import ChoicesReply, finish_reason
 from gateway.api.validation import constraints
 from gateway.api.validation.bodies import Count, bad, validate
+from gateway.api.validation.experts import VllmExpertFields, as_vllm_asks
 from gateway.api.validation.fields import Envelope, SamplingFields, TokenIds
 from gateway.api.validation.prompt_images import Features, check_has_no_image, with_features
 from gateway.api.validation.unknown_fields import (
@@ -23,14 +24,14 @@ from gateway.api.validation.validator import (
 )
 from gateway.text.events import Delta
 from gateway.text.lazy_json import LazyList, lazy_if_long
-from gateway.valid_request import ValidRequest
+from gateway.valid_request import ExpertForm, ValidRequest
 from tidegate.protocol.images import PromptImage
 from tidegate.protocol.sampling import Score
 
 _UNSUPPORTED = {**ANYWHERE, **ON_GENERATE_ROUTES}
 
 
-class GenerateSampling(SamplingFields):
+class GenerateSampling(SamplingFields, VllmExpertFields):
     logprobs: Count | None = None
     logprob_token_ids: TokenIds | None = None
 
@@ -50,6 +51,8 @@ def parse(body: bytes, catalog: Catalog) -> ParsedBody:
     if validator.settings.return_sampling_mask and drops_tokens(params, request.sampling):
         sampling = validator.with_masks(request.sampling, "sampling_params")
         request = request._replace(sampling=sampling)
+    form = validator.settings.routed_experts_form
+    request = as_vllm_asks(request, params, validator, cast(ExpertForm, form), "sampling_params.")
     make_reply = partial(GenerateReply, reply_options(fields, params))
     return ParsedBody(request, bool(fields.stream), make_reply, fields.request_id, ignored)
 

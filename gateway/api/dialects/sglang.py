@@ -11,6 +11,7 @@ from gateway.api.dialect import Dialect, ParsedBody
 from gateway.api.dialects.sglang_reply import SglangReply, Shown
 from gateway.api.validation import constraints
 from gateway.api.validation.bodies import AllowsFloat, Body, Count, bad, validate
+from gateway.api.validation.experts import SglangExpertFields, as_sglang_asks
 from gateway.api.validation.fields import (
     Envelope,
     SamplingFields,
@@ -93,7 +94,7 @@ class SglangSampling(SamplingFields):
     custom_params: CustomParams | None = None
 
 
-class SglangRequest(Envelope):
+class SglangRequest(Envelope, SglangExpertFields):
     request_id: Annotated[str, Field(max_length=512)] | None = Field(None, alias="rid")
     text: str | list[str] | None = None
     input_ids: Annotated[TokenPrompts, _ONE_OR_MORE] | None = None
@@ -156,6 +157,7 @@ def parse(body: bytes, catalog: Catalog) -> ParsedBody:
         constraint=constraint,
         images=images,
     )
+    request = as_sglang_asks(request, fields, validator)
     make_reply = partial(SglangReply, shown)
     return ParsedBody(request, bool(fields.stream), make_reply, fields.request_id, ignored)
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from itertools import repeat
 
 import numpy as np
-import orjson
 
 from gateway.api.dialect import Json, Reply, ReplyContext, data_event
+from gateway.api.dialects.expert_forms import in_form
 from gateway.text.choice import Choice
 from gateway.text.events import Delta
-from gateway.text.lazy_json import LazyList
+from gateway.text.lazy_json import LazyList, encode
 from tidegate.protocol.masks import Mask, encode_mask
 from tidegate.protocol.sampling import Score
 
@@ -50,7 +50,7 @@ class SglangReply(Reply):
         entry = self._entry(delta)
         if self._shown.as_list:
             entry["index"] = delta.index
-        return data_event(orjson.dumps(entry))
+        return data_event(encode(entry))
 
     def _entry(self, delta: Delta) -> Json:
         output = self._outputs.setdefault(delta.index, _Output())
@@ -71,6 +71,8 @@ class SglangReply(Reply):
             info["base_version"] = delta.base_version
         if delta.finish:
             info["weight_versions"] = delta.finish.spans
+            if self.request.expert_form:
+                info["routed_experts"] = in_form("sglang", delta.finish)
         if self._shown.alternatives is not None:
             info |= self._logprobs(delta)
         info |= self._masks(delta)

@@ -1,4 +1,4 @@
-"""SkyRL's /skyrl/v1/generate: vLLM's route, with its sampling masks packed as arrays."""
+"""SkyRL's /skyrl/v1/generate: vLLM's route, with masks and routed experts packed as arrays."""
 
 import base64
 from functools import partial
@@ -11,6 +11,7 @@ from gateway.api.dialect import Dialect, Json, ParsedBody, ReplyContext, ReplyOp
 from gateway.api.dialects import generate
 from gateway.api.dialects.choices_reply import finish_reason
 from gateway.api.validation.bodies import bad, validate
+from gateway.api.validation.experts import as_vllm_asks
 from gateway.api.validation.validator import Catalog
 from gateway.text.events import Delta
 from gateway.text.lazy_json import lazy_if_long
@@ -49,6 +50,7 @@ def parse(body: bytes, catalog: Catalog) -> ParsedBody:
             raise bad("return_sample_support", "needs a temperature that is not greedy")
         sampling = validator.with_masks(request.sampling, "return_sample_support")
         request = request._replace(sampling=sampling)
+    request = as_vllm_asks(request, params, validator, "skyrl", "sampling_params.")
     options = generate.reply_options(fields, params)
     make_reply = partial(SkyrlReply, options, bool(fields.return_sample_support_logprobs))
     return ParsedBody(request, False, make_reply, None, ignored)

@@ -129,8 +129,14 @@ ANYWHERE: UnsupportedFields = {
         "response_fields return_entropy return_flat_raw_output_top_logprobs "
         "return_flat_raw_sampling_mask return_flat_raw_top_logprobs return_full_text "
         "return_hidden_states return_indexer_topk return_meta_info return_prompt_features "
-        "return_prompt_text return_routed_experts return_token_offsets",
+        "return_prompt_text return_token_offsets",
         "leave it out",
+    ),
+    **all_of(
+        "aux_prompt_start return_routed_experts routed_experts_prompt_start "
+        "routed_experts_start_len",
+        "chat, completions and each generate route have their own fields for the routed experts "
+        "that --enable-return-routed-experts records",
     ),
     # The rest
     "extra_key": Unsupported("use cache_salt"),

@@ -51,6 +51,7 @@ gateway:
   redis: value
   redis-password: value
   return-sampling-mask: switch
+  routed-experts-form: [vllm, prime-rl]
   served-model-name: value
   store: value
   store-size: value

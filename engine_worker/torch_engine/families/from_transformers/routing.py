@@ -71,6 +71,7 @@ class RoutingRecorder:
         on_host = download(recorded) if recorded.is_cuda else recorded.clone()
         return _RecordedStep(sample(), on_host, batch.offsets, self.shape)
 
+    @torch.inference_mode()
     def records_with(self, executor: Executor, spare: Spare) -> bool:
         """Whether a decode on it writes every sparse layer's ids. Overwrites `spare`."""
         batch = Batch.of([spare.chunk([0], 1, range(1), Sampling(max_tokens=1))])
