@@ -100,7 +100,8 @@ class TorchEngine(TorchWeights):
         self._adapters = self._make_adapters()
         if self._options.enable_return_routed_experts:
             most_rows = max(self.max_num_batched_tokens, self._options.max_num_seqs)
-            self._recorder = record_routing(self._model, most_rows)
+            plain = functools.partial(PlainExecutor, self._model)
+            self._recorder = record_routing(self._model, most_rows, plain)
             self.routed_experts = self._recorder.shape
         budget = self._start_on_cuda() if self.device == "cuda" else self._start_on_cpu()
         self.images, self.no_images = images_of(self._model)

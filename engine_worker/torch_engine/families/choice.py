@@ -89,14 +89,16 @@ def check_has_experts(config: "ModelConfig | EmptyModel") -> None:
     sparse_layers(config.decoder)
 
 
-def record_routing(model: Model, most_rows: int) -> "RoutingRecorder":
+def record_routing(
+    model: Model, most_rows: int, make_executor: Callable[[Pool], Executor]
+) -> "RoutingRecorder":
     """Of every forward pass from now on. Raises StartupError."""
     if isinstance(model, Llama):
         raise cannot_record(NO_EXPERTS)
     from engine_worker.torch_engine.families.from_transformers.model import TransformersModel
 
     assert isinstance(model, TransformersModel)
-    return model.record_routing(most_rows)
+    return model.record_routing(most_rows, make_executor)
 
 
 def reserve_image_memory(

@@ -80,8 +80,10 @@ class TransformersModel:
             for layer in self.attention
         )
 
-    def record_routing(self, most_rows: int) -> RoutingRecorder:
-        return RoutingRecorder(self, self._decoder, most_rows)
+    def record_routing(
+        self, most_rows: int, make_executor: Callable[[Pool], Executor]
+    ) -> RoutingRecorder:
+        return RoutingRecorder(self, self._decoder, most_rows, make_executor)
 
     def batch_experts_of_few_rows(self, most_bytes: int) -> None:
         batch_few_rows(self._decoder, most_bytes)

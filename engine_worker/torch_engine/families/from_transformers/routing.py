@@ -18,8 +18,7 @@ from engine_worker.scheduling.pools import Spare
 from engine_worker.scheduling.step import Result
 from engine_worker.torch_engine.batch import Batch
 from engine_worker.torch_engine.families.model import Executor, Model
-from engine_worker.torch_engine.kernels.plain import PlainExecutor
-from engine_worker.torch_engine.pool import small_pool
+from engine_worker.torch_engine.pool import Pool, small_pool
 from engine_worker.torch_engine.transfer import download
 from tidegate.protocol.experts import ExpertShape
 from tidegate.protocol.sampling import Sampling
@@ -31,7 +30,7 @@ _WITH_EMPTY_EXPERTS = {"zaya", "longcat_flash"}
 _PROBED_ROWS = 3
 
 
-def sparse_layers(decoder: Any) -> dict[int, nn.Module]:
+def sparse_layers(decoder: Any) -> dict[int, Any]:
     """Each one's module of experts, by its index. Needs no tensors. Raises StartupError."""
     family = decoder.config.model_type
     # transformers gives this attribute to each module that has its interface for experts.
@@ -51,11 +50,14 @@ def sparse_layers(decoder: Any) -> dict[int, nn.Module]:
 
 
 class RoutingRecorder:
-    def __init__(self, model: Model, decoder: Any, most_rows: int) -> None:
+    def __init__(
+        self, model: Model, decoder: Any, most_rows: int, make_executor: Callable[[Pool], Executor]
+    ) -> None:
         """`most_rows` must cover every graph. Raises StartupError."""
         self._layers = sparse_layers(decoder)
         experts = max(each.num_experts for each in self._layers.values())
-        self.shape = ExpertShape(decoder.config.num_hidden_layers, self._find_top_k(model), experts)
+        top_k = self._find_top_k(make_executor(small_pool(model, blocks=1, slots=1)))
+        self.shape = ExpertShape(decoder.config.num_hidden_layers, top_k, experts)
         # Few of torch's operators take uint16, and no model has enough experts to need its top bit.
         dtype = torch.uint8 if self.shape.dtype.itemsize == 1 else torch.int16
         size = (most_rows, self.shape.layers, self.shape.top_k)
@@ -94,7 +96,7 @@ class RoutingRecorder:
             self._larger = self._fixed.new_zeros(rows, *self._fixed.shape[1:])
         return self._larger[:rows]
 
-    def _find_top_k(self, model: Model) -> int:
+    def _find_top_k(self, executor: Executor) -> int:
         shapes: dict[nn.Module, list[torch.Size]] = {each: [] for each in self._layers.values()}
 
         def note(module: nn.Module, given: Any, named: dict[str, Any]) -> None:
@@ -104,7 +106,7 @@ class RoutingRecorder:
         chunk = Spare([0], {}, []).chunk(
             [0] * _PROBED_ROWS, _PROBED_ROWS, range(_PROBED_ROWS), Sampling(max_tokens=1)
         )
-        PlainExecutor(model, small_pool(model, blocks=1, slots=1)).run(Batch.of([chunk]))
+        executor.run(Batch.of([chunk]))
         for hook in hooks:
             hook.remove()
         match list({tuple(calls) for calls in shapes.values()}):
