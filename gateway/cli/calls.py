@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import socket
 from concurrent.futures import wait
 from dataclasses import dataclass
@@ -15,13 +16,19 @@ import tenacity
 from gateway.cli.display import progress_lines
 from tidegate.runtime.keys import bearer
 from tidegate.runtime.lifetime import Fatal
-from tidegate.runtime.settings import keys, seconds, setting
+from tidegate.runtime.settings import fleet_name, keys, seconds, setting
 from tidegate.runtime.threads import start_thread
 
 _PROGRESS_SECONDS = 0.25
 _PASSING_STATUSES = (None, 502, 503)  # no gateway answers, or one that is starting does
-# Workers that take adapters may be about to replace those that take none.
-_PASSING_CODES = ("updating", "sleeping", "adapters_not_enabled")
+_PASSING_CODES = (
+    "updating",
+    "sleeping",
+    # These come from workers or gateways that an upgrade may be about to replace.
+    "adapters_not_enabled",
+    "fleet_not_found",
+    "fleet_required",
+)
 
 
 def _first_key(text: str) -> str | None:
@@ -32,6 +39,7 @@ def _first_key(text: str) -> str | None:
 @dataclass(frozen=True, kw_only=True)
 class ClientSettings:
     url: str = setting("http://127.0.0.1:8000", "a gateway's address")
+    fleet: str | None = setting(None, "which fleet, if the gateway has several", fleet_name)
     admin_key: str | None = setting(None, "the gateway's admin key", _first_key)
 
 
@@ -115,10 +123,19 @@ def _who() -> str:
     return quote(f"tidegate command of {user}@{socket.gethostname()}", safe=" @")
 
 
+def _address(settings: ClientSettings) -> str:
+    address = settings.url.rstrip("/").removesuffix("/v1")
+    if not settings.fleet or address.endswith(f"/fleets/{settings.fleet}"):
+        return address
+    if named := re.search(r"[^/]/fleets/([^/]+)$", address):
+        raise Fatal(f"--url names the fleet {named[1]!r}, and --fleet names {settings.fleet!r}")
+    return f"{address}/fleets/{settings.fleet}"
+
+
 def call_gateway(
     settings: ClientSettings, method: str, path: str, body: object = None
 ) -> dict[str, Any]:
-    address = settings.url.rstrip("/").removesuffix("/v1")
+    address = _address(settings)
     base_url = address if "://" in address else f"http://{address}"
     # A URL can hold a password, which must not appear in an error.
     _, _, shown_address = address.rpartition("@")
@@ -137,7 +154,9 @@ def call_gateway(
         if response.is_error:
             refusal = content["error"]
             status = response.status_code
-            raise CallFailed(f"{refusal['message']} ({status})", status, refusal.get("code"))
+            code = refusal.get("code")
+            advice = "; choose one with --fleet" if code == "fleet_required" else ""
+            raise CallFailed(f"{refusal['message']} ({status}){advice}", status, code)
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise CallFailed(f"can't reach a gateway at {shown_address}: {error}; see --url") from error
     except (ValueError, KeyError, TypeError) as error:

@@ -1,5 +1,6 @@
 """The commands that talk to a gateway."""
 
+import contextlib
 import os
 import time
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from rich.live import Live
 from rich.text import Text
 
 from gateway.cli.calls import (
+    CallFailed,
     ClientSettings,
     WaitingSettings,
     as_workers_see,
@@ -216,8 +218,10 @@ def _print_commit(reply: dict[str, Any], verb: str) -> None:
 
 
 def _print_worker_versions(settings: ClientSettings) -> None:
-    for worker in get_status(settings)["workers"]:
-        print(f"{worker['id']}: {worker['state']} {worker['weight_version']}")
+    # The change has been made. This call may reach a gateway that is being replaced.
+    with contextlib.suppress(CallFailed):
+        for worker in get_status(settings).get("workers", ()):
+            print(f"{worker['id']}: {worker['state']} {worker['weight_version']}")
 
 
 def _print_json(content: object) -> None:

@@ -1,23 +1,16 @@
-"""/status, the history and `serve`'s banner, laid out for a terminal.
+"""/status and the history, laid out for a terminal.
 
 rich would read a version such as "[b]v1" as markup, so every string is wrapped in Text.
 """
 
-import shlex
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
-import orjson
 from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
-from gateway.callers import Keys
-from readiness.changes import Snapshot
-from readiness.changes.adapters import why_lost
-from readiness.records import Intent
-from readiness.rules import WAYS_OUT_OF_STALE, can_decode
+from readiness.rules import WAYS_OUT_OF_STALE
 
 # Each column's heading, and its key in a worker's entry.
 _TEXT_COLUMNS = {
@@ -46,6 +39,15 @@ def table_console() -> Console:
 
 
 def status_table(status: dict[str, Any]) -> Group:
+    if "fleets" not in status:
+        return _fleet_table(status)
+    parts: list[Text | Group] = []
+    for name, fleet in status["fleets"].items():
+        parts += [Text(), Text(f"fleet {printable(name)}", style="bold"), _fleet_table(fleet)]
+    return Group(*parts[1:])
+
+
+def _fleet_table(status: dict[str, Any]) -> Group:
     notes = _fleet_lines(status) + _preparation_lines(status) + progress_lines(status)
     notes += _adapter_lines(status)
     for worker in status["workers"]:
@@ -55,7 +57,7 @@ def status_table(status: dict[str, Any]) -> Group:
             notes.append(f"{worker['id']} runs without {feature}: {cause}")
     if status["reason"] == "stale_weights":
         notes.append(WAYS_OUT_OF_STALE)
-    note_lines = [Text(_printable(note)) for note in notes]
+    note_lines = [Text(printable(note)) for note in notes]
     tables = [_worker_table(status["workers"])]
     if status.get("adapters"):
         tables.append(_adapter_table(status["adapters"]))
@@ -64,7 +66,7 @@ def status_table(status: dict[str, Any]) -> Group:
 
 def progress_lines(status: dict[str, Any]) -> list[str]:
     lines = []
-    for worker in status["workers"]:
+    for worker in status.get("workers", ()):  # several fleets' status has none of its own
         for verb in ("prepared", "staged"):
             if progress := worker[verb]:
                 count = f"{progress['tensors']} of {progress['total']} tensors"
@@ -90,9 +92,9 @@ def history_table(updates: list[dict[str, Any]]) -> Group:
             f"{update['updating_seconds']:.2f} s",
             update["result"] + (" (rollback)" if update["rollback"] else ""),
         ]
-        table.add_row(*(Text(_printable(cell)) for cell in cells))
+        table.add_row(*(Text(printable(cell)) for cell in cells))
         if update["message"]:
-            causes.append(Text(_printable(f"{update['began_at']}: {update['message']}")))
+            causes.append(Text(printable(f"{update['began_at']}: {update['message']}")))
     return Group(table, *causes)
 
 
@@ -131,7 +133,7 @@ def _headline(status: dict[str, Any]) -> Text:
         verdict = ("ready", "bold green")
     else:
         verdict = (f"not ready: {status['reason']}", "bold red")
-    facts = [f"model {status['model'] or '-'}", f"weights {_printable(status['weight_version'])}"]
+    facts = [f"model {status['model'] or '-'}", f"weights {printable(status['weight_version'])}"]
     if status["pause"]:
         facts.append(f"pause {status['pause']}")
     if not status["redis_up"]:
@@ -147,7 +149,7 @@ def _worker_table(workers: list[dict[str, Any]]) -> Table:
     for worker in workers:
         engine = worker.get("engine", {})
         entry = worker | {"path": engine.get("path") or engine.get("name")}
-        cells = [Text(_printable(entry[key])) for key in keys]
+        cells = [Text(printable(entry[key])) for key in keys]
         table.add_row(*cells)
     return table
 
@@ -157,7 +159,7 @@ def _adapter_table(adapters: list[dict[str, Any]]) -> Table:
     for adapter in adapters:
         source = _source([adapter["source"] or "a push"], adapter["revision"])
         cells = [adapter["name"], adapter["weight_version"], source, adapter["workers"]]
-        table.add_row(*(Text(_printable(cell)) for cell in cells))
+        table.add_row(*(Text(printable(cell)) for cell in cells))
     return table
 
 
@@ -177,57 +179,6 @@ def _table(*headings: str) -> Table:
     return table
 
 
-def banner(url: str, model: str, fleet: Snapshot, keys: Keys, restored_from: Path | None) -> str:
-    """What `tidegate serve` prints once its fleet is up."""
-    lines = [f"Serving {model} at {url}/v1"]
-    if keys.open_to_the_network:
-        may = "use the model" if keys.has_admin else "use the model and control the fleet"
-        lines.append(f"Anyone who can reach this port may {may}.")
-    if restored_from:
-        lines.append(f"This goes on from the state in {restored_from}; --fresh starts from MODEL.")
-    lines += _banner_notes(fleet)
-    shown = "\n".join(map(_printable, lines))
-    return f"\n{shown}\n\n  {_curl(url, has_key=keys.guards_inference)}\n"
-
-
-def _banner_notes(fleet: Snapshot) -> list[str]:
-    """Whatever sets the fleet apart from a new one."""
-    intent = fleet.intent
-    weights = intent.weights
-    notes = []
-    if weights.generation or weights.sources or weights.version != Intent().weights.version:
-        source = ", ".join(weights.sources_or_boot) or "a push"
-        notes.append(f"Its weights are {weights.version}, from {source}.")
-    if intent.previous_weights and intent.previous_weights.sources_or_boot:
-        notes.append(f"`tidegate rollback` returns to {intent.previous_weights.version}.")
-    for adapter in intent.adapters:
-        lost = why_lost(adapter, fleet.reports.values())
-        notes.append(lost or f"It has the adapter {adapter.name}, as {adapter.version}.")
-    if intent.sleep:
-        notes.append("It is NOT READY: it sleeps until POST /wake_up.")
-    elif intent.pause:
-        notes.append("It is NOT READY: it is paused until `tidegate resume`.")
-    # A worker that only waits for its first link counts as stale too.
-    reports = fleet.reports.values()
-    causes = {report.error for report in reports if report.error}
-    if causes and not any(can_decode(report) or report.unreachable for report in reports):
-        notes.append(f"It is NOT READY (stale_weights): {min(causes)}.")
-        notes.append(WAYS_OUT_OF_STALE)
-    return notes
-
-
-def _curl(url: str, *, has_key: bool) -> str:
-    body = {
-        "messages": [{"role": "user", "content": "Why are there tides?"}],
-        "max_tokens": 64,
-        "stream": True,
-    }
-    curl = f"curl -N {url}/v1/chat/completions -H 'Content-Type: application/json'"
-    if has_key:
-        curl += ' -H "Authorization: Bearer $TIDEGATE_API_KEY"'
-    return f"{curl} -d {shlex.quote(orjson.dumps(body).decode())}"
-
-
-def _printable(value: object) -> str:
+def printable(value: object) -> str:
     text = "-" if value is None else str(value)
     return text if text.isprintable() else repr(text)

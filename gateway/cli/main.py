@@ -2,30 +2,33 @@
 
 import argparse
 import os
+import sys
 from collections.abc import Callable
 from importlib.metadata import version
 
-from gateway.cli import adapters, client
+from gateway.cli import adapters, client, route
 from gateway.cli.calls import ClientSettings
 from gateway.cli.gateways import run_gateways
-from gateway.cli.serve import ServeSettings, serve
+from gateway.cli.models import Model, ServeSettings, read_models, split_at_for
+from gateway.cli.serve import serve
 from gateway.settings import GatewaySettings
 from tidegate.runtime.lifetime import Fatal, fail
 from tidegate.runtime.settings import add_flags, read_settings, variable
 from tidegate.runtime.worker_settings import WorkerSettings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_SERVE_USAGE = "%(prog)s [MODEL ...] [FLAGS] [--for MODEL FLAGS ...]"
 
 # Each command's function, its summary, and the settings that give it its flags. The function takes
 # the command's arguments, if it has any, and then those settings.
 _COMMANDS: dict[str, tuple[Callable[..., None], str, list[type]]] = {
     "serve": (
         serve,
-        "run Redis, workers and a gateway",
+        "run Redis, a gateway, and workers for each model",
         [ServeSettings, GatewaySettings, WorkerSettings],
     ),
     "gateway": (run_gateways, "run one gateway", [GatewaySettings]),
-    "status": (client.status, "show the fleet", [client.StatusSettings]),
+    "status": (client.status, "show every fleet, or one", [client.StatusSettings]),
     "pause": (client.pause, "pause the fleet", [client.PauseSettings]),
     "resume": (client.resume, "resume the fleet", [ClientSettings]),
     "drain": (client.drain, "take one worker out of routing", [client.DrainSettings]),
@@ -47,26 +50,52 @@ _COMMANDS: dict[str, tuple[Callable[..., None], str, list[type]]] = {
     "save": (client.save, "write the live weights to a folder, as their source", [ClientSettings]),
     "load": (adapters.load, "load a LoRA adapter, or replace one", [adapters.LoadSettings]),
     "unload": (adapters.unload, "unload a LoRA adapter", [adapters.UnloadSettings]),
+    "route": (route.route, "split a name's requests among models", [route.RouteSettings]),
     "history": (client.history, "list the last updates", [client.HistorySettings]),
 }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        prog="tidegate", description="Serve a model, or control a fleet that does."
-    )
-    parser.add_argument("--version", action="version", version=version("tidegate"))
-    command_parsers = _add_commands(parser)
-    flags = parser.parse_args()
-    run, _, settings_classes = _COMMANDS[flags.command]
-    command_parser = command_parsers[flags.command]
-    arguments = [getattr(flags, each) for each in ("adapter", "argument") if each in flags]
     try:
+        if sys.argv[1:2] == ["serve"]:
+            serve(*read_serve(sys.argv[2:]))
+            return
+        parser, command_parsers = _parsers()
+        flags = parser.parse_args()
+        run, _, settings_classes = _COMMANDS[flags.command]
+        command_parser = command_parsers[flags.command]
+        arguments = [getattr(flags, each) for each in ("adapter", "argument") if each in flags]
         run(*arguments, *(read_settings(each, command_parser, flags) for each in settings_classes))
     except Fatal as error:
         fail("tidegate", error)
     except KeyboardInterrupt:
         raise SystemExit(130) from None
+
+
+def read_serve(words: list[str]) -> tuple[list[Model], Model]:
+    """The arguments of `serve`, from the words that follow it."""
+    parser = _parsers()[1]["serve"]
+    for_all, *sections = split_at_for(words)
+    flags, unread = parser.parse_known_args(for_all)
+    if unread and not unread[0].startswith("-"):
+        # `A --workers 2 B` could mean the flag for A, for B or for both.
+        raise Fatal(
+            f"{unread[0]!r} stands apart from the other models; list them together, "
+            "and put one model's own flags after --for MODEL"
+        )
+    if unread:
+        parser.error(f"unrecognized arguments: {' '.join(unread)}")
+    models = flags.models or [os.environ.get(variable("model")) or DEFAULT_MODEL]
+    return read_models(parser, flags, models, sections)
+
+
+def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """The program's, and each command's."""
+    parser = argparse.ArgumentParser(
+        prog="tidegate", description="Serve models, or control a fleet that does."
+    )
+    parser.add_argument("--version", action="version", version=version("tidegate"))
+    return parser, _add_commands(parser)
 
 
 def _add_commands(parser: argparse.ArgumentParser) -> dict[str, argparse.ArgumentParser]:
@@ -79,15 +108,18 @@ def _add_commands(parser: argparse.ArgumentParser) -> dict[str, argparse.Argumen
             help=summary,
             description=f"{sentence}. Each flag is also a variable, TIDEGATE_<FLAG>.",
             allow_abbrev=False,
-            usage="%(prog)s [FLAGS] [MODEL]" if name == "serve" else None,
+            usage=_SERVE_USAGE if name == "serve" else None,
         )
         add_flags(commands[name], *settings_classes)
     commands["serve"].add_argument(
-        "argument",
-        nargs="?",
-        default=os.environ.get(variable("model")) or DEFAULT_MODEL,
+        "models",
+        nargs="*",
         metavar="MODEL",
-        help="a hub id or a folder (default: %(default)s)",
+        help="a hub id or a folder; NAME=MODEL also names it and its fleet "
+        f"(default: {DEFAULT_MODEL})",
+    )
+    commands["serve"].add_argument(
+        "--for", metavar="MODEL", help="the flags up to the next --for are for this model alone"
     )
     commands["drain"].add_argument(
         "argument", metavar="WORKER", help="its id, as `status` shows it"
@@ -101,6 +133,12 @@ def _add_commands(parser: argparse.ArgumentParser) -> dict[str, argparse.Argumen
     for name in ("load", "unload"):
         commands[name].add_argument("adapter", metavar="NAME", help="what requests give as `model`")
     commands["load"].add_argument("argument", metavar="SOURCE", help=source)
+    commands["route"].add_argument(
+        "argument",
+        nargs="*",
+        metavar="NAME MODEL=WEIGHT",
+        help="with no MODEL the route is shown, and with no NAME every route",
+    )
     return commands
 
 

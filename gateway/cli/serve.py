@@ -1,122 +1,87 @@
-"""`tidegate serve`: a whole fleet on one machine."""
+"""`tidegate serve`: a fleet for each model, on one machine and behind one port."""
 
-import asyncio
 import contextlib
-import logging
-import math
-import os
 import re
 import secrets
-import shutil
-import subprocess
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
-from typing import TypeVar
+from dataclasses import replace
+from typing import Any
 
 import httpx
 
 from gateway.api.stored.service import open_response_store
 from gateway.callers import Keys
-from gateway.cli.display import banner
+from gateway.cli.banner import Served, banner
 from gateway.cli.gateways import start_gateways
-from gateway.cli.state_folder import state_folder
+from gateway.cli.models import Model
+from gateway.cli.serving_redis import ask_redis, redis_error, require_redis, start_private_redis
+from gateway.cli.shares import Share, share_out
+from gateway.cli.state_folder import StateFolder, state_folder
 from gateway.cli.supervisor import Child, Supervisor, Terminated, python_module
-from gateway.settings import GatewaySettings
+from gateway.settings import MAY_DIFFER_BY_FLEET, GatewaySettings
 from gateway.tracing import check_tracing
 from readiness.changes import Snapshot
 from readiness.records import Intent
 from readiness.rules import Write
 from readiness.store import REDIS_ERRORS, Store
-from tidegate.runtime.cores import usable_cores
-from tidegate.runtime.keys import is_loopback
+from tidegate.protocol.model import ModelCard, parse_card
+from tidegate.runtime.keys import bearer, is_loopback
 from tidegate.runtime.lifetime import Fatal
 from tidegate.runtime.listener import listen, url_of
 from tidegate.runtime.logs import configure_logs
-from tidegate.runtime.redis_client import open_store, without_password
-from tidegate.runtime.settings import (
-    ProcessSettings,
-    as_environment,
-    count,
-    number,
-    setting,
-    switch,
-)
-from tidegate.runtime.worker_settings import WorkerSettings
-
-log = logging.getLogger("tidegate.serve")
-
-T = TypeVar("T")
-Settings = TypeVar("Settings", bound=ProcessSettings)
+from tidegate.runtime.settings import ProcessSettings, as_environment, variable
 
 _LOOPBACK = "127.0.0.1"
 _WORKER_COUNTS = re.compile(r"^tidegate_workers\S* (\S+)", re.MULTILINE)
 
 
-@dataclass(frozen=True, kw_only=True)
-class ServeSettings:
-    workers: int = setting(1, "workers to start", count)
-    prefill_workers: int = setting(0, "more workers that only compute prompts", number(int, 0))
-    state_dir: str | None = setting(
-        None,
-        "folder that keeps the fleet's pause, history and choice of weights over a restart "
-        "(default: one for each model and port, under XDG_STATE_HOME)",
-    )
-    fresh: bool = setting(False, "forget that state, and start from MODEL", switch)
-
-
-def serve(
-    model: str, settings: ServeSettings, gateway: GatewaySettings, worker: WorkerSettings
-) -> None:
+def serve(models: list[Model], shared: Model) -> None:
+    """`shared` has the settings that hold for every model."""
+    gateway = shared.gateway
     configure_logs("serve", gateway.log_level, gateway.log_format)
     # A broken keys file, --store or OTEL_ variable fails now, before a model is loaded.
     keys = Keys(gateway)
     check_tracing(gateway)
     if gateway.store:
         open_response_store(gateway)
-    if gateway.redis and (settings.state_dir or settings.fresh):
+    if gateway.redis and any(each.settings.state_dir or each.settings.fresh for each in models):
         raise Fatal("with --redis the state is kept there; use another --fleet to start afresh")
     listener = listen(gateway.host, gateway.port)
     port = listener.getsockname()[1]
     url = _local_url(gateway.host, port)
-    model_name = worker.served_model_name or model
-    # Workers stay on loopback unless --advertise says how other machines reach them.
-    if not worker.advertise or is_loopback(worker.host):
-        worker = replace(worker, host=_LOOPBACK)
 
     gateways: list[Child] = []
     workers: list[Child] = []
     with contextlib.ExitStack() as stack:
-        folder = saved = None
-        if not gateway.redis:
-            folder = state_folder(settings.state_dir, model, worker, port)
-            stack.enter_context(folder.in_use())
-            if settings.fresh:
-                folder.forget()
-            saved = folder.saved_intent(model_name)
-            gateway = replace(gateway, state_file=str(folder.file))
+        folders = {} if gateway.redis else _open_state_folders(stack, models, port)
+        saved = {
+            model.fleet: folders[model.fleet].saved_intent(model.name)
+            for model in models
+            if folders
+        }
         supervisor = stack.enter_context(contextlib.closing(Supervisor()))
         try:
             if gateway.redis:
-                _require_redis(gateway)
+                require_redis(gateway)
+                models = _keeping_the_default_fleet(models)
             else:
-                redis_url = _start_private_redis(supervisor)
-                worker_key = gateway.worker_key or secrets.token_hex(16)
-                gateway = _with_private_redis(gateway, redis_url, worker_key)
-                worker = _with_private_redis(worker, redis_url, worker_key)
-                supervisor.wait_until(lambda: not _redis_error(gateway))
-            if saved:  # before any worker can name its boot weights as the fleet's
-                _ask_redis(gateway, lambda store: store.write(Write(revision="", intent=saved)))
+                models = _on_a_private_redis(supervisor, models, folders)
+            for model in models:  # before any worker can name its boot weights as the fleet's
+                _restore(model, saved.get(model.fleet))
 
-            workers = _start_workers(supervisor, model, settings, worker)
-            gateways = start_gateways(supervisor, gateway, listener)
-            worker_urls = [_local_url(worker.host, child.port) for child in workers]
-            _wait_for_fleet(supervisor, url, worker_urls)
-            fleet = _wait_for_weights(supervisor, gateway)
-            # The gateway may not yet route to a worker that has only just caught up.
-            _wait_for_fleet(supervisor, url, worker_urls)
+            workers_of: dict[str, list[Child]] = {model.fleet: [] for model in models}
+            for share in share_out(supervisor, models, shared.worker.gpu_memory_utilization):
+                siblings = workers_of[share.model.fleet]
+                siblings.append(_worker(share, len(siblings), is_alone=len(models) == 1))
+                supervisor.start(siblings[-1])
+            workers = [child for siblings in workers_of.values() for child in siblings]
+            gateways = start_gateways(supervisor, _gateway_for(models), listener)
 
-            restored_from = folder.path if folder and saved else None
-            print(banner(url, model_name, fleet, keys, restored_from), flush=True)
+            served = []
+            for model in models:
+                card, snapshot = _wait_until_up(supervisor, url, model, workers_of[model.fleet])
+                restored_from = folders[model.fleet].path if saved.get(model.fleet) else None
+                served.append(Served(card, model.fleet, snapshot, restored_from))
+            print(banner(url, served, keys), flush=True)
             supervisor.keep_alive()
         except Terminated:
             # The gateways' streams need the workers in order to finish, so the workers go last.
@@ -130,117 +95,117 @@ def _local_url(host: str, port: int) -> str:
     return url_of(_LOOPBACK if listens_everywhere else host, port)
 
 
-def _start_private_redis(supervisor: Supervisor) -> str:
-    """Returns its URL, without waiting for it to answer."""
-    # Whoever can write to Redis can steer the fleet, and every user of the machine can reach a TCP
-    # port. So it listens only on a socket in the supervisor's private folder.
-    folder = supervisor.folder
-    socket_path = str(folder / "redis.sock")
-    url = f"unix://{socket_path}"
-    program = shutil.which("redis-server") or shutil.which("valkey-server")
-    if program:
-        address = ["--port", "0", "--unixsocket", socket_path]
-        files = ["--save", "", "--dir", str(folder), "--logfile", str(folder / "redis.log")]
-        supervisor.start(Child("redis", [program, *address, *files]))
-        log.info("started a private Redis", extra={"fields": {"url": url}})
-    else:
-        supervisor.start(Child("redis", python_module("gateway.cli.embedded_redis", socket_path)))
-        log.warning(
-            "no redis-server or valkey-server is on PATH; using an embedded one (fakeredis)",
-            extra={"fields": {"url": url}},
-        )
-    return url
+def _open_state_folders(
+    stack: contextlib.ExitStack, models: list[Model], port: int
+) -> dict[str, StateFolder]:
+    """By fleet."""
+    state_dirs = [model.settings.state_dir for model in models]
+    folders: dict[str, StateFolder] = {}
+    for model in models:
+        is_shared = state_dirs.count(model.settings.state_dir) > 1
+        folder = state_folder(model, port, shares_state_dir=is_shared)
+        if folder in folders.values():
+            raise Fatal(
+                f"{model.source} and another model would keep their state in {folder.path}; "
+                "give each a name of its own, as in NAME=MODEL"
+            )
+        stack.enter_context(folder.in_use())
+        folders[model.fleet] = folder
+    for model in models:
+        if model.settings.fresh:
+            folders[model.fleet].forget()
+    return folders
 
 
-def _with_private_redis(settings: Settings, url: str, worker_key: str) -> Settings:
-    return replace(
-        settings, redis=url, redis_password=None, worker_key=worker_key, fresh_redis=True
+def _on_a_private_redis(
+    supervisor: Supervisor, models: list[Model], folders: dict[str, StateFolder]
+) -> list[Model]:
+    private: dict[str, Any] = {
+        "redis": start_private_redis(supervisor),
+        "redis_password": None,
+        "worker_key": models[0].gateway.worker_key or secrets.token_hex(16),
+        "fresh_redis": True,
+    }
+    moved = []
+    for model in models:
+        gateway = replace(model.gateway, state_file=str(folders[model.fleet].file), **private)
+        moved.append(replace(model, gateway=gateway, worker=replace(model.worker, **private)))
+    supervisor.wait_until(lambda: not redis_error(moved[0].gateway))
+    return moved
+
+
+def _keeping_the_default_fleet(models: list[Model]) -> list[Model]:
+    """A model that was served alone on the user's Redis has its state under that name."""
+    if any(model.fleet == "default" for model in models) or len(models) == 1:
+        return models
+    owner = ask_redis(models[0].in_fleet("default").worker, Store.read).intent.model
+    return [
+        model.in_fleet("default")
+        if owner and owner.name == model.name and not model.settings.fleet
+        else model
+        for model in models
+    ]
+
+
+def _restore(model: Model, saved: Intent | None) -> None:
+    if saved:
+        ask_redis(model.worker, lambda store: store.write(Write(revision="", intent=saved)))
+
+
+def _gateway_for(models: list[Model]) -> GatewaySettings:
+    if len(models) == 1:
+        return models[0].gateway
+    per_fleet = []
+    for model in models:
+        # With its name, a gateway can tell a model that is still loading from an unknown one.
+        names = model.gateway.served_model_name or (model.name,)
+        values = as_environment(replace(model.gateway, served_model_name=names))
+        for name in MAY_DIFFER_BY_FLEET:
+            if value := values[variable(name)]:
+                per_fleet.append(f"{model.fleet}:{name}={value}")
+    defaults = {name: getattr(GatewaySettings, name) for name in MAY_DIFFER_BY_FLEET}
+    fleets = ",".join(model.fleet for model in models)
+    return replace(models[0].gateway, fleet=fleets, per_fleet=tuple(per_fleet), **defaults)
+
+
+def _worker(share: Share, index: int, *, is_alone: bool) -> Child:
+    model = share.model
+    host = _worker_host(model)
+    return Child(
+        name=f"worker-{index}" if is_alone else f"{model.fleet}-worker-{index}",
+        command=python_module("engine_worker.main", "--", model.source),
+        environment=share.environment() | {variable("host"): host},
+        open_listener=lambda: listen(host, 0),
+        model=None if is_alone else model.name,
     )
 
 
-def _require_redis(settings: ProcessSettings) -> None:
-    assert settings.redis
-    error = _redis_error(settings)
-    if error:
-        raise Fatal(f"can't reach Redis at {without_password(settings.redis)}: {error}")
+def _worker_host(model: Model) -> str:
+    """Workers stay on loopback unless --advertise says how other machines reach them."""
+    worker = model.worker
+    return worker.host if worker.advertise and not is_loopback(worker.host) else _LOOPBACK
 
 
-def _redis_error(settings: ProcessSettings) -> Exception | None:
-    try:
-        _ask_redis(settings, lambda store: store.redis.ping())
-    except REDIS_ERRORS as error:
-        return error
-    return None
-
-
-def _ask_redis(settings: ProcessSettings, question: Callable[[Store], Awaitable[T]]) -> T:
-    async def ask() -> T:
-        store = open_store(settings)
-        async with store.redis:
-            return await question(store)
-
-    return asyncio.run(ask())
-
-
-def _start_workers(
-    supervisor: Supervisor, model: str, counts: ServeSettings, settings: WorkerSettings
-) -> list[Child]:
-    main_role = "decode" if counts.prefill_workers else settings.role
-    roles = [main_role] * counts.workers + ["prefill"] * counts.prefill_workers
-    children = []
-    for index, environment in enumerate(worker_environments(settings, roles)):
-        child = Child(
-            name=f"worker-{index}",
-            command=python_module("engine_worker.main", "--", model),
-            environment=environment,
-            open_listener=lambda: listen(settings.host, 0),
-        )
-        supervisor.start(child)
-        children.append(child)
-    return children
-
-
-def worker_environments(settings: WorkerSettings, roles: list[str]) -> list[dict[str, str]]:
-    """For each role, the variables that give a worker its settings and its share of the machine."""
-    workers = len(roles)
-    gpus = []
-    if workers > 1:
-        # Left alone, each worker would take every core and most of the first GPU.
-        cores_each = max(1, usable_cores() // workers)
-        settings = replace(settings, threads=settings.threads or cores_each)
-        if settings.device in ("auto", "cuda"):
-            gpus = _visible_gpus()
-    if gpus:
-        workers_per_gpu = math.ceil(workers / len(gpus))
-        memory_each = settings.gpu_memory_utilization / workers_per_gpu
-        settings = replace(settings, gpu_memory_utilization=memory_each)
-
-    environments = []
-    for index, role in enumerate(roles):
-        environment = as_environment(replace(settings, role=role))
-        if gpus:
-            environment["CUDA_VISIBLE_DEVICES"] = gpus[index % len(gpus)]
-        environments.append(environment)
-    return environments
-
-
-def _visible_gpus() -> list[str]:
-    if "CUDA_VISIBLE_DEVICES" in os.environ:
-        return [gpu for gpu in os.environ["CUDA_VISIBLE_DEVICES"].split(",") if gpu]
-    if not shutil.which("nvidia-smi"):
-        return []
-    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
-    return re.findall(r"UUID: (GPU-[^)]+)", listing)
-
-
-def _wait_for_fleet(supervisor: Supervisor, url: str, worker_urls: list[str]) -> None:
+def _wait_until_up(
+    supervisor: Supervisor, url: str, model: Model, workers: list[Child]
+) -> tuple[ModelCard, Snapshot]:
+    fleet_url = f"{url}/fleets/{model.fleet}"
+    cards = []
     with httpx.Client(timeout=0.5, trust_env=False) as client:
 
-        def workers_are_live() -> bool:
-            return all(_get(client, f"{worker_url}/live") for worker_url in worker_urls)
+        def has_loaded(worker: Child) -> bool:
+            worker_url = _local_url(_worker_host(model), worker.port)
+            reply = _get(client, f"{worker_url}/model", model.worker.worker_key)
+            if reply:
+                cards.append(parse_card(reply.content))
+            return reply is not None
 
-        supervisor.wait_until(workers_are_live)
-        supervisor.wait_until(lambda: _workers_have_joined(client, url, len(worker_urls)))
+        supervisor.wait_until(lambda: all(map(has_loaded, workers)))
+        supervisor.wait_until(lambda: _workers_have_joined(client, fleet_url, len(workers)))
+        snapshot = _wait_for_weights(supervisor, model.worker)
+        # The gateway may not yet route to a worker that has only just caught up.
+        supervisor.wait_until(lambda: _workers_have_joined(client, fleet_url, len(workers)))
+    return cards[0], snapshot
 
 
 def _workers_have_joined(client: httpx.Client, url: str, expected: int) -> bool:
@@ -263,7 +228,7 @@ def _wait_for_weights(supervisor: Supervisor, settings: ProcessSettings) -> Snap
     def has_settled() -> bool:
         nonlocal fleet
         try:
-            fleet = _ask_redis(settings, Store.read)
+            fleet = ask_redis(settings, Store.read)
         except REDIS_ERRORS:
             return False
         stale = [report for report in fleet.reports.values() if report.state == "stale"]
@@ -274,8 +239,8 @@ def _wait_for_weights(supervisor: Supervisor, settings: ProcessSettings) -> Snap
     return fleet
 
 
-def _get(client: httpx.Client, url: str) -> httpx.Response | None:
+def _get(client: httpx.Client, url: str, key: str | None = None) -> httpx.Response | None:
     try:
-        return client.get(url)
+        return client.get(url, headers=bearer(key))
     except httpx.TransportError:
         return None

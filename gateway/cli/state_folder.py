@@ -1,4 +1,4 @@
-"""Where `tidegate serve` keeps its fleet's intent and history, and how it takes them up again."""
+"""Where `tidegate serve` keeps a fleet's intent and history, and how it takes them up again."""
 
 import contextlib
 import fcntl
@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from gateway.api.splits.file import beside
+from gateway.cli.models import Model
 from readiness.records import FormatError, Intent
 from readiness.state_file import read_state
 from tidegate.runtime.lifetime import Fatal
-from tidegate.runtime.worker_settings import WorkerSettings
 
 _WAYS_OUT = "give another --state-dir, or --fresh to start from MODEL"
 
@@ -21,6 +22,7 @@ _WAYS_OUT = "give another --state-dir, or --fresh to start from MODEL"
 class StateFolder:
     path: Path
     is_default: bool  # so its name says whose it is
+    is_subfolder: bool = False  # of --state-dir, with such a name too
 
     @property
     def file(self) -> Path:
@@ -45,22 +47,34 @@ class StateFolder:
 
     def forget(self) -> None:
         """The last state is set aside, in case this start was a mistake."""
-        with contextlib.suppress(FileNotFoundError):
-            self.file.replace(self.path / "state.json.old")
+        for file in (self.file, beside(self.file)):
+            with contextlib.suppress(FileNotFoundError):
+                file.replace(f"{file}.old")
+
+    def is_of(self, model: Model) -> bool:
+        try:
+            intent = self._read_intent()
+        except Fatal:
+            if model.settings.fresh:
+                return False
+            raise
+        return bool(intent and intent.model and intent.model.name == model.name)
 
     def saved_intent(self, model_name: str) -> Intent | None:
+        intent = self._read_intent()
+        model = intent.model if intent else None
+        if not intent or not model or model.name == model_name:
+            return intent
+        if not self.is_default and not self.is_subfolder:
+            raise Fatal(f"{self.path} holds the state of {model.name!r}; {_WAYS_OUT}")
+        return replace(intent, model=replace(model, name=model_name))
+
+    def _read_intent(self) -> Intent | None:
         try:
             state = read_state(self.file)
         except (FormatError, OSError) as error:
             raise Fatal(f"{error}; {_WAYS_OUT}") from error
-        if not state:
-            return None
-        model = state.intent.model
-        if not model or model.name == model_name:
-            return state.intent
-        if not self.is_default:
-            raise Fatal(f"{self.path} holds the state of {model.name!r}; {_WAYS_OUT}")
-        return replace(state.intent, model=replace(model, name=model_name))
+        return state.intent if state else None
 
     def _check_writable(self) -> None:
         if not self.is_default:
@@ -70,16 +84,28 @@ class StateFolder:
             raise OSError(f"{nearest} is not a folder that this user may write to")
 
 
-def state_folder(given: str | None, model: str, worker: WorkerSettings, port: int) -> StateFolder:
-    if given:
-        return StateFolder(Path(given).expanduser().absolute(), is_default=False)
-    if os.path.isdir(os.path.expanduser(model)):
+def state_folder(model: Model, port: int, *, shares_state_dir: bool) -> StateFolder:
+    """A model finds its state whichever others are served beside it."""
+    own_name = _folder_name(model)
+    if not model.settings.state_dir:
+        home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
+        return StateFolder(home.absolute() / "tidegate" / f"{own_name}-{port}", is_default=True)
+
+    # A lone model has the folder itself, and keeps it when others join it. They get subfolders.
+    given = StateFolder(Path(model.settings.state_dir).expanduser().absolute(), is_default=False)
+    own = StateFolder(given.path / own_name, is_default=False, is_subfolder=True)
+    if os.path.isdir(own.path) or (shares_state_dir and not given.is_of(model)):
+        return own
+    return given
+
+
+def _folder_name(model: Model) -> str:
+    source = model.source
+    if os.path.isdir(os.path.expanduser(source)):
         # A link such as `latest` may come to name another model, which then has its own state.
-        model = str(Path(model).expanduser().resolve())
-    readable = re.sub(r"[^\w.-]", "_", Path(model).name, flags=re.ASCII)[:64]
-    identity = f"{model}@{worker.revision or 'main'} in {worker.fleet}"
+        source = str(Path(source).expanduser().resolve())
+    readable = re.sub(r"[^\w.-]", "_", Path(source).name, flags=re.ASCII)[:64]
+    # Not the name that a fleet has only because there are several.
+    identity = f"{source}@{model.worker.revision or 'main'} in {model.settings.fleet or 'default'}"
     digest = hashlib.sha256(os.fsencode(identity)).hexdigest()[:8]
-    home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
-    return StateFolder(
-        home.absolute() / "tidegate" / f"{readable}-{digest}-{port}", is_default=True
-    )
+    return f"{readable}-{digest}"

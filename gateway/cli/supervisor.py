@@ -35,6 +35,7 @@ class Child:
     # Called at each start, for the socket that the child inherits. The supervisor closes its own
     # copy once the child has it.
     open_listener: Callable[[], socket.socket] | None = None
+    model: str | None = None  # named beside the cause of its exit, where there are several
 
     # The supervisor keeps the rest up to date.
     process: subprocess.Popen[bytes] | None = None  # None while it waits for a restart
@@ -79,6 +80,19 @@ class Supervisor:
             for child in self.children:
                 if child.has_exited():
                     raise Fatal(self._exit_cause(child))
+
+    def run_to_the_end(self, children: list[Child]) -> None:
+        """For start-up, when a child's failure is fatal. Raises Terminated on SIGTERM."""
+        for child in children:
+            self.start(child)
+        running = list(children)
+        while running:
+            self._sleep()
+            for child in [each for each in running if each.has_exited()]:
+                if child.process and child.process.returncode:
+                    raise Fatal(self._exit_cause(child))
+                running.remove(child)
+                self.children.remove(child)
 
     def keep_alive(self) -> None:
         """Restart whatever exits, until SIGTERM raises Terminated."""
@@ -145,6 +159,10 @@ class Supervisor:
         return self.folder / f"{child.name}.error"
 
     def _exit_cause(self, child: Child) -> str:
+        ending = self._ending(child)
+        return f"{child.model}: {ending}" if child.model else ending
+
+    def _ending(self, child: Child) -> str:
         """The fatal error that the child left in its file, or else how it ended."""
         assert child.process
         error_file = self._error_file(child)

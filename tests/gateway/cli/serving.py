@@ -35,9 +35,9 @@ def wait_for_banner(output):
 
 
 class Serve(Process):
-    def __init__(self, model, port, flags, log, environment):
+    def __init__(self, models, port, flags, log, environment):
         simulated = ["--engine=simulated", "--step-ms=1"]
-        command = [TIDEGATE, "serve", str(model), *simulated, f"--port={port}", *map(str, flags)]
+        command = [TIDEGATE, "serve", *map(str, [*models, *simulated, f"--port={port}", *flags])]
         super().__init__(command, log, environment)
         self.url = f"http://127.0.0.1:{port}"
         self.http = httpx.Client(base_url=self.url, trust_env=False, verify=False, timeout=30)
@@ -53,9 +53,9 @@ def servers(folder, model):
     port = free_port()
     started = []
 
-    def start(*flags, **environment):
+    def start(*flags, models=(model,), **environment):
         wait_for(lambda: not is_listening(port))
-        server = Serve(model, port, flags, folder / f"serve-{len(started)}.log", environment)
+        server = Serve(models, port, flags, folder / f"serve-{len(started)}.log", environment)
         started.append(server)
         wait_for_banner(server.output)
         return server

@@ -4,7 +4,9 @@ import os
 
 import pytest
 
-from gateway.cli.serve import worker_environments
+from gateway.cli.models import Model, ServeSettings
+from gateway.cli.shares import shares_of_one
+from gateway.settings import GatewaySettings
 from tidegate.runtime.cores import usable_cores
 from tidegate.runtime.worker_settings import WorkerSettings
 
@@ -38,5 +40,5 @@ def test_the_tightest_limit_holds(tmp_path, groups, files, cores):
 def test_workers_share_the_quota(tmp_path, monkeypatch):
     (tmp_path / "cpu.max").write_text("600000 100000\n")
     monkeypatch.setattr("tidegate.runtime.cores.cgroup_folders", lambda *_: [tmp_path])
-    environments = worker_environments(WorkerSettings(device="cpu"), ["both", "both"])
-    assert [each["TIDEGATE_THREADS"] for each in environments] == ["3", "3"]
+    model = Model("a", ServeSettings(workers=2), GatewaySettings(), WorkerSettings(device="cpu"))
+    assert [each.environment()["TIDEGATE_THREADS"] for each in shares_of_one(model)] == ["3", "3"]
