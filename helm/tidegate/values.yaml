@@ -41,6 +41,16 @@ weights:
 #   pirate: {source: org/pirate-lora, version: v3}    # a hub id or a folder; and optionally a label
 adapters: {}
 
+# Further models behind the same gateways, each with a fleet and workers of its own. Adding or removing one replaces
+# the gateways, and no other model's workers. The key goes into the names of its objects and its fleet.
+#   embedder:
+#     model: sentence-transformers/all-MiniLM-L6-v2
+#     worker: {gpu: {count: 0}}
+# An entry may also have revision, servedModelName, fleet, weights, adapters, prefill and gateway.settings. Its `worker`
+# goes over the one below, from which it takes all but replicas, autoscaling.enabled, vllm.args, GPUs beyond one, and
+# the settings max-model-len, enable-lora and lora-modules.
+models: {}
+
 # The start of every object's name. Default: the release's name, with "-tidegate" unless it has that.
 fullnameOverride: ""
 # Where the containers listen. "::" on a cluster with IPv6.
@@ -241,7 +251,7 @@ ingress:
   className: ""
   host: ""
   # For httpRoute too. Inference only: /metrics needs no key, and control belongs on the control Service.
-  paths: [/v1, /inference, /tokenize, /detokenize, /tokenizer_info]
+  paths: [/v1, /inference, /tokenize, /detokenize, /tokenizer_info, /classify, /rerank, /score, /v2/rerank]
   # Name of a TLS Secret for the host.
   tlsSecret: ""
   # What streams need from ingress-nginx. Give another controller its own equivalents, or use httpRoute.

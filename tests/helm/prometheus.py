@@ -21,16 +21,18 @@ def _scrape_config(manifests, monitor):
     (target,) = (
         port["targetPort"] for port in service["spec"]["ports"] if port["name"] == endpoint["port"]
     )
-    (pod,) = (
+    pods = [
         name for name, pod in manifests.pods().items() if selects(service["spec"]["selector"], pod)
-    )
+    ]
     return {
         "job_name": service["metadata"]["name"],
         "metrics_path": endpoint["path"],
         "params": endpoint.get("params", {}),
         "static_configs": [
             {
-                "targets": [f"{ADDRESS}:{port_of(manifests.container(pod), target)}"],
+                "targets": [
+                    f"{ADDRESS}:{port_of(manifests.container(pod), target)}" for pod in pods
+                ],
                 "labels": {"namespace": service["metadata"]["namespace"]},
             }
         ],
@@ -90,6 +92,10 @@ class Prometheus:
     def firing_alerts(self):
         alerts = self._http.get("/api/v1/alerts").json()["data"]["alerts"]
         return {alert["labels"]["alertname"] for alert in alerts if alert["state"] == "firing"}
+
+    def fleets_alerted(self, name):
+        alerts = self._http.get("/api/v1/alerts").json()["data"]["alerts"]
+        return [each["labels"]["fleet"] for each in alerts if each["labels"]["alertname"] == name]
 
     def close(self):
         self._process.kill()

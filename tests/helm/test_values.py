@@ -237,7 +237,8 @@ def test_the_route_has_no_time_limit_and_exposes_inference_only(helm, everything
     assert rule["timeouts"] == {"request": "0s"}
     assert rule["backendRefs"] == [{"name": "tidegate", "port": 8000}]
     paths = [match["path"]["value"] for match in rule["matches"]]
-    assert paths == ["/v1", "/inference", "/tokenize", "/detokenize", "/tokenizer_info"]
+    assert paths[:5] == ["/v1", "/inference", "/tokenize", "/detokenize", "/tokenizer_info"]
+    assert paths[5:] == ["/classify", "/rerank", "/score", "/v2/rerank"]
 
     check = everything.one("HealthCheckPolicy", "tidegate")["spec"]["default"]
     assert check["config"]["httpHealthCheck"]["requestPath"] == "/ready"

@@ -1,4 +1,5 @@
 # What each flag takes: a value, nothing (a switch), or one of a list.
+# Under `model` are the gateway's flags that may differ by model.
 # Written by `python -m tests.helm.flags`.
 gateway:
   admin-key: value
@@ -61,6 +62,20 @@ gateway:
   unsent-timeout: value
   update-timeout: value
   worker-key: value
+model:
+  auto-truncate: switch
+  failover-timeout: value
+  generation-config: [auto, vllm]
+  handoff-order: [context-first, generation-first]
+  max-moves: value
+  packed-layout: ['0.35', '0.28']
+  reasoning-parser: [auto, none, deepseek_r1, deepseek_v3, deepseek_v4, deepseek_v41, gemma4, glm45, glm47, inkling, mistral,
+    muse_glimmer, nemotron_v3, olmo3, openai_gptoss, qwen3]
+  return-sampling-mask: switch
+  served-model-name: value
+  tool-call-parser: [auto, deepseek_v4, deepseek_v41, gemma4, glm45, glm47, hermes, inkling, lfm2, llama3_json, llama4_json,
+    mistral, muse_glimmer, olmo3, openai, qwen3_coder, qwen3_json, qwen3_xml]
+  update-timeout: value
 worker:
   advertise: value
   deterministic: switch

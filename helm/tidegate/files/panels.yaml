@@ -1,21 +1,22 @@
-# The dashboard's panels, each with its queries by legend. GATEWAYS and WORKERS stand for the release's series.
+# The panels of a model's dashboard, each with its queries by legend.
+# GATEWAYS stands for the gateways' series, FLEET for those about one model, and WORKERS for that model's workers'.
 # Every gateway reports the whole fleet's state, so those series take a max and never a sum.
 - title: Readiness
   queries:
-    ready: max(tidegate_ready{GATEWAYS})
-    "{{reason}}": max by (reason) (tidegate_unready{GATEWAYS}) > 0
+    ready: max(tidegate_ready{FLEET})
+    "{{reason}}": max by (reason) (tidegate_unready{FLEET}) > 0
     Redis unreachable: 1 - min(tidegate_redis_up{GATEWAYS})
 - title: Workers
   queries:
-    "{{state}}": max by (state) (tidegate_workers{GATEWAYS})
+    "{{state}}": max by (state) (tidegate_workers{FLEET})
 - title: Weight version
   queries:
-    "{{version}}": max by (version) (tidegate_weight_version_info{GATEWAYS})
+    "{{version}}": max by (version) (tidegate_weight_version_info{FLEET})
 
 - title: Requests by status (499 is a client that left)
   unit: reqps
   queries:
-    "{{status}}": sum by (status) (rate(tidegate_requests_total{GATEWAYS}[$__rate_interval]))
+    "{{status}}": sum by (status) (rate(tidegate_requests_total{FLEET}[$__rate_interval]))
 - title: Tokens per second
   queries:
     prompt: sum(rate(vllm:prompt_tokens_total{WORKERS}[$__rate_interval]))
@@ -53,7 +54,7 @@
     decoding: histogram_quantile(0.99, sum by (le) (rate(vllm:request_decode_time_seconds_bucket{WORKERS}[$__rate_interval])))
 - title: Tokens per second by caller
   queries:
-    "{{caller}} {{kind}}": sum by (caller, kind) (rate(tidegate_caller_tokens_total{GATEWAYS}[$__rate_interval]))
+    "{{caller}} {{kind}}": sum by (caller, kind) (rate(tidegate_caller_tokens_total{FLEET}[$__rate_interval]))
 
 - title: KV blocks held
   unit: percentunit
@@ -74,14 +75,14 @@
   unit: ops
   queries:
     preempted: sum(rate(vllm:num_preemptions_total{WORKERS}[$__rate_interval]))
-    requeued: sum(rate(tidegate_requeues_total{GATEWAYS}[$__rate_interval]))
-    "{{cause}}": sum by (cause) (rate(tidegate_failovers_total{GATEWAYS}[$__rate_interval]))
+    requeued: sum(rate(tidegate_requeues_total{FLEET}[$__rate_interval]))
+    "{{cause}}": sum by (cause) (rate(tidegate_failovers_total{FLEET}[$__rate_interval]))
 - title: Updates in the last 15 minutes
   queries:
-    "{{outcome}}": max by (outcome) (increase(tidegate_update_duration_seconds_count{GATEWAYS}[15m]))
+    "{{outcome}}": max by (outcome) (increase(tidegate_update_duration_seconds_count{FLEET}[15m]))
 - title: Mean time of a committed update
   unit: s
   queries:
     mean: >-
-      max(increase(tidegate_update_duration_seconds_sum{GATEWAYS,outcome="committed"}[15m]))
-      / max(increase(tidegate_update_duration_seconds_count{GATEWAYS,outcome="committed"}[15m]))
+      max(increase(tidegate_update_duration_seconds_sum{FLEET,outcome="committed"}[15m]))
+      / max(increase(tidegate_update_duration_seconds_count{FLEET,outcome="committed"}[15m]))

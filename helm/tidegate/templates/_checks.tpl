@@ -23,17 +23,7 @@
 {{- if not (regexMatch "^[a-z][a-z0-9-]*$" (include "tidegate.name" .)) -}}
 {{- fail "A Service's name must start with a letter and have no dots. Rename the release, or set fullnameOverride." -}}
 {{- end -}}
-{{- if eq .Values.worker.engine "vllm" -}}
-{{- if .Values.prefill.replicas -}}
-{{- fail "The vllm engine can't hand off KV, so prefill.replicas must be 0." -}}
-{{- end -}}
-{{- if has (lower (toString (get (.Values.worker.settings | default dict) "deterministic"))) (list "true" "1" "yes" "on") -}}
-{{- fail "worker.settings.deterministic needs the torch engine." -}}
-{{- end -}}
-{{- if eq (int .Values.worker.port) (int .Values.worker.vllm.port) -}}
-{{- fail "worker.vllm.port must differ from worker.port." -}}
-{{- end -}}
-{{- end -}}
+{{- include "tidegate.checkModels" . -}}
 {{- with .Values.externalRedis -}}
 {{- if regexMatch "://[^/]*:[^/]*@|password=" .url -}}
 {{- fail "externalRedis.url holds a password, which anyone who can read pods would see. Use secrets.redisPassword, or put the URL in externalRedis.existingSecret." -}}
@@ -54,15 +44,56 @@
 {{- $_ := set $owners $entry.key $name -}}
 {{- end -}}
 {{- end -}}
-{{- with .Values.weights -}}
-{{- if ne (empty .source) (has (toString .version) (list "" "<nil>")) -}}
-{{- fail "Set both weights.source and weights.version, or neither." -}}
-{{- end -}}
-{{- end -}}
 {{- if and .Values.ingress.enabled .Values.ingress.tlsSecret (not .Values.ingress.host) -}}
 {{- fail "ingress.tlsSecret needs ingress.host." -}}
 {{- end -}}
 {{- if and .Values.networkPolicy.enabled .Values.monitoring.serviceMonitor.enabled (not .Values.networkPolicy.scrapers) -}}
 {{- fail "The NetworkPolicy would keep Prometheus from the workers. Name it in networkPolicy.scrapers." -}}
+{{- end -}}
+{{- end }}
+
+{{- define "tidegate.checkModels" -}}
+{{- $models := dict -}}
+{{- include "tidegate.models" (list . $models) -}}
+{{- $owners := dict -}}
+{{- range $models -}}
+{{- include "tidegate.checkModel" . -}}
+{{- $owner := printf "%smodel" (include "tidegate.place" .) -}}
+{{- $names := .Values.adapters | default dict | keys -}}
+{{- $names = append $names (include "tidegate.servedName" .) -}}
+{{- if kindIs "slice" .Values.servedModelName -}}
+{{- $names = concat $names .Values.servedModelName -}}
+{{- end -}}
+{{- range $name := uniq $names -}}
+{{- with get $owners $name -}}
+{{- fail (printf "%s and %s would both answer to %q. Give one another servedModelName, or rename its adapter." . $owner $name) -}}
+{{- end -}}
+{{- $_ := set $owners $name $owner -}}
+{{- end -}}
+{{- end -}}
+{{- end }}
+
+{{/* Takes a model's root. */}}
+{{- define "tidegate.checkModel" -}}
+{{- $place := include "tidegate.place" . -}}
+{{- $longestName := printf "%s-%s" (include "tidegate.name" .) (include "tidegate.suffix" (list . "weights")) -}}
+{{- if gt (len $longestName) 63 -}}
+{{- fail (printf "%s is over the 63 characters that a job's name may have. Shorten the key models.%s, or set fullnameOverride." $longestName .Key) -}}
+{{- end -}}
+{{- if eq .Values.worker.engine "vllm" -}}
+{{- if .Values.prefill.replicas -}}
+{{- fail (printf "The vllm engine can't hand off KV, so %sprefill.replicas must be 0." $place) -}}
+{{- end -}}
+{{- if has (lower (toString (get (.Values.worker.settings | default dict) "deterministic"))) (list "true" "1" "yes" "on") -}}
+{{- fail (printf "%sworker.settings.deterministic needs the torch engine." $place) -}}
+{{- end -}}
+{{- if eq (int .Values.worker.port) (int .Values.worker.vllm.port) -}}
+{{- fail (printf "%[1]sworker.vllm.port must differ from %[1]sworker.port." $place) -}}
+{{- end -}}
+{{- end -}}
+{{- with .Values.weights -}}
+{{- if ne (empty .source) (has (toString .version) (list "" "<nil>")) -}}
+{{- fail (printf "Set both %[1]sweights.source and %[1]sweights.version, or neither." $place) -}}
+{{- end -}}
 {{- end -}}
 {{- end }}

@@ -1,5 +1,5 @@
 {{/*
-A hook that runs the tidegate command against the fleet. Takes
+A hook that runs the tidegate command against one model's fleet. Takes
   root, component
   hooks          when it runs
   command, args  lists, in which Kubernetes is to expand nothing
@@ -8,7 +8,7 @@ A hook that runs the tidegate command against the fleet. Takes
 {{- define "tidegate.job" -}}
 {{- $values := .root.Values.weights | default dict }}
 {{- $annotations := dict "helm.sh/hook" .hooks "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" "helm.sh/hook-output-log-policy" "hook-failed" }}
-{{- $this := dict "root" .root "component" .component "suffix" .component "annotations" $annotations }}
+{{- $this := dict "root" .root "component" .component "suffix" (include "tidegate.suffix" (list .root .component)) "annotations" $annotations }}
 apiVersion: batch/v1
 kind: Job
 metadata: {{- include "tidegate.metadata" $this | nindent 2 }}
@@ -41,6 +41,10 @@ spec:
           env:
             - name: TIDEGATE_URL
               value: http://{{ include "tidegate.name" .root }}-control:{{ .root.Values.controlService.port }}
+            {{- /* The gateways that it meets may still be the last revision's. */}}
+            {{- if or .root.Values.models (include "tidegate.previous" (dict "root" .root "key" "fleets")) }}
+            - {name: TIDEGATE_FLEET, value: {{ include "tidegate.fleet" .root | quote }}}
+            {{- end }}
             {{- include "tidegate.secretEnv" (dict "root" .root "secrets" (dict "TIDEGATE_ADMIN_KEY" "adminKey")) | trim | nindent 12 }}
             {{- with .previous }}
             - name: PREVIOUS

@@ -16,7 +16,8 @@
 {{/* Another model is another fleet, so it meets neither the old workers nor the old updates. */}}
 {{- define "tidegate.fleet" -}}
 {{- $identity := list .Values.model .Values.revision (include "tidegate.modelName" .) .Values.worker.engine | toJson -}}
-{{- .Values.fleet | default (printf "%s.%s" .Release.Namespace .Release.Name) }}-{{ sha256sum $identity | trunc 10 -}}
+{{- $start := .Values.fleet | default (printf "%s.%s" .Release.Namespace .Release.Name) -}}
+{{- list $start .Key (sha256sum $identity | trunc 10) | compact | join "-" -}}
 {{- end }}
 
 {{/* A hash, since a fleet's name can be too long for a label. */}}
@@ -51,16 +52,27 @@ annotations: {{- toYaml . | nindent 2 }}
 {{- end }}
 {{- end }}
 
-{{/* PromQL matchers for this release's series. A ServiceMonitor's job is named after its Service. */}}
+{{/* PromQL matchers for the gateways' series. A ServiceMonitor's job is named after its Service. */}}
 {{- define "tidegate.gatewaySeries" -}}
 namespace="{{ .Release.Namespace }}",job="{{ include "tidegate.name" . }}-control"
 {{- end }}
 
-{{- define "tidegate.workerSeries" -}}
-namespace="{{ .Release.Namespace }}",job="{{ include "tidegate.name" . }}-worker"
+{{/* For those of them that are about this model's fleet. */}}
+{{- define "tidegate.fleetSeries" -}}
+{{ include "tidegate.gatewaySeries" . }}
+{{- if .Values.models }},fleet="{{ include "tidegate.fleet" . }}"{{ end }}
 {{- end }}
 
-{{/* Takes root and query, in which GATEWAYS and WORKERS stand for those matchers. */}}
+{{- define "tidegate.workerSeries" -}}
+namespace="{{ .Release.Namespace }}",job="{{ include "tidegate.name" . }}-worker"
+{{- if .Values.models }},model_name={{ include "tidegate.servedName" . | quote }}{{ end }}
+{{- end }}
+
+{{/* Takes root and query, in which GATEWAYS, FLEET and WORKERS stand for those matchers. */}}
 {{- define "tidegate.query" -}}
-{{- .query | replace "GATEWAYS" (include "tidegate.gatewaySeries" .root) | replace "WORKERS" (include "tidegate.workerSeries" .root) -}}
+{{- $query := .query -}}
+{{- range $word, $matchers := dict "GATEWAYS" "gatewaySeries" "FLEET" "fleetSeries" "WORKERS" "workerSeries" -}}
+{{- $query = replace (print "{" $word) (print "{" (include (print "tidegate." $matchers) $.root)) $query -}}
+{{- end -}}
+{{- $query -}}
 {{- end }}

@@ -46,7 +46,7 @@ imagePullSecrets:
 {{- end }}
 {{- end }}
 
-{{/* The flags that gateways and workers share, then the component's settings. Takes root, component and values. */}}
+{{/* The flags that gateways and workers share, then the component's settings. Takes root, component, values, and place: where those are written. */}}
 {{- define "tidegate.flags" -}}
 - {{ printf "--host=%s" .root.Values.listenAddress | quote }}
 - --port={{ .values.port }}
@@ -54,7 +54,7 @@ imagePullSecrets:
 - --drain-timeout={{ toJson .values.drainTimeout }}
 {{- $known := get (.root.Files.Get "files/flags.yaml" | fromYaml) .component }}
 {{- range $flag, $value := .values.settings }}
-{{- $place := printf "%s.settings.%s" ($.pool | default $.component) $flag }}
+{{- $place := printf "%s.settings.%s" $.place $flag }}
 {{- if not (hasKey $known $flag) }}
 {{- fail (printf "%s is no flag of a %s. The chart's files/flags.yaml lists them." $place $.component) }}
 {{- end }}

@@ -1,22 +1,24 @@
 {{/*
 One pool of workers: its Deployment and its budget. Takes
-  root
-  pool    the pool's name, which is also its key in the values
+  root    its model's
+  kind    worker or prefill, which is also its key in the values
   values  shaped like .Values.worker; flags that set the pool apart go in its settings
 Every pool has the component "worker", so the workers' Service, monitor and policy cover them all.
 */}}
 {{- define "tidegate.workerPool" -}}
 {{- $values := deepCopy .values }}
-{{- include "tidegate.checkLifetime" (dict "name" .pool "values" $values "drain" $values.drainTimeout) }}
+{{- $pool := include "tidegate.suffix" (list .root .kind) }}
+{{- $place := print (include "tidegate.place" .root) .kind }}
+{{- include "tidegate.checkLifetime" (dict "name" $place "values" $values "drain" $values.drainTimeout) }}
 {{- if and (gt (int $values.gpu.count) 1) (ne $values.engine "vllm") }}
-{{- fail (printf "%s.gpu.count is %v, but the %s engine uses one GPU at most. Raise %s.replicas, or set worker.engine=vllm to split a model." .pool $values.gpu.count $values.engine .pool) }}
+{{- fail (printf "%s.gpu.count is %v, but the %s engine uses one GPU at most. Raise %s.replicas, or set worker.engine=vllm to split a model." $place $values.gpu.count $values.engine $place) }}
 {{- end }}
 {{- if $values.gpu.count }}
 {{- $_ := set $values "tolerations" (append $values.tolerations (dict "key" $values.gpu.resource "operator" "Exists" "effect" "NoSchedule")) }}
 {{- $_ := set $values "resources" (merge (dict "limits" (dict $values.gpu.resource $values.gpu.count)) $values.resources) }}
 {{- end }}
 {{- $secrets := dict "TIDEGATE_WORKER_KEY" "workerKey" "TIDEGATE_REDIS_PASSWORD" "redisPassword" "HF_TOKEN" "hubToken" }}
-{{- $this := dict "root" .root "component" "worker" "pool" .pool "suffix" .pool "values" $values "secrets" $secrets }}
+{{- $this := dict "root" .root "component" "worker" "kind" .kind "place" $place "pool" $pool "suffix" $pool "values" $values "secrets" $secrets }}
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "tidegate.deploymentMetadata" $this | nindent 2 }}
@@ -64,7 +66,7 @@ spec:
     - --advertise=$(POD_IP)
     - --engine={{ .values.engine }}
     {{- if $all.prefill.replicas }}
-    - --role={{ if eq .pool "prefill" }}prefill{{ else }}decode{{ end }}
+    - --role={{ if eq .kind "prefill" }}prefill{{ else }}decode{{ end }}
     {{- end }}
     {{- if $sidecar }}
     - --upstream=http://127.0.0.1:{{ .values.vllm.port }}

@@ -1,9 +1,10 @@
+{{- define "tidegate.adapterJobs" }}
 {{- $adapters := .Values.adapters | default dict }}
 {{- $key := printf "%s-adapters" (include "tidegate.fleetKey" .) }}
 {{- $wait := printf "--wait=%s" (include "tidegate.jobSeconds" .) }}
 {{- $isEnabled := eq (toString (get .Values.worker.settings "enable-lora")) "true" }}
 {{- if and $adapters (not $isEnabled) }}
-{{- fail "adapters need worker.settings.enable-lora=true." }}
+{{- fail (printf "%[1]sadapters need %[1]sworker.settings.enable-lora=true." (include "tidegate.place" .)) }}
 {{- end }}
 
 {{- if $adapters }}
@@ -30,3 +31,5 @@
 ---
 {{- include "tidegate.job" (dict "root" . "component" "unload" "hooks" $hooks "command" (list "sh" "-c") "args" $args "previous" $key) }}
 {{- end }}
+{{- end }}
+{{- include "tidegate.forEachModel" (list . "tidegate.adapterJobs") }}

@@ -1,10 +1,21 @@
 {{- with .Values.monitoring.alerts }}
 {{- if .enabled }}
-{{- $rules := tpl ($.Files.Get "files/alerts.yaml") $ | fromYamlArray }}
-{{- range $rules }}
+{{- $models := dict }}
+{{- include "tidegate.models" (list $ $models) }}
+{{- $rules := list }}
+{{- range $key, $model := $models }}
+{{- range tpl ($.Files.Get "files/alerts.yaml") $ | fromYamlArray }}
 {{- /* The queries aggregate these away, and Alertmanager needs them to route and to tell fleets apart. */}}
 {{- $_ := merge .labels (dict "namespace" $.Release.Namespace "release" $.Release.Name) }}
-{{- $_ := set . "expr" (include "tidegate.query" (dict "root" $ "query" .expr)) }}
+{{- $isOfOneModel := regexMatch "FLEET|WORKERS" .expr }}
+{{- if and $isOfOneModel $.Values.models }}
+{{- $_ := set .labels "fleet" (include "tidegate.fleet" $model) }}
+{{- end }}
+{{- $_ := set . "expr" (include "tidegate.query" (dict "root" $model "query" .expr)) }}
+{{- if or $isOfOneModel (not $key) }}
+{{- $rules = append $rules . }}
+{{- end }}
+{{- end }}
 {{- end }}
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule

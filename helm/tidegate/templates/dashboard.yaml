@@ -1,4 +1,5 @@
-{{- if .Values.monitoring.dashboard.enabled }}
+{{- /* One model's dashboard, as JSON. */}}
+{{- define "tidegate.dashboard" }}
 {{- $source := dict "type" "prometheus" "uid" "${datasource}" }}
 {{- $panels := list }}
 {{- range $index, $panel := .Files.Get "files/panels.yaml" | fromYamlArray }}
@@ -18,8 +19,8 @@
   "fieldConfig" (dict "defaults" (dict "unit" ($panel.unit | default "short") "min" 0) "overrides" list)
   "targets" $targets) }}
 {{- end }}
-{{- $release := printf "%s/%s" .Release.Namespace .Release.Name }}
-{{- $dashboard := dict
+{{- $release := list .Release.Namespace .Release.Name .Key | compact | join "/" }}
+{{- toJson (dict
   "uid" (printf "tidegate-%s" (sha256sum $release | trunc 10))
   "title" (printf "Tidegate %s" $release)
   "tags" (list "tidegate")
@@ -27,11 +28,18 @@
   "refresh" "30s"
   "time" (dict "from" "now-1h" "to" "now")
   "templating" (dict "list" (list (dict "name" "datasource" "label" "Data source" "type" "datasource" "query" "prometheus")))
-  "panels" $panels }}
+  "panels" $panels) }}
+{{- end }}
+
+{{- if .Values.monitoring.dashboard.enabled }}
+{{- $models := dict }}
+{{- include "tidegate.models" (list . $models) }}
 apiVersion: v1
 kind: ConfigMap
 metadata: {{- include "tidegate.metadata" (dict "root" . "component" "fleet" "suffix" "dashboard" "labels" .Values.monitoring.dashboard.labels) | nindent 2 }}
 data:
   {{- /* The sidecar writes every namespace's dashboards into one folder. */}}
-  {{ .Release.Namespace }}-{{ include "tidegate.name" . }}.json: {{ toJson $dashboard | quote }}
+  {{- range $models }}
+  {{ .Release.Namespace }}-{{ include "tidegate.suffix" (list . (include "tidegate.name" .)) }}.json: {{ include "tidegate.dashboard" . | quote }}
+  {{- end }}
 {{- end }}

@@ -2,7 +2,12 @@
 {{- $values := deepCopy .Values.gateway }}
 {{- include "tidegate.checkLifetime" (dict "name" "gateway" "values" $values "drain" (addf $values.drainDelay $values.drainTimeout)) }}
 {{- $secrets := dict "TIDEGATE_API_KEY" "apiKey" "TIDEGATE_ADMIN_KEY" "adminKey" "TIDEGATE_WORKER_KEY" "workerKey" "TIDEGATE_REDIS_PASSWORD" "redisPassword" }}
-{{- $this := dict "root" . "component" "gateway" "suffix" "gateway" "values" $values "secrets" $secrets }}
+{{- $this := dict "root" . "component" "gateway" "place" "gateway" "suffix" "gateway" "values" $values "secrets" $secrets }}
+{{- $ofFirstModel := dict }}
+{{- if .Values.models }}
+{{- $ofFirstModel = pick $values.settings "tool-call-parser" "reasoning-parser" }}
+{{- $_ := set $values "settings" (omit $values.settings "tool-call-parser" "reasoning-parser") }}
+{{- end }}
 {{- $keysFile := .Values.keysFile | default dict }}
 {{- if not $values.topologySpreadConstraints }}
 {{- $peers := dict "matchLabels" (include "tidegate.selector" $this | fromYaml) }}
@@ -37,8 +42,10 @@ spec:
             {{- if $keysFile.existingSecret }}
             - --keys-file=/keys/keys.toml
             {{- end }}
+            {{- if .Values.models }}
+            {{- include "tidegate.modelFlags" (list . $ofFirstModel) | trim | nindent 12 }}
             {{- /* A gateway learns a lone name from its workers. */}}
-            {{- if and (kindIs "slice" .Values.servedModelName) (gt (len .Values.servedModelName) 1) }}
+            {{- else if and (kindIs "slice" .Values.servedModelName) (gt (len .Values.servedModelName) 1) }}
             - {{ printf "--served-model-name=%s" (toJson .Values.servedModelName) | quote }}
             {{- end }}
           env:

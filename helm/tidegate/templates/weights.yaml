@@ -1,16 +1,25 @@
-{{- /* With --reuse-values, a release of an older chart has neither `weights` nor `adapters`. */}}
-{{- $values := .Values.weights | default dict }}
-{{- $key := include "tidegate.fleetKey" . }}
-{{- $wait := printf "--wait=%s" (include "tidegate.jobSeconds" .) }}
+{{- $models := dict }}
+{{- include "tidegate.models" (list . $models) }}
 {{- /* Tells the jobs of a later revision whether they have something to undo. */}}
 {{- /* Every revision has it, since Helm never deletes what only a failed upgrade made. */}}
 apiVersion: v1
 kind: ConfigMap
 metadata: {{- include "tidegate.metadata" (dict "root" . "component" "weights" "suffix" "weights") | nindent 2 }}
 data:
-  {{ quote $key }}: {{ $values.source | default "" | quote }}
+  {{- range $models }}
+  {{- $key := include "tidegate.fleetKey" . }}
+  {{- /* With --reuse-values, a release of an older chart has neither `weights` nor `adapters`. */}}
+  {{ quote $key }}: {{ (.Values.weights | default dict).source | default "" | quote }}
   {{ printf "%s-adapters" $key | quote }}: {{ .Values.adapters | default dict | keys | sortAlpha | join " " | quote }}
----
+  {{- end }}
+  {{- if .Values.models }}
+  fleets: {{ include "tidegate.fleets" . | quote }}
+  {{- end }}
+
+{{- define "tidegate.weightsJob" }}
+{{- $values := .Values.weights | default dict }}
+{{- $key := include "tidegate.fleetKey" . }}
+{{- $wait := printf "--wait=%s" (include "tidegate.jobSeconds" .) }}
 {{- $job := dict "root" . "component" "weights" }}
 {{- if $values.source }}
 {{- $args := list $wait (printf "--version=%s" (include "tidegate.text" $values.version)) }}
@@ -26,3 +35,5 @@ data:
 {{- $job = merge $job (dict "hooks" $hooks "command" (list "sh" "-c") "args" (list $script) "previous" $key) }}
 {{- end }}
 {{- include "tidegate.job" $job }}
+{{- end }}
+{{- include "tidegate.forEachModel" (list . "tidegate.weightsJob") }}

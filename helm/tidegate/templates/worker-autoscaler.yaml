@@ -1,7 +1,9 @@
+{{- define "tidegate.workerAutoscaler" }}
 {{- with .Values.worker.autoscaling }}
 {{- if .enabled }}
 {{- $values := . }}
-{{- $pool := dict "root" $ "component" "worker" "pool" "worker" "suffix" "worker" }}
+{{- $suffix := include "tidegate.suffix" (list $ "worker") }}
+{{- $pool := dict "root" $ "component" "worker" "pool" $suffix "suffix" $suffix }}
 {{- $series := include "tidegate.workerSeries" $ }}
 {{- if $.Values.prefill.replicas }}
 {{- $series = printf "%s,pod!~\"%s-prefill-.*\"" $series (include "tidegate.name" $) }}
@@ -11,7 +13,7 @@ kind: ScaledObject
 metadata: {{- include "tidegate.metadata" $pool | nindent 2 }}
 spec:
   scaleTargetRef:
-    name: {{ include "tidegate.name" $ }}-worker
+    name: {{ include "tidegate.name" $ }}-{{ $suffix }}
   minReplicaCount: {{ .minReplicas }}
   maxReplicaCount: {{ .maxReplicas }}
   advanced:
@@ -34,7 +36,7 @@ spec:
         name: {{ quote . }}
       {{- end }}
       metadata:
-        serverAddress: {{ required "worker.autoscaling needs worker.autoscaling.prometheusAddress." $values.prometheusAddress | quote }}
+        serverAddress: {{ required (printf "%[1]sworker.autoscaling needs %[1]sworker.autoscaling.prometheusAddress." (include "tidegate.place" $)) $values.prometheusAddress | quote }}
         threshold: {{ quote $target }}
         {{- with $values.authenticationRef }}
         authModes: {{ quote $values.authModes }}
@@ -44,8 +46,10 @@ spec:
         {{- /* A pause fills the queue or empties it, whatever the demand. So it reads as exactly on target. */}}
         query: >-
           ({{ $target }} * count({{ $load }})
-          and on() max(tidegate_paused{ {{- include "tidegate.gatewaySeries" $ -}} }) == 1)
+          and on() max(tidegate_paused{ {{- include "tidegate.fleetSeries" $ -}} }) == 1)
           or sum({{ $load }})
     {{- end }}
 {{- end }}
 {{- end }}
+{{- end }}
+{{- include "tidegate.forEachModel" (list . "tidegate.workerAutoscaler") }}

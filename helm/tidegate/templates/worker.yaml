@@ -1,1 +1,4 @@
-{{- include "tidegate.workerPool" (dict "root" . "pool" "worker" "values" .Values.worker) }}
+{{- define "tidegate.workers" }}
+{{- include "tidegate.workerPool" (dict "root" . "kind" "worker" "values" .Values.worker) }}
+{{- end }}
+{{- include "tidegate.forEachModel" (list . "tidegate.workers") }}

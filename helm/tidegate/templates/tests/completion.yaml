@@ -12,10 +12,13 @@ spec:
       command: [python, -c]
       args:
         - |
-          {{- .Files.Get "files/stream_completion.py" | nindent 10 }}
+          {{- .Files.Get "files/call_models.py" | nindent 10 }}
       env:
         - name: TIDEGATE_URL
           value: http://{{ include "tidegate.name" . }}:{{ .Values.service.port }}
+        {{- if .Values.models }}
+        - {name: FLEETS, value: {{ include "tidegate.fleets" . | quote }}}
+        {{- end }}
         {{- include "tidegate.secretEnv" (dict "root" . "secrets" (dict "TIDEGATE_API_KEY" "apiKey")) | trim | nindent 8 }}
       resources:
         requests: {cpu: 50m, memory: 64Mi}
