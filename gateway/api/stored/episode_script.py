@@ -126,9 +126,7 @@ local function on_episode(action)
       redis.call('HSET', episode, 'server', 'lost')  -- for good, even if the first comes back
       return {OTHER_SERVER}
     end
-    local result = action()
-    mark_used()
-    return result
+    return action()
   end
 end
 
@@ -149,7 +147,9 @@ function actions.create_episode()
 end
 
 -- Returns its terms, its calls, their output tokens, its age, and the bytes that are left.
+-- Later reads write nothing, since a persistent Redis waits for its disk at each write.
 actions.open_episode = on_episode(function()
+  mark_used()
   local values = redis.call('HMGET', episode, 'terms', 'calls', 'spent', 'began')
   return {{values[1], values[2], values[3], now - values[4], capacity - episode_bytes}}
 end)
