@@ -21,7 +21,7 @@ from tests.support.pooling_models import write_classifier, write_embedder
 KEYS = """
 callers.only-old = { keys = ["sk-old"], models = ["stable"] }
 callers.only-tuned = { keys = ["sk-tuned"], models = ["tun*"] }
-callers.nothing = { keys = ["sk-nothing"], models = [] }
+callers.nothing = { keys = ["sk-nothing"], models = ["chat"] }
 """
 CHAT = "/v1/chat/completions"
 MESSAGES = [{"role": "user", "content": "a"}]
@@ -310,9 +310,11 @@ def test_an_unloaded_side_is_left_out_and_the_route_can_still_go_back(shared):
     first, second = shared.gateways
     load(shared, "trial")
     put(second, trial=1000, new=1)
+    put(second, "lone", trial=1)
     assert who(first, user="u") == "trial"
     shared["old"].gateway.call("/unload_lora_adapter", {"lora_name": "trial"})
     assert [who(each, user="u") for each in (second, first)] == ["new", "new"]
+    assert "has no model that is served here" in ask(first, "lone").text
     assert put(first, trial=0, new=1)["sides"][1]["state"] == "missing"
     assert try_put(first, "chat", trial=1, new=1).status_code == 400
 
@@ -393,7 +395,8 @@ def test_a_limited_caller_sees_only_its_models_and_their_routes(shared):
     assert listed(gateway, "sk-nothing") == listed(shared["new"].gateway, "sk-old") == []
     assert {who(gateway, key="sk-old") for _ in range(5)} == {"old"}
     assert {who(gateway, key="sk-tuned") for _ in range(5)} == {"tuned"}
-    assert ask(gateway, "secret", "sk-old").status_code == 404
+    assert "'secret' does not exist" in ask(gateway, "secret", "sk-old").text
+    assert "must list the sides" in ask(gateway, "chat", "sk-nothing").text
     assert [who(gateway, name, key="sk-old") for name in ("old", "gpt-4")] == ["old", "old"]
     assert who(gateway, "old:tuned", key="sk-tuned") == "tuned"
     assert who(shared["old"].gateway, None, key="sk-tuned", lora_path="tuned") == "tuned"
@@ -530,6 +533,9 @@ def test_routes_outlive_redis_and_a_deleted_one_never_comes_back(fleets):
             wait_for(lambda: b"kept" in stored())
     wait_for(lambda: names(sleeper) == ["kept"])
     assert names(first) == ["kept"]
+    fleets.wait_ready()
+    with fleets.redis.process.frozen():
+        assert who(sleeper, "kept") == "old"
     for gateway in (first, sleeper):
         gateway.kill()
     newcomer = fleets.add_gateway(fleet=["new"], lease=1)

@@ -11,6 +11,7 @@ import xxhash
 
 from gateway.api.dialects.responses_history import stored_name
 from gateway.api.splits.table import SLOTS, Side, Split
+from gateway.api.validation.allowed_models import allows
 from gateway.api.validation.bodies import Body, bad
 from gateway.api.validation.model_names import quoted
 from gateway.api.validation.side_choice import Chosen, ConversationSoFar, SideChoice
@@ -60,6 +61,7 @@ class SideChooser:
         if candidates and (_has_token_ids(fields) or choice.gives_token_ids):
             candidates = self._with_one_tokenizer(candidates, catalog)
         if not candidates:
+            self._check_is_a_model(catalog)
             return name
         left = [each for each in candidates if each.side.model not in choice.passed_over]
         # A response's own name is as good as a random key, and later turns may refer to its items.
@@ -94,6 +96,21 @@ class SideChooser:
         if not_yet and not candidates:
             raise not_yet
         return candidates
+
+    def _check_is_a_model(self, catalog: Catalog) -> None:
+        """The usual 404 denies that the name exists, which is right only where it is hidden."""
+        name = self.split.name
+        try:
+            catalog.find(name)
+        except ApiError as error:
+            if error.status == 404 and catalog.allowed is None:
+                problem = "has no model that is served here; `tidegate route` shows its sides"
+            elif error.status == 404 and allows(catalog.allowed or (), name):
+                problem = "has no model that this key may use; its `models` must list the sides"
+            else:
+                return
+            message = f"the route {quoted(name)} {problem}"
+            raise ApiError(404, message, "model", "model_not_found") from None
 
     def _with_one_tokenizer(self, candidates: list[Candidate], catalog: Catalog) -> list[Candidate]:
         """An id is another word to another tokenizer. A model's name says whose the ids are."""

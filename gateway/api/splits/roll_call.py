@@ -53,7 +53,7 @@ class RollCall:
 
     async def _listening(self, but: set[str]) -> dict[str, Store]:
         """The gateways' inboxes, each with a fleet in which it is heard."""
-        stores = {}
+        stores: dict[str, Store] = {}
         for view in self._views:
             stores |= dict.fromkeys(await view.store.channels_beginning(_INBOX), view.store)
         return {inbox: store for inbox, store in stores.items() if inbox not in but}

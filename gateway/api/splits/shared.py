@@ -38,7 +38,7 @@ class SharedSplits:
         self._views = [fleet.view for fleet in fleets.values()]
         self._store = SplitStore(self._views[0].store.redis, fleets)
         self._lock = asyncio.Lock()
-        self._roll_call = RollCall(self._views, self._bring_in_step)
+        self._roll_call = RollCall(self._views, self._catch_up)
         for fleet in fleets.values():
             fleet.channels |= self._roll_call.channels(fleet.view.store)
         state_files = [fleet.settings.state_file for fleet in fleets.values()]
@@ -81,6 +81,11 @@ class SharedSplits:
             message = f"the change has been made, but a restart would undo it: {self._file_error}"
             raise Incomplete(message, "state_not_kept")
         return table
+
+    async def _catch_up(self) -> None:
+        """A new side may be an adapter whose load has only just returned on another gateway."""
+        await self._catalogs.find_new_adapters(self._catalogs.of_the_gateway())
+        await self._bring_in_step()
 
     async def _bring_in_step(self, change: Change | None = None) -> SplitTable:
         async with self._lock:
