@@ -38,12 +38,13 @@ class FleetMetrics(NamedTuple):
     requests: Callable[..., Counter]
     refusals: Callable[..., Counter]
     failovers: Callable[..., Counter]
-    requeues: Counter
+    requeues: Callable[[], Counter]
     tokens: Callable[..., Counter]
     updates: Callable[..., Histogram]
 
     def start_at_zero(self, inference_paths: Collection[str]) -> None:
         """Prometheus sees no increase in a series that first appears at 1, and misses the event."""
+        self.requeues()
         for cause in ("lost", "handed_over"):
             self.failovers(cause)
         for route in inference_paths:
@@ -132,7 +133,7 @@ class GatewayMetrics:
             requests=by_labels(self._requests),
             refusals=by_labels(self._refusals),
             failovers=by_labels(self._failovers),
-            requeues=self._requeues.labels(*fleet) if fleet else self._requeues,
+            requeues=by_labels(self._requeues) if fleet else lambda: self._requeues,
             tokens=by_labels(self._tokens),
             updates=by_labels(self._updates),
         )

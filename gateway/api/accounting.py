@@ -42,7 +42,7 @@ def account(
     metrics = gateway.metrics.of(fleet)
     metrics.requests(path, status).inc()
     for cause in causes:
-        (metrics.requeues if cause == "requeued" else metrics.failovers(cause)).inc()
+        (metrics.requeues() if cause == "requeued" else metrics.failovers(cause)).inc()
     if timeline.prefills or completion_tokens:
         metrics.tokens(caller, "prompt").inc(prompt_tokens)
         metrics.tokens(caller, "output").inc(completion_tokens)

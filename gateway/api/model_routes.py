@@ -46,20 +46,24 @@ class DetokenizeRequest(Body):
 
 
 def model_routes(gateway: Gateway) -> list[Endpoint]:
-    def describe(name: str, card: ModelCard, created: int = gateway.started_at) -> dict[str, Any]:
+    def describe(
+        name: str, card: ModelCard | None, created: int = gateway.started_at
+    ) -> dict[str, Any]:
+        """There is no card until this gateway has linked to one of the model's workers."""
+        context = card.max_model_len if card else None
         return {
             "id": name,
             "object": "model",
             "created": created,
             "owned_by": "tidegate",
-            "max_model_len": card.max_model_len,
-            **describe_task(card),
+            "max_model_len": context,
+            **(describe_task(card) if card else {}),
             # Anthropic's clients ask the same route, and read these.
             "type": "model",
             "display_name": name,
             "created_at": datetime.fromtimestamp(created, UTC).isoformat(),
             "lifecycle": "active",
-            "max_input_tokens": card.max_model_len,
+            "max_input_tokens": context,
         }
 
     def describe_adapters(
@@ -77,16 +81,21 @@ def model_routes(gateway: Gateway) -> list[Endpoint]:
             }
         return described
 
+    def describe_fleet(fleet: str, catalog: Catalog, access: Access) -> list[dict[str, Any]]:
+        """The model comes before its adapters, since many clients take the first entry for it."""
+        names = catalog.names_of(fleet)
+        card = catalog.models[fleet].card if fleet in catalog.models else None
+        described = [describe(name, card) for name in names.of_the_model]
+        adapters = describe_adapters(fleet, card, access) if card else {}
+        described += [adapters[name] for name in adapters if name in names.adapters.loaded]
+        return [each | {"fleet": fleet} for each in described] if catalog.directory else described
+
     async def models(request: Request) -> Response:
-        """A model comes before its adapters, since many clients take the first entry for it."""
         await gateway.catalogs.find_new_adapters(gateway.catalog_for(request.scope))
         catalog = gateway.catalog_for(request.scope)
         described = []
-        for fleet, served in catalog.models.items():
-            names = catalog.names_of(fleet)
-            described += [describe(name, served.card) for name in names.of_the_model]
-            adapters = describe_adapters(fleet, served.card, request.state.access)
-            described += [adapters[name] for name in adapters if name in names.adapters.loaded]
+        for fleet in _in_listed_order(catalog):
+            described += describe_fleet(fleet, catalog, request.state.access)
         cards = {name: split.card(catalog) for name, split in catalog.splits.items()}
         splits = {name: describe(name, card) for name, card in cards.items() if card}
         # One that has a model's name takes that model's place.
@@ -141,6 +150,16 @@ def model_routes(gateway: Gateway) -> list[Endpoint]:
             body=ResponsesRequest,
         ),
     ]
+
+
+def _in_listed_order(catalog: Catalog) -> list[str]:
+    """For a client that takes the first entry, fleets that can generate come first."""
+    if not catalog.directory:
+        return list(catalog.models)
+    if not catalog.models:
+        raise ApiError(503, "no worker has loaded a model yet", code="no_workers")
+    names = catalog.directory.fleets
+    return sorted(names, key=lambda it: (it not in catalog.models, not names[it].generates))
 
 
 def _check_may_use_a_name(catalog: Catalog) -> None:

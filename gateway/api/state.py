@@ -1,5 +1,6 @@
 """What one gateway process holds, for its routes to share."""
 
+import contextlib
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
@@ -85,8 +86,12 @@ class Gateway:
 
     def likely_fleet(self, scope: Scope) -> str | None:
         """Whose an inference request is, as far as can be told before its body is parsed."""
-        fleet = self.fleet_named_by(scope)
-        return fleet.name if fleet else self.catalogs.directory.guess(scope["state"]["body"])
+        if fleet := self.fleet_named_by(scope):
+            return fleet.name
+        if episode := scope["state"].get("episode_id"):
+            with contextlib.suppress(ApiError):
+                return self.episodes.fleet_of(episode)
+        return self.catalogs.directory.guess(scope["state"]["body"])
 
     def catalog_for(self, scope: Scope) -> Catalog:
         """The names that a call's body may give."""

@@ -18,6 +18,7 @@ from loadtest.bench import (
     relay,
     rollouts,
     serving,
+    several_fleets,
     sharing,
     split,
     start_up,
@@ -82,6 +83,10 @@ def _fleet(flags: argparse.Namespace) -> list[Figure]:
     return fleet_size.measure()
 
 
+def _several_fleets(flags: argparse.Namespace) -> list[Figure]:
+    return several_fleets.measure(flags.rounds)
+
+
 def _rollouts(flags: argparse.Namespace) -> list[Figure]:
     return rollouts.measure()
 
@@ -137,6 +142,7 @@ _BENCHMARKS = {
     "split": _split,
     "handoff": _handoff,
     "fleet": _fleet,
+    "several-fleets": _several_fleets,
     "updates": _updates,
     "swaps": _swaps,
     "rollouts": _rollouts,

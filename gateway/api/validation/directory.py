@@ -13,7 +13,7 @@ from tidegate.runtime.errors import ApiError
 
 _MOST_LISTED_NAMES = 32
 _MOST_REMEMBERED_NAMES = 1024
-_LONGEST_NAME = 256  # that fits a pattern, or comes before a colon
+_LONGEST_NAME = 1024  # that is remembered, or split at its colons
 _MODEL_FIELD = re.compile(rb'"model"\s{0,8}:\s{0,8}("[^"]{1,512}")')
 _SEARCHED_BYTES = 128 << 10  # at each end of a body
 
@@ -42,10 +42,13 @@ class Directory:
         self._models: dict[str, set[str]] = {}  # this and the next two give a name's fleets
         self._loaded: dict[str, set[str]] = {}
         self._unloaded: dict[str, set[str]] = {}
+        self._patterns: dict[str, tuple[str, ...]] = {}  # by fleet
         for fleet, names in self.fleets.items():
             _enter(self._models, names.of_the_model, fleet)
             _enter(self._loaded, names.adapters.loaded, fleet)
             _enter(self._unloaded, names.adapters.unloaded, fleet)
+            if patterns := self._usable_patterns(names.aliases):
+                self._patterns[fleet] = patterns
         self._generating = {fleet for fleet, names in self.fleets.items() if names.generates}
         self._listed = _listed([*self._models, *sorted(self._loaded)])
         self._fitting: dict[str, set[str]] = {}  # the fleets whose patterns a name was seen to fit
@@ -92,29 +95,25 @@ class Directory:
     def _with_base_and_adapter(self, name: str) -> set[str]:
         """SGLang's `base:adapter`. The base may hold colons itself, or fit a pattern."""
         fleets: set[str] = set()
-        colon = name.find(":")
-        while 0 <= colon <= _LONGEST_NAME:
-            base, adapter = name[:colon], name[colon + 1 :]
+        for colon in re.finditer(":", name) if len(name) <= _LONGEST_NAME else ():
+            base, adapter = name[: colon.start()], name[colon.end() :]
             holders = self._loaded.get(adapter, set()) | self._unloaded.get(adapter, set())
             if holders:
                 fleets |= holders & (self._models.get(base) or self._by_pattern(base))
-            colon = name.find(":", colon + 1)
         return fleets
 
     def _by_pattern(self, name: str) -> set[str]:
-        if len(name) > _LONGEST_NAME:
-            return set()
-        fleets = self._fitting.get(name)
-        if fleets is None:
-            fleets = {fleet for fleet in self.fleets if fits_a_pattern(name, self._aliases(fleet))}
-            if len(self._fitting) < _MOST_REMEMBERED_NAMES:
-                self._fitting[name] = fleets
+        if name in self._fitting:
+            return self._fitting[name]
+        fleets = {fleet for fleet, own in self._patterns.items() if fits_a_pattern(name, own)}
+        if len(self._fitting) < _MOST_REMEMBERED_NAMES and len(name) <= _LONGEST_NAME:
+            self._fitting[name] = fleets
         return fleets
 
-    def _aliases(self, fleet: str) -> tuple[str, ...]:
-        """A `*` would take the requests for a model whose name is yet to be told."""
-        aliases = self.fleets[fleet].aliases
-        return tuple(each for each in aliases if each.strip("*")) if self._unnamed else aliases
+    def _usable_patterns(self, aliases: tuple[str, ...]) -> tuple[str, ...]:
+        """A lone `*` would take the requests for a model whose name is yet to be told."""
+        patterns = [alias for alias in aliases if "*" in alias]
+        return tuple(each for each in patterns if each.strip("*") or not self._unnamed)
 
     def _not_found(self, name: str) -> ApiError:
         if self._unnamed:
