@@ -170,7 +170,8 @@ def _as_request(asked: _Asked) -> ParsedBody:
 
 
 def _echo(asked: _Asked, request: ValidRequest) -> dict[str, bytes]:
-    fields = asked.fields
+    episode = asked.validator.episode
+    fields = episode.overrule(asked.fields) if episode else asked.fields
     echo = {
         "instructions": fields.instructions,
         "max_output_tokens": fields.max_tokens and request.sampling.max_tokens,
