@@ -23,7 +23,7 @@ from gateway.api.validation.bodies import Body, bad, validate
 from gateway.api.validation.chat_messages import ConversationFields, Messages, as_conversation
 from gateway.api.validation.conversation import conversation_prompt
 from gateway.api.validation.fields import TokenIds
-from gateway.api.validation.tasks import describe_task
+from gateway.api.validation.tasks import check_takes_messages, describe_task
 from gateway.api.validation.unknown_fields import check_unknown_fields
 from gateway.api.validation.validator import Catalog, blaming, or_default
 from gateway.callers import Access
@@ -208,6 +208,7 @@ def _tokenize(body: bytes, catalog: Catalog) -> bytes:
     context = validator.card.max_model_len
     limit = validator.counting_limit
     if fields.messages:
+        check_takes_messages(validator.model)
         conversation = as_conversation(fields.messages, fields, as_sent.get("tools"), validator)
         tokens = conversation_prompt(conversation, validator, limit)
     else:

@@ -14,6 +14,7 @@ from gateway.api.control.rollout_routes import describe_preparation
 from gateway.api.endpoint import Endpoint
 from gateway.api.fleet import Fleet
 from gateway.api.state import Gateway
+from gateway.api.validation.tasks import describe_task
 from gateway.dispatch.link import WorkerLink
 from readiness.changes.pauses import holds_of
 from readiness.records import Intent, MemoryState, Report, UpdateProgress, as_json
@@ -63,6 +64,7 @@ def status_route(gateway: Gateway) -> Endpoint:
             "reason": reason,
             "epoch": intent.epoch,
             "model": intent.model.name if intent.model else None,
+            "task": describe_task(served.card)["task"] if (served := fleet.workers.model) else None,
             "pause": intent.pause,
             **_describe_holds(intent),
             "sleep": orjson.Fragment(as_json(intent.sleep)) if intent.sleep else None,

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from gateway.dispatch.placement import MOVES, Departure
 
 _REMEMBERED_PAUSES = 4096
+_ADJOINING_SECONDS = 0.01
 
 
 class Stretch(NamedTuple):
@@ -89,9 +90,15 @@ class Timeline:
         return [visit for visit in self.visits if visit.departure in MOVES]
 
     def note_prefill(self, seconds: float, worker: str) -> None:
-        if self.first_token_at is None:
-            now = time.monotonic()
-            earliest = self.prefills[-1].end if self.prefills else self.dispatched_at or now
+        """A worker's prefills that adjoin are one, since a request may have thousands of inputs."""
+        if self.first_token_at is not None:
+            return
+        now = time.monotonic()
+        last = self.prefills[-1] if self.prefills else None
+        if last and last.worker == worker and now - seconds < last.end + _ADJOINING_SECONDS:
+            self.prefills[-1] = Stretch(last.start, now, worker)
+        else:
+            earliest = last.end if last else self.dispatched_at or now
             self.prefills.append(Stretch(max(now - seconds, earliest), now, worker))
 
     def seconds(self, ended_at: float) -> dict[str, float | None]:

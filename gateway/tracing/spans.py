@@ -32,7 +32,12 @@ from tidegate.runtime.threads import in_thread
 _FLUSH_SECONDS = 2
 _NANOSECONDS_PER_MS = 1_000_000
 _TRACE_HEADERS = (b"traceparent", b"tracestate")
-_CHAT_PATHS = ("/v1/chat/completions", "/v1/responses", "/v1/messages")
+_OPERATIONS = {
+    **dict.fromkeys(("/v1/chat/completions", "/v1/responses", "/v1/messages"), "chat"),
+    **dict.fromkeys(("/classify", "/score", "/rerank"), "score"),
+    **dict.fromkeys(("/v1/score", "/v1/rerank", "/v2/rerank"), "score"),
+    "/v1/embeddings": "embeddings",
+}
 
 Attributes = dict[str, Any]
 
@@ -61,7 +66,7 @@ class Tracing:
             return round((moment + offset) * 1e9)
 
         output = request.output
-        operation = "chat" if scope["path"] in _CHAT_PATHS else "text_completion"
+        operation = _OPERATIONS.get(scope["path"], "text_completion")
         span = self._tracer.start_span(
             f"{operation} {_model_asked_for(output)}" if output.choices else operation,
             context=_callers_context(scope),
@@ -154,21 +159,25 @@ def _generation(request: LiveRequest) -> Attributes:
     choices = output.choices
     attributes: Attributes = {
         "gen_ai.request.model": _model_asked_for(output),
+        "gen_ai.response.id": request.ids[-1],
+        "gen_ai.response.model": output.valid.adapter or output.model.card.name,
+        "gen_ai.usage.input_tokens": output.valid.prompt_tokens,
+        "tidegate.weight_versions": output.versions(),
+        "tidegate.workers": request.timeline.workers,
+    }
+    if output.valid.pooled:
+        return attributes | {"tidegate.inputs": len(choices)}
+    attributes |= {
         "gen_ai.request.max_tokens": sampling.max_tokens,
         "gen_ai.request.temperature": sampling.temperature,
         "gen_ai.request.top_p": sampling.top_p,
         "gen_ai.request.choice.count": output.valid.n,
-        "gen_ai.response.id": request.ids[-1],
-        "gen_ai.response.model": output.valid.adapter or output.model.card.name,
         "gen_ai.response.finish_reasons": [
             each.finish_reason for each in choices if each.finish_reason
         ],
-        "gen_ai.usage.input_tokens": output.valid.prompt_tokens,
         "gen_ai.usage.cache_read.input_tokens": output.cached_tokens(),
         "gen_ai.usage.output_tokens": sum(len(choice.tokens) for choice in choices),
         "gen_ai.usage.reasoning.output_tokens": sum(choice.reasoning_tokens for choice in choices),
-        "tidegate.weight_versions": output.versions(),
-        "tidegate.workers": request.timeline.workers,
     }
     if output.valid.adapter:
         attributes["tidegate.base_versions"] = output.base_versions()

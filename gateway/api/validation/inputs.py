@@ -13,6 +13,7 @@ from gateway.api.validation.bodies import bad, validate
 from gateway.api.validation.chat_messages import ConversationFields, Messages, as_conversation
 from gateway.api.validation.conversation import Turn, conversation_prompt
 from gateway.api.validation.input_fields import InputFields, SingleInputFields
+from gateway.api.validation.tasks import check_takes_messages
 from gateway.api.validation.validator import Validator, blaming, or_default
 from gateway.text.inputs import Frame, cut, share_out
 from gateway.text.interruption import stop_if_asked
@@ -89,11 +90,16 @@ class Inputs:
         """Returns the name of the field that had them."""
         if (fields.input is None) == (fields.messages is None):
             raise bad("input", "give either input or messages")
+        inputs: list[Any] = fields.input or []
+        are_ids = bool(inputs) and isinstance(inputs[0], list)
+        is_chosen = fields.prompt_name or prompt != self.prompt_for()
+        if prompt and is_chosen and (are_ids or fields.messages is not None):
+            param = "prompt_name" if fields.prompt_name else "input_type"
+            raise bad(param, "the model's prompts go before texts, not before ids or messages")
         if fields.messages is not None:
             self._add_conversations(fields.messages, as_sent)
             return "messages"
-        inputs: list[Any] = fields.input or []
-        if inputs and isinstance(inputs[0], list):
+        if are_ids:
             self._add_ids("input", inputs)
         else:
             self.add_texts("input", inputs, prompt)
@@ -185,8 +191,7 @@ class Inputs:
 
     def _add_conversations(self, messages: list[Any], as_sent: dict[str, Any]) -> None:
         validator = self._validator
-        if not validator.model.files.chat_templates:
-            raise bad("messages", "this model has no chat template; send text as input")
+        check_takes_messages(validator.model)
         conversations = messages if messages and isinstance(messages[0], list) else [messages]
         self.check_count("messages", conversations)
         for index, turns in enumerate(conversations):

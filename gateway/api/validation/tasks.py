@@ -1,6 +1,7 @@
 """What a model does, and the refusal of a route that asks it for something else."""
 
 from gateway.api.validation.bodies import bad
+from gateway.text.codec import ServedModel
 from tidegate.protocol.model import ModelCard
 from tidegate.protocol.pooling import Pooling, Task
 from tidegate.runtime.errors import ApiError
@@ -19,6 +20,11 @@ def describe_task(card: ModelCard) -> dict[str, object]:
 def check_generates(card: ModelCard) -> None:
     if card.pooling:
         raise wrong_task(card, "generate text")
+
+
+def check_takes_messages(model: ServedModel) -> None:
+    if model.card.pooling and not model.files.chat_templates:
+        raise bad("messages", "this model has no chat template; send a text")
 
 
 def pooling_for(card: ModelCard, task: Task, wanted: str) -> Pooling:

@@ -140,6 +140,7 @@ def test_the_models_prompts_go_before_a_text_and_may_stay_out_of_the_pooling():
         request = parse("/v1/embeddings", input="a", **fields)
         assert (request.prompts, request.pooled[0].skip) == ([ids_of(f"[CLS] {text} [SEP]")], skip)
     assert "'passage'" in refusal(parse, "/v1/embeddings", input="a", prompt_name="x").message
+    assert refusal(parse, "/v1/embeddings", input=[1, 2], input_type="query").param == "input_type"
     ranked = parse("/v1/rerank", query="a", documents="c").prompts
     assert ranked == [ids_of("[CLS] query: a [SEP]"), ids_of("[CLS] document: b c [SEP]")]
 
