@@ -53,6 +53,7 @@ def sequences_of(
     sequences = []
     adapter = adapters[submit.adapter] if submit.adapter else None
     request = Request([(link, start.key) for start in submit.choices], submit.no_requeue)
+    request.holds_updates = submit.holds_updates
     prompt_hashes: list[list[bytes]] = [[] for _ in submit.prompts]
     for index, start in enumerate(submit.choices):
         prompt = submit.prompts[start.prompt]

@@ -40,11 +40,11 @@ class PoolingQueue(SequenceQueue):
     def kv_usage(self) -> float:
         return 0
 
-    def next_batch(self) -> list[Sequence]:
-        """Of waiting sequences. The caller reads their prompts, and starts them."""
+    def next_batch(self, among: list[Sequence] | None = None) -> list[Sequence]:
+        """Of waiting sequences, all by default. The caller reads their prompts, and starts them."""
         batch: list[Sequence] = []
         longest = tokens = 0
-        for sequence in self._candidates():
+        for sequence in among or self._candidates():
             length = sequence.prompt_len
             if batch and not self.limits.allow(
                 len(batch) + 1, max(longest, length), tokens + length

@@ -26,6 +26,7 @@ class Request:
     ids: list[SequenceId] = field(default_factory=list)
     no_requeue: bool = False  # unless the worker drains
     started: bool = False  # any of them has
+    holds_updates: bool = False  # as in its submit
     # By prompt: the KV whose routed experts were last sent for its choices to share.
     sources_of_experts: dict[int, object] = field(default_factory=dict)
 

@@ -306,6 +306,7 @@ class Assignment:
             no_requeue=self.placement.requeues >= _MOST_REQUEUES,
             images=request.images,
             pooled=request.pooled,
+            holds_updates=bool(self.output.vectors and self.output.vectors.holds_updates),
         )
         if request.adapter:
             submit.adapter = request.adapter

@@ -264,12 +264,18 @@ class RequestOutput:
     def _finished(self, choice: Choice, *, tell_worker: bool) -> None:
         self.listeners[choice.prompt].on_finished(choice, tell_worker=tell_worker)
         self._finished_choices += 1
-        if self.vectors and (flaw := self.vectors.flaw_of(choice)):
-            self.fail(flaw)
-        elif self.vectors and self._finished_choices == len(self.choices):
-            self._finished_choices -= self.vectors.compute_outdated_again(self.choices)
+        if self.vectors:
+            self._check_vectors(self.vectors, choice)
         if self._finished_choices == len(self.choices):
             self._end()
+
+    def _check_vectors(self, vectors: Vectors, finished: Choice) -> None:
+        try:
+            vectors.check_whole(finished)
+            if self._finished_choices == len(self.choices):
+                self._finished_choices -= vectors.compute_outdated_again(self.choices)
+        except ApiError as error:
+            self.fail(error)
 
     # Ways out, for anyone to call
 

@@ -1,7 +1,7 @@
 """A request's embeddings or scores, which one set of weights must have computed, all of them.
 
 An update may come between two of its inputs. Those from before it are then computed again. A
-trainer could outrun that for ever, so after a few rounds the request goes to one worker, which
+trainer could outrun that for ever, so the second time the whole request goes to one worker, which
 finishes it before it takes up other weights.
 """
 
@@ -34,19 +34,24 @@ class Vectors:
             self._generation = step.generation
             self._version = step.version
 
-    def flaw_of(self, choice: Choice) -> ApiError | None:
-        """Once it has finished."""
-        if choice.vector is not None and len(choice.vector) == self._dimensions:
-            return None
-        return ApiError(500, f"the worker gave no whole vector for input {choice.index}")
+    def check_whole(self, choice: Choice) -> None:
+        """Once it has finished. Raises ApiError."""
+        if choice.vector is None or len(choice.vector) != self._dimensions:
+            raise ApiError(500, f"the worker gave no whole vector for input {choice.index}")
 
     def compute_outdated_again(self, choices: list[Choice]) -> int:
-        """Once all have finished. Returns how many are open again."""
+        """Once all have finished. Returns how many are open again, or raises ApiError."""
         outdated = [choice for choice in choices if choice.generation != self._generation]
         if not outdated:
             for choice in choices:  # the same weights may have been given another label
                 choice.label = self._version
             return 0
+        if self.holds_updates:
+            message = (
+                "the weights were updated more often than this request could be computed, and a "
+                "reply never holds two versions; send fewer inputs at a time"
+            )
+            raise ApiError(409, message, code="weights_changing")
         self.rounds += 1
         if self.holds_updates:
             outdated = choices  # the weights may change again before it starts

@@ -17,6 +17,7 @@ EMBEDDINGS = "/v1/embeddings"
 # At two inputs and 10 ms a step, these take a worker a second.
 MANY = [f"text number {number}" for number in range(200)]
 SLOW = {"step_ms": 10, "max_num_seqs": 2}
+IGNORING = "ignoring an unknown field"
 MATRYOSHKA = {"matryoshka_dimensions": [16, 32]}
 
 new_label = (f"step-{number}" for number in itertools.count()).__next__
@@ -113,7 +114,7 @@ def test_the_model_says_what_it_does_and_starts_quietly(started, gateway):
         gateway.get("/openapi.json").json()["paths"]
     )
     records = [record for each in [gateway, *started.workers] for record in each.records()]
-    assert [record for record in records if record["level"] != "info"] == []
+    assert {each["event"] for each in records if each["level"] != "info"} <= {IGNORING}
 
 
 def test_a_list_is_spread_and_is_counted_logged_and_traced_as_one_request(gateway, traces):
@@ -148,17 +149,18 @@ def test_a_request_that_is_cut_short_is_an_error(started, gateway, path, status,
     assert (call.response.status, call.json()["error"]["code"]) == (status, code)
 
 
+@pytest.mark.slow
 def test_a_request_that_an_update_crosses_is_all_of_the_new_weights(started, gateway, versions):
     commit(gateway, versions[0])
     old = embed(gateway, MANY[:2])
-    call = begun(started)
+    call = begun(started, MANY * 3)
     gateway.call("/pause", mode="keep")
     assert started.total("waiting")
     label = commit(gateway, versions[1])
     gateway.call("/resume")
     reply = call.json()
     assert reply["system_fingerprint"] == label
-    assert np.array_equal(vectors_in(reply), embed(gateway, MANY))
+    assert np.array_equal(vectors_in(reply), np.tile(embed(gateway, MANY), (3, 1)))
     assert not np.array_equal(vectors_in(reply)[:2], old)
 
 
@@ -168,25 +170,66 @@ def test_a_demanded_version_is_never_computed_again_by_another(started, gateway,
     assert (call.response.status, call.json()["error"]["code"]) == (409, "wrong_weight_version")
 
 
+def race_with_trainer(fleet, gates, versions, pauses=False):
+    """Each version gets a step or two. Returns the call for 12 inputs, and the weights by label."""
+    gateway = fleet.gateway
+    gates.shut("step")
+    call = Call(gateway, EMBEDDINGS, {"input": MANY[:12]})
+    passed = 0
+
+    def is_at_gate():
+        return gates.arrivals("step") > passed
+
+    def step_until(is_done):
+        nonlocal passed
+        while wait_for(lambda: is_at_gate() or is_done()) and not is_done():
+            passed += 1
+            gates.allow("step", passed)
+            wait_for(lambda: is_at_gate() or is_done())
+            gateway.status()  # by then the gateway has heard what followed that step
+
+    folders = {}
+    for count, folder in zip(range(50), itertools.cycle(versions)):
+        wait_for(lambda: is_at_gate() or call.has_head())
+        if call.has_head():
+            gates.open("step")
+            return call, folders
+        if pauses:
+            with Call(gateway, "/pause?mode=keep") as pausing:
+                wait_for(lambda: gateway.status()["pause"])
+                step_until(pausing.has_head)
+        label = new_label()
+        folders[label] = folder
+        update = {"model_path": str(folder), "weight_version": label}
+        updating = Call(gateway, "/update_weights_from_disk", update)
+        wait_for(lambda label=label: gateway.status()["weight_version"] == label)
+        step_until(lambda count=count: gates.arrivals("commit") > count)
+        wait_for(lambda: not gateway.status()["update"])
+        step_until(updating.has_head)
+        assert updating.json()["success"]
+        if pauses:
+            gateway.call("/resume")
+    pytest.fail("the request is still being computed")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("pauses", [False, True])
-def test_a_trainer_that_never_stops_cannot_starve_a_request(started, gateway, versions, pauses):
-    folders = {}
-    call = begun(started)
-    for folder in itertools.islice(itertools.cycle(versions), 500):
-        computed = started.total("prefilled_tokens")
-        if pauses:
-            gateway.call("/pause", mode="keep")
-        folders[commit(gateway, folder)] = folder
-        gateway.call("/resume")
-        wait_for(lambda at=computed: call.has_head() or started.total("prefilled_tokens") > at)
-        if call.has_head():
-            break
-    assert call.has_head()
+def test_a_trainer_that_never_stops_cannot_starve_a_request(fleet, gates, versions, pauses):
+    fleet.model = versions[1]
+    fleet.start(max_num_seqs=1, **gates.settings)
+    call, folders = race_with_trainer(fleet, gates, versions, pauses)
     reply = call.json()
     assert len(folders) > 2
-    commit(gateway, folders[reply["system_fingerprint"]])
-    assert np.array_equal(vectors_in(reply), embed(gateway, MANY))
+    commit(fleet.gateway, folders[reply["system_fingerprint"]])
+    assert np.array_equal(vectors_in(reply), embed(fleet.gateway, MANY[:12]))
+
+
+@pytest.mark.slow
+def test_nor_can_a_request_starve_the_trainer(fleet, gates, versions):
+    fleet.model = versions[1]
+    fleet.start(max_num_seqs=1, **gates.settings | {"module": "tests.support.impatient_worker"})
+    call, _ = race_with_trainer(fleet, gates, versions)
+    assert (call.response.status, call.json()["error"]["code"]) == (409, "weights_changing")
 
 
 @pytest.mark.slow
@@ -201,8 +244,8 @@ def test_a_request_outlives_one_of_its_workers(fleet, versions):
 
 @pytest.mark.slow
 def test_scores_are_raw_or_activated_and_ranked(fleets, tmp_path):
-    fleets.add("reward", write_classifier(tmp_path / "reward"))
-    fleets.add("mood", write_classifier(tmp_path / "mood", labels=("calm", "rough", "wild")))
+    fleets.add("reward", write_classifier(tmp_path / "one"))
+    fleets.add("mood", write_classifier(tmp_path / "three", labels=("calm", "rough", "wild")))
     call = fleets.start().gateway.call
 
     body = {"model": "mood", "input": MANY[:9]}

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from engine_worker import main
 from engine_worker.engines import simulated
+from engine_worker.engines.simulated_pooling import SimulatedPoolingEngine
 from engine_worker.updates import staging
 
 
@@ -76,6 +77,7 @@ if __name__ == "__main__":
     staging.stage_in_any_order = _gated("read_checkpoint", staging.stage_in_any_order)
     # At this gate, a step has been launched, and so has the next if it can be.
     simulated._Step.collect = _gated("step", simulated._Step.collect)
+    SimulatedPoolingEngine.compute = _gated("step", SimulatedPoolingEngine.compute)
     engine = simulated.SimulatedEngine
     engine.read_blocks = _gated("read_blocks", engine.read_blocks)
     engine.load_adapter = _gated("load_adapter", engine.load_adapter)

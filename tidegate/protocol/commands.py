@@ -89,6 +89,8 @@ class Submit:
     # For each choice, the first position whose routed experts the gateway lacks, if it wants any.
     experts_from: Sequence[Count] = ()
     pooled: Sequence[PooledInput] = ()  # of each prompt. Only to a worker whose model pools.
+    # Beside `pooled`: once it has started, a commit or a `keep` pause waits for it to finish.
+    holds_updates: bool = False
 
     @property
     def needed_features(self) -> tuple[str, ...]:
@@ -226,6 +228,8 @@ def _encode_submit(submit: Submit) -> dict[str, object]:
         fields["adapter_generation"] = submit.adapter_generation
     if submit.pooled:
         fields["pooled"] = list(map(tuple, submit.pooled))
+    if submit.holds_updates:
+        fields["holds_updates"] = True
     return fields
 
 

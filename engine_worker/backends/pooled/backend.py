@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from engine_worker.backends.pooled.holds import Holds
 from engine_worker.backends.step_thread import StepThread, change_memory
 from engine_worker.engines.pooling import Input, PoolingEngine
 from engine_worker.membership.backend import Backend, Membership
@@ -48,6 +49,7 @@ class PooledBackend(Backend):
         self._queue = queue
         self._engine = engine
         self._trial = trial
+        self._holds = Holds(membership, queue)
         self._worked_at = 0.0
         self._thread = StepThread(thread, step_timeout, lambda: self._worked_at)
         # One long input may take a CPU minutes. A pause or a commit doesn't wait for that.
@@ -78,6 +80,9 @@ class PooledBackend(Backend):
     async def _loop(self) -> None:
         membership = self._membership
         while True:
+            if unfinished := self._holds.inputs_to_finish():
+                await self._step(self._start_batch(unfinished))
+                continue
             pending = membership.take_due_commit()
             if pending:
                 await self._thread.run(pending.staged.commit)
@@ -94,8 +99,8 @@ class PooledBackend(Backend):
             else:
                 await self._work.wait()
 
-    def _start_batch(self) -> list[Sequence]:
-        for sequence in self._queue.next_batch():
+    def _start_batch(self, among: list[Sequence] | None = None) -> list[Sequence]:
+        for sequence in self._queue.next_batch(among):
             try:
                 sequence.read_prompt()
             except ValueError as error:

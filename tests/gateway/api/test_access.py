@@ -195,7 +195,7 @@ def test_what_no_browser_sends_as_an_origin_is_refused_at_the_start(text, capsys
     ("path", "body", "headers", "status", "label", "words"),
     [
         (CHAT, {}, {"x-api-key": "wrong-secret"}, 401, "invalid_api_key", "needs a key"),
-        ("/v1/embeddings", {}, KEY, 404, "not_found", "/v1/embeddings"),
+        ("/v1/moderations", {}, KEY, 404, "not_found", "/v1/moderations"),
         ("/v1/responses", {"input": "a", "model": "b"}, KEY, 404, "model_not_found", "'b'"),
         ("/v1/messages", {"messages": []}, KEY, 400, "bad_request", "messages:"),
         ("/tokenize", {}, KEY, 400, "bad_request", "prompt:"),

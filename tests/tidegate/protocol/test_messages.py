@@ -88,7 +88,9 @@ def test_no_field_of_a_submit_is_left_behind():
     )
     submit = dataclasses.replace(submit, adapter="a", adapter_generation=5)
     submit = dataclasses.replace(submit, experts_from=[0] * len(submit.choices))
-    submit = dataclasses.replace(submit, pooled=[PooledInput(second_start=1, skip=1)])
+    submit = dataclasses.replace(
+        submit, pooled=[PooledInput(second_start=1, skip=1)], holds_updates=True
+    )
     assert decode_call(encode_call(1, None, [submit])).commands == [submit]
     ((_, fields),) = json.loads(encode_call(1, None, [submit]))["commands"]
     assert fields["stays"] is True
