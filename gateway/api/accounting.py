@@ -69,6 +69,8 @@ def account(
     }
     if choices and output.valid.adapter:
         fields |= {"adapter": output.valid.adapter, "base_versions": output.base_versions()}
+    if output.vectors:
+        fields |= {"inputs": len(choices), "recomputed": output.vectors.recomputed}
     if chosen := chosen_side(scope):
         fields |= {"model_route": chosen.split, "side": chosen.side}
     log_often(log, "request", fields)

@@ -117,7 +117,8 @@ class RequestOutput:
         # Each of these refers back to the request, which would then wait for a garbage collection.
         self.show = None
         self.listeners = {}
-        self.vectors = None
+        if self.vectors:
+            self.vectors.compute = None
         self._on_end = None
         if self.error:
             self.error.__traceback__ = None

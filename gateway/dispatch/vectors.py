@@ -18,15 +18,16 @@ _PLAIN_ROUNDS = 1
 
 class Vectors:
     def __init__(self, pooling: Pooling, compute: Callable[[list[Choice]], None]) -> None:
-        self.rounds = 0  # in which some inputs were computed again
+        self.compute: Callable[[list[Choice]], None] | None = compute  # until the request's end
+        self.recomputed = 0  # inputs
+        self._rounds = 0  # in which some were
         self._dimensions = pooling.dimensions
-        self._compute = compute
         self._generation = 0  # the newest that has given an output
         self._version = ""  # its newest label
 
     @property
     def holds_updates(self) -> bool:
-        return self.rounds > _PLAIN_ROUNDS
+        return self._rounds > _PLAIN_ROUNDS
 
     def add(self, choice: Choice, step: Step, encoded: str) -> None:
         choice.vector = decode_vector(encoded)
@@ -52,12 +53,14 @@ class Vectors:
                 "reply never holds two versions; send fewer inputs at a time"
             )
             raise ApiError(409, message, code="weights_changing")
-        self.rounds += 1
+        self._rounds += 1
         if self.holds_updates:
             outdated = choices  # the weights may change again before it starts
         for choice in outdated:
             choice.vector = None
             choice.finish_reason = None
             choice.generation = self._generation  # so that no worker with older weights takes it
-        self._compute(outdated)
+        self.recomputed += len(outdated)
+        assert self.compute
+        self.compute(outdated)
         return len(outdated)

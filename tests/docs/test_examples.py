@@ -30,12 +30,15 @@ from loadtest.harness.processes import ROOT, Process, free_port
 from loadtest.harness.waiting import wait_for
 from tests.docs.pages import PAGES, examples_of, promised_output
 from tests.helm.programs import program
+from tests.support.pooling_models import write_classifier, write_embedder
 
 TERMINAL = Path(__file__).with_name("terminal.sh").read_text()
 PORT = re.compile(r"(?:(?<=127\.0\.0\.1:)|(?<=localhost:)|(?<=--port[ =]))\d+")
 STARTS_A_SERVER = re.compile(r"tidegate (?:serve|gateway)[^#\n]*|tidegate-worker|TIDEGATE_\w+=")
 PLAIN_SERVE = ("tidegate serve", f"tidegate serve {REAL_MODEL}")
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 ENVIRONMENT = {
     "PATH": f"{Path(sys.executable).parent}:{ROOT}/.tools/bin:{os.environ['PATH']}",
     "CUDA_VISIBLE_DEVICES": "",
@@ -70,6 +73,10 @@ def running(script, folder, port, *, server_is_shared=False):
         from tests.support.vision import save_vision_family  # it imports torch
 
         save_vision_family(folder / VISION_MODEL, "idefics3")
+    if EMBEDDER in script:
+        write_embedder(folder / EMBEDDER)
+    if RERANKER in script:
+        write_classifier(folder / RERANKER)
     for name in ("examples", "helm", "loadtest"):
         (folder / name).symlink_to(ROOT / name)
     ports = collections.defaultdict(free_port, {"8000": port})

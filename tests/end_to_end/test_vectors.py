@@ -162,6 +162,8 @@ def test_a_request_that_an_update_crosses_is_all_of_the_new_weights(started, gat
     assert reply["system_fingerprint"] == label
     assert np.array_equal(vectors_in(reply), np.tile(embed(gateway, MANY), (3, 1)))
     assert not np.array_equal(vectors_in(reply)[:2], old)
+    (line,) = [each for each in gateway.events("request") if each["id"] == reply["id"]]
+    assert 0 < line["recomputed"] < line["inputs"]
 
 
 def test_a_demanded_version_is_never_computed_again_by_another(started, gateway, versions):
