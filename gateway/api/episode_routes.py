@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import time
 from collections.abc import AsyncIterator, Iterator
 from typing import Annotated
 
@@ -26,7 +27,7 @@ from tidegate.runtime.errors import ApiError, json_response
 
 _KEEP_RETRIED = query_parameter("keep_retried", type="boolean")
 _READS_AT_ONCE = 2  # agents' calls wait behind these, on the one connection to Redis
-_BATCH_BYTES = 1 << 18
+_BATCH_SECONDS = 0.001
 _HOST = re.compile(r"[\w.-]+(:\d+)?|\[[0-9a-fA-F:.]+\](:\d+)?", re.ASCII)
 _PATH = re.compile(r"(/[\w.~%-]+)*/?", re.ASCII)
 
@@ -68,7 +69,6 @@ class _Routes:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
         self._reading = asyncio.Semaphore(_READS_AT_ONCE)
-        # Each busy thread makes the event loop wait longer for its turn at the interpreter.
         self._rendering = asyncio.Lock()
 
     async def create(self, request: Request) -> Response:
@@ -116,18 +116,19 @@ class _Routes:
             "output_tokens": episode.output_tokens,
             "reached_limit": episode.reached_limit,
         }
-
-        def pieces() -> Iterator[bytes]:
-            yield from episode_json(head, tree_of(calls, keep_retried))
-
-        return _PacedJson(self._in_batches(pieces()))
+        tree = await asyncio.to_thread(tree_of, calls, keep_retried)
+        return _PacedJson(self._in_batches(episode_json(head, tree)))
 
     async def _in_batches(self, pieces: Iterator[bytes]) -> AsyncIterator[bytes]:
-        while True:
+        """One batch for each turn of the event loop, however many are reading.
+
+        A busy thread would delay the loop more, by taking the interpreter at each system call.
+        """
+        is_done = False
+        while not is_done:
             async with self._rendering:
-                batch = await asyncio.to_thread(_next_batch, pieces)
-            if not batch:
-                return
+                batch, is_done = _next_batch(pieces)
+                await asyncio.sleep(0)
             yield batch
 
     async def _delete(self, id: str, fleet: str) -> Response:
@@ -172,13 +173,15 @@ class _PacedJson(Response):
         await send({"type": "http.response.body"})
 
 
-def _next_batch(pieces: Iterator[bytes]) -> bytes:
-    batch = bytearray()
+def _next_batch(pieces: Iterator[bytes]) -> tuple[bytes, bool]:
+    """And whether it is the last."""
+    deadline = time.perf_counter() + _BATCH_SECONDS
+    batch = []
     for piece in pieces:
-        batch += piece
-        if len(batch) >= _BATCH_BYTES:
-            break
-    return bytes(batch)
+        batch.append(piece)
+        if time.perf_counter() > deadline:
+            return b"".join(batch), False
+    return b"".join(batch), True
 
 
 def _public_url(request: Request) -> str:

@@ -152,7 +152,7 @@ def unpack_call(name: str, tokens: bytes, details: bytes, is_abandoned: bool) ->
         offset += array.nbytes
     masks = None
     if "mask_sizes" in arrays:
-        masks = np.split(arrays["mask_ids"], np.cumsum(arrays["mask_sizes"]))[:-1]
+        masks = _PackedMasks(arrays["mask_ids"], arrays["mask_sizes"])
     ids = unpack_tokens(tokens)
     return Call(
         key=b"",
@@ -168,6 +168,22 @@ def unpack_call(name: str, tokens: bytes, details: bytes, is_abandoned: bool) ->
         name=name,
         is_abandoned=is_abandoned,
     )
+
+
+class _PackedMasks(Sequence[Mask]):
+    """Each becomes an array only when it is read, since there is one for every token."""
+
+    def __init__(self, ids: Tokens, sizes: npt.NDArray[np.int32]) -> None:
+        self._ids = ids
+        self._sizes = sizes
+        self._ends = np.cumsum(sizes)
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def __getitem__(self, index: Any) -> Any:
+        end = self._ends[index]
+        return self._ids[end - self._sizes[index] : end]
 
 
 def _span(fields: dict[str, Any]) -> Span:

@@ -12,7 +12,7 @@ A trajectory is a line of calls, each of which goes on from the one before.
 import base64
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,8 +22,8 @@ import xxhash
 
 from gateway.api.stored.episode_records import Call
 
-_NUMBERS_PER_PIECE = 1 << 15
-_BYTES_PER_PIECE = 3 << 16  # a multiple of 3, so that pieces of base64 can be joined
+_NUMBERS_PER_PIECE = 1 << 14
+_BYTES_PER_PIECE = 1 << 17
 
 
 class LeftOut(NamedTuple):
@@ -86,7 +86,7 @@ def _hash(before: bytes, tokens: npt.NDArray[Any]) -> bytes:
     return xxhash.xxh3_128_digest(before + tokens.tobytes())
 
 
-# JSON comes in pieces that are quickly made, since the interpreter does nothing else meanwhile.
+# JSON comes in pieces that are quickly made, so that other work can go on between them.
 
 
 def episode_json(head: dict[str, Any], tree: Tree) -> Iterator[bytes]:
@@ -118,6 +118,7 @@ def _trajectory_json(trajectory: Trajectory) -> Iterator[bytes]:
             spans.append(dataclasses.asdict(span) | place)
         start = output_start - len(call.prompt)
         stretches.append(call.facts | {"start": start, "output_start": output_start, "end": end})
+        yield b""
 
     tokens = np.concatenate([ids for call in calls for ids in (call.prompt, call.output)])
     yield from _list(b'{"token_ids":', _numbers(tokens))
@@ -126,7 +127,9 @@ def _trajectory_json(trajectory: Trajectory) -> Iterator[bytes]:
     yield from _list(b',"weight_versions":', map(orjson.dumps, spans))
     yield from _list(b',"calls":', map(orjson.dumps, stretches))
     if any(call.masks is not None for call in calls):
-        yield from _list(b',"sampling_masks":', _masks(calls))
+        yield b',"sampling_masks":['
+        yield from _masks(calls)
+        yield b"]"
     if any(call.routed_experts is not None for call in calls):
         yield b',"routed_experts":'
         yield from _routed_experts(calls, positions=ends[-1] - 1)
@@ -148,12 +151,16 @@ def _numbers(array: npt.NDArray[Any]) -> Iterator[bytes]:
 
 def _masks(calls: list[Call]) -> Iterator[bytes]:
     """Null for a token that has none."""
+    comma = b""
     for call in calls:
         masks = call.masks or ()
-        if without := len(call.prompt) + len(call.output) - len(masks):
-            yield b",".join([b"null"] * without)
-        for mask in masks:
-            yield b"[%b]" % b",".join(_numbers(mask)) if len(mask) else b"null"
+        without = len(call.prompt) + len(call.output) - len(masks)
+        for mask in chain(repeat((), without), masks):
+            if len(mask):
+                yield from _list(comma, _numbers(np.asarray(mask)))
+            else:
+                yield comma + b"null"
+            comma = b","
 
 
 def _routed_experts(calls: list[Call], positions: int) -> Iterator[bytes]:
@@ -162,10 +169,15 @@ def _routed_experts(calls: list[Call], positions: int) -> Iterator[bytes]:
     if sum(map(len, parts)) != positions:
         yield b"null"
         return
-    rows = np.concatenate([part for part in parts if len(part)] or parts)
-    yield orjson.dumps({"shape": rows.shape, "dtype": rows.dtype.name}).removesuffix(b"}")
+    shape = (positions, *parts[0].shape[1:])
+    yield orjson.dumps({"shape": shape, "dtype": parts[0].dtype.name}).removesuffix(b"}")
     yield b',"data":"'
-    data = rows.reshape(-1).view(np.uint8)
-    for start in range(0, len(data), _BYTES_PER_PIECE):
-        yield base64.b64encode(data[start : start + _BYTES_PER_PIECE].data)
-    yield b'"}'
+    rest = b""
+    for part in parts:
+        data = part.reshape(-1).view(np.uint8)
+        for start in range(0, len(data), _BYTES_PER_PIECE):
+            piece = rest + data[start : start + _BYTES_PER_PIECE].tobytes()
+            whole = len(piece) - len(piece) % 3  # base64 takes three bytes at a time
+            yield base64.b64encode(piece[:whole])
+            rest = piece[whole:]
+    yield base64.b64encode(rest) + b'"}'

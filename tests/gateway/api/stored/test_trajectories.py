@@ -8,6 +8,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from gateway.api.stored.trajectories import episode_json, tree_of
 from gateway.text.events import AdapterSpan, Span
 from tests.gateway.api.stored.calls import as_json, call
 
@@ -21,7 +22,7 @@ def reasons_of(episode):
 
 
 def test_everything_in_a_trajectory_lines_up_with_its_tokens():
-    rows = np.arange(8 * 6, dtype=np.uint16).reshape(8, 3, 2)
+    rows = np.arange(8 * 4, dtype=np.uint16).reshape(8, 2, 2)
     first = call(
         [1, 2],
         [4, 8],
@@ -133,3 +134,11 @@ def _run_an_unlucky_agent(rng):
             reply = ask(parent, prompt, began_after)
             received[reply] = [*received.get(parent, []), *prompt, *reply.output.tolist()]
     return calls, received
+
+
+def test_a_large_episode_is_rendered_in_small_pieces():
+    size = 100_000
+    masks = [np.arange(size, dtype=np.int32)] * 2
+    rows = np.zeros((size + 1, 8, 4), np.uint8)
+    large = call(range(size), [1, 2], masks=masks, routed_experts=rows)
+    assert max(map(len, episode_json({"id": "x"}, tree_of([large])))) < 200_000
