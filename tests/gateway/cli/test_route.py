@@ -1,4 +1,4 @@
-"""`tidegate route`, and the routes that `tidegate serve` keeps."""
+"""`tidegate route`, and the routes that a state folder keeps."""
 
 import pytest
 
@@ -7,28 +7,38 @@ from tidegate.runtime.lifetime import Fatal
 
 
 @pytest.mark.slow
-def test_serve_keeps_a_route_and_its_deletion_when_a_model_is_added(
-    serve, tiny, checkpoints, capsys
+def test_the_state_folder_keeps_a_route_and_a_deletion_when_a_model_is_added(
+    fleets, tmp_path, capsys
 ):
+    def start(*names):
+        files = [f"{name}:state-file={tmp_path}/state/{name}/state.json" for name in names]
+        gateway = fleets.add_gateway(fleet=list(names), per_fleet=files)
+        fleets.wait_ready()
+        return gateway
+
     def run(*words, **flags):
-        route(list(words), RouteSettings(url=server.url, **flags))
+        route(list(words), RouteSettings(url=gateway.url, **flags))
         return [line.split() for line in capsys.readouterr().out.splitlines()]
 
-    server = serve("--drain-delay=0", models=(f"old={tiny}",))
+    fleets.add("old")
+    gateway = start("old")
     assert run() == [["there", "are", "no", "routes"]]
+    assert not list(tmp_path.glob("state/*/*routes*"))
     run("team/chat", "old")
-    run("deleted", "old=1")
-    assert run("deleted", delete=True) == [["deleted", "deleted"]]
-    server.popen.terminate()
-    server.popen.wait(30)
+    run("gone", "old=1")
+    assert run("gone", delete=True) == [["deleted", "gone"]]
+    gateway.kill()
+    fleets.redis.client.delete("tidegate:old:routes")
 
-    server = serve(models=(f"old={tiny}", f"new={checkpoints['v1']}"))
+    fleets.add("new")
+    gateway = start("new", "old")
     assert run()[1:] == [["team/chat", "old", "100%", "ready"]]
-    shown = server.run("route", "team/chat", "old=99.5%", "new=0.5%")
-    assert [line.split()[1:3] for line in shown.splitlines()[1:]] == [
-        ["old", "99.5%"],
-        ["new", "0.5%"],
-    ]
+    shown = run("team/chat", "old=99.5%", "new=0.5%")
+    assert [row[1:3] for row in shown[1:]] == [["old", "99.5%"], ["new", "0.5%"]]
+
+    (tmp_path / "state/new/state.routes.new").mkdir()  # so that it can't be written
+    with pytest.raises(Fatal, match="a restart would undo it"):
+        run("team/chat", "new")
 
 
 @pytest.mark.parametrize(
