@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from gateway.cli.calls import ClientSettings, call_gateway
-from gateway.cli.display import table_console
+from gateway.cli.display import printable, table_console
 from tidegate.runtime.lifetime import Fatal
 from tidegate.runtime.settings import setting, switch
 
@@ -48,7 +48,7 @@ def _table(routes: list[dict[str, Any]]) -> Table:
         for side in sorted(each["sides"], key=lambda side: -side["share"]):
             share = f"{100 * side['share']:g}%"
             cells = (each["name"], side["model"], share, side["state"].replace("_", " "))
-            table.add_row(*(Text(cell if cell.isprintable() else repr(cell)) for cell in cells))
+            table.add_row(*(Text(printable(cell)) for cell in cells))
     return table
 
 

@@ -18,6 +18,8 @@ from tests.support.calls import GENERATE, Call, generate
 from tests.support.dialects import DIALECTS
 from tests.support.pooling_models import write_classifier, write_embedder
 
+pytestmark = pytest.mark.slow
+
 KEYS = """
 callers.only-old = { keys = ["sk-old"], models = ["stable"] }
 callers.only-tuned = { keys = ["sk-tuned"], models = ["tun*"] }
@@ -162,7 +164,6 @@ def test_a_canary_goes_from_5_to_100_percent_and_back_under_load(shared):
         assert answers(40)["old"] >= 36
 
 
-@pytest.mark.slow
 def test_a_user_keeps_its_side_on_every_gateway_and_moves_only_to_the_one_that_grew(shared):
     first, second = shared.gateways
     put(first, old=80, new=20)
@@ -180,7 +181,6 @@ def test_a_user_keeps_its_side_on_every_gateway_and_moves_only_to_the_one_that_g
         assert reply["model"] == before[user]
 
 
-@pytest.mark.slow
 def test_a_stored_conversation_keeps_its_side_until_that_has_no_weight(shared):
     def turn(gateway, **fields):
         body = {"model": "chat", "input": "a", "max_output_tokens": 2, "ignore_eos": True}
@@ -337,20 +337,23 @@ def test_a_paused_side_yields_but_never_to_one_of_weight_0(shared, mode):
     wait_for(lambda: who(gateway, user="u") == "new")
 
 
-@pytest.mark.slow
 def test_no_request_fails_while_a_side_pauses_and_resumes(shared):
     """Another gateway records each pause, so this one often chooses the side that has paused."""
-    first, _ = shared.gateways
+
+    def pause_and_resume(mode, answers):
+        control.call("/pause", mode=mode)
+        control.call("/resume")
+        answers(4)
+        return len(gateway.events("trying another side of the route"))
+
+    gateway = shared.gateway
     control = shared["new"].gateways[1]
-    put(first, old=1, new=9)
+    put(gateway, old=1, new=9)
+    with under_load([gateway], [True] * 3) as answers:
+        retried = max(pause_and_resume("wait", answers) for _ in range(5))
     # An `abort` pause ends a stream that has begun, with or without a route.
-    for mode, streams in (("wait", [True] * 3), ("abort", [False] * 3)):
-        with under_load([first], streams) as answers:
-            for _ in range(8):
-                control.call("/pause", mode=mode)
-                control.call("/resume")
-                answers(4)
-    assert first.events("trying another side of the route")
+    with under_load([gateway], [False] * 3) as answers:
+        wait_for(lambda: pause_and_resume("abort", answers) >= retried + 3)
 
 
 def test_metrics_and_the_log_compare_the_sides(shared):
@@ -371,7 +374,6 @@ def test_metrics_and_the_log_compare_the_sides(shared):
     assert gateway.events("request")[-1]["side"] == "other"
 
 
-@pytest.mark.slow
 def test_a_body_for_the_parsing_child_gets_its_side_and_its_callers_limit(shared):
     gateway = shared.gateway
     large = {"padding": "x" * 600_000}
@@ -463,7 +465,6 @@ def test_lora_path_and_the_tokenizer_are_limited_too(started):
 # Other tasks
 
 
-@pytest.mark.slow
 def test_rerankers_may_share_a_route_but_embedders_and_mixed_kinds_may_not(fleets, tmp_path):
     fleets.add("embeds", write_embedder(tmp_path / "e"))
     fleets.add("ranks", write_classifier(tmp_path / "r"))
@@ -486,7 +487,6 @@ def test_rerankers_may_share_a_route_but_embedders_and_mixed_kinds_may_not(fleet
 # Faults
 
 
-@pytest.mark.slow
 def test_a_side_that_dies_with_requests_on_their_way_fails_none(fleets):
     fleets.add("old")
     [doomed] = fleets.add("new").workers
@@ -506,7 +506,6 @@ def test_a_side_that_dies_with_requests_on_their_way_fails_none(fleets):
     assert {line["status"] for line in gateway.events("request")} == {200}
 
 
-@pytest.mark.slow
 def test_routes_outlive_redis_and_a_deleted_one_never_comes_back(fleets):
     def names(gateway):
         return [each["name"] for each in gateway.get("/routes").json()["routes"]]
