@@ -159,15 +159,17 @@ class GatewaySettings(ProcessSettings):
         False, "cut a text that is too long to embed or score, in place of refusing it", switch
     )
 
-    _stored = Heading("stored responses")
+    _stored = Heading("stored responses and episodes")
     store: str | None = setting(
-        None, "URL of the Redis that stores responses (default: the fleet's)", str.strip
+        None, "URL of the Redis that stores them (default: the fleet's)", str.strip
     )
     store_ttl: float = setting(
         3600.0, "seconds for which a response is kept", number(float, 0.05, 1e9)
     )
-    store_size: int = setting(128 << 20, "most that is stored; the oldest responses give way", size)
-    no_store: bool = setting(False, "store no responses", switch)
+    store_size: int = setting(
+        128 << 20, "most that a fleet stores; the oldest responses give way", size
+    )
+    no_store: bool = setting(False, "store no responses or episodes", switch)
 
     _images = Heading("images")
     allowed_media_domains: tuple[str, ...] | None = setting(

@@ -4,7 +4,7 @@ import contextlib
 import socket
 from dataclasses import replace
 
-from gateway.api.stored.service import open_response_store
+from gateway.api.stored.storage import open_storages
 from gateway.callers import Keys
 from gateway.cli.supervisor import Child, Supervisor, Terminated, python_module
 from gateway.process import run_gateway
@@ -30,7 +30,7 @@ def run_gateways(settings: GatewaySettings) -> None:
 def _supervise(settings: GatewaySettings) -> None:
     # With a bad setting, every child would fail and be restarted for ever. These fail once instead.
     open_store(settings)
-    open_response_store(settings)
+    open_storages(settings)
     Keys(settings)
     check_tracing(settings)
     listener = listen(settings.host, settings.port, settings.listen_fd)

@@ -8,7 +8,7 @@ from typing import Any
 
 import httpx
 
-from gateway.api.stored.service import open_response_store
+from gateway.api.stored.storage import open_storages
 from gateway.callers import Keys
 from gateway.cli.banner import Served, banner
 from gateway.cli.gateways import start_gateways
@@ -42,7 +42,7 @@ def serve(models: list[Model], shared: Model) -> None:
     keys = Keys(gateway)
     check_tracing(gateway)
     if gateway.store:
-        open_response_store(gateway)
+        open_storages(gateway)
     if gateway.redis and any(each.settings.state_dir or each.settings.fresh for each in models):
         raise Fatal("with --redis the state is kept there; use another --fleet to start afresh")
     listener = listen(gateway.host, gateway.port)

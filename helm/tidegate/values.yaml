@@ -222,7 +222,7 @@ redis:
     size: 1Gi
     # Default: the cluster's.
     storageClass: ""
-  # Stored responses take up to 128 MiB, and never over a third of this limit.
+  # Stored responses and episodes take up to 128 MiB a fleet, and never over a third of this limit.
   resources:
     requests: {cpu: 100m, memory: 256Mi}
     limits: {memory: 512Mi}

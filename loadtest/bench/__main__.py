@@ -11,6 +11,7 @@ from pathlib import Path
 from loadtest.bench import (
     adapters,
     conversations,
+    episodes,
     fleet_size,
     open_streams,
     overlap,
@@ -52,6 +53,10 @@ def _parsing(flags: argparse.Namespace) -> list[Figure]:
 def _conversations(flags: argparse.Namespace) -> list[Figure]:
     with _versions(flags) as versions:
         return conversations.measure(versions, flags.rounds)
+
+
+def _episodes(flags: argparse.Namespace) -> list[Figure]:
+    return episodes.measure()
 
 
 def _overlap(flags: argparse.Namespace) -> list[Figure]:
@@ -131,6 +136,7 @@ _BENCHMARKS = {
     "gateway": _gateway,
     "parsing": _parsing,
     "conversations": _conversations,
+    "episodes": _episodes,
     "overlap": _overlap,
     "sampler": _sampler,
     "serving": _serving,

@@ -37,11 +37,6 @@ T = TypeVar("T")
 _OUR_ID = re.compile("resp_[0-9a-f]{32}")
 
 
-def open_response_store(settings: GatewaySettings) -> None:
-    """Raises Fatal for a bad --store."""
-    open_storages(settings)
-
-
 class StoredResponses:
     """Each is kept by the fleet that made it, and is looked for in all. Methods raise ApiError."""
 
