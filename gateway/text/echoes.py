@@ -31,6 +31,11 @@ class Echo(NamedTuple):
     end: int
     thoughts: list[str]  # a digest for it and for each earlier run; empty where there is none
 
+    @property
+    def exact_key(self) -> bytes:
+        """An echoed thought tells apart two replies that say the same."""
+        return digest_of(self.thoughts[-1], self.key) if self.thoughts[-1] else self.key
+
     def agrees_with(self, thoughts: list[str]) -> bool:
         """An agent may drop a thought, but one that it has changed is an edit."""
         pairs = zip(reversed(self.thoughts), reversed(thoughts), strict=False)

@@ -95,7 +95,7 @@ class Earlier(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Call:
-    key: bytes  # by which a later call finds it; of two with one key, the later is found
+    keys: Sequence[bytes]  # by which later calls find it; of two with one key, the later is found
     parent: str | None  # the name of the call whose tokens come before `prompt`
     began_after: int  # `Episode.calls` when it began
     prompt: Tokens
@@ -142,7 +142,7 @@ def pack_details(call: Call) -> bytes:
 
 
 def unpack_call(name: str, tokens: bytes, details: bytes, is_abandoned: bool) -> Call:
-    """Without its key and its note, which only later calls need."""
+    """Without its keys and its note, which only later calls need."""
     offset = _HEAD_SIZE.size + _HEAD_SIZE.unpack_from(details)[0]
     head = orjson.loads(details[_HEAD_SIZE.size : offset])
     arrays = {}
@@ -155,7 +155,7 @@ def unpack_call(name: str, tokens: bytes, details: bytes, is_abandoned: bool) ->
         masks = _PackedMasks(arrays["mask_ids"], arrays["mask_sizes"])
     ids = unpack_tokens(tokens)
     return Call(
-        key=b"",
+        keys=(),
         parent=head["parent"],
         began_after=head["began_after"],
         prompt=ids[: head["prompt_tokens"]],

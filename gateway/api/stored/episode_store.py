@@ -180,7 +180,7 @@ def _is_large(call: Call) -> bool:
 
 
 def _fields_of(call: Call) -> tuple[list[Field], str]:
-    """And its entry. Its key comes last, so that no call can go on from half of it."""
+    """And its entry. Its keys come last, so that no call can go on from half of it."""
     token_pieces = _cut(pack_tokens(call))
     detail_pieces = _cut(pack_details(call))
     entry = f"{call.name} {len(token_pieces)} {len(detail_pieces)}"
@@ -190,7 +190,7 @@ def _fields_of(call: Call) -> tuple[list[Field], str]:
     for field, piece in zip(token_fields, token_pieces, strict=True):
         fields += [(field, piece), (f"{field}:before", before.encode())]
         before = field
-    fields.append((_key_field(call.key), call.name.encode() + b" " + call.note))
+    fields += [(_key_field(key), call.name.encode() + b" " + call.note) for key in call.keys]
     return fields, entry
 
 

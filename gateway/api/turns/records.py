@@ -8,7 +8,7 @@ import orjson
 
 from gateway.api.dialects.choices_reply import finish_reason
 from gateway.api.stored.episode_records import Call, Earlier, Episode
-from gateway.api.validation.episode import Ending, Note
+from gateway.api.validation.episode import Note
 from gateway.api.validation.experts import with_routed_experts
 from gateway.dispatch.request import LiveRequest
 from gateway.settings import GatewaySettings
@@ -33,7 +33,7 @@ def with_what_is_recorded(
     has_masks = settings.return_sampling_mask and card.logprobs_mode == "processed_logprobs"
     masks = bool(has_masks and drops_tokens and sampling.temperature)
     sampling = replace(sampling, logprobs=sampling.logprobs or 0, masks=masks)
-    valid = valid._replace(sampling=sampling, mask_limit=settings.max_mask_ids)
+    valid = valid._replace(sampling=sampling)
     if card.routed_experts:
         start = max(0, valid.turn_start.kept_tokens - 1)  # a row comes with the next token
         valid = with_routed_experts(valid, start, valid.prompt_param, card, settings)
@@ -56,34 +56,46 @@ def call_of(
     logprobs[list(choice.logprobs)] = list(choice.logprobs.values())
 
     echo = transcript.with_reply(_as_message(delta))
-    note = Note(_ending(choice, delta, card), request.timeline.last_decoder, echo.thoughts)
-    facts: dict[str, Any] = {
-        "id": request.ids[-1],
-        "route": route,
-        "model": valid.adapter or card.name,
-        "finish_reason": finish_reason(delta),
-        "stop_reason": choice.stop_reason,
-    }
-    if valid.n > 1:
-        facts["choice"] = choice.index
-    images = valid.images[0] if valid.images else ()
-    if new_images := [image for image in images if image.start >= kept_tokens]:
-        facts["images"] = [
-            {"digest": image.digest, "start": image.start, "end": image.end} for image in new_images
-        ]
+    has_end_token = bool(choice.tokens) and choice.tokens[-1] in card.eos_token_ids
+    # No template can end a turn that was cut off in a thought or a call. So no key leads to it,
+    # and the next call has it rendered like any other message.
+    ends_in_text = bool(delta.events and choice.tokens) and isinstance(delta.events[-1], str)
+    keys = dict.fromkeys([echo.key, echo.exact_key] if has_end_token or ends_in_text else ())
+    ran_out_of_room = not has_end_token and choice.finish_reason != "stop"
+    note = Note(ran_out_of_room, request.timeline.last_decoder, echo.thoughts)
     return Call(
-        key=echo.key,
+        keys=list(keys),
         parent=earlier.name if earlier and kept_tokens else None,
         began_after=episode.calls,
         prompt=np.array(valid.prompts[0][kept_tokens:], np.int32),
         output=np.array(choice.tokens, np.int32),
         logprobs=logprobs,
         spans=delta.finish.spans,
-        facts=facts,
+        facts=_facts(delta, request, route),
         note=orjson.dumps(tuple(note)),
         masks=_masks(choice, delta) if valid.sampling.masks else None,
         routed_experts=None if choice.routed_experts is None else choice.routed_experts.rows(),
     )
+
+
+def _facts(delta: Delta, request: LiveRequest, route: str) -> dict[str, Any]:
+    valid = request.output.valid
+    assert valid.turn_start and delta.finish
+    facts: dict[str, Any] = {
+        "id": request.ids[-1],
+        "route": route,
+        "model": valid.adapter or request.output.model.card.name,
+        "finish_reason": finish_reason(delta),
+        "stop_reason": delta.finish.stop_reason,
+    }
+    if valid.n > 1:
+        facts["choice"] = delta.index
+    images = valid.images[0] if valid.images else ()
+    if new_images := [image for image in images if image.start >= valid.turn_start.kept_tokens]:
+        facts["images"] = [
+            {"digest": image.digest, "start": image.start, "end": image.end} for image in new_images
+        ]
+    return facts
 
 
 def _as_message(delta: Delta) -> Message:
@@ -99,17 +111,6 @@ def _as_message(delta: Delta) -> Message:
     texts = map("".join, arguments)
     calls = [tool_call("", name, text) for name, text in zip(names, texts, strict=True)]
     return {"content": delta.text, "reasoning_content": delta.reasoning, "tool_calls": calls}
-
-
-def _ending(choice: Choice, delta: Delta, card: ModelCard) -> Ending:
-    if not choice.tokens:
-        return "broken"
-    if choice.tokens[-1] in card.eos_token_ids:
-        return "whole"
-    is_in_text = bool(delta.events) and isinstance(delta.events[-1], str)
-    if not is_in_text:
-        return "broken"
-    return "stop_string" if choice.finish_reason == "stop" else "cut"
 
 
 def _masks(choice: Choice, delta: Delta) -> list[Mask]:

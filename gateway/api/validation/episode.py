@@ -5,7 +5,7 @@ and the second time with what was found.
 """
 
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -13,10 +13,6 @@ import numpy.typing as npt
 from gateway.api.validation.fields import V1Fields
 
 Fields = TypeVar("Fields", bound=V1Fields)
-
-# Where a reply stopped. A "whole" one has an end token, and a "cut" one ran out of room in its
-# text. A "broken" one was cut off in a thought or a call, and no turn can follow it.
-Ending = Literal["whole", "cut", "stop_string", "broken"]
 
 _SHAPING = (
     *("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias", "min_tokens", "ignore_eos"),
@@ -27,7 +23,7 @@ _SHAPING = (
 class Note(NamedTuple):
     """What a call leaves for the one that goes on from it."""
 
-    ending: Ending
+    ran_out_of_room: bool  # so its text is all of its tokens, and can be continued
     worker: str | None
     thoughts: list[str]  # as in `Echo`
 
@@ -55,7 +51,10 @@ class InEpisode:
         return not self.sampling.keys().isdisjoint(_SHAPING)
 
     def overrule(self, fields: Fields) -> Fields:
-        changes: dict[str, Any] = dict.fromkeys(_SHAPING) if self.fixes_distribution else {}
+        """A stream is held until it is recorded, so it has the limits of a whole reply."""
+        changes: dict[str, Any] = {"stream": False}
+        if self.fixes_distribution:
+            changes |= dict.fromkeys(_SHAPING)
         if "max_tokens" in self.sampling:
             changes |= {"max_completion_tokens": None, "min_tokens": None}
         if self.fixes_model:

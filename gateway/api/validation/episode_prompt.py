@@ -30,7 +30,7 @@ class EpisodePrompt:
         transcript = self._new_transcript()
         echoes = transcript.read(self._with_images_named(turns))
         if echoes and not self.episode.has_looked:
-            raise EarlierWanted([echo.key for echo in echoes])
+            raise EarlierWanted([echo.exact_key for echo in echoes])
         if earlier := self.episode.earlier:
             # Rendered afresh, it may yet fit the context. If not, that gives the usual error.
             with suppress(TextError, ApiError):
@@ -43,7 +43,7 @@ class EpisodePrompt:
         self, earlier: EarlierCall, echoes: list[Echo], turns: list[Message]
     ) -> list[int] | None:
         # An image that was fetched again may have changed the keys.
-        echo = next((echo for echo in echoes if echo.key == earlier.key), None)
+        echo = next((echo for echo in echoes if echo.exact_key == earlier.key), None)
         if not echo or not echo.agrees_with(earlier.note.thoughts):
             return None
         new = self._new_tokens(earlier, echo, turns)
@@ -58,9 +58,7 @@ class EpisodePrompt:
         self, earlier: EarlierCall, echo: Echo, turns: list[Message]
     ) -> list[int] | None:
         if self.continues_last_turn and echo.end == len(turns):  # the model is to finish its reply
-            return [] if earlier.note.ending == "cut" and not self.validator.images else None
-        if earlier.note.ending == "broken":
-            return None
+            return [] if earlier.note.ran_out_of_room and not self.validator.images else None
         run = turns[echo.start : echo.end]
         calls = [call for turn in run for call in turn.get("tool_calls", ())]
         joiner = TurnJoiner(self.validator.codec, self.validator.card.eos_token_ids, self._encode)

@@ -14,7 +14,7 @@ def call(prompt, output, parent=None, **fields):
     """A token's logprob follows from its id."""
     output = np.array(output, np.int32)
     defaults = {
-        "key": os.urandom(16),
+        "keys": [os.urandom(16)],
         "began_after": 0,
         "logprobs": -output.astype(np.float32) / 4,
         "spans": [Span("v", 0, len(output))],

@@ -58,7 +58,7 @@ async def test_calls_of_any_size_come_back_as_they_were_even_if_written_twice(op
     later = await opened.episodes.open(episode.id)
     assert (later.terms, later.calls, later.output_tokens) == (episode.terms, 5, 58_004)
 
-    keys = [b"other", calls[0].key, calls[-1].key, *[b"other"] * 300]
+    keys = [b"other", *calls[0].keys, *calls[-1].keys, *[b"other"] * 300]
     earlier = await opened.episodes.find(episode, keys)
     assert (earlier.position, earlier.name, earlier.note) == (2, calls[-1].name, b"a b\0")
     assert earlier.tokens.tolist() == as_json(calls)["trajectories"][0]["token_ids"]
@@ -81,8 +81,8 @@ async def test_no_step_moves_much_however_large_the_episode(open_store, real, mo
     monkeypatch.setattr(opened.store.storage, "run", measured)
     (large,) = await converse(opened, episode, 1, 200_000, 200_000)
     *_, last = await converse(opened, episode, 300, 1, 1)
-    assert len((await opened.episodes.find(episode, [large.key])).tokens) == 400_000
-    assert len((await opened.episodes.find(episode, [last.key])).tokens) == 600
+    assert len((await opened.episodes.find(episode, large.keys)).tokens) == 400_000
+    assert len((await opened.episodes.find(episode, last.keys)).tokens) == 600
     assert len(await read(opened, episode)) == 301
     assert max(sizes) < 170_000
 

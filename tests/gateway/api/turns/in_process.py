@@ -72,7 +72,8 @@ class Episode:
         earlier = Earlier(0, "parent", None, b"")
         call = call_of(choice, request, SimpleNamespace(calls=0), earlier, "/route")
         whole = np.array(valid.prompts[0] + choice.tokens)
-        self._recorded[call.key] = EarlierCall(call.key, whole, Note(*json.loads(call.note)))
+        for key in call.keys:
+            self._recorded[key] = EarlierCall(key, whole, Note(*json.loads(call.note)))
         reply = parsed.make_reply(ReplyContext("id", valid, "scripted", codec))
         return json.loads(reply.whole([choice]))
 

@@ -109,6 +109,17 @@ def test_an_edit_of_an_older_thought_counts_too(episode, body):
     assert not episode.prompt(**body)[0]
 
 
+def test_of_two_replies_that_say_the_same_the_echoed_thought_chooses(episode):
+    replies = [episode.says(thinking(each) + "High." + END, messages=[QUESTION]) for each in "AB"]
+    for thought, reply in zip("AB", replies, strict=True):
+        assert thinking(thought) in episode.prompt(messages=[QUESTION, reply, NEXT])[0]
+
+
+def test_a_reply_cut_off_in_its_thought_leaves_the_turns_before_it(episode, body):
+    body["messages"] += [episode.says("<think>\nSo it", **body), NEXT]
+    assert episode.prompt(**body)[0].endswith(OUTPUT)
+
+
 def test_after_an_edit_it_goes_on_from_the_last_reply_that_is_whole(episode, body):
     episode.says("High." + END, **body)
     body["messages"] += [{"role": "assistant", "content": "Low."}, NEXT]

@@ -1,8 +1,10 @@
 """Under every published template, a conversation goes on from the very tokens of its last reply."""
 
+from dataclasses import replace
 from random import Random
 
 import pytest
+from tokenizers import Tokenizer
 
 from tests.gateway.api.turns.in_process import Episode
 from tests.gateway.text import models
@@ -15,8 +17,8 @@ from tests.gateway.text.test_families import (
     possible_turn,
     rendered_turn,
 )
-from tests.support.published_templates import PUBLISHED, files_for
-from tests.support.scripted_model import QUESTION, ScriptedModel, published_model
+from tests.support.published_templates import files_for, files_of
+from tests.support.scripted_model import QUESTION, ScriptedModel
 
 BODY = {"tools": TOOLS, "chat_template_kwargs": THINKING}
 CALLS = [("get", {"text": "a"}), ("get_tide", {"text": "b"})]
@@ -62,27 +64,48 @@ def test_each_turn_is_the_last_one_and_what_the_template_writes_after_it(family)
         assert "Words." not in new
 
 
+# Templates without a format of calls of ours, each with its model's own end token.
+OTHERS = {
+    "gemma3": "<end_of_turn>",
+    "deepseekv3": "<\uff5cend▁of▁sentence\uff5c>",
+    "phi3": "<|end|>",
+    "cohere2": "<|END_OF_TURN_TOKEN|>",
+    "smolvlm": "<end_of_utterance>",
+    "laguna": "</assistant>",
+}
+
+
+def with_end_token(name, end):
+    files = files_of(name)
+    tokenizer = Tokenizer.from_str(files.tokenizer_json)
+    tokenizer.add_special_tokens([end])
+    named = files.special_tokens | {"eos_token": end}
+    return ScriptedModel(replace(files, tokenizer_json=tokenizer.to_str(), special_tokens=named))
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize("name", [*FAMILIES, *OTHERS])
 def test_whatever_follows_a_reply_is_all_shown_and_nothing_before_it_twice(name):
     random = Random(name)
-    model = published_model(name)
-    for _ in range(3):
+    model = with_end_token(name, OTHERS[name]) if name in OTHERS else model_of(name)
+    output = f"Words.{OTHERS[name]}" if name in OTHERS else output_of(name)
+    for _ in range(5):
         episode = Episode(model)
         before, later = random_turns(random)[:4], random_turns(random)[:4]
-        before = [turn for turn in before if turn.role != "assistant"]
         body = chat_body(before) | {"tools": None, "tool_choice": "none"}
         body["messages"].append(QUESTION)
-        output = "Words." if not model.codec.formats.thoughts else None
-        message = episode.says((output or "") + episode.text([model.end]), **body)
-        body["messages"] += [message, NEXT, *chat_body(later)["messages"]]
+        body["messages"] += [episode.says(output, **body), NEXT, *chat_body(later)["messages"]]
 
         kept, new = episode.prompt(**body)
         afresh = model.prompt(**body)
         texts = [text for text in texts_of(later) if not text.startswith("about")]
         assert [text for text in [NEXT["content"], *texts] if text not in new] == []
-        assert afresh.endswith(new) if kept else new == afresh
-        assert not kept or QUESTION["content"] not in new
+        if kept:
+            assert afresh.endswith(new)
+            assert QUESTION["content"] not in new
+        else:
+            assert new == afresh
+            assert {"system", "developer"} & {turn.role for turn in later}
 
 
 @pytest.mark.slow
