@@ -39,6 +39,7 @@ PLAIN_SERVE = ("tidegate serve", f"tidegate serve {REAL_MODEL}")
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+SPARSE_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 ENVIRONMENT = {
     "PATH": f"{Path(sys.executable).parent}:{ROOT}/.tools/bin:{os.environ['PATH']}",
     "CUDA_VISIBLE_DEVICES": "",
@@ -77,6 +78,10 @@ def running(script, folder, port, *, server_is_shared=False):
         write_embedder(folder / EMBEDDER)
     if RERANKER in script:
         write_classifier(folder / RERANKER)
+    if SPARSE_MODEL in script:
+        from tests.support.families import LOCAL_EXPERTS, save_family
+
+        save_family(folder / SPARSE_MODEL, "granitemoe", **LOCAL_EXPERTS)
     for name in ("examples", "helm", "loadtest"):
         (folder / name).symlink_to(ROOT / name)
     ports = collections.defaultdict(free_port, {"8000": port})

@@ -28,6 +28,7 @@ from tests.engine_worker.torch_engine.driving import (
     logprobs,
     prompt,
     reference,
+    reference_model,
     stage,
     stage_files,
     tensors_of,
@@ -36,6 +37,7 @@ from tests.engine_worker.torch_engine.test_sampler import FixedGrammar
 from tests.engine_worker.torch_engine.test_sampler_steps import run_a_changing_batch, seeded_rows
 from tests.support.contained_worker import limit_container
 from tests.support.families import save_family
+from tests.support.routed_experts import routed_by
 from tidegate.protocol.sampling import Sampling
 
 pytestmark = [
@@ -136,6 +138,21 @@ def test_a_sparse_family_from_transformers_matches_in_float32(tmp_path, family):
     assert engine.path == "graphs"
     assert_matches(engine, folder, "float32")
     assert_matches_alone(engine, folder, "float32")
+
+
+def test_graphs_and_overlapped_steps_record_routed_experts(tmp_path):
+    folder = save_family(tmp_path, "qwen3_moe")
+    engine = boot(folder, device="cuda", dtype="float32", enable_return_routed_experts=True)
+    assert engine.path == "graphs" and engine.overlaps
+    sequences = [prompt(12, seed) for seed in range(3)]  # so the graph is padded
+    launched = [
+        engine.launch([chunk(each, [block], start, end) for block, each in enumerate(sequences)])
+        for start, end in [(0, 10), (10, 11), (11, 12)]
+    ]
+    steps = [step.collect() for step in launched]
+    for tokens, *results in zip(sequences, *steps, strict=True):
+        rows = [row.tolist() for result in results for row in result.experts]
+        assert rows == routed_by(reference_model(folder), tokens).tolist()
 
 
 def test_grouped_products_in_bfloat16_decode_in_graphs(tmp_path):

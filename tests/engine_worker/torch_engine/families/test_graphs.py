@@ -58,6 +58,15 @@ def test_a_decode_has_no_operator_that_would_wait_for_a_gpu(tmp_path, family):
     assert ("_grouped_mm" in names) == ("num_experts_per_tok" in MAIN_FAMILIES[family])
 
 
+def test_nor_has_one_that_records_its_experts(tmp_path):
+    folder = save_family(tmp_path, "qwen3_moe")
+    engine = boot(folder, dtype="bfloat16", enable_return_routed_experts=True)
+    with torch.inference_mode():
+        engine._recorder._fixed.zero_()
+    assert not decode(engine._model, rows=2)[0] & WAITING
+    assert engine._recorder._fixed[:2].any(2).all()
+
+
 def test_dynamic_rope_has_one(tmp_path):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10000.0}
     assert operators_of_a_decode(save_family(tmp_path, "granite", rope_parameters=rope)) & WAITING
