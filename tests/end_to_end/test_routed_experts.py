@@ -1,13 +1,19 @@
 """Routed experts come in each server's form, and stay those that gave each token's logprob."""
 
+import asyncio
+import contextlib
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from engine_worker.backends.vllm.attaching import attach
+from engine_worker.engines.interface import StartupError
 from loadtest.harness.simulation import expected_experts
 from loadtest.harness.waiting import wait_for
 from tests.support.calls import GENERATE, Call, complete, generate, stream
 from tests.support.routed_experts import read_packed, read_sglangs, read_vllms
+from tidegate.runtime.worker_settings import WorkerSettings
 
 FLAG = "--enable-return-routed-experts"
 PROMPT = list(range(5, 45))
@@ -107,6 +113,20 @@ def test_skyrls_form_is_packed(gateway):
     assert_array_equal(read_packed(choice["routed_experts"]), expected)
 
 
+def test_an_episode_keeps_them_for_the_trainer_alone(gateway):
+    episode = gateway.call("/episodes", {})["id"]
+    messages = []
+    for question in ("Why?", "How?"):
+        messages.append({"role": "user", "content": question})
+        body = CHAT | {"messages": messages, "return_token_ids": True}
+        (choice,) = gateway.call(f"/episodes/{episode}/v1/chat/completions", body)["choices"]
+        assert "routed_experts" not in choice
+        messages.append(choice["message"])
+    (trajectory,) = gateway.get(f"/episodes/{episode}").json()["trajectories"]
+    rows = read_packed({"data": None} | trajectory["routed_experts"])
+    assert_array_equal(rows, expected_experts(trajectory["token_ids"], []))
+
+
 def test_a_start_beyond_the_prompt_is_refused(gateway):
     body = generate(PROMPT, routed_experts_prompt_start=41)
     assert "beyond the prompt, which has 40" in refusal(gateway, GENERATE, body)
@@ -153,6 +173,12 @@ def test_without_the_flag_asking_is_refused(shared_fleet):
     ]:
         assert FLAG in refusal(gateway, path, body)
     assert "routed_experts" not in complete(gateway, PROMPT, routed_experts_prompt_start=0)
+
+
+def test_the_sidecar_refuses_the_flag():
+    settings = WorkerSettings(engine="vllm", enable_return_routed_experts=True)
+    with pytest.raises(StartupError, match=f"{FLAG} needs --engine torch"):
+        asyncio.run(attach("model", settings, contextlib.ExitStack()))
 
 
 @pytest.mark.slow

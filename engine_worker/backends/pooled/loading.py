@@ -75,6 +75,7 @@ def _check_settings(settings: WorkerSettings) -> None:
     if settings.lora_modules:
         raise StartupError(NO_ADAPTERS)
     unsupported = {
+        "--enable-return-routed-experts": settings.enable_return_routed_experts,
         "--engine vllm": settings.engine == "vllm",
         "--upstream": bool(settings.upstream),
         f"--role {settings.role}": settings.role != "both",
