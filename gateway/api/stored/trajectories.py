@@ -24,6 +24,7 @@ from gateway.api.stored.episode_records import Call
 
 _NUMBERS_PER_PIECE = 1 << 14
 _BYTES_PER_PIECE = 1 << 17
+_NO_MASK = np.empty(0, np.int32)
 
 
 class LeftOut(NamedTuple):
@@ -155,9 +156,9 @@ def _masks(calls: list[Call]) -> Iterator[bytes]:
     for call in calls:
         masks = call.masks or ()
         without = len(call.prompt) + len(call.output) - len(masks)
-        for mask in chain(repeat((), without), masks):
+        for mask in chain(repeat(_NO_MASK, without), masks):
             if len(mask):
-                yield from _list(comma, _numbers(np.asarray(mask)))
+                yield from _list(comma, _numbers(mask))
             else:
                 yield comma + b"null"
             comma = b","
