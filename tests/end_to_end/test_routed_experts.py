@@ -115,11 +115,13 @@ def test_skyrls_form_is_packed(gateway):
 
 def test_an_episode_keeps_them_for_the_trainer_alone(gateway):
     episode = gateway.call("/episodes", {})["id"]
+    path = f"/episodes/{episode}/v1/chat/completions"
+    assert "trajectory" in refusal(gateway, path, CHAT | {"return_routed_experts": True})
     messages = []
     for question in ("Why?", "How?"):
         messages.append({"role": "user", "content": question})
         body = CHAT | {"messages": messages, "return_token_ids": True}
-        (choice,) = gateway.call(f"/episodes/{episode}/v1/chat/completions", body)["choices"]
+        (choice,) = gateway.call(path, body)["choices"]
         assert "routed_experts" not in choice
         messages.append(choice["message"])
     (trajectory,) = gateway.get(f"/episodes/{episode}").json()["trajectories"]

@@ -55,6 +55,11 @@ def as_either_asks(
     request: ValidRequest, fields: ExpertFields, validator: Validator, *, stream: bool | None
 ) -> ValidRequest:
     """vLLM adds them to every unstreamed reply. Here only a trainer's is made so much larger."""
+    if request.turn_start:  # whose rows begin where its trajectory's end
+        for param in ("return_routed_experts", "routed_experts_prompt_start"):
+            if getattr(fields, param):
+                raise bad(param, "under an episode, routed experts go to the trajectory")
+        return request
     if fields.return_routed_experts:
         if fields.routed_experts_prompt_start:
             problem = "with return_routed_experts, use routed_experts_start_len"
