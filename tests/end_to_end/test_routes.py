@@ -539,3 +539,17 @@ def test_routes_outlive_redis_and_a_deleted_one_never_comes_back(fleets):
         gateway.kill()
     newcomer = fleets.add_gateway(fleet=["new"], lease=1)
     wait_for(lambda: names(newcomer) == ["kept"])
+
+
+def test_one_fleets_unreadable_copy_costs_the_others_nothing(shared):
+    first, second = shared.gateways
+    redis = shared.redis.client
+    put(first, old=1)
+    redis.set("tidegate:new:routes", "another type")
+    redis.hset("tidegate:other:routes", mapping={"digest": "d", "table": '{"format": 2}'})
+    put(first, new=1)
+    assert who(second) == "new"
+    assert redis.hget("tidegate:other:routes", "table") == b'{"format": 2}'
+    wait_for(lambda: len(second.events("skipping a copy of the routes")) == 2)
+    redis.delete("tidegate:new:routes", "tidegate:other:routes")
+    wait_for(lambda: redis.exists("tidegate:new:routes", "tidegate:other:routes") == 2)
