@@ -74,12 +74,13 @@ class InputEncoder:
 
     def encode_each(self, texts: Sequence[str], most: int, side: Side) -> Iterator[Encoded]:
         """Each is encoded little before it is asked for, so a refusal wastes little work."""
+        done = 0
         for batch in _batches(texts):
             if len(batch[0]) > _BATCH_CHARS:
-                yield self._encode_long(batch[0], most, side)
-                continue
-            for ids in self._ids_of(batch):
-                yield Encoded(cut(ids, most, side), len(ids))
+                yield self._encode_long(done, batch[0], most, side)
+            else:
+                yield from (Encoded(cut(ids, most, side), len(ids)) for ids in self._ids_of(batch))
+            done += len(batch)
 
     def shortened(self, text: str, most: int, side: Side) -> str:
         """The text of its first or last so many tokens."""
@@ -91,8 +92,11 @@ class InputEncoder:
             return part
         return part[offsets[-most][0] :] if side == "left" else part[: offsets[most - 1][1]]
 
-    def _encode_long(self, text: str, most: int, side: Side) -> Encoded:
-        part, ids = self._enough_of(text, most, side)
+    def _encode_long(self, index: int, text: str, most: int, side: Side) -> Encoded:
+        try:
+            part, ids = self._enough_of(text, most, side)
+        except TextError as error:
+            raise TextError(f"item {index}: {error.message}") from None
         length = len(ids) * len(text) // len(part)
         return Encoded(cut(ids, most, side), length, is_estimate=len(part) < len(text))
 
@@ -106,7 +110,8 @@ class InputEncoder:
                 return part, ids
             if chars >= _MOST_CHARS_READ:
                 raise TextError(
-                    f"a text may not need over {_MOST_CHARS_READ} characters to be read"
+                    f"only {_MOST_CHARS_READ} characters of a text are read, and here those have "
+                    "too few tokens to cut it after them; shorten it"
                 )
             chars = min(2 * chars, _MOST_CHARS_READ)
 

@@ -32,13 +32,17 @@ UNSUPPORTED: UnsupportedFields = {
     "relevant_spans": Unsupported("a document gets one score"),
     "stream": Unsupported("the reply comes whole"),
 }
+_MEDIA = ("audio", "content", "image", "image_url", "pdf", "video")
 
 
 def _as_text(item: object) -> str:
+    """Cohere's callers keep an id or a source beside a document's text, which alone is read."""
     match item:
-        case str(text) | {"text": str(text)} if isinstance(item, str) or len(item) == 1:
+        case str(text):
             return text
-    raise ValueError('expected a string, or an object with only "text"')
+        case {"text": str(text), **others} if not any(map(others.get, _MEDIA)):
+            return text
+    raise ValueError('expected a string, or an object with a string in "text" and no other media')
 
 
 def _as_texts(value: object) -> list[str]:

@@ -6,15 +6,17 @@ whereas here that is refused unless the caller has asked.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import repeat, takewhile
+from itertools import repeat
 from typing import Any
 
 from gateway.api.validation.bodies import bad, validate
 from gateway.api.validation.chat_messages import ConversationFields, Messages, as_conversation
-from gateway.api.validation.conversation import Turn, conversation_prompt
+from gateway.api.validation.conversation import conversation_prompt
 from gateway.api.validation.input_fields import InputFields, SingleInputFields
 from gateway.api.validation.tasks import check_takes_messages
 from gateway.api.validation.validator import Validator, blaming, or_default
+from gateway.text.errors import TooLong
+from gateway.text.input_template import InputTemplate
 from gateway.text.inputs import Frame, cut, share_out
 from gateway.text.interruption import stop_if_asked
 from gateway.valid_request import ValidRequest
@@ -182,7 +184,7 @@ class Inputs:
             and not is_vouched_for
             and not frame.is_around(ids)
         ):
-            lacking = " ".join(map(self._validator.codec.token_text, frame.before + frame.after))
+            lacking = self._validator.codec.decode(frame.around([]), skip_special_tokens=False)
             raise bad(
                 param,
                 f"these ids lack what the model's tokenizer puts around a text: {lacking}. "
@@ -208,34 +210,28 @@ class Inputs:
 
     def _add_templated(self, param: str, inputs: list[dict[str, str]], prompt: str) -> None:
         """Each input has its texts by role. One that is cut keeps the end of the template."""
+        validator = self._validator
+        variables = self._fields.chat_template_kwargs or {}
         with blaming(param):
+            template = InputTemplate(
+                validator.codec, list(inputs[0]), prompt, variables, validator.counting_limit
+            )
+            ending = template.ending[-self._limit :]
             for index, texts in enumerate(inputs):
                 name = f"{param}[{index}]"
                 if self._truncates:
                     texts = {role: self._not_far_too_long(text) for role, text in texts.items()}
-                ids = self._render(texts, prompt)
+                try:
+                    ids = template.encode(texts)
+                except TooLong as error:
+                    raise self._too_long(name, f"{error.length} tokens") from None
                 self._check_length(name, len(ids))
                 if len(ids) > self._limit:
-                    ending = self._ending_of(list(texts), prompt)[-self._limit :]
                     ids = cut(ids, self._limit, self._side)[: self._limit - len(ending)] + ending
                 self._add(name, ids)
 
     def _not_far_too_long(self, text: str) -> str:
         return self._encoder.shortened(text, 2 * self._limit, self._side)
-
-    def _render(self, texts: dict[str, str], prompt: str) -> list[int]:
-        turns: list[Turn] = [{"role": "system", "content": prompt}] if prompt else []
-        turns += [{"role": role, "content": text} for role, text in texts.items()]
-        variables = self._fields.chat_template_kwargs or {}
-        return self._validator.codec.encode_turns(turns, variables, self._validator.counting_limit)
-
-    def _ending_of(self, roles: list[str], prompt: str) -> list[int]:
-        """The last ids that all inputs have in common."""
-        one = self._render(dict.fromkeys(roles, "a"), prompt)
-        other = self._render(dict.fromkeys(roles, "7 8"), prompt)
-        backwards = zip(reversed(one), reversed(other), strict=False)
-        common = [id for id, _ in takewhile(lambda ids: ids[0] == ids[1], backwards)]
-        return common[::-1]
 
     def _without_prompt(self, prompt: str, frame: Frame) -> PooledInput:
         if not prompt or self._pooling.include_prompt:
@@ -254,12 +250,15 @@ class Inputs:
     ) -> None:
         if length > self._limit and not self._truncates:
             tokens = f"about {length} tokens" if is_estimate else f"{length} tokens"
-            raise bad(
-                name,
-                f"the input is too long: {tokens}{counted_with} > {self._limit}, the maximum "
-                "context length; split it, or set truncate_prompt_tokens to -1 to have it cut",
-                "context_length_exceeded",
-            )
+            raise self._too_long(name, tokens + counted_with)
+
+    def _too_long(self, name: str, length: str) -> ApiError:
+        return bad(
+            name,
+            f"the input is too long: {length} > {self._limit}, the maximum context length; "
+            "split it, or set truncate_prompt_tokens to -1 to have it cut",
+            "context_length_exceeded",
+        )
 
     def _add(self, name: str, ids: list[int], pooled: PooledInput = _PLAIN) -> None:
         if len(ids) <= pooled.skip:

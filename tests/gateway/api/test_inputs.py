@@ -120,7 +120,7 @@ def test_a_gateway_can_cut_for_clients_that_cannot_ask():
 
 
 def test_coheres_limit_on_a_document_leaves_the_query_whole():
-    documents = ["tides gates " * 50, {"text": "b"}]
+    documents = ["tides gates " * 50, {"text": "b", "id": 7}]
     request = server(SCORES)("/v2/rerank", query="a b c", documents=documents, max_tokens_per_doc=3)
     wanted = ["[CLS] a b c [SEP] tides gate [SEP]", "[CLS] a b c [SEP] b [SEP]"]
     assert request.prompts == list(map(ids_of, wanted))
@@ -179,6 +179,15 @@ def test_a_templated_pair_that_is_cut_keeps_the_templates_end():
     assert request.prompts == list(map(ids_of, wanted))
 
 
+def test_a_template_may_read_parts_but_must_show_both_texts():
+    pooling = Pooling("classify", 1, uses_chat_template=True)
+    of_parts = "{% for m in messages %} {{ m.content[0].text }} [SEP]{% endfor %}"
+    request = server(pooling, "decoder", of_parts)("/rerank", query="tide", documents="gate")
+    assert request.prompts == [ids_of("tide [SEP] gate [SEP]")]
+    parse = server(pooling, "decoder", "{{ messages[0].content }}")
+    assert "'document'" in refusal(parse, "/rerank", query="tide", documents="gate").message
+
+
 def test_counts_of_inputs_and_of_their_tokens_are_limited(monkeypatch):
     parse = server(SCORES, max_choices=4)
     assert "--max-choices" in refusal(parse, "/classify", input=["a"] * 5).message
@@ -216,7 +225,7 @@ def test_the_wrong_route_for_a_model_names_the_right_one(pooling, path, fields, 
         ("/v1/embeddings", {"input": [[]]}, "input[0]"),
         ("/v1/embeddings", {"input": ["a", 5]}, "input"),
         ("/v1/embeddings", {"input": ["a", None]}, "input"),
-        ("/v1/embeddings", {"input": [{"image": "x"}]}, "input"),
+        ("/v1/embeddings", {"input": [{"text": "a", "image": "x"}]}, "input"),
         ("/v1/embeddings", {"input": "a", "dimensions": 4}, "dimensions"),
         ("/v1/embeddings", {"input": "a", "embed_dtype": "float16"}, "embed_dtype"),
         ("/v1/embeddings", {"input": "a", "encoding_format": "bytes"}, "encoding_format"),
