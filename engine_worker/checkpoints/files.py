@@ -17,7 +17,7 @@ from engine_worker.checkpoints.naming import USUAL_NAMING, Naming
 from engine_worker.checkpoints.spec import CheckpointSpec
 from engine_worker.checkpoints.stored import StoredTensor, tensors_in
 from engine_worker.checkpoints.tensor import IncomingTensor, NotFoundError, WeightsError
-from engine_worker.checkpoints.tokenizer import TEXT_FILES
+from engine_worker.checkpoints.tokenizer import PIPELINE_FILES, TEXT_FILES
 
 log = logging.getLogger("tidegate.worker")
 
@@ -145,6 +145,9 @@ def open_checkpoint(
     folder = fetch_checkpoint(source, root)
     with unchanged(folder):
         try:
+            for pattern in PIPELINE_FILES:
+                for path in folder.glob(pattern):
+                    confined(path, root)
             if (folder / "config.json").exists():
                 confined(folder / "config.json", root)
                 spec.check_config(folder)

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, TypeAdapter, ValidationError
 
-from engine_worker.checkpoints.config import architecture_of, read_raw_config
+from engine_worker.checkpoints.config import architecture_of, read_raw_config, transformers_config
 from engine_worker.checkpoints.json_files import ConfigError, parse_json, read_json
 from tidegate.protocol.pooling import Activation, Pooling
 from tidegate.protocol.wire import describe
@@ -85,6 +85,9 @@ class Pipeline:
     folders: dict[str, str] = field(default_factory=dict)  # of the layers that have tensors
     max_seq_length: int | None = None
     lowercases: bool = False
+    pad_token: int | None = (
+        None  # of a classifier. A decoder's head reads the last token before it.
+    )
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         return {
@@ -109,9 +112,9 @@ def is_pooling_model(folder: Path) -> bool:
     return is_encoder and not _architecture(raw).endswith("HeadModel")
 
 
-def read_pipeline(folder: Path, config: Any) -> Pipeline:
-    """`config` is transformers' reading of the folder's config.json. Raises ConfigError."""
-    raw = read_raw_config(folder)
+def read_pipeline(folder: Path, raw: dict[str, Any]) -> Pipeline:
+    """`raw` is the model's config.json. Raises ConfigError."""
+    config = transformers_config(raw)
     has_modules = (folder / MODULES).exists()
     first, *others = read_modules(folder) if has_modules else [None]
     model = _read(_ModelSettings, folder / _MODEL_SETTINGS if has_modules else None)
@@ -146,9 +149,9 @@ def read_pipeline(folder: Path, config: Any) -> Pipeline:
         uses_chat_template="message" in transformer.modality_config,
     )
     folders = {each.name: each.path for each in others if _has_tensors(layers.get(each.name))}
-    return Pipeline(
-        card, modes, layers, folders, transformer.max_seq_length, transformer.do_lower_case
-    )
+    pad_token = getattr(config, "pad_token_id", None) if has_head else None
+    longest = transformer.max_seq_length
+    return Pipeline(card, modes, layers, folders, longest, transformer.do_lower_case, pad_token)
 
 
 # The files' contents

@@ -14,6 +14,13 @@ from tidegate.protocol.model import RESPONSE_TEMPLATE, TokenizerFiles
 
 log = logging.getLogger("tidegate.worker")
 
+# sentence-transformers' own, which pipeline.py reads.
+PIPELINE_FILES = [
+    "modules.json",
+    "config_sentence_transformers.json",
+    "sentence_*_config.json",
+    *(f"*_{kind}*/config.json" for kind in ("Pooling", "Dense", "LayerNorm", "Normalize")),
+]
 TEXT_FILES = [
     "tokenizer.json",
     "tokenizer_config.json",
@@ -23,14 +30,10 @@ TEXT_FILES = [
     "chat_template.json",
     "*.jinja",
     "additional_chat_templates/*.jinja",
-    # Only a model that embeds or classifies has these. See pipeline.py.
     "vocab.txt",
-    "modules.json",
-    "config_sentence_transformers.json",
-    "sentence_*_config.json",
-    *(f"*_{kind}*/config.json" for kind in ("Pooling", "Dense", "LayerNorm", "Normalize")),
+    *PIPELINE_FILES,
 ]
-# Such a model's tokenizer may be made from any of these.
+# The tokenizer of a model that embeds or classifies may be made from any of these.
 VOCABULARY_FILES = [
     "tokenizer.json",
     "vocab.txt",

@@ -44,12 +44,13 @@ class PoolingQueue(SequenceQueue):
         """Of waiting sequences, all by default. The caller reads their prompts, and starts them."""
         batch: list[Sequence] = []
         longest = tokens = 0
+        allowances = {name: share.allowance for name, share in self.shares.by_caller.items()}
         for sequence in among or self._candidates():
             length = sequence.prompt_len
-            if batch and not self.limits.allow(
-                len(batch) + 1, max(longest, length), tokens + length
-            ):
+            fits = self.limits.allow(len(batch) + 1, max(longest, length), tokens + length)
+            if (batch and not fits) or not allowances[sequence.caller.name]:
                 continue
+            allowances[sequence.caller.name] -= 1
             batch.append(sequence)
             longest = max(longest, length)
             tokens += length

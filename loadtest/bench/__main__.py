@@ -11,6 +11,7 @@ from pathlib import Path
 from loadtest.bench import (
     adapters,
     conversations,
+    embeddings,
     episodes,
     fleet_size,
     open_streams,
@@ -132,6 +133,10 @@ def _handoff(flags: argparse.Namespace) -> list[Figure]:
     return handoff.measure(flags.rounds)
 
 
+def _embeddings(flags: argparse.Namespace) -> list[Figure]:
+    return embeddings.measure(flags.rounds)
+
+
 _BENCHMARKS = {
     "gateway": _gateway,
     "parsing": _parsing,
@@ -144,6 +149,7 @@ _BENCHMARKS = {
     "families": _families,
     "recurrent": _recurrent,
     "adapters": _adapters,
+    "embeddings": _embeddings,
     "sharing": _sharing,
     "split": _split,
     "handoff": _handoff,

@@ -1,9 +1,10 @@
-"""Tiny models that embed or classify, written without torch.
+"""Tiny models that embed or classify. Only `save_encoder` imports torch.
 
 `--engine simulated` serves them too, and its vectors then depend on `model.norm.weight`.
 """
 
 import json
+import string
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
@@ -62,4 +63,37 @@ def write_classifier(folder, seed=0, labels=("reward",), **config):
     tensors = load_file(folder / "model.safetensors")
     tensors["score.weight"] = np.array(tensors.pop("lm_head.weight")[: len(labels)])
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
+def write_vocabulary(folder):
+    """As BERT's first checkpoints have it, with no tokenizer.json."""
+    letters = string.ascii_letters + string.digits
+    special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+    pieces = [*special, *letters, *(f"##{each}" for each in letters), *".,:?"]
+    (folder / "vocab.txt").write_text("\n".join(pieces))
+    config = {"tokenizer_class": "BertTokenizer", "do_lower_case": True}
+    write_json(folder / "tokenizer_config.json", config)
+
+
+def save_encoder(folder, family, auto_class="AutoModel", **overrides):
+    import torch
+    import transformers
+
+    sizes = {
+        "vocab_size": 140,
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "max_position_embeddings": 1024,
+        "pad_token_id": 0,
+        "initializer_range": 0.2,
+    }
+    config = transformers.AutoConfig.for_model(family, **sizes | overrides)
+    torch.manual_seed(0)
+    getattr(transformers, auto_class).from_config(config).save_pretrained(folder)
+    write_vocabulary(folder)
+    if family == "modernbert":  # whose tokenizer's class reads only tokenizer.json
+        transformers.BertTokenizer.from_pretrained(folder).save_pretrained(folder)
     return folder

@@ -94,7 +94,7 @@ class PooledBackend(Backend):
             if target is not None:
                 error = await self._thread.run(change_memory, self._engine, target)
                 membership.memory_changed(error)
-            elif membership.may_sample and self._queue.waiting:
+            elif membership.may_sample and self._queue.can_start:
                 await self._step(self._start_batch())
             else:
                 await self._work.wait()

@@ -115,7 +115,7 @@ def _load(source: str, settings: WorkerSettings, thread: ThreadPoolExecutor) -> 
         if checker.seal(partial=simulated) != fingerprint:
             raise WeightsError(f"{folder} has changed since the worker started")
 
-    form = pipeline_form(files.raw, describe_pipeline(files.pipeline, files.config))
+    form = pipeline_form(files.raw, describe_pipeline(files.pipeline))
     pooling = replace(files.pipeline.card, truncation_side=files.text.truncation_side)
     card = ModelCard(
         name=settings.served_model_name or source,
@@ -171,7 +171,7 @@ def _read_pipeline(folder: Path) -> tuple[dict[str, Any], Any, Pipeline]:
     config = transformers_config(raw)
     if not hasattr(config.get_text_config(), "vocab_size"):
         raise StartupError(f"a {config.model_type} model takes no text")
-    return raw, config, read_pipeline(folder, config)
+    return raw, config, read_pipeline(folder, raw)
 
 
 def _read_files(folder: Path) -> _Files:
@@ -218,7 +218,7 @@ def _spec(files: _Files, unloaded: _Unloaded) -> PipelineSpec:
         module_folders=files.pipeline.folders,
         pipeline=files.pipeline,
         pipeline_text=files.text,
-        parsed_config=files.config,
+        raw_config=files.raw,
     )
 
 
