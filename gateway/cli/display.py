@@ -44,6 +44,9 @@ def status_table(status: dict[str, Any]) -> Group:
     parts: list[Text | Group] = []
     for name, fleet in status["fleets"].items():
         parts += [Text(), Text(f"fleet {printable(name)}", style="bold"), _fleet_table(fleet)]
+    for name, fleets in status["conflicts"].items():
+        conflict = f"{name!r} is claimed by the fleets {' and '.join(fleets)}"
+        parts += [Text(), Text(printable(conflict), style="bold red")]
     return Group(*parts[1:])
 
 
@@ -107,6 +110,8 @@ def _fleet_lines(status: dict[str, Any]) -> list[str]:
     if status.get("paused_at"):
         since = datetime.fromtimestamp(status["paused_at"], UTC).isoformat(timespec="seconds")
         lines.append(f"paused by {status['paused_by'] or 'an unnamed caller'} at {since}")
+    if status.get("redis_error"):
+        lines.append(f"Redis: {status['redis_error']}")
     if status.get("keys_error"):
         lines.append(f"the last good keys are still in force; keys file: {status['keys_error']}")
     if status.get("state_error"):

@@ -7,6 +7,7 @@ import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from gateway.settings import MAY_DIFFER_BY_FLEET, OF_ONE_MODEL, GatewaySettings
 from tidegate.runtime.lifetime import Fatal
@@ -57,6 +58,7 @@ _MAY_DIFFER_BY_MODEL = {
 }
 # With several models, these could be right for one at most.
 _OF_ONE_MODEL = (*OF_ONE_MODEL, "fleet", "revision", "lora_modules", "upstream", "spool_dir")
+_FOR_GENERATING = {"max_model_len", "prefill_workers", "enable_return_routed_experts"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +69,7 @@ class Model:
     settings: ServeSettings
     gateway: GatewaySettings
     worker: WorkerSettings
+    own_flags: frozenset[str] = frozenset()  # the settings that --for gave it
 
     @property
     def name(self) -> str:
@@ -86,6 +89,17 @@ class Model:
     def in_fleet(self, fleet: str) -> "Model":
         gateway, worker = replace(self.gateway, fleet=fleet), replace(self.worker, fleet=fleet)
         return replace(self, gateway=gateway, worker=worker)
+
+    def as_encoder(self) -> "Model":
+        """For one that doesn't generate: less the shared flags that are meant for those that do."""
+
+        def defaults(settings_class: type) -> dict[str, Any]:
+            names = (_field_names(settings_class) & _FOR_GENERATING) - self.own_flags
+            return {name: getattr(settings_class, name) for name in names}
+
+        settings = replace(self.settings, **defaults(ServeSettings))
+        worker = replace(self.worker, **defaults(WorkerSettings))
+        return replace(self, settings=settings, worker=worker)
 
 
 def split_at_for(words: list[str]) -> list[list[str]]:
@@ -117,18 +131,15 @@ def read_models(
         _check_shared_flags(for_all, words[0])
 
     names, sources = zip(*map(_name_and_source, words), strict=True)
-    flags = [dict(vars(shared)) for _ in words]
-    for own, name in zip(flags, names, strict=True):
-        if name:
-            own.update(fleet=name, served_model_name=name)
+    own_flags = [{"fleet": name, "served_model_name": name} if name else {} for name in names]
     for section in sections:
-        target, own = _read_section(parser, section)
-        flags[_index_of(target, words)].update(own)
+        target, given = _read_section(parser, section)
+        own_flags[_index_of(target, words)].update(given)
 
-    models = [
-        _read_model(source, parser, argparse.Namespace(**own))
-        for source, own in zip(sources, flags, strict=True)
-    ]
+    models = []
+    for source, own in zip(sources, own_flags, strict=True):
+        model = _read_model(source, parser, argparse.Namespace(**vars(shared) | own))
+        models.append(replace(model, own_flags=frozenset(own)))
     if len(models) > 1:
         models = _in_fleets_of_their_own(models)
         _check_names_differ(models)
@@ -163,7 +174,7 @@ def _check_shared_flags(shared: Model, example: str) -> None:
 
 def _read_section(
     parser: argparse.ArgumentParser, section: list[str]
-) -> tuple[str, dict[str, object]]:
+) -> tuple[str, dict[str, Any]]:
     """The model that it names, and the flags that it gives."""
     if not section or section[0].startswith("-"):
         raise Fatal("--for needs a MODEL, and then that model's flags")

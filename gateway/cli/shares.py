@@ -59,6 +59,8 @@ def shares_of_several(
     models: list[Model], needs: dict[str, Needs], gpus: list[str], gpu_utilization: float
 ) -> list[Share]:
     """`needs` are by fleet. Together, the workers on a GPU fill `gpu_utilization` of it."""
+    encoders = {fleet for fleet, each in needs.items() if not each.generates}
+    models = [model.as_encoder() if model.fleet in encoders else model for model in models]
     shares = [share for model in models for share in _with_cores(model)]
     computing = [
         _Tenant(share, needs[share.model.fleet])
@@ -100,6 +102,10 @@ class _Tenant:
         return self.needs.generates and not self.share.settings.kv_cache_memory
 
     @property
+    def has_own_share(self) -> bool:
+        return "gpu_memory_utilization" in self.share.model.own_flags
+
+    @property
     def least_gpu_bytes(self) -> int:
         settings = self.share.settings
         weights = self.needs.parameters * (4 if settings.dtype in ("float32", "float") else 2)
@@ -123,9 +129,7 @@ class _Gpu:
         """What is spare goes to the KV pools. A larger model has larger blocks, and gets more."""
         if self.spare < 0 and len(self.tenants) > 1:
             raise Fatal(self._why_full())
-        growing = [
-            each for each in self.tenants if each.has_open_pool and not self._has_own_share(each)
-        ]
+        growing = [each for each in self.tenants if each.has_open_pool and not each.has_own_share]
         reserved_by_growing = sum(map(self._reserved, growing))
         for tenant in self.tenants:
             size = self._reserved(tenant)
@@ -138,11 +142,8 @@ class _Gpu:
                 portion = max(0.01, size / self.size)
                 share.settings = replace(share.settings, gpu_memory_utilization=portion)
 
-    def _has_own_share(self, tenant: _Tenant) -> bool:
-        return tenant.share.model.worker.gpu_memory_utilization != self.utilization
-
     def _reserved(self, tenant: _Tenant) -> float:
-        if not self._has_own_share(tenant):
+        if not tenant.has_own_share:
             return tenant.least_gpu_bytes
         model = tenant.share.model
         copies = sum(each.share.model is model for each in self.tenants)
@@ -196,14 +197,14 @@ def _share_host_memory(tenants: list[_Tenant]) -> None:
 
 
 def _measure(supervisor: Supervisor, models: list[Model], gpus: list[str]) -> dict[str, Needs]:
-    """By fleet, for the models that our own engine runs."""
+    """By fleet, for the models that our own engines run."""
     files = {}
     children = []
     for index, model in enumerate(models):
-        if model.worker.engine != "torch":
+        if model.worker.engine == "vllm":
             continue
         files[model.fleet] = file = supervisor.folder / f"needs-{index}.json"
-        its_gpus = gpus if _GPU_DEVICE.fullmatch(model.worker.device) else []
+        its_gpus = gpus if _may_use_a_gpu(model.worker) else []
         child = Child(
             name=f"{model.fleet}-needs",
             command=python_module("engine_worker.backends.needs", model.source, str(file)),
@@ -213,6 +214,10 @@ def _measure(supervisor: Supervisor, models: list[Model], gpus: list[str]) -> di
         children.append(child)
     supervisor.run_to_the_end(children)
     return {fleet: Needs.read(file) for fleet, file in files.items()}
+
+
+def _may_use_a_gpu(settings: WorkerSettings) -> bool:
+    return settings.engine == "torch" and bool(_GPU_DEVICE.fullmatch(settings.device))
 
 
 def _visible_gpus() -> list[str]:

@@ -48,7 +48,7 @@ adapters: {}
 #     worker: {gpu: {count: 0}}
 # An entry may also have revision, servedModelName, fleet, weights, adapters, prefill and gateway.settings. Its `worker`
 # goes over the one below, from which it takes all but replicas, autoscaling.enabled, vllm.args, GPUs beyond one, and
-# the settings max-model-len, enable-lora and lora-modules.
+# the settings max-model-len, model-impl, enable-lora, lora-modules and enable-return-routed-experts.
 models: {}
 
 # The start of every object's name. Default: the release's name, with "-tidegate" unless it has that.

@@ -10,14 +10,14 @@ A root's Key is its key. Takes a list of the real root and the dict.
 {{- /* With --reuse-values, a release of an older chart has no `models`. */ -}}
 {{- range $key, $entry := $root.Values.models | default dict -}}
   {{- /* A model takes the first's values, less those that describe that model or its load. */ -}}
-  {{- $values := omit (deepCopy $root.Values.AsMap) "adapters" -}}
+  {{- $values := omit (deepCopy $root.Values) "adapters" -}}
   {{- $_ := set $values "revision" "" -}}
   {{- $_ := set $values "servedModelName" "" -}}
   {{- $_ := set $values "weights" (omit ($values.weights | default dict) "source" "version" "revision") -}}
   {{- $_ := set $values.prefill "replicas" 0 -}}
   {{- with $values.worker -}}
     {{- $_ := set . "replicas" 1 -}}
-    {{- $_ := set . "settings" (omit .settings "max-model-len" "enable-lora" "lora-modules") -}}
+    {{- $_ := set . "settings" (omit .settings "max-model-len" "model-impl" "enable-lora" "lora-modules" "enable-return-routed-experts") -}}
     {{- $_ := set .autoscaling "enabled" false -}}
     {{- $_ := set .gpu "count" (min 1 .gpu.count) -}}
     {{- $_ := set .vllm "args" list -}}

@@ -4,10 +4,13 @@ import shlex
 from dataclasses import replace
 
 import pytest
+from safetensors.numpy import load_file
 
+from engine_worker.backends.needs import measure
 from gateway.cli import main
 from gateway.cli.shares import shares_of_several
 from gateway.cli.state_folder import state_folder
+from tests.support.pooling_models import write_embedder
 from tidegate.runtime.lifetime import Fatal
 from tidegate.runtime.needs import Needs
 
@@ -92,6 +95,25 @@ def shared(models, needs, gpu_sizes=()):
         for model, each in zip(models, needs, strict=True)
     }
     return shares_of_several(models, by_fleet, ["x", "y"][: len(gpu_sizes)], 0.9)
+
+
+def test_shared_flags_for_generating_leave_an_embedder_alone(read):
+    models = read("a b c --max-model-len 4096 --prefill-workers 1 --for c --max-model-len 64")
+    shares = shared(models, [CHAT, EMBEDDER, EMBEDDER])
+    assert [(each.settings.role, each.settings.max_model_len) for each in shares] == [
+        ("decode", 4096),
+        ("prefill", 4096),
+        ("both", None),
+        ("both", 64),
+    ]
+
+
+def test_a_models_weights_are_counted_where_there_is_a_gpu(tmp_path, monkeypatch):
+    monkeypatch.setattr("engine_worker.backends.needs._gpu_sizes", lambda: [GIB])
+    tensors = load_file(write_embedder(tmp_path) / "model.safetensors")
+    needs = measure(str(tmp_path), None, on_gpus=True)
+    assert not needs.generates
+    assert needs.parameters == sum(tensor.size for tensor in tensors.values())
 
 
 def test_on_one_gpu_an_embedder_gets_little_and_the_pools_share_the_rest(read):

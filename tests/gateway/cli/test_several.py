@@ -76,8 +76,12 @@ def test_a_model_that_was_alone_on_a_redis_keeps_its_fleet(serve, fleet, tiny, c
     }
 
 
-@pytest.mark.parametrize("engine", ["torch", "simulated"])
-def test_a_model_that_cannot_load_is_named(tmp_path, tiny, engine):
-    (tmp_path / "config.json").write_text("{")
-    done = tidegate("serve", tiny, f"broken={tmp_path}", "--port=0", f"--engine={engine}")
-    assert_one_clear_line(done, "tidegate: error: broken: ")
+@pytest.mark.parametrize(
+    ("model", "flags", "words"),
+    [("/absent", [], "'/absent' is not a folder"), (None, ["--upstream=x"], "--upstream needs")],
+    ids=["when it is measured", "when it is loaded"],
+)
+def test_a_model_that_cannot_start_is_named(tiny, model, flags, words):
+    models = [tiny, f"broken={model or tiny}"]
+    done = tidegate("serve", *models, "--port=0", "--engine=simulated", "--for=broken", *flags)
+    assert_one_clear_line(done, f"tidegate: error: broken: {words}")
