@@ -12,6 +12,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from gateway.api.control.fields import ControlBody, Label, check_query, read_body
+from gateway.api.control.service import ControlService
 from gateway.api.control.statuses import as_api_error
 from gateway.api.endpoint import ID_PARAMETER, Endpoint, query_parameter
 from gateway.api.state import Gateway
@@ -68,6 +69,7 @@ def episode_routes(gateway: Gateway) -> list[Endpoint]:
 class _Routes:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
+        self._aborts = {name: _SharedAborts(each.control) for name, each in gateway.fleets.items()}
         self._reading = asyncio.Semaphore(_READS_AT_ONCE)
         self._rendering = asyncio.Lock()
 
@@ -134,10 +136,10 @@ class _Routes:
     async def _delete(self, id: str, fleet: str) -> Response:
         """It aborts even if the episode has gone, so that a DELETE that failed can be repeated."""
         existed = await self._gateway.episodes.delete(id)
-        aborted = await self._abort(fleet, [tag_of(id)])
+        await self._aborts[fleet].abort([tag_of(id)])
         if not existed:
             raise no_such_episode()
-        return json_response({"id": id, "deleted": True, "aborted": aborted})
+        return json_response({"id": id, "deleted": True})
 
     async def delete_unused(self, request: Request) -> Response:
         """For those of a trainer that has died, and taken their ids with it."""
@@ -145,16 +147,41 @@ class _Routes:
         body = read_body(request, UnusedEpisodes, self._gateway.settings)
         fleet = self._gateway.fleet_of(request.scope).name
         tags = await self._gateway.episodes.delete_unused(fleet, body.seconds)
-        aborted = await self._abort(fleet, tags) if tags else 0  # no ids would mean all requests
-        return json_response({"deleted": len(tags), "aborted": aborted})
+        await self._aborts[fleet].abort(tags)
+        return json_response({"deleted": len(tags)})
 
-    async def _abort(self, fleet: str, tags: list[str]) -> int:
+
+class _SharedAborts:
+    """Episodes that end together share a broadcast, and one goes out at a time.
+
+    Hundreds at once would take all of the fleet's connections to Redis, and hold up its pauses.
+    """
+
+    def __init__(self, control: ControlService) -> None:
+        self._control = control
+        self._sending = asyncio.Lock()
+        self._tags: list[str] = []
+        self._next: asyncio.Task[None] | None = None
+
+    async def abort(self, tags: list[str]) -> None:
+        if not tags:  # which would mean all requests
+            return
+        self._tags += tags
+        if not self._next:
+            self._next = asyncio.create_task(self._send())
         try:
-            return await self._gateway.fleets[fleet].control.abort(tags)
+            await asyncio.shield(self._next)
         except ControlError as error:
             refusal = as_api_error(error)
             message = f"deleted, but calls may still run: {refusal.message}"
             raise ApiError(refusal.status, message, code=refusal.code) from None
+
+    async def _send(self) -> None:
+        async with self._sending:
+            tags = self._tags
+            self._tags = []
+            self._next = None
+            await self._control.abort(tags)
 
 
 class _PacedJson(Response):

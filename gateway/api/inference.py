@@ -147,7 +147,7 @@ class _Inference:
         store = None
         if parsed.storing:
             if parsed.storing.is_demanded:
-                await gateway.stored.check(parsed.storing)
+                await gateway.stored.check(parsed.storing, valid.fleet)
             store = partial(gateway.stored.keep, parsed.storing, access, reply)
         if episode:
             episode.begin(request, valid, model, workers)

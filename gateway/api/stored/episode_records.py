@@ -21,19 +21,24 @@ from tidegate.protocol.masks import Mask
 
 Tokens = npt.NDArray[np.int32]
 
-_ID = re.compile(r"ep_([0-9a-f]{8})[0-9a-f]{32}")
+_ID = re.compile(r"(ep_[0-9a-f]{8})[0-9a-f]{32}")
 _TOKEN = np.dtype("<i4")
 _LOGPROB = np.dtype("<f4")
 _HEAD_SIZE = struct.Struct("<I")
 
 
 def new_episode_id(fleet: str) -> str:
-    return f"ep_{_digest(fleet)[:8]}{secrets.token_hex(16)}"
+    return fleets_prefix(fleet) + secrets.token_hex(16)
 
 
-def is_of_fleet(episode_id: str, fleet: str) -> bool:
+def fleets_prefix(fleet: str) -> str:
+    """What the id of each of its episodes starts with."""
+    return f"ep_{_digest(fleet)[:8]}"
+
+
+def prefix_of(episode_id: str) -> str | None:
     match = _ID.fullmatch(episode_id)
-    return match is not None and match[1] == _digest(fleet)[:8]
+    return match[1] if match else None
 
 
 def tag_of(episode_id: str) -> str:

@@ -3,7 +3,14 @@
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 
-from gateway.api.stored.episode_records import Call, Earlier, Episode, Terms, is_of_fleet
+from gateway.api.stored.episode_records import (
+    Call,
+    Earlier,
+    Episode,
+    Terms,
+    fleets_prefix,
+    prefix_of,
+)
 from gateway.api.stored.episode_store import EpisodeStore, Lost, Missing, NotAllowed, OverBudget
 from gateway.api.stored.storage import Full, Storage
 from readiness.store import REDIS_ERRORS
@@ -15,12 +22,13 @@ class Episodes:
 
     def __init__(self, storages: Mapping[str, Storage]) -> None:
         self._stores = {fleet: EpisodeStore(storage, fleet) for fleet, storage in storages.items()}
+        self._fleets_by_prefix = {fleets_prefix(fleet): fleet for fleet in storages}
 
     def fleet_of(self, id: str) -> str:
-        for fleet in self._stores:
-            if is_of_fleet(id, fleet):
-                return fleet
-        raise no_such_episode()
+        fleet = self._fleets_by_prefix.get(prefix_of(id) or "")
+        if not fleet:
+            raise no_such_episode()
+        return fleet
 
     # For the agent's calls
 

@@ -33,6 +33,7 @@ from readiness.store import REDIS_ERRORS
 from tidegate.runtime.errors import ApiError, json_response
 
 T = TypeVar("T")
+Stores = list[ResponseStore]
 
 _OUR_ID = re.compile("resp_[0-9a-f]{32}")
 
@@ -55,9 +56,10 @@ class StoredResponses:
 
     async def look_up(self, lookup: Lookup[T], catalog: Catalog, access: Access) -> T:
         """Fetch what a body refers to, and finish parsing it."""
+        stores = self._stores_from(catalog.likely_fleet(lookup.body))
         try:
-            previous = await self._previous(lookup.previous, access.owner)
-            outputs = await self._outputs_of(lookup.referenced, access.owner)
+            previous = await self._previous(stores, lookup.previous, access.owner)
+            outputs = await self._outputs_of(stores, lookup.referenced, access.owner)
         except REDIS_ERRORS as error:
             raise self._unavailable(error) from None
         earlier = joined_contents(previous.conversation, previous.output)
@@ -67,13 +69,13 @@ class StoredResponses:
             raise too_much_stored(self._settings.max_body_size)
         return await self._offload.start(lookup.job, joined, catalog, access.caller)
 
-    async def check(self, storing: Storing) -> None:
+    async def check(self, storing: Storing, fleet: str) -> None:
         """Refuse a demand that can't be met, before any token is generated for it."""
+        store = self._stores[fleet]
         try:
-            for store in self._stores.values():
-                store.check_fits(len(storing.conversation))
-                if store.storage.client.failure:
-                    await store.storage.tidy()
+            store.check_fits(len(storing.conversation))
+            if store.storage.client.failure:
+                await store.storage.tidy()
         except (Full, *REDIS_ERRORS) as error:
             raise self._not_kept(error) from None
 
@@ -99,18 +101,18 @@ class StoredResponses:
             if storing.is_demanded:
                 raise refusal from None
 
-    async def _previous(self, name: str | None, owner: str) -> StoredResponse:
+    async def _previous(self, stores: Stores, name: str | None, owner: str) -> StoredResponse:
         if not name:
             return StoredResponse(b"", b"", b"")
-        response = await self._find(owner, name, whole=True)
+        response = await _find(stores, owner, name, whole=True)
         if not response:
             raise not_stored(PREVIOUS)
         return response
 
-    async def _outputs_of(self, params: dict[str, str], owner: str) -> bytes:
+    async def _outputs_of(self, stores: Stores, params: dict[str, str], owner: str) -> bytes:
         outputs = []
         size = 0
-        async for output in self._use_outputs(owner, list(params)):
+        async for output in _use_outputs(stores, owner, list(params)):
             outputs.append(output)
             size += len(output)
             if size > self._settings.max_body_size:
@@ -121,24 +123,10 @@ class StoredResponses:
 
     # In whichever fleet
 
-    async def _find(self, owner: str, name: str, *, whole: bool) -> StoredResponse | None:
-        for store in self._stores.values():
-            if response := await store.get(owner, name, whole=whole):
-                return response
-        return None
-
-    async def _use_outputs(self, owner: str, names: list[str]) -> AsyncIterator[bytes]:
-        """In order, up to one that no fleet has."""
-        done = 0
-        misses = 0  # how many fleets lack the next one
-        for store in itertools.cycle(self._stores.values()):
-            if done == len(names) or misses == len(self._stores):
-                return
-            async for output in store.use_outputs(owner, names[done:]):
-                yield output
-                done += 1
-                misses = 0
-            misses += 1
+    def _stores_from(self, likely_fleet: str | None) -> Stores:
+        """All of them, with that fleet's first."""
+        fleets = sorted(self._stores, key=lambda fleet: fleet != likely_fleet)
+        return [self._stores[fleet] for fleet in fleets]
 
     async def _delete_in_all(self, owner: str, name: str, but: ResponseStore | None = None) -> bool:
         others = [store for store in self._stores.values() if store is not but]
@@ -165,7 +153,7 @@ class StoredResponses:
             raise self._unavailable(error) from None
 
     async def _fetch(self, owner: str, id: str) -> Response:
-        response = await self._find(owner, stored_name(id), whole=False)
+        response = await _find(self._stores_from(None), owner, stored_name(id), whole=False)
         if not response:
             raise not_stored("id", 404)
         body = b'%b,"output":[%b]}' % (response.other_fields.removesuffix(b"}"), response.output)
@@ -189,3 +177,24 @@ class StoredResponses:
         message = "the Redis that stores responses is down or full; try again, or send the whole"
         message += " conversation with store: false"
         return ApiError(503, message, code="store_unavailable")
+
+
+async def _find(stores: Stores, owner: str, name: str, *, whole: bool) -> StoredResponse | None:
+    for store in stores:
+        if response := await store.get(owner, name, whole=whole):
+            return response
+    return None
+
+
+async def _use_outputs(stores: Stores, owner: str, names: list[str]) -> AsyncIterator[bytes]:
+    """In order, up to one that no store has."""
+    done = 0
+    misses = 0  # how many stores lack the next one
+    for store in itertools.cycle(stores):
+        if done == len(names) or misses == len(stores):
+            return
+        async for output in store.use_outputs(owner, names[done:]):
+            yield output
+            done += 1
+            misses = 0
+        misses += 1

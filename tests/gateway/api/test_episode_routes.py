@@ -41,7 +41,7 @@ def test_any_gateway_finds_an_episode_by_its_id_alone(started):
     assert other.http.get(path).json() == {"id": id, "model": "b", **empty}
     assert other.http.get(f"/fleets/b{path}").status_code == 200
     assert error_of(other.http.delete(f"/fleets/a{path}")) == (404, "episode_not_found")
-    assert other.http.delete(path).json() == {"id": id, "deleted": True, "aborted": 0}
+    assert other.http.delete(path).json() == {"id": id, "deleted": True}
     assert error_of(one.http.get(path)) == (404, "episode_not_found")
     assert error_of(one.http.delete(path)) == (404, "episode_not_found")
 
@@ -154,11 +154,11 @@ async def test_deleting_an_episode_aborts_its_calls_on_every_gateway_and_no_othe
         calls = [ask(gateway, ended) for gateway in started.gateways]
         unrelated = ask(started.gateway, other)
         await asyncio.to_thread(wait_for, lambda: fleet.total("running") == 3)
-        assert started.gateway.http.delete(f"/episodes/{ended}").json()["aborted"] == 2
+        assert started.gateway.http.delete(f"/episodes/{ended}").is_success
         assert all(reply.is_client_error for reply in await asyncio.gather(*calls))
 
         assert fleet.gateway.call("/delete_unused_episodes", {"seconds": 3600})["deleted"] == 0
         wait_for(lambda: fleet.total("running") == 1)
-        assert fleet.gateway.call("/delete_unused_episodes", {"seconds": 0})["aborted"] == 1
+        assert fleet.gateway.call("/delete_unused_episodes", {"seconds": 0})["deleted"] >= 1
         assert (await unrelated).is_client_error
     assert started.redis.client.keys("tidegate:a:episodes:*") == []

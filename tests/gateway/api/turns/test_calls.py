@@ -330,7 +330,7 @@ def test_deleting_an_episode_ends_its_call_on_another_gateway(started, episode, 
     with ThreadPoolExecutor(1) as thread:
         reply = thread.submit(http.post, url, json={"messages": [TASK]})
         wait_for(script.stalled.exists)
-        assert episode.delete()["aborted"] == 1
+        assert episode.delete()["deleted"]
         assert reply.result().status_code == 410
 
 
