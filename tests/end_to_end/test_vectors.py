@@ -13,6 +13,8 @@ from tests.support.calls import Call
 from tests.support.collector import attributes_of, collecting
 from tests.support.pooling_models import write_classifier, write_embedder
 
+pytestmark = pytest.mark.slow
+
 EMBEDDINGS = "/v1/embeddings"
 # At two inputs and 10 ms a step, these take a worker a second.
 MANY = [f"text number {number}" for number in range(200)]
@@ -149,7 +151,6 @@ def test_a_request_that_is_cut_short_is_an_error(started, gateway, path, status,
     assert (call.response.status, call.json()["error"]["code"]) == (status, code)
 
 
-@pytest.mark.slow
 def test_a_request_that_an_update_crosses_is_all_of_the_new_weights(started, gateway, versions):
     commit(gateway, versions[0])
     old = embed(gateway, MANY[:2])
@@ -214,7 +215,6 @@ def race_with_trainer(fleet, gates, versions, pauses=False):
     pytest.fail("the request is still being computed")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("pauses", [False, True])
 def test_a_trainer_that_never_stops_cannot_starve_a_request(fleet, gates, versions, pauses):
     fleet.model = versions[1]
@@ -226,7 +226,6 @@ def test_a_trainer_that_never_stops_cannot_starve_a_request(fleet, gates, versio
     assert np.array_equal(vectors_in(reply), embed(fleet.gateway, MANY[:12]))
 
 
-@pytest.mark.slow
 def test_nor_can_a_request_starve_the_trainer(fleet, gates, versions):
     fleet.model = versions[1]
     fleet.start(max_num_seqs=1, **gates.settings | {"module": "tests.support.impatient_worker"})
@@ -234,7 +233,6 @@ def test_nor_can_a_request_starve_the_trainer(fleet, gates, versions):
     assert (call.response.status, call.json()["error"]["code"]) == (409, "weights_changing")
 
 
-@pytest.mark.slow
 def test_a_request_outlives_one_of_its_workers(fleet, versions):
     fleet.model = versions[0]
     fleet.start(workers=2, **SLOW)
@@ -244,7 +242,6 @@ def test_a_request_outlives_one_of_its_workers(fleet, versions):
     assert fleet.gateway.metric("tidegate_failovers_total", cause="lost") == 1
 
 
-@pytest.mark.slow
 def test_scores_are_raw_or_activated_and_ranked(fleets, tmp_path):
     fleets.add("reward", write_classifier(tmp_path / "one"))
     fleets.add("mood", write_classifier(tmp_path / "three", labels=("calm", "rough", "wild")))
