@@ -57,7 +57,9 @@ def main() -> None:
     if not flags.model:
         parser.error("MODEL is required")
     settings = read_settings(WorkerSettings, parser, flags)
-    configure_logs("worker", settings.log_level, settings.log_format)
+    # Under `tidegate serve`, several models' workers write to one log.
+    fleet = None if settings.fleet == WorkerSettings.fleet else settings.fleet
+    configure_logs("worker", settings.log_level, settings.log_format, fleet=fleet)
     if settings.engine != "torch":
         hide_torch()
     if "OMP_WAIT_POLICY" not in os.environ:

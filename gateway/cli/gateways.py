@@ -20,7 +20,7 @@ from tidegate.runtime.settings import as_environment, variable
 def run_gateways(settings: GatewaySettings) -> None:
     # Siblings write to one log, so each says which of them it is.
     process_index = settings.process_index if settings.siblings_lock else None
-    configure_logs("gateway", settings.log_level, settings.log_format, process_index)
+    configure_logs("gateway", settings.log_level, settings.log_format, process_index=process_index)
     if settings.processes > 1:
         _supervise(settings)
     else:

@@ -19,10 +19,10 @@ logged_fleet: ContextVar[str | None] = ContextVar("logged_fleet", default=None)
 
 
 class _Formatter(logging.Formatter):
-    def __init__(self, process: str, as_json: bool, process_index: int | None) -> None:
+    def __init__(self, process: str, as_json: bool, own_fields: dict[str, Any]) -> None:
         super().__init__()
         self._process = process
-        self._process_index = process_index
+        self._own_fields = own_fields
         self._as_json = as_json
 
     def format(self, record: logging.LogRecord) -> str:
@@ -36,8 +36,8 @@ class _Formatter(logging.Formatter):
     def line(
         self, at: float, level: str, event: str, fields: dict[str, Any], trace: str | None = None
     ) -> str:
-        if self._process_index is not None:
-            fields = {"process_index": self._process_index, **fields}
+        if self._own_fields:
+            fields = self._own_fields | fields
         if self._as_json:
             entry = {
                 "time": round(at, 3),
@@ -104,9 +104,11 @@ def log_often(logger: logging.Logger, event: str, fields: dict[str, Any]) -> Non
     logger.info(event, extra={"fields": fields})
 
 
-def configure_logs(process: str, level: str, format: str, process_index: int | None = None) -> None:
+def configure_logs(process: str, level: str, format: str, **own_fields: object) -> None:
+    """Those of `own_fields` that are not None go on every line."""
+    own_fields = {name: value for name, value in own_fields.items() if value is not None}
     as_json = format == "json" or (format == "auto" and not sys.stderr.isatty())
-    _handler.setFormatter(_Formatter(process, as_json, process_index))
+    _handler.setFormatter(_Formatter(process, as_json, own_fields))
     stderr.on_recovery = _handler.report_drops
     # Python would write a library's warnings to standard error itself, and wait for the reader.
     logging.captureWarnings(True)

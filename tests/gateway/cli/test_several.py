@@ -39,6 +39,7 @@ def test_a_model_keeps_its_state_as_others_join_it_crash_and_leave(
     versions = {name: fleet["weight_version"] for name, fleet in fleets_of(server).items()}
     assert versions == {"base-chat": "v1", "tuned-chat": "default", "embedder": "default"}
     assert "`tidegate rollback --fleet base-chat` returns to default" in server.output()
+    assert {each["fleet"] for each in server.events("model loaded")} == versions.keys()
     lines = [line for line in server.output().splitlines() if "curl" in line]
     replies = [subprocess.check_output(f"{each} -sf --noproxy '*'", shell=True) for each in lines]
     assert [b"[DONE]" in reply for reply in replies] == [True, False, True]
