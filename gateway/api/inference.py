@@ -23,6 +23,7 @@ from gateway.api.validation.fields import LONGEST_VERSION
 from gateway.api.validation.validator import Catalog
 from gateway.api.whole_reply import INLINE_SCORES, send_whole
 from gateway.dispatch.request import LiveRequest
+from gateway.dispatch.workers import Workers
 from gateway.text.choice import Choice
 from gateway.text.codec import ServedModel
 from gateway.valid_request import ValidRequest
@@ -137,13 +138,7 @@ class _Inference:
         )
         reply = parsed.make_reply(context)
         valid = _with_version_of_header(access.apply_to(parsed.request), scope["headers"])
-        if needed := valid.needed_features:
-            feature = workers.missing_feature(needed, model.card)
-            if feature:
-                problem = "not supported by the vllm engine, or by workers of an older release"
-                raise bad(feature, problem, "unsupported_parameter")
-        if valid.weight_version and valid.weight_version != workers.version_of(valid.adapter):
-            await workers.refresh()  # its commit may have just returned on another gateway
+        await _check_workers(valid, model, workers)
         store = None
         if parsed.storing:
             if parsed.storing.is_demanded:
@@ -152,10 +147,10 @@ class _Inference:
         if episode:
             episode.begin(request, valid, model, workers)
             held = HeldReply(episode, request, reply, store, scope, send)
-            if not parsed.stream:
-                return await held.send_whole()
-            await held.send_stream(gateway.settings.keepalive_interval)
-            return None
+            if parsed.stream:
+                await held.send_stream(gateway.settings.keepalive_interval)
+                return None
+            return await held.send_whole()
         if not parsed.stream:
             request.begin(valid, model, workers, show=None)
             await request.until_ended()
@@ -203,6 +198,17 @@ class _Inference:
             if name not in self._ignored_names and len(self._ignored_names) < _MOST_LOGGED_NAMES:
                 self._ignored_names.add(name)
                 log.warning("ignoring an unknown field", extra={"fields": {"field": name}})
+
+
+async def _check_workers(valid: ValidRequest, model: ServedModel, workers: Workers) -> None:
+    """For the features that a request needs, and the version that it demands."""
+    if needed := valid.needed_features:
+        feature = workers.missing_feature(needed, model.card)
+        if feature:
+            problem = "not supported by the vllm engine, or by workers of an older release"
+            raise bad(feature, problem, "unsupported_parameter")
+    if valid.weight_version and valid.weight_version != workers.version_of(valid.adapter):
+        await workers.refresh()  # its commit may have just returned on another gateway
 
 
 async def _send_stream(

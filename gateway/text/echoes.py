@@ -14,11 +14,14 @@ from typing import Any, NamedTuple
 import orjson
 
 from gateway.text.formats import ThoughtFormat
+from gateway.text.json_size import excess_of
 from gateway.text.template_samples import Message
 
 _KEY_BYTES = 16
 _THOUGHT_BYTES = 4
 _THOUGHTS_COMPARED = 64  # the latest, so that what is kept of a call doesn't grow with its episode
+# No reply is longer, and splitting a text into words takes many times its memory.
+_LONGEST_REPLY = 1 << 22
 
 Defaults = dict[str, dict[str, Any]]  # of arguments, by the tool's name and then by their own
 
@@ -79,8 +82,8 @@ class Transcript:
         thought = "".join(turn.get("reasoning_content") or "" for turn in run) or inline_thought
         functions = (call["function"] for turn in run for call in turn.get("tool_calls") or ())
         calls = [(each["name"], self._arguments(each)) for each in functions]
-        key = digest_of(["assistant", " ".join(text.split()), calls], self.digest)
-        thought = "".join(thought.split())
+        key = digest_of(["assistant", _spaced_alike(text), calls], self.digest)
+        thought = _spaced_alike(thought)
         thought = thought and digest_of(thought)[:_THOUGHT_BYTES].hex()
         return Echo(key, end - len(run), end, [*self._thoughts, thought][-_THOUGHTS_COMPARED:])
 
@@ -95,9 +98,12 @@ class Transcript:
     def _arguments(self, function: dict[str, Any]) -> object:
         """Agents fill in defaults and drop nulls, and JavaScript writes 1.0 as 1."""
         text = function["arguments"].strip() or "{}"
+        if excess_of(text.encode(errors="replace")):
+            return text
         try:
             arguments = json.loads(text, parse_int=float)
-        except (ValueError, RecursionError):
+            orjson.dumps([[[[arguments]]]])  # as deep as a key has them
+        except (ValueError, RecursionError, orjson.JSONEncodeError):
             return text
         if not isinstance(arguments, dict):
             return text
@@ -109,6 +115,10 @@ class Transcript:
             for name, value in arguments.items()
             if value is not None and value != defaults.get(name)
         }
+
+
+def _spaced_alike(text: str) -> str:
+    return " ".join(text.split()) if len(text) <= _LONGEST_REPLY else text
 
 
 def defaults_of(tools: Iterable[dict[str, Any]]) -> Defaults:

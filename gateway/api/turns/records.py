@@ -28,6 +28,7 @@ def with_what_is_recorded(
 ) -> ValidRequest:
     """Logprobs, and masks and routed experts where the fleet returns them. Raises ApiError."""
     assert valid.turn_start
+    kept_tokens = valid.turn_start.kept_tokens
     sampling = valid.sampling
     drops_tokens = sampling.top_k or sampling.top_p < 1 or sampling.min_p or sampling.grammar
     has_masks = settings.return_sampling_mask and card.logprobs_mode == "processed_logprobs"
@@ -35,7 +36,7 @@ def with_what_is_recorded(
     sampling = replace(sampling, logprobs=sampling.logprobs or 0, masks=masks)
     valid = valid._replace(sampling=sampling)
     if card.routed_experts:
-        start = max(0, valid.turn_start.kept_tokens - 1)  # a row comes with the next token
+        start = max(0, kept_tokens - 1)  # a row comes with the next token
         valid = with_routed_experts(valid, start, valid.prompt_param, card, settings)
     return valid
 

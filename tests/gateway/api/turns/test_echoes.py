@@ -78,6 +78,7 @@ EDITS = {
     "thought": in_reply(reasoning_content="Guess."),
     "argument": in_call(arguments={"port": "Brest", "day": 1}),
     "argument added": in_call(arguments={"port": "Brést", "day": 1, "tidy": True}),
+    "nested deeply": in_call(arguments='{"a":' * 600 + "1" + "}" * 600),
     "tool's name": in_call(name="moon"),
     "system": lambda body: body["messages"][0].update(content="Be long."),
     "question": lambda body: body["messages"][1].update(content="What next?"),
