@@ -5,8 +5,8 @@ import logging
 from collections.abc import Mapping
 
 from gateway.api.fleet import Fleet
+from gateway.api.validation.catalog import Catalog, Chooser
 from gateway.api.validation.directory import Directory
-from gateway.api.validation.validator import Catalog, Chooser
 from gateway.settings import GatewaySettings
 from gateway.valid_request import ValidRequest
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from gateway.api.validation.bodies import Body
+from gateway.api.validation.catalog import Catalog
 from gateway.api.validation.fields import V1Fields
-from gateway.api.validation.validator import Catalog
 from gateway.text.choice import Choice
 from gateway.text.codec import Codec
 from gateway.text.events import Delta

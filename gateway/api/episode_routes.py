@@ -20,8 +20,8 @@ from gateway.api.stored.episode_records import Terms, tag_of
 from gateway.api.stored.episodes import no_such_episode
 from gateway.api.stored.trajectories import episode_json, tree_of
 from gateway.api.validation.bodies import AllowsFloat, Positive, bad
+from gateway.api.validation.catalog import Catalog
 from gateway.api.validation.fields import Penalty, Seed, Share
-from gateway.api.validation.validator import Catalog
 from readiness.refusals import ControlError
 from tidegate.runtime.connection import connection_of
 from tidegate.runtime.errors import ApiError, json_response

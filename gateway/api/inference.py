@@ -19,8 +19,8 @@ from gateway.api.streaming import EventStream, ThreadedEventStream
 from gateway.api.turns.call import EpisodeCall
 from gateway.api.turns.replies import HeldReply
 from gateway.api.validation.bodies import bad
+from gateway.api.validation.catalog import Catalog
 from gateway.api.validation.fields import LONGEST_VERSION
-from gateway.api.validation.validator import Catalog
 from gateway.api.whole_reply import INLINE_SCORES, send_whole
 from gateway.dispatch.request import LiveRequest
 from gateway.dispatch.workers import Workers

@@ -20,12 +20,13 @@ from gateway.api.parsing_child import Job
 from gateway.api.render import render
 from gateway.api.state import Gateway
 from gateway.api.validation.bodies import Body, bad, validate
+from gateway.api.validation.catalog import Catalog
 from gateway.api.validation.chat_messages import ConversationFields, Messages, as_conversation
 from gateway.api.validation.conversation import conversation_prompt
 from gateway.api.validation.fields import TokenIds
 from gateway.api.validation.tasks import check_takes_messages, describe_task
 from gateway.api.validation.unknown_fields import check_unknown_fields
-from gateway.api.validation.validator import Catalog, blaming, or_default
+from gateway.api.validation.validator import blaming, or_default
 from gateway.callers import Access
 from tidegate.protocol.model import ModelCard
 from tidegate.runtime.connection import connection_of

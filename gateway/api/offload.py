@@ -19,7 +19,7 @@ from typing import TypeVar
 from gateway.api.fair_slots import FairSlots, FairThreads
 from gateway.api.image_lookup import look_up
 from gateway.api.parsing_child import Job, ParsingChild, run_job
-from gateway.api.validation.validator import Catalog
+from gateway.api.validation.catalog import Catalog
 from gateway.dispatch.workers import Workers
 from gateway.images.wanted import NOTHING_FOUND, Found, ImagesWanted
 from gateway.settings import GatewaySettings

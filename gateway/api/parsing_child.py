@@ -16,8 +16,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar, cast
 
+from gateway.api.validation.catalog import Catalog
 from gateway.api.validation.episode import EarlierWanted
-from gateway.api.validation.validator import Catalog
 from gateway.images.memory import enforce_ceiling
 from gateway.images.wanted import ImagesWanted
 from gateway.text.codec import AdapterNames, Codec, ServedModel, codec_of

@@ -7,7 +7,7 @@ import orjson
 
 from gateway.api.dialects import chat
 from gateway.api.validation.bodies import bad
-from gateway.api.validation.validator import Catalog
+from gateway.api.validation.catalog import Catalog
 from gateway.valid_request import ValidRequest
 from tidegate.protocol.experts import first_position
 from tidegate.protocol.images import PromptImage

@@ -13,8 +13,8 @@ from gateway.api.splits.checks import check_name, check_split
 from gateway.api.splits.shared import Change
 from gateway.api.splits.table import Split, SplitTable
 from gateway.api.state import Gateway
+from gateway.api.validation.catalog import Catalog
 from gateway.api.validation.model_names import quoted
-from gateway.api.validation.validator import Catalog
 from readiness.refusals import ControlError
 from tidegate.runtime.errors import ApiError, json_response
 

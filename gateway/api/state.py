@@ -18,8 +18,8 @@ from gateway.api.splits.shared import SharedSplits
 from gateway.api.stored.episodes import Episodes
 from gateway.api.stored.service import StoredResponses
 from gateway.api.streaming import StreamClock
+from gateway.api.validation.catalog import Catalog
 from gateway.api.validation.model_names import quoted
-from gateway.api.validation.validator import Catalog
 from gateway.callers import Keys
 from gateway.dispatch.request import LiveRequest
 from gateway.metrics import GatewayMetrics

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from engine_worker.backends.grammar import GrammarCompiler
 from gateway.api.dialect import ReplyContext
 from gateway.api.dialects import chat
-from gateway.api.validation.validator import Catalog
+from gateway.api.validation.catalog import Catalog
 from gateway.settings import GatewaySettings
 from gateway.text.choice import Choice
 from gateway.text.codec import Codec, ServedModel

@@ -11,6 +11,7 @@ from gateway.api.dialect import Dialect, Json, ParsedBody, ReplyOptions
 from gateway.api.dialects.choices_reply import ChoicesReply, finish_reason
 from gateway.api.validation import constraints
 from gateway.api.validation.bodies import Count, Positive, bad, validate
+from gateway.api.validation.catalog import Catalog
 from gateway.api.validation.chat_messages import ConversationFields, Messages, as_conversation
 from gateway.api.validation.conversation import conversation_request
 from gateway.api.validation.experts import ExpertFields, as_either_asks
@@ -23,7 +24,7 @@ from gateway.api.validation.unknown_fields import (
     all_of,
     check_unknown_fields,
 )
-from gateway.api.validation.validator import Catalog, check_at_most, or_default
+from gateway.api.validation.validator import check_at_most, or_default
 from gateway.text.event_buffer import ANSWER, THOUGHT
 from gateway.text.events import CallDelta, Delta
 from gateway.text.lazy_json import lazy_if_long

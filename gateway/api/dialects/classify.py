@@ -5,6 +5,7 @@ from functools import partial
 from gateway.api.dialect import Dialect, Json, ParsedBody, ReplyContext
 from gateway.api.dialects.vectors_reply import VectorsReply, activated, vector_of
 from gateway.api.validation.bodies import validate
+from gateway.api.validation.catalog import Catalog
 from gateway.api.validation.input_fields import (
     UNSUPPORTED,
     SingleInputFields,
@@ -13,7 +14,6 @@ from gateway.api.validation.input_fields import (
 from gateway.api.validation.inputs import Inputs
 from gateway.api.validation.tasks import pooling_for
 from gateway.api.validation.unknown_fields import check_unknown_fields
-from gateway.api.validation.validator import Catalog
 from gateway.text.choice import Choice
 from gateway.text.lazy_json import LazyList
 from tidegate.protocol.pooling import Pooling

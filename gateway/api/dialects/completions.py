@@ -11,15 +11,12 @@ from gateway.api.dialect import Dialect, Json, ParsedBody, ReplyContext, ReplyOp
 from gateway.api.dialects.choices_reply import ChoicesReply, finish_reason
 from gateway.api.validation import constraints
 from gateway.api.validation.bodies import Count, bad, validate
+from gateway.api.validation.catalog import Catalog
 from gateway.api.validation.experts import ExpertFields, as_either_asks
 from gateway.api.validation.fields import OpenAIFields, as_token_ids
 from gateway.api.validation.prompt_images import check_has_no_image
 from gateway.api.validation.unknown_fields import ANYWHERE, check_unknown_fields
-from gateway.api.validation.validator import (
-    Catalog,
-    check_at_most,
-    or_default,
-)
+from gateway.api.validation.validator import check_at_most, or_default
 from gateway.text.codec import Codec
 from gateway.text.detokenizer import Detokenizer
 from gateway.text.event_buffer import ANSWER

@@ -7,6 +7,7 @@ from gateway.api.dialect import Dialect, Json, ParsedBody, ReplyOptions
 from gateway.api.dialects.choices_reply import ChoicesReply, finish_reason
 from gateway.api.validation import constraints
 from gateway.api.validation.bodies import Count, bad, validate
+from gateway.api.validation.catalog import Catalog
 from gateway.api.validation.experts import VllmExpertFields, as_vllm_asks
 from gateway.api.validation.fields import Envelope, SamplingFields, TokenIds
 from gateway.api.validation.prompt_images import Features, check_has_no_image, with_features
@@ -16,12 +17,7 @@ from gateway.api.validation.unknown_fields import (
     check_unknown_fields,
     refuse_misplaced_fields,
 )
-from gateway.api.validation.validator import (
-    Catalog,
-    Validator,
-    check_at_most,
-    drops_tokens,
-)
+from gateway.api.validation.validator import Validator, check_at_most, drops_tokens
 from gateway.text.events import Delta
 from gateway.text.lazy_json import LazyList, lazy_if_long
 from gateway.valid_request import ExpertForm, ValidRequest

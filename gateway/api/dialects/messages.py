@@ -12,6 +12,7 @@ from gateway.api.dialects.messages_reply import MessagesReply, error_body
 from gateway.api.dialects.messages_tools import OWN_TOOLS, MessagesTool, Toolset
 from gateway.api.validation import constraints
 from gateway.api.validation.bodies import Body, Count, bad, unsupported, validate
+from gateway.api.validation.catalog import Catalog
 from gateway.api.validation.constraints import Constraint
 from gateway.api.validation.conversation import (
     Conversation,
@@ -26,7 +27,7 @@ from gateway.api.validation.unknown_fields import (
     all_of,
     check_unknown_fields,
 )
-from gateway.api.validation.validator import Catalog, Validator
+from gateway.api.validation.validator import Validator
 
 # Claude Code asks for these in its subagents and side tasks, whichever model it was given.
 _CLAUDES_NAMES = ("claude-*",)

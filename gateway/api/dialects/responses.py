@@ -15,6 +15,7 @@ from gateway.api.dialects.responses_reply import ResponseOptions, ResponsesReply
 from gateway.api.dialects.responses_tools import CLIENT_RUNS_TOOLS, Toolbox, echo_choice, echo_tools
 from gateway.api.validation import constraints
 from gateway.api.validation.bodies import bad, unsupported, validate
+from gateway.api.validation.catalog import Catalog
 from gateway.api.validation.constraints import Constraint
 from gateway.api.validation.conversation import (
     Conversation,
@@ -29,7 +30,7 @@ from gateway.api.validation.unknown_fields import (
     all_of,
     check_unknown_fields,
 )
-from gateway.api.validation.validator import Catalog, Validator, or_default
+from gateway.api.validation.validator import Validator, or_default
 from gateway.valid_request import ValidRequest
 from tidegate.runtime.errors import ApiError
 

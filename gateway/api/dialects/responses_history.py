@@ -15,7 +15,7 @@ import orjson
 from gateway.api.dialect import Json
 from gateway.api.dialects.responses_body import InputItem, ResponsesRequest, as_items
 from gateway.api.validation.bodies import Body, bad, validate
-from gateway.api.validation.validator import Catalog
+from gateway.api.validation.catalog import Catalog
 from tidegate.runtime.errors import ApiError
 
 PREVIOUS = "previous_response_id"

@@ -10,11 +10,12 @@ from functools import partial
 from gateway.api.dialect import Dialect, Json, ParsedBody, ReplyContext
 from gateway.api.dialects.vectors_reply import VectorsReply, activated, normalized, vector_of
 from gateway.api.validation.bodies import Count, bad, unsupported, validate
+from gateway.api.validation.catalog import Catalog
 from gateway.api.validation.input_fields import UNSUPPORTED, InputFields, Text, Texts
 from gateway.api.validation.inputs import Inputs
 from gateway.api.validation.tasks import wrong_task
 from gateway.api.validation.unknown_fields import check_unknown_fields
-from gateway.api.validation.validator import Catalog, Validator, blaming
+from gateway.api.validation.validator import Validator, blaming
 from gateway.text.choice import Choice
 from gateway.text.lazy_json import LazyList
 from gateway.valid_request import ValidRequest

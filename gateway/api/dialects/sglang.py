@@ -11,6 +11,7 @@ from gateway.api.dialect import Dialect, ParsedBody
 from gateway.api.dialects.sglang_reply import SglangReply, Shown
 from gateway.api.validation import constraints
 from gateway.api.validation.bodies import AllowsFloat, Body, Count, bad, validate
+from gateway.api.validation.catalog import Catalog
 from gateway.api.validation.experts import SglangExpertFields, as_sglang_asks
 from gateway.api.validation.fields import (
     Envelope,
@@ -28,12 +29,7 @@ from gateway.api.validation.unknown_fields import (
     check_unknown_fields,
     refuse_misplaced_fields,
 )
-from gateway.api.validation.validator import (
-    Catalog,
-    Validator,
-    check_at_most,
-    drops_tokens,
-)
+from gateway.api.validation.validator import Validator, check_at_most, drops_tokens
 from tidegate.protocol.sampling import Sampling
 
 _UNSUPPORTED: UnsupportedFields = {

@@ -11,8 +11,8 @@ from gateway.api.dialect import Dialect, Json, ParsedBody, ReplyContext, ReplyOp
 from gateway.api.dialects import generate
 from gateway.api.dialects.choices_reply import finish_reason
 from gateway.api.validation.bodies import bad, validate
+from gateway.api.validation.catalog import Catalog
 from gateway.api.validation.experts import as_vllm_asks
-from gateway.api.validation.validator import Catalog
 from gateway.text.events import Delta
 from gateway.text.lazy_json import lazy_if_long
 from tidegate.protocol.masks import Mask

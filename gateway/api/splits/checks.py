@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from gateway.api.splits.table import SplitTable
 from gateway.api.validation.bodies import bad
+from gateway.api.validation.catalog import Catalog
 from gateway.api.validation.model_names import quoted
-from gateway.api.validation.validator import Catalog
 from tidegate.protocol.model import ModelCard
 from tidegate.runtime.errors import ApiError
 

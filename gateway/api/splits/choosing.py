@@ -13,9 +13,9 @@ from gateway.api.dialects.responses_history import stored_name
 from gateway.api.splits.table import SLOTS, Side, Split
 from gateway.api.validation.allowed_models import allows
 from gateway.api.validation.bodies import Body, bad
+from gateway.api.validation.catalog import Catalog, Named
 from gateway.api.validation.model_names import quoted
 from gateway.api.validation.side_choice import Chosen, ConversationSoFar, SideChoice
-from gateway.api.validation.validator import Catalog, Named
 from gateway.text.codec import ServedModel
 from tidegate.protocol.model import ModelCard
 from tidegate.runtime.errors import ApiError

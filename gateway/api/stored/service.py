@@ -24,7 +24,7 @@ from gateway.api.offload import Offload
 from gateway.api.stored.storage import Full, open_storages
 from gateway.api.stored.store import ResponseStore, StoredResponse
 from gateway.api.validation.bodies import bad, unsupported
-from gateway.api.validation.validator import Catalog
+from gateway.api.validation.catalog import Catalog
 from gateway.callers import Access
 from gateway.metrics import GatewayMetrics
 from gateway.settings import GatewaySettings

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 
 from gateway.api.dialects import DIALECTS
 from gateway.api.validation import inputs
-from gateway.api.validation.validator import Catalog
+from gateway.api.validation.catalog import Catalog
 from gateway.settings import GatewaySettings
 from gateway.text.codec import Codec, ServedModel
 from tidegate.protocol.model import ModelCard, TokenizerFiles

@@ -9,8 +9,8 @@ import pytest
 
 from gateway.api.dialects import completions
 from gateway.api.offload import Offload
+from gateway.api.validation.catalog import Catalog
 from gateway.api.validation.directory import Directory, FleetNames
-from gateway.api.validation.validator import Catalog
 from gateway.settings import GatewaySettings
 from gateway.text.codec import Codec, ServedModel
 from loadtest.harness.checkpoints import byte_tokenizer

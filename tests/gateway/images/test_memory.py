@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from gateway.api.parsing_child import ParsingChild
-from gateway.api.validation.validator import Catalog
+from gateway.api.validation.catalog import Catalog
 from gateway.images import memory
 from gateway.images.files import checked
 from gateway.settings import GatewaySettings
