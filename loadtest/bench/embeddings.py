@@ -37,12 +37,12 @@ def measure(rounds: int) -> list[Figure]:
         encode: Embed = partial(reference.encode, show_progress_bar=False)
         if np.abs(post(texts[::20]) - encode(texts[::20])).max() > _TOLERANCE:
             raise RuntimeError("the two give different vectors")
-        in_bulk = {
+        in_bulk: dict[str, Embed] = {
             "Tidegate": post,
             "sentence-transformers": encode,
             f"Tidegate, {_CLIENTS} clients of {_PER_REQUEST}": partial(_from_many_clients, post),
         }
-        alone = {"Tidegate": post, "sentence-transformers": encode}
+        alone: dict[str, Embed] = {"Tidegate": post, "sentence-transformers": encode}
         rates = medians_in_turns(in_bulk, rounds, lambda embed: _rate(embed, [texts]))
         singly = medians_in_turns(alone, rounds, lambda embed: _rate(embed, [[q] for q in queries]))
     return [
