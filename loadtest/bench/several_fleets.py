@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import statistics
 import tempfile
 import time
 
@@ -9,16 +10,18 @@ import psutil
 import uvloop
 
 from loadtest.bench.client import Client, completion
-from loadtest.bench.figures import Figure, medians_in_turns
+from loadtest.bench.figures import Figure, in_turns
 from loadtest.harness.checkpoints import write_checkpoint
 from loadtest.harness.fleets import Fleets
 from loadtest.harness.processes import Server
 
 FLEETS = 20
 CONNECTIONS = 32
-REQUESTS = 100  # on each connection, one after another
+REQUESTS = 15  # on each connection, one after another
 IDLE_SECONDS = 5
-_TURNS_PER_ROUND = 5
+# The machine's speed drifts by more than the gateways differ, so turns are short and many. Only
+# their mean counts in full the polling that falls in some of them.
+_TURNS_PER_ROUND = 40
 
 
 def measure(rounds: int) -> list[Figure]:
@@ -35,7 +38,8 @@ def measure(rounds: int) -> list[Figure]:
             "1 fleet": fleets.add_gateway(fleet=["bench"]),
         }
         fleets.wait_ready()
-        per_request = medians_in_turns(gateways, rounds * _TURNS_PER_ROUND, _microseconds)
+        turns = in_turns(gateways, rounds * _TURNS_PER_ROUND, _microseconds)
+        per_request = {name: statistics.mean(each) for name, each in turns.items()}
         load = f"One-token requests, {CONNECTIONS} at a time"
         return [
             Figure(load, "µs of CPU per request", per_request),
