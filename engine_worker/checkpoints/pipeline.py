@@ -143,7 +143,7 @@ def read_pipeline(folder: Path, raw: dict[str, Any]) -> Pipeline:
         is_matryoshka=matryoshka.is_matryoshka or bool(matryoshka.matryoshka_dimensions),
         matryoshka_dimensions=matryoshka.matryoshka_dimensions or [],
         default_dimensions=model.truncate_dim,
-        prompts={name: text for name, text in model.prompts.items() if text},
+        prompts=model.all_prompts(),
         default_prompt=model.default_prompt(),
         include_prompt=pooling.include_prompt,
         uses_chat_template="message" in transformer.modality_config,
@@ -175,6 +175,11 @@ class _ModelSettings(BaseModel):
     default_prompt_name: str | None = None
     truncate_dim: PositiveInt | None = None
     activation_fn: str | None = None
+
+    def all_prompts(self) -> dict[str, str]:
+        """An empty one overrules the default, and an embedding model always has these two."""
+        implied = ("query", "document") if self.model_type == "SentenceTransformer" else ()
+        return {name: self.prompts.get(name) or "" for name in (*implied, *self.prompts)}
 
     def default_prompt(self) -> str | None:
         name = self.default_prompt_name

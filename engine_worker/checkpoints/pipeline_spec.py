@@ -35,7 +35,7 @@ def describe_pipeline(pipeline: Pipeline) -> dict[str, object]:
         "labels": card.labels,
         "activation": card.activation,
         "pad_token_id": pipeline.pad_token,
-        "prompts": card.prompts,
+        "prompts": {name: text for name, text in card.prompts.items() if text},
         "default_prompt_name": card.default_prompt,
         "include_prompt": card.include_prompt,
         "truncate_dim": card.default_dimensions,

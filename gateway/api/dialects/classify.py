@@ -30,7 +30,7 @@ def parse(body: bytes, catalog: Catalog) -> ParsedBody:
     pooling = pooling_for(validator.card, "classify", "classify")
     ignored = check_unknown_fields(fields, UNSUPPORTED)
     inputs = Inputs(fields, validator)
-    param = inputs.add_input(fields, as_sent, inputs.prompt_for())
+    param = inputs.add_input(fields, as_sent)
     make_reply = partial(ClassifyReply, pooling, fields.use_activation)
     return ParsedBody(inputs.request(param), False, make_reply, fields.request_id, ignored)
 

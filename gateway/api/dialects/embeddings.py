@@ -15,7 +15,7 @@ from gateway.api.validation.input_fields import (
     SingleInputFields,
     with_messages_in_place,
 )
-from gateway.api.validation.inputs import Inputs
+from gateway.api.validation.inputs import Inputs, Kind
 from gateway.api.validation.tasks import pooling_for
 from gateway.api.validation.unknown_fields import check_unknown_fields
 from gateway.text.choice import Choice
@@ -23,7 +23,7 @@ from gateway.text.lazy_json import LazyList
 from tidegate.protocol.pooling import Pooling, encode_vector
 
 # Each API has its own words: Voyage's and NVIDIA's, then Cohere's.
-_KINDS = {
+_KINDS: dict[str | None, Kind] = {
     "query": "query",
     "document": "document",
     "passage": "document",
@@ -54,9 +54,10 @@ def parse(body: bytes, catalog: Catalog) -> ParsedBody:
     pooling = pooling_for(validator.card, "embed", "give embeddings")
     ignored = check_unknown_fields(fields, UNSUPPORTED)
     make_reply = partial(EmbeddingReply, _form(fields, pooling))
+    if fields.input_type in pooling.prompts and fields.input_type not in ("query", "document"):
+        fields = fields.model_copy(update={"prompt_name": fields.prompt_name or fields.input_type})
     inputs = Inputs(fields, validator)
-    prompt = inputs.prompt_for(_KINDS.get(fields.input_type or ""))
-    param = inputs.add_input(fields, as_sent, prompt)
+    param = inputs.add_input(fields, as_sent, _KINDS.get(fields.input_type))
     return ParsedBody(inputs.request(param), False, make_reply, fields.request_id, ignored)
 
 

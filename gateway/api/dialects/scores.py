@@ -114,8 +114,8 @@ def _pairs(
     if pooling.task == "classify":
         inputs.add_pairs(of_documents, queries, documents)
     else:
-        inputs.add_texts(of_queries, queries, inputs.prompt_for("query"))
-        inputs.add_texts(of_documents, documents, inputs.prompt_for("document"))
+        inputs.add_texts(of_queries, queries, "query")
+        inputs.add_texts(of_documents, documents, "document")
     return inputs.request(of_documents), _Scoring(pooling, fields.use_activation, len(queries))
 
 

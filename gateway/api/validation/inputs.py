@@ -7,7 +7,7 @@ whereas here that is refused unless the caller has asked.
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import repeat
-from typing import Any
+from typing import Any, Literal
 
 from gateway.api.validation.bodies import bad, validate
 from gateway.api.validation.chat_messages import ConversationFields, Messages, as_conversation
@@ -27,9 +27,10 @@ from tidegate.runtime.errors import ApiError
 # A query is repeated for each document, so a small body can come to many tokens.
 MOST_TOKENS = 1 << 22
 
+Kind = Literal["query", "document"]
+
 _NO_FRAME = Frame([], [], [])
 _PLAIN = PooledInput()
-_PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
 _FOREIGN_IDS = (
     "Ids from another tokenizer would give a wrong vector. LangChain's OpenAIEmbeddings sends "
     "tiktoken's, unless it is given check_embedding_ctx_length=False"
@@ -76,25 +77,16 @@ class Inputs:
             weight_version=self._fields.weight_version,
         )
 
-    def prompt_for(self, kind: str | None = None) -> str:
-        """What the model's files put before a text, which may be a "query" or a "document"."""
-        prompts = self._pooling.prompts
-        name = self._fields.prompt_name
-        if name is not None and name not in prompts:
-            known = ", ".join(map(repr, prompts)) or "none"
-            raise bad("prompt_name", f"the model has no prompt {name[:80]!r}; it has {known}")
-        for each in (name, *_PROMPT_NAMES.get(kind or "", ()), self._pooling.default_prompt):
-            if each in prompts:
-                return prompts[each]
-        return ""
-
-    def add_input(self, fields: SingleInputFields, as_sent: dict[str, Any], prompt: str) -> str:
+    def add_input(
+        self, fields: SingleInputFields, as_sent: dict[str, Any], kind: Kind | None = None
+    ) -> str:
         """Returns the name of the field that had them."""
         if (fields.input is None) == (fields.messages is None):
             raise bad("input", "give either input or messages")
         inputs: list[Any] = fields.input or []
         are_ids = bool(inputs) and isinstance(inputs[0], list)
-        is_chosen = fields.prompt_name or prompt != self.prompt_for()
+        prompt = self._prompt_for(kind)
+        is_chosen = fields.prompt_name or prompt != self._prompt_for()
         if prompt and is_chosen and (are_ids or fields.messages is not None):
             param = "prompt_name" if fields.prompt_name else "input_type"
             raise bad(param, "the model's prompts go before texts, not before ids or messages")
@@ -104,13 +96,14 @@ class Inputs:
         if are_ids:
             self._add_ids("input", inputs)
         else:
-            self.add_texts("input", inputs, prompt)
+            self.add_texts("input", inputs, kind)
         return "input"
 
-    def add_texts(self, param: str, texts: list[str], prompt: str) -> None:
+    def add_texts(self, param: str, texts: list[str], kind: Kind | None) -> None:
         self.check_count(param, texts)
+        prompt = self._prompt_for(kind)
         if self._pooling.uses_chat_template:
-            self._add_templated(param, [{"user": text} for text in texts], prompt)
+            self._add_templated(param, [{"user": text} for text in texts], prompt, kind)
             return
         frame = self._text_frame if self._adds_special_tokens else _NO_FRAME
         room = self._room_within(frame)
@@ -125,7 +118,7 @@ class Inputs:
     def add_pairs(self, param: str, queries: list[str], documents: list[str]) -> None:
         """There is one query, or one for each document. `param` names the documents."""
         self.check_count(param, documents)
-        prompt = self.prompt_for()
+        prompt = self._prompt_for()
         if self._pooling.uses_chat_template:
             pairs = zip(_for_each(queries, documents), documents, strict=True)
             texts = [{"query": query, "document": document} for query, document in pairs]
@@ -155,6 +148,18 @@ class Inputs:
             raise bad(param, "must not be an empty list")
         if count > most:
             raise bad(param, f"{count} inputs are more than the limit of {most} (--max-choices)")
+
+    def _prompt_for(self, kind: Kind | None = None) -> str:
+        """What the model's files put before a text."""
+        prompts = self._pooling.prompts
+        name = self._fields.prompt_name
+        if name is not None and name not in prompts:
+            known = ", ".join(map(repr, prompts)) or "none"
+            raise bad("prompt_name", f"the model has no prompt {name[:80]!r}; it has {known}")
+        for each in (name, kind, self._pooling.default_prompt):
+            if each in prompts:
+                return prompts[each]
+        return ""
 
     def _add_ids(self, param: str, inputs: list[list[int]]) -> None:
         """They are taken as they are, unless `add_special_tokens` is true."""
@@ -208,10 +213,12 @@ class Inputs:
             self._check_length(name, len(ids))
             self._add(name, cut(ids, self._limit, self._side))
 
-    def _add_templated(self, param: str, inputs: list[dict[str, str]], prompt: str) -> None:
+    def _add_templated(
+        self, param: str, inputs: list[dict[str, str]], prompt: str, kind: Kind | None = None
+    ) -> None:
         """Each input has its texts by role. One that is cut keeps the end of the template."""
         validator = self._validator
-        variables = self._fields.chat_template_kwargs or {}
+        variables = ({"task": kind} if kind else {}) | (self._fields.chat_template_kwargs or {})
         with blaming(param):
             template = InputTemplate(
                 validator.codec, list(inputs[0]), prompt, variables, validator.counting_limit

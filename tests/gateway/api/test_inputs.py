@@ -127,7 +127,7 @@ def test_coheres_limit_on_a_document_leaves_the_query_whole():
 
 
 def test_the_models_prompts_go_before_a_text_and_may_stay_out_of_the_pooling():
-    prompts = {"query": "query: ", "passage": "document: b ", "other": "c "}
+    prompts = {"query": "query: ", "document": "document: b ", "passage": "7 ", "other": "c "}
     parse = server(
         Pooling("embed", 8, prompts=prompts, default_prompt="other", include_prompt=False)
     )
@@ -136,6 +136,7 @@ def test_the_models_prompts_go_before_a_text_and_may_stay_out_of_the_pooling():
         ({"prompt_name": "query"}, "query: a", 3),
         ({"input_type": "query"}, "query: a", 3),
         ({"input_type": "search_document"}, "document: b a", 4),
+        ({"input_type": "passage"}, "7 a", 2),
     ]:
         request = parse("/v1/embeddings", input="a", **fields)
         assert (request.prompts, request.pooled[0].skip) == ([ids_of(f"[CLS] {text} [SEP]")], skip)
@@ -177,6 +178,14 @@ def test_a_templated_pair_that_is_cut_keeps_the_templates_end():
     request = parse("/v1/rerank", documents=["b", "b " * 100_000], **fields)
     wanted = [f"c query: a [SEP] document: {kept} [SEP] [END]" for kept in ("b", "b b")]
     assert request.prompts == list(map(ids_of, wanted))
+
+
+def test_a_template_is_told_whether_a_text_is_a_query_or_a_document():
+    pooling = Pooling("embed", 8, uses_chat_template=True)
+    parse = server(pooling, "decoder", "{{ task }} : {{ messages[0].content }}")
+    ranked = parse("/rerank", query="a", documents="b").prompts
+    assert ranked == [ids_of("query: a"), ids_of("document: b")]
+    assert parse("/v1/embeddings", input="a").prompts == [ids_of(": a")]
 
 
 def test_a_template_may_read_parts_but_must_show_both_texts():

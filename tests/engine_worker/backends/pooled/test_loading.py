@@ -90,6 +90,13 @@ def test_a_classifier_has_its_labels_and_activation(tmp_path, labels, config, ac
     assert (card.task, card.labels, card.activation) == ("classify", list(labels), activation)
 
 
+@pytest.mark.parametrize("document", [{}, {"document": ""}, {"document": None}])
+def test_a_document_has_an_empty_prompt_in_place_of_the_default(tmp_path, document):
+    prompts = {"query": "ask: "} | document
+    card = load(write_embedder(tmp_path, prompts=prompts, default_prompt_name="query")).card
+    assert card.pooling.prompts == {"query": "ask: ", "document": ""}
+
+
 def test_a_cross_encoder_may_score_with_a_dense_module(tmp_path):
     dense = "Dense", DENSE | {"module_output_name": "scores"}
     write_modules(write_embedder(tmp_path), pooling(), dense, model_type="CrossEncoder")
