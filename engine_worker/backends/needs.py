@@ -10,7 +10,7 @@ from pathlib import Path
 
 from engine_worker.checkpoints.files import CONFIG_FILES, TENSOR_FILES, locate, stored_tensors
 from engine_worker.checkpoints.json_files import ConfigError
-from engine_worker.checkpoints.pipeline import MODULES, is_pooling_model
+from engine_worker.checkpoints.pipeline import TASK_FILES, is_pooling_model
 from engine_worker.checkpoints.tensor import WeightsError
 from engine_worker.torch_engine.host_memory import host_memory
 from tidegate.runtime.lifetime import fail
@@ -19,7 +19,7 @@ from tidegate.runtime.settings import variable
 
 
 def measure(source: str, revision: str | None, *, on_gpus: bool) -> Needs:
-    generates = not is_pooling_model(locate(source, [*CONFIG_FILES, MODULES], revision))
+    generates = not is_pooling_model(locate(source, CONFIG_FILES + TASK_FILES, revision))
     gpu_sizes = _gpu_sizes() if on_gpus else []
     parameters = 0
     if gpu_sizes:

@@ -17,7 +17,9 @@ from tidegate.protocol.wire import describe
 
 MODULES = "modules.json"
 _MODEL_SETTINGS = "config_sentence_transformers.json"
-_TRANSFORMER_SETTINGS = "sentence_*_config.json"  # "bert", or in old checkpoints the family
+_USUAL_TRANSFORMER_SETTINGS = "sentence_bert_config.json"
+_TRANSFORMER_SETTINGS = "sentence_*_config.json"  # old checkpoints name their family
+TASK_FILES = [MODULES, _USUAL_TRANSFORMER_SETTINGS]
 
 Mode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 # Older files have a switch for each mode. The results are joined in this order.
@@ -85,9 +87,8 @@ class Pipeline:
     folders: dict[str, str] = field(default_factory=dict)  # of the layers that have tensors
     max_seq_length: int | None = None
     lowercases: bool = False
-    pad_token: int | None = (
-        None  # of a classifier. A decoder's head reads the last token before it.
-    )
+    # Of a classifier. A decoder's head reads the last token before it.
+    pad_token: int | None = None
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         return {
@@ -98,9 +99,11 @@ class Pipeline:
 
 
 def is_pooling_model(folder: Path) -> bool:
-    """It reads only config.json. Raises ConfigError."""
+    """It reads only the `TASK_FILES` and config.json. Raises ConfigError."""
     if (folder / MODULES).exists():
-        return True
+        # A reranker that answers "yes" or "no" is a language model, whose logprobs are its scores.
+        settings = read_json(folder / _USUAL_TRANSFORMER_SETTINGS, optional=True)
+        return settings.get("transformer_task") not in ("text-generation", "any-to-any")
     raw = read_raw_config(folder)
     if _is_classifier(raw):
         return True
@@ -280,7 +283,7 @@ def read_modules(folder: Path) -> list[_Module]:
 
 
 def _read_transformer(folder: Path) -> _TransformerSettings:
-    usual = folder / "sentence_bert_config.json"
+    usual = folder / _USUAL_TRANSFORMER_SETTINGS
     path = usual if usual.exists() else min(folder.glob(_TRANSFORMER_SETTINGS), default=usual)
     settings = _read(_TransformerSettings, path)
     for name, value in (settings.model_extra or {}).items():

@@ -17,7 +17,7 @@ from engine_worker.checkpoints.files import CONFIG_FILES, TENSOR_FILES, list_ten
 from engine_worker.checkpoints.identity import unchanged
 from engine_worker.checkpoints.naming import Naming
 from engine_worker.checkpoints.pipeline import (
-    MODULES,
+    TASK_FILES,
     Pipeline,
     is_pooling_model,
     read_modules,
@@ -60,7 +60,7 @@ class _Unloaded(NamedTuple):
 
 def names_a_pooling_model(source: str, revision: str | None) -> bool:
     """It blocks. Raises ConfigError or WeightsError."""
-    return is_pooling_model(locate(source, [*CONFIG_FILES, MODULES], revision))
+    return is_pooling_model(locate(source, CONFIG_FILES + TASK_FILES, revision))
 
 
 async def load_pooled_backend(source: str, settings: WorkerSettings) -> LoadedBackend:

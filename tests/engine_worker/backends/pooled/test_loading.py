@@ -61,6 +61,12 @@ def test_a_config_tells_whether_its_model_pools(tmp_path, family, architecture, 
     assert names_a_pooling_model(str(tmp_path), None) == pools
 
 
+def test_a_reranker_that_answers_in_words_generates(tmp_path):
+    write_modules(write_checkpoint(tmp_path), ("LogitScore", None), model_type="CrossEncoder")
+    edit(tmp_path, TRANSFORMER, transformer_task="text-generation")
+    assert not names_a_pooling_model(str(tmp_path), None)
+
+
 def test_digests_never_change(tmp_path):
     assert load(write_embedder(tmp_path / "a")).card.digest == "86a3976bc30ac863"
     assert load(write_classifier(tmp_path / "b")).card.digest == "94e493e42eec269c"
