@@ -27,6 +27,7 @@ class Request:
     no_requeue: bool = False  # unless the worker drains
     started: bool = False  # any of them has
     holds_updates: bool = False  # as in its submit
+    interrupted_under: set[int] = field(default_factory=set)  # generations of the weights
     # By prompt: the KV whose routed experts were last sent for its choices to share.
     sources_of_experts: dict[int, object] = field(default_factory=dict)
 

@@ -19,6 +19,7 @@ from readiness.records import AdapterId
 from readiness.view import FleetView
 from tidegate.protocol.masks import decode_mask
 from tidegate.protocol.messages import Labels, Step
+from tidegate.protocol.pooling import OUTRUN_BY_UPDATES
 from tidegate.protocol.sampling import NEEDS_STOP_TOKEN, EndReason, Extra
 from tidegate.runtime.errors import ApiError
 
@@ -379,4 +380,6 @@ class RequestOutput:
 def _engines_error(cause: str) -> ApiError:
     if cause.endswith(NEEDS_STOP_TOKEN):
         return ApiError(400, f"stop_token_ids: {cause}", "stop_token_ids")
+    if cause == OUTRUN_BY_UPDATES:
+        return ApiError(409, f"{cause}; send shorter inputs", code="weights_changing")
     return ApiError(500, f"the engine failed this request: {cause}")

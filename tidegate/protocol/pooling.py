@@ -16,6 +16,9 @@ from tidegate.protocol.sampling import Count
 Task = Literal["embed", "classify"]
 Activation = Literal["sigmoid", "softmax", "none"]
 
+# The error of an input that updates interrupted until the worker gave up.
+OUTRUN_BY_UPDATES = "the weights were updated more often than one long input could be computed"
+
 
 @dataclass(frozen=True, slots=True)
 class Pooling:

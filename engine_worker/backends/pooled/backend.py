@@ -7,6 +7,7 @@ worker exits.
 
 import asyncio
 import logging
+import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -21,11 +22,12 @@ from engine_worker.scheduling.sequence import Sequence
 from engine_worker.scheduling.step import Result, SequenceId
 from tidegate.protocol.commands import Submit
 from tidegate.protocol.messages import Refusal
-from tidegate.protocol.pooling import encode_vector
+from tidegate.protocol.pooling import OUTRUN_BY_UPDATES, encode_vector
 
 log = logging.getLogger("tidegate.worker")
 
 _NOT_FINITE = Result(error="the model gave NaN or infinity for this input")
+_OUTRUN = Result(error=OUTRUN_BY_UPDATES)
 _RAISED = Result(error="the model failed on this input; the worker's log has the cause")
 
 
@@ -54,7 +56,7 @@ class PooledBackend(Backend):
         self._thread = StepThread(thread, step_timeout, lambda: self._worked_at)
         # One long input may take a CPU minutes. A pause or a commit doesn't wait for that.
         self._may_give_way = False
-        self._gives_way = False
+        self._gives_way_at = math.inf
 
     @property
     def stuck(self) -> bool:
@@ -66,7 +68,7 @@ class PooledBackend(Backend):
     def wake(self) -> None:
         super().wake()
         if self._may_give_way and not self._membership.is_steady:
-            self._gives_way = True
+            self._gives_way_at = 0
 
     def forget(self, id: SequenceId) -> None:
         """The step sees by itself that a sequence has ended."""
@@ -113,7 +115,7 @@ class PooledBackend(Backend):
     async def _step(self, batch: list[Sequence]) -> None:
         is_long = sum(each.prompt_len for each in batch) > self._queue.limits.tokens
         self._may_give_way = is_long and self._membership.is_steady
-        self._gives_way = False
+        self._gives_way_at = self._holds.deadline if is_long else math.inf
         weights = self._membership.weights
         results = await self._thread.run(self._compute, batch)
         self._may_give_way = False
@@ -125,8 +127,10 @@ class PooledBackend(Backend):
                     outputs.append(self._queue.add_vector(sequence, vector))
                 case Result() as failure:
                     outputs.append(self._queue.add_result(sequence, failure))
-                case None:
+                case None if self._holds.may_start_again(sequence.request):
                     self._queue.preempt(sequence)
+                case None:
+                    outputs.append(self._queue.add_result(sequence, _OUTRUN))
         self._membership.emit(weights, outputs)
 
     # On the steps' thread
@@ -157,7 +161,8 @@ class PooledBackend(Backend):
 
     def _between_layers(self, batch: list[Sequence]) -> None:
         self._worked_at = time.monotonic()
-        if self._gives_way or not any(each.state == "running" for each in batch):
+        gives_way = self._worked_at > self._gives_way_at
+        if gives_way or not any(each.state == "running" for each in batch):
             raise _Interrupted
 
     def _check_engine(self) -> None:

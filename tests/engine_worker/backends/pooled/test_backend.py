@@ -3,16 +3,18 @@
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from engine_worker.backends.pooled import holds
 from engine_worker.backends.pooled.backend import PooledBackend
 from engine_worker.engines.pooling import Input
 from engine_worker.scheduling.pooling import BatchLimits, PoolingQueue
 from engine_worker.scheduling.sequence import Sequence
 from tidegate.protocol.commands import ChoiceStart, Submit
-from tidegate.protocol.pooling import PooledInput, decode_vector
+from tidegate.protocol.pooling import OUTRUN_BY_UPDATES, PooledInput, decode_vector
 from tidegate.protocol.sampling import Sampling
 
 RAISES, GIVES_NAN = 13, 14
@@ -40,11 +42,11 @@ class Engine:
 class Worker:
     """Stands in for the backend's `Membership`."""
 
-    weights = None
     paused = False
     current = True
 
     def __init__(self, step_timeout=60):
+        self.weights = SimpleNamespace(generation=0)
         self.may_sample = True
         self.results = {}
         self.engine = Engine()
@@ -140,6 +142,33 @@ async def test_a_pause_does_not_wait_for_a_long_input(worker):
     worker.paused = False
     worker.backend.wake()
     await until(lambda: worker.results == {1: 1})
+
+
+@pytest.mark.parametrize(("seconds", "result"), [(30, 1), (0, OUTRUN_BY_UPDATES)])
+async def test_a_long_input_and_a_fast_trainer_cannot_starve_each_other(
+    worker, monkeypatch, seconds, result
+):
+    monkeypatch.setattr(holds, "LONGEST_HOLD_SECONDS", seconds)
+    engine = worker.engine
+    await worker.stop_in_first_layer(1, length=STEP_TOKENS + 1)
+    released = 0
+
+    def is_in_a_layer():
+        return engine.layers_begun > released
+
+    for _ in range(5):
+        worker.paused = True
+        worker.backend.wake()
+        while worker.may_sample:
+            if is_in_a_layer():
+                released += 1
+                engine.gate.release()
+            await until(lambda: is_in_a_layer() or not worker.may_sample)
+        worker.weights.generation += 1
+        worker.paused = False
+        worker.backend.wake()
+        await until(lambda: worker.may_sample and (is_in_a_layer() or worker.results))
+    assert worker.results == {1: result}
 
 
 async def test_a_layer_that_never_ends_is_stuck_and_then_ends_the_worker():
