@@ -62,7 +62,7 @@ def serve(models: list[Model], shared: Model) -> None:
         try:
             if gateway.redis:
                 require_redis(gateway)
-                models = _keeping_the_default_fleet(models)
+                models = keeping_the_default_fleet(models)
             else:
                 models = _on_a_private_redis(supervisor, models, folders)
             for model in models:  # before any worker can name its boot weights as the fleet's
@@ -134,7 +134,7 @@ def _on_a_private_redis(
     return moved
 
 
-def _keeping_the_default_fleet(models: list[Model]) -> list[Model]:
+def keeping_the_default_fleet(models: list[Model]) -> list[Model]:
     """A model that was served alone on the user's Redis has its state under that name."""
     if any(model.fleet == "default" for model in models) or len(models) == 1:
         return models

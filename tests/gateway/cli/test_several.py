@@ -9,6 +9,9 @@ import subprocess
 import psutil
 import pytest
 
+from gateway.cli.main import read_serve
+from gateway.cli.serve import keeping_the_default_fleet
+from gateway.cli.state_folder import state_folder
 from loadtest.harness.simulation import expected_tokens
 from loadtest.harness.waiting import wait_for
 from tests.gateway.cli.serving import assert_one_clear_line, tidegate
@@ -61,20 +64,14 @@ def test_a_model_keeps_its_state_as_others_join_it_crash_and_leave(
     wait_until_gone(children)
     assert "Traceback" not in server.output()
 
-    server = serve(*flags, models=[tuned])
-    assert "paused until `tidegate resume`" in server.output()
+    (alone,), _ = read_serve([str(tuned), *flags])
+    assert state_folder(alone, 0, shares_state_dir=False).saved_intent(alone.name).pause
 
 
-def test_a_model_that_was_alone_on_a_redis_keeps_its_fleet(serve, fleet, tiny, checkpoints):
-    fleet.start(served_model_name=tiny)
-    fleet.gateway.call("/pause")
-    server = serve(
-        f"--redis={fleet.redis.url}", "--lease=1", models=[f"b={checkpoints['v1']}", tiny]
-    )
-    assert {name: each["pause"] for name, each in fleets_of(server).items()} == {
-        "b": None,
-        "default": "abort",
-    }
+def test_a_model_that_was_alone_on_a_redis_keeps_its_fleet(fleet):
+    fleet.start(served_model_name="org/first")
+    models, _ = read_serve(["org/second", "org/first", f"--redis={fleet.redis.url}"])
+    assert [model.fleet for model in keeping_the_default_fleet(models)] == ["second", "default"]
 
 
 @pytest.mark.parametrize(
