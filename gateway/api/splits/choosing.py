@@ -53,7 +53,7 @@ class SideChooser:
         fields = _fields_of(body)
         # Each of these is about one model's weights.
         if choice.demands_version or fields.get("weight_version") or fields.get("lora_path"):
-            if not catalog.find_if_there(name) and self._candidates(catalog):
+            if not self._own_model(catalog) and self._candidates(catalog):
                 param = "lora_path" if fields.get("lora_path") else "weight_version"
                 raise bad(param, f"needs one model, and {quoted(name)} is a route")
             return name
@@ -97,6 +97,17 @@ class SideChooser:
             raise not_yet
         return candidates
 
+    def _own_model(self, catalog: Catalog) -> Named | None:
+        """The one that has the split's name. Raises if there is one, but it has yet to load."""
+        name = self.split.name
+        try:
+            return catalog.find_exactly(name)
+        except ApiError as error:
+            is_a_side = any(side.model == name for side in self.split.sides)
+            if error.status == 503 and (is_a_side or catalog.knows(name)):
+                raise
+            return None
+
     def _check_is_a_model(self, catalog: Catalog) -> None:
         """The usual 404 denies that the name exists, which is right only where it is hidden."""
         name = self.split.name
@@ -114,7 +125,7 @@ class SideChooser:
 
     def _with_one_tokenizer(self, candidates: list[Candidate], catalog: Catalog) -> list[Candidate]:
         """An id is another word to another tokenizer. A model's name says whose the ids are."""
-        own = catalog.find_if_there(self.split.name)
+        own = self._own_model(catalog)
         codec = catalog.models[(own or candidates[0].named).fleet].codec
         alike = [each for each in candidates if codec.has_the_ids_of(each.model.codec)]
         if not own and len(alike) < len(candidates):

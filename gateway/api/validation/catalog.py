@@ -111,6 +111,12 @@ class Catalog:
         except ApiError:
             return None
 
+    def knows(self, name: str) -> bool:
+        """Whether a fleet has exactly this name, though no worker may have loaded it yet."""
+        if self.directory:
+            return bool(self.directory.owners_of(name))
+        return self.find_if_there(name) is not None
+
     def names_of(self, fleet: str) -> FleetNames:
         """Those that the caller may use."""
         if self.directory:
