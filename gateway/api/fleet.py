@@ -73,6 +73,7 @@ class Fleet:
         self._metrics = metrics.of(self.name)
         self._tracing = tracing
         self._previous_intent = Intent()
+        self._has_tried_its_workers = False
         self.offer = Offer(FleetNames(None, settings.served_model_name or ()))
         self.on_change: Callable[[], None] = lambda: None  # of its offer
         self.workers.on_change = self._renew_offer
@@ -85,6 +86,11 @@ class Fleet:
 
     def why_unready(self) -> Unready | None:
         return "unreadable" if self.view.fault else self.workers.why_unready()
+
+    @property
+    def is_connecting(self) -> bool:
+        """The gateway has just started, and has yet to learn whether it can serve this fleet."""
+        return not self._has_tried_its_workers and not self.view.redis_error
 
     def requests(self) -> list[LiveRequest]:
         """With those that are still being parsed, and seem to be this fleet's."""
@@ -114,6 +120,9 @@ class Fleet:
 
     def on_read(self) -> None:
         self.workers.on_read()
+        links = self.workers.links.values()
+        if self.workers.model or all(link.report or link.error for link in links):
+            self._has_tried_its_workers = True
         self._renew_offer()
 
     def on_intent(self, intent: Intent) -> None:

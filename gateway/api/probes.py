@@ -63,7 +63,14 @@ async def _why_none_is_ready(gateway: Gateway) -> Unready | None:
     """The first fleet's reason. Usually one read of Redis shows that a fleet is still ready."""
     fleets = gateway.fleets.values()
     likely = next((fleet for fleet in fleets if fleet.offer.is_ready), None)
-    if likely and not await gateway.why_unready(likely):
+    if likely and not _is_connecting(gateway) and not await gateway.why_unready(likely):
         return None
     reasons = await asyncio.gather(*map(gateway.why_unready, fleets))
-    return reasons[0] if all(reasons) else None
+    if all(reasons):
+        return reasons[0]
+    return "starting" if _is_connecting(gateway) else None
+
+
+def _is_connecting(gateway: Gateway) -> bool:
+    """Until that is over, it would refuse requests that the gateway it replaces can answer."""
+    return any(fleet.is_connecting for fleet in gateway.fleets.values())

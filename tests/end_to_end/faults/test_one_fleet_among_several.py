@@ -48,6 +48,19 @@ def test_a_model_is_unready_and_not_unknown_before_its_workers_start_and_after_t
         assert fleets["a"].gateway.status()["gateway_requests"] == 1
 
 
+def test_a_new_gateway_isnt_ready_until_it_has_tried_each_fleets_workers(fleets):
+    fleets.add("a", lease=60)
+    [slow], [dead] = (fleets.add(name, lease=60).workers for name in "bc")
+    fleets.start(lease=60)
+    dead.kill()
+    with slow.frozen():
+        gateway = fleets.add_gateway(lease=60)
+        fleets["a"].wait_ready(1)
+        assert gateway.reason() == "starting"
+    wait_for(lambda: gateway.reason() is None)
+    assert ask(gateway, "b").is_success
+
+
 def test_a_fleet_whose_records_cant_be_read_is_unready_until_they_can(fleets):
     fleets.add("a")
     b = fleets.add("b", workers=0)
