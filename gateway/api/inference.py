@@ -129,12 +129,16 @@ class _Inference:
             send = _naming_ignored_fields(send, parsed.ignored_fields)
         if parsed.reply_id:
             request.ids[-1] = parsed.reply_id
+        model_name = parsed.request.adapter or model.card.name
+        chosen = chosen_side(scope)
+        if chosen and len(gateway.catalogs.directory.owners_of(model_name)) > 1:
+            model_name = chosen.side  # an alias, which alone says who answered
         context = ReplyContext(
             id=request.ids[-1],
             request=parsed.request,
-            model_name=parsed.request.adapter or model.card.name,
+            model_name=model_name,
             codec=model.codec,
-            is_split=chosen_side(scope) is not None,
+            is_split=chosen is not None,
         )
         reply = parsed.make_reply(context)
         valid = _with_version_of_header(access.apply_to(parsed.request), scope["headers"])

@@ -462,6 +462,19 @@ def test_lora_path_and_the_tokenizer_are_limited_too(started):
     assert "other" not in started.gateway.get("/tokenizer_info", headers=bearer("sk-old")).text
 
 
+def test_two_fleets_of_one_model_are_told_apart_by_their_aliases(fleets):
+    for name in ("blue", "green"):
+        fleets.add(name, served_model_name="same", step_ms=0)
+    aliases = ["blue:served-model-name=blue", "green:served-model-name=green"]
+    gateway = fleets.start(per_fleet=aliases).gateway
+    body = {"model": "chat", "input": "a", "max_output_tokens": 1}
+    put(gateway, blue=1)
+    first = gateway.call("/v1/responses", body)
+    put(gateway, blue=1, green=1e9)
+    second = gateway.call("/v1/responses", body | {"previous_response_id": first["id"]})
+    assert [first["model"], second["model"], who(gateway, user="u")] == ["blue", "blue", "green"]
+
+
 # Other tasks
 
 

@@ -142,7 +142,8 @@ class SideChooser:
 
         def rank(candidate: Candidate) -> tuple[bool, bool, float]:
             side = candidate.side
-            has_conversation = last_model == (candidate.named.adapter or candidate.model.card.name)
+            own_name = candidate.named.adapter or candidate.model.card.name
+            has_conversation = last_model in (own_name, side.model)
             # Each side draws a waiting time at the rate of its weight, and the shortest wins.
             draw = (xxhash.xxh32_intdigest(side.model.encode(), hashed >> 32) + 1) / 2**32
             return has_conversation, side.owns(hashed % SLOTS), math.log(draw) / side.weight
