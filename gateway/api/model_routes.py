@@ -68,16 +68,18 @@ def model_routes(gateway: Gateway) -> list[Endpoint]:
         }
 
     def describe_adapters(
-        fleet_name: str, card: ModelCard, access: Access
+        fleet_name: str, catalog: Catalog, access: Access
     ) -> dict[str, dict[str, Any]]:
         """Their sources are only for those who could read them in /status."""
         shows_sources = gateway.keys.opens_control(access)
+        parent = catalog.names_of(fleet_name).model
+        card = catalog.models[fleet_name].card
         described = {}
         for adapter in gateway.fleets[fleet_name].view.intent.adapters:
             loaded_at = adapter.generation // 1000  # an epoch is a time in milliseconds
             described[adapter.name] = describe(adapter.name, card, loaded_at) | {
                 "root": adapter.source if adapter.source and shows_sources else adapter.name,
-                "parent": card.name,
+                "parent": parent,
                 "weight_version": adapter.version,
             }
         return described
@@ -87,7 +89,7 @@ def model_routes(gateway: Gateway) -> list[Endpoint]:
         names = catalog.names_of(fleet)
         card = catalog.models[fleet].card if fleet in catalog.models else None
         described = [describe(name, card) for name in names.of_the_model]
-        adapters = describe_adapters(fleet, card, access) if card else {}
+        adapters = describe_adapters(fleet, catalog, access) if card else {}
         described += [adapters[name] for name in adapters if name in names.adapters.loaded]
         return [each | {"fleet": fleet} for each in described] if catalog.directory else described
 
@@ -108,7 +110,7 @@ def model_routes(gateway: Gateway) -> list[Endpoint]:
             return describe(name, card)
         named = catalog.validator_for(name, any_task=True)
         if named.adapter:
-            return describe_adapters(named.fleet, named.card, access)[named.adapter]
+            return describe_adapters(named.fleet, catalog, access)[named.adapter]
         return describe(name or named.card.name, named.card)
 
     async def model(request: Request) -> Response:

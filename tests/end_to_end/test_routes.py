@@ -394,6 +394,8 @@ def test_a_limited_caller_sees_only_its_models_and_their_routes(shared):
     put(gateway, "secret", new=1)
     assert listed(gateway, "sk-old") == ["old", "stable", "chat"]
     assert listed(gateway, "sk-tuned") == ["tuned", "chat"]
+    for key, parent in (("sk-tuned", None), ("sk-admin", "old")):
+        assert gateway.get("/v1/models/tuned", headers=bearer(key)).json()["parent"] == parent
     assert listed(gateway, "sk-nothing") == listed(shared["new"].gateway, "sk-old") == []
     assert {who(gateway, key="sk-old") for _ in range(5)} == {"old"}
     assert {who(gateway, key="sk-tuned") for _ in range(5)} == {"tuned"}
