@@ -15,7 +15,13 @@ from gateway.api.validation.allowed_models import allows
 from gateway.api.validation.bodies import Body, bad
 from gateway.api.validation.catalog import Catalog, Named
 from gateway.api.validation.model_names import quoted
-from gateway.api.validation.side_choice import Chosen, ConversationSoFar, SideChoice
+from gateway.api.validation.side_choice import (
+    USER_FIELDS,
+    Chosen,
+    ConversationSoFar,
+    SideChoice,
+    user_in,
+)
 from gateway.text.codec import ServedModel
 from tidegate.protocol.model import ModelCard
 from tidegate.runtime.errors import ApiError
@@ -163,14 +169,7 @@ def _fields_of(body: object) -> Mapping[str, Any]:
 
 
 def _user_of(fields: Mapping[str, Any]) -> str | None:
-    """OpenAI's field and the two that replace it, and Anthropic's."""
-    names = (
-        fields.get("user"),
-        fields.get("safety_identifier"),
-        _fields_of(fields.get("metadata")).get("user_id"),
-        fields.get("prompt_cache_key"),
-    )
-    return next((name for name in names if name and isinstance(name, str)), None)
+    return next(filter(None, (user_in(name, fields.get(name)) for name in USER_FIELDS)), None)
 
 
 def _has_token_ids(fields: Mapping[str, Any]) -> bool:

@@ -3,6 +3,16 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+# OpenAI's field and the two that replace it, and Anthropic's. The first that is given counts.
+USER_FIELDS = ("user", "safety_identifier", "metadata", "prompt_cache_key")
+
+
+def user_in(field: str, value: object) -> str | None:
+    """Whom a field of a body names, and so keeps on one side."""
+    if field == "metadata":
+        value = value.get("user_id") if isinstance(value, dict) else None
+    return value if field in USER_FIELDS and isinstance(value, str) else None
+
 
 class Chosen(NamedTuple):
     split: str

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from gateway.api.validation.bodies import Body, bad, unsupported
+from gateway.api.validation.side_choice import user_in
 
 _MOST_IGNORED = 32
 _SCALARS = {str, int, float, bool, type(None)}
@@ -206,6 +207,8 @@ def _objects_in(body: Body, prefix: str) -> Iterator[tuple[str, Body]]:
 
 
 def _says_something(path: str, name: str, value: object) -> bool:
+    if user_in(path, value):  # a route reads it
+        return False
     return value is not None and not ("[]." in path and name in _SAY_NOTHING)
 
 

@@ -132,6 +132,14 @@ def test_the_fields_of_responses_and_messages_that_have_no_effect_are_named(gate
     assert ignored(gateway.post(MESSAGES, BODIES[MESSAGES] | fields)) == {"context_management"}
 
 
+def test_the_fields_that_choose_a_routes_side_are_not_named(gateway):
+    fields = {"safety_identifier": "u", "prompt_cache_key": "u", "metadata": {"user_id": "u"}}
+    for path in (CHAT, RESPONSES, MESSAGES):
+        assert ignored(gateway.post(path, BODIES[path] | fields)) == set()
+    unread = {"metadata": {"team": "a"}, "prompt_cache_key": 5}
+    assert ignored(gateway.post(CHAT, BODIES[CHAT] | unread)) == set(unread)
+
+
 def test_the_header_holds_any_name_and_stays_small(gateway):
     names = {"a\r\nset-cookie: b", "a, b", "marée", "100%", "\0", " "}
     reply = gateway.post(CHAT, BODIES[CHAT] | dict.fromkeys(names, 1))
