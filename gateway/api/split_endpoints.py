@@ -29,17 +29,6 @@ class RouteBody(ControlBody):
 
 
 def split_endpoints(gateway: Gateway) -> list[Endpoint]:
-    def describe(split: Split) -> dict[str, Any]:
-        catalog = gateway.catalogs.of_the_gateway()
-        return {
-            "name": split.name,
-            "models": {side.model: side.weight for side in split.sides},
-            "sides": [
-                {"model": side.model, "share": side.share, "state": _state_of(side.model, catalog)}
-                for side in split.sides
-            ],
-        }
-
     async def record(change: Change) -> SplitTable:
         try:
             return await gateway.splits.record(change)
@@ -47,10 +36,11 @@ def split_endpoints(gateway: Gateway) -> list[Endpoint]:
             raise as_api_error(error) from error
 
     async def list_all(request: Request) -> Response:
-        return json_response({"routes": list(map(describe, gateway.splits.table.live.values()))})
+        return json_response({"routes": describe_splits(gateway)})
 
     async def get(request: Request) -> Response:
-        return json_response(describe(_named(request.path_params["name"], gateway.splits.table)))
+        split = _named(request.path_params["name"], gateway.splits.table)
+        return json_response(_describe(split, gateway))
 
     async def put(request: Request) -> Response:
         name = request.path_params["name"]
@@ -63,7 +53,7 @@ def split_endpoints(gateway: Gateway) -> list[Endpoint]:
             check_split(name, weights, table, gateway.catalogs.of_the_gateway())
             return table.with_weights(name, weights, now)
 
-        return json_response(describe((await record(change)).live[name]))
+        return json_response(_describe((await record(change)).live[name], gateway))
 
     async def delete(request: Request) -> Response:
         name = request.path_params["name"]
@@ -85,6 +75,22 @@ def split_endpoints(gateway: Gateway) -> list[Endpoint]:
     return [refusing_other_fields(endpoint, gateway.settings) for endpoint in endpoints]
 
 
+def describe_splits(gateway: Gateway) -> list[dict[str, Any]]:
+    return [_describe(split, gateway) for split in gateway.splits.table.live.values()]
+
+
+def _describe(split: Split, gateway: Gateway) -> dict[str, Any]:
+    catalog = gateway.catalogs.of_the_gateway()
+    return {
+        "name": split.name,
+        "models": {side.model: side.weight for side in split.sides},
+        "sides": [
+            {"model": side.model, "share": side.share, "state": _state_of(side.model, catalog)}
+            for side in split.sides
+        ],
+    }
+
+
 def _named(name: str, table: SplitTable) -> Split:
     if name not in table.live:
         raise ApiError(404, f"there is no route {quoted(name)}", code="route_not_found")
@@ -94,5 +100,5 @@ def _named(name: str, table: SplitTable) -> Split:
 def _state_of(model: str, catalog: Catalog) -> str:
     named = catalog.find_if_there(model)
     if not named:
-        return "missing"
+        return "not_ready" if catalog.knows(model) else "missing"
     return "ready" if named.fleet in catalog.ready else "not_ready"

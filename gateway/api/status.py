@@ -13,6 +13,7 @@ from gateway.api.control.fields import refusing_other_fields
 from gateway.api.control.rollout_routes import describe_preparation
 from gateway.api.endpoint import Endpoint
 from gateway.api.fleet import Fleet
+from gateway.api.split_endpoints import describe_splits
 from gateway.api.state import Gateway
 from gateway.api.validation.tasks import describe_task
 from gateway.dispatch.link import WorkerLink
@@ -36,10 +37,11 @@ _MEMORY_STATES = {state.value: state.name.lower() for state in MemoryState}
 def status_route(gateway: Gateway) -> Endpoint:
     async def status(request: Request) -> Response:
         if fleet := gateway.fleet_named_by(request.scope):
-            return json_response(await status_of(fleet))
+            return json_response(await status_of(fleet) | {"routes": describe_splits(gateway)})
         statuses = await asyncio.gather(*map(status_of, gateway.fleets.values()))
         reply = {
             "ready": any(each["ready"] for each in statuses),
+            "routes": describe_splits(gateway),
             "conflicts": gateway.catalogs.directory.conflicts(),
             "gateway_requests": len(gateway.requests),
             "fleets": dict(zip(gateway.fleets, statuses, strict=True)),

@@ -1,4 +1,4 @@
-"""/status and the history, laid out for a terminal.
+"""/status, the routes and the history, laid out for a terminal.
 
 rich would read a version such as "[b]v1" as markup, so every string is wrapped in Text.
 """
@@ -39,8 +39,24 @@ def table_console() -> Console:
 
 
 def status_table(status: dict[str, Any]) -> Group:
-    if "fleets" not in status:
-        return _fleet_table(status)
+    fleets = _several_fleets(status) if "fleets" in status else _fleet_table(status)
+    routes = status.get("routes")
+    return Group(fleets, Text(), routes_table(routes)) if routes else fleets
+
+
+def routes_table(routes: list[dict[str, Any]]) -> Table:
+    table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0))
+    for heading in ("route", "model", "share", "state"):
+        table.add_column(heading, overflow="fold")
+    for each in routes:
+        for side in sorted(each["sides"], key=lambda side: -side["share"]):
+            share = f"{100 * side['share']:g}%"
+            cells = (each["name"], side["model"], share, side["state"].replace("_", " "))
+            table.add_row(*(Text(printable(cell)) for cell in cells))
+    return table
+
+
+def _several_fleets(status: dict[str, Any]) -> Group:
     parts: list[Text | Group] = []
     for name, fleet in status["fleets"].items():
         parts += [Text(), Text(f"fleet {printable(name)}", style="bold"), _fleet_table(fleet)]

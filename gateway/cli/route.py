@@ -2,14 +2,10 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 from urllib.parse import quote
 
-from rich.table import Table
-from rich.text import Text
-
 from gateway.cli.calls import ClientSettings, call_gateway
-from gateway.cli.display import printable, table_console
+from gateway.cli.display import routes_table, table_console
 from tidegate.runtime.lifetime import Fatal
 from tidegate.runtime.settings import setting, switch
 
@@ -25,7 +21,7 @@ def route(words: list[str], settings: RouteSettings) -> None:
         raise Fatal("--delete takes a route's name, and nothing else")
     if not words:
         routes = call_gateway(settings, "GET", "/routes")["routes"]
-        table_console().print(_table(routes) if routes else "there are no routes")
+        table_console().print(routes_table(routes) if routes else "there are no routes")
         return
     name, *sides = words
     if "=" in name and (not sides or name.rpartition("=")[2].isdigit()):
@@ -37,19 +33,7 @@ def route(words: list[str], settings: RouteSettings) -> None:
         return
     body = {"models": _weights(sides)} if sides else None
     reply = call_gateway(settings, "PUT" if sides else "GET", path, body)
-    table_console().print(_table([reply]))
-
-
-def _table(routes: list[dict[str, Any]]) -> Table:
-    table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0))
-    for heading in ("route", "model", "share", "state"):
-        table.add_column(heading, overflow="fold")
-    for each in routes:
-        for side in sorted(each["sides"], key=lambda side: -side["share"]):
-            share = f"{100 * side['share']:g}%"
-            cells = (each["name"], side["model"], share, side["state"].replace("_", " "))
-            table.add_row(*(Text(printable(cell)) for cell in cells))
-    return table
+    table_console().print(routes_table([reply]))
 
 
 def _weights(sides: list[str]) -> dict[str, float]:

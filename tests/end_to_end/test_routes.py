@@ -224,6 +224,7 @@ def test_routes_are_listed_read_and_deleted(shared):
     }
     assert second.get("/routes/team%2Fchat").json() == made
     assert second.get("/routes").json() == {"routes": [made]}
+    assert second.status()["routes"] == shared["old"].gateway.status()["routes"] == [made]
     assert listed(second)[-1] == "team/chat"
     assert second.get("/v1/models/team/chat").json()["max_model_len"] == 64
     for method in ("GET", "PUT", "DELETE"):

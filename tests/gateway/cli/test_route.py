@@ -2,6 +2,7 @@
 
 import pytest
 
+from gateway.cli.client import StatusSettings, status
 from gateway.cli.route import RouteSettings, route
 from tidegate.runtime.lifetime import Fatal
 
@@ -35,6 +36,8 @@ def test_the_state_folder_keeps_a_route_and_a_deletion_when_a_model_is_added(
     assert run()[1:] == [["team/chat", "old", "100%", "ready"]]
     shown = run("team/chat", "old=99.5%", "new=0.5%")
     assert [row[1:3] for row in shown[1:]] == [["old", "99.5%"], ["new", "0.5%"]]
+    status(StatusSettings(url=gateway.url))
+    assert [line.split() for line in capsys.readouterr().out.splitlines()][-3:] == shown
 
     (tmp_path / "state/new/state.routes.new").mkdir()  # so that it can't be written
     with pytest.raises(Fatal, match="a restart would undo it"):
