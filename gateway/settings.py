@@ -45,7 +45,7 @@ MAY_DIFFER_BY_FLEET = (
 )
 
 
-def _fleet_names(text: str) -> str:
+def fleet_names(text: str) -> str:
     """Sorted, so that the flags' order can't matter. No fleet's name holds a comma."""
     listed = [fleet_name(name.strip()) for each in names(text) or [""] for name in each.split(",")]
     return ",".join(sorted(set(listed)))
@@ -101,7 +101,7 @@ class GatewaySettings(ProcessSettings):
     fleet: str = setting(
         "default",
         "name of the fleet within Redis; a gateway follows several if it repeats, or has commas",
-        _fleet_names,
+        fleet_names,
         repeats=True,
     )
     per_fleet: tuple[str, ...] = setting(

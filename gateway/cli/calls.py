@@ -14,9 +14,10 @@ import httpx
 import tenacity
 
 from gateway.cli.display import progress_lines
+from gateway.settings import fleet_names
 from tidegate.runtime.keys import bearer
 from tidegate.runtime.lifetime import Fatal
-from tidegate.runtime.settings import fleet_name, keys, seconds, setting
+from tidegate.runtime.settings import keys, seconds, setting
 from tidegate.runtime.threads import start_thread
 
 _PROGRESS_SECONDS = 0.25
@@ -36,10 +37,16 @@ def _first_key(text: str) -> str | None:
     return next(iter(keys(text)), None)
 
 
+def _one_fleet(text: str) -> str | None:
+    """A gateway reads the same variable, which may list several. Those choose none."""
+    listed = fleet_names(text)
+    return None if "," in listed else listed
+
+
 @dataclass(frozen=True, kw_only=True)
 class ClientSettings:
     url: str = setting("http://127.0.0.1:8000", "a gateway's address")
-    fleet: str | None = setting(None, "which fleet, if the gateway has several", fleet_name)
+    fleet: str | None = setting(None, "which fleet, if the gateway has several", _one_fleet)
     admin_key: str | None = setting(None, "the gateway's admin key", _first_key)
 
 

@@ -5,6 +5,7 @@ import argparse
 import pytest
 
 from gateway.api.validation.directory import Directory, FleetNames
+from gateway.cli.calls import ClientSettings
 from gateway.settings import GatewaySettings
 from gateway.text.codec import AdapterNames
 from tidegate.runtime.errors import ApiError
@@ -103,3 +104,10 @@ def test_a_flag_that_cant_be_right_for_several_fleets_is_refused(flag, cause, ca
     with pytest.raises(SystemExit):
         read_flags("--fleet=a", "--fleet=b", flag)
     assert cause in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_a_command_takes_a_gateways_list_of_fleets_for_no_choice(monkeypatch):
+    parser = argparse.ArgumentParser()
+    for value, fleet in [("chat,coder", None), ('["chat", "coder"]', None), ("chat", "chat")]:
+        monkeypatch.setenv("TIDEGATE_FLEET", value)
+        assert read_settings(ClientSettings, parser, parser.parse_args([])).fleet == fleet
