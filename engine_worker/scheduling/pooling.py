@@ -2,11 +2,15 @@
 
 A batch is padded to its longest input. The sequence whose turn it is always starts, so none
 starves. Those behind it join in their order, if they add little padding.
+
+Without keys, an indexing job and the queries of a search are all one caller's. So every other step
+is the turn of a caller's smallest request, and not of its oldest.
 """
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from operator import attrgetter
 
 from engine_worker.scheduling.queue import Output, SequenceQueue
 from engine_worker.scheduling.sequence import Sequence
@@ -15,6 +19,7 @@ from engine_worker.scheduling.step import Result
 # How far into each caller's queue a batch looks for inputs of its length.
 _LOOK_AHEAD = 1024
 _PADDING_PER_TOKEN = 0.05
+_PRIORITIES = attrgetter("priority", "own_priority")
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +40,7 @@ class PoolingQueue(SequenceQueue):
     ) -> None:
         super().__init__(0, max_model_len, max_num_seqs, clock)
         self.limits = limits
+        self._smallest_first = True
 
     @property
     def kv_usage(self) -> float:
@@ -42,6 +48,7 @@ class PoolingQueue(SequenceQueue):
 
     def next_batch(self, among: list[Sequence] | None = None) -> list[Sequence]:
         """Of waiting sequences, all by default. The caller reads their prompts, and starts them."""
+        self._smallest_first = not self._smallest_first
         batch: list[Sequence] = []
         longest = tokens = 0
         allowances = {name: share.allowance for name, share in self.shares.by_caller.items()}
@@ -71,4 +78,12 @@ class PoolingQueue(SequenceQueue):
     def _candidates(self) -> Iterator[Sequence]:
         queues = [share.waiting for share in self.shares.by_caller.values() if share.waiting]
         for waiting in sorted(queues, key=lambda waiting: self.shares.claim(waiting[0])):
-            yield from islice(waiting, _LOOK_AHEAD)
+            first = _start_of_smallest_request(waiting) if self._smallest_first else 0
+            yield from waiting[first : first + _LOOK_AHEAD]
+
+
+def _start_of_smallest_request(waiting: list[Sequence]) -> int:
+    """Its place, among those of the most urgent priority."""
+    urgent = bisect_right(waiting, _PRIORITIES(waiting[0]), key=_PRIORITIES)
+    sizes = [len(each.request.ids) for each in waiting[:urgent]]
+    return sizes.index(min(sizes))

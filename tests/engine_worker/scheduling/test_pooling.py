@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from engine_worker.scheduling.pooling import BatchLimits, PoolingQueue
-from engine_worker.scheduling.sequence import Sequence
+from engine_worker.scheduling.sequence import Request, Sequence
 from tidegate.protocol.commands import SOLE_CALLER, Caller
 from tidegate.protocol.sampling import Sampling
 
@@ -24,7 +24,9 @@ def add(queue, lengths, caller=SOLE_CALLER):
         Sequence(("link", next(_KEYS)), [1] * length, length, Sampling(0), caller=caller)
         for length in lengths
     ]
+    request = Request([sequence.id for sequence in sequences])
     for sequence in sequences:
+        sequence.request = request
         queue.add(sequence)
         queue.enqueue(sequence)
     return sequences
@@ -88,3 +90,21 @@ def test_a_caller_has_no_more_inputs_in_a_step_than_it_may_run():
     add(queue, [10] * 9, Caller("batch", max_running=2))
     add(queue, [10] * 5, Caller("other"))
     assert Counter(each.caller.name for each in step(queue)) == {"batch": 2, "other": 5}
+
+
+def test_a_query_does_not_wait_for_its_callers_bulk_job_which_keeps_half_of_the_steps():
+    queue = new_queue()
+    bulk = add(queue, [256] * 200)
+    queries = [add(queue, [length])[0] for length in (8, 600, 8, 600)]
+    started = [each for _ in range(8) for each in step(queue)]
+    assert set(queries) < set(started)
+    assert set(bulk[:16]) < set(started)
+
+
+def test_a_small_request_does_not_pass_a_more_urgent_one():
+    queue = new_queue()
+    urgent = add(queue, [256] * 16)
+    later = Sequence(("link", next(_KEYS)), [1], 1, Sampling(0), own_priority=1)
+    queue.add(later)
+    queue.enqueue(later)
+    assert [each for _ in range(4) for each in step(queue)] == urgent
