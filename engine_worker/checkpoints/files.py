@@ -57,12 +57,20 @@ def _is_adapter(folder: Path) -> bool:
 
 
 def _not_a_model(source: str, adapter_config: Path) -> WeightsError:
-    base = None
+    config = {}
     with contextlib.suppress(ConfigError):
-        base = read_json(adapter_config).get("base_model_name_or_path")
+        config = read_json(adapter_config)
+    base = config.get("base_model_name_or_path")
     of_base = f" for {str(base)[:_LONGEST_NAME]!r}" if base else ""
+    problem = f"{source!r} is a PEFT adapter{of_base}, not a whole model"
+    has_modules = adapter_config.with_name("modules.json").exists()
+    if has_modules or config.get("task_type") in ("SEQ_CLS", "FEATURE_EXTRACTION"):
+        return WeightsError(
+            f"{problem}, and one that embeds or classifies takes no adapters; merge it into its "
+            "base with PEFT's `merge_and_unload()`, save the whole model, and give that folder"
+        )
     return WeightsError(
-        f"{source!r} is a PEFT adapter{of_base}, not a whole model; serve its base with "
+        f"{problem}; serve its base with "
         "--enable-lora and give it to `tidegate load`, or else merge it with "
         "`peft.AutoPeftModelForCausalLM.from_pretrained(ADAPTER).merge_and_unload()"
         ".save_pretrained(FOLDER)`, save the tokenizer there too, and give that folder"

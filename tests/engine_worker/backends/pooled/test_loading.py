@@ -164,6 +164,15 @@ def test_modules_that_cannot_be_honoured_are_refused(tmp_path, modules, cause):
         load(write_modules(write_checkpoint(tmp_path), *modules))
 
 
+def test_an_adapter_of_a_reward_model_or_an_embedder_must_be_merged(tmp_path):
+    write_json(tmp_path / "reward/adapter_config.json", {"task_type": "SEQ_CLS"})
+    write_json(tmp_path / "embedder/adapter_config.json", {})
+    write_modules(tmp_path / "embedder", pooling())
+    for name in ("reward", "embedder"):
+        with pytest.raises(WeightsError, match="takes no adapters; merge it"):
+            names_a_pooling_model(str(tmp_path / name), None)
+
+
 def test_a_folder_without_a_vocabulary_is_refused(tmp_path):
     (write_embedder(tmp_path) / "tokenizer.json").unlink()
     with pytest.raises(ConfigError, match="vocabulary"):
