@@ -103,6 +103,8 @@ class Call:
     keys: Sequence[bytes]  # by which later calls find it; of two with one key, the later is found
     parent: str | None  # the name of the call whose tokens come before `prompt`
     began_after: int  # `Episode.calls` when it began
+    body_digest: str
+    is_first_attempt: bool  # its client has said so
     prompt: Tokens
     output: Tokens
     logprobs: npt.NDArray[np.float32]  # for each of `output`; NaN if it was written, not sampled
@@ -136,6 +138,8 @@ def pack_details(call: Call) -> bytes:
         {
             "parent": call.parent,
             "began_after": call.began_after,
+            "body_digest": call.body_digest,
+            "is_first_attempt": call.is_first_attempt,
             "prompt_tokens": len(call.prompt),
             "spans": list(call.spans),
             "facts": call.facts,
@@ -163,6 +167,8 @@ def unpack_call(name: str, tokens: bytes, details: bytes, is_abandoned: bool) ->
         keys=(),
         parent=head["parent"],
         began_after=head["began_after"],
+        body_digest=head["body_digest"],
+        is_first_attempt=head["is_first_attempt"],
         prompt=ids[: head["prompt_tokens"]],
         output=ids[head["prompt_tokens"] :],
         logprobs=arrays["logprobs"],

@@ -3,8 +3,7 @@
 A trajectory is a line of calls, each of which goes on from the one before.
 
 - A call that another went on from has reached the agent, and always counts.
-- Any other is left out if its client had left, or if the same prompt was sent again after it was
-  recorded. That is how a retry looks when a reply is lost on its way.
+- Any other is left out if its client had left, or if it was retried.
 - Calls that are the same token for token are one.
 - Where lines branch, the calls that they share count in the loss of the first alone.
 """
@@ -21,6 +20,7 @@ import orjson
 import xxhash
 
 from gateway.api.stored.episode_records import Call
+from gateway.api.stored.retries import retried_among
 
 _NUMBERS_PER_PIECE = 1 << 14
 _BYTES_PER_PIECE = 1 << 17
@@ -44,22 +44,18 @@ class Trajectory(NamedTuple):
 
 def tree_of(calls: Sequence[Call], keep_retried: bool = False) -> Tree:
     """`calls` are all of an episode's, in the order in which they were recorded."""
-    prompts: dict[str, bytes] = {}  # by a call's name, a hash of all the tokens before its output
-    wholes: dict[str | None, bytes] = {None: b""}  # and one with its output
-    last_asked: dict[bytes, int] = {}
+    wholes: dict[str | None, bytes] = {None: b""}  # by a call's name, a hash of all up to its end
     for call in calls:
-        prompt = prompts[call.name] = _hash(wholes[call.parent], call.prompt)
-        wholes[call.name] = _hash(prompt, call.output)
-        last_asked[prompt] = max(call.began_after, last_asked.get(prompt, 0))
+        wholes[call.name] = _hash(_hash(wholes[call.parent], call.prompt), call.output)
 
+    retried = set() if keep_retried else retried_among(calls)
     continued = {call.parent for call in calls}
     tree = Tree({}, [])
     counted: dict[bytes, Call] = {}
-    for number, call in enumerate(calls, start=1):
-        is_last = call.name not in continued
-        if is_last and call.is_abandoned:
+    for call in calls:
+        if call.is_abandoned and call.name not in continued:
             tree.left_out.append(LeftOut(call, "abandoned"))
-        elif is_last and last_asked[prompts[call.name]] >= number and not keep_retried:
+        elif call in retried:
             tree.left_out.append(LeftOut(call, "retried"))
         elif wholes[call.name] in counted:
             tree.left_out.append(LeftOut(call, "duplicate"))

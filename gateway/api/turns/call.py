@@ -11,7 +11,7 @@ from starlette.types import Scope
 
 from gateway.api.state import Gateway
 from gateway.api.stored.episode_records import Call, Earlier, Episode, tag_of
-from gateway.api.turns.records import call_of, with_what_is_recorded
+from gateway.api.turns.records import arrival_of, call_of, with_what_is_recorded
 from gateway.api.validation.episode import EarlierCall, EarlierWanted, InEpisode, Note
 from gateway.dispatch import routing
 from gateway.dispatch.request import LiveRequest
@@ -30,6 +30,7 @@ class EpisodeCall:
         self._gateway = gateway
         self._episode = episode
         self._scope = scope
+        self._arrival = arrival_of(scope, episode)
         self._opened_at = time.monotonic()
         self._earlier: Earlier | None = None
         self._recorded: list[Call] = []
@@ -92,7 +93,7 @@ class EpisodeCall:
 
     async def record(self, request: LiveRequest) -> None:
         calls = [
-            call_of(choice, request, self._episode, self._earlier, self._scope["path"])
+            call_of(choice, request, self._arrival, self._earlier)
             for choice in request.output.choices
         ]
         await self._gateway.episodes.record(self._episode, *calls)

@@ -1,10 +1,12 @@
 """What a trainer needs of a call: how it is asked of a worker, and the record that it makes."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
+import xxhash
+from starlette.types import Scope
 
 from gateway.api.dialects.choices_reply import finish_reason
 from gateway.api.stored.episode_records import Call, Earlier, Episode
@@ -21,6 +23,21 @@ from tidegate.protocol.model import ModelCard
 from tidegate.runtime.errors import ApiError
 
 _NO_MASK = np.empty(0, np.int32)
+_FIRST_ATTEMPT = (b"x-stainless-retry-count", b"0")  # from OpenAI's and Anthropic's SDKs
+
+
+class Arrival(NamedTuple):
+    """How a call came. All but its route is as in `Call`, and tells a retry from a new call."""
+
+    route: str
+    began_after: int
+    body_digest: str
+    is_first_attempt: bool
+
+
+def arrival_of(scope: Scope, episode: Episode) -> Arrival:
+    digest = xxhash.xxh3_128_hexdigest(scope["state"]["body"])
+    return Arrival(scope["path"], episode.calls, digest, _FIRST_ATTEMPT in scope["headers"])
 
 
 def with_what_is_recorded(
@@ -42,7 +59,7 @@ def with_what_is_recorded(
 
 
 def call_of(
-    choice: Choice, request: LiveRequest, episode: Episode, earlier: Earlier | None, route: str
+    choice: Choice, request: LiveRequest, arrival: Arrival, earlier: Earlier | None
 ) -> Call:
     """Of a choice that has ended. Raises ApiError."""
     valid = request.output.valid
@@ -67,12 +84,14 @@ def call_of(
     return Call(
         keys=list(keys),
         parent=earlier.name if earlier and kept_tokens else None,
-        began_after=episode.calls,
+        began_after=arrival.began_after,
+        body_digest=arrival.body_digest,
+        is_first_attempt=arrival.is_first_attempt,
         prompt=np.array(valid.prompts[0][kept_tokens:], np.int32),
         output=np.array(choice.tokens, np.int32),
         logprobs=logprobs,
         spans=delta.finish.spans,
-        facts=_facts(delta, request, route),
+        facts=_facts(delta, request, arrival.route),
         note=orjson.dumps(tuple(note)),
         masks=_masks(choice, delta) if valid.sampling.masks else None,
         routed_experts=None if choice.routed_experts is None else choice.routed_experts.rows(),

@@ -16,6 +16,8 @@ def call(prompt, output, parent=None, **fields):
     defaults = {
         "keys": [os.urandom(16)],
         "began_after": 0,
+        "body_digest": str(hash((parent, *prompt))),
+        "is_first_attempt": False,
         "logprobs": -output.astype(np.float32) / 4,
         "spans": [Span("v", 0, len(output))],
         "facts": {},

@@ -70,6 +70,40 @@ def test_a_prompt_sent_again_is_a_retry_unless_the_calls_overlapped():
     assert tokens_of(as_json(retried, keep_retried=True)) == [[1, 2], [1, 3]]
 
 
+def in_a_row(*prompts, **fields):
+    return [
+        call([prompt], [10 + place], began_after=place, **fields)
+        for place, prompt in enumerate(prompts)
+    ]
+
+
+def test_samples_from_a_pool_of_threads_all_count():
+    calls = [call([1], [10 + place], began_after=max(0, place - 1)) for place in range(6)]
+    assert not reasons_of(as_json(calls))
+
+
+def test_a_prompt_that_comes_again_after_other_work_is_no_retry():
+    assert not reasons_of(as_json(in_a_row(1, 2, 1)))
+    assert reasons_of(as_json(in_a_row(1, 1, 1, 2))) == ["retried"] * 2
+
+
+def test_a_client_that_says_it_is_not_retrying_keeps_its_samples_unless_the_last_took_their_place():
+    samples = in_a_row(1, 1, 1, is_first_attempt=True)
+    for chosen, left_out in zip(samples, (0, 0, 2), strict=True):
+        episode = as_json([*samples, call([2], [3], chosen, began_after=3)])
+        assert reasons_of(episode) == ["retried"] * left_out
+    assert not reasons_of(as_json(samples))
+
+
+def test_the_choices_of_a_reply_are_retried_together_or_not_at_all():
+    first, second = (
+        [call([1], [after + i], began_after=after, facts={"choice": i}) for i in range(2)]
+        for after in (0, 2)
+    )
+    assert reasons_of(as_json(first + second)) == ["retried"] * 2
+    assert not reasons_of(as_json([*first, *second, call([7], [8], first[0], began_after=4)]))
+
+
 def test_a_call_that_the_agent_went_on_from_counts_whatever_else_is_known():
     first = call([1], [2], is_abandoned=True)
     calls = [first, call([1], [3], began_after=1), call([4], [5], first, began_after=2)]

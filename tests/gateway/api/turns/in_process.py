@@ -9,7 +9,7 @@ import numpy as np
 from gateway.api.dialect import ReplyContext
 from gateway.api.dialects import chat
 from gateway.api.stored.episode_records import Earlier
-from gateway.api.turns.records import call_of
+from gateway.api.turns.records import Arrival, call_of
 from gateway.api.validation.episode import EarlierCall, EarlierWanted, InEpisode, Note
 from gateway.text.choice import Choice
 
@@ -70,7 +70,7 @@ class Episode:
             timeline=SimpleNamespace(last_decoder="worker"),
         )
         earlier = Earlier(0, "parent", None, b"")
-        call = call_of(choice, request, SimpleNamespace(calls=0), earlier, "/route")
+        call = call_of(choice, request, Arrival("/route", 0, "", False), earlier)
         whole = np.array(valid.prompts[0] + choice.tokens)
         for key in call.keys:
             self._recorded[key] = EarlierCall(key, whole, Note(*json.loads(call.note)))

@@ -3,6 +3,7 @@
 import base64
 
 import numpy as np
+import openai
 import pytest
 
 from engine_worker.engines.simulated import routed_experts, salt_of
@@ -40,6 +41,16 @@ def test_each_choice_is_a_branch_that_a_call_can_go_on_from(started):
     ask(started, episode, QUESTION, first, NEXT)
     found = [[call.get("choice") for call in each["calls"]] for each in episode.trajectories()]
     assert found == [[1], [2], [0, None]]
+
+
+def test_one_prompt_with_other_seeds_or_from_an_sdk_that_is_not_retrying_counts_each_time(started):
+    episode = Episode(started)
+    for seed in range(2):
+        ask(started, episode, QUESTION, seed=seed)
+    with openai.OpenAI(base_url=episode.base_url, api_key="made-up") as agent:
+        for _ in range(2):
+            agent.chat.completions.create(model="tiny", messages=[NEXT], max_tokens=6)
+    assert len(episode.trajectories()) == 4
 
 
 def test_masks_and_routed_experts_line_up_with_the_tokens_of_every_turn(started):
