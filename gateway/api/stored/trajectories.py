@@ -4,7 +4,7 @@ A trajectory is a line of calls, each of which goes on from the one before.
 
 - A call that another went on from has reached the agent, and always counts.
 - Any other is left out if its client had left, or if it was retried.
-- Calls that are the same token for token are one.
+- Calls that are the same token for token are one, but for the choices of a reply.
 - Where lines branch, the calls that they share count in the loss of the first alone.
 """
 
@@ -19,7 +19,7 @@ import numpy.typing as npt
 import orjson
 import xxhash
 
-from gateway.api.stored.episode_records import Call
+from gateway.api.stored.episode_records import Call, pack_tokens
 from gateway.api.stored.retries import retried_among
 
 _NUMBERS_PER_PIECE = 1 << 14
@@ -30,6 +30,7 @@ _NO_MASK = np.empty(0, np.int32)
 class LeftOut(NamedTuple):
     call: Call
     reason: str  # abandoned, retried or duplicate
+    duplicate_of: Call | None = None
 
 
 class Tree(NamedTuple):
@@ -46,7 +47,7 @@ def tree_of(calls: Sequence[Call], keep_retried: bool = False) -> Tree:
     """`calls` are all of an episode's, in the order in which they were recorded."""
     wholes: dict[str | None, bytes] = {None: b""}  # by a call's name, a hash of all up to its end
     for call in calls:
-        wholes[call.name] = _hash(_hash(wholes[call.parent], call.prompt), call.output)
+        wholes[call.name] = _hash(wholes[call.parent], call)
 
     retried = set() if keep_retried else retried_among(calls)
     continued = {call.parent for call in calls}
@@ -58,7 +59,7 @@ def tree_of(calls: Sequence[Call], keep_retried: bool = False) -> Tree:
         elif call in retried:
             tree.left_out.append(LeftOut(call, "retried"))
         elif wholes[call.name] in counted:
-            tree.left_out.append(LeftOut(call, "duplicate"))
+            tree.left_out.append(LeftOut(call, "duplicate", counted[wholes[call.name]]))
         else:
             counted[wholes[call.name]] = call
             tree.parents[call] = counted[wholes[call.parent]] if call.parent else None
@@ -79,8 +80,11 @@ def trajectories_of(tree: Tree) -> Iterator[Trajectory]:
         in_a_loss.update(calls)
 
 
-def _hash(before: bytes, tokens: npt.NDArray[Any]) -> bytes:
-    return xxhash.xxh3_128_digest(before + tokens.tobytes())
+def _hash(before: bytes, call: Call) -> bytes:
+    """Images of one size have the same tokens, and so may two adapters' replies."""
+    facts = call.facts
+    others = [len(call.prompt), facts.get("images"), facts.get("model"), facts.get("choice", 0)]
+    return xxhash.xxh3_128_digest(before + orjson.dumps(others) + pack_tokens(call))
 
 
 # JSON comes in pieces that are quickly made, so that other work can go on between them.
@@ -92,9 +96,15 @@ def episode_json(head: dict[str, Any], tree: Tree) -> Iterator[bytes]:
     for index, trajectory in enumerate(trajectories_of(tree)):
         yield b"," if index else b""
         yield from _trajectory_json(trajectory)
-    left_out = (call.facts | {"reason": reason} for call, reason in tree.left_out)
-    yield from _list(b'],"left_out":', map(orjson.dumps, left_out))
+    yield from _list(b'],"left_out":', map(_left_out_json, tree.left_out))
     yield b"}"
+
+
+def _left_out_json(left_out: LeftOut) -> bytes:
+    fields = left_out.call.facts | {"reason": left_out.reason}
+    if left_out.duplicate_of:
+        fields["duplicate_of"] = left_out.duplicate_of.facts.get("id")
+    return orjson.dumps(fields)
 
 
 def _trajectory_json(trajectory: Trajectory) -> Iterator[bytes]:

@@ -111,11 +111,21 @@ def test_a_call_that_the_agent_went_on_from_counts_whatever_else_is_known():
 
 
 def test_calls_with_the_same_tokens_are_one():
-    twins = [call([1], [2]), call([1], [2])]
+    twins = [call([1], [2], facts={"id": id}) for id in ("one", "two")]
     episode = as_json([*twins, call([3], [4], twins[1]), call([5], [6], twins[0])])
     assert tokens_of(episode) == [[1, 2, 3, 4], [1, 2, 5, 6]]
     assert [each["loss_mask"] for each in episode["trajectories"]] == [[0, 1, 0, 1], [0, 0, 0, 1]]
-    assert reasons_of(episode) == ["duplicate"]
+    assert episode["left_out"] == [{"id": "two", "reason": "duplicate", "duplicate_of": "one"}]
+
+
+@pytest.mark.parametrize(
+    "facts", [{"images": [{"digest": "blue"}]}, {"model": "adapter"}, {"choice": 1}]
+)
+def test_the_same_tokens_for_another_image_model_or_choice_are_no_duplicate(facts):
+    one, other = call([1], [2]), call([1], [2], facts=facts)
+    episode = as_json([one, other, call([3], [4], other)])
+    assert tokens_of(episode) == [[1, 2], [1, 2, 3, 4]]
+    assert episode["trajectories"][1]["calls"][0].items() >= facts.items()
 
 
 @pytest.mark.parametrize("seed", range(5))
