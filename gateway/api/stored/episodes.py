@@ -50,14 +50,12 @@ class Episodes:
 
     async def record(self, episode: Episode, *calls: Call) -> None:
         """The choices of one reply. If this raises, the reply must not be sent."""
-        recorded = []
         try:
             with self._using(episode.fleet) as store:
                 for call in calls:
                     await store.record(episode, call)
-                    recorded.append(call)
         except (ApiError, OverBudget) as error:
-            await self.abandon(episode, *recorded)
+            await self.abandon(episode, *calls)  # a write whose answer was lost may have been made
             raise error if isinstance(error, ApiError) else _over_budget(episode) from None
 
     async def abandon(self, episode: Episode, *calls: Call) -> None:

@@ -5,15 +5,18 @@ import asyncio
 import numpy as np
 import pytest
 from redis.exceptions import OutOfMemoryError
+from redis.exceptions import TimeoutError as RedisTimeout
 
 from gateway.api.stored import episode_script
 from gateway.api.stored.episode_records import Terms, tag_of
 from gateway.api.stored.episode_store import Lost, Missing, NotAllowed, OverBudget
+from gateway.api.stored.episodes import Episodes
 from gateway.api.stored.storage import Full
 from gateway.api.stored.store import StoredResponse
 from gateway.text.events import AdapterSpan
 from loadtest.harness.processes import RedisServer
 from tests.gateway.api.stored.calls import as_json, call
+from tidegate.runtime.errors import ApiError
 
 
 async def begin(opened, **terms):
@@ -106,6 +109,26 @@ async def test_parallel_calls_cannot_overrun_the_budget(open_store, url):
     assert (await opened.episodes.open(episode.id)).tokens_left == 2
     await opened.episodes.abandon(episode, calls[1])
     assert [each.is_abandoned for each in await read(opened, episode)] == [False, True]
+
+
+async def test_a_call_that_failed_though_redis_wrote_it_is_in_no_trajectory(
+    open_store, real, monkeypatch
+):
+    opened = open_store(real.url)
+    episode = await begin(opened)
+    storage = opened.store.storage
+    run = storage.run
+
+    async def answer_too_late(action, *arguments):
+        result = await run(action, *arguments)
+        if action == "write_call":
+            raise RedisTimeout
+        return result
+
+    monkeypatch.setattr(storage, "run", answer_too_late)
+    with pytest.raises(ApiError, match="down"):
+        await Episodes({opened.fleet: storage}).record(episode, call([1], [2]))
+    assert as_json(await read(opened, episode))["left_out"] == [{"reason": "abandoned"}]
 
 
 async def test_responses_give_way_to_episodes_and_a_full_store_refuses(open_store, url):
