@@ -96,6 +96,8 @@ def model_routes(gateway: Gateway) -> list[Endpoint]:
     async def models(request: Request) -> Response:
         await gateway.catalogs.find_new_adapters(gateway.catalog_for(request.scope))
         catalog = gateway.catalog_for(request.scope)
+        if name := catalog.fixed_name:  # an episode's agent learns of no model that it can't use
+            return _listing([await describe_named(name, request.state.access, catalog)])
         described = []
         for fleet in _in_listed_order(catalog):
             described += describe_fleet(fleet, catalog, request.state.access)
@@ -103,7 +105,7 @@ def model_routes(gateway: Gateway) -> list[Endpoint]:
         splits = {name: describe(name, card) for name, card in cards.items() if card}
         # One that has a model's name takes that model's place.
         described = [*(splits.pop(each["id"], each) for each in described), *splits.values()]
-        return json_response({"object": "list", "data": described, "has_more": False})
+        return _listing(described)
 
     async def describe_named(name: str, access: Access, catalog: Catalog) -> dict[str, Any]:
         if name in catalog.splits and (card := catalog.splits[name].card(catalog)):
@@ -153,6 +155,10 @@ def model_routes(gateway: Gateway) -> list[Endpoint]:
             body=ResponsesRequest,
         ),
     ]
+
+
+def _listing(described: list[dict[str, Any]]) -> Response:
+    return json_response({"object": "list", "data": described, "has_more": False})
 
 
 def _in_listed_order(catalog: Catalog) -> list[str]:

@@ -80,6 +80,14 @@ def test_the_trainers_adapter_answers_whatever_model_the_agent_names(started, tm
     assert [span["version"] for span in trajectory["weight_versions"]] == ["a1", "a2"]
 
 
+def test_an_agent_is_shown_only_the_model_that_its_trainer_has_fixed(started, tmp_path):
+    trainer = Trainer(tmp_path, started.model)
+    for name in ("mine", "theirs"):
+        trainer.load(started.gateway, name, name)
+    listed = started.gateway.get(f"{Episode(started, model='mine').path}/v1/models").json()
+    assert [each["id"] for each in listed["data"]] == ["mine"]
+
+
 def test_images_go_on_with_their_conversation_and_another_image_is_an_edit(started):
     episode = Episode(started)
     red, blue, green = (asking(picture(colour))[0] for colour in ("red", "blue", "green"))
