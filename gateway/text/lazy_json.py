@@ -1,5 +1,6 @@
 """JSON whose long lists and strings are made only while they are being encoded."""
 
+import base64
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
@@ -32,6 +33,16 @@ class LazyText:
 def lazy_if_long(items: Iterable[object], length: int) -> LazyList | list[object]:
     """A stream's chunk has a token or two, and for those a plain list is cheaper."""
     return LazyList(items) if length > _ITEMS_PER_PIECE else list(items)
+
+
+def base64_in_pieces(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    rest = b""
+    for piece in pieces:
+        data = rest + piece
+        whole = len(data) // 3 * 3  # so that only the end is padded
+        yield base64.b64encode(data[:whole])
+        rest = data[whole:]
+    yield base64.b64encode(rest)
 
 
 def encode(value: object) -> bytes:

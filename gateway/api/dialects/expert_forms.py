@@ -1,6 +1,5 @@
 """A choice's routed experts as each server spells them. All are base64, made as it is sent."""
 
-import base64
 import io
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -11,7 +10,7 @@ import numpy as np
 from gateway.api.dialect import Json
 from gateway.text.events import Finish
 from gateway.text.experts import RoutedExperts
-from gateway.text.lazy_json import LazyText
+from gateway.text.lazy_json import LazyText, base64_in_pieces
 from gateway.valid_request import ExpertForm
 
 _IDS_PER_PIECE = 1 << 16
@@ -65,13 +64,4 @@ def _bytes_of(experts: RoutedExperts, dtype: np.dtype[Any]) -> Iterator[bytes]:
 
 
 def _base64(pieces: Iterable[bytes]) -> LazyText:
-    def encoded() -> Iterator[bytes]:
-        rest = b""
-        for piece in pieces:
-            data = rest + piece
-            whole = len(data) // 3 * 3  # so that only the end is padded
-            yield base64.b64encode(data[:whole])
-            rest = data[whole:]
-        yield base64.b64encode(rest)
-
-    return LazyText(encoded())
+    return LazyText(base64_in_pieces(pieces))

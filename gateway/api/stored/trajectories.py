@@ -8,7 +8,6 @@ A trajectory is a line of calls, each of which goes on from the one before.
 - Where lines branch, the calls that they share count in the loss of the first alone.
 """
 
-import base64
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, chain, repeat
@@ -21,6 +20,7 @@ import xxhash
 
 from gateway.api.stored.episode_records import Call, pack_tokens
 from gateway.api.stored.retries import retried_among
+from gateway.text.lazy_json import base64_in_pieces
 
 _NUMBERS_PER_PIECE = 1 << 14
 _BYTES_PER_PIECE = 1 << 17
@@ -179,12 +179,11 @@ def _routed_experts(calls: list[Call], positions: int) -> Iterator[bytes]:
     shape = (positions, *parts[0].shape[1:])
     yield orjson.dumps({"shape": shape, "dtype": parts[0].dtype.name}).removesuffix(b"}")
     yield b',"data":"'
-    rest = b""
-    for part in parts:
-        data = part.reshape(-1).view(np.uint8)
-        for start in range(0, len(data), _BYTES_PER_PIECE):
-            piece = rest + data[start : start + _BYTES_PER_PIECE].tobytes()
-            whole = len(piece) - len(piece) % 3  # base64 takes three bytes at a time
-            yield base64.b64encode(piece[:whole])
-            rest = piece[whole:]
-    yield base64.b64encode(rest) + b'"}'
+    yield from base64_in_pieces(piece for part in parts for piece in _bytes_of(part))
+    yield b'"}'
+
+
+def _bytes_of(array: npt.NDArray[Any]) -> Iterator[bytes]:
+    data = array.reshape(-1).view(np.uint8)
+    for start in range(0, len(data), _BYTES_PER_PIECE):
+        yield data[start : start + _BYTES_PER_PIECE].tobytes()
