@@ -243,6 +243,8 @@ class GatewaySettings(ProcessSettings):
     process_index: int = setting(0, None, number(int, 0))
     state_file: str | None = setting(None, None)
     siblings_lock: str | None = setting(None, None)
+    # The chart's name for all of its gateways, which outlasts their fleets' names.
+    routes_name: str | None = setting(None, None)
 
     def __post_init__(self) -> None:
         """Raises ValueError."""

@@ -557,6 +557,17 @@ def test_routes_outlive_redis_and_a_deleted_one_never_comes_back(fleets):
     wait_for(lambda: names(newcomer) == ["kept"])
 
 
+def test_a_releases_routes_outlast_a_change_of_every_fleet(fleets):
+    fleets.add("before", served_model_name="policy")
+    first = fleets.start(routes_name="release").gateway
+    put(first, policy=1)
+    first.kill()
+    fleets.add("after", served_model_name="policy")
+    second = fleets.add_gateway(fleet=["after"], routes_name="release")
+    fleets["after"].wait_ready(1)
+    assert who(second) == "policy"
+
+
 def test_one_fleets_unreadable_copy_costs_the_others_nothing(shared):
     first, second = shared.gateways
     redis = shared.redis.client

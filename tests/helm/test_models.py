@@ -72,6 +72,12 @@ def test_gateways_follow_every_fleet_with_its_own_flags(three):
     assert three.flag("prefill-tuned", "fleet") == tuned
 
 
+def test_the_routes_have_a_name_that_outlasts_every_fleet(helm, three):
+    name = {"name": "TIDEGATE_ROUTES_NAME", "value": "fleets.tidegate"}
+    for manifests in (three, helm.render({"model": "org/another"})):
+        assert name in manifests.container("gateway")["env"]
+
+
 def test_a_model_takes_the_firsts_values_but_not_what_describes_that_model(helm):
     settings = {"max-model-len": 9000, "threads": 3}
     big = {"engine": "vllm", "replicas": 8, "gpu": {"count": 4}, "settings": settings}

@@ -36,7 +36,8 @@ class SharedSplits:
         self.metrics = metrics
         self._catalogs = catalogs
         self._views = [fleet.view for fleet in fleets.values()]
-        self._store = SplitStore(self._views[0].store.redis, fleets)
+        names = {*fleets, *filter(None, (fleet.settings.routes_name for fleet in fleets.values()))}
+        self._store = SplitStore(self._views[0].store.redis, sorted(names))
         self._lock = asyncio.Lock()
         self._roll_call = RollCall(self._views, self._catch_up)
         for fleet in fleets.values():

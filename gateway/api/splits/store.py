@@ -1,7 +1,7 @@
 """The splits in Redis: a copy under each fleet that the gateway follows.
 
 So they are found whichever fleets are added or dropped, and gateways that merely share a Redis
-don't share them.
+don't share them. A Helm release has one more under its own name, since it may replace every fleet.
 """
 
 import logging
@@ -50,8 +50,8 @@ class Copies(NamedTuple):
 
 
 class SplitStore:
-    def __init__(self, redis: Redis, fleets: Iterable[str]) -> None:
-        self._keys = [f"tidegate:{fleet}:routes" for fleet in fleets]
+    def __init__(self, redis: Redis, names: Iterable[str]) -> None:
+        self._keys = [f"tidegate:{name}:routes" for name in names]
         self._read = redis.register_script(_READ)
         self._write = redis.register_script(_WRITE)
         self._unreadable: set[str] = set()

@@ -49,6 +49,8 @@ spec:
             - {{ printf "--served-model-name=%s" (toJson .Values.servedModelName) | quote }}
             {{- end }}
           env:
+            {{- /* A change of model renames a fleet, and must not lose the routes. */}}
+            - {name: TIDEGATE_ROUTES_NAME, value: {{ printf "%s.%s" .Release.Namespace .Release.Name | quote }}}
             {{- include "tidegate.redisEnv" . | nindent 12 }}
             {{- include "tidegate.secretEnv" $this | trim | nindent 12 }}
             {{- with $values.extraEnv }}
