@@ -72,6 +72,7 @@ model:
   reasoning-parser: [auto, none, deepseek_r1, deepseek_v3, deepseek_v4, deepseek_v41, gemma4, glm45, glm47, inkling, mistral,
     muse_glimmer, nemotron_v3, olmo3, openai_gptoss, qwen3]
   return-sampling-mask: switch
+  routed-experts-form: [vllm, prime-rl]
   served-model-name: value
   tool-call-parser: [auto, deepseek_v4, deepseek_v41, gemma4, glm45, glm47, hermes, inkling, lfm2, llama3_json, llama4_json,
     mistral, muse_glimmer, olmo3, openai, qwen3_coder, qwen3_json, qwen3_xml]
