@@ -85,8 +85,7 @@ def read_serve(words: list[str]) -> tuple[list[Model], Model]:
         )
     if unread:
         parser.error(f"unrecognized arguments: {' '.join(unread)}")
-    models = flags.models or [os.environ.get(variable("model")) or DEFAULT_MODEL]
-    return read_models(parser, flags, models, sections)
+    return read_models(parser, flags, flags.models, sections)
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -114,6 +113,7 @@ def _add_commands(parser: argparse.ArgumentParser) -> dict[str, argparse.Argumen
     commands["serve"].add_argument(
         "models",
         nargs="*",
+        default=[os.environ.get(variable("model")) or DEFAULT_MODEL],
         metavar="MODEL",
         help="a hub id or a folder; NAME=MODEL also names it and its fleet "
         f"(default: {DEFAULT_MODEL})",

@@ -31,8 +31,8 @@ class ServeSettings:
     prefill_workers: int = setting(0, "more workers that only compute prompts", number(int, 0))
     fleet: str | None = setting(
         None,
-        "name of the model's fleet, in Redis and in /fleets/NAME "
-        "(default: `default`, or with several models the end of MODEL)",
+        "name of the model's fleet, in Redis and in /fleets/NAME; "
+        "several models take the ends of their own names (default: default)",
         fleet_name,
     )
     state_dir: str | None = setting(
@@ -179,7 +179,8 @@ def _read_section(
     if not section or section[0].startswith("-"):
         raise Fatal("--for needs a MODEL, and then that model's flags")
     flags = vars(parser.parse_args(section[1:]))
-    if stray := flags.pop("models"):
+    stray = flags.pop("models")
+    if stray is not parser.get_default("models"):
         raise Fatal(f"{stray[0]!r} follows --for {section[0]}; list every MODEL before any --for")
     given = {name: value for name, value in flags.items() if value is not None}
     for name in given:
