@@ -254,10 +254,28 @@ def test_all_of_the_trainer_module_remains(release):
         assert all(default for _, _, default in new_methods[name][len(released) :])
 
 
+def written_out(node, schema):
+    """Without $ref and allOf, so that it doesn't matter where in the schema a rule stands."""
+    if isinstance(node, list):
+        return [written_out(each, schema) for each in node]
+    if not isinstance(node, dict):
+        return node
+    parts = list(node.get("allOf", ()))
+    if "$ref" in node:
+        parts.append(functools.reduce(dict.get, node["$ref"].split("/")[1:], schema))
+    own = {
+        key: written_out(value, schema)
+        for key, value in node.items()
+        if key not in ("$ref", "allOf", "definitions")
+    }
+    return [own, *written_out(parts, schema)]
+
+
 @pytest.mark.parametrize("name", ["values.yaml", "values.schema.json"])
 def test_every_helm_value_remains(versions, name):
     def values(version):
-        return paths_in(yaml.safe_load((version.source / "helm/tidegate" / name).read_text()))
+        loaded = yaml.safe_load((version.source / "helm/tidegate" / name).read_text())
+        return paths_in(written_out(loaded, loaded))
 
     assert_nothing_is_gone(versions, values)
 
