@@ -134,6 +134,7 @@ def _load(source: str, settings: WorkerSettings, thread: ThreadPoolExecutor) -> 
         "device": engine.device,
         "dtype": engine.dtype,
         "task": pooling.task,
+        "pooling": list(files.pipeline.modes),
         "dimensions": pooling.dimensions,
         "max_model_len": card.max_model_len,
         "seconds": round(time.monotonic() - began, 1),

@@ -26,6 +26,10 @@ from engine_worker.torch_engine.families.from_transformers.modules import Module
 from engine_worker.torch_engine.families.from_transformers.names import naming_of
 from engine_worker.torch_engine.parameters.base import ParameterSpec
 
+_NOR_POOLS = (
+    "To embed or classify, it would need sentence-transformers' modules.json, or a "
+    "...ForSequenceClassification architecture"
+)
 # By `model_type`, the names of the classes that generate text. A multimodal one comes first, since
 # its checkpoints have the tensors of every modality.
 _GENERATORS = (
@@ -132,12 +136,12 @@ def _model_class(family: str | None, architecture: str | None) -> type[PreTraine
         )
     names = [generators[family] for generators in _GENERATORS if family in generators]
     if not names:
-        raise ConfigError(f"the model_type {family!r} is not supported: it generates no text")
+        raise ConfigError(f"a {family} model generates no text here. {_NOR_POOLS}")
     known = {name.lower() for generators in _GENERATORS for name in generators.values()}
     if architecture and architecture.lower() not in known:
         raise ConfigError(
             f"the architecture {architecture!r} is not supported: "
-            f"transformers generates text from a {family} model with {names[0]}"
+            f"transformers generates text from a {family} model with {names[0]}. {_NOR_POOLS}"
         )
     return getattr(transformers, names[0])  # type: ignore[no-any-return]
 

@@ -119,7 +119,7 @@ def test_weights_that_would_fit_only_in_16_bits_are_too_large_for_float32(tmp_pa
     ("change", "cause"),
     [
         ({"architectures": ["GraniteForSequenceClassification"]}, "is not supported"),
-        ({"model_type": "vit"}, "generates no text"),
+        ({"model_type": "vit"}, "generates no text here. To embed or classify"),
         ({"model_type": None}, "model_type"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"is_causal": False}, "causal"),
