@@ -73,11 +73,16 @@ class SideChooser:
         # A response's own name is as good as a random key, and later turns may refer to its items.
         reply_id = fields.get("request_id") or choice.reply_id or random.random()
         key = _user_of(fields) or conversation.first_response or stored_name(str(reply_id))
-        in_order = self._in_order(left or candidates, key, conversation.last_model)
+        hashed = self._hash_of(key)
+        in_order = _in_order(left or candidates, hashed, conversation.last_model)
         ready = [each for each in in_order if each.named.fleet in catalog.ready]
         chosen = (ready or in_order)[0]
         others = tuple(each.named.fleet for each in left if each is not chosen)
-        choice.chosen = Chosen(name, chosen.side.model, in_order[0].side.model, others)
+        own_side = in_order[0].side
+        if len(candidates) < len(self.split.sides) and not conversation.last_model:
+            owner = next(side for side in self.split.sides if side.owns(hashed % SLOTS))
+            own_side = owner if _has_yet_to_load(owner.model, catalog) else own_side
+        choice.chosen = Chosen(name, chosen.side.model, own_side.model, others)
         return chosen.side.model
 
     def card(self, catalog: Catalog) -> ModelCard | None:
@@ -139,22 +144,31 @@ class SideChooser:
             raise bad("model", f"{problem}, so a call with token ids must name one of them")
         return alike
 
-    def _in_order(
-        self, candidates: list[Candidate], key: str, last_model: str | None
-    ) -> list[Candidate]:
-        """The side that has the conversation, then the key's own, then the others by weight."""
+    def _hash_of(self, key: str) -> int:
         seed = xxhash.xxh3_64_intdigest(self.split.name.encode())
-        hashed = xxhash.xxh3_64_intdigest(key.encode(errors="replace"), seed)
+        return xxhash.xxh3_64_intdigest(key.encode(errors="replace"), seed)
 
-        def rank(candidate: Candidate) -> tuple[bool, bool, float]:
-            side = candidate.side
-            own_name = candidate.named.adapter or candidate.model.card.name
-            has_conversation = last_model in (own_name, side.model)
-            # Each side draws a waiting time at the rate of its weight, and the shortest wins.
-            draw = (xxhash.xxh32_intdigest(side.model.encode(), hashed >> 32) + 1) / 2**32
-            return has_conversation, side.owns(hashed % SLOTS), math.log(draw) / side.weight
 
-        return sorted(candidates, key=rank, reverse=True)
+def _in_order(candidates: list[Candidate], hashed: int, last_model: str | None) -> list[Candidate]:
+    """The side that has the conversation, then the key's own, then the others by weight."""
+
+    def rank(candidate: Candidate) -> tuple[bool, bool, float]:
+        side = candidate.side
+        own_name = candidate.named.adapter or candidate.model.card.name
+        has_conversation = last_model in (own_name, side.model)
+        # Each side draws a waiting time at the rate of its weight, and the shortest wins.
+        draw = (xxhash.xxh32_intdigest(side.model.encode(), hashed >> 32) + 1) / 2**32
+        return has_conversation, side.owns(hashed % SLOTS), math.log(draw) / side.weight
+
+    return sorted(candidates, key=rank, reverse=True)
+
+
+def _has_yet_to_load(model: str, catalog: Catalog) -> bool:
+    try:
+        catalog.find_exactly(model)
+    except ApiError as error:
+        return error.status == 503
+    return False
 
 
 def _embeds(model: ServedModel) -> bool:

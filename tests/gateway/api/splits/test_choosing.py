@@ -44,3 +44,8 @@ def test_a_request_about_a_model_that_is_loading_is_a_503(fields, weights, old_i
 
 def test_a_fleet_without_a_name_keeps_no_token_ids_from_a_route_of_others():
     assert choose("chat", {"new": 1}, {"prompt": [5]}, old_is_named=False).side == "new"
+
+
+def test_a_side_that_has_yet_to_load_counts_as_yielding():
+    chosen = choose("chat", {"old": 1e9, "new": 1}, {"user": "u"})
+    assert (chosen.side, chosen.own_side) == ("new", "old")
