@@ -109,7 +109,7 @@ def build_app(gateway: Gateway) -> Guard:
         reads_own_body=lambda route: route == PUSH_ADAPTER,
         take_prefix=_take_prefixes,
         check_prefix=gateway.fleet_named_by,
-        access_by_prefix=episodes_access,
+        access_by_prefix=functools.partial(episodes_access, gateway),
     )
 
 

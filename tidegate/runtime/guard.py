@@ -5,7 +5,7 @@ import contextlib
 import logging
 import random
 import re
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from urllib.parse import unquote
 
@@ -70,8 +70,8 @@ class Guard:
     # access learns from the check, which raises ApiError, whether that names anything.
     take_prefix: Callable[[Scope], None] = lambda scope: None
     check_prefix: Callable[[Scope], object] = lambda scope: None
-    # A prefix may itself be a key. If this gives an `access`, `check_access` is not asked.
-    access_by_prefix: Callable[[Scope], object] = lambda scope: None
+    # A prefix may itself be a key. Then this gives a check, which takes `check_access`'s place.
+    access_by_prefix: Callable[[Scope], Awaitable[object] | None] = lambda scope: None
 
     closing: bool = False  # while set, each reply tells its client not to reuse the connection
     _posting: set[Connection] = field(default_factory=set)
@@ -118,7 +118,8 @@ class Guard:
                 response = self.answer_preflight(declared_path, headers)
                 await self._send_early(response, scope, receive, send_with_headers)
                 return
-            access = self.access_by_prefix(scope) or self.check_access(declared_path, headers)
+            by_prefix = self.access_by_prefix(scope)
+            access = await by_prefix if by_prefix else self.check_access(declared_path, headers)
             scope["state"]["access"] = access
             self.check_prefix(scope)
             if not route:

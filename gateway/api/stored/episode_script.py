@@ -146,6 +146,8 @@ function actions.create_episode()
   return {DONE}
 end
 
+actions.check_episode = on_episode(function() return {DONE} end)
+
 -- Returns its terms, its calls, their output tokens, its age, and the bytes that are left.
 -- Later reads write nothing, since a persistent Redis waits for its disk at each write.
 actions.open_episode = on_episode(function()

@@ -64,6 +64,9 @@ class EpisodeStore:
         await self._run("create_episode", id, orjson.dumps(terms))
         return id
 
+    async def check(self, id: str) -> None:
+        await self._run("check_episode", id)
+
     async def open(self, id: str, *, needs_room: bool = False) -> Episode:
         await self.storage.learn_capacity()
         terms, calls, spent, age_ms, room = await self._run("open_episode", id)

@@ -32,6 +32,11 @@ class Episodes:
 
     # For the agent's calls
 
+    async def check(self, id: str) -> None:
+        """Raises unless it exists."""
+        with self._using(self.fleet_of(id)) as store:
+            await store.check(id)
+
     async def open(self, id: str) -> Episode:
         """Raises if the episode can take no more calls."""
         with self._using(self.fleet_of(id)) as store:

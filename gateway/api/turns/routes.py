@@ -1,7 +1,7 @@
 """What an episode's base URL leads to. Its id is the only key that an agent needs."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
 from functools import partial
 
 from starlette.routing import Route
@@ -32,16 +32,19 @@ def take_episode(scope: Scope) -> None:
         scope["state"]["episode_id"], scope["path"] = match.groups()
 
 
-def episodes_access(scope: Scope) -> Access | None:
-    """None outside an episode. The route finds out whether the episode exists."""
+def episodes_access(gateway: Gateway, scope: Scope) -> Awaitable[Access] | None:
+    """None outside an episode. Like any key, its id is checked before a body is read."""
     id = scope["state"].get("episode_id")
-    if id is None:
-        return None
-    if scope["state"]["route"] not in (*_GENERATING, *_BESIDE):
+    return None if id is None else _access(gateway, id, scope["state"]["route"])
+
+
+async def _access(gateway: Gateway, id: str, route: str) -> Access:
+    if route not in (*_GENERATING, *_BESIDE):
         message = (
             f"an episode's URL has only {', '.join(_GENERATING)}, their counts, and /v1/models"
         )
         raise ApiError(404, message)
+    await gateway.episodes.check(id)
     return Access(_CALLER, _CACHE, owner=tag_of(id))
 
 

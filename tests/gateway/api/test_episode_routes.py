@@ -1,7 +1,10 @@
 """A trainer's calls on episodes, through gateways that follow two fleets."""
 
 import asyncio
+import http.client
+import json
 import logging
+import socket
 
 import httpx
 import pytest
@@ -99,6 +102,17 @@ def test_the_id_is_in_no_error_log_metric_or_key(started):
     wait_for(lambda: "/last" in gateway.output())
     seen += [gateway.output(), gateway.http.get("/metrics").text, str(started.redis.client.keys())]
     assert id[11:23] not in "".join(seen)
+
+
+@pytest.mark.parametrize("prefix", ["", "/fleets/c"])
+def test_a_made_up_id_is_refused_before_its_body_is_read(started, prefix):
+    id = begin(started["a"].gateway)["id"][:-32] + "0" * 32
+    head = f"POST {prefix}/episodes/{id}/v1/chat/completions HTTP/1.1\r\nhost: x\r\n"
+    with socket.create_connection(("127.0.0.1", started.gateway.port), timeout=3) as client:
+        client.sendall(f"{head}content-length: 1000000\r\n\r\n".encode())
+        reply = http.client.HTTPResponse(client)
+        reply.begin()
+        assert (reply.status, json.load(reply)["error"]["code"]) == (404, "episode_not_found")
 
 
 def test_a_response_is_found_whichever_fleet_made_it(started):
