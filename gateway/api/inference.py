@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import os
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Iterable
 from functools import partial
+from typing import NamedTuple
 from urllib.parse import quote
 
 from starlette.types import Message, Receive, Scope, Send
@@ -17,14 +18,13 @@ from gateway.api.splits.attempts import Attempts, chosen_side
 from gateway.api.state import Gateway
 from gateway.api.streaming import EventStream, ThreadedEventStream
 from gateway.api.turns.call import EpisodeCall
-from gateway.api.turns.replies import HeldReply
+from gateway.api.turns.replies import HeldReply, Store
 from gateway.api.validation.bodies import bad
 from gateway.api.validation.catalog import Catalog
 from gateway.api.validation.fields import LONGEST_VERSION
 from gateway.api.whole_reply import INLINE_SCORES, send_whole
 from gateway.dispatch.request import LiveRequest
 from gateway.dispatch.workers import Workers
-from gateway.text.choice import Choice
 from gateway.text.codec import ServedModel
 from gateway.valid_request import ValidRequest
 from tidegate.runtime.connection import connection_of
@@ -47,6 +47,16 @@ def inference_routes(gateway: Gateway) -> list[Endpoint]:
         Endpoint("POST", dialect.path, _Inference(gateway, dialect), body=dialect.body)
         for dialect in DIALECTS
     ]
+
+
+class _Admitted(NamedTuple):
+    parsed: ParsedBody
+    valid: ValidRequest  # as its caller's key and headers have changed it
+    model: ServedModel
+    workers: Workers
+    reply: Reply
+    store: Store | None
+    episode: EpisodeCall | None
 
 
 class _Inference:
@@ -87,7 +97,7 @@ class _Inference:
         long_reply = None
         refusal: dict[str, str | None] = {}
         try:
-            long_reply = await self._serve(request, scope, send)
+            long_reply = await self._answer(request, await self._admit(request, scope), scope, send)
             status = output.error.status if output.error else 200
         except ApiError as error:
             status = error.status
@@ -111,10 +121,8 @@ class _Inference:
             finally:
                 gateway.requests.discard(request)
 
-    async def _serve(
-        self, request: LiveRequest, scope: Scope, send: Send
-    ) -> Awaitable[None] | None:
-        """Returns the sending of a long unstreamed reply, which goes at its client's pace."""
+    async def _admit(self, request: LiveRequest, scope: Scope) -> _Admitted:
+        """Parse the body, and refuse what can't be served. No worker has heard of it yet."""
         gateway = self._gateway
         if gateway.closing:
             raise ApiError(503, "this gateway is shutting down", code="draining")
@@ -124,23 +132,10 @@ class _Inference:
             episode = await EpisodeCall.open(gateway, scope, request)
         parsed, model = await self._read_body(request, scope, episode)
         workers = gateway.fleets[parsed.request.fleet].workers
-        if parsed.ignored_fields:
-            self._log_ignored(parsed.ignored_fields)
-            send = _naming_ignored_fields(send, parsed.ignored_fields)
+        self._log_ignored(parsed.ignored_fields)
         if parsed.reply_id:
             request.ids[-1] = parsed.reply_id
-        model_name = parsed.request.adapter or model.card.name
-        chosen = chosen_side(scope)
-        if chosen and len(gateway.catalogs.directory.owners_of(model_name)) > 1:
-            model_name = chosen.side  # an alias, which alone says who answered
-        context = ReplyContext(
-            id=request.ids[-1],
-            request=parsed.request,
-            model_name=model_name,
-            codec=model.codec,
-            is_split=chosen is not None,
-        )
-        reply = parsed.make_reply(context)
+        reply = parsed.make_reply(self._reply_context(request, parsed.request, model, scope))
         valid = _with_version_of_header(access.apply_to(parsed.request), scope["headers"])
         await _check_workers(valid, model, workers)
         store = None
@@ -148,6 +143,16 @@ class _Inference:
             if parsed.storing.is_demanded:
                 await gateway.stored.check(parsed.storing, valid.fleet)
             store = partial(gateway.stored.keep, parsed.storing, access, reply)
+        return _Admitted(parsed, valid, model, workers, reply, store, episode)
+
+    async def _answer(
+        self, request: LiveRequest, admitted: _Admitted, scope: Scope, send: Send
+    ) -> Awaitable[None] | None:
+        """Returns the sending of a long unstreamed reply, which goes at its client's pace."""
+        gateway = self._gateway
+        parsed, valid, model, workers, reply, store, episode = admitted
+        if parsed.ignored_fields:
+            send = _naming_ignored_fields(send, parsed.ignored_fields)
         if episode:
             episode.begin(request, valid, model, workers)
             held = HeldReply(episode, request, reply, store, scope, send)
@@ -169,6 +174,21 @@ class _Inference:
         request.begin(valid, model, workers, show=stream.show)
         await _send_stream(request, reply, stream, store, scope, send)
         return None
+
+    def _reply_context(
+        self, request: LiveRequest, valid: ValidRequest, model: ServedModel, scope: Scope
+    ) -> ReplyContext:
+        model_name = valid.adapter or model.card.name
+        chosen = chosen_side(scope)
+        if chosen and len(self._gateway.catalogs.directory.owners_of(model_name)) > 1:
+            model_name = chosen.side  # an alias, which alone says who answered
+        return ReplyContext(
+            id=request.ids[-1],
+            request=valid,
+            model_name=model_name,
+            codec=model.codec,
+            is_split=chosen is not None,
+        )
 
     async def _read_body(
         self, request: LiveRequest, scope: Scope, episode: EpisodeCall | None
@@ -219,7 +239,7 @@ async def _send_stream(
     request: LiveRequest,
     reply: Reply,
     stream: EventStream,
-    store: Callable[[list[Choice]], Awaitable[None]] | None,
+    store: Store | None,
     scope: Scope,
     send: Send,
 ) -> None:
