@@ -119,14 +119,14 @@ def read_pipeline(folder: Path, raw: dict[str, Any]) -> Pipeline:
     """`raw` is the model's config.json. Raises ConfigError."""
     config = transformers_config(raw)
     has_modules = (folder / MODULES).exists()
-    first, *others = read_modules(folder) if has_modules else [None]
+    others = read_modules(folder)[1:] if has_modules else []  # than the Transformer
     model = _read(_ModelSettings, folder / _MODEL_SETTINGS if has_modules else None)
-    transformer = _read_transformer(folder) if first else _TransformerSettings()
+    transformer = _read_transformer(folder) if has_modules else _TransformerSettings()
 
-    has_head = transformer.has_head if first else _is_classifier(raw)
+    has_head = transformer.has_head if has_modules else _is_classifier(raw)
     if has_head and others:
         raise ConfigError(f"{MODULES} lists {others[0].kind} after a classifier's scores")
-    pooling = _PoolingSettings() if has_head or not first else _read_pooling(folder, others)
+    pooling = _PoolingSettings() if has_head or not has_modules else _read_pooling(folder, others)
     modes = () if has_head else pooling.modes
     layers = {each.name: layer for each in others[1:] if (layer := _read_layer(folder, each))}
     width = config.num_labels if has_head else len(modes) * config.get_text_config().hidden_size

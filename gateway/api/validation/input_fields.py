@@ -46,7 +46,7 @@ def _as_text(item: object) -> str:
 
 
 def _as_texts(value: object) -> list[str]:
-    items = value if isinstance(value, list) else [value]
+    items: list[Any] = value if isinstance(value, list) else [value]
     if set(map(type, items)) <= {str}:
         return items
     texts = []
