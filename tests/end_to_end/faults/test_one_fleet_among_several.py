@@ -48,6 +48,7 @@ def test_a_model_is_unready_and_not_unknown_before_its_workers_start_and_after_t
         assert fleets["a"].gateway.status()["gateway_requests"] == 1
 
 
+@pytest.mark.slow
 def test_a_new_gateway_isnt_ready_until_it_has_tried_each_fleets_workers(fleets):
     fleets.add("a", lease=60)
     [slow], [dead] = (fleets.add(name, lease=60).workers for name in "bc")
