@@ -109,11 +109,10 @@ class Links:
         sequence, token, extra = output
         link_id, key = sequence.id
         backlogs = self._by_id[link_id].backlogs
-        if sequence.prompt_experts:
+        if prompt_experts := sequence.take_prompt_experts():
             keys = [each for _, each in sequence.request.ids]
             labels = _step(weights, sequence.adapter, [])
-            backlogs.add_rows(keys, key, labels, *sequence.prompt_experts)
-            sequence.prompt_experts = None
+            backlogs.add_rows(keys, key, labels, *prompt_experts)
         if key not in backlogs.by_key:
             return False
         backlogs.send(key, _step(weights, sequence.adapter, [(key, token, extra or {})]))

@@ -134,6 +134,10 @@ class Sequence:
             self.tokens = self.unread.read()
             self.unread = None
 
+    def take_prompt_experts(self) -> tuple[int, Rows] | None:
+        taken, self.prompt_experts = self.prompt_experts, None
+        return taken
+
     def change_adapter(self, adapter: Adapter) -> None:
         """Its blocks get other hashes. The choices of a prompt must all change at once."""
         self.adapter = adapter

@@ -39,6 +39,7 @@ PLAIN_SERVE = ("tidegate serve", f"tidegate serve {REAL_MODEL}")
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SPARSE_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 ENVIRONMENT = {
     "PATH": f"{Path(sys.executable).parent}:{ROOT}/.tools/bin:{os.environ['PATH']}",
@@ -68,7 +69,7 @@ def can_share_a_server(script):
 
 @contextlib.contextmanager
 def running(script, folder, port, *, server_is_shared=False):
-    for seed, model in enumerate([REAL_MODEL, REAL_BASE_MODEL]):
+    for seed, model in enumerate([REAL_MODEL, REAL_BASE_MODEL, LARGER_MODEL]):
         write_checkpoint(folder / model, seed=seed, max_position_embeddings=8192)
     if VISION_MODEL in script:
         from tests.support.vision import save_vision_family  # it imports torch
