@@ -5,19 +5,18 @@ echoes a reply imperfectly, so a key leaves out what agents change without meani
 the calls' ids, white space, and how the arguments are spelled.
 """
 
-import hashlib
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import orjson
+import xxhash
 
 from gateway.text.formats import ThoughtFormat
 from gateway.text.json_size import excess_of
 from gateway.text.template_samples import Message
 
-_KEY_BYTES = 16
 _THOUGHT_BYTES = 4
 _THOUGHTS_COMPARED = 64  # the latest, so that what is kept of a call doesn't grow with its episode
 # No reply is longer, and splitting a text into words takes many times its memory.
@@ -140,4 +139,5 @@ def digest_of(value: object, before: bytes = b"") -> bytes:
         encoded = orjson.dumps(value, option=orjson.OPT_SORT_KEYS)
     except orjson.JSONEncodeError:  # half of a surrogate pair, a huge number, or deep nesting
         encoded = json.dumps(value, sort_keys=True).encode()
-    return hashlib.sha256(before + encoded).digest()[:_KEY_BYTES]
+    # hashlib would give up the interpreter for each message, and then wait to get it back.
+    return xxhash.xxh3_128_digest(before + encoded)

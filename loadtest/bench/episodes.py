@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,9 +35,24 @@ _WORDS = ("the", "sea", "and", "moon", "rise", "fall", "with", "each", "day", "w
 _PROBE_SECONDS = 0.1
 
 
+@dataclass(frozen=True)
+class _Load:
+    conversations: int = EPISODES
+    turns: int = TURNS
+    input_words: int = INPUT_WORDS
+    output_tokens: int = OUTPUT_TOKENS
+    in_episodes: bool = True
+    # By conversation and turn: seconds from the start, before which it isn't sent.
+    schedule: dict[tuple[int, int], float] = field(default_factory=dict)
+
+
 @dataclass
 class _Run:
+    load: _Load
+    began_at: float = field(default_factory=time.perf_counter)
+    schedule: dict[tuple[int, int], float] = field(default_factory=dict)  # as it turned out
     tokens: int = 0  # of all conversations, at their ends
+    seconds: float = 0
     cpu_seconds: float = 0
     redis_bytes: int = 0
     pauses: list[float] = field(default_factory=list)
@@ -47,21 +63,39 @@ def measure() -> list[Figure]:
     with new_fleet() as fleet:
         model = _with_long_context(fleet.model, fleet.folder / "model")
         fleet.start(model=model, step_ms=0, max_num_batched_tokens=1 << 16)
-        _run(fleet, conversations=2, turns=2, in_episodes=True)  # the first calls load code
-        half = _run(fleet, EPISODES, TURNS // 2, in_episodes=True)
-        whole = _run(fleet, EPISODES, TURNS, in_episodes=True)
-        chats = _run(fleet, EPISODES, TURNS, in_episodes=False)
-    sizes = {f"{TURNS} turns": whole, f"{TURNS // 2} turns": half}
-    memory = {size: run.redis_bytes / run.tokens for size, run in sizes.items()}
-    cpu = {size: run.cpu_seconds / run.tokens * 1e6 for size, run in sizes.items()}
-    both = {"episodes": whole, "chats": chats}
-    load = f"{EPISODES} of {TURNS} turns and {whole.tokens // EPISODES:,} tokens"
+        _run(fleet, _Load(conversations=2, turns=2))  # the first calls load code
+        shorter = _run(fleet, _Load(input_words=INPUT_WORDS // 2, output_tokens=OUTPUT_TOKENS // 2))
+        fewer = _run(fleet, _Load(turns=TURNS // 2))
+        whole = _run(fleet, _Load())
+        chats = _run(fleet, _Load(in_episodes=False))
+        # Episodes go faster than chats, and so load the fleet more, unless they are held back.
+        paced = _run(fleet, _Load(schedule=chats.schedule))
+    title = f"{EPISODES} of {TURNS} turns and {whole.tokens // EPISODES:,} tokens"
+    flat_out = {"episodes": whole, "chats": chats}
     return [
-        Figure(f"{EPISODES} episodes", "bytes in Redis per token", memory),
-        Figure(f"{EPISODES} episodes", "µs of CPU per token", cpu),
-        Figure(load, "s of CPU", {name: run.cpu_seconds for name, run in both.items()}),
-        *_delays("A pause", {name: run.pauses for name, run in both.items()}),
-        *_delays("A heartbeat", {name: run.heartbeats for name, run in both.items()}),
+        *_per_token({"whole": whole, "turns of half the length": shorter}),
+        *_per_token({"whole": whole, "half the turns": fewer}),
+        Figure(title, "s", {name: run.seconds for name, run in flat_out.items()}),
+        *_beside_chats("flat out", flat_out),
+        *_beside_chats("on the chats' schedule", {"episodes": paced, "chats": chats}),
+    ]
+
+
+def _per_token(runs: dict[str, _Run]) -> list[Figure]:
+    memory = {name: run.redis_bytes / run.tokens for name, run in runs.items()}
+    cpu = {name: run.cpu_seconds / run.tokens * 1e6 for name, run in runs.items()}
+    return [
+        Figure("Episodes", "bytes in Redis per token", memory),
+        Figure("Episodes", "µs of CPU per token", cpu),
+    ]
+
+
+def _beside_chats(pace: str, runs: dict[str, _Run]) -> list[Figure]:
+    cpu = {name: run.cpu_seconds for name, run in runs.items()}
+    return [
+        Figure(f"The gateway, {pace}", "s of CPU", cpu),
+        *_delays(f"A pause, {pace}", {name: run.pauses for name, run in runs.items()}),
+        *_delays(f"A heartbeat, {pace}", {name: run.heartbeats for name, run in runs.items()}),
     ]
 
 
@@ -81,17 +115,18 @@ def _with_long_context(model: Path | str, folder: Path) -> Path:
 
 def _delays(name: str, seconds: dict[str, list[float]]) -> list[Figure]:
     return [
-        Figure(f"{name} meanwhile", unit, {who: of(each) * 1000 for who, each in seconds.items()})
+        Figure(name, unit, {who: of(each) * 1000 for who, each in seconds.items()})
         for unit, of in (("median ms", statistics.median), ("longest ms", max))
     ]
 
 
-def _run(fleet: Fleet, conversations: int, turns: int, in_episodes: bool) -> _Run:
+def _run(fleet: Fleet, load: _Load) -> _Run:
     """An episode's cost includes its beginning, its reading and its end."""
-    run = _Run()
+    run = _Run(load)
     cpu_before = _cpu_seconds(fleet)
     with _probing(fleet, run):
-        uvloop.run(_converse_all(fleet, run, conversations, turns, in_episodes))
+        uvloop.run(_converse_all(fleet, run))
+    run.seconds = time.perf_counter() - run.began_at
     run.cpu_seconds = _cpu_seconds(fleet) - cpu_before
     return run
 
@@ -102,7 +137,8 @@ def _cpu_seconds(fleet: Fleet) -> float:
     return sum(sum(each.cpu_times()[:4]) for each in [gateway, *gateway.children()])
 
 
-async def _converse_all(fleet: Fleet, run: _Run, count: int, turns: int, in_episodes: bool) -> None:
+async def _converse_all(fleet: Fleet, run: _Run) -> None:
+    count = run.load.conversations
     async with contextlib.AsyncExitStack() as cleanup:
         # One pool for all would take time in the square of its connections.
         options: dict[str, Any] = {"timeout": 600, "trust_env": False, "verify": False}
@@ -113,22 +149,27 @@ async def _converse_all(fleet: Fleet, run: _Run, count: int, turns: int, in_epis
             for _ in range(count)
         ]
         prefixes = [""] * count
-        if in_episodes:
+        if run.load.in_episodes:
             begun = await asyncio.gather(*(_call(each, "POST", "/episodes") for each in clients))
             prefixes = [f"/episodes/{episode['id']}" for episode in begun]
-        lengths = await asyncio.gather(*map(_converse, clients, prefixes, [turns] * count))
+        lengths = await asyncio.gather(
+            *map(partial(_converse, run), range(count), clients, prefixes)
+        )
         run.tokens = sum(lengths)
-        if in_episodes:
+        if run.load.in_episodes:
             run.redis_bytes = await asyncio.to_thread(_episodes_bytes, fleet)
             await asyncio.gather(*map(_read_and_end, clients, prefixes, lengths))
 
 
-async def _converse(client: httpx.AsyncClient, prefix: str, turns: int) -> int:
+async def _converse(run: _Run, number: int, client: httpx.AsyncClient, prefix: str) -> int:
     """Returns the conversation's length in tokens."""
     messages: list[dict[str, str]] = []
-    body = {"messages": messages, "max_tokens": OUTPUT_TOKENS, "ignore_eos": True}
-    for _ in range(turns):
-        text = " ".join(random.choices(_WORDS, k=INPUT_WORDS))
+    body = {"messages": messages, "max_tokens": run.load.output_tokens, "ignore_eos": True}
+    for turn in range(run.load.turns):
+        due_at = run.began_at + run.load.schedule.get((number, turn), 0)
+        await asyncio.sleep(max(0, due_at - time.perf_counter()))
+        run.schedule[number, turn] = time.perf_counter() - run.began_at
+        text = " ".join(random.choices(_WORDS, k=run.load.input_words))
         messages.append({"role": "user", "content": text})
         reply = await _call(client, "POST", f"{prefix}/v1/chat/completions", body)
         messages.append(reply["choices"][0]["message"])
