@@ -5,14 +5,15 @@ Replies are unstreamed, where an episode compares worst: its streams come whole,
 
 import asyncio
 import contextlib
+import multiprocessing
 import random
 import shutil
 import statistics
-import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,6 @@ from huggingface_hub import snapshot_download
 from loadtest.bench.figures import Figure
 from loadtest.bench.stacks import new_fleet
 from loadtest.harness.fleet import Fleet
-from tidegate.runtime.threads import start_thread
 
 EPISODES = 256
 TURNS = 20
@@ -199,23 +199,32 @@ def _episodes_bytes(fleet: Fleet) -> int:
 
 @contextlib.contextmanager
 def _probing(fleet: Fleet, run: _Run) -> Iterator[None]:
-    """/ready answers after the gateway's next heartbeat, which it asks for at once."""
-    stopped = threading.Event()
-
-    def probe() -> None:
-        while not stopped.wait(_PROBE_SECONDS) or not run.pauses:
-            began = time.perf_counter()
-            fleet.gateway.get("/ready")
-            run.heartbeats.append(time.perf_counter() - began)
-            if len(run.heartbeats) % 5 == 1:
-                began = time.perf_counter()
-                fleet.gateway.call("/pause", mode="keep", clear_cache=False)
-                run.pauses.append(time.perf_counter() - began)
-                fleet.gateway.call("/resume")
-
-    probing = start_thread(probe)
+    """From another process, since this one's interpreter is busy with the conversations."""
+    processes = multiprocessing.get_context("fork")
+    ours, theirs = processes.Pipe()
+    prober = processes.Process(target=_probe, args=(fleet.gateway.url, theirs))
+    prober.start()
+    theirs.close()
     try:
         yield
     finally:
-        stopped.set()
-        probing.result()
+        ours.send("stop")
+        run.heartbeats, run.pauses = ours.recv()
+        prober.join()
+
+
+def _probe(url: str, parent: Connection) -> None:
+    """/ready answers after the gateway's next heartbeat, which it asks for at once."""
+    heartbeats: list[float] = []
+    pauses: list[float] = []
+    with httpx.Client(base_url=url, timeout=60, trust_env=False) as gateway:
+        while not parent.poll(_PROBE_SECONDS) or not pauses:
+            began = time.perf_counter()
+            gateway.get("/ready")
+            heartbeats.append(time.perf_counter() - began)
+            if len(heartbeats) % 5 == 1:
+                began = time.perf_counter()
+                gateway.post("/pause?mode=keep&clear_cache=false").raise_for_status()
+                pauses.append(time.perf_counter() - began)
+                gateway.post("/resume").raise_for_status()
+    parent.send((heartbeats, pauses))
