@@ -57,7 +57,7 @@ def _conversations(flags: argparse.Namespace) -> list[Figure]:
 
 
 def _episodes(flags: argparse.Namespace) -> list[Figure]:
-    return episodes.measure()
+    return episodes.measure(episodes.Load())
 
 
 def _overlap(flags: argparse.Namespace) -> list[Figure]:

@@ -11,7 +11,7 @@ import shutil
 import statistics
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -27,20 +27,16 @@ from loadtest.bench.figures import Figure
 from loadtest.bench.stacks import new_fleet
 from loadtest.harness.fleet import Fleet
 
-EPISODES = 256
-TURNS = 20
-INPUT_WORDS = 1190  # of a turn; each is a token, and the template adds about ten
-OUTPUT_TOKENS = 400
 _WORDS = ("the", "sea", "and", "moon", "rise", "fall", "with", "each", "day", "water", "far")
 _PROBE_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
-class _Load:
-    conversations: int = EPISODES
-    turns: int = TURNS
-    input_words: int = INPUT_WORDS
-    output_tokens: int = OUTPUT_TOKENS
+class Load:
+    conversations: int = 256
+    turns: int = 20
+    input_words: int = 1190  # of a turn; each is a token, and the template adds about ten
+    output_tokens: int = 400
     in_episodes: bool = True
     # By conversation and turn: seconds from the start, before which it isn't sent.
     schedule: dict[tuple[int, int], float] = field(default_factory=dict)
@@ -48,7 +44,7 @@ class _Load:
 
 @dataclass
 class _Run:
-    load: _Load
+    load: Load
     began_at: float = field(default_factory=time.perf_counter)
     schedule: dict[tuple[int, int], float] = field(default_factory=dict)  # as it turned out
     tokens: int = 0  # of all conversations, at their ends
@@ -59,18 +55,21 @@ class _Run:
     heartbeats: list[float] = field(default_factory=list)
 
 
-def measure() -> list[Figure]:
+def measure(load: Load) -> list[Figure]:
+    short_turns = replace(load, input_words=load.input_words // 2)
+    short_turns = replace(short_turns, output_tokens=load.output_tokens // 2)
     with new_fleet() as fleet:
         model = _with_long_context(fleet.model, fleet.folder / "model")
         fleet.start(model=model, step_ms=0, max_num_batched_tokens=1 << 16)
-        _run(fleet, _Load(conversations=2, turns=2))  # the first calls load code
-        shorter = _run(fleet, _Load(input_words=INPUT_WORDS // 2, output_tokens=OUTPUT_TOKENS // 2))
-        fewer = _run(fleet, _Load(turns=TURNS // 2))
-        whole = _run(fleet, _Load())
-        chats = _run(fleet, _Load(in_episodes=False))
+        _run(fleet, replace(load, conversations=2, turns=2))  # the first calls load code
+        shorter = _run(fleet, short_turns)
+        fewer = _run(fleet, replace(load, turns=load.turns // 2))
+        whole = _run(fleet, load)
+        chats = _run(fleet, replace(load, in_episodes=False))
         # Episodes go faster than chats, and so load the fleet more, unless they are held back.
-        paced = _run(fleet, _Load(schedule=chats.schedule))
-    title = f"{EPISODES} of {TURNS} turns and {whole.tokens // EPISODES:,} tokens"
+        paced = _run(fleet, replace(load, schedule=chats.schedule))
+    tokens = whole.tokens // load.conversations
+    title = f"{load.conversations} of {load.turns} turns and {tokens:,} tokens"
     flat_out = {"episodes": whole, "chats": chats}
     return [
         *_per_token({"whole": whole, "turns of half the length": shorter}),
@@ -120,7 +119,7 @@ def _delays(name: str, seconds: dict[str, list[float]]) -> list[Figure]:
     ]
 
 
-def _run(fleet: Fleet, load: _Load) -> _Run:
+def _run(fleet: Fleet, load: Load) -> _Run:
     """An episode's cost includes its beginning, its reading and its end."""
     run = _Run(load)
     cpu_before = _cpu_seconds(fleet)

@@ -3,9 +3,9 @@
 from loadtest.bench import episodes, stacks
 
 
-def test_episodes_are_compared_at_two_sizes_and_with_plain_chats(monkeypatch, tiny):
+def test_episodes_are_compared_at_three_sizes_and_with_plain_chats(monkeypatch, tiny):
     monkeypatch.setattr(stacks, "REAL_MODEL", tiny)
-    for name, value in {"EPISODES": 2, "TURNS": 4, "INPUT_WORDS": 5, "OUTPUT_TOKENS": 5}.items():
-        monkeypatch.setattr(episodes, name, value)
-    subjects = [list(figure.values) for figure in episodes.measure()]
-    assert subjects == [["4 turns", "2 turns"]] * 2 + [["episodes", "chats"]] * 5
+    load = episodes.Load(conversations=2, turns=4, input_words=5, output_tokens=5)
+    subjects = [list(figure.values) for figure in episodes.measure(load)]
+    sizes = [["whole", "turns of half the length"]] * 2 + [["whole", "half the turns"]] * 2
+    assert subjects == sizes + [["episodes", "chats"]] * 11
