@@ -165,16 +165,18 @@ def test_a_long_prompts_rows_arrive_whole_and_again_from_the_cache(gateway):
 
 def test_without_the_flag_asking_is_refused(shared_fleet):
     gateway = shared_fleet.gateway
-    later_start = generate(PROMPT, routed_experts_prompt_start=1)
-    for path, body in [
-        ("/generate", sglang()),
-        (GENERATE, later_start),
-        ("/skyrl/v1/generate", later_start),
-        ("/v1/chat/completions", CHAT | {"return_routed_experts": True}),
-        ("/v1/completions", {"prompt": PROMPT, "routed_experts_prompt_start": 1}),
-    ]:
-        assert FLAG in refusal(gateway, path, body)
-    assert "routed_experts" not in complete(gateway, PROMPT, routed_experts_prompt_start=0)
+    assert FLAG in refusal(gateway, "/generate", sglang())
+    assert FLAG in refusal(gateway, "/v1/chat/completions", CHAT | {"return_routed_experts": True})
+
+
+@pytest.mark.parametrize("start", [0, 1])
+def test_without_the_flag_a_start_does_nothing_since_verifiers_always_sends_it(shared_fleet, start):
+    gateway = shared_fleet.gateway
+    for path in (GENERATE, "/skyrl/v1/generate"):
+        reply = gateway.post(path, generate(PROMPT, routed_experts_prompt_start=start))
+        [choice] = reply.raise_for_status().json()["choices"]
+        assert choice["token_ids"] and choice.get("routed_experts") is None
+    assert "routed_experts" not in complete(gateway, PROMPT, routed_experts_prompt_start=start)
 
 
 def test_the_sidecar_refuses_the_flag():

@@ -33,10 +33,10 @@ def as_vllm_asks(
     form: ExpertForm = "vllm",
     prefix: str = "",
 ) -> ValidRequest:
-    """The workers' flag is enough. Clients that send every field send a start of 0 regardless."""
-    start = fields.routed_experts_prompt_start or 0
-    if not (start or validator.card.routed_experts):
+    """The workers' flag decides. verifiers sends a start whether or not it wants any rows."""
+    if not validator.card.routed_experts:
         return request
+    start = fields.routed_experts_prompt_start or 0
     param = f"{prefix}routed_experts_prompt_start"
     return with_routed_experts(request, start, param, validator.card, validator.settings, form)
 
