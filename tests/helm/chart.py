@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import re
 import subprocess
 
 import yaml
@@ -29,6 +30,7 @@ VARIANTS = {
     "openshift": OPENSHIFT,
     "vllm": {"worker": {"engine": "vllm"}},
 }
+_CLIENT_LOG_LINE = re.compile(r"[IWE]\d{4} ")
 
 
 def merged(*layers):
@@ -37,6 +39,18 @@ def merged(*layers):
         for name, value in layer.items():
             result[name] = merged(result.get(name, {}), value) if isinstance(value, dict) else value
     return result
+
+
+def warnings_in(stderr):
+    """All that Helm has complained of, but for the watches and calls that it cancelled itself.
+
+    It stops watching a hook once that has ended, and logs this if an event was on its way.
+    """
+    return [
+        line
+        for line in stderr.splitlines()
+        if not (_CLIENT_LOG_LINE.match(line) and "context canceled" in line)
+    ]
 
 
 class Helm:

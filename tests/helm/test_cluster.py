@@ -3,7 +3,7 @@
 import pytest
 
 from loadtest.harness.waiting import wait_for
-from tests.helm.chart import VARIANTS
+from tests.helm.chart import VARIANTS, warnings_in
 
 TWO_WORKERS = {"worker": {"replicas": 2, "minReadySeconds": 0}}
 
@@ -34,25 +34,32 @@ def pause(release):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_install_upgrade_and_uninstall_give_no_warning(release, variant):
     installed = release.apply("install", VARIANTS[variant])
-    assert installed.stderr == ""
+    assert warnings_in(installed.stderr) == []
     assert "tidegate-control" in installed.stdout
     components = ["gateway", "worker"] + ([] if variant == "external-redis" else ["redis"])
     wait_for(lambda: all(map(release.pods, components)))
     generated = release.get("secrets", "tidegate")["data"]
     assert len(set(generated.values())) == len(generated) >= 3
 
-    assert release.apply("upgrade", VARIANTS[variant], {"model": "another/model"}).stderr == ""
+    upgraded = release.apply("upgrade", VARIANTS[variant], {"model": "another/model"})
+    assert warnings_in(upgraded.stderr) == []
     assert release.get("secrets", "tidegate")["data"] == generated
 
-    assert release.uninstall().stderr == ""
+    assert warnings_in(release.uninstall().stderr) == []
     for plural in ("deployments", "statefulsets", "services", "secrets", "poddisruptionbudgets"):
         assert release.list(plural) == []
     assert len(release.list("persistentvolumeclaims")) == components.count("redis")
 
 
+def test_of_helms_log_only_its_own_cancelling_is_no_warning():
+    ended = 'I0102 13:56:41.520848   26074 reflector.go:664] "Warning: watch ended with error" err='
+    warnings = [ended + '"connection refused"', "Error: context canceled"]
+    assert warnings_in("\n".join([ended + '"context canceled"', *warnings])) == warnings
+
+
 def test_the_test_pod_is_admitted_where_an_unrestricted_release_is_warned_of(helm, release):
     installed = release.apply("install", {"securityContext": {"allowPrivilegeEscalation": True}})
-    assert "would violate PodSecurity" in installed.stderr
+    assert "would violate PodSecurity" in warnings_in(installed.stderr)[0]
     pod = helm.render(namespace=release.namespace).one("Pod", "tidegate-test")
     reply = release.api.post(release.path("pods"), json=pod, params={"fieldValidation": "Strict"})
     assert reply.status_code == 201, reply.text

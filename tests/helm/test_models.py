@@ -9,7 +9,7 @@ import pytest
 from loadtest.harness.checkpoints import write_checkpoint
 from loadtest.harness.processes import free_port
 from loadtest.harness.waiting import wait_for
-from tests.helm.chart import CHART, EVERY_OPTION, IMAGE, MONITORED, merged, selects
+from tests.helm.chart import CHART, EVERY_OPTION, IMAGE, MONITORED, merged, selects, warnings_in
 from tests.helm.pods import Pod
 from tests.helm.prometheus import Prometheus
 from tests.support.pooling_models import write_embedder
@@ -132,7 +132,7 @@ def test_a_model_comes_and_goes_while_the_others_workers_stay(release):
     pods = set(release.pods("worker"))
 
     done, jobs = release.attempt("upgrade", CHART, values=merged(first, EMBEDDER, TUNED))
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, warnings_in(done.stderr)) == (0, [])
     assert len(fleets_of(jobs)) == 3  # the first's weights, and the tuned one's and its adapter
     assert all(f"/fleets/{fleet} " in done.stdout for fleet in fleets_of(jobs))
     wait_for(lambda: len(release.pods("worker")) == 4)
