@@ -52,6 +52,7 @@ class EpisodeCall:
         try:
             return await attempt()
         except EarlierWanted as wanted:
+            wanted.__traceback__ = None  # whose frames hold it, and the whole request
             (keys,) = wanted.args
         earlier = self._earlier = await self._gateway.episodes.find(self._episode, keys)
         found = earlier and EarlierCall(keys[earlier.position], earlier.tokens, _note_of(earlier))

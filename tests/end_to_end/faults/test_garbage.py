@@ -7,6 +7,7 @@ connection were part of a cycle, memory would grow with every burst.
 import os
 import signal
 import socket
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,14 +18,16 @@ from loadtest.harness.checkpoints import edited_checkpoint
 from loadtest.harness.processes import ROOT, port_of
 from loadtest.harness.waiting import wait_for
 from tests.support.calls import ENDLESS, GENERATE, Call, generate, stream
+from tests.support.episodes import Episode
 
+CHAT = "/v1/chat/completions"
 LONG_ENOUGH_TO_HAND_OFF = range(3, 40)
 COUNTING_PROGRAM = """
 import gc, json, os, signal
 
 def count(*_):
     kinds = [type(each).__name__ for each in gc.get_objects()]
-    held = {kind: kinds.count(kind) for kind in ("LiveRequest", "Http1Server")}
+    held = {kind: kinds.count(kind) for kind in ("LiveRequest", "EpisodeCall", "Http1Server")}
     os.write(2, json.dumps({"time": 0, "event": "counted", "held": held}).encode() + b"\\n")
 
 gc.disable()
@@ -32,15 +35,20 @@ signal.signal(signal.SIGUSR1, count)
 """
 
 
+def running_first(program, folder):
+    """The environment for a process that runs `program` as it starts."""
+    site = folder / "site"
+    site.mkdir()
+    (site / "sitecustomize.py").write_text(program)
+    return {"PYTHONPATH": f"{site}{os.pathsep}{ROOT}"}
+
+
 @pytest.fixture(scope="module")
 def counted(module_fleet):
     """A fleet whose gateway never collects garbage, and counts its objects on SIGUSR1."""
-    site = module_fleet.folder / "site"
-    site.mkdir()
-    (site / "sitecustomize.py").write_text(COUNTING_PROGRAM)
     module_fleet.add_worker()
     module_fleet.add_worker(role="prefill")
-    module_fleet.add_gateway(environment={"PYTHONPATH": f"{site}{os.pathsep}{ROOT}"})
+    module_fleet.add_gateway(environment=running_first(COUNTING_PROGRAM, module_fleet.folder))
     module_fleet.wait_ready(workers=2)
     return module_fleet
 
@@ -70,8 +78,24 @@ def refused(fleet):
     fleet.gateway.call("/resume")
 
 
+def later_turn(route, body_bytes, fleet):
+    """Its body is parsed twice, in a place that depends on its size."""
+    messages = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
+    body = {"messages": messages, "max_tokens": 1, "padding": "x" * body_bytes}
+    fleet.gateway.call(Episode(fleet).path + route, body)
+
+
 @pytest.mark.parametrize(
-    "make_request", [handed_off, hung_up_on_a_stream, hung_up_on_a_whole_reply, refused]
+    "make_request",
+    [
+        handed_off,
+        hung_up_on_a_stream,
+        hung_up_on_a_whole_reply,
+        refused,
+        pytest.param(partial(later_turn, CHAT, 5000), id="turn_on_a_thread"),
+        pytest.param(partial(later_turn, CHAT, 600_000), id="turn_in_the_child"),
+        pytest.param(partial(later_turn, "/v1/messages/count_tokens", 0), id="count_of_a_turn"),
+    ],
 )
 def test_request_and_its_connection_are_freed_without_a_collection(counted, make_request):
     before = held_by(counted.gateway)
@@ -87,10 +111,8 @@ def test_request_and_its_connection_are_freed_without_a_collection(counted, make
 @pytest.fixture
 def never_collecting(fleet):
     """A worker in which even a collection that is asked for does nothing."""
-    site = fleet.folder / "site"
-    site.mkdir()
-    (site / "sitecustomize.py").write_text("import gc\ngc.disable()\ngc.collect = lambda **_: 0\n")
-    return fleet.start(environment={"PYTHONPATH": f"{site}{os.pathsep}{ROOT}"}).workers[0]
+    program = "import gc\ngc.disable()\ngc.collect = lambda **_: 0\n"
+    return fleet.start(environment=running_first(program, fleet.folder)).workers[0]
 
 
 def count_files(worker, kind):
