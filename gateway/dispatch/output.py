@@ -287,7 +287,10 @@ class RequestOutput:
             if all(map(self._may_be_partial, self.choices)):
                 self._cut_all_short()
             else:
-                message = "/abort_requests ended the request before it had finished"
+                cause = "/abort_requests"
+                if self.valid.turn_start:
+                    cause = "the episode's deletion or /abort_requests"
+                message = f"{cause} ended the request before it had finished"
                 self.fail_after_output(ApiError(410, message, code="aborted"))
         except BaseException:  # the same call aborts other callers' requests
             self.fail_unexpectedly()

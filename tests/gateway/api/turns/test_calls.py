@@ -332,6 +332,7 @@ def test_deleting_an_episode_ends_its_call_on_another_gateway(started, episode, 
         wait_for(script.stalled.exists)
         assert episode.delete()["deleted"]
         assert reply.result().status_code == 410
+        assert "the episode's deletion" in reply.result().json()["error"]["message"]
 
 
 def test_a_call_that_is_sent_again_is_in_the_trajectory_once(episode, script, chat):
