@@ -30,7 +30,7 @@ VARIANTS = {
     "openshift": OPENSHIFT,
     "vllm": {"worker": {"engine": "vllm"}},
 }
-_CLIENT_LOG_LINE = re.compile(r"[IWE]\d{4} ")
+_CANCELLED_WATCH = re.compile(r" reflector\.go:\d+\] .*context canceled")
 
 
 def merged(*layers):
@@ -42,15 +42,11 @@ def merged(*layers):
 
 
 def warnings_in(stderr):
-    """All that Helm has complained of, but for the watches and calls that it cancelled itself.
+    """All that Helm has complained of, but for a watch that it cancelled itself.
 
     It stops watching a hook once that has ended, and logs this if an event was on its way.
     """
-    return [
-        line
-        for line in stderr.splitlines()
-        if not (_CLIENT_LOG_LINE.match(line) and "context canceled" in line)
-    ]
+    return [line for line in stderr.splitlines() if not _CANCELLED_WATCH.search(line)]
 
 
 class Helm:

@@ -59,7 +59,7 @@ def test_of_helms_log_only_its_own_cancelling_is_no_warning():
 
 def test_the_test_pod_is_admitted_where_an_unrestricted_release_is_warned_of(helm, release):
     installed = release.apply("install", {"securityContext": {"allowPrivilegeEscalation": True}})
-    assert "would violate PodSecurity" in warnings_in(installed.stderr)[0]
+    assert any("would violate PodSecurity" in line for line in warnings_in(installed.stderr))
     pod = helm.render(namespace=release.namespace).one("Pod", "tidegate-test")
     reply = release.api.post(release.path("pods"), json=pod, params={"fieldValidation": "Strict"})
     assert reply.status_code == 201, reply.text
