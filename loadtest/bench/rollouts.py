@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import httpx
 import uvloop
+from redis.client import PubSub
 
 from loadtest.bench.client import Client, completion
 from loadtest.bench.figures import Figure
@@ -44,12 +45,15 @@ def roll_out_and_back(fleet: Fleet, source: str, commits: int) -> Run:
     """Raises if a request fails, a stream is cut, or a commit leaves the ready key in place."""
     haproxy = HAProxy(fleet.gateways, fleet.folder)
     try:
-        return uvloop.run(_under_traffic(fleet, haproxy, source, commits))
+        with _events_of_the_ready_key(fleet) as events:
+            return uvloop.run(_under_traffic(fleet, haproxy, events, source, commits))
     finally:
         haproxy.kill()
 
 
-async def _under_traffic(fleet: Fleet, haproxy: HAProxy, source: str, commits: int) -> Run:
+async def _under_traffic(
+    fleet: Fleet, haproxy: HAProxy, events: PubSub, source: str, commits: int
+) -> Run:
     run = Run()
     done = asyncio.Event()
 
@@ -75,12 +79,29 @@ async def _under_traffic(fleet: Fleet, haproxy: HAProxy, source: str, commits: i
             call = asyncio.create_task(control.post(path, json=body))
             absence = await asyncio.to_thread(_absence_of_the_ready_key, fleet, call)
             (await call).raise_for_status()
-            if not absence:
-                raise RuntimeError(f"the ready key was never seen to be absent during {path}")
             run.absences.append(absence)
             run.durations.append(time.perf_counter() - began)
+            if b"del" not in _events_so_far(events):
+                raise RuntimeError(f"the ready key was not deleted during {path}")
         done.set()
     return run
+
+
+def _events_of_the_ready_key(fleet: Fleet) -> PubSub:
+    """Redis tells of each deletion, even of one that is too brief for polling to see."""
+    fleet.redis.client.config_set("notify-keyspace-events", "Kg")
+    events: PubSub = fleet.redis.client.pubsub()
+    events.subscribe(f"__keyspace@0__:tidegate:{fleet.name}:ready")
+    _events_so_far(events)  # by when the subscription holds
+    return events
+
+
+def _events_so_far(events: PubSub) -> list[bytes]:
+    events.ping()  # its answer follows every earlier event
+    names = []
+    while (event := events.get_message(timeout=30)) and event["type"] != "pong":
+        names.append(event["data"])
+    return names
 
 
 def _absence_of_the_ready_key(fleet: Fleet, call: asyncio.Task[httpx.Response]) -> float:
