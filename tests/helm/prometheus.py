@@ -82,6 +82,10 @@ class Prometheus:
         assert reply.status_code == 200, f"{query}: {reply.text}"
         return [float(series["value"][1]) for series in reply.json()["data"]["result"]]
 
+    def wait_for_series(self, query):
+        """Gives their values. A scrape that times out hides its series until the next one."""
+        return wait_for(lambda: self.values(query), describe=lambda: query)
+
     def active_alerts(self):
         """Pending or firing."""
         return {

@@ -177,8 +177,12 @@ def test_each_model_is_tested_updated_and_watched_by_itself(run_locally, tmp_pat
         wait_for(lambda: prometheus.values("sum(up)") == [4], 30)
         wait_for(lambda: prometheus.fleets_alerted("TidegatePausedTooLong") == [fleets[2]])
         scalers = [manifests.one("ScaledObject", f"tidegate-{pool}")["spec"] for pool in pools]
-        loads = [prometheus.values(each["triggers"][0]["metadata"]["query"]) for each in scalers]
-        assert loads == [[0], [0], [128]]  # a pause reads as on target
+        load_queries = [each["triggers"][0]["metadata"]["query"] for each in scalers]
+
+        def loads():
+            return [prometheus.values(query) for query in load_queries]
+
+        wait_for(lambda: loads() == [[0], [0], [128]], describe=loads)  # a pause reads as on target
 
         dashboards = manifests.one("ConfigMap", "tidegate-dashboard")["data"]
         assert len({json.loads(each)["uid"] for each in dashboards.values()}) == 3
@@ -189,4 +193,5 @@ def test_each_model_is_tested_updated_and_watched_by_itself(run_locally, tmp_pat
         selectors = {each for query in queries for each in re.findall(r"[\w:]+\{[^}]*\}", query)}
         of_tuned = [each for each in selectors if "tuned" in each and "fallback" not in each]
         assert len(of_tuned) > 20
-        assert [each for each in of_tuned if not prometheus.values(each)] == []
+        for selector in of_tuned:
+            prometheus.wait_for_series(selector)

@@ -77,16 +77,13 @@ def test_every_query_runs_and_every_series_that_it_names_exists(release, prometh
             if selector.startswith(f"{FALLBACK}{{"):
                 assert f"# TYPE {FALLBACK} gauge" in release.control.get("/metrics").text
                 continue
-            wait_for(lambda: prometheus.values(selector), 5, lambda: selector)  # noqa: B023
+            prometheus.wait_for_series(selector)
             for label in re.findall(r"by \((\w+)\)", query):
-                assert prometheus.values(selector.replace("{", f'{{{label}!="",')), (
-                    selector,
-                    label,
-                )
+                prometheus.wait_for_series(selector.replace("{", f'{{{label}!="",'))
 
 
 def test_a_workers_series_are_scraped_once(prometheus):
-    assert prometheus.values("count(vllm:num_requests_running)") == [1]
+    assert prometheus.wait_for_series("count(vllm:num_requests_running)") == [1]
 
 
 @pytest.mark.parametrize(("mode", "queued"), [("abort", 0), ("keep", 100)])
@@ -94,7 +91,8 @@ def test_a_pause_neither_scales_workers_nor_looks_like_an_outage(release, promet
     def wanted_workers():
         scalers = triggers(release.manifests).values()
         return [
-            prometheus.values(scaler["query"])[0] / int(scaler["threshold"]) for scaler in scalers
+            prometheus.wait_for_series(scaler["query"])[0] / int(scaler["threshold"])
+            for scaler in scalers
         ]
 
     wait_for(lambda: wanted_workers() == [0, 0] and not prometheus.active_alerts())
@@ -104,7 +102,7 @@ def test_a_pause_neither_scales_workers_nor_looks_like_an_outage(release, promet
         with release.control.stream("POST", "/v1/completions", json=body):
             wait_for(lambda: prometheus.values("tidegate_paused") == [1])
             wait_for(lambda: prometheus.values("vllm:num_requests_waiting") == [queued])
-            assert wanted_workers() == [1, 1]
+            wait_for(lambda: wanted_workers() == [1, 1], describe=wanted_workers)
             wait_for(
                 lambda: prometheus.active_alerts() == {"TidegatePausedTooLong"},
                 10,
