@@ -205,7 +205,7 @@ def test_trainers_load_side_by_side(started, gateway, trainer):
     assert trainer.check(*ended_spans(gateway, evaluating)) == ["fixed"]
 
 
-@pytest.mark.slow
+@pytest.mark.alone
 def test_a_burst_of_loads_costs_no_readiness_and_each_gets_its_own_result(gateway, trainer, tiny):
     good = trainer.save("a", "a1")
     bad = good | {"lora_path": str(tiny)}

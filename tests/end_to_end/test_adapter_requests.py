@@ -52,10 +52,18 @@ def stream(gateway, model, prompt=PROMPT, **fields):
     return Call(gateway, GENERATE, body).read_tokens(1)
 
 
-def labels_at_the_end(gateway, calls, folders):
+def let_them_go_on(fleet):
+    """Until each busy worker has sampled a few more tokens for every request."""
+    for worker in fleet.workers:
+        if worker.popen.poll() is None and worker.stats()["running"]:
+            enough = worker.stats()["generated_tokens"] + 30
+            wait_for(lambda: worker.stats()["generated_tokens"] > enough)  # noqa: B023
+
+
+def labels_at_the_end(fleet, calls, folders):
     """Lets each go on a little, ends it, and checks its tokens against its spans."""
-    gateway.call(GENERATE, generate(max_tokens=30))
-    gateway.call("/pause")
+    let_them_go_on(fleet)
+    fleet.gateway.call("/pause")
     labels = []
     for call in calls:
         spans = call.finish().terminal()["weight_versions"]
@@ -149,16 +157,16 @@ def test_a_swap_drops_only_its_own_adapters_cache_and_each_prompt_finds_its_work
     assert [cached_tokens(gateway, model, prompt) for model in models] == [0, 48, 48]
 
 
-def test_a_span_ends_when_its_adapter_or_the_base_changes(gateway, folders):
+def test_a_span_ends_when_its_adapter_or_the_base_changes(started, gateway, folders):
     update(gateway, folders, "v1")
     calls = [stream(gateway, model) for model in ("ebb", "flood", "tiny", "ebb")]
     load(gateway, "ebb", folders, "a2")
-    gateway.call(GENERATE, generate(max_tokens=30))
+    let_them_go_on(started)
     update(gateway, folders, "v2")
     ebb = [("a1", "v1"), ("a2", "v1"), ("a2", "v2")]
     flood = [("a3", "v1"), ("a3", "v2")]
     base = [("v1", None), ("v2", None)]
-    assert labels_at_the_end(gateway, calls, folders) == [ebb, flood, base, ebb]
+    assert labels_at_the_end(started, calls, folders) == [ebb, flood, base, ebb]
 
 
 def test_a_demanded_version_is_the_adapters_and_holds_for_the_base_too(gateway, folders):
@@ -196,7 +204,7 @@ def test_an_adapter_follows_a_hand_off_and_a_lost_worker_until_nobody_holds_it(
     assert busy.metric("tidegate_handoffs_total", outcome="received") == 1
     busy.kill()
     wait_for(lambda: fleet.total("running"))
-    assert labels_at_the_end(gateway, [call], folders) == [[("a1", "default")]]
+    assert labels_at_the_end(fleet, [call], folders) == [[("a1", "default")]]
 
     gateway.call("/resume")
     for worker in (prefill, *decoders):

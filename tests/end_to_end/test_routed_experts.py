@@ -222,10 +222,7 @@ def test_a_choice_that_starts_after_a_commit_has_the_new_weights_prompt(fleet, g
     fleet.start(enable_return_routed_experts=True, max_num_seqs=1, step_ms=5, **gates.settings)
     call = stream(fleet.gateway, PROMPT, temperature=1, n=2, max_tokens=40).read_tokens(1)
     body = {"model_path": str(checkpoints["v1"]), "weight_version": "v1"}
-    pausing = Call(fleet.gateway, "/pause?mode=keep")
-    wait_for(lambda: fleet.intent().get("pause"))
-    gates.open("step")
-    pausing.json()
+    gates.pause_at_step(fleet.gateway, 4)
     fleet.gateway.call("/update_weights_from_disk", body)
     fleet.gateway.call("/resume")
     call.finish()

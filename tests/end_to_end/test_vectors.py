@@ -135,11 +135,16 @@ def test_a_list_is_spread_and_is_counted_logged_and_traced_as_one_request(gatewa
     assert gateway.metric("tidegate_requests_total", route=EMBEDDINGS, status="200") == counted + 1
 
 
-def test_nothing_more_is_computed_for_a_caller_who_has_left(started, gateway):
-    before = started.total("prefilled_tokens")
-    begun(started, MANY * 20).hang_up()
-    started.wait_clean()
-    assert started.total("prefilled_tokens") - before < len(MANY) * 20
+def test_nothing_more_is_computed_for_a_caller_who_has_left(fleet, gates, versions):
+    fleet.model = versions[0]
+    gates.allow("step", 1)
+    fleet.start(**SLOW, **gates.settings)
+    with Call(fleet.gateway, EMBEDDINGS, {"input": MANY}):
+        wait_for(lambda: gates.arrivals("step") == 2)
+    wait_for(lambda: fleet.total("waiting") == 0)
+    gates.open("step")
+    fleet.wait_clean()
+    assert gates.arrivals("step") == 2
 
 
 @pytest.mark.parametrize(
@@ -233,11 +238,16 @@ def test_nor_can_a_request_starve_the_trainer(fleet, gates, versions):
     assert (call.response.status, call.json()["error"]["code"]) == (409, "weights_changing")
 
 
-def test_a_request_outlives_one_of_its_workers(fleet, versions):
+def test_a_request_outlives_one_of_its_workers(fleet, gates, versions):
     fleet.model = versions[0]
-    fleet.start(workers=2, **SLOW)
-    call = begun(fleet)
-    fleet.workers[0].kill()
+    gates.allow("step", 1)
+    doomed = fleet.add_worker(**SLOW, **gates.settings)
+    fleet.add_worker(**SLOW)
+    fleet.add_gateway()
+    fleet.wait_ready(2)
+    call = Call(fleet.gateway, EMBEDDINGS, {"input": MANY})
+    wait_for(lambda: gates.arrivals("step") == 2)
+    doomed.kill()
     assert np.array_equal(vectors_in(call.json()), embed(fleet.gateway, MANY))
     assert fleet.gateway.metric("tidegate_failovers_total", cause="lost") == 1
 

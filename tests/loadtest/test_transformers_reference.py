@@ -10,25 +10,30 @@ from loadtest.chaos.spans import Label, spans_of
 from loadtest.chaos.transformers_reference import TransformersReference
 from loadtest.harness.waiting import wait_for
 from tests.support.calls import ENDLESS, stream
+from tests.support.gated_worker import Gates
 
 PROMPT = (5, 6, 7)
 SEED = 3
+# Fixed, since at some tokens two weights happen to give nearly the same logprob.
+COMMIT_AT = 11
 
 
 @pytest.fixture(scope="module")
 def sound(module_fleet, checkpoints):
     """A choice that keeps its KV through a commit, and later has it computed again."""
-    fleet = module_fleet.start(engine="torch")
+    gates = Gates(module_fleet.folder / "gates")
+    fleet = module_fleet.start(engine="torch", **gates.settings)
     gateway = fleet.gateway
 
     def let_it_sample():
         enough = fleet.total("generated_tokens") + 10
         wait_for(lambda: fleet.total("generated_tokens") > enough)
 
+    last_step = gates.arrivals("step") + COMMIT_AT
+    gates.allow("step", last_step - 1)
     call = stream(gateway, PROMPT, temperature=1, seed=SEED, logprobs=0)
-    let_it_sample()
+    gates.pause_at_step(gateway, last_step, "mode=keep&clear_cache=false")
     update = {"model_path": str(checkpoints["v1"]), "weight_version": "v1"}
-    gateway.call("/pause", mode="keep", clear_cache=False)
     gateway.call("/update_weights_from_disk", update)
     gateway.call("/resume")
     let_it_sample()
@@ -42,6 +47,7 @@ def sound(module_fleet, checkpoints):
     for choice in call.choices():
         output.logprobs += [entry["logprob"] for entry in choice["logprobs"]["content"]]
     assert [span["version"] for span in output.spans] == ["default", "v1"]
+    assert output.spans[1]["start"] == COMMIT_AT
     return output
 
 

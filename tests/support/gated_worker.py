@@ -1,11 +1,12 @@
-"""A simulated worker whose steps and staging wait at gates, so that a test can stop it anywhere.
+"""A worker whose steps and staging wait at gates, so that a test can stop it anywhere.
 
 Run as a module in place of the worker's. A gate is a file in $GATES that holds how many times the
-engine may pass in all; without the file it is open.
+engine may pass in all; without the file it is open. With the torch engine, use only "step".
 """
 
 import itertools
 import os
+import sys
 import threading
 import time
 from pathlib import Path
@@ -14,6 +15,8 @@ from engine_worker import main
 from engine_worker.engines import simulated
 from engine_worker.engines.simulated_pooling import SimulatedPoolingEngine
 from engine_worker.updates import staging
+from loadtest.harness.waiting import wait_for
+from tests.support.calls import Call, stream
 
 
 class Gates:
@@ -38,6 +41,16 @@ class Gates:
     def shut(self, gate):
         """Stop the engine at its next arrival, or at the one that it is making."""
         self.allow(gate, 0)
+
+    def pause_at_step(self, gateway, step, query="mode=keep"):
+        """Pause the fleet while its worker waits at the gate with that step, then open the gate."""
+        wait_for(lambda: self.arrivals("step") == step)
+        pausing = Call(gateway, f"/pause?{query}")
+        wait_for(lambda: gateway.status()["pause"])
+        with stream(gateway) as probe:  # a request brings the worker the gateway's intent
+            assert probe.response.status == 200
+        self.open("step")
+        assert pausing.response.status == 200, pausing.json()
 
 
 def _write(path, number):
@@ -83,4 +96,8 @@ if __name__ == "__main__":
     engine.load_adapter = _gated("load_adapter", engine.load_adapter)
     for name in ("lend", "prepare", "commit"):
         setattr(simulated._Staged, name, _gated(name, getattr(simulated._Staged, name)))
+    if "--engine=torch" in sys.argv:
+        from engine_worker.torch_engine.sampling.sampler import PendingResults
+
+        PendingResults.collect = _gated("step", PendingResults.collect)
     main.main()

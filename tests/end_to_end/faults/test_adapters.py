@@ -172,6 +172,7 @@ def test_a_restart_follows_lora_modules_unless_a_call_has_said_otherwise(fleet, 
     wait_for(lambda: not gateway.status()["workers"])
     second = flag(same="s1", changed="c2", swapped="w1", unloaded="u1")
     worker = add_ready_worker(fleet, lora_modules=second)
+    fleet.wait_ready(1)
     for name, label in {"same": "s1", "changed": "c2", "swapped": "w2"}.items():
         trainer.assert_serves(gateway, name, label)
     assert [ask(gateway, name).status_code for name in ("removed", "unloaded")] == [404, 404]

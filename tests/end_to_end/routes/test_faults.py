@@ -11,9 +11,10 @@ from tests.support.calls import Call
 pytestmark = pytest.mark.slow
 
 
-def test_a_side_that_dies_with_requests_on_their_way_fails_none(fleets):
+def test_a_side_that_dies_with_requests_on_their_way_fails_none(fleets, gates):
+    gates.allow("step", 1)
     fleets.add("old")
-    [doomed] = fleets.add("new").workers
+    [doomed] = fleets.add("new", **gates.settings).workers
     gateway = fleets.start().gateway
     put(gateway, old=1, new=1e9)
     body = {"model": "chat", "user": "u", "messages": MESSAGES, "max_tokens": 2}
