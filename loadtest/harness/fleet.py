@@ -11,6 +11,7 @@ from loadtest.harness.processes import (
     RedisServer,
     Server,
     as_flags,
+    total_of,
 )
 from loadtest.harness.waiting import wait_for
 
@@ -142,10 +143,14 @@ class Fleet:
 
 
 def _is_ready(gateway: Server, workers: int) -> bool:
+    # First, since reading the metrics costs far more, on the cores that the workers need to start.
+    if gateway.reason() is not None:
+        return False
+    samples = gateway.samples()
     # A gateway exports this metric once for each worker that it has a link to.
-    linked = sum(sample.name == "vllm:cache_config_info" for sample in gateway.samples())
-    serving = gateway.metric("tidegate_workers", state="serving")
-    return gateway.reason() is None and linked == serving == workers
+    linked = sum(sample.name == "vllm:cache_config_info" for sample in samples)
+    serving = total_of(samples, "tidegate_workers", state="serving")
+    return linked == serving == workers and gateway.reason() is None
 
 
 def _alive(servers: list[Server]) -> list[Server]:

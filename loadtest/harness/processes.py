@@ -214,9 +214,13 @@ class Server(Process):
         return samples
 
     def metric(self, name: str, **labels: str) -> float:
-        """The sum of the metric's samples that have at least these labels."""
-        total: float = 0
-        for sample in self.samples():
-            if sample.name == name and labels.items() <= sample.labels.items():
-                total += sample.value
-        return total
+        return total_of(self.samples(), name, **labels)
+
+
+def total_of(samples: list[Sample], name: str, **labels: str) -> float:
+    """The sum of the metric's samples that have at least these labels."""
+    total: float = 0
+    for sample in samples:
+        if sample.name == name and labels.items() <= sample.labels.items():
+            total += sample.value
+    return total

@@ -5,7 +5,7 @@ import json
 import secrets
 import ssl
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import httpx
 
@@ -133,12 +133,11 @@ class Release:
         hooks = {}
 
         def has_ended():
-            pods = self.pods("weights") | self.pods("load") | self.pods("unload")
-            for name, pod in pods.items():
+            for name, pod in self.pods("weights", "load", "unload").items():
                 if pod["status"]["phase"] == "Pending":
                     hooks[name] = pod["spec"]["containers"][0]
                     self._set_status(name, {"phase": job_ends})
-            return running.done()
+            return wait([running], timeout=0.1).done  # or listing pods would take a core
 
         command = [verb, "tidegate", *arguments, "-n", self.namespace]
         with ThreadPoolExecutor(1) as thread:
@@ -181,8 +180,8 @@ class Release:
             .json()["items"]
         )
 
-    def pods(self, component):
-        pods = self.list("pods", f"app.kubernetes.io/component={component}")
+    def pods(self, *components):
+        pods = self.list("pods", f"app.kubernetes.io/component in ({','.join(components)})")
         return {
             pod["metadata"]["name"]: pod
             for pod in pods
