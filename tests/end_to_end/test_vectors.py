@@ -11,6 +11,7 @@ from openai.types import CreateEmbeddingResponse
 from loadtest.harness.waiting import wait_for
 from tests.support.calls import Call
 from tests.support.collector import attributes_of, collecting
+from tests.support.gated_worker import Gates
 from tests.support.pooling_models import write_classifier, write_embedder
 
 pytestmark = pytest.mark.slow
@@ -135,16 +136,24 @@ def test_a_list_is_spread_and_is_counted_logged_and_traced_as_one_request(gatewa
     assert gateway.metric("tidegate_requests_total", route=EMBEDDINGS, status="200") == counted + 1
 
 
-def test_nothing_more_is_computed_for_a_caller_who_has_left(fleet, gates, versions):
+def test_nothing_more_is_computed_for_a_caller_who_has_left(fleet, versions):
+    def steps_begun():
+        return [gates.arrivals("step") for gates in both]
+
     fleet.model = versions[0]
-    gates.allow("step", 1)
-    fleet.start(**SLOW, **gates.settings)
+    both = [Gates(fleet.folder / name) for name in ("first", "second")]
+    for gates in both:
+        gates.allow("step", 1)
+        fleet.add_worker(**SLOW, **gates.settings)
+    fleet.add_gateway()
+    fleet.wait_ready(2)
     with Call(fleet.gateway, EMBEDDINGS, {"input": MANY}):
-        wait_for(lambda: gates.arrivals("step") == 2)
+        wait_for(lambda: steps_begun() == [2, 2])
     wait_for(lambda: fleet.total("waiting") == 0)
-    gates.open("step")
+    for gates in both:
+        gates.open("step")
     fleet.wait_clean()
-    assert gates.arrivals("step") == 2
+    assert steps_begun() == [2, 2]
 
 
 @pytest.mark.parametrize(

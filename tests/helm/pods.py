@@ -137,7 +137,7 @@ class Pod:
         return {kind: self.probe(kind) for kind in kinds if f"{kind}Probe" in self.container}
 
     def wait_until_ready(self):
-        wait_for(lambda: all(self.passing().values()), 150, self.process.output)
+        wait_for(lambda: all(self.passing().values()), 120, self.process.output)
 
 
 def port_of(container, name):

@@ -102,6 +102,7 @@ def test_a_pause_neither_scales_workers_nor_looks_like_an_outage(release, promet
         with release.control.stream("POST", "/v1/completions", json=body):
             wait_for(lambda: prometheus.values("tidegate_paused") == [1])
             wait_for(lambda: prometheus.values("vllm:num_requests_waiting") == [queued])
+            # A scrape that times out hides the pause until the next one.
             wait_for(lambda: wanted_workers() == [1, 1], describe=wanted_workers)
             wait_for(
                 lambda: prometheus.active_alerts() == {"TidegatePausedTooLong"},

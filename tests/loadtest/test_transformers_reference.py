@@ -11,6 +11,7 @@ from loadtest.chaos.transformers_reference import TransformersReference
 from loadtest.harness.waiting import wait_for
 from tests.support.calls import ENDLESS, stream
 from tests.support.gated_worker import Gates
+from tests.support.settings import TORCH
 
 PROMPT = (5, 6, 7)
 SEED = 3
@@ -22,7 +23,7 @@ COMMIT_AT = 11
 def sound(module_fleet, checkpoints):
     """A choice that keeps its KV through a commit, and later has it computed again."""
     gates = Gates(module_fleet.folder / "gates")
-    fleet = module_fleet.start(engine="torch", **gates.settings)
+    fleet = module_fleet.start(**TORCH, **gates.settings)
     gateway = fleet.gateway
 
     def let_it_sample():

@@ -44,12 +44,14 @@ class Gates:
 
     def pause_at_step(self, gateway, step, query="mode=keep"):
         """Pause the fleet while its worker waits at the gate with that step, then open the gate."""
-        wait_for(lambda: self.arrivals("step") == step)
-        pausing = Call(gateway, f"/pause?{query}")
-        wait_for(lambda: gateway.status()["pause"])
-        with stream(gateway) as probe:  # a request brings the worker the gateway's intent
-            assert probe.response.status == 200
-        self.open("step")
+        try:
+            wait_for(lambda: self.arrivals("step") == step)
+            pausing = Call(gateway, f"/pause?{query}")
+            wait_for(lambda: gateway.status()["pause"])
+            with stream(gateway) as probe:  # a request brings the worker the gateway's intent
+                assert probe.response.status == 200
+        finally:
+            self.open("step")
         assert pausing.response.status == 200, pausing.json()
 
 
